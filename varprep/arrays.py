@@ -1,0 +1,79 @@
+"""Ragged data as flat NumPy arrays: the few operations that every layer needs."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[Any]
+Bools = NDArray[np.bool_]
+
+IGNORE = -100
+"""The label of a token that is not trained."""
+
+_LONG_SPAN = 512
+_FEW_SPANS = 24
+
+
+def ends_of(lengths: Ints) -> Ints:
+    """Where each run ends when runs of these lengths lie end to end."""
+    return np.cumsum(lengths, dtype=np.int64)
+
+
+def starts_of(lengths: Ints) -> Ints:
+    starts: Ints = ends_of(lengths) - lengths
+    return starts
+
+
+def total(values: Ints) -> int:
+    return int(values.sum(dtype=np.int64))
+
+
+def ramps(lengths: Ints) -> Ints:
+    """0, 1, 2, ... within each run."""
+    return np.arange(total(lengths)) - np.repeat(starts_of(lengths), lengths)
+
+
+def run_sums(values: NDArray[Any], lengths: Ints) -> Ints:
+    """The sum of each run of `values`. An empty run gives 0."""
+    sums = np.zeros(len(lengths), np.int64)
+    filled = lengths > 0
+    if filled.any():
+        sums[filled] = np.add.reduceat(values, starts_of(lengths)[filled], dtype=np.int64)
+    return sums
+
+
+def copy_spans(source: Ints, starts: Ints, lengths: Ints, out: Ints, places: Ints) -> None:
+    """Set `out[place : place + length] = source[start : start + length]` for every span, at memcpy speed.
+
+    An index for each token would cost several times the copy. A short span of 2**k to 2**(k+1) - 1 items is instead
+    two overlapping items of a 2**k-wide type, so all spans of one size class move in two array assignments.
+    """
+    singly = lengths >= (_LONG_SPAN if len(lengths) > _FEW_SPANS else 1)
+    for start, length, place in zip(
+        starts[singly].tolist(), lengths[singly].tolist(), places[singly].tolist(), strict=True
+    ):
+        out[place : place + length] = source[start : start + length]
+    if singly.all():
+        return
+    classes = np.frexp(np.where(singly, 0, lengths).astype(np.float32))[1]
+    for size_class in np.flatnonzero(np.bincount(classes)[1:]).tolist():
+        size = 1 << size_class
+        chosen = np.flatnonzero(classes == size_class + 1)
+        start, place, rest = starts[chosen], places[chosen], lengths[chosen] - size
+        read, write = _windows(source, size), _windows(out, size)
+        for shift in (0, rest):
+            items = read[start + shift].view(source.dtype).astype(out.dtype, copy=False)
+            write[place + shift] = items.view(write.dtype)
+
+
+def take_spans(source: Ints, starts: Ints, lengths: Ints, dtype: Any = None) -> Ints:
+    """The spans of `source`, end to end in a new array."""
+    out = np.empty(total(lengths), dtype or source.dtype)
+    copy_spans(source, starts, lengths, out, starts_of(lengths))
+    return out
+
+
+def _windows(array: Ints, size: int) -> NDArray[np.void]:
+    """Every stretch of `size` items of a contiguous array, each seen as one opaque item."""
+    return np.ndarray((len(array) - size + 1,), f"V{size * array.itemsize}", array, strides=(array.itemsize,))

@@ -1,0 +1,26 @@
+"""Content hashes: 128-bit XXH3, as 32 hex digits. They find damage and change, and are no defence against forgery."""
+
+import json
+from typing import IO, Any
+
+import xxhash
+
+
+def of_bytes(*parts: Any) -> str:
+    """The digest of some buffers, end to end."""
+    hasher = xxhash.xxh3_128()
+    for part in parts:
+        hasher.update(part)
+    return hasher.hexdigest()
+
+
+def of_values(*values: Any) -> str:
+    """The digest of JSON values. The order of a mapping's keys doesn't count."""
+    return of_bytes(json.dumps(values, sort_keys=True, default=str).encode())
+
+
+def of_stream(stream: IO[bytes]) -> str:
+    hasher = xxhash.xxh3_128()
+    while chunk := stream.read(1 << 20):
+        hasher.update(chunk)
+    return hasher.hexdigest()

@@ -1,0 +1,39 @@
+"""How `tokenize` turns a record into an example."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from varprep.options.declare import ASSIGNMENTS, SWITCH, Options, PathLike, choice, option, path, several, text
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncodeOptions(Options):
+    tokenizer: PathLike = option(
+        path("NAME|DIR|FILE", or_name=True), "A model on the Hub, a folder or a tokenizer.json.", required=True
+    )
+    revision: str | None = option(text("REV"), "The branch, tag or commit of a tokenizer on the Hub.")
+    eos_token: str | None = option(text("TOKEN"), "The token that ends an example. Default: the tokenizer's.")
+    pad_token: str | None = option(text("TOKEN"), "The token that fills rows. Default: the tokenizer's, or EOS.")
+    special_tokens: str | None = option(
+        choice("parse", "text"),
+        "What a special token typed in the data becomes. Default: text in messages, parsed elsewhere.",
+    )
+    text_column: str | None = option(text("COLUMN"), "The column that holds plain text.")
+    prompt_column: str | None = option(text("COLUMN"), "The column that holds the prompt, which is not trained.")
+    completion_column: str | None = option(text("COLUMN"), "The column that holds the answer.")
+    messages_column: str | None = option(text("COLUMN"), "The column that holds a chat.")
+    keep: Sequence[str] = option(several(text("COLUMN")), "Carry a column along, to sort by. May be repeated.", ())
+    prompt_format: str | None = option(text("TEXT"), r"Build the prompt from fields, as in 'Q: {question}\nA:'.")
+    completion_format: str | None = option(text("TEXT"), "Build the answer from fields, as in ' {answer}'.")
+    as_chat: bool = option(SWITCH, "Render prompt and answer with the chat template.", False)
+    system: str | None = option(text("TEXT"), "A system message for every chat that has none.")
+    chat_template: PathLike | None = option(
+        path("FILE|MODEL", or_name=True), "A Jinja file, or a model to borrow from. Default: the tokenizer's."
+    )
+    template_arg: Mapping[str, Any] | Sequence[str] = option(
+        ASSIGNMENTS, "A variable for the chat template; the value is JSON or text. May be repeated.", ()
+    )
+    train_on: str = option(
+        choice("assistant", "last", "all"), "The trained part of a chat: every answer, the last, or all.", "assistant"
+    )
