@@ -1,0 +1,7 @@
+"""The plan of a whole training run: every row of every epoch, in whole steps."""
+
+from varprep.plan.steps.balance import step_imbalance
+from varprep.plan.steps.request import Request
+from varprep.plan.steps.run import Run, plan_run
+
+__all__ = ["Request", "Run", "plan_run", "step_imbalance"]

@@ -1,0 +1,84 @@
+"""Which rows share a step and which rank gets each: rows move a little, and none is added or lost."""
+
+from itertools import pairwise
+
+import numpy as np
+
+from varprep.arrays import Ints, ramps, run_sums
+from varprep.plan.rows import Rows
+from varprep.plan.steps.balance import deal_to_ranks
+from varprep.plan.steps.request import Request
+from varprep.plan.steps.sorting import random_order, stable_order
+from varprep.seeds import generator
+
+_BLOCK_PIECES = 1 << 17
+
+
+def arrange(rows: Rows, epochs: Ints, lengths: Ints, request: Request) -> None:
+    """Bucket and balance a shuffled run, changing `rows` and `epochs` in place."""
+    size = request.step_rows
+    regroups = size > 1 and (len(request.buckets) > 1 or request.balance_steps > 1)
+    deals = request.balance_steps > 0 and 1 < request.world_size < size
+    if not regroups and not deals:
+        return
+    seams = _seams(epochs[::size], request)
+    windows = _windows(seams, max(request.balance_steps, 1))
+    groups = seams if len(request.buckets) > 1 else windows
+    sharing, dealing = generator(request.seed, "steps"), generator(request.seed, "ranks")
+    for first, last in _blocks(groups, rows.ends[size - 1 :: size]):
+        start, stop = first * size, last * size
+        block = rows.slice(start, stop)
+        costs = run_sums(lengths[block.order].astype(np.int64) ** 2, block.counts)
+        moves = np.arange(len(block))
+        if regroups:
+            moves = _regroup(costs, epochs[start:stop], groups[first:last], windows[first:last], request, sharing)
+        if deals:
+            moves = moves[deal_to_ranks(costs[moves], request, dealing)]
+        moved = block.take(moves)
+        rows.ends[start:stop] += moved.ends - block.ends
+        block.order[:] = moved.order
+        epochs[start:stop] = epochs[start:stop][moves]
+
+
+def step_widths(rows: Rows, lengths: Ints, request: Request) -> Ints:
+    """Each row's width: the narrowest bucket that holds every row of its step. There is one piece a row."""
+    buckets = np.array(request.buckets, np.int32)
+    longest = lengths[rows.order].reshape(-1, request.step_rows).max(axis=1)
+    return np.repeat(buckets[np.searchsorted(buckets, longest)], request.step_rows)
+
+
+def _seams(step_epochs: Ints, request: Request) -> Ints:
+    """A rising number for each step. Rows never move between steps whose numbers differ."""
+    seams = step_epochs.astype(np.int64)
+    # The last step stays as it is, so that the run would still fall short of the tokens without it.
+    seams[-1] += request.tokens is not None
+    return seams
+
+
+def _windows(seams: Ints, steps: int) -> Ints:
+    """A rising number for each step, shared by up to `steps` of them between two seams."""
+    return np.cumsum(ramps(np.bincount(seams)) % steps == 0)
+
+
+def _blocks(groups: Ints, step_ends: Ints) -> "pairwise[tuple[int, int]]":
+    """Stretches of steps, each of whole groups and not much over `_BLOCK_PIECES` unless a group is."""
+    marks = np.searchsorted(step_ends, np.arange(0, step_ends[-1], _BLOCK_PIECES))
+    return pairwise([*sorted(set(np.searchsorted(groups, groups[marks]).tolist())), len(groups)])
+
+
+def _regroup(
+    costs: Ints, epochs: Ints, groups: Ints, windows: Ints, request: Request, rng: np.random.Generator
+) -> Ints:
+    """An order of the rows in which those of one bucket, and of like cost within a window, share a step."""
+    size = request.step_rows
+    moves = np.arange(len(costs))
+    if len(request.buckets) > 1:
+        # With one piece a row the cost is the squared length. A bucket's leftovers fall into the next one's first step.
+        buckets = np.searchsorted(np.array(request.buckets, np.int64) ** 2, costs)
+        moves = stable_order(np.repeat(groups, size) * len(request.buckets) + buckets)
+    if request.balance_steps > 1:
+        moves = moves[np.lexsort((costs[moves], np.repeat(windows, size)))]
+    steps = moves.reshape(-1, size)
+    # Training in length order causes loss spikes, so the steps are shuffled. Those that begin a new epoch stay last.
+    reaches_on = epochs[steps].max(axis=1) > epochs[::size]
+    return steps[random_order(2 * groups + reaches_on, rng)].ravel()

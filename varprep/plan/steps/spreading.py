@@ -1,0 +1,36 @@
+"""Spreading the pieces of a few rows over more rows, so that an epoch ends on a step."""
+
+import numpy as np
+
+from varprep.arrays import Ints, ends_of, ramps, run_sums
+from varprep.plan.rows import Rows
+
+
+def spread(rows: Rows, lengths: Ints, count: int) -> Rows:
+    """The same pieces in the same order, in `count` rows that each have a piece longer than 1.
+
+    There must be `count` such pieces. The rows that have the most of them are divided first, into even parts.
+    """
+    extra = count - len(rows)
+    if not extra:
+        return rows
+    is_trained = lengths[rows.order] > 1
+    trained = run_sums(is_trained, rows.counts)
+    crowded = np.argsort(-trained, kind="stable")[:extra]
+    room = np.minimum(trained[crowded] - 1, extra)
+    cuts = _share_out(extra, room)
+    divided = np.repeat(crowded, cuts)
+    within = (ramps(cuts) + 1) * trained[divided] // np.repeat(cuts + 1, cuts)
+    places = np.flatnonzero(is_trained)[ends_of(trained)[divided] - trained[divided] + within]
+    return Rows(rows.order, np.sort(np.concatenate([rows.ends, places]), kind="stable"))
+
+
+def _share_out(amount: int, room: Ints) -> Ints:
+    """Shares that sum to `amount`, as even as the falling limits in `room` allow."""
+    shares = np.zeros_like(room)
+    while amount:
+        takers = np.flatnonzero(shares < room)[:amount]
+        given = np.minimum(amount // len(takers), (room - shares)[takers])
+        shares[takers] += given
+        amount -= int(given.sum())
+    return shares
