@@ -1,9 +1,57 @@
 """Which records `tokenize` reads, and how."""
 
+import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from varprep.options.declare import SIZE, Options, PathLike, choice, option, path, several, text, whole
+from varprep.options.declare import (
+    SIZE,
+    Kind,
+    Options,
+    PathLike,
+    choice,
+    comma_list,
+    option,
+    path,
+    several,
+    text,
+    whole,
+)
+
+
+@dataclass(frozen=True)
+class Format:
+    suffixes: tuple[str, ...]
+    unit: str = "line"
+    """What a record's position counts: "line", or "row" where a file has no lines."""
+    magic: tuple[bytes, ...] = ()
+    """How a file of a binary format starts."""
+
+
+FORMATS = {
+    "json": Format((".jsonl", ".json", ".ndjson", ".jsonlines", ".ldjson")),
+    "csv": Format((".csv", ".tsv", ".tab")),
+    "parquet": Format((".parquet", ".parq", ".pq"), "row", (b"PAR1\x15",)),
+    "arrow": Format((".arrow", ".arrows", ".feather", ".ipc"), "row", (b"ARROW1\0\0", b"\xff\xff\xff\xff")),
+    "text": Format((".txt", ".text")),
+}
+"""Every file format. Its reader is the module of the same name in `varprep.sources.formats`."""
+
+
+def _encoding(value: Any) -> str:
+    try:
+        "a".encode(value)
+        return codecs.lookup(value).name
+    except (LookupError, TypeError, ValueError):
+        raise ValueError("the name of a text encoding, such as cp1252 or gb18030") from None
+
+
+def _separator(value: Any) -> str:
+    character = "\t" if value in ("tab", r"\t") else value
+    if not isinstance(character, str) or len(character) != 1 or character in '"\r\n':
+        raise ValueError("one character, or the word tab")
+    return character
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,10 +63,15 @@ class ReadOptions(Options):
         several(path("FILE")), "Records that become the `validation` split. May be repeated.", ()
     )
     limit: int | None = option(whole(scaled=True), "Read only the first N training records.")
-    format: str | None = option(
-        choice("json", "csv", "parquet", "arrow", "text"), "The file format, where the name and content don't tell."
-    )
+    format: str | None = option(choice(*FORMATS), "The file format, where the name and content don't tell.")
     text_unit: str = option(choice("line", "paragraph", "file"), "What one document of a plain text file is.", "line")
-    encoding: str | None = option(text("NAME"), "The encoding of text files that are not UTF-8 or UTF-16.")
+    encoding: str | None = option(Kind("NAME", _encoding), "The encoding of text files that are not UTF-8 or UTF-16.")
+    csv_separator: str | None = option(Kind("CHAR", _separator), "What separates CSV cells. Default: found by looking.")
+    csv_quotes: str = option(
+        choice("parse", "text"), "Whether quotes enclose a CSV cell or are part of its text.", "parse"
+    )
+    csv_columns: str | Sequence[str] | None = option(
+        comma_list(text("NAME"), "NAME,..."), "The column names of a CSV file that has no header."
+    )
     max_record_size: int | str = option(SIZE, "Refuse a record that is larger.", 256_000_000)
     on_bad_record: str = option(choice("error", "skip"), "Stop at a bad record, or count it and go on.", "error")
