@@ -1,5 +1,6 @@
 """Which rows share a step and which rank gets each: rows move a little, and none is added or lost."""
 
+from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -8,7 +9,7 @@ from varprep.arrays import Ints, ramps, run_sums
 from varprep.plan.rows import Rows
 from varprep.plan.steps.balance import deal_to_ranks
 from varprep.plan.steps.request import Request
-from varprep.plan.steps.sorting import random_order, stable_order
+from varprep.plan.steps.sorting import stable_order
 from varprep.seeds import generator
 
 _BLOCK_PIECES = 1 << 17
@@ -60,7 +61,7 @@ def _windows(seams: Ints, steps: int) -> Ints:
     return np.cumsum(ramps(np.bincount(seams)) % steps == 0)
 
 
-def _blocks(groups: Ints, step_ends: Ints) -> "pairwise[tuple[int, int]]":
+def _blocks(groups: Ints, step_ends: Ints) -> Iterator[tuple[int, int]]:
     """Stretches of steps, each of whole groups and not much over `_BLOCK_PIECES` unless a group is."""
     marks = np.searchsorted(step_ends, np.arange(0, step_ends[-1], _BLOCK_PIECES))
     return pairwise([*sorted(set(np.searchsorted(groups, groups[marks]).tolist())), len(groups)])
@@ -81,4 +82,4 @@ def _regroup(
     steps = moves.reshape(-1, size)
     # Training in length order causes loss spikes, so the steps are shuffled. Those that begin a new epoch stay last.
     reaches_on = epochs[steps].max(axis=1) > epochs[::size]
-    return steps[random_order(2 * groups + reaches_on, rng)].ravel()
+    return steps[np.lexsort((rng.random(len(steps)), reaches_on, groups))].ravel()

@@ -7,7 +7,7 @@ import numpy as np
 
 from varprep.arrays import Ints, ends_of, take_spans
 from varprep.plan.rows import Rows
-from varprep.plan.steps.repacking import repack
+from varprep.plan.steps.repacking import Repacker
 from varprep.plan.steps.request import Request
 from varprep.seeds import generator
 
@@ -20,12 +20,12 @@ _POOL_ROWS = 256
 def endless_epochs(rows: Rows, lengths: Ints, width: int, request: Request) -> Iterator[Rows]:
     """The rows of epoch 0, 1, 2, ..., some at a time. They don't depend on how many are asked for."""
     order, counts = np.ascontiguousarray(rows.order), rows.counts
+    repacker = Repacker(lengths, width, request.max_per_row, len(order))
     for part, (chosen, epochs) in enumerate(_row_numbers(len(rows), len(order), request)):
         sizes = counts[chosen]
         taken = Rows(take_spans(order, rows.ends[chosen] - sizes, sizes), ends_of(sizes))
         if request.repack and request.shuffle:
-            pools = np.arange(len(chosen)) // (len(chosen) // epochs)
-            taken = repack(taken, pools, lengths, width, request.max_per_row, generator(request.seed, "repack", part))
+            taken = repacker.repack(taken, epochs, generator(request.seed, "repack", part))
         yield taken
 
 

@@ -1,17 +1,155 @@
-"""Fresh companions: other rows of the same pieces, and just as many."""
+"""Fresh companions: other rows of the same pieces, and just as many.
+
+Tight rows have no room to take a piece, so they trade. Every row is shuffled and offers its head: its first piece, its
+first two, and so on. Sorting all offers by their tokens brings together those that can be swapped.
+"""
+
+import math
+from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.arrays import Ints
+from varprep.arrays import Bools, Ints, ends_of, total
 from varprep.plan.rows import Rows
 from varprep.plan.steps.sorting import random_order, stable_order
 
+_FRESH_ENOUGH = 0.03
+"""The share of the given rows' companions that may still be together, beyond those that meet by chance."""
+_FEWEST_ROUNDS = 2
+"""Even where companions are fresh at once, trading breaks up the rows of tiny pieces that packers leave."""
+_WORK = 1_000_000
+"""Where rows won't turn fresh, the rounds end once they have handled this many pieces of an epoch..."""
+_ROUND_LIMITS = (6, 48)
+"""...but after no fewer rounds than the first of these, and no more than the second."""
+_OFFERS_PER_ROW = 3
+_MATCHING_PASSES = 3
 
-def repack(
-    rows: Rows, pools: Ints, lengths: Ints, width: int, max_per_row: int | None, rng: np.random.Generator
-) -> Rows:
-    """Trade pieces between the rows of each pool."""
-    kinds = np.repeat(pools, rows.counts).astype(np.int64) * (width + 1) + lengths[rows.order]
-    order = np.empty_like(rows.order)
-    order[stable_order(kinds)] = rows.order[random_order(kinds, rng)]
-    return Rows(order, rows.ends)
+
+@dataclass(frozen=True)
+class _Offers:
+    """Each offer is the first `pieces` pieces of `row`, which hold `tokens`."""
+
+    row: Ints
+    pieces: Ints
+    tokens: Ints
+
+
+@dataclass(frozen=True)
+class Repacker:
+    """Repacks rows within `width` and `max_per_row`, and leaves each a piece longer than 1."""
+
+    lengths: Ints
+    width: int
+    max_per_row: int | None
+    epoch_pieces: int
+
+    def repack(self, rows: Rows, pools: int, rng: np.random.Generator) -> Rows:
+        """`rows` is `pools` stretches of equally many rows. No piece leaves its stretch."""
+        pool = np.arange(len(rows)) // (len(rows) // pools)
+        pieces, sizes, counts = rows.order, self.lengths[rows.order].astype(np.int64), rows.counts
+        origins = np.repeat(np.arange(len(rows)), counts)
+        homes = origins.copy()
+
+        # Equal lengths can always change places, and in large data that alone parts most companions.
+        kinds = pool[homes] * (self.width + 1) + sizes
+        homes[stable_order(kinds)] = homes[random_order(kinds, rng)]
+
+        tolerance = _FRESH_ENOUGH + pools / len(rows)
+        for done in range(np.clip(_WORK // self.epoch_pieces, *_ROUND_LIMITS)):
+            if done >= _FEWEST_ROUNDS and _pairs_together(origins, homes) <= tolerance * _pairs(counts):
+                break
+            order = random_order(homes, rng)
+            pieces, sizes, origins = pieces[order], sizes[order], origins[order]
+            partners, given = self._trade(sizes, counts, pool, rng)
+            owners = np.stack([partners, np.arange(len(rows))], axis=1)
+            homes = np.repeat(owners.ravel(), np.stack([given, counts - given], axis=1).ravel())
+            counts = counts - given + given[partners]
+        return Rows(pieces[random_order(homes, rng)], ends_of(counts))
+
+    def _trade(self, sizes: Ints, counts: Ints, pool: Ints, rng: np.random.Generator) -> tuple[Ints, Ints]:
+        """For each row, the row that it trades with (or itself), and how many of its first pieces it gives."""
+        ends = ends_of(counts)
+        starts = ends - counts
+        before = _running(sizes)
+        slack = self.width - (before[ends] - before[starts])
+        offers = self._offers(before, starts, counts, slack, pool, rng)
+
+        # An offer takes in return up to its row's slack more than it gives, so it stands anywhere in that range.
+        leeway = slack[offers.row]
+        asked = offers.tokens + (rng.random(len(leeway), np.float32) * leeway).astype(np.int64)
+        order = random_order(pool[offers.row] * (self.width + 1) + asked, rng)
+        row, pieces, tokens = offers.row[order], offers.pieces[order], offers.tokens[order]
+
+        fits = (row[:-1] != row[1:]) & _both_have_room(tokens, leeway[order])
+        is_whole = pieces == counts[row]
+        fits &= ~(is_whole[:-1] & is_whole[1:])
+        if pool[-1]:
+            fits &= np.diff(pool[row]) == 0
+        if self.max_per_row is not None:
+            fits &= _both_have_room(pieces, self.max_per_row - counts[row])
+        if sizes.min() < 2:
+            trained = _running(sizes > 1)
+            spare = trained[ends] - trained[starts] - 1
+            fits &= _both_have_room(trained[starts[row]] - trained[starts[row] + pieces], spare[row])
+
+        candidates = rng.permutation(np.flatnonzero(fits))
+        deals = candidates[_disjoint(row[candidates], row[candidates + 1], len(counts))]
+        partners, given = np.arange(len(counts)), np.zeros(len(counts), np.int64)
+        for mine, theirs in ((deals, deals + 1), (deals + 1, deals)):
+            partners[row[mine]], given[row[mine]] = row[theirs], pieces[mine]
+        return partners, given
+
+    def _offers(
+        self, before: Ints, starts: Ints, counts: Ints, slack: Ints, pool: Ints, rng: np.random.Generator
+    ) -> _Offers:
+        """Every head that is worth offering, or of a crowded row enough of them for a few to find a match."""
+        pool_rows = len(counts) // (int(pool[-1]) + 1)
+        enough = max(_OFFERS_PER_ROW, math.ceil(2 * math.sqrt(self.width / pool_rows)))
+        # A row that gives all it has gains nothing, unless it has room for more in return.
+        heads = counts - (slack == 0)
+        made = np.minimum(heads, enough)
+        row = np.repeat(np.arange(len(counts)), made)
+        # The heads nearest to half of the row part the most companions.
+        shortest = (heads - made) // 2 + 1
+        pieces = np.arange(len(row)) + (shortest + made - ends_of(made))[row]
+        start = starts[row]
+        return _Offers(row, pieces, before[start + pieces] - before[start])
+
+
+def _pairs(counts: Ints) -> int:
+    return total(counts * (counts - 1)) // 2
+
+
+def _pairs_together(origins: Ints, homes: Ints) -> int:
+    """How many pairs of pieces have both the same origin and the same home."""
+    both = np.sort(origins << 32 | homes)
+    return _pairs(np.diff(np.flatnonzero(both[1:] != both[:-1]), prepend=-1, append=len(both) - 1))
+
+
+def _running(values: Ints) -> Ints:
+    """The sum of the values before each place, and of them all."""
+    sums = np.zeros(len(values) + 1, np.int64)
+    np.cumsum(values, out=sums[1:])
+    return sums
+
+
+def _both_have_room(amounts: Ints, room: Ints) -> Bools:
+    """For each offer and the next: if they swap their amounts, neither grows by more than its room."""
+    gain = np.diff(amounts)
+    fits: Bools = (gain <= room[:-1]) & (-gain <= room[1:])
+    return fits
+
+
+def _disjoint(left: Ints, right: Ints, rows: int) -> Bools:
+    """A choice of the pairs of rows in which no row comes twice. Later pairs go first."""
+    chosen, is_busy = np.zeros(len(left), bool), np.zeros(rows, bool)
+    open_pairs = np.arange(len(left))
+    for _ in range(_MATCHING_PASSES):
+        latest = np.full(rows, -1)
+        np.maximum.at(latest, left, open_pairs)
+        np.maximum.at(latest, right, open_pairs)
+        wins = np.flatnonzero((latest[left] == open_pairs) & (latest[right] == open_pairs))
+        chosen[open_pairs[wins]] = is_busy[left[wins]] = is_busy[right[wins]] = True
+        free = np.flatnonzero(~(is_busy[left] | is_busy[right]))
+        left, right, open_pairs = left[free], right[free], open_pairs[free]
+    return chosen

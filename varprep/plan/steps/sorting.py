@@ -18,5 +18,5 @@ def stable_order(keys: Ints) -> Ints:
 
 
 def random_order(keys: Ints, rng: np.random.Generator) -> Ints:
-    """An order that sorts `keys`, with equal ones shuffled."""
+    """An order that sorts `keys`, with equal ones shuffled well enough for runs of some thousands."""
     return stable_order(keys.astype(np.int64) << 16 | rng.integers(0, 1 << 16, len(keys), dtype=np.uint16))
