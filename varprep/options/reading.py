@@ -70,7 +70,7 @@ class ReadOptions(Options):
     csv_quotes: str = option(
         choice("parse", "text"), "Whether quotes enclose a CSV cell or are part of its text.", "parse"
     )
-    csv_columns: str | Sequence[str] | None = option(
+    csv_columns: Sequence[str] | None = option(
         comma_list(text("NAME"), "NAME,..."), "The column names of a CSV file that has no header."
     )
     max_record_size: int | str = option(SIZE, "Refuse a record that is larger.", 256_000_000)

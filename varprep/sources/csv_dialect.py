@@ -14,8 +14,10 @@ from varprep.options.reading import ReadOptions
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\ud800"
 """For a file of one column, where a comma is text. No decoded file holds this character."""
-_USUAL_NAMES = frozenset(
-    ["text", "content", "document", "sentence", "body", "prompt", "completion", "response", "question", "answer", "instruction", "input", "output", "messages", "conversations", "chosen", "rejected", "label", "id", "input_ids"]
+_USUAL_NAME = re.compile(
+    "text|content|document|sentence|body|prompt|completion|response|question|answer|instruction|input|output"
+    "|messages|conversations|chosen|rejected|label|id|input_ids",
+    re.IGNORECASE,
 )
 _TITLE_ROWS = 12
 _SAMPLE_ROWS = 200
@@ -45,7 +47,7 @@ class _Row:
 
     @property
     def has_usual_name(self) -> bool:
-        return any(cell.lower() in _USUAL_NAMES for cell in self.filled)
+        return any(map(_USUAL_NAME.fullmatch, self.filled))
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,7 @@ _METADATA = re.compile(
     r"|_success|_(common_)?metadata",
     re.IGNORECASE,
 )
-_BINARY_SUFFIXES = frozenset(
-    [".png", ".jpg", ".jpeg", ".gif", ".webp", ".ico", ".pdf", ".zip", ".whl", ".tar", ".tgz", ".xlsx", ".docx", ".pyc", ".so", ".bin", ".npy", ".pt", ".wav", ".mp3", ".mp4"]
-)
+_BINARY_SUFFIX = re.compile(r"\.(png|jpe?g|gif|webp|ico|pdf|zip|whl|tar|tgz|xlsx|docx|pyc|so|bin|npy|pt|wav|mp[34])")
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,7 @@ def _is_shard(name: str) -> bool:
 
 
 def _is_binary(path: str) -> bool:
-    if formats.suffix_of(path) in _BINARY_SUFFIXES:
+    if _BINARY_SUFFIX.fullmatch(formats.suffix_of(path)):
         return True
     if files.is_url(path):  # a request for each file would cost more than reading them
         return False

@@ -34,23 +34,26 @@ class TableBlock:
         return to_records(table)
 
 
-def table_blocks(batches: Iterable[pa.RecordBatch], opened: Opened, advance: Callable[[], int]) -> Iterator[TableBlock]:
-    """Batches of any size, cut and joined into blocks. `advance` gives the stored bytes read since its last call."""
+def table_blocks(batches: Iterable[tuple[pa.RecordBatch, int]], opened: Opened) -> Iterator[TableBlock]:
+    """Batches of any size, each with how many stored bytes lie behind it, cut and joined into blocks."""
     held: list[pa.RecordBatch] = []
-    size, row = 0, 1
-    for batch in batches:
+    size = counted = before = reached = 0
+    row = 1
+    for batch, after in batches:
         schema = pa.schema([field.with_type(_sliceable(field.type)) for field in batch.schema])
-        whole = batch if schema == batch.schema else batch.cast(schema)
+        whole, done = batch if schema == batch.schema else batch.cast(schema), 0
         for part in _halves(whole, min(opened.block_size, opened.limit)):
             if part.nbytes > opened.limit:
                 raise too_large(opened.name, f"row {row}", opened.limit)
             if held and (size >= opened.block_size // 2 or part.schema != held[0].schema):
-                yield TableBlock(advance(), _serialized(held))
-                held, size = [], 0
+                yield TableBlock(reached - counted, _serialized(held))
+                held, size, counted = [], 0, reached
             held.append(part)
-            size, row = size + part.nbytes, row + len(part)
+            size, row, done = size + part.nbytes, row + len(part), done + len(part)
+            reached = before + (after - before) * done // len(batch)
+        before = after
     if held:
-        yield TableBlock(advance(), _serialized(held))
+        yield TableBlock(before - counted, _serialized(held))
 
 
 def to_records(table: pa.Table) -> Records:

@@ -13,20 +13,23 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 def cut(opened: Opened) -> Cutting:
-    return Cutting(_file_blocks(opened) if opened.stream.peek(6) == b"ARROW1" else _stream_blocks(opened))
+    return Cutting(_blocks(opened))
 
 
-def _stream_blocks(opened: Opened) -> Iterator[Block]:
+def _blocks(opened: Opened) -> Iterator[Block]:
+    batches = _file_batches(opened) if opened.stream.peek(6) == b"ARROW1" else _stream_batches(opened)
     with decoding(opened.name, "Arrow"):
-        yield from table_blocks(_checked(_stream_batches(opened)), opened, opened.advance)
+        yield from table_blocks(((_validated(batch), reached) for batch, reached in batches), opened)
 
 
-def _stream_batches(opened: Opened) -> Iterator[pa.RecordBatch]:
+def _stream_batches(opened: Opened) -> Iterator[tuple[pa.RecordBatch, int]]:
     while True:
         reader = pa.ipc.open_stream(pa.PythonFile(opened.stream, mode="r"))
         if any(key.startswith(b"varprep") for key in reader.schema.metadata or ()):
             raise VarprepError(f"{opened.name}: this is varprep's own output. Pass it to a later stage, such as pack.")
-        yield from reader
+        for batch in reader:
+            is_last = opened.stream.peek(len(_END_OF_STREAM) + 1) == _END_OF_STREAM
+            yield batch, (is_last and opened.size) or opened.stored.position
         # To pyarrow, a stream that is cut between two batches is whole.
         if opened.stream.tail != _END_OF_STREAM:
             raise VarprepError(f"{opened.name}: the Arrow stream is cut off. Download or write it again.")
@@ -34,27 +37,14 @@ def _stream_batches(opened: Opened) -> Iterator[pa.RecordBatch]:
             return
 
 
-def _file_blocks(opened: Opened) -> Iterator[Block]:
-    with opened.seekable() as stored, decoding(opened.name, "Arrow"):
-        file = pa.ipc.open_file(stored)
-        count = file.num_record_batches
-        done = counted = 0
-
-        def batches() -> Iterator[pa.RecordBatch]:
-            nonlocal done
-            for done in range(1, count + 1):
-                yield file.get_batch(done - 1)
-
-        def advance() -> int:
-            nonlocal counted
-            before, counted = counted, (opened.size or opened.stored.position) * done // count
-            return counted - before
-
-        yield from table_blocks(_checked(batches()), opened, advance)
+def _file_batches(opened: Opened) -> Iterator[tuple[pa.RecordBatch, int]]:
+    with opened.seekable() as stored:
+        file, size = pa.ipc.open_file(stored), opened.size or opened.stored.position
+        for index in range(file.num_record_batches):
+            yield file.get_batch(index), size * (index + 1) // file.num_record_batches
 
 
-def _checked(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    for batch in batches:
-        # Arrow trusts a file's offsets, and a damaged one would crash the process.
-        batch.validate(full=True)
-        yield batch
+def _validated(batch: pa.RecordBatch) -> pa.RecordBatch:
+    # Arrow trusts a file's offsets, and a damaged one would crash the process.
+    batch.validate(full=True)
+    return batch

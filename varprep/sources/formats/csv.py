@@ -100,8 +100,9 @@ def _has_odd_bytes(line: str) -> bool:
 
 def _reader(lines: Iterable[str], dialect: Dialect) -> Any:
     csv.field_size_limit(2**31 - 1)
-    quoting = csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE
-    return csv.reader(lines, delimiter=dialect.separator, quoting=quoting, strict=True)
+    return csv.reader(
+        lines, delimiter=dialect.separator, quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE, strict=True
+    )
 
 
 def _record(cells: list[str], names: tuple[str, ...]) -> Record | RecordError | None:

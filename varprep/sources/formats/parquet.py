@@ -38,26 +38,19 @@ def cut(opened: Opened) -> Cutting:
 
 def _streamed(opened: Opened) -> Iterator[Block]:
     with opened.seekable() as stored, decoding(opened.name, "Parquet"):
-        file = pq.ParquetFile(stored, buffer_size=CHUNK, pre_buffer=False)
-        rows = max(file.metadata.num_rows, 1)
-        size = sum(file.metadata.row_group(index).total_byte_size for index in range(file.num_row_groups))
-        batch_rows = min(max(opened.block_size * rows // max(size, 1) // 2, 1), 4096)
-        done = counted = 0
+        file = pq.ParquetFile(stored, buffer_size=CHUNK, pre_buffer=False, page_checksum_verification=True)
+        yield from table_blocks(_batches(file, opened), opened)
 
-        def batches() -> Iterator[pa.RecordBatch]:
-            nonlocal done
-            # One group at a time: across groups, the reader keeps all that it has read.
-            for index in range(file.num_row_groups):
-                for batch in file.iter_batches(batch_rows, [index], use_threads=False):
-                    done += len(batch)
-                    yield batch
 
-        def advance() -> int:
-            nonlocal counted
-            before, counted = counted, (opened.size or opened.stored.position) * done // rows
-            return counted - before
-
-        yield from table_blocks(batches(), opened, advance)
+def _batches(file: pq.ParquetFile, opened: Opened) -> Iterator[tuple[pa.RecordBatch, int]]:
+    done, size = 0, opened.size or opened.stored.position
+    # One group at a time: across groups, the reader keeps all that it has read.
+    for index in range(file.num_row_groups):
+        group = file.metadata.row_group(index)
+        rows = opened.block_size * group.num_rows // max(2 * group.total_byte_size, 1)
+        for batch in file.iter_batches(min(max(rows, 1), 4096), [index], use_threads=False):
+            done += len(batch)
+            yield batch, size * done // max(file.metadata.num_rows, 1)
 
 
 @dataclass(frozen=True)
@@ -132,6 +125,9 @@ class _Part(io.BufferedIOBase):
 
     def __init__(self, data: bytes, start: int, size: int) -> None:
         self._data, self._start, self._size, self._place = data, start, size, 0
+
+    def readable(self) -> bool:
+        return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._place = offset + (0, self._place, self._size)[whence]
