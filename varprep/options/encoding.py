@@ -19,6 +19,13 @@ class EncodeOptions(Options):
         choice("parse", "text"),
         "What a special token typed in the data becomes. Default: text in messages, parsed elsewhere.",
     )
+    accelerator: str = option(
+        choice("auto", "off"), "Whether to use fastokens, if it is installed beside tokenizers 0.x.", "auto"
+    )
+    shape: str | None = option(
+        choice("text", "tokenized", "prompt-completion", "alpaca", "messages", "sharegpt", "pairs", "unpaired"),
+        "What the records are, when their keys fit more than one shape.",
+    )
     text_column: str | None = option(text("COLUMN"), "The column that holds plain text.")
     prompt_column: str | None = option(text("COLUMN"), "The column that holds the prompt, which is not trained.")
     completion_column: str | None = option(text("COLUMN"), "The column that holds the answer.")

@@ -1,0 +1,1 @@
+"""Records to examples: the tokenizer, the record shapes and the loss masks."""

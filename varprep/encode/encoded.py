@@ -1,0 +1,44 @@
+"""What a block of records becomes, and the tally that is kept on the way."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from varprep.arrays import Ints
+from varprep.errors import RecordError
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """The examples of a block. Every record is in exactly one of `records`, `bad` and `empty`."""
+
+    ids: Ints
+    """All examples end to end. A pair is its prompt, the chosen answer and the rejected one."""
+    lengths: Ints
+    records: Ints
+    """The index of each example's record, rising."""
+    labels: Ints | None = None
+    """The id, or -100 where it is not trained. None for text, where all are."""
+    prompt: Ints | None = None
+    """The tokens before the last trained answer; for preference data, before the answer that is judged."""
+    tail: Ints | None = None
+    """The length of a pair's rejected answer."""
+    label: Ints | None = None
+    """Whether an unpaired answer is a good one."""
+    turns: tuple[Ints, Ints] | None = None
+    """Where each assistant turn ends within its example, and how many turns each example has."""
+    kept: dict[str, list[Any]] = field(default_factory=dict)
+    bad: list[tuple[int, str, str]] = field(default_factory=list)
+    """Record index, reason and message, in the order of the records."""
+    empty: list[int] = field(default_factory=list)
+    counts: dict[str, int] = field(default_factory=dict)
+    """How many records each warning of `cautions` applies to."""
+
+
+@dataclass(frozen=True)
+class Tally:
+    """The records of a block that give no example, and the warnings about those that do."""
+
+    bad: dict[int, RecordError] = field(default_factory=dict)
+    empty: list[int] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)

@@ -1,0 +1,116 @@
+"""A record's fields, by names that match whatever their letter case and the spaces around them."""
+
+import json
+import re
+import string
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from varprep.errors import RecordError, UsageError
+
+Record = Mapping[str, Any]
+
+_ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
+_TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_KINDS = {str: "text", bool: "true or false", int: "a number", float: "a number", list: "a list", dict: "an object"}
+
+
+def fold(name: object) -> str:
+    return str(name).strip().lower()
+
+
+def key_for(name: str, keys: Iterable[str]) -> str | None:
+    """The key spelled exactly like `name`, or else the only one that matches it."""
+    alike = [key for key in keys if fold(key) == fold(name)]
+    return name if name in alike else alike[0] if len(alike) == 1 else None
+
+
+def value_of(record: Record, name: str) -> Any:
+    """None if the field is missing or null."""
+    if name in record:
+        return record[name]
+    key = key_for(name, record)
+    return None if key is None else record[key]
+
+
+def required(record: Record, name: str) -> Any:
+    value = value_of(record, name)
+    if value is not None:
+        return value
+    if key_for(name, record) is not None:
+        raise RecordError("null field", f"{name!r} is null. Give it a value, or remove the record.")
+    raise RecordError("missing field", f"no field {name!r} among {listed(record)}. Add it, or remove the record.")
+
+
+def text_of(record: Record, name: str) -> str:
+    value = required(record, name)
+    if not isinstance(value, str):
+        raise wrong_type(repr(name), value, "text")
+    return value
+
+
+def wrong_type(what: str, value: Any, wanted: str) -> RecordError:
+    kind = "null" if value is None else _KINDS.get(type(value), f"of type {type(value).__name__}")
+    return RecordError("wrong type", f"{what} is {kind}, not {wanted}. Mend or remove the record.")
+
+
+def listed(names: Iterable[str]) -> str:
+    shown = [repr(str(name)[:40]) for name in names]
+    return ", ".join(shown[:12] + ["..."] * (len(shown) > 12)) or "no fields"
+
+
+def decoded(value: Any, what: str) -> Any:
+    """`value`, or what it spells if it is a string: CSV cells and some datasets hold JSON that way."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError) as error:
+        raise RecordError("broken JSON", f"{what} is text that is not JSON ({error}). Mend the record.") from None
+
+
+def truth_of(value: Any) -> bool | None:
+    """What a boolean, a 0 or 1, or a cell that spells one says. None for anything else."""
+    return _TRUTHS.get(fold(value)) if isinstance(value, str | int | float) else None
+
+
+def check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        half = f"U+{ord(text[error.start]):04X}"
+        raise RecordError("lone surrogate", f"the text holds {half}, half of a character. Mend the record.") from None
+
+
+@dataclass(frozen=True)
+class Format:
+    """Text with `{field}` in it."""
+
+    parts: tuple[tuple[str, str | None], ...]
+    """Literal text, and the field that follows it."""
+
+    @classmethod
+    def parse(cls, written: str, flag: str) -> "Format":
+        text = re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], written)
+        remedy = "Write a field as {name}, and a brace as {{ or }}."
+        try:
+            parsed = list(string.Formatter().parse(text))
+        except ValueError:
+            raise UsageError(f"{flag} has a brace with no partner. {remedy}") from None
+        if any(name == "" or style or conversion for _, name, style, conversion in parsed):
+            raise UsageError(f"{flag} has braces that hold more or less than a field's name. {remedy}")
+        return cls(tuple((literal, name) for literal, name, _, _ in parsed))
+
+    @property
+    def names(self) -> list[str]:
+        return [name for _, name in self.parts if name is not None]
+
+    def fill(self, record: Record) -> str:
+        pieces = []
+        for literal, name in self.parts:
+            value = "" if name is None else required(record, name)
+            if type(value) not in (str, int, float):
+                raise wrong_type(repr(name), value, "text or a number")
+            pieces += [literal, str(value)]
+        return "".join(pieces)

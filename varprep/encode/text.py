@@ -1,0 +1,120 @@
+"""Plain text: every token is trained, and every example ends in exactly one EOS."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from varprep.arrays import Ints, copy_spans, ends_of, starts_of, total
+from varprep.encode import cautions
+from varprep.encode.encoded import Encoded, Tally
+from varprep.encode.engine import Tokens
+from varprep.encode.fields import Record, check_unicode, fold, text_of
+from varprep.encode.shapes import Layout
+from varprep.encode.tokenizer import Tokenizer
+from varprep.errors import RecordError
+
+Encode = Callable[[Sequence[str]], Tokens]
+
+
+def encode_texts(
+    records: Sequence[Record], layout: Layout, tokenizer: Tokenizer, encode: Encode, tally: Tally
+) -> Encoded:
+    texts = _read_regular(records, layout) if not tally.bad else None
+    if texts is None:
+        texts = [_read_one(index, record, layout, tally) for index, record in enumerate(records)]
+    tokens = encode_or_refuse(texts, range(len(texts)), encode, tally)
+    tally.counts[cautions.PARSED] += len(holding(tokens, list(tokenizer.specials), tokenizer.facts["vocab_size"]))
+    starts, lengths = bodies(tokens, tokenizer)
+    filled = np.flatnonzero(lengths)
+    if len(filled) < len(lengths):
+        tally.empty.extend(index for index in np.flatnonzero(lengths == 0).tolist() if index not in tally.bad)
+        starts, lengths = starts[filled], lengths[filled]
+    return Encoded(*wrap(tokens.ids, starts, lengths, tokenizer), filled)
+
+
+def encode_or_refuse(texts: Sequence[str], owners: Sequence[int], encode: Encode, tally: Tally) -> Tokens:
+    """The ids of each text. One that the engine rejects gets none, and its record is tallied as bad."""
+    try:
+        return encode(texts)
+    except Exception:  # the engines raise several kinds, the plain one among them
+        texts = list(texts)
+    for place, text in enumerate(texts):
+        try:
+            check_unicode(text)
+            encode([text])
+        except MemoryError:
+            raise
+        except Exception as error:
+            cause = f"the tokenizer rejects the text ({' '.join(str(error).split())[:200]}). Mend the record."
+            tally.bad[owners[place]] = error if isinstance(error, RecordError) else RecordError("not encodable", cause)
+            texts[place] = ""
+    return encode(texts)
+
+
+def holding(tokens: Tokens, wanted: Sequence[int], vocab_size: int) -> Ints:
+    """The texts that have any of some ids. Those lie near the vocabulary's ends, so two comparisons find them."""
+    low, high = [one for one in wanted if one < vocab_size // 2], [one for one in wanted if one >= vocab_size // 2]
+    found = [np.empty(0, np.int64)]
+    if low:
+        found.append(np.flatnonzero(tokens.ids <= max(low)))
+    if high:
+        found.append(np.flatnonzero(tokens.ids >= min(high)))
+    places = np.concatenate(found)
+    is_wanted = np.zeros(vocab_size, bool)
+    is_wanted[list(wanted)] = True
+    owners = np.searchsorted(ends_of(tokens.lengths), places[is_wanted[tokens.ids[places]]], "right")
+    return np.flatnonzero(np.bincount(owners))
+
+
+def bodies(tokens: Tokens, tokenizer: Tokenizer) -> tuple[Ints, Ints]:
+    """The start and length of each text without the BOS and EOS typed at its ends, which `wrap` would double."""
+    starts, lengths = starts_of(tokens.lengths), tokens.lengths.copy()
+    if not len(tokens.ids):
+        return starts, lengths
+    if tokenizer.opening:
+        has_bos = (tokens.ids.take(starts, mode="clip") == tokenizer.opening[0]) & (lengths > 0)
+        starts += has_bos
+        lengths -= has_bos
+    eos = tokenizer.closing[-1]
+    for text in np.flatnonzero((tokens.ids[starts + lengths - 1] == eos) & (lengths > 0)).tolist():
+        others = np.flatnonzero(tokens.ids[starts[text] : starts[text] + lengths[text]] != eos)
+        lengths[text] = others[-1] + 1 if len(others) else 0
+    return starts, lengths
+
+
+def wrap(ids: Ints, starts: Ints, lengths: Ints, tokenizer: Tokenizer) -> Tokens:
+    """Spans of `ids`, each between what the post-processor puts before a text and the closing EOS."""
+    before, after = tokenizer.opening, tokenizer.closing
+    whole = lengths + (len(before) + len(after))
+    places = starts_of(whole)
+    out = np.empty(total(whole), np.int32)
+    copy_spans(ids, starts, lengths, out, places + len(before))
+    for offset, token in enumerate(before):
+        out[places + offset] = token
+    for offset, token in enumerate(after, len(before)):
+        out[places + lengths + offset] = token
+    return Tokens(out, whole)
+
+
+def _read_regular(records: Sequence[Record], layout: Layout) -> list[str] | None:
+    """Every record's text with no Python loop, or None if some record needs a closer look."""
+    try:
+        texts: list[Any] = list(map(operator.itemgetter(layout.needed[0]), records))
+    except KeyError:
+        return None
+    if layout.rivals and not layout.rivals.isdisjoint(map(fold, set().union(*records))):
+        return None
+    return texts if set(map(type, texts)) == {str} else None
+
+
+def _read_one(index: int, record: Record, layout: Layout, tally: Tally) -> str:
+    if index in tally.bad:
+        return ""
+    try:
+        layout.check(record)
+        return text_of(record, layout.needed[0])
+    except RecordError as error:
+        tally.bad[index] = error
+        return ""
