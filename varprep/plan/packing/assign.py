@@ -24,7 +24,8 @@ def assign_rows(lengths: Sequence[int] | Ints, seq_len: int, *, max_per_row: int
         raise UsageError(f"seq_len must be from 1 to {_WIDEST:,}, not {seq_len:,}.")
     if max_per_row is not None and (max_per_row := _whole("max_per_row", max_per_row)) < 1:
         raise UsageError(f"max_per_row must be at least 1, not {max_per_row:,}. Pass None for no limit.")
-    return best_rows(_checked(lengths, seq_len), seq_len, max_per_row, _whole("seed", seed))[0]
+    seed, array = _whole("seed", seed), _checked(lengths, seq_len)
+    return best_rows(array, seq_len, max_per_row, seed)[0] if len(array) else np.zeros(0, np.int64)
 
 
 def _whole(name: str, value: Any) -> int:

@@ -3,23 +3,48 @@
 import numpy as np
 
 from varprep.arrays import Ints, ends_of
-from varprep.plan.packing.best_fit import best_fit
-from varprep.plan.packing.bound import lower_bound
+from varprep.plan.packing.budget import Budget
 from varprep.plan.packing.deal import deal
 from varprep.plan.packing.histogram import Histogram
-from varprep.plan.packing.result import Packing
+from varprep.plan.packing.result import NOTHING, Packing
+from varprep.plan.packing.search import search
 from varprep.plan.rows import Rows
+
+_BLOCK = 1 << 18
 
 
 def pack_best(lengths: Ints, width: int, *, max_per_row: int | None, seed: int) -> Packing:
-    """Pack into no more rows than best-fit-decreasing, in a random order. Lengths are from 1 to `width`."""
+    """Pack into no more rows than best-fit-decreasing. Lengths are from 1 to `width`.
+
+    The rows come in a random order, and the pieces of a row in their own.
+    """
+    if not len(lengths):
+        return NOTHING
     numbers, bound = best_rows(lengths, width, max_per_row, seed)
-    return Packing(Rows(np.argsort(numbers, kind="stable"), ends_of(np.bincount(numbers))), bound)
+    return Packing(_grouped(numbers), bound)
 
 
 def best_rows(lengths: Ints, width: int, max_per_row: int | None, seed: int) -> tuple[Ints, int]:
-    """Each piece's row, and a lower bound on the rows."""
-    if not len(lengths):
-        return np.zeros(0, np.int64), 0
+    """The row of each of at least one piece, as int64, and a lower bound on the rows."""
     histogram = Histogram.of(lengths, width, max_per_row)
-    return deal(lengths, histogram, best_fit(histogram), seed), lower_bound(histogram)
+    patterns, bound = search(histogram, Budget.for_tokens(histogram.tokens))
+    return deal(lengths, histogram, patterns, seed), bound
+
+
+def _grouped(numbers: Ints) -> Rows:
+    """The rows that `numbers` names, built in its memory."""
+    if len(numbers) >= 1 << 32:
+        return Rows(np.argsort(numbers, kind="stable"), ends_of(np.bincount(numbers)))
+    # Sorting (row, piece) as one integer is several times as fast as a stable argsort, and needs no second array.
+    keys = numbers.view(np.uint64)
+    for start in range(0, len(keys), _BLOCK):
+        block = keys[start : start + _BLOCK]
+        block <<= np.uint64(32)
+        block |= np.arange(start, start + len(block), dtype=np.uint64)
+    keys.sort()
+    ends = []
+    for start in range(0, len(keys), _BLOCK):
+        rows = keys[start : start + _BLOCK + 1] >> np.uint64(32)
+        ends.append(np.flatnonzero(rows[1:] != rows[:-1]) + start + 1)
+    keys &= np.uint64(2**32 - 1)
+    return Rows(numbers, np.concatenate([*ends, [len(keys)]]))

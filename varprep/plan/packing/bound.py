@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from varprep.arrays import total
 from varprep.plan.packing.histogram import Histogram
 
 
@@ -18,4 +17,4 @@ def lower_bound(histogram: Histogram) -> int:
     short = lengths[lengths <= width // 2]
     alone = np.searchsorted(lengths, width - short, side="right")
     by_space = np.append(pieces_from, 0)[alone] - (tokens_before[: len(short)] - tokens_before[alone]) // width
-    return max(-(-total(lengths * counts) // width), int(by_pieces.max()), int(by_space.max(initial=0)))
+    return max(-(-histogram.tokens // width), int(by_pieces.max()), int(by_space.max(initial=0)))

@@ -9,6 +9,7 @@ from varprep.plan.packing.histogram import Histogram, Pattern
 from varprep.seeds import generator
 
 _BLOCK = 1 << 16
+_FEW = 1024
 
 
 def deal(lengths: Ints, histogram: Histogram, patterns: list[Pattern], seed: int) -> Ints:
@@ -39,9 +40,21 @@ def _places(histogram: Histogram, patterns: list[Pattern], random: np.random.Gen
     owners = np.repeat(np.arange(len(patterns)), [len(pattern.runs) for pattern in patterns])
     owners = np.repeat(owners[by_length], runs[1::2][by_length])
     numbers = np.arange(repeats.sum(), dtype=np.min_scalar_type(repeats.sum()))
-    random.shuffle(numbers)
+    _shuffle(numbers, random)
     places = take_spans(numbers, starts_of(repeats)[owners], repeats[owners])
     shared = histogram.counts > 1
     for end, count in zip(ends_of(histogram.counts)[shared].tolist(), histogram.counts[shared].tolist(), strict=True):
-        random.shuffle(places[end - count : end])
+        _shuffle(places[end - count : end], random)
     return places
+
+
+def _shuffle(values: Ints, random: np.random.Generator) -> None:
+    """Shuffle in place. Swapping misses the cache at every step of a long array; sorting under random bits doesn't."""
+    if len(values) < _FEW or values.itemsize > 4:
+        random.shuffle(values)
+        return
+    keys = random.bit_generator.random_raw(len(values))
+    keys <<= np.uint64(32)
+    keys |= values
+    keys.sort()
+    np.copyto(values, keys, casting="unsafe")

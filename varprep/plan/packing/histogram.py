@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from varprep.arrays import Ints
+from varprep.arrays import Ints, total
 
 _BLOCK = 1 << 18
 
@@ -37,6 +37,10 @@ class Histogram:
             counts = counts[distinct]
         return cls(distinct.astype(np.int64), counts.astype(np.int64), width, min(max_per_row or width, width))
 
+    @property
+    def tokens(self) -> int:
+        return total(self.lengths * self.counts)
+
     def holding(self, counts: Ints) -> "Histogram":
         """The same problem with other counts, of which some may be 0."""
         return Histogram(self.lengths[counts > 0], counts[counts > 0], self.width, self.most)
@@ -47,6 +51,10 @@ class Pattern(NamedTuple):
 
     rows: int
     runs: list[tuple[int, int]]
+
+    @property
+    def pieces(self) -> int:
+        return sum(copies for _, copies in self.runs)
 
 
 def row_count(patterns: Iterable[Pattern]) -> int:

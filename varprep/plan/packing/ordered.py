@@ -1,11 +1,14 @@
 """The `ordered` strategy: full rows that keep a curriculum."""
 
+from array import array
+from itertools import chain
+
 import numpy as np
 
 from varprep.arrays import Ints
 from varprep.plan.packing.bound import lower_bound
 from varprep.plan.packing.histogram import Histogram
-from varprep.plan.packing.result import Packing
+from varprep.plan.packing.result import NOTHING, Packing
 from varprep.plan.rows import Rows
 
 ORDERED_REACH = 32
@@ -13,18 +16,34 @@ ORDERED_REACH = 32
 
 
 def pack_ordered(lengths: Ints, width: int, *, max_per_row: int | None) -> Packing:
-    """Start each row with the oldest piece left, and fill it from the `ORDERED_REACH` pieces after that one."""
-    sizes = lengths.tolist()
-    order: list[int] = []
-    ends: list[int] = []
-    for first in range(len(sizes)):
-        if not sizes[first]:
-            continue
-        free, room = width, max_per_row or width
-        for place in range(first, min(first + ORDERED_REACH, len(sizes))):
-            if room and 0 < sizes[place] <= free:
-                free, room, sizes[place] = free - sizes[place], room - 1, 0
-                order.append(place)
-        ends.append(len(order))
-    bound = lower_bound(Histogram.of(lengths, width, max_per_row)) if order else 0
-    return Packing(Rows(np.array(order, np.int64), np.array(ends, np.int64)), bound)
+    """Fill one row at a time, in order. Lengths are from 1 to `width`.
+
+    A piece that doesn't fit waits while the next `ORDERED_REACH` pieces try the row, and then starts a new one.
+    """
+    if not len(lengths):
+        return NOTHING
+    histogram = Histogram.of(lengths, width, max_per_row)
+    most = histogram.most
+    order, starts = array("q"), array("q", [0])
+    waiting: list[tuple[int, int]] = []
+    free, room = width, most
+    # Pieces of length 0 follow the last one, so that all who wait get their turn.
+    for piece in enumerate(chain(np.ascontiguousarray(lengths, np.int32).data, bytes(ORDERED_REACH))):
+        place, length = piece
+        if 0 < length <= free and room:
+            order.append(place)
+            free, room = free - length, room - 1
+        elif length:
+            waiting.append(piece)
+        if waiting and place - waiting[0][0] == ORDERED_REACH:
+            starts.append(len(order))
+            free, room = width, most
+            passed, waiting = waiting, []
+            for piece in passed:
+                if piece[1] <= free and room:
+                    order.append(piece[0])
+                    free, room = free - piece[1], room - 1
+                else:
+                    waiting.append(piece)
+    starts.append(len(order))
+    return Packing(Rows(np.frombuffer(order, np.int64), np.frombuffer(starts, np.int64)[1:]), lower_bound(histogram))

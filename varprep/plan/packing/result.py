@@ -15,6 +15,9 @@ class Packing:
     """No packing of these lengths, under the same limits, has fewer rows."""
 
 
+NOTHING = Packing(Rows.singles(0), 0)
+
+
 def by_longest(rows: Rows, lengths: Ints, *, descending: bool) -> Rows:
     """The same rows, ordered by their longest piece. Rows that tie keep their order."""
     if not len(rows):
