@@ -29,6 +29,8 @@ class Dialect:
     quoted: bool
     names: tuple[str, ...]
     """As written, without the empty ones at the end."""
+    spaced: bool = False
+    """A space follows every separator, and is no part of the cell."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class _Reading:
     header: _Row
     fit: float
     """The share of the later rows that are as wide as the header."""
+    spaced: bool
 
     @property
     def rank(self) -> tuple[bool, bool, bool, float, int]:
@@ -69,6 +72,8 @@ class _Reading:
 def find_dialect(head: bytes, name: str, options: ReadOptions) -> tuple[Dialect, int] | None:
     """The dialect, and the lines that come before the first record. None for a file of blank lines."""
     text, quoted = head.decode(errors="replace"), options.csv_quotes == "parse"
+    if text.startswith("```"):
+        raise VarprepError(f"{name} line 1: a Markdown fence encloses the table. Remove its two lines.")
     stated = re.match(r'"?sep=(.)"?[,;\t]*\r?\n', text, re.IGNORECASE)
     if stated:
         text = "\n" + text[stated.end() :]
@@ -91,7 +96,7 @@ def find_dialect(head: bytes, name: str, options: ReadOptions) -> tuple[Dialect,
         cells.pop()
     if twice := [cell for cell, count in Counter(best.header.filled).items() if count > 1]:
         raise VarprepError(f"{place}: two columns are named {twice[0]!r}. Rename one.")
-    return Dialect(separator, quoted, tuple(cells)), best.header.last_line
+    return Dialect(separator, quoted, tuple(cells), best.spaced), best.header.last_line
 
 
 def looks_like_table(head: bytes) -> bool:
@@ -111,7 +116,9 @@ def _best_reading(text: str, separators: str, quoted: bool) -> _Reading | None:
             index = _header_index(rows)
             header, body = rows[index], rows[index + 1 :]
             fit = sum(len(row.cells) == len(header.cells) for row in body) / max(len(body), 1)
-            readings.append(_Reading(separator, header, fit))
+            seconds = [row.cells[1] for row in rows[index:] if len(row.cells) > 1]
+            spaced = len(seconds) > 1 and all(cell.startswith(" ") for cell in seconds)
+            readings.append(_Reading(separator, header, fit, spaced))
     return max(readings, key=lambda reading: reading.rank, default=None)
 
 

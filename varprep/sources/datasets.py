@@ -5,6 +5,7 @@ because the loaders of `datasets` guess types and so change text.
 """
 
 import json
+import os
 import posixpath
 import re
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
+_MANIFEST = "varprep.json"
 _SHARD = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*")
 
 
@@ -56,7 +58,9 @@ def describe(folder: Folder, subset: str | None, options: ReadOptions) -> Datase
 
 
 def _describe(folder: Folder, subset: str | None, options: ReadOptions) -> Dataset:
-    _refuse_rows(folder, "")
+    _refuse_own_output(folder, "")
+    if _is_saved(folder, "") and os.path.exists(os.path.join(folder.path, os.pardir, _MANIFEST)):
+        raise _own_output(folder.name)
     if not _is_saved(folder, "") and (configs := _card_configs(folder)):
         defaults = [name for name, config in configs.items() if config.get("default") or name == "default"]
         name = _choose_subset(folder, list(configs), subset or (defaults[0] if defaults else None))
@@ -84,12 +88,15 @@ def _choose_subset(folder: Folder, names: list[str], wanted: str | None) -> str:
     raise UsageError(f"{folder.name} {fault}. Pass --subset with one of: {listed}.")
 
 
-def _refuse_rows(folder: Folder, prefix: str) -> None:
-    if f"{prefix}varprep.json" in folder.sizes:
-        raise VarprepError(
-            f"{files.join(folder.name, prefix).rstrip('/')}: this is varprep's own output, already tokenized. "
-            "Pass it to a later stage, such as pack or repeat-epochs."
-        )
+def _refuse_own_output(folder: Folder, prefix: str) -> None:
+    if prefix + _MANIFEST in folder.sizes:
+        raise _own_output(files.join(folder.name, prefix).rstrip("/"))
+
+
+def _own_output(name: str) -> VarprepError:
+    return VarprepError(
+        f"{name}: this is varprep's own output. Pass it to a later stage, such as pack or repeat-epochs."
+    )
 
 
 def _is_saved(folder: Folder, prefix: str) -> bool:
@@ -101,7 +108,7 @@ def _is_saved(folder: Folder, prefix: str) -> bool:
 
 def _saved(folder: Folder, prefix: str) -> Dataset:
     """What `save_to_disk` wrote. Its state lists the files, since stale ones and caches may lie beside them."""
-    _refuse_rows(folder, prefix)
+    _refuse_own_output(folder, prefix)
     if f"{prefix}dataset_dict.json" in folder.sizes:
         names = json.loads(folder.text(f"{prefix}dataset_dict.json"))["splits"]
         return Dataset({name: _saved_files(folder, f"{prefix}{name}/") for name in names})
@@ -162,8 +169,8 @@ def _regex(pattern: str) -> re.Pattern[str]:
 def _inferred(folder: Folder, names: list[str], prefix: str, options: ReadOptions) -> Dataset:
     """Splits by the names of files and folders, such as `train.jsonl` or `test/0.parquet`."""
     for name in names:
-        if posixpath.basename(name) == "varprep.json":
-            _refuse_rows(folder, name.removesuffix("varprep.json"))
+        if posixpath.basename(name) == _MANIFEST:
+            _refuse_own_output(folder, name.removesuffix(_MANIFEST))
     saved = [name.removesuffix("state.json") for name in names if posixpath.basename(name) == "state.json"]
     for inner in saved:
         if _is_saved(folder, inner):

@@ -14,7 +14,7 @@ from varprep.errors import UsageError, VarprepError
 from varprep.options.reading import FORMATS, ReadOptions
 from varprep.sources import formats, listing
 from varprep.sources.datasets import Folder, describe
-from varprep.sources.folders import some
+from varprep.sources.folders import is_metadata, left_out_note, some
 from varprep.sources.opening import reading
 from varprep.sources.source import STDIN, Piped, Source
 
@@ -65,10 +65,19 @@ def find_inputs(inputs: Sequence[str], options: ReadOptions) -> Inputs:
         only = len(one.splits) == 1
         validation += _split(one, next(iter(one.splits)) if only else "validation", "--validation-input")
     notes = [note for one in found for note in one.notes]
-    counts = Counter(source.name for source in train)
-    if repeated := [name for name, count in counts.items() if count > 1]:
+    return Inputs(train, validation, notes + _surprises(train))
+
+
+def _surprises(sources: list[Source]) -> list[str]:
+    """What a shell's wildcard or a crowded folder may have brought along."""
+    notes = []
+    if repeated := [name for name, count in Counter(source.name for source in sources).items() if count > 1]:
         notes.append(f"read {some(repeated)} more than once, as often as named.")
-    return Inputs(train, validation, notes)
+    suffixes = {source.name: formats.suffix_of(source.name) for source in sources if not source.options.format}
+    commonest = Counter(suffixes.values()).most_common(1)
+    if others := [name for name, suffix in suffixes.items() if suffix != commonest[0][0]]:
+        notes.append(f"the inputs are of several kinds: read {some(others)} as data too.")
+    return notes
 
 
 def _train_split(found: _Found, options: ReadOptions) -> list[Source]:
@@ -78,7 +87,10 @@ def _train_split(found: _Found, options: ReadOptions) -> list[Source]:
     if not others:
         raise UsageError(f"{found.name} has no split to train on besides {options.validation_split!r}.")
     if options.split is None and len(others) > 1:
-        raise UsageError(f"{found.name} has several splits. Pass --split with one of: {', '.join(map(str, others))}.")
+        raise UsageError(
+            f"{found.name} has several splits. Pass --split with one of: {', '.join(map(str, others))}; "
+            "or name the files."
+        )
     return _split(found, options.split or others[0], "--split")
 
 
@@ -131,41 +143,40 @@ def _file(path: str, name: str, options: ReadOptions) -> Source | None:
 
 
 def _glob(pattern: str, name: str, options: ReadOptions) -> _Found:
+    matches = listing.matching(pattern)
+    metadata = list(filter(is_metadata, matches))
+    if len(metadata) < len(matches):
+        for path in metadata:
+            del matches[path]
     sources: list[Source] = []
-    notes: list[str] = []
-    for path, size in listing.matching(pattern).items():
+    notes = left_out_note(name, [files.redact(path) for path in metadata if path not in matches])
+    for path, size in matches.items():
         shown = files.redact(path)
         if source := (_file(path, shown, options) if size is None else Source(shown, path, size, options)):
             sources.append(source)
-        elif "**" not in pattern:  # which matches the files within too
-            sizes = listing.below(path)
-            inner = _find_all(Folder(path, shown, sizes), options)
-            sources += inner.splits[None]
-            notes += inner.notes
-        elif os.path.islink(path) and not os.path.exists(path):
+        elif not files.is_url(path) and not os.path.exists(path):
             raise VarprepError(f"{shown}: the link leads nowhere. Mend or remove it.")
+        elif not pattern.endswith(("**", "**/*")):  # these match the files within the folder too
+            inner = _folder(Folder(path, shown, listing.below(path)), options.subset, options)
+            sources += _train_split(inner, options)
+            notes += inner.notes
     if not sources:
         raise VarprepError(f"{name}: no file matches. Check the pattern and the working directory.")
     return _Found(name, {None: sources}, notes)
 
 
-def _find_all(folder: Folder, options: ReadOptions) -> _Found:
-    """A folder that a glob matched, read as if it had been named."""
-    found = _folder(folder, options.subset, options)
-    return _Found(folder.name, {None: _train_split(found, options)}, found.notes)
-
-
 def _hub_dataset(name: str) -> Folder:
-    url = f"hf://datasets/{name}"
+    url, cause = f"hf://datasets/{name}", ""
     try:
-        sizes = listing.below(url)
+        if sizes := listing.below(url):
+            return Folder(url, name, sizes)
     except VarprepError as error:
-        cause = "" if "no such file" in str(error) else f" ({error})"
-        raise VarprepError(
-            f"{name}: no such file or folder, and no such dataset can be reached on the Hub{cause}. "
-            "Check the name; a private or gated dataset needs `hf auth login`."
-        ) from error
-    return Folder(url, name, sizes)
+        if error.__cause__:
+            cause = f" ({type(error.__cause__).__name__})"
+    raise VarprepError(
+        f"{name}: no such file or folder, and no such dataset can be reached on the Hub{cause}. "
+        "Check the name and the network; a private or gated dataset needs `hf auth login`."
+    )
 
 
 def _folder(folder: Folder, subset: str | None, options: ReadOptions) -> _Found:

@@ -28,7 +28,7 @@ class Chosen:
 
 def choose_files(folder: str, shown: str, names: Collection[str], options: ReadOptions) -> Chosen:
     """The data among `names`, which lie below `folder`. A note names what is left out."""
-    candidates = [name for name in names if not _METADATA.fullmatch(posixpath.basename(name))]
+    candidates = [name for name in names if not is_metadata(name)]
     records = [name for name in candidates if formats.named_by(name) not in (None, "text")]
     as_documents = options.format == "text" or (options.format is None and options.text_unit == "file")
     if records and not (as_documents and (options.format or len(records) < len(candidates))):
@@ -37,12 +37,18 @@ def choose_files(folder: str, shown: str, names: Collection[str], options: ReadO
     else:
         data = [name for name in candidates if formats.named_by(name) or not _is_binary(files.join(folder, name))]
         are_documents = as_documents
-    notes = []
-    if left_out := sorted(set(candidates) - set(data)) + sorted(set(names) - set(candidates)):
-        notes.append(f"{shown}: left out {some(left_out)} as not data. Name a file to read it.")
+    notes = left_out_note(shown, sorted(set(candidates) - set(data)) + sorted(set(names) - set(candidates)))
     if are_documents and records and not options.format:
         notes.append(f"{shown}: read {some(records)} as plain text, because of --text-unit file.")
     return Chosen(data, are_documents, notes)
+
+
+def is_metadata(path: str) -> bool:
+    return _METADATA.fullmatch(posixpath.basename(path)) is not None
+
+
+def left_out_note(shown: str, names: list[str]) -> list[str]:
+    return [f"{shown}: left out {some(names)} as not data. Name a file to read it."] if names else []
 
 
 def some(names: list[str]) -> str:

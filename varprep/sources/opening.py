@@ -50,7 +50,8 @@ class Opened:
         if encoding != "utf-8":
             self.convert(encodings.to_utf8(self.stream.chunks(), encoding, self.name))
         head = self.stream.peek()
-        if b"\n" not in head and b"\r" in head[:-1]:
+        # Old Macs end lines in CR. Spreadsheets there still write LF within a cell.
+        if b"\r" in head.partition(b"\n")[0][:-1] and head.count(b"\r") > 2 * head.count(b"\n"):
             self.convert(_ending_in_lf(self.stream))
 
     @contextlib.contextmanager

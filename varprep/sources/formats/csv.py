@@ -101,7 +101,11 @@ def _has_odd_bytes(line: str) -> bool:
 def _reader(lines: Iterable[str], dialect: Dialect) -> Any:
     csv.field_size_limit(2**31 - 1)
     return csv.reader(
-        lines, delimiter=dialect.separator, quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE, strict=True
+        lines,
+        delimiter=dialect.separator,
+        quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
+        skipinitialspace=dialect.spaced,
+        strict=True,
     )
 
 
@@ -112,7 +116,7 @@ def _record(cells: list[str], names: tuple[str, ...]) -> Record | RecordError | 
     if len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
         return RecordError(
             "wrong number of cells",
-            f"the row has {len(cells)} cells and the header {len(names)}. "
+            f"the header has {len(names)} cells and this row {len(cells)}. "
             "Enclose in quotes a cell that holds a separator or a line break, or check --csv-separator.",
         )
     if len(names) > 1 and cells[0].lstrip("\ufeff") == names[0] and tuple(cells[1 : len(names)]) == names[1:]:
