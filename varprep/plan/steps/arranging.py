@@ -13,6 +13,8 @@ from varprep.plan.steps.sorting import stable_order
 from varprep.seeds import generator
 
 _BLOCK_PIECES = 1 << 17
+_BUCKET_STEPS = 4096
+"""Steps whose rows are sorted into buckets together. It bounds memory, and one step a bucket at most has leftovers."""
 
 
 def arrange(rows: Rows, epochs: Ints, lengths: Ints, request: Request) -> None:
@@ -23,8 +25,9 @@ def arrange(rows: Rows, epochs: Ints, lengths: Ints, request: Request) -> None:
     if not regroups and not deals:
         return
     seams = _seams(epochs[::size], request)
-    windows = _windows(seams, max(request.balance_steps, 1))
-    groups = seams if len(request.buckets) > 1 else windows
+    span = max(request.balance_steps, 1)
+    windows = _windows(seams, span)
+    groups = _windows(seams, span * -(-_BUCKET_STEPS // span)) if len(request.buckets) > 1 else windows
     sharing, dealing = generator(request.seed, "steps"), generator(request.seed, "ranks")
     for first, last in _blocks(groups, rows.ends[size - 1 :: size]):
         start, stop = first * size, last * size

@@ -9,18 +9,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.arrays import Bools, Ints, ends_of, total
+from varprep.arrays import Bools, Ints, ends_of, ramps, total
 from varprep.plan.rows import Rows
 from varprep.plan.steps.sorting import random_order, stable_order
 
 _FRESH_ENOUGH = 0.03
 """The share of the given rows' companions that may still be together, beyond those that meet by chance."""
-_FEWEST_ROUNDS = 2
-"""Even where companions are fresh at once, trading breaks up the rows of tiny pieces that packers leave."""
-_WORK = 1_000_000
-"""Where rows won't turn fresh, the rounds end once they have handled this many pieces of an epoch..."""
-_ROUND_LIMITS = (6, 48)
-"""...but after no fewer rounds than the first of these, and no more than the second."""
+_CROWDED_ROW, _THINNING_ROUNDS = 32, 2
+"""Packers leave rows of many tiny pieces. So many rounds break them up, even where companions are fresh at once."""
+_WORK, _ROUND_LIMITS = 1_000_000, (6, 32)
+"""Where rows won't turn fresh, rounds × an epoch's pieces stops at `_WORK`, within these limits on the rounds."""
 _OFFERS_PER_ROW = 3
 _MATCHING_PASSES = 3
 
@@ -55,8 +53,9 @@ class Repacker:
         homes[stable_order(kinds)] = homes[random_order(kinds, rng)]
 
         tolerance = _FRESH_ENOUGH + pools / len(rows)
+        fewest = _THINNING_ROUNDS if counts.max() > _CROWDED_ROW else 0
         for done in range(np.clip(_WORK // self.epoch_pieces, *_ROUND_LIMITS)):
-            if done >= _FEWEST_ROUNDS and _pairs_together(origins, homes) <= tolerance * _pairs(counts):
+            if done >= fewest and _pairs_together(origins, homes) <= tolerance * _pairs(counts):
                 break
             order = random_order(homes, rng)
             pieces, sizes, origins = pieces[order], sizes[order], origins[order]
@@ -109,9 +108,9 @@ class Repacker:
         heads = counts - (slack == 0)
         made = np.minimum(heads, enough)
         row = np.repeat(np.arange(len(counts)), made)
-        # The heads nearest to half of the row part the most companions.
-        shortest = (heads - made) // 2 + 1
-        pieces = np.arange(len(row)) + (shortest + made - ends_of(made))[row]
+        # Evenly spaced from a random start, since other rows may have a match for only very short or long heads.
+        phase = rng.integers(0, 1 << 30, len(counts)) * heads >> 30
+        pieces = (ramps(made) * heads[row] + phase[row]) // made[row] + 1
         start = starts[row]
         return _Offers(row, pieces, before[start + pieces] - before[start])
 

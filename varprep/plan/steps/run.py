@@ -16,6 +16,8 @@ from varprep.plan.steps.memory import require_memory
 from varprep.plan.steps.request import Request
 from varprep.plan.steps.spreading import spread
 
+_COSTLY_SPREAD = 1.1
+
 
 @dataclass(frozen=True)
 class Run:
@@ -29,7 +31,7 @@ class Run:
     full_epochs: int
     """This many epochs hold every piece exactly once. A later one holds none twice."""
     spread: bool
-    """Every epoch ends on a step by spreading, or needed none to do so."""
+    """The rows are repacked, and spread as far as needed for every full epoch to end on a step."""
     notes: list[str]
     warnings: list[str]
 
@@ -62,7 +64,7 @@ def plan_run(rows: Rows, lengths: Ints, tokens: Ints, width: int, request: Reque
     room = -(-most // len(rows)) * len(rows.order)
     piece_type = np.dtype(np.int32 if len(lengths) < 2**31 else np.int64)
     require_memory(
-        room * piece_type.itemsize + 16 * most,
+        room * piece_type.itemsize + 32 * most,
         f"a run of {most:,} rows ({_count(most // len(rows), 'epoch')})",
         "Ask for a shorter run.",
     )
@@ -70,9 +72,11 @@ def plan_run(rows: Rows, lengths: Ints, tokens: Ints, width: int, request: Reque
     run = _fill(run, endless_epochs(rows, lengths, width, request), tokens, request)
 
     full_epochs, beyond = divmod(len(run), len(rows))
-    epochs = np.repeat(np.arange(full_epochs + 1, dtype=np.int32), [len(rows)] * full_epochs + [beyond])
+    epochs = np.repeat(np.arange(full_epochs + 1, dtype=np.int32), len(rows))[: len(run)]
     if request.epochs is None and beyond:
-        notes.append(f"the run ends {beyond:,} of {len(rows):,} rows into epoch {full_epochs + 1:,}")
+        notes.append(
+            f"the run is {_count(full_epochs, 'full epoch')} and {beyond:,} of the next one's {len(rows):,} rows"
+        )
     if request.shuffle:
         arrange(run, epochs, lengths, request)
     elif request.balance_steps > 1:
@@ -87,16 +91,17 @@ def _spread_to_steps(
     wanted = _round_up(len(rows), request.step_rows)
     if wanted == len(rows):
         return rows, True
-    trained = np.count_nonzero(lengths[rows.order] > 1)
+    trained = int(np.count_nonzero(lengths[rows.order] > 1))
     if trained < wanted:
         notes.append(
             f"epochs run on without a gap: ending each on a step takes {wanted:,} rows, "
-            f"and only {trained:,} pieces can fill one"
+            f"and there are only {_count(trained, 'piece')} to spread over them"
         )
         return rows, False
     line = f"spread each epoch from {len(rows):,} rows over {wanted:,}, so that it ends on a step"
-    if wanted > 1.1 * len(rows) and len(rows) >= request.step_rows:
-        warnings.append(f"{line}: {wanted / len(rows) - 1:.0%} more rows. --remainder repeat keeps them full")
+    if wanted > _COSTLY_SPREAD * len(rows):
+        remedy = "--remainder repeat" if len(rows) >= request.step_rows else "A smaller step or a lower --seq-len"
+        warnings.append(f"{line}: {wanted / len(rows) - 1:.0%} more rows to train. {remedy} keeps them full")
     else:
         notes.append(line)
     return spread(rows, lengths, wanted), True
