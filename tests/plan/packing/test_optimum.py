@@ -8,9 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from varprep.plan.packing import pack_best, pack_ordered
+from varprep.plan.packing.best_fit import best_fit
 from varprep.plan.packing.budget import Budget
 from varprep.plan.packing.histogram import Histogram
 from varprep.plan.packing.pricing import dearest_rows
+from varprep.plan.packing.relaxation import relax
 from varprep.plan.packing.search import search
 
 
@@ -42,8 +44,21 @@ def test_small_cases_take_the_optimum_and_no_bound_is_above_it(problem):
     lengths, width, limit = problem
     optimum = fewest_rows(lengths, width, limit)
     packing = pack_best(np.array(lengths), width, max_per_row=limit, seed=0)
-    assert pack_ordered(np.array(lengths), width, max_per_row=limit).bound <= packing.bound <= optimum
-    assert len(packing.rows) == optimum
+    assert len(packing.rows) == packing.bound == optimum
+    assert packing.rows.sums(np.array(lengths)).max() <= width
+    assert pack_ordered(np.array(lengths), width, max_per_row=limit).bound <= optimum
+
+
+@given(problem=small_problems())
+def test_the_linear_program_proves_no_more_than_the_optimum(problem):
+    lengths, width, limit = problem
+    histogram = Histogram.of(np.array(lengths), width, limit)
+    assert 1 <= relax(histogram, best_fit(histogram), 0, Budget(10**6)).bound <= fewest_rows(*problem)
+
+
+def test_a_handful_that_defeats_the_greedy_packers_takes_the_optimum():
+    lengths = [41, 44, 79, 78, 61, 85, 39, 48, 86, 80]
+    assert len(pack_best(np.array(lengths), 171, max_per_row=None, seed=0).rows) == fewest_rows(lengths, 171, None) == 4
 
 
 @pytest.mark.parametrize("work", [0, 40, 300, 20_000, 40_000, 700_000])

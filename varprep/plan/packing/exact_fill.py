@@ -7,9 +7,6 @@ from varprep.plan.packing.budget import Budget
 from varprep.plan.packing.histogram import Histogram, Pattern
 from varprep.plan.packing.stock import Stock
 
-_LONGEST = 1 << 22
-"""Beyond this length the stock's bitsets cost more than they find."""
-
 _CLOSING = 3
 """The most pieces that are chosen together to close a row."""
 
@@ -21,8 +18,6 @@ def exact_fill(histogram: Histogram, budget: Budget, *, share_from: int | None) 
     limited. So once the rows to come average `share_from` pieces, each takes its share of the shortest.
     What is left when the budget ends is packed by best-fit.
     """
-    if histogram.lengths[-1] > _LONGEST:
-        return best_fit(histogram)
     stock, width, most = Stock(histogram, budget), histogram.width, histogram.most
     patterns = []
     while stock.pieces and budget.left > 0:

@@ -6,8 +6,10 @@ from varprep.plan.packing.best_fit import best_fit
 from varprep.plan.packing.bound import lower_bound
 from varprep.plan.packing.budget import Budget
 from varprep.plan.packing.exact_fill import exact_fill
+from varprep.plan.packing.exhaustive import HANDFUL, fit_into
 from varprep.plan.packing.histogram import Histogram, Pattern, row_count
 from varprep.plan.packing.relaxation import Relaxation, affordable, relax
+from varprep.plan.packing.stock import LONGEST
 
 _CROWDS = (16, 64)
 """Pieces a row from which the shortest are shared out. The more there are, the more rarely that costs a row."""
@@ -15,6 +17,10 @@ _CROWDS = (16, 64)
 
 def search(histogram: Histogram, budget: Budget) -> tuple[list[Pattern], int]:
     """Patterns that hold every piece once, in no more rows than best-fit-decreasing, and a lower bound."""
+    if min(histogram.most, histogram.width // int(histogram.lengths[0])) <= 2:
+        # Best-fit gives a partner to as many pieces over half the width as can have one, and any two others fit.
+        patterns = best_fit(histogram)
+        return patterns, row_count(patterns)
     bound = lower_bound(histogram)
     tried = []
     for patterns in _greedy(histogram, budget):
@@ -22,6 +28,10 @@ def search(histogram: Histogram, budget: Budget) -> tuple[list[Pattern], int]:
             return patterns, bound
         tried.append(patterns)
     best = min(tried, key=row_count)
+    if histogram.counts.sum() <= HANDFUL:
+        while fewer := fit_into(histogram, row_count(best) - 1):
+            best = fewer
+        return best, row_count(best)
     if not affordable(histogram, budget):
         return best, bound
     relaxation = relax(histogram, best, bound, budget)
@@ -36,7 +46,7 @@ def search(histogram: Histogram, budget: Budget) -> tuple[list[Pattern], int]:
 def _greedy(histogram: Histogram, budget: Budget) -> Iterator[list[Pattern]]:
     """Packings that cost little, the least crowded first."""
     for share_from in dict.fromkeys([*(min(crowd, histogram.most) for crowd in _CROWDS), None]):
-        if budget.left <= 0:
+        if budget.left <= 0 or histogram.lengths[-1] > LONGEST:
             break
         yield (patterns := exact_fill(histogram, budget, share_from=share_from))
         # If no row grew that crowded, the next try would find the same.

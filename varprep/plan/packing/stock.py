@@ -9,6 +9,9 @@ from varprep.arrays import Ints, total
 from varprep.plan.packing.budget import Budget
 from varprep.plan.packing.histogram import Histogram
 
+LONGEST = 1 << 20
+"""A stock has a bit for every length up to its longest. Beyond this, its searches cost more than they find."""
+
 _TRIPLE_TRIES = 4
 
 
