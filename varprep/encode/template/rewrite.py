@@ -5,6 +5,7 @@ Python is spliced in as `InternalName` nodes, which the parser never makes from 
 
 from collections.abc import Iterator
 from itertools import count
+from typing import cast
 
 from jinja2 import nodes
 from jinja2.visitor import NodeTransformer
@@ -119,8 +120,7 @@ class Rewriter(NodeTransformer):
         if isinstance(node, nodes.Add):
             node.left, node.right = self._visit_terms(node.left), self._visit_terms(node.right)
             return node
-        visited: nodes.Expr = self.generic_visit(node) if isinstance(node, nodes.Concat) else self.visit(node)
-        return visited
+        return cast(nodes.Expr, self.generic_visit(node) if isinstance(node, nodes.Concat) else self.visit(node))
 
     def visit_Add(self, node: nodes.Add) -> nodes.Node:
         counts = isinstance(node.right, nodes.Const) and isinstance(node.right.value, int)
@@ -187,7 +187,7 @@ def _sinks_of(loop: nodes.For) -> list[nodes.Expr]:
     """The output, if the loop writes any, and each field of an outer namespace that it adds to."""
     grown = {
         (assignment.target.name, assignment.target.attr): None
-        for assignment in loop.find_all((nodes.Assign, nodes.AssignBlock))
+        for assignment in (*loop.find_all(nodes.Assign), *loop.find_all(nodes.AssignBlock))
         if isinstance(assignment.target, nodes.NSRef)
         for use in assignment.find_all(nodes.Getattr)
         if _is_name(use.node, assignment.target.name) and use.attr == assignment.target.attr

@@ -10,11 +10,14 @@ OTHERS = (
     "user assistant",
     "system user assistant user assistant",
     "user assistant user",
+    "assistant user assistant",
+    "system assistant user assistant",
     "user reasoned user reasoned",
     "user assistant assistant user assistant assistant",
     "user assistant system user assistant",
     "user call tool assistant user assistant",
     "user call tool call tool reasoned",
+    "user reasoned+call tool reasoned",
     "user calls tool tool assistant",
     "user said+call tool assistant",
     "user call tool user assistant",
@@ -57,9 +60,9 @@ def sample(kinds: str) -> list[Message]:
     unanswered: list[str] = []
     for index, kind in enumerate(kinds.split()):
         message: Message = {"role": kind if kind in ("system", "user", "tool") else "assistant"}
-        if kind not in ("call", "calls"):
+        if "call" not in kind or "said" in kind:
             message["content"] = f"Qz{index}said"
-        if kind == "reasoned":
+        if "reasoned" in kind:
             message["reasoning_content"] = f"Qz{index}mused"
         if kind == "tool":
             message.update(name="look_up", tool_call_id=unanswered.pop(0))

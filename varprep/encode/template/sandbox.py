@@ -5,9 +5,10 @@ from functools import cache, partial
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, Undefined, nodes, runtime
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from varprep.encode.template.budget import Budget
 

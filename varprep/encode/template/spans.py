@@ -19,9 +19,10 @@ def find_spans(trace: Trace, messages: list[Message], layout: Layout) -> tuple[s
         message = messages[index]
         content = message.get("content") or ""
         first = index
-        while first > checked and messages[first - 1]["role"] == "assistant" and _joined(trace, layout, first - 1):
+        while trace.joined and first > checked and messages[first - 1]["role"] == "assistant":
             first -= 1
-        for header in layout.headers.get(messages[first - 1]["role"] if first else "") or layout.headers["user"]:
+        headers = layout.headers.get(messages[first - 1]["role"] if first else "") or layout.headers["user"]
+        for header in headers:
             if text.startswith(header, opening, end):
                 start = opening + len(header)
                 break
@@ -34,6 +35,9 @@ def find_spans(trace: Trace, messages: list[Message], layout: Layout) -> tuple[s
             if not said or text.find(said, position, start) < 0 or other["role"] == "assistant":
                 lost += _lost_between(text, other, position, start)
         if len(message) > 2 or not text.startswith(content, start, end):
+            if not headers[-1] and content.startswith(header):
+                # What looked like a header is the content of a turn that has none.
+                start = opening if text.startswith(content, opening) else start
             lost += _check_turn(text, message, index, opening, start, end)
         checked = index + 1
         if first < index:
@@ -66,21 +70,14 @@ def _role(messages: list[Message], index: int) -> str | None:
     return messages[index]["role"] if index < len(messages) else None
 
 
-def _joined(trace: Trace, layout: Layout, index: int) -> bool:
-    """Whether an assistant message that has no turn of its own went into the next one."""
-    said = trace.messages[index].get("content")
-    following = next(turn for turn in trace.turns(layout.loops) if turn[0] > index)
-    return isinstance(said, str) and bool(said.strip()) and holds(trace.text, said, following[1], following[2])
-
-
 def _split_joined(
     text: str, messages: list[Message], first: int, last: int, start: int, end: int, spans: list[Span], lost: list[str]
 ) -> int:
     """Give each joined message but the last its own span, and return where the last starts."""
     for index in range(first, last):
-        said = messages[index]["content"].strip()
+        said = (messages[index].get("content") or "").strip()
         at = text.find(said, start, end)
-        if at < 0 or messages[index].get("tool_calls"):
+        if at < 0 or not said or messages[index].get("tool_calls"):
             raise untrusted(f"the template joins message {index + 1} with the next")
         lost += lost_from_turn(text, messages[index], start, end)
         spans.append((index, start, at + len(said)))

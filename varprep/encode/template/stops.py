@@ -26,9 +26,12 @@ def learn_stops(probes: list[Probe], added_tokens: Collection[str], eos: object)
         for index, start, end in probe.turns:
             calls = "tool_calls" in probe.messages[index]
             tail = _after(probe, index, end)
-            # The tokens that close a call's markup are no stop tokens unless the template has some.
-            stop = None if calls and not closes else _last_token(token, probe.text[start:end]) if calls else None
-            if not calls:
+            if calls and probe.text.endswith(tuple(endings), start, end):
+                continue
+            if calls:
+                # Where answers end in no token, the one that closes a call's markup is no stop token either.
+                stop = _last_token(token, probe.text[start:end]) if closes else None
+            else:
                 stop = _first_stop(token, tail, opening, eos)
             if stop and not (results and stop[0] == results[1]):
                 endings[stop[0] + stop.string[stop.end() :]] = len(stop.string) - stop.end()

@@ -27,12 +27,14 @@ def untrusted(cause: str) -> RecordError:
 class Trace:
     """One render. Raises RecordError if the template rejects the chat."""
 
-    __slots__ = ("loops", "messages", "offsets", "pieces", "tags", "text")
+    __slots__ = ("joined", "loops", "messages", "offsets", "pieces", "tags", "text")
 
     def __init__(self, program: Program, variables: dict[str, Any]) -> None:
         self.messages: list[Message] = variables["messages"]
         self.loops: Loops = []
         self.tags: Tags = []
+        self.joined = False
+        """Whether `turns` found that the template made one turn of several assistant messages."""
         try:
             self.pieces = program.run(variables, Budget(variables), self.loops, self.tags)
             self.text = "".join(self.pieces)
@@ -107,7 +109,8 @@ class Trace:
         """For a template that rebuilds the messages, match by order. Where it joined a run of them, name the last."""
         roles = [message["role"] for message in self.messages]
         indexes = [index for index, role in enumerate(roles) if role == "assistant"]
-        if len(indexes) != len(written):
+        self.joined = len(indexes) != len(written)
+        if self.joined:
             indexes = [index for index in indexes if roles[index + 1 : index + 2] != ["assistant"]]
         if len(indexes) != len(written):
             raise untrusted("the template adds, drops or repeats assistant turns")
