@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 PARSED = "special tokens parsed"
+UNAVOIDABLE = "special tokens found by the model"
 SHIELDED = "special tokens kept as text"
 NO_SPACE = "no whitespace at the join"
 ODD_ROLE = "unknown role"
@@ -13,7 +14,8 @@ _LOST = "lost "
 
 _LINES = {
     PARSED: "special tokens typed in {} became those tokens. Pass --special-tokens text to keep them as text.",
-    SHIELDED: "special tokens typed in the messages of {} stayed text. Pass --special-tokens parse to make them tokens.",
+    UNAVOIDABLE: "special tokens typed in {} became those tokens, since this tokenizer has them among its words.",
+    SHIELDED: "special tokens typed in the messages of {} stayed text. Pass --special-tokens parse to parse them.",
     NO_SPACE: "prompt and answer meet with no whitespace in {}. "
     "Add some with --prompt-format or --completion-format, or pass --as-chat.",
     ODD_ROLE: "messages in {} have a role other than system, user, assistant and tool. They are not trained; "

@@ -1,31 +1,50 @@
-"""The one entry to this package: find the records' shape once, then turn blocks of records into examples."""
+"""The way into this package: find the records' shape once, then turn blocks of records into examples."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from varprep import digests
-from varprep.encode import cautions, engine
-from varprep.encode.encoded import Encoded as Encoded
-from varprep.encode.encoded import Tally
-from varprep.encode.fields import Record, fold, key_for
+from varprep.encode import advice, cautions, engine, masks
+from varprep.encode.accelerator import Accelerator, load_accelerator
+from varprep.encode.dialogues import is_written_as_chat
+from varprep.encode.drafts import draft_records
+from varprep.encode.encoded import Encoded, Tally
+from varprep.encode.fields import Record, fold
 from varprep.encode.kept import kept_types, read_kept
+from varprep.encode.marked import mark_chats, mark_plain
+from varprep.encode.offsets import ruler_for
 from varprep.encode.shapes import Layout, find_layout
-from varprep.encode.text import encode_texts
+from varprep.encode.shield import shield_for
+from varprep.encode.template import Template, load_template
+from varprep.encode.text import Encode, encode_texts
 from varprep.encode.tokenized import encode_tokenized
 from varprep.encode.tokenizer import Tokenizer
+from varprep.encode.tokenizer_files import TOKENIZER
+from varprep.errors import UsageError
 from varprep.options.encoding import EncodeOptions
+
+__all__ = ["Encoded", "Encoder", "make_encoder"]
+
+_VOTERS = 101
 
 
 @dataclass(frozen=True)
 class Encoder:
+    """It can be pickled. What is compiled stays with the process, and is compiled again where it is missing."""
+
     tokenizer: Tokenizer
     options: EncodeOptions
     layout: Layout
+    template: Template | None
     columns: frozenset[str] | None
+    """The keys that it may read, as the sample writes them."""
     kept: dict[str, str]
+    """The type of each kept column."""
     fingerprint: str
+    """A digest of all that decides the result of `encode`."""
     facts: dict[str, Any]
     notes: list[str]
     warnings: list[str]
@@ -36,37 +55,118 @@ class Encoder:
 
     @property
     def kind(self) -> str:
+        """One of "text", "tokenized", "supervised", "pairs" and "unpaired"."""
         return self.layout.kind
 
     def encode(self, records: Sequence[Record]) -> Encoded:
+        """The records' examples. A bad record is reported in the result, never raised."""
         tally = Tally()
         kept = read_kept(self.kept, records, tally)
+        accelerator = _accelerator(self.tokenizer, self.options, self.layout)
+        literal = self.options.special_tokens == "text" and not self.template
+        encode = functools.partial((accelerator or self.tokenizer.engine).encode, literal=literal)
         if self.kind == "tokenized":
             examples = encode_tokenized(records, self.layout, self.tokenizer.facts["vocab_size"], tally)
+        elif self.kind == "text":
+            examples = encode_texts(records, self.layout, self.tokenizer, encode, tally)
         else:
-            literal = self.options.special_tokens == "text"
-            examples = encode_texts(
-                records, self.layout, self.tokenizer, lambda t: self.tokenizer.engine.encode(t, literal=literal), tally
-            )
+            examples = self._encode_answers(records, encode, literal, tally)
+        if self.options.special_tokens:
+            parsed = tally.counts.pop(cautions.PARSED, 0)
+            tally.counts[cautions.UNAVOIDABLE] = parsed if literal else 0
+            tally.counts[cautions.SHIELDED] = 0
+        if accelerator and accelerator.has_differed:
+            tally.counts[cautions.ACCELERATOR] = len(records)
         return dataclasses.replace(
             examples,
             kept={name: list(map(values.__getitem__, examples.records.tolist())) for name, values in kept.items()},
             bad=[(index, error.reason, error.message) for index, error in sorted(tally.bad.items())],
-            empty=sorted(tally.empty),
+            empty=tally.empty,
             counts=dict(+tally.counts),
         )
 
     def describe(self, counts: Mapping[str, int]) -> list[str]:
+        """A warning for each of the summed `Encoded.counts`."""
         return cautions.describe(counts)
+
+    def _encode_answers(self, records: Sequence[Record], encode: Encode, literal: bool, tally: Tally) -> Encoded:
+        shields = self.template and self.options.special_tokens != "parse"
+        shield = shield_for(self.tokenizer.files[TOKENIZER]) if shields else None
+        drafts = draft_records(records, self.layout, self.options, self.template, shield, tally)
+        if self.template:
+            marked = mark_chats(drafts, self.tokenizer, encode, shield, tally)
+        else:
+            marked = mark_plain(drafts, self.tokenizer, encode, literal, tally)
+        if self.kind == "pairs":
+            return masks.pairs(marked)
+        if self.kind == "unpaired":
+            return masks.unpaired(marked, drafts.labels)
+        return masks.supervised(marked, train_all=self.options.train_on == "all")
 
 
 def make_encoder(sample: Sequence[Record], tokenizer: Tokenizer, options: EncodeOptions) -> Encoder:
+    """An encoder for records like those of `sample`. It starts no thread, so the process may fork afterwards."""
     layout = find_layout(sample, options)
     kept = kept_types(options.keep, sample, layout.kind)
+    template = _template(sample, layout, tokenizer, options)
+    accelerator = _accelerator(tokenizer, options, layout)
+    if layout.answers or template:
+        ruler_for(tokenizer.engine, options.special_tokens == "text" and not template)  # once, for all workers
     keys = set().union(*sample)
-    columns = frozenset(key for key in keys if layout.may_read(key) or fold(key) in map(fold, kept))
-    used = [key for name in layout.needed if (key := key_for(name, keys))]
-    files = {name: digests.of_bytes(content) for name, content in tokenizer.files.items()}
-    fingerprint = digests.of_values(files, dataclasses.asdict(options), layout.shape, used, kept)
-    facts = {"shape": layout.shape, "columns": used, "engine": f"tokenizers {engine.VERSION}"}
-    return Encoder(tokenizer, options, layout, columns, kept, fingerprint, facts, [], list(tokenizer.warnings))
+    read = {*map(fold, layout.needed), *(layout.optional if template or not layout.answers else ())}
+    facts: dict[str, Any] = {
+        "shape": layout.shape,
+        "columns": sorted(key for key in keys if fold(key) in read),
+        "template": template and template.digest,
+        "date": template and template.date,
+        "engine": f"tokenizers {engine.VERSION}",
+        "accelerator": accelerator and accelerator.name,
+    }
+    fingerprint = digests.of_values(
+        {name: digests.of_bytes(content) for name, content in tokenizer.files.items()},
+        # Where the files came from doesn't matter.
+        vars(options) | dict.fromkeys(["tokenizer", "revision", "chat_template"]),
+        vars(layout) | {"rivals": layout.rivals is not None},
+        kept,
+        facts,
+    )
+    return Encoder(
+        tokenizer,
+        options,
+        layout,
+        template,
+        frozenset(key for key in keys if layout.may_read(key) or fold(key) in map(fold, kept)),
+        kept,
+        fingerprint,
+        facts,
+        [advice.found(layout, facts["columns"], is_chat=bool(template)), *advice.engine_notes(layout, accelerator)],
+        [
+            *tokenizer.warnings,
+            *(template.warnings if template else advice.without_template(sample, layout, tokenizer)),
+            *advice.unused_flags(layout, options, is_chat=bool(template)),
+        ],
+    )
+
+
+def _accelerator(tokenizer: Tokenizer, options: EncodeOptions, layout: Layout) -> Accelerator | None:
+    is_wanted = options.accelerator == "auto" and layout.kind != "tokenized"
+    return load_accelerator(tokenizer.files[TOKENIZER]) if is_wanted else None
+
+
+def _template(
+    sample: Sequence[Record], layout: Layout, tokenizer: Tokenizer, options: EncodeOptions
+) -> Template | None:
+    if layout.kind in ("text", "tokenized"):
+        return None
+    votes = [is_written_as_chat(record, layout) for record in sample[:_VOTERS]]
+    if not options.as_chat and 2 * sum(votes) < len(votes):
+        if options.system is not None:
+            raise UsageError("--system is for chats, and these prompts are plain text. Add --as-chat.")
+        return None
+    return load_template(
+        tokenizer.files,
+        tokens=tokenizer.roles,
+        added_tokens=[token.content for token in tokenizer.engine.added.values()],
+        arguments=options.template_arg if isinstance(options.template_arg, Mapping) else {},
+        name=str(options.chat_template or tokenizer.name),
+    )

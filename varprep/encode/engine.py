@@ -1,5 +1,6 @@
 """One face for both lines of the `tokenizers` library: texts in, flat ids out, never cut, padded or post-processed."""
 
+import contextlib
 import functools
 import itertools
 import operator
@@ -19,6 +20,7 @@ _OLD_BATCH = 1 << 18
 """Characters for each call on the 0.x line, which holds over 100 bytes for each."""
 _SHORT_TEXT = 400
 _JOINED = 256
+_RARE_TEXT = "\U00013000 \U0001f9ff \U0002a6d6"
 _JOIN_PROBES = ("a", "b c", " d ", "", "\n\n", "é1", "2", "'s", "  ")
 
 
@@ -66,7 +68,6 @@ class Engine:
         if extra:
             editable.add_tokens([tokenizers.AddedToken(**token._asdict()) for token in extra])
         self.normalizes = editable.normalizer is not None
-        self.unknown: str | None = getattr(editable.model, "unk_token", None)
         self.continuation: str = getattr(editable.model, "continuing_subword_prefix", None) or ""
         if getattr(editable.model, "dropout", None):
             editable.model.dropout = None  # or the same text would get other ids on every run
@@ -79,7 +80,9 @@ class Engine:
             editable.no_padding()
             self._core = editable
             added = editable.get_added_tokens_decoder()
-        self.added = {index: Added(*operator.attrgetter(*Added._fields)(added[index])) for index in sorted(added)}
+        self.added: dict[int, Added] = {
+            index: Added(*operator.attrgetter(*Added._fields)(added[index])) for index in sorted(added)
+        }
 
     @functools.cached_property
     def vocabulary(self) -> list[str]:
@@ -89,6 +92,13 @@ class Engine:
             return tokens
         size = max(self._core.get_vocab().values()) + 1
         return [self._core.id_to_token(index) or "" for index in range(size)]
+
+    @functools.cached_property
+    def unknown_ids(self) -> frozenset[int]:
+        """The added token that the model gives for text it can't spell, if it has one."""
+        with contextlib.suppress(Exception):  # a model with no such token may reject the text
+            return frozenset(self.added.keys() & self.encode_one(_RARE_TEXT))
+        return frozenset()
 
     def id_of(self, token: str) -> int | None:
         index: int | None = self._core.token_to_id(token)
@@ -159,7 +169,7 @@ class Engine:
             if overlaps or not token.special or token.lstrip or token.rstrip or (token.normalized and self.normalizes):
                 continue
             apart = [one for text in _JOIN_PROBES for one in (*self.encode_one(text), index)]
-            if mark != self.unknown and self.encode_one(mark.join(_JOIN_PROBES) + mark) == apart:
+            if index not in self.unknown_ids and self.encode_one(mark.join(_JOIN_PROBES) + mark) == apart:
                 return index
         return None
 

@@ -8,7 +8,7 @@ from varprep.encode.fields import Record, check_unicode, fold, key_for, listed, 
 from varprep.errors import RecordError, UsageError
 
 _OWN_COLUMNS = frozenset(
-    ["input_ids", "labels", "length", "attention_mask", "position_ids"]
+    ["input_ids", "labels", "length", "attention_mask", "position_ids", "_turns", "_provenance"]
     + [f"{part}_ids" for part in ("prompt", "chosen", "rejected", "completion")]
 )
 _TYPES = {str: "string", bool: "bool", int: "float64", float: "float64"}

@@ -25,7 +25,7 @@ def encode_texts(
     if texts is None:
         texts = [_read_one(index, record, layout, tally) for index, record in enumerate(records)]
     tokens = encode_or_refuse(texts, range(len(texts)), encode, tally)
-    tally.counts[cautions.PARSED] += len(holding(tokens, list(tokenizer.specials), tokenizer.facts["vocab_size"]))
+    tally.counts[cautions.PARSED] += len(with_specials(tokens, tokenizer))
     starts, lengths = bodies(tokens, tokenizer)
     filled = np.flatnonzero(lengths)
     if len(filled) < len(lengths):
@@ -53,18 +53,16 @@ def encode_or_refuse(texts: Sequence[str], owners: Sequence[int], encode: Encode
     return encode(texts)
 
 
-def holding(tokens: Tokens, wanted: Sequence[int], vocab_size: int) -> Ints:
-    """The texts that have any of some ids. Those lie near the vocabulary's ends, so two comparisons find them."""
-    low, high = [one for one in wanted if one < vocab_size // 2], [one for one in wanted if one >= vocab_size // 2]
-    found = [np.empty(0, np.int64)]
-    if low:
-        found.append(np.flatnonzero(tokens.ids <= max(low)))
-    if high:
-        found.append(np.flatnonzero(tokens.ids >= min(high)))
-    places = np.concatenate(found)
-    is_wanted = np.zeros(vocab_size, bool)
-    is_wanted[list(wanted)] = True
-    owners = np.searchsorted(ends_of(tokens.lengths), places[is_wanted[tokens.ids[places]]], "right")
+def with_specials(tokens: Tokens, tokenizer: Tokenizer) -> Ints:
+    """The texts that hold a special token. Those ids lie near the vocabulary's ends, so two comparisons find them."""
+    is_special = np.zeros(tokenizer.facts["vocab_size"], bool)
+    is_special[tokenizer.specials] = True
+    middle = len(is_special) // 2
+    low, high = np.flatnonzero(is_special[:middle]), np.flatnonzero(is_special[middle:]) + middle
+    near = [np.flatnonzero(tokens.ids <= low[-1]) if len(low) else low]
+    near.append(np.flatnonzero(tokens.ids >= high[0]) if len(high) else high)
+    places = np.concatenate(near)
+    owners = np.searchsorted(ends_of(tokens.lengths), places[is_special[tokens.ids[places]]], "right")
     return np.flatnonzero(np.bincount(owners))
 
 

@@ -99,5 +99,5 @@ def _last_runs(is_trained: Bools, lengths: Ints) -> Ints:
     """Where each example's last run of trained tokens starts. 0 if it has none."""
     starts = starts_of(lengths)
     opens = np.concatenate([[0], np.flatnonzero(is_trained[1:] & ~is_trained[:-1]) + 1])
-    last: Ints = opens[np.searchsorted(opens, starts + lengths) - 1]
-    return np.maximum(last - starts, 0)
+    last: Ints = np.maximum(opens[np.searchsorted(opens, starts + lengths) - 1] - starts, 0)
+    return last

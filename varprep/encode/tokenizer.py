@@ -79,15 +79,10 @@ class Tokenizer:
         return load_engine(self.files[stored.TOKENIZER])
 
     @property
-    def specials(self) -> dict[int, str]:
-        """The special tokens, without the one that stands for unknown text."""
+    def specials(self) -> list[int]:
+        """The ids of the special tokens, without the one that stands for unknown text."""
         engine = self.engine
-        unknown = {engine.unknown, self.roles.get("unk_token"), "<unk>"} - {self.roles["eos_token"]}
-        return {
-            index: token.content
-            for index, token in engine.added.items()
-            if token.special and token.content not in unknown
-        }
+        return [index for index, token in engine.added.items() if token.special and index not in engine.unknown_ids]
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of some ids, special tokens included."""

@@ -1,0 +1,105 @@
+"""Drafts as ids, with their turns marked in tokens. Each text is tokenized whole, as the model will see it."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from varprep.arrays import Bools, Ints, ramps, starts_of, take_spans
+from varprep.encode import cautions
+from varprep.encode.drafts import Draft, Drafts
+from varprep.encode.encoded import Tally
+from varprep.encode.engine import Tokens
+from varprep.encode.offsets import Ruler, ruler_for
+from varprep.encode.shield import Shield
+from varprep.encode.text import Encode, bodies, encode_or_refuse, with_specials, wrap
+from varprep.encode.tokenizer import Tokenizer
+from varprep.errors import RecordError
+
+
+@dataclass(frozen=True)
+class Marked:
+    ids: Ints
+    lengths: Ints
+    owners: Ints
+    """The record of each text."""
+    turn_counts: Ints
+    starts: Ints
+    """Where each turn starts within its text."""
+    ends: Ints
+    trained: Bools
+
+    @property
+    def tokens(self) -> Tokens:
+        return Tokens(self.ids, self.lengths)
+
+    def trained_turns(self) -> tuple[Ints, Ints]:
+        """The first and the last trained turn of each text."""
+        trained, firsts = np.flatnonzero(self.trained), starts_of(self.turn_counts)
+        return trained[np.searchsorted(trained, firsts)], trained[
+            np.searchsorted(trained, firsts + self.turn_counts) - 1
+        ]
+
+    def take(self, texts: Ints) -> "Marked":
+        lengths, counts = self.lengths[texts], self.turn_counts[texts]
+        turns = np.repeat(starts_of(self.turn_counts)[texts], counts) + ramps(counts)
+        ids = take_spans(self.ids, starts_of(self.lengths)[texts], lengths)
+        return Marked(
+            ids, lengths, self.owners[texts], counts, self.starts[turns], self.ends[turns], self.trained[turns]
+        )
+
+
+def mark_plain(drafts: Drafts, tokenizer: Tokenizer, encode: Encode, literal: bool, tally: Tally) -> Marked:
+    """Prompts and answers between the tokenizer's BOS and EOS."""
+    bare = _mark(drafts.sides, drafts.owners, ruler_for(tokenizer.engine, literal), encode, tally)
+    bare = _without_bad(bare, tally)
+    tally.counts[cautions.PARSED] += len(set(bare.owners[with_specials(bare.tokens, tokenizer)].tolist()))
+    starts, lengths = bodies(bare.tokens, tokenizer)
+    ids, whole = wrap(bare.ids, starts, lengths, tokenizer)
+    answers = np.clip(bare.starts - (starts - starts_of(bare.lengths)), 0, lengths) + len(tokenizer.opening)
+    return Marked(ids, whole, bare.owners, bare.turn_counts, answers, whole, bare.trained)
+
+
+def mark_chats(drafts: Drafts, tokenizer: Tokenizer, encode: Encode, shield: Shield | None, tally: Tally) -> Marked:
+    """Chats as their template wrote them. It writes the special tokens, so the post-processor adds none."""
+    ruler = ruler_for(tokenizer.engine, False)
+    order = np.argsort([side.is_shielded for side in drafts.sides], kind="stable").tolist()
+    split = sum(not side.is_shielded for side in drafts.sides)
+    sides, owners = [drafts.sides[place] for place in order], [drafts.owners[place] for place in order]
+    marked = _mark(sides[:split], owners[:split], ruler, encode, tally)
+    if shield and split < len(sides):
+        shielded = _mark_shielded(sides[split:], owners[split:], tokenizer, shield, tally)
+        both = zip(vars(marked).values(), vars(shielded).values(), strict=True)
+        marked = Marked(*map(np.concatenate, both)).take(np.argsort(order))
+    return _without_bad(marked, tally)
+
+
+def _mark(sides: Sequence[Draft], owners: Sequence[int], ruler: Ruler, encode: Encode, tally: Tally) -> Marked:
+    texts = [side.text for side in sides]
+    tokens = encode_or_refuse(texts, owners, encode, tally)
+    cuts = [side.cuts for side in sides]
+    for place in np.flatnonzero(tokens.lengths == 0).tolist():
+        texts[place], cuts[place] = "", [0] * len(cuts[place])
+    places = ruler.locate(texts, cuts, tokens, encode)
+    counts = np.array([len(side.trained) for side in sides], np.int64)
+    trained = np.fromiter(itertools.chain.from_iterable(side.trained for side in sides), bool)
+    return Marked(*tokens, np.array(owners, np.int64), counts, places[0::2], places[1::2], trained)
+
+
+def _mark_shielded(
+    sides: Sequence[Draft], owners: Sequence[int], tokenizer: Tokenizer, shield: Shield, tally: Tally
+) -> Marked:
+    encode = functools.partial(shield.engine.encode, literal=True)
+    marked = _mark(sides, owners, ruler_for(shield.engine, True), encode, tally)
+    # Some models have the special tokens among their ordinary ones, and find them in any text.
+    for owner in marked.owners[with_specials(marked.tokens, tokenizer)].tolist():
+        message = "a message holds a special token that this tokenizer can't keep as text. Remove it from the message."
+        tally.bad[owner] = RecordError("special token", message)
+    return Marked(**vars(marked) | {"ids": shield.restore(marked.ids)})
+
+
+def _without_bad(marked: Marked, tally: Tally) -> Marked:
+    is_bad = [owner in tally.bad for owner in marked.owners.tolist()] if tally.bad else []
+    return marked.take(np.flatnonzero(np.logical_not(is_bad))) if any(is_bad) else marked

@@ -1,0 +1,60 @@
+"""Marked texts as examples with labels: supervised ones, pairs and unpaired preferences."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from varprep.arrays import IGNORE, Ints, ends_of, ramps, starts_of, take_spans
+from varprep.encode.encoded import Encoded
+from varprep.encode.marked import Marked
+
+
+def supervised(marked: Marked, *, train_all: bool) -> Encoded:
+    """The trained turns are labelled. With `train_all`, so is everything between the turns."""
+    offsets = np.repeat(starts_of(marked.lengths), marked.turn_counts)
+    apart = marked.trained != train_all
+    labels = _labels(marked.ids, (marked.starts + offsets)[apart], (marked.ends + offsets)[apart], inside=not train_all)
+    prompt = marked.starts[marked.trained_turns()[1]]
+    return Encoded(marked.ids, marked.lengths, marked.owners, labels, prompt, turns=(marked.ends, marked.turn_counts))
+
+
+def unpaired(marked: Marked, verdicts: Mapping[int, bool]) -> Encoded:
+    prompt, lengths = _answers(marked)
+    ids = take_spans(marked.ids, starts_of(marked.lengths), lengths)
+    label = np.array([verdicts[owner] for owner in marked.owners.tolist()], np.int64)
+    return Encoded(ids, lengths, marked.owners, _after(ids, lengths, prompt), prompt, label=label)
+
+
+def pairs(marked: Marked) -> Encoded:
+    """Both sides share the ids before either answer starts, up to the first one on which they differ."""
+    starts = starts_of(marked.lengths)
+    answers, ends = _answers(marked)
+    prompt = np.minimum(answers[0::2], answers[1::2])
+    chosen, rejected = (take_spans(marked.ids, starts[side::2], prompt) for side in (0, 1))
+    if len(differing := np.flatnonzero(chosen != rejected)):
+        owners = np.searchsorted(ends_of(prompt), differing, "right")
+        np.minimum.at(prompt, owners, ramps(prompt)[differing])
+    skipped = np.zeros_like(starts)
+    skipped[1::2] = prompt
+    ids = take_spans(marked.ids, starts + skipped, ends - skipped)
+    tail = ends[1::2] - prompt
+    lengths = ends[0::2] + tail
+    return Encoded(ids, lengths, marked.owners[0::2], _after(ids, lengths, prompt), prompt, tail)
+
+
+def _answers(marked: Marked) -> tuple[Ints, Ints]:
+    """Where each answer starts and ends. All of it is trained, so what follows its stop token is left out."""
+    first, last = marked.trained_turns()
+    return marked.starts[first], marked.ends[last]
+
+
+def _after(ids: Ints, lengths: Ints, prompt: Ints) -> Ints:
+    return _labels(ids, starts_of(lengths) + prompt, ends_of(lengths), inside=True)
+
+
+def _labels(ids: Ints, starts: Ints, ends: Ints, *, inside: bool) -> Ints:
+    """`ids` with only the inside of some spans trained, or only the outside."""
+    edges = np.concatenate([[0], np.stack([starts, ends], axis=1).ravel(), [len(ids)]])
+    runs = np.diff(np.maximum.accumulate(edges))  # two spans may share a token
+    is_trained = np.repeat(np.arange(len(runs)) % 2 == inside, runs)
+    return np.where(is_trained, ids, np.int32(IGNORE))

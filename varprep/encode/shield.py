@@ -1,0 +1,85 @@
+"""Special tokens typed in a message stay text, so that a record can't forge a turn.
+
+They are hidden while the template renders. The template's own special tokens then become aliases, and the typed ones
+come back. A copy of the tokenizer that knows the aliases, and reads every special token as text, encodes the result:
+still in one piece, so nothing merges differently.
+"""
+
+import functools
+import itertools
+import re
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import orjson
+
+from varprep.arrays import Ints
+from varprep.encode.dialogues import Chat
+from varprep.encode.engine import Engine, load_engine
+from varprep.encode.offsets import any_of
+
+_NONCE = f"{secrets.randbelow(10**24):024}"
+"""No record holds this, and no id depends on it. Digits pass through filters and normalizers unchanged."""
+_HIDDEN = re.compile(_NONCE + r"(\d{10})")
+
+
+class Shield:
+    def __init__(self, definition: bytes) -> None:
+        self._definition = definition
+        self._tokens = {index: token for index, token in load_engine(definition).added.items() if token.special}
+        self._ids = {token.content: index for index, token in self._tokens.items()}
+        self._typed = re.compile(any_of(self._ids))
+        self._typed_in_json = re.compile(any_of(orjson.dumps(text)[1:-1].decode() for text in self._ids).encode())
+
+    def hide(self, chat: Chat) -> Chat | None:
+        """The chat with its special tokens hidden, or None if it has none."""
+        parts = [chat.messages, chat.tools, chat.arguments]
+        try:
+            if not self._typed_in_json.search(orjson.dumps(parts)):
+                return None
+        except TypeError:  # orjson refuses some values that a template takes, such as very large integers
+            pass
+        messages, tools, arguments = hidden = self._hidden(parts)
+        return None if hidden == parts else chat._replace(messages=messages, tools=tools, arguments=arguments)
+
+    def reveal(self, text: str, cuts: Sequence[int]) -> tuple[str, list[int]]:
+        """A hidden chat's rendered text, and its cuts, as `engine` reads them."""
+        pieces = [text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)])]
+        pieces = [self._typed.sub(lambda match: _alias(self._ids[match[0]]), piece) for piece in pieces]
+        pieces = [_HIDDEN.sub(lambda match: self._tokens[int(match[1])].content, piece) for piece in pieces]
+        return "".join(pieces), list(itertools.accumulate(map(len, pieces[:-1])))
+
+    @functools.cached_property
+    def engine(self) -> Engine:
+        aliases = (token._replace(content=_alias(index), special=False) for index, token in self._tokens.items())
+        return load_engine(self._definition, tuple(aliases))
+
+    def restore(self, ids: Ints) -> Ints:
+        """The ids of `engine` as the tokenizer's own."""
+        restored: Ints = self._originals[ids]
+        return restored
+
+    @functools.cached_property
+    def _originals(self) -> Ints:
+        originals = np.arange(len(self.engine.vocabulary), dtype=np.int32)
+        for index in self._tokens:
+            originals[self.engine.id_of(_alias(index))] = index
+        return originals
+
+    def _hidden(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._typed.sub(lambda match: f"{_NONCE}{self._ids[match[0]]:010}", value)
+        if isinstance(value, dict):
+            return {self._hidden(key): self._hidden(item) for key, item in value.items()}
+        return list(map(self._hidden, value)) if isinstance(value, list) else value
+
+
+@functools.lru_cache(maxsize=8)
+def shield_for(definition: bytes) -> Shield:
+    return Shield(definition)
+
+
+def _alias(index: int) -> str:
+    return f"q{_NONCE}q{index}q"
