@@ -50,9 +50,7 @@ class Program:
 def compile_template(source: str) -> Program:
     """Raises jinja2.TemplateSyntaxError for a template that can't be compiled."""
     tree = ENVIRONMENT.parse(source)
-    buffered = tree.find_all((nodes.Macro, nodes.AssignBlock, nodes.FilterBlock, nodes.CallBlock))
-    tagged = "endgeneration" in source and bool(tree.find(nodes.Scope))
-    tagged = tagged and not any(block.find(nodes.Scope) for block in buffered)
+    tagged = "endgeneration" in source and _tags_write_output(tree)
     stream = StringIO()
     generator = _Generator(stream)
     for node in tree.find_all(_UNSUPPORTED):
@@ -62,6 +60,12 @@ def compile_template(source: str) -> Program:
     scope.update({constant: scope["absent"](key) for key, constant in generator.absent.items()})
     exec(compile(stream.getvalue(), "<chat template>", "exec"), scope)
     return Program(scope["run"], {name: ENVIRONMENT.globals.get(name, missing) for name in generator.names}, tagged)
+
+
+def _tags_write_output(tree: nodes.Template) -> bool:
+    blocks = tree.find_all((nodes.Macro, nodes.AssignBlock, nodes.FilterBlock, nodes.CallBlock, nodes.For))
+    buffered = (block for block in blocks if not isinstance(block, nodes.For) or block.recursive)
+    return bool(tree.find(nodes.Scope)) and not any(block.find(nodes.Scope) for block in buffered)
 
 
 class _Generator(CodeGenerator):

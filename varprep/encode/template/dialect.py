@@ -17,8 +17,8 @@ class Dialect:
     """Content is a list of typed parts."""
     reasoning_key: str | None = None
     """One more key for the reasoning."""
-    needs_content: bool = False
-    """A message without content has an empty one."""
+    no_content: tuple[str | None, ...] = ()
+    """What stands for a missing content, if the template needs something there."""
     arguments_as_text: bool = False
     """A tool call's arguments are a JSON string."""
 
@@ -39,9 +39,9 @@ class Dialect:
                 if self.reasoning_key:
                     message[self.reasoning_key] = reasoning
                 break
-        if self.needs_content:
-            message.setdefault("content", "")
-        if self.parts and "content" in message:
+        if self.no_content:
+            message.setdefault("content", *self.no_content)
+        if self.parts and message.get("content") is not None:
             message["content"] = [{"type": "text", "text": message["content"]}]
         if self.arguments_as_text and "tool_calls" in message:
             message["tool_calls"] = [_with_text_arguments(call) for call in message["tool_calls"]]

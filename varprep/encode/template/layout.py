@@ -30,3 +30,5 @@ class Layout:
     headers: Mapping[str, tuple[str, ...]]
     """By the role of the message before: the ways an assistant turn starts that are not trained, longest first."""
     stops: Stops
+    tagged: bool
+    """Whether `generation` blocks mark the answers."""

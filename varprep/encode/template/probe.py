@@ -11,6 +11,7 @@ from varprep.encode.template.layout import Layout
 from varprep.encode.template.samples import OTHERS, PLAIN, TOOLS, Probe, Unsure, sample, words_of
 from varprep.encode.template.spans import find_spans
 from varprep.encode.template.stops import learn_stops
+from varprep.encode.template.tags import narrow_to_tags
 from varprep.encode.template.trace import ENDLESS, Span, Trace
 from varprep.errors import RecordError
 
@@ -47,7 +48,7 @@ def learn_layout(program: Program, variables: dict[str, Any], added_tokens: Coll
     loops = _choose_loops(traces)
     probes = [Probe(messages, trace.text, _turns(trace, loops)) for messages, trace in traces]
     stops = learn_stops(probes, added_tokens, variables.get("eos_token"))
-    layout = Layout(dialect, loops, learn_headers(probes, prompt_after), stops)
+    layout = Layout(dialect, loops, learn_headers(probes, prompt_after), stops, tagged=False)
     for number, (messages, trace) in enumerate(traces):
         try:
             text, spans, _ = find_spans(trace, messages, layout)
@@ -57,6 +58,8 @@ def learn_layout(program: Program, variables: dict[str, Any], added_tokens: Coll
                 raise Unsure(f"fails on a sample chat: {error.message.partition('. ')[0]}", _ONE_LOOP) from None
         else:
             _verify(messages, text, spans)
+            if number == 0 and program.tagged and narrow_to_tags(text, spans, trace.tagged(), stops):
+                layout = replace(layout, tagged=True)
     return layout
 
 
@@ -83,12 +86,17 @@ def _learn_dialect(render: _Render) -> Dialect:
         raise Unsure("leaves turns of a plain chat out of the text", "Mend it")
     keyed = (replace(dialect, reasoning_key=key) for key in (None, "reasoning", "thought", "thoughts", "think"))
     dialect = next((each for each in keyed if shows("user reasoned", each, "Qz1mused")), dialect)
-    calling = (
-        replace(dialect, needs_content=content, arguments_as_text=text)
+    forms = [
+        replace(dialect, no_content=content, arguments_as_text=text)
         for text in (False, True)
-        for content in (False, True)
-    )
-    return next((each for each in calling if shows("user call", each)), dialect)
+        for content in ((), ("",), (None,))
+    ]
+    accepted = [each for each in forms if shows("user call", each)]
+    # Whatever transformers accepts must render as it does there, even if the call is lost.
+    if not accepted or accepted[0] == dialect:
+        return dialect
+    (asked,) = words_of(sample("user call")[1])
+    return next((each for each in accepted if shows("user call", each, asked)), accepted[0])
 
 
 def _turns(trace: Trace, loops: Collection[int]) -> list[Span]:
@@ -99,23 +107,26 @@ def _turns(trace: Trace, loops: Collection[int]) -> list[Span]:
 
 
 def _choose_loops(traces: list[tuple[list[Message], Trace]]) -> frozenset[int]:
-    """The loops whose turns hold the answers. A template may have one for chats with tools and one for the rest."""
+    """The loops whose turns hold the answers. A template may have several, such as one for chats with tools."""
     chosen: frozenset[int] = frozenset()
-    for messages, trace in traces:
-        ran = sorted(trace.loops, key=lambda loop: loop[1] is not trace.pieces)
-        answers = {
-            index: message["content"]
-            for index, message in enumerate(messages)
-            if message["role"] == "assistant" and "tool_calls" not in message and message["content"] in trace.text
-        }
-        for loops in (chosen, *(chosen | {number} for number, _, _ in ran)):
-            written = {index: trace.text[start:end] for index, start, end in _turns(trace, loops)}
-            if all(said in written.get(index, "") for index, said in answers.items()):
-                chosen = loops
-                break
-        if not chosen:
+    for number, (messages, trace) in enumerate(traces):
+        missed = _missed_answers(messages, trace, chosen)
+        # A loop that writes straight to the output gives exact positions, so it is tried first.
+        for loop, _, _ in sorted(trace.loops, key=lambda loop: loop[1] is not trace.pieces):
+            if missed and (fewer := _missed_answers(messages, trace, chosen | {loop})) < missed:
+                chosen, missed = chosen | {loop}, fewer
+        if missed and number == 0:
             raise Unsure("writes assistant turns in a way that can't be followed", _ONE_LOOP)
     return chosen
+
+
+def _missed_answers(messages: list[Message], trace: Trace, loops: Collection[int]) -> int:
+    written = {index: trace.text[start:end] for index, start, end in _turns(trace, loops)}
+    return sum(
+        message["content"] in trace.text and message["content"] not in written.get(index, "")
+        for index, message in enumerate(messages)
+        if message["role"] == "assistant" and "tool_calls" not in message
+    )
 
 
 def _verify(messages: list[Message], text: str, spans: list[Span]) -> None:

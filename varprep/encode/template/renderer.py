@@ -11,10 +11,12 @@ from varprep.encode.template.dialect import Message
 from varprep.encode.template.layout import Layout
 from varprep.encode.template.probe import learn_layout
 from varprep.encode.template.samples import Unsure
-from varprep.encode.template.spans import find_spans, narrow_to_tags
+from varprep.encode.template.spans import find_spans
+from varprep.encode.template.tags import narrow_to_tags
 from varprep.encode.template.trace import Span, Trace
 from varprep.errors import RecordError
 
+_DEFAULTS = {"tools": None, "documents": None, "add_generation_prompt": False}
 _LAYOUTS_KEPT = 256
 
 
@@ -33,8 +35,8 @@ class Renderer:
         self._program = _compiled(source)
         moment = datetime.fromisoformat(date)
         # A function of our own, since a bound method would lead a template to the datetime.
-        fixed = {"documents": None, "add_generation_prompt": False, "strftime_now": lambda form: moment.strftime(form)}
-        self._variables = self._program.variables | fixed | given
+        clock = {"strftime_now": lambda form: moment.strftime(form)}
+        self._variables = self._program.variables | _DEFAULTS | clock | given
         self._layouts: dict[str, Layout] = {}
 
     def __getstate__(self) -> tuple[Any, Layout]:
@@ -75,12 +77,12 @@ class Renderer:
             layout = self._layout_with(read)
             variables.update(read)
         variables["messages"] = layout.dialect.adapt(messages)
-        if tools is not None or "tools" not in self._state[1]:
+        if tools is not None:
             variables["tools"] = tools
         trace = Trace(program, variables)
         text, spans, lost = find_spans(trace, messages, layout)
-        if program.tagged:
-            spans = narrow_to_tags(text, spans, trace.tagged(), layout)
+        if layout.tagged:
+            spans = narrow_to_tags(text, spans, trace.tagged(), layout.stops)
         return text, spans, lost
 
 

@@ -186,11 +186,12 @@ def _message_of(loop: nodes.For) -> nodes.Expr | None:
 def _sinks_of(loop: nodes.For) -> list[nodes.Expr]:
     """The output, if the loop writes any, and each field of an outer namespace that it adds to."""
     grown = {
-        (assignment.target.name, assignment.target.attr): None
-        for assignment in (*loop.find_all(nodes.Assign), *loop.find_all(nodes.AssignBlock))
-        if isinstance(assignment.target, nodes.NSRef)
+        (target.name, target.attr): None
+        for assignment in loop.find_all((nodes.Assign, nodes.AssignBlock))
+        for target in assignment.iter_child_nodes(only=("target",))
+        if isinstance(target, nodes.NSRef)
         for use in assignment.find_all(nodes.Getattr)
-        if _is_name(use.node, assignment.target.name) and use.attr == assignment.target.attr
+        if _is_name(use.node, target.name) and use.attr == target.attr
     }
     local = _assigned(loop) if grown else set()
     sinks = [code("held({}, {})", _load(name), nodes.Const(field)) for name, field in grown if name not in local]

@@ -34,7 +34,7 @@ def find_spans(trace: Trace, messages: list[Message], layout: Layout) -> tuple[s
             said = other.get("content")
             if not said or text.find(said, position, start) < 0 or other["role"] == "assistant":
                 lost += _lost_between(text, other, position, start)
-        if len(message) > 2 or not text.startswith(content, start, end):
+        if len(message) > 2 or text.find(content, start, end) < 0:
             if not headers[-1] and content.startswith(header):
                 # What looked like a header is the content of a turn that has none.
                 start = opening if text.startswith(content, opening) else start
@@ -109,6 +109,8 @@ def _lost_between(text: str, message: Message, start: int, end: int) -> list[str
         or (role in ("system", "developer") and holds(text, said, 0, len(text)))
     ):
         return []
+    if role == "user" and said.strip() in text:
+        raise untrusted("a user's message is not between the turns around it")
     return ["tool results" if role == "tool" else "content"]
 
 
@@ -133,20 +135,3 @@ def _stop_outside(
         text += layout.stops.after_call if messages[index].get("tool_calls") else layout.stops.usual
         return text, len(text)
     raise untrusted(f"message {index + 1} doesn't end in a stop token")
-
-
-def narrow_to_tags(text: str, spans: list[Span], tags: list[tuple[int, int]], layout: Layout) -> list[Span]:
-    """Keep what `generation` blocks cover, and the stop token of any turn that has one of them."""
-    stops = [ending[: len(ending) - after] for ending, after in layout.stops.endings] + list(layout.stops.ahead)
-    narrowed: list[Span] = []
-    for index, start, end in spans:
-        kept = [(max(start, left), min(end, right)) for left, right in tags if left <= end and right >= start]
-        if not kept:
-            continue
-        kept.append((end - max((len(stop) for stop in stops if text.endswith(stop, start, end)), default=0), end))
-        for left, right in sorted(kept):
-            if narrowed and narrowed[-1][0] == index and not text[narrowed[-1][2] : left].strip():
-                narrowed[-1] = (index, narrowed[-1][1], max(right, narrowed[-1][2]))
-            elif left < right:
-                narrowed.append((index, left, right))
-    return narrowed
