@@ -1,1 +1,54 @@
-"""varprep."""
+"""Tokenize, pack and repeat datasets offline into Arrow shards of uniform shape.
+
+The names in `__all__` are the public interface. Each is imported when it is first used, which keeps the command quick.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from varprep.errors import UsageError, VarprepError
+from varprep.version import __version__
+
+if TYPE_CHECKING:
+    from varprep.api import mix, pack, pad, repeat_epochs, sort, split, tokenize, truncate
+    from varprep.dataset import Dataset
+    from varprep.plan.packing import assign_rows
+
+_HOMES = {
+    **dict.fromkeys(["tokenize", "truncate", "sort", "split", "mix", "pack", "pad", "repeat_epochs"], "api"),
+    "Dataset": "dataset",
+    "assign_rows": "plan.packing",
+    "export": "exports",
+    "open": "reader",
+    "report": "inspection.report",
+    "run": "recipes.run",
+    "show": "inspection.show",
+    "stats": "inspection.stats",
+    "verify": "inspection.verify",
+}
+
+__all__ = [
+    "Dataset",
+    "UsageError",
+    "VarprepError",
+    "__version__",
+    "assign_rows",
+    "mix",
+    "pack",
+    "pad",
+    "repeat_epochs",
+    "sort",
+    "split",
+    "tokenize",
+    "truncate",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'varprep' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"varprep.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

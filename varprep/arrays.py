@@ -31,7 +31,8 @@ def total(values: Ints) -> int:
 
 def ramps(lengths: Ints) -> Ints:
     """0, 1, 2, ... within each run."""
-    return np.arange(total(lengths)) - np.repeat(starts_of(lengths), lengths)
+    places: Ints = np.arange(total(lengths)) - np.repeat(starts_of(lengths), lengths)
+    return places
 
 
 def run_sums(values: NDArray[Any], lengths: Ints) -> Ints:

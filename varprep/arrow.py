@@ -54,3 +54,9 @@ def lists(column: pa.Array) -> tuple[NDArray[Any], Ints]:
         return values[start : start + len(column) * width], np.full(len(column), width, np.int64)
     offsets = numbers(column.offsets).astype(np.int64)
     return values[offsets[0] : offsets[-1]], np.diff(offsets)
+
+
+def fresh(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """A copy whose bytes depend on the values alone, not on what the column was sliced or joined from."""
+    whole = pa.concat_arrays(column.chunks) if isinstance(column, pa.ChunkedArray) else column
+    return whole.take(flat(np.arange(len(whole))))

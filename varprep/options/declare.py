@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeVar
 
 from varprep.errors import UsageError
 
@@ -47,6 +47,17 @@ def flag_name(name: str) -> str:
 class Options:
     """A set of options whose values are checked and normalized when it is made. None stands for the default."""
 
+    @classmethod
+    def from_keywords(cls: type["Declared"], given: Mapping[str, Any]) -> "Declared":
+        """Like calling the class, but an option may go by its second name."""
+        named = dict(given)
+        for field in dataclasses.fields(cls):
+            if (alias := field.metadata["alias"]) in named:
+                if field.name in named:
+                    raise UsageError(f"{flag_name(field.name)} and {flag_name(alias)} are one option. Give it once.")
+                named[field.name] = named.pop(alias)
+        return cls(**named)
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value, kind = getattr(self, field.name), field.metadata["kind"]
@@ -57,6 +68,8 @@ class Options:
             except ValueError as wanted:
                 raise UsageError(f"{flag_name(field.name)} takes {wanted}, not {value!r}.") from None
 
+
+Declared = TypeVar("Declared", bound=Options)
 
 _SCALES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _NUMBER = r"(-?\d[\d_]*(?:\.\d+)?(?:e\+?\d{1,2})?)"

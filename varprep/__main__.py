@@ -1,0 +1,3 @@
+from varprep.cli.main import main
+
+main()

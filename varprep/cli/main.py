@@ -1,0 +1,115 @@
+"""The `varprep` command: its subcommands, its messages and its exit status."""
+
+import contextlib
+import importlib
+import logging
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from varprep import files, words
+from varprep.cli import stages
+from varprep.errors import UsageError, VarprepError
+from varprep.version import __version__
+
+_COMMANDS = [
+    *stages.COMMANDS,
+    *(
+        importlib.import_module(f"varprep.cli.{name}").COMMAND
+        for name in ("export", "stats", "verify", "show", "report", "run", "cache", "completion")
+        if os.path.exists(os.path.join(os.path.dirname(__file__), f"{name}.py"))
+    ),
+]
+
+_EXAMPLE = """\b
+Example:
+  varprep tokenize corpus.jsonl --tokenizer openai-community/gpt2 \\
+    | varprep pack --seq-len 2048 \\
+    | varprep repeat-epochs --epochs 3 --batch-size 2 --world-size 8 -o out"""
+
+
+class _InOrder(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(
+    "varprep",
+    cls=_InOrder,
+    commands=_COMMANDS,
+    epilog=_EXAMPLE,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+@click.version_option(__version__, message="varprep %(version)s")
+def cli() -> None:
+    """Tokenize, pack and repeat datasets into Arrow shards of uniform shape.
+
+    IN is a dataset's folder or URL, or else standard input. A stage writes a folder with -o, or else a stream for the
+    next stage.
+    """
+
+
+class _Stopped(BaseException):
+    """A signal ended the run. Unlike KeyboardInterrupt, click lets it pass."""
+
+
+class _Summary(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+def _say(line: str) -> None:
+    # One write, so that the stages of a pipeline don't break each other's lines.
+    with contextlib.suppress(OSError):
+        sys.stderr.write(words.printable(files.redact(line)) + "\n")
+        sys.stderr.flush()
+
+
+def _stop(number: int, frame: object) -> NoReturn:
+    signal.signal(number, signal.SIG_DFL)  # a second one doesn't wait for the clean-up
+    raise _Stopped(number)
+
+
+def _status() -> int:
+    try:
+        with cli.make_context("varprep", sys.argv[1:]) as context:
+            cli.invoke(context)
+        sys.stdout.flush()
+    except click.exceptions.Exit as stop:
+        return stop.exit_code
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return 2
+    except click.UsageError as error:
+        _say(f"error: {error.format_message()} See `{error.ctx.command_path if error.ctx else 'varprep'} --help`.")
+        return 2
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
+    except (VarprepError, OSError) as error:
+        _say(f"error: {error}")
+        return 2 if isinstance(error, UsageError) else 1
+    except _Stopped as stop:
+        _say("interrupted: nothing was published")
+        return 128 + int(stop.args[0])
+    return 0
+
+
+def main() -> NoReturn:
+    if "_VARPREP_COMPLETE" in os.environ:
+        cli.main(prog_name="varprep")
+    # NumPy would start a thread for each core for linear algebra, which varprep doesn't do.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    log = logging.getLogger("varprep")
+    log.addHandler(_Summary())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _stop)
+    status = _status()
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    # All files are closed by now. Freeing a tokenizer and unloading NumPy and Arrow would only take time.
+    os._exit(status)

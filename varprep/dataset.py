@@ -1,0 +1,70 @@
+"""The handle that the library's stages take and give."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from varprep.errors import UsageError
+from varprep.options.declare import PathLike
+from varprep.options.job import JobOptions
+
+if TYPE_CHECKING:
+    from varprep.store.contents import Contents
+    from varprep.transfer.job import Job
+
+
+class Dataset:
+    """The result of a stage: a folder if the stage was given `output`, or else a plan over tokens in scratch space.
+
+    Pass it to the next stage, to `stats` or `show`, or `save` it. Only stages make one.
+    """
+
+    def __init__(self, held: "str | Contents | None", scratch: Sequence[object] = ()) -> None:
+        self._held = held
+        self._scratch = tuple(scratch)  # each folder is deleted when the last dataset that reads it is collected
+
+    @property
+    def path(self) -> str | None:
+        """The folder or URL that it was written to, if any."""
+        return self._held if isinstance(self._held, str) else None
+
+    def __fspath__(self) -> str:
+        if self.path is None:
+            raise UsageError("this dataset has no folder yet. Call its `save`, or pass `output` to the last stage.")
+        return self.path
+
+    def __repr__(self) -> str:
+        return f"<varprep.Dataset {'not saved' if self.path is None else f'at {self.path!r}'}>"
+
+    def save(self, output: PathLike, **options: Any) -> "Dataset":
+        """Write it as a folder. Takes the options that every stage has, such as `overwrite` and `shard_size`."""
+        from varprep.stages import driver
+        from varprep.transfer.job import open_job
+        from varprep.transfer.load import load
+
+        given = resolve(self)
+        with open_job(JobOptions(output=output, **options)) as job:
+            contents = load(given, job) if isinstance(given, str) else given
+            job.protect(contents.read_from)
+            return result(driver.deliver(contents, job), job, [self])
+
+
+DatasetLike = Dataset | PathLike
+
+
+def resolve(dataset: DatasetLike) -> "str | Contents":
+    """A dataset's location, or its contents if it has none."""
+    if isinstance(dataset, str | os.PathLike) and not isinstance(dataset, Dataset):
+        return os.fspath(dataset)
+    if not isinstance(dataset, Dataset):
+        raise UsageError(f"expected a dataset's path or the result of a stage, not {type(dataset).__name__}.")
+    if dataset._held is None:
+        raise UsageError("this dataset went to standard output, and can't be read again.")
+    return dataset._held
+
+
+def result(contents: "Contents", job: "Job", inputs: Sequence[object]) -> Dataset:
+    if job.options.output is not None:
+        return Dataset(None if job.to_pipe else str(job.options.output))
+    inherited = [scratch for dataset in inputs if isinstance(dataset, Dataset) for scratch in dataset._scratch]
+    return Dataset(contents, [*inherited, job.temporary])

@@ -1,0 +1,1 @@
+"""Looking at a dataset and checking it. Nothing here writes one."""

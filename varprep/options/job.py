@@ -1,0 +1,22 @@
+"""Where a result goes and what may be used to make it. Only `shard_size` and `compression` change its bytes."""
+
+from dataclasses import dataclass
+
+from varprep.options.declare import SIZE, SWITCH, Options, PathLike, choice, option, path, text, whole
+
+STANDARD_STREAM = "-"
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobOptions(Options):
+    output: PathLike | None = option(
+        path("OUT"), "The folder or URL to write. Left out, a command writes to standard output.", alias="o"
+    )
+    overwrite: bool = option(SWITCH, "Replace the varprep dataset that is at OUT.", False)
+    shard_size: int | str = option(SIZE, "About how large a shard is, before compression.", 128_000_000)
+    compression: str = option(choice("none", "zstd"), "Compress the shards. They can then not be mapped.", "none")
+    workers: int | None = option(whole(1, 4096), "Tasks to run at once. Default: the cores this process may use.")
+    memory: int | str | None = option(SIZE, "Memory for tokens; more is spilled to disk. Default: half the machine's.")
+    temp_dir: PathLike | None = option(path("DIR"), "Where scratch files go. Default: beside OUT, or the system's.")
+    scheduler: str | None = option(text("ADDRESS"), "Run the tasks on this Dask cluster.")
+    quiet: bool = option(SWITCH, "Print only warnings and errors.", False, alias="q")

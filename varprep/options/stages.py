@@ -1,0 +1,216 @@
+"""The stages and their options. A class's docstring is the help of its command and of its function."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from varprep import files
+from varprep.errors import UsageError
+from varprep.options.declare import SWITCH, WIDTH, choice, comma_list, option, real, text, whole
+from varprep.options.encoding import EncodeOptions
+from varprep.options.job import JobOptions
+from varprep.options.reading import ReadOptions
+
+TARGET_NAMES = ("hf", "trl", "llama-factory", "torchtune", "easycontext", "nanotron", "axolotl")
+
+_OVERFLOW = choice("split", "truncate", "truncate-left", "truncate-prompt", "turns", "drop", "error")
+
+
+def _positive(metavar: str) -> Any:
+    return real("a number above 0", lambda number: number > 0, metavar)
+
+
+def _seed() -> Any:
+    return option(whole(0), "The same seed gives the same bytes.", 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageOptions(JobOptions):
+    NAME: ClassVar[str]
+    EXAMPLE: ClassVar[str]
+
+    def recorded(self) -> dict[str, Any]:
+        """The options that decide the stage's result, as the manifest stores them."""
+        shared = {field.name for field in dataclasses.fields(JobOptions)}
+        return {f.name: _plain(getattr(self, f.name)) for f in dataclasses.fields(self) if f.name not in shared}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    return files.redact(value) if isinstance(value, str) and files.is_url(value) else value
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizeOptions(ReadOptions, EncodeOptions, StageOptions):
+    """Turn records into examples.
+
+    Reads text, chats, preference pairs or token ids from files, folders, globs, URLs, standard input (-) or a dataset
+    on the Hub. The format and the shape of the records are recognised; options override both.
+    """
+
+    NAME = "tokenize"
+    EXAMPLE = "varprep tokenize data/*.jsonl --tokenizer openai-community/gpt2 -o examples"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TruncateOptions(StageOptions):
+    """Bound the length of every example.
+
+    A cut example gets no false EOS, and one with no trained token left is dropped. All of it is counted.
+    """
+
+    NAME = "truncate"
+    EXAMPLE = "varprep truncate examples --max-length 2048 -o short"
+
+    max_length: int = option(WIDTH, "The most tokens in an example.", required=True, alias="seq_len")
+    overflow: str | None = option(
+        _OVERFLOW, "What happens to a longer example. Default: truncate; for preference data, truncate-prompt."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SortOptions(StageOptions):
+    """Order examples by length or by a kept column.
+
+    Ties keep their order, and later stages keep the result.
+    """
+
+    NAME = "sort"
+    EXAMPLE = "varprep sort examples --by difficulty -o curriculum"
+
+    by: str = option(text("length|COLUMN"), "The length, or a column given to `tokenize --keep`.", "length")
+    descending: bool = option(SWITCH, "Largest first.", False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitOptions(StageOptions):
+    """Hold out a validation split.
+
+    All pieces and all duplicates of an example fall on one side, so no training epoch sees what is held out.
+    """
+
+    NAME = "split"
+    EXAMPLE = "varprep split examples --validation 0.01 -o held"
+
+    validation: float = option(
+        real("a whole number or a fraction below 1", lambda n: n > 0 and (n < 1 or n.is_integer()), "COUNT|FRACTION"),
+        "How many examples to hold out.",
+        required=True,
+    )
+    seed: int = _seed()
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixOptions(StageOptions):
+    """Blend datasets of examples, or join them.
+
+    With weights, the shares hold in every stretch of the blend, and a small dataset is repeated to fill its share.
+    """
+
+    NAME = "mix"
+    EXAMPLE = "varprep mix web code --weights 0.7,0.3 -o blend"
+
+    weights: Sequence[float] | str = option(
+        comma_list(_positive("W"), "W,W,..."), "Each dataset's share. Left out, they are joined end to end.", ()
+    )
+    by: str = option(choice("tokens", "trained-tokens", "examples"), "What the weights are shares of.", "tokens")
+    tokens: int | str | None = option(
+        whole(scaled=True), "The blend's length, as in 2B. Default: the least that holds every dataset whole."
+    )
+    seed: int = _seed()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.tokens and not self.weights:
+            raise UsageError("--tokens sets the length of a weighted blend. Pass --weights too.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowOptions(StageOptions):
+    seq_len: int = option(WIDTH, "The width of a row.", required=True, alias="max_length")
+    overflow: str | None = option(
+        _OVERFLOW,
+        "What happens to a longer example. Default: split for text, truncate for supervised examples, "
+        "truncate-prompt for preference data.",
+    )
+    target: str = option(choice(*TARGET_NAMES), "The trainer whose columns are written.", "hf")
+    sequence_parallel: int = option(whole(), "The ranks that share one row. The width must divide among them.", 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PadOptions(RowOptions):
+    """Put each example in a row of its own, padded on the right."""
+
+    NAME = "pad"
+    EXAMPLE = "varprep pad examples --seq-len 1024 -o rows"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackOptions(RowOptions):
+    """Put several examples in each row.
+
+    `best` takes the fewest rows, `ordered` keeps the examples nearly in order, and `concat` joins all text and cuts it
+    at the width.
+    """
+
+    NAME = "pack"
+    EXAMPLE = "varprep pack examples --seq-len 2048 -o rows"
+
+    strategy: str | None = option(
+        choice("best", "ordered", "concat"), "How rows are filled. Default: best; after a sort by column, ordered."
+    )
+    max_per_row: int | None = option(whole(), "The most pieces in a row.")
+    seed: int = _seed()
+
+
+@dataclass(frozen=True, kw_only=True)
+class RepeatEpochsOptions(StageOptions):
+    """Write a whole training run, in order, as a whole number of steps.
+
+    Takes the rows of `pack` or `pad`. Each full epoch holds every example once. The trainer makes one pass, unshuffled.
+    """
+
+    NAME = "repeat-epochs"
+    EXAMPLE = "varprep repeat-epochs rows --epochs 3 --batch-size 2 --world-size 8 -o run"
+
+    epochs: float | None = option(_positive("E"), "The run's length in epochs, as in 3 or 2.5.")
+    steps: int | str | None = option(whole(metavar="S", scaled=True), "The run's length in optimizer steps.")
+    tokens: int | str | None = option(whole(metavar="T", scaled=True), "The run's length in tokens, as in 10B.")
+    batch_size: int = option(whole(), "Rows in one rank's micro-batch.", 1)
+    world_size: int = option(whole(), "Data-parallel ranks: GPUs that share a row or a model count as one.", 1)
+    grad_accum: int = option(whole(), "Micro-batches that each rank takes in one step.", 1)
+    order: str | None = option(
+        choice("shuffle", "keep"), "The order of each epoch. Default: keep after a sort or an ordered pack, or shuffle."
+    )
+    remainder: str | None = option(
+        choice("repeat", "drop"),
+        "Complete the last step from the next epoch, or cut it. Default: spread packed rows so that nothing is left "
+        "over, or else repeat.",
+    )
+    buckets: Sequence[int] | str = option(
+        comma_list(WIDTH, "N,N,..."), "Give each step of padded rows one of these widths.", ()
+    )
+    balance_steps: int = option(whole(0), "Even out the ranks' attention cost over this many steps; 0 for never.", 1)
+    seed: int = _seed()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if sum(length is not None for length in (self.epochs, self.steps, self.tokens)) != 1:
+            raise UsageError("give the run's length with exactly one of --epochs, --steps and --tokens.")
+
+
+STAGES: dict[str, type[StageOptions]] = {
+    stage.NAME: stage
+    for stage in (
+        TokenizeOptions,
+        TruncateOptions,
+        SortOptions,
+        SplitOptions,
+        MixOptions,
+        PackOptions,
+        PadOptions,
+        RepeatEpochsOptions,
+    )
+}

@@ -1,0 +1,69 @@
+"""What becomes of examples that are longer than a row."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from varprep.arrays import Bools, Ints, ends_of, ramps, starts_of
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Part `i` is the `length[i]` tokens of example `parent[i]` from `position[i]` on."""
+
+    parent: Ints
+    position: Ints
+    length: Ints
+
+
+@dataclass(frozen=True)
+class Cuts:
+    """The tokens that each example loses: at its start (after BOS), at its end, and at a rejected answer's end."""
+
+    front: Ints
+    back: Ints
+    tail: Ints
+
+
+def split_long(lengths: Ints, width: int, chosen: Bools) -> Parts:
+    """Cut each chosen example into parts of at most `width` tokens. Every token is in exactly one part."""
+    counts = np.where(chosen, -(-lengths.astype(np.int64) // width), 1)
+    parent, position = np.repeat(np.arange(len(lengths)), counts), ramps(counts) * width
+    last = ends_of(counts) - 1
+    # A part of one token has nothing to train, so the last cut moves back.
+    position[last[(counts > 1) & (lengths % width == 1)]] -= 1
+    stop = np.roll(position, -1)
+    stop[last] = lengths
+    return Parts(parent, position, stop - position)
+
+
+def concatenate(lengths: Ints, width: int, *, may_end_early: bool) -> tuple[Parts, Ints]:
+    """Join all examples and cut at every `width` tokens. Also gives the number of parts up to each row's end.
+
+    With `may_end_early`, the last full row gives up a token rather than leave a last row of one.
+    """
+    ends = ends_of(lengths)
+    row_ends = np.append(np.arange(width, ends[-1], width), ends[-1])
+    if may_end_early and len(row_ends) > 1 and ends[-1] % width == 1:
+        row_ends[-2] -= 1
+    parent = np.searchsorted(ends, row_ends)
+    inside = ends[parent] != row_ends
+    stops = np.insert(ends, parent[inside], row_ends[inside])
+    parents = np.insert(np.arange(len(ends)), parent[inside], parent[inside])
+    sizes = np.diff(stops, prepend=0)
+    return Parts(parents, stops - sizes - (ends - lengths)[parents], sizes), np.searchsorted(stops, row_ends) + 1
+
+
+def shorten(lengths: Ints, prompts: Ints, tails: Ints, width: int, least_prompt: Ints | int) -> Cuts:
+    """Shorten the prompt from its start, to no less than `least_prompt`, and then each answer from its end."""
+    answers = lengths - prompts - tails
+    excess = prompts + np.maximum(answers, tails) - width
+    front = np.clip(np.minimum(excess, prompts - least_prompt), 0, None)
+    room = width - (prompts - front)
+    return Cuts(front, np.maximum(answers - room, 0), np.clip(tails - room, 0, tails))
+
+
+def whole_turns(turn_ends: Ints, turn_counts: Ints, width: int) -> Ints:
+    """The length of each chat up to its last turn that ends within `width`, or 0 if none does."""
+    fitting = np.append(np.where(turn_ends <= width, np.maximum(turn_ends, 0), 0), 0)
+    return np.where(turn_counts > 0, np.maximum.reduceat(fitting, starts_of(turn_counts)), 0)

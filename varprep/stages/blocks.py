@@ -1,0 +1,159 @@
+"""The task of `tokenize`: one block of an input becomes a segment of tokens and a table of its examples.
+
+The files are named by a digest of the block's content and of the encoder. So a block is tokenized once, whether the
+next call resumes a killed run, runs a changed recipe, or finds that an input has grown.
+"""
+
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from varprep import arrow, digests, files
+from varprep.arrays import IGNORE, Bools, Ints, ends_of, run_sums, starts_of
+from varprep.encode.encoder import Encoded, Encoder
+from varprep.encode.engine import set_threads
+from varprep.execute.markers import once
+from varprep.sources import BadRecord, Block, Loaded, Source
+from varprep.store import checked
+from varprep.store.manifest import StoredFile
+from varprep.store.pieces import DTYPES, TURNS, Pieces
+from varprep.store.tokens import Filed, Held, write_segment
+from varprep.version import __version__
+
+_KEPT = "kept:"
+
+
+@dataclass(frozen=True)
+class Part:
+    """A tokenized block. Its lines count from the block's start."""
+
+    segment: Filed
+    digest: str
+    size: int
+    span: int
+    bad: list[BadRecord]
+    empty: int
+    counts: dict[str, int]
+    reused: bool
+
+    def pieces(self, *, first_line: int, first_example: int, file: int) -> Pieces:
+        """Its examples, numbered on from those before it, at addresses from 0."""
+        record = pa.ipc.open_stream(files.read(f"{self.segment.stem}.arrow")).read_next_batch()
+        names = record.schema.names
+        columns = {name: arrow.numbers(record[name]) for name in names if name in DTYPES}
+        extras = {name.removeprefix(_KEPT): record[name] for name in names if name not in DTYPES}
+        length = columns.pop("length")
+        return Pieces.of(
+            length,
+            pa.Table.from_arrays(list(extras.values()), list(extras)) if extras else None,
+            line=columns.pop("line") + first_line,
+            example=first_example + np.arange(len(length)),
+            file=file,
+            full_length=length,
+            start=starts_of(length),
+            **columns,
+        )
+
+    def delete(self) -> None:
+        for suffix in (".json", ".arrow", ".ids", ".mask"):
+            files.remove(self.segment.stem + suffix)
+
+
+@dataclass(frozen=True)
+class BlockEncoder:
+    encoder: Encoder
+    folder: str
+    dtype: str
+    threads: int | None
+    """The engine's threads for one block. None leaves them to the cluster's worker."""
+    shared: bool
+    """Whether equal blocks share their files. Parts that are deleted after use must not."""
+
+    def __call__(self, work: tuple[int, Block | Source]) -> tuple[int, list[Part]]:
+        file, given = work
+        if self.threads:
+            set_threads(self.threads)
+        return file, [self._part(block) for block in (given.blocks() if isinstance(given, Source) else [given])]
+
+    def _part(self, block: Block) -> Part:
+        loaded = block.load()
+        name = digests.of_values(__version__, self.encoder.fingerprint, loaded.digest)
+        name = name if self.shared else uuid.uuid4().hex
+        outcome = once(files.join(self.folder, f"{name}.json"), self.folder, lambda: self._encode(loaded, name))
+        noted = outcome.value
+        return Part(
+            Filed(files.join(self.folder, name), noted["tokens"], self.dtype, self._has_mask),
+            loaded.digest,
+            block.size,
+            noted["span"],
+            [BadRecord(*bad) for bad in noted["bad"]],
+            noted["empty"],
+            noted["counts"],
+            outcome.reused,
+        )
+
+    @property
+    def _has_mask(self) -> bool:
+        return self.encoder.kind in ("supervised", "tokenized")
+
+    def _encode(self, loaded: Loaded, name: str) -> tuple[dict[str, Any], list[StoredFile]]:
+        records = loaded.parse(self.encoder.columns)
+        encoded = self.encoder.encode(records.values)
+        lines = np.asarray(records.lines, np.int64)
+        mask = None if encoded.labels is None else encoded.labels != IGNORE
+        tokens = Held(encoded.ids, mask if self._has_mask else None)
+        written = write_segment(self.folder, name, [tokens], self.dtype, self._has_mask)[1]
+
+        columns = _example_columns(encoded, mask, self.encoder.kind) | {"line": lines[encoded.records]}
+        arrays = {key: arrow.flat(values.astype(DTYPES[key])) for key, values in columns.items()}
+        if mask is not None and self._has_mask:
+            turn_ends, turn_counts = encoded.turns or _trained_run_ends(mask, encoded.lengths)
+            arrays[TURNS] = arrow.ragged(turn_ends.astype(np.int32), turn_counts)
+        for column, kind in self.encoder.kept.items():
+            arrays[_KEPT + column] = pa.array(encoded.kept[column], pa.type_for_alias(kind))
+        record, sink = pa.RecordBatch.from_arrays(list(arrays.values()), list(arrays)), pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, record.schema) as writer:
+            writer.write_batch(record)
+        written.append(checked.write(self.folder, f"{name}.arrow", sink.getvalue()))
+
+        bad = [(int(fault.line), fault.reason, fault.message) for fault in records.bad]
+        bad += [(int(lines[index]), reason, message) for index, reason, message in encoded.bad]
+        counts = {key: int(count) for key, count in encoded.counts.items()}
+        noted = {"tokens": len(encoded.ids), "span": int(records.span), "bad": sorted(bad), "empty": len(encoded.empty)}
+        return noted | {"counts": counts}, written
+
+
+def example_hashes(ids: Ints, lengths: Ints) -> Ints:
+    """The 64-bit XXH3 of each example's ids, as little-endian int32."""
+    data, ends = np.ascontiguousarray(ids, "<i4").tobytes(), (4 * ends_of(lengths)).tolist()
+    spans = map(data.__getitem__, map(slice, [0, *ends], ends))
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, spans), np.uint64, len(lengths))
+
+
+def _example_columns(encoded: Encoded, mask: Bools | None, kind: str) -> dict[str, Ints]:
+    lengths = encoded.lengths
+    columns = {"length": lengths, "hash": example_hashes(encoded.ids, lengths), "trained": lengths - 1}
+    if mask is None:
+        return columns
+    assert encoded.prompt is not None
+    trained = run_sums(mask, lengths) - mask[starts_of(lengths)]
+    if encoded.tail is not None:
+        trained -= (encoded.prompt == 0) & (encoded.tail > 0)  # the rejected answer begins a row too
+        columns |= {"tail": encoded.tail, "tail_offset": lengths - encoded.tail}
+    if encoded.label is not None:
+        columns["label"] = encoded.label
+    plain = (trained == lengths - 1) & (kind == "tokenized")
+    return columns | {"trained": trained, "prompt": np.where(plain, 0, encoded.prompt), "plain": plain}
+
+
+def _trained_run_ends(mask: Bools, lengths: Ints) -> tuple[Ints, Ints]:
+    """For ids that came with labels, each run of trained tokens stands for a turn."""
+    is_last = mask & ~np.roll(mask, -1)
+    finals = ends_of(lengths) - 1
+    is_last[finals] = mask[finals]
+    counts = run_sums(is_last, lengths)
+    return np.flatnonzero(is_last) + 1 - np.repeat(starts_of(lengths), counts), counts

@@ -1,0 +1,95 @@
+"""Cuts and splits, carried out on the table of pieces. No token moves."""
+
+import numpy as np
+
+from varprep.arrays import Bools, Ints, run_sums, starts_of, take_spans
+from varprep.ledger import Count, Ledger
+from varprep.plan.overflow import Cuts, Parts
+from varprep.store.contents import GATHER_TOKENS, stretches
+from varprep.store.manifest import Manifest
+from varprep.store.pieces import Pieces
+from varprep.store.tokens import Tokens
+
+
+def divide(pieces: Pieces, parts: Parts) -> tuple[Pieces, Ledger]:
+    """The pieces that `parts` makes of text."""
+    if len(parts.parent) == len(pieces):
+        return pieces, Ledger()
+    whole, later = pieces.take(parts.parent), parts.position > 0
+    divided = whole.replace(
+        length=parts.length,
+        trained=np.where(parts.length < whole.length, parts.length - 1, whole.trained),
+        offset=np.where(later, whole.offset + parts.position - whole.head, whole.offset),
+        start=np.where(later, whole.start + whole.skip + parts.position, whole.start),
+    )
+    if pieces.skip.any():
+        divided = divided.replace(skip=np.where(later, 0, whole.skip))
+    if pieces.head.any():
+        divided = divided.replace(head=np.where(later, 0, whole.head))
+    were_split = np.bincount(parts.parent) > 1
+    return divided, Ledger(split=pieces.count(were_split), extra_pieces=len(divided) - len(pieces))
+
+
+def leading_bos(pieces: Pieces, tokens: Tokens, manifest: Manifest) -> Ints:
+    """1 for each piece that begins with its example's BOS."""
+    first = tokens.gather(pieces.start + np.where(pieces.head, 0, pieces.skip), np.ones(len(pieces), np.int64)).ids
+    bos: Ints = (pieces.head > 0) | ((pieces.offset == 0) & (first == manifest.tokenizer.bos_id))
+    return bos.astype(np.int32)
+
+
+def cut(pieces: Pieces, cuts: Cuts, bos: Ints | int, tokens: Tokens, manifest: Manifest) -> Pieces:
+    """The pieces after these cuts, with their trained tokens counted again."""
+    head = np.where(cuts.front > 0, bos, pieces.head)
+    length, tail = pieces.length - cuts.front - cuts.back - cuts.tail, pieces.tail - cuts.tail
+    head = np.minimum(head, length)
+    shorter = pieces.replace(
+        length=length,
+        head=head,
+        offset=pieces.offset + cuts.front + head - pieces.head,
+        skip=pieces.skip + cuts.front,
+        tail=tail,
+        tail_skip=np.where(tail > 0, pieces.tail_skip + cuts.back, 0),
+        prompt=np.where(pieces.plain, 0, np.clip(pieces.prompt - cuts.front, head, length - tail)),
+    )
+    return shorter.replace(trained=_trained(shorter, tokens, manifest))
+
+
+def _trained(pieces: Pieces, tokens: Tokens, manifest: Manifest) -> Ints:
+    if manifest.is_preference:
+        answers = pieces.length - pieces.prompt
+        return np.asarray(np.maximum(answers - (pieces.prompt == 0) * (1 + (pieces.tail > 0)), 0))
+    trained: Ints = np.maximum(pieces.length - 1, 0)
+    masked = np.flatnonzero((pieces.plain == 0) & (pieces.length > 0))
+    masked = masked[np.argsort(pieces.start[masked], kind="stable")]  # a cold disk is read from front to back
+    for low, high in stretches(pieces.length[masked], GATHER_TOKENS):
+        some = pieces.take(masked[low:high])
+        mask = tokens.gather(*some.spans()).mask
+        assert mask is not None
+        trained[masked[low:high]] = run_sums(mask, some.length) - mask[starts_of(some.length)]
+    return trained
+
+
+def untrained(pieces: Pieces, manifest: Manifest) -> Bools:
+    """The pieces whose loss would be NaN: they, or one of their sides, have no trained token."""
+    if manifest.kind != "pairs":
+        none: Bools = pieces.trained <= 0
+        return none
+    shorter_answer = np.minimum(pieces.tail, pieces.length - pieces.prompt - pieces.tail)
+    either: Bools = shorter_answer <= (pieces.prompt == 0)
+    return either
+
+
+def equal_sides(pieces: Pieces, tokens: Tokens) -> Bools:
+    """The pairs whose two answers are the same tokens, and so teach nothing."""
+    equal = np.zeros(len(pieces), bool)
+    alike = np.flatnonzero((2 * pieces.tail == pieces.length - pieces.prompt) & (pieces.tail > 0))
+    for low, high in stretches(pieces.length[alike], GATHER_TOKENS):
+        some = pieces.take(alike[low:high])
+        ids, chosen = tokens.gather(*some.spans()).ids, starts_of(some.length) + some.prompt
+        differ = take_spans(ids, chosen, some.tail) != take_spans(ids, chosen + some.tail, some.tail)
+        equal[alike[low:high]] = run_sums(differ, some.tail) == 0
+    return equal
+
+
+def dropping(reason: str, count: Count) -> Ledger:
+    return Ledger(dropped={reason: count} if count else {})

@@ -1,0 +1,155 @@
+"""Makes every example fit a width, as `--overflow` says, and accounts for what that costs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from varprep import arrow, words
+from varprep.arrays import Ints, total
+from varprep.errors import UsageError, VarprepError
+from varprep.ledger import Count, Ledger
+from varprep.plan.overflow import Cuts, shorten, split_long, whole_turns
+from varprep.stages import cutting
+from varprep.store.contents import Contents, Split
+from varprep.store.manifest import TRAIN, Manifest
+from varprep.store.pieces import TURNS, Pieces
+
+NO_TRAINED_TOKEN = "no trained token"
+
+_WARN_ABOVE = 0.05
+_FOR_PREFERENCES = ("truncate-prompt", "truncate", "truncate-left", "drop", "error")
+_CHOICES = {
+    "text": ("split", "truncate", "truncate-left", "drop", "error"),
+    "supervised": ("truncate", "truncate-prompt", "turns", "truncate-left", "drop", "error"),
+    "pairs": _FOR_PREFERENCES,
+    "unpaired": _FOR_PREFERENCES,
+}
+_KINDS = {"text": "plain text", "supervised": "supervised examples"}
+
+
+@dataclass(frozen=True)
+class Limit:
+    width: int
+    overflow: str | None
+    flag: str
+    """The width as the user gave it, such as "--seq-len 2048"."""
+    for_text: str
+    """What happens to plain text when `overflow` is None or is meant for chats. "keep" leaves it whole."""
+
+    def rule(self, manifest: Manifest, *, plain: bool) -> str:
+        if plain:
+            return self.overflow if self.overflow in _CHOICES["text"] else self.for_text
+        return self.overflow or _CHOICES[manifest.kind][0]
+
+
+def check(manifest: Manifest, overflow: str | None) -> None:
+    choices = _CHOICES.get(manifest.kind)
+    if overflow and choices and overflow not in choices:
+        kind = _KINDS.get(manifest.kind, "preference data")
+        raise UsageError(f"--overflow {overflow} does not apply to {kind}. Choose {words.either(choices)}.")
+
+
+def fit(contents: Contents, limit: Limit) -> tuple[Contents, dict[str, Ledger]]:
+    """Examples of at most the width that each have a trained token, and what each split's ledger gained."""
+    splits, changes = {}, {}
+    for name, split in contents.splits.items():
+        pieces, changes[name] = _fit(split, limit, contents.manifest)
+        splits[name] = split.replace(pieces=pieces, ledger=split.ledger + changes[name])
+        if not len(pieces):
+            raise VarprepError(
+                f"{limit.flag} leaves no {name} example: {losses(changes[name])}. Their lengths are "
+                f"{split.pieces.room.min():,} to {split.pieces.room.max():,}. Raise the width, or change --overflow."
+            )
+    fitted = contents.replace(splits=splits)
+    harmed, count = changes[TRAIN].cut.examples + changes[TRAIN].all_dropped.examples, len(contents.train)
+    if harmed > _WARN_ABOVE * count:
+        used = limit.rule(contents.manifest, plain=contents.manifest.kind == "text")
+        others = words.either(rule for rule in _CHOICES[contents.manifest.kind] if rule != used)
+        needed = int(np.quantile(contents.train.pieces.room, 1 - _WARN_ABOVE, method="higher"))
+        remedy = f"A width of {needed:,} holds 95% of them whole; or pass --overflow {others}."
+        fitted = fitted.warning(
+            f"{words.percent(harmed, count)} of the examples were cut or dropped at {limit.flag}. "
+            + (remedy if needed > limit.width else "Most of those fit; see why with `varprep show`.")
+        )
+    return fitted, changes
+
+
+def losses(change: Ledger) -> str:
+    """What a stage did to the examples, as a line of its summary."""
+    parts = []
+    if change.split:
+        pieces = change.split.examples + change.extra_pieces
+        parts.append(f"split {words.counted(change.split.examples, 'example')} into {pieces:,} pieces")
+    parts.append(f"cut {_amount(change.cut)}")
+    reasons = [f"{_amount(count)}: {reason}" for reason, count in change.dropped.items()]
+    return "; ".join([*parts, *(f"dropped {reason}" for reason in reasons or ["0"])])
+
+
+def _amount(count: Count) -> str:
+    return f"{words.counted(count.examples, 'example')} ({words.counted(count.tokens, 'token')})" if count else "0"
+
+
+def _fit(split: Split, limit: Limit, manifest: Manifest) -> tuple[Pieces, Ledger]:
+    original = pieces = split.pieces
+    too_long = np.flatnonzero(pieces.room > limit.width)
+    reasons, to_split = {}, np.zeros(len(pieces), bool)
+    for plain in (True, False):
+        chosen = too_long[pieces.plain[too_long] == plain]
+        if not len(chosen) or (rule := limit.rule(manifest, plain=plain)) == "keep":
+            continue
+        if rule == "error":
+            raise _too_long(pieces.take(too_long), limit, manifest)
+        if rule == "split":
+            to_split[chosen] = True
+        elif rule == "drop":
+            reasons["too long"] = too_long
+        else:
+            pieces = pieces.patch(chosen, _shortened(pieces.take(chosen), rule, limit.width, split, manifest))
+    reasons["no whole turn fits"] = np.flatnonzero(pieces.length == 0)
+    reasons[NO_TRAINED_TOKEN] = np.flatnonzero(cutting.untrained(pieces, manifest))
+    if manifest.kind == "pairs":
+        reasons["equal sides"] = np.flatnonzero(cutting.equal_sides(pieces, split.tokens))
+
+    change, kept = Ledger(), np.ones(len(pieces), bool)
+    for reason, chosen in reasons.items():
+        change += cutting.dropping(reason, original.count(chosen[kept[chosen]]))
+        kept[chosen] = False
+    lost = (original.length[too_long] - pieces.length[too_long])[kept[too_long]]
+    change += Ledger(cut=Count(int(np.count_nonzero(lost)), total(lost)))
+    if not kept.all():
+        pieces, to_split = pieces.take(np.flatnonzero(kept)), to_split[kept]
+    if to_split.any():
+        pieces, divided = cutting.divide(pieces, split_long(pieces.length, limit.width, to_split))
+        change += divided
+        if not pieces.trained.all():  # only at a width of 2, where an odd length must leave one token over
+            change += cutting.dropping(NO_TRAINED_TOKEN, pieces.count(pieces.trained == 0))
+            pieces = pieces.take(np.flatnonzero(pieces.trained))
+    return pieces, change
+
+
+def _shortened(pieces: Pieces, rule: str, width: int, split: Split, manifest: Manifest) -> Pieces:
+    none: Ints = np.zeros(len(pieces), np.int32)
+    bos = cutting.leading_bos(pieces, split.tokens, manifest) if rule.startswith("truncate-") else none
+    if rule == "turns":
+        assert pieces.extras is not None
+        ends, counts = arrow.lists(arrow.fresh(pieces.extras[TURNS]))
+        cuts = Cuts(
+            none,
+            pieces.length - whole_turns(ends - np.repeat(pieces.offset - pieces.head, counts), counts, width),
+            none,
+        )
+    elif rule == "truncate-left" and not manifest.is_preference:
+        cuts = Cuts(pieces.length - width, none, none)
+    else:
+        least_prompt = {"truncate": pieces.prompt, "truncate-prompt": none + width // 2, "truncate-left": bos + 1}[rule]
+        cuts = shorten(pieces.length, pieces.prompt, pieces.tail, width, least_prompt)
+    return cutting.cut(pieces, cuts, bos, split.tokens, manifest)
+
+
+def _too_long(pieces: Pieces, limit: Limit, manifest: Manifest) -> VarprepError:
+    source = manifest.inputs[pieces.file[0]]
+    others = f", as do {len(pieces) - 1:,} more (the longest has {pieces.room.max():,})" if len(pieces) > 1 else ""
+    return VarprepError(
+        f"{source.name} {source.unit} {pieces.line[0]}: {pieces.room[0]:,} tokens exceed {limit.flag}{others}. "
+        f"Raise it, or pass --overflow {_CHOICES[manifest.kind][0]}."
+    )

@@ -1,0 +1,18 @@
+"""One example a row."""
+
+from varprep.options.stages import PadOptions
+from varprep.plan.rows import Rows
+from varprep.stages import rows
+from varprep.store.contents import Contents
+from varprep.store.manifest import Manifest
+
+
+def check(manifest: Manifest, options: PadOptions) -> None:
+    rows.shape(manifest, options, None)
+
+
+def apply(contents: Contents, options: PadOptions) -> Contents:
+    shape = rows.shape(contents.manifest, options, None)
+    fitted, changes = rows.fit(contents, options, shape)
+    splits = {name: rows.in_rows(split, Rows.singles(len(split)), shape.width) for name, split in fitted.splits.items()}
+    return rows.finish(contents, fitted.replace(splits=splits), shape, changes)

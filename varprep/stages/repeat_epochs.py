@@ -1,0 +1,147 @@
+"""The whole run, in training order."""
+
+import dataclasses
+
+import numpy as np
+
+from varprep import words
+from varprep.arrays import total
+from varprep.errors import UsageError, VarprepError
+from varprep.ledger import Count, Ledger
+from varprep.options.stages import RepeatEpochsOptions
+from varprep.plan.rows import Rows
+from varprep.plan.steps import Request, plan_run
+from varprep.stages import rows
+from varprep.stages.summary import fullness
+from varprep.store.contents import Contents, Split
+from varprep.store.manifest import TRAIN, Manifest, RowShape, RunShape
+from varprep.targets import layout_of
+from varprep.transfer.describe import source_tokens, split_facts
+
+
+def _shape(manifest: Manifest, options: RepeatEpochsOptions) -> RowShape:
+    shape, widths = manifest.rows, [int(width) for width in options.buckets]
+    if shape is None:
+        raise UsageError(
+            "`repeat-epochs` takes rows, and these are examples. Put `varprep pack` or `varprep pad` before it."
+        )
+    if widths and shape.packed:
+        raise UsageError("--buckets narrows padded rows, and these are packed. Drop it, or use `varprep pad`.")
+    for width in widths:
+        if width > shape.width:
+            raise UsageError(f"--buckets has {width}, and the rows are {shape.width} wide. Raise --seq-len in `pad`.")
+        if width % shape.sequence_parallel:
+            raise UsageError(f"--buckets has {width}. Use multiples of --sequence-parallel {shape.sequence_parallel}.")
+    shape = dataclasses.replace(shape, buckets=tuple(sorted({*widths, shape.width})) if widths else ())
+    layout_of(dataclasses.replace(manifest, rows=shape))
+    return shape
+
+
+def check(manifest: Manifest, options: RepeatEpochsOptions) -> None:
+    _shape(manifest, options)
+
+
+def apply(contents: Contents, options: RepeatEpochsOptions) -> Contents:
+    shape = _shape(contents.manifest, options)
+    contents = _before_its_run(contents, shape.width) if contents.manifest.run else contents
+    manifest, splits = contents.manifest, {name: _remembering(split) for name, split in contents.splits.items()}
+    train = splits[TRAIN]
+    assert train.rows is not None
+    keeping = "the examples were sorted" if manifest.sort else "the pack was ordered" * (shape.strategy == "ordered")
+    order = options.order or ("keep" if keeping else "shuffle")
+    request = Request(
+        epochs=options.epochs,
+        steps=int(options.steps) if options.steps else None,
+        tokens=int(options.tokens) if options.tokens else None,
+        batch_size=options.batch_size,
+        world_size=options.world_size,
+        grad_accum=options.grad_accum,
+        shuffle=order == "shuffle",
+        repack=order == "shuffle" and shape.strategy == "best",
+        remainder=options.remainder,
+        max_per_row=shape.max_per_row,
+        buckets=shape.buckets,
+        balance_steps=options.balance_steps,
+        seed=options.seed,
+    )
+    run = plan_run(train.rows, train.pieces.room, train.pieces.length, shape.width, request)
+
+    once, times = train.pieces.count(), np.bincount(run.rows.order, minlength=len(train.pieces))
+    stored, left_out = Count(total(times), int(times @ train.pieces.length)), train.pieces.count(times == 0)
+    splits[TRAIN] = train.replace(
+        rows=run.rows,
+        epochs=run.epochs,
+        widths=np.full(len(run.rows), shape.width, np.int32) if run.widths is None else run.widths,
+        ledger=train.ledger + Ledger(repeated=stored - once + left_out, unscheduled=left_out),
+    )
+    count = len(manifest.sources)
+    repeats = (source_tokens(splits[TRAIN], count) / np.maximum(source_tokens(train, count), 1)).tolist()
+    layout = options.batch_size, options.world_size, options.grad_accum
+    planned = contents.replace(splits=splits).declaring(
+        rows=shape,
+        run=RunShape(int(run.steps), stored.tokens / once.tokens, int(run.full_epochs), *layout, order),
+        sources=tuple(
+            dataclasses.replace(s, epochs=s.passes * n) for s, n in zip(manifest.sources, repeats, strict=True)
+        ),
+    )
+    how = (
+        "kept in every epoch"
+        if order == "keep"
+        else "shuffled and repacked in each epoch"
+        if request.repack
+        else "shuffled in each epoch"
+    )
+    planned = _summary(planned).noting(
+        f"order {order}: {how}{f', since {keeping}' if keeping and not options.order else ''}"
+    )
+    if keeping and order == "shuffle":
+        planned = planned.warning(f"--order shuffle undoes the order, although {keeping}. Drop it to keep the order.")
+    return planned.noting(*run.notes).warning(*run.warnings)
+
+
+def _remembering(split: Split) -> Split:
+    """Each piece notes its place in these rows, so that the run can be planned again from its first epoch."""
+    assert split.rows is not None
+    row, place = np.empty((2, len(split.pieces)), np.int64)
+    row[split.rows.order] = np.repeat(np.arange(len(split)), split.rows.counts)
+    place[split.rows.order] = np.arange(len(place))
+    return split.replace(pieces=split.pieces.replace(packed_row=row, packed_piece=place))
+
+
+def _before_its_run(contents: Contents, width: int) -> Contents:
+    """The rows that a run was planned from."""
+    train = contents.train
+    assert train.rows is not None and train.epochs is not None
+    first_epoch = train.rows.take(np.flatnonzero(train.epochs == 0)).order
+    if len(first_epoch) != train.ledger.kept.examples:
+        raise VarprepError(
+            f"this run holds {len(first_epoch):,} of its {train.ledger.kept.examples:,} pieces, so it can't be "
+            "planned again. Give `repeat-epochs` the output of `pack` or `pad`."
+        )
+    pieces = train.pieces.take(first_epoch[np.argsort(train.pieces.packed_piece[first_epoch])])
+    ledger = dataclasses.replace(train.ledger, repeated=Count(), unscheduled=Count())
+    plan = Rows(np.arange(len(pieces)), np.cumsum(np.bincount(pieces.packed_row)))
+    restored = rows.in_rows(Split(pieces, train.tokens, ledger), plan, width)
+    return (
+        contents.replace(splits={**contents.splits, TRAIN: restored})
+        .declaring(run=None, stages=contents.manifest.stages[:-1])
+        .noting("the input is a run: planning again from its examples")
+    )
+
+
+def _summary(contents: Contents) -> Contents:
+    manifest, run = contents.manifest, contents.manifest.run
+    assert run is not None
+    facts = split_facts(contents.train, manifest)
+    contents = contents.noting(
+        f"planned {words.counted(run.epochs, 'epoch')} as {words.counted(run.steps, 'step')} of "
+        f"{words.counted(run.step_rows, 'row')} (batch size {run.batch_size} x world size {run.world_size} x "
+        f"accumulation {run.grad_accum})",
+        f"{words.counted(facts.rows, 'row')}, {words.counted(facts.tokens, 'token')}, {facts.trained_tokens:,} trained "
+        f"({fullness(contents.train, facts, manifest)})",
+    )
+    if len(manifest.sources) == 1:
+        return contents
+    return contents.noting(
+        *(f"  {source.name}: {words.counted(source.epochs, 'epoch')}" for source in manifest.sources)
+    )

@@ -1,0 +1,67 @@
+"""What `pack` and `pad` share: the checks on a width and a target, and the summary."""
+
+import dataclasses
+
+import numpy as np
+
+from varprep import words
+from varprep.errors import UsageError
+from varprep.ledger import Ledger
+from varprep.options.stages import RowOptions
+from varprep.plan.rows import Rows
+from varprep.stages import overflow
+from varprep.stages.summary import about, fullness
+from varprep.store.contents import Contents, Split
+from varprep.store.manifest import TRAIN, Manifest, RowShape
+from varprep.targets import TARGETS, layout_of
+from varprep.transfer.describe import split_facts
+
+
+def shape(manifest: Manifest, options: RowOptions, strategy: str | None, max_per_row: int | None = None) -> RowShape:
+    """The rows that these options ask for. Raises `UsageError` if they don't suit the data or the target."""
+    overflow.check(manifest, options.overflow)
+    seq_len, ranks = options.seq_len, options.sequence_parallel
+    width = seq_len + TARGETS[options.target].extra_width
+    rows = RowShape(options.target, seq_len, width, strategy, max_per_row, ranks)
+    layout_of(dataclasses.replace(manifest, rows=rows))
+    if seq_len % ranks:
+        nearest = words.either(str(n) for n in (seq_len - seq_len % ranks, seq_len - seq_len % ranks + ranks) if n)
+        raise UsageError(f"--seq-len {seq_len} does not divide among --sequence-parallel {ranks} ranks. Use {nearest}.")
+    return rows
+
+
+def fit(contents: Contents, options: RowOptions, rows: RowShape) -> tuple[Contents, dict[str, Ledger]]:
+    for_text, rule = "split", options.overflow
+    if rows.strategy == "concat" and rule in (None, "split"):
+        for_text, rule = "keep", None
+    return overflow.fit(contents, overflow.Limit(rows.width, rule, f"--seq-len {options.seq_len}", for_text))
+
+
+def in_rows(split: Split, rows: Rows, width: int) -> Split:
+    return split.replace(pieces=split.pieces.with_extras(None), rows=rows, widths=np.full(len(rows), width, np.int32))
+
+
+def finish(given: Contents, made: Contents, rows: RowShape, changes: dict[str, Ledger], quality: str = "") -> Contents:
+    """`made` with its shape declared and its summary. `quality` is said of the train split."""
+    made = made.declaring(rows=rows, kept_columns={})
+    for name, split in made.splits.items():
+        full = fullness(split, split_facts(split, made.manifest), made.manifest)
+        made = made.noting(
+            about(
+                name,
+                f"{'packed' if rows.packed else 'padded'} {words.counted(len(given.splits[name]), 'example')} into "
+                f"{words.counted(len(split), 'row')} of {rows.width:,} ({full}{quality if name == TRAIN else ''})",
+            ),
+            about(name, overflow.losses(changes[name])),
+        )
+    tokenizer = made.manifest.tokenizer
+    if tokenizer.model_max_length and rows.seq_len > tokenizer.model_max_length:
+        made = made.warning(
+            f"--seq-len {rows.seq_len} exceeds the {tokenizer.model_max_length:,} tokens that {tokenizer.name} is made "
+            "for. Lower it, unless your model has a longer context."
+        )
+    if tokenizer.architecture in ("encoder", "encoder-decoder"):
+        made = made.warning(
+            f"{tokenizer.name} is an {tokenizer.architecture} model, and these rows are for a decoder-only one."
+        )
+    return made

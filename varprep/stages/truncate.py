@@ -1,0 +1,23 @@
+"""Bound the length of every example."""
+
+from varprep import words
+from varprep.options.stages import TruncateOptions
+from varprep.stages import overflow
+from varprep.stages.summary import about
+from varprep.store.contents import Contents
+from varprep.store.manifest import Manifest
+
+
+def check(manifest: Manifest, options: TruncateOptions) -> None:
+    overflow.check(manifest, options.overflow)
+
+
+def apply(contents: Contents, options: TruncateOptions) -> Contents:
+    width = options.max_length
+    fitted, changes = overflow.fit(
+        contents, overflow.Limit(width, options.overflow, f"--max-length {width}", "truncate")
+    )
+    for name, split in contents.splits.items():
+        bounded = f"bounded {words.counted(len(split), 'example')} to {width:,} tokens"
+        fitted = fitted.noting(about(name, f"{bounded}: {overflow.losses(changes[name])}"))
+    return fitted

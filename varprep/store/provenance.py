@@ -1,0 +1,96 @@
+"""Provenance as Arrow: one entry for each stored piece, the same in a folder and in a pipe."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from varprep import arrow
+from varprep.arrays import Bools, Ints, starts_of
+from varprep.ledger import Ledger
+from varprep.plan.rows import Rows
+from varprep.store.contents import Batch, Split
+from varprep.store.manifest import Manifest
+from varprep.store.pieces import TURNS, Pieces
+from varprep.store.tokens import Tokens
+
+_ALWAYS = ("example", "source", "copy", "file", "line", "hash", "full_length", "head", "offset", "length", "trained")
+_BY_KIND = {
+    "text": (),
+    "tokenized": ("plain", "prompt"),
+    "supervised": ("plain", "prompt"),
+    "pairs": ("prompt", "tail", "tail_offset"),
+    "unpaired": ("prompt", "label"),
+}
+_OFTEN_UNIFORM = ("source", "copy", "file", "head", "offset", "plain")
+
+
+def _piece_columns(manifest: Manifest) -> tuple[str, ...]:
+    return (*_ALWAYS, *_BY_KIND[manifest.kind], *(("packed_row", "packed_piece") if manifest.run else ()))
+
+
+def to_arrow(batch: Batch, manifest: Manifest) -> pa.RecordBatch:
+    by_row: dict[str, Ints] = {
+        "row": batch.first_row + np.arange(len(batch), dtype=np.int64),
+        "epoch": batch.epochs.astype(np.int32),
+    }
+    if manifest.rows:
+        by_row["width"] = batch.widths.astype(np.int32)
+    columns = {name: arrow.flat(np.repeat(values, batch.counts)) for name, values in by_row.items()}
+    columns |= {name: arrow.flat(getattr(batch.pieces, name)) for name in _piece_columns(manifest)}
+    if manifest.has_mask and not manifest.rows:
+        assert batch.pieces.extras is not None
+        columns["turns"] = arrow.fresh(batch.pieces.extras[TURNS])
+    return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
+
+
+@dataclass(frozen=True)
+class Placed:
+    """Pieces, and the consecutive rows that they fill: a `Batch` without its tokens."""
+
+    pieces: Pieces
+    first_row: int
+    counts: Ints
+    epochs: Ints
+    widths: Ints
+
+    def with_tokens(self, ids: Ints, mask: Bools | None) -> Batch:
+        return Batch(self.pieces, ids, mask, self.first_row, self.counts, self.epochs, self.widths)
+
+
+def from_arrow(table: pa.RecordBatch, manifest: Manifest, data: pa.RecordBatch | None = None) -> Placed:
+    """The inverse of `to_arrow`. Kept columns are taken from `data`. Nothing in the result points into either."""
+    columns: dict[str, Ints | int] = {"plain": 0} if manifest.is_preference else {}
+    for name in _piece_columns(manifest):
+        values = arrow.numbers(table[name])
+        columns[name] = int(values[0]) if name in _OFTEN_UNIFORM and (values == values[0]).all() else values.copy()
+    extras = {TURNS: table["turns"]} if "turns" in table.schema.names else {}
+    if data is not None:
+        extras |= {name: data[name] for name in manifest.kept_columns}
+    copies = pa.Table.from_arrays([arrow.fresh(column) for column in extras.values()], list(extras)) if extras else None
+    pieces = Pieces.of(np.asarray(columns.pop("length")), copies, **columns)
+    rows = arrow.numbers(table["row"])
+    firsts = np.flatnonzero(np.diff(rows, prepend=-1))
+    widths = arrow.numbers(table["width"])[firsts] if manifest.rows else pieces.length
+    counts = np.diff(firsts, append=len(rows)) if manifest.rows else np.broadcast_to(1, len(rows))
+    epochs = arrow.numbers(table["epoch"])[firsts] if manifest.rows else np.broadcast_to(0, len(rows))
+    return Placed(pieces, int(rows[0]), counts, epochs, widths)
+
+
+def assemble(parts: Sequence[Placed], tokens: Tokens, ledger: Ledger, manifest: Manifest) -> Split:
+    """The split whose pieces are `parts`, and whose tokens lie in the same order in `tokens`."""
+    pieces = Pieces.join([part.pieces for part in parts])
+    start = starts_of(pieces.length)
+    if len(tokens.segments) > 1:
+        # Each segment begins one address later than its tokens alone would make it.
+        start += np.searchsorted(tokens.bases[1:] - np.arange(1, len(tokens.bases)), start, side="right")
+    split = Split(pieces.moved(start), tokens, ledger)
+    if not manifest.rows:
+        return split
+    ends = np.cumsum(np.concatenate([part.counts for part in parts]))
+    return split.replace(
+        rows=Rows(np.arange(len(pieces)), ends),
+        widths=np.concatenate([part.widths for part in parts]),
+        epochs=np.concatenate([part.epochs for part in parts]),
+    )

@@ -1,0 +1,69 @@
+"""Preference data: an example is prompt, answer and, for a pair, the rejected answer, end to end."""
+
+import numpy as np
+import pyarrow as pa
+
+from varprep import arrow
+from varprep.arrays import Ints, copy_spans, starts_of, take_spans, total
+from varprep.store.contents import Batch
+from varprep.store.manifest import Manifest
+from varprep.store.pieces import Pieces
+from varprep.store.provenance import Placed
+from varprep.store.tokens import Held
+from varprep.targets.base import Columns
+from varprep.targets.grid import Grid, after_prompt, unpadded
+
+
+def sides(batch: Batch, manifest: Manifest) -> dict[str, Grid]:
+    """The rows of each side of some pairs: the prompt, then that side's answer."""
+    pieces, starts = batch.pieces, starts_of(batch.pieces.length)
+    chosen = pieces.length - pieces.tail
+    spans = np.stack([starts, starts + chosen], axis=1).ravel(), np.stack([pieces.prompt, pieces.tail], axis=1).ravel()
+    return {
+        side: Grid(ids, after_prompt(lengths, pieces.prompt), lengths, batch.counts, batch.widths, manifest)
+        for side, ids, lengths in (
+            ("chosen", take_spans(batch.ids, starts, chosen), chosen),
+            ("rejected", take_spans(batch.ids, *spans), pieces.prompt + pieces.tail),
+        )
+    }
+
+
+def read_sides(record: pa.RecordBatch, placed: Placed) -> Held:
+    """The inverse of `chosen_input_ids` and `rejected_input_ids`."""
+    pieces = placed.pieces
+    chosen = pieces.length - pieces.tail
+    rejected = unpadded(record["rejected_input_ids"], pieces.tail, pieces.prompt)
+    return _interleave([(unpadded(record["chosen_input_ids"], chosen), chosen), (rejected, pieces.tail)])
+
+
+def _parts(pieces: Pieces, paired: bool) -> dict[str, Ints]:
+    answer = pieces.length - pieces.prompt - pieces.tail
+    if paired:
+        return {"prompt_ids": pieces.prompt, "chosen_ids": answer, "rejected_ids": pieces.tail}
+    return {"prompt_ids": pieces.prompt, "completion_ids": answer}
+
+
+def render_parts(batch: Batch, manifest: Manifest) -> Columns:
+    """The prompt and each answer as a ragged column of its own."""
+    columns, starts = {}, starts_of(batch.pieces.length)
+    for name, lengths in _parts(batch.pieces, manifest.kind == "pairs").items():
+        columns[name] = arrow.ragged(take_spans(batch.ids, starts, lengths, np.int32), lengths)
+        starts = starts + lengths
+    if manifest.kind == "unpaired":
+        columns["label"] = arrow.flat(batch.pieces.label.astype(bool))
+    return columns
+
+
+def read_parts(record: pa.RecordBatch, placed: Placed) -> Held:
+    """The inverse of `render_parts`."""
+    parts = _parts(placed.pieces, "chosen_ids" in record.schema.names)
+    return _interleave([(unpadded(record[name], lengths), lengths) for name, lengths in parts.items()])
+
+
+def _interleave(parts: list[tuple[Ints, Ints]]) -> Held:
+    lengths = np.sum([part_lengths for _, part_lengths in parts], axis=0)
+    ids, places = np.empty(total(lengths), np.int32), starts_of(lengths)
+    for values, part_lengths in parts:
+        copy_spans(values, starts_of(part_lengths), part_lengths, ids, places)
+        places = places + part_lengths
+    return Held(ids, None)

@@ -1,0 +1,1 @@
+"""Moves datasets between memory, folders and pipes."""
