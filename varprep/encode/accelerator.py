@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import orjson
 
 from varprep.arrays import starts_of, take_spans
 from varprep.encode.engine import IS_FAST, Engine, Tokens, load_engine
@@ -63,15 +65,17 @@ class Accelerator:
 @functools.lru_cache(maxsize=8)
 def load_accelerator(definition: bytes) -> Accelerator | None:
     """None on the fast line, and if fastokens is not installed, can't load this tokenizer or fails the probes."""
-    if IS_FAST:
-        return None
     engine = load_engine(definition)
+    if IS_FAST or not engine.is_bpe:
+        return None
     with _ignoring_failure():
         import fastokens
 
-        core = fastokens.Tokenizer.from_json_str(definition.decode("utf-8-sig"))
-        core.no_truncation()
-        core.no_padding()
+        # It reads this once. Each core has a process of its own, and idle threads would spin.
+        os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
+        bare = orjson.loads(definition) | dict.fromkeys(["truncation", "padding", "post_processor"])
+        bare["model"]["dropout"] = None
+        core = fastokens.Tokenizer.from_json_str(orjson.dumps(bare).decode())
         some = [token.content for token in engine.added.values()]
         probes = [*_PROBES, *(f"a{token}b {token} c\n{token}{token}" for token in some[:8] + some[8:][-8:])]
         if all(core.encode(probe).ids == engine.encode_one(probe) for probe in probes):

@@ -8,6 +8,7 @@ from varprep.encode.fields import Record, fold, listed, value_of
 from varprep.encode.shapes import Layout
 from varprep.encode.template import has_template
 from varprep.encode.tokenizer import Tokenizer
+from varprep.encode.tokenizer_files import SETTINGS, TOKENIZER, read_settings
 from varprep.options.declare import flag_name
 from varprep.options.encoding import EncodeOptions
 
@@ -39,14 +40,20 @@ def engine_notes(layout: Layout, accelerator: Accelerator | None) -> list[str]:
 
 
 def without_template(sample: Sequence[Record], layout: Layout, tokenizer: Tokenizer) -> list[str]:
-    """Warnings about prompts and answers that are joined as plain text."""
-    if not layout.answers:
-        return []
+    """Warnings about records that are tokenized as plain text."""
     warnings = []
+    wants_bos = read_settings(tokenizer.files, SETTINGS, tokenizer.name).get("add_bos_token")
+    if wants_bos and not tokenizer.opening and layout.kind != "tokenized":
+        warnings.append(
+            f"{SETTINGS} sets add_bos_token, but the post-processor of {TOKENIZER} adds no BOS, so examples have none. "
+            "If the model needs one, add it to the post-processor, or type it at the start of each text."
+        )
+    if not layout.answers:
+        return warnings
     if has_template(tokenizer.files):
         warnings.append("the chat template goes unused: prompt and answer are joined as plain text. Pass --as-chat.")
     for name in ("system", "tools"):
-        if name not in map(fold, layout.needed) and any(value_of(record, name) for record in sample[:100]):
+        if name not in map(fold, layout.needed) and any(value_of(record, name) for record in sample):
             warnings.append(f"the column {name!r} goes unused. Pass --as-chat, or put {{{name}}} in --prompt-format.")
     return warnings
 

@@ -1,5 +1,6 @@
 """A record as a prompt with one answer, or with two for a pair: either as plain text or as a chat."""
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -91,7 +92,8 @@ class ChatReader:
         system = self._system(extras, prompt)
         tools = read_tools(extras.get("tools"), wrap=layout.form in ("sharegpt", "alpaca")) if extras else None
         arguments = _arguments(extras.get("chat_template_kwargs"))
-        first_answer = len(system) + len(prompt) if answers else 0
+        # Alpaca's history is a chat like any other, while a prompt is never trained.
+        first_answer = len(system) + len(prompt) if answers and layout.shape != "alpaca" else 0
         return [_chat(system + prompt + answer, first_answer, tools, arguments) for answer in answers or [[]]]
 
     def _prompt(self, record: Record, extras: Record) -> list[Message]:
@@ -155,7 +157,7 @@ def _arguments(written: Any) -> Mapping[str, Any] | None:
 def _share_prompt(prompt: list[Message], sides: list[list[Message]]) -> tuple[list[Message], list[list[Message]]]:
     """Sides that are whole chats hold the prompt themselves: it is the whole turns that they have in common."""
     if prompt and all(side and side[0]["role"] == "assistant" for side in sides):
-        return prompt, sides
+        return (prompt[:-1] if prompt[-1:] == sides[0] else prompt), sides
     chosen, rejected = sides
     shared = 0
     while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
@@ -164,9 +166,16 @@ def _share_prompt(prompt: list[Message], sides: list[list[Message]]) -> tuple[li
         raise RecordError(
             "no prompt", "both sides don't answer the same turns. Mend the record, or name a --prompt-column."
         )
-    # A prompt given beside whole chats usually repeats a part of them. Otherwise it comes first.
-    is_repeated = all(any(one["content"] == other["content"] for other in chosen[:shared]) for one in prompt)
-    return ([] if is_repeated else prompt) + chosen[:shared], [side[shared:] for side in sides]
+    return _before(prompt, chosen[:shared]) + chosen[:shared], [side[shared:] for side in sides]
+
+
+def _before(prompt: list[Message], shared: list[Message]) -> list[Message]:
+    """The part of a prompt column that whole chats beside it lack. Usually it only repeats their start."""
+    contents = {message["content"].strip() for message in shared}
+    lacking = list(itertools.takewhile(lambda message: message["content"].strip() not in contents, prompt))
+    if lacking and (lacking[-1]["role"] == shared[0]["role"] or shared[0]["role"] == "system"):
+        raise RecordError("two prompts", "both sides start with another prompt than the record's. Mend the record.")
+    return lacking
 
 
 def _chat(

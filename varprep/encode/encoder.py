@@ -17,7 +17,7 @@ from varprep.encode.kept import kept_types, read_kept
 from varprep.encode.marked import mark_chats, mark_plain
 from varprep.encode.offsets import ruler_for
 from varprep.encode.shapes import Layout, find_layout
-from varprep.encode.shield import shield_for
+from varprep.encode.shield import shield_for, turn_markers
 from varprep.encode.template import Template, load_template
 from varprep.encode.text import Encode, encode_texts
 from varprep.encode.tokenized import encode_tokenized
@@ -28,7 +28,8 @@ from varprep.options.encoding import EncodeOptions
 
 __all__ = ["Encoded", "Encoder", "make_encoder"]
 
-_VOTERS = 101
+_VOTERS = 1000
+"""The records that decide the shape. Later ones that don't fit it are bad records."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Encoder:
     options: EncodeOptions
     layout: Layout
     template: Template | None
+    turn_markers: frozenset[str]
     columns: frozenset[str] | None
     """The keys that it may read, as the sample writes them."""
     kept: dict[str, str]
@@ -91,7 +93,7 @@ class Encoder:
 
     def _encode_answers(self, records: Sequence[Record], encode: Encode, literal: bool, tally: Tally) -> Encoded:
         shields = self.template and self.options.special_tokens != "parse"
-        shield = shield_for(self.tokenizer.files[TOKENIZER]) if shields else None
+        shield = shield_for(self.tokenizer.files[TOKENIZER], self.turn_markers) if shields else None
         drafts = draft_records(records, self.layout, self.options, self.template, shield, tally)
         if self.template:
             marked = mark_chats(drafts, self.tokenizer, encode, shield, tally)
@@ -106,9 +108,9 @@ class Encoder:
 
 def make_encoder(sample: Sequence[Record], tokenizer: Tokenizer, options: EncodeOptions) -> Encoder:
     """An encoder for records like those of `sample`. It starts no thread, so the process may fork afterwards."""
-    layout = find_layout(sample, options)
+    layout = find_layout(sample[:_VOTERS], options)
     kept = kept_types(options.keep, sample, layout.kind)
-    template = _template(sample, layout, tokenizer, options)
+    template = _template(sample[:_VOTERS], layout, tokenizer, options)
     accelerator = _accelerator(tokenizer, options, layout)
     if layout.answers or template:
         ruler_for(tokenizer.engine, options.special_tokens == "text" and not template)  # once, for all workers
@@ -135,6 +137,7 @@ def make_encoder(sample: Sequence[Record], tokenizer: Tokenizer, options: Encode
         options,
         layout,
         template,
+        turn_markers(template, tokenizer.engine) if template else frozenset(),
         frozenset(key for key in keys if layout.may_read(key) or fold(key) in map(fold, kept)),
         kept,
         fingerprint,
@@ -142,7 +145,7 @@ def make_encoder(sample: Sequence[Record], tokenizer: Tokenizer, options: Encode
         [advice.found(layout, facts["columns"], is_chat=bool(template)), *advice.engine_notes(layout, accelerator)],
         [
             *tokenizer.warnings,
-            *(template.warnings if template else advice.without_template(sample, layout, tokenizer)),
+            *(template.warnings if template else advice.without_template(sample[:_VOTERS], layout, tokenizer)),
             *advice.unused_flags(layout, options, is_chat=bool(template)),
         ],
     )
@@ -158,7 +161,7 @@ def _template(
 ) -> Template | None:
     if layout.kind in ("text", "tokenized"):
         return None
-    votes = [is_written_as_chat(record, layout) for record in sample[:_VOTERS]]
+    votes = [is_written_as_chat(record, layout) for record in sample]
     if not options.as_chat and 2 * sum(votes) < len(votes):
         if options.system is not None:
             raise UsageError("--system is for chats, and these prompts are plain text. Add --as-chat.")

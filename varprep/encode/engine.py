@@ -5,6 +5,7 @@ import functools
 import itertools
 import operator
 import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ _OLD_BATCH = 1 << 18
 """Characters for each call on the 0.x line, which holds over 100 bytes for each."""
 _SHORT_TEXT = 400
 _JOINED = 256
+_DROPOUT = re.compile(rb'"dropout":\s*[01]\.\d+')
 _RARE_TEXT = "\U00013000 \U0001f9ff \U0002a6d6"
 _JOIN_PROBES = ("a", "b c", " d ", "", "\n\n", "é1", "2", "'s", "  ")
 
@@ -64,13 +66,14 @@ class Engine:
     """Only `encode` may start threads, so a process that has not called it can fork."""
 
     def __init__(self, definition: bytes, extra: Sequence[Added]) -> None:
-        editable: Any = tokenizers.Tokenizer.from_str(definition.decode("utf-8-sig"))
+        # With dropout, the same text would get other ids on every run.
+        steady = _DROPOUT.sub(b'"dropout":null', definition, count=1)
+        editable: Any = tokenizers.Tokenizer.from_str(steady.decode("utf-8-sig"))
         if extra:
             editable.add_tokens([tokenizers.AddedToken(**token._asdict()) for token in extra])
         self.normalizes = editable.normalizer is not None
         self.continuation: str = getattr(editable.model, "continuing_subword_prefix", None) or ""
-        if getattr(editable.model, "dropout", None):
-            editable.model.dropout = None  # or the same text would get other ids on every run
+        self.is_bpe = type(editable.model).__name__ == "BPE"
         if IS_FAST:
             editable.truncation = editable.padding = None
             self._core = editable.compile()

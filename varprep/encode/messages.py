@@ -38,10 +38,13 @@ def read_messages(written: Any, name: str) -> list[Message]:
 
 
 def holds_messages(value: Any) -> bool:
-    """Whether a prompt or an answer is messages rather than text. A CSV cell spells them as JSON."""
-    if not isinstance(value, str):
-        return isinstance(value, list | dict)
-    if not value[:20].lstrip().startswith(("[", "{")):
+    """Whether a prompt or an answer is meant as messages rather than text."""
+    return isinstance(value, list | dict) or is_chat(value)
+
+
+def is_chat(value: Any) -> bool:
+    """Whether a value is well-formed messages, or spells them as JSON, as a CSV cell does."""
+    if isinstance(value, str) and not value[:20].lstrip().startswith(("[", "{")):
         return False
     try:
         messages = read_messages(value, "")

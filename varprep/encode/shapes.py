@@ -1,11 +1,13 @@
 """Which shape the records have, and which of their columns hold what."""
 
+import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from varprep.encode.fields import Format, Record, decoded, fold, key_for, listed, truth_of, value_of
+from varprep.encode.fields import Format, Record, fold, key_for, listed, truth_of, value_of
+from varprep.encode.messages import is_chat, read_messages
 from varprep.errors import RecordError, UsageError, VarprepError
 from varprep.options.encoding import EncodeOptions
 
@@ -129,13 +131,11 @@ def _asked_form(
 
 
 def _ends_in_answer(sample: Sequence[Record], column: str) -> bool:
-    for record in sample:
-        try:
-            last = decoded(value_of(record, column), column)[-1]
-            return fold(value_of(last, "role") or value_of(last, "from")) in ("assistant", "gpt")
-        except (RecordError, LookupError, TypeError):
-            continue
-    return False
+    chats = (read_messages(value, column) for record in sample if is_chat(value := value_of(record, column)))
+    try:
+        return bool(next(chats)[-1]["role"] == "assistant")
+    except (StopIteration, RecordError):
+        return False
 
 
 def _found_form(sample: Sequence[Record], options: EncodeOptions) -> str | None:
@@ -172,8 +172,8 @@ def _lay_out(
     first = named or (None if form == "pairs" else _NEEDS[form][0])
     label = _label_column(sample, options) if shape in _ANSWERED else None
     layout = Layout("unpaired" if label else shape, form, first, answers, label)
-    rivals = (_TELLING | {*LABELS}) - {*map(fold, layout.needed)}
-    return Layout(layout.shape, form, first, answers, label, rivals if is_free else None)
+    rivals = (_TELLING | {*LABELS} if shape in _ANSWERED else _TELLING) - {*map(fold, layout.needed)}
+    return dataclasses.replace(layout, rivals=rivals) if is_free else layout
 
 
 def _prompt_form(present: set[str]) -> str:
@@ -203,7 +203,11 @@ def _only_text_column(records: Sequence[Record], options: EncodeOptions) -> str:
             raise VarprepError(f"the column {name!r} is null in the first records. Fill it in, or name another.")
     if len(texts) > 1:
         texts = {name: key for name, key in texts.items() if name not in map(fold, options.keep)}
-    if len(texts) != 1:
+    # Beside a chat or half of another shape, the only string is more likely an id or a prompt.
+    is_doubtful = any(fold(key) in _TELLING and fold(key) not in texts for key in keys) or any(
+        is_chat(value) for record in records for value in record.values()
+    )
+    if len(texts) != 1 or is_doubtful:
         raise UsageError(
             f"can't tell what to tokenize among {listed(keys)}. Pass --text-column, --messages-column, "
             "or --prompt-column with --completion-column."

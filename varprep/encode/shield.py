@@ -9,7 +9,7 @@ import functools
 import itertools
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ from varprep.arrays import Ints
 from varprep.encode.dialogues import Chat
 from varprep.encode.engine import Engine, load_engine
 from varprep.encode.offsets import any_of
+from varprep.encode.template import Template
+from varprep.errors import RecordError
 
 _NONCE = f"{secrets.randbelow(10**24):024}"
 """No record holds this, and no id depends on it. Digits pass through filters and normalizers unchanged."""
@@ -26,9 +28,10 @@ _HIDDEN = re.compile(_NONCE + r"(\d{10})")
 
 
 class Shield:
-    def __init__(self, definition: bytes) -> None:
+    def __init__(self, definition: bytes, markers: Collection[str]) -> None:
         self._definition = definition
-        self._tokens = {index: token for index, token in load_engine(definition).added.items() if token.special}
+        added = load_engine(definition).added
+        self._tokens = {index: token for index, token in added.items() if token.special or token.content in markers}
         self._ids = {token.content: index for index, token in self._tokens.items()}
         self._typed = re.compile(any_of(self._ids))
         self._typed_in_json = re.compile(any_of(orjson.dumps(text)[1:-1].decode() for text in self._ids).encode())
@@ -54,7 +57,8 @@ class Shield:
     @functools.cached_property
     def engine(self) -> Engine:
         aliases = (token._replace(content=_alias(index), special=False) for index, token in self._tokens.items())
-        return load_engine(self._definition, tuple(aliases))
+        markers = (token._replace(special=True) for token in self._tokens.values() if not token.special)
+        return load_engine(self._definition, (*aliases, *markers))
 
     def restore(self, ids: Ints) -> Ints:
         """The ids of `engine` as the tokenizer's own."""
@@ -77,8 +81,21 @@ class Shield:
 
 
 @functools.lru_cache(maxsize=8)
-def shield_for(definition: bytes) -> Shield:
-    return Shield(definition)
+def shield_for(definition: bytes, markers: frozenset[str]) -> Shield:
+    return Shield(definition, markers)
+
+
+def turn_markers(template: Template, engine: Engine) -> frozenset[str]:
+    """The added tokens that open and close turns. Some tokenizers don't flag them as special."""
+    messages = [{"role": role, "content": "Hello"} for role in ("user", "assistant") * 2]
+    try:
+        text, spans, _ = template.render(messages)
+    except RecordError:
+        text, spans = "", []
+    opening = text[: spans[0][1]] if spans else ""
+    found = re.findall(any_of(token.content for token in engine.added.values()), opening)
+    # A header may hold reasoning tags or a run of spaces, and those are at home in a message too.
+    return frozenset([template.stop, *(one for one in found if one[0] in "<[" and "think" not in one.lower())])
 
 
 def _alias(index: int) -> str:

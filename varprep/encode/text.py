@@ -1,5 +1,6 @@
 """Plain text: every token is trained, and every example ends in exactly one EOS."""
 
+import contextlib
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -36,33 +37,39 @@ def encode_texts(
 
 def encode_or_refuse(texts: Sequence[str], owners: Sequence[int], encode: Encode, tally: Tally) -> Tokens:
     """The ids of each text. One that the engine rejects gets none, and its record is tallied as bad."""
-    try:
-        return encode(texts)
-    except Exception:  # the engines raise several kinds, the plain one among them
-        texts = list(texts)
-    for place, text in enumerate(texts):
-        try:
-            check_unicode(text)
-            encode([text])
-        except MemoryError:
-            raise
-        except Exception as error:
-            cause = f"the tokenizer rejects the text ({' '.join(str(error).split())[:200]}). Mend the record."
-            tally.bad[owners[place]] = error if isinstance(error, RecordError) else RecordError("not encodable", cause)
-            texts[place] = ""
+    texts = list(texts)
+    # The usual cause is the cheap one to look for.
+    for check in (check_unicode, lambda text: _check_encodable(text, encode)):
+        with contextlib.suppress(Exception):
+            return encode(texts)
+        for place, text in enumerate(texts):
+            try:
+                check(text)
+            except RecordError as error:
+                tally.bad[owners[place]], texts[place] = error, ""
     return encode(texts)
+
+
+def _check_encodable(text: str, encode: Encode) -> None:
+    try:
+        encode([text])
+    except MemoryError:
+        raise
+    except Exception as error:  # the engines raise several kinds, the plain one among them
+        cause = " ".join(str(error).split())[:200]
+        raise RecordError("not encodable", f"the tokenizer rejects the text ({cause}). Mend the record.") from None
 
 
 def with_specials(tokens: Tokens, tokenizer: Tokenizer) -> Ints:
     """The texts that hold a special token. Those ids lie near the vocabulary's ends, so two comparisons find them."""
-    is_special = np.zeros(tokenizer.facts["vocab_size"], bool)
+    is_special = np.zeros(tokenizer.facts["vocab_size"] + 1, bool)  # the last stands for any id beyond
     is_special[tokenizer.specials] = True
     middle = len(is_special) // 2
     low, high = np.flatnonzero(is_special[:middle]), np.flatnonzero(is_special[middle:]) + middle
     near = [np.flatnonzero(tokens.ids <= low[-1]) if len(low) else low]
     near.append(np.flatnonzero(tokens.ids >= high[0]) if len(high) else high)
     places = np.concatenate(near)
-    owners = np.searchsorted(ends_of(tokens.lengths), places[is_special[tokens.ids[places]]], "right")
+    owners = np.searchsorted(ends_of(tokens.lengths), places[is_special.take(tokens.ids[places], mode="clip")], "right")
     return np.flatnonzero(np.bincount(owners))
 
 

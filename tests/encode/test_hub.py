@@ -1,0 +1,106 @@
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from varprep.encode.tokenizer_files import fetch_template, fetch_tokenizer, find_tokenizer
+from varprep.errors import VarprepError
+
+
+class Hub(BaseHTTPRequestHandler):
+    """One model, org/model, with the files of `server.files` on its only branch."""
+
+    def do_GET(self):
+        files = self.server.files
+        commit = hashlib.sha1(repr(files).encode()).hexdigest()
+        self.server.asked.append(self.path)
+        status, body, code = 404, b"", "RepoNotFound"
+        if self.server.is_down:
+            status = 503
+        elif self.path == "/api/models/org/model/revision/main":
+            status, body = 200, json.dumps({"sha": commit, "siblings": [{"rfilename": one} for one in files]}).encode()
+        elif self.path.startswith(("/org/model/resolve/main/", f"/org/model/resolve/{commit}/")):
+            name, code = self.path.split("/", 5)[5], "EntryNotFound"
+            status, body = (200, files[name]) if name in files else (404, b"")
+        elif "org/model/" in self.path:
+            code = "RevisionNotFound"
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("X-Repo-Commit", commit)
+        self.send_header(*(("ETag", hashlib.sha1(body).hexdigest()) if status == 200 else ("X-Error-Code", code)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.files = {"tokenizer.json": b"one", "additional_chat_templates/rag.jinja": b"rag", "model.bin": b"large"}
+    server.asked, server.is_down = [], False
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    for name in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_a_cached_model_costs_one_request(hub, capfd):
+    first = fetch_tokenizer("org/model")
+    assert first == {"tokenizer.json": b"one", "additional_chat_templates/rag.jinja": b"rag"}
+    hub.asked.clear()
+    assert fetch_tokenizer("org/model") == first
+    assert len(hub.asked) == 1
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_new_commit_replaces_the_cached_copy(hub):
+    fetch_tokenizer("org/model")
+    hub.files["tokenizer.json"] = b"two"
+    assert fetch_tokenizer("org/model")["tokenizer.json"] == b"two"
+
+
+def test_a_partly_cached_model_is_completed(hub):
+    assert list(fetch_template("org/model")) == ["additional_chat_templates/rag.jinja"]
+    assert fetch_tokenizer("org/model")["tokenizer.json"] == b"one"
+
+
+def test_without_the_hub_a_cached_copy_is_used_with_a_warning(hub):
+    fetch_tokenizer("org/model")
+    hub.is_down = True
+    found = find_tokenizer("org/model")
+    assert found.files["tokenizer.json"] == b"one" and "may be out of date" in found.warnings[0]
+
+
+def test_without_the_hub_or_a_copy_there_is_one_line(hub):
+    hub.shutdown()
+    hub.server_close()
+    with pytest.raises(VarprepError, match=r"can't reach .* no copy is cached"):
+        fetch_tokenizer("org/model")
+
+
+def test_offline_mode_asks_nothing(hub, monkeypatch):
+    fetch_tokenizer("org/model")
+    hub.asked.clear()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert not find_tokenizer("org/model").warnings
+    with pytest.raises(VarprepError, match="HF_HUB_OFFLINE"):
+        fetch_tokenizer("org/other")
+    assert hub.asked == []
+
+
+@pytest.mark.parametrize(("name", "revision", "cause"), [("org/other", None, "no such"), ("org/model", "v9", "'v9'")])
+def test_an_unknown_model_or_revision_is_named(hub, name, revision, cause):
+    with pytest.raises(VarprepError, match=cause):
+        fetch_tokenizer(name, revision)

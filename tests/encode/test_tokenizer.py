@@ -1,0 +1,104 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from varprep.encode.tokenizer import Tokenizer, load_tokenizer
+from varprep.errors import UsageError, VarprepError
+from varprep.options.encoding import EncodeOptions
+
+
+def load(name, **options):
+    return load_tokenizer(EncodeOptions(tokenizer=name, **options))
+
+
+@pytest.fixture
+def folder(tokenizer_named, tmp_path):
+    for name, content in tokenizer_named("first").files.items():
+        (tmp_path / name).write_bytes(content)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("name", "facts"),
+    [
+        ("gpt2", (50257, 50256, 50256, 50256, 1024, "decoder")),
+        ("smol", (49152, 1, 2, 2, 8192, "decoder")),
+        ("roberta", (50265, 0, 2, 1, 512, "encoder")),
+        ("xlm", (250002, 0, 2, 1, 512, "encoder")),
+        ("bert", (30522, 101, 102, 0, 512, "encoder")),
+        ("t5", (32100, None, 1, 0, 512, "encoder-decoder")),
+    ],
+)
+def test_facts_are_found_wherever_a_model_keeps_them(tokenizer_named, name, facts):
+    keys = ("vocab_size", "bos_id", "eos_id", "pad_id", "model_max_length", "architecture")
+    assert tuple(tokenizer_named(name).facts[key] for key in keys) == facts
+
+
+def test_the_digest_follows_the_vocabulary_and_not_the_files_layout(tokenizer_named):
+    tokenizer = tokenizer_named("first")
+    definition = json.loads(tokenizer.files["tokenizer.json"])
+
+    def digest():
+        files = tokenizer.files | {"tokenizer.json": json.dumps(definition, indent=1).encode()}
+        return Tokenizer.from_files(files, "other").facts["digest"]
+
+    assert digest() == tokenizer.facts["digest"]
+    vocab = definition["model"]["vocab"]
+    vocab["x"], vocab["y"] = vocab["y"], vocab["x"]
+    assert digest() != tokenizer.facts["digest"]
+
+
+def test_a_folder_and_its_file_give_the_same_tokenizer(folder):
+    assert load(folder).files == load(folder / "tokenizer.json").files
+
+
+def test_the_files_remember_the_chosen_tokens_and_template(folder, tmp_path_factory):
+    lender = tmp_path_factory.mktemp("lender")
+    templates = [{"name": "default", "template": "one"}, {"name": "tool_use", "template": "two"}]
+    (lender / "tokenizer_config.json").write_text(json.dumps({"chat_template": templates}))
+    tokenizer = load(folder, eos_token="<|im_end|>", pad_token="<unk>", chat_template=lender)
+    again = Tokenizer.from_files(tokenizer.files)
+    assert (again.facts["eos_id"], again.facts["pad_id"]) == (4, 0)
+    assert again.files["chat_template.jinja"] == b"one"
+    assert again.files["additional_chat_templates/tool_use.jinja"] == b"two"
+
+
+def test_a_missing_or_unknown_eos_names_the_flag(folder):
+    with pytest.raises(UsageError, match="--eos-token '<end>' is not a token"):
+        load(folder, eos_token="<end>")
+    (folder / "tokenizer_config.json").unlink()
+    with pytest.raises(UsageError, match=r"Pass --eos-token.*</s>"):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "cause"),
+    [
+        ("tokenizer.json", b"{}", "can't load it"),
+        ("tokenizer.json", b"\xff\x00", "can't load it"),
+        ("tokenizer.json", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+        ("tokenizer_config.json", b"{", "not valid JSON"),
+    ],
+)
+def test_a_broken_file_gets_one_line(folder, file, content, cause):
+    (folder / file).write_bytes(content)
+    with pytest.raises(VarprepError, match=cause) as raised:
+        load(folder)
+    assert "\n" not in str(raised.value)
+
+
+def test_a_wrong_path_is_not_looked_up_on_the_hub(tmp_path):
+    with pytest.raises(VarprepError, match="no such file or folder"):
+        load(tmp_path / "absent")
+    with pytest.raises(VarprepError, match=r"found no tokenizer\.json"):
+        load(tmp_path)
+
+
+def test_fetching_imports_nothing_heavy(folder):
+    program = (
+        f"import sys, varprep.encode.tokenizer_files as f; f.fetch_tokenizer({str(folder)!r}); print(*sys.modules)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert not {"numpy", "pyarrow", "tokenizers", "huggingface_hub"} & set(loaded)
