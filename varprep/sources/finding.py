@@ -27,6 +27,8 @@ class Inputs:
     validation: list[Source]
     notes: list[str]
     """What the summary should tell the user, such as the files of a folder that were left out."""
+    named: tuple[str, ...] = ()
+    """The inputs as the user gave them."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ def find_inputs(inputs: Sequence[str], options: ReadOptions) -> Inputs:
         only = len(one.splits) == 1
         validation += _split(one, next(iter(one.splits)) if only else "validation", "--validation-input")
     notes = [note for one in found for note in one.notes]
-    return Inputs(train, validation, notes + _surprises(train))
+    return Inputs(train, validation, notes + _surprises(train), (*names, *held_out))
 
 
 def _surprises(sources: list[Source]) -> list[str]:
