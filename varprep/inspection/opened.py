@@ -1,0 +1,71 @@
+"""A dataset to look at, wherever it is. A folder is read only as far as it is asked for."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from varprep.arrays import Ints, ends_of
+from varprep.dataset import DatasetLike, resolve
+from varprep.options.job import JobOptions
+from varprep.store import folder
+from varprep.store.contents import TOKENIZER_FOLDER, Batch, Contents, stretches
+from varprep.store.manifest import read_manifest
+from varprep.transfer.describe import describe
+from varprep.transfer.job import Job, open_job
+from varprep.transfer.load import is_pipe, load, read_shard
+
+_NEARBY_TOKENS = 2**16
+"""Rows this close to a wanted one are gathered with it."""
+
+
+class Opened:
+    def __init__(self, held: str | Contents, job: Job) -> None:
+        self._held, self.job = held, job
+        self.manifest = read_manifest(held) if isinstance(held, str) else describe(held)
+
+    @cached_property
+    def plan(self) -> Contents:
+        """Every piece and its row, perhaps without tokens."""
+        return load(self._held, self.job, tokens=False) if isinstance(self._held, str) else self._held
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        if isinstance(self._held, str):
+            wanted = [stored for stored in self.manifest.other_files if stored.path.startswith(TOKENIZER_FOLDER)]
+            found = {stored.path: folder.read_stored(self._held, stored).to_pybytes() for stored in wanted}
+        else:
+            found = {path: data for path, data in self._held.attachments.items() if path.startswith(TOKENIZER_FOLDER)}
+        return {path.removeprefix(TOKENIZER_FOLDER): data for path, data in found.items()}
+
+    def batches(self, split: str, rows: Ints) -> Iterator[tuple[Batch, Ints]]:
+        """The batches that hold these ascending rows, each with their places in it."""
+        for batch in self._around(split, rows):
+            low, high = np.searchsorted(rows, [batch.first_row, batch.first_row + len(batch)])
+            if high > low:
+                yield batch, rows[low:high] - batch.first_row
+            if high == len(rows):
+                return
+
+    def _around(self, split: str, rows: Ints) -> Iterator[Batch]:
+        if isinstance(self._held, str):
+            shards = self.manifest.splits[split].shards
+            for index in _holders(ends_of(np.array([shard.rows for shard in shards])), rows):
+                yield from read_shard(self._held, self.manifest, shards[index])
+        else:
+            parts = stretches(self._held.splits[split].cells, _NEARBY_TOKENS)
+            for index in _holders(np.array([stop for _, stop in parts]), rows):
+                yield from self._held.splits[split].batches(*parts[index])
+
+
+def _holders(ends: Ints, rows: Ints) -> list[int]:
+    return [int(index) for index in np.flatnonzero(np.diff(np.searchsorted(rows, ends), prepend=0))]
+
+
+@contextlib.contextmanager
+def opening(dataset: DatasetLike) -> Iterator[Opened]:
+    held = resolve(dataset)
+    with open_job(JobOptions()) as job:
+        yield Opened(load(held, job) if isinstance(held, str) and is_pipe(held) else held, job)
+        if job.temporary:
+            job.temporary.close()

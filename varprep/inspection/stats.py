@@ -1,0 +1,128 @@
+"""A dataset's figures as plain JSON values. docs/inspecting.md describes each key."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from varprep.arrays import Ints, total
+from varprep.dataset import DatasetLike
+from varprep.errors import UsageError
+from varprep.inspection import usage
+from varprep.inspection.lengths import Lengths
+from varprep.inspection.opened import Opened, opening
+from varprep.inspection.tables import Figures
+from varprep.inspection.widths import likely_widths, outcomes
+from varprep.options.function import public
+from varprep.options.stats import StatsOptions
+from varprep.store.contents import Split
+from varprep.store.manifest import TRAIN, Manifest
+from varprep.store.pieces import Pieces
+from varprep.targets import trainer_settings
+
+_BINS = 18
+_RUN = ("steps", "epochs", "batch_size", "world_size", "grad_accum", "order")
+
+
+def _stats(dataset: DatasetLike, options: StatsOptions) -> Figures:
+    with opening(dataset) as opened:
+        if options.widths and opened.manifest.rows:
+            raise UsageError("--widths is for examples, and these are rows. Give it what `pack` or `pad` was given.")
+        return figures_of(opened, sorted({int(width) for width in options.widths}))
+
+
+stats = public("stats", StatsOptions, _stats)
+
+
+def figures_of(opened: Opened, widths: Sequence[int] = ()) -> Figures:
+    manifest, train = opened.manifest, opened.plan.train
+    shape, run = manifest.rows, manifest.run
+    splits = {name: _split(name, opened) for name in manifest.splits}
+    lengths = Lengths.of(train.stored(train.pieces.room))
+    return {
+        "kind": manifest.kind,
+        "tokenizer": manifest.tokenizer.name,
+        **{key: value for key, value in splits[TRAIN].items() if key != "ledger"},
+        **{key: getattr(shape, key) if shape else None for key in ("seq_len", "target", "strategy", "lower_bound")},
+        "rows_above_bound": _above_bound(train, manifest),
+        "buckets": _buckets(train, manifest),
+        **{key: getattr(run, key) if run else None for key in _RUN},
+        "balance": _balance(train, manifest),
+        "sources": _sources(train, manifest),
+        "splits": splits,
+        "lengths": {
+            "min": int(lengths.values[0]),
+            "mean": lengths.mean,
+            **{f"p{percent}": lengths.percentile(percent) for percent in (50, 90, 95, 99)},
+            "max": int(lengths.values[-1]),
+            "histogram": [{"min": low, "max": high, "count": count} for low, high, count in lengths.bins(_BINS)],
+        },
+        "widths": None if shape else outcomes(opened, widths or likely_widths(lengths)),
+        "trainer_settings": trainer_settings(manifest),
+    }
+
+
+def _split(name: str, opened: Opened) -> Figures:
+    manifest, split = opened.manifest, opened.plan.splits[name]
+    facts, ledger = manifest.splits[name], split.ledger
+    cells = total(split.cells) * usage.sides(manifest)
+    any_split = any(other.ledger.extra_pieces for other in manifest.splits.values())
+    return {
+        "examples": _examples(split) if any_split else ledger.kept.examples - ledger.unscheduled.examples,
+        "pieces": facts.pieces,
+        "rows": facts.rows if manifest.rows else None,
+        "tokens": facts.tokens,
+        "trained_tokens": facts.trained_tokens,
+        "padding": facts.padding if manifest.rows else None,
+        "fill": (cells - facts.padding) / cells if manifest.rows else None,
+        "ledger": {
+            **dataclasses.asdict(ledger),
+            "kept": dataclasses.asdict(ledger.kept),
+            "stored": dataclasses.asdict(ledger.stored),
+        },
+    }
+
+
+def _examples(split: Split) -> int:
+    """An example counts once however it is split or repeated, and once more for each copy in a blend."""
+    keys = split.stored(_identities(split.pieces))
+    keys.sort()
+    return 1 + int(np.count_nonzero(keys[1:] != keys[:-1]))
+
+
+def _identities(pieces: Pieces) -> Ints:
+    columns = pieces.source, pieces.copy, pieces.example
+    return np.asarray(np.ravel_multi_index(columns, [int(column.max()) + 1 for column in columns]))
+
+
+def _above_bound(train: Split, manifest: Manifest) -> int | None:
+    """The bound is for one epoch, so a run is judged by its first."""
+    if manifest.rows is None or manifest.rows.lower_bound is None or (manifest.run and not manifest.run.full_epochs):
+        return None
+    return (len(train) if train.epochs is None else total(train.epochs == 0)) - manifest.rows.lower_bound
+
+
+def _buckets(train: Split, manifest: Manifest) -> list[Figures] | None:
+    if not (manifest.rows and manifest.rows.buckets and manifest.run):
+        return None
+    step_widths = train.cells[:: manifest.run.step_rows]
+    return [{"width": width, "steps": total(step_widths == width)} for width in manifest.rows.buckets]
+
+
+def _balance(train: Split, manifest: Manifest) -> Figures | None:
+    if manifest.run is None or manifest.run.world_size == 1:
+        return None
+    ratios = usage.imbalance(train, manifest.run)
+    return {"mean": float(ratios.mean()), "worst": float(ratios.max())}
+
+
+def _sources(train: Split, manifest: Manifest) -> list[Figures]:
+    facts, count = manifest.splits[TRAIN], len(manifest.sources)
+    trained = [facts.trained_tokens]
+    if count > 1:
+        by_source = np.bincount(train.stored(train.pieces.source), train.stored(train.pieces.trained), count)
+        trained = by_source.astype(np.int64).tolist()
+    return [
+        {"name": source.name, "tokens": source.tokens, "trained_tokens": some, "epochs": source.epochs}
+        for source, some in zip(manifest.sources, trained, strict=True)
+    ]

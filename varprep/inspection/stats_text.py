@@ -1,0 +1,53 @@
+"""A dataset's figures for the terminal."""
+
+from collections.abc import Iterator, Sequence
+
+from varprep import words
+from varprep.inspection import tables
+from varprep.inspection.tables import Figures
+
+_BAR = 40
+
+
+def as_text(figures: Figures) -> str:
+    return "\n\n".join("\n".join(map(words.printable, part)) for part in _parts(figures)) + "\n"
+
+
+def _parts(figures: Figures) -> Iterator[list[str]]:
+    target = f", target {figures['target']}" if figures["target"] else ""
+    yield [f"{tables.title(figures)} (tokenizer {figures['tokenizer']}{target})"]
+    yield _aligned(tables.overview(figures), "<><")
+    if len(figures["splits"]) > 1:
+        yield _aligned(tables.splits(figures))
+    if len(figures["sources"]) > 1:
+        yield _aligned(tables.sources(figures))
+    for name, split in figures["splits"].items():
+        lines = [(f"{e.sign} {e.label}", f"{e.examples:,}", f"{e.tokens:,}") for e in tables.entries(split["ledger"])]
+        records = tables.records(split["ledger"])
+        yield _aligned([(f"ledger of {name}", "examples", "tokens"), *lines]) + [records] * bool(records)
+    if figures["widths"]:
+        yield _histogram(figures)
+        table, assumption = tables.widths(figures)
+        yield [*_aligned(table, ">"), assumption]
+    if figures["trainer_settings"]:
+        yield ["trainer settings", *(f"  {line}" for line in figures["trainer_settings"])]
+
+
+def _histogram(figures: Figures) -> list[str]:
+    bins = figures["lengths"]["histogram"]
+    tallest, so_far = max(each["count"] for each in bins), 0
+    table = [("length", "examples", "so far", "")]
+    for each in bins:
+        so_far += each["count"]
+        span = f"{each['min']:,}" + f"-{each['max']:,}" * (each["max"] > each["min"])
+        bar = "#" * -(-_BAR * each["count"] // tallest)
+        table.append((span, f"{each['count']:,}", words.percent(so_far, figures["pieces"]), bar))
+    return [*_aligned(table, ">>><"), "   ".join(f"{name} {value}" for name, value in tables.percentiles(figures))]
+
+
+def _aligned(table: Sequence[Sequence[str]], sides: str = "<") -> list[str]:
+    """`sides` aligns the first columns. The others are aligned on the right."""
+    cells = [[words.printable(cell) for cell in row] for row in table]
+    sizes = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    formats = [f"{side}{size}" for side, size in zip(sides.ljust(len(sizes), ">"), sizes, strict=True)]
+    return ["  ".join(map(format, row, formats)).rstrip() for row in cells]

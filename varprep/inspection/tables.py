@@ -1,0 +1,161 @@
+"""A dataset's figures in words, as the terminal and the report both give them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from varprep import words
+
+Figures = dict[str, Any]
+Table = list[list[str]]
+"""A heading and rows. The first column names the row, and the others are numbers."""
+
+_KINDS = {
+    "text": "text",
+    "supervised": "supervised examples",
+    "pairs": "preference pairs",
+    "unpaired": "unpaired preferences",
+}
+_OVERFLOW = {
+    "text": "Longer text is split and loses nothing. With --overflow truncate it would lose the tokens beyond.",
+    "supervised": "A longer example is truncated, and dropped if no trained token is left. Plain text is split.",
+    "pairs": "A pair is as long as its longer side. Its prompt is cut before its answers. Pairs can't be packed.",
+    "unpaired": "A prompt is cut before its answer. Preference data can't be packed.",
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A line of a ledger. `sign` is + or - for a change, and = for the sum of all changes so far."""
+
+    sign: str
+    label: str
+    examples: int
+    tokens: int
+    lost: bool = False
+
+
+def title(figures: Figures) -> str:
+    kind = _KINDS[figures["kind"]]
+    if figures["rows"] is None:
+        return f"tokenized {kind}"
+    rows = f"{'packed' if figures['strategy'] else 'padded'} rows of {kind}"
+    return f"a run of {rows}" if figures["steps"] else rows
+
+
+def overview(figures: Figures) -> list[tuple[str, str, str]]:
+    """The main figures of `train`: a name, a number and a remark."""
+    lines = []
+    if figures["steps"]:
+        layout = "batch size {batch_size} x world size {world_size} x accumulation {grad_accum}".format(**figures)
+        lines += [
+            ("steps", f"{figures['steps']:,}", layout),
+            ("epochs", words.decimal(figures["epochs"]), f"order {figures['order']}"),
+        ]
+    pieces = f"stored as {words.counted(figures['pieces'], 'piece')}" * (figures["pieces"] != figures["examples"])
+    lines += [("examples", f"{figures['examples']:,}", pieces)]
+    if figures["rows"]:
+        lines += [("rows", f"{figures['rows']:,}", _row_remark(figures))]
+    trained = words.percent(figures["trained_tokens"], figures["tokens"])
+    lines += [
+        ("tokens", f"{figures['tokens']:,}", ""),
+        ("trained tokens", f"{figures['trained_tokens']:,}", f"{trained} of the tokens"),
+    ]
+    if figures["rows"]:
+        lines += [("fill", _fill(figures), f"{words.counted(figures['padding'], 'token')} of padding")]
+    if balance := figures["balance"]:
+        remark = f"the slowest rank's attention cost over the mean; {balance['worst']:.2f} in the worst step"
+        lines += [("balance", f"{balance['mean']:.2f}", remark)]
+    return lines
+
+
+def _row_remark(figures: Figures) -> str:
+    if figures["buckets"]:
+        return ", ".join(
+            f"{words.counted(each['steps'], 'step')} {each['width']:,} wide" for each in figures["buckets"]
+        )
+    remark, above = f"{figures['seq_len']:,} wide", figures["rows_above_bound"]
+    if above is None or above < 0:
+        return remark
+    if not above:
+        return f"{remark}; no packing has fewer"
+    return (
+        f"{remark}; {above:,} above a lower bound of {figures['lower_bound']:,}{' an epoch' * bool(figures['steps'])}"
+    )
+
+
+def _fill(figures: Figures) -> str:
+    return "" if figures["fill"] is None else words.percent(figures["fill"], 1)
+
+
+def splits(figures: Figures) -> Table:
+    keys = [key for key in ("examples", "rows", "tokens", "trained_tokens", "padding") if figures[key] is not None]
+    table = [["split", *(key.replace("_", " ") for key in keys), "fill" * bool(figures["rows"])]]
+    return table + [[name, *(f"{s[key]:,}" for key in keys), _fill(s)] for name, s in figures["splits"].items()]
+
+
+def sources(figures: Figures) -> Table:
+    return [["source", "tokens", "share", "trained tokens", "epochs"]] + [
+        [
+            source["name"],
+            f"{source['tokens']:,}",
+            words.percent(source["tokens"], figures["tokens"]),
+            f"{source['trained_tokens']:,}",
+            words.decimal(source["epochs"]),
+        ]
+        for source in figures["sources"]
+    ]
+
+
+def entries(ledger: Figures) -> list[Entry]:
+    """What happened to a split, such that both columns add up."""
+    split, cut = (words.counted(ledger[key]["examples"], "example") for key in ("split", "cut"))
+    changes = [
+        Entry("+", "read", **ledger["read"]),
+        Entry("+", "received from train", **ledger["received"]),
+        Entry("-", "held out for validation", **ledger["held_out"]),
+        Entry("+", "copied in the blend", **ledger["copied"]),
+        Entry("-", "left out of the blend", **ledger["unused"]),
+        Entry("+", f"more pieces from splitting {split}", ledger["extra_pieces"], 0),
+        Entry("-", f"cut from {cut}", 0, ledger["cut"]["tokens"], lost=True),
+        *(Entry("-", f"dropped: {reason}", **count, lost=True) for reason, count in ledger["dropped"].items()),
+        Entry("=", "kept", **ledger["kept"]),
+    ]
+    if ledger["stored"] != ledger["kept"]:
+        changes += [
+            Entry("+", "repeated in later epochs", **ledger["repeated"]),
+            Entry("-", "not reached by the run", **ledger["unscheduled"]),
+            Entry("=", "stored", **ledger["stored"]),
+        ]
+    return [entry for entry in changes if entry.examples or entry.tokens]
+
+
+def records(ledger: Figures) -> str:
+    """The records that a split was read from. It is empty for one that `split` made."""
+    skipped = [f"{count:,} ({reason})" for reason, count in ledger["skipped"].items()]
+    line = f"{words.counted(ledger['records'], 'record')} read, {', '.join(skipped) or 'none'} skipped"
+    return line if ledger["records"] else ""
+
+
+def percentiles(figures: Figures) -> list[tuple[str, str]]:
+    names = {"p50": "median", "p90": "90%", "p95": "95%", "p99": "99%"}
+    numbers = {key: value for key, value in figures["lengths"].items() if key != "histogram"}
+    return [(names.get(key, key), f"{round(value):,}") for key, value in numbers.items()]
+
+
+def widths(figures: Figures) -> tuple[Table, str]:
+    """The outcome of each width, and what it assumes."""
+    ways = ["padded", "packed"] if figures["widths"][0]["packed"] else ["padded"]
+    table = [["width", "too long", "tokens beyond", "tokens cut", "dropped"]]
+    table[0] += [heading for way in ways for heading in (f"{way} rows", "fill")]
+    for each in figures["widths"]:
+        table.append(
+            [
+                f"{each['width']:,}",
+                words.percent(each["beyond"]["examples"], figures["pieces"]),
+                f"{each['beyond']['tokens']:,}",
+                f"{each['cut']['tokens']:,}",
+                f"{each['dropped']['examples']:,}",
+                *(cell for way in ways for cell in (f"{each[way]['rows']:,}", _fill(each[way]))),
+            ]
+        )
+    return table, _OVERFLOW[figures["kind"]]

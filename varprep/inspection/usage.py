@@ -1,0 +1,27 @@
+"""How well rows and steps are used."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from varprep.arrays import Ints
+from varprep.plan.steps import step_imbalance
+from varprep.store.contents import Split
+from varprep.store.manifest import Manifest, RunShape
+
+
+def sides(manifest: Manifest) -> int:
+    """How many sequences one row is."""
+    return 2 if manifest.kind == "pairs" else 1
+
+
+def used_cells(split: Split, manifest: Manifest) -> Ints:
+    """The tokens in each row. A pair's prompt is on both of its sides."""
+    assert split.rows is not None
+    return split.rows.sums(split.pieces.length + split.pieces.prompt if sides(manifest) == 2 else split.pieces.length)
+
+
+def imbalance(split: Split, run: RunShape) -> NDArray[np.float64]:
+    """For each step, the slowest rank's attention cost over the mean."""
+    assert split.rows is not None
+    costs = split.rows.sums(split.pieces.room.astype(np.int64) ** 2)
+    return step_imbalance(costs, run.batch_size, run.world_size, run.grad_accum)
