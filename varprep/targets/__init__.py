@@ -1,11 +1,17 @@
 """Rows to one trainer's columns, and back. A new target is one module and one line in `TARGETS`."""
 
 from varprep.store.manifest import Manifest
-from varprep.targets import examples, hf
+from varprep.targets import axolotl, easycontext, examples, hf, llama_factory, nanotron, torchtune, trl
 from varprep.targets.base import Layout, Target
 
 TARGETS: dict[str, Target] = {
     "hf": hf.TARGET,
+    "trl": trl.TARGET,
+    "llama-factory": llama_factory.TARGET,
+    "torchtune": torchtune.TARGET,
+    "easycontext": easycontext.TARGET,
+    "nanotron": nanotron.TARGET,
+    "axolotl": axolotl.TARGET,
 }
 
 

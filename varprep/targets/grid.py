@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from varprep import arrow
-from varprep.arrays import IGNORE, Bools, Ints, copy_spans, ends_of, run_sums, starts_of, take_spans, total
+from varprep.arrays import IGNORE, Bools, Ints, copy_spans, ends_of, ramps, run_sums, starts_of, take_spans, total
 from varprep.store.contents import Batch
 from varprep.store.manifest import Manifest
 from varprep.store.provenance import Placed
@@ -74,6 +74,11 @@ class Grid:
     def attention_mask(self) -> Ints:
         runs = np.stack([self.used, self.widths - self.used], axis=1).ravel()
         return np.repeat(np.tile(np.array([1, 0], np.int32), len(self.used)), runs)
+
+    def piece_numbers(self) -> Ints:
+        """1 in a row's first piece, 2 in its second, and so on; 0 in the padding."""
+        numbers = np.insert((ramps(self.counts) + 1).astype(np.int32), ends_of(self.counts), 0)
+        return np.repeat(numbers, self.segments)
 
     def column(self, cells: Ints) -> pa.Array:
         """`datasets` can't load several fixed widths, so with buckets the type is a plain list."""

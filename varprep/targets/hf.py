@@ -1,9 +1,9 @@
 """transformers' `Trainer`, and any loop that stacks rows and calls the model."""
 
-from varprep import arrow
+from varprep import arrow, words
 from varprep.store.contents import Batch
 from varprep.store.manifest import Manifest
-from varprep.targets import preference
+from varprep.targets import advice, preference
 from varprep.targets.base import Columns, Layout, Target
 from varprep.targets.grid import Grid, read_rows
 
@@ -19,31 +19,56 @@ def padded_columns(grid: Grid, prefix: str = "") -> Columns:
     return {prefix + name: grid.column(values) for name, values in cells.items()}
 
 
+def pair_columns(batch: Batch, manifest: Manifest) -> Columns:
+    sides = preference.sides(batch, manifest)
+    return padded_columns(sides["chosen"], "chosen_") | padded_columns(sides["rejected"], "rejected_")
+
+
 def render(batch: Batch, manifest: Manifest) -> Columns:
-    assert manifest.rows is not None
     if manifest.kind == "pairs":
-        sides = preference.sides(batch, manifest)
-        return padded_columns(sides["chosen"], "chosen_") | padded_columns(sides["rejected"], "rejected_")
+        return pair_columns(batch, manifest)
     grid = Grid.of(batch, manifest)
     if manifest.kind == "unpaired":
         return padded_columns(grid) | {"label": arrow.flat(batch.pieces.label.astype(bool))}
-    return packed_columns(grid) if manifest.rows.packed else padded_columns(grid)
+    return packed_columns(grid) if advice.rows_of(manifest).packed else padded_columns(grid)
 
 
 def layout(manifest: Manifest) -> Layout:
     return Layout(render, preference.read_sides, 6) if manifest.kind == "pairs" else Layout(render, read_rows, 3)
 
 
+def trainer_lines(
+    manifest: Manifest, config: str, arguments: dict[str, object], trainer: str, **parts: object
+) -> list[str]:
+    """Python that builds `Trainer`, or a subclass of it, on this dataset."""
+    order = {"train_sampling_strategy": '"sequential"'} if advice.has_order(manifest) else {}
+    splits = {"train_dataset": 'rows["train"]'}
+    if advice.has_validation(manifest):
+        splits["eval_dataset"] = 'rows["validation"]'
+    return [
+        "rows = load_from_disk(FOLDER)",
+        *["model.config.use_cache = False"] * advice.rows_of(manifest).packed,
+        f"args = {advice.call(config, advice.run_arguments(manifest) | order | arguments)}",
+        f"trainer = {advice.call(trainer, {'model': 'model', 'args': 'args', **parts, **splits})}",
+        *advice.ranks(manifest),
+    ]
+
+
 def settings(manifest: Manifest) -> list[str]:
-    assert manifest.rows is not None
-    lines = ["Trainer(data_collator=default_data_collator, ...)"]
-    if run := manifest.run:
-        lines.append(
-            f"TrainingArguments(max_steps={run.steps}, num_train_epochs=1, "
-            f"per_device_train_batch_size={run.batch_size}, "
-            f'gradient_accumulation_steps={run.grad_accum}, train_sampling_strategy="sequential")'
-        )
-    return lines + ["model.config.use_cache = False"] * manifest.rows.packed
+    run = manifest.run
+    if manifest.is_preference:
+        loop = "# in a loop of your own; for a trainer's preference loss, pad for --target trl or llama-factory"
+        if not run:
+            return [loop]
+        return [
+            loop,
+            "batches = varprep.open(FOLDER).batches(rank=rank)",
+            f"# {words.counted(run.steps, 'step')} of {run.grad_accum} x batch size {run.batch_size}, in one pass",
+            *advice.ranks(manifest),
+        ]
+    lines = trainer_lines(manifest, "TrainingArguments", {}, "Trainer", data_collator="default_data_collator")
+    streaming = '# to stream, add accelerator_config={"dispatch_batches": True}, and use at most one loader worker'
+    return lines + [streaming] * bool(run)
 
 
 TARGET = Target(layout, settings)

@@ -36,6 +36,29 @@ def read_sides(record: pa.RecordBatch, placed: Placed) -> Held:
     return _interleave([(unpadded(record["chosen_input_ids"], chosen), chosen), (rejected, pieces.tail)])
 
 
+def mismatched(batch: Batch, manifest: Manifest) -> tuple[Ints, Ints]:
+    """For KTO's estimate of the KL term: where each row finds another row's completion, and how much of it fits.
+
+    Completions move one row on within a micro-batch, as TRL moves them. A row that has no such neighbour among these
+    takes the row before it, so only a `Batch` of one row keeps its own.
+    """
+    pieces, rows = batch.pieces, np.arange(len(batch))
+    size = manifest.run.batch_size if manifest.run else 1
+    first = rows - (batch.first_row + rows) % size
+    first, last = np.maximum(first, 0), np.minimum(first + size, len(rows)) - 1
+    other = np.where((rows == first) & (first < last), last, rows - 1)
+    starts = (starts_of(pieces.length) + pieces.prompt)[other]
+    return starts, np.minimum((pieces.length - pieces.prompt)[other], batch.widths - pieces.prompt)
+
+
+def mismatched_rows(batch: Batch, manifest: Manifest) -> Grid:
+    """Each prompt, then another row's completion."""
+    prompts, (starts, lengths) = batch.pieces.prompt, mismatched(batch, manifest)
+    spans = np.stack([starts_of(batch.pieces.length), starts], axis=1), np.stack([prompts, lengths], axis=1)
+    ids, lengths = take_spans(batch.ids, spans[0].ravel(), spans[1].ravel()), prompts + lengths
+    return Grid(ids, after_prompt(lengths, prompts), lengths, batch.counts, batch.widths, manifest)
+
+
 def _parts(pieces: Pieces, paired: bool) -> dict[str, Ints]:
     answer = pieces.length - pieces.prompt - pieces.tail
     if paired:
