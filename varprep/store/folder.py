@@ -1,7 +1,7 @@
 """A dataset's folder: the names of its files, those that `datasets` needs, and reading shards back."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
@@ -29,10 +29,8 @@ def loader_files(manifest: Manifest, card: str) -> dict[str, bytes]:
     both, they would serve the old data after the folder is rewritten.
     """
     description = f"varprep dataset {content_hash(manifest)}"
-    front = ["---", "configs:", "- config_name: default", f"  description: {description}", "  data_files:"]
     found: dict[str, object] = {}
     for name, split in manifest.splits.items():
-        front += [f"  - split: {name}", f"    path: {name}/data-*.arrow"]
         found[f"{name}/dataset_info.json"] = {"description": description, "citation": "", "homepage": "", "license": ""}
         found[f"{name}/state.json"] = {
             "_data_files": [{"filename": shard.data.path.rpartition("/")[2]} for shard in split.shards],
@@ -44,8 +42,16 @@ def loader_files(manifest: Manifest, card: str) -> dict[str, bytes]:
             "_split": None,
         }
     found[DATASET_DICT] = {"splits": list(manifest.splits)}
-    readme = "\n".join([*front, "---", "", card]).encode("utf-8", "backslashreplace")
-    return {"README.md": readme} | {name: json.dumps(value, indent=1).encode() + b"\n" for name, value in found.items()}
+    encoded = {name: json.dumps(value, indent=1).encode() + b"\n" for name, value in found.items()}
+    return {"README.md": readme(description, manifest.splits, "arrow", card)} | encoded
+
+
+def readme(description: str, splits: Iterable[str], suffix: str, card: str) -> bytes:
+    """`card` under the front matter that tells `load_dataset` each split's files."""
+    front = ["---", "configs:", "- config_name: default", f"  description: {description}", "  data_files:"]
+    for name in splits:
+        front += [f"  - split: {name}", f"    path: {name}/data-*.{suffix}"]
+    return "\n".join([*front, "---", "", card]).encode("utf-8", "backslashreplace")
 
 
 def read_stored(folder: str, stored: StoredFile, *, check: bool = True) -> pa.Buffer:

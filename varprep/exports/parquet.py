@@ -1,0 +1,40 @@
+"""Parquet, with the columns that the dataset's folder has."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from varprep.exports.base import Exported, Format, stem
+from varprep.store import folder
+from varprep.store.checked import CheckedWriter
+from varprep.store.contents import Batch
+from varprep.store.manifest import Manifest
+from varprep.targets import trainer_settings
+from varprep.transfer import save
+from varprep.transfer.card import headline
+from varprep.transfer.shards import ShardFormat
+
+
+def _names(split: str, index: int, count: int) -> list[str]:
+    return [stem(split, index, count) + ".parquet"]
+
+
+def _write(batches: Iterator[Batch], sinks: Sequence[CheckedWriter], manifest: Manifest) -> None:
+    from pyarrow.parquet import ParquetWriter
+
+    records = (save.rendered(batch, manifest) for batch in batches)
+    first = next(records)
+    with ParquetWriter(sinks[0], first.schema, compression=manifest.compression or "none") as writer:
+        for record in itertools.chain([first], records):
+            writer.write_batch(record)
+
+
+def _card(manifest: Manifest, digest: str) -> bytes:
+    text = f"# A varprep export\n\n{headline(manifest)}\nThe tokenizer is `{manifest.tokenizer.name}`.\n"
+    return folder.readme(f"varprep export {digest}", manifest.splits, "parquet", text)
+
+
+def _settings(exported: Exported) -> list[str]:
+    return [f"datasets.load_dataset({exported.name!r})", *trainer_settings(exported.manifest)]
+
+
+FORMAT = Format(ShardFormat(_names, _write, save.rendered_bytes), _settings, card=_card, ids_only=False)
