@@ -1,0 +1,57 @@
+"""Reads every micro-batch of a dataset of rows as torch tensors, and prints one line of JSON.
+
+    python benchmarks/reading.py varprep|datasets FOLDER BATCH_SIZE
+
+`seconds` covers opening the folder and reading it, and leaves out imports. `checksum` is the sum of every value, so
+both readers touch all the data and must agree. Each is used in its fastest way, with no `DataLoader` between:
+`Reader.batches`, and `Dataset.iter` with torch formatting. Both give int64 tensors.
+"""
+
+import argparse
+import json
+import time
+
+import torch
+
+
+def varprep_reader():
+    from varprep.reader import open as open_rows
+
+    def batches(folder, batch_size):
+        for batch in open_rows(folder).batches(world_size=1, batch_size=batch_size):
+            yield {name: torch.from_numpy(values) for name, values in batch.items()}
+
+    return batches
+
+
+def datasets_reader():
+    from datasets import disable_progress_bars, load_from_disk
+    from datasets.formatting import get_formatter
+
+    disable_progress_bars()
+    get_formatter("torch")  # its imports are not timed either
+    return lambda folder, batch_size: load_from_disk(folder)["train"].with_format("torch").iter(batch_size)
+
+
+READERS = {"varprep": varprep_reader, "datasets": datasets_reader}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("reader", choices=READERS)
+    parser.add_argument("folder")
+    parser.add_argument("batch_size", type=int)
+    given = parser.parse_args()
+    torch.set_num_threads(1)  # as in a loader's worker
+    batches = READERS[given.reader]()
+
+    rows, checksum, started = 0, 0, time.perf_counter()
+    for batch in batches(given.folder, given.batch_size):
+        for tensor in batch.values():
+            checksum += tensor.sum().item()
+        rows += tensor.shape[0]
+    print(json.dumps({"rows": rows, "seconds": time.perf_counter() - started, "checksum": checksum}))
+
+
+if __name__ == "__main__":
+    main()
