@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
+from varprep import files, words
 from varprep.exports.base import Exported, Format, stem
 from varprep.store import folder
 from varprep.store.checked import CheckedWriter
 from varprep.store.contents import Batch
 from varprep.store.manifest import Manifest
-from varprep.targets import trainer_settings
 from varprep.transfer import save
 from varprep.transfer.card import headline
 from varprep.transfer.shards import ShardFormat
@@ -34,7 +34,14 @@ def _card(manifest: Manifest, digest: str) -> bytes:
 
 
 def _settings(exported: Exported) -> list[str]:
-    return [f"datasets.load_dataset({exported.name!r})", *trainer_settings(exported.manifest)]
+    patterns = {split: files.join(exported.name, split, "*.parquet") for split in exported.shard_counts}
+    lines = [f"rows = load_dataset('parquet', data_files={patterns})"]
+    if run := exported.manifest.run:
+        lines.append(
+            f"# once and unshuffled: {words.counted(run.steps, 'step')} at batch size {run.batch_size}, "
+            f"world size {run.world_size} and accumulation {run.grad_accum}"
+        )
+    return lines
 
 
 FORMAT = Format(ShardFormat(_names, _write, save.rendered_bytes), _settings, card=_card, ids_only=False)
