@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from varprep.arrays import Ints, ends_of, total
+from varprep.store.pieces import Pieces
 
 _DENSE = 2**22
 
@@ -46,3 +47,9 @@ class Lengths:
         counts = np.bincount(np.searchsorted(edges, self.values), self.counts).astype(np.int64)
         lows, highs = [shortest, *(edges[:-1] + 1).tolist()], [*edges[:-1].tolist(), longest]
         return list(zip(lows, highs, counts.tolist(), strict=True))
+
+
+def identities(pieces: Pieces) -> Ints:
+    """A number that the pieces of one example share, in every epoch. Each copy in a blend has its own."""
+    columns = pieces.source, pieces.copy, pieces.example
+    return np.asarray(np.ravel_multi_index(columns, [int(column.max()) + 1 for column in columns]))

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from varprep.arrays import Ints, total
+from varprep.arrays import total
 from varprep.dataset import DatasetLike
 from varprep.errors import UsageError
 from varprep.inspection import usage
-from varprep.inspection.lengths import Lengths
+from varprep.inspection.lengths import Lengths, identities
 from varprep.inspection.opened import Opened, opening
 from varprep.inspection.tables import Figures
 from varprep.inspection.widths import likely_widths, outcomes
@@ -17,7 +17,6 @@ from varprep.options.function import public
 from varprep.options.stats import StatsOptions
 from varprep.store.contents import Split
 from varprep.store.manifest import TRAIN, Manifest
-from varprep.store.pieces import Pieces
 from varprep.targets import trainer_settings
 
 _BINS = 18
@@ -84,15 +83,9 @@ def _split(name: str, opened: Opened) -> Figures:
 
 
 def _examples(split: Split) -> int:
-    """An example counts once however it is split or repeated, and once more for each copy in a blend."""
-    keys = split.stored(_identities(split.pieces))
+    keys = split.stored(identities(split.pieces))
     keys.sort()
     return 1 + int(np.count_nonzero(keys[1:] != keys[:-1]))
-
-
-def _identities(pieces: Pieces) -> Ints:
-    columns = pieces.source, pieces.copy, pieces.example
-    return np.asarray(np.ravel_multi_index(columns, [int(column.max()) + 1 for column in columns]))
 
 
 def _above_bound(train: Split, manifest: Manifest) -> int | None:

@@ -1,0 +1,140 @@
+"""Rows and examples as text, in stretches that are trained, masked or padding."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from varprep import words
+from varprep.arrays import Bools, Ints, ends_of, total
+from varprep.encode.tokenizer import Tokenizer
+from varprep.inspection.decoding import decode_stretches
+from varprep.inspection.opened import Opened
+from varprep.store.contents import Batch
+from varprep.store.manifest import TRAIN, Manifest
+from varprep.store.pieces import Pieces
+from varprep.targets import TARGETS, layout_of
+
+_KEPT_VALUE = 60
+
+
+@dataclass(frozen=True)
+class Stretch:
+    role: str
+    """trained, masked or padding"""
+    tokens: int
+    text: str
+    """For padding, one pad token."""
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A piece, or one side of a pair."""
+
+    facts: list[str]
+    stretches: list[Stretch]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A row or an example."""
+
+    facts: list[str]
+    passages: list[Passage]
+    left_out: int
+    """Pieces after the last passage."""
+
+
+def samples(opened: Opened, split: str, rows: Ints, most_pieces: int | None = None) -> Iterator[Sample]:
+    """These ascending rows. Rows have the mask that their trainer applies, and examples the one they store."""
+    manifest = opened.manifest
+    reader = _Reader(manifest, Tokenizer.from_files(opened.tokenizer_files(), manifest.tokenizer.name), split)
+    for batch, places in opened.batches(split, rows):
+        piece_edges, token_edges = np.append(0, ends_of(batch.counts)), np.append(0, ends_of(batch.pieces.length))
+        for place in places.tolist():
+            first, last = piece_edges[place : place + 2].tolist()
+            held = slice(token_edges[first], token_edges[last])
+            yield reader.sample(batch, place, batch.pieces.take(slice(first, last)), held, most_pieces)
+
+
+@dataclass(frozen=True)
+class _Reader:
+    manifest: Manifest
+    tokenizer: Tokenizer
+    split: str
+
+    def sample(self, batch: Batch, place: int, pieces: Pieces, held: slice, most: int | None) -> Sample:
+        manifest, ids, edges = self.manifest, batch.ids[held], np.append(0, ends_of(pieces.length))
+        facts, width = self._position(batch, place), int(batch.widths[place])
+        width *= manifest.rows is not None and layout_of(manifest).pads
+        if manifest.kind == "pairs":
+            return Sample(facts + self._origin(pieces), list(self._sides(ids, pieces, width)), 0)
+        mask = np.ones(len(ids), bool) if batch.mask is None else batch.mask[held].copy()
+        if manifest.kind == "unpaired":
+            mask[: pieces.prompt[0]] = False
+            facts.append(f"label {'true' if pieces.label[0] else 'false'}")
+        if manifest.rows is None:
+            return Sample(facts + self._origin(pieces), [Passage([], self._stretches(ids, mask, pieces))], 0)
+        # A trainer that shifts the row itself knows no boundaries.
+        mask[0 if TARGETS[manifest.rows.target].trains_on_padding else edges[:-1]] = False
+        passages = []
+        for index, (start, stop) in enumerate(itertools.pairwise(edges[: most and most + 1].tolist())):
+            piece = pieces.take(slice(index, index + 1))
+            name = [f"piece {index + 1} of {len(pieces):,}"] * manifest.rows.packed
+            passages.append(
+                Passage(name + self._origin(piece), self._stretches(ids[start:stop], mask[start:stop], piece))
+            )
+        left_out, padding = len(pieces) - len(passages), max(width - len(ids), 0)
+        if not left_out:
+            passages[-1].stretches.extend(self._padding(padding))
+        counts = f"{words.counted(len(ids), 'token')}, {total(mask):,} trained, {padding:,} padding"
+        return Sample([*facts, counts], passages, left_out)
+
+    def _sides(self, ids: Ints, pair: Pieces, width: int) -> Iterator[Passage]:
+        prompt, end = int(pair.prompt[0]), len(ids) - int(pair.tail[0])
+        for name, side in (("chosen", ids[:end]), ("rejected", np.append(ids[:prompt], ids[end:]))):
+            mask = np.arange(len(side)) >= max(prompt, self.manifest.rows is not None)
+            stretches = self._stretches(side, mask, pair) + self._padding(width - len(side))
+            yield Passage([name, words.counted(len(side), "token")], stretches)
+
+    def _stretches(self, ids: Ints, mask: Bools, piece: Pieces) -> list[Stretch]:
+        cuts = (np.flatnonzero(mask[1:] != mask[:-1]) + 1).tolist()
+        before = [self.manifest.tokenizer.eos_id] if piece.offset[0] and not piece.head[0] else []
+        texts = decode_stretches(self.tokenizer.engine.decode, ids.tolist(), cuts, before)
+        return [
+            Stretch("trained" if mask[start] else "masked", stop - start, text)
+            for (start, stop), text in zip(itertools.pairwise([0, *cuts, len(ids)]), texts, strict=True)
+        ]
+
+    def _padding(self, count: int) -> list[Stretch]:
+        return [Stretch("padding", count, self.tokenizer.decode([self.manifest.tokenizer.pad_id]))] * (count > 0)
+
+    def _position(self, batch: Batch, place: int) -> list[str]:
+        number, run = batch.first_row + place, self.manifest.run
+        facts = [f"{'row' if self.manifest.rows else 'example'} {number}"]
+        if self.split != TRAIN:
+            return [f"{self.split} {facts[0]}"]
+        if run is None:
+            return facts
+        step, within = divmod(number, run.step_rows)
+        turn, rank = divmod(within // run.batch_size, run.world_size)
+        turns, ranks = [f"micro-batch {turn}"] * (run.grad_accum > 1), [f"rank {rank}"] * (run.world_size > 1)
+        return [*facts, f"step {step}", *turns, *ranks, f"epoch {batch.epochs[place]}"]
+
+    def _origin(self, piece: Pieces) -> list[str]:
+        """Of one piece: its record, how much of it this is, and its kept columns."""
+        source, length, whole = self.manifest.inputs[piece.file[0]], int(piece.length[0]), int(piece.full_length[0])
+        size = words.counted(length, "token") if length == whole else f"{length:,} of {whole:,} tokens"
+        if piece.offset[0]:
+            size += f", {'BOS and then ' * int(piece.head[0])}from token {piece.offset[0]:,}"
+        facts = [f"{source.name} {source.unit} {piece.line[0]}", size]
+        if piece.extras is not None:
+            facts += [f"{name}={_short(piece.extras[name][0].as_py())}" for name in self.manifest.kept_columns]
+        return facts
+
+
+def _short(value: Any) -> str:
+    text = str(value)
+    return text if len(text) <= _KEPT_VALUE else text[:_KEPT_VALUE] + "..."

@@ -1,0 +1,95 @@
+"""Rows and examples for the terminal. Colour adds to the labels and says nothing that they don't."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from varprep import words
+from varprep.arrays import Ints
+from varprep.dataset import DatasetLike
+from varprep.errors import UsageError
+from varprep.inspection import marks, terminal
+from varprep.inspection.opened import opening
+from varprep.inspection.samples import Sample, Stretch, samples
+from varprep.options.function import public
+from varprep.options.show import ShowOptions
+from varprep.store.manifest import Manifest
+
+_FEW = 3
+_NARROWEST = 20
+_STYLES = {"heading": "1", "origin": "36", "trained": "32", "masked": "2", "padding": "33", "mark": "35"}
+
+
+def _show(dataset: DatasetLike, options: ShowOptions) -> str:
+    return "".join(paragraphs(dataset, options, None))
+
+
+show = public("show", ShowOptions, _show)
+
+
+def paragraphs(dataset: DatasetLike, options: ShowOptions, columns: int | None) -> Iterator[str]:
+    """The text, a row at a time. With `columns`, long lines are wrapped."""
+    style = _Style(terminal.wants_color(options.color), columns)
+    with opening(dataset) as opened:
+        manifest, rows = opened.manifest, _chosen(opened.manifest, options)
+        for sample in samples(opened, options.split, rows):
+            yield "\n".join([*style.lines(sample), "", ""])
+    available = words.counted(manifest.splits[options.split].rows, _unit(manifest))
+    yield f"{len(rows):,} of the {available} in {options.split}\n"
+
+
+def _unit(manifest: Manifest) -> str:
+    return "row" if manifest.rows else "example"
+
+
+def _chosen(manifest: Manifest, options: ShowOptions) -> Ints:
+    if options.split not in manifest.splits:
+        raise UsageError(f"this dataset has no {options.split} split. Make one with `varprep split`.")
+    count, run = manifest.splits[options.split].rows, manifest.run
+    spans: Any = options.rows or [range(min(options.limit or _FEW, count))]
+    if options.step is not None:
+        if run is None:
+            raise UsageError("--step takes the output of `repeat-epochs`. Choose from this dataset with --rows.")
+        if options.step >= run.steps:
+            raise UsageError(f"there is no step {options.step}. This run has steps 0 to {run.steps - 1}.")
+        spans = [range(options.step * run.step_rows, (options.step + 1) * run.step_rows)]
+    if (last := max(span[-1] for span in spans)) >= count:
+        unit = _unit(manifest)
+        raise UsageError(f"there is no {unit} {last}. {options.split} has {unit}s 0 to {count - 1}.")
+    return np.unique(np.concatenate([span[: options.limit] for span in spans]))[: options.limit]
+
+
+@dataclass(frozen=True)
+class _Style:
+    color: bool
+    columns: int | None
+
+    def lines(self, sample: Sample) -> Iterator[str]:
+        yield self._facts("heading", sample.facts)
+        digits = len(f"{max(stretch.tokens for passage in sample.passages for stretch in passage.stretches):,}")
+        for passage in sample.passages:
+            if passage.facts:
+                yield "  " + self._facts("origin", passage.facts)
+            for stretch in passage.stretches:
+                yield from self._stretch(stretch, max(digits, 5))
+
+    def _facts(self, style: str, facts: list[str]) -> str:
+        return self._painted(style, " · ".join(map(marks.one_line, facts)))
+
+    def _stretch(self, stretch: Stretch, digits: int) -> Iterator[str]:
+        """Every line has its label, so no text can pass for a line of another kind."""
+        label = f"    {stretch.role:7} {{:>{digits}}} {marks.GUTTER}"
+        lines = marks.visible(stretch.text).removesuffix("\n").split("\n")
+        if self.columns:
+            room = max(self.columns - len(label.format("")), _NARROWEST)
+            lines = [part for line in lines for part in terminal.wrapped(line, room)]
+        for index, line in enumerate(lines):
+            parts = marks.MARK.split(label.format("" if index else f"{stretch.tokens:,}") + line)
+            yield "".join(
+                self._painted("mark" if place % 2 else stretch.role, part) for place, part in enumerate(parts)
+            )
+
+    def _painted(self, style: str, text: str) -> str:
+        return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if self.color and text else text
