@@ -74,7 +74,7 @@ def test_a_file_named_twice_or_of_another_kind_is_noted():
 
 def test_a_folder_of_source_code_is_a_folder_of_documents(read_sources):
     make("a.py", "test_a.py", "train/b.py", "package.json", "__pycache__/a.pyc")
-    Path("d/blob").write_bytes(b"\0\1\xff")
+    Path("d/blob").write_bytes(b"\0\1\xd8\xff" * 50)
     found = find("d", text_unit="file")
     assert read_sources(found.train).texts == ["a.py", '{"text": "package.json"}', "test_a.py", "train/b.py"]
     assert "blob" in found.notes[0] and "package.json" in found.notes[1]

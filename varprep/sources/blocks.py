@@ -25,7 +25,7 @@ class Block(Protocol):
         """The stored bytes that it covers."""
 
     def load(self) -> Loaded:
-        """Read the bytes, and parse nothing."""
+        """Read the bytes, and make no record of them yet."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Text in any encoding, as UTF-8 with no byte-order mark."""
 
 import codecs
+import re
 from collections.abc import Iterator
 
 from varprep.errors import RecordError, VarprepError
@@ -26,9 +27,11 @@ def encoding_of(head: bytes, named: str | None) -> tuple[str, int]:
     order = "be" if even > odd else "le"
     if named:
         return f"{named}-{order}", 0
-    # In UTF-16, spaces, digits and Latin letters put a zero in every other place.
+    # In UTF-16, spaces, digits and Latin letters put a zero in every other place. So do tables of binary numbers.
     if max(even, odd) > max(2, 8 * min(even, odd), len(head[:4096]) // 32):
-        return f"utf-16-{order}", 0
+        sample = head[:4096].decode(f"utf-16-{order}", "replace")[:-1]
+        if not re.search("[\0-\x08\x0e-\x1a\ufffd]", sample):
+            return f"utf-16-{order}", 0
     return "utf-8", 0
 
 

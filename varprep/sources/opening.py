@@ -98,8 +98,12 @@ def read_range(path: str, name: str, start: int, stop: int) -> bytes:
     with reading(path, name):
         data = files.read(path, start, stop)
     if len(data) != stop - start:
-        raise VarprepError(f"{name}: the file changed while it was read. Run again when it is complete.")
+        raise changed(name)
     return data
+
+
+def changed(name: str) -> VarprepError:
+    return VarprepError(f"{name}: the file changed while it was read. Run again when it is complete.")
 
 
 def too_large(name: str, place: str, limit: int, hint: str = "") -> VarprepError:

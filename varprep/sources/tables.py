@@ -46,14 +46,14 @@ def table_blocks(batches: Iterable[tuple[pa.RecordBatch, int]], opened: Opened) 
             if part.nbytes > opened.limit:
                 raise too_large(opened.name, f"row {row}", opened.limit)
             if held and (size >= opened.block_size // 2 or part.schema != held[0].schema):
-                yield TableBlock(reached - counted, _serialized(held))
+                yield TableBlock(reached - counted, serialized(held))
                 held, size, counted = [], 0, reached
             held.append(part)
             size, row, done = size + part.nbytes, row + len(part), done + len(part)
             reached = before + (after - before) * done // len(batch)
         before = after
     if held:
-        yield TableBlock(before - counted, _serialized(held))
+        yield TableBlock(before - counted, serialized(held))
 
 
 def to_records(table: pa.Table) -> Records:
@@ -68,7 +68,7 @@ def decoding(name: str, format: str) -> Iterator[None]:
     """Turn pyarrow's complaints about a file into one line."""
     try:
         yield
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+    except (pa.ArrowException, OSError, ValueError) as error:
         if getattr(error, "errno", None) or isinstance(error, MemoryError):
             raise
         cause = " ".join(str(error).split()).rstrip(".").encode("unicode_escape").decode()[:200]
@@ -83,7 +83,7 @@ def _halves(batch: pa.RecordBatch, most: int) -> Iterator[pa.RecordBatch]:
         yield batch
 
 
-def _serialized(batches: list[pa.RecordBatch]) -> bytes:
+def serialized(batches: list[pa.RecordBatch]) -> bytes:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batches[0].schema.remove_metadata()) as writer:
         # Joining copies, so no byte of a neighbouring row reaches the digest.

@@ -26,15 +26,15 @@ def cut(opened: Opened) -> Cutting:
 
 def parse_rows(data: bytes, dialect: Dialect, skipped: int) -> Records:
     """The rows after the first `skipped` lines."""
-    lines = list(_text_lines(data))
-    has_odd_bytes = any(map(_has_odd_bytes, lines))
+    plain = _plain_lines(data)
+    lines = plain or _odd_lines(data)
 
     def numbered() -> Iterator[tuple[int, Record | RecordError]]:
         reader = _reader(islice(lines, skipped, None), dialect)
         while (line := skipped + reader.line_num + 1) <= len(lines):
             try:
                 cells = next(reader)
-                if has_odd_bytes:
+                if plain is None:
                     cells = [cell.replace(_NUL, "\0").encode(errors="surrogateescape").decode() for cell in cells]
             except csv.Error as error:
                 yield line, _broken(error)
@@ -60,7 +60,7 @@ def _blocks(opened: Opened) -> Iterator[Block]:
 
     def lines() -> Iterator[str]:
         nonlocal held_size, row_size
-        for text in chain.from_iterable(map(_text_lines, whole_lines(opened))):
+        for text in chain.from_iterable(_plain_lines(data) or _odd_lines(data) for data in whole_lines(opened)):
             held.append(text)
             held_size += len(text)
             row_size += len(text)
@@ -90,12 +90,16 @@ def _blocks(opened: Opened) -> Iterator[Block]:
             held.clear()
 
 
-def _text_lines(data: bytes) -> Iterable[str]:
-    return io.StringIO(data.decode(errors="surrogateescape").replace("\0", _NUL), newline="\n")
+def _plain_lines(data: bytes) -> list[str] | None:
+    try:
+        return None if b"\0" in data else list(map(bytes.decode, io.BytesIO(data)))
+    except UnicodeDecodeError:
+        return None
 
 
-def _has_odd_bytes(line: str) -> bool:
-    return not line.isascii() and re.search("[\udc00-\udcff]", line) is not None
+def _odd_lines(data: bytes) -> list[str]:
+    """With a surrogate for each NUL and each byte that is not UTF-8."""
+    return [line.decode(errors="surrogateescape").replace("\0", _NUL) for line in io.BytesIO(data)]
 
 
 def _reader(lines: Iterable[str], dialect: Dialect) -> Any:
