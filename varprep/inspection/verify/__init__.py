@@ -1,0 +1,100 @@
+"""`verify`: reads a dataset's files themselves, and takes nothing that its writer says on trust."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from varprep import files
+from varprep.dataset import Dataset, DatasetLike, resolve
+from varprep.errors import VarprepError
+from varprep.inspection.verify import accounts, folder, gates, vocabulary
+from varprep.inspection.verify.examples import check_examples
+from varprep.inspection.verify.found import Found
+from varprep.inspection.verify.problems import Problem
+from varprep.inspection.verify.result import result_of
+from varprep.inspection.verify.shards import tasks_of
+from varprep.inspection.verify.walk import walk
+from varprep.options.function import public
+from varprep.options.job import JobOptions
+from varprep.options.verify import VerifyOptions
+from varprep.store.manifest import MANIFEST, TRAIN, Manifest, read_manifest
+from varprep.transfer.job import Job, open_job
+from varprep.transfer.load import is_pipe
+
+
+def _verify(dataset: DatasetLike, options: VerifyOptions) -> dict[str, Any]:
+    expected = vocabulary.vocabulary_of(str(options.tokenizer)) if options.tokenizer else None
+    with _working(options) as job:
+        location = _folder_of(dataset, job)
+        try:
+            manifest = read_manifest(location)
+        except VarprepError as error:
+            if files.size(files.join(location, MANIFEST)) is None:
+                raise
+            return result_of([Problem("manifest", str(error).rstrip("."))], None, {})
+        if fault := folder.nonsense(manifest):
+            return result_of([Problem("manifest", f"{MANIFEST} is damaged: {fault}")], None, {})
+        problems, measured = _check(location, manifest, expected, options, job)
+    return result_of(problems, manifest, measured)
+
+
+@contextlib.contextmanager
+def _working(options: VerifyOptions) -> Iterator[Job]:
+    with open_job(JobOptions(workers=options.workers, temp_dir=options.temp_dir, scheduler=options.scheduler)) as job:
+        yield job
+    if job.temporary:
+        job.temporary.close()
+
+
+def _folder_of(dataset: DatasetLike, job: Job) -> str:
+    """A pipe or a plan has no shards yet, so it is saved to scratch space."""
+    given = resolve(dataset)
+    if isinstance(given, str) and not is_pipe(given):
+        return given if files.is_url(given) or not os.path.isdir(given) else os.path.abspath(given)
+    unsaved = dataset if isinstance(dataset, Dataset) else Dataset(given)
+    return os.fspath(unsaved.save(files.join(job.scratch, "dataset"), workers=job.workers, quiet=True))
+
+
+def _check(
+    location: str, manifest: Manifest, expected: list[str] | None, options: VerifyOptions, job: Job
+) -> tuple[list[Problem], dict[str, Any]]:
+    """Each round of checks relies on those before it, and is left out once one of them has failed."""
+    others, problems = folder.read_others(location, manifest)
+    tokenizer, wrong = vocabulary.stored_tokenizer(manifest, others)
+    problems += [*wrong, *folder.check_loaders(location, manifest, others)]
+    if tokenizer and expected is not None:
+        problems += vocabulary.check_vocabulary(tokenizer, str(options.tokenizer), expected)
+    read = walk(location, manifest, job)
+    if read.problems:
+        return problems + read.problems, {}
+
+    found, train = Found.join(read.found), read.counts[TRAIN]
+    read.found.clear()
+    shard_ends = np.cumsum([task.shard.rows for task in tasks_of(manifest)])
+    census, unsound = check_examples(found, train["rows"], shard_ends, read.kept_at)
+    unsound += accounts.check_figures(manifest, read.counts, read.source_tokens)
+    unsound += accounts.check_ledger(manifest, read.counts, census)
+    if unsound:
+        return problems + unsound, {}
+
+    shares = gates.shares(manifest, train, census)
+    problems += gates.check_shares(shares, options)
+    problems += gates.check_expected(manifest, int(found.pieces.room.max()), options)
+    splits = {
+        name: {"shards": len(manifest.splits[name].shards), **{figure: counts[figure] for figure in accounts.FIGURES}}
+        for name, counts in read.counts.items()
+    }
+    measured: dict[str, Any] = {"splits": splits, "steps": manifest.run and manifest.run.steps}
+    measured |= {name: share.fraction for name, share in shares.items()}
+    if options.source and tokenizer:
+        from varprep.inspection.verify.source import check_source
+
+        measured["source"], differences = check_source(manifest, found, tokenizer, options, job)
+        problems += differences
+    return problems, measured
+
+
+verify = public("verify", VerifyOptions, _verify)

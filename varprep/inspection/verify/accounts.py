@@ -1,0 +1,93 @@
+"""The manifest's figures and the ledger, against what the shards hold."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from varprep.inspection.verify.examples import Census
+from varprep.inspection.verify.problems import Problem
+from varprep.ledger import Count, Ledger
+from varprep.store.manifest import TRAIN, Manifest
+
+FIGURES = ("rows", "pieces", "tokens", "trained_tokens", "padding")
+
+
+def whole_ledger(manifest: Manifest) -> Ledger:
+    return sum((split.ledger for split in manifest.splits.values()), Ledger())
+
+
+def left_out(ledger: Ledger) -> Count:
+    """What was left out for lack of room, through no fault of its own."""
+    return ledger.unused + ledger.unscheduled
+
+
+def check_figures(
+    manifest: Manifest, counts: Mapping[str, Counter[str]], source_tokens: Counter[int]
+) -> Iterator[Problem]:
+    for name, split in manifest.splits.items():
+        for figure in FIGURES:
+            if (held := counts[name][figure]) != (said := getattr(split, figure)):
+                yield Problem(
+                    "ledger", f"{name} holds {held:,} {figure.replace('_', ' ')}, and the manifest says {said:,}"
+                )
+    for number, source in enumerate(manifest.sources):
+        if (held := source_tokens[number]) != source.tokens:
+            yield Problem(
+                "ledger", f"train holds {held:,} tokens of {source.name}, and the manifest says {source.tokens:,}"
+            )
+    if run := manifest.run:
+        if (steps := counts[TRAIN]["rows"] // run.step_rows) != run.steps:
+            yield Problem("steps", f"train holds {steps:,} steps, and the manifest says {run.steps:,}")
+        epochs = counts[TRAIN]["tokens"] / max(manifest.splits[TRAIN].ledger.kept.tokens, 1)
+        if not math.isclose(epochs, run.epochs):
+            yield Problem("epochs", f"train holds {epochs:g} epochs, and the manifest says {run.epochs:g}")
+
+
+def check_ledger(manifest: Manifest, counts: Mapping[str, Counter[str]], census: Census) -> Iterator[Problem]:
+    for fault in (*_balances(manifest, counts), *_losses(whole_ledger(manifest), census)):
+        yield Problem("ledger", fault)
+
+
+def _balances(manifest: Manifest, counts: Mapping[str, Counter[str]]) -> Iterator[str]:
+    for name, split in manifest.splits.items():
+        ledger, held = split.ledger, counts[name]
+        if min(_numbers(dataclasses.asdict(ledger))) < 0:
+            yield f"the ledger of {name} has a negative entry"
+        if ledger.records != (known := ledger.read.examples + sum(ledger.skipped.values())):
+            yield f"the ledger of {name} has {ledger.records:,} records, and accounts for {known:,}"
+        for what, prefix, said in (
+            (name, "", ledger.stored),
+            (f"the first epoch of {name}", "first_", ledger.kept - ledger.unscheduled),
+        ):
+            if (found := Count(held[f"{prefix}pieces"], held[f"{prefix}tokens"])) != said:
+                yield f"{what} holds {_amount(found)}, and the ledger leaves {_amount(said)}"
+                break
+    whole = whole_ledger(manifest)
+    if whole.held_out != whole.received:
+        yield f"the ledger holds out {_amount(whole.held_out)}, and validation received {_amount(whole.received)}"
+
+
+def _losses(ledger: Ledger, census: Census) -> Iterator[str]:
+    """A ledger can balance and still hide a loss, by understating what was read or by giving a loss the wrong name."""
+    gone, missing = ledger.all_dropped + left_out(ledger), ledger.read.examples - census.examples
+    if not 0 <= missing <= gone.examples:
+        yield (
+            f"the shards hold {census.examples:,} different examples, and the ledger says that "
+            f"{ledger.read.examples:,} were read and {gone.examples:,} left out"
+        )
+    elif not missing <= ledger.read.tokens - census.full_tokens <= (ledger.read.tokens if missing else 0):
+        yield f"the uncut examples have {census.full_tokens:,} tokens, and the ledger read {ledger.read.tokens:,}"
+    elif census.incomplete + missing > ledger.cut.examples + gone.examples:
+        yield f"{census.incomplete:,} examples lack tokens, and the ledger says that {ledger.cut.examples:,} were cut"
+    elif (lost := ledger.read.tokens - census.held_tokens) > (named := ledger.cut.tokens + gone.tokens):
+        yield f"{lost:,} tokens are lost, and the ledger gives a reason for {named:,}"
+
+
+def _numbers(value: Any) -> list[int]:
+    return [number for item in value.values() for number in _numbers(item)] if isinstance(value, dict) else [value]
+
+
+def _amount(count: Count) -> str:
+    return f"{count.tokens:,} tokens in {count.examples:,} pieces"

@@ -1,0 +1,246 @@
+"""The columns that each target must have, and the pieces that they hold."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from varprep import arrow
+from varprep.arrays import Bools, Ints, copy_spans, run_sums, starts_of, take_spans, total
+from varprep.inspection.verify import cells
+from varprep.inspection.verify.cells import LIST, Sheet, Spans
+from varprep.inspection.verify.problems import UnreadableError, first, require
+from varprep.store.manifest import RowShape
+
+
+@dataclass(frozen=True)
+class Seen:
+    """Piece `i` of a batch is in `ids` from `starts[i]` on; a pair as prompt, chosen and rejected answer."""
+
+    ids: Ints
+    starts: Ints
+    trained: Bools | None = None
+    """Beside `ids`, for text and supervised examples that have labels."""
+    cells: int = 0
+    padding: int = 0
+
+
+@dataclass(frozen=True)
+class Rules:
+    """A target's checks for each kind of data. None is a kind that its trainer doesn't take."""
+
+    packed: Callable[[Sheet], Seen] | None = None
+    padded: Callable[[Sheet], Seen] | None = None
+    pairs: Callable[[Sheet], Seen] | None = None
+    unpaired: Callable[[Sheet], Seen] | None = None
+    shifts: bool = False
+    """The trainer takes one token more than `seq_len`, and trains on all but the first."""
+
+
+def check_columns(sheet: Sheet) -> Seen:
+    manifest, shape = sheet.manifest, sheet.manifest.rows
+    if shape is None:
+        seen = _parts(sheet) if manifest.is_preference else _examples(sheet)
+        for name, kind in manifest.kept_columns.items():
+            sheet.column(name, pa.type_for_alias(kind), nullable=True)
+    else:
+        _check_rows(sheet, shape)
+        form = manifest.kind if manifest.is_preference else "packed" if shape.packed else "padded"
+        check: Callable[[Sheet], Seen] | None = getattr(RULES[shape.target], form)
+        if check is None:
+            raise UnreadableError("shape", f"{shape.target} can't train on {form} data")
+        seen = check(sheet)
+    if extra := [name for name in sheet.record.schema.names if name not in sheet.asked]:
+        sheet.note(0, "shape", f"the column {extra[0]} doesn't belong here")
+    return seen
+
+
+def _check_rows(sheet: Sheet, shape: RowShape) -> None:
+    placed, allowed = sheet.placed, shape.buckets or (shape.width,)
+    widths, used = placed.widths, run_sums(placed.pieces.room, placed.counts)
+    require(~np.isin(widths, allowed), "shape", lambda i: f"it is {widths[i]:,} wide, not as the manifest says")
+    require(used > widths, "shape", lambda i: f"its pieces have {used[i]:,} tokens, and it is {widths[i]:,} wide")
+    most = min(shape.most_pieces, shape.max_per_row or shape.most_pieces)
+    require(
+        placed.counts > most, "shape", lambda i: f"it has {placed.counts[i]:,} pieces, and at most {most:,} are due"
+    )
+
+
+def _row_type(sheet: Sheet) -> pa.DataType:
+    shape = sheet.manifest.rows
+    assert shape is not None
+    return LIST if shape.buckets else pa.list_(pa.int32(), shape.width)
+
+
+def _in_rows(sheet: Sheet, lengths: Ints) -> Spans:
+    return Spans(lengths, sheet.placed.counts, sheet.placed.widths)
+
+
+def _ragged(lengths: Ints) -> Spans:
+    return Spans(lengths, np.ones(len(lengths), np.int64), lengths)
+
+
+def _seen(ids: Ints, spans: Spans, trained: Bools | None) -> Seen:
+    return Seen(ids, spans.starts, trained, len(ids), total(spans.padding))
+
+
+def _examples(sheet: Sheet) -> Seen:
+    spans = _ragged(sheet.placed.pieces.length)
+    ids = cells.check_ids(sheet, "input_ids", spans, LIST)
+    wrong = arrow.numbers(sheet.column("length", pa.int32())) != spans.lengths
+    sheet.note(first(wrong), "shape", "length is not the length of input_ids")
+    trained = cells.check_labels(sheet, "labels", ids, spans, LIST, in_rows=False) if sheet.manifest.has_mask else None
+    return _seen(ids, spans, trained)
+
+
+def _sequences(
+    ids: str = "input_ids", *, positions: str | None = None, attention: bool = False, pads: bool = True
+) -> Callable[[Sheet], Seen]:
+    def check(sheet: Sheet) -> Seen:
+        lengths = sheet.placed.pieces.length
+        spans, kind = (_in_rows(sheet, lengths), _row_type(sheet)) if pads else (_ragged(lengths), LIST)
+        values = cells.check_ids(sheet, ids, spans, kind)
+        trained = cells.check_labels(sheet, "labels", values, spans, kind)
+        if positions:
+            cells.check_positions(sheet, positions, spans, kind)
+        if attention:
+            cells.check_attention(sheet, "attention_mask", spans, kind)
+        return _seen(values, spans, trained)
+
+    return check
+
+
+_packed, _padded = _sequences(positions="position_ids"), _sequences(attention=True)
+
+
+def _trl_packed(sheet: Sheet) -> Seen:
+    cells.check_lengths(sheet, "seq_lengths", _in_rows(sheet, sheet.placed.pieces.length), None)
+    return _packed(sheet)
+
+
+def _torchtune_packed(sheet: Sheet) -> Seen:
+    assert sheet.manifest.rows is not None
+    entries = sheet.manifest.rows.most_pieces + 1
+    cells.check_lengths(sheet, "seq_lens", _in_rows(sheet, sheet.placed.pieces.length), entries)
+    return _sequences("tokens", positions="input_pos")(sheet)
+
+
+def _windows(sheet: Sheet) -> Seen:
+    if sheet.manifest.kind != "text":
+        raise UnreadableError("labels", "this target has no labels, so prompts would be trained")
+    spans = _in_rows(sheet, sheet.placed.pieces.length)
+    sheet.note(first(spans.padding > 0), "padding", "it is not full, and this trainer would train on the padding")
+    return _seen(cells.check_ids(sheet, "input_ids", spans, _row_type(sheet)), spans, None)
+
+
+def _answered(sheet: Sheet, prefix: str, lengths: Ints, *, attention: bool = True) -> tuple[Ints, Spans]:
+    """Padded rows of a prompt and an answer."""
+    spans, kind = _in_rows(sheet, lengths), _row_type(sheet)
+    ids = cells.check_ids(sheet, f"{prefix}input_ids", spans, kind)
+    trained = cells.check_labels(sheet, f"{prefix}labels", ids, spans, kind)
+    cells.check_answer(sheet, f"{prefix}labels", trained, spans, sheet.placed.pieces.prompt)
+    if attention:
+        cells.check_attention(sheet, f"{prefix}attention_mask", spans, kind)
+    return ids, spans
+
+
+def _differ(left: Ints, left_starts: Ints, right: Ints, right_starts: Ints, lengths: Ints) -> Bools:
+    unequal = take_spans(left, left_starts, lengths) != take_spans(right, right_starts, lengths)
+    return np.asarray(run_sums(unequal, lengths) > 0) if unequal.any() else np.zeros(len(lengths), bool)
+
+
+def _joined(parts: list[tuple[Ints, Ints, Ints]]) -> tuple[Ints, Ints]:
+    """Each row's span of every part, end to end, and where each row begins."""
+    lengths = np.sum([part[2] for part in parts], axis=0)
+    ids, starts = np.empty(total(lengths), np.int32), starts_of(lengths)
+    places = starts
+    for values, part_starts, part_lengths in parts:
+        copy_spans(values, part_starts, part_lengths, ids, places)
+        places = places + part_lengths
+    return ids, starts
+
+
+def _pairs(sheet: Sheet, *, attention: bool = True) -> Seen:
+    pieces = sheet.placed.pieces
+    require(pieces.prompt + pieces.tail < 1, "labels", lambda _: "its rejected side is empty")
+    require(pieces.length - pieces.tail < 1, "labels", lambda _: "its chosen side is empty")
+    chosen, left = _answered(sheet, "chosen_", pieces.length - pieces.tail, attention=attention)
+    rejected, right = _answered(sheet, "rejected_", pieces.prompt + pieces.tail, attention=attention)
+    unlike = _differ(chosen, left.starts, rejected, right.starts, pieces.prompt)
+    sheet.note(first(unlike), "tokens", "its two sides have different prompts")
+    ids, starts = _joined([(chosen, left.starts, left.lengths), (rejected, right.starts + pieces.prompt, pieces.tail)])
+    return Seen(ids, starts, None, 2 * len(chosen), total(left.padding) + total(right.padding))
+
+
+def _unpaired(sheet: Sheet, verdicts: str = "label") -> Seen:
+    cells.check_verdicts(sheet, verdicts)
+    return _seen(*_answered(sheet, "", sheet.placed.pieces.length), None)
+
+
+def _parts(sheet: Sheet) -> Seen:
+    """The prompt and each answer in a ragged column of its own."""
+    pieces = sheet.placed.pieces
+    answer = pieces.length - pieces.prompt - pieces.tail
+    if sheet.manifest.kind == "pairs":
+        parts = {"prompt_ids": pieces.prompt, "chosen_ids": answer, "rejected_ids": pieces.tail}
+    else:
+        parts = {"prompt_ids": pieces.prompt, "completion_ids": answer}
+        cells.check_verdicts(sheet, "label")
+    found = [(cells.check_ids(sheet, name, _ragged(n), LIST), starts_of(n), n) for name, n in parts.items()]
+    ids, starts = _joined(found)
+    return Seen(ids, starts, None, len(ids))
+
+
+def _check_borrowed(sheet: Sheet, name: str, values: Ints, starts: Ints, lengths: Ints, seen: Seen) -> None:
+    """KTO's second completion is a neighbour's, as far as it fits: the row's before, or its micro-batch's last."""
+    placed, pieces, run = sheet.placed, sheet.placed.pieces, sheet.manifest.run
+    rows, size = np.arange(len(pieces)), run.batch_size if run else 1
+    last = np.minimum(rows + size - 1 - (placed.first_row + rows) % size, len(rows) - 1)
+    wrong = np.ones(len(rows), bool)
+    for other in (rows - 1, np.where(last > rows, last, rows - 1)):
+        fits = lengths == np.minimum((pieces.length - pieces.prompt)[other], placed.widths - pieces.prompt)
+        wrong &= ~fits | _differ(values, starts, seen.ids, (seen.starts + pieces.prompt)[other], lengths * fits)
+    sheet.note(first(wrong), "tokens", f"{name} doesn't hold the completion of a neighbouring row")
+
+
+def _trl_unpaired(sheet: Sheet) -> Seen:
+    seen, name = _parts(sheet), "KL_completion_ids"
+    values, lengths = arrow.lists(sheet.column(name, LIST))
+    _check_borrowed(sheet, name, values, starts_of(lengths), lengths, seen)
+    return seen
+
+
+def _check_no_media(sheet: Sheet) -> None:
+    for name in ("images", "videos", "audios"):
+        sheet.column(name, pa.null(), nullable=True)
+
+
+def _factory_pairs(sheet: Sheet) -> Seen:
+    _check_no_media(sheet)
+    return _pairs(sheet)
+
+
+def _factory_unpaired(sheet: Sheet) -> Seen:
+    _check_no_media(sheet)
+    seen, placed, prompts = _unpaired(sheet, "kto_tags"), sheet.placed, sheet.placed.pieces.prompt
+    lengths = run_sums(sheet.cells("kl_attention_mask", _ragged(placed.widths), _row_type(sheet)) != 0, placed.widths)
+    require(lengths <= prompts, "boundaries", lambda _: "kl_attention_mask covers no completion")
+    ids, spans = _answered(sheet, "kl_", lengths)
+    unlike = _differ(ids, spans.starts, seen.ids, seen.starts, prompts)
+    sheet.note(first(unlike), "tokens", "kl_input_ids has another prompt than input_ids")
+    _check_borrowed(sheet, "kl_input_ids", ids, spans.starts + prompts, lengths - prompts, seen)
+    return seen
+
+
+RULES = {
+    "hf": Rules(_packed, _padded, _pairs, _unpaired),
+    "trl": Rules(_trl_packed, _padded, _parts, _trl_unpaired),
+    "llama-factory": Rules(
+        _sequences(positions="position_ids", attention=True), _padded, _factory_pairs, _factory_unpaired
+    ),
+    "torchtune": Rules(_torchtune_packed, _sequences("tokens"), lambda sheet: _pairs(sheet, attention=False)),
+    "easycontext": Rules(_windows, shifts=True),
+    "nanotron": Rules(_windows, shifts=True),
+    "axolotl": Rules(padded=_sequences(attention=True, pads=False)),
+}

@@ -1,0 +1,97 @@
+"""Records that were tokenized again, against the stored pieces that claim to come from them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from varprep.arrays import IGNORE, Ints, ramps, run_sums, starts_of, take_spans
+from varprep.encode.encoded import Encoded
+from varprep.inspection.verify import hashes
+from varprep.inspection.verify.found import Found
+from varprep.inspection.verify.problems import Problem
+
+_UNSEEN, _NO_EXAMPLE, _OTHER_IDS, _OTHER_MASK, _SAME = range(5)
+_FAULTS = {
+    _NO_EXAMPLE: "the record gives no example now",
+    _OTHER_IDS: "the record gives other ids than are stored",
+    _OTHER_MASK: "the record gives other labels than are stored",
+}
+
+
+@dataclass(frozen=True)
+class _Index:
+    order: Ints
+    keys: Ints
+
+    @classmethod
+    def of(cls, keys: Ints) -> "_Index":
+        order = np.argsort(keys)
+        return cls(order, keys[order])
+
+    def find(self, keys: Ints) -> tuple[Ints, Ints]:
+        """The entries that have each of these keys, end to end, and how many each key has."""
+        low = np.searchsorted(self.keys, keys)
+        counts = np.searchsorted(self.keys, keys, side="right") - low
+        return self.order[np.repeat(low, counts) + ramps(counts)], counts
+
+
+class Comparison:
+    """Records may share a line, as in a JSON array. So a piece keeps its best verdict, and is judged at the end."""
+
+    def __init__(self, found: Found, *, is_preference: bool) -> None:
+        pieces = found.pieces
+        self._found, self._is_preference = found, is_preference
+        self._by_line = _Index.of(hashes.of_columns(pieces.file, pieces.line))
+        self._by_hash = _Index.of(hashes.of_columns(pieces.file, pieces.line, pieces.hash))
+        self._verdicts = np.zeros(len(pieces), np.int8)
+
+    def add(self, file: int, lines: Ints, encoded: Encoded, example_hashes: Ints) -> Ints:
+        """Takes the records on these lines and their examples. Gives the examples that the dataset lacks."""
+        given = lines[encoded.records]
+        for verdict, chosen in ((_NO_EXAMPLE, np.unique(lines)), (_OTHER_IDS, np.unique(given))):
+            self._judge(self._by_line.find(hashes.of_columns(np.full(len(chosen), file), chosen))[0], verdict)
+        stored, counts = self._by_hash.find(hashes.of_columns(np.full(len(given), file), given, example_hashes))
+        examples = np.repeat(np.arange(len(given)), counts)
+        alike = self._found.pieces.full_length[stored] == encoded.lengths[examples]
+        if alike.any():
+            self._compare(stored[alike], examples[alike], encoded)
+        return np.flatnonzero(counts == 0)
+
+    def problems(self, whole_files: list[int]) -> list[Problem]:
+        """Every record of `whole_files` has been given, so each of their pieces must have a verdict."""
+        found, verdicts = self._found, self._verdicts
+        invented = (verdicts == _UNSEEN) & np.isin(found.pieces.file, whole_files)
+        return [
+            *(
+                problem
+                for key, fault in _FAULTS.items()
+                for problem in found.problems(verdicts == key, "source", fault)
+            ),
+            *found.problems(invented, "source", "the input has no record there"),
+        ]
+
+    def _judge(self, stored: Ints, verdict: int) -> None:
+        self._verdicts[stored] = np.maximum(self._verdicts[stored], verdict)
+
+    def _compare(self, stored: Ints, examples: Ints, encoded: Encoded) -> None:
+        found = self._found.take(stored)
+        pieces, begins = found.pieces, starts_of(encoded.lengths)[examples]
+        spans = (
+            np.stack([begins, begins + pieces.offset, begins + pieces.tail_offset], axis=1).ravel(),
+            np.stack([pieces.head, pieces.length - pieces.head - pieces.tail, pieces.tail], axis=1).ravel(),
+        )
+        starts = starts_of(pieces.length)
+        same_ids = hashes.of_spans(take_spans(encoded.ids, *spans, np.int32), starts, pieces.length) == found.ids
+        same_mask = found.masks == 0
+        if encoded.labels is not None:
+            trained = take_spans(encoded.labels, *spans) != IGNORE
+            counts = run_sums(trained, pieces.length)
+            if self._is_preference:
+                label = pieces.label if encoded.label is None else encoded.label[examples]
+                same_mask = found.masks == hashes.of_columns(pieces.length - counts, pieces.tail, label)
+                if encoded.tail is not None:
+                    same_mask &= pieces.tail_offset == (encoded.lengths - encoded.tail)[examples]
+            else:
+                same_mask = found.masks == hashes.of_masks(trained, starts, pieces.length, counts - trained[starts])
+        self._judge(stored[same_ids], _OTHER_MASK)
+        self._judge(stored[same_ids & same_mask], _SAME)

@@ -1,0 +1,46 @@
+"""What a failed check leaves behind."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from varprep.arrays import Bools, Ints
+
+
+@dataclass(frozen=True)
+class Problem:
+    check: str
+    """One of the names that docs/verify.md lists."""
+    fault: str
+    row: int | None = None
+    """Counted through all splits."""
+    shard: int | None = None
+    """Its place among the shards of all splits. Given only where no row can be."""
+    file: int | None = None
+    """The record's place in `Manifest.inputs`."""
+    line: int | None = None
+
+
+class UnreadableError(Exception):
+    """A batch is so far from its declared form that no further check of it can run."""
+
+    def __init__(self, check: str, fault: str, row: int = 0) -> None:
+        super().__init__(check, fault, row)
+        self.check, self.fault, self.row = check, fault, row
+
+
+def first(bad: Bools) -> int | None:
+    return int(bad.argmax()) if bad.any() else None
+
+
+def earliest(bad: Bools | Ints, rows: Ints) -> int | None:
+    """Among the entries that a mask or an index chooses, the one in the lowest row."""
+    chosen = np.flatnonzero(bad) if bad.dtype == np.bool_ else bad
+    return int(chosen[rows[chosen].argmin()]) if len(chosen) else None
+
+
+def require(bad: Bools, check: str, fault: Callable[[int], str], rows: Ints | None = None) -> None:
+    """Raise for the first bad entry. Entries are rows, unless `rows` gives the row of each."""
+    if (index := first(bad)) is not None:
+        raise UnreadableError(check, fault(index), index if rows is None else int(rows[index]))

@@ -1,0 +1,246 @@
+"""`--source`: the inputs are read and tokenized again, as the manifest says that they were."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from varprep import digests
+from varprep.arrays import Ints, starts_of, total
+from varprep.encode.encoder import Encoded, Encoder
+from varprep.encode.engine import set_threads
+from varprep.encode.tokenizer import Tokenizer
+from varprep.errors import VarprepError
+from varprep.execute import WorkerLostError
+from varprep.inspection.verify import hashes, inputs
+from varprep.inspection.verify.accounts import left_out, whole_ledger
+from varprep.inspection.verify.comparing import Comparison
+from varprep.inspection.verify.found import Found
+from varprep.inspection.verify.problems import Problem
+from varprep.options.verify import VerifyOptions
+from varprep.seeds import generator
+from varprep.sources import Block, Source
+from varprep.stages import reading
+from varprep.store.manifest import TRAIN, Manifest
+from varprep.transfer.job import Job
+
+SAMPLE_RECORDS = 1000
+SAMPLE_BYTES = 1_000_000_000
+"""For each source, a sample takes no further file once it has this much to read."""
+_FOR_LENGTH = ("too long", "no whole turn fits")
+
+
+@dataclass(frozen=True)
+class _Fresh:
+    file: int
+    size: int
+    digest: str
+    span: int
+    records: int
+    lines: Ints
+    """Of the records that were tokenized, from the block's start."""
+    encoded: Encoded
+    hashes: Ints
+
+
+@dataclass(frozen=True)
+class _BlockEncoder:
+    encoder: Encoder
+    stride: int
+    threads: int | None
+
+    def __call__(self, work: tuple[int, Block]) -> _Fresh:
+        file, block = work
+        if self.threads:
+            set_threads(self.threads)
+        loaded = block.load()
+        digest, records = loaded.digest, loaded.parse(self.encoder.columns)
+        lines = np.asarray(records.lines, np.int64)
+        # The pieces of a line are judged by all its records, and a line may run on into the next block.
+        chosen = (np.arange(len(lines)) + int(digest[:8], 16)) % self.stride == 0
+        chosen |= (np.diff(lines, prepend=lines[:1]) == 0) | (np.diff(lines, append=lines[-1:]) == 0)
+        encoded = self.encoder.encode([records.values[index] for index in np.flatnonzero(chosen).tolist()])
+        encoded = dataclasses.replace(encoded, ids=np.ascontiguousarray(encoded.ids, np.int32), kept={}, turns=None)
+        found = hashes.of_spans(encoded.ids, starts_of(encoded.lengths), encoded.lengths)
+        return _Fresh(
+            file, block.size, digest, int(records.span), len(lines) + len(records.bad), lines[chosen], encoded, found
+        )
+
+
+@dataclass
+class _Absent:
+    """Examples that the dataset lacks, and the line of the first."""
+
+    count: int = 0
+    place: tuple[int, int] = (0, 0)
+
+    def add(self, file: int, lines: Ints) -> None:
+        if len(lines) and not self.count:
+            self.place = file, int(lines[0])
+        self.count += len(lines)
+
+
+@dataclass
+class _Tally:
+    records: int = 0
+    tokenized: int = 0
+    examples: int = 0
+    tokens: int = 0
+    read: list[int] = field(default_factory=list)
+    absent: _Absent = field(default_factory=_Absent)
+    fitting: _Absent = field(default_factory=_Absent)
+    """The absent examples that no stage found too long."""
+    problems: list[Problem] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Check:
+    manifest: Manifest
+    found: Found
+    tokenizer: Tokenizer
+    whereabouts: inputs.Whereabouts
+    everything: bool
+    job: Job
+    comparison: Comparison
+    tally: _Tally = field(default_factory=_Tally)
+
+    def source(self, number: int) -> None:
+        own = [file for file, entry in enumerate(self.manifest.inputs) if entry.source == number]
+        train = [file for file in own if self.manifest.inputs[file].split == TRAIN]
+        limit = inputs.recorded_options(self.manifest, number).limit
+        stored = np.flatnonzero(self.found.pieces.source == number)
+        chosen = own if self.everything or limit else self._sample(own, stored)
+        # The first records decide the shape of all.
+        leading = [file for file in train if file <= self.found.pieces.file[stored].min(initial=train[-1])]
+        opened = {file: self._open(file) for file in sorted({*chosen, *self._until_records(leading)})}
+        if not all(opened.values()):
+            return
+        sources = {file: source for file, source in opened.items() if source}
+        encoder = inputs.encoder_of(
+            self.manifest, number, [sources[f] for f in leading if f in sources], self.tokenizer
+        )
+        count = len(np.unique(self.found.pieces.example[stored[np.isin(self.found.pieces.file[stored], chosen)]]))
+        stride = 1 if self.everything else max(1, count // SAMPLE_RECORDS)
+        self._read(number, {file: sources[file] for file in chosen}, limit, encoder, stride)
+
+    def _until_records(self, leading: list[int]) -> Iterator[int]:
+        for file in leading:
+            yield file
+            source = self._open(file, quietly=True)
+            if not source or any(block.load().parse(()).values for block in source.blocks()):
+                return
+
+    def _sample(self, own: list[int], stored: Ints) -> list[int]:
+        """All files if they are few and small, or else the files of some random pieces."""
+        rng, chosen, size = generator(0, "verify"), [], 0
+        drawn = self.found.pieces.file[rng.choice(stored, SAMPLE_RECORDS)].tolist() if len(stored) else []
+        for file in list(dict.fromkeys([*drawn, *own]))[:SAMPLE_RECORDS]:
+            chosen.append(file)
+            source = self._open(file, quietly=True)
+            if (size := size + ((source and source.size) or 0)) >= SAMPLE_BYTES:
+                break
+        return sorted(chosen)
+
+    def _open(self, file: int, *, quietly: bool = False) -> Source | None:
+        entry = self.manifest.inputs[file]
+        if (path := self.whereabouts.find(file)) is None:
+            if not quietly and not any(problem.line is None for problem in self.tally.problems):
+                fault = f"it is no longer at {entry.path}" if entry.path else "a stream can't be read again"
+                remedy = "Pass --input with its new place" if entry.path else "Pass --input with a file of its records"
+                self.tally.problems.append(Problem("source", f"{fault}. {remedy}", file=file))
+            return None
+        *likely, last = inputs.readings(entry, path, inputs.recorded_options(self.manifest, entry.source))
+        for source in likely:
+            with contextlib.suppress(VarprepError):
+                if not entry.path or digests.of_values([b.load().digest for b in source.blocks()]) == entry.digest:
+                    return source
+        return last
+
+    def _read(self, number: int, sources: dict[int, Source], limit: int | None, encoder: Encoder, stride: int) -> None:
+        tally, entries = self.tally, self.manifest.inputs
+        parts = [[file for file in sources if (entries[file].split == TRAIN) == is_train] for is_train in (True, False)]
+        work = (
+            (part[place], block)
+            for part, most in zip(parts, (limit, None), strict=True)
+            for place, block in reading.blocks_of([sources[file] for file in part], 0, most)
+        )
+        task = _BlockEncoder(encoder, stride, None if self.job.executor.is_cluster else 1)
+        results, narrowest = self.job.executor.map(task, work, holds_gil=True), _narrowest(self.manifest, number)
+        lines, seen = dict.fromkeys(sources, 0), {file: list[str]() for file in sources}
+        size = None if limit else sum(source.size or 0 for source in sources.values())
+        with contextlib.closing(results), self.job.progress("tokenizing again", size, "B") as advance:
+            for fresh in results:
+                encoded, at = fresh.encoded, fresh.lines + lines[fresh.file]
+                absent = self.comparison.add(fresh.file, at, encoded, fresh.hashes)
+                tally.absent.add(fresh.file, at[encoded.records[absent]])
+                tally.fitting.add(fresh.file, at[encoded.records[absent[encoded.lengths[absent] <= narrowest]]])
+                tally.records += fresh.records
+                tally.tokenized += len(at)
+                tally.examples += len(encoded.lengths)
+                tally.tokens += total(encoded.lengths)
+                lines[fresh.file] += fresh.span
+                seen[fresh.file].append(fresh.digest)
+                advance(fresh.size)
+        tally.read += sources
+        # A stream is cut into other blocks than a file of the same records.
+        changed = [
+            file for file in sources if entries[file].path and digests.of_values(seen[file]) != entries[file].digest
+        ]
+        tally.problems += [
+            Problem("source", "it has changed since it was tokenized", file=file) for file in changed[:1]
+        ]
+
+
+def check_source(
+    manifest: Manifest, found: Found, tokenizer: Tokenizer, options: VerifyOptions, job: Job
+) -> tuple[dict[str, int], list[Problem]]:
+    assert isinstance(options.input, tuple)
+    everything, comparison = options.source == "all", Comparison(found, is_preference=manifest.is_preference)
+    check = _Check(
+        manifest, found, tokenizer, inputs.Whereabouts(manifest.inputs, options.input), everything, job, comparison
+    )
+    tally = check.tally
+    for number, source in enumerate(manifest.sources):
+        try:
+            check.source(number)
+        except WorkerLostError:
+            raise
+        except VarprepError as error:
+            tally.problems.append(
+                Problem("source", f"{source.name} can't be tokenized again: {str(error).rstrip('.')}")
+            )
+    problems = comparison.problems(tally.read if everything else [])
+    problems = problems or list(_unaccounted(manifest, tally, everything))[:1]
+    counts = {"files": len(manifest.inputs), "files_read": len(tally.read), "records": tally.records}
+    return counts | {"tokenized": tally.tokenized}, problems + tally.problems
+
+
+def _narrowest(manifest: Manifest, source: int) -> float:
+    stages = (*manifest.sources[source].stages, *manifest.stages)
+    return min(
+        (s.options[key] for s in stages for key in ("seq_len", "max_length") if key in s.options), default=np.inf
+    )
+
+
+def _unaccounted(manifest: Manifest, tally: _Tally, everything: bool) -> Iterator[Problem]:
+    ledger = whole_ledger(manifest)
+    gone = (ledger.all_dropped + left_out(ledger)).examples
+    for_length = sum(count.examples for reason, count in ledger.dropped.items() if reason in _FOR_LENGTH)
+    for absent, allowed in ((tally.fitting, gone - for_length), (tally.absent, gone)):
+        if absent.count > allowed:
+            fault = "the dataset lacks this record, and its ledger gives no reason"
+            if allowed:
+                fault = (
+                    f"the dataset lacks {absent.count:,} records from this one on, and its ledger explains {allowed:,}"
+                )
+            yield Problem("source", fault, file=absent.place[0], line=absent.place[1])
+    if len(tally.read) == len(manifest.inputs):
+        totals = {"records": (tally.records, ledger.records)}
+        if everything:
+            totals |= {"examples": (tally.examples, ledger.read.examples), "tokens": (tally.tokens, ledger.read.tokens)}
+        for noun, (given, said) in totals.items():
+            if given != said:
+                remedy = "" if everything else ". `--source all` finds the line"
+                yield Problem("source", f"the inputs give {given:,} {noun}, and the ledger read {said:,}{remedy}")

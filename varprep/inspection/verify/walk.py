@@ -1,0 +1,63 @@
+"""Reads every shard, and gathers what the checks across shards need."""
+
+import contextlib
+import dataclasses
+from collections import Counter
+from dataclasses import dataclass, field
+
+from varprep import files
+from varprep.arrays import total
+from varprep.inspection.verify.epochs import Epochs
+from varprep.inspection.verify.found import Found
+from varprep.inspection.verify.problems import Problem
+from varprep.inspection.verify.shards import Reading, ShardReader, tasks_of
+from varprep.store.manifest import TRAIN, Manifest
+from varprep.transfer.job import Job
+
+_MOST_BAD_SHARDS = 20
+_SHORT_PIECE = 300  # tokens, under which hashing piece by piece in Python is most of the work
+
+
+@dataclass
+class Walk:
+    """With `problems`, the rest is incomplete."""
+
+    counts: dict[str, Counter[str]]
+    problems: list[Problem] = field(default_factory=list)
+    source_tokens: Counter[int] = field(default_factory=Counter)
+    found: list[Found] = field(default_factory=list)
+    kept_at: list[str] = field(default_factory=list)
+
+    def add(self, split: str, reading: Reading) -> None:
+        self.counts[split].update(reading.counts)
+        for found in reading.found:
+            self.counts[split].update(first_pieces=len(found.pieces), first_tokens=total(found.pieces.length))
+        if split == TRAIN:
+            self.source_tokens.update(reading.source_tokens)
+        self.found += reading.found
+        self.kept_at.append(reading.kept_at or "")
+
+
+def walk(folder: str, manifest: Manifest, job: Job) -> Walk:
+    tasks, train = tasks_of(manifest), manifest.splits[TRAIN]
+    scratch = job.scratch if manifest.compression or files.is_url(folder) else None
+    reader = ShardReader(folder, dataclasses.replace(manifest, splits={}), scratch)
+    results = job.executor.map(reader, tasks, holds_gil=train.tokens < _SHORT_PIECE * train.pieces)
+    done = Walk({name: Counter() for name in manifest.splits})
+    epochs = Epochs(manifest.run, train.ledger.kept.examples) if manifest.run else None
+    rows = sum(task.shard.rows for task in tasks)
+    with contextlib.closing(results), job.progress("verifying", rows, "row") as advance:
+        for task, reading in zip(tasks, results, strict=True):
+            problem = reading.problem
+            if epochs and not problem and not done.problems:
+                problem = next(filter(None, map(epochs.add, reading.visits)), None)
+            if problem:
+                done.problems.append(problem)
+            elif not done.problems:
+                done.add(task.split, reading)
+            if len(done.problems) == _MOST_BAD_SHARDS:
+                break
+            advance(task.shard.rows)
+    if epochs and not done.problems and (problem := epochs.finish()):
+        done.problems.append(problem)
+    return done
