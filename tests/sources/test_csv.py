@@ -74,6 +74,7 @@ def test_a_record_that_looks_like_a_header_is_a_record(read):
 def test_spaces_are_text_unless_one_follows_every_separator(read):
     assert [row[" text"] for row in read("a.csv", "id, text\n1, a\n2,b \n").values] == [" a", "b "]
     assert [row[" text"] for row in read("a.csv", 'id, text\n1, a\n2, "b, c"\n').values] == ["a", "b, c"]
+    assert [row[" text"] for row in read("a.csv", 'id, text\n1, a\n2," b"\n').values] == ["a", " b"]
 
 
 @pytest.mark.parametrize("title", ["", "My export\n", "Export\n\n"])

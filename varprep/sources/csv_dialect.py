@@ -117,7 +117,8 @@ def _best_reading(text: str, separators: str, quoted: bool) -> _Reading | None:
             header, body = rows[index], rows[index + 1 :]
             fit = sum(len(row.cells) == len(header.cells) for row in body) / max(len(body), 1)
             seconds = [row.cells[1] for row in rows[index:] if len(row.cells) > 1]
-            spaced = len(seconds) > 1 and all(cell.startswith(" ") for cell in seconds)
+            bare = [cell for cell in seconds[1:] if f'{separator}"' + cell.replace('"', '""') not in text]
+            spaced = len(seconds) > 1 and all(cell.startswith(" ") for cell in [seconds[0], *bare])
             readings.append(_Reading(separator, header, fit, spaced))
     return max(readings, key=lambda reading: reading.rank, default=None)
 
