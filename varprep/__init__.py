@@ -13,11 +13,14 @@ if TYPE_CHECKING:
     from varprep.api import mix, pack, pad, repeat_epochs, sort, split, tokenize, truncate
     from varprep.dataset import Dataset
     from varprep.plan.packing import assign_rows
+    from varprep.recipes.caching import cache
+    from varprep.recipes.run import run
 
 _HOMES = {
     **dict.fromkeys(["tokenize", "truncate", "sort", "split", "mix", "pack", "pad", "repeat_epochs"], "api"),
     "Dataset": "dataset",
     "assign_rows": "plan.packing",
+    "cache": "recipes.caching",
     "export": "exports",
     "open": "reader",
     "report": "inspection.report",
@@ -33,10 +36,12 @@ __all__ = [
     "VarprepError",
     "__version__",
     "assign_rows",
+    "cache",
     "mix",
     "pack",
     "pad",
     "repeat_epochs",
+    "run",
     "sort",
     "split",
     "tokenize",

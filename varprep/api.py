@@ -19,13 +19,14 @@ def _listed(given: Any) -> list[Any]:
 
 
 def _tokenize(inputs: PathLike | Sequence[PathLike], options: stages.TokenizeOptions) -> Dataset:
+    from varprep.sources import find_inputs
     from varprep.stages import driver
     from varprep.stages.tokenize import tokenize
     from varprep.transfer.job import open_job
 
     names = [os.fspath(name) for name in _listed(inputs)]
     with open_job(options) as job:
-        contents = tokenize(names, options, job, stream=job.to_pipe)
+        contents = tokenize(find_inputs(names, options), options, job, stream=job.to_pipe)
         return result((driver.summarize if job.to_pipe else driver.deliver)(contents, job), job, [])
 
 

@@ -58,6 +58,10 @@ class Options:
                 named[field.name] = named.pop(alias)
         return cls(**named)
 
+    def only(self, group: type["Declared"]) -> "Declared":
+        """Those of these options that belong to `group`."""
+        return group(**{field.name: getattr(self, field.name) for field in dataclasses.fields(group)})
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value, kind = getattr(self, field.name), field.metadata["kind"]

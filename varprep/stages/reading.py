@@ -50,9 +50,7 @@ def sample(
     lines, first_fault = [0] * len(sources), None
     for file, block in blocks:
         seen.append((file, block))
-        records = first_records(block, _SAMPLE)[0].load().parse()
-        if not records.values:
-            records = block.load().parse()
+        records = block.load().parse()
         if records.values:
             return records.values[:_SAMPLE], itertools.chain(iter(seen), blocks)
         if records.bad and first_fault is None:

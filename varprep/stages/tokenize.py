@@ -17,8 +17,9 @@ from varprep.encode.encoder import Encoder, make_encoder
 from varprep.encode.tokenizer import Tokenizer, load_tokenizer
 from varprep.errors import VarprepError
 from varprep.ledger import Ledger
+from varprep.options.encoding import EncodeOptions
 from varprep.options.stages import TokenizeOptions
-from varprep.sources import Inputs, find_inputs
+from varprep.sources import Block, Inputs
 from varprep.stages import driver, reading
 from varprep.stages.blocks import BlockEncoder, Part
 from varprep.stages.summary import about, leaked_examples
@@ -99,13 +100,19 @@ class _Collector:
 
 
 def tokenize(
-    names: Sequence[str], options: TokenizeOptions, job: Job, *, cache: str | None = None, stream: bool = False
+    inputs: Inputs,
+    options: TokenizeOptions,
+    job: Job,
+    *,
+    cache: str | None = None,
+    stream: bool = False,
+    blocks: Iterator[tuple[int, Block]] | None = None,
 ) -> Contents:
     """With `cache`, the tokens are kept there and not in the job's scratch folder.
 
-    With `stream`, they go to standard output as they are made, and the result has none to gather.
+    With `stream`, they go to standard output as they are made, and the result has none to gather. `blocks` stands in
+    for all the blocks of the training inputs.
     """
-    inputs = find_inputs(names, options)
     sources = [*inputs.train, *inputs.validation]
     named = [*(source.path for source in sources), options.tokenizer, options.chat_template]
     read_from = tuple(os.path.abspath(path) for path in named if path and os.path.exists(path))
@@ -114,8 +121,10 @@ def tokenize(
     before, skip_bad = reading.stamps(sources), options.on_bad_record == "skip"
 
     tokenizer = load_tokenizer(options)
-    records, blocks = reading.sample(reading.blocks_of(inputs.train, 0, options.limit), sources, skip_bad=skip_bad)
-    encoder = make_encoder(records, tokenizer, options)
+    records, blocks = reading.sample(
+        blocks or reading.blocks_of(inputs.train, 0, options.limit), sources, skip_bad=skip_bad
+    )
+    encoder = make_encoder(records, tokenizer, options.only(EncodeOptions))
     del records
     work: Iterator[reading.Work] = itertools.chain(
         blocks, reading.blocks_of(inputs.validation, len(inputs.train), None)
@@ -151,7 +160,7 @@ def tokenize(
     contents = _contents(collector, head, encoder, tokenizer, options).replace(read_from=read_from)
     contents = _summary(contents.noting(*inputs.notes), collector, encoder, preview or "")
     if options.limit is None:
-        contents = _without_records(contents, collector, [*names, *map(str, options.validation_input)])  # type: ignore[arg-type]
+        contents = _without_records(contents, collector, inputs.named)
     if pipe:
         pipe.finish(describe(contents), contents.attachments)
     return contents

@@ -1,0 +1,36 @@
+"""`varprep run`."""
+
+from typing import Any
+
+import click
+
+import varprep
+from varprep import words
+from varprep.cli.build import command
+from varprep.options.run import RunOptions
+
+
+def _run(recipe: str, **given: Any) -> None:
+    figures = varprep.run(recipe, **given)
+    if not isinstance(figures, dict):
+        return
+    click.echo("dry run: the inputs were read whole" if figures["exact"] else "dry run: estimated from a sample")
+    for name in ("examples", "tokens", "rows", "steps", "epochs"):
+        if figures[name] is not None:
+            click.echo(f"  {name:<9}{words.decimal(figures[name])}")
+    click.echo(
+        f"  disk     about {words.size(figures['bytes'])} uncompressed, and {words.size(figures['cache_bytes'])} of cache"
+    )
+    if figures["bad_records"]:
+        click.echo(
+            f"warning: met {words.counted(figures['bad_records'], 'bad record')}. See --on-bad-record.", err=True
+        )
+
+
+COMMAND = command(
+    "run",
+    RunOptions,
+    "varprep run recipe.yaml --set pack.seq-len=4096",
+    [click.Argument(["recipe"], metavar="RECIPE.yaml", type=click.Path(readable=False))],
+    _run,
+)

@@ -1,0 +1,40 @@
+"""A recipe's stages, composed in memory: only the last one's result is written."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from varprep.options.stages import StageOptions
+from varprep.recipes.recipe import Input, Recipe
+from varprep.sources import Inputs
+from varprep.stages import driver
+from varprep.stages.tokenize import tokenize
+from varprep.store.contents import Contents
+from varprep.transfer.job import Job
+from varprep.transfer.load import load
+
+
+def through(contents: Contents, stages: Sequence[StageOptions], job: Job) -> Contents:
+    for stage in stages:
+        contents = driver.apply([contents], stage, job)
+    return contents
+
+
+def named(contents: Contents, entry: Input) -> Contents:
+    """With the name that the recipe gives it, unless it is itself a blend."""
+    sources = contents.manifest.sources
+    return (
+        contents
+        if len(sources) > 1
+        else contents.declaring(sources=(dataclasses.replace(sources[0], name=entry.name),))
+    )
+
+
+def build(recipe: Recipe, found: Sequence[Inputs | None], job: Job, cache: str | None) -> Contents:
+    parts = []
+    for entry, inputs in zip(recipe.inputs, found, strict=True):
+        if entry.tokenize and inputs:
+            contents = tokenize(inputs, entry.tokenize, job, cache=cache)
+        else:
+            contents = load(entry.paths[0], job)
+        parts.append(through(named(contents, entry), entry.stages, job))
+    return through(driver.apply(parts, recipe.mix, job) if recipe.mix else parts.pop(), recipe.stages, job)

@@ -1,0 +1,87 @@
+"""Whether a recipe's output is up to date. This imports neither NumPy nor pyarrow, so that the answer comes at once."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from varprep import digests, files
+from varprep.encode.hub import Fetched
+from varprep.encode.tokenizer_files import find_template, find_tokenizer
+from varprep.errors import VarprepError
+from varprep.options.stages import StageOptions
+from varprep.recipes.recipe import Input, Recipe
+from varprep.sources import Inputs, Source
+from varprep.store.manifest import MANIFEST, Manifest, read_manifest
+from varprep.version import __version__
+
+_READERS = 8
+_BY_CONTENT = dict.fromkeys(["tokenizer", "revision", "chat_template", "validation_input"])
+
+
+def recipe_key(recipe: Recipe, found: Sequence[Inputs | None]) -> tuple[str | None, list[str]]:
+    """A digest of all that decides the output, and warnings about what could not be checked.
+
+    The digest holds wherever the recipe and its files are moved together. There is none if an input is a stream,
+    whose content can't be known beforehand.
+    """
+    sources = [source for inputs in found if inputs for source in (*inputs.train, *inputs.validation)]
+    if any(source.is_stream for source in sources):
+        return None, []
+    with ThreadPoolExecutor(_READERS) as pool:
+        asked = {names: pool.submit(_fetch, *names) for names in {_named(e) for e in recipe.inputs if e.tokenize}}
+        contents = list(pool.map(lambda source: (_relative(source, recipe.folder), source.digest()), sources))
+    described: list[Any] = []
+    for entry, inputs in zip(recipe.inputs, found, strict=True):
+        described += [entry.name, _stages(entry.stages)]
+        if entry.tokenize and inputs:
+            tokenizer = [
+                {n: digests.of_bytes(data) for n, data in f.files.items()} for f in asked[_named(entry)].result()
+            ]
+            described += [entry.tokenize.recorded() | _BY_CONTENT, tokenizer, len(inputs.train), len(inputs.validation)]
+        else:
+            described.append(dataclasses.asdict(read_manifest(entry.paths[0])))
+    stages = _stages([*([recipe.mix] if recipe.mix else []), *recipe.stages])
+    stored = recipe.job.shard_size, recipe.job.compression
+    key = digests.of_values(__version__, contents, described, stages, stored, os.environ.get("SOURCE_DATE_EPOCH"))
+    return key, [warning for answer in asked.values() for fetched in answer.result() for warning in fetched.warnings]
+
+
+def existing(output: str) -> Manifest | None:
+    try:
+        return read_manifest(output)
+    except VarprepError:
+        return None
+
+
+def is_whole(output: str, manifest: Manifest) -> bool:
+    """Whether the files are all there. Only one that was touched after the manifest is read; `verify` reads them all."""
+    if files.is_url(output):
+        return set(files.listing(output)) >= {stored.path for stored in manifest.stored_files()}
+    published = os.stat(os.path.join(output, MANIFEST)).st_mtime_ns
+    for stored in manifest.stored_files():
+        path = os.path.join(output, stored.path)
+        if files.size(path) != stored.size:
+            return False
+        if os.stat(path).st_mtime_ns > published and files.digest(path) != stored.checksum:
+            return False
+    return True
+
+
+def _named(entry: Input) -> tuple[str, str | None, str | None]:
+    assert entry.tokenize is not None
+    template = entry.tokenize.chat_template
+    return str(entry.tokenize.tokenizer), entry.tokenize.revision, None if template is None else str(template)
+
+
+def _fetch(tokenizer: str, revision: str | None, template: str | None) -> list[Fetched]:
+    return [find_tokenizer(tokenizer, revision), *([find_template(template)] if template else [])]
+
+
+def _relative(source: Source, folder: str) -> str:
+    return os.path.relpath(source.path, folder or ".") if source.path and not files.is_url(source.path) else source.name
+
+
+def _stages(stages: Sequence[StageOptions]) -> list[tuple[str, dict[str, Any]]]:
+    return [(stage.NAME, stage.recorded()) for stage in stages]

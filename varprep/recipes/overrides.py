@@ -1,0 +1,90 @@
+"""`--set KEY=VALUE`, applied to a recipe's tree before it is checked."""
+
+import dataclasses
+import os
+from typing import Any
+
+from varprep.options.declare import Options
+from varprep.options.stages import STAGES, TokenizeOptions
+from varprep.recipes import document
+from varprep.recipes.document import Node, dashed, suggestion
+
+
+def keys_of(options: type[Options]) -> dict[str, dataclasses.Field[Any]]:
+    """Each option under the names that its flag has."""
+    fields = dataclasses.fields(options)
+    second = {dashed(alias): f for f in fields if (alias := f.metadata["alias"]) and len(alias) > 1}
+    return {dashed(field.name): field for field in fields} | second
+
+
+def stage_entry(node: Node) -> tuple[str, Node]:
+    """The name of a stage in a list of stages, and its options."""
+    if isinstance(node.value, str):
+        node.value = {node.value: Node(None, node.place, folder=node.folder)}
+    entries = node.mapping("a stage")
+    if len(entries) != 1:
+        raise node.wrong("a stage is one name with its options indented below it, as in `- pack: {seq-len: 2048}`.")
+    return next(iter(entries.items()))
+
+
+def override(root: Node, key: str, value: Any) -> None:
+    new, parts = _node(value, f"--set {key}"), [dashed(part) for part in key.split(".")]
+    top = root.mapping("a recipe")
+    stages = [stage_entry(node) for node in top["stages"].items()] if "stages" in top else []
+    parts = parts[1:] if parts[0] in ("stages", "tokenize") and len(parts) > 1 else parts
+    if len(parts) == 1 and parts[0] not in (*keys_of(TokenizeOptions), "inputs", "stages"):
+        takers = [name for name, _ in stages if name in STAGES and parts[0] in keys_of(STAGES[name])]
+        if len(takers) > 1:
+            raise new.wrong(f"several stages have it. Name one, as in {takers[0]}.{key}.")
+        parts = [*takers, *parts]
+    if len(parts) > 1 and (parts[0] in STAGES or parts[0].isdigit()):
+        chosen = [(name, node) for index, (name, node) in enumerate(stages) if parts[0] in (name, str(index))]
+        if len(chosen) != 1:
+            raise new.wrong(
+                f"the recipe has {len(chosen)} such stages. Name one by its place, as in stages.0.{parts[-1]}."
+            )
+        name, node = chosen[0]
+        parts = parts[2:] if parts[1] == name and len(parts) > 2 else parts[1:]
+        for rival in _rivals(name, parts[0]):
+            node.mapping(name).pop(rival, None)
+        _assign(node, parts, new)
+    elif parts[0] == "template-arg" and len(parts) == 2:
+        arguments = top.setdefault(parts[0], Node({}, new.place))
+        arguments.value = {**(arguments.value if isinstance(arguments.value, dict) else {}), key.split(".")[-1]: new}
+    elif len(parts) > 1 and parts[0] != "inputs":
+        raise new.wrong(f"no such stage. {suggestion(parts[0], ['inputs', *(name for name, _ in stages)])}")
+    else:
+        _assign(root, parts, new)
+
+
+def _rivals(stage: str, key: str) -> set[str]:
+    """The keys that a new value for `key` takes the place of."""
+    groups = [{"seq-len", "max-length"}, *([{"epochs", "steps", "tokens"}] if stage == "repeat-epochs" else [])]
+    return next((group for group in groups if key in group), set())
+
+
+def _assign(node: Node, parts: list[str], new: Node) -> None:
+    key, rest = parts[0], parts[1:]
+    if key.isdigit():
+        items = node.items()
+        if int(key) >= len(items):
+            raise new.wrong(f"there is no entry {key}: the list has {len(items)}, counted from 0.")
+        entry = items[int(key)]
+        if rest and not isinstance(entry.value, dict):  # an input that was written as its path alone
+            entry.value = {"path": dataclasses.replace(entry)}
+        _assign(entry, rest, new) if rest else entry.__dict__.update(new.__dict__)
+    elif rest:
+        _assign(node.mapping(new.place).setdefault(key, Node({}, new.place)), rest, new)
+    else:
+        node.mapping(new.place)[key] = new
+
+
+def _node(value: Any, place: str) -> Node:
+    if isinstance(value, list | tuple):
+        return Node([_node(item, place) for item in value], place)
+    if isinstance(value, dict):
+        return Node({key: _node(item, place) for key, item in value.items()}, place)
+    if isinstance(value, str) and (value.lower() in ("true", "false", "null") or value.startswith("[")):
+        return document.parse(value, place, "", with_lines=False)
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return Node(value, place, None if value is None else str(value))

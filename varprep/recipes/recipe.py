@@ -1,0 +1,187 @@
+"""A recipe, read and checked. Its keys are the names of the flags."""
+
+import dataclasses
+import glob
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, cast
+
+from varprep import files
+from varprep.errors import UsageError
+from varprep.options.declare import ASSIGNMENTS, Declared, Kind, path, real
+from varprep.options.job import STANDARD_STREAM, JobOptions
+from varprep.options.run import RunOptions
+from varprep.options.stages import STAGES, MixOptions, StageOptions, TokenizeOptions
+from varprep.recipes import document
+from varprep.recipes.document import Node, suggestion
+from varprep.recipes.overrides import keys_of, override, stage_entry
+
+_JOB_KEYS = keys_of(JobOptions)
+_TOKENIZE_KEYS = {key: field for key, field in keys_of(TokenizeOptions).items() if key not in _JOB_KEYS}
+_INPUT_KEYS = ("path", "dataset", "name", "weight", "stages")
+_FOR_ONE_INPUT = ("truncate", "sort", "split")
+_WEIGHT = real("a number above 0", lambda number: number > 0, "W")
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    paths: tuple[str, ...]
+    tokenize: TokenizeOptions | None
+    """None if the one path is a dataset that varprep made."""
+    stages: tuple[StageOptions, ...]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    folder: str
+    inputs: tuple[Input, ...]
+    mix: MixOptions | None
+    stages: tuple[StageOptions, ...]
+    job: JobOptions
+
+
+def load(location: str, options: RunOptions) -> Recipe:
+    folder = os.path.dirname(location)
+    root = document.read(location, folder)
+    for key, value in dict(cast(Any, options.set)).items():
+        override(root, key, value)
+    top = root.mapping("a recipe")
+    _refuse_unknown(top, ["inputs", "stages", *_TOKENIZE_KEYS, *_JOB_KEYS], "a recipe")
+    if "inputs" not in top or not (entries := top["inputs"].items()):
+        raise UsageError(f"{location}: it names no input. Add a line such as `inputs: data/*.jsonl`.")
+    if not any(isinstance(entry.value, dict) for entry in entries):
+        entries = [top["inputs"]]  # bare paths are read together, as by one `tokenize`
+
+    shared = {key: node for key, node in top.items() if key in _TOKENIZE_KEYS}
+    later = {key: node for key, node in shared.items() if key != "validation-input"}  # or each input would add it
+    inputs = tuple(_input(entry, later if index else shared) for index, entry in enumerate(entries))
+    stages = _stages(top.get("stages"), tuple(name for name in STAGES if name != "tokenize"))
+    mix = stages.pop(0)[1] if stages and stages[0][0] == "mix" else None
+    for name, node in stages:
+        if name == "mix":
+            raise node.wrong("mix must be the first stage. To work on one input before it, give that input `stages`.")
+
+    given = {field.name: getattr(options, field.name) for field in _JOB_KEYS.values() if options.was_given(field.name)}
+    job = _options(JobOptions, {key: node for key, node in top.items() if key in _JOB_KEYS}, root, given)
+    if job.output in (None, STANDARD_STREAM) and not options.dry_run:
+        raise UsageError(f"{location}: it names no folder to write. Add a line such as `output: out`, or pass -o.")
+    return Recipe(folder, inputs, _mix(mix, entries, top["inputs"]), tuple(_stage(*stage) for stage in stages), job)
+
+
+def _input(node: Node, shared: Mapping[str, Node]) -> Input:
+    own = node.mapping("an input") if isinstance(node.value, dict) else {"path": node}
+    _refuse_unknown(own, [*_INPUT_KEYS, *_TOKENIZE_KEYS], "an input")
+    if ("path" in own) == ("dataset" in own):
+        raise node.wrong("an input needs either `path`, for records, or `dataset`, for a folder that varprep made.")
+    where = own.get("path") or own["dataset"]
+    paths = tuple(_path(item, or_name="path" in own) for item in where.items())
+    tokenizing = {key: value for key, value in own.items() if key in _TOKENIZE_KEYS}
+    if not paths or ("dataset" in own and (tokenizing or len(paths) > 1)):
+        raise where.wrong(
+            "give a path. A `dataset` is one folder, which is tokenized already and takes no such options."
+        )
+    return Input(
+        own["name"].written or "" if "name" in own else files.redact(where.items()[0].written or ""),
+        paths,
+        _options(TokenizeOptions, {**shared, **tokenizing}, node) if "path" in own else None,
+        tuple(_stage(*stage) for stage in _stages(own.get("stages"), _FOR_ONE_INPUT)),
+    )
+
+
+def _mix(node: Node | None, entries: list[Node], inputs: Node) -> MixOptions | None:
+    weights = [entry.value.get("weight") if isinstance(entry.value, dict) else None for entry in entries]
+    if node is None and len(entries) == 1:
+        return None
+    given = {}
+    if any(weights):
+        if node and "weights" in node.mapping("mix"):
+            raise node.wrong("the inputs have weights too. Give them in one place.")
+        for entry, weight in zip(entries, weights, strict=True):
+            if weight is None:
+                raise entry.wrong("this input has no weight, and others do. Give each one, or none.")
+        given = {"weights": [_converted(_WEIGHT, "weight", weight) for weight in weights if weight]}
+    mix = _stage("mix", node or Node(None, inputs.place), given)
+    assert isinstance(mix, MixOptions)
+    if mix.weights and len(mix.weights) != len(entries):
+        raise (node or inputs).wrong(
+            f"{len(mix.weights)} weights for {len(entries)} inputs. Give each input a `path` entry."
+        )
+    return mix
+
+
+def _stages(node: Node | None, allowed: tuple[str, ...]) -> list[tuple[str, Node]]:
+    if node and isinstance(node.value, dict):
+        raise node.wrong("stages are a list. Begin each with a dash, as in `- pack: {seq-len: 2048}`.")
+    stages = [stage_entry(item) for item in node.items()] if node else []
+    for name, options in stages:
+        if name == "tokenize":
+            raise options.wrong(
+                "tokenize is always first, and needs no entry. Put its options at the top, or in an input."
+            )
+        if name not in allowed:
+            raise options.wrong(f"{name} is not a stage that can stand here. {suggestion(name, allowed)}")
+    return stages
+
+
+def _stage(name: str, node: Node, given: Mapping[str, Any] | None = None) -> StageOptions:
+    entries = node.mapping(f"the options of {name}")
+    for key in entries.keys() & _JOB_KEYS.keys():
+        raise entries[key].wrong(f"{key} holds for the whole run. Move it to the top of the recipe.")
+    _refuse_unknown(entries, keys_of(STAGES[name]).keys() - _JOB_KEYS.keys(), name)
+    return _options(STAGES[name], entries, node, given)
+
+
+def _refuse_unknown(entries: Mapping[str, Node], known: Any, what: str) -> None:
+    for key, node in entries.items():
+        if key not in known:
+            homes = [name for name, stage in STAGES.items() if key in keys_of(stage)]
+            advice = f"It is an option of {homes[0]}." if homes else suggestion(key, known)
+            raise node.wrong(f"{what} has no key {key}. {advice}")
+
+
+def _options(
+    declared: type[Declared], entries: Mapping[str, Node], parent: Node, given: Mapping[str, Any] | None = None
+) -> Declared:
+    keys, values = keys_of(declared), {}
+    for key, node in entries.items():
+        field: dataclasses.Field[Any] = keys[key]
+        if field.name in values:
+            raise node.wrong(f"{key} is a second name of an option that is given already. Remove one.")
+        values[field.name] = None if node.value is None else _converted(field.metadata["kind"], key, node)
+    try:
+        return declared(**(values | dict(given or {})))
+    except UsageError as error:
+        raise parent.wrong(str(error).replace("--", "")) from None
+
+
+def _converted(kind: Kind, key: str, node: Node) -> Any:
+    def scalar(item: Node) -> Any:
+        if kind.is_path or kind.may_be_path:
+            return _path(item, or_name=kind.may_be_path)
+        return item.plain() if item.written is None or kind.is_flag else item.written
+
+    value = [scalar(item) for item in node.value] if isinstance(node.value, list) else scalar(node)
+    try:
+        return kind.convert(node.plain() if kind is ASSIGNMENTS else value)
+    except ValueError as wanted:
+        raise node.wrong(f"{key} takes {wanted}, not {node.plain()!r}.") from None
+
+
+def _path(node: Node, *, or_name: bool) -> str:
+    """A path as seen from where varprep runs. With `or_name`, one that isn't there is left as a name on the Hub."""
+    try:
+        written: str = os.path.expanduser(path("").convert(node.written))
+    except ValueError:
+        raise node.wrong(f"expected a path, not {node.plain()!r}.") from None
+    if files.is_url(written) or written == STANDARD_STREAM or not node.folder:
+        return written
+    beside = os.path.join(node.folder, written)
+    if os.path.exists(beside):
+        return beside
+    if glob.has_magic(written):
+        return os.path.join(glob.escape(node.folder), written)
+    looks_like_a_name = written.count("/") <= 1 and not os.path.exists(os.path.join(node.folder, written.split("/")[0]))
+    # A file of that name in the current folder is not the one that the recipe means.
+    return written if or_name and looks_like_a_name and not os.path.exists(written) else beside

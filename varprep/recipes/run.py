@@ -1,0 +1,73 @@
+"""`varprep.run`."""
+
+import dataclasses
+import logging
+import os
+from typing import Any
+
+from varprep import files, words
+from varprep.dataset import Dataset
+from varprep.errors import VarprepError
+from varprep.options.declare import PathLike
+from varprep.options.function import public
+from varprep.options.run import RunOptions
+from varprep.recipes import freshness
+from varprep.recipes.caching import blocks_folder
+from varprep.recipes.recipe import Recipe, load
+from varprep.sources import Inputs, find_inputs
+
+_log = logging.getLogger("varprep")
+
+
+def _run(recipe: PathLike, options: RunOptions) -> Dataset | dict[str, Any]:
+    loaded = load(os.fspath(recipe), options)
+    found = [find_inputs(entry.paths, entry.tokenize) if entry.tokenize else None for entry in loaded.inputs]
+    if options.dry_run:
+        return _dry_run(loaded, found)
+    output = str(loaded.job.output)
+    (key, warnings), there = freshness.recipe_key(loaded, found), freshness.existing(output)
+    is_current = there is not None and key is not None and there.recipe_key == key
+    if there and is_current and freshness.is_whole(output, there):
+        for warning in warnings:
+            _log.warning(warning)
+        if not loaded.job.quiet:
+            size = (
+                words.counted(there.run.steps, "step")
+                if there.run
+                else words.counted(there.splits["train"].tokens, "token")
+            )
+            _log.info(f"{files.redact(output)} is up to date ({size})")
+        return Dataset(output)
+    if there and not loaded.job.overwrite and not files.is_url(output):
+        raise VarprepError(
+            f"{output} {'is damaged' if is_current else 'was made from other inputs or options'}. To replace it, pass "
+            "--overwrite or add `overwrite: true` to the recipe."
+        )
+    _build(loaded, found, options, key)
+    return Dataset(output)
+
+
+def _build(recipe: Recipe, found: list[Inputs | None], options: RunOptions, key: str | None) -> None:
+    from varprep.recipes.build import build
+    from varprep.stages.driver import deliver
+    from varprep.transfer.job import open_job
+
+    # A cluster's workers share the output's storage, but seldom the caller's home folder.
+    is_cached = not options.no_cache and (options.cache_dir or not recipe.job.scheduler)
+    with open_job(recipe.job) as job:
+        contents = build(recipe, found, job, blocks_folder(options.cache_dir) if is_cached else None)
+        deliver(contents.declaring(recipe_key=key), job)
+
+
+def _dry_run(recipe: Recipe, found: list[Inputs | None]) -> dict[str, Any]:
+    from varprep.recipes.estimate import estimate
+    from varprep.transfer.job import open_job
+
+    with open_job(dataclasses.replace(recipe.job, output=None, scheduler=None, temp_dir=None)) as job:
+        figures = estimate(recipe, found, job)
+        if job.temporary:
+            job.temporary.close()
+    return figures
+
+
+run = public("run", RunOptions, _run)
