@@ -25,9 +25,13 @@ class Lengths:
         counts = np.bincount(lengths)
         return cls(np.flatnonzero(counts), counts[counts > 0])
 
-    @property
-    def mean(self) -> float:
-        return total(self.values * self.counts) / total(self.counts)
+    def summary(self) -> dict[str, float]:
+        return {
+            "min": int(self.values[0]),
+            "mean": total(self.values * self.counts) / total(self.counts),
+            **{f"p{percent}": self.percentile(percent) for percent in (50, 90, 95, 99)},
+            "max": int(self.values[-1]),
+        }
 
     def percentile(self, percent: int) -> int:
         """The least width that holds this share of the examples whole."""

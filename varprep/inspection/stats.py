@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from varprep.arrays import total
+from varprep.arrays import starts_of, total
 from varprep.dataset import DatasetLike
 from varprep.errors import UsageError
 from varprep.inspection import usage
@@ -17,7 +17,7 @@ from varprep.options.function import public
 from varprep.options.stats import StatsOptions
 from varprep.store.contents import Split
 from varprep.store.manifest import TRAIN, Manifest
-from varprep.targets import trainer_settings
+from varprep.targets import TARGETS, trainer_settings
 
 _BINS = 18
 _RUN = ("steps", "epochs", "batch_size", "world_size", "grad_accum", "order")
@@ -50,10 +50,7 @@ def figures_of(opened: Opened, widths: Sequence[int] = ()) -> Figures:
         "sources": _sources(train, manifest),
         "splits": splits,
         "lengths": {
-            "min": int(lengths.values[0]),
-            "mean": lengths.mean,
-            **{f"p{percent}": lengths.percentile(percent) for percent in (50, 90, 95, 99)},
-            "max": int(lengths.values[-1]),
+            **lengths.summary(),
             "histogram": [{"min": low, "max": high, "count": count} for low, high, count in lengths.bins(_BINS)],
         },
         "widths": None if shape else outcomes(opened, widths or likely_widths(lengths)),
@@ -110,12 +107,12 @@ def _balance(train: Split, manifest: Manifest) -> Figures | None:
 
 
 def _sources(train: Split, manifest: Manifest) -> list[Figures]:
-    facts, count = manifest.splits[TRAIN], len(manifest.sources)
-    trained = [facts.trained_tokens]
-    if count > 1:
-        by_source = np.bincount(train.stored(train.pieces.source), train.stored(train.pieces.trained), count)
-        trained = by_source.astype(np.int64).tolist()
+    trained = train.stored(train.pieces.trained)
+    if manifest.rows and train.rows and TARGETS[manifest.rows.target].trains_on_padding:
+        trained = train.stored(train.pieces.length)
+        trained[starts_of(train.rows.counts)] -= 1  # such a trainer knows no boundaries but the row's
+    by_source = np.bincount(train.stored(train.pieces.source), trained, len(manifest.sources)).tolist()
     return [
-        {"name": source.name, "tokens": source.tokens, "trained_tokens": some, "epochs": source.epochs}
-        for source, some in zip(manifest.sources, trained, strict=True)
+        {"name": source.name, "tokens": source.tokens, "trained_tokens": int(count), "epochs": float(source.epochs)}
+        for source, count in zip(manifest.sources, by_source, strict=True)
     ]

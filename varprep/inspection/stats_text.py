@@ -42,7 +42,10 @@ def _histogram(figures: Figures) -> list[str]:
         span = f"{each['min']:,}" + f"-{each['max']:,}" * (each["max"] > each["min"])
         bar = "#" * -(-_BAR * each["count"] // tallest)
         table.append((span, f"{each['count']:,}", words.percent(so_far, figures["pieces"]), bar))
-    return [*_aligned(table, ">>><"), "   ".join(f"{name} {value}" for name, value in tables.percentiles(figures))]
+    return [
+        *_aligned(table, ">>><"),
+        "   ".join(f"{name} {value}" for name, value in tables.percentiles(figures["lengths"])),
+    ]
 
 
 def _aligned(table: Sequence[Sequence[str]], sides: str = "<") -> list[str]:

@@ -35,7 +35,9 @@ class Entry:
 
 
 def title(figures: Figures) -> str:
-    kind = _KINDS[figures["kind"]]
+    kind, count = _KINDS[figures["kind"]], len(figures["sources"])
+    if count > 1:  # a mix of text and chats is stored as supervised
+        kind = f"{kind.removeprefix('supervised ')} from {count:,} sources"
     if figures["rows"] is None:
         return f"tokenized {kind}"
     rows = f"{'packed' if figures['strategy'] else 'padded'} rows of {kind}"
@@ -115,7 +117,7 @@ def entries(ledger: Figures) -> list[Entry]:
         Entry("-", "held out for validation", **ledger["held_out"]),
         Entry("+", "copied in the blend", **ledger["copied"]),
         Entry("-", "left out of the blend", **ledger["unused"]),
-        Entry("+", f"more pieces from splitting {split}", ledger["extra_pieces"], 0),
+        Entry("+", f"splitting {split}", ledger["extra_pieces"], 0),
         Entry("-", f"cut from {cut}", 0, ledger["cut"]["tokens"], lost=True),
         *(Entry("-", f"dropped: {reason}", **count, lost=True) for reason, count in ledger["dropped"].items()),
         Entry("=", "kept", **ledger["kept"]),
@@ -136,9 +138,9 @@ def records(ledger: Figures) -> str:
     return line if ledger["records"] else ""
 
 
-def percentiles(figures: Figures) -> list[tuple[str, str]]:
+def percentiles(lengths: Figures) -> list[tuple[str, str]]:
     names = {"p50": "median", "p90": "90%", "p95": "95%", "p99": "99%"}
-    numbers = {key: value for key, value in figures["lengths"].items() if key != "histogram"}
+    numbers = {key: value for key, value in lengths.items() if key != "histogram"}
     return [(names.get(key, key), f"{round(value):,}") for key, value in numbers.items()]
 
 

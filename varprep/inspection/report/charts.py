@@ -1,0 +1,102 @@
+"""The charts of lengths, and of fill, balance and mixture along a dataset."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from varprep import words
+from varprep.arrays import Ints
+from varprep.inspection import usage
+from varprep.inspection.lengths import Lengths
+from varprep.inspection.report.drawing import Chart, Label, Shape, brief, count_ticks, even_edges, round_step
+from varprep.store.contents import Split
+from varprep.store.manifest import Manifest
+
+_BARS = 56
+_POINTS = 200
+_MIXTURE_POINTS = 60
+_MIXTURE_PIECES = 200
+"""The fewest pieces behind a point. With fewer, chance would hide the shares."""
+
+
+def histogram(lengths: Lengths, width: int | None) -> Chart:
+    """On a logarithmic axis, with a line at `width`."""
+    chart, bins = Chart(), lengths.bins(_BARS)
+    first = math.floor(math.log2(min(bins[0][0], width or math.inf) - 0.5))
+    last = math.ceil(math.log2(max(bins[-1][1], width or 0) + 0.5))
+    tallest = max(count for _, _, count in bins)
+    step = max(int(round_step(tallest, 4)), 1)
+    top = -(-tallest // step) * step
+
+    def place(length: float) -> float:
+        return (math.log2(length) - first) / (last - first)
+
+    chart.upward((count / top, brief(count)) for count in range(0, top + 1, step))
+    chart.across((place(2**power), f"{2**power:,}") for power in range(last, max(first, 0) - 1, (first - last) // 8))
+    for low, high, count in bins:
+        if count:
+            style = "over" if width and low > width else "s0"
+            outline = chart.box(place(low - 0.5), place(high + 0.5), 0, max(count / top, 0.008), 1)
+            chart.shapes.append(Shape(style, outline, f"{low:,} to {high:,} tokens: {words.counted(count, 'example')}"))
+    if width:
+        chart.shapes.append(Shape("limit", chart.line([place(width + 0.5)] * 2, [0, 1])))
+        chart.labels.append(Label(chart.x(place(width)), chart.y(1) - 5, "row width", "middle"))
+    return chart
+
+
+def fill(split: Split, manifest: Manifest) -> Chart:
+    """By step, or before `repeat-epochs` by row."""
+    size = manifest.run.step_rows if manifest.run else 1
+    used, cells = (
+        values.reshape(-1, size).sum(axis=1, dtype=np.int64)
+        for values in (usage.used_cells(split, manifest), split.cells)
+    )
+    shares = 100 * used / (cells * usage.sides(manifest))
+    step = round_step(max(100 - shares.min(), 1), 4)
+    return _series(shares, 100 - step * math.ceil(max(100 - shares.min(), 1) / step), 100, step, "{:g}%".format)
+
+
+def balance(split: Split, manifest: Manifest) -> Chart:
+    assert manifest.run is not None
+    ratios = usage.imbalance(split, manifest.run)
+    step = round_step(excess := max(ratios.max() - 1, 0.04), 4)
+    return _series(ratios, 1, 1 + step * math.ceil(excess / step), step, "{:.2f}".format)
+
+
+def _series(values: NDArray[np.float64], low: float, high: float, step: float, text: Callable[[float], str]) -> Chart:
+    """The mean of each stretch of values, over a band from its least to its greatest."""
+    chart, edges, scaled = Chart(height=170), even_edges(len(values), _POINTS), (values - low) / (high - low)
+    steps = round((high - low) / step)
+    chart.upward((index / steps, text(low + index * step)) for index in range(steps + 1))
+    chart.across(count_ticks(len(values)))
+    least, greatest, sums = (reduce.reduceat(scaled, edges[:-1]) for reduce in (np.minimum, np.maximum, np.add))
+    xs = _middles(edges)
+    chart.shapes.append(Shape("band", chart.band(xs, _to_the_ends(least), _to_the_ends(greatest))))
+    chart.shapes.append(Shape("line", chart.line(xs, _to_the_ends(sums / np.diff(edges)))))
+    return chart
+
+
+def mixture(split: Split, manifest: Manifest, colors: Ints) -> Chart:
+    """Each colour's share of the tokens, by step, row or example. `colors` has one for each source."""
+    size = manifest.run.step_rows if manifest.run else 1
+    lengths, color = split.stored(split.pieces.length), colors[split.stored(split.pieces.source)]
+    edges = even_edges(len(split) // size, min(max(len(lengths) // _MIXTURE_PIECES, 10), _MIXTURE_POINTS))
+    parts = map(split.entries, edges[:-1] * size, edges[1:] * size)
+    tops = np.cumsum([np.bincount(color[part], lengths[part], colors.max() + 1) for part in parts], axis=1)
+    chart, below = Chart(height=190), np.zeros(len(edges) + 1)
+    chart.upward((percent / 100, f"{percent}%") for percent in range(0, 101, 25))
+    chart.across(count_ticks(int(edges[-1])))
+    for index, top in enumerate(map(_to_the_ends, tops.T / tops[:, -1])):
+        chart.shapes.append(Shape(f"s{index} area", chart.band(_middles(edges), below, top)))
+        below = top
+    return chart
+
+
+def _middles(edges: Ints) -> NDArray[np.float64]:
+    return np.concatenate([[0], (edges[:-1] + edges[1:]) / (2 * edges[-1]), [1]])
+
+
+def _to_the_ends(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    return np.pad(values, 1, mode="edge")

@@ -1,0 +1,57 @@
+"""A few decoded rows, shortened to fit a page."""
+
+import dataclasses
+
+import numpy as np
+
+from varprep.arrays import Ints
+from varprep.inspection.opened import Opened
+from varprep.inspection.report.drawing import even_edges
+from varprep.inspection.samples import Passage, Sample, Stretch, samples
+from varprep.store.contents import Split
+from varprep.store.manifest import TRAIN
+
+_SAMPLES = 4
+_PIECES = 3
+_STRETCHES = 24
+_CHARACTERS = 1400
+"""For one passage. A stretch gets at most half."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Excerpt(Stretch):
+    """`text`, then `omitted` characters, then `ending`."""
+
+    omitted: int = 0
+    ending: str = ""
+
+
+def excerpts(opened: Opened, colors: Ints) -> list[Sample]:
+    found = samples(opened, TRAIN, _varied(opened.plan.train, colors), _PIECES)
+    return [dataclasses.replace(sample, passages=list(map(_shortened, sample.passages))) for sample in found]
+
+
+def _varied(split: Split, colors: Ints) -> Ints:
+    """A row that begins with each of the largest sources, and then rows from all over the dataset."""
+    opening = split.stored(split.pieces.source)[
+        slice(None) if split.rows is None else split.rows.ends - split.rows.counts
+    ]
+    firsts = [int(found.argmax()) for color in range(_SAMPLES) if (found := colors[opening] == color).any()]
+    return np.sort(list(dict.fromkeys([*firsts, *even_edges(len(split), _SAMPLES)[:-1].tolist()]))[:_SAMPLES])
+
+
+def _shortened(passage: Passage) -> Passage:
+    stretches = passage.stretches
+    if len(stretches) > _STRETCHES:
+        middle = stretches[_STRETCHES - 3 : -2]
+        gap = Excerpt("gap", sum(each.tokens for each in middle), "", sum(len(each.text) for each in middle))
+        stretches = [*stretches[: _STRETCHES - 3], gap, *stretches[-2:]]
+    room = _CHARACTERS // max(sum(len(each.text) > _CHARACTERS // _STRETCHES for each in stretches), 2)
+    return Passage(passage.facts, [_excerpt(stretch, room) for stretch in stretches])
+
+
+def _excerpt(stretch: Stretch, room: int) -> Stretch:
+    text, ending = stretch.text, room // 3
+    if len(text) <= room + ending:
+        return stretch
+    return Excerpt(stretch.role, stretch.tokens, text[: room - ending], len(text) - room, text[-ending:])

@@ -1,0 +1,125 @@
+"""Fills the page's template. Markup comes only from the template, which escapes every value."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from varprep import words
+from varprep.arrays import Ints, total
+from varprep.inspection import marks, tables, usage
+from varprep.inspection.lengths import Lengths, identities
+from varprep.inspection.opened import Opened
+from varprep.inspection.report import charts
+from varprep.inspection.report.excerpts import excerpts
+from varprep.inspection.report.picture import chosen_rows, picture
+from varprep.inspection.stats import figures_of
+from varprep.inspection.tables import Entry
+from varprep.store.contents import Split
+from varprep.store.manifest import TRAIN, Manifest
+from varprep.targets import layout_of
+from varprep.transfer.card import command_line
+from varprep.version import __version__
+
+_COLORS = 7
+"""Smaller sources share one more."""
+_LISTED = 24
+_LONGEST_LINE = 300
+
+
+@dataclass(frozen=True)
+class _Bar:
+    """A line of the ledger, drawn from the total before it to the total after it, in percent of the largest."""
+
+    entry: Entry
+    left: float
+    width: float
+
+
+def page(opened: Opened, name: str | None) -> str:
+    manifest, train, figures = opened.manifest, opened.plan.train, figures_of(opened)
+    shape, run = manifest.rows, manifest.run
+    largest = np.argsort([-source.tokens for source in manifest.sources], kind="stable")
+    colors: Ints = np.minimum(np.argsort(largest), _COLORS)
+    lengths = _example_lengths(train, manifest)
+    heading, *sources = tables.sources(figures)
+    return _template().render(
+        name=name,
+        version=__version__,
+        figures=figures,
+        tables=tables,
+        manifest=manifest,
+        unit="step" if run else "row" if shape else "example",
+        ledgers={split: _bars(tables.entries(each["ledger"])) for split, each in figures["splits"].items()},
+        cells=_cells(train, manifest),
+        pads=layout_of(manifest).pads,
+        percentiles=tables.percentiles(lengths.summary()),
+        histogram=charts.histogram(lengths, shape.width if shape else None),
+        picture=picture(train, manifest, colors) if shape else None,
+        pictured=len(chosen_rows(train, manifest)),
+        fill=charts.fill(train, manifest) if shape else None,
+        balance=charts.balance(train, manifest) if figures["balance"] else None,
+        mixture=charts.mixture(train, manifest, colors) if len(sources) > 1 else None,
+        source_heading=heading,
+        sources=[(colors[index], sources[index]) for index in largest[:_LISTED]],
+        samples=excerpts(opened, colors),
+        commands=_commands(manifest),
+    )
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    filters: dict[str, Any] = {"line": _line, "marked": _marked, "counted": words.counted, "percent": words.percent}
+    environment.filters |= filters
+    return environment.get_template("page.html")
+
+
+def _line(text: str) -> str:
+    half = _LONGEST_LINE // 2
+    return marks.one_line(text if len(text) <= _LONGEST_LINE else f"{text[:half]}…{text[-half:]}")
+
+
+def _marked(text: str) -> list[str]:
+    """Plain text and marks, by turns."""
+    return marks.MARK.split(marks.visible(text))
+
+
+def _example_lengths(split: Split, manifest: Manifest) -> Lengths:
+    """In rows, the lengths before cutting and splitting. Provenance has none for a pair's sides."""
+    if manifest.rows is None:
+        return Lengths.of(split.pieces.room)
+    lengths = split.pieces.room if manifest.kind == "pairs" else split.pieces.full_length
+    firsts = np.unique(split.stored(identities(split.pieces)), return_index=True)[1]
+    return Lengths.of(split.stored(lengths)[firsts])
+
+
+def _bars(entries: list[Entry]) -> list[_Bar]:
+    spans, held = [], 0
+    for entry in entries:
+        after = held + {"+": entry.tokens, "-": -entry.tokens, "=": 0}[entry.sign]
+        spans.append((0, held) if entry.sign == "=" else (min(held, after), entry.tokens))
+        held = after
+    scale = 100 / max(left + width for left, width in spans)
+    return [_Bar(entry, left * scale, width * scale) for entry, (left, width) in zip(entries, spans, strict=True)]
+
+
+def _cells(train: Split, manifest: Manifest) -> dict[str, int]:
+    facts = manifest.splits[TRAIN]
+    used = total(usage.used_cells(train, manifest)) if manifest.rows else facts.tokens
+    return {"trained": facts.trained_tokens, "masked": used - facts.trained_tokens, "padding": facts.padding}
+
+
+def _commands(manifest: Manifest) -> list[str]:
+    lines = []
+    for source in manifest.sources if len(manifest.sources) > 1 else ():
+        lines += [f"# {source.name}", *map(command_line, source.stages)]
+    if len(lines) > _LISTED:
+        lines[_LISTED:] = ["# varprep.json has the stages of every source"]
+    return [*lines, *[""] * bool(lines), *map(command_line, manifest.stages[-_LISTED:])]

@@ -1,0 +1,56 @@
+"""A picture of some rows: their pieces, how much of each is trained, and their padding."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from varprep.arrays import Ints, starts_of
+from varprep.inspection import usage
+from varprep.inspection.report.drawing import LEFT, Chart, Label, Shape, even_edges
+from varprep.store.contents import Split
+from varprep.store.manifest import Manifest
+from varprep.store.pieces import Pieces
+
+_BARS = 32
+_BAR_HEIGHT = 9
+_BOXES = 150
+"""The pieces of a row that has more are drawn in groups."""
+
+
+def chosen_rows(split: Split, manifest: Manifest) -> Ints:
+    return even_edges(len(split), _BARS // usage.sides(manifest))[:-1]
+
+
+def picture(split: Split, manifest: Manifest, colors: Ints) -> Chart:
+    assert manifest.rows is not None
+    rows, sides, width = chosen_rows(split, manifest), usage.sides(manifest), manifest.rows.width
+    bars = len(rows) * sides
+    chart, outlines = Chart(1120, 42 + bars * _BAR_HEIGHT), defaultdict(list)
+    for index, row in enumerate(rows.tolist()):
+        pieces = split.entry_pieces(split.entries(row, row + 1))
+        for side, (lengths, trained, sources) in enumerate(_boxes(pieces, manifest)):
+            high = 1 - (index * sides + side * 0.9) / bars
+            low = high - 0.8 / bars
+            outlines["padding"].append(chart.box(lengths.sum() / width, split.cells[row] / width, low, high))
+            for start, length, some, color in zip(starts_of(lengths), lengths, trained, colors[sources], strict=True):
+                left, right = start / width, (start + length) / width
+                outlines[f"s{color} faint"].append(chart.box(left, right, low, high, 1.5))
+                # A piece's first token alone is too thin to draw, and would only widen the gap.
+                first = right - some / width if length - some > 1 else left
+                outlines[f"s{color}"].append(chart.box(first, right, low, high, 1.5))
+        if index % 4 == 0:
+            chart.labels.append(Label(LEFT - 7, chart.y(1 - (index * sides + 0.8) / bars), str(row), "end"))
+    chart.shapes.extend(Shape(style, "".join(outline)) for style, outline in outlines.items())
+    chart.across((tokens / width, f"{tokens:,}") for tokens in sorted({width * part // 4 for part in range(5)}))
+    return chart
+
+
+def _boxes(pieces: Pieces, manifest: Manifest) -> Iterator[tuple[Ints, Ints, Ints]]:
+    """For each side of a row, the tokens, the trained tokens and the source of each box."""
+    if manifest.kind == "pairs":
+        for answer in (pieces.length - pieces.prompt - pieces.tail, pieces.tail):
+            yield pieces.prompt + answer, answer, pieces.source
+    else:
+        firsts = even_edges(len(pieces), _BOXES)[:-1]
+        yield np.add.reduceat(pieces.length, firsts), np.add.reduceat(pieces.trained, firsts), pieces.source[firsts]
