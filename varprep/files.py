@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from typing import IO, Any
@@ -13,6 +14,16 @@ from varprep.errors import UsageError, VarprepError
 
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+_SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN")
+_UNFINISHED = re.compile(r"\..+\.[0-9a-f]{8}\.tmp")
+_BLOCK = 16 << 20
+
+# A fork that let its parent's file systems be collected would close connections that the parent still uses.
+_in_use: dict[int, Any] = {}
+
+
+class StoreError(VarprepError):
+    """A request to a remote store failed. What the finished tasks wrote is still good."""
 
 
 def is_url(path: str) -> bool:
@@ -24,6 +35,17 @@ def redact(text: str) -> str:
     text = re.sub(r"(://)[^\s/@:]*:[^\s@]*@", r"\1", text)
     text = re.sub(r"(://)[^\s/@]*@", r"\1", text)
     return re.sub(r"(://[^\s?]*)\?[^\s'\"]*=[^\s'\"]*", r"\1", text)
+
+
+def without_secrets(text: str, url: str) -> str:
+    """A library's message about `url`. It may quote a credential on its own, outside any URL."""
+    found = re.search(r"://(?:([^/@:]*:[^@]*|[^/@]*)@)?[^?]*(?:\?(.*=.*))?", url)
+    user, query = found.groups("") if found else ("", "")
+    secrets = [user, query, *re.split("[:/]", user), *(os.environ.get(name, "") for name in _SECRET_VARIABLES)]
+    text = redact(text)
+    for secret in map(str.strip, secrets):
+        text = text.replace(secret, "***") if len(secret) >= 6 else text
+    return text
 
 
 def join(folder: str, *names: str) -> str:
@@ -42,6 +64,8 @@ def filesystem(url: str) -> tuple[Any, str]:
         raise VarprepError(f"{redact(url)}: {scheme}:// needs another package. {remedy}") from error
     except ValueError as error:
         raise UsageError(f"{redact(url)}: unknown kind of URL. Use a path, or s3://, gs:// or hf://.") from error
+    if system.cachable and system.async_impl:
+        _in_use[id(system)] = system
     system.invalidate_cache()
     return system, path
 
@@ -56,8 +80,10 @@ def reaching(path: str) -> Iterator[None]:
     except Exception as error:
         if not is_url(path):
             raise
-        cause = " ".join(str(error).split()) or type(error).__name__
-        raise VarprepError(redact(f"{path}: {cause}. Check the address and your access, then run again.")) from error
+        said = without_secrets(str(error), path)
+        cause = " ".join(said.split()).rstrip(".")[:400] or type(error).__name__
+        failure = StoreError(f"{redact(path)}: {cause}. Check the address and your access, then run again.")
+        raise failure from (error if said == str(error) else None)
 
 
 def open_read(path: str) -> IO[bytes]:
@@ -65,7 +91,7 @@ def open_read(path: str) -> IO[bytes]:
         return open(path, "rb")
     with reaching(path):
         system, key = filesystem(path)
-        stream: IO[bytes] = system.open(key, "rb", block_size=16 << 20)
+        stream: IO[bytes] = system.open(key, "rb", block_size=_BLOCK)
         return stream
 
 
@@ -83,20 +109,8 @@ def read(path: str, start: int = 0, stop: int | None = None) -> bytes:
 def creating(path: str) -> Iterator[IO[bytes]]:
     """Write a file that appears whole or not at all."""
     if is_url(path):
-        with reaching(path):
-            system, key = filesystem(path)
-            if "file" in system.protocol:  # object stores have no folders to make
-                system.makedirs(key.rpartition("/")[0], exist_ok=True)
-            upload = system.open(key, "wb", autocommit=False)
-            try:
-                yield upload
-                upload.close()
-                upload.commit()
-            except BaseException:
-                with contextlib.suppress(Exception):
-                    upload.discard()
-                upload.closed = True  # or closing it, when it is collected, would publish the part that was written
-                raise
+        with reaching(path), _uploading(path) as upload:
+            yield upload
         return
     folder, name = os.path.split(path)
     os.makedirs(folder or ".", exist_ok=True)
@@ -111,6 +125,59 @@ def creating(path: str) -> Iterator[IO[bytes]]:
         if isinstance(error, OSError) and error.filename in (None, unfinished):
             error.filename = path
         raise
+
+
+@contextlib.contextmanager
+def _uploading(url: str) -> Iterator[IO[bytes]]:
+    system, key = _writable(url)
+    # These stores show an object only once it is closed, and then take a small one in a single request.
+    is_atomic = url.partition("://")[0] in _EXTRAS
+    upload = system.open(key, "wb", block_size=_BLOCK, autocommit=is_atomic)
+    try:
+        yield upload
+        upload.close()
+        if not is_atomic:
+            upload.commit()
+    except BaseException:
+        with contextlib.suppress(Exception):
+            upload.discard()
+        with contextlib.suppress(AttributeError):
+            upload.closed = True  # or closing it, when it is collected, would publish the part that was written
+        raise
+
+
+def _writable(url: str) -> tuple[Any, str]:
+    system, key = filesystem(url)
+    if not system.async_impl:  # those are the object stores, which have no folders and would make a bucket
+        system.makedirs(key.rpartition("/")[0], exist_ok=True)
+    return system, key
+
+
+def copy(source: str, target: str) -> None:
+    """Copy an object within one remote store, which does the work itself."""
+    with reaching(target):
+        system, key = _writable(target)
+        system.cp_file(filesystem(source)[1], key)
+
+
+def sweep(folder: str, *, older_than: float = 0) -> None:
+    """Delete what writers left below `folder` when they were killed: temporary files, or S3's unfinished uploads.
+
+    Where others may be writing right now, spare what is younger than `older_than` seconds.
+    """
+    latest = time.time() - older_than
+    if folder.startswith(("s3://", "s3a://")):
+        with contextlib.suppress(Exception):  # listing uploads takes a permission that few policies give
+            system, key = filesystem(folder)
+            bucket, _, prefix = (key.rstrip("/") + "/").partition("/")
+            for upload in system.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix).get("Uploads", []):
+                if not older_than or upload["Initiated"].timestamp() < latest:
+                    system.abort_mpu(bucket, upload["Key"], upload["UploadId"])
+    for root, _, names in () if is_url(folder) else os.walk(folder):
+        for path in (os.path.join(root, name) for name in names if _UNFINISHED.fullmatch(name)):
+            with contextlib.suppress(OSError):
+                if not older_than or os.path.getmtime(path) < latest:
+                    os.unlink(path)
 
 
 def write(path: str, data: bytes) -> None:
@@ -151,6 +218,13 @@ def remove(path: str) -> None:
             shutil.rmtree(path)
         else:
             os.unlink(path)
+
+
+def clear(folder: str) -> None:
+    """Delete a scratch folder, and with it the unfinished uploads that no listing shows."""
+    if is_url(folder):
+        sweep(folder)
+    remove(folder)
 
 
 def digest(path: str) -> str:

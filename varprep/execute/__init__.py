@@ -8,6 +8,9 @@ from varprep.errors import VarprepError
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+AHEAD = 3
+"""The tasks handed out for each worker, so that one slow task doesn't idle the others."""
+
 
 class WorkerLostError(VarprepError):
     """A worker died. What the finished tasks wrote is still good."""

@@ -6,19 +6,17 @@ import os
 import queue
 import signal
 import sys
-import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from varprep.execute import Item, Result, WorkerLostError
+from varprep.execute import AHEAD, Item, Result, WorkerLostError, replies
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
 
-_AHEAD = 3  # tasks handed out for each worker, so that one slow task doesn't idle the others
 _PR_SET_PDEATHSIG = 1
 
 
@@ -47,7 +45,7 @@ class LocalExecutor:
             running: deque[Future[Result]] = deque()
             for item in everything:
                 running.append(pool.submit(function, item))
-                while running and (running[0].done() or len(running) >= _AHEAD * workers):
+                while running and (running[0].done() or len(running) >= AHEAD * workers):
                     yield running.popleft().result()
             while running:
                 yield running.popleft().result()
@@ -67,7 +65,7 @@ def _forked(function: Callable[[Item], Result], count: int) -> Iterator[Callable
         child = idle.get()
         try:
             child.send(item)
-            outcome, error = child.recv()
+            reply = child.recv_bytes()
         except (EOFError, OSError):
             raise WorkerLostError(
                 "a worker process died: it was killed, or memory ran out. Run the command again, "
@@ -75,26 +73,32 @@ def _forked(function: Callable[[Item], Result], count: int) -> Iterator[Callable
             ) from None
         finally:
             idle.put(child)
-        if error is not None:
-            raise error
-        result: Result = outcome
+        result: Result = replies.unpack(reply)
         return result
 
     children, parent = [], os.getpid()
     try:
         for _ in range(count):
             ours, theirs = Pipe()
-            if (pid := os.fork()) == 0:
-                _serve(function, theirs, parent)
-            children.append(pid)
+            # A signal that came just now would send the child up its parent's stack, or lose the child's id.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
+            try:
+                if (pid := os.fork()) == 0:
+                    _serve(function, theirs, parent)
+                children.append(pid)
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             theirs.close()
             idle.put(ours)
         yield call
     finally:
+        # A program that ignores SIGCHLD has its children reaped for it.
         for pid in children:
-            os.kill(pid, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
         for pid in children:
-            os.waitpid(pid, 0)
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
 
 
 def _serve(function: Callable[[Any], Any], connection: "Connection", parent: int) -> NoReturn:
@@ -105,13 +109,8 @@ def _serve(function: Callable[[Any], Any], connection: "Connection", parent: int
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT, signal.SIGTERM])
         while os.getppid() == parent:
-            item = connection.recv()
-            try:
-                reply: tuple[Any, Exception | None] = function(item), None
-            except Exception as error:
-                error.__dict__["worker_traceback"] = traceback.format_exc()
-                reply = None, error
-            connection.send(reply)
+            connection.send_bytes(replies.attempt(function, connection.recv()))
     finally:
         os._exit(0)

@@ -6,11 +6,12 @@ import os
 from collections.abc import Collection, Iterable
 from typing import Protocol
 
-from varprep import digests, files, words
+from varprep import files, words
 from varprep.errors import UsageError, VarprepError
 from varprep.store.folder import DATASET_DICT
 from varprep.store.manifest import MANIFEST, TRAIN, VALIDATION
-from varprep.transfer import locks
+from varprep.transfer.scratch import work_folder
+from varprep.transfer.workshop import Workshop, beside
 
 EXPORT_MANIFEST = ".varprep-export.json"
 """Marks the output of `export`. Its key "files" lists each file's "path"."""
@@ -39,29 +40,28 @@ class Destination(Protocol):
 class FolderDestination:
     def __init__(self, output: str, *, overwrite: bool, temp_dir: str | None) -> None:
         self.name, self._path, self._overwrite = output, os.path.realpath(output), overwrite
-        parent, name = os.path.split(self._path)
-        self._partial = os.path.join(parent, f".{name}.partial")
-        self._old = os.path.join(self._partial, "old")
-        self.folder = os.path.join(self._partial, "new")
-        self.scratch = os.path.join(self._partial, "work")
-        if temp_dir:
-            base = temp_dir if files.is_url(temp_dir) else os.path.abspath(temp_dir)
-            self.scratch = files.join(base, f"varprep-work-{digests.of_values(self._path)[:16]}")
         if os.path.ismount(self._path) or self._path == os.getcwd():
             raise UsageError(f"{output} can't be replaced by a rename. Write to a new folder inside it.")
-        self._check_vacant()
-        # The workers of a run that was just killed hold its lock for a moment longer.
-        lock = locks.acquire(self._partial, patience=1)
-        if lock is None:
-            raise VarprepError(f"{output}: another varprep run is writing it. Wait for it, or choose another output.")
-        self._lock = lock
-        try:
-            if os.path.exists(self._old) and not os.path.exists(self._path):  # killed between two renames
-                os.rename(self._old, self._path)
+        partial = beside(output)
+        if not os.path.exists(partial):
             self._check_vacant()
+        self._workshop = Workshop(partial, output, work_folder(temp_dir, self._path) if temp_dir else None)
+        self.folder, self.scratch = self._workshop.folder, self._workshop.scratch
+        self._old = os.path.join(partial, "old")
+        try:
+            self._restore()
+            # With no `new` beside a finished output, the last run was killed while it cleaned up.
+            self._workshop.is_finished = os.path.exists(self._path) and not os.path.exists(self.folder)
+            self._check_vacant()
+            self._workshop.begin()
         except BaseException:
             self.close(keep_work=True)
             raise
+
+    def _restore(self) -> None:
+        """Put the old dataset back, if a run was stopped between its two renames."""
+        if os.path.exists(self._old) and os.path.exists(self.folder) and not os.path.exists(self._path):
+            os.rename(self._old, self._path)
 
     def _check_vacant(self) -> bool:
         """Whether there is nothing to replace. Raises if what is there may not be replaced."""
@@ -93,37 +93,24 @@ class FolderDestination:
                 )
 
     def publish(self, written: Collection[str], last: dict[str, bytes]) -> None:
-        for name in set(files.listing(self.folder)) - set(written):  # from a try with other options
-            files.remove(os.path.join(self.folder, name))
-        for folder, _, _ in os.walk(self.folder, topdown=False):
-            if not os.listdir(folder):
-                os.rmdir(folder)
-        for name, data in last.items():
-            files.write(os.path.join(self.folder, name), data)
+        self._workshop.complete(written, last)
         if self._check_vacant():
             os.rename(self.folder, self._path)
-            return
-        # A power cut must not cost both datasets, so the new one is on the disk before the old one goes.
-        for name in [*written, *last]:
-            with open(os.path.join(self.folder, name), "rb") as stream:
-                os.fsync(stream.fileno())
-        files.remove(self._old)
-        if _exchange(self.folder, self._path):
-            os.rename(self.folder, self._old)
         else:
-            os.rename(self._path, self._old)
-            os.rename(self.folder, self._path)
-        files.remove(os.path.join(self._old, MANIFEST))
+            # A power cut must not cost both datasets, so the new one is on the disk before the old one goes.
+            for name in [*written, *last]:
+                with open(os.path.join(self.folder, name), "rb") as stream:
+                    os.fsync(stream.fileno())
+            if _exchange(self.folder, self._path):
+                os.rename(self.folder, self._old)
+            else:
+                os.rename(self._path, self._old)
+                os.rename(self.folder, self._path)
+        self._workshop.is_finished = True
 
     def close(self, *, keep_work: bool) -> None:
-        if os.path.exists(self._old) and not os.path.exists(self._path):
-            os.rename(self._old, self._path)
-        keep_work = keep_work and bool(files.listing(self.scratch))
-        try:
-            if not keep_work:
-                files.remove(self.scratch)
-        finally:
-            locks.release(self._partial, self._lock, remove=not keep_work)
+        self._restore()
+        self._workshop.close(keep_work=keep_work)
 
 
 def check_room(folder: str, needed: int, name: str) -> None:

@@ -33,12 +33,12 @@ class Job:
         self.holdable = 0 if options.scheduler else min(self.memory // 4, _MOST_HELD)
         """The bytes of tokens that may still be kept in memory."""
         self._temp_dir = None if options.temp_dir is None else str(options.temp_dir)
+        for flag, place in (("-o", options.output), ("--temp-dir", options.temp_dir)):
+            _check_url(flag, str(place or ""))
         if self.to_pipe and sys.stdout.isatty():
             raise UsageError("the output is binary. Pass -o OUT to write a folder, or pipe it into the next stage.")
         if options.output is not None and not self.to_pipe:
-            self.destination = FolderDestination(
-                str(options.output), overwrite=options.overwrite, temp_dir=self._temp_dir
-            )
+            self.destination = _destination(str(options.output), self._temp_dir, options)
         elif options.scheduler and not options.temp_dir:
             raise UsageError("--scheduler needs storage that the workers share. Pass -o OUT or --temp-dir.")
 
@@ -48,7 +48,12 @@ class Job:
 
     @cached_property
     def executor(self) -> Executor:
-        return LocalExecutor(self.workers)
+        if not self.options.scheduler:
+            return LocalExecutor(self.workers)
+        from varprep.execute.cluster import ClusterExecutor
+
+        shared = [self.scratch, *([self.destination.folder] if self.destination else [])]
+        return ClusterExecutor(self.options.scheduler, shared)
 
     @cached_property
     def scratch(self) -> str:
@@ -82,6 +87,34 @@ class Job:
                 self.destination.close(keep_work=keep_work and self.resumable)
 
 
+def _check_url(flag: str, place: str) -> None:
+    if not files.is_url(place):
+        return
+    shown = f"{flag} {files.redact(place)}"
+    if place.startswith(("http://", "https://")):
+        raise UsageError(f"{shown}: a web address can't be written. Use a path, or s3://, gs:// or hf://.")
+    if set("*?[") & set(place):  # fsspec would take them for a pattern when it deletes
+        raise UsageError(f"{shown}: a URL that is written can't hold *, ? or [. Choose another name.")
+    if flag == "--temp-dir" and place.startswith("hf://"):
+        raise UsageError(f"{shown}: the Hub would make a commit of every scratch file. Use a path, or s3:// or gs://.")
+
+
+def _destination(output: str, temp_dir: str | None, options: JobOptions) -> Destination:
+    if not files.is_url(output):
+        return FolderDestination(output, overwrite=options.overwrite, temp_dir=temp_dir)
+    if options.overwrite:
+        raise UsageError(
+            f"--overwrite can't replace {files.redact(output)} in one step. Write to a new URL, or delete it first."
+        )
+    if output.startswith("hf://"):
+        from varprep.transfer.hub import HubDestination
+
+        return HubDestination(output, temp_dir=temp_dir, on_cluster=bool(options.scheduler))
+    from varprep.transfer.remote import RemoteDestination
+
+    return RemoteDestination(output, temp_dir=temp_dir, on_cluster=bool(options.scheduler))
+
+
 @contextlib.contextmanager
 def open_job(options: JobOptions) -> Iterator[Job]:
     """Take the output, and on any failure leave it as it was.
@@ -93,8 +126,9 @@ def open_job(options: JobOptions) -> Iterator[Job]:
         try:
             yield job
         except BaseException as error:
-            bad_data = isinstance(error, VarprepError) and not isinstance(error, WorkerLostError)
-            job.close(keep_work=not bad_data or time.monotonic() - started > _WORTH_KEEPING)
+            bad_data = isinstance(error, VarprepError) and not isinstance(error, WorkerLostError | files.StoreError)
+            with contextlib.suppress(OSError, files.StoreError):  # the first failure is the one to report
+                job.close(keep_work=not bad_data or time.monotonic() - started > _WORTH_KEEPING)
             if job.temporary:
                 job.temporary.close()
             raise

@@ -1,4 +1,4 @@
-"""Scratch folders for work that has no output folder to live beside."""
+"""Scratch folders that don't live beside an output folder."""
 
 import contextlib
 import glob
@@ -9,7 +9,7 @@ import uuid
 import weakref
 from collections.abc import Callable
 
-from varprep import files
+from varprep import digests, files
 from varprep.errors import UsageError
 from varprep.transfer import locks
 
@@ -24,13 +24,25 @@ class Scratch:
             self.path = files.join(parent, _PREFIX + uuid.uuid4().hex)
             self.close: Callable[[], object] = weakref.finalize(self, _remove_remote, self.path)
             return
-        parent = os.path.abspath(parent or tempfile.gettempdir())
-        if os.path.isfile(parent):
-            raise UsageError(f"--temp-dir {parent} is a file. Name a folder.")
+        parent = _local(parent)
         os.makedirs(parent, exist_ok=True)
         _sweep(parent)
         self.path = tempfile.mkdtemp(prefix=_PREFIX, dir=parent)
         self.close = weakref.finalize(self, _remove_local, self.path, locks.acquire(self.path), os.getpid())
+
+
+def work_folder(temp_dir: str | None, output: str) -> str:
+    """The scratch folder for `output`. Every try finds the same one."""
+    if temp_dir and files.is_url(temp_dir):
+        return files.join(temp_dir, f"varprep-work-{digests.of_values(output)[:16]}")
+    return os.path.join(_local(temp_dir), f"varprep-work-{digests.of_values(output, os.getuid())[:16]}")
+
+
+def _local(temp_dir: str | None) -> str:
+    path = os.path.abspath(temp_dir or tempfile.gettempdir())
+    if os.path.isfile(path):
+        raise UsageError(f"--temp-dir {path} is a file. Name a folder.")
+    return path
 
 
 def _remove_local(path: str, descriptor: int | None, owner: int) -> None:
