@@ -1,0 +1,233 @@
+"""Times whole processes side by side, and prints the tables of docs/benchmarks.md. `make bench` sets it up.
+
+    run.py WORK PEERS_ENV [SECTION ...]
+
+WORK holds the corpora of make_corpus.py. The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+from measure import clear, measure, median
+
+HERE = Path(__file__).resolve().parent
+GPT2, SMOLLM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXT, LARGE, CHATS, SHORT = "mixed-100mb.jsonl", "mixed-1gb.jsonl", "chats.jsonl", "short.jsonl"
+EPOCHS = "repeat-epochs --batch-size 2 --world-size 8 --epochs"
+
+
+class Bench:
+    def __init__(self, work, peers):
+        self.work, self.peers, self.results, self.missed = work, peers / "bin", {}, 0
+        self.environment = os.environ | {
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "VARPREP_CACHE": str(work / "cache"),
+        }
+        for folder, model in {"gpt2": GPT2, "smollm": SMOLLM}.items():
+            (work / folder).mkdir(exist_ok=True)
+            for name in ("tokenizer.json", "tokenizer_config.json", "config.json"):
+                shutil.copyfile(hf_hub_download(model, name), work / folder / name)
+
+    def once(self, command, *, fresh=True):
+        if fresh:
+            clear(self.work / "out", self.work / "cache")
+        return measure(command, self.work, self.environment)
+
+    def time(self, commands, repeats=1, *, fresh=True):
+        """Time the commands in turns, so that a slow minute falls on all alike. Each gets a row of the table."""
+        commands = {name: command for name, command in commands.items() if name not in self.results}
+        rounds = [{name: self.once(command, fresh=fresh) for name, command in commands.items()} for _ in range(repeats)]
+        for name in commands:
+            self.results[name] = result = median([results[name] for results in rounds])
+            row(name, f"{result.seconds:.2f} s", f"{result.largest_mb:,.0f} MB", f"{result.total_mb:,.0f} MB")
+
+    def seconds(self, name):
+        return self.results[name].seconds
+
+    def compare(self, what, value, *, least=None, most=None):
+        met = value >= least if most is None else value <= most
+        self.missed += not met
+        target = f"at least {least:,}" if most is None else f"at most {most:,}"
+        self.targets.append(
+            (what, f"{value:,.2f}" if value < 100 else f"{value:,.0f}", target, "met" if met else "MISSED")
+        )
+
+    def ratio(self, slow, fast, **bound):
+        self.compare(f"{slow} ÷ {fast}", self.seconds(slow) / self.seconds(fast), **bound)
+
+    def peer(self, name, corpus, tokenizer="gpt2"):
+        return f"{self.peers}/python {HERE}/peers/{name}.py {self.work / corpus} {tokenizer} out"
+
+    def recipe(self, corpus):
+        recipe = {"inputs": corpus, "tokenizer": "gpt2", "stages": [{"pack": {"seq-len": 2048}}], "output": "out"}
+        (self.work / f"{corpus}.yaml").write_text(json.dumps(recipe))
+        return f"varprep run {corpus}.yaml"
+
+    def section(self, name):
+        self.targets = []
+        print(f"\n## {name}\n")
+        SECTIONS[name](self)
+        print()
+        header("comparison", "measured", "target", "")
+        for target in self.targets:
+            row(*target)
+        clear(*(self.work / folder for folder in ("out", "cache", "examples", "rows")))
+
+
+def row(*cells):
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def header(*cells):
+    row(*cells)
+    print("|---" + "|--:" * (len(cells) - 1) + "|")
+
+
+def times_header():
+    header("program", "time", "largest process", "all processes")
+
+
+def pipeline(corpus, tokenizer="gpt2", *, varprep="varprep", first="", every=""):
+    tokenize = f"{varprep} tokenize {corpus} --tokenizer {tokenizer} {first} {every}"
+    return f"{tokenize} | {varprep} pack --seq-len 2048 {every} -o out"
+
+
+def floor(corpus):
+    return f"python {HERE}/peers/floor.py {corpus} gpt2 out"
+
+
+def ours(bench):
+    """varprep and the floor on 100 MB: the quick part of `text`."""
+    times_header()
+    commands = {"floor": floor(TEXT), "pipeline": pipeline(TEXT), "run": bench.recipe(TEXT)}
+    bench.time(commands | {"pipeline, tokenizer by Hub name": pipeline(TEXT, GPT2)}, 7)
+    bench.once(commands["run"])
+    bench.time({"run, up to date": commands["run"], "verify": "varprep verify out"}, 7, fresh=False)
+    bench.ratio("pipeline", "floor", most=2)
+    bench.ratio("run", "floor", most=1.6)
+    bench.ratio("run", "pipeline", most=1)
+    bench.ratio("run, up to date", "run", most=0.1)
+    bench.ratio("verify", "run", most=1)
+
+
+def text(bench):
+    ours(bench)
+    beside = f"{bench.peers}/varprep"
+    bench.time({"pipeline on 0.23 with fastokens": pipeline(TEXT, varprep=beside)}, 5)
+    bench.time(
+        {
+            "pipeline on 0.23": pipeline(TEXT, varprep=beside, first="--accelerator off"),
+            "datasets + TRL": bench.peer("trl_text", TEXT),
+            "datatrove": bench.peer("datatrove_text", TEXT),
+        }
+    )
+    bench.ratio("datasets + TRL", "pipeline", least=10)
+    bench.ratio("datasets + TRL", "run", least=14)
+    bench.ratio("datasets + TRL", "pipeline on 0.23", least=1)
+    bench.ratio("datasets + TRL", "pipeline on 0.23 with fastokens", least=8)
+    bench.ratio("datatrove", "pipeline", least=1)
+
+
+def chats(bench):
+    times_header()
+    bench.time({"chats: pipeline": pipeline(CHATS, "smollm")}, 3)
+    bench.time({"chats: TRL": bench.peer("trl_chats", CHATS, "smollm")})
+    bench.ratio("chats: TRL", "chats: pipeline", least=8)
+
+
+def epochs(bench):
+    times_header()
+    bench.once(f"varprep tokenize {TEXT} --tokenizer gpt2 -o examples && varprep pack examples --seq-len 2048 -o rows")
+    bench.time(
+        {"pack": "varprep pack examples --seq-len 2048 -o out", "three epochs": f"varprep {EPOCHS} 3 rows -o out"}, 5
+    )
+    bench.time({"verify of its rows": "varprep verify rows"}, 5)
+    bench.ratio("three epochs", "pack", most=3)
+    bench.ratio("verify of its rows", "pack", most=1)
+
+
+def reading(bench):
+    header("reader", "batch size", "time")
+    bench.once(pipeline(TEXT))
+    for size in (2, 16):
+        read = {}
+        for reader in ("varprep", "datasets"):
+            command = f"{bench.peers}/python {HERE}/reading.py {reader} out {size}"
+            read[reader] = json.loads(bench.once(command, fresh=False).output)
+            row(reader, str(size), f"{read[reader]['seconds']:.2f} s")
+        if read["varprep"]["checksum"] != read["datasets"]["checksum"]:
+            raise SystemExit("the two readers gave different data")
+        bench.compare(
+            f"datasets ÷ varprep, batch size {size}", read["datasets"]["seconds"] / read["varprep"]["seconds"], least=5
+        )
+
+
+def planning(bench):
+    histogram = Path(os.environ.get("VARPREP_TEST_DATA", ""), "lengths/wiki_512.csv").resolve()
+    if not histogram.exists():
+        print("Left out: VARPREP_TEST_DATA names no folder with lengths/wiki_512.csv.")
+        return
+    header("packer", "examples", "rows", "time", "peak memory")
+
+    def plan(packer, scale=1.0):
+        command = f"{bench.peers}/python {HERE}/planning.py {packer} {histogram} 512 --scale {scale}"
+        runs = [json.loads(bench.once(command).output) for _ in range(3 if packer == "varprep" else 1)]
+        run = sorted(runs, key=lambda run: run["seconds"])[len(runs) // 2]
+        row(packer, f"{run['examples']:,}", f"{run['rows']:,}", f"{run['seconds']:.2f} s", f"{run['peak_mb']:,.0f} MB")
+        return run
+
+    own, light, trl = plan("varprep"), plan("lightbinpack"), plan("trl")
+    tenth, largest = plan("varprep", 0.6143), plan("varprep", 6.143)
+    bench.compare("rows fewer than lightbinpack", light["rows"] - own["rows"], least=1)
+    bench.compare("rows fewer than TRL", trl["rows"] - own["rows"], least=1)
+    bench.compare("time ÷ lightbinpack's", own["seconds"] / light["seconds"], most=0.5)
+    bench.compare("memory ÷ lightbinpack's", own["peak_mb"] / light["peak_mb"], most=0.33)
+    bench.compare("time for 100 million ÷ for 10 million", largest["seconds"] / tenth["seconds"], most=12)
+
+
+def large(bench):
+    times_header()
+    bench.time({"pipeline": pipeline(TEXT)}, 7)
+    bench.time({"1 GB: floor": floor(LARGE), "1 GB: pipeline": pipeline(LARGE)}, 3)
+    bench.time({f"1 GB: run --workers {count}": f"{bench.recipe(LARGE)} --workers {count}" for count in (1, 2)})
+    two_epochs = pipeline(LARGE, every="MEMORY").replace("-o out", f"| varprep {EPOCHS} 2 MEMORY -o out")
+    limits = {"1 GB: two epochs": "", "1 GB: two epochs in 512MB": "--memory 512MB"}
+    bench.time({name: two_epochs.replace("MEMORY", limit) for name, limit in limits.items()})
+    bench.ratio("1 GB: pipeline", "pipeline", most=11)
+    bench.compare("1 GB: largest process, MB", bench.results["1 GB: pipeline"].largest_mb, most=1500)
+    bench.ratio("1 GB: run --workers 1", "1 GB: run --workers 2", least=1.6)
+    bench.ratio("1 GB: two epochs in 512MB", "1 GB: two epochs", most=2)
+    bench.compare("1 GB in 512MB: all processes, MB", bench.results["1 GB: two epochs in 512MB"].total_mb, most=1000)
+
+
+def short(bench):
+    times_header()
+    bench.time({"short: floor": floor(SHORT), "short: pipeline": pipeline(SHORT), "short: run": bench.recipe(SHORT)})
+    bench.ratio("short: pipeline", "short: floor", most=2)
+    bench.ratio("short: run", "short: floor", most=2)
+
+
+SECTIONS = {section.__name__: section for section in (ours, text, chats, epochs, reading, planning, large, short)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("peers", type=Path)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}")
+    args = parser.parse_args()
+    if unknown := set(args.sections) - set(SECTIONS):
+        parser.error(f"no such section: {', '.join(unknown)}")
+    bench = Bench(args.work.resolve(), args.peers.absolute())
+    for name in args.sections or list(SECTIONS)[1:]:
+        bench.section(name)
+    sys.exit(bool(bench.missed))
+
+
+if __name__ == "__main__":
+    main()

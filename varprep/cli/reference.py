@@ -1,0 +1,49 @@
+"""docs/commands.md, from the commands themselves. `make docs` writes it, and a test keeps it current."""
+
+import inspect
+import re
+
+import click
+
+from varprep.cli.build import flags
+from varprep.cli.main import cli
+from varprep.options.job import JobOptions
+
+_HEAD = """\
+# Commands
+
+This page is generated from the commands by `make docs`.
+
+`IN` is a dataset's folder or URL; left out, or `-`, it is standard input. Summaries and progress go to standard error.
+The exit status is 0, 1 for bad data or a failed check, or 2 for a wrong call. A stage whose reader has closed the pipe
+ends quietly with 141, as `cat` does.
+"""
+
+
+def _row(option: click.Option) -> str:
+    names = " or ".join(f"`{name}`" for name in option.opts)
+    value = "" if option.is_flag else f" `{option.metavar or option.type.name.upper()}`"
+    help = re.sub(r"(?<![`\w-])--[a-z][a-z-]*(?![^`]*`[^`]*$)", r"`\g<0>`", option.help or "")
+    return "| " + " | ".join(cell.replace("|", r"\|") for cell in (names + value, help)) + " |"
+
+
+def _table(rows: list[str]) -> list[str]:
+    return ["| option | meaning |", "|---|---|", *rows, ""] if rows else []
+
+
+def reference() -> str:
+    shared, root = [_row(option) for option in flags(JobOptions)], click.Context(cli, info_name="varprep")
+    lines = [_HEAD, "## Options that the stages share", "", *_table(shared)]
+    for name, command in cli.commands.items():
+        usage = " ".join(command.collect_usage_pieces(click.Context(command, root, name)))
+        example = "\n".join(line.removeprefix("  ") for line in (command.epilog or "").splitlines()[2:])
+        rows = [_row(option) for option in command.params if isinstance(option, click.Option)]
+        takes_shared = set(rows) >= set(shared[1:])
+        lines += [f"## {name}", "", f"`varprep {name} {usage}`", "", inspect.cleandoc(command.help or ""), ""]
+        lines += ["```sh", example, "```", "", *_table([row for row in rows if not (takes_shared and row in shared)])]
+        lines += ["It also takes the [shared options](#options-that-the-stages-share).", ""] if takes_shared else []
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(reference(), end="")
