@@ -11,6 +11,7 @@ from varprep import files
 from varprep.dataset import Dataset, DatasetLike, resolve
 from varprep.errors import VarprepError
 from varprep.inspection.verify import accounts, folder, gates, vocabulary
+from varprep.inspection.verify.divided import Rereader
 from varprep.inspection.verify.examples import check_examples
 from varprep.inspection.verify.found import Found
 from varprep.inspection.verify.problems import Problem
@@ -20,6 +21,7 @@ from varprep.inspection.verify.walk import walk
 from varprep.options.function import public
 from varprep.options.job import JobOptions
 from varprep.options.verify import VerifyOptions
+from varprep.store.contents import TOKENIZER_FOLDER
 from varprep.store.manifest import MANIFEST, TRAIN, Manifest, read_manifest
 from varprep.transfer.job import Job, open_job
 from varprep.transfer.load import is_pipe
@@ -63,10 +65,12 @@ def _check(
 ) -> tuple[list[Problem], dict[str, Any]]:
     """Each round of checks relies on those before it, and is left out once one of them has failed."""
     others, problems = folder.read_others(location, manifest)
-    tokenizer, wrong = vocabulary.stored_tokenizer(manifest, others)
-    problems += [*wrong, *folder.check_loaders(location, manifest, others)]
-    if tokenizer and expected is not None:
-        problems += vocabulary.check_vocabulary(tokenizer, str(options.tokenizer), expected)
+    problems += folder.check_loaders(location, manifest, others)
+    tokenizer = vocabulary.tokenizer_files(others)
+    if (tokens := vocabulary.stored_vocabulary(manifest.tokenizer, tokenizer)) is None:
+        problems.append(Problem("tokenizer", f"{TOKENIZER_FOLDER} doesn't hold the tokenizer that the manifest names"))
+    elif expected is not None:
+        problems += vocabulary.check_vocabulary(manifest.tokenizer, tokens, str(options.tokenizer), expected)
     read = walk(location, manifest, job)
     if read.problems:
         return problems + read.problems, {}
@@ -74,7 +78,7 @@ def _check(
     found, train = Found.join(read.found), read.counts[TRAIN]
     read.found.clear()
     shard_ends = np.cumsum([task.shard.rows for task in tasks_of(manifest)])
-    census, unsound = check_examples(found, train["rows"], shard_ends, read.kept_at)
+    census, unsound = check_examples(found, train["rows"], Rereader(shard_ends, read.kept_at, job.executor))
     unsound += accounts.check_figures(manifest, read.counts, read.source_tokens)
     unsound += accounts.check_ledger(manifest, read.counts, census)
     if unsound:
@@ -89,7 +93,7 @@ def _check(
     }
     measured: dict[str, Any] = {"splits": splits, "steps": manifest.run and manifest.run.steps}
     measured |= {name: share.fraction for name, share in shares.items()}
-    if options.source and tokenizer:
+    if options.source and tokens:
         from varprep.inspection.verify.source import check_source
 
         measured["source"], differences = check_source(manifest, found, tokenizer, options, job)

@@ -1,22 +1,15 @@
 """One epoch's pieces, put together again as examples."""
 
-import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
-import xxhash
 
-from varprep import files
 from varprep.arrays import Bools, Ints, ramps, total
 from varprep.inspection.verify import hashes
+from varprep.inspection.verify.divided import Rereader
 from varprep.inspection.verify.found import Found
 from varprep.inspection.verify.problems import Problem
-
-_MAPPED_FILES = 8192
-_GROUP_PIECES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -32,9 +25,7 @@ class Census:
     """Of the examples that have all their tokens, and so were compared with their hash."""
 
 
-def check_examples(
-    found: Found, train_rows: int, shard_ends: Ints, kept_at: Sequence[str]
-) -> tuple[Census, list[Problem]]:
+def check_examples(found: Found, train_rows: int, rereader: Rereader) -> tuple[Census, list[Problem]]:
     """No token is held twice by one copy of an example, copies are alike, and split examples match their hashes."""
     pieces = found.pieces
     order = _sorted_by(pieces.source, pieces.example, pieces.copy, pieces.offset - pieces.head)
@@ -67,7 +58,8 @@ def check_examples(
     sizes = np.diff(firsts, append=len(order))
     divided = np.flatnonzero((held == full) & (sizes > 1))
     if not problems and len(divided):
-        problems = _check_divided(found, order, firsts[divided], sizes[divided], shard_ends, kept_at)
+        counts = sizes[divided]
+        problems = _check_divided(found, order[np.repeat(firsts[divided], counts) + ramps(counts)], counts, rereader)
     examples = np.flatnonzero(new_example[firsts])
     held, full = np.maximum.reduceat(held, examples), full[examples]
     census = Census(len(full), total(full), total(held), int(np.count_nonzero(held < full)), total(full[held == full]))
@@ -97,40 +89,11 @@ def _check_copies(found: Found) -> list[Problem]:
     return found.problems(later[unlike & (spans[earlier] == spans[later])], "tokens", fault)
 
 
-def _check_divided(
-    found: Found, order: Ints, firsts: Ints, sizes: Ints, shard_ends: Ints, kept_at: Sequence[str]
-) -> list[Problem]:
-    pieces, chosen = found.pieces, order[np.repeat(firsts, sizes) + ramps(sizes)]
-    if problems := found.problems(chosen[pieces.plain[chosen] == 0], "examples", "a supervised example is split"):
+def _check_divided(found: Found, chosen: Ints, counts: Ints, rereader: Rereader) -> list[Problem]:
+    """`chosen` lists the pieces of each example in turn."""
+    if problems := found.problems(chosen[found.pieces.plain[chosen] == 0], "examples", "a supervised example is split"):
         return problems
-    read = _reader(kept_at)
-    spans = _spans(
-        np.searchsorted(shard_ends, found.rows[chosen], side="right"), pieces.start[chosen], pieces.length[chosen]
-    )
-    digests, hasher = np.empty(len(sizes), np.uint64), xxhash.xxh3_64()
-    for example, size in enumerate(sizes.tolist()):
-        hasher.reset()
-        for _ in range(size):
-            hasher.update(read(*next(spans)))
-        digests[example] = hasher.intdigest()
-    wrong = digests != pieces.hash[order[firsts]]
+    pieces = found.pieces.take(chosen)
+    wrong = np.repeat(rereader.hashes(pieces, found.rows[chosen], counts), counts) != pieces.hash
     fault = "the pieces of a split example, of which this is the first stored, don't match its hash"
-    return found.problems(chosen[np.repeat(wrong, sizes)], "tokens", fault)
-
-
-def _spans(shards: Ints, starts: Ints, lengths: Ints) -> Iterator[tuple[int, int, int]]:
-    stops = starts + 4 * lengths.astype(np.int64)
-    for low in range(0, len(starts), _GROUP_PIECES):
-        yield from zip(*(column[low : low + _GROUP_PIECES].tolist() for column in (shards, starts, stops)), strict=True)
-
-
-def _reader(paths: Sequence[str]) -> Callable[[int, int, int], bytes | memoryview]:
-    if files.is_url(paths[0]):
-        return lambda shard, start, stop: files.read(paths[shard], start, stop)
-
-    @functools.lru_cache(_MAPPED_FILES)
-    def mapped(shard: int) -> memoryview:
-        with pa.memory_map(paths[shard]) as file:
-            return memoryview(file.read_buffer())
-
-    return lambda shard, start, stop: mapped(shard)[start:stop]
+    return found.problems(chosen[wrong], "tokens", fault)

@@ -45,7 +45,8 @@ def nonsense(manifest: Manifest) -> str | None:
         return "its rows have an impossible shape"
     if run and not (shape and min(run.batch_size, run.world_size, run.grad_accum) > 0):
         return "its run has an impossible shape"
-    if run and not 0 < splits[TRAIN].ledger.kept.examples < 2**40:
+    ledger, rows = splits[TRAIN].ledger, sum(shard.rows for shard in splits[TRAIN].shards)
+    if run and shape and not 0 < ledger.kept.examples <= ledger.unscheduled.examples + rows * shape.width:
         return "its ledger leaves an impossible epoch"
     return None
 

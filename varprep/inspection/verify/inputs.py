@@ -82,11 +82,11 @@ def readings(entry: InputFile, path: str, options: TokenizeOptions) -> list[Sour
     return [Source(entry.name, path, files.size(path), way) for way in ways]
 
 
-def encoder_of(manifest: Manifest, source: int, train: Sequence[Source], stored: Tokenizer) -> Encoder:
+def encoder_of(manifest: Manifest, source: int, train: Sequence[Source], stored: dict[str, bytes]) -> Encoder:
     """`train` is the source's first training files, up to one that has records."""
     options, origin = recorded_options(manifest, source), manifest.sources[source]
     records = reading.sample(reading.blocks_of(train, 0, options.limit), train, skip_bad=True)[0]
-    tokenizer = stored
+    tokenizer = Tokenizer.from_files(stored, manifest.tokenizer.name)
     # A mix carries the tokenizer of one source. The others have its vocabulary, but maybe not its template or EOS.
     if any(
         other.options.get(key) != origin.options.get(key) for other in manifest.sources for key in _TOKENIZER_OPTIONS

@@ -11,7 +11,6 @@ from varprep import digests
 from varprep.arrays import Ints, starts_of, total
 from varprep.encode.encoder import Encoded, Encoder
 from varprep.encode.engine import set_threads
-from varprep.encode.tokenizer import Tokenizer
 from varprep.errors import VarprepError
 from varprep.execute import WorkerLostError
 from varprep.inspection.verify import hashes, inputs
@@ -99,7 +98,7 @@ class _Tally:
 class _Check:
     manifest: Manifest
     found: Found
-    tokenizer: Tokenizer
+    tokenizer: dict[str, bytes]
     whereabouts: inputs.Whereabouts
     everything: bool
     job: Job
@@ -194,7 +193,7 @@ class _Check:
 
 
 def check_source(
-    manifest: Manifest, found: Found, tokenizer: Tokenizer, options: VerifyOptions, job: Job
+    manifest: Manifest, found: Found, tokenizer: dict[str, bytes], options: VerifyOptions, job: Job
 ) -> tuple[dict[str, int], list[Problem]]:
     assert isinstance(options.input, tuple)
     everything, comparison = options.source == "all", Comparison(found, is_preference=manifest.is_preference)

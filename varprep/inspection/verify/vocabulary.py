@@ -2,43 +2,60 @@
 
 from collections.abc import Iterator, Mapping
 
-from varprep.encode.engine import load_engine
-from varprep.encode.tokenizer import Tokenizer
+import orjson
+
+from varprep import digests
 from varprep.encode.tokenizer_files import TOKENIZER, find_tokenizer
 from varprep.errors import VarprepError
 from varprep.inspection.verify.problems import Problem
 from varprep.store.contents import TOKENIZER_FOLDER
-from varprep.store.manifest import Manifest
+from varprep.store.manifest import TokenizerFacts
 
 
-def stored_tokenizer(manifest: Manifest, others: Mapping[str, bytes]) -> tuple[Tokenizer | None, list[Problem]]:
-    """The other checks rely on the manifest's vocabulary size and pad id, so these are compared with its own."""
-    found = {
-        name.removeprefix(TOKENIZER_FOLDER): data for name, data in others.items() if name.startswith(TOKENIZER_FOLDER)
-    }
-    try:
-        tokenizer = Tokenizer.from_files(found, manifest.tokenizer.name)
-    except VarprepError:
-        return None, [Problem("tokenizer", f"{TOKENIZER_FOLDER} holds no tokenizer that loads")]
-    # The sources of a mix share a vocabulary, but each has its own special tokens.
-    facts = ("digest", "vocab_size", *(("eos_id", "pad_id") if len(manifest.sources) == 1 else ()))
-    wrong = [fact for fact in facts if getattr(manifest.tokenizer, fact) != tokenizer.facts[fact]]
-    return tokenizer, [
-        Problem("tokenizer", f"the manifest's {fact} is not that of {TOKENIZER_FOLDER}") for fact in wrong[:1]
-    ]
+def tokenizer_files(others: Mapping[str, bytes]) -> dict[str, bytes]:
+    inside = (name for name in others if name.startswith(TOKENIZER_FOLDER))
+    return {name.removeprefix(TOKENIZER_FOLDER): others[name] for name in inside}
+
+
+def stored_vocabulary(facts: TokenizerFacts, stored: Mapping[str, bytes]) -> list[str] | None:
+    """Each id's token, if the stored tokenizer is the manifest's. The check of the ids relies on its size."""
+    # Compiling a tokenizer takes longer than checking a shard, and nearly all say their ids plainly.
+    for read in (_as_written, _as_compiled):
+        try:
+            tokens = read(stored[TOKENIZER])
+        except (ValueError, KeyError, TypeError, AttributeError):
+            continue
+        if len(tokens) == facts.vocab_size and digests.of_bytes("\0".join(tokens).encode()) == facts.digest:
+            return tokens
+    return None
+
+
+def _as_written(definition: bytes) -> list[str]:
+    written = orjson.loads(definition)
+    vocab = written["model"]["vocab"]
+    tokens = dict(
+        zip(vocab.values(), vocab, strict=True) if isinstance(vocab, dict) else enumerate(v[0] for v in vocab)
+    )
+    tokens |= {added["id"]: added["content"] for added in written["added_tokens"]}
+    return [tokens[index] for index in range(len(tokens))]
+
+
+def _as_compiled(definition: bytes) -> list[str]:
+    from varprep.encode.engine import load_engine
+
+    return load_engine(definition).vocabulary
 
 
 def vocabulary_of(name: str) -> list[str]:
     try:
-        return list(load_engine(find_tokenizer(name).files[TOKENIZER]).vocabulary)
+        return _as_compiled(find_tokenizer(name).files[TOKENIZER])
     except ValueError as error:
         raise VarprepError(f"--tokenizer {name} doesn't load ({error}). Give a {TOKENIZER}, or its folder.") from None
 
 
-def check_vocabulary(stored: Tokenizer, name: str, expected: list[str]) -> Iterator[Problem]:
-    held = list(stored.engine.vocabulary)
+def check_vocabulary(facts: TokenizerFacts, held: list[str], name: str, expected: list[str]) -> Iterator[Problem]:
     if held != expected:
         index = next((i for i, (ours, theirs) in enumerate(zip(held, expected, strict=False)) if ours != theirs), None)
         how = f"it has {len(held):,} tokens, and that has {len(expected):,}"
         how = how if index is None else f"id {index} is {held[index]!r} here and {expected[index]!r} there"
-        yield Problem("tokenizer", f"it was made with {stored.name}, not --tokenizer {name}: {how}")
+        yield Problem("tokenizer", f"it was made with {facts.name}, not --tokenizer {name}: {how}")
