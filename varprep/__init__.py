@@ -12,7 +12,9 @@ from varprep.version import __version__
 if TYPE_CHECKING:
     from varprep.api import mix, pack, pad, repeat_epochs, sort, split, tokenize, truncate
     from varprep.dataset import Dataset
+    from varprep.exports import export
     from varprep.plan.packing import assign_rows
+    from varprep.reader import open
     from varprep.recipes.caching import cache
     from varprep.recipes.run import run
 
@@ -37,7 +39,9 @@ __all__ = [
     "__version__",
     "assign_rows",
     "cache",
+    "export",
     "mix",
+    "open",
     "pack",
     "pad",
     "repeat_epochs",

@@ -9,5 +9,5 @@ COMMAND = command(
     ExportOptions,
     "varprep tokenize corpus.jsonl --tokenizer openai-community/gpt2 | varprep export --to megatron -o out",
     [dataset_argument()],
-    lambda **given: varprep.export(**given),
+    lambda dataset, **given: varprep.export(dataset, **given),
 )
