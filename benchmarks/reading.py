@@ -3,7 +3,7 @@
     python benchmarks/reading.py varprep|datasets FOLDER BATCH_SIZE
 
 `seconds` covers opening the folder and reading it, and leaves out imports. `checksum` is the sum of every value, so
-both readers touch all the data and must agree. Each is used in its fastest way, with no `DataLoader` between:
+both readers touch all the data and must agree. Each reads whole batches, with no `DataLoader` between:
 `Reader.batches`, and `Dataset.iter` with torch formatting. Both give int64 tensors.
 """
 

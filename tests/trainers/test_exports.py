@@ -1,0 +1,135 @@
+"""Exports, read back by megatron-core and datatrove themselves."""
+
+import logging
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from datasets import load_dataset
+from datatrove.utils.dataset import DatatroveFolderDataset
+from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
+from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
+from transformers import AutoTokenizer
+
+import varprep
+from tests import samples
+from tests.samples import table
+from tests.trainers.pages import follow_page
+
+TEXTS = [f"{record['text']} Grüße aus Köln, 東京 и Москва {number}" for number, record in enumerate(samples.texts(90))]
+
+
+@pytest.fixture(scope="module", params=[("openai-community/gpt2", 2), ("FacebookAI/xlm-roberta-base", 4)], ids=str)
+def corpus(request, tmp_path_factory):
+    """Examples with a validation split, and transformers' ids for them."""
+    (name, size), home = request.param, tmp_path_factory.mktemp("corpus")
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    ids = [
+        row if row[-1] == tokenizer.eos_token_id else [*row, tokenizer.eos_token_id]
+        for row in tokenizer(TEXTS).input_ids
+    ]
+    assert (max(map(max, ids)) > 65_535) == (size == 4)
+    train, validation = (
+        samples.write_jsonl(home / file, [{"text": text} for text in texts])
+        for file, texts in (("first.jsonl", TEXTS[:80]), ("second.jsonl", TEXTS[80:]))
+    )
+    folder = varprep.tokenize(train, validation_input=validation, tokenizer=name, output=home / "examples")
+    return SimpleNamespace(
+        folder=folder, name=name, size=size, train=ids[:80], validation=ids[80:], tokenizer=tokenizer
+    )
+
+
+def prefixes(folder):
+    return [str(path.with_suffix("")) for path in sorted(folder.glob("*.idx"))]
+
+
+def test_megatron_reads_every_example_back(corpus, tmp_path):
+    varprep.export(corpus.folder, to="megatron", output=tmp_path / "out", shard_size=3000)
+    for split in ("train", "validation"):
+        shards = [IndexedDataset(prefix) for prefix in prefixes(tmp_path / "out" / split)]
+        assert {shard.index.dtype for shard in shards} == {np.uint16 if corpus.size == 2 else np.int32}
+        assert [shard[n].tolist() for shard in shards for n in range(len(shard))] == getattr(corpus, split)
+
+
+def test_the_files_are_those_of_megatrons_own_builder_for_split_examples(corpus, tmp_path):
+    pieces = varprep.truncate(corpus.folder, max_length=32, overflow="split", output=tmp_path / "pieces")
+    varprep.export(pieces, to="megatron", output=tmp_path / "out")
+    lengths = iter(table(pieces)["length"].to_pylist())
+    builder = IndexedDatasetBuilder(str(tmp_path / "own.bin"), np.uint16 if corpus.size == 2 else np.int32)
+    for ids in corpus.train:
+        while ids:
+            builder.add_item(torch.tensor(ids[: (length := next(lengths))]))
+            ids = ids[length:]
+        builder.end_document()
+    builder.finalize(str(tmp_path / "own.idx"))
+    assert len(table(pieces)) > len(corpus.train)
+    for suffix in (".bin", ".idx"):
+        assert next(tmp_path.glob(f"out/train/*{suffix}")).read_bytes() == (tmp_path / f"own{suffix}").read_bytes()
+
+
+def test_megatrons_training_dataset_draws_on_every_shard(corpus, tmp_path):
+    varprep.export(corpus.folder, to="megatron", output=tmp_path / "out", shard_size=3000)
+    shards, eos = prefixes(tmp_path / "out/train"), corpus.tokenizer.eos_token_id
+    config = GPTDatasetConfig(
+        random_seed=0,
+        sequence_length=8,
+        blend_per_split=[(shards, None), None, None],
+        tokenizer=SimpleNamespace(eod=eos, vocab_size=len(corpus.tokenizer), unique_identifiers={}),
+        reset_position_ids=False,
+        reset_attention_mask=False,
+        eod_mask_loss=False,
+    )
+    train = BlendedMegatronDatasetBuilder(GPTDataset, [None] * 3, lambda: True, config).build()[0]
+    seen = Counter(token for n in range(len(train)) for token in train[n]["tokens"].tolist())
+    stored = Counter(token for ids in corpus.train for token in ids)
+    assert len(shards) > 2 and not seen - stored
+    assert (stored - seen).total() <= 8 * len(shards)
+
+
+def test_datatrove_serves_exactly_the_planned_steps_with_the_printed_settings(corpus, tmp_path, caplog):
+    rows = varprep.pack(corpus.folder, seq_len=32, target="nanotron")
+    run = varprep.repeat_epochs(rows, steps=150, batch_size=2, world_size=2, output=tmp_path / "run")
+    with caplog.at_level(logging.INFO, "varprep"):
+        caplog.clear()
+        varprep.export(run, to="nanotron", output=tmp_path / "out", shard_size=3000)
+    printed = yaml.safe_load("\n".join(caplog.messages[caplog.messages.index("train with:") + 1 :]))
+    tokens, folder = printed["tokens"], printed["dataset"]["dataset_folder"]
+    name, size = next(tmp_path.glob("out/train/*.metadata")).read_text().splitlines()[0].split("|")
+    windows = DatatroveFolderDataset(folder, tokens["sequence_length"], token_size=int(size), return_positions=True)
+
+    step = tokens["micro_batch_size"] * tokens["batch_accumulation_per_replica"] * printed["parallelism"]["dp"]
+    assert (name, int(size)) == (corpus.name, corpus.size)
+    assert len(windows.files) > 10 and len(windows) == tokens["train_steps"] * step == 600
+    read = [windows[n] for n in range(len(windows))]
+    assert [window["input_ids"].tolist() for window in read] == table(run)["input_ids"].to_pylist()
+    lengths = samples.provenance(run)["length"].to_pylist()
+    assert torch.cat([window["positions"] for window in read]).tolist() == [n for size in lengths for n in range(size)]
+    held_out = DatatroveFolderDataset(str(tmp_path / "out/validation"), 32, token_size=corpus.size)
+    assert [held_out[n]["input_ids"].tolist() for n in range(len(held_out))] == table(run, "validation")[0].to_pylist()
+
+
+def test_datatrove_reads_examples_end_to_end(corpus, tmp_path):
+    varprep.export(corpus.folder, to="nanotron", output=tmp_path / "out")
+    windows = DatatroveFolderDataset(str(tmp_path / "out/train"), 32, token_size=corpus.size)
+    stream = [token for ids in corpus.train for token in ids]
+    read = [token for n in range(len(windows)) for token in windows[n]["input_ids"].tolist()]
+    assert read == stream[: len(stream) // 33 * 33]
+
+
+def test_the_printed_line_loads_a_parquet_export(examples, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    with caplog.at_level(logging.INFO, "varprep"):
+        varprep.export(examples / "chats", to="parquet", output=tmp_path / "out", shard_size=2000)
+    exec(caplog.messages[-1].strip(), names := {"load_dataset": load_dataset})
+    for split in ("train", "validation"):
+        assert names["rows"][split].to_list() == table(examples / "chats", split).to_pylist()
+
+
+def test_the_page_on_exports_runs(shell, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    assert len(follow_page("exports.md", shell, tmp_path)["documents"]) == 200
