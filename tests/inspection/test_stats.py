@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -169,3 +170,8 @@ def test_a_name_cannot_drive_the_terminal(tmp_path, shell):
 def test_wrong_calls_get_one_line(run, shell):
     assert "--widths is for examples" in shell(f"varprep stats {run} --widths 8", status=2).stderr
     assert "no such dataset" in shell("varprep stats nowhere", status=1).stderr
+
+
+def test_the_docs_name_every_key(run):
+    page = (Path(__file__).parents[2] / "docs" / "inspecting.md").read_text("utf-8")
+    assert [key for key in varprep.stats(run) if f"`{key}`" not in page] == []

@@ -37,7 +37,7 @@ def paragraphs(dataset: DatasetLike, options: ShowOptions, columns: int | None) 
         for sample in samples(opened, options.split, rows):
             yield "\n".join([*style.lines(sample), "", ""])
     available = words.counted(manifest.splits[options.split].rows, _unit(manifest))
-    yield f"{len(rows):,} of the {available} in {options.split}\n"
+    yield f"shown: {len(rows):,} of {available} in {options.split}\n"
 
 
 def _unit(manifest: Manifest) -> str:

@@ -1,7 +1,6 @@
 """The charts of lengths, and of fill, balance and mixture along a dataset."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +9,7 @@ from varprep import words
 from varprep.arrays import Ints
 from varprep.inspection import usage
 from varprep.inspection.lengths import Lengths
-from varprep.inspection.report.drawing import Chart, Label, Shape, brief, count_ticks, even_edges, round_step
+from varprep.inspection.report.drawing import HALF_PAGE, Chart, Label, Shape, brief, count_ticks, even_edges, round_step
 from varprep.store.contents import Split
 from varprep.store.manifest import Manifest
 
@@ -46,7 +45,7 @@ def histogram(lengths: Lengths, width: int | None) -> Chart:
     return chart
 
 
-def fill(split: Split, manifest: Manifest) -> Chart:
+def fill(split: Split, manifest: Manifest, width: int) -> Chart:
     """By step, or before `repeat-epochs` by row."""
     size = manifest.run.step_rows if manifest.run else 1
     used, cells = (
@@ -54,22 +53,22 @@ def fill(split: Split, manifest: Manifest) -> Chart:
         for values in (usage.used_cells(split, manifest), split.cells)
     )
     shares = 100 * used / (cells * usage.sides(manifest))
-    step = round_step(max(100 - shares.min(), 1), 4)
-    return _series(shares, 100 - step * math.ceil(max(100 - shares.min(), 1) / step), 100, step, "{:g}%".format)
+    step = round_step(lack := max(100 - shares.min(), 1), 5)
+    return _series(shares, 100 - step * np.arange(math.ceil(lack / step) + 1)[::-1], "{:g}%", width)
 
 
 def balance(split: Split, manifest: Manifest) -> Chart:
     assert manifest.run is not None
     ratios = usage.imbalance(split, manifest.run)
     step = round_step(excess := max(ratios.max() - 1, 0.04), 4)
-    return _series(ratios, 1, 1 + step * math.ceil(excess / step), step, "{:.2f}".format)
+    return _series(ratios, 1 + step * np.arange(math.ceil(excess / step) + 1), "{:.2f}", HALF_PAGE)
 
 
-def _series(values: NDArray[np.float64], low: float, high: float, step: float, text: Callable[[float], str]) -> Chart:
+def _series(values: NDArray[np.float64], ticks: NDArray[np.float64], label: str, width: int) -> Chart:
     """The mean of each stretch of values, over a band from its least to its greatest."""
-    chart, edges, scaled = Chart(height=170), even_edges(len(values), _POINTS), (values - low) / (high - low)
-    steps = round((high - low) / step)
-    chart.upward((index / steps, text(low + index * step)) for index in range(steps + 1))
+    chart, edges = Chart(width, 170), even_edges(len(values), _POINTS)
+    scaled = (values - ticks[0]) / (ticks[-1] - ticks[0])
+    chart.upward((index / (len(ticks) - 1), label.format(tick)) for index, tick in enumerate(ticks))
     chart.across(count_ticks(len(values)))
     least, greatest, sums = (reduce.reduceat(scaled, edges[:-1]) for reduce in (np.minimum, np.maximum, np.add))
     xs = _middles(edges)

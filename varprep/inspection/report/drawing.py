@@ -11,6 +11,7 @@ from varprep.arrays import Ints
 
 LEFT, TOP, RIGHT, BOTTOM = 56, 16, 20, 26
 """The margins around the plot."""
+HALF_PAGE, WHOLE_PAGE = 530, 1120
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Label:
 class Chart:
     """Places in the plot are fractions, from its lower left corner."""
 
-    width: int = 530
+    width: int = HALF_PAGE
     height: int = 220
     shapes: list[Shape] = field(default_factory=list)
     labels: list[Label] = field(default_factory=list)

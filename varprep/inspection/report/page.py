@@ -12,6 +12,7 @@ from varprep.inspection import marks, tables, usage
 from varprep.inspection.lengths import Lengths, identities
 from varprep.inspection.opened import Opened
 from varprep.inspection.report import charts
+from varprep.inspection.report.drawing import HALF_PAGE, WHOLE_PAGE
 from varprep.inspection.report.excerpts import excerpts
 from varprep.inspection.report.picture import chosen_rows, picture
 from varprep.inspection.stats import figures_of
@@ -45,7 +46,7 @@ def page(opened: Opened, name: str | None) -> str:
     lengths = _example_lengths(train, manifest)
     heading, *sources = tables.sources(figures)
     return _template().render(
-        name=name,
+        name=name or manifest.sources[0].name + " and more" * (len(sources) > 1),
         version=__version__,
         figures=figures,
         tables=tables,
@@ -58,7 +59,7 @@ def page(opened: Opened, name: str | None) -> str:
         histogram=charts.histogram(lengths, shape.width if shape else None),
         picture=picture(train, manifest, colors) if shape else None,
         pictured=len(chosen_rows(train, manifest)),
-        fill=charts.fill(train, manifest) if shape else None,
+        fill=charts.fill(train, manifest, HALF_PAGE if figures["balance"] else WHOLE_PAGE) if shape else None,
         balance=charts.balance(train, manifest) if figures["balance"] else None,
         mixture=charts.mixture(train, manifest, colors) if len(sources) > 1 else None,
         source_heading=heading,

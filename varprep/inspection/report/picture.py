@@ -7,7 +7,7 @@ import numpy as np
 
 from varprep.arrays import Ints, starts_of
 from varprep.inspection import usage
-from varprep.inspection.report.drawing import LEFT, Chart, Label, Shape, even_edges
+from varprep.inspection.report.drawing import LEFT, WHOLE_PAGE, Chart, Label, Shape, even_edges
 from varprep.store.contents import Split
 from varprep.store.manifest import Manifest
 from varprep.store.pieces import Pieces
@@ -26,13 +26,14 @@ def picture(split: Split, manifest: Manifest, colors: Ints) -> Chart:
     assert manifest.rows is not None
     rows, sides, width = chosen_rows(split, manifest), usage.sides(manifest), manifest.rows.width
     bars = len(rows) * sides
-    chart, outlines = Chart(1120, 42 + bars * _BAR_HEIGHT), defaultdict(list)
+    chart, outlines = Chart(WHOLE_PAGE, 42 + bars * _BAR_HEIGHT), defaultdict(list)
     for index, row in enumerate(rows.tolist()):
         pieces = split.entry_pieces(split.entries(row, row + 1))
         for side, (lengths, trained, sources) in enumerate(_boxes(pieces, manifest)):
             high = 1 - (index * sides + side * 0.9) / bars
             low = high - 0.8 / bars
-            outlines["padding"].append(chart.box(lengths.sum() / width, split.cells[row] / width, low, high))
+            if lengths.sum() < split.cells[row]:
+                outlines["padding"].append(chart.box(lengths.sum() / width, split.cells[row] / width, low, high))
             for start, length, some, color in zip(starts_of(lengths), lengths, trained, colors[sources], strict=True):
                 left, right = start / width, (start + length) / width
                 outlines[f"s{color} faint"].append(chart.box(left, right, low, high, 1.5))
