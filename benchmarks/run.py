@@ -28,6 +28,7 @@ class Bench:
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "VARPREP_CACHE": str(work / "cache"),
         }
+        self.environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled
         for folder, model in {"gpt2": GPT2, "smollm": SMOLLM}.items():
             (work / folder).mkdir(exist_ok=True)
             for name in ("tokenizer.json", "tokenizer_config.json", "config.json"):

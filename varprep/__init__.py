@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from varprep.api import mix, pack, pad, repeat_epochs, sort, split, tokenize, truncate
     from varprep.dataset import Dataset
     from varprep.exports import export
+    from varprep.inspection.report import report
+    from varprep.inspection.show import show
+    from varprep.inspection.stats import stats
+    from varprep.inspection.verify import verify
     from varprep.plan.packing import assign_rows
     from varprep.reader import open
     from varprep.recipes.caching import cache
@@ -45,11 +49,15 @@ __all__ = [
     "pack",
     "pad",
     "repeat_epochs",
+    "report",
     "run",
+    "show",
     "sort",
     "split",
+    "stats",
     "tokenize",
     "truncate",
+    "verify",
 ]
 
 

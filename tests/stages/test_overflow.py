@@ -79,6 +79,13 @@ def test_truncate_prompt_keeps_bos_the_prompts_end_and_the_answer(examples, trun
     assert rows[1]["input_ids"] == [BOS, *ids(18, 2), EOS, ASSISTANT, *ids(50, 5)]  # the prompt keeps half the width
 
 
+@pytest.mark.parametrize("overflow", ["truncate-prompt", "truncate-left"])
+def test_a_cut_never_doubles_bos_where_bos_opens_every_turn(examples, truncated, overflow):
+    tokens = [BOS, 10, 11, 12, BOS, 13, 14, 15, EOS]
+    rows, _ = truncated(examples({"input_ids": tokens, "labels": [IGNORE] * 7 + tokens[7:]}), 6, overflow)
+    assert rows[0]["input_ids"] == [BOS, 13, 14, 15, EOS]
+
+
 @pytest.mark.parametrize("train_on", ["assistant", "all"])
 def test_turns_keeps_the_whole_turns_that_fit(examples, truncated, train_on):
     records = chat("w0", "w1", "w2", "w3", "w4", "w5"), chat("w0", words(0, 30))

@@ -15,8 +15,10 @@ from varprep.recipes import freshness
 from varprep.recipes.caching import blocks_folder
 from varprep.recipes.recipe import Recipe, load
 from varprep.sources import Inputs, find_inputs
+from varprep.transfer.workshop import tidy
 
 _log = logging.getLogger("varprep")
+_ABANDONED = 600  # seconds, after which a half-written file in the cache can't be that of a run that is still going
 
 
 def _run(recipe: PathLike, options: RunOptions) -> Dataset | dict[str, Any]:
@@ -28,6 +30,7 @@ def _run(recipe: PathLike, options: RunOptions) -> Dataset | dict[str, Any]:
     (key, warnings), there = freshness.recipe_key(loaded, found), freshness.existing(output)
     is_current = there is not None and key is not None and there.recipe_key == key
     if there and is_current and freshness.is_whole(output, there):
+        tidy(output, None if loaded.job.temp_dir is None else str(loaded.job.temp_dir))
         for warning in warnings:
             _log.warning(warning)
         if not loaded.job.quiet:
@@ -54,8 +57,11 @@ def _build(recipe: Recipe, found: list[Inputs | None], options: RunOptions, key:
 
     # A cluster's workers share the output's storage, but seldom the caller's home folder.
     is_cached = not options.no_cache and (options.cache_dir or not recipe.job.scheduler)
+    cache = blocks_folder(options.cache_dir) if is_cached else None
+    if cache:
+        files.sweep(cache, older_than=_ABANDONED)
     with open_job(recipe.job) as job:
-        contents = build(recipe, found, job, blocks_folder(options.cache_dir) if is_cached else None)
+        contents = build(recipe, found, job, cache)
         deliver(contents.declaring(recipe_key=key), job)
 
 

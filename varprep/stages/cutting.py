@@ -37,6 +37,18 @@ def leading_bos(pieces: Pieces, tokens: Tokens, manifest: Manifest) -> Ints:
     return bos.astype(np.int32)
 
 
+def past_bos(pieces: Pieces, cuts: Cuts, bos: Ints, tokens: Tokens, manifest: Manifest) -> Cuts:
+    """One token more from the front where the kept BOS would meet another: in some templates it opens every turn."""
+    place = bos + cuts.front
+    may_go = np.flatnonzero(
+        (bos > 0) & (cuts.front > 0) & (place < np.where(pieces.plain, pieces.length, pieces.prompt) - 1)
+    )
+    following = tokens.gather((pieces.start + pieces.skip + place)[may_go], np.ones(len(may_go), np.int64)).ids
+    front = np.array(cuts.front)
+    front[may_go] += following == manifest.tokenizer.bos_id
+    return Cuts(front, cuts.back, cuts.tail)
+
+
 def cut(pieces: Pieces, cuts: Cuts, bos: Ints | int, tokens: Tokens, manifest: Manifest) -> Pieces:
     """The pieces after these cuts, with their trained tokens counted again."""
     head = np.where(cuts.front > 0, bos, pieces.head)

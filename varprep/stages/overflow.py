@@ -143,6 +143,7 @@ def _shortened(pieces: Pieces, rule: str, width: int, split: Split, manifest: Ma
     else:
         least_prompt = {"truncate": pieces.prompt, "truncate-prompt": none + width // 2, "truncate-left": bos + 1}[rule]
         cuts = shorten(pieces.length, pieces.prompt, pieces.tail, width, least_prompt)
+    cuts = cutting.past_bos(pieces, cuts, bos, split.tokens, manifest)
     return cutting.cut(pieces, cuts, bos, split.tokens, manifest)
 
 
