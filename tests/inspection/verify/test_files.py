@@ -149,3 +149,12 @@ def test_a_dataset_at_a_url_is_checked_alike(build, tmp_path):
     copy.set(1, 3, number=2, input_ids=5, labels=5)
     assert varprep.verify(url, temp_dir=f"file://{scratch}")["problems"] == copy.verify()["problems"] != []
     assert not list(scratch.iterdir())
+
+
+def test_a_cluster_gives_the_same_result(build, tmp_path):
+    distributed = pytest.importorskip("distributed")
+    copy = build(samples.texts(20, 90), PACK, shard_size=4000, compression="zstd")
+    loopback = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": None}
+    with distributed.LocalCluster(n_workers=1, processes=False, **loopback) as cluster:
+        found = copy.verify(source="all", scheduler=cluster.scheduler_address, temp_dir=tmp_path / "shared")
+    assert found["ok"] and found == copy.verify(source="all")

@@ -3,6 +3,7 @@
 import random
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 from hypothesis import assume, given, note, settings
 from hypothesis import strategies as st
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 import varprep
 from tests import samples
 from varprep.options.stages import TARGET_NAMES
+from varprep.store import contents
 
 OVERFLOWS = {
     "text": ["split", "truncate", "truncate-left", "drop"],
@@ -148,7 +150,8 @@ class Pipeline:
         for _ in range(stages - 1):
             dataset = self.run(dataset)
         storage = {"shard_size": self.rng.choice([2000, 10**6]), "compression": self.rng.choice(["none", "zstd"])}
-        return dataset.save(self.path(), workers=1, quiet=True, **storage)
+        with mock.patch.object(contents, "BATCH_TOKENS", self.rng.choice([100, contents.BATCH_TOKENS])):
+            return dataset.save(self.path(), workers=1, quiet=True, **storage)
 
 
 @settings(max_examples=60)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from varprep.arrays import Bools, Ints
 from varprep.inspection.verify.problems import Problem, first
 from varprep.inspection.verify.shards import Visits
 from varprep.store.manifest import RunShape
@@ -31,9 +32,7 @@ class Epochs:
         keys = (visits.epochs.astype(np.int64) - self._closed) * self._pieces + pieces
         if (missing := (int(keys.max()) // self._pieces + 1) * self._pieces - len(self._marks)) > 0:
             self._marks = np.concatenate([self._marks, np.zeros(missing, bool)])
-        order = np.argsort(keys, kind="stable")
-        again = (keys < 0) | self._marks[keys] if keys.min() >= 0 else keys < 0
-        again[order[1:]] |= keys[order[1:]] == keys[order[:-1]]
+        again = keys < 0 if keys.min() < 0 else self._marks[keys] | ~_is_first(keys)
         if (index := first(again)) is not None:
             return problem(index, "epoch {} holds one of its pieces a second time")
         if self._run.order == "keep" and (index := first(keys + self._closed * self._pieces != places)) is not None:
@@ -41,7 +40,7 @@ class Epochs:
         self._marks[keys] = True
 
         new = np.flatnonzero(~self._known[pieces])
-        new = new[np.unique(pieces[new], return_index=True)[1]]
+        new = new[_is_first(pieces[new])]
         self._digests[pieces[new]], self._known[pieces[new]] = visits.digests[new], True
         if (index := first(self._digests[pieces] != visits.digests)) is not None:
             return problem(index, "a piece of epoch {} has other ids, labels or origins than in another epoch")
@@ -59,3 +58,12 @@ class Epochs:
             return Problem("epochs", f"the run has {self._closed:,} full epochs, not {self._run.full_epochs:,}")
         held = np.count_nonzero(self._marks[: self._pieces])
         return Problem("epochs", f"epoch {self._closed:,} holds {held:,} of the {self._pieces:,} pieces")
+
+
+def _is_first(values: Ints) -> Bools:
+    """Whether each value differs from all before it. Nearly always they all do, and a plain sort shows that."""
+    if np.diff(np.sort(values)).all():
+        return np.ones(len(values), bool)
+    firsts = np.zeros(len(values), bool)
+    firsts[np.unique(values, return_index=True)[1]] = True
+    return firsts

@@ -1,17 +1,25 @@
 """64-bit digests of pieces, by which they are compared once their tokens are gone."""
 
+from typing import Any
+
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 from varprep.arrays import Bools, Ints
 
+_SHORT_SPAN = 512  # bytes
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 def of_spans(values: NDArray[np.generic], starts: Ints, lengths: Ints) -> Ints:
     """The XXH3 of each span. For a whole example as int32, that is its `hash` in the provenance."""
-    spans = map(values.data.__getitem__, map(slice, starts.tolist(), (starts + lengths).tolist()))
+    if not len(starts):
+        return np.zeros(0, np.uint64)
+    # Copying a short span out of bytes is quicker than making a view of it.
+    data: Any = values.tobytes() if values.nbytes < _SHORT_SPAN * len(starts) else values.data.cast("B")
+    begins, ends = starts * values.itemsize, (starts + lengths) * values.itemsize
+    spans = map(data.__getitem__, map(slice, begins.tolist(), ends.tolist()))
     return np.fromiter(map(xxhash.xxh3_64_intdigest, spans), np.uint64, len(starts))
 
 

@@ -251,7 +251,7 @@ def _keep(
         if not len(chosen := np.flatnonzero(epochs == 0)):
             return
         found, starts = found.take(chosen), starts[chosen]
-    pieces = found.pieces.replace(packed_row=0, packed_piece=0)
+    pieces = found.pieces.replace(trained=0, packed_row=0, packed_piece=0)
     lengths = pieces.length * ((pieces.length < pieces.full_length) & (pieces.plain != 0))
     if lengths.any():
         if spool:
