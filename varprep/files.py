@@ -57,6 +57,8 @@ def filesystem(url: str) -> tuple[Any, str]:
     import fsspec
 
     scheme = url.partition("://")[0]
+    if _EXTRAS.get(scheme) == "gcs":  # otherwise gcsfs also speaks gRPC, whose channels don't survive a fork
+        os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
     try:
         system, path = fsspec.core.url_to_fs(url)
     except ImportError as error:

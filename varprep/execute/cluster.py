@@ -42,9 +42,9 @@ class ClusterExecutor:
         self._probes = [files.join(folder, f"{_PROBE}-{uuid.uuid4().hex}") for folder in shared]
         with contextlib.ExitStack() as stack:
             # Dask logs with tracebacks what is reported here in a line.
-            log = logging.getLogger("distributed")
-            stack.callback(log.setLevel, log.level)
-            log.setLevel(logging.CRITICAL + 1)
+            for log in map(logging.getLogger, ("distributed", "distributed.client")):
+                stack.callback(log.setLevel, log.level)
+                log.setLevel(logging.CRITICAL + 1)
             try:
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore")  # about versions, which are checked below where they matter

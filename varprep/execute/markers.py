@@ -26,7 +26,7 @@ def once(marker: str, folder: str, task: Callable[[], tuple[Any, Sequence[Stored
     The marker's name must hold a digest of all that decides those files.
     """
     folder = folder.rstrip("/")
-    with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+    with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
         noted = json.loads(files.read(marker))
         if noted.pop("checksum") == _checksum(marker, noted):
             outcome = Outcome(noted["value"], [StoredFile(**entry) for entry in noted["written"]], reused=True)
