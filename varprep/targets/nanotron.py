@@ -10,17 +10,18 @@ def layout(manifest: Manifest) -> Layout:
 
 
 def settings(manifest: Manifest) -> list[str]:
-    rows, run = advice.rows_of(manifest), manifest.run
-    values: dict[str, object] = {"tokens.sequence_length": rows.seq_len}
+    tokens, run = f"sequence_length: {advice.rows_of(manifest).seq_len}", manifest.run
     if run:
-        values |= {
-            "tokens.train_steps": run.steps,
-            "tokens.micro_batch_size": run.batch_size,
-            "tokens.batch_accumulation_per_replica": run.grad_accum,
-            "parallelism.dp": run.world_size,
-        }
-    values |= {"data.dataset.dataset_folder": "EXPORT/train", "data.dataset.shuffle_files": False}
-    return ["# first: varprep export FOLDER --to nanotron -o EXPORT", *advice.yaml_lines(values)]
+        tokens += (
+            f", train_steps: {run.steps}, micro_batch_size: {run.batch_size}, "
+            f"batch_accumulation_per_replica: {run.grad_accum}"
+        )
+    return [
+        "# first: varprep export FOLDER --to nanotron -o EXPORT",
+        "dataset: {dataset_folder: EXPORT/train, shuffle_files: false}",
+        f"tokens: {{{tokens}}}",
+        *([f"parallelism: {{dp: {run.world_size}}}"] if run else []),
+    ]
 
 
 TARGET = Target(layout, settings, extra_width=1, trains_on_padding=True)
