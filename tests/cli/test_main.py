@@ -6,12 +6,14 @@ import struct
 import subprocess
 import sys
 import termios
+from pathlib import Path
 
 import pytest
 
 import varprep
 from tests.samples import texts, tiny_tokenizer, write_jsonl
-from varprep.cli.main import cli
+from varprep.cli.main import all_commands
+from varprep.cli.reference import reference
 
 
 def on_a_terminal(arguments, folder, stream):
@@ -53,10 +55,14 @@ def test_the_text_pipeline_imports_no_library_that_it_does_not_use(tmp_path):
     }
 
 
-@pytest.mark.parametrize("name", list(cli.commands))
+@pytest.mark.parametrize("name", list(all_commands()))
 def test_every_command_has_an_example_and_a_function(name):
-    assert f"varprep {name}" in cli.commands[name].epilog
+    assert f"varprep {name}" in all_commands()[name].epilog
     assert name == "completion" or inspect.getdoc(getattr(varprep, name.replace("-", "_")))
+
+
+def test_the_command_reference_is_current():
+    assert (Path(__file__).parents[2] / "docs/commands.md").read_text() == reference(), "run `make docs`"
 
 
 def test_version(shell):

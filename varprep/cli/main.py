@@ -11,18 +11,11 @@ from typing import NoReturn
 import click
 
 from varprep import files, words
-from varprep.cli import stages
 from varprep.errors import UsageError, VarprepError
 from varprep.version import __version__
 
-_COMMANDS = [
-    *stages.COMMANDS,
-    *(
-        importlib.import_module(f"varprep.cli.{name}").COMMAND
-        for name in ("export", "stats", "verify", "show", "report", "run", "cache", "completion")
-        if os.path.exists(os.path.join(os.path.dirname(__file__), f"{name}.py"))
-    ),
-]
+_STAGES = ("tokenize", "truncate", "sort", "split", "mix", "pack", "pad", "repeat-epochs")
+_OTHERS = ("export", "stats", "verify", "show", "report", "run", "cache", "completion")
 
 _EXAMPLE = """\b
 Example:
@@ -31,15 +24,33 @@ Example:
     | varprep repeat-epochs --epochs 3 --batch-size 2 --world-size 8 -o out"""
 
 
-class _InOrder(click.Group):
+class _Commands(click.Group):
+    """Lists the commands in the order of a pipeline, and imports only the one that is called."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)
+        return [*_STAGES, *_OTHERS]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            all_commands()  # for click to suggest one
+            return None
+        return _command(cmd_name)
+
+
+def _command(name: str) -> click.Command:
+    if name not in cli.commands:
+        module = importlib.import_module(f"varprep.cli.{'stages' if name in _STAGES else name}")
+        cli.add_command(module.stage_command(name) if name in _STAGES else module.COMMAND)
+    return cli.commands[name]
+
+
+def all_commands() -> dict[str, click.Command]:
+    return {name: _command(name) for name in (*_STAGES, *_OTHERS)}
 
 
 @click.group(
     "varprep",
-    cls=_InOrder,
-    commands=_COMMANDS,
+    cls=_Commands,
     epilog=_EXAMPLE,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )

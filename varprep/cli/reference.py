@@ -6,7 +6,7 @@ import re
 import click
 
 from varprep.cli.build import flags
-from varprep.cli.main import cli
+from varprep.cli.main import all_commands, cli
 from varprep.options.job import JobOptions
 
 _HEAD = """\
@@ -34,7 +34,7 @@ def _table(rows: list[str]) -> list[str]:
 def reference() -> str:
     shared, root = [_row(option) for option in flags(JobOptions)], click.Context(cli, info_name="varprep")
     lines = [_HEAD, "## Options that the stages share", "", *_table(shared)]
-    for name, command in cli.commands.items():
+    for name, command in all_commands().items():
         usage = " ".join(command.collect_usage_pieces(click.Context(command, root, name)))
         example = "\n".join(line.removeprefix("  ") for line in (command.epilog or "").splitlines()[2:])
         rows = [_row(option) for option in command.params if isinstance(option, click.Option)]

@@ -18,9 +18,8 @@ def _run(recipe: str, **given: Any) -> None:
     for name in ("examples", "tokens", "rows", "steps", "epochs"):
         if figures[name] is not None:
             click.echo(f"  {name:<9}{words.decimal(figures[name])}")
-    click.echo(
-        f"  disk     about {words.size(figures['bytes'])} uncompressed, and {words.size(figures['cache_bytes'])} of cache"
-    )
+    disk, cache = words.size(figures["bytes"]), words.size(figures["cache_bytes"])
+    click.echo(f"  disk     about {disk} uncompressed, and {cache} of cache")
     if figures["bad_records"]:
         click.echo(
             f"warning: met {words.counted(figures['bad_records'], 'bad record')}. See --on-bad-record.", err=True

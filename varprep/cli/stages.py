@@ -8,7 +8,7 @@ import click
 import varprep
 from varprep.cli.build import command, dataset_argument
 from varprep.options.job import STANDARD_STREAM
-from varprep.options.stages import STAGES, StageOptions
+from varprep.options.stages import STAGES
 
 _ANY_PATH = click.Path(readable=False, allow_dash=True)
 _ARGUMENTS = {
@@ -17,14 +17,10 @@ _ARGUMENTS = {
 }
 
 
-def _command(options: type[StageOptions]) -> click.Command:
+def stage_command(name: str) -> click.Command:
     def call(**given: Any) -> None:
         if given.get("inputs") == () and not sys.stdin.isatty():
             given["inputs"] = [STANDARD_STREAM]
-        getattr(varprep, options.NAME.replace("-", "_"))(**{"output": STANDARD_STREAM, **given})
+        getattr(varprep, name.replace("-", "_"))(**{"output": STANDARD_STREAM, **given})
 
-    argument = _ARGUMENTS.get(options.NAME) or dataset_argument()
-    return command(options.NAME, options, options.EXAMPLE, [argument], call)
-
-
-COMMANDS = [_command(options) for options in STAGES.values()]
+    return command(name, STAGES[name], STAGES[name].EXAMPLE, [_ARGUMENTS.get(name) or dataset_argument()], call)

@@ -56,7 +56,7 @@ def existing(output: str) -> Manifest | None:
 
 
 def is_whole(output: str, manifest: Manifest) -> bool:
-    """Whether the files are all there. Only one that was touched after the manifest is read; `verify` reads them all."""
+    """Whether the files are all there. Only those changed after the manifest are read; `verify` reads all."""
     if files.is_url(output):
         return set(files.listing(output)) >= {stored.path for stored in manifest.stored_files()}
     published = os.stat(os.path.join(output, MANIFEST)).st_mtime_ns
