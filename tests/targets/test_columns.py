@@ -132,3 +132,13 @@ def test_seq_lens_has_one_width_over_all_epochs_and_splits(tmp_path_factory, len
     seq_lens = [row for split in ("train", "validation") for row in table(out, split)["seq_lens"].to_pylist()]
     assert len({len(row) for row in seq_lens}) == 1
     assert {sum(row) for row in seq_lens} == {16}
+
+
+def test_no_row_keeps_its_own_completion_where_arrow_batches_cut_micro_batches(examples, tmp_path, monkeypatch):
+    monkeypatch.setattr("varprep.store.contents.BATCH_TOKENS", 4 * WIDTH)
+    rows = varprep.pad(examples["unpaired"], seq_len=WIDTH, target="trl")
+    stored = table(varprep.repeat_epochs(rows, steps=20, batch_size=3, output=tmp_path / "out"))
+    assert len(stored.to_batches()) == 15
+    for batch in stored.to_batches():
+        own, others = batch["completion_ids"].to_pylist(), batch["KL_completion_ids"].to_pylist()
+        assert all(other in own and other != mine for mine, other in zip(own, others, strict=True))

@@ -67,6 +67,8 @@ def settings(manifest: Manifest) -> list[str]:
             *advice.ranks(manifest),
         ]
     lines = trainer_lines(manifest, "TrainingArguments", {}, "Trainer", data_collator="default_data_collator")
+    if advice.rows_of(manifest).packed and (not run or run.batch_size > 1):
+        lines.append("# with flash attention, collate with varprep.integrations.torch.collate_flat, or pieces leak")
     streaming = '# to stream, add accelerator_config={"dispatch_batches": True}, and use at most one loader worker'
     return lines + [streaming] * bool(run)
 

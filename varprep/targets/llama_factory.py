@@ -59,6 +59,8 @@ def settings(manifest: Manifest) -> list[str]:
         values["neat_packing"] = True
         if not run or run.batch_size > 1:
             values["flash_attn"] = "sdpa  # fa2 takes packed rows at batch size 1 only"
+        elif advice.has_validation(manifest):
+            values["per_device_eval_batch_size"] = 1
     if advice.has_order(manifest):
         values["disable_shuffling"] = True
     lines = advice.yaml_lines(values | advice.run_arguments(manifest)) + advice.ranks(manifest)

@@ -1,0 +1,52 @@
+"""What a user is told to do: the settings on a dataset's card, the snippets of docs/trainers.md, the samples."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.samples import tiny_tokenizer
+
+ROOT = Path(__file__).parents[2].resolve()
+PAGE = ROOT / "docs" / "trainers.md"
+SAMPLES = ROOT / "sample_configs" / "failures"
+
+
+def settings(folder, written=None):
+    """The card's settings, with the folder filled in as `written`, or else as a quoted path."""
+    section = Path(folder, "README.md").read_text().split("## Training on it\n")[1].split("\n## ")[0]
+    text = "\n".join(line.removeprefix("    ") for line in section.strip("\n").splitlines())
+    return text.replace("FOLDER", written or f'"{folder}"')
+
+
+def snippets(heading):
+    """The code blocks under a heading of the page."""
+    section = re.split(r"\n##+ ", re.split(rf"\n##+ {re.escape(heading)}\n", PAGE.read_text())[1])[0]
+    return re.findall(r"^```\w+\n(.*?)^```$", section, re.DOTALL | re.MULTILINE)
+
+
+def follow(heading, examples, cwd):
+    """Run the commands that a section begins with, beside the example datasets, and give its other blocks."""
+    commands, *others = snippets(heading)
+    shutil.copytree(examples, cwd, dirs_exist_ok=True)
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    subprocess.run(["bash", "-eo", "pipefail", "-c", commands], cwd=cwd, env={**os.environ, "PATH": path}, check=True)
+    return others
+
+
+def missing_from(snippet, printed):
+    """The settings that a snippet lacks. Comments and line breaks don't count."""
+
+    def squeezed(text):
+        return re.sub(r"[\s\\]", "", re.sub(r"#.*", "", text)).replace(",)", ")")
+
+    return [line for line in printed.splitlines() if squeezed(line) not in squeezed(snippet)]
+
+
+def sample(name, records, output, **scale):
+    """The command line that runs a sample with the tiny tokenizer, scaled down."""
+    variables = [f"{key}={value}" for key, value in {"TOKENIZER": tiny_tokenizer(), **scale}.items()]
+    return shlex.join(["env", *variables, str(SAMPLES / f"{name}.sh"), str(records), str(output)])
