@@ -6,7 +6,7 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 from varprep import digests
@@ -17,6 +17,7 @@ _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN")
 _UNFINISHED = re.compile(r"\..+\.[0-9a-f]{8}\.tmp")
 _BLOCK = 16 << 20
+_REQUESTS = 16
 
 # A fork that let its parent's file systems be collected would close connections that the parent still uses.
 _in_use: dict[int, Any] = {}
@@ -52,8 +53,8 @@ def join(folder: str, *names: str) -> str:
     return "/".join([folder.rstrip("/"), *names]) if is_url(folder) else os.path.join(folder, *names)
 
 
-def filesystem(url: str) -> tuple[Any, str]:
-    """The fsspec file system of `url`, and the path within it. Listings are never served from a cache."""
+def filesystem(url: str, *, fresh: bool = True) -> tuple[Any, str]:
+    """The fsspec file system of `url`, and the path within it. If `fresh`, it has forgotten what it had looked up."""
     import fsspec
 
     scheme = url.partition("://")[0]
@@ -68,7 +69,8 @@ def filesystem(url: str) -> tuple[Any, str]:
         raise UsageError(f"{redact(url)}: unknown kind of URL. Use a path, or s3://, gs:// or hf://.") from error
     if system.cachable and system.async_impl:
         _in_use[id(system)] = system
-    system.invalidate_cache()
+    if fresh:
+        system.invalidate_cache()
     return system, path
 
 
@@ -100,7 +102,8 @@ def open_read(path: str) -> IO[bytes]:
 def read(path: str, start: int = 0, stop: int | None = None) -> bytes:
     if is_url(path):
         with reaching(path):
-            system, key = filesystem(path)
+            # A file has many ranges, and the Hub limits how often one may ask whether its repository exists.
+            system, key = filesystem(path, fresh=stop is None)
             return bytes(system.cat_file(key, start=start or None, end=stop))
     with open(path, "rb") as stream:
         stream.seek(start)
@@ -227,6 +230,22 @@ def clear(folder: str) -> None:
     if is_url(folder):
         sweep(folder)
     remove(folder)
+
+
+def stamps(paths: Sequence[str | None]) -> list[object]:
+    """For each file on disk or in an object store, a value that changes when it is written. For others, None."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    def stamp(path: str | None) -> object:
+        if not path or is_url(path):
+            return None
+        status = os.stat(path)
+        return status.st_size, status.st_mtime_ns
+
+    objects = [path for path in paths if path and path.partition("://")[0] in _EXTRAS and is_url(path)]
+    with ThreadPoolExecutor(_REQUESTS) as pool:
+        tags = dict(zip(objects, pool.map(digest, objects), strict=True))
+    return [tags.get(path or "") or stamp(path) for path in paths]
 
 
 def digest(path: str) -> str:

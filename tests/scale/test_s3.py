@@ -54,12 +54,9 @@ class Front:
 
         self.rule = rule
 
-    def refuse(self, start, text, fault=(403, "AccessDenied")):
-        self.rule = lambda request: fault if request.startswith(start) and text in request else None
-
-    def interrupt(self, start, text, command, cwd, nth=1, number=signal.SIGKILL):
+    def interrupt(self, start, text, command, cwd, number=signal.SIGKILL):
         """Run `command`, and signal it at that request, which fails."""
-        self.at(start, text, lambda: os.killpg(trial.process.pid, number) or (403, "AccessDenied"), nth)
+        self.at(start, text, lambda: os.killpg(trial.process.pid, number) or (403, "AccessDenied"))
         trial = Trial(command, cwd)
         return trial.wait(KILLED if number == signal.SIGKILL else 128 + number)
 
@@ -249,6 +246,15 @@ def test_two_runs_aimed_at_one_url_never_mix(method, text, winner, pack, packed,
     assert bucket.contents("out/") == packed
 
 
+def test_an_object_that_is_replaced_while_it_is_read_fails_the_run(commands, shelf, bucket, front, tmp_path):
+    text = (shelf / "text.jsonl").read_bytes()
+    bucket.put("text.jsonl", text)
+    front.at("GET", "text.jsonl", lambda: bucket.put("text.jsonl", text.replace(b" w17 ", b" w18 ")), nth=4)
+    command = commands["tokenize"].replace(f"{shelf}/text.jsonl", f"{bucket.url}/text.jsonl")
+    assert "changed while it was being read" in run(f"{command} --workers 1 -o out", tmp_path, status=1).said
+    assert not (tmp_path / "out").exists()
+
+
 def test_requests_that_fail_once_are_tried_again(pack, packed, bucket, front, tmp_path):
     faults = {"GET": (500, "InternalError"), "PUT": (503, "SlowDown"), "COPY": (500, "InternalError")}
     front.rule = lambda request: faults.pop(request.split()[0], None)
@@ -258,13 +264,12 @@ def test_requests_that_fail_once_are_tried_again(pack, packed, bucket, front, tm
 
 
 def test_a_refused_request_is_one_line_without_credentials_and_the_work_is_kept(pack, packed, bucket, front, tmp_path):
-    front.refuse("PUT", "/train/data-00003")
+    front.at("PUT", "/train/data-00003", lambda: (403, "AccessDenied"))
     failed = run(pack, tmp_path, status=1)
     (line,) = failed.said.splitlines()
     assert "data-00003" in line
     assert "AccessDenied" in line
     assert not bucket.shown("out/")
-    front.rule = None
     again = run(pack, tmp_path)
     assert "finished by an earlier try" in again.said
     assert bucket.contents("out/") == packed
@@ -300,8 +305,7 @@ def test_a_writer_that_fails_publishes_no_object_and_aborts_its_upload(size, buc
 
 def test_the_parts_of_an_interrupted_upload_are_not_left_to_be_paid_for(shelf, bucket, front, tmp_path):
     command = f"pad {shelf}/examples --seq-len 1280 -o {bucket.url}/out"
-    front.refuse("PUT", "partNumber=2")
-    run(command, tmp_path, status=1)
+    front.interrupt("PUT", "partNumber=2", command, tmp_path, signal.SIGINT)
     assert not bucket.uploads()
     front.interrupt("PUT", "partNumber=2", command, tmp_path)
     assert bucket.uploads()

@@ -1,7 +1,6 @@
 """The order of work in `tokenize`: which blocks are read, and what the encoder is chosen from."""
 
 import itertools
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -64,8 +63,6 @@ def sample(
     raise VarprepError(f"{sources[0].name} has no records. Check that it is the right file.")
 
 
-def stamps(sources: Sequence[Source]) -> list[tuple[int, int] | None]:
-    """What tells, afterwards, that a local file was changed while it was read."""
-    paths = [None if source.is_stream or files.is_url(source.path or "") else source.path for source in sources]
-    found = [os.stat(path) if path else None for path in paths]
-    return [status and (status.st_size, status.st_mtime_ns) for status in found]
+def stamps(sources: Sequence[Source]) -> list[object]:
+    """What tells, afterwards, that a file was changed while it was read."""
+    return files.stamps([source.path for source in sources])
