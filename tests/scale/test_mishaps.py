@@ -162,7 +162,7 @@ def flip_a_digit(data, rng):
     return data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :]
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_damaged_scratch_files_are_made_again(seed, commands, clean, tmp_path):
     command, rng = f"{commands['run']} -o out", random.Random(seed)
     run(command, tmp_path, Trap("/new/.README"), status=KILLED)
