@@ -36,7 +36,7 @@ def assert_resumes(command, expected, tmp_path):
 def test_an_interrupted_run_says_so_and_resumes(number, whom, place, commands, clean, old, tmp_path):
     command = f"{commands['tokenize']} -o out --overwrite"
     stopped = run(command, tmp_path, Trap(place.text, place.nth, number, whom), status=128 + number)
-    assert stopped.said == "interrupted: nothing was published\n"
+    assert stopped.said == "interrupted\n"
     assert contents(tmp_path / "out") == old
     with pytest.raises(ProcessLookupError):
         os.killpg(stopped.process.pid, 0)

@@ -103,7 +103,7 @@ def _status() -> int:
         _say(f"error: {error}")
         return 2 if isinstance(error, UsageError) else 1
     except _Stopped as stop:
-        _say("interrupted: nothing was published")
+        _say("interrupted")
         return 128 + int(stop.args[0])
     return 0
 
