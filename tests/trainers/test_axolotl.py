@@ -24,6 +24,7 @@ def trained(home, examples, model_folder):
         "docs": instructions.follow("Axolotl", examples, home)[0],
     }
     jobs = {name: ours | quiet | yaml.safe_load(text) for name, text in settings.items()}
+    jobs["docs"]["eval_steps"] = 10
     return processes.reports(processes.python_of("axolotl"), "axolotl", jobs, cwd=home)[0]
 
 
