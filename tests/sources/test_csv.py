@@ -121,3 +121,9 @@ def test_a_doubtful_header_is_refused(read, content, message):
 
 def test_a_cell_of_megabytes_is_read(read):
     assert read("a.csv", f'id,text\n1,"{"x" * 2_000_000}"\n').texts == ["x" * 2_000_000]
+
+
+def test_the_first_line_end_outside_quotes_is_the_files(read):
+    got = read("a.csv", 'prompt,completion\rq1 ,"a\nb\nc\nd"\rq2 ,"e\nf\ng"\r')
+    assert [list(row.values()) for row in got.values] == [["q1 ", "a\nb\nc\nd"], ["q2 ", "e\nf\ng"]]
+    assert read("a.csv", '1,"a\rb\rc\rd"\n', csv_columns=["id", "text"]).texts == ["a\rb\rc\rd"]

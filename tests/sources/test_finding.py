@@ -107,7 +107,7 @@ def test_a_broken_link_is_not_passed_over(read, name):
         ("d", "no data files among README.md"),
         ("out", "varprep's own output"),
         ("out/train", "varprep's own output"),
-        (".", "varprep's own output"),
+        ("o*", "varprep's own output"),
     ],
 )
 def test_an_input_that_holds_no_records_is_refused(name, message):
@@ -115,6 +115,15 @@ def test_an_input_that_holds_no_records_is_refused(name, message):
     make("varprep.json", "train/state.json", "train/dataset_info.json", root="out")
     with pytest.raises(VarprepError, match=message):
         find(name)
+
+
+@pytest.mark.parametrize("name", ["d", "d/*", "d/**", "d/**/*.jsonl"])
+@pytest.mark.parametrize("mark", ["varprep.json", ".varprep-export.json"])
+def test_an_output_below_an_input_is_passed_over_with_a_note(name, mark):
+    make("a.jsonl", f"out/{mark}", "out/train/0.jsonl")
+    found = find(name)
+    assert names(found.train) == ["d/a.jsonl"]
+    assert len(found.notes) == 1 and "varprep's own output in" in found.notes[0]
 
 
 def test_splits_are_never_merged():
@@ -219,7 +228,9 @@ def test_no_name_holds_a_credential():
 def test_a_name_on_the_hub_is_read_as_its_repository(bucket, read, monkeypatch):
     make(*REPOSITORY, root=f"{bucket}/owner/name")
     files.write(f"{bucket}/owner/name/README.md", CARD.encode())
-    monkeypatch.setattr(files, "filesystem", lambda url: fsspec.core.url_to_fs(url.replace("hf://datasets", bucket)))
+    monkeypatch.setattr(
+        files, "filesystem", lambda url, **_: fsspec.core.url_to_fs(url.replace("hf://datasets", bucket))
+    )
     assert read("owner/name", subset="en", split="held").texts == ["en/z.jsonl", "en/more/a/b.jsonl"]
     with pytest.raises(VarprepError, match="owner/other: no such file or folder, and no such dataset"):
         find("owner/other")

@@ -1,5 +1,4 @@
 import json
-import math
 
 import pytest
 from hypothesis import given
@@ -101,7 +100,7 @@ def test_a_chat_on_each_line_is_not_taken_for_arrays_of_records(read):
 def test_odd_but_harmless_records_are_read_unchanged(read):
     deepest = '{"a":' * 128 + "1" + "}" * 128
     got = read("a.jsonl", f'{{"x": "2024-01-05"}}\n{{"x": NaN}}\n\ufeff{{"x": [1]}}\n{{"x": "\\ud800"}}\n{deepest}')
-    assert math.isnan(got.values.pop(1)["x"])
+    assert got.values.pop(1)["x"] is None
     assert got.values == [{"x": "2024-01-05"}, {"x": [1]}, {"x": "\ud800"}, json.loads(deepest)]
 
 
@@ -117,3 +116,8 @@ def test_public_files_equal_what_the_standard_library_reads(read, data):
         assert read(path).values == json.loads(path.read_bytes())
     for path in data.glob("*.jsonl"):
         assert read(path).values == [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+@pytest.mark.parametrize("around", ["{}\n", "[{}]"])
+def test_nan_is_a_missing_value(read, around):
+    assert read("a.json", around.format('{"input": NaN, "text": "NaN"}')).values == [{"input": None, "text": "NaN"}]

@@ -96,3 +96,8 @@ def test_a_row_that_is_not_utf8_is_a_bad_record(read):
 
 def test_arrow_streams_end_to_end_are_all_read(read):
     assert read("a.arrow", b"".join(saved(pa.table({"text": [t]}), "arrow") for t in "ab")).texts == ["a", "b"]
+
+
+def test_nan_is_a_missing_value(read, tmp_path):
+    pq.write_table(pa.table({"input": [float("nan"), 0.5]}), tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet").values == [{"input": None}, {"input": 0.5}]

@@ -38,6 +38,7 @@ def test_unicode_encodings_need_no_flag(read, encoding):
 
 def test_lines_may_end_in_a_carriage_return_alone(read):
     assert read("a.txt", "a\rb\r\rc").lines == [1, 2, 4]
+    assert read("a.txt", "a b\rc d\re f\n").texts == read("a.txt", "a b\nc d\re f\r\n").texts == ["a b", "c d", "e f"]
 
 
 def test_another_encoding_is_refused_until_it_is_named(read):

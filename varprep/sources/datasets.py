@@ -18,13 +18,13 @@ from varprep.sources import formats
 from varprep.sources.folders import choose_files, some
 from varprep.sources.listing import Sizes
 from varprep.sources.opening import reading
+from varprep.sources.outputs import MANIFEST, own_output
 
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
-_MANIFEST = "varprep.json"
 _SHARD = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*")
 
 
@@ -58,9 +58,9 @@ def describe(folder: Folder, subset: str | None, options: ReadOptions) -> Datase
 
 
 def _describe(folder: Folder, subset: str | None, options: ReadOptions) -> Dataset:
-    _refuse_own_output(folder, "")
-    if _is_saved(folder, "") and os.path.exists(os.path.join(folder.path, os.pardir, _MANIFEST)):
-        raise _own_output(folder.name)
+    is_split = _is_saved(folder, "") and os.path.exists(os.path.join(folder.path, os.pardir, MANIFEST))
+    if MANIFEST in folder.sizes or is_split:
+        raise own_output(folder.name)
     if not _is_saved(folder, "") and (configs := _card_configs(folder)):
         defaults = [name for name, config in configs.items() if config.get("default") or name == "default"]
         name = _choose_subset(folder, list(configs), subset or (defaults[0] if defaults else None))
@@ -88,17 +88,6 @@ def _choose_subset(folder: Folder, names: list[str], wanted: str | None) -> str:
     raise UsageError(f"{folder.name} {fault}. Pass --subset with one of: {listed}.")
 
 
-def _refuse_own_output(folder: Folder, prefix: str) -> None:
-    if prefix + _MANIFEST in folder.sizes:
-        raise _own_output(files.join(folder.name, prefix).rstrip("/"))
-
-
-def _own_output(name: str) -> VarprepError:
-    return VarprepError(
-        f"{name}: this is varprep's own output. Pass it to a later stage, such as pack or repeat-epochs."
-    )
-
-
 def _is_saved(folder: Folder, prefix: str) -> bool:
     names = folder.sizes
     return (
@@ -108,7 +97,6 @@ def _is_saved(folder: Folder, prefix: str) -> bool:
 
 def _saved(folder: Folder, prefix: str) -> Dataset:
     """What `save_to_disk` wrote. Its state lists the files, since stale ones and caches may lie beside them."""
-    _refuse_own_output(folder, prefix)
     if f"{prefix}dataset_dict.json" in folder.sizes:
         names = json.loads(folder.text(f"{prefix}dataset_dict.json"))["splits"]
         return Dataset({name: _saved_files(folder, f"{prefix}{name}/") for name in names})
@@ -168,9 +156,6 @@ def _regex(pattern: str) -> re.Pattern[str]:
 
 def _inferred(folder: Folder, names: list[str], prefix: str, options: ReadOptions) -> Dataset:
     """Splits by the names of files and folders, such as `train.jsonl` or `test/0.parquet`."""
-    for name in names:
-        if posixpath.basename(name) == _MANIFEST:
-            _refuse_own_output(folder, name.removesuffix(_MANIFEST))
     saved = [name.removesuffix("state.json") for name in names if posixpath.basename(name) == "state.json"]
     for inner in saved:
         if _is_saved(folder, inner):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from varprep import files
 from varprep.errors import UsageError, VarprepError
 from varprep.options.reading import FORMATS, ReadOptions
-from varprep.sources import formats, listing
+from varprep.sources import formats, listing, outputs
 from varprep.sources.datasets import Folder, describe
 from varprep.sources.folders import is_metadata, left_out_note, some
 from varprep.sources.opening import reading
@@ -145,13 +145,16 @@ def _file(path: str, name: str, options: ReadOptions) -> Source | None:
 
 
 def _glob(pattern: str, name: str, options: ReadOptions) -> _Found:
-    matches = listing.matching(pattern)
+    matches, passed = outputs.outside_glob(pattern, listing.matching(pattern))
+    if passed and not matches:
+        raise outputs.own_output(files.redact(passed[0]))
     metadata = list(filter(is_metadata, matches))
     if len(metadata) < len(matches):
         for path in metadata:
             del matches[path]
     sources: list[Source] = []
     notes = left_out_note(name, [files.redact(path) for path in metadata if path not in matches])
+    notes += outputs.note(name, list(map(files.redact, passed)))
     for path, size in matches.items():
         shown = files.redact(path)
         if source := (_file(path, shown, options) if size is None else Source(shown, path, size, options)):
@@ -184,6 +187,10 @@ def _hub_dataset(name: str) -> Folder:
 def _folder(folder: Folder, subset: str | None, options: ReadOptions) -> _Found:
     if not folder.sizes:
         raise VarprepError(f"{folder.name}: no such file, or an empty folder. Check the path.")
+    sizes, passed = outputs.outside_folder(folder.path, folder.sizes)
+    if passed and (not sizes or subset in passed):
+        raise outputs.own_output(files.join(folder.name, subset or passed[0]))
+    folder = dataclasses.replace(folder, sizes=sizes)
     dataset = describe(folder, subset, options)
     if not any(dataset.splits.values()):
         raise VarprepError(
@@ -196,4 +203,4 @@ def _folder(folder: Folder, subset: str | None, options: ReadOptions) -> _Found:
         split: [Source(files.join(folder.name, n), files.join(root, n), folder.sizes[n], options) for n in names]
         for split, names in dataset.splits.items()
     }
-    return _Found(folder.name, splits, dataset.notes)
+    return _Found(folder.name, splits, dataset.notes + outputs.note(folder.name, passed))

@@ -47,7 +47,12 @@ def _load(text: bytes) -> Any:
     except orjson.JSONDecodeError:
         # Python writes NaN and lone surrogates, which orjson refuses; in a field that is not used they do no harm.
         # Files that were joined end to end have a byte-order mark where each began.
-        return json.loads(text.removeprefix(codecs.BOM_UTF8).strip().decode())
+        return json.loads(text.removeprefix(codecs.BOM_UTF8).strip().decode(), parse_constant=_constant)
+
+
+def _constant(written: str) -> float | None:
+    """NaN is how pandas writes an empty cell."""
+    return None if written == "NaN" else float(written)
 
 
 def _cause(error: ValueError) -> str:

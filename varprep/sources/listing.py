@@ -38,15 +38,20 @@ def below(folder: str) -> Sizes:
     }
 
 
+def fixed_folder(pattern: str) -> str:
+    """A glob up to the last slash before its first wildcard."""
+    wildcard = _WILDCARD.search(pattern)
+    assert wildcard is not None
+    return pattern[: pattern.rfind("/", 0, wildcard.start()) + 1]
+
+
 def matching(pattern: str) -> dict[str, int | None]:
     """What `pattern` matches, in sorted order, each with its size if that is known and it is a file."""
     if not files.is_url(pattern):
         import glob
 
         return dict.fromkeys(sorted(set(glob.glob(pattern, recursive=True))))
-    wildcard = _WILDCARD.search(pattern)
-    assert wildcard is not None
-    folder = pattern[: pattern.rfind("/", 0, wildcard.start()) + 1]
+    folder = fixed_folder(pattern)
     with reading(pattern, files.redact(pattern)):
         system, key = files.filesystem(folder)
         prefix = key.rstrip("/") + "/"

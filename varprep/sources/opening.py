@@ -1,6 +1,7 @@
 """A file made ready for its format's reader: decompressed and, if it is text, in UTF-8."""
 
 import contextlib
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ from varprep.sources import compression, encodings
 from varprep.sources.stream import CHUNK, Stream
 
 _SMALLEST_BLOCK, _STREAM_BLOCK, _LARGEST_BLOCK = 1 << 18, 1 << 21, 1 << 22
+_FIRST_ROW = re.compile(rb'(?:[^"\r\n]+|"[^"]*"|")*')
+_BARE_CR = re.compile(rb"\r+[^\r\n]")
 
 
 @dataclass(eq=False)
@@ -49,9 +52,9 @@ class Opened:
         self.stream.read(mark)
         if encoding != "utf-8":
             self.convert(encodings.to_utf8(self.stream.chunks(), encoding, self.name))
-        head = self.stream.peek()
-        # Old Macs end lines in CR. Spreadsheets there still write LF within a cell.
-        if b"\r" in head.partition(b"\n")[0][:-1] and head.count(b"\r") > 2 * head.count(b"\n"):
+        # Old Macs end lines in CR. Spreadsheets there still write LF within a cell, so quoted text doesn't count.
+        head = self.stream.peek().replace(b'\\"', b"").lstrip(b"\n")
+        if _BARE_CR.match(_FIRST_ROW.sub(b"", head, count=1)):
             self.convert(_ending_in_lf(self.stream))
 
     @contextlib.contextmanager

@@ -112,6 +112,8 @@ def _rows(table: pa.Table) -> list[Record]:
         if pa.types.is_timestamp(column.type):  # Python's datetime can't hold nanoseconds
             column = column.cast(pa.timestamp(column.type.unit)).cast(pa.string())
         values, mend = column.to_pylist(), _mender(column.type)
+        if pa.types.is_floating(column.type):  # NaN is how pandas writes an empty cell
+            values = [value if value == value else None for value in values]
         for row, value in zip(rows, values if mend is None else _mended(values, mend), strict=True):
             row[name] = value
     return rows

@@ -87,7 +87,7 @@ def _lines(data: bytes) -> list[bytes]:
 
 
 def _with_lf(data: bytes) -> bytes:
-    return data.replace(b"\r\n", b"\n") if b"\r" in data else data
+    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
 
 
 def _record(data: bytes) -> Record | RecordError:
