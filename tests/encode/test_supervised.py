@@ -203,3 +203,30 @@ def test_a_bad_chat_is_reported_and_an_empty_one_dropped(encode, chat, change, r
     result = encode([{"messages": [question, answer | change]}, {"messages": []}, {"messages": [question, answer]}])
     assert result.reasons == {0: reason} and result.encoded.empty == [1]
     assert result.trained() == [f"a{END}"]
+
+
+@pytest.mark.parametrize(
+    ("key", "off"), [("train", False), ("training", False), ("masked", True), ("loss_mask", 0), ("Loss", False)]
+)
+def test_every_spelling_of_an_untrained_message_is_honoured(encode, chat, key, off):
+    messages = chat("a", "bad", "b", "good")
+    messages[1] |= {key: off, "weight": 1}
+    messages[3] |= {key: not off}
+    assert encode([{"messages": messages}]).trained() == ["good<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    "change", [{"train_detail": [{"train": False}]}, {"content": [{"type": "text", "text": "a", "train": False}]}]
+)
+def test_a_message_that_is_trained_in_part_is_refused(encode, chat, change):
+    user, answer = chat("a", "b")
+    assert encode([{"messages": [user, answer | change]}]).reasons == {0: "wrong weight"}
+
+
+def test_dropped_tools_and_the_empty_answers_that_they_leave_are_counted(encode, chat):
+    tools = [{"name": "look_up", "description": "Finds a word."}]
+    call = {"role": "assistant", "tool_calls": [{"name": "look_up"}]}
+    records = [{"messages": messages, "tools": tools} for messages in (chat("a", "b"), [*chat("a"), call])]
+    warnings = encode(records).warnings
+    assert "tool definitions in 2 records" in warnings and "bare stop token in 1 record" in warnings
+    assert not encode(records, template=TOOLS).warnings

@@ -192,7 +192,7 @@ def check_keywords(chat, rendered):
                 assert owners == ({index} if word[0] == "A" else set()), word
             else:
                 lost.add({"AR": "reasoning", "AC": "tool calls", "TR": "tool results"}.get(word[:2], "content"))
-    assert set(rendered.lost) == lost
+    assert set(rendered.lost) - {"tool definitions"} == lost
     edges = [edge for _, start, end in rendered.spans for edge in (start, end)]
     assert edges == sorted(edges)
 

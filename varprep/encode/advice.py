@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 from varprep.encode.accelerator import Accelerator
+from varprep.encode.columns import suggests_context, texts_in
 from varprep.encode.engine import IS_FAST, VERSION
 from varprep.encode.fields import Record, fold, listed, value_of
 from varprep.encode.shapes import Layout
 from varprep.encode.template import has_template
 from varprep.encode.tokenizer import Tokenizer
 from varprep.encode.tokenizer_files import SETTINGS, TOKENIZER, read_settings
+from varprep.encode.verdicts import LABELS
 from varprep.options.declare import flag_name
 from varprep.options.encoding import EncodeOptions
 
@@ -56,6 +58,45 @@ def without_template(sample: Sequence[Record], layout: Layout, tokenizer: Tokeni
         if name not in map(fold, layout.needed) and any(value_of(record, name) for record in sample):
             warnings.append(f"the column {name!r} goes unused. Pass --as-chat, or put {{{name}}} in --prompt-format.")
     return warnings
+
+
+def unused_columns(sample: Sequence[Record], layout: Layout, used: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Notes and warnings about the columns of records with answers that are neither read nor kept."""
+    if layout.kind in ("text", "tokenized"):
+        return [], []
+    # `without_template` speaks of system and tools.
+    known = {*map(fold, used), "system", "tools"}
+    harmless, warnings = [], []
+    for key in dict.fromkeys(key for record in sample for key in record):
+        if fold(key) in known:
+            continue
+        if fold(key) in LABELS and layout.kind == "supervised":
+            if any(record.get(key) not in (None, "") for record in sample):
+                warnings.append(
+                    f"the column {key!r} goes unused, so every answer is trained. "
+                    "If it marks bad answers, write it as true or false and pass --shape unpaired."
+                )
+        elif filled := [record for record in sample if any(texts_in(record.get(key)))]:
+            if suggests_context(key) and not all(_is_repeated(record, key, used) for record in filled):
+                warnings.append(f"the column {key!r} goes unused. If the answers depend on it, {_way_in(key, layout)}.")
+            else:
+                harmless.append(key)
+    return [f"left out the text in {listed(harmless)}"] * bool(harmless), warnings
+
+
+def _is_repeated(record: Record, key: str, used: Sequence[str]) -> bool:
+    said = "\n".join(texts_in([value_of(record, name) for name in used]))
+    return all(text in said for text in texts_in(record[key]))
+
+
+def _way_in(key: str, layout: Layout) -> str:
+    if "system" in fold(key):
+        return "rename it to 'system'"
+    if layout.form == "alpaca" and layout.kind != "pairs":
+        return f"put {{{key}}} in --prompt-format, with --completion-column output --as-chat"
+    if layout.form in ("alpaca", "prompt-completion"):
+        return f"put {{{key}}} in --prompt-format"
+    return "move its text into the prompt or the messages"
 
 
 def unused_flags(layout: Layout, options: EncodeOptions, *, is_chat: bool) -> list[str]:

@@ -8,6 +8,7 @@ SHIELDED = "special tokens kept as text"
 NO_SPACE = "no whitespace at the join"
 ODD_ROLE = "unknown role"
 UNUSED_WEIGHT = "weight outside assistant turns"
+BARE_STOP = "tool call trained as an empty answer"
 PADDING = "padding removed"
 ACCELERATOR = "accelerator differed"
 _LOST = "lost "
@@ -21,6 +22,8 @@ _LINES = {
     ODD_ROLE: "messages in {} have a role other than system, user, assistant and tool. They are not trained; "
     "rename the role if they are answers.",
     UNUSED_WEIGHT: "a weight of 1 outside assistant turns was ignored in {}. Pass --train-on all to train every turn.",
+    BARE_STOP: "where the template left out a tool call, an answer is trained as a bare stop token in {}. "
+    "That teaches the model to say nothing: pass a --chat-template that writes tool calls.",
     PADDING: "tokens with an attention_mask of 0 were removed from {} as padding.",
     ACCELERATOR: "fastokens disagreed with tokenizers, which then encoded {} itself. "
     "Others were checked by sample only: run again with --accelerator off.",

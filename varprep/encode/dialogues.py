@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from varprep.encode.fields import Format, Record, decoded, fold, required, text_of, truth_of, value_of, wrong_type
+from varprep.encode.fields import Format, Record, decoded, fold, required, text_of, value_of, wrong_type
 from varprep.encode.messages import Message, holds_messages, not_text, read_messages, read_tools
 from varprep.encode.shapes import MEDIA, Layout, Source
 from varprep.errors import RecordError
@@ -33,14 +33,6 @@ def is_written_as_chat(record: Record, layout: Layout) -> bool:
         return True
     sources = (layout.first, *layout.answers)
     return any(isinstance(source, str) and holds_messages(value_of(record, source)) for source in sources)
-
-
-def read_label(record: Record, name: str) -> bool:
-    value = required(record, name)
-    label = truth_of(value)
-    if label is None:
-        raise RecordError("wrong label", f"{name!r} is {str(value)[:40]!r}, not true or false. Mend the record.")
-    return label
 
 
 def read_plain(record: Record, layout: Layout) -> list[Plain]:

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from varprep.encode import cautions
-from varprep.encode.dialogues import Chat, ChatReader, read_label, read_plain
+from varprep.encode.dialogues import Chat, ChatReader, read_plain
 from varprep.encode.encoded import Tally
 from varprep.encode.fields import Record, check_unicode
-from varprep.encode.messages import ROLES
+from varprep.encode.messages import ROLES, Message
 from varprep.encode.shapes import Layout
 from varprep.encode.shield import Shield
 from varprep.encode.template import Template
+from varprep.encode.verdicts import read_label
 from varprep.errors import RecordError
 from varprep.options.encoding import EncodeOptions
 
@@ -51,7 +52,7 @@ def draft_records(
         try:
             layout.check(record)
             if layout.label:
-                drafts.labels[index] = read_label(record, layout.label)
+                drafts.labels[index] = read_label(record, layout.label, layout.neutral)
             if template:
                 sides = [_render(chat, template, shield, train_on, noticed) for chat in reader.read(record)]
             else:
@@ -80,6 +81,12 @@ def _join(prompt: str, answer: str, noticed: set[str]) -> Draft:
     return Draft(prompt + answer, [len(prompt), len(prompt) + len(answer)], [True])
 
 
+def _is_emptied(message: Message, written: str) -> bool:
+    """Whether a message is nothing but tool calls, and the template wrote none of them."""
+    names = [call["function"]["name"] for call in message.get("tool_calls", ())]
+    return bool(names) and not message["content"].strip() and not any(name in written for name in names)
+
+
 def _render(chat: Chat, template: Template, shield: Shield | None, train_on: str, noticed: set[str]) -> Draft:
     hidden = shield.hide(chat) if shield else None
     messages, first_answer, weights, tools, arguments = hidden or chat
@@ -101,6 +108,11 @@ def _render(chat: Chat, template: Template, shield: Shield | None, train_on: str
     if train_on == "last":
         last = max(turn for (turn, _, _), is_trained in zip(spans, trained, strict=True) if is_trained)
         trained = [turn == last for turn, _, _ in spans]
+    if "tool calls" in lost and any(
+        is_trained and _is_emptied(messages[turn], text[start:end])
+        for (turn, start, end), is_trained in zip(spans, trained, strict=True)
+    ):
+        noticed.add(cautions.BARE_STOP)
     if shield and hidden:
         noticed.add(cautions.SHIELDED)
         text, cuts = shield.reveal(text, cuts)

@@ -132,6 +132,7 @@ def make_encoder(sample: Sequence[Record], tokenizer: Tokenizer, options: Encode
         kept,
         facts,
     )
+    notes, warnings = advice.unused_columns(sample[:_VOTERS], layout, [*facts["columns"], *kept])
     return Encoder(
         tokenizer,
         options,
@@ -142,10 +143,15 @@ def make_encoder(sample: Sequence[Record], tokenizer: Tokenizer, options: Encode
         kept,
         fingerprint,
         facts,
-        [advice.found(layout, facts["columns"], is_chat=bool(template)), *advice.engine_notes(layout, accelerator)],
+        [
+            advice.found(layout, facts["columns"], is_chat=bool(template)),
+            *notes,
+            *advice.engine_notes(layout, accelerator),
+        ],
         [
             *tokenizer.warnings,
             *(template.warnings if template else advice.without_template(sample[:_VOTERS], layout, tokenizer)),
+            *warnings,
             *advice.unused_flags(layout, options, is_chat=bool(template)),
         ],
     )

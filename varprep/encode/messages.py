@@ -25,8 +25,13 @@ _ALIASES = {
     "tool_response": "tool",
 }
 _MEDIA = ("image", "audio", "video")
-_RENAMED = {"from": "role", "value": "content", "loss_weight": "weight"}
-_KNOWN_KEYS = frozenset(["role", "content", "weight", "tool_calls", "function_call", "reasoning_content", *_RENAMED])
+_RENAMED = {"from": "role", "value": "content"}
+_WEIGHTS = ("weight", "loss_weight", "train", "training", "loss", "loss_mask", "masked")
+_PARTIAL = ("train_detail", "training_detail")
+_TRAINING_KEYS = frozenset(_WEIGHTS + _PARTIAL)
+_KNOWN_KEYS = frozenset(
+    ["role", "content", "tool_calls", "function_call", "reasoning_content", *_RENAMED, *_TRAINING_KEYS]
+)
 
 
 def read_messages(written: Any, name: str) -> list[Message]:
@@ -101,8 +106,11 @@ def _message(written: Any) -> Message:
         message["tool_calls"] = [_call(call) for call in calls]
     if isinstance(message.get("reasoning"), str):
         message.setdefault("reasoning_content", message["reasoning"])
-    if "weight" in message:
-        message["weight"] = _weight(message["weight"])
+    if len(message) > 2 and not _TRAINING_KEYS.isdisjoint(message):
+        if any(message.pop(key, None) for key in _PARTIAL):
+            raise _partly_trained()
+        if weights := [_weight(key, message.pop(key)) for key in _WEIGHTS if key in message]:
+            message["weight"] = all(weights)
     return message
 
 
@@ -126,6 +134,8 @@ def _join_parts(parts: list[Any], message: Message, calls: list[Any]) -> str:
         kind = fold(fields.get("type", next(iter(fields), "text")))
         if any(medium in kind for medium in _MEDIA):
             raise not_text(f"a part of the type {kind[:40]!r}")
+        if len(fields) > 2 and not all(_weight(key, fields[key]) for key in _WEIGHTS if key in fields):
+            raise _partly_trained()
         value = next((fields[key] for key in ("text", "value", "content", kind) if key in fields), None)
         if kind == "tool_call":
             calls += _as_list(value or fields)
@@ -158,9 +168,14 @@ def _call(written: Any) -> dict[str, Any]:
     return {**call, "function": {**function, "arguments": arguments}}
 
 
-def _weight(written: Any) -> bool:
+def _partly_trained() -> RecordError:
+    return RecordError("wrong weight", "a message marks only some of its text as trained. Mark the whole message.")
+
+
+def _weight(key: str, written: Any) -> bool:
+    """Whether the key lets its message be trained."""
     weight = truth_of(written)
     if weight is None:
-        message = f"a message has the weight {str(written)[:40]}, but a token is either trained or not. Use 0 or 1."
+        message = f"a message has the {key} {str(written)[:40]!r}, but it is either trained or not. Use 0 or 1."
         raise RecordError("wrong weight", message)
-    return weight
+    return weight != (key == "masked")

@@ -6,8 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from varprep.encode.fields import Format, Record, fold, key_for, listed, truth_of, value_of
+from varprep.encode.columns import only_text_column, texts_in
+from varprep.encode.fields import Format, Record, fold, key_for, listed, value_of
 from varprep.encode.messages import is_chat, read_messages
+from varprep.encode.verdicts import LABELS, are_verdicts, neutral_spellings, verdict_of
 from varprep.errors import RecordError, UsageError, VarprepError
 from varprep.options.encoding import EncodeOptions
 
@@ -15,7 +17,10 @@ Source = str | Format
 """A column's name, or text built from columns."""
 
 MEDIA = ("image", "images", "audio", "audios", "video", "videos")
-LABELS = ("label", "kto_tag")
+LOSS_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "assistant_tokens_mask", "loss_mask")
+POSITIONS = ("position_ids", "input_pos")
+BOUNDARIES = ("seq_lengths", "seq_lens", "cu_seqlens")
+_QUESTIONS = ("question", "query", "problem", "input")
 _NEEDS = {
     "text": ("text",),
     "tokenized": ("input_ids",),
@@ -26,7 +31,11 @@ _NEEDS = {
     "pairs": ("chosen", "rejected"),
 }
 _CHAT_EXTRAS = ("system", "tools", "chat_template_kwargs")
-_EXTRAS = {"text": (), "tokenized": ("labels", "attention_mask"), "alpaca": ("input", "history", *_CHAT_EXTRAS)}
+_EXTRAS = {
+    "text": (),
+    "tokenized": ("labels", "attention_mask", *LOSS_MASKS, *POSITIONS, *BOUNDARIES),
+    "alpaca": ("input", "history", *_CHAT_EXTRAS),
+}
 _TELLING = frozenset(name for names in _NEEDS.values() for name in names)
 _ANSWERED = ("prompt-completion", "alpaca", "messages", "sharegpt")
 
@@ -42,6 +51,8 @@ class Layout:
     label: str | None = None
     rivals: frozenset[str] | None = None
     """Columns that would make a record another shape's. None when flags chose the columns."""
+    neutral: tuple[str, ...] = ()
+    """Labels that are no verdict among these records, though they are among others."""
 
     @property
     def kind(self) -> str:
@@ -66,7 +77,8 @@ class Layout:
         others = [shape for shape in _fitting(record) if shape not in (self.shape, self.form)]
         if self.shape == "pairs":
             others = [shape for shape in others if shape not in _ANSWERED]
-        if self.kind == "supervised" and any(_is_verdict(value_of(record, name)) for name in LABELS):
+        labels = (value_of(record, name) for name in LABELS if name in self.rivals)
+        if self.kind == "supervised" and any(verdict_of(label) is not None for label in labels):
             others.append("unpaired")
         if self.shape == "pairs" and self.first is None and _prompt_form(_present([record])) != "pairs":
             raise RecordError("another shape", "this pair has a prompt, but the first ones have none. Split the file.")
@@ -88,14 +100,17 @@ def find_layout(sample: Sequence[Record], options: EncodeOptions) -> Layout:
     is_free = form is None and options.shape is None
     form = form or _found_form(sample, options)
     if form is None:
-        layout = Layout("text", "text", _only_text_column(records, options), rivals=_TELLING)
+        layout = Layout("text", "text", _text_column(sample, keys, options), rivals=_TELLING)
     else:
         layout = _lay_out(form, prompt, answer, sample, options, is_free)
     for name in layout.needed:
-        if not any(key_for(name, record) for record in records):
-            raise VarprepError(
-                f"no column {name!r}: the records have {listed(keys)}. Name the right one with {_flags_for(layout)}."
-            )
+        if any(key_for(name, record) for record in records):
+            continue
+        fault = f"no column {name!r}: the records have {listed(keys)}."
+        if (name, None) in (("prompt", prompt), ("completion", answer)) and (prompt or answer):
+            whole = " To train on all of one column, pass --text-column instead." * (name == "completion")
+            raise UsageError(f"{fault} Say what the {name} is with --{name}-format or --{name}-column.{whole}")
+        raise VarprepError(f"{fault} Name the right one with {_flags_for(layout)}.")
     return layout
 
 
@@ -169,11 +184,30 @@ def _lay_out(
         answers = _NEEDS["pairs"]
         form = "messages" if options.messages_column else "prompt-completion" if prompt else ""
         form = form or _prompt_form(_present(sample))
+    if form == "pairs" and (named := _question_column(sample)):
+        form = "prompt-completion"
     first = named or (None if form == "pairs" else _NEEDS[form][0])
-    label = _label_column(sample, options) if shape in _ANSWERED else None
-    layout = Layout("unpaired" if label else shape, form, first, answers, label)
-    rivals = (_TELLING | {*LABELS} if shape in _ANSWERED else _TELLING) - {*map(fold, layout.needed)}
+    layout = Layout(shape, form, first, answers)
+    if shape in _ANSWERED and (label := _label_column(sample, layout, options)):
+        neutral = neutral_spellings(_values(sample, label))
+        layout = dataclasses.replace(layout, shape="unpaired", label=label, neutral=neutral)
+    # A label that the sample has is either read or warned of. One that comes only later would pass unseen.
+    unseen = {*LABELS} - _present(sample) if shape in _ANSWERED else set()
+    rivals = (_TELLING | unseen) - {*map(fold, layout.needed)}
     return dataclasses.replace(layout, rivals=rivals) if is_free else layout
+
+
+def _question_column(sample: Sequence[Record]) -> str | None:
+    """The column that holds the prompt of pairs under another name, unless their sides hold it themselves."""
+    name = next(filter(_present(sample).__contains__, _QUESTIONS), None)
+    if name is None or any(isinstance(side, list) and len(side) > 1 for side in _values(sample, "chosen")):
+        return None
+    lacking = sum(
+        isinstance(asked := value_of(record, name), str)
+        and not all(any(asked.strip() in text for text in texts_in(value_of(record, side))) for side in _NEEDS["pairs"])
+        for record in sample
+    )
+    return name if 2 * lacking > len(sample) else None
 
 
 def _prompt_form(present: set[str]) -> str:
@@ -181,38 +215,24 @@ def _prompt_form(present: set[str]) -> str:
     return next((form for form in forms if _NEEDS[form][0] in present), "pairs")
 
 
-def _label_column(sample: Sequence[Record], options: EncodeOptions) -> str | None:
+def _label_column(sample: Sequence[Record], layout: Layout, options: EncodeOptions) -> str | None:
     if options.shape not in (None, "unpaired"):
         return None
-    for name in filter(_present(sample).__contains__, LABELS):
-        values = [value for record in sample if (value := value_of(record, name)) is not None]
-        if any(map(_is_verdict, values)) or all(truth_of(value) is not None for value in values):
-            return name
-    return "label" if options.shape else None
+    free = _present(sample) - {*map(fold, layout.needed)}
+    names = [name for name in LABELS if name in free]
+    found = next((name for name in names if are_verdicts(_values(sample, name))), None)
+    return found or (next(iter(names), "label") if options.shape else None)
 
 
-def _is_verdict(value: object) -> bool:
-    return isinstance(value, bool | str) and fold(value) in ("true", "false")
+def _values(sample: Sequence[Record], name: str) -> list[object]:
+    return [value for record in sample if (value := value_of(record, name)) is not None]
 
 
-def _only_text_column(records: Sequence[Record], options: EncodeOptions) -> str:
-    keys = list(dict.fromkeys(key for record in records for key in record))
-    texts = {fold(key): key for record in records for key, value in record.items() if isinstance(value, str)}
+def _text_column(sample: Sequence[Record], keys: Sequence[str], options: EncodeOptions) -> str:
     for name in ("text", "input_ids", "messages", "conversations"):
-        if name in map(fold, keys) and name not in texts:
+        if name in map(fold, keys) and name not in _present(sample):
             raise VarprepError(f"the column {name!r} is null in the first records. Fill it in, or name another.")
-    if len(texts) > 1:
-        texts = {name: key for name, key in texts.items() if name not in map(fold, options.keep)}
-    # Beside a chat or half of another shape, the only string is more likely an id or a prompt.
-    is_doubtful = any(fold(key) in _TELLING and fold(key) not in texts for key in keys) or any(
-        is_chat(value) for record in records for value in record.values()
-    )
-    if len(texts) != 1 or is_doubtful:
-        raise UsageError(
-            f"can't tell what to tokenize among {listed(keys)}. Pass --text-column, --messages-column, "
-            "or --prompt-column with --completion-column."
-        )
-    return next(iter(texts.values()))
+    return only_text_column(sample, _TELLING, options.keep)
 
 
 def _flags_for(layout: Layout) -> str:

@@ -9,13 +9,15 @@ import numpy as np
 from varprep.arrays import IGNORE, Bools, Ints, ends_of, run_sums, starts_of
 from varprep.encode import cautions
 from varprep.encode.encoded import Encoded, Tally
-from varprep.encode.fields import Record, decoded, required, value_of, wrong_type
-from varprep.encode.shapes import Layout
+from varprep.encode.fields import Record, decoded, fold, required, wrong_type
+from varprep.encode.shapes import BOUNDARIES, LOSS_MASKS, POSITIONS, Layout
 from varprep.errors import RecordError
+
+_UNPACK = "the row is already packed, and would be read as one example. Give the examples that it was made from."
 
 
 def encode_tokenized(records: Sequence[Record], layout: Layout, vocab_size: int, tally: Tally) -> Encoded:
-    ids, labels, mask, lengths = _read(records, layout, tally)
+    ids, labels, mask, allowed, lengths = _read(records, layout, tally)
     ends = ends_of(lengths)
 
     def refuse(is_wrong: Bools, values: Ints, reason: str, message: str) -> None:
@@ -25,7 +27,8 @@ def encode_tokenized(records: Sequence[Record], layout: Layout, vocab_size: int,
             tally.bad.setdefault(owner, RecordError(reason, message.format(value)))
 
     is_real = mask == 1
-    refuse(~is_real & (mask != 0), mask, "wrong mask", "attention_mask holds {}, not 0 or 1. Give unpacked examples.")
+    refuse(mask > 1, mask, "already packed", "attention_mask holds the segment number {}: " + _UNPACK)
+    refuse(mask < 0, mask, "wrong mask", "attention_mask holds {}, not 0 or 1. Mend the record.")
     refuse(
         is_real & ((ids < 0) | (ids >= vocab_size)),
         ids,
@@ -38,6 +41,7 @@ def encode_tokenized(records: Sequence[Record], layout: Layout, vocab_size: int,
         "wrong labels",
         "the label {} is neither -100 nor the id at its place. Give labels that are not shifted.",
     )
+    labels[~allowed] = IGNORE
     is_good = np.ones(len(records), bool)
     is_good[list(tally.bad)] = False
     if tally.bad or not is_real.all():
@@ -49,9 +53,10 @@ def encode_tokenized(records: Sequence[Record], layout: Layout, vocab_size: int,
     return Encoded(ids, lengths[filled], filled, labels, _last_runs(labels != IGNORE, lengths[filled]))
 
 
-def _read(records: Sequence[Record], layout: Layout, tally: Tally) -> tuple[Ints, Ints, Ints, Ints]:
-    """Ids, labels and attention mask, each end to end, and every record's length: 0 if it is bad."""
+def _read(records: Sequence[Record], layout: Layout, tally: Tally) -> tuple[Ints, Ints, Ints, Bools, Ints]:
+    """Ids, labels, attention mask and loss mask, each end to end, and every record's length: 0 if it is bad."""
     ids, labels, mask, one = array("i"), array("i"), array("i"), array("i", [1])
+    allowed = bytearray()
     lengths = np.zeros(len(records), np.int64)
     for index, record in enumerate(records):
         if index in tally.bad:
@@ -59,7 +64,10 @@ def _read(records: Sequence[Record], layout: Layout, tally: Tally) -> tuple[Ints
         try:
             layout.check(record)
             own_ids = _integers(required(record, "input_ids"), "input_ids")
-            own_labels, own_mask = _beside(record, "labels", own_ids), _beside(record, "attention_mask", own_ids)
+            given = {fold(key): value for key, value in record.items() if _is_given(value)}
+            own_labels, own_mask = _beside(given, "labels", own_ids), _beside(given, "attention_mask", own_ids)
+            _refuse_packed(given, own_ids, own_mask)
+            allowed += _loss_mask(given, own_ids)
         except RecordError as error:
             tally.bad[index] = error
             continue
@@ -67,14 +75,47 @@ def _read(records: Sequence[Record], layout: Layout, tally: Tally) -> tuple[Ints
         labels += own_labels or own_ids
         mask += own_mask or one * len(own_ids)
         lengths[index] = len(own_ids)
-    return np.array(ids, np.int32), np.array(labels, np.int32), np.array(mask, np.int32), lengths
+    return (
+        np.array(ids, np.int32),
+        np.array(labels, np.int32),
+        np.array(mask, np.int32),
+        np.frombuffer(allowed, bool),
+        lengths,
+    )
 
 
-def _beside(record: Record, name: str, ids: "array[int]") -> "array[int] | None":
-    written = value_of(record, name)
-    if written is None or (isinstance(written, str) and not written):
+def _is_given(value: Any) -> bool:
+    return value is not None and not (isinstance(value, str) and not value)
+
+
+def _loss_mask(given: Record, ids: "array[int]") -> bytes:
+    """For each token, 1 if all of the record's masks let it be trained."""
+    allowed = b"\1" * len(ids)
+    for name in filter(given.__contains__, LOSS_MASKS):
+        mask = np.asarray(_beside(given, name, ids))
+        if len(wrong := mask[(mask != 0) & (mask != 1)]):
+            raise RecordError("wrong mask", f"{name} holds {wrong[0]}, not 0 or 1. Mend the record.")
+        allowed = (np.frombuffer(allowed, bool) & (mask == 1)).tobytes()
+    return allowed
+
+
+def _refuse_packed(given: Record, ids: "array[int]", mask: "array[int] | None") -> None:
+    for name in filter(given.__contains__, POSITIONS):
+        positions = np.asarray(_beside(given, name, ids))
+        if (np.diff(positions[np.asarray(mask) != 0] if mask else positions) <= 0).any():
+            raise RecordError("already packed", f"{name} start again: {_UNPACK}")
+    for name in filter(given.__contains__, BOUNDARIES):
+        written = decoded(given[name], repr(name))
+        pieces = _integers([written] if type(written) is int else written, name)
+        real = len(ids) - (mask.count(0) if mask else 0)
+        if [piece for piece in pieces if piece] not in ([], [len(ids)], [real]):
+            raise RecordError("already packed", f"{name} divides the ids: {_UNPACK}")
+
+
+def _beside(given: Record, name: str, ids: "array[int]") -> "array[int] | None":
+    if name not in given:
         return None
-    values = _integers(written, name)
+    values = _integers(given[name], name)
     if len(values) != len(ids):
         message = f"{name} has {len(values):,} entries and input_ids {len(ids):,}. Give one for each id."
         raise RecordError("unequal lengths", message)
@@ -85,8 +126,11 @@ def _integers(written: Any, name: str) -> "array[int]":
     values = written.tolist() if isinstance(written, np.ndarray) else decoded(written, repr(name))
     if not isinstance(values, list):
         raise wrong_type(repr(name), values, "a list of whole numbers")
+    is_mask = name == "attention_mask" or name in LOSS_MASKS
+    if is_mask and values and type(values[0]) is float and values.count(0) + values.count(1) == len(values):
+        values = list(map(int, values))
     try:
-        if name == "attention_mask" or not values or type(values[0]) is not bool:
+        if is_mask or not values or type(values[0]) is not bool:
             return array("i", values)
     except OverflowError:
         raise RecordError("id out of range", f"{name!r} holds a number beyond 32 bits. Mend the record.") from None

@@ -26,7 +26,7 @@ class Rendered(NamedTuple):
     """Message index, start and end in characters, rising. A turn has two if the template puts tool results inside it,
     and none if the template drops it or leaves it out of its `generation` blocks."""
     lost: tuple[str, ...]
-    """What did not reach the text: "content", "reasoning", "tool calls", "tool results"."""
+    """What did not reach the text: "content", "reasoning", "tool definitions", "tool calls", "tool results"."""
 
 
 @dataclass(frozen=True)

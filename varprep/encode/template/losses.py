@@ -2,6 +2,7 @@
 
 import json
 import re
+from typing import Any
 
 from varprep.encode.template.dialect import Message, reasoning_of
 
@@ -26,6 +27,20 @@ def _holds_in_order(text: str, parts: list[str], start: int, end: int) -> bool:
         if start < 0:
             return False
         start += len(part)
+    return True
+
+
+def holds_tools(text: str, tools: list[Any], *, are_read: bool) -> bool:
+    """Whether every tool is described in the text. If the template doesn't read them, a message may still do that."""
+    for tool in tools:
+        function = tool["function"] if isinstance(tool.get("function"), dict) else tool
+        # A name alone proves less, since a call writes it too.
+        description = str(function.get("description") or "").strip()
+        if are_read:
+            if not holds(text, description or str(function.get("name", "")), 0, len(text)):
+                return False
+        elif not description or description not in text:
+            return False
     return True
 
 

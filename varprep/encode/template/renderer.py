@@ -9,6 +9,7 @@ from jinja2 import TemplateSyntaxError
 from varprep.encode.template.compiler import Program, compile_template
 from varprep.encode.template.dialect import Message
 from varprep.encode.template.layout import Layout
+from varprep.encode.template.losses import holds_tools
 from varprep.encode.template.probe import learn_layout
 from varprep.encode.template.samples import Unsure
 from varprep.encode.template.spans import find_spans
@@ -81,6 +82,8 @@ class Renderer:
             variables["tools"] = tools
         trace = Trace(program, variables)
         text, spans, lost = find_spans(trace, messages, layout)
+        if tools and not holds_tools(text, tools, are_read="tools" in program.variables):
+            lost.append("tool definitions")
         if layout.tagged:
             spans = narrow_to_tags(text, spans, trace.tagged(), layout.stops)
         return text, spans, lost
