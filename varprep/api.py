@@ -24,7 +24,10 @@ def _tokenize(inputs: PathLike | Sequence[PathLike], options: stages.TokenizeOpt
     from varprep.stages.tokenize import tokenize
     from varprep.transfer.job import open_job
 
-    names = [os.fspath(name) for name in _listed(inputs)]
+    given = _listed(inputs)
+    if not all(isinstance(name, str | os.PathLike) for name in given):
+        raise UsageError("`tokenize` takes paths. Save records as JSON Lines, or a dataset with `save_to_disk`.")
+    names = [os.fspath(name) for name in given]
     with open_job(options) as job:
         contents = tokenize(find_inputs(names, options), options, job, stream=job.to_pipe)
         return result((driver.summarize if job.to_pipe else driver.deliver)(contents, job), job, [])

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from varprep import files
 from varprep.errors import UsageError
 from varprep.options.declare import PathLike
 from varprep.options.job import JobOptions
@@ -55,7 +56,7 @@ DatasetLike = Dataset | PathLike
 def resolve(dataset: DatasetLike) -> "str | Contents":
     """A dataset's location, or its contents if it has none."""
     if isinstance(dataset, str | os.PathLike) and not isinstance(dataset, Dataset):
-        return os.fspath(dataset)
+        return os.path.expanduser(dataset)
     if not isinstance(dataset, Dataset):
         raise UsageError(f"expected a dataset's path or the result of a stage, not {type(dataset).__name__}.")
     if dataset._held is None:
@@ -63,8 +64,12 @@ def resolve(dataset: DatasetLike) -> "str | Contents":
     return dataset._held
 
 
+def saved_at(output: str) -> Dataset:
+    return Dataset(output if files.is_url(output) else os.path.abspath(output))
+
+
 def result(contents: "Contents", job: "Job", inputs: Sequence[object]) -> Dataset:
     if job.options.output is not None:
-        return Dataset(None if job.to_pipe else str(job.options.output))
+        return Dataset(None) if job.to_pipe else saved_at(str(job.options.output))
     inherited = [scratch for dataset in inputs if isinstance(dataset, Dataset) for scratch in dataset._scratch]
     return Dataset(contents, [*inherited, job.temporary])

@@ -77,6 +77,7 @@ def test_version(shell):
         ("tokenize broken.jsonl --tokenizer TINY", 1, ["broken.jsonl line 2", "JSON"]),
         ("tokenize in.jsonl --tokenizer no/such/folder", 1, ["no/such/folder"]),
         ("tokenize in.jsonl", 2, ["--tokenizer is required"]),
+        ("tokenize in.jsonl --tokenizer TINY --validation-input *.jsonl", 2, ["in.jsonl follows", "trained on"]),
         ("pack in.jsonl --seq-len 8", 1, ["varprep tokenize"]),
         ("pack nowhere --seq-len 8", 1, ["nowhere: no such dataset"]),
         ("pack --seq-len many", 2, ["--seq-len takes a whole number"]),
@@ -91,6 +92,13 @@ def test_bad_input_gets_one_line_and_leaves_nothing(shell, tmp_path, arguments, 
     assert line.startswith("error: ")
     assert all(word in line for word in words), line
     assert sorted(os.listdir(tmp_path)) == ["broken.jsonl", "in.jsonl"]
+
+
+def test_a_tilde_is_the_home_folder_in_outputs_too(shell, tmp_path):
+    write_jsonl(tmp_path / "in.jsonl", texts(3))
+    tokenize = f"varprep tokenize in.jsonl --tokenizer {tiny_tokenizer()} --output=~/a"
+    shell(f"export HOME=$PWD/home; {tokenize} && varprep stats '~/a'")
+    assert sorted(os.listdir(tmp_path)) == ["home", "in.jsonl"]
 
 
 def test_records_come_from_standard_input_and_data_never_drives_the_terminal(shell, gpt2):

@@ -45,8 +45,15 @@ def build(kind, seed, home):
     return tokenized(kind)
 
 
+def answers(dataset):
+    """Each supervised example with its length. The ledger would not count one that is cut for a second time."""
+    pieces = resolve(dataset).train.pieces
+    columns = pieces.source, pieces.example, pieces.copy, pieces.length
+    return set(zip(*(column[pieces.plain == 0].tolist() for column in columns), strict=True))
+
+
 def really(stage, examples, width):
-    """What a stage gives, and what it adds to the ledger."""
+    """What a stage gives, and what it cuts and drops."""
     before = resolve(examples).train.ledger
     try:
         rows = stage(examples, seq_len=width)
@@ -56,7 +63,7 @@ def really(stage, examples, width):
     figures, after = varprep.stats(rows), resolve(rows).train.ledger
     return (
         {key: figures[key] for key in ("rows", "fill")},
-        after.cut - before.cut,
+        Count(len(answers(rows) - answers(examples)), after.cut.tokens - before.cut.tokens),
         after.all_dropped - before.all_dropped,
     )
 

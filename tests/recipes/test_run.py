@@ -65,7 +65,8 @@ def edit(path, old, new):
 def test_a_recipe_gives_the_bytes_of_its_pipeline(project, shell):
     shell(
         "varprep run project/recipe.yaml && cd project && varprep tokenize data/*.jsonl --tokenizer tokenizer"
-        " | varprep split --validation 5 | varprep pack --seq-len 64 | varprep repeat-epochs --epochs 2 --batch-size 2 -o piped"
+        " | varprep split --validation 5 | varprep pack --seq-len 64"
+        " | varprep repeat-epochs --epochs 2 --batch-size 2 -o piped"
     )
     assert shard_bytes(project / "out") == shard_bytes(project / "piped")
 
@@ -167,6 +168,11 @@ def test_the_cache_is_shown_and_cleared_and_nothing_beside_it(run, shell, tmp_pa
         ("epochs: 2, ", "", "line 8: give the run's length"),
         ("      seq-len", "    seq-len", "line 6: a stage is one name with its options indented"),
         ("{validation: 5}", "{validation: 5", "not valid YAML"),
+        ("split: {validation: 5}", "repeat-epochs: {epochs: 1}", "line 5: repeat-epochs takes rows. Put it after"),
+        ("repeat-epochs: {epochs: 2, batch_size: 2}", "sort", "line 8: sort takes examples. Put it before"),
+        ("split: {validation: 5}", "sort: {by: lenght}", "line 5: no column lenght is kept"),
+        ("data/*.jsonl", "[{path: data, weight: banana}]", "line 1: weight takes a number"),
+        ("data/*.jsonl", "[{dataset: data}]", "line 2: tokenizer has no effect"),
         ("output: out", "", "names no folder to write"),
         ("workers: 1", "workers: &a [*a]", "without end"),
     ],
@@ -177,6 +183,19 @@ def test_a_mistake_gets_its_line_and_a_remedy(project, run, old, new, message):
         run()
     assert "recipe.yaml" in str(raised.value)
     assert message in str(raised.value)
+
+
+def test_validation_input_at_the_top_is_read_once_whatever_comes_first(project, run):
+    varprep.tokenize(project / "data/b.jsonl", tokenizer=tiny_tokenizer(), output=project / "held")
+    write_jsonl(project / "valid.jsonl", chats(7, seed=5))
+    write_jsonl(project / "qa.jsonl", [{"q": "w1", "a": " w2"}])
+    (project / "recipe.yaml").write_text(
+        "tokenizer: tokenizer\noutput: out\nvalidation-input: valid.jsonl\nmessages-column: messages\ninputs:\n"
+        "- dataset: held\n- {path: data/a.jsonl, stages: [truncate: {max-length: 9}]}\n"
+        "- {path: qa.jsonl, completion-column: a}\n"
+    )
+    run(set=["inputs.2.prompt-format=[{q}]", "inputs.1.stages.0.max-length=99"])
+    assert (len(table(project / "out")), len(table(project / "out", "validation"))) == (121, 7)
 
 
 def test_values_mean_what_they_would_as_flags(project, run):
@@ -206,7 +225,7 @@ def test_a_dry_run_writes_nothing_and_comes_close(project, monkeypatch, tmp_path
     out = varprep.run(project / "recipe.yaml")
     assert figures["rows"] == pytest.approx(len(table(out)), rel=tolerance)
     assert figures["steps"] == pytest.approx(manifest(out)["run"]["steps"], rel=tolerance)
-    assert figures["bytes"] == pytest.approx(sum(map(len, shard_bytes(out).values())), rel=0.1)
+    assert figures["bytes"] == pytest.approx(sum(path.stat().st_size for path in Path(out).rglob("*.*")), rel=0.1)
 
 
 SAMPLES = Path(__file__).parents[2] / "sample_configs"

@@ -112,3 +112,31 @@ def test_datasets_of_different_tokenizers_or_columns_are_not_mixed(tokenized, tm
         varprep.mix([tokenized(texts(3)), varprep.tokenize(tmp_path / "in.jsonl", tokenizer=gpt2)])
     with pytest.raises(varprep.VarprepError, match="need different columns"):
         varprep.mix([tokenized(texts(3)), tokenized(pairs(3))])
+
+
+@pytest.mark.parametrize(("cell", "place"), [("N/A", 3), ("#DIV/0!", 3), ("2,5", 2), ("1,200", None), ("hard", None)])
+def test_one_odd_cell_never_makes_numerals_sort_as_text(tokenized, tmp_path, cell, place):
+    examples = tokenized([{"text": "w0", "level": level} for level in ("10", cell, "2", "1")], keep="level")
+    if place is None:
+        with pytest.raises(varprep.VarprepError, match=f"line 2: most values of level are numbers, and '{cell}'"):
+            varprep.sort(examples, by="level")
+    else:
+        expected = ["1", "2", "10"]
+        expected.insert(place, cell)
+        assert table(varprep.sort(examples, by="level", output=tmp_path / "out"))["level"].to_pylist() == expected
+
+
+def test_words_and_dates_sort_as_text(tokenized, tmp_path):
+    levels = ["2024-10-01", "2024-02-01", "2023-12-31"]
+    out = varprep.sort(
+        tokenized([{"text": "w0", "day": day} for day in levels], keep="day"), by="day", output=tmp_path / "o"
+    )
+    assert table(out)["day"].to_pylist() == levels[::-1]
+
+
+def test_a_blend_of_datasets_sorted_by_length_still_packs_tightly(tokenized, tmp_path, caplog):
+    first, second = (tokenized(texts(300, seed=seed), str(seed)) for seed in (0, 1))
+    rows = varprep.pack(varprep.mix([varprep.sort(first), varprep.sort(second)]), seq_len=48, output=tmp_path / "out")
+    assert len(table(rows)) == manifest(rows)["rows"]["lower_bound"]
+    varprep.pack(varprep.mix([varprep.sort(first), second]), seq_len=48)
+    assert "keeping the order takes up to" in caplog.text

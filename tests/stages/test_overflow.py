@@ -133,9 +133,15 @@ def test_a_rule_that_does_not_fit_the_data_is_refused(examples, record, overflow
         varprep.pack(examples(record), seq_len=64, overflow=overflow)
 
 
-def test_in_a_mixture_text_is_split_and_chats_are_not(examples, tmp_path):
+def test_the_ledger_counts_an_example_that_is_cut_twice_once(examples, truncated):
+    once = varprep.truncate(examples({"text": words(0, 10)}, {"text": words(0, 5)}), max_length=8)
+    assert truncated(once, 5)[1]["cut"] == {"examples": 2, "tokens": 9}
+
+
+@pytest.mark.parametrize("overflow", [None, "split"])
+def test_in_a_mixture_text_is_split_and_chats_are_not(examples, tmp_path, overflow):
     mixed = varprep.mix([examples({"text": words(0, 10)}), examples(chat("w0", words(50, 9)))])
-    rows = table(varprep.pad(mixed, seq_len=8, output=tmp_path / "out")).to_pylist()
+    rows = table(varprep.pad(mixed, seq_len=8, overflow=overflow, output=tmp_path / "out")).to_pylist()
     assert [row["labels"] for row in rows] == [
         [IGNORE, *ids(0, 7)],
         [IGNORE, *ids(8, 2), EOS, *[IGNORE] * 4],

@@ -1,12 +1,14 @@
 """The commands that make a dataset. Each is its function in `varprep`, writing to standard output by default."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
 import varprep
 from varprep.cli.build import command, dataset_argument
+from varprep.errors import UsageError
 from varprep.options.job import STANDARD_STREAM
 from varprep.options.stages import STAGES
 
@@ -17,10 +19,21 @@ _ARGUMENTS = {
 }
 
 
+def _refuse_expanded_glob(words: Sequence[str], inputs: Sequence[str]) -> None:
+    """The flag takes one word, so of `--validation-input valid/*` the shell would put all but the first in train."""
+    for flag, value, following in zip(words, words[1:], words[2:], strict=False):
+        if flag == "--validation-input" and following in inputs and len(inputs) > 1:
+            raise UsageError(
+                f"{following} follows --validation-input {value}, and would be trained on. "
+                "Quote a glob, repeat the flag for each file, or name the training inputs before it."
+            )
+
+
 def stage_command(name: str) -> click.Command:
     def call(**given: Any) -> None:
         if given.get("inputs") == () and not sys.stdin.isatty():
             given["inputs"] = [STANDARD_STREAM]
+        _refuse_expanded_glob(sys.argv, given.get("inputs", ()))
         getattr(varprep, name.replace("-", "_"))(**{"output": STANDARD_STREAM, **given})
 
     return command(name, STAGES[name], STAGES[name].EXAMPLE, [_ARGUMENTS.get(name) or dataset_argument()], call)

@@ -131,7 +131,7 @@ def path(metavar: str, *, or_name: bool = False) -> Kind:
     def convert(value: Any) -> str:
         if not isinstance(value, str | os.PathLike) or not os.fspath(value):
             raise ValueError("a path")
-        return str(os.fspath(value))
+        return os.path.expanduser(str(os.fspath(value)))
 
     return Kind(metavar, convert, is_path=not or_name, may_be_path=or_name)
 
@@ -140,6 +140,7 @@ def several(kind: Kind) -> Kind:
     """Any number of values: a flag given again and again, a list, or one value alone."""
 
     def convert(value: Any) -> tuple[Any, ...]:
+        value = value.tolist() if hasattr(value, "tolist") else value  # a NumPy array
         return tuple(map(kind.convert, value if isinstance(value, list | tuple) else [value]))
 
     return dataclasses.replace(kind, convert=convert, repeats=True)

@@ -61,7 +61,8 @@ def estimate(recipe: Recipe, found: Sequence[Inputs | None], job: Job) -> dict[s
         "rows": round(len(train) * times) if contents.manifest.rows else None,
         "steps": steps,
         "epochs": epochs,
-        "bytes": round(stored_size(only_train) * (times - ratio) + stored_size(contents) * ratio),
+        "bytes": round(stored_size(only_train) * (times - ratio) + stored_size(contents) * ratio)
+        + sum(map(len, contents.attachments.values())),
         "cache_bytes": round(sum(sample.train.tokens.filed_bytes * scale for sample, scale in samples)),
         "bad_records": sum(
             count for sample, _ in samples for reason, count in sample.train.ledger.skipped.items() if reason != "empty"

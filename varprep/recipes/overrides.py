@@ -9,6 +9,8 @@ from varprep.options.stages import STAGES, TokenizeOptions
 from varprep.recipes import document
 from varprep.recipes.document import Node, dashed, suggestion
 
+_TEXT_KEYS = ("system", "prompt-format", "completion-format", "eos-token", "pad-token")  # "[SEP]" is no list
+
 
 def keys_of(options: type[Options]) -> dict[str, dataclasses.Field[Any]]:
     """Each option under the names that its flag has."""
@@ -28,7 +30,8 @@ def stage_entry(node: Node) -> tuple[str, Node]:
 
 
 def override(root: Node, key: str, value: Any) -> None:
-    new, parts = _node(value, f"--set {key}"), [dashed(part) for part in key.split(".")]
+    parts = [dashed(part) for part in key.split(".")]
+    new = _node(value, f"--set {key}", is_text=parts[-1] in _TEXT_KEYS)
     top = root.mapping("a recipe")
     stages = [stage_entry(node) for node in top["stages"].items()] if "stages" in top else []
     parts = parts[1:] if parts[0] in ("stages", "tokenize") and len(parts) > 1 else parts
@@ -39,7 +42,9 @@ def override(root: Node, key: str, value: Any) -> None:
         parts = [*takers, *parts]
     if len(parts) > 1 and (parts[0] in STAGES or parts[0].isdigit()):
         chosen = [(name, node) for index, (name, node) in enumerate(stages) if parts[0] in (name, str(index))]
-        if len(chosen) != 1:
+        if not chosen:
+            raise new.wrong(f"the recipe has no such stage. It has: {', '.join(n for n, _ in stages) or 'none'}.")
+        if len(chosen) > 1:
             raise new.wrong(
                 f"the recipe has {len(chosen)} such stages. Name one by its place, as in stages.0.{parts[-1]}."
             )
@@ -63,28 +68,32 @@ def _rivals(stage: str, key: str) -> set[str]:
     return next((group for group in groups if key in group), set())
 
 
-def _assign(node: Node, parts: list[str], new: Node) -> None:
+def _assign(node: Node, parts: list[str], new: Node, *, is_stages: bool = False) -> None:
     key, rest = parts[0], parts[1:]
     if key.isdigit():
         items = node.items()
         if int(key) >= len(items):
             raise new.wrong(f"there is no entry {key}: the list has {len(items)}, counted from 0.")
         entry = items[int(key)]
+        if rest and is_stages:
+            name, entry = stage_entry(entry)
+            rest = rest[1:] if rest[0] == name and len(rest) > 1 else rest
+            entry.mapping(name)
         if rest and not isinstance(entry.value, dict):  # an input that was written as its path alone
             entry.value = {"path": dataclasses.replace(entry)}
         _assign(entry, rest, new) if rest else entry.__dict__.update(new.__dict__)
     elif rest:
-        _assign(node.mapping(new.place).setdefault(key, Node({}, new.place)), rest, new)
+        _assign(node.mapping(new.place).setdefault(key, Node({}, new.place)), rest, new, is_stages=key == "stages")
     else:
         node.mapping(new.place)[key] = new
 
 
-def _node(value: Any, place: str) -> Node:
+def _node(value: Any, place: str, *, is_text: bool = False) -> Node:
     if isinstance(value, list | tuple):
         return Node([_node(item, place) for item in value], place)
     if isinstance(value, dict):
         return Node({key: _node(item, place) for key, item in value.items()}, place)
-    if isinstance(value, str) and (value.lower() in ("true", "false", "null") or value.startswith("[")):
+    if isinstance(value, str) and not is_text and (value.lower() in ("true", "false", "null") or value.startswith("[")):
         return document.parse(value, place, "", with_lines=False)
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     return Node(value, place, None if value is None else str(value))

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
-from varprep import files
+from varprep import files, words
 from varprep.errors import UsageError
 from varprep.options.declare import ASSIGNMENTS, Declared, Kind, path, real
 from varprep.options.job import STANDARD_STREAM, JobOptions
@@ -21,6 +21,9 @@ _JOB_KEYS = keys_of(JobOptions)
 _TOKENIZE_KEYS = {key: field for key, field in keys_of(TokenizeOptions).items() if key not in _JOB_KEYS}
 _INPUT_KEYS = ("path", "dataset", "name", "weight", "stages")
 _FOR_ONE_INPUT = ("truncate", "sort", "split")
+_FIELDS = {f"{part}-column" for part in ("text", "prompt", "completion", "messages")}
+_FIELDS |= {"shape", "prompt-format", "completion-format"}
+"""An input that names any of these names its fields itself, and takes none from the top."""
 _WEIGHT = real("a number above 0", lambda number: number > 0, "W")
 
 
@@ -55,19 +58,62 @@ def load(location: str, options: RunOptions) -> Recipe:
         entries = [top["inputs"]]  # bare paths are read together, as by one `tokenize`
 
     shared = {key: node for key, node in top.items() if key in _TOKENIZE_KEYS}
-    later = {key: node for key, node in shared.items() if key != "validation-input"}  # or each input would add it
-    inputs = tuple(_input(entry, later if index else shared) for index, entry in enumerate(entries))
+    inputs = tuple(
+        _input(entry, inherited) for entry, inherited in zip(entries, _inherited(entries, shared), strict=True)
+    )
     stages = _stages(top.get("stages"), tuple(name for name in STAGES if name != "tokenize"))
     mix = stages.pop(0)[1] if stages and stages[0][0] == "mix" else None
     for name, node in stages:
         if name == "mix":
             raise node.wrong("mix must be the first stage. To work on one input before it, give that input `stages`.")
+    _check_order(stages, inputs)
 
     given = {field.name: getattr(options, field.name) for field in _JOB_KEYS.values() if options.was_given(field.name)}
     job = _options(JobOptions, {key: node for key, node in top.items() if key in _JOB_KEYS}, root, given)
     if job.output in (None, STANDARD_STREAM) and not options.dry_run:
         raise UsageError(f"{location}: it names no folder to write. Add a line such as `output: out`, or pass -o.")
     return Recipe(folder, inputs, _mix(mix, entries, top["inputs"]), tuple(_stage(*stage) for stage in stages), job)
+
+
+def _inherited(entries: list[Node], shared: Mapping[str, Node]) -> list[dict[str, Node]]:
+    """The options at the top of the recipe that each input takes. None may go unused."""
+    own = [entry.mapping("an input") if isinstance(entry.value, dict) else {"path": entry} for entry in entries]
+    readers = [index for index, keys in enumerate(own) if "path" in keys]
+    for key, node in shared.items():
+        if not readers:
+            raise node.wrong(f"{key} has no effect, since every input is a `dataset`, tokenized already. Remove it.")
+    # Held-out records are read once, or each input would add them again.
+    holder = next((index for index in readers if "validation-input" not in own[index]), None)
+    if holder is None and "validation-input" in shared:
+        raise shared["validation-input"].wrong("every input has a validation-input of its own. Add this one to those.")
+    return [
+        {
+            key: node
+            for key, node in shared.items()
+            if (key != "validation-input" or index == holder) and (key not in _FIELDS or not keys.keys() & _FIELDS)
+        }
+        for index, keys in enumerate(own)
+    ]
+
+
+def _check_order(stages: list[tuple[str, Node]], inputs: tuple[Input, ...]) -> None:
+    """Refuse now what would otherwise fail only after tokenizing. What a `dataset` holds isn't known here."""
+    if not all(entry.tokenize for entry in inputs):
+        return
+    kept = [{name.strip().lower() for name in entry.tokenize.keep} for entry in inputs if entry.tokenize]
+    has_rows = False
+    for name, node in stages:
+        if has_rows != (name == "repeat-epochs"):
+            raise node.wrong(
+                f"{name} takes {'examples. Put it before' if has_rows else 'rows. Put it after'} pack or pad."
+            )
+        has_rows |= name in ("pack", "pad")
+        by = node.mapping(name).get("by") if name == "sort" else None
+        columns = {"length", *set.intersection(*kept)}
+        if by and (column := (by.written or "length").strip().lower()) not in columns:
+            raise by.wrong(
+                f"no column {column} is kept by every input. Add it to `keep`. {suggestion(column, columns)}"
+            )
 
 
 def _input(node: Node, shared: Mapping[str, Node]) -> Input:
@@ -93,6 +139,8 @@ def _input(node: Node, shared: Mapping[str, Node]) -> Input:
 def _mix(node: Node | None, entries: list[Node], inputs: Node) -> MixOptions | None:
     weights = [entry.value.get("weight") if isinstance(entry.value, dict) else None for entry in entries]
     if node is None and len(entries) == 1:
+        for weight in filter(None, weights):
+            _converted(_WEIGHT, "weight", weight)
         return None
     given = {}
     if any(weights):
@@ -137,7 +185,7 @@ def _refuse_unknown(entries: Mapping[str, Node], known: Any, what: str) -> None:
     for key, node in entries.items():
         if key not in known:
             homes = [name for name, stage in STAGES.items() if key in keys_of(stage)]
-            advice = f"It is an option of {homes[0]}." if homes else suggestion(key, known)
+            advice = f"It is an option of {words.either(homes)}." if homes else suggestion(key, known)
             raise node.wrong(f"{what} has no key {key}. {advice}")
 
 

@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from varprep import files, words
-from varprep.dataset import Dataset
+from varprep.dataset import Dataset, saved_at
 from varprep.errors import VarprepError
 from varprep.options.declare import PathLike
 from varprep.options.function import public
@@ -40,14 +40,14 @@ def _run(recipe: PathLike, options: RunOptions) -> Dataset | dict[str, Any]:
                 else words.counted(there.splits["train"].tokens, "token")
             )
             _log.info(f"{files.redact(output)} is up to date ({size})")
-        return Dataset(output)
+        return saved_at(output)
     if there and not loaded.job.overwrite and not files.is_url(output):
         raise VarprepError(
             f"{output} {'is damaged' if is_current else 'was made from other inputs or options'}. To replace it, pass "
             "--overwrite or add `overwrite: true` to the recipe."
         )
     _build(loaded, found, options, key)
-    return Dataset(output)
+    return saved_at(output)
 
 
 def _build(recipe: Recipe, found: list[Inputs | None], options: RunOptions, key: str | None) -> None:

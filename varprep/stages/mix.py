@@ -80,10 +80,17 @@ def _merged(manifests: Sequence[Manifest], names: Sequence[str]) -> Manifest:
         kept_columns={
             n: t for n, t in first.kept_columns.items() if all(m.kept_columns.get(n) == t for m in manifests)
         },
-        sort=Sort("the order of each source") if any(other.sort for other in manifests) else None,
+        sort=_merged_sort([other.sort for other in manifests]),
         sources=tuple(sources),
         inputs=tuple(inputs),
     )
+
+
+def _merged_sort(sorts: Sequence[Sort | None]) -> Sort | None:
+    """Each dataset keeps its order in the blend. Only a sort that all share is one of the whole."""
+    if len(set(sorts)) == 1:
+        return sorts[0]
+    return Sort(f"{' and '.join(sorted({sort.by for sort in sorts if sort}))} within sources")
 
 
 def _renumbered(datasets: Sequence[Contents]) -> list[dict[str, Split]]:

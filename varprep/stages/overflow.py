@@ -39,12 +39,13 @@ class Limit:
     def rule(self, manifest: Manifest, *, plain: bool) -> str:
         if plain:
             return self.overflow if self.overflow in _CHOICES["text"] else self.for_text
-        return self.overflow or _CHOICES[manifest.kind][0]
+        return self.overflow if self.overflow in _CHOICES[manifest.kind] else _CHOICES[manifest.kind][0]
 
 
 def check(manifest: Manifest, overflow: str | None) -> None:
     choices = _CHOICES.get(manifest.kind)
-    if overflow and choices and overflow not in choices:
+    splits_its_text = overflow == "split" and any(source.shape == "text" for source in manifest.sources)
+    if overflow and choices and overflow not in choices and not splits_its_text:
         kind = _KINDS.get(manifest.kind, "preference data")
         raise UsageError(f"--overflow {overflow} does not apply to {kind}. Choose {words.either(choices)}.")
 
@@ -53,8 +54,10 @@ def fit(contents: Contents, limit: Limit) -> tuple[Contents, dict[str, Ledger]]:
     """Examples of at most the width that each have a trained token, and what each split's ledger gained."""
     splits, changes = {}, {}
     for name, split in contents.splits.items():
-        pieces, changes[name] = _fit(split, limit, contents.manifest)
-        splits[name] = split.replace(pieces=pieces, ledger=split.ledger + changes[name])
+        pieces, changes[name], cut_again = _fit(split, limit, contents.manifest)
+        # The ledger counts an example that two stages cut once. A short piece of a split one can't be told from it.
+        counted = Count(0 if any(each.ledger.split for each in contents.splits.values()) else -cut_again)
+        splits[name] = split.replace(pieces=pieces, ledger=split.ledger + changes[name] + Ledger(cut=counted))
         if not len(pieces):
             raise VarprepError(
                 f"{limit.flag} leaves no {name} example: {losses(changes[name])}. Their lengths are "
@@ -89,7 +92,8 @@ def _amount(count: Count) -> str:
     return f"{words.counted(count.examples, 'example')} ({words.counted(count.tokens, 'token')})" if count else "0"
 
 
-def _fit(split: Split, limit: Limit, manifest: Manifest) -> tuple[Pieces, Ledger]:
+def _fit(split: Split, limit: Limit, manifest: Manifest) -> tuple[Pieces, Ledger, int]:
+    """The pieces that fit, what that changed, and how many of those cut were short of their example already."""
     original = pieces = split.pieces
     too_long = np.flatnonzero(pieces.room > limit.width)
     reasons, to_split = {}, np.zeros(len(pieces), bool)
@@ -116,6 +120,7 @@ def _fit(split: Split, limit: Limit, manifest: Manifest) -> tuple[Pieces, Ledger
         kept[chosen] = False
     lost = (original.length[too_long] - pieces.length[too_long])[kept[too_long]]
     change += Ledger(cut=Count(int(np.count_nonzero(lost)), total(lost)))
+    were_short = (original.length[too_long] < original.full_length[too_long])[kept[too_long]]
     if not kept.all():
         pieces, to_split = pieces.take(np.flatnonzero(kept)), to_split[kept]
     if to_split.any():
@@ -124,7 +129,7 @@ def _fit(split: Split, limit: Limit, manifest: Manifest) -> tuple[Pieces, Ledger
         if not pieces.trained.all():  # only at a width of 2, where an odd length must leave one token over
             change += cutting.dropping(NO_TRAINED_TOKEN, pieces.count(pieces.trained == 0))
             pieces = pieces.take(np.flatnonzero(pieces.trained))
-    return pieces, change
+    return pieces, change, int(np.count_nonzero(lost[were_short]))
 
 
 def _shortened(pieces: Pieces, rule: str, width: int, split: Split, manifest: Manifest) -> Pieces:

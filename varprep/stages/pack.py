@@ -17,6 +17,8 @@ from varprep.store.contents import Contents, Split
 from varprep.store.manifest import TRAIN, Manifest, RowShape
 from varprep.targets import TARGETS
 
+_COSTLY = 0.1
+
 
 def _shape(manifest: Manifest, options: PackOptions) -> RowShape:
     if manifest.is_preference:
@@ -69,6 +71,11 @@ def apply(contents: Contents, options: PackOptions) -> Contents:
     shape = dataclasses.replace(shape, lower_bound=bounds[TRAIN])
     packed = rows.finish(contents, fitted.replace(splits=splits), shape, changes, quality)
     if shape.strategy == "ordered":
+        if excess > max(1, _COSTLY * bounds[TRAIN]):
+            packed = packed.warning(
+                f"keeping the order takes up to {words.percent(excess, bounds[TRAIN])} more rows. "
+                "If it doesn't matter, pass --strategy best."
+            )
         return packed.noting(f"kept the order: no example moved more than {words.counted(ORDERED_REACH, 'place')}")
     if shape.strategy == "best" and sort and sort.by == LENGTH:
         return packed.noting("kept the sort: rows are in the order of their longest piece")

@@ -1,19 +1,22 @@
 """A stable order of the examples."""
 
-import contextlib
-
 import numpy as np
 import pyarrow as pa
 
 from varprep import arrow, words
 from varprep.arrays import Ints
-from varprep.errors import UsageError
+from varprep.errors import UsageError, VarprepError
 from varprep.options.stages import SortOptions
 from varprep.store.contents import Contents
 from varprep.store.manifest import Manifest, Sort
 from varprep.store.pieces import Pieces
 
 LENGTH = "length"
+
+_NO_VALUE = r"^(|-|n/?a|nan|null|none|#[a-z/0]+[!?]?)$"
+_LIKE_A_NUMBER = r"^[-+]?[\d.,' ]*\d[\d.,' ]*([eE][-+]?\d+)?%?$"
+_NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+_DECIMAL_COMMA = r"^([-+]?\d+),(\d{1,2}|\d{4,})$"  # with three digits after it, a comma may group thousands
 
 
 def _column(manifest: Manifest, by: str) -> str:
@@ -34,7 +37,7 @@ def apply(contents: Contents, options: SortOptions) -> Contents:
         if by == LENGTH:
             order = np.argsort(-split.pieces.room if options.descending else split.pieces.room, kind="stable")
         else:
-            order, how = _by_column(split.pieces, by, options.descending)
+            order, how = _by_column(split.pieces, by, options.descending, contents.manifest)
         splits[name] = split.replace(pieces=split.pieces.take(order))
     direction = "largest" if options.descending else "smallest"
     return (
@@ -44,18 +47,35 @@ def apply(contents: Contents, options: SortOptions) -> Contents:
     )
 
 
-def _by_column(pieces: Pieces, name: str, descending: bool) -> tuple[Ints, str]:
-    """Missing values go last. Cells of a CSV file are text, so a column of numerals is compared as numbers."""
+def _by_column(pieces: Pieces, name: str, descending: bool, manifest: Manifest) -> tuple[Ints, str]:
+    """Missing values go last."""
     import pyarrow.compute as pc
 
     assert pieces.extras is not None
     values, how = pieces.extras[name], ""
     if pa.types.is_string(values.type):
-        how = ", as text"
-        with contextlib.suppress(pa.ArrowInvalid):
-            numerals = pc.replace_substring_regex(pc.utf8_trim_whitespace(values), r"^(-?\d+),(\d{1,2})$", r"\1.\2")
-            values, how = pc.if_else(pc.equal(numerals, ""), None, numerals).cast(pa.float64()), ", as numbers"
+        numbers = _as_numbers(pieces, name, manifest)
+        values, how = (values, ", as text") if numbers is None else (numbers, ", as numbers")
     if values.null_count:
         how += f"; {values.null_count:,} with no value come last"
     order = pc.array_sort_indices(values, order="descending" if descending else "ascending")
     return arrow.numbers(arrow.fresh(order)).astype(np.int64), how
+
+
+def _as_numbers(pieces: Pieces, name: str, manifest: Manifest) -> pa.ChunkedArray | None:
+    """Cells of a CSV file are text, in which 10 comes before 9. None if the column is not mostly numerals."""
+    import pyarrow.compute as pc
+
+    assert pieces.extras is not None
+    cells = pc.utf8_trim_whitespace(pieces.extras[name])
+    cells = pc.if_else(pc.match_substring_regex(cells, _NO_VALUE, ignore_case=True), None, cells)
+    if 2 * (pc.sum(pc.match_substring_regex(cells, _LIKE_A_NUMBER)).as_py() or 0) <= len(cells) - cells.null_count:
+        return None
+    numerals = pc.replace_substring_regex(cells, _DECIMAL_COMMA, r"\1.\2")
+    if (odd := pc.index(pc.match_substring_regex(numerals, _NUMBER), False).as_py()) >= 0:
+        source = manifest.inputs[pieces.file[odd]]
+        raise VarprepError(
+            f"{source.name} {source.unit} {pieces.line[odd]}: most values of {name} are numbers, and "
+            f"{cells[odd].as_py()[:40]!r} is not plainly one. Write it as in 1200.5, or leave it empty."
+        )
+    return numerals.cast(pa.float64())
