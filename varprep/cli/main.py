@@ -1,6 +1,7 @@
 """The `varprep` command: its subcommands, its messages and its exit status."""
 
 import contextlib
+import gc
 import importlib
 import logging
 import os
@@ -113,6 +114,7 @@ def main() -> NoReturn:
         cli.main(prog_name="varprep")
     # NumPy would start a thread for each core for linear algebra, which varprep doesn't do.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(100_000)  # a command is mostly imports, which make many objects and no garbage
     log = logging.getLogger("varprep")
     log.addHandler(_Summary())
     log.setLevel(logging.INFO)

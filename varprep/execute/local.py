@@ -1,6 +1,7 @@
 """Tasks on this machine: in threads, or in forked processes where Python code is the work."""
 
 import contextlib
+import gc
 import itertools
 import os
 import queue
@@ -17,7 +18,9 @@ from varprep.execute import AHEAD, Item, Result, WorkerLostError, replies
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
 
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3
+_KEPT_BYTES = 1 << 27
+_YOUNG_OBJECTS = 500_000
 
 
 @dataclass
@@ -106,7 +109,15 @@ def _serve(function: Callable[[Any], Any], connection: "Connection", parent: int
         import ctypes
 
         # A child that outlived a killed parent would keep the output's lock and the next stage's pipe.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        libc = ctypes.CDLL(None)
+        libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        # Every block needs the same large buffers. By default glibc gives them back, and each page faults again.
+        if hasattr(libc, "mallopt"):
+            libc.mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES // 4)
+            libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+        # A block is up to a million small objects and no cycle, which the collector would walk again and again.
+        gc.freeze()
+        gc.set_threshold(_YOUNG_OBJECTS)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT, signal.SIGTERM])

@@ -3,7 +3,6 @@
 import contextlib
 import re
 import shutil
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
@@ -64,6 +63,8 @@ class Opened:
             with files.open_read(self.path) as file:
                 yield file
             return
+        import tempfile
+
         with tempfile.TemporaryFile() as copy:
             shutil.copyfileobj(self.stream, copy, CHUNK)
             copy.seek(0)
