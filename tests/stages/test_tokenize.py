@@ -1,10 +1,14 @@
+import fcntl
 import gzip
 import json
+import os
 
 import pytest
 
 import varprep
 from tests.samples import IGNORE, ids_of, manifest, provenance, shard_bytes, table, texts, tiny_tokenizer, write_jsonl
+from varprep.sources.blocks import TextBlock
+from varprep.stages.blocks import Turns
 
 
 def tokenize(inputs, tmp_path, **options):
@@ -94,3 +98,22 @@ def test_every_public_file_becomes_a_run_that_verifies(shell, data, smollm, argu
 
 def test_chats_with_images_are_refused_by_name(shell, data, smollm):
     assert "image" in shell(f"varprep tokenize {data}/mllm_demo.json --tokenizer {smollm} -o out", status=1).stderr
+
+
+def test_a_block_too_large_for_its_share_of_memory_runs_alone(tmp_path):
+    def is_free(mode):
+        descriptor = os.open(tmp_path, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        finally:
+            os.close(descriptor)
+        return True
+
+    turns = Turns(str(tmp_path), share=1000)
+    with turns.take(TextBlock(10, bytes(10), print)):
+        assert is_free(fcntl.LOCK_SH)
+        assert not is_free(fcntl.LOCK_EX)
+    with turns.take(TextBlock(10, bytes(100), print)):
+        assert not is_free(fcntl.LOCK_SH)

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import datasets
+import numpy as np
 import pytest
 
 import varprep
@@ -80,6 +81,8 @@ def test_datasets_of_every_released_format_open_whole(tmp_path, folder):
     expected = json.loads(folder.with_suffix(".json").read_text())
     assert list(datasets.load_from_disk(folder)["train"]) == expected
     reader = varprep.open(folder)
-    assert [{name: value.tolist() for name, value in reader[i].items()} for i in range(len(reader))] == expected
+    assert [
+        {name: np.asarray(value).tolist() for name, value in reader[i].items()} for i in range(len(reader))
+    ] == expected
     assert varprep.verify(folder)["ok"]
     assert table(varprep.Dataset(str(folder)).save(tmp_path / "again")).to_pylist() == expected

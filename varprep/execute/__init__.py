@@ -8,7 +8,7 @@ from varprep.errors import VarprepError
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-AHEAD = 3
+AHEAD = 8
 """The tasks handed out for each worker, so that one slow task doesn't idle the others."""
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from multiprocessing.connection import Connection
 
 _PR_SET_PDEATHSIG, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3
-_KEPT_BYTES = 1 << 27
+_KEPT_BYTES = 1 << 26
 _YOUNG_OBJECTS = 500_000
 
 

@@ -4,7 +4,11 @@ The files are named by a digest of the block's content and of the encoder. So a 
 next call resumes a killed run, runs a changed recipe, or finds that an input has grown.
 """
 
+import contextlib
+import fcntl
+import os
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +22,7 @@ from varprep.encode.encoder import Encoded, Encoder
 from varprep.encode.engine import set_threads
 from varprep.execute.markers import once
 from varprep.sources import BadRecord, Block, Loaded, Source
+from varprep.sources.blocks import TextBlock
 from varprep.store import checked
 from varprep.store.manifest import StoredFile
 from varprep.store.pieces import DTYPES, TURNS, Pieces
@@ -25,6 +30,7 @@ from varprep.store.tokens import Filed, Held, write_segment
 from varprep.version import __version__
 
 _KEPT = "kept:"
+_BYTES_PER_BYTE = 20  # the memory that tokenizing takes, over the size of the text
 
 
 @dataclass(frozen=True)
@@ -64,6 +70,27 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Turns:
+    """Lets a block that is too large for one worker's share of memory, because one record is, run alone."""
+
+    folder: str
+    """A local folder, which serves as the lock."""
+    share: int
+
+    @contextlib.contextmanager
+    def take(self, loaded: Loaded) -> Iterator[None]:
+        is_large = isinstance(loaded, TextBlock) and len(loaded.data) * _BYTES_PER_BYTE > self.share
+        os.makedirs(self.folder, exist_ok=True)
+        descriptor = os.open(self.folder, os.O_RDONLY)
+        try:
+            with contextlib.suppress(OSError):  # a file system without locks
+                fcntl.flock(descriptor, fcntl.LOCK_EX if is_large else fcntl.LOCK_SH)
+            yield
+        finally:
+            os.close(descriptor)
+
+
+@dataclass(frozen=True)
 class BlockEncoder:
     encoder: Encoder
     folder: str
@@ -72,6 +99,7 @@ class BlockEncoder:
     """The engine's threads for one block. None leaves them to the cluster's worker."""
     shared: bool
     """Whether equal blocks share their files. Parts that are deleted after use must not."""
+    turns: Turns | None = None
 
     def __call__(self, work: tuple[int, Block | Source]) -> tuple[int, list[Part]]:
         file, given = work
@@ -83,7 +111,8 @@ class BlockEncoder:
         loaded = block.load()
         name = digests.of_values(__version__, self.encoder.fingerprint, loaded.digest)
         name = name if self.shared else uuid.uuid4().hex
-        outcome = once(files.join(self.folder, f"{name}.json"), self.folder, lambda: self._encode(loaded, name))
+        with self.turns.take(loaded) if self.turns else contextlib.nullcontext():
+            outcome = once(files.join(self.folder, f"{name}.json"), self.folder, lambda: self._encode(loaded, name))
         noted = outcome.value
         return Part(
             Filed(files.join(self.folder, name), noted["tokens"], self.dtype, self._has_mask),
@@ -129,8 +158,8 @@ class BlockEncoder:
 
 def example_hashes(ids: Ints, lengths: Ints) -> Ints:
     """The 64-bit XXH3 of each example's ids, as little-endian int32."""
-    data, ends = np.ascontiguousarray(ids, "<i4").tobytes(), (4 * ends_of(lengths)).tolist()
-    spans = map(data.__getitem__, map(slice, [0, *ends], ends))
+    data, ends = np.ascontiguousarray(ids, "<i4").data, ends_of(lengths).tolist()
+    spans: Iterator[Any] = map(data.__getitem__, map(slice, [0, *ends], ends))
     return np.fromiter(map(xxhash.xxh3_64_intdigest, spans), np.uint64, len(lengths))
 
 

@@ -30,7 +30,7 @@ class Job:
         """False once a pipe has been read, which no second try could read again."""
         self.temporary: Scratch | None = None
         self.destination: Destination | None = None
-        self.holdable = 0 if options.scheduler else min(self.memory // 4, _MOST_HELD)
+        self.holdable = 0 if options.scheduler else min(self.memory // 8, _MOST_HELD)
         """The bytes of tokens that may still be kept in memory."""
         self._temp_dir = None if options.temp_dir is None else str(options.temp_dir)
         for flag, place in (("-o", options.output), ("--temp-dir", options.temp_dir)):

@@ -9,7 +9,7 @@ from varprep.plan.packing.histogram import Histogram, Pattern
 from varprep.seeds import generator
 
 _BLOCK = 1 << 16
-_FEW = 1024
+_FEW, _MANY = 1024, 1 << 21
 
 
 def deal(lengths: Ints, histogram: Histogram, patterns: list[Pattern], seed: int) -> Ints:
@@ -53,8 +53,28 @@ def _shuffle(values: Ints, random: np.random.Generator) -> None:
     if len(values) < _FEW or values.itemsize > 4:
         random.shuffle(values)
         return
+    if len(values) > _MANY:
+        _shuffle_in_bands(values, random)
+        return
     keys = random.bit_generator.random_raw(len(values))
     keys <<= np.uint64(32)
     keys |= values
     keys.sort()
     np.copyto(values, keys, casting="unsafe")
+
+
+def _shuffle_in_bands(values: Ints, random: np.random.Generator) -> None:
+    """Seen as a table, shuffle within bands of its columns. Each band draws evenly from the whole array.
+
+    One sort of everything would take longer for each value the more there are, and twice their memory again.
+    """
+    lines = len(values) // _BLOCK
+    table = values[: len(values) - len(values) % lines].reshape(lines, -1)
+    step = max(1, _BLOCK // lines)
+    for start in range(0, table.shape[1], step):
+        band = table[:, start : start + step].flatten()
+        _shuffle(band, random)
+        table[:, start : start + step] = band.reshape(lines, -1)
+    for place in range(table.size, len(values)):
+        other = random.integers(place + 1)
+        values[place], values[other] = values[other], values[place]

@@ -1,0 +1,84 @@
+"""Gathers the tokenized blocks of `tokenize` into splits."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from varprep.errors import VarprepError
+from varprep.ledger import Ledger
+from varprep.sources import Inputs
+from varprep.stages import reading
+from varprep.stages.blocks import Part
+from varprep.store.contents import Split
+from varprep.store.manifest import TRAIN, VALIDATION, Manifest
+from varprep.store.pieces import Pieces
+from varprep.store.tokens import Filed, Tokens, id_type
+
+
+@dataclass
+class _Tally:
+    """What the parts of one split have brought so far."""
+
+    pieces: list[Pieces] = field(default_factory=list)
+    segments: list[Filed] = field(default_factory=list)
+    skipped: Counter[str] = field(default_factory=Counter)
+    examples: int = 0
+    address: int = 0
+
+
+class Collector:
+    """Takes the parts in order, and gives their records the lines and numbers that they have in the whole."""
+
+    def __init__(self, inputs: Inputs, head: Manifest, skip_bad: bool) -> None:
+        self.sources, self._train_files = [*inputs.train, *inputs.validation], len(inputs.train)
+        self.tallies = {TRAIN: _Tally()} | ({VALIDATION: _Tally()} if inputs.validation else {})
+        self.records, self._lines = [0] * len(self.sources), [0] * len(self.sources)
+        self.digests: list[list[str]] = [[] for _ in self.sources]
+        self.counts: Counter[str] = Counter()
+        self.skipped: list[dict[str, object]] = []
+        self.reused = 0
+        self._head, self._skip_bad = head, skip_bad
+
+    def split_of(self, file: int) -> str:
+        return TRAIN if file < self._train_files else VALIDATION
+
+    def add(self, file: int, part: Part) -> Split:
+        """Gives the part's examples as a split of their own."""
+        source, tally, first_line = self.sources[file], self.tallies[self.split_of(file)], self._lines[file]
+        for fault in part.bad:
+            if not self._skip_bad:
+                raise reading.bad_record(source, first_line + fault.line, fault)
+            self.skipped.append({"file": source.name, **dataclasses.asdict(fault), "line": first_line + fault.line})
+        first_example = sum(each.examples for each in self.tallies.values())
+        pieces = part.pieces(first_line=first_line, first_example=first_example, file=file)
+        alone = Split(pieces, self._tokens([part.segment]), Ledger(), first_row=tally.examples)
+        tally.pieces.append(pieces.replace(start=pieces.start + tally.address))
+        tally.segments.append(part.segment)
+        tally.skipped += Counter(fault.reason for fault in part.bad) + Counter(empty=part.empty)
+        tally.examples += len(pieces)
+        tally.address += alone.tokens.end
+        self.records[file] += len(pieces) + len(part.bad) + part.empty
+        self._lines[file] += part.span
+        self.digests[file].append(part.digest)
+        self.counts.update(part.counts)
+        self.reused += part.reused
+        return alone
+
+    def split(self, name: str) -> Split:
+        tally = self.tallies[name]
+        if not tally.examples:
+            first = self.sources[0 if name == TRAIN else self._train_files].name
+            cause = f"every record was skipped ({by_reason(tally.skipped)})" if tally.skipped else "it has no records"
+            raise VarprepError(f"{first} gives no {name} example: {cause}. Check the file and the column options.")
+        pieces = Pieces.join(tally.pieces)
+        tally.pieces.clear()
+        ledger = Ledger(records=len(pieces) + tally.skipped.total(), skipped=dict(tally.skipped), read=pieces.count())
+        return Split(pieces, self._tokens(tally.segments), Ledger() + ledger)
+
+    def _tokens(self, segments: Sequence[Filed]) -> Tokens:
+        return Tokens(segments, id_type(self._head.tokenizer.vocab_size), self._head.has_mask)
+
+
+def by_reason(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} ({reason})" for reason, count in counts.items())

@@ -1,0 +1,80 @@
+"""What `tokenize` tells of its work."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from varprep import words
+from varprep.encode.encoder import Encoder
+from varprep.encode.tokenizer import Tokenizer
+from varprep.errors import VarprepError
+from varprep.stages.collector import Collector, by_reason
+from varprep.stages.summary import about, leaked_examples
+from varprep.store.contents import SKIPPED_FILE, Contents, Split
+from varprep.store.manifest import VALIDATION
+from varprep.store.tokens import Held
+
+_PREVIEW = 70  # characters at each end of a stretch
+
+
+def without_records(contents: Contents, collector: Collector, named: Sequence[str]) -> Contents:
+    """An empty file that was named is a mistake. In a folder it may be one."""
+    empty = [source.name for source, count in zip(collector.sources, collector.records, strict=True) if not count]
+    for name in empty:
+        if name in named:
+            raise VarprepError(f"{name} has no records. Check that it is the right file, or leave it out.")
+    return (
+        contents.warning(f"no records in {words.counted(len(empty), 'file')}, such as {empty[0]}")
+        if empty
+        else contents
+    )
+
+
+def summarized(contents: Contents, collector: Collector, encoder: Encoder, preview: str) -> Contents:
+    contents = contents.noting(*encoder.notes)
+    for name, split in contents.splits.items():
+        ledger, trained = split.ledger, int(split.pieces.trained.sum(dtype=np.int64))
+        share = "" if contents.manifest.kind == "text" else f" ({words.percent(trained, ledger.read.tokens)} trained)"
+        contents = contents.noting(
+            about(name, f"tokenized {words.counted(ledger.records, 'record')} into ")
+            + f"{words.counted(ledger.read.examples, 'example')} of {words.counted(ledger.read.tokens, 'token')}{share}"
+            + (f"; skipped {by_reason(ledger.skipped)}" if ledger.skipped else "")
+        )
+    if collector.reused:
+        blocks = sum(map(len, collector.digests))
+        contents = contents.noting(f"reused {collector.reused:,} of {words.counted(blocks, 'tokenized block')}")
+    contents = contents.noting(preview).warning(*encoder.warnings, *encoder.describe(collector.counts))
+    if collector.skipped:
+        first = collector.skipped[0]
+        contents = contents.warning(
+            f"skipped {words.counted(len(collector.skipped), 'bad record')}, listed in the output's {SKIPPED_FILE}. "
+            f"The first is {first['file']} line {first['line']}: {first['message']}"
+        )
+    if leaked := leaked_examples(contents):
+        contents = contents.warning(
+            f"{leaked:,} of {words.counted(len(contents.splits[VALIDATION]), 'validation record')} are also in train, "
+            "which flatters the validation loss. Remove them, or hold examples out with `varprep split`."
+        )
+    return contents
+
+
+def first_example(examples: Split, tokenizer: Tokenizer) -> str | None:
+    """The first example, decoded and shortened, with each trained stretch between [[ and ]] unless all is trained."""
+    if not len(examples):
+        return None
+    first = examples.pieces.take(slice(1))
+    tokens: Held = examples.tokens.gather(*first.spans())
+    places = np.arange(len(tokens))
+    mask = places >= first.prompt[0] if tokens.mask is None else tokens.mask
+    stretch = mask.astype(np.int8) + (places >= len(tokens) - first.tail[0])
+    shown = []
+    for indexes in np.split(places, np.flatnonzero(np.diff(stretch)) + 1)[:5]:
+        ids = (
+            tokens.ids[indexes].tolist()
+            if len(indexes) < 400
+            else tokens.ids[[*indexes[:200], *indexes[-200:]]].tolist()
+        )
+        text = tokenizer.decode(ids)
+        text = text if len(text) <= 2 * _PREVIEW else f"{text[:_PREVIEW]} ... {text[-_PREVIEW:]}"
+        shown.append(f"[[{text}]]" if mask[indexes[0]] and not first.plain[0] else text)
+    return f"first example{'' if first.plain[0] else ', [[trained]]'}: {words.printable(''.join(shown))}"
