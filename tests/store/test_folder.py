@@ -76,7 +76,11 @@ def test_nothing_is_replaced_without_overwrite_and_an_input_never(shell, tmp_pat
     assert (tmp_path / "mine/notes.txt").read_text() == "keep"
 
 
-@pytest.mark.parametrize("folder", sorted(FIXTURES.glob("v*/*/")), ids=lambda path: f"{path.parent.name}-{path.name}")
+@pytest.mark.parametrize(
+    "folder",
+    sorted(path.parent for path in FIXTURES.glob("v*/*/varprep.json")),
+    ids=lambda path: f"{path.parent.name}-{path.name}",
+)
 def test_datasets_of_every_released_format_open_whole(tmp_path, folder):
     expected = json.loads(folder.with_suffix(".json").read_text())
     assert list(datasets.load_from_disk(folder)["train"]) == expected
