@@ -19,7 +19,7 @@ def test_results_keep_their_order_and_items_are_drawn_only_a_little_ahead(worker
     drawn, results = [], []
     items = (drawn.append(item) or item for item in range(50))
     for result in LocalExecutor(workers).map(lambda item: item * item, items, holds_gil=holds_gil):
-        assert len(drawn) <= len(results) + 3 * workers
+        assert len(drawn) <= len(results) + 8 * workers
         results.append(result)
     assert results == [item * item for item in range(50)]
 

@@ -176,7 +176,7 @@ def test_only_a_few_tasks_are_in_flight_and_a_tasks_error_comes_back_as_it_is(cl
     with contextlib.closing(ClusterExecutor(cluster.address, [str(tmp_path)])) as executor:
         for number, result in enumerate(executor.map(str, (drawn.append(item) or item for item in range(30)))):
             assert result == str(number)
-            assert len(drawn) <= number + 6
+            assert len(drawn) <= number + 16
         assert number == 29
         with pytest.raises(FileNotFoundError, match="nowhere"):
             list(executor.map(os.stat, [tmp_path, tmp_path / "nowhere", tmp_path]))

@@ -11,12 +11,14 @@ import shlex
 import signal
 import sys
 import tempfile
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import fsspec.config
 
+_ONE_THREAD = threading.Lock()
 _CHANGES = {"os.rename": 1, "os.remove": 0, "os.rmdir": 0}  # and which argument is the path
 
 
@@ -148,10 +150,11 @@ def _watch(log, trap, leader, event, arguments):
         return
     if log is None:
         return
-    fcntl.lockf(log, fcntl.LOCK_EX)
-    os.write(log, line.encode())
-    end = os.lseek(log, 0, os.SEEK_CUR)
-    fcntl.lockf(log, fcntl.LOCK_UN)
+    with _ONE_THREAD:  # the file's lock keeps out only other processes
+        fcntl.lockf(log, fcntl.LOCK_EX)
+        os.write(log, line.encode())
+        end = os.lseek(log, 0, os.SEEK_CUR)
+        fcntl.lockf(log, fcntl.LOCK_UN)
     if trap and trap.text in line:
         before = os.pread(log, end, 0).decode().splitlines(keepends=True)
         if sum(trap.text in earlier for earlier in before) == trap.nth:
