@@ -12,10 +12,9 @@ from varprep.exports.base import Exported
 from varprep.options.export import ExportOptions
 from varprep.stages.summary import about
 from varprep.store.contents import Contents
-from varprep.store.manifest import Manifest, StoredFile
+from varprep.store.manifest import EXPORT_MANIFEST, Manifest, StoredFile
 from varprep.transfer import save, shards
 from varprep.transfer.describe import describe
-from varprep.transfer.destination import EXPORT_MANIFEST
 from varprep.transfer.job import Job
 from varprep.version import __version__
 

@@ -109,6 +109,10 @@ def real(wanted: str, holds: Callable[[float], bool], metavar: str) -> Kind:
     return Kind(metavar, convert)
 
 
+def positive(metavar: str) -> Kind:
+    return real("a number above 0", lambda number: number > 0, metavar)
+
+
 def choice(*choices: str) -> Kind:
     def convert(value: Any) -> str:
         if value not in choices:

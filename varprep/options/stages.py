@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from varprep import files
 from varprep.errors import UsageError
-from varprep.options.declare import SWITCH, WIDTH, choice, comma_list, option, real, text, whole
+from varprep.options.declare import SWITCH, WIDTH, choice, comma_list, option, positive, real, text, whole
 from varprep.options.encoding import EncodeOptions
 from varprep.options.job import JobOptions
 from varprep.options.reading import ReadOptions
@@ -15,10 +15,6 @@ from varprep.options.reading import ReadOptions
 TARGET_NAMES = ("hf", "trl", "llama-factory", "torchtune", "easycontext", "nanotron", "axolotl")
 
 _OVERFLOW = choice("split", "truncate", "truncate-left", "truncate-prompt", "turns", "drop", "error")
-
-
-def _positive(metavar: str) -> Any:
-    return real("a number above 0", lambda number: number > 0, metavar)
 
 
 def _seed() -> Any:
@@ -113,7 +109,7 @@ class MixOptions(StageOptions):
     EXAMPLE = "varprep mix web code --weights 0.7,0.3 -o blend"
 
     weights: Sequence[float] | str = option(
-        comma_list(_positive("W"), "W,W,..."), "Each dataset's share. Left out, they are joined end to end.", ()
+        comma_list(positive("W"), "W,W,..."), "Each dataset's share. Left out, they are joined end to end.", ()
     )
     by: str = option(choice("tokens", "trained-tokens", "examples"), "What the weights are shares of.", "tokens")
     tokens: int | str | None = option(
@@ -175,7 +171,7 @@ class RepeatEpochsOptions(StageOptions):
     NAME = "repeat-epochs"
     EXAMPLE = "varprep repeat-epochs rows --epochs 3 --batch-size 2 --world-size 8 -o run"
 
-    epochs: float | None = option(_positive("E"), "The run's length in epochs, as in 3 or 2.5.")
+    epochs: float | None = option(positive("E"), "The run's length in epochs, as in 3 or 2.5.")
     steps: int | str | None = option(whole(metavar="S", scaled=True), "The run's length in optimizer steps.")
     tokens: int | str | None = option(whole(metavar="T", scaled=True), "The run's length in tokens, as in 10B.")
     batch_size: int = option(whole(), "Rows in one rank's micro-batch.", 1)

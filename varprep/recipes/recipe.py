@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from varprep import files, words
 from varprep.errors import UsageError
-from varprep.options.declare import ASSIGNMENTS, Declared, Kind, path, real
+from varprep.options.declare import ASSIGNMENTS, Declared, Kind, path, positive
 from varprep.options.job import STANDARD_STREAM, JobOptions
 from varprep.options.run import RunOptions
 from varprep.options.stages import STAGES, MixOptions, StageOptions, TokenizeOptions
@@ -24,7 +24,7 @@ _FOR_ONE_INPUT = ("truncate", "sort", "split")
 _FIELDS = {f"{part}-column" for part in ("text", "prompt", "completion", "messages")}
 _FIELDS |= {"shape", "prompt-format", "completion-format"}
 """An input that names any of these names its fields itself, and takes none from the top."""
-_WEIGHT = real("a number above 0", lambda number: number > 0, "W")
+_WEIGHT = positive("W")
 
 
 @dataclass(frozen=True)

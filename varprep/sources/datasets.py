@@ -18,7 +18,8 @@ from varprep.sources import formats
 from varprep.sources.folders import choose_files, some
 from varprep.sources.listing import Sizes
 from varprep.sources.opening import reading
-from varprep.sources.outputs import MANIFEST, own_output
+from varprep.sources.outputs import own_output
+from varprep.store.manifest import MANIFEST
 
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),

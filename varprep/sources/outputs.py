@@ -10,9 +10,9 @@ from varprep import files
 from varprep.errors import VarprepError
 from varprep.sources.folders import some
 from varprep.sources.listing import Sizes, fixed_folder
+from varprep.store.manifest import EXPORT_MANIFEST, MANIFEST
 
-MANIFEST = "varprep.json"
-_MARKS = (MANIFEST, ".varprep-export.json")
+_MARKS = (MANIFEST, EXPORT_MANIFEST)
 
 _Size = TypeVar("_Size")
 

@@ -15,6 +15,8 @@ from varprep.version import __version__
 
 FORMAT_VERSION = 1
 MANIFEST = "varprep.json"
+EXPORT_MANIFEST = ".varprep-export.json"
+"""Marks the output of `export`. Its key "files" lists each file's "path"."""
 TRAIN, VALIDATION = "train", "validation"
 
 

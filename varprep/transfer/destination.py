@@ -9,12 +9,9 @@ from typing import Protocol
 from varprep import files, words
 from varprep.errors import UsageError, VarprepError
 from varprep.store.folder import DATASET_DICT
-from varprep.store.manifest import MANIFEST, TRAIN, VALIDATION
+from varprep.store.manifest import EXPORT_MANIFEST, MANIFEST, TRAIN, VALIDATION
 from varprep.transfer.scratch import work_folder
 from varprep.transfer.workshop import Workshop, beside
-
-EXPORT_MANIFEST = ".varprep-export.json"
-"""Marks the output of `export`. Its key "files" lists each file's "path"."""
 
 _DATASET_ENTRIES = {MANIFEST, DATASET_DICT, "README.md", TRAIN, VALIDATION, ".provenance", ".tokenizer"}
 _LITTER = {".DS_Store", ".ipynb_checkpoints"}

@@ -13,8 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from varprep import digests, files
 from varprep.errors import VarprepError
-from varprep.store.manifest import MANIFEST
-from varprep.transfer.destination import EXPORT_MANIFEST
+from varprep.store.manifest import EXPORT_MANIFEST, MANIFEST
 from varprep.transfer.scratch import work_folder
 from varprep.transfer.workshop import PARTIAL, Workshop
 
