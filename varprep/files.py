@@ -190,6 +190,14 @@ def write(path: str, data: bytes) -> None:
         stream.write(data)
 
 
+def uncache(path: str) -> None:
+    """Have the system start writing a file to its disk, and forget the part that is already there."""
+    if is_url(path) or not hasattr(os, "posix_fadvise"):
+        return
+    with contextlib.suppress(OSError), open(path, "rb") as stream:
+        os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def size(path: str) -> int | None:
     """A file's size in bytes, or None if it is not there."""
     try:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from varprep import digests, files, words
-from varprep.arrays import Ints, ends_of
+from varprep.arrays import Ints, ends_of, total
 from varprep.execute.markers import Outcome, once
 from varprep.store import checked
 from varprep.store.contents import Batch, Split
@@ -17,6 +17,8 @@ from varprep.store.manifest import TRAIN, Manifest, StoredFile
 from varprep.transfer import spill
 from varprep.transfer.job import Job
 from varprep.version import __version__
+
+_FLUSHING = 4  # shards
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,11 @@ def write_shards(name: str, split: Split, manifest: Manifest, format: ShardForma
     """Write one split into the job's destination. The shards of a run end on whole steps."""
     assert job.destination is not None
     unit = manifest.run.step_rows if manifest.run and name == TRAIN else 1
-    bounds = shard_bounds(format.row_bytes(split, manifest), int(job.options.shard_size), unit)
+    sizes = format.row_bytes(split, manifest)
+    bounds = shard_bounds(sizes, int(job.options.shard_size), unit)
+    # Left in the page cache, a large output would crowd out the tokens, and new pages cost more than reused ones.
+    is_large = total(sizes) > job.memory // 4 and not job.executor.is_cluster
+    del sizes
     key = plan_key(split, manifest)
     ready = spill.sequential(split, job, key)
 
@@ -111,7 +117,16 @@ def write_shards(name: str, split: Split, manifest: Manifest, format: ShardForma
         for (start, stop), outcome in zip(bounds, outcomes, strict=True):
             written.append(Written(start, stop, outcome.written, outcome.reused))
             advance(stop - start)
+            if is_large:
+                _uncache(job.destination.folder, written)
     return written
+
+
+def _uncache(folder: str, written: Sequence[Written]) -> None:
+    """Send the newest shard to the disk without waiting for it, and forget those before it that have arrived."""
+    for shard in written[-_FLUSHING:]:
+        for file in shard.files:
+            files.uncache(files.join(folder, file.path))
 
 
 def summary(name: str, written: Sequence[Written], size: int) -> str:
