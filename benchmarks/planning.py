@@ -9,6 +9,7 @@ packer's import or the making of its input. `peak_mb` is the whole process's pea
 import argparse
 import json
 import resource
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -16,6 +17,7 @@ from pathlib import Path
 import numpy as np
 
 TRL_CHUNK = 100_000
+SPARE, LIGHTBINPACK_SPARE = 16, 160  # bytes an example: more than each takes. TRL reuses one chunk's memory.
 
 
 def shuffled_lengths(histogram, scale):
@@ -23,6 +25,15 @@ def shuffled_lengths(histogram, scale):
     expanded = np.repeat(lengths.astype(np.int32), np.rint(counts * scale).astype(np.int64))
     np.random.default_rng(0).shuffle(expanded)
     return expanded
+
+
+def reclaim_pages(count):
+    """Touch and free `count` bytes in another process, so that every run starts with its memory in the same state.
+
+    A virtual machine hands idle pages back to its host, and getting them again costs about 2 s a gigabyte. Without
+    this, a small run reuses the pages of the run before it and only a large one pays.
+    """
+    subprocess.run([sys.executable, "-c", f"import numpy; numpy.ones({count}, 'u1')"], check=True)
 
 
 def timed(function, *args, **kwargs):
@@ -34,6 +45,7 @@ def timed(function, *args, **kwargs):
 def with_varprep(lengths, width, max_per_row=None):
     from varprep.plan.packing import assign_rows
 
+    reclaim_pages(SPARE * len(lengths))
     rows, seconds = timed(assign_rows, lengths, width, max_per_row=max_per_row)
     return int(rows.max()) + 1, seconds
 
@@ -42,7 +54,9 @@ def with_lightbinpack(lengths, width):
     """Its optimized best-fit-decreasing, which is what it picks for integer lengths. It takes a list."""
     import lightbinpack
 
-    rows, seconds = timed(lightbinpack.pack, lengths.tolist(), width, strategy="obfd")
+    listed = lengths.tolist()
+    reclaim_pages(LIGHTBINPACK_SPARE * len(lengths))
+    rows, seconds = timed(lightbinpack.pack, listed, width, strategy="obfd")
     return len(rows), seconds
 
 

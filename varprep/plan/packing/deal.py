@@ -4,21 +4,34 @@ from itertools import chain
 
 import numpy as np
 
-from varprep.arrays import Ints, ends_of, ramps, starts_of, take_spans
+from varprep.arrays import Ints, copy_spans, ends_of, ramps, starts_of
 from varprep.plan.packing.histogram import Histogram, Pattern
 from varprep.seeds import generator
 
 _BLOCK = 1 << 16
 _FEW, _MANY = 1024, 1 << 21
+_NARROW = 2**32
+"""Up to this many examples, a row's number fits in 32 bits."""
 
 
 def deal(lengths: Ints, histogram: Histogram, patterns: list[Pattern], seed: int) -> Ints:
     """Each example's row. Rows are numbered at random, and examples of one length take its places at random."""
-    places = _places(histogram, patterns, generator(seed, "pack"))
+    rows = np.empty(len(lengths), np.int64)
+    # The halves of the result serve as the two working arrays, so that nothing else grows with the examples.
+    is_narrow = len(rows) <= _NARROW
+    dealt, places = rows.view(np.uint32).reshape(2, -1) if is_narrow else (rows, np.empty_like(rows))
+    _lay_out(histogram, patterns, generator(seed, "pack"), places, spare=dealt)
+    _hand_out(lengths, histogram, places, dealt)
+    for start in reversed(range(0, len(rows), _BLOCK)) if is_narrow else ():
+        rows[start : start + _BLOCK] = dealt[start : start + _BLOCK].copy()
+    return rows
+
+
+def _hand_out(lengths: Ints, histogram: Histogram, places: Ints, rows: Ints) -> None:
+    """Fill `rows` with the next of the `places` for each example's length."""
     next_place = starts_of(histogram.counts)
     # NumPy's stable sort is a radix sort for keys of up to 16 bits.
     key_type = np.min_scalar_type(int(histogram.lengths[-1]))
-    rows = np.empty(len(lengths), np.int64)
     # Blocks stay in the processor's cache, so the time for an example does not grow with their number.
     for start in range(0, len(lengths), _BLOCK):
         block = lengths[start : start + _BLOCK].astype(key_type)
@@ -29,23 +42,25 @@ def deal(lengths: Ints, histogram: Histogram, patterns: list[Pattern], seed: int
         kinds = np.searchsorted(histogram.lengths, block[firsts].astype(np.int64))
         rows[start : start + _BLOCK][order] = places[np.repeat(next_place[kinds], counts) + ramps(counts)]
         next_place[kinds] += counts
-    return rows
 
 
-def _places(histogram: Histogram, patterns: list[Pattern], random: np.random.Generator) -> Ints:
-    """The row of every place in the patterns: those for the shortest length first, shuffled within each length."""
+def _lay_out(
+    histogram: Histogram, patterns: list[Pattern], random: np.random.Generator, places: Ints, *, spare: Ints
+) -> None:
+    """Fill `places` with the row of every place in the patterns: the shortest length's first, each length shuffled."""
     repeats = np.array([pattern.rows for pattern in patterns])
     runs = np.fromiter(chain.from_iterable(chain.from_iterable(pattern.runs for pattern in patterns)), np.int64)
     by_length = np.argsort(runs[::2], kind="stable")
     owners = np.repeat(np.arange(len(patterns)), [len(pattern.runs) for pattern in patterns])
     owners = np.repeat(owners[by_length], runs[1::2][by_length])
-    numbers = np.arange(repeats.sum(), dtype=np.min_scalar_type(repeats.sum()))
+    numbers = spare[: repeats.sum()]
+    for start in range(0, len(numbers), _BLOCK):
+        numbers[start : start + _BLOCK] = np.arange(start, min(start + _BLOCK, len(numbers)))
     _shuffle(numbers, random)
-    places = take_spans(numbers, starts_of(repeats)[owners], repeats[owners])
+    copy_spans(numbers, starts_of(repeats)[owners], repeats[owners], places, starts_of(repeats[owners]))
     shared = histogram.counts > 1
     for end, count in zip(ends_of(histogram.counts)[shared].tolist(), histogram.counts[shared].tolist(), strict=True):
         _shuffle(places[end - count : end], random)
-    return places
 
 
 def _shuffle(values: Ints, random: np.random.Generator) -> None:
