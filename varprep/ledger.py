@@ -4,6 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+EMPTY = "empty"
+"""The reason for skipping a record that has no text. Every other reason is a fault."""
+TOO_LONG, NO_WHOLE_TURN, NO_TRAINED_TOKEN = "too long", "no whole turn fits", "no trained token"
+"""Reasons for dropping an example."""
+
 
 @dataclass(frozen=True)
 class Count:

@@ -6,7 +6,7 @@ import pytest
 
 from varprep.encode.encoder import make_encoder
 from varprep.encode.tokenizer import Tokenizer
-from varprep.encode.tokenizer_files import fetch_tokenizer, with_template
+from varprep.encode.tokenizer_files import find_tokenizer, with_template
 from varprep.options.encoding import EncodeOptions
 
 MODELS = {
@@ -72,7 +72,7 @@ def files_of(name):
     if name == "nfc":
         definition = json.loads(files_of("smol")["tokenizer.json"]) | {"normalizer": {"type": "NFC"}}
         return files_of("smol") | {"tokenizer.json": json.dumps(definition).encode()}
-    return fetch_tokenizer(MODELS[name])
+    return find_tokenizer(MODELS[name]).files
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from varprep.encode.tokenizer_files import fetch_template, fetch_tokenizer, find_tokenizer
+from varprep.encode.tokenizer_files import find_template, find_tokenizer
 from varprep.errors import VarprepError
 
 
@@ -57,27 +57,27 @@ def hub(tmp_path, monkeypatch):
 
 
 def test_a_cached_model_costs_one_request(hub, capfd):
-    first = fetch_tokenizer("org/model")
+    first = find_tokenizer("org/model").files
     assert first == {"tokenizer.json": b"one", "additional_chat_templates/rag.jinja": b"rag"}
     hub.asked.clear()
-    assert fetch_tokenizer("org/model") == first
+    assert find_tokenizer("org/model").files == first
     assert len(hub.asked) == 1
     assert capfd.readouterr() == ("", "")
 
 
 def test_a_new_commit_replaces_the_cached_copy(hub):
-    fetch_tokenizer("org/model")
+    find_tokenizer("org/model")
     hub.files["tokenizer.json"] = b"two"
-    assert fetch_tokenizer("org/model")["tokenizer.json"] == b"two"
+    assert find_tokenizer("org/model").files["tokenizer.json"] == b"two"
 
 
 def test_a_partly_cached_model_is_completed(hub):
-    assert list(fetch_template("org/model")) == ["additional_chat_templates/rag.jinja"]
-    assert fetch_tokenizer("org/model")["tokenizer.json"] == b"one"
+    assert list(find_template("org/model").files) == ["additional_chat_templates/rag.jinja"]
+    assert find_tokenizer("org/model").files["tokenizer.json"] == b"one"
 
 
 def test_without_the_hub_a_cached_copy_is_used_with_a_warning(hub):
-    fetch_tokenizer("org/model")
+    find_tokenizer("org/model")
     hub.is_down = True
     found = find_tokenizer("org/model")
     assert found.files["tokenizer.json"] == b"one" and "may be out of date" in found.warnings[0]
@@ -87,20 +87,20 @@ def test_without_the_hub_or_a_copy_there_is_one_line(hub):
     hub.shutdown()
     hub.server_close()
     with pytest.raises(VarprepError, match=r"can't reach .* no copy is cached"):
-        fetch_tokenizer("org/model")
+        find_tokenizer("org/model")
 
 
 def test_offline_mode_asks_nothing(hub, monkeypatch):
-    fetch_tokenizer("org/model")
+    find_tokenizer("org/model")
     hub.asked.clear()
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert not find_tokenizer("org/model").warnings
     with pytest.raises(VarprepError, match="HF_HUB_OFFLINE"):
-        fetch_tokenizer("org/other")
+        find_tokenizer("org/other")
     assert hub.asked == []
 
 
 @pytest.mark.parametrize(("name", "revision", "cause"), [("org/other", None, "no such"), ("org/model", "v9", "'v9'")])
 def test_an_unknown_model_or_revision_is_named(hub, name, revision, cause):
     with pytest.raises(VarprepError, match=cause):
-        fetch_tokenizer(name, revision)
+        find_tokenizer(name, revision)

@@ -10,7 +10,7 @@ import pytest
 import varprep
 from tests.samples import TEMPLATE, chats, manifest, shard_bytes, table, texts, tiny_tokenizer, write_jsonl
 from varprep.recipes import estimate
-from varprep.stages.blocks import BlockEncoder
+from varprep.stages.tokenize.blocks import BlockEncoder
 
 RECIPE = """\
 inputs: data/*.jsonl

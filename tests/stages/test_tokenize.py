@@ -8,7 +8,7 @@ import pytest
 import varprep
 from tests.samples import IGNORE, ids_of, manifest, provenance, shard_bytes, table, texts, tiny_tokenizer, write_jsonl
 from varprep.sources.blocks import TextBlock
-from varprep.stages.blocks import Turns
+from varprep.stages.tokenize.blocks import MemoryGate
 
 
 def tokenize(inputs, tmp_path, **options):
@@ -111,9 +111,9 @@ def test_a_block_too_large_for_its_share_of_memory_runs_alone(tmp_path):
             os.close(descriptor)
         return True
 
-    turns = Turns(str(tmp_path), share=1000)
-    with turns.take(TextBlock(10, bytes(10), print)):
+    gate = MemoryGate(str(tmp_path), share=1000)
+    with gate.admit(TextBlock(10, bytes(10), print)):
         assert is_free(fcntl.LOCK_SH)
         assert not is_free(fcntl.LOCK_EX)
-    with turns.take(TextBlock(10, bytes(100), print)):
+    with gate.admit(TextBlock(10, bytes(100), print)):
         assert not is_free(fcntl.LOCK_SH)

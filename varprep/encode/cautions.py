@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from varprep.words import counted
+
 PARSED = "special tokens parsed"
 UNAVOIDABLE = "special tokens found by the model"
 SHIELDED = "special tokens kept as text"
@@ -38,7 +40,7 @@ def lost(content: str) -> str:
 def describe(counts: Mapping[str, int]) -> list[str]:
     lines = []
     for name, count in sorted(counts.items()):
-        records = f"{count:,} record{'' if count == 1 else 's'}"
+        records = counted(count, "record")
         if count and name.startswith(_LOST):
             content = name.removeprefix(_LOST)
             lines.append(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from varprep.encode.fields import Format, Record, decoded, fold, required, text_of, value_of, wrong_type
 from varprep.encode.messages import Message, holds_messages, not_text, read_messages, read_tools
-from varprep.encode.shapes import MEDIA, Layout, Source
+from varprep.encode.shapes import MEDIA, Field, Layout
 from varprep.errors import RecordError
 
 _ANSWER_HEADER = re.compile(r"(?:^|\n)(?:### ?)?(?:Assistant|ASSISTANT|Response):")
@@ -115,14 +115,14 @@ def _mixed(found: str, wanted: str) -> RecordError:
     return RecordError("another shape", message)
 
 
-def _text(record: Record, source: Source) -> str:
+def _text(record: Record, source: Field) -> str:
     if isinstance(source, Format):
         return source.fill(record)
     value = required(record, source)
     return str(value) if type(value) is int else text_of(record, source)
 
 
-def _turns(record: Record, source: Source, role: str) -> list[Message]:
+def _turns(record: Record, source: Field, role: str) -> list[Message]:
     if isinstance(source, str) and holds_messages(value := required(record, source)):
         return read_messages(value, source)
     return [{"role": role, "content": _text(record, source)}]

@@ -28,6 +28,7 @@ _YES = ("1", "ON", "YES", "TRUE")
 class Fetched:
     files: Files
     warnings: tuple[str, ...] = ()
+    """That a cached copy could not be checked against the Hub."""
 
 
 class _UnreachableError(Exception):

@@ -13,7 +13,7 @@ from varprep.encode.verdicts import LABELS, are_verdicts, neutral_spellings, ver
 from varprep.errors import RecordError, UsageError, VarprepError
 from varprep.options.encoding import EncodeOptions
 
-Source = str | Format
+Field = str | Format
 """A column's name, or text built from columns."""
 
 MEDIA = ("image", "images", "audio", "audios", "video", "videos")
@@ -45,9 +45,9 @@ class Layout:
     shape: str
     form: str
     """The shape in which the text is written: for preference data, that of its prompt ("pairs" if it is implicit)."""
-    first: Source | None
+    first: Field | None
     """The text, the ids, the chat or the prompt."""
-    answers: tuple[Source, ...] = ()
+    answers: tuple[Field, ...] = ()
     label: str | None = None
     rivals: frozenset[str] | None = None
     """Columns that would make a record another shape's. None when flags chose the columns."""
@@ -114,14 +114,14 @@ def find_layout(sample: Sequence[Record], options: EncodeOptions) -> Layout:
     return layout
 
 
-def _source(column: str | None, written: str | None, part: str) -> Source | None:
+def _source(column: str | None, written: str | None, part: str) -> Field | None:
     if column is not None and written is not None:
         raise UsageError(f"--{part}-column and --{part}-format don't go together. Use {{{column}}} in the format.")
     return column if written is None else Format.parse(written, f"--{part}-format")
 
 
 def _asked_form(
-    options: EncodeOptions, prompt: Source | None, answer: Source | None, sample: Sequence[Record]
+    options: EncodeOptions, prompt: Field | None, answer: Field | None, sample: Sequence[Record]
 ) -> str | None:
     has_pairs = {"chosen", "rejected"} <= _present(sample)
     asked: list[tuple[str, ...]] = []
@@ -171,15 +171,15 @@ def _found_form(sample: Sequence[Record], options: EncodeOptions) -> str | None:
 
 def _lay_out(
     form: str,
-    prompt: Source | None,
-    answer: Source | None,
+    prompt: Field | None,
+    answer: Field | None,
     sample: Sequence[Record],
     options: EncodeOptions,
     is_free: bool,
 ) -> Layout:
     shape = form
     named = options.text_column or options.messages_column or prompt
-    answers: tuple[Source, ...] = (answer,) if answer else _NEEDS[form][1:]
+    answers: tuple[Field, ...] = (answer,) if answer else _NEEDS[form][1:]
     if form == "pairs":
         answers = _NEEDS["pairs"]
         form = "messages" if options.messages_column else "prompt-completion" if prompt else ""

@@ -19,20 +19,10 @@ _TEMPLATE_FILES = (SETTINGS, TEMPLATE, _NAMED_TEMPLATES + "*.jinja")
 _TOKENIZER_FILES = (TOKENIZER, TOKEN_MAP, MODEL, GENERATION, *_TEMPLATE_FILES)
 
 
-def fetch_tokenizer(name: str, revision: str | None = None) -> Files:
-    """tokenizer.json and the files beside it that matter, by relative name."""
-    return find_tokenizer(name, revision).files
-
-
-def fetch_template(name: str) -> Files:
-    """The templates of a Jinja file or a model, as chat_template.jinja and additional_chat_templates/NAME.jinja."""
-    return find_template(name).files
-
-
 def find_tokenizer(
     name: str, revision: str | None = None, meanwhile: Callable[[Files], object] | None = None
 ) -> Fetched:
-    """`fetch_tokenizer`, with a warning if a cached copy could not be checked against the Hub."""
+    """tokenizer.json and the files beside it that matter, by relative name."""
     path = Path(name).expanduser()
     if revision and path.exists():
         raise UsageError(f"--revision is for a model on the Hub, but {name} is on this machine. Leave it out.")
@@ -50,7 +40,7 @@ def find_tokenizer(
 
 
 def find_template(name: str) -> Fetched:
-    """`fetch_template`, with a warning if a cached copy could not be checked against the Hub."""
+    """The templates of a Jinja file or a model, as chat_template.jinja and additional_chat_templates/NAME.jinja."""
     path = Path(name).expanduser()
     if path.is_file():
         found = Fetched({SETTINGS if path.suffix.lower() == ".json" else TEMPLATE: path.read_bytes()})

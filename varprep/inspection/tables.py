@@ -4,17 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from varprep import words
+from varprep.store.manifest import KINDS
 
 Figures = dict[str, Any]
 Table = list[list[str]]
 """A heading and rows. The first column names the row, and the others are numbers."""
 
-_KINDS = {
-    "text": "text",
-    "supervised": "supervised examples",
-    "pairs": "preference pairs",
-    "unpaired": "unpaired preferences",
-}
 _OVERFLOW = {
     "text": "Longer text is split and loses nothing. With --overflow truncate it would lose the tokens beyond.",
     "supervised": "A longer example is truncated, and dropped if no trained token is left. Plain text is split.",
@@ -35,7 +30,7 @@ class Entry:
 
 
 def title(figures: Figures) -> str:
-    kind, count = _KINDS[figures["kind"]], len(figures["sources"])
+    kind, count = KINDS[figures["kind"]], len(figures["sources"])
     if count > 1:  # a mix of text and chats is stored as supervised
         kind = f"{kind.removeprefix('supervised ')} from {count:,} sources"
     if figures["rows"] is None:

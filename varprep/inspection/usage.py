@@ -9,15 +9,10 @@ from varprep.store.contents import Split
 from varprep.store.manifest import Manifest, RunShape
 
 
-def sides(manifest: Manifest) -> int:
-    """How many sequences one row is."""
-    return 2 if manifest.kind == "pairs" else 1
-
-
 def used_cells(split: Split, manifest: Manifest) -> Ints:
     """The tokens in each row. A pair's prompt is on both of its sides."""
     assert split.rows is not None
-    return split.rows.sums(split.pieces.length + split.pieces.prompt if sides(manifest) == 2 else split.pieces.length)
+    return split.rows.sums(split.pieces.length + split.pieces.prompt if manifest.sides == 2 else split.pieces.length)
 
 
 def imbalance(split: Split, run: RunShape) -> NDArray[np.float64]:

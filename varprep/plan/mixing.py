@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from varprep.arrays import Ints, ends_of, total
 from varprep.errors import VarprepError
-from varprep.plan.steps.memory import require_memory
+from varprep.plan.memory import require_memory
 from varprep.seeds import generator
 
 _ENTRY_BYTES = 64

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from varprep.arrays import total
-from varprep.ledger import Ledger
+from varprep.ledger import EMPTY, Ledger
 from varprep.options.stages import MixOptions, RepeatEpochsOptions, SplitOptions, StageOptions
 from varprep.recipes.build import named, through
 from varprep.recipes.recipe import Input, Recipe
@@ -65,7 +65,7 @@ def estimate(recipe: Recipe, found: Sequence[Inputs | None], job: Job) -> dict[s
         + sum(map(len, contents.attachments.values())),
         "cache_bytes": round(sum(sample.train.tokens.filed_bytes * scale for sample, scale in samples)),
         "bad_records": sum(
-            count for sample, _ in samples for reason, count in sample.train.ledger.skipped.items() if reason != "empty"
+            count for sample, _ in samples for reason, count in sample.train.ledger.skipped.items() if reason != EMPTY
         ),
     }
 

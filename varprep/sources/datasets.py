@@ -30,7 +30,7 @@ _SHARD = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*")
 
 
 @dataclass(frozen=True)
-class Dataset:
+class Described:
     splits: dict[str, list[str]]
     """The files of each split, relative to the folder, in order."""
     are_documents: bool = False
@@ -49,7 +49,7 @@ class Folder:
             return files.read(files.join(self.path, name)).decode("utf-8-sig", "replace")
 
 
-def describe(folder: Folder, subset: str | None, options: ReadOptions) -> Dataset:
+def describe(folder: Folder, subset: str | None, options: ReadOptions) -> Described:
     try:
         return _describe(folder, subset, options)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -58,7 +58,7 @@ def describe(folder: Folder, subset: str | None, options: ReadOptions) -> Datase
         ) from error
 
 
-def _describe(folder: Folder, subset: str | None, options: ReadOptions) -> Dataset:
+def _describe(folder: Folder, subset: str | None, options: ReadOptions) -> Described:
     is_split = _is_saved(folder, "") and os.path.exists(os.path.join(folder.path, os.pardir, MANIFEST))
     if MANIFEST in folder.sizes or is_split:
         raise own_output(folder.name)
@@ -96,13 +96,13 @@ def _is_saved(folder: Folder, prefix: str) -> bool:
     )
 
 
-def _saved(folder: Folder, prefix: str) -> Dataset:
+def _saved(folder: Folder, prefix: str) -> Described:
     """What `save_to_disk` wrote. Its state lists the files, since stale ones and caches may lie beside them."""
     if f"{prefix}dataset_dict.json" in folder.sizes:
         names = json.loads(folder.text(f"{prefix}dataset_dict.json"))["splits"]
-        return Dataset({name: _saved_files(folder, f"{prefix}{name}/") for name in names})
+        return Described({name: _saved_files(folder, f"{prefix}{name}/") for name in names})
     split = json.loads(folder.text(f"{prefix}state.json")).get("_split") or "train"
-    return Dataset({split: _saved_files(folder, prefix)})
+    return Described({split: _saved_files(folder, prefix)})
 
 
 def _saved_files(folder: Folder, prefix: str) -> list[str]:
@@ -128,7 +128,7 @@ def _card_configs(folder: Folder) -> dict[str, dict[str, Any]]:
     return {str(config["config_name"]): config for config in configs if isinstance(config, dict)}
 
 
-def _configured(folder: Folder, config: dict[str, Any], options: ReadOptions) -> Dataset:
+def _configured(folder: Folder, config: dict[str, Any], options: ReadOptions) -> Described:
     prefix = posixpath.normpath(config["data_dir"]) + "/" if config.get("data_dir") not in (None, ".") else ""
     listed = config.get("data_files")
     if not listed:
@@ -144,7 +144,7 @@ def _configured(folder: Folder, config: dict[str, Any], options: ReadOptions) ->
     chosen = choose_files(folder.path, folder.name, {name for names in splits.values() for name in names}, options)
     data = set(chosen.names)
     splits = {split: [name for name in dict.fromkeys(names) if name in data] for split, names in splits.items()}
-    return Dataset(splits, chosen.are_documents, chosen.notes)
+    return Described(splits, chosen.are_documents, chosen.notes)
 
 
 def _regex(pattern: str) -> re.Pattern[str]:
@@ -155,7 +155,7 @@ def _regex(pattern: str) -> re.Pattern[str]:
     )
 
 
-def _inferred(folder: Folder, names: list[str], prefix: str, options: ReadOptions) -> Dataset:
+def _inferred(folder: Folder, names: list[str], prefix: str, options: ReadOptions) -> Described:
     """Splits by the names of files and folders, such as `train.jsonl` or `test/0.parquet`."""
     saved = [name.removesuffix("state.json") for name in names if posixpath.basename(name) == "state.json"]
     for inner in saved:
@@ -169,13 +169,13 @@ def _inferred(folder: Folder, names: list[str], prefix: str, options: ReadOption
     # Among loose documents, `test_lexer.py` is a document like the others.
     loose = chosen.are_documents or not all(map(formats.named_by, chosen.names))
     if unnamed and (loose or set(splits) <= {"train"}):
-        return Dataset({"train": chosen.names}, chosen.are_documents, chosen.notes)
+        return Described({"train": chosen.names}, chosen.are_documents, chosen.notes)
     notes = chosen.notes
     if unnamed and "train" in splits:
         notes = [*notes, f"{folder.name}: left out {some(unnamed)} as in no split. Name a file to read it."]
     elif unnamed:
         splits["train"] = unnamed
-    return Dataset(splits, chosen.are_documents, notes)
+    return Described(splits, chosen.are_documents, notes)
 
 
 def _split_of(name: str) -> str:

@@ -7,14 +7,12 @@ import numpy as np
 from varprep import arrow, words
 from varprep.arrays import Ints, total
 from varprep.errors import UsageError, VarprepError
-from varprep.ledger import Count, Ledger
+from varprep.ledger import NO_TRAINED_TOKEN, NO_WHOLE_TURN, TOO_LONG, Count, Ledger
 from varprep.plan.overflow import Cuts, shorten, split_long, whole_turns
 from varprep.stages import cutting
 from varprep.store.contents import Contents, Split
 from varprep.store.manifest import TRAIN, Manifest
 from varprep.store.pieces import TURNS, Pieces
-
-NO_TRAINED_TOKEN = "no trained token"
 
 _WARN_ABOVE = 0.05
 _FOR_PREFERENCES = ("truncate-prompt", "truncate", "truncate-left", "drop", "error")
@@ -106,10 +104,10 @@ def _fit(split: Split, limit: Limit, manifest: Manifest) -> tuple[Pieces, Ledger
         if rule == "split":
             to_split[chosen] = True
         elif rule == "drop":
-            reasons["too long"] = too_long
+            reasons[TOO_LONG] = too_long
         else:
             pieces = pieces.patch(chosen, _shortened(pieces.take(chosen), rule, limit.width, split, manifest))
-    reasons["no whole turn fits"] = np.flatnonzero(pieces.length == 0)
+    reasons[NO_WHOLE_TURN] = np.flatnonzero(pieces.length == 0)
     reasons[NO_TRAINED_TOKEN] = np.flatnonzero(cutting.untrained(pieces, manifest))
     if manifest.kind == "pairs":
         reasons["equal sides"] = np.flatnonzero(cutting.equal_sides(pieces, split.tokens))

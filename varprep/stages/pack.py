@@ -6,12 +6,12 @@ import numpy as np
 
 from varprep import words
 from varprep.errors import UsageError, VarprepError
-from varprep.ledger import Ledger
+from varprep.ledger import NO_TRAINED_TOKEN, Ledger
 from varprep.options.stages import PackOptions
 from varprep.plan.overflow import concatenate
 from varprep.plan.packing import ORDERED_REACH, by_longest, pack_best, pack_ordered
 from varprep.plan.rows import Rows
-from varprep.stages import cutting, overflow, rows
+from varprep.stages import cutting, rows
 from varprep.stages.sort import LENGTH
 from varprep.store.contents import Contents, Split
 from varprep.store.manifest import TRAIN, Manifest, RowShape
@@ -98,7 +98,7 @@ def _concatenated(split: Split, shape: RowShape, name: str) -> tuple[Split, Rows
         )
     if not usable.all():
         kept = np.repeat(usable, plan.counts)
-        change += cutting.dropping("last row not full" if full_only else overflow.NO_TRAINED_TOKEN, pieces.count(~kept))
+        change += cutting.dropping("last row not full" if full_only else NO_TRAINED_TOKEN, pieces.count(~kept))
         pieces = pieces.take(np.flatnonzero(kept))
         plan = Rows(np.arange(len(pieces)), np.cumsum(plan.counts[usable]))
     return split.replace(pieces=pieces, ledger=split.ledger + change), plan, change

@@ -13,7 +13,7 @@ def about(split: str, line: str) -> str:
 
 
 def fullness(split: Split, facts: SplitFacts, manifest: Manifest) -> str:
-    cells = total(split.cells) * (2 if manifest.kind == "pairs" else 1)
+    cells = total(split.cells) * manifest.sides
     return f"{words.percent(cells - facts.padding, cells)} full"
 
 

@@ -18,6 +18,13 @@ MANIFEST = "varprep.json"
 EXPORT_MANIFEST = ".varprep-export.json"
 """Marks the output of `export`. Its key "files" lists each file's "path"."""
 TRAIN, VALIDATION = "train", "validation"
+KINDS = {
+    "text": "text",
+    "supervised": "supervised examples",
+    "pairs": "preference pairs",
+    "unpaired": "unpaired preferences",
+}
+"""Each kind of dataset, and what messages call it."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +147,7 @@ class Manifest:
     format_version: int = FORMAT_VERSION
     varprep_version: str = __version__
     kind: str
-    """One of text, supervised, pairs and unpaired. A pipe may begin with tokenized: one of the first two."""
+    """One of `KINDS`. A pipe may begin with tokenized, which turns out to be text or supervised."""
     tokenizer: TokenizerFacts
     kept_columns: Mapping[str, str] = field(default_factory=dict)
     sort: Sort | None = None
@@ -167,6 +174,11 @@ class Manifest:
     def has_mask(self) -> bool:
         """Whether each token is marked as trained or not. In preference data the prompt's length says it."""
         return self.kind in ("supervised", "tokenized")
+
+    @property
+    def sides(self) -> int:
+        """How many sequences one row is."""
+        return 2 if self.kind == "pairs" else 1
 
     def stored_files(self) -> list[StoredFile]:
         shards = [shard for split in self.splits.values() for shard in split.shards]

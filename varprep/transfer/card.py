@@ -6,7 +6,7 @@ from typing import Any
 from varprep import words
 from varprep.options.declare import flag_name
 from varprep.options.stages import STAGES
-from varprep.store.manifest import Manifest, Stage
+from varprep.store.manifest import KINDS, Manifest, Stage
 from varprep.targets import trainer_settings
 
 
@@ -29,8 +29,7 @@ def command_line(stage: Stage) -> str:
 
 def headline(manifest: Manifest) -> str:
     """What the dataset is, in one sentence."""
-    kind = {"pairs": "preference pairs", "unpaired": "unpaired preferences", "supervised": "supervised examples"}
-    held, shape, run = kind.get(manifest.kind, "text"), manifest.rows, manifest.run
+    held, shape, run = KINDS[manifest.kind], manifest.rows, manifest.run
     if shape is None:
         return f"Tokenized {held}, not yet in rows."
     widths = words.either(f"{width:,}" for width in shape.buckets or [shape.width])

@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
-from varprep import files
+from varprep import files, machine
 from varprep.errors import UsageError, VarprepError
-from varprep.execute import Executor, WorkerLostError, machine
+from varprep.execute import Executor, WorkerLostError
 from varprep.execute.local import LocalExecutor
 from varprep.options.job import STANDARD_STREAM, JobOptions
 from varprep.transfer.destination import Destination, FolderDestination

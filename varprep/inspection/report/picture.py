@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from varprep.arrays import Ints, starts_of
-from varprep.inspection import usage
 from varprep.inspection.report.drawing import LEFT, WHOLE_PAGE, Chart, Label, Shape, even_edges
 from varprep.store.contents import Split
 from varprep.store.manifest import Manifest
@@ -19,12 +18,12 @@ _BOXES = 150
 
 
 def chosen_rows(split: Split, manifest: Manifest) -> Ints:
-    return even_edges(len(split), _BARS // usage.sides(manifest))[:-1]
+    return even_edges(len(split), _BARS // manifest.sides)[:-1]
 
 
 def picture(split: Split, manifest: Manifest, colors: Ints) -> Chart:
     assert manifest.rows is not None
-    rows, sides, width = chosen_rows(split, manifest), usage.sides(manifest), manifest.rows.width
+    rows, sides, width = chosen_rows(split, manifest), manifest.sides, manifest.rows.width
     bars = len(rows) * sides
     chart, outlines = Chart(WHOLE_PAGE, 42 + bars * _BAR_HEIGHT), defaultdict(list)
     for index, row in enumerate(rows.tolist()):

@@ -10,7 +10,7 @@ from varprep import digests, files
 from varprep.inspection.verify.columns import RULES
 from varprep.inspection.verify.problems import Problem
 from varprep.store.folder import content_hash
-from varprep.store.manifest import TRAIN, VALIDATION, Manifest
+from varprep.store.manifest import KINDS, TRAIN, VALIDATION, Manifest
 
 _MISLEADING = ("state.json", "dataset_infos.json", ".huggingface.yaml")
 """At the root, each makes `load_dataset` refuse the folder or set its card aside."""
@@ -29,7 +29,7 @@ def nonsense(manifest: Manifest) -> str | None:
         return "it lacks a split, or a split's shards"
     if any(shard.rows < 1 for split in splits.values() for shard in split.shards):
         return "it lists a shard with no rows"
-    if manifest.kind not in ("text", "supervised", "pairs", "unpaired"):
+    if manifest.kind not in KINDS:
         return f"it has the unknown kind {manifest.kind!r}"
     if not manifest.inputs or any(not 0 <= entry.source < len(manifest.sources) for entry in manifest.inputs):
         return "its inputs and its sources don't agree"

@@ -8,12 +8,10 @@ from varprep import words
 from varprep.inspection.verify.accounts import whole_ledger
 from varprep.inspection.verify.examples import Census
 from varprep.inspection.verify.problems import Problem
+from varprep.ledger import EMPTY
 from varprep.options.declare import flag_name
 from varprep.options.verify import VerifyOptions
 from varprep.store.manifest import Manifest
-
-EMPTY = "empty"
-"""The reason under which the ledger counts records that have no text."""
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from varprep.errors import UsageError, VarprepError
 from varprep.options.encoding import EncodeOptions
 from varprep.options.stages import TokenizeOptions
 from varprep.sources import Source, formats
-from varprep.stages import reading
+from varprep.stages.tokenize import reading
 from varprep.store.manifest import InputFile, Manifest
 
 _TOKENIZER_OPTIONS = ("tokenizer", "revision", "eos_token", "pad_token", "chat_template")

@@ -18,17 +18,18 @@ from varprep.inspection.verify.accounts import left_out, whole_ledger
 from varprep.inspection.verify.comparing import Comparison
 from varprep.inspection.verify.found import Found
 from varprep.inspection.verify.problems import Problem
+from varprep.ledger import NO_WHOLE_TURN, TOO_LONG
 from varprep.options.verify import VerifyOptions
 from varprep.seeds import generator
 from varprep.sources import Block, Source
-from varprep.stages import reading
+from varprep.stages.tokenize import reading
 from varprep.store.manifest import TRAIN, Manifest
 from varprep.transfer.job import Job
 
 SAMPLE_RECORDS = 1000
 SAMPLE_BYTES = 1_000_000_000
 """For each source, a sample takes no further file once it has this much to read."""
-_FOR_LENGTH = ("too long", "no whole turn fits")
+_FOR_LENGTH = (TOO_LONG, NO_WHOLE_TURN)
 
 
 @dataclass(frozen=True)

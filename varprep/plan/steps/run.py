@@ -9,12 +9,13 @@ import numpy as np
 
 from varprep.arrays import Ints, ends_of, total
 from varprep.errors import VarprepError
+from varprep.plan.memory import require_memory
 from varprep.plan.rows import Rows
 from varprep.plan.steps.arranging import arrange, step_widths
 from varprep.plan.steps.epochs import endless_epochs
-from varprep.plan.steps.memory import require_memory
 from varprep.plan.steps.request import Request
 from varprep.plan.steps.spreading import spread
+from varprep.words import counted
 
 _COSTLY_SPREAD = 1.1
 
@@ -50,7 +51,7 @@ def plan_run(rows: Rows, lengths: Ints, tokens: Ints, width: int, request: Reque
         rows, is_spread = _spread_to_steps(rows, lengths, request, notes, warnings)
     if len(rows) < size:
         raise VarprepError(
-            f"the data fills {_count(len(rows), 'row')} of {width:,}, and one step takes {_step_size(request)}. "
+            f"the data fills {counted(len(rows), 'row')} of {width:,}, and one step takes {_step_size(request)}. "
             "Lower one of those, make the rows narrower with --seq-len, or add data."
         )
 
@@ -65,7 +66,7 @@ def plan_run(rows: Rows, lengths: Ints, tokens: Ints, width: int, request: Reque
     piece_type = np.dtype(np.int32 if len(lengths) < 2**31 else np.int64)
     require_memory(
         room * piece_type.itemsize + 32 * most,
-        f"a run of {most:,} rows ({_count(most // len(rows), 'epoch')})",
+        f"a run of {most:,} rows ({counted(most // len(rows), 'epoch')})",
         "Ask for a shorter run.",
     )
     run = Rows(np.empty(room, piece_type), np.empty(most, np.int64))
@@ -75,7 +76,7 @@ def plan_run(rows: Rows, lengths: Ints, tokens: Ints, width: int, request: Reque
     epochs = np.repeat(np.arange(full_epochs + 1, dtype=np.int32), len(rows))[: len(run)]
     if request.epochs is None and beyond:
         notes.append(
-            f"the run is {_count(full_epochs, 'full epoch')} and {beyond:,} of the next one's {len(rows):,} rows"
+            f"the run is {counted(full_epochs, 'full epoch')} and {beyond:,} of the next one's {len(rows):,} rows"
         )
     if request.shuffle:
         arrange(run, epochs, lengths, request)
@@ -95,7 +96,7 @@ def _spread_to_steps(
     if trained < wanted:
         notes.append(
             f"epochs run on without a gap: ending each on a step takes {wanted:,} rows, "
-            f"and there are only {_count(trained, 'piece')} to spread over them"
+            f"and there are only {counted(trained, 'piece')} to spread over them"
         )
         return rows, False
     line = f"spread each epoch from {len(rows):,} rows over {wanted:,}, so that it ends on a step"
@@ -116,16 +117,16 @@ def _rows_of_epochs(epoch_rows: int, epochs: float, request: Request, is_spread:
     if request.remainder == "drop":
         if asked == over:
             raise VarprepError(
-                f"--epochs {epochs} is {_count(asked, 'row')}, and one step takes {_step_size(request)}. "
+                f"--epochs {epochs} is {counted(asked, 'row')}, and one step takes {_step_size(request)}. "
                 "Raise --epochs, or pass --remainder repeat."
             )
-        notes.append(f"dropped the last {_count(over, 'row')}, short of a step of {request.step_rows:,}")
+        notes.append(f"dropped the last {counted(over, 'row')}, short of a step of {request.step_rows:,}")
         return asked - over
     added = request.step_rows - over
     if is_spread or (asked % epoch_rows and asked % epoch_rows + added <= epoch_rows):
-        notes.append(f"took {_count(added, 'more row')} of the last epoch to complete the last step")
+        notes.append(f"took {counted(added, 'more row')} of the last epoch to complete the last step")
     else:
-        notes.append(f"repeated {_count(added, 'row')} to complete the last step")
+        notes.append(f"repeated {counted(added, 'row')} to complete the last step")
     return asked + added
 
 
@@ -149,10 +150,6 @@ def _fill(run: Rows, parts: Iterator[Rows], tokens: Ints, request: Request) -> R
 
 def _round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _step_size(request: Request) -> str:

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from varprep.errors import VarprepError
-from varprep.ledger import Ledger
+from varprep.ledger import EMPTY, Ledger
 from varprep.sources import Inputs
-from varprep.stages import reading
-from varprep.stages.blocks import Part
+from varprep.stages.tokenize import reading
+from varprep.stages.tokenize.blocks import Part
 from varprep.store.contents import Split
 from varprep.store.manifest import TRAIN, VALIDATION, Manifest
 from varprep.store.pieces import Pieces
@@ -55,7 +55,7 @@ class Collector:
         alone = Split(pieces, self._tokens([part.segment]), Ledger(), first_row=tally.examples)
         tally.pieces.append(pieces.replace(start=pieces.start + tally.address))
         tally.segments.append(part.segment)
-        tally.skipped += Counter(fault.reason for fault in part.bad) + Counter(empty=part.empty)
+        tally.skipped += Counter(fault.reason for fault in part.bad) + Counter({EMPTY: part.empty})
         tally.examples += len(pieces)
         tally.address += alone.tokens.end
         self.records[file] += len(pieces) + len(part.bad) + part.empty

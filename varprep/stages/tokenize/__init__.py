@@ -15,10 +15,11 @@ from varprep.errors import VarprepError
 from varprep.options.encoding import EncodeOptions
 from varprep.options.stages import TokenizeOptions
 from varprep.sources import Block, Inputs
-from varprep.stages import driver, reading
-from varprep.stages.blocks import BlockEncoder, Turns
-from varprep.stages.collector import Collector
-from varprep.stages.tokenize_summary import first_example, summarized, without_records
+from varprep.stages import driver
+from varprep.stages.tokenize import reading
+from varprep.stages.tokenize.blocks import BlockEncoder, MemoryGate
+from varprep.stages.tokenize.collector import Collector
+from varprep.stages.tokenize.summary import first_example, summarized, without_records
 from varprep.store.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Contents
 from varprep.store.manifest import InputFile, Manifest, Source, TokenizerFacts
 from varprep.store.pipe import PipeWriter
@@ -67,9 +68,9 @@ def tokenize(
     first = list(itertools.islice(work, 2))
     threads = None if job.executor.is_cluster else job.workers if len(first) == 1 else 1
     is_local = not job.executor.is_cluster and not files.is_url(job.scratch)
-    turns = Turns(job.scratch, job.memory // job.workers) if is_local else None
+    gate = MemoryGate(job.scratch, job.memory // job.workers) if is_local else None
     dtype = id_type(head.tokenizer.vocab_size)
-    task = BlockEncoder(encoder, cache or job.scratch, dtype, threads, shared=not stream, turns=turns)
+    task = BlockEncoder(encoder, cache or job.scratch, dtype, threads, shared=not stream, gate=gate)
     results = job.executor.map(task, itertools.chain(first, work), holds_gil=True)
     sizes = [source.size for source in sources]
     size = None if None in sizes or options.limit else sum(filter(None, sizes))

@@ -70,7 +70,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Turns:
+class MemoryGate:
     """Lets a block that is too large for one worker's share of memory, because one record is, run alone."""
 
     folder: str
@@ -78,7 +78,7 @@ class Turns:
     share: int
 
     @contextlib.contextmanager
-    def take(self, loaded: Loaded) -> Iterator[None]:
+    def admit(self, loaded: Loaded) -> Iterator[None]:
         is_large = isinstance(loaded, TextBlock) and len(loaded.data) * _BYTES_PER_BYTE > self.share
         os.makedirs(self.folder, exist_ok=True)
         descriptor = os.open(self.folder, os.O_RDONLY)
@@ -99,7 +99,7 @@ class BlockEncoder:
     """The engine's threads for one block. None leaves them to the cluster's worker."""
     shared: bool
     """Whether equal blocks share their files. Parts that are deleted after use must not."""
-    turns: Turns | None = None
+    gate: MemoryGate | None = None
 
     def __call__(self, work: tuple[int, Block | Source]) -> tuple[int, list[Part]]:
         file, given = work
@@ -111,7 +111,7 @@ class BlockEncoder:
         loaded = block.load()
         name = digests.of_values(__version__, self.encoder.fingerprint, loaded.digest)
         name = name if self.shared else uuid.uuid4().hex
-        with self.turns.take(loaded) if self.turns else contextlib.nullcontext():
+        with self.gate.admit(loaded) if self.gate else contextlib.nullcontext():
             outcome = once(files.join(self.folder, f"{name}.json"), self.folder, lambda: self._encode(loaded, name))
         noted = outcome.value
         return Part(

@@ -8,8 +8,8 @@ from varprep import words
 from varprep.encode.encoder import Encoder
 from varprep.encode.tokenizer import Tokenizer
 from varprep.errors import VarprepError
-from varprep.stages.collector import Collector, by_reason
 from varprep.stages.summary import about, leaked_examples
+from varprep.stages.tokenize.collector import Collector, by_reason
 from varprep.store.contents import SKIPPED_FILE, Contents, Split
 from varprep.store.manifest import VALIDATION
 from varprep.store.tokens import Held
