@@ -3,6 +3,7 @@
 import functools
 import json
 import random
+import re
 import tempfile
 from pathlib import Path
 
@@ -108,3 +109,9 @@ def manifest(folder):
 def shard_bytes(folder):
     """The shards and their provenance, by path."""
     return {str(path.relative_to(folder)): path.read_bytes() for path in sorted(Path(folder).rglob("*.arrow"))}
+
+
+def snippets(page):
+    """The language and the code of each shell or Python block on a page of the docs."""
+    text = (Path(__file__).parents[1] / page).read_text()
+    return re.findall(r"^```(sh|python)\n(.*?)^```", text, re.MULTILINE | re.DOTALL)

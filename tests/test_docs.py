@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.samples import pairs, texts, write_jsonl
+from tests.samples import pairs, snippets, texts, write_jsonl
 
 ROOT = Path(__file__).parents[1]
 GPT2 = "--tokenizer openai-community/gpt2"
@@ -17,7 +17,7 @@ EXAMPLES = f"varprep tokenize corpus.jsonl {GPT2} -o examples"
 PLAN = "varprep pack --seq-len 2048 | varprep repeat-epochs --epochs 3 --batch-size 2 --world-size 8"
 RUN = f"varprep tokenize corpus.jsonl {GPT2} | {PLAN}"
 
-# What each page takes for granted. The trainers' pages run in tests/trainers; scale.md needs a bucket and a cluster.
+# What each page takes for granted. The trainers' pages run in tests/trainers, and scale.md in tests/scale.
 PAGES = {
     "README.md": "true",
     "docs/format.md": f"{RUN} -o out",
@@ -31,10 +31,6 @@ PAGES = {
     f" && varprep pack examples --seq-len 512 -o packed && varprep tokenize pairs.jsonl {GPT2} -o pairs",
     "docs/verify.md": f"{RUN} -o out",
 }
-
-
-def snippets(page):
-    return re.findall(r"^```(sh|python)\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -4,6 +4,7 @@ import json
 import numpy as np
 import pytest
 
+from varprep.encode import cautions
 from varprep.encode.encoder import make_encoder
 from varprep.encode.tokenizer import Tokenizer
 from varprep.encode.tokenizer_files import find_tokenizer, with_template
@@ -96,7 +97,7 @@ class Result:
         self.ids = self._split(encoded.ids)
         self.labels = self.ids if encoded.labels is None else self._split(encoded.labels)
         self.reasons = {index: reason for index, reason, _ in encoded.bad}
-        self.warnings = "\n".join(self.encoder.warnings + self.encoder.describe(encoded.counts))
+        self.warnings = "\n".join(self.encoder.warnings + cautions.describe(encoded.counts))
 
     def _split(self, flat):
         return [part.tolist() for part in np.split(flat, np.cumsum(self.encoded.lengths))[:-1]]

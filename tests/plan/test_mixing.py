@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from varprep import machine
 from varprep.errors import VarprepError
 from varprep.plan.mixing import blend
 
@@ -101,5 +102,13 @@ def test_a_source_with_nothing_to_count_is_refused():
 )
 def test_a_blend_too_large_for_memory_is_refused(weights, tokens, remedy):
     sizes = [np.array([5, 5]), np.array([5])]
-    with pytest.raises(VarprepError, match=rf"a blend of [\d,]+ examples takes about [\d,]+ GB.*{remedy}"):
+    with pytest.raises(VarprepError, match=rf"a blend of [\d,]+ examples takes about [\d,.]+ [GT]B.*{remedy}"):
         mixed(sizes, sizes, weights, tokens)
+
+
+def test_a_containers_limit_counts_as_the_memory(monkeypatch, tmp_path):
+    (tmp_path / "memory.max").write_text("1000000\n")
+    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
+    lengths = [np.array([5]), np.array([5])]
+    with pytest.raises(VarprepError, match="this machine has 1 MB"):
+        blend(lengths, lengths, [1, 1], tokens=10**6, seed=0, keep_order=[False, False])

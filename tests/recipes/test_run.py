@@ -9,6 +9,7 @@ import pytest
 
 import varprep
 from tests.samples import TEMPLATE, chats, manifest, shard_bytes, table, texts, tiny_tokenizer, write_jsonl
+from varprep.recipes import build as recipes_build
 from varprep.recipes import estimate
 from varprep.stages.tokenize.blocks import BlockEncoder
 
@@ -250,3 +251,16 @@ def test_the_sample_workflows_commands_run(shell, tmp_path):
     steps = yaml.safe_load((SAMPLES / "github-workflow.yml").read_text())["jobs"]["build"]["steps"]
     shell(" && ".join(step["run"] for step in steps if step.get("run", "").startswith("varprep")))
     assert (tmp_path / "report.html").exists()
+
+
+@pytest.mark.parametrize(("file", "old", "new"), [("data/b.jsonl", "w1", "w2"), ("template.jinja", "<s>", "<s><s>")])
+def test_a_change_during_a_run_that_is_undone_later_is_not_up_to_date(project, run, monkeypatch, file, old, new):
+    run(output=project / "right")
+    original, build = (project / file).read_text(), recipes_build.build
+    with monkeypatch.context() as patch:
+        patch.setattr(recipes_build, "build", lambda *given: edit(project / file, old, new) or build(*given))
+        run()
+    assert shard_bytes(project / "out") != shard_bytes(project / "right")
+    (project / file).write_text(original)
+    run()
+    assert shard_bytes(project / "out") == shard_bytes(project / "right")

@@ -9,9 +9,10 @@ import threading
 import uuid
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 
-from tests.samples import ids_of, table, texts
+from tests.samples import ids_of, snippets, table, texts
 from tests.scale.trial import Trial, contents, run
 from varprep import files
 
@@ -319,3 +320,16 @@ def test_a_missing_bucket_is_one_line_and_is_not_made(commands, bucket, tmp_path
     (line,) = run(f"{commands['pack']} -o s3://no-such-bucket/out", tmp_path, status=1).said.splitlines()
     assert "s3://no-such-bucket/out" in line
     assert "no-such-bucket" not in [entry["Name"] for entry in bucket.client.list_buckets()["Buckets"]]
+
+
+def test_the_commands_of_the_docs_run(bucket, shell):
+    (code,) = [code for _, code in snippets("docs/scale.md") if "s3://corpus" in code]
+    lines = "".join(json.dumps(record) + "\n" for record in texts(200)).encode()
+    for part in (0, 1):
+        bucket.put(f"corpus/part-{part}.jsonl.zst", pa.compress(lines, "zstd", asbytes=True))
+    shell(
+        "set -e; pip() { :; }\n"
+        + code.replace("s3://", f"{bucket.url}/")
+        + f"varprep verify {bucket.url}/prepared/rows"
+    )
+    assert json.loads(bucket.contents("prepared/rows/")["varprep.json"])["splits"]["train"]["ledger"]["records"] == 400

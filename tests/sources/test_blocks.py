@@ -82,14 +82,12 @@ def parquet():
     [b'{"text": "a"}', b'[{"text": "a"}]', b"id,text\n1,a\n", b"a\n", gzip.compress(b'{"text": "a"}'), parquet()],
     ids=["lines", "array", "csv", "text", "gzip", "parquet"],
 )
-def test_standard_input_is_known_by_its_content_and_read_once(content, monkeypatch, read_sources, tmp_path):
+def test_standard_input_is_known_by_its_content_and_read_once(content, monkeypatch, read_sources):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
     source = source_of("-")
     assert (source.is_stream, source.splittable, source.path) == (True, False, None)
     assert source.unit == ("row" if content.startswith(b"PAR1") else "line")
     assert read_sources([source]).texts == ["a"]
-    (tmp_path / "same").write_bytes(content)
-    assert source.digest() == source_of(tmp_path / "same").digest()
     with pytest.raises(UsageError, match="only once"):
         source.blocks()
 

@@ -117,3 +117,18 @@ def test_a_block_too_large_for_its_share_of_memory_runs_alone(tmp_path):
         assert not is_free(fcntl.LOCK_EX)
     with gate.admit(TextBlock(10, bytes(100), print)):
         assert not is_free(fcntl.LOCK_SH)
+
+
+@pytest.mark.parametrize(
+    ("first", "options", "records", "warns"),
+    [
+        ("w1 w2", {}, 2, True),
+        ("w1 w2", {"csv_columns": "line"}, 3, False),
+        ("tweet", {"text_column": "tweet"}, 2, False),
+        ("Text", {}, 2, False),
+    ],
+)
+def test_a_first_row_that_may_be_a_record_is_not_lost_in_silence(tmp_path, caplog, first, options, records, warns):
+    (tmp_path / "in.csv").write_text(f"{first}\nw3 w4\nw5\n")
+    assert len(table(tokenize(tmp_path / "in.csv", tmp_path, **options).path)) == records
+    assert ("for the header" in caplog.text) == warns

@@ -87,10 +87,6 @@ class Encoder:
             counts=dict(+tally.counts),
         )
 
-    def describe(self, counts: Mapping[str, int]) -> list[str]:
-        """A warning for each of the summed `Encoded.counts`."""
-        return cautions.describe(counts)
-
     def _encode_answers(self, records: Sequence[Record], encode: Encode, literal: bool, tally: Tally) -> Encoded:
         shields = self.template and self.options.special_tokens != "parse"
         shield = shield_for(self.tokenizer.files[TOKENIZER], self.turn_markers) if shields else None

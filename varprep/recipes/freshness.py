@@ -1,6 +1,7 @@
 """Whether a recipe's output is up to date. This imports neither NumPy nor pyarrow, so that the answer comes at once."""
 
 import dataclasses
+import glob
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +27,7 @@ def recipe_key(recipe: Recipe, found: Sequence[Inputs | None]) -> tuple[str | No
     The digest holds wherever the recipe and its files are moved together. There is none if an input is a stream,
     whose content can't be known beforehand.
     """
-    sources = [source for inputs in found if inputs for source in (*inputs.train, *inputs.validation)]
+    sources = _sources(found)
     if any(source.is_stream for source in sources):
         return None, []
     with ThreadPoolExecutor(_READERS) as pool:
@@ -48,6 +49,17 @@ def recipe_key(recipe: Recipe, found: Sequence[Inputs | None]) -> tuple[str | No
     return key, [warning for answer in asked.values() for fetched in answer.result() for warning in fetched.warnings]
 
 
+def stamps(recipe: Recipe, found: Sequence[Inputs | None]) -> list[object]:
+    """What differs afterwards if a file that the key covers was changed between making the key and reading it."""
+    paths = [source.path for source in _sources(found)]
+    for entry in recipe.inputs:
+        named = _named(entry)[::2] if entry.tokenize else [files.join(entry.paths[0], MANIFEST)]
+        for path in filter(None, named):
+            inside = sorted(glob.glob(os.path.join(glob.escape(path), "*.j*")))  # JSON and Jinja
+            paths += [file for file in (path, *inside) if os.path.isfile(file)]
+    return files.stamps(paths)
+
+
 def existing(output: str) -> Manifest | None:
     try:
         return read_manifest(output)
@@ -67,6 +79,10 @@ def is_whole(output: str, manifest: Manifest) -> bool:
         if os.stat(path).st_mtime_ns > published and files.digest(path) != stored.checksum:
             return False
     return True
+
+
+def _sources(found: Sequence[Inputs | None]) -> list[Source]:
+    return [source for inputs in found if inputs for source in (*inputs.train, *inputs.validation)]
 
 
 def _named(entry: Input) -> tuple[str, str | None, str | None]:

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+from collections.abc import Callable
 from typing import Any
 
 from varprep import files, words
@@ -26,7 +27,7 @@ def _run(recipe: PathLike, options: RunOptions) -> Dataset | dict[str, Any]:
     found = [find_inputs(entry.paths, entry.tokenize) if entry.tokenize else None for entry in loaded.inputs]
     if options.dry_run:
         return _dry_run(loaded, found)
-    output = str(loaded.job.output)
+    output, stamps = str(loaded.job.output), freshness.stamps(loaded, found)
     (key, warnings), there = freshness.recipe_key(loaded, found), freshness.existing(output)
     is_current = there is not None and key is not None and there.recipe_key == key
     if there and is_current and freshness.is_whole(output, there):
@@ -46,11 +47,12 @@ def _run(recipe: PathLike, options: RunOptions) -> Dataset | dict[str, Any]:
             f"{output} {'is damaged' if is_current else 'was made from other inputs or options'}. To replace it, pass "
             "--overwrite or add `overwrite: true` to the recipe."
         )
-    _build(loaded, found, options, key)
+    _build(loaded, found, options, lambda: key if freshness.stamps(loaded, found) == stamps else None)
     return saved_at(output)
 
 
-def _build(recipe: Recipe, found: list[Inputs | None], options: RunOptions, key: str | None) -> None:
+def _build(recipe: Recipe, found: list[Inputs | None], options: RunOptions, key: Callable[[], str | None]) -> None:
+    """`key` is asked for once the inputs are read: if they changed meanwhile, the output is up to date with none."""
     from varprep.recipes.build import build
     from varprep.stages.driver import deliver
     from varprep.transfer.job import open_job
@@ -62,7 +64,7 @@ def _build(recipe: Recipe, found: list[Inputs | None], options: RunOptions, key:
         files.sweep(cache, older_than=_ABANDONED)
     with open_job(recipe.job) as job:
         contents = build(recipe, found, job, cache)
-        deliver(contents.declaring(recipe_key=key), job)
+        deliver(contents.declaring(recipe_key=key()), job)
 
 
 def _dry_run(recipe: Recipe, found: list[Inputs | None]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from varprep.options.reading import ReadOptions
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\ud800"
 """For a file of one column, where a comma is text. No decoded file holds this character."""
-_USUAL_NAME = re.compile(
+USUAL_NAME = re.compile(
     "text|content|document|sentence|body|prompt|completion|response|question|answer|instruction|input|output"
     "|messages|conversations|chosen|rejected|label|id|input_ids",
     re.IGNORECASE,
@@ -49,7 +49,7 @@ class _Row:
 
     @property
     def has_usual_name(self) -> bool:
-        return any(map(_USUAL_NAME.fullmatch, self.filled))
+        return any(map(USUAL_NAME.fullmatch, self.filled))
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-import xxhash
-
 from varprep import files
 from varprep.errors import UsageError
 from varprep.options.reading import FORMATS, ReadOptions
@@ -37,9 +35,13 @@ class Source:
         return self.path is None
 
     @cached_property
+    def format(self) -> str:
+        return self._open()[1]
+
+    @property
     def unit(self) -> str:
         """What a position counts: "line", or "row" where the file has no lines."""
-        return FORMATS[self._open()[1]].unit
+        return FORMATS[self.format].unit
 
     @cached_property
     def splittable(self) -> bool:
@@ -47,7 +49,7 @@ class Source:
         return not self.is_stream and formats.cut(*self._open()).by_reference
 
     def digest(self) -> str:
-        """Changes whenever the content does. A stream's covers what has been read of it."""
+        """Changes whenever the content does. A stream has none."""
         assert self.path is not None
         with reading(self.path, self.name):
             return files.digest(self.path)
@@ -80,11 +82,7 @@ class Piped(Source):
     def __init__(self, origin: str, options: ReadOptions) -> None:
         super().__init__("standard input" if origin == STDIN else origin, None, None, options)
         self._origin = origin
-        self._hasher = xxhash.xxh3_128()
         self._started = False
-
-    def digest(self) -> str:
-        return self._hasher.hexdigest()
 
     def blocks(self) -> Iterator[Block]:
         if self._started:
@@ -105,5 +103,4 @@ class Piped(Source):
             contextlib.nullcontext(sys.stdin.buffer) if self._origin == STDIN else open(self._origin, "rb") as file,
         ):
             while chunk := file.read(2 * HEAD):
-                self._hasher.update(chunk)
                 yield chunk

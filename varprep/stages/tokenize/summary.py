@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from varprep import words
+from varprep.encode import cautions
 from varprep.encode.encoder import Encoder
 from varprep.encode.tokenizer import Tokenizer
 from varprep.errors import VarprepError
+from varprep.sources.csv_dialect import USUAL_NAME
 from varprep.stages.summary import about, leaked_examples
 from varprep.stages.tokenize.collector import Collector, by_reason
 from varprep.store.contents import SKIPPED_FILE, Contents, Split
@@ -43,7 +45,9 @@ def summarized(contents: Contents, collector: Collector, encoder: Encoder, previ
     if collector.reused:
         blocks = sum(map(len, collector.digests))
         contents = contents.noting(f"reused {collector.reused:,} of {words.counted(blocks, 'tokenized block')}")
-    contents = contents.noting(preview).warning(*encoder.warnings, *encoder.describe(collector.counts))
+    contents = contents.noting(preview).warning(
+        *_guessed_header(collector, encoder), *encoder.warnings, *cautions.describe(collector.counts)
+    )
     if collector.skipped:
         first = collector.skipped[0]
         contents = contents.warning(
@@ -56,6 +60,18 @@ def summarized(contents: Contents, collector: Collector, encoder: Encoder, previ
             "which flatters the validation loss. Remove them, or hold examples out with `varprep split`."
         )
     return contents
+
+
+def _guessed_header(collector: Collector, encoder: Encoder) -> list[str]:
+    """In a CSV file of one column, nothing but the name tells a header from a short first record."""
+    if encoder.shape != "text" or encoder.options.text_column or USUAL_NAME.fullmatch(encoder.layout.needed[0].strip()):
+        return []
+    return [
+        f"took {encoder.layout.needed[0]!r} in {source.name} for the header. If it is a record, pass "
+        "--csv-columns text; if not, name it with --text-column."
+        for source in collector.sources[:1]
+        if source.format == "csv" and not source.options.csv_columns
+    ]
 
 
 def first_example(examples: Split, tokenizer: Tokenizer) -> str | None:
