@@ -21,7 +21,8 @@ def ends_of(lengths: Ints) -> Ints:
 
 
 def starts_of(lengths: Ints) -> Ints:
-    starts: Ints = ends_of(lengths) - lengths
+    starts = ends_of(lengths)
+    starts -= lengths
     return starts
 
 

@@ -1,9 +1,9 @@
 """The table of pieces: where each one's tokens lie, and where it came from."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,9 @@ from varprep.ledger import Count
 
 TURNS = "_turns"
 """The column of `Pieces.extras` that lists where each assistant turn ends in the uncut example."""
+
+
+_Item = TypeVar("_Item")
 
 
 def _column(dtype: str, default: int = 0) -> Any:
@@ -71,15 +74,18 @@ class Pieces:
         return cls(extras=extras, **{name: _filled(name, value, len(length)) for name, value in given.items()})
 
     @classmethod
-    def join(cls, tables: Sequence["Pieces"]) -> "Pieces":
-        if len(tables) == 1:
-            return tables[0]
+    def join(cls, tables: Iterable["Pieces"]) -> "Pieces":
+        """Each column is let go once it is joined. Given the only references, as by `drain`, no piece is held twice."""
+        held = [dict(vars(table)) for table in tables]
+        if len(held) == 1:
+            return cls(**held[0])
+        extras = None if held[0]["extras"] is None else pa.concat_tables([t["extras"] for t in held]).combine_chunks()
+        held = [table for table in held if len(table["length"])] or held[:1]
         columns: dict[str, Any] = {}
         for name in _DEFAULTS:
-            parts = [getattr(table, name) for table in tables if len(table)] or [getattr(tables[0], name)]
+            parts = [table.pop(name) for table in held]
             uniform = all(_is_uniform(part) and part[0] == parts[0][0] for part in parts)
             columns[name] = parts[0][0] if uniform and name != "length" else np.concatenate(parts)
-        extras = None if tables[0].extras is None else pa.concat_tables([t.extras for t in tables]).combine_chunks()
         return cls.of(extras=extras, **columns)
 
     def __len__(self) -> int:
@@ -138,6 +144,13 @@ class Pieces:
 _FIELDS = [field for field in dataclasses.fields(Pieces) if field.metadata]
 DTYPES = {field.name: field.metadata["dtype"] for field in _FIELDS}
 _DEFAULTS = {field.name: field.metadata["default"] for field in _FIELDS}
+
+
+def drain(items: list[_Item]) -> Iterator[_Item]:
+    """The items in order, each taken out of the list."""
+    items.reverse()
+    while items:
+        yield items.pop()
 
 
 def _filled(name: str, value: Any, count: int) -> Ints:

@@ -1,6 +1,6 @@
 """Provenance as Arrow: one entry for each stored piece, the same in a folder and in a pipe."""
 
-from collections.abc import Sequence
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,7 @@ from varprep.ledger import Ledger
 from varprep.plan.rows import Rows
 from varprep.store.contents import Batch, Split
 from varprep.store.manifest import Manifest
-from varprep.store.pieces import TURNS, Pieces
+from varprep.store.pieces import TURNS, Pieces, drain
 from varprep.store.tokens import Tokens
 
 _ALWAYS = ("example", "source", "copy", "file", "line", "hash", "full_length", "head", "offset", "length", "trained")
@@ -78,19 +78,17 @@ def from_arrow(table: pa.RecordBatch, manifest: Manifest, data: pa.RecordBatch |
     return Placed(pieces, int(rows[0]), counts, epochs, widths)
 
 
-def assemble(parts: Sequence[Placed], tokens: Tokens, ledger: Ledger, manifest: Manifest) -> Split:
-    """The split whose pieces are `parts`, and whose tokens lie in the same order in `tokens`."""
-    pieces = Pieces.join([part.pieces for part in parts])
+def assemble(parts: list[Placed], tokens: Tokens, ledger: Ledger, manifest: Manifest) -> Split:
+    """The split whose pieces are `parts`, and whose tokens lie in the same order in `tokens`. It empties `parts`."""
+    by_row = [(part.counts, part.widths, part.epochs) for part in parts] if manifest.rows else []
+    pieces = Pieces.join(part.pieces for part in drain(parts))
     start = starts_of(pieces.length)
-    if len(tokens.segments) > 1:
-        # Each segment begins one address later than its tokens alone would make it.
-        start += np.searchsorted(tokens.bases[1:] - np.arange(1, len(tokens.bases)), start, side="right")
+    # Each segment begins one address later than its tokens alone would make it.
+    firsts = np.searchsorted(start, tokens.bases[1:] - np.arange(1, len(tokens.bases))).tolist()
+    for shift, (first, stop) in enumerate(itertools.pairwise([*firsts, len(start)]), 1):
+        start[first:stop] += shift
     split = Split(pieces.moved(start), tokens, ledger)
-    if not manifest.rows:
+    if not by_row:
         return split
-    ends = np.cumsum(np.concatenate([part.counts for part in parts]))
-    return split.replace(
-        rows=Rows(np.arange(len(pieces)), ends),
-        widths=np.concatenate([part.widths for part in parts]),
-        epochs=np.concatenate([part.epochs for part in parts]),
-    )
+    counts, widths, epochs = map(np.concatenate, zip(*by_row, strict=True))
+    return split.replace(rows=Rows(np.arange(len(pieces)), np.cumsum(counts)), widths=widths, epochs=epochs)

@@ -76,7 +76,6 @@ def _check(
         return problems + read.problems, {}
 
     found, train = Found.join(read.found), read.counts[TRAIN]
-    read.found.clear()
     shard_ends = np.cumsum([task.shard.rows for task in tasks_of(manifest)])
     census, unsound = check_examples(found, train["rows"], Rereader(shard_ends, read.kept_at, job.executor))
     unsound += accounts.check_figures(manifest, read.counts, read.source_tokens)

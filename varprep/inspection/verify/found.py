@@ -1,13 +1,12 @@
 """What is kept of the pieces that were read: a few numbers each, and no tokens."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from varprep.arrays import Bools, Ints
 from varprep.inspection.verify.problems import Problem, earliest
-from varprep.store.pieces import Pieces
+from varprep.store.pieces import Pieces, drain
 
 
 @dataclass(frozen=True)
@@ -21,9 +20,10 @@ class Found:
     """Like `ids`, a digest of what the shard holds."""
 
     @classmethod
-    def join(cls, parts: Sequence["Found"]) -> "Found":
-        columns = (np.concatenate([getattr(part, name) for part in parts]) for name in ("rows", "ids", "masks"))
-        return cls(Pieces.join([part.pieces for part in parts]), *columns)
+    def join(cls, parts: list["Found"]) -> "Found":
+        """It empties `parts`."""
+        columns = [np.concatenate([getattr(part, name) for part in parts]) for name in ("rows", "ids", "masks")]
+        return cls(Pieces.join(part.pieces for part in drain(parts)), *columns)
 
     def take(self, chosen: Ints) -> "Found":
         return Found(self.pieces.take(chosen), self.rows[chosen], self.ids[chosen], self.masks[chosen])

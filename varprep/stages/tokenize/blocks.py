@@ -50,7 +50,7 @@ class Part:
         """Its examples, numbered on from those before it, at addresses from 0."""
         record = pa.ipc.open_stream(files.read(f"{self.segment.stem}.arrow")).read_next_batch()
         names = record.schema.names
-        columns = {name: arrow.numbers(record[name]) for name in names if name in DTYPES}
+        columns = {name: arrow.numbers(record[name]).copy() for name in names if name in DTYPES}
         extras = {name.removeprefix(_KEPT): record[name] for name in names if name not in DTYPES}
         length = columns.pop("length")
         return Pieces.of(

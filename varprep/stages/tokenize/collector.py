@@ -12,7 +12,7 @@ from varprep.stages.tokenize import reading
 from varprep.stages.tokenize.blocks import Part
 from varprep.store.contents import Split
 from varprep.store.manifest import TRAIN, VALIDATION, Manifest
-from varprep.store.pieces import Pieces
+from varprep.store.pieces import Pieces, drain
 from varprep.store.tokens import Filed, Tokens, id_type
 
 
@@ -71,8 +71,7 @@ class Collector:
             first = self.sources[0 if name == TRAIN else self._train_files].name
             cause = f"every record was skipped ({by_reason(tally.skipped)})" if tally.skipped else "it has no records"
             raise VarprepError(f"{first} gives no {name} example: {cause}. Check the file and the column options.")
-        pieces = Pieces.join(tally.pieces)
-        tally.pieces.clear()
+        pieces = Pieces.join(drain(tally.pieces))
         ledger = Ledger(records=len(pieces) + tally.skipped.total(), skipped=dict(tally.skipped), read=pieces.count())
         return Split(pieces, self._tokens(tally.segments), Ledger() + ledger)
 
