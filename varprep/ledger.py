@@ -48,7 +48,7 @@ class Ledger:
     copied: Count = Count()
     """Second and later copies in a blend."""
     unused: Count = Count()
-    """What a blend had no room for."""
+    """What a blend had no room for, and its repeats of what `split` then held out."""
     repeated: Count = Count()
     """Second and later appearances in a run."""
     unscheduled: Count = Count()

@@ -140,3 +140,16 @@ def test_a_blend_of_datasets_sorted_by_length_still_packs_tightly(tokenized, tmp
     assert len(table(rows)) == manifest(rows)["rows"]["lower_bound"]
     varprep.pack(varprep.mix([varprep.sort(first), second]), seq_len=48)
     assert "keeping the order takes up to" in caplog.text
+
+
+@pytest.mark.parametrize("width", [None, 8])
+def test_validation_holds_an_example_once_however_often_a_blend_repeats_it(tokenized, tmp_path, width):
+    blend = varprep.mix([tokenized(texts(300)), tokenized(texts(6, seed=1), "few")], weights=[0.7, 0.3])
+    blend = varprep.truncate(blend, max_length=width, overflow="split") if width else blend
+    both = varprep.split(blend, validation=150, output=tmp_path / "out")
+    train, held = (provenance(both.path, name).to_pylist() for name in ("train", "validation"))
+    assert len({(piece["source"], piece["example"]) for piece in held}) == 150
+    assert len({(piece["source"], piece["example"], piece["offset"]) for piece in held}) == len(held)
+    assert any(piece["source"] for piece in held)
+    assert {piece["hash"] for piece in held}.isdisjoint(piece["hash"] for piece in train)
+    assert varprep.verify(both, source="all")["ok"]

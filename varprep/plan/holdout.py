@@ -28,6 +28,15 @@ def hold_out(hashes: Ints, examples: Ints, amount: float, seed: int) -> Bools:
     return held
 
 
+def earliest_copies(examples: Ints, copies: Ints) -> Bools:
+    """Which pieces belong to the lowest copy that there is of their example."""
+    distinct, example_of = np.unique(examples, return_inverse=True)
+    lowest = np.full(len(distinct), copies.max(), copies.dtype)
+    np.minimum.at(lowest, example_of, copies)
+    chosen: Bools = copies == lowest[example_of]
+    return chosen
+
+
 def _scramble(hashes: Ints, seed: int) -> Ints:
     """A random key for each hash. Every operation can be undone, so different hashes keep different keys."""
     salt, *factors = generator(seed, "holdout").integers(0, 2**64, 3, dtype=np.uint64)
