@@ -9,8 +9,9 @@ import pytest
 
 import varprep
 from tests.samples import TEMPLATE, chats, manifest, shard_bytes, table, texts, tiny_tokenizer, write_jsonl
+from varprep.options.run import RunOptions
 from varprep.recipes import build as recipes_build
-from varprep.recipes import estimate
+from varprep.recipes import estimate, recipe
 from varprep.stages.tokenize.blocks import BlockEncoder
 
 RECIPE = """\
@@ -264,3 +265,13 @@ def test_a_change_during_a_run_that_is_undone_later_is_not_up_to_date(project, r
     (project / file).write_text(original)
     run()
     assert shard_bytes(project / "out") == shard_bytes(project / "right")
+
+
+@pytest.mark.parametrize("written", ["{a_b: '[x', c: 1}", "['a_b=[x', c=1]", "{<<: {a_b: '[x', c: 2}, c: 1}"])
+@pytest.mark.parametrize("owner", ["", "inputs.0."])
+@pytest.mark.parametrize(("typed", "value"), [("0", 0), ("False", False), ("[draft", "[draft"), ('"true"', "true")])
+def test_set_gives_a_template_what_the_flag_would_and_keeps_its_other_arguments(project, written, owner, typed, value):
+    edit(project / "recipe.yaml", "workers: 1", f"template-arg: {written}")
+    options = RunOptions(set=[f"{owner}template-arg.enable_thinking={typed}"])
+    (entry,) = recipe.load(str(project / "recipe.yaml"), options).inputs
+    assert repr(entry.tokenize.template_arg) == repr({"a_b": "[x", "c": 1, "enable_thinking": value})

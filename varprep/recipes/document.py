@@ -86,12 +86,17 @@ def parse(text: bytes | str, name: str, folder: str, *, with_lines: bool = True)
         for key, value in node.value:
             child = build(value, key.start_mark.line)
             if key.tag == _MERGE:
-                merged = {k: v for other in reversed(child.items()) for k, v in other.mapping("<<").items()}
+                others = [other.value for other in child.items() if isinstance(other.value, dict)]
+                if len(others) < len(child.items()):
+                    raise child.wrong("<< must be lines of the form `key: value`.")
+                # Keys keep their spelling, since those of `template-arg` are a template's variables.
+                merged = {dashed(k): (k, v) for other in reversed(others) for k, v in other.items()}
             elif not isinstance(key.value, str):
                 raise child.wrong("a key must be a name. Put a value that begins with { or [ in quotes.")
             elif entries.setdefault(key.value, child) is not child:
                 raise child.wrong(f"{key.value} is given twice. Remove one.")
-        return Node({k: v for k, v in merged.items() if k not in map(dashed, entries)} | entries, place, folder=folder)
+        inherited = dict(entry for key, entry in merged.items() if key not in map(dashed, entries))
+        return Node(inherited | entries, place, folder=folder)
 
     try:
         loader = yaml.SafeLoader(text)

@@ -4,11 +4,12 @@ import dataclasses
 import os
 from typing import Any
 
-from varprep.options.declare import Options
+from varprep.options.declare import ASSIGNMENTS, Options
 from varprep.options.stages import STAGES, TokenizeOptions
 from varprep.recipes import document
 from varprep.recipes.document import Node, dashed, suggestion
 
+_ARGUMENTS = "template-arg"
 _TEXT_KEYS = ("system", "prompt-format", "completion-format", "eos-token", "pad-token")  # "[SEP]" is no list
 
 
@@ -31,7 +32,7 @@ def stage_entry(node: Node) -> tuple[str, Node]:
 
 def override(root: Node, key: str, value: Any) -> None:
     parts = [dashed(part) for part in key.split(".")]
-    new = _node(value, f"--set {key}", is_text=parts[-1] in _TEXT_KEYS)
+    new = _node(value, f"--set {key}", is_text=parts[-1] in _TEXT_KEYS or _ARGUMENTS in parts[:-1])
     top = root.mapping("a recipe")
     stages = [stage_entry(node) for node in top["stages"].items()] if "stages" in top else []
     parts = parts[1:] if parts[0] in ("stages", "tokenize") and len(parts) > 1 else parts
@@ -53,13 +54,25 @@ def override(root: Node, key: str, value: Any) -> None:
         for rival in _rivals(name, parts[0]):
             node.mapping(name).pop(rival, None)
         _assign(node, parts, new)
-    elif parts[0] == "template-arg" and len(parts) == 2:
-        arguments = top.setdefault(parts[0], Node({}, new.place))
-        arguments.value = {**(arguments.value if isinstance(arguments.value, dict) else {}), key.split(".")[-1]: new}
+    elif parts[-2:-1] == [_ARGUMENTS] and (len(parts) == 2 or parts[0] == "inputs"):
+        _assign(root, parts[:-1], _with_argument(top, parts[:-2], key.rpartition(".")[2], value, new.place))
     elif len(parts) > 1 and parts[0] != "inputs":
         raise new.wrong(f"no such stage. {suggestion(parts[0], ['inputs', *(name for name, _ in stages)])}")
     else:
         _assign(root, parts, new)
+
+
+def _with_argument(top: dict[str, Node], owner: list[str], name: str, value: Any, place: str) -> Node:
+    """The template's arguments for the recipe or for one input, with one more, read as the flag would read it."""
+    entries = top["inputs"].items() if "inputs" in top else []
+    own = [e.mapping("an input") for n, e in enumerate(entries) if owner[1:] == [str(n)] and isinstance(e.value, dict)]
+    before = next((keys[_ARGUMENTS] for keys in (*own, top) if _ARGUMENTS in keys), Node(None, place))
+    try:
+        arguments = ASSIGNMENTS.convert(before.plain() or {})
+    except ValueError as wanted:
+        raise before.wrong(f"{_ARGUMENTS} takes {wanted}, not {before.plain()!r}.") from None
+    arguments |= ASSIGNMENTS.convert(f"{name}={value}" if isinstance(value, str) else {name: value})
+    return _node(arguments, place, is_text=True)
 
 
 def _rivals(stage: str, key: str) -> set[str]:
@@ -90,9 +103,9 @@ def _assign(node: Node, parts: list[str], new: Node, *, is_stages: bool = False)
 
 def _node(value: Any, place: str, *, is_text: bool = False) -> Node:
     if isinstance(value, list | tuple):
-        return Node([_node(item, place) for item in value], place)
+        return Node([_node(item, place, is_text=is_text) for item in value], place)
     if isinstance(value, dict):
-        return Node({key: _node(item, place) for key, item in value.items()}, place)
+        return Node({key: _node(item, place, is_text=is_text) for key, item in value.items()}, place)
     if isinstance(value, str) and not is_text and (value.lower() in ("true", "false", "null") or value.startswith("[")):
         return document.parse(value, place, "", with_lines=False)
     value = os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -91,9 +91,13 @@ def load_template(
         renderers = [Renderer(source, given, known, today, key == "tool_use") for key, source in used.items()]
     except Unsure as error:
         raise VarprepError(f"{name}: {error}") from None
-    day = today if any(renderer.dated for renderer in renderers) else None
+    day = today if any(renderer.reads("strftime_now") for renderer in renderers) else None
     stop = renderers[0].layout.stops.usual
-    warnings = []
+    warnings = [
+        f"{name}: the chat template never reads {key}, so its --template-arg has no effect. Check the spelling."
+        for key in arguments
+        if not any(renderer.reads(key) for renderer in renderers)
+    ]
     if stop != eos:
         warnings.append(
             f"{name}: the chat template ends an answer with {stop}, which is not the EOS token ({eos}). "

@@ -47,9 +47,8 @@ class Renderer:
         self._state, self.layout = state
         self._compile()
 
-    @property
-    def dated(self) -> bool:
-        return "strftime_now" in self._program.variables
+    def reads(self, variable: str) -> bool:
+        return variable in self._program.variables
 
     def _learn(self, arguments: Mapping[str, Any]) -> Layout:
         _, _, added_tokens, _, tools = self._state
