@@ -76,6 +76,11 @@ class ChatReader:
         if all(answer in ([], [{"role": "assistant", "content": ""}]) for answer in answers or [prompt]):
             return []
         if layout.kind == "pairs":
+            if layout.first is None and not is_written_as_chat(record, layout):
+                message = (
+                    "both sides are plain text that holds its own prompt. Drop --as-chat, or name a --prompt-column."
+                )
+                raise RecordError("no prompt", message)
             prompt, answers = _share_prompt(prompt, answers)
         elif layout.kind == "unpaired" and not answers:
             prompt, answers = prompt[:-1], [prompt[-1:]]

@@ -103,6 +103,8 @@ def _check_order(stages: list[tuple[str, Node]], inputs: tuple[Input, ...]) -> N
     kept = [{name.strip().lower() for name in entry.tokenize.keep} for entry in inputs if entry.tokenize]
     has_rows = False
     for name, node in stages:
+        if has_rows and name in ("pack", "pad"):
+            raise node.wrong(f"{name} takes examples, and an earlier stage made rows. Keep one pack or pad.")
         if has_rows != (name == "repeat-epochs"):
             raise node.wrong(
                 f"{name} takes {'examples. Put it before' if has_rows else 'rows. Put it after'} pack or pad."

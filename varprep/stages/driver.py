@@ -26,7 +26,9 @@ def _module(options: StageOptions) -> ModuleType:
 def check(manifest: Manifest, options: StageOptions) -> None:
     if manifest.rows and options.NAME != "repeat-epochs":
         made_by = "pack" if manifest.rows.packed else "pad"
-        raise UsageError(f"`{options.NAME}` takes examples, and these are rows. Put it before `{made_by}`.")
+        is_second = options.NAME in ("pack", "pad")
+        remedy = f"Give it what `{made_by}` was given." if is_second else f"Put it before `{made_by}`."
+        raise UsageError(f"`{options.NAME}` takes examples, and these are rows. {remedy}")
     if stage_check := getattr(_module(options), "check", None):
         stage_check(manifest, options)
 

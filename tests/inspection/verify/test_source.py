@@ -171,3 +171,16 @@ def test_real_chats_verify_against_their_file(tmp_path, smollm):
     ]
     examples = tokenized(samples.write_jsonl(tmp_path / "in.jsonl", chats), None, tokenizer=smollm)
     assert messages(varprep.pack(examples, seq_len=80), tokenizer=smollm, workers=1) == []
+
+
+def test_a_sources_own_template_is_found_from_any_folder_and_named_if_it_is_gone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    samples.write_jsonl("chats.jsonl", samples.chats(9))
+    Path("own.jinja").write_text("<s>" + samples.TEMPLATE)
+    parts = [tokenized("chats.jsonl", None), tokenized("chats.jsonl", None, chat_template="own.jinja")]
+    both = varprep.mix(parts, output="both")
+    monkeypatch.chdir("/")
+    assert messages(both) == []
+    (tmp_path / "own.jinja").unlink()
+    (message,) = messages(both)
+    assert "can't be tokenized again: own.jinja: no such file" in message

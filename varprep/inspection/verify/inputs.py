@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timezone
 from pathlib import PurePosixPath
+from typing import Any
 
 from varprep import files
 from varprep.encode.encoder import Encoder, make_encoder
@@ -86,15 +87,37 @@ def encoder_of(manifest: Manifest, source: int, train: Sequence[Source], stored:
     """`train` is the source's first training files, up to one that has records."""
     options, origin = recorded_options(manifest, source), manifest.sources[source]
     records = reading.sample(reading.blocks_of(train, 0, options.limit), train, skip_bad=True)[0]
-    tokenizer = Tokenizer.from_files(stored, manifest.tokenizer.name)
+    tokenizer, failure = Tokenizer.from_files(stored, manifest.tokenizer.name), None
     # A mix carries the tokenizer of one source. The others have its vocabulary, but maybe not its template or EOS.
-    if any(
-        other.options.get(key) != origin.options.get(key) for other in manifest.sources for key in _TOKENIZER_OPTIONS
-    ):
-        with contextlib.suppress(VarprepError):
-            tokenizer = load_tokenizer(options)
+    differing = {
+        key
+        for key in _TOKENIZER_OPTIONS
+        if any(other.options.get(key) != origin.options.get(key) for other in manifest.sources)
+    }
+    if differing:
+        try:
+            tokenizer = load_tokenizer(_relocated(options, [e for e in manifest.inputs if e.source == source]))
+        except VarprepError as error:
+            if "eos_token" in differing:
+                raise
+            failure = error
     with _dated(origin.encoder.get("date")):
-        return make_encoder(records, tokenizer, options.only(EncodeOptions))
+        encoder = make_encoder(records, tokenizer, options.only(EncodeOptions))
+    if failure and encoder.facts["template"] != origin.encoder.get("template"):
+        raise failure
+    return encoder
+
+
+def _relocated(options: TokenizeOptions, entries: Sequence[InputFile]) -> TokenizeOptions:
+    """Relative paths as seen from where `tokenize` ran, which an input's name and its full path give away."""
+    homes = [
+        e.path.removesuffix(tail) for e in entries if e.path and e.path.endswith(tail := "/" + os.path.normpath(e.name))
+    ]
+    found: dict[str, Any] = {}
+    for key in ("tokenizer", "chat_template"):
+        if homes and (name := getattr(options, key)) and os.path.exists(path := os.path.join(homes[0], name)):
+            found[key] = path
+    return dataclasses.replace(options, **found)
 
 
 @contextlib.contextmanager
