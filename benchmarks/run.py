@@ -200,13 +200,21 @@ def large(bench):
     times_header()
     bench.time({"pipeline": pipeline(TEXT)}, 7)
     bench.time({"1 GB: floor": floor(LARGE), "1 GB: pipeline": pipeline(LARGE)}, 3)
-    bench.time({f"1 GB: run --workers {count}": f"{bench.recipe(LARGE)} --workers {count}" for count in (1, 2)}, 3)
+    # Beside each run, its two parts: what more workers can share, and what the disk takes however many there are.
+    jobs = {"run": bench.recipe(LARGE), "tokenize": f"varprep tokenize {LARGE} --tokenizer gpt2 > /dev/null"}
+    scaling = {
+        f"1 GB: {name} --workers {count}": f"{job} --workers {count}" for name, job in jobs.items() for count in (1, 2)
+    }
+    blocks = sum(path.stat().st_size for path in (bench.work / "out").rglob("*.arrow")) >> 26
+    bench.time(scaling | {"1 GB: dd": f"dd if=/dev/zero of=out bs=64M count={blocks} oflag=direct conv=fsync"}, 5)
     two_epochs = pipeline(LARGE, every="MEMORY").replace("-o out", f"| varprep {EPOCHS} 2 MEMORY -o out")
     limits = {"1 GB: two epochs": "", "1 GB: two epochs in 512MB": "--memory 512MB"}
     bench.time({name: two_epochs.replace("MEMORY", limit) for name, limit in limits.items()})
     bench.ratio("1 GB: pipeline", "pipeline", most=11)
     bench.compare("1 GB: largest process, MB", bench.results["1 GB: pipeline"].largest_mb, most=1500)
     bench.ratio("1 GB: run --workers 1", "1 GB: run --workers 2", least=1.6)
+    bench.ratio("1 GB: tokenize --workers 1", "1 GB: tokenize --workers 2")
+    bench.ratio("1 GB: dd", "1 GB: run --workers 2")
     bench.ratio("1 GB: two epochs in 512MB", "1 GB: two epochs", most=2)
     bench.compare("1 GB in 512MB: all processes, MB", bench.results["1 GB: two epochs in 512MB"].total_mb, most=1000)
 
