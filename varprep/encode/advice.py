@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from varprep.encode.accelerator import Accelerator
 from varprep.encode.columns import suggests_context, texts_in
 from varprep.encode.engine import IS_FAST, VERSION
-from varprep.encode.fields import Record, fold, listed, value_of
+from varprep.encode.fields import Record, fold, keys_in, listed, value_of
 from varprep.encode.shapes import Layout
 from varprep.encode.template import has_template
 from varprep.encode.tokenizer import Tokenizer
@@ -67,7 +67,7 @@ def unused_columns(sample: Sequence[Record], layout: Layout, used: Sequence[str]
     # `without_template` speaks of system and tools.
     known = {*map(fold, used), "system", "tools"}
     harmless, warnings = [], []
-    for key in dict.fromkeys(key for record in sample for key in record):
+    for key in keys_in(sample):
         if fold(key) in known:
             continue
         if fold(key) in LABELS and layout.kind == "supervised":

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from varprep.encode.fields import Record, fold, listed
+from varprep.encode.fields import Record, fold, keys_in, listed
 from varprep.encode.messages import is_chat
 from varprep.errors import UsageError
 
@@ -35,7 +35,7 @@ def texts_in(value: Any) -> Iterator[str]:
 
 def only_text_column(sample: Sequence[Record], telling: frozenset[str], keep: Sequence[str]) -> str:
     """The one column of strings, unless something suggests that it is an id or only a part of the example."""
-    keys = list(dict.fromkeys(key for record in sample for key in record))
+    keys = keys_in(sample)
     texts = {fold(key): key for record in sample for key, value in record.items() if isinstance(value, str)}
     kept = set(map(fold, keep))
     candidates = [key for name, key in texts.items() if len(texts) == 1 or name not in kept]

@@ -20,6 +20,11 @@ def fold(name: object) -> str:
     return str(name).strip().lower()
 
 
+def keys_in(records: Iterable[Record]) -> list[str]:
+    """Every key that some record has, in the order in which they first occur."""
+    return list(dict.fromkeys(key for record in records for key in record))
+
+
 def key_for(name: str, keys: Iterable[str]) -> str | None:
     """The key spelled exactly like `name`, or else the only one that matches it."""
     alike = [key for key in keys if fold(key) == fold(name)]

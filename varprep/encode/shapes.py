@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from varprep.encode.columns import only_text_column, texts_in
-from varprep.encode.fields import Format, Record, fold, key_for, listed, value_of
+from varprep.encode.fields import Format, Record, fold, key_for, keys_in, listed, value_of
 from varprep.encode.messages import is_chat, read_messages
 from varprep.encode.verdicts import LABELS, are_verdicts, neutral_spellings, verdict_of
 from varprep.errors import RecordError, UsageError, VarprepError
@@ -93,7 +93,7 @@ class Layout:
 def find_layout(sample: Sequence[Record], options: EncodeOptions) -> Layout:
     """The layout that the flags ask for, or else the one that most of the sample has."""
     records = list({_signature(record): record for record in reversed(sample)}.values())[::-1]
-    keys = list(dict.fromkeys(key for record in records for key in record))
+    keys = keys_in(records)
     prompt = _source(options.prompt_column, options.prompt_format, "prompt")
     answer = _source(options.completion_column, options.completion_format, "completion")
     form = _asked_form(options, prompt, answer, sample)

@@ -30,6 +30,11 @@ def stage_entry(node: Node) -> tuple[str, Node]:
     return next(iter(entries.items()))
 
 
+def input_entry(node: Node) -> dict[str, Node]:
+    """An input's keys. One that is written as its path alone has only `path`."""
+    return node.mapping("an input") if isinstance(node.value, dict) else {"path": node}
+
+
 def override(root: Node, key: str, value: Any) -> None:
     parts = [dashed(part) for part in key.split(".")]
     new = _node(value, f"--set {key}", is_text=parts[-1] in _TEXT_KEYS or _ARGUMENTS in parts[:-1])
@@ -65,7 +70,7 @@ def override(root: Node, key: str, value: Any) -> None:
 def _with_argument(top: dict[str, Node], owner: list[str], name: str, value: Any, place: str) -> Node:
     """The template's arguments for the recipe or for one input, with one more, read as the flag would read it."""
     entries = top["inputs"].items() if "inputs" in top else []
-    own = [e.mapping("an input") for n, e in enumerate(entries) if owner[1:] == [str(n)] and isinstance(e.value, dict)]
+    own = [input_entry(entry) for index, entry in enumerate(entries) if owner[1:] == [str(index)]]
     before = next((keys[_ARGUMENTS] for keys in (*own, top) if _ARGUMENTS in keys), Node(None, place))
     try:
         arguments = ASSIGNMENTS.convert(before.plain() or {})

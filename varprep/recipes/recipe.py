@@ -15,7 +15,7 @@ from varprep.options.run import RunOptions
 from varprep.options.stages import STAGES, MixOptions, StageOptions, TokenizeOptions
 from varprep.recipes import document
 from varprep.recipes.document import Node, suggestion
-from varprep.recipes.overrides import keys_of, override, stage_entry
+from varprep.recipes.overrides import input_entry, keys_of, override, stage_entry
 
 _JOB_KEYS = keys_of(JobOptions)
 _TOKENIZE_KEYS = {key: field for key, field in keys_of(TokenizeOptions).items() if key not in _JOB_KEYS}
@@ -77,11 +77,11 @@ def load(location: str, options: RunOptions) -> Recipe:
 
 def _inherited(entries: list[Node], shared: Mapping[str, Node]) -> list[dict[str, Node]]:
     """The options at the top of the recipe that each input takes. None may go unused."""
-    own = [entry.mapping("an input") if isinstance(entry.value, dict) else {"path": entry} for entry in entries]
+    own = [input_entry(entry) for entry in entries]
     readers = [index for index, keys in enumerate(own) if "path" in keys]
-    for key, node in shared.items():
-        if not readers:
-            raise node.wrong(f"{key} has no effect, since every input is a `dataset`, tokenized already. Remove it.")
+    if shared and not readers:
+        key, node = next(iter(shared.items()))
+        raise node.wrong(f"{key} has no effect, since every input is a `dataset`, tokenized already. Remove it.")
     # Held-out records are read once, or each input would add them again.
     holder = next((index for index in readers if "validation-input" not in own[index]), None)
     if holder is None and "validation-input" in shared:
@@ -101,6 +101,7 @@ def _check_order(stages: list[tuple[str, Node]], inputs: tuple[Input, ...]) -> N
     if not all(entry.tokenize for entry in inputs):
         return
     kept = [{name.strip().lower() for name in entry.tokenize.keep} for entry in inputs if entry.tokenize]
+    columns = {"length", *set.intersection(*kept)}
     has_rows = False
     for name, node in stages:
         if has_rows and name in ("pack", "pad"):
@@ -111,7 +112,6 @@ def _check_order(stages: list[tuple[str, Node]], inputs: tuple[Input, ...]) -> N
             )
         has_rows |= name in ("pack", "pad")
         by = node.mapping(name).get("by") if name == "sort" else None
-        columns = {"length", *set.intersection(*kept)}
         if by and (column := (by.written or "length").strip().lower()) not in columns:
             raise by.wrong(
                 f"no column {column} is kept by every input. Add it to `keep`. {suggestion(column, columns)}"
@@ -119,7 +119,7 @@ def _check_order(stages: list[tuple[str, Node]], inputs: tuple[Input, ...]) -> N
 
 
 def _input(node: Node, shared: Mapping[str, Node]) -> Input:
-    own = node.mapping("an input") if isinstance(node.value, dict) else {"path": node}
+    own = input_entry(node)
     _refuse_unknown(own, [*_INPUT_KEYS, *_TOKENIZE_KEYS], "an input")
     if ("path" in own) == ("dataset" in own):
         raise node.wrong("an input needs either `path`, for records, or `dataset`, for a folder that varprep made.")

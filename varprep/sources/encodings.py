@@ -16,6 +16,11 @@ _MARKS = {
 _REMEDY = "Name the file's encoding with --encoding, such as cp1252 or gb18030."
 
 
+def with_lf(data: bytes) -> bytes:
+    """With CRLF and CR as LF."""
+    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
+
+
 def encoding_of(head: bytes, named: str | None) -> tuple[str, int]:
     """The encoding of a file that starts with `head`, and the length of its byte-order mark, which outranks `named`."""
     for mark, encoding in _MARKS.items():

@@ -125,4 +125,4 @@ def _ending_in_lf(stream: Stream) -> Iterator[bytes]:
     for chunk in stream.chunks():
         if chunk.endswith(b"\r") and stream.peek(1) == b"\n":
             chunk = chunk[:-1]
-        yield chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        yield encodings.with_lf(chunk)

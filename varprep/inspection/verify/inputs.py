@@ -87,7 +87,7 @@ def encoder_of(manifest: Manifest, source: int, train: Sequence[Source], stored:
     """`train` is the source's first training files, up to one that has records."""
     options, origin = recorded_options(manifest, source), manifest.sources[source]
     records = reading.sample(reading.blocks_of(train, 0, options.limit), train, skip_bad=True)[0]
-    tokenizer, failure = Tokenizer.from_files(stored, manifest.tokenizer.name), None
+    tokenizer, failure = None, None
     # A mix carries the tokenizer of one source. The others have its vocabulary, but maybe not its template or EOS.
     differing = {
         key
@@ -101,6 +101,7 @@ def encoder_of(manifest: Manifest, source: int, train: Sequence[Source], stored:
             if "eos_token" in differing:
                 raise
             failure = error
+    tokenizer = tokenizer or Tokenizer.from_files(stored, manifest.tokenizer.name)
     with _dated(origin.encoder.get("date")):
         encoder = make_encoder(records, tokenizer, options.only(EncodeOptions))
     if failure and encoder.facts["template"] != origin.encoder.get("template"):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from varprep.errors import RecordError
 from varprep.sources.blocks import Block, Cutting, TextBlock
-from varprep.sources.encodings import undecodable
+from varprep.sources.encodings import undecodable, with_lf
 from varprep.sources.lines import cut_lines, whole_lines
 from varprep.sources.opening import Opened, too_large
 from varprep.sources.records import Record, Records, collect, one_a_line
@@ -36,7 +36,7 @@ def parse_paragraphs(data: bytes) -> Records:
 
 
 def parse_file(data: bytes) -> Records:
-    return collect([(1, _record(_with_lf(data)))], data.count(b"\n") + (not data.endswith(b"\n")))
+    return collect([(1, _record(with_lf(data)))], data.count(b"\n") + (not data.endswith(b"\n")))
 
 
 def _whole_file(opened: Opened) -> Iterator[Block]:
@@ -83,11 +83,7 @@ def _paragraphs(lines: list[bytes]) -> Iterator[tuple[int, bytes]]:
 
 
 def _lines(data: bytes) -> list[bytes]:
-    return _with_lf(data).removesuffix(b"\n").split(b"\n") if data else []
-
-
-def _with_lf(data: bytes) -> bytes:
-    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
+    return with_lf(data).removesuffix(b"\n").split(b"\n") if data else []
 
 
 def _record(data: bytes) -> Record | RecordError:
