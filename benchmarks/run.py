@@ -47,6 +47,11 @@ class Bench:
             self.results[name] = result = median([results[name] for results in rounds])
             row(name, f"{result.seconds:.2f} s", f"{result.largest_mb:,.0f} MB", f"{result.total_mb:,.0f} MB")
 
+    def reported(self, command, repeats):
+        """For a program that times itself and prints JSON: what its median run printed."""
+        runs = [json.loads(self.once(command, fresh=False).output) for _ in range(repeats)]
+        return sorted(runs, key=lambda run: run["seconds"])[repeats // 2]
+
     def seconds(self, name):
         return self.results[name].seconds
 
@@ -96,9 +101,9 @@ def times_header():
     header("program", "time", "largest process", "all processes")
 
 
-def pipeline(corpus, tokenizer="gpt2", *, varprep="varprep", first="", every=""):
-    tokenize = f"{varprep} tokenize {corpus} --tokenizer {tokenizer} {first} {every}"
-    return f"{tokenize} | {varprep} pack --seq-len 2048 {every} -o out"
+def pipeline(corpus, tokenizer="gpt2", *, varprep="varprep", first="", every="", then=()):
+    stages = [f"tokenize {corpus} --tokenizer {tokenizer} {first}", "pack --seq-len 2048", *then]
+    return " | ".join(f"{varprep} {stage} {every}" for stage in stages) + " -o out"
 
 
 def floor(corpus):
@@ -162,8 +167,7 @@ def reading(bench):
         read = {}
         for reader in ("varprep", "datasets"):
             command = f"{bench.peers}/python {HERE}/reading.py {reader} out {size}"
-            runs = [json.loads(bench.once(command, fresh=False).output) for _ in range(3)]
-            read[reader] = sorted(runs, key=lambda run: run["seconds"])[1]
+            read[reader] = bench.reported(command, 3)
             row(reader, str(size), f"{read[reader]['seconds']:.2f} s")
         if read["varprep"]["checksum"] != read["datasets"]["checksum"]:
             raise SystemExit("the two readers gave different data")
@@ -181,8 +185,7 @@ def planning(bench):
 
     def plan(packer, scale=1.0):
         command = f"{bench.peers}/python {HERE}/planning.py {packer} {histogram} 512 --scale {scale}"
-        runs = [json.loads(bench.once(command).output) for _ in range(5 if packer == "varprep" else 1)]
-        run = sorted(runs, key=lambda run: run["seconds"])[len(runs) // 2]
+        run = bench.reported(command, 5 if packer == "varprep" else 1)
         row(packer, f"{run['examples']:,}", f"{run['rows']:,}", f"{run['seconds']:.2f} s", f"{run['peak_mb']:,.0f} MB")
         return run
 
@@ -207,9 +210,8 @@ def large(bench):
     }
     blocks = sum(path.stat().st_size for path in (bench.work / "out").rglob("*.arrow")) >> 26
     bench.time(scaling | {"1 GB: dd": f"dd if=/dev/zero of=out bs=64M count={blocks} oflag=direct conv=fsync"}, 5)
-    two_epochs = pipeline(LARGE, every="MEMORY").replace("-o out", f"| varprep {EPOCHS} 2 MEMORY -o out")
     limits = {"1 GB: two epochs": "", "1 GB: two epochs in 512MB": "--memory 512MB"}
-    bench.time({name: two_epochs.replace("MEMORY", limit) for name, limit in limits.items()})
+    bench.time({name: pipeline(LARGE, every=limit, then=[f"{EPOCHS} 2"]) for name, limit in limits.items()})
     bench.ratio("1 GB: pipeline", "pipeline", most=11)
     bench.compare("1 GB: largest process, MB", bench.results["1 GB: pipeline"].largest_mb, most=1500)
     bench.ratio("1 GB: run --workers 1", "1 GB: run --workers 2", least=1.6)
