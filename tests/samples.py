@@ -115,3 +115,9 @@ def snippets(page):
     """The language and the code of each shell or Python block on a page of the docs."""
     text = (Path(__file__).parents[1] / page).read_text()
     return re.findall(r"^```(sh|python)\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+def card_settings(folder):
+    """The lines of a dataset's card that say how to train on it."""
+    section = Path(folder, "README.md").read_text().split("## Training on it\n")[1].split("\n## ")[0]
+    return [line.removeprefix("    ") for line in section.strip("\n").splitlines()]

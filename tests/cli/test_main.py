@@ -14,6 +14,7 @@ import varprep
 from tests.samples import texts, tiny_tokenizer, write_jsonl
 from varprep.cli.main import all_commands
 from varprep.cli.reference import reference
+from varprep.options.stages import STAGES
 
 
 def on_a_terminal(arguments, folder, stream):
@@ -59,6 +60,10 @@ def test_the_text_pipeline_imports_no_library_that_it_does_not_use(tmp_path):
 def test_every_command_has_an_example_and_a_function(name):
     assert f"varprep {name}" in all_commands()[name].epilog
     assert name == "completion" or inspect.getdoc(getattr(varprep, name.replace("-", "_")))
+
+
+def test_every_stage_is_a_command():
+    assert STAGES.keys() <= all_commands().keys()
 
 
 def test_the_command_reference_is_current():

@@ -6,7 +6,7 @@ import re
 import pytest
 
 import varprep
-from tests.samples import table, texts, tiny_tokenizer, write_jsonl
+from tests.samples import card_settings, table, texts, tiny_tokenizer, write_jsonl
 
 TRAINER = ["max_steps 7", "num_train_epochs 1", "per_device_train_batch_size 3", "gradient_accumulation_steps 5"]
 RANKS = "launch on 2 data-parallel ranks"
@@ -21,11 +21,6 @@ EXPECTED = {
 }
 
 
-def on_the_card(folder):
-    section = (folder / "README.md").read_text().split("## Training on it\n")[1].split("\n## ")[0]
-    return [line.strip() for line in section.strip().splitlines()]
-
-
 def in_rows(examples, target, **options):
     return (varprep.pad if target == "axolotl" else varprep.pack)(examples, seq_len=32, target=target, **options)
 
@@ -36,8 +31,8 @@ def test_a_run_names_its_steps_layout_and_order(examples, tmp_path, caplog, targ
     with caplog.at_level(logging.INFO, "varprep"):
         varprep.repeat_epochs(rows, steps=7, batch_size=3, world_size=2, grad_accum=5, output=out)
     assert len(table(out)) == 7 * 3 * 2 * 5
-    assert [line.strip() for line in caplog.messages[caplog.messages.index("train with:") + 1 :]] == on_the_card(out)
-    plain = re.sub(r'[\s=:"]+', " ", " ".join(on_the_card(out)))
+    assert [line.strip() for line in caplog.messages[caplog.messages.index("train with:") + 1 :]] == card_settings(out)
+    plain = re.sub(r'[\s=:"]+', " ", " ".join(card_settings(out)))
     assert [setting for setting in EXPECTED[target] if setting not in plain] == []
 
 
@@ -45,7 +40,7 @@ def test_a_run_names_its_steps_layout_and_order(examples, tmp_path, caplog, targ
 def test_rows_that_are_no_run_and_hold_nothing_out_say_nothing_of_either(tmp_path, target):
     examples = varprep.tokenize(write_jsonl(tmp_path / "in.jsonl", texts(20)), tokenizer=tiny_tokenizer())
     in_rows(examples, target, output=tmp_path / "rows")
-    assert not re.search("steps|epochs|eval|validation|sequential", " ".join(on_the_card(tmp_path / "rows")))
+    assert not re.search("steps|epochs|eval|validation|sequential", " ".join(card_settings(tmp_path / "rows")))
 
 
 @pytest.mark.parametrize(
@@ -60,4 +55,4 @@ def test_rows_that_are_no_run_and_hold_nothing_out_say_nothing_of_either(tmp_pat
 )
 def test_preference_data_names_its_method(examples, tmp_path, target, kind, setting):
     varprep.pad(examples[kind], seq_len=32, target=target, output=tmp_path / "rows")
-    assert setting in " ".join(on_the_card(tmp_path / "rows"))
+    assert setting in " ".join(card_settings(tmp_path / "rows"))

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.samples import tiny_tokenizer
+from tests.samples import card_settings, tiny_tokenizer
 
 ROOT = Path(__file__).parents[2].resolve()
 PAGE = ROOT / "docs" / "trainers.md"
@@ -17,9 +17,7 @@ SAMPLES = ROOT / "sample_configs" / "failures"
 
 def settings(folder, written=None):
     """The card's settings, with the folder filled in as `written`, or else as a quoted path."""
-    section = Path(folder, "README.md").read_text().split("## Training on it\n")[1].split("\n## ")[0]
-    text = "\n".join(line.removeprefix("    ") for line in section.strip("\n").splitlines())
-    return text.replace("FOLDER", written or f'"{folder}"')
+    return "\n".join(card_settings(folder)).replace("FOLDER", written or f'"{folder}"')
 
 
 def snippets(heading):

@@ -15,6 +15,7 @@ from varprep import files, words
 from varprep.errors import UsageError, VarprepError
 from varprep.version import __version__
 
+# Written out, so that the other commands start without importing the stages' options.
 _STAGES = ("tokenize", "truncate", "sort", "split", "mix", "pack", "pad", "repeat-epochs")
 _OTHERS = ("export", "stats", "verify", "show", "report", "run", "cache", "completion")
 

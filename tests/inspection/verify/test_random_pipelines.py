@@ -154,7 +154,7 @@ class Pipeline:
             return dataset.save(self.path(), workers=1, quiet=True, **storage)
 
 
-@settings(max_examples=60)
+@settings(max_examples=70)
 @given(seed=st.integers(0, 2**32))
 def test_a_random_pipeline_verifies_against_its_inputs(seed):
     with tempfile.TemporaryDirectory() as folder:
