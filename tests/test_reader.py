@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 import varprep
 from tests import samples
 from tests.samples import table, tiny_tokenizer, write_jsonl
-from varprep.store import contents, mapped
+from varprep.data import contents
+from varprep.formats import mapped
 
 STEP = 12
 

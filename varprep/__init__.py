@@ -10,9 +10,8 @@ from varprep.errors import UsageError, VarprepError
 from varprep.version import __version__
 
 if TYPE_CHECKING:
-    from varprep.api import mix, pack, pad, repeat_epochs, sort, split, tokenize, truncate
+    from varprep.api import export, mix, pack, pad, repeat_epochs, sort, split, tokenize, truncate
     from varprep.dataset import Dataset
-    from varprep.exports import export
     from varprep.inspection.report import report
     from varprep.inspection.show import show
     from varprep.inspection.stats import stats
@@ -27,7 +26,7 @@ _HOMES = {
     "Dataset": "dataset",
     "assign_rows": "plan.packing",
     "cache": "recipes.caching",
-    "export": "exports",
+    "export": "api",
     "open": "reader",
     "report": "inspection.report",
     "run": "recipes.run",

@@ -8,6 +8,7 @@ from varprep.dataset import Dataset, DatasetLike, resolve, result
 from varprep.errors import UsageError
 from varprep.options import stages
 from varprep.options.declare import PathLike
+from varprep.options.export import ExportOptions
 from varprep.options.function import public
 
 
@@ -19,10 +20,10 @@ def _listed(given: Any) -> list[Any]:
 
 
 def _tokenize(inputs: PathLike | Sequence[PathLike], options: stages.TokenizeOptions) -> Dataset:
-    from varprep.sources import find_inputs
+    from varprep.formats.job import open_job
+    from varprep.read import find_inputs
     from varprep.stages import driver
     from varprep.stages.tokenize import tokenize
-    from varprep.transfer.job import open_job
 
     given = _listed(inputs)
     if not all(isinstance(name, str | os.PathLike) for name in given):
@@ -34,8 +35,8 @@ def _tokenize(inputs: PathLike | Sequence[PathLike], options: stages.TokenizeOpt
 
 
 def _apply_all(datasets: DatasetLike | Sequence[DatasetLike], options: stages.StageOptions) -> Dataset:
+    from varprep.formats.job import open_job
     from varprep.stages import driver
-    from varprep.transfer.job import open_job
 
     given = _listed(datasets)
     with open_job(options) as job:
@@ -47,6 +48,19 @@ def _apply(dataset: DatasetLike, options: stages.StageOptions) -> Dataset:
     return _apply_all([dataset], options)
 
 
+def _export(dataset: DatasetLike, options: ExportOptions) -> None:
+    from varprep.formats.exports import write
+    from varprep.formats.job import open_job
+    from varprep.formats.load import load
+    from varprep.stages.driver import summarize
+
+    given = resolve(dataset)
+    with open_job(options) as job:
+        contents = load(given, job, lambda head: write.check(head, options)) if isinstance(given, str) else given
+        job.protect(contents.read_from)
+        summarize(write.write(contents, options, job), job)
+
+
 tokenize = public("tokenize", stages.TokenizeOptions, _tokenize)
 truncate = public("truncate", stages.TruncateOptions, _apply)
 sort = public("sort", stages.SortOptions, _apply)
@@ -55,3 +69,4 @@ mix = public("mix", stages.MixOptions, _apply_all)
 pack = public("pack", stages.PackOptions, _apply)
 pad = public("pad", stages.PadOptions, _apply)
 repeat_epochs = public("repeat_epochs", stages.RepeatEpochsOptions, _apply)
+export = public("export", ExportOptions, _export)

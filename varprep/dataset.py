@@ -4,14 +4,14 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from varprep import files
+from varprep.base import files
 from varprep.errors import UsageError
 from varprep.options.declare import PathLike
 from varprep.options.job import JobOptions
 
 if TYPE_CHECKING:
-    from varprep.store.contents import Contents
-    from varprep.transfer.job import Job
+    from varprep.data.contents import Contents
+    from varprep.formats.job import Job
 
 
 class Dataset:
@@ -39,9 +39,9 @@ class Dataset:
 
     def save(self, output: PathLike, **options: Any) -> "Dataset":
         """Write it as a folder. Takes the options that every stage has, such as `overwrite` and `shard_size`."""
+        from varprep.formats.job import open_job
+        from varprep.formats.load import load
         from varprep.stages import driver
-        from varprep.transfer.job import open_job
-        from varprep.transfer.load import load
 
         given = resolve(self)
         with open_job(JobOptions(output=output, **options)) as job:

@@ -12,12 +12,12 @@ from typing import Any, SupportsIndex
 import numpy as np
 import pyarrow as pa
 
-from varprep import arrow, files, words
-from varprep.arrays import ends_of
+from varprep.base import arrow, files, words
+from varprep.base.arrays import ends_of
+from varprep.data.manifest import MANIFEST, TRAIN, RunShape, read_manifest
 from varprep.errors import UsageError
+from varprep.formats import mapped
 from varprep.options.declare import PathLike
-from varprep.store import mapped
-from varprep.store.manifest import MANIFEST, TRAIN, RunShape, read_manifest
 
 Columns = dict[str, Any]
 _Column = Callable[[int, int], Any]

@@ -6,8 +6,8 @@ import pytest
 
 from varprep.encode import cautions
 from varprep.encode.encoder import make_encoder
-from varprep.encode.tokenizer import Tokenizer
-from varprep.encode.tokenizer_files import find_tokenizer, with_template
+from varprep.encode.tokenizer.finding import find_tokenizer, with_template
+from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.options.encoding import EncodeOptions
 
 MODELS = {

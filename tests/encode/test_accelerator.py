@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from varprep.encode import accelerator
+from varprep.encode.tokenizer import accelerator
 
 RECORDS = [{"text": f"ab ok {number} " * 30} for number in range(200)]
 

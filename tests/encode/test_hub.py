@@ -5,7 +5,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from varprep.encode.tokenizer_files import find_template, find_tokenizer
+from varprep.encode.tokenizer.finding import find_template, find_tokenizer
 from varprep.errors import VarprepError
 
 

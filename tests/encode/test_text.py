@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from varprep.encode.encoder import make_encoder
-from varprep.encode.tokenizer import Tokenizer
+from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.errors import UsageError
 from varprep.options.encoding import EncodeOptions
 
@@ -151,7 +151,7 @@ def test_an_encoder_gives_the_same_in_a_new_process_and_in_its_fork(encode, chat
     result = encode(records, "first")
     program = (
         "import os, pickle, sys\n"
-        "from varprep.encode.engine import set_threads\n"
+        "from varprep.encode.tokenizer.engine import set_threads\n"
         "encoder, records = pickle.load(sys.stdin.buffer)\n"
         "print(encoder.encode(records).labels.tolist(), encoder.fingerprint, flush=True)\n"
         "if os.fork(): os.wait()\n"

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from varprep.encode.tokenizer import Tokenizer, load_tokenizer
+from varprep.encode.tokenizer.loading import Tokenizer, load_tokenizer
 from varprep.errors import UsageError, VarprepError
 from varprep.options.encoding import EncodeOptions
 
@@ -97,8 +97,7 @@ def test_a_wrong_path_is_not_looked_up_on_the_hub(tmp_path):
 
 
 def test_fetching_imports_nothing_heavy(folder):
-    program = (
-        f"import sys, varprep.encode.tokenizer_files as f; f.find_tokenizer({str(folder)!r}).files; print(*sys.modules)"
-    )
+    program = "import sys, varprep.encode.tokenizer.finding as f; "
+    program += f"f.find_tokenizer({str(folder)!r}).files; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not {"numpy", "pyarrow", "tokenizers", "huggingface_hub"} & set(loaded)

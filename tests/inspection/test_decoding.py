@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from varprep.encode.engine import load_engine
+from varprep.encode.tokenizer.engine import load_engine
 from varprep.inspection.decoding import decode_stretches
 
 TEXTS = st.text("ab é日本🦜Ꙋ\n", min_size=1, max_size=16)

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import varprep
 from tests.samples import IGNORE, chats, pairs, texts, tiny_tokenizer, unpaired, write_jsonl
+from varprep.data.ledger import Count
 from varprep.dataset import resolve
-from varprep.ledger import Count
 
 
 def labelled(count, seed):

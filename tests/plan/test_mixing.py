@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from varprep import machine
+from varprep.base import machine
 from varprep.errors import VarprepError
 from varprep.plan.mixing import blend
 

@@ -1,4 +1,4 @@
-"""What users wrote against a release keeps working. Their datasets are in tests/store/fixtures."""
+"""What users wrote against a release keeps working. Their datasets are in test_fixtures.py."""
 
 import varprep
 from tests.released import surface

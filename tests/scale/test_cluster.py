@@ -170,7 +170,7 @@ def test_no_token_passes_the_scheduler_and_the_tokenizer_passes_once(cluster, sh
 
 
 def test_only_a_few_tasks_are_in_flight_and_a_tasks_error_comes_back_as_it_is(cluster, tmp_path):
-    from varprep.execute.cluster import ClusterExecutor
+    from varprep.runtime.cluster import ClusterExecutor
 
     drawn = []
     with contextlib.closing(ClusterExecutor(cluster.address, [str(tmp_path)])) as executor:
@@ -195,7 +195,7 @@ def test_a_bad_record_on_a_worker_is_named_and_nothing_is_left(cluster, commands
 def test_a_worker_with_another_version_is_refused(cluster, commands, tmp_path, monkeypatch):
     import varprep
 
-    monkeypatch.setattr("varprep.execute.resident.__version__", "99.0")
+    monkeypatch.setattr("varprep.runtime.resident.__version__", "99.0")
     with pytest.raises(varprep.VarprepError, match=rf"has varprep {varprep.__version__}, not 99\.0"):
         varprep.sort(commands["pack"].split()[1], by="length", output=tmp_path / "out", scheduler=cluster.address)
 

@@ -6,7 +6,7 @@ import pytest
 
 import varprep
 from tests.scale.trial import contents
-from varprep import files
+from varprep.base import files
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import pytest
 
 from tests.samples import ids_of, snippets, table, texts
 from tests.scale.trial import Trial, contents, run
-from varprep import files
+from varprep.base import files
 
 pytest.importorskip("s3fs")
 moto = pytest.importorskip("moto.server")

@@ -7,7 +7,7 @@ import pytest
 
 import varprep
 from tests.samples import IGNORE, ids_of, manifest, provenance, shard_bytes, table, texts, tiny_tokenizer, write_jsonl
-from varprep.sources.blocks import TextBlock
+from varprep.read.blocks import TextBlock
 from varprep.stages.tokenize.blocks import MemoryGate
 
 

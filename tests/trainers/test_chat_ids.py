@@ -12,8 +12,8 @@ from tokenizers import Tokenizer as Reference
 from transformers import PreTrainedTokenizerFast
 
 from varprep.encode.encoder import make_encoder
-from varprep.encode.tokenizer import Tokenizer
-from varprep.encode.tokenizer_files import find_tokenizer, with_template
+from varprep.encode.tokenizer.finding import find_tokenizer, with_template
+from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.options.encoding import EncodeOptions
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from transformers.utils.chat_template_utils import _normalize_chat_messages, render_jinja_template
 
-from varprep.encode.template import load_template
+from varprep.encode.chat import load_template
 from varprep.errors import RecordError, VarprepError
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"

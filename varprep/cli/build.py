@@ -9,7 +9,7 @@ import click
 from click.core import ParameterSource
 from click.shell_completion import CompletionItem
 
-from varprep import words
+from varprep.base import words
 from varprep.options.declare import SIZE, Kind, Options, flag_name, parse_size
 from varprep.options.job import JobOptions
 

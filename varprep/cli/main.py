@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import click
 
-from varprep import files, words
+from varprep.base import files, words
 from varprep.errors import UsageError, VarprepError
 from varprep.version import __version__
 

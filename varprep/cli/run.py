@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import varprep
-from varprep import words
+from varprep.base import words
 from varprep.cli.build import command
 from varprep.options.run import RunOptions
 

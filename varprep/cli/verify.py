@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import varprep
-from varprep import files, words
+from varprep.base import files, words
 from varprep.cli.build import command, dataset_argument
 from varprep.errors import VarprepError
 from varprep.options.job import STANDARD_STREAM

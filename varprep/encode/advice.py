@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from varprep.encode.accelerator import Accelerator
-from varprep.encode.columns import suggests_context, texts_in
-from varprep.encode.engine import IS_FAST, VERSION
-from varprep.encode.fields import Record, fold, keys_in, listed, value_of
-from varprep.encode.shapes import Layout
-from varprep.encode.template import has_template
-from varprep.encode.tokenizer import Tokenizer
-from varprep.encode.tokenizer_files import SETTINGS, TOKENIZER, read_settings
-from varprep.encode.verdicts import LABELS
+from varprep.encode.chat import has_template
+from varprep.encode.records.columns import suggests_context, texts_in
+from varprep.encode.records.fields import Record, fold, keys_in, listed, value_of
+from varprep.encode.records.shapes import Layout
+from varprep.encode.records.verdicts import LABELS
+from varprep.encode.tokenizer.accelerator import Accelerator
+from varprep.encode.tokenizer.engine import IS_FAST, VERSION
+from varprep.encode.tokenizer.finding import SETTINGS, TOKENIZER, read_settings
+from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.options.declare import flag_name
 from varprep.options.encoding import EncodeOptions
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from varprep.words import counted
+from varprep.base.words import counted
 
 PARSED = "special tokens parsed"
 UNAVOIDABLE = "special tokens found by the model"

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from varprep.encode import cautions
-from varprep.encode.dialogues import Chat, ChatReader, read_plain
+from varprep.encode.chat import Template
 from varprep.encode.encoded import Tally
-from varprep.encode.fields import Record, check_unicode
-from varprep.encode.messages import ROLES, Message
-from varprep.encode.shapes import Layout
+from varprep.encode.records.dialogues import Chat, ChatReader, read_plain
+from varprep.encode.records.fields import Record, check_unicode
+from varprep.encode.records.messages import ROLES, Message
+from varprep.encode.records.shapes import Layout
+from varprep.encode.records.verdicts import read_label
 from varprep.encode.shield import Shield
-from varprep.encode.template import Template
-from varprep.encode.verdicts import read_label
 from varprep.errors import RecordError
 from varprep.options.encoding import EncodeOptions
 

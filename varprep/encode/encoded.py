@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from varprep.arrays import Ints
+from varprep.base.arrays import Ints
 from varprep.errors import RecordError
 
 

@@ -6,23 +6,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from varprep import digests
-from varprep.encode import advice, cautions, engine, masks
-from varprep.encode.accelerator import Accelerator, load_accelerator
-from varprep.encode.dialogues import is_written_as_chat
+from varprep.base import digests
+from varprep.encode import advice, cautions, masks
+from varprep.encode.chat import Template, load_template
 from varprep.encode.drafts import draft_records
 from varprep.encode.encoded import Encoded, Tally
-from varprep.encode.fields import Record, fold
-from varprep.encode.kept import kept_types, read_kept
 from varprep.encode.marked import mark_chats, mark_plain
-from varprep.encode.offsets import ruler_for
-from varprep.encode.shapes import Layout, find_layout
+from varprep.encode.records.dialogues import is_written_as_chat
+from varprep.encode.records.fields import Record, fold
+from varprep.encode.records.kept import kept_types, read_kept
+from varprep.encode.records.shapes import Layout, find_layout
 from varprep.encode.shield import shield_for, turn_markers
-from varprep.encode.template import Template, load_template
 from varprep.encode.text import Encode, encode_texts
 from varprep.encode.tokenized import encode_tokenized
-from varprep.encode.tokenizer import Tokenizer
-from varprep.encode.tokenizer_files import TOKENIZER
+from varprep.encode.tokenizer import engine
+from varprep.encode.tokenizer.accelerator import Accelerator, load_accelerator
+from varprep.encode.tokenizer.finding import TOKENIZER
+from varprep.encode.tokenizer.loading import Tokenizer
+from varprep.encode.tokenizer.offsets import ruler_for
 from varprep.errors import UsageError
 from varprep.options.encoding import EncodeOptions
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from varprep.arrays import IGNORE, Ints, ends_of, ramps, starts_of, take_spans
+from varprep.base.arrays import IGNORE, Ints, ends_of, ramps, starts_of, take_spans
 from varprep.encode.encoded import Encoded
 from varprep.encode.marked import Marked
 

@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 import orjson
 
-from varprep.arrays import Ints
-from varprep.encode.dialogues import Chat
-from varprep.encode.engine import Engine, load_engine
-from varprep.encode.offsets import any_of
-from varprep.encode.template import Template
+from varprep.base.arrays import Ints
+from varprep.encode.chat import Template
+from varprep.encode.records.dialogues import Chat
+from varprep.encode.tokenizer.engine import Engine, load_engine
+from varprep.encode.tokenizer.offsets import any_of
 from varprep.errors import RecordError
 
 _NONCE = f"{secrets.randbelow(10**24):024}"

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from varprep.arrays import Ints, copy_spans, ends_of, starts_of, total
+from varprep.base.arrays import Ints, copy_spans, ends_of, starts_of, total
 from varprep.encode import cautions
 from varprep.encode.encoded import Encoded, Tally
-from varprep.encode.engine import Tokens
-from varprep.encode.fields import Record, check_unicode, fold, text_of
-from varprep.encode.shapes import Layout
-from varprep.encode.tokenizer import Tokenizer
+from varprep.encode.records.fields import Record, check_unicode, fold, text_of
+from varprep.encode.records.shapes import Layout
+from varprep.encode.tokenizer.engine import Tokens
+from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.errors import RecordError
 
 Encode = Callable[[Sequence[str]], Tokens]

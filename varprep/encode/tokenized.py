@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from varprep.arrays import IGNORE, Bools, Ints, ends_of, run_sums, starts_of
+from varprep.base.arrays import IGNORE, Bools, Ints, ends_of, run_sums, starts_of
 from varprep.encode import cautions
 from varprep.encode.encoded import Encoded, Tally
-from varprep.encode.fields import Record, decoded, fold, required, wrong_type
-from varprep.encode.shapes import BOUNDARIES, LOSS_MASKS, POSITIONS, Layout
+from varprep.encode.records.fields import Record, decoded, fold, required, wrong_type
+from varprep.encode.records.shapes import BOUNDARIES, LOSS_MASKS, POSITIONS, Layout
 from varprep.errors import RecordError
 
 _UNPACK = "the row is already packed, and would be read as one example. Give the examples that it was made from."

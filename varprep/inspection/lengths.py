@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.arrays import Ints, ends_of, total
-from varprep.store.pieces import Pieces
+from varprep.base.arrays import Ints, ends_of, total
+from varprep.data.pieces import Pieces
 
 _DENSE = 2**22
 

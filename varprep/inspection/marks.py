@@ -2,7 +2,7 @@
 
 import re
 
-from varprep import words
+from varprep.base import words
 
 GUTTER = "┃"
 MARK = re.compile("([↵⇥␣]|⟨[^⟩]*⟩)")

@@ -6,15 +6,15 @@ from functools import cached_property
 
 import numpy as np
 
-from varprep.arrays import Ints, ends_of
+from varprep.base.arrays import Ints, ends_of
+from varprep.data.contents import TOKENIZER_FOLDER, Batch, Contents, stretches
+from varprep.data.manifest import read_manifest
 from varprep.dataset import DatasetLike, resolve
+from varprep.formats import folder
+from varprep.formats.describe import describe
+from varprep.formats.job import Job, open_job
+from varprep.formats.load import is_pipe, load, read_shard
 from varprep.options.job import JobOptions
-from varprep.store import folder
-from varprep.store.contents import TOKENIZER_FOLDER, Batch, Contents, stretches
-from varprep.store.manifest import read_manifest
-from varprep.transfer.describe import describe
-from varprep.transfer.job import Job, open_job
-from varprep.transfer.load import is_pipe, load, read_shard
 
 _NEARBY_TOKENS = 2**16
 """Rows this close to a wanted one are gathered with it."""

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from varprep import words
-from varprep.arrays import Bools, Ints, ends_of, total
-from varprep.encode.tokenizer import Tokenizer
+from varprep.base import words
+from varprep.base.arrays import Bools, Ints, ends_of, total
+from varprep.data.contents import Batch
+from varprep.data.manifest import TRAIN, Manifest
+from varprep.data.pieces import Pieces
+from varprep.encode.tokenizer.loading import Tokenizer
+from varprep.formats.targets import TARGETS, layout_of
 from varprep.inspection.decoding import decode_stretches
 from varprep.inspection.opened import Opened
-from varprep.store.contents import Batch
-from varprep.store.manifest import TRAIN, Manifest
-from varprep.store.pieces import Pieces
-from varprep.targets import TARGETS, layout_of
 
 _KEPT_VALUE = 60
 

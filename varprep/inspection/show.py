@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from varprep import words
-from varprep.arrays import Ints
+from varprep.base import words
+from varprep.base.arrays import Ints
+from varprep.data.manifest import Manifest
 from varprep.dataset import DatasetLike
 from varprep.errors import UsageError
 from varprep.inspection import marks, terminal
@@ -15,7 +16,6 @@ from varprep.inspection.opened import opening
 from varprep.inspection.samples import Sample, Stretch, samples
 from varprep.options.function import public
 from varprep.options.show import ShowOptions
-from varprep.store.manifest import Manifest
 
 _FEW = 3
 _NARROWEST = 20

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from varprep.arrays import starts_of, total
+from varprep.base.arrays import starts_of, total
+from varprep.data.contents import Split
+from varprep.data.manifest import TRAIN, Manifest
 from varprep.dataset import DatasetLike
 from varprep.errors import UsageError
+from varprep.formats.targets import TARGETS, trainer_settings
 from varprep.inspection import usage
 from varprep.inspection.lengths import Lengths, identities
 from varprep.inspection.opened import Opened, opening
@@ -15,9 +18,6 @@ from varprep.inspection.tables import Figures
 from varprep.inspection.widths import likely_widths, outcomes
 from varprep.options.function import public
 from varprep.options.stats import StatsOptions
-from varprep.store.contents import Split
-from varprep.store.manifest import TRAIN, Manifest
-from varprep.targets import TARGETS, trainer_settings
 
 _BINS = 18
 _RUN = ("steps", "epochs", "batch_size", "world_size", "grad_accum", "order")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from varprep import words
+from varprep.base import words
 from varprep.inspection import tables
 from varprep.inspection.tables import Figures
 

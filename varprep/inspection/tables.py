@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from varprep import words
-from varprep.store.manifest import KINDS
+from varprep.base import words
+from varprep.data.manifest import KINDS
 
 Figures = dict[str, Any]
 Table = list[list[str]]

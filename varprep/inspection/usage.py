@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from varprep.arrays import Ints
+from varprep.base.arrays import Ints
+from varprep.data.contents import Split
+from varprep.data.manifest import Manifest, RunShape
 from varprep.plan.steps import step_imbalance
-from varprep.store.contents import Split
-from varprep.store.manifest import Manifest, RunShape
 
 
 def used_cells(split: Split, manifest: Manifest) -> Ints:

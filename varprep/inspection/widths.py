@@ -6,10 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from varprep.arrays import Bools, Ints, ramps, starts_of, take_spans, total
+from varprep.base.arrays import Bools, Ints, ramps, starts_of, take_spans, total
+from varprep.data.contents import Batch
+from varprep.data.ledger import Count
+from varprep.data.manifest import TRAIN, Manifest
+from varprep.data.pieces import Pieces
 from varprep.inspection.lengths import Lengths
 from varprep.inspection.opened import Opened
-from varprep.ledger import Count
 from varprep.plan.overflow import shorten, split_long
 from varprep.plan.packing import pack_ordered
 from varprep.plan.packing.budget import Budget
@@ -17,9 +20,6 @@ from varprep.plan.packing.histogram import Histogram, row_count
 from varprep.plan.packing.search import search
 from varprep.stages import cutting
 from varprep.stages.sort import LENGTH
-from varprep.store.contents import Batch
-from varprep.store.manifest import TRAIN, Manifest
-from varprep.store.pieces import Pieces
 
 _WIDEST = 2**24
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from varprep.arrays import IGNORE, ramps
+from varprep.base.arrays import IGNORE, ramps
 from varprep.errors import UsageError
 
 Rows = Sequence[Mapping[str, Any]] | Mapping[str, Any]

@@ -4,24 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from varprep.options.declare import ASSIGNMENTS, SWITCH, Options, PathLike, choice, option, path, several, text
+from varprep.options.declare import ASSIGNMENTS, SWITCH, PathLike, choice, option, path, several, text
+from varprep.options.tokenizer import TokenizerOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class EncodeOptions(Options):
-    tokenizer: PathLike = option(
-        path("NAME|DIR|FILE", or_name=True), "A model on the Hub, a folder or a tokenizer.json.", required=True
-    )
-    revision: str | None = option(text("REV"), "The branch, tag or commit of a tokenizer on the Hub.")
-    eos_token: str | None = option(text("TOKEN"), "The token that ends an example. Default: the tokenizer's.")
-    pad_token: str | None = option(text("TOKEN"), "The token that fills rows. Default: the tokenizer's, or EOS.")
-    special_tokens: str | None = option(
-        choice("parse", "text"),
-        "What a special token typed in the data becomes. Default: text in messages, parsed elsewhere.",
-    )
-    accelerator: str = option(
-        choice("auto", "off"), "Whether to use fastokens, if it is installed beside tokenizers 0.x.", "auto"
-    )
+class EncodeOptions(TokenizerOptions):
     shape: str | None = option(
         choice("text", "tokenized", "prompt-completion", "alpaca", "messages", "sharegpt", "pairs", "unpaired"),
         "What the records are, when their keys fit more than one shape.",

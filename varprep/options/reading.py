@@ -36,7 +36,7 @@ FORMATS = {
     "arrow": Format((".arrow", ".arrows", ".feather", ".ipc"), "row", (b"ARROW1\0\0", b"\xff\xff\xff\xff")),
     "text": Format((".txt", ".text")),
 }
-"""Every file format. Its reader is the module of the same name in `varprep.sources.formats`."""
+"""Every file format. Its reader is the module of the same name in `varprep.read.formats`."""
 
 
 def _encoding(value: Any) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from varprep import files
+from varprep.base import files
 from varprep.errors import UsageError
 from varprep.options.declare import SWITCH, WIDTH, choice, comma_list, option, positive, real, text, whole
 from varprep.options.encoding import EncodeOptions

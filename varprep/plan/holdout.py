@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from varprep.arrays import Bools, Ints, ends_of, total
+from varprep.base.arrays import Bools, Ints, ends_of, total
+from varprep.base.seeds import generator
 from varprep.errors import VarprepError
-from varprep.seeds import generator
 
 
 def hold_out(hashes: Ints, examples: Ints, amount: float, seed: int) -> Bools:

@@ -1,6 +1,6 @@
 """Refusing a plan that can't fit, before the system kills the process without a word."""
 
-from varprep import machine, words
+from varprep.base import machine, words
 from varprep.errors import VarprepError
 
 

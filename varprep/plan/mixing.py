@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from varprep.arrays import Ints, ends_of, total
+from varprep.base.arrays import Ints, ends_of, total
+from varprep.base.seeds import generator
 from varprep.errors import VarprepError
 from varprep.plan.memory import require_memory
-from varprep.seeds import generator
 
 _ENTRY_BYTES = 64
 _ROUNDING = 1e-12

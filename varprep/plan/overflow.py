@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.arrays import Bools, Ints, ends_of, ramps, starts_of
+from varprep.base.arrays import Bools, Ints, ends_of, ramps, starts_of
 
 
 @dataclass(frozen=True)

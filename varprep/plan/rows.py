@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.arrays import Ints, ends_of, run_sums, take_spans
+from varprep.base.arrays import Ints, ends_of, run_sums, take_spans
 
 
 @dataclass(frozen=True)

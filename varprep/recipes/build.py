@@ -3,14 +3,14 @@
 import dataclasses
 from collections.abc import Sequence
 
+from varprep.data.contents import Contents
+from varprep.formats.job import Job
+from varprep.formats.load import load
 from varprep.options.stages import StageOptions
+from varprep.read import Inputs
 from varprep.recipes.recipe import Input, Recipe
-from varprep.sources import Inputs
 from varprep.stages import driver
 from varprep.stages.tokenize import tokenize
-from varprep.store.contents import Contents
-from varprep.transfer.job import Job
-from varprep.transfer.load import load
 
 
 def through(contents: Contents, stages: Sequence[StageOptions], job: Job) -> Contents:

@@ -4,7 +4,7 @@ import contextlib
 import os
 from typing import Any
 
-from varprep import files
+from varprep.base import files
 from varprep.options.declare import PathLike
 from varprep.options.run import CacheOptions
 

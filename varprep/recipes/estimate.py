@@ -12,20 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from varprep.arrays import total
-from varprep.ledger import EMPTY, Ledger
+from varprep.base.arrays import total
+from varprep.base.seeds import generator
+from varprep.data.contents import Contents
+from varprep.data.ledger import EMPTY, Ledger
+from varprep.data.manifest import TRAIN
+from varprep.formats.job import Job
+from varprep.formats.load import load
+from varprep.formats.save import stored_size
 from varprep.options.stages import MixOptions, RepeatEpochsOptions, SplitOptions, StageOptions
+from varprep.read import Block, Inputs
 from varprep.recipes.build import named, through
 from varprep.recipes.recipe import Input, Recipe
-from varprep.seeds import generator
-from varprep.sources import Block, Inputs
 from varprep.stages import driver
 from varprep.stages.tokenize import tokenize
-from varprep.store.contents import Contents
-from varprep.store.manifest import TRAIN
-from varprep.transfer.job import Job
-from varprep.transfer.load import load
-from varprep.transfer.save import stored_size
 
 SAMPLE_BYTES = 24_000_000
 MODEL_EXAMPLES = 500_000

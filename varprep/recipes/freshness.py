@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from varprep import digests, files
-from varprep.encode.hub import Fetched
-from varprep.encode.tokenizer_files import find_template, find_tokenizer
+from varprep.base import digests, files
+from varprep.data.manifest import MANIFEST, Manifest, read_manifest
+from varprep.encode.tokenizer.finding import find_template, find_tokenizer
+from varprep.encode.tokenizer.hub import Fetched
 from varprep.errors import VarprepError
 from varprep.options.stages import StageOptions
+from varprep.read import Inputs, Source
 from varprep.recipes.recipe import Input, Recipe
-from varprep.sources import Inputs, Source
-from varprep.store.manifest import MANIFEST, Manifest, read_manifest
 from varprep.version import __version__
 
 _READERS = 8

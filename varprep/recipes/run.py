@@ -6,17 +6,17 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from varprep import files, words
+from varprep.base import files, words
 from varprep.dataset import Dataset, saved_at
 from varprep.errors import VarprepError
 from varprep.options.declare import PathLike
 from varprep.options.function import public
 from varprep.options.run import RunOptions
+from varprep.publish.staging import tidy
+from varprep.read import Inputs, find_inputs
 from varprep.recipes import freshness
 from varprep.recipes.caching import blocks_folder
 from varprep.recipes.recipe import Recipe, load
-from varprep.sources import Inputs, find_inputs
-from varprep.transfer.workshop import tidy
 
 _log = logging.getLogger("varprep")
 _ABANDONED = 600  # seconds, after which a half-written file in the cache can't be that of a run that is still going
@@ -53,9 +53,9 @@ def _run(recipe: PathLike, options: RunOptions) -> Dataset | dict[str, Any]:
 
 def _build(recipe: Recipe, found: list[Inputs | None], options: RunOptions, key: Callable[[], str | None]) -> None:
     """`key` is asked for once the inputs are read: if they changed meanwhile, the output is up to date with none."""
+    from varprep.formats.job import open_job
     from varprep.recipes.build import build
     from varprep.stages.driver import deliver
-    from varprep.transfer.job import open_job
 
     # A cluster's workers share the output's storage, but seldom the caller's home folder.
     is_cached = not options.no_cache and (options.cache_dir or not recipe.job.scheduler)
@@ -68,8 +68,8 @@ def _build(recipe: Recipe, found: list[Inputs | None], options: RunOptions, key:
 
 
 def _dry_run(recipe: Recipe, found: list[Inputs | None]) -> dict[str, Any]:
+    from varprep.formats.job import open_job
     from varprep.recipes.estimate import estimate
-    from varprep.transfer.job import open_job
 
     with open_job(dataclasses.replace(recipe.job, output=None, scheduler=None, temp_dir=None)) as job:
         figures = estimate(recipe, found, job)

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from varprep.arrays import Bools, Ints, run_sums, starts_of, take_spans
-from varprep.ledger import Count, Ledger
+from varprep.base.arrays import Bools, Ints, run_sums, starts_of, take_spans
+from varprep.data.contents import GATHER_TOKENS, stretches
+from varprep.data.ledger import Count, Ledger
+from varprep.data.manifest import Manifest
+from varprep.data.pieces import Pieces
+from varprep.data.tokens import Tokens
 from varprep.plan.overflow import Cuts, Parts
-from varprep.store.contents import GATHER_TOKENS, stretches
-from varprep.store.manifest import Manifest
-from varprep.store.pieces import Pieces
-from varprep.store.tokens import Tokens
 
 
 def divide(pieces: Pieces, parts: Parts) -> tuple[Pieces, Ledger]:

@@ -6,15 +6,15 @@ import logging
 from collections.abc import Sequence
 from types import ModuleType
 
-from varprep import digests
+from varprep.base import digests
+from varprep.data.contents import Contents
+from varprep.data.manifest import Manifest, Stage
 from varprep.errors import UsageError
+from varprep.formats import save
+from varprep.formats.job import Job
+from varprep.formats.load import load
 from varprep.options.job import STANDARD_STREAM
 from varprep.options.stages import MixOptions, StageOptions
-from varprep.store.contents import Contents
-from varprep.store.manifest import Manifest, Stage
-from varprep.transfer import save
-from varprep.transfer.job import Job
-from varprep.transfer.load import load
 
 _log = logging.getLogger("varprep")
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from varprep import arrow
-from varprep.arrays import starts_of
-from varprep.ledger import Ledger
-from varprep.store.contents import Split
-from varprep.store.manifest import Manifest
-from varprep.store.pieces import TURNS, Pieces
-from varprep.store.tokens import Tokens
+from varprep.base import arrow
+from varprep.base.arrays import starts_of
+from varprep.data.contents import Split
+from varprep.data.ledger import Ledger
+from varprep.data.manifest import Manifest
+from varprep.data.pieces import TURNS, Pieces
+from varprep.data.tokens import Tokens
 
 
 def join(splits: Sequence[Split], manifest: Manifest) -> Split:

@@ -5,19 +5,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from varprep import files, words
-from varprep.arrays import Ints, starts_of, total
+from varprep.base import files, words
+from varprep.base.arrays import Ints, starts_of, total
+from varprep.data.contents import SKIPPED_FILE, Contents, Split
+from varprep.data.ledger import Ledger
+from varprep.data.manifest import TRAIN, VALIDATION, InputFile, Manifest, Sort, Source
+from varprep.data.pieces import Pieces
 from varprep.errors import VarprepError
-from varprep.ledger import Ledger
+from varprep.formats.describe import source_tokens
 from varprep.options.job import STANDARD_STREAM
 from varprep.options.stages import MixOptions
 from varprep.plan.mixing import blend
 from varprep.stages.joining import join
 from varprep.stages.summary import leaked_examples
-from varprep.store.contents import SKIPPED_FILE, Contents, Split
-from varprep.store.manifest import TRAIN, VALIDATION, InputFile, Manifest, Sort, Source
-from varprep.store.pieces import Pieces
-from varprep.transfer.describe import source_tokens
 
 _MANY_PASSES = 4
 

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from varprep import arrow, words
-from varprep.arrays import Ints, total
+from varprep.base import arrow, words
+from varprep.base.arrays import Ints, total
+from varprep.data.contents import Contents, Split
+from varprep.data.ledger import NO_TRAINED_TOKEN, NO_WHOLE_TURN, TOO_LONG, Count, Ledger
+from varprep.data.manifest import TRAIN, Manifest
+from varprep.data.pieces import TURNS, Pieces
 from varprep.errors import UsageError, VarprepError
-from varprep.ledger import NO_TRAINED_TOKEN, NO_WHOLE_TURN, TOO_LONG, Count, Ledger
 from varprep.plan.overflow import Cuts, shorten, split_long, whole_turns
 from varprep.stages import cutting
-from varprep.store.contents import Contents, Split
-from varprep.store.manifest import TRAIN, Manifest
-from varprep.store.pieces import TURNS, Pieces
 
 _WARN_ABOVE = 0.05
 _FOR_PREFERENCES = ("truncate-prompt", "truncate", "truncate-left", "drop", "error")

@@ -4,18 +4,18 @@ import dataclasses
 
 import numpy as np
 
-from varprep import words
+from varprep.base import words
+from varprep.data.contents import Contents, Split
+from varprep.data.ledger import NO_TRAINED_TOKEN, Ledger
+from varprep.data.manifest import TRAIN, Manifest, RowShape
 from varprep.errors import UsageError, VarprepError
-from varprep.ledger import NO_TRAINED_TOKEN, Ledger
+from varprep.formats.targets import TARGETS
 from varprep.options.stages import PackOptions
 from varprep.plan.overflow import concatenate
 from varprep.plan.packing import ORDERED_REACH, by_longest, pack_best, pack_ordered
 from varprep.plan.rows import Rows
 from varprep.stages import cutting, rows
 from varprep.stages.sort import LENGTH
-from varprep.store.contents import Contents, Split
-from varprep.store.manifest import TRAIN, Manifest, RowShape
-from varprep.targets import TARGETS
 
 _COSTLY = 0.1
 

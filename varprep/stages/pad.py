@@ -1,10 +1,10 @@
 """One example a row."""
 
+from varprep.data.contents import Contents
+from varprep.data.manifest import Manifest
 from varprep.options.stages import PadOptions
 from varprep.plan.rows import Rows
 from varprep.stages import rows
-from varprep.store.contents import Contents
-from varprep.store.manifest import Manifest
 
 
 def check(manifest: Manifest, options: PadOptions) -> None:

@@ -4,19 +4,19 @@ import dataclasses
 
 import numpy as np
 
-from varprep import words
-from varprep.arrays import total
+from varprep.base import words
+from varprep.base.arrays import total
+from varprep.data.contents import Contents, Split
+from varprep.data.ledger import Count, Ledger
+from varprep.data.manifest import TRAIN, Manifest, RowShape, RunShape
 from varprep.errors import UsageError, VarprepError
-from varprep.ledger import Count, Ledger
+from varprep.formats.describe import source_tokens, split_facts
+from varprep.formats.targets import layout_of
 from varprep.options.stages import RepeatEpochsOptions
 from varprep.plan.rows import Rows
 from varprep.plan.steps import Request, plan_run
 from varprep.stages import rows
 from varprep.stages.summary import fullness
-from varprep.store.contents import Contents, Split
-from varprep.store.manifest import TRAIN, Manifest, RowShape, RunShape
-from varprep.targets import layout_of
-from varprep.transfer.describe import source_tokens, split_facts
 
 
 def _shape(manifest: Manifest, options: RepeatEpochsOptions) -> RowShape:

@@ -4,17 +4,17 @@ import dataclasses
 
 import numpy as np
 
-from varprep import words
+from varprep.base import words
+from varprep.data.contents import Contents, Split, about
+from varprep.data.ledger import Ledger
+from varprep.data.manifest import TRAIN, Manifest, RowShape
 from varprep.errors import UsageError
-from varprep.ledger import Ledger
+from varprep.formats.describe import split_facts
+from varprep.formats.targets import TARGETS, layout_of
 from varprep.options.stages import RowOptions
 from varprep.plan.rows import Rows
 from varprep.stages import overflow
-from varprep.stages.summary import about, fullness
-from varprep.store.contents import Contents, Split
-from varprep.store.manifest import TRAIN, Manifest, RowShape
-from varprep.targets import TARGETS, layout_of
-from varprep.transfer.describe import split_facts
+from varprep.stages.summary import fullness
 
 
 def shape(manifest: Manifest, options: RowOptions, strategy: str | None, max_per_row: int | None = None) -> RowShape:

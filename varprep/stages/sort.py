@@ -3,13 +3,13 @@
 import numpy as np
 import pyarrow as pa
 
-from varprep import arrow, words
-from varprep.arrays import Ints
+from varprep.base import arrow, words
+from varprep.base.arrays import Ints
+from varprep.data.contents import Contents
+from varprep.data.manifest import Manifest, Sort
+from varprep.data.pieces import Pieces
 from varprep.errors import UsageError, VarprepError
 from varprep.options.stages import SortOptions
-from varprep.store.contents import Contents
-from varprep.store.manifest import Manifest, Sort
-from varprep.store.pieces import Pieces
 
 LENGTH = "length"
 

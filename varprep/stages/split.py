@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from varprep import words
-from varprep.ledger import Ledger
+from varprep.base import words
+from varprep.data.contents import Contents, Split
+from varprep.data.ledger import Ledger
+from varprep.data.manifest import TRAIN, VALIDATION
 from varprep.options.stages import SplitOptions
 from varprep.plan.holdout import earliest_copies, hold_out
 from varprep.stages.joining import join
-from varprep.store.contents import Contents, Split
-from varprep.store.manifest import TRAIN, VALIDATION
 
 _EXAMPLE_BITS = 44
 

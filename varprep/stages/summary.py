@@ -2,14 +2,10 @@
 
 import numpy as np
 
-from varprep import words
-from varprep.arrays import total
-from varprep.store.contents import Contents, Split
-from varprep.store.manifest import TRAIN, VALIDATION, Manifest, SplitFacts
-
-
-def about(split: str, line: str) -> str:
-    return line if split == TRAIN else f"{split}: {line}"
+from varprep.base import words
+from varprep.base.arrays import total
+from varprep.data.contents import Contents, Split
+from varprep.data.manifest import VALIDATION, Manifest, SplitFacts
 
 
 def fullness(split: Split, facts: SplitFacts, manifest: Manifest) -> str:

@@ -1,11 +1,10 @@
 """Bound the length of every example."""
 
-from varprep import words
+from varprep.base import words
+from varprep.data.contents import Contents, about
+from varprep.data.manifest import Manifest
 from varprep.options.stages import TruncateOptions
 from varprep.stages import overflow
-from varprep.stages.summary import about
-from varprep.store.contents import Contents
-from varprep.store.manifest import Manifest
 
 
 def check(manifest: Manifest, options: TruncateOptions) -> None:

@@ -12,8 +12,8 @@ import xxhash
 
 import varprep
 from tests import samples
-from varprep.store.folder import loader_files
-from varprep.store.manifest import Manifest
+from varprep.data.manifest import Manifest
+from varprep.formats.folder import loader_files
 
 
 @dataclasses.dataclass

@@ -8,9 +8,9 @@ import pytest
 import varprep
 from tests import samples
 from tests.samples import EOS, IGNORE
+from varprep.formats.targets import TARGETS
 from varprep.inspection.verify.columns import RULES
 from varprep.options.stages import TARGET_NAMES
-from varprep.targets import TARGETS
 
 RECORDS = {
     "text": samples.texts(12, 12),

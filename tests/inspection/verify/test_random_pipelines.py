@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import varprep
 from tests import samples
+from varprep.data import contents
 from varprep.options.stages import TARGET_NAMES
-from varprep.store import contents
 
 OVERFLOWS = {
     "text": ["split", "truncate", "truncate-left", "drop"],

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 
-from varprep import files, words
+from varprep.base import files, words
 from varprep.dataset import DatasetLike, resolve
 from varprep.errors import UsageError
 from varprep.inspection.opened import opening

@@ -5,13 +5,13 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from varprep import words
-from varprep.arrays import Ints
+from varprep.base import words
+from varprep.base.arrays import Ints
+from varprep.data.contents import Split
+from varprep.data.manifest import Manifest
 from varprep.inspection import usage
 from varprep.inspection.lengths import Lengths
 from varprep.inspection.report.drawing import HALF_PAGE, Chart, Label, Shape, brief, count_ticks, even_edges, round_step
-from varprep.store.contents import Split
-from varprep.store.manifest import Manifest
 
 _BARS = 56
 _POINTS = 200

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from varprep.arrays import Ints
+from varprep.base.arrays import Ints
 
 LEFT, TOP, RIGHT, BOTTOM = 56, 16, 20, 26
 """The margins around the plot."""

@@ -4,12 +4,12 @@ import dataclasses
 
 import numpy as np
 
-from varprep.arrays import Ints
+from varprep.base.arrays import Ints
+from varprep.data.contents import Split
+from varprep.data.manifest import TRAIN
 from varprep.inspection.opened import Opened
 from varprep.inspection.report.drawing import even_edges
 from varprep.inspection.samples import Passage, Sample, Stretch, samples
-from varprep.store.contents import Split
-from varprep.store.manifest import TRAIN
 
 _SAMPLES = 4
 _PIECES = 3

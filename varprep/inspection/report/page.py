@@ -6,8 +6,12 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from varprep import words
-from varprep.arrays import Ints, total
+from varprep.base import words
+from varprep.base.arrays import Ints, total
+from varprep.data.contents import Split
+from varprep.data.manifest import TRAIN, Manifest
+from varprep.formats.card import command_line
+from varprep.formats.targets import layout_of
 from varprep.inspection import marks, tables, usage
 from varprep.inspection.lengths import Lengths, identities
 from varprep.inspection.opened import Opened
@@ -17,10 +21,6 @@ from varprep.inspection.report.excerpts import excerpts
 from varprep.inspection.report.picture import chosen_rows, picture
 from varprep.inspection.stats import figures_of
 from varprep.inspection.tables import Entry
-from varprep.store.contents import Split
-from varprep.store.manifest import TRAIN, Manifest
-from varprep.targets import layout_of
-from varprep.transfer.card import command_line
 from varprep.version import __version__
 
 _COLORS = 7

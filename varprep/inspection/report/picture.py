@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from varprep.arrays import Ints, starts_of
+from varprep.base.arrays import Ints, starts_of
+from varprep.data.contents import Split
+from varprep.data.manifest import Manifest
+from varprep.data.pieces import Pieces
 from varprep.inspection.report.drawing import LEFT, WHOLE_PAGE, Chart, Label, Shape, even_edges
-from varprep.store.contents import Split
-from varprep.store.manifest import Manifest
-from varprep.store.pieces import Pieces
 
 _BARS = 32
 _BAR_HEIGHT = 9

@@ -7,9 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from varprep import files
+from varprep.base import files
+from varprep.data.contents import TOKENIZER_FOLDER
+from varprep.data.manifest import MANIFEST, TRAIN, Manifest, read_manifest
 from varprep.dataset import Dataset, DatasetLike, resolve
 from varprep.errors import VarprepError
+from varprep.formats.job import Job, open_job
+from varprep.formats.load import is_pipe
 from varprep.inspection.verify import accounts, folder, gates, vocabulary
 from varprep.inspection.verify.divided import Rereader
 from varprep.inspection.verify.examples import check_examples
@@ -21,10 +25,6 @@ from varprep.inspection.verify.walk import walk
 from varprep.options.function import public
 from varprep.options.job import JobOptions
 from varprep.options.verify import VerifyOptions
-from varprep.store.contents import TOKENIZER_FOLDER
-from varprep.store.manifest import MANIFEST, TRAIN, Manifest, read_manifest
-from varprep.transfer.job import Job, open_job
-from varprep.transfer.load import is_pipe
 
 
 def _verify(dataset: DatasetLike, options: VerifyOptions) -> dict[str, Any]:

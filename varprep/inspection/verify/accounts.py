@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from varprep.data.ledger import Count, Ledger
+from varprep.data.manifest import TRAIN, Manifest
 from varprep.inspection.verify.examples import Census
 from varprep.inspection.verify.problems import Problem
-from varprep.ledger import Count, Ledger
-from varprep.store.manifest import TRAIN, Manifest
 
 FIGURES = ("rows", "pieces", "tokens", "trained_tokens", "padding")
 

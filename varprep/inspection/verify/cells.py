@@ -1,6 +1,6 @@
 """Checks of single columns against where the provenance says that pieces lie.
 
-Nothing here comes from `varprep.targets`: a column is tested for its properties, never rendered again.
+Nothing here comes from `varprep.formats.targets`: a column is tested for its properties, never rendered again.
 """
 
 from dataclasses import dataclass, field
@@ -9,11 +9,11 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from varprep import arrow
-from varprep.arrays import IGNORE, Bools, Ints, ends_of, ramps, run_sums, starts_of, take_spans, total
+from varprep.base import arrow
+from varprep.base.arrays import IGNORE, Bools, Ints, ends_of, ramps, run_sums, starts_of, take_spans, total
+from varprep.data.manifest import Manifest
+from varprep.formats.provenance import PlacedPieces
 from varprep.inspection.verify.problems import UnreadableError, first, require
-from varprep.store.manifest import Manifest
-from varprep.store.provenance import Placed
 
 LIST = pa.list_(pa.int32())
 
@@ -59,7 +59,7 @@ class Sheet:
     """One batch under inspection. It notes each fault with its row, and each column that a check has asked for."""
 
     record: pa.RecordBatch
-    placed: Placed
+    placed: PlacedPieces
     manifest: Manifest
     faults: list[tuple[int, str, str]] = field(default_factory=list)
     asked: set[str] = field(default_factory=set)

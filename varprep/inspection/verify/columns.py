@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from varprep import arrow
-from varprep.arrays import Bools, Ints, copy_spans, run_sums, starts_of, take_spans, total
+from varprep.base import arrow
+from varprep.base.arrays import Bools, Ints, copy_spans, run_sums, starts_of, take_spans, total
+from varprep.data.manifest import RowShape
 from varprep.inspection.verify import cells
 from varprep.inspection.verify.cells import LIST, Sheet, Spans
 from varprep.inspection.verify.problems import UnreadableError, first, require
-from varprep.store.manifest import RowShape
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.arrays import IGNORE, Ints, ramps, run_sums, starts_of, take_spans
+from varprep.base.arrays import IGNORE, Ints, ramps, run_sums, starts_of, take_spans
 from varprep.encode.encoded import Encoded
 from varprep.inspection.verify import hashes
 from varprep.inspection.verify.found import Found

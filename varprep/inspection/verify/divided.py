@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 import xxhash
 
-from varprep import files
-from varprep.arrays import Ints, ends_of, run_sums
-from varprep.execute import Executor
-from varprep.store.contents import stretches
-from varprep.store.pieces import Pieces
+from varprep.base import files
+from varprep.base.arrays import Ints, ends_of, run_sums
+from varprep.data.contents import stretches
+from varprep.data.pieces import Pieces
+from varprep.runtime import Executor
 
 _TASK_TOKENS = 2**22
 _OPEN_FILES = 16  # for each worker, of the 1,024 or 256 that a process may have

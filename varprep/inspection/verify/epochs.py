@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from varprep.arrays import Bools, Ints
+from varprep.base.arrays import Bools, Ints
+from varprep.data.manifest import RunShape
 from varprep.inspection.verify.problems import Problem, first
 from varprep.inspection.verify.shards import Visits
-from varprep.store.manifest import RunShape
 
 
 class Epochs:

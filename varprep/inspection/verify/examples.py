@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.arrays import Bools, Ints, ramps, total
+from varprep.base.arrays import Bools, Ints, ramps, total
 from varprep.inspection.verify import hashes
 from varprep.inspection.verify.divided import Rereader
 from varprep.inspection.verify.found import Found

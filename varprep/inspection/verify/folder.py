@@ -6,11 +6,11 @@ import posixpath
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from varprep import digests, files
+from varprep.base import digests, files
+from varprep.data.manifest import KINDS, TRAIN, VALIDATION, Manifest
+from varprep.formats.folder import content_hash
 from varprep.inspection.verify.columns import RULES
 from varprep.inspection.verify.problems import Problem
-from varprep.store.folder import content_hash
-from varprep.store.manifest import KINDS, TRAIN, VALIDATION, Manifest
 
 _MISLEADING = ("state.json", "dataset_infos.json", ".huggingface.yaml")
 """At the root, each makes `load_dataset` refuse the folder or set its card aside."""

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.arrays import Bools, Ints
+from varprep.base.arrays import Bools, Ints
+from varprep.data.pieces import Pieces, drain
 from varprep.inspection.verify.problems import Problem, earliest
-from varprep.store.pieces import Pieces, drain
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from varprep import words
+from varprep.base import words
+from varprep.data.ledger import EMPTY
+from varprep.data.manifest import Manifest
 from varprep.inspection.verify.accounts import whole_ledger
 from varprep.inspection.verify.examples import Census
 from varprep.inspection.verify.problems import Problem
-from varprep.ledger import EMPTY
 from varprep.options.declare import flag_name
 from varprep.options.verify import VerifyOptions
-from varprep.store.manifest import Manifest
 
 
 @dataclass(frozen=True)

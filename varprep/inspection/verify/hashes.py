@@ -6,7 +6,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from varprep.arrays import Bools, Ints
+from varprep.base.arrays import Bools, Ints
 
 _SHORT_SPAN = 512  # bytes
 _ODD = np.uint64(0x9E3779B97F4A7C15)

@@ -8,15 +8,15 @@ from datetime import datetime, timezone
 from pathlib import PurePosixPath
 from typing import Any
 
-from varprep import files
+from varprep.base import files
+from varprep.data.manifest import InputFile, Manifest
 from varprep.encode.encoder import Encoder, make_encoder
-from varprep.encode.tokenizer import Tokenizer, load_tokenizer
+from varprep.encode.tokenizer.loading import Tokenizer, load_tokenizer
 from varprep.errors import UsageError, VarprepError
 from varprep.options.encoding import EncodeOptions
 from varprep.options.stages import TokenizeOptions
-from varprep.sources import Source, formats
+from varprep.read import Source, formats
 from varprep.stages.tokenize import reading
-from varprep.store.manifest import InputFile, Manifest
 
 _TOKENIZER_OPTIONS = ("tokenizer", "revision", "eos_token", "pad_token", "chat_template")
 _DATE = "SOURCE_DATE_EPOCH"

@@ -5,19 +5,19 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from varprep import arrow
-from varprep.arrays import Bools, Ints
+from varprep.base import arrow
+from varprep.base.arrays import Bools, Ints
+from varprep.data.manifest import TRAIN, Manifest
+from varprep.data.pieces import DTYPES, Pieces
+from varprep.formats import provenance
+from varprep.formats.provenance import PlacedPieces
 from varprep.inspection.verify.problems import UnreadableError, require
-from varprep.store import provenance
-from varprep.store.manifest import TRAIN, Manifest
-from varprep.store.pieces import DTYPES, Pieces
-from varprep.store.provenance import Placed
 
 _CHECK = "provenance"
 _BY_ROW = {"row": np.dtype("int64"), "epoch": np.dtype("int32"), "width": np.dtype("int32")}
 
 
-def read_placement(table: pa.RecordBatch, first_row: int, rows: int, split: str, manifest: Manifest) -> Placed:
+def read_placement(table: pa.RecordBatch, first_row: int, rows: int, split: str, manifest: Manifest) -> PlacedPieces:
     """The pieces of the `rows` rows from `first_row` on. Each lies within its example and has a known origin."""
     types = _BY_ROW | DTYPES
     table = table.select([name for name in table.schema.names if name in types])

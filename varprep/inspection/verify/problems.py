@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.arrays import Bools, Ints
+from varprep.base.arrays import Bools, Ints
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ import bisect
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from varprep import words
+from varprep.base import words
+from varprep.data.manifest import Manifest
 from varprep.inspection.verify.problems import Problem
 from varprep.inspection.verify.shards import Task, tasks_of
-from varprep.store.manifest import Manifest
 
 MEASURES = ("splits", "steps", "fill", "dropped", "cut", "hashed", "source")
 _PLACES = ("split", "shard", "row", "split_row", "file", "line")

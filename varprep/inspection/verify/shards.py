@@ -13,16 +13,16 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from varprep import files
-from varprep.arrays import Ints, run_sums, starts_of, take_spans, total
+from varprep.base import files
+from varprep.base.arrays import Ints, run_sums, starts_of, take_spans, total
+from varprep.data.manifest import TRAIN, Manifest, Shard, StoredFile
+from varprep.data.pieces import Pieces
 from varprep.inspection.verify import hashes
 from varprep.inspection.verify.cells import Sheet
 from varprep.inspection.verify.columns import RULES, Seen, check_columns
 from varprep.inspection.verify.found import Found
 from varprep.inspection.verify.placement import read_placement
 from varprep.inspection.verify.problems import Problem, UnreadableError, first
-from varprep.store.manifest import TRAIN, Manifest, Shard, StoredFile
-from varprep.store.pieces import Pieces
 
 
 @dataclass(frozen=True)

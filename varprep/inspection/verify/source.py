@@ -7,24 +7,24 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from varprep import digests
-from varprep.arrays import Ints, starts_of, total
+from varprep.base import digests
+from varprep.base.arrays import Ints, starts_of, total
+from varprep.base.seeds import generator
+from varprep.data.ledger import NO_WHOLE_TURN, TOO_LONG
+from varprep.data.manifest import TRAIN, Manifest
 from varprep.encode.encoder import Encoded, Encoder
-from varprep.encode.engine import set_threads
+from varprep.encode.tokenizer.engine import set_threads
 from varprep.errors import VarprepError
-from varprep.execute import WorkerLostError
+from varprep.formats.job import Job
 from varprep.inspection.verify import hashes, inputs
 from varprep.inspection.verify.accounts import left_out, whole_ledger
 from varprep.inspection.verify.comparing import Comparison
 from varprep.inspection.verify.found import Found
 from varprep.inspection.verify.problems import Problem
-from varprep.ledger import NO_WHOLE_TURN, TOO_LONG
 from varprep.options.verify import VerifyOptions
-from varprep.seeds import generator
-from varprep.sources import Block, Source
+from varprep.read import Block, Source
+from varprep.runtime import WorkerLostError
 from varprep.stages.tokenize import reading
-from varprep.store.manifest import TRAIN, Manifest
-from varprep.transfer.job import Job
 
 SAMPLE_RECORDS = 1000
 SAMPLE_BYTES = 1_000_000_000

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 
 import orjson
 
-from varprep import digests
-from varprep.encode.tokenizer_files import TOKENIZER, find_tokenizer
+from varprep.base import digests
+from varprep.data.contents import TOKENIZER_FOLDER
+from varprep.data.manifest import TokenizerFacts
+from varprep.encode.tokenizer.finding import TOKENIZER, find_tokenizer
 from varprep.errors import VarprepError
 from varprep.inspection.verify.problems import Problem
-from varprep.store.contents import TOKENIZER_FOLDER
-from varprep.store.manifest import TokenizerFacts
 
 
 def tokenizer_files(others: Mapping[str, bytes]) -> dict[str, bytes]:
@@ -41,7 +41,7 @@ def _as_written(definition: bytes) -> list[str]:
 
 
 def _as_compiled(definition: bytes) -> list[str]:
-    from varprep.encode.engine import load_engine
+    from varprep.encode.tokenizer.engine import load_engine
 
     return load_engine(definition).vocabulary
 

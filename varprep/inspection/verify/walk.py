@@ -5,14 +5,14 @@ import dataclasses
 from collections import Counter
 from dataclasses import dataclass, field
 
-from varprep import files
-from varprep.arrays import total
+from varprep.base import files
+from varprep.base.arrays import total
+from varprep.data.manifest import TRAIN, Manifest
+from varprep.formats.job import Job
 from varprep.inspection.verify.epochs import Epochs
 from varprep.inspection.verify.found import Found
 from varprep.inspection.verify.problems import Problem
 from varprep.inspection.verify.shards import Reading, ShardReader, tasks_of
-from varprep.store.manifest import TRAIN, Manifest
-from varprep.transfer.job import Job
 
 _MOST_BAD_SHARDS = 20
 _SHORT_PIECE = 300  # tokens, under which hashing piece by piece in Python is most of the work

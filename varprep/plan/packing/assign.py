@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from varprep.arrays import Ints
+from varprep.base.arrays import Ints
 from varprep.errors import UsageError
 from varprep.plan.packing.best import best_rows
 

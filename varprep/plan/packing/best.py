@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from varprep.arrays import Ints, ends_of
+from varprep.base.arrays import Ints, ends_of
 from varprep.plan.packing.budget import Budget
 from varprep.plan.packing.deal import deal
 from varprep.plan.packing.histogram import Histogram

@@ -4,9 +4,9 @@ from itertools import chain
 
 import numpy as np
 
-from varprep.arrays import Ints, copy_spans, ends_of, ramps, starts_of
+from varprep.base.arrays import Ints, copy_spans, ends_of, ramps, starts_of
+from varprep.base.seeds import generator
 from varprep.plan.packing.histogram import Histogram, Pattern
-from varprep.seeds import generator
 
 _BLOCK = 1 << 16
 _FEW, _MANY = 1024, 1 << 21

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from varprep.arrays import Ints, total
+from varprep.base.arrays import Ints, total
 
 _BLOCK = 1 << 18
 

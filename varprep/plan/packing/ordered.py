@@ -5,7 +5,7 @@ from itertools import chain
 
 import numpy as np
 
-from varprep.arrays import Ints
+from varprep.base.arrays import Ints
 from varprep.plan.packing.bound import lower_bound
 from varprep.plan.packing.histogram import Histogram
 from varprep.plan.packing.result import NOTHING, Packing

@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from varprep.arrays import Ints
+from varprep.base.arrays import Ints
 from varprep.plan.packing.histogram import Histogram
 
 Column = tuple[tuple[int, int], ...]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.arrays import Ints
+from varprep.base.arrays import Ints
 from varprep.plan.rows import Rows
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from varprep.arrays import Ints, total
+from varprep.base.arrays import Ints, total
 from varprep.plan.packing.budget import Budget
 from varprep.plan.packing.histogram import Histogram
 

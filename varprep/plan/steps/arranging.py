@@ -5,12 +5,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from varprep.arrays import Ints, ramps, run_sums
+from varprep.base.arrays import Ints, ramps, run_sums
+from varprep.base.seeds import generator
 from varprep.plan.rows import Rows
 from varprep.plan.steps.balance import deal_to_ranks
 from varprep.plan.steps.request import Request
 from varprep.plan.steps.sorting import stable_order
-from varprep.seeds import generator
 
 _BLOCK_PIECES = 1 << 17
 _BUCKET_STEPS = 4096

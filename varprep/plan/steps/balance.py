@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from varprep.arrays import Ints
+from varprep.base.arrays import Ints
 from varprep.plan.steps.request import Request
 
 

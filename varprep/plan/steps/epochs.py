@@ -5,11 +5,11 @@ from itertools import count, pairwise
 
 import numpy as np
 
-from varprep.arrays import Ints, ends_of, take_spans
+from varprep.base.arrays import Ints, ends_of, take_spans
+from varprep.base.seeds import generator
 from varprep.plan.rows import Rows
 from varprep.plan.steps.repacking import Repacker
 from varprep.plan.steps.request import Request
-from varprep.seeds import generator
 
 _POOL_PIECES = 1 << 16
 """Pieces that are handled at once: few enough to stay in the processor's cache."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.arrays import Bools, Ints, ends_of, ramps, total
+from varprep.base.arrays import Bools, Ints, ends_of, ramps, total
 from varprep.plan.rows import Rows
 from varprep.plan.steps.sorting import random_order, stable_order
 

@@ -7,7 +7,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from varprep.arrays import Ints, ends_of, total
+from varprep.base.arrays import Ints, ends_of, total
+from varprep.base.words import counted
 from varprep.errors import VarprepError
 from varprep.plan.memory import require_memory
 from varprep.plan.rows import Rows
@@ -15,7 +16,6 @@ from varprep.plan.steps.arranging import arrange, step_widths
 from varprep.plan.steps.epochs import endless_epochs
 from varprep.plan.steps.request import Request
 from varprep.plan.steps.spreading import spread
-from varprep.words import counted
 
 _COSTLY_SPREAD = 1.1
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from varprep.arrays import Ints
+from varprep.base.arrays import Ints
 
 
 def stable_order(keys: Ints) -> Ints:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from varprep.arrays import Ints, ends_of, ramps, run_sums
+from varprep.base.arrays import Ints, ends_of, ramps, run_sums
 from varprep.plan.rows import Rows
 
 

@@ -8,25 +8,25 @@ import os
 import sys
 from collections.abc import Iterator
 
-from varprep import digests, files
+from varprep.base import digests, files
+from varprep.data.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Contents
+from varprep.data.manifest import InputFile, Manifest, Source, TokenizerFacts
+from varprep.data.tokens import id_type
 from varprep.encode.encoder import Encoder, make_encoder
-from varprep.encode.tokenizer import Tokenizer, load_tokenizer
+from varprep.encode.tokenizer.loading import Tokenizer, load_tokenizer
 from varprep.errors import VarprepError
+from varprep.formats.describe import describe
+from varprep.formats.job import Job
+from varprep.formats.load import settled
+from varprep.formats.pipe import PipeWriter
 from varprep.options.encoding import EncodeOptions
 from varprep.options.stages import TokenizeOptions
-from varprep.sources import Block, Inputs
+from varprep.read import Block, Inputs
 from varprep.stages import driver
 from varprep.stages.tokenize import reading
 from varprep.stages.tokenize.blocks import BlockEncoder, MemoryGate
 from varprep.stages.tokenize.collector import Collector
 from varprep.stages.tokenize.summary import first_example, summarized, without_records
-from varprep.store.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Contents
-from varprep.store.manifest import InputFile, Manifest, Source, TokenizerFacts
-from varprep.store.pipe import PipeWriter
-from varprep.store.tokens import id_type
-from varprep.transfer.describe import describe
-from varprep.transfer.job import Job
-from varprep.transfer.load import settled
 
 
 def tokenize(

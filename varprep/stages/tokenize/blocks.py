@@ -16,17 +16,17 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from varprep import arrow, digests, files
-from varprep.arrays import IGNORE, Bools, Ints, ends_of, run_sums, starts_of
+from varprep.base import arrow, digests, files
+from varprep.base.arrays import IGNORE, Bools, Ints, ends_of, run_sums, starts_of
+from varprep.data import checked
+from varprep.data.manifest import StoredFile
+from varprep.data.pieces import DTYPES, TURNS, Pieces
+from varprep.data.tokens import TokenArrays, TokenFiles, write_segment
 from varprep.encode.encoder import Encoded, Encoder
-from varprep.encode.engine import set_threads
-from varprep.execute.markers import once
-from varprep.sources import BadRecord, Block, Loaded, Source
-from varprep.sources.blocks import TextBlock
-from varprep.store import checked
-from varprep.store.manifest import StoredFile
-from varprep.store.pieces import DTYPES, TURNS, Pieces
-from varprep.store.tokens import Filed, Held, write_segment
+from varprep.encode.tokenizer.engine import set_threads
+from varprep.read import BadRecord, Block, Loaded, Source
+from varprep.read.blocks import TextBlock
+from varprep.runtime.markers import once
 from varprep.version import __version__
 
 _KEPT = "kept:"
@@ -37,7 +37,7 @@ _BYTES_PER_BYTE = 20  # the memory that tokenizing takes, over the size of the t
 class Part:
     """A tokenized block. Its lines count from the block's start."""
 
-    segment: Filed
+    segment: TokenFiles
     digest: str
     size: int
     span: int
@@ -115,7 +115,7 @@ class BlockEncoder:
             outcome = once(files.join(self.folder, f"{name}.json"), self.folder, lambda: self._encode(loaded, name))
         noted = outcome.value
         return Part(
-            Filed(files.join(self.folder, name), noted["tokens"], self.dtype, self._has_mask),
+            TokenFiles(files.join(self.folder, name), noted["tokens"], self.dtype, self._has_mask),
             loaded.digest,
             block.size,
             noted["span"],
@@ -134,7 +134,7 @@ class BlockEncoder:
         encoded = self.encoder.encode(records.values)
         lines = np.asarray(records.lines, np.int64)
         mask = None if encoded.labels is None else encoded.labels != IGNORE
-        tokens = Held(encoded.ids, mask if self._has_mask else None)
+        tokens = TokenArrays(encoded.ids, mask if self._has_mask else None)
         written = write_segment(self.folder, name, [tokens], self.dtype, self._has_mask)[1]
 
         columns = _example_columns(encoded, mask, self.encoder.kind) | {"line": lines[encoded.records]}

@@ -5,15 +5,15 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from varprep.data.contents import Split
+from varprep.data.ledger import EMPTY, Ledger
+from varprep.data.manifest import TRAIN, VALIDATION, Manifest
+from varprep.data.pieces import Pieces, drain
+from varprep.data.tokens import TokenFiles, Tokens, id_type
 from varprep.errors import VarprepError
-from varprep.ledger import EMPTY, Ledger
-from varprep.sources import Inputs
+from varprep.read import Inputs
 from varprep.stages.tokenize import reading
 from varprep.stages.tokenize.blocks import Part
-from varprep.store.contents import Split
-from varprep.store.manifest import TRAIN, VALIDATION, Manifest
-from varprep.store.pieces import Pieces, drain
-from varprep.store.tokens import Filed, Tokens, id_type
 
 
 @dataclass
@@ -21,7 +21,7 @@ class _Tally:
     """What the parts of one split have brought so far."""
 
     pieces: list[Pieces] = field(default_factory=list)
-    segments: list[Filed] = field(default_factory=list)
+    segments: list[TokenFiles] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)
     examples: int = 0
     address: int = 0
@@ -75,7 +75,7 @@ class Collector:
         ledger = Ledger(records=len(pieces) + tally.skipped.total(), skipped=dict(tally.skipped), read=pieces.count())
         return Split(pieces, self._tokens(tally.segments), Ledger() + ledger)
 
-    def _tokens(self, segments: Sequence[Filed]) -> Tokens:
+    def _tokens(self, segments: Sequence[TokenFiles]) -> Tokens:
         return Tokens(segments, id_type(self._head.tokenizer.vocab_size), self._head.has_mask)
 
 

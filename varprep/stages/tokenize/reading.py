@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from varprep import files
+from varprep.base import files
 from varprep.errors import VarprepError
-from varprep.sources import BadRecord, Block, Source, first_records
+from varprep.read import BadRecord, Block, Source, first_records
 
 _SAMPLE = 1000
 

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from varprep import words
+from varprep.base import words
+from varprep.data.contents import SKIPPED_FILE, Contents, Split, about
+from varprep.data.manifest import VALIDATION
+from varprep.data.tokens import TokenArrays
 from varprep.encode import cautions
 from varprep.encode.encoder import Encoder
-from varprep.encode.tokenizer import Tokenizer
+from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.errors import VarprepError
-from varprep.sources.csv_dialect import USUAL_NAME
-from varprep.stages.summary import about, leaked_examples
+from varprep.read.csv_dialect import USUAL_NAME
+from varprep.stages.summary import leaked_examples
 from varprep.stages.tokenize.collector import Collector, by_reason
-from varprep.store.contents import SKIPPED_FILE, Contents, Split
-from varprep.store.manifest import VALIDATION
-from varprep.store.tokens import Held
 
 _PREVIEW = 70  # characters at each end of a stretch
 
@@ -79,7 +79,7 @@ def first_example(examples: Split, tokenizer: Tokenizer) -> str | None:
     if not len(examples):
         return None
     first = examples.pieces.take(slice(1))
-    tokens: Held = examples.tokens.gather(*first.spans())
+    tokens: TokenArrays = examples.tokens.gather(*first.spans())
     places = np.arange(len(tokens))
     mask = places >= first.prompt[0] if tokens.mask is None else tokens.mask
     stretch = mask.astype(np.int8) + (places >= len(tokens) - first.tail[0])

@@ -1,0 +1,39 @@
+"""Datasets that released versions wrote. `inputs` beside them holds the records that each was made from."""
+
+import json
+import shutil
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pytest
+
+import varprep
+from tests.samples import table
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.mark.parametrize(
+    "folder",
+    sorted(path.parent for path in FIXTURES.glob("v*/*/varprep.json")),
+    ids=lambda path: f"{path.parent.name}-{path.name}",
+)
+def test_datasets_of_every_released_format_open_whole(tmp_path, folder):
+    expected = json.loads(folder.with_suffix(".json").read_text())
+    assert list(datasets.load_from_disk(folder)["train"]) == expected
+    reader = varprep.open(folder)
+    assert [
+        {name: np.asarray(value).tolist() for name, value in reader[i].items()} for i in range(len(reader))
+    ] == expected
+    (records,) = (folder.parent / "inputs").glob(f"{folder.name}*")
+    assert varprep.verify(folder, source="all", input=records)["problems"] == []
+    assert table(varprep.Dataset(str(folder)).save(tmp_path / "again")).to_pylist() == expected
+
+
+def test_a_changed_input_of_a_released_dataset_is_noticed(tmp_path):
+    inputs = shutil.copytree(FIXTURES / "v1/inputs/formats", tmp_path / "inputs")
+    with (inputs / "comma.csv").open("a") as file:
+        file.write("\n")
+    (problem,) = varprep.verify(FIXTURES / "v1/formats", source="all", input=inputs)["problems"]
+    assert "has changed since it was tokenized" in problem["message"]

@@ -1,0 +1,64 @@
+import contextlib
+import os
+import signal
+import sys
+import threading
+
+import pytest
+
+from varprep.errors import RecordError
+from varprep.runtime import WorkerLostError
+from varprep.runtime.local import LocalExecutor
+
+forks = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the workers are threads")
+every_way = pytest.mark.parametrize(("workers", "holds_gil"), [(1, False), (3, False), (3, True)])
+
+
+@every_way
+def test_results_keep_their_order_and_items_are_drawn_only_a_little_ahead(workers, holds_gil):
+    drawn, results = [], []
+    items = (drawn.append(item) or item for item in range(50))
+    for result in LocalExecutor(workers).map(lambda item: item * item, items, holds_gil=holds_gil):
+        assert len(drawn) <= len(results) + 8 * workers
+        results.append(result)
+    assert results == [item * item for item in range(50)]
+
+
+@every_way
+def test_the_first_failing_task_raises_its_own_error(workers, holds_gil):
+    def task(item):
+        if item >= 4:
+            raise RecordError("odd", f"item {item}")
+
+    with pytest.raises(RecordError, match="item 4"):
+        list(LocalExecutor(workers).map(task, range(20), holds_gil=holds_gil))
+
+
+@forks
+def test_an_error_that_cannot_be_pickled_still_says_what_happened():
+    def task(item):
+        raise ValueError("stuck", threading.Lock())
+
+    with pytest.raises(RuntimeError, match=r"ValueError.*stuck"):
+        list(LocalExecutor(2).map(task, range(4), holds_gil=True))
+
+
+@forks
+def test_closing_the_results_leaves_no_process_and_no_thread():
+    threads = set(threading.enumerate())
+    with contextlib.closing(LocalExecutor(2).map(lambda item: os.getpid(), range(10**9), holds_gil=True)) as results:
+        children = {next(results) for _ in range(20)}
+    assert os.getpid() not in children
+    assert not [pid for pid in children if os.path.exists(f"/proc/{pid}")]
+    assert set(threading.enumerate()) <= threads
+
+
+@forks
+@pytest.mark.parametrize("reaping", [signal.SIG_DFL, signal.SIG_IGN])
+def test_a_worker_that_dies_is_an_error_and_not_a_hang(reaping):
+    before = signal.signal(signal.SIGCHLD, reaping)
+    try:
+        with pytest.raises(WorkerLostError):
+            list(LocalExecutor(2).map(lambda item: item == 5 and os._exit(0), range(20), holds_gil=True))
+    finally:
+        signal.signal(signal.SIGCHLD, before)

@@ -1,0 +1,164 @@
+"""A dataset while a stage works on it: a plan over tokens that stay where they are."""
+
+import dataclasses
+import itertools
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from varprep.base.arrays import IGNORE, Bools, Ints, ends_of
+from varprep.data.ledger import Ledger
+from varprep.data.manifest import TRAIN, Manifest
+from varprep.data.pieces import Pieces
+from varprep.data.tokens import Tokens
+from varprep.plan.rows import Rows
+
+BATCH_TOKENS = 2**19
+"""The size of an Arrow batch. It is part of the stored format: another value gives other shard bytes."""
+GATHER_TOKENS = 2**23
+
+TOKENIZER_FOLDER = ".tokenizer/"
+SKIPPED_FILE = ".provenance/skipped.jsonl"
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some consecutive rows, or examples, as unpadded pieces with their tokens end to end."""
+
+    pieces: Pieces
+    ids: Ints
+    mask: Bools | None
+    """Which tokens are trained, where `Manifest.has_mask`. A piece's first token may still be marked."""
+    first_row: int
+    counts: Ints
+    """The pieces in each row."""
+    epochs: Ints
+    widths: Ints
+    """Each row's width; for examples, their lengths."""
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    @property
+    def labels(self) -> Ints:
+        ids = self.ids.astype(np.int32)
+        return ids if self.mask is None else np.where(self.mask, ids, np.int32(IGNORE))
+
+
+@dataclass(frozen=True)
+class Split:
+    pieces: Pieces
+    tokens: Tokens
+    ledger: Ledger
+    rows: Rows | None = None
+    """None for examples, which are stored in the order of `pieces`."""
+    widths: Ints | None = None
+    epochs: Ints | None = None
+    addresses: Ints | None = None
+    """After a spill, where each entry of the stored order lies, in place of `pieces.start`."""
+    first_row: int = 0
+
+    def __len__(self) -> int:
+        return len(self.pieces if self.rows is None else self.rows)
+
+    def replace(self, **changes: Any) -> "Split":
+        return dataclasses.replace(self, **changes)
+
+    def stored(self, column: Ints) -> Ints:
+        """A column of `pieces` in stored order, with an entry for every time that a piece is stored."""
+        return column if self.rows is None else column[self.rows.order]
+
+    @property
+    def cells(self) -> Ints:
+        """The width of each row, or the length of each example."""
+        return self.pieces.length if self.widths is None else self.widths
+
+    def entries(self, start: int, stop: int) -> slice:
+        """The entries of the stored order that rows `start` to `stop` hold."""
+        if self.rows is None:
+            return slice(start, stop)
+        return slice(int(self.rows.ends[start - 1]) if start else 0, int(self.rows.ends[stop - 1]))
+
+    def entry_pieces(self, entries: Ints | slice) -> Pieces:
+        pieces = self.pieces.take(entries if self.rows is None else self.rows.order[entries])
+        return pieces if self.addresses is None else pieces.moved(self.addresses[entries])
+
+    def part(self, start: int, stop: int) -> "Split":
+        """Rows `start` to `stop` as a split that has only their pieces, in stored order."""
+        pieces = self.entry_pieces(self.entries(start, stop))
+        return Split(
+            pieces,
+            self.tokens,
+            Ledger(),
+            None if self.rows is None else Rows(np.arange(len(pieces)), self.rows.slice(start, stop).ends),
+            None if self.widths is None else self.widths[start:stop],
+            None if self.epochs is None else self.epochs[start:stop],
+            first_row=self.first_row + start,
+        )
+
+    def batches(self, start: int = 0, stop: int | None = None) -> Iterator[Batch]:
+        """Gather rows `start` to `stop`. Many batches share one gather, which visits every segment of the store."""
+        for low, high in stretches(self.cells[start:stop], GATHER_TOKENS):
+            part = self.part(start + low, start + high)
+            tokens, ends = self.tokens.gather(*part.pieces.spans()), np.append(0, ends_of(part.pieces.length))
+            counts = np.ones(len(part), np.int64) if part.rows is None else part.rows.counts
+            for first, last in stretches(part.cells, BATCH_TOKENS):
+                entries = part.entries(first, last)
+                span = slice(ends[entries.start], ends[entries.stop])
+                yield Batch(
+                    part.pieces.take(entries),
+                    tokens.ids[span],
+                    None if tokens.mask is None else tokens.mask[span],
+                    part.first_row + first,
+                    counts[first:last],
+                    np.zeros(last - first, np.int32) if part.epochs is None else part.epochs[first:last],
+                    part.cells[first:last],
+                )
+
+
+@dataclass(frozen=True)
+class Contents:
+    """`manifest.splits` is out of date between stages; `transfer.describe` fills it in from `splits`."""
+
+    manifest: Manifest
+    splits: Mapping[str, Split]
+    attachments: Mapping[str, bytes] = field(default_factory=dict)
+    """The tokenizer's files and the list of skipped records, by their path in a folder."""
+    read_from: tuple[str, ...] = ()
+    """The files and folders that it was made from in this run, which its output must not replace."""
+    remarks: tuple[tuple[int, str], ...] = ()
+    """The summary so far: lines with their logging level."""
+
+    @property
+    def train(self) -> Split:
+        return self.splits[TRAIN]
+
+    def replace(self, **changes: Any) -> "Contents":
+        return dataclasses.replace(self, **changes)
+
+    def declaring(self, **changes: Any) -> "Contents":
+        """With these changes to the manifest."""
+        return self.replace(manifest=dataclasses.replace(self.manifest, **changes))
+
+    def noting(self, *lines: str) -> "Contents":
+        return self.replace(remarks=(*self.remarks, *((logging.INFO, line) for line in lines)))
+
+    def warning(self, *lines: str) -> "Contents":
+        return self.replace(remarks=(*self.remarks, *((logging.WARNING, line) for line in lines)))
+
+
+def about(split: str, line: str) -> str:
+    """A line of a summary, with the split's name before it unless that is train."""
+    return line if split == TRAIN else f"{split}: {line}"
+
+
+def stretches(sizes: Ints, limit: int) -> list[tuple[int, int]]:
+    """Cut a sequence into stretches of about `limit` in size, each of at least one item."""
+    if not len(sizes):
+        return []
+    ends = ends_of(sizes)
+    cuts = np.searchsorted(ends, np.arange(limit, ends[-1], limit), side="right")
+    return list(itertools.pairwise(sorted({0, *cuts.tolist(), len(sizes)})))

@@ -1,0 +1,166 @@
+"""The table of pieces: where each one's tokens lie, and where it came from."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from varprep.base import arrow
+from varprep.base.arrays import Bools, Ints, total
+from varprep.data.ledger import Count
+
+TURNS = "_turns"
+"""The column of `Pieces.extras` that lists where each assistant turn ends in the uncut example."""
+
+
+_Item = TypeVar("_Item")
+
+
+def _column(dtype: str, default: int = 0) -> Any:
+    return dataclasses.field(metadata={"dtype": np.dtype(dtype), "default": default})
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """One array entry for each piece. A column of one value is a broadcast view and takes no memory.
+
+    A piece is up to three spans of its uncut example: the `head` (a BOS that outlived a cut on the left), the body,
+    which begins at `offset`, and the `tail` (a pair's rejected answer), which begins at `tail_offset`.
+    """
+
+    length: Ints = _column("int32")
+    """All its tokens. A pair's prompt counts once."""
+    trained: Ints = _column("int32")
+    """Its trained tokens, once its first is masked."""
+    head: Ints = _column("int32")
+    offset: Ints = _column("int32")
+    tail: Ints = _column("int32")
+    tail_offset: Ints = _column("int32")
+    prompt: Ints = _column("int32")
+    """Its tokens before the last answer."""
+    plain: Ints = _column("int8", 1)
+    """1 for text, which may be split; 0 for a supervised example."""
+    label: Ints = _column("int8")
+
+    example: Ints = _column("int64")
+    source: Ints = _column("int32")
+    copy: Ints = _column("int32")
+    file: Ints = _column("int32")
+    line: Ints = _column("int64")
+    hash: Ints = _column("uint64")
+    full_length: Ints = _column("int32")
+    packed_row: Ints = _column("int64")
+    """In a run, the row that `pack` or `pad` gave it."""
+    packed_piece: Ints = _column("int64")
+    """In a run, its place in the output of `pack` or `pad`."""
+
+    start: Ints = _column("int64")
+    """The address of its first token in the split's `Tokens`."""
+    skip: Ints = _column("int32")
+    """Stored tokens to pass over between head and body."""
+    tail_skip: Ints = _column("int32")
+    """Stored tokens to pass over between body and tail."""
+
+    extras: pa.Table | None = None
+    """Kept columns and `TURNS`. Only examples have them."""
+
+    @classmethod
+    def of(cls, length: Ints, extras: pa.Table | None = None, **columns: Ints | int) -> "Pieces":
+        """Pieces of these lengths. A column may be one number; those left out take their default."""
+        given = {**_DEFAULTS, **columns, "length": length}
+        return cls(extras=extras, **{name: _filled(name, value, len(length)) for name, value in given.items()})
+
+    @classmethod
+    def join(cls, tables: Iterable["Pieces"]) -> "Pieces":
+        """Each column is let go once it is joined. Given the only references, as by `drain`, no piece is held twice."""
+        held = [dict(vars(table)) for table in tables]
+        if len(held) == 1:
+            return cls(**held[0])
+        extras = None if held[0]["extras"] is None else pa.concat_tables([t["extras"] for t in held]).combine_chunks()
+        held = [table for table in held if len(table["length"])] or held[:1]
+        columns: dict[str, Any] = {}
+        for name in _DEFAULTS:
+            parts = [table.pop(name) for table in held]
+            uniform = all(_is_uniform(part) and part[0] == parts[0][0] for part in parts)
+            columns[name] = parts[0][0] if uniform and name != "length" else np.concatenate(parts)
+        return cls.of(extras=extras, **columns)
+
+    def __len__(self) -> int:
+        return len(self.length)
+
+    def count(self, chosen: Bools | Ints | slice = slice(None)) -> Count:
+        lengths = self.length[chosen]
+        return Count(len(lengths), total(lengths))
+
+    def replace(self, **columns: Ints | int) -> "Pieces":
+        filled: dict[str, Any] = {name: _filled(name, value, len(self)) for name, value in columns.items()}
+        return dataclasses.replace(self, **filled)
+
+    def with_extras(self, extras: pa.Table | None) -> "Pieces":
+        return dataclasses.replace(self, extras=extras)
+
+    def take(self, chosen: Ints | slice) -> "Pieces":
+        """The pieces at these indexes. A slice gives views."""
+        length, extras = self.length[chosen], self.extras
+        if extras is not None:
+            extras = extras[chosen] if isinstance(chosen, slice) else extras.take(arrow.flat(chosen))
+        columns = {name: getattr(self, name) for name in _DEFAULTS if name != "length"}
+        return Pieces.of(length, extras, **{n: c[0] if _is_uniform(c) else c[chosen] for n, c in columns.items()})
+
+    def patch(self, chosen: Ints, changed: "Pieces") -> "Pieces":
+        """These pieces, with those at `chosen` replaced. Columns that don't change are shared."""
+        columns = {}
+        for name in _DEFAULTS:
+            if not np.array_equal(getattr(self, name)[chosen], getattr(changed, name)):
+                columns[name] = np.array(getattr(self, name))
+                columns[name][chosen] = getattr(changed, name)
+        return self.replace(**columns)
+
+    @property
+    def room(self) -> Ints:
+        """The width that each piece needs: its length, or for a pair that of its longer side."""
+        if not _any(self.tail):
+            return self.length
+        room: Ints = np.maximum(self.length - self.tail, self.prompt + self.tail)
+        return room
+
+    def spans(self) -> tuple[Ints, Ints]:
+        """The address and length of every stretch of stored tokens that makes up these pieces, in order."""
+        if not (_any(self.skip) or _any(self.tail_skip)):
+            return self.start, self.length
+        body, body_start = self.length - self.head - self.tail, self.start + self.head + self.skip
+        starts = np.stack([self.start, body_start, body_start + body + self.tail_skip], axis=1).ravel()
+        lengths = np.stack([self.head, body, self.tail], axis=1).ravel()
+        return starts[lengths > 0], lengths[lengths > 0]
+
+    def moved(self, start: Ints) -> "Pieces":
+        """These pieces, once their tokens have been gathered to these addresses."""
+        return self.replace(start=start, skip=0, tail_skip=0)
+
+
+_FIELDS = [field for field in dataclasses.fields(Pieces) if field.metadata]
+DTYPES = {field.name: field.metadata["dtype"] for field in _FIELDS}
+_DEFAULTS = {field.name: field.metadata["default"] for field in _FIELDS}
+
+
+def drain(items: list[_Item]) -> Iterator[_Item]:
+    """The items in order, each taken out of the list."""
+    items.reverse()
+    while items:
+        yield items.pop()
+
+
+def _filled(name: str, value: Any, count: int) -> Ints:
+    array = np.asarray(value, DTYPES[name])
+    return array if array.ndim else np.ndarray((count,), array.dtype, array.tobytes(), strides=(0,))
+
+
+def _is_uniform(column: Ints) -> bool:
+    return len(column) > 0 and column.strides == (0,)
+
+
+def _any(column: Ints) -> bool:
+    return bool(column[0] if _is_uniform(column) else column.any())

@@ -1,0 +1,116 @@
+"""Chat templates: the text that transformers renders, and the span of it that each assistant turn trains.
+
+Jinja is imported only when a template is loaded.
+"""
+
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from datetime import date, datetime, timezone
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from varprep.base import digests
+from varprep.encode.chat.sources import find_sources
+from varprep.errors import RecordError, UsageError, VarprepError
+
+if TYPE_CHECKING:
+    from varprep.encode.chat.renderer import Renderer
+
+__all__ = ["Rendered", "Template", "has_template", "load_template"]
+
+
+class Rendered(NamedTuple):
+    text: str
+    """What transformers renders, and a last stop token if the template ends turns only by opening the next."""
+    spans: list[tuple[int, int, int]]
+    """Message index, start and end in characters, rising. A turn has two if the template puts tool results inside it,
+    and none if the template drops it or leaves it out of its `generation` blocks."""
+    lost: tuple[str, ...]
+    """What did not reach the text: "content", "reasoning", "tool definitions", "tool calls", "tool results"."""
+
+
+@dataclass(frozen=True)
+class Template:
+    """A probed template. It can be pickled, and shared by threads."""
+
+    digest: str
+    """Of the source, the variables and the date."""
+    date: str | None
+    """The day that `strftime_now` gives, if the template calls it."""
+    stop: str
+    warnings: list[str]
+    _default: "Renderer"
+    _with_tools: "Renderer"
+
+    def render(
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[Any] | None = None,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> Rendered:
+        """Raises RecordError if the template rejects the chat, or if a span can't be trusted."""
+        if not messages:
+            raise RecordError("empty chat", "the chat has no messages. Remove the record.")
+        renderer = self._default if tools is None else self._with_tools
+        text, spans, lost = renderer.render(messages, tools, arguments)
+        return Rendered(text, spans, tuple(sorted(set(lost))) if lost else ())
+
+
+def has_template(files: Mapping[str, bytes]) -> bool:
+    try:
+        return bool(find_sources(files, ""))
+    except VarprepError:
+        # There is one, and loading it will say what is wrong.
+        return True
+
+
+def load_template(
+    files: Mapping[str, bytes],
+    *,
+    tokens: Mapping[str, str],
+    added_tokens: Collection[str],
+    arguments: Mapping[str, Any],
+    name: str,
+) -> Template:
+    """Compile and probe the template among a tokenizer's `files`. Raises VarprepError unless its masks are reliable."""
+    from varprep.encode.chat.renderer import Renderer
+    from varprep.encode.chat.samples import Unsure
+
+    sources = find_sources(files, name)
+    if not sources:
+        raise VarprepError(f"{name} has no chat template. Pass --chat-template with a Jinja file or a model's name.")
+    if "default" not in sources:
+        raise VarprepError(
+            f"{name} has the chat templates {', '.join(sorted(sources))} but no default. Pass one with --chat-template."
+        )
+    used = {key: sources[key] for key in ("default", "tool_use") if key in sources}
+    given, today = {**tokens, **arguments}, _today()
+    eos = tokens.get("eos_token")
+    known = sorted({*added_tokens, eos} if eos else added_tokens)
+    try:
+        renderers = [Renderer(source, given, known, today, key == "tool_use") for key, source in used.items()]
+    except Unsure as error:
+        raise VarprepError(f"{name}: {error}") from None
+    day = today if any(renderer.reads("strftime_now") for renderer in renderers) else None
+    stop = renderers[0].layout.stops.usual
+    warnings = [
+        f"{name}: the chat template never reads {key}, so its --template-arg has no effect. Check the spelling."
+        for key in arguments
+        if not any(renderer.reads(key) for renderer in renderers)
+    ]
+    if stop != eos:
+        warnings.append(
+            f"{name}: the chat template ends an answer with {stop}, which is not the EOS token ({eos}). "
+            f"Make {stop} a stop token when you generate."
+        )
+    return Template(digests.of_values(used, given, day), day, stop, warnings, renderers[0], renderers[-1])
+
+
+def _today() -> str:
+    pinned = os.environ.get("SOURCE_DATE_EPOCH")
+    if not pinned:
+        return date.today().isoformat()
+    try:
+        return datetime.fromtimestamp(int(pinned), timezone.utc).date().isoformat()
+    except (ValueError, OverflowError, OSError):
+        raise UsageError(f"SOURCE_DATE_EPOCH is {pinned!r}. Set it to the seconds since 1970, or unset it.") from None

@@ -1,0 +1,138 @@
+"""Learns a template's layout from sample chats, and tries what it learned on them before any record."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+from varprep.encode.chat.compiler import Program
+from varprep.encode.chat.dialect import Dialect, Message
+from varprep.encode.chat.headers import learn_headers
+from varprep.encode.chat.layout import Layout
+from varprep.encode.chat.samples import OTHERS, PLAIN, TOOLS, Probe, Unsure, sample, words_of
+from varprep.encode.chat.spans import find_spans
+from varprep.encode.chat.stops import learn_stops
+from varprep.encode.chat.tags import narrow_to_tags
+from varprep.encode.chat.trace import ENDLESS, Span, Trace
+from varprep.errors import RecordError
+
+_Render = Callable[[list[Message], Dialect], Trace]
+_ONE_LOOP = "Write each turn inside one loop over `messages`"
+
+
+def learn_layout(program: Program, variables: dict[str, Any], added_tokens: Collection[str], tools: bool) -> Layout:
+    """Raises Unsure. With `tools`, every sample has tools, as every chat of a `tool_use` template does."""
+
+    def render(messages: list[Message], dialect: Dialect, prompt: bool = False) -> Trace:
+        offered = TOOLS if tools or any("tool_calls" in message for message in messages) else None
+        given = {"messages": dialect.adapt(messages), "tools": offered, "add_generation_prompt": prompt}
+        try:
+            return Trace(program, variables | given)
+        except RecordError as error:
+            if error.reason == ENDLESS:
+                raise Unsure(error.message.partition("template ")[2].partition(". ")[0], "Mend it") from None
+            raise
+
+    dialect = _learn_dialect(render)
+
+    def prompt_after(messages: list[Message], prompt: bool) -> str:
+        try:
+            return render(messages, dialect, prompt).text
+        except RecordError:
+            return ""
+
+    traces = []
+    for kinds in (PLAIN, *OTHERS):
+        messages = sample(kinds)
+        if trace := _attempt(render, messages, dialect):
+            traces.append((messages, trace))
+    loops = _choose_loops(traces)
+    probes = [Probe(messages, trace.text, _turns(trace, loops)) for messages, trace in traces]
+    stops = learn_stops(probes, added_tokens, variables.get("eos_token"))
+    layout = Layout(dialect, loops, learn_headers(probes, prompt_after), stops, tagged=False)
+    for number, (messages, trace) in enumerate(traces):
+        try:
+            text, spans, _ = find_spans(trace, messages, layout)
+        except RecordError as error:
+            # A record of this kind will be refused in the same way, so only the plainest chat has to pass.
+            if number == 0:
+                raise Unsure(f"fails on a sample chat: {error.message.partition('. ')[0]}", _ONE_LOOP) from None
+        else:
+            _verify(messages, text, spans)
+            if number == 0 and program.tagged and narrow_to_tags(text, spans, trace.tagged(), stops):
+                layout = replace(layout, tagged=True)
+    return layout
+
+
+def _attempt(render: _Render, messages: list[Message], dialect: Dialect) -> Trace | None:
+    try:
+        return render(messages, dialect)
+    except RecordError:
+        return None
+
+
+def _learn_dialect(render: _Render) -> Dialect:
+    def shows(kinds: str, dialect: Dialect, *words: str) -> bool:
+        trace = _attempt(render, sample(kinds), dialect)
+        return trace is not None and all(word in trace.text for word in words)
+
+    said = [message["content"] for message in sample(PLAIN)]
+    dialect = next((each for each in (Dialect(), Dialect(parts=True)) if shows(PLAIN, each, *said)), None)
+    if dialect is None:
+        try:
+            render(sample(PLAIN), Dialect())
+        except RecordError as error:
+            cause = error.message.partition(": ")[2].rpartition(". ")[0]
+            raise Unsure(f"rejects a plain chat: {cause}", "Give it what it needs with --template-arg") from None
+        raise Unsure("leaves turns of a plain chat out of the text", "Mend it")
+    keyed = (replace(dialect, reasoning_key=key) for key in (None, "reasoning", "thought", "thoughts", "think"))
+    dialect = next((each for each in keyed if shows("user reasoned", each, "Qz1mused")), dialect)
+    forms = [
+        replace(dialect, no_content=content, arguments_as_text=text)
+        for text in (False, True)
+        for content in ((), ("",), (None,))
+    ]
+    accepted = [each for each in forms if shows("user call", each)]
+    # Whatever transformers accepts must render as it does there, even if the call is lost.
+    if not accepted or accepted[0] == dialect:
+        return dialect
+    (asked,) = words_of(sample("user call")[1])
+    return next((each for each in accepted if shows("user call", each, asked)), accepted[0])
+
+
+def _turns(trace: Trace, loops: Collection[int]) -> list[Span]:
+    try:
+        return trace.turns(loops)
+    except RecordError:
+        return []
+
+
+def _choose_loops(traces: list[tuple[list[Message], Trace]]) -> frozenset[int]:
+    """The loops whose turns hold the answers. A template may have several, such as one for chats with tools."""
+    chosen: frozenset[int] = frozenset()
+    for number, (messages, trace) in enumerate(traces):
+        missed = _missed_answers(messages, trace, chosen)
+        # A loop that writes straight to the output gives exact positions, so it is tried first.
+        for loop, _, _ in sorted(trace.loops, key=lambda loop: loop[1] is not trace.pieces):
+            if missed and (fewer := _missed_answers(messages, trace, chosen | {loop})) < missed:
+                chosen, missed = chosen | {loop}, fewer
+        if missed and number == 0:
+            raise Unsure("writes assistant turns in a way that can't be followed", _ONE_LOOP)
+    return chosen
+
+
+def _missed_answers(messages: list[Message], trace: Trace, loops: Collection[int]) -> int:
+    written = {index: trace.text[start:end] for index, start, end in _turns(trace, loops)}
+    return sum(
+        message["content"] in trace.text and message["content"] not in written.get(index, "")
+        for index, message in enumerate(messages)
+        if message["role"] == "assistant" and "tool_calls" not in message
+    )
+
+
+def _verify(messages: list[Message], text: str, spans: list[Span]) -> None:
+    """Every word of an assistant message is trained as part of that message, and no other word is."""
+    for index, message in enumerate(messages):
+        for word in words_of(message):
+            owners = [owner for owner, start, end in spans for _ in range(text.count(word, start, end))]
+            if owners != ([index] * text.count(word) if message["role"] == "assistant" else []):
+                raise Unsure(f"mixes the text of a {message['role']} message with another turn's", _ONE_LOOP)

@@ -1,0 +1,137 @@
+"""Cuts each assistant turn down to its trained span, and checks the result."""
+
+from varprep.encode.chat.dialect import Message
+from varprep.encode.chat.layout import Layout
+from varprep.encode.chat.losses import holds, lost_from_turn
+from varprep.encode.chat.trace import Span, Trace, untrusted
+
+
+def find_spans(trace: Trace, messages: list[Message], layout: Layout) -> tuple[str, list[Span], list[str]]:
+    """The text, its trained spans and the kinds of content lost. Raises RecordError rather than guess."""
+    text = trace.text
+    spans: list[Span] = []
+    lost: list[str] = []
+    # Messages before `checked` have been found in text[:position].
+    checked = position = 0
+    for index, opening, end in trace.turns(layout.loops):
+        if opening == end and not layout.stops.ahead:
+            continue
+        message = messages[index]
+        content = message.get("content") or ""
+        first = index
+        while trace.joined and first > checked and messages[first - 1]["role"] == "assistant":
+            first -= 1
+        headers = layout.headers.get(messages[first - 1]["role"] if first else "") or layout.headers["user"]
+        for header in headers:
+            if text.startswith(header, opening, end):
+                start = opening + len(header)
+                break
+        else:
+            raise untrusted(f"message {index + 1} doesn't start with the template's assistant header")
+        if start < position:
+            raise untrusted("the template writes the turns out of order")
+        for other in messages[checked:first]:
+            said = other.get("content")
+            if not said or text.find(said, position, start) < 0 or other["role"] == "assistant":
+                lost += _lost_between(text, other, position, start)
+        if len(message) > 2 or text.find(content, start, end) < 0:
+            if not headers[-1] and content.startswith(header):
+                # What looked like a header is the content of a turn that has none.
+                start = opening if text.startswith(content, opening) else start
+            lost += _check_turn(text, message, index, opening, start, end)
+        checked = index + 1
+        if first < index:
+            start = _split_joined(text, messages, first, index, start, end, spans, lost)
+        if layout.stops.results and message.get("tool_calls") and _role(messages, checked) == "tool":
+            while _role(messages, checked) == "tool":
+                checked += 1
+            called, resumed = _find_results(text, layout.stops.results, checked - index - 1, start, end)
+            spans.append((index, start, called))
+            for other in messages[index + 1 : checked]:
+                lost += _lost_between(text, other, called, resumed)
+            start = position = resumed
+            if not text[start:end].strip():
+                continue
+        for ending, after in layout.stops.endings:
+            if text.endswith(ending, start, end):
+                end -= after
+                break
+        else:
+            text, end = _stop_outside(text, messages, index, checked, end, layout)
+        if start < end:
+            spans.append((index, start, end))
+        position = end
+    for other in messages[checked:]:
+        lost += _lost_between(text, other, position, len(text))
+    return text, spans, lost
+
+
+def _role(messages: list[Message], index: int) -> str | None:
+    return messages[index]["role"] if index < len(messages) else None
+
+
+def _split_joined(
+    text: str, messages: list[Message], first: int, last: int, start: int, end: int, spans: list[Span], lost: list[str]
+) -> int:
+    """Give each joined message but the last its own span, and return where the last starts."""
+    for index in range(first, last):
+        said = (messages[index].get("content") or "").strip()
+        at = text.find(said, start, end)
+        if at < 0 or not said or messages[index].get("tool_calls"):
+            raise untrusted(f"the template joins message {index + 1} with the next")
+        lost += lost_from_turn(text, messages[index], start, end)
+        spans.append((index, start, at + len(said)))
+        start = at + len(said)
+    return start
+
+
+def _check_turn(text: str, message: Message, index: int, opening: int, start: int, end: int) -> list[str]:
+    lost = lost_from_turn(text, message, start, end)
+    if lost:
+        # The generation prompt may supply the first characters of the content, such as "<think>".
+        lost = lost_from_turn(text, message, opening, end)
+    if "content" in lost and not message.get("tool_calls") and holds(text, message["content"], 0, len(text)):
+        raise untrusted(f"the content of message {index + 1} is not in its turn")
+    return lost
+
+
+def _lost_between(text: str, message: Message, start: int, end: int) -> list[str]:
+    """The kinds of content lost from a message that has no span, and belongs in text[start:end]."""
+    role, said = message["role"], message.get("content")
+    if role == "assistant":
+        if said and said.strip() and text.find(said.strip(), start, end) >= 0:
+            raise untrusted("the template writes an assistant turn outside its loop over the messages")
+        return lost_from_turn(text, message, start, end)
+    # Templates move system messages, as far as into the last user turn.
+    if (
+        not said
+        or holds(text, said, start, end)
+        or (role in ("system", "developer") and holds(text, said, 0, len(text)))
+    ):
+        return []
+    if role == "user" and said.strip() in text:
+        raise untrusted("a user's message is not between the turns around it")
+    return ["tool results" if role == "tool" else "content"]
+
+
+def _find_results(text: str, around: tuple[str, str], count: int, start: int, end: int) -> tuple[int, int]:
+    """Where the model stops for the results inside its turn, and where it goes on."""
+    opener, closer = around
+    if text.count(opener, start, end) != count or text.count(closer, start, end) != count:
+        raise untrusted(f"a turn with {count} tool results has another number of {opener} or {closer}")
+    return text.find(opener, start, end) + len(opener), text.rfind(closer, start, end) + len(closer)
+
+
+def _stop_outside(
+    text: str, messages: list[Message], index: int, following: int, end: int, layout: Layout
+) -> tuple[str, int]:
+    """The text and the end of a span whose turn holds no stop token."""
+    for stop in layout.stops.ahead:
+        if text.startswith(stop, end):
+            return text, end + len(stop)
+    if layout.stops.continues and _role(messages, following) == "assistant":
+        return text, end
+    if layout.stops.ahead and not text[end:].strip():
+        text += layout.stops.after_call if messages[index].get("tool_calls") else layout.stops.usual
+        return text, len(text)
+    raise untrusted(f"message {index + 1} doesn't end in a stop token")

@@ -1,0 +1,1 @@
+"""Recognises the shape of the records, and reads their fields and messages."""

@@ -1,0 +1,184 @@
+"""A record as a prompt with one answer, or with two for a pair: either as plain text or as a chat."""
+
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from varprep.encode.records.fields import Format, Record, decoded, fold, required, text_of, value_of, wrong_type
+from varprep.encode.records.messages import Message, holds_messages, not_text, read_messages, read_tools
+from varprep.encode.records.shapes import MEDIA, Field, Layout
+from varprep.errors import RecordError
+
+_ANSWER_HEADER = re.compile(r"(?:^|\n)(?:### ?)?(?:Assistant|ASSISTANT|Response):")
+
+
+class Plain(NamedTuple):
+    prompt: str
+    answer: str
+
+
+class Chat(NamedTuple):
+    messages: list[Message]
+    first_answer: int
+    """Messages before this one are the prompt, even the assistant's."""
+    weights: Mapping[int, bool]
+    tools: list[Any] | None
+    arguments: Mapping[str, Any] | None
+
+
+def is_written_as_chat(record: Record, layout: Layout) -> bool:
+    if layout.form in ("alpaca", "messages", "sharegpt"):
+        return True
+    sources = (layout.first, *layout.answers)
+    return any(isinstance(source, str) and holds_messages(value_of(record, source)) for source in sources)
+
+
+def read_plain(record: Record, layout: Layout) -> list[Plain]:
+    """One side for each answer, or none if the record is empty."""
+    if is_written_as_chat(record, layout):
+        raise _mixed("messages", "text")
+    answers = [_text(record, source) for source in layout.answers]
+    if layout.first is not None:
+        prompt = _text(record, layout.first)
+        return [Plain(prompt, answer) for answer in answers] if any(answers) else []
+    chosen, rejected = answers
+    ends = [header.end() for header in _ANSWER_HEADER.finditer(chosen)]
+    end = next((end for end in reversed(ends) if rejected.startswith(chosen[:end])), None)
+    if end is None:
+        raise RecordError(
+            "no prompt",
+            "both sides share no text that ends in a line starting 'Assistant:'. Name the prompt with --prompt-column.",
+        )
+    return [Plain(answer[:end], answer[end:]) for answer in answers]
+
+
+@dataclass(frozen=True)
+class ChatReader:
+    layout: Layout
+    as_chat: bool
+    system: str | None
+
+    def read(self, record: Record) -> list[Chat]:
+        """One side for each answer, or none if the record is empty."""
+        layout = self.layout
+        extras = {fold(key): value for key, value in record.items()} if len(record) > 1 else {}
+        for name in MEDIA if extras else ():
+            if extras.get(name) not in (None, "", "[]", []):
+                raise not_text(f"the column {name!r}")
+        if not self.as_chat and not is_written_as_chat(record, layout):
+            for name in layout.needed:
+                required(record, name)
+            raise _mixed("text", "messages")
+        prompt = self._prompt(record, extras)
+        answers = [_turns(record, source, "assistant") for source in layout.answers]
+        if all(answer in ([], [{"role": "assistant", "content": ""}]) for answer in answers or [prompt]):
+            return []
+        if layout.kind == "pairs":
+            if layout.first is None and not is_written_as_chat(record, layout):
+                message = (
+                    "both sides are plain text that holds its own prompt. Drop --as-chat, or name a --prompt-column."
+                )
+                raise RecordError("no prompt", message)
+            prompt, answers = _share_prompt(prompt, answers)
+        elif layout.kind == "unpaired" and not answers:
+            prompt, answers = prompt[:-1], [prompt[-1:]]
+        if layout.kind != "supervised" and not all(answer and answer[0]["role"] == "assistant" for answer in answers):
+            raise RecordError("no answer", "the judged answer is not the assistant's turn. Mend or remove the record.")
+        system = self._system(extras, prompt)
+        tools = read_tools(extras.get("tools"), wrap=layout.form in ("sharegpt", "alpaca")) if extras else None
+        arguments = _arguments(extras.get("chat_template_kwargs"))
+        # Alpaca's history is a chat like any other, while a prompt is never trained.
+        first_answer = len(system) + len(prompt) if answers and layout.shape != "alpaca" else 0
+        return [_chat(system + prompt + answer, first_answer, tools, arguments) for answer in answers or [[]]]
+
+    def _prompt(self, record: Record, extras: Record) -> list[Message]:
+        first = self.layout.first
+        if first is None:
+            return []
+        if self.layout.form == "prompt-completion":
+            return _turns(record, first, "user")
+        name = self.layout.needed[0]
+        if self.layout.form != "alpaca":
+            return read_messages(required(record, name), name)
+        parts = [text_of(record, name), "" if extras.get("input") is None else text_of(record, "input")]
+        return [*_history(extras.get("history")), {"role": "user", "content": "\n".join(filter(None, parts))}]
+
+    def _system(self, extras: Record, prompt: Sequence[Message]) -> list[Message]:
+        own = extras.get("system")
+        if not isinstance(own, str | None):
+            raise wrong_type("'system'", own, "text")
+        content = own or self.system
+        if not content or (prompt and prompt[0]["role"] in ("system", "developer")):
+            return []
+        return [{"role": "system", "content": content}]
+
+
+def _mixed(found: str, wanted: str) -> RecordError:
+    message = f"this record is written as {found}, but the first ones as {wanted}. Pass --as-chat, or split the file."
+    return RecordError("another shape", message)
+
+
+def _text(record: Record, source: Field) -> str:
+    if isinstance(source, Format):
+        return source.fill(record)
+    value = required(record, source)
+    return str(value) if type(value) is int else text_of(record, source)
+
+
+def _turns(record: Record, source: Field, role: str) -> list[Message]:
+    if isinstance(source, str) and holds_messages(value := required(record, source)):
+        return read_messages(value, source)
+    return [{"role": role, "content": _text(record, source)}]
+
+
+def _history(written: Any) -> list[Message]:
+    rounds = decoded(written, "'history'") if written else []
+    if not isinstance(rounds, list) or not all(
+        isinstance(one, list) and list(map(type, one)) == [str, str] for one in rounds
+    ):
+        raise RecordError("wrong type", "'history' is not a list of [question, answer] texts. Mend the record.")
+    return [
+        {"role": role, "content": text} for one in rounds for role, text in zip(("user", "assistant"), one, strict=True)
+    ]
+
+
+def _arguments(written: Any) -> Mapping[str, Any] | None:
+    arguments = decoded(written, "'chat_template_kwargs'") if written else None
+    if not isinstance(arguments, dict | None):
+        raise wrong_type("'chat_template_kwargs'", arguments, "an object")
+    return {key: value for key, value in arguments.items() if value is not None} if arguments else None
+
+
+def _share_prompt(prompt: list[Message], sides: list[list[Message]]) -> tuple[list[Message], list[list[Message]]]:
+    """Sides that are whole chats hold the prompt themselves: it is the whole turns that they have in common."""
+    if prompt and all(side and side[0]["role"] == "assistant" for side in sides):
+        return (prompt[:-1] if prompt[-1:] == sides[0] else prompt), sides
+    chosen, rejected = sides
+    shared = 0
+    while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
+        shared += 1
+    if not shared or any(side[shared]["role"] != "assistant" for side in sides):
+        raise RecordError(
+            "no prompt", "both sides don't answer the same turns. Mend the record, or name a --prompt-column."
+        )
+    return _before(prompt, chosen[:shared]) + chosen[:shared], [side[shared:] for side in sides]
+
+
+def _before(prompt: list[Message], shared: list[Message]) -> list[Message]:
+    """The part of a prompt column that whole chats beside it lack. Usually it only repeats their start."""
+    contents = {message["content"].strip() for message in shared}
+    lacking = list(itertools.takewhile(lambda message: message["content"].strip() not in contents, prompt))
+    if lacking and (lacking[-1]["role"] == shared[0]["role"] or shared[0]["role"] == "system"):
+        raise RecordError("two prompts", "both sides start with another prompt than the record's. Mend the record.")
+    return lacking
+
+
+def _chat(
+    messages: list[Message], first_answer: int, tools: list[Any] | None, arguments: Mapping[str, Any] | None
+) -> Chat:
+    weights = {index: message["weight"] for index, message in enumerate(messages) if "weight" in message}
+    for index in weights:
+        messages[index] = {key: value for key, value in messages[index].items() if key != "weight"}
+    return Chat(messages, first_answer, weights, tools, arguments)

@@ -1,0 +1,58 @@
+"""The columns that `--keep` carries along."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from varprep.encode.encoded import Tally
+from varprep.encode.records.fields import Record, check_unicode, fold, key_for, listed, value_of, wrong_type
+from varprep.errors import RecordError, UsageError
+
+_OWN_COLUMNS = frozenset(
+    ["input_ids", "labels", "length", "attention_mask", "position_ids", "_turns", "_provenance"]
+    + [f"{part}_ids" for part in ("prompt", "chosen", "rejected", "completion")]
+)
+_TYPES = {str: "string", bool: "bool", int: "float64", float: "float64"}
+_WANTED = {"string": "text", "bool": "true or false", "float64": "a number"}
+
+
+def kept_types(names: Sequence[str], sample: Sequence[Record], kind: str) -> dict[str, str]:
+    """The type of each kept column, from its first value."""
+    types = {}
+    for name in names:
+        if fold(name) in _OWN_COLUMNS or (fold(name) == "label" and kind == "unpaired"):
+            raise UsageError(f"--keep {name}: varprep writes a column of that name itself. Rename it in the input.")
+        first = next((value for record in sample if (value := value_of(record, name)) is not None), None)
+        if first is None and any(key_for(name, record) for record in sample):
+            raise UsageError(f"--keep {name}: it is null in the first records, so its type is unknown. Fill one in.")
+        if first is None:
+            raise UsageError(f"--keep {name}: no such column. The first record has {listed(sample[0])}.")
+        if type(first) not in _TYPES:
+            raise UsageError(f"--keep {name}: only text, numbers and booleans can be kept. Convert it in the input.")
+        types[name] = _TYPES[type(first)]
+    return types
+
+
+def read_kept(types: Mapping[str, str], records: Sequence[Record], tally: Tally) -> dict[str, list[Any]]:
+    """Each kept column's value for every record. A record whose value doesn't fit the column is tallied as bad."""
+    columns = {}
+    for name, wanted in types.items():
+        values = [value_of(record, name) for record in records]
+        for index, value in enumerate(values):
+            try:
+                values[index] = None if value is None else _converted(name, value, wanted)
+            except RecordError as error:
+                tally.bad.setdefault(index, error)
+        columns[name] = values
+    return columns
+
+
+def _converted(name: str, value: Any, wanted: str) -> Any:
+    if _TYPES.get(type(value)) != wanted:
+        raise wrong_type(f"the kept column {name!r}", value, f"{_WANTED[wanted]} like its first value")
+    if type(value) is int:
+        if value.bit_length() > 1023 or float(value) != value:
+            raise RecordError("inexact number", f"a float64 can't hold the kept {name!r} exactly. Write it as text.")
+        return float(value)
+    if wanted == "string" and not value.isascii():
+        check_unicode(value)
+    return value

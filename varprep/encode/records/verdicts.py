@@ -1,0 +1,38 @@
+"""The label that says whether an unpaired answer is a good one."""
+
+from collections.abc import Sequence
+
+from varprep.encode.records.fields import Record, fold, required
+from varprep.errors import RecordError
+
+LABELS = ("label", "kto_tag")
+# Not positive and negative: those usually label a text's sentiment.
+_GOOD = ("true", "1", "1.0", "+1", "yes", "good", "desirable", "chosen", "accepted", "thumbs_up")
+_ZERO, _MINUS_ONE = ("0", "0.0"), ("-1", "-1.0")
+_BAD = ("false", *_ZERO, *_MINUS_ONE, "no", "bad", "undesirable", "rejected", "thumbs_down")
+_VERDICTS = dict.fromkeys(_GOOD, True) | dict.fromkeys(_BAD, False)
+
+
+def verdict_of(value: object) -> bool | None:
+    return _VERDICTS.get(fold(value)) if isinstance(value, str | int | float) else None
+
+
+def neutral_spellings(values: Sequence[object]) -> tuple[str, ...]:
+    """Beside -1, a 0 means neither good nor bad. Beside 0, a -1 means that there is no label."""
+    first = next((word for word in map(fold, values) if word in _ZERO + _MINUS_ONE), None)
+    return () if first is None else _MINUS_ONE if first in _ZERO else _ZERO
+
+
+def are_verdicts(values: Sequence[object]) -> bool:
+    words = set(map(fold, values))
+    if not words.isdisjoint(["true", "false"]):
+        return True
+    return words <= _VERDICTS.keys() and words.isdisjoint(neutral_spellings(values))
+
+
+def read_label(record: Record, name: str, neutral: tuple[str, ...]) -> bool:
+    value = required(record, name)
+    label = verdict_of(value)
+    if label is None or (not label and fold(value) in neutral):
+        raise RecordError("wrong label", f"{name!r} is {str(value)[:40]!r}, not true or false. Mend the record.")
+    return label

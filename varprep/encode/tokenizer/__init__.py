@@ -1,0 +1,1 @@
+"""Finding and loading a tokenizer, and turning text into ids with it."""

@@ -1,0 +1,50 @@
+"""The manifest's figures, taken from the plan."""
+
+import dataclasses
+
+import numpy as np
+
+from varprep.base.arrays import Ints, total
+from varprep.data.contents import Contents, Split
+from varprep.data.ledger import Count
+from varprep.data.manifest import Manifest, SplitFacts
+from varprep.formats.targets import TARGETS, layout_of
+
+
+def describe(contents: Contents) -> Manifest:
+    """The manifest with every split's counts brought up to date, and with no files yet."""
+    manifest = contents.manifest
+    if manifest.rows:
+        most = max(int(split.rows.counts.max()) for split in contents.splits.values() if split.rows)
+        manifest = dataclasses.replace(manifest, rows=dataclasses.replace(manifest.rows, most_pieces=most))
+    tokens = source_tokens(contents.train, len(manifest.sources)).tolist()
+    return dataclasses.replace(
+        manifest,
+        splits={name: split_facts(split, manifest) for name, split in contents.splits.items()},
+        sources=tuple(dataclasses.replace(s, tokens=count) for s, count in zip(manifest.sources, tokens, strict=True)),
+        other_files=(),
+        compression=None,
+    )
+
+
+def source_tokens(split: Split, sources: int) -> Ints:
+    """The tokens that a split stores from each source."""
+    lengths = split.stored(split.pieces.length)
+    if sources == 1:
+        return np.array([total(lengths)])
+    return np.bincount(split.stored(split.pieces.source), lengths, sources).astype(np.int64)
+
+
+def split_facts(split: Split, manifest: Manifest) -> SplitFacts:
+    lengths = split.stored(split.pieces.length)
+    stored = Count(len(lengths), total(lengths))
+    if stored != split.ledger.stored:
+        raise AssertionError(f"the plan holds {stored}, and the ledger says {split.ledger.stored}")
+    trained, padding = total(split.stored(split.pieces.trained)), 0
+    if manifest.rows and layout_of(manifest).pads:
+        padding = total(split.cells) - stored.tokens
+        if manifest.kind == "pairs":
+            padding += total(split.cells) - total(split.stored(split.pieces.prompt))
+        if TARGETS[manifest.rows.target].trains_on_padding:  # such a trainer knows no boundaries either
+            trained = len(split) * manifest.rows.seq_len
+    return SplitFacts(len(split), stored.examples, stored.tokens, trained, padding, split.ledger)

@@ -1,0 +1,201 @@
+"""From a folder or a pipe to `Contents`. Tokens are taken out of their columns, so that stages see only pieces."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import sys
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import IO
+
+import numpy as np
+
+from varprep.base import digests, files
+from varprep.data.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Batch, Contents, Split
+from varprep.data.ledger import Ledger
+from varprep.data.manifest import Manifest, Shard, read_manifest
+from varprep.data.pieces import TURNS
+from varprep.data.tokens import Segment, TokenArrays, TokenFiles, Tokens, id_type, write_segment
+from varprep.errors import UsageError, VarprepError
+from varprep.formats import folder, provenance
+from varprep.formats.job import Job
+from varprep.formats.pipe import Arrival, PipeReader
+from varprep.formats.provenance import PlacedPieces
+from varprep.formats.targets import layout_of
+from varprep.options.job import STANDARD_STREAM
+from varprep.runtime.markers import once
+from varprep.version import __version__
+
+Check = Callable[[Manifest], object]
+
+
+def is_pipe(location: str) -> bool:
+    """Whether `location` is read as a stream: standard input, a named pipe, or a pipe that was saved to a file."""
+    return location == STANDARD_STREAM or (os.path.exists(location) and not os.path.isdir(location))
+
+
+def load(location: str, job: Job, check: Check = lambda manifest: None, *, tokens: bool = True) -> Contents:
+    """`check` sees the manifest before any data is read, so that a wrong call fails at once.
+
+    Without `tokens`, only the plan is loaded, and nothing can be gathered.
+    """
+    if not is_pipe(location):
+        return _load_folder(location, job, check, tokens)
+    job.resumable = False
+    if location != STANDARD_STREAM:
+        with open(location, "rb") as stream:
+            return _load_pipe(stream, location, job, check, tokens)
+    if sys.stdin is None or sys.stdin.isatty():
+        raise UsageError("no input. Name a dataset's folder, or pipe `varprep tokenize` into this command.")
+    return _load_pipe(sys.stdin.buffer, "standard input", job, check, tokens)
+
+
+def read_shard(location: str, manifest: Manifest, shard: Shard, *, check: bool = True) -> Iterator[Batch]:
+    """A stored shard as the pieces that it was rendered from."""
+    invert = layout_of(manifest).invert
+    records = folder.read_batches(location, shard.data, check=check)
+    tables = folder.read_batches(location, shard.provenance, check=check)
+    try:
+        for record, table in zip(records, tables, strict=True):
+            placed = provenance.from_arrow(table, manifest, None if manifest.rows else record)
+            held = invert(record, placed)
+            if len(held) != placed.pieces.count().tokens or len(record) != len(placed.counts):
+                raise ValueError("the counts differ")
+            yield placed.with_tokens(held.ids, held.mask if manifest.has_mask else None)
+    except (ValueError, KeyError, IndexError) as error:
+        raise folder.damaged(files.join(location, shard.data.path), "does not match its provenance") from error
+
+
+def settled(split: Split, manifest: Manifest) -> Split:
+    """Ids that came with labels but proved to be trained throughout are text, and lose their marks."""
+    if manifest.has_mask or not split.tokens.has_mask:
+        return split
+    extras = split.pieces.extras
+    extras = extras.drop_columns(TURNS) if extras is not None and manifest.kept_columns else None
+    return split.replace(pieces=split.pieces.replace(prompt=0).with_extras(extras), tokens=split.tokens.without_masks())
+
+
+@dataclass(frozen=True)
+class _ShardReader:
+    location: str
+    manifest: Manifest
+    scratch: str | None
+    """Where the tokens are put. None keeps them in memory."""
+    tokens: bool
+
+    def __call__(self, shard: Shard) -> tuple[list[PlacedPieces], list[Segment]]:
+        manifest, dtype = self.manifest, id_type(self.manifest.tokenizer.vocab_size)
+        tables = folder.read_batches(self.location, shard.provenance)
+        if manifest.kept_columns and self.tokens:
+            records = folder.read_batches(self.location, shard.data)
+            placed = [provenance.from_arrow(t, manifest, record) for t, record in zip(tables, records, strict=True)]
+        else:
+            placed = [provenance.from_arrow(table, manifest) for table in tables]
+        if not self.tokens:
+            return placed, []
+        parts = (TokenArrays(batch.ids, batch.mask) for batch in read_shard(self.location, manifest, shard))
+        count = sum(part.pieces.count().tokens for part in placed)
+        if self.scratch is None:
+            return placed, [_hold(parts, count, dtype, manifest.has_mask)[0]]
+        scratch, name = self.scratch, digests.of_values(__version__, shard, manifest.has_mask)
+        once(
+            files.join(scratch, f"{name}.json"),
+            scratch,
+            lambda: (None, write_segment(scratch, name, parts, dtype, manifest.has_mask)[1]),
+        )
+        return placed, [TokenFiles(files.join(scratch, name), count, dtype, manifest.has_mask)]
+
+
+def _load_folder(location: str, job: Job, check: Check, tokens: bool) -> Contents:
+    manifest = read_manifest(location)
+    location = location if files.is_url(location) else os.path.abspath(location)
+    job.protect([location])
+    check(manifest)
+    empty = Tokens([], id_type(manifest.tokenizer.vocab_size), manifest.has_mask)
+    needed = tokens * empty.token_bytes * sum(split.tokens for split in manifest.splits.values())
+    in_memory = needed <= job.memory_for_tokens
+    job.memory_for_tokens -= needed * in_memory
+    reader = _ShardReader(
+        location, dataclasses.replace(manifest, splits={}), None if in_memory else job.scratch, tokens
+    )
+    splits = {}
+    with job.progress("reading", sum(split.rows for split in manifest.splits.values()), "row") as advance:
+        for name, facts in manifest.splits.items():
+            placed, segments = [], []
+            with contextlib.closing(job.executor.map(reader, facts.shards)) as results:
+                for shard, (shard_placed, shard_segments) in zip(facts.shards, results, strict=True):
+                    placed += shard_placed
+                    segments += shard_segments
+                    advance(shard.rows)
+            store = Tokens(segments, empty.dtype, empty.has_mask)
+            splits[name] = provenance.assemble(placed, store, facts.ledger, manifest)
+    attachments = {
+        stored.path: folder.read_stored(location, stored).to_pybytes()
+        for stored in manifest.other_files
+        if stored.path.startswith(TOKENIZER_FOLDER) or stored.path == SKIPPED_FILE
+    }
+    return _accounted(Contents(manifest, splits, attachments, (files.redact(location),)), files.redact(location))
+
+
+def _load_pipe(stream: IO[bytes], name: str, job: Job, check: Check, tokens: bool) -> Contents:
+    reader = PipeReader(stream, name)
+    head = reader.manifest
+    job.protect(reader.read_from)
+    check(head)
+    by_split = itertools.groupby(reader.arrivals(), lambda arrival: arrival.split)
+    splits = {split: _spool(arrivals, head, job, tokens) for split, arrivals in by_split}
+    manifest = reader.manifest
+    if splits.keys() != manifest.splits.keys():
+        raise VarprepError(f"{name} lacks a split that its manifest lists. Run the stage before this one again.")
+    splits = {
+        key: settled(split, manifest).replace(ledger=manifest.splits[key].ledger) for key, split in splits.items()
+    }
+    return _accounted(Contents(manifest, splits, reader.attachments, reader.read_from), name)
+
+
+def _spool(arrivals: Iterator[Arrival], head: Manifest, job: Job, tokens: bool) -> Split:
+    """One split of a pipe: in memory while that lasts, and from there on in a scratch file."""
+    placed, empty = [], Tokens([], id_type(head.tokenizer.vocab_size), head.has_mask)
+
+    def parts() -> Iterator[TokenArrays]:
+        for arrival in arrivals:
+            placed.append(arrival.placed)
+            if tokens:
+                yield arrival.tokens
+
+    held, rest = _hold(parts(), job.memory_for_tokens // empty.token_bytes, empty.dtype, empty.has_mask)
+    job.memory_for_tokens -= len(held) * empty.token_bytes
+    segments: list[Segment] = [held]
+    if rest is not None:
+        segments.append(write_segment(job.scratch, uuid.uuid4().hex, rest, empty.dtype, empty.has_mask)[0])
+    return provenance.assemble(placed, Tokens(segments, empty.dtype, empty.has_mask), Ledger(), head)
+
+
+def _hold(
+    parts: Iterator[TokenArrays], room: int, dtype: str, has_mask: bool
+) -> tuple[TokenArrays, Iterator[TokenArrays] | None]:
+    """As many parts as fit in `room` tokens, as one segment, and those left over. Unused room costs nothing."""
+    ids, mask, used = np.empty(room, dtype), np.empty(room if has_mask else 0, bool), 0
+    rest = None
+    for part in parts:
+        if used + len(part) > room:
+            rest = itertools.chain([part], parts)
+            break
+        ids[used : used + len(part)] = part.ids
+        if has_mask:
+            mask[used : used + len(part)] = True if part.mask is None else part.mask
+        used += len(part)
+    return TokenArrays(ids[:used], mask[:used] if has_mask else None), rest
+
+
+def _accounted(contents: Contents, name: str) -> Contents:
+    for key, split in contents.splits.items():
+        found, expected = split.pieces.count(), split.ledger.stored
+        if found != expected:
+            raise VarprepError(
+                f"{name}: {key} holds {found.tokens:,} tokens in {found.examples:,} pieces, and its ledger says "
+                f"{expected.tokens:,} in {expected.examples:,}. Build the dataset again."
+            )
+    return contents

@@ -1,0 +1,134 @@
+"""A dataset as one Arrow IPC stream of unpadded pieces.
+
+A stream that is cut between two batches still reads as valid. So ours ends in a trailer, an empty batch that carries
+the final manifest, and a reader that doesn't get it fails.
+"""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+
+from varprep.base import arrow
+from varprep.base.arrays import IGNORE
+from varprep.data.contents import Batch
+from varprep.data.manifest import Manifest
+from varprep.data.tokens import TokenArrays
+from varprep.errors import VarprepError
+from varprep.formats import provenance
+
+_PROVENANCE = "_provenance"
+_MANIFEST, _READ_FROM, _SPLIT, _FILE = b"varprep.manifest", b"varprep.read_from", b"varprep.split", b"varprep.file:"
+_ARROW_MARK = b"\xff\xff\xff\xff"
+
+
+def _widen(stream: IO[bytes]) -> None:
+    """Raise a pipe's buffer from 64 kB, at which the two processes mostly wake each other."""
+    with contextlib.suppress(ImportError, AttributeError, OSError, ValueError):
+        import fcntl
+
+        fcntl.fcntl(stream.fileno(), fcntl.F_SETPIPE_SZ, 1 << 20)
+
+
+class PipeWriter:
+    """`head` is the manifest as far as it is known before any data, and fixes the schema."""
+
+    def __init__(self, stream: IO[bytes], head: Manifest, read_from: Sequence[str]) -> None:
+        _widen(stream)
+        self._stream, self._head = stream, head
+        self._metadata = {_MANIFEST: head.to_json(), _READ_FROM: json.dumps(read_from)}
+        self._writer: pa.RecordBatchStreamWriter | None = None
+
+    def write(self, split: str, batch: Batch) -> None:
+        lengths = batch.pieces.length
+        columns = {"input_ids": arrow.ragged(batch.ids, lengths)}
+        if self._head.has_mask:
+            columns["labels"] = arrow.ragged(batch.labels, lengths)
+        if batch.pieces.extras is not None:
+            columns |= {name: arrow.fresh(batch.pieces.extras[name]) for name in self._head.kept_columns}
+        columns[_PROVENANCE] = provenance.to_arrow(batch, self._head).to_struct_array()
+        record = pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
+        if self._writer is None:
+            self._schema = record.schema.with_metadata(self._metadata)
+            self._writer = pa.ipc.new_stream(self._stream, self._schema)
+        self._writer.write_batch(record, custom_metadata={_SPLIT: split})
+
+    def finish(self, manifest: Manifest, attachments: Mapping[str, bytes]) -> None:
+        assert self._writer is not None, "a dataset is never empty"
+        empty = pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in self._schema], schema=self._schema)
+        carried = {_FILE + name.encode(): data for name, data in attachments.items()}
+        self._writer.write_batch(empty, custom_metadata={_MANIFEST: manifest.to_json(), **carried})
+        self._writer.close()
+        self._stream.flush()
+
+
+@dataclass(frozen=True)
+class Arrival:
+    split: str
+    placed: provenance.PlacedPieces
+    tokens: TokenArrays
+
+
+class PipeReader:
+    """`manifest` is the head until `arrivals` has run out, and the final one after."""
+
+    def __init__(self, stream: IO[bytes], name: str) -> None:
+        _widen(stream)
+        self._stream, self._name = stream, name
+        self.attachments: dict[str, bytes] = {}
+        first = stream.peek(4)[:4]  # type: ignore[attr-defined]
+        if not first:
+            raise VarprepError(f"{name} is empty: the stage before this one failed or is missing. Nothing was written.")
+        if not _ARROW_MARK.startswith(first):
+            raise self._foreign()
+        with self._reading():
+            self._reader = pa.ipc.open_stream(stream)
+        metadata = self._reader.schema.metadata or {}
+        if _MANIFEST not in metadata:
+            raise self._foreign()
+        self.manifest = Manifest.from_json(metadata[_MANIFEST], name)
+        self.read_from = tuple(json.loads(metadata[_READ_FROM]))
+
+    def arrivals(self) -> Iterator[Arrival]:
+        while True:
+            with self._reading():
+                record, metadata = self._reader.read_next_batch_with_custom_metadata()
+                if _MANIFEST in metadata:
+                    break
+                placed = provenance.from_arrow(
+                    pa.RecordBatch.from_struct_array(record[_PROVENANCE]), self.manifest, record
+                )
+                ids, lengths = arrow.lists(record["input_ids"])
+                if not np.array_equal(lengths, placed.pieces.length):
+                    raise self._cut()
+                mask = arrow.lists(record["labels"])[0] != IGNORE if self.manifest.has_mask else None
+            yield Arrival(metadata[_SPLIT].decode(), placed, TokenArrays(ids, mask))
+        self.manifest = Manifest.from_json(metadata[_MANIFEST], self._name)
+        self.attachments = {k[len(_FILE) :].decode(): v for k, v in metadata.items() if k.startswith(_FILE)}
+        if any(name.startswith("/") or ".." in name.split("/") for name in self.attachments):
+            raise self._foreign()
+        if len(self._stream.read(9)) > 8:  # Arrow's end mark is 8 bytes
+            raise VarprepError(f"{self._name} goes on after the dataset's end. Join datasets with `varprep mix`.")
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (StopIteration, OSError, pa.ArrowException, KeyError, TypeError, ValueError, IndexError) as error:
+            raise self._cut() from error
+
+    def _cut(self) -> VarprepError:
+        return VarprepError(
+            f"{self._name} ended before the dataset did: the stage before this one failed, or the pipe was cut. "
+            "Nothing was written."
+        )
+
+    def _foreign(self) -> VarprepError:
+        return VarprepError(
+            f"{self._name} is not a varprep dataset. Records go through `varprep tokenize` first; "
+            "later stages take its output or a dataset's folder."
+        )

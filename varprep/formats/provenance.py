@@ -1,0 +1,94 @@
+"""Provenance as Arrow: one entry for each stored piece, the same in a folder and in a pipe."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from varprep.base import arrow
+from varprep.base.arrays import Bools, Ints, starts_of
+from varprep.data.contents import Batch, Split
+from varprep.data.ledger import Ledger
+from varprep.data.manifest import Manifest
+from varprep.data.pieces import TURNS, Pieces, drain
+from varprep.data.tokens import Tokens
+from varprep.plan.rows import Rows
+
+_ALWAYS = ("example", "source", "copy", "file", "line", "hash", "full_length", "head", "offset", "length", "trained")
+_BY_KIND = {
+    "text": (),
+    "tokenized": ("plain", "prompt"),
+    "supervised": ("plain", "prompt"),
+    "pairs": ("prompt", "tail", "tail_offset"),
+    "unpaired": ("prompt", "label"),
+}
+_OFTEN_UNIFORM = ("source", "copy", "file", "head", "offset", "plain")
+
+
+def _piece_columns(manifest: Manifest) -> tuple[str, ...]:
+    return (*_ALWAYS, *_BY_KIND[manifest.kind], *(("packed_row", "packed_piece") if manifest.run else ()))
+
+
+def to_arrow(batch: Batch, manifest: Manifest) -> pa.RecordBatch:
+    by_row: dict[str, Ints] = {
+        "row": batch.first_row + np.arange(len(batch), dtype=np.int64),
+        "epoch": batch.epochs.astype(np.int32),
+    }
+    if manifest.rows:
+        by_row["width"] = batch.widths.astype(np.int32)
+    columns = {name: arrow.flat(np.repeat(values, batch.counts)) for name, values in by_row.items()}
+    columns |= {name: arrow.flat(getattr(batch.pieces, name)) for name in _piece_columns(manifest)}
+    if manifest.has_mask and not manifest.rows:
+        assert batch.pieces.extras is not None
+        columns["turns"] = arrow.fresh(batch.pieces.extras[TURNS])
+    return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
+
+
+@dataclass(frozen=True)
+class PlacedPieces:
+    """Pieces, and the consecutive rows that they fill: a `Batch` without its tokens."""
+
+    pieces: Pieces
+    first_row: int
+    counts: Ints
+    epochs: Ints
+    widths: Ints
+
+    def with_tokens(self, ids: Ints, mask: Bools | None) -> Batch:
+        return Batch(self.pieces, ids, mask, self.first_row, self.counts, self.epochs, self.widths)
+
+
+def from_arrow(table: pa.RecordBatch, manifest: Manifest, data: pa.RecordBatch | None = None) -> PlacedPieces:
+    """The inverse of `to_arrow`. Kept columns are taken from `data`. Nothing in the result points into either."""
+    columns: dict[str, Ints | int] = {"plain": 0} if manifest.is_preference else {}
+    for name in _piece_columns(manifest):
+        values = arrow.numbers(table[name])
+        columns[name] = int(values[0]) if name in _OFTEN_UNIFORM and (values == values[0]).all() else values.copy()
+    extras = {TURNS: table["turns"]} if "turns" in table.schema.names else {}
+    if data is not None:
+        extras |= {name: data[name] for name in manifest.kept_columns}
+    copies = pa.Table.from_arrays([arrow.fresh(column) for column in extras.values()], list(extras)) if extras else None
+    pieces = Pieces.of(np.asarray(columns.pop("length")), copies, **columns)
+    rows = arrow.numbers(table["row"])
+    firsts = np.flatnonzero(np.diff(rows, prepend=-1))
+    widths = arrow.numbers(table["width"])[firsts] if manifest.rows else pieces.length
+    counts = np.diff(firsts, append=len(rows)) if manifest.rows else np.broadcast_to(1, len(rows))
+    epochs = arrow.numbers(table["epoch"])[firsts] if manifest.rows else np.broadcast_to(0, len(rows))
+    return PlacedPieces(pieces, int(rows[0]), counts, epochs, widths)
+
+
+def assemble(parts: list[PlacedPieces], tokens: Tokens, ledger: Ledger, manifest: Manifest) -> Split:
+    """The split whose pieces are `parts`, and whose tokens lie in the same order in `tokens`. It empties `parts`."""
+    by_row = [(part.counts, part.widths, part.epochs) for part in parts] if manifest.rows else []
+    pieces = Pieces.join(part.pieces for part in drain(parts))
+    start = starts_of(pieces.length)
+    # Each segment begins one address later than its tokens alone would make it.
+    firsts = np.searchsorted(start, tokens.bases[1:] - np.arange(1, len(tokens.bases))).tolist()
+    for shift, (first, stop) in enumerate(itertools.pairwise([*firsts, len(start)]), 1):
+        start[first:stop] += shift
+    split = Split(pieces.moved(start), tokens, ledger)
+    if not by_row:
+        return split
+    counts, widths, epochs = map(np.concatenate, zip(*by_row, strict=True))
+    return split.replace(rows=Rows(np.arange(len(pieces)), np.cumsum(counts)), widths=widths, epochs=epochs)

@@ -1,0 +1,135 @@
+"""Writes a split as shards: one task for each, which a second try need not repeat."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from varprep.base import digests, files, words
+from varprep.base.arrays import Ints, ends_of, total
+from varprep.data import checked
+from varprep.data.contents import Batch, Split
+from varprep.data.manifest import TRAIN, Manifest, StoredFile
+from varprep.formats import spill
+from varprep.formats.job import Job
+from varprep.runtime.markers import Outcome, once
+from varprep.version import __version__
+
+_FLUSHING = 4  # shards
+
+
+@dataclass(frozen=True)
+class ShardFormat:
+    """The files that one shard consists of."""
+
+    names: Callable[[str, int, int], Sequence[str]]
+    """Their paths, from the split's name, the shard's index and the number of shards."""
+    write: Callable[[Iterator[Batch], Sequence[checked.CheckedWriter], Manifest], None]
+    """Fills them from the shard's rows. It may run on another machine."""
+    row_bytes: Callable[[Split, Manifest], Ints]
+    """About how much room each row takes, before compression."""
+
+
+@dataclass(frozen=True)
+class Written:
+    """Rows `start` to `stop` of a split, as files."""
+
+    start: int
+    stop: int
+    files: Sequence[StoredFile]
+    reused: bool
+    """An earlier try had finished them."""
+
+
+def shard_bounds(sizes: Ints, shard_size: int, unit: int = 1) -> list[tuple[int, int]]:
+    """Cut rows of these sizes into the fewest even shards of about `shard_size`, each a whole number of `unit` rows."""
+    ends = ends_of(sizes)[unit - 1 :: unit]
+    count = min(-(-int(ends[-1]) // shard_size), len(ends))
+    cuts = np.searchsorted(ends, [int(ends[-1]) * index // count for index in range(1, count)]) + 1
+    return list(itertools.pairwise(sorted({0, *(cuts * unit).tolist(), len(sizes)})))
+
+
+def plan_key(split: Split, manifest: Manifest) -> str:
+    """A digest of all that decides a split's stored tokens. Work is reused only under an equal one."""
+    arrays = [split.pieces.hash, split.pieces.start, split.pieces.length, split.cells]
+    arrays += [split.rows.order, split.rows.ends] if split.rows else []
+    plan = digests.of_bytes(*map(np.ascontiguousarray, arrays))
+    return digests.of_values(__version__, pa.__version__, manifest.fingerprint, manifest.rows, plan)
+
+
+def portable(split: Split, start: int, stop: int, job: Job) -> tuple[Split, int, int]:
+    """Rows `start` to `stop` in the form that a task takes. For a cluster, that is a split of those rows alone."""
+    if not job.executor.is_cluster:
+        return split, start, stop
+    part = split.part(start, stop)
+    return part.replace(tokens=part.tokens.covering(part.pieces.start)), 0, stop - start
+
+
+@dataclass(frozen=True)
+class _Task:
+    split: Split
+    start: int
+    stop: int
+    names: Sequence[str]
+    marker: str
+
+
+@dataclass(frozen=True)
+class _Writer:
+    folder: str
+    manifest: Manifest
+    format: ShardFormat
+
+    def __call__(self, task: _Task) -> Outcome:
+        return once(task.marker, self.folder, lambda: (None, self._write(task)))
+
+    def _write(self, task: _Task) -> list[StoredFile]:
+        with contextlib.ExitStack() as stack:
+            sinks = [stack.enter_context(checked.creating(self.folder, name)) for name in task.names]
+            self.format.write(task.split.batches(task.start, task.stop), sinks, self.manifest)
+        return [sink.stored for sink in sinks]
+
+
+def write_shards(name: str, split: Split, manifest: Manifest, format: ShardFormat, job: Job) -> list[Written]:
+    """Write one split into the job's destination. The shards of a run end on whole steps."""
+    assert job.destination is not None
+    unit = manifest.run.step_rows if manifest.run and name == TRAIN else 1
+    sizes = format.row_bytes(split, manifest)
+    bounds = shard_bounds(sizes, int(job.options.shard_size), unit)
+    # Left in the page cache, a large output would crowd out the tokens, and new pages cost more than reused ones.
+    is_large = total(sizes) > job.memory // 4 and not job.executor.is_cluster
+    del sizes
+    key = plan_key(split, manifest)
+    ready = spill.sequential(split, job, key)
+
+    def tasks() -> Iterator[_Task]:
+        for index, (start, stop) in enumerate(bounds):
+            names = format.names(name, index, len(bounds))
+            marker = digests.of_values(key, names, start, stop, manifest.compression)
+            yield _Task(*portable(ready, start, stop, job), names, files.join(job.scratch, f"{marker}.json"))
+
+    written = []
+    outcomes = job.executor.map(_Writer(job.destination.folder, manifest, format), tasks())
+    with job.progress(f"writing {name}", len(split), "row") as advance, contextlib.closing(outcomes):
+        for (start, stop), outcome in zip(bounds, outcomes, strict=True):
+            written.append(Written(start, stop, outcome.written, outcome.reused))
+            advance(stop - start)
+            if is_large:
+                _uncache(job.destination.folder, written)
+    return written
+
+
+def _uncache(folder: str, written: Sequence[Written]) -> None:
+    """Send the newest shard to the disk without waiting for it, and forget those before it that have arrived."""
+    for shard in written[-_FLUSHING:]:
+        for file in shard.files:
+            files.uncache(files.join(folder, file.path))
+
+
+def summary(name: str, written: Sequence[Written], size: int) -> str:
+    reused = sum(shard.reused for shard in written)
+    resumed = f"; {reused:,} were finished by an earlier try" if reused else ""
+    return f"wrote {files.redact(name)}: {words.counted(len(written), 'shard')}, {words.size(size)}{resumed}"

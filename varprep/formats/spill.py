@@ -1,0 +1,89 @@
+"""Shuffling more tokens than fit in memory.
+
+A random gather from a cold disk runs hundreds of times slower than from memory. So the tokens are first read in
+order, one window at a time, and each window is written again in the order in which the output wants its pieces.
+Every shard then reads one short stretch of each spill file.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from varprep.base import digests, files
+from varprep.base.arrays import Ints, starts_of, total
+from varprep.data.contents import GATHER_TOKENS, Split, stretches
+from varprep.data.tokens import TokenArrays, TokenFiles, Tokens, write_segment
+from varprep.formats.job import Job
+from varprep.runtime.markers import once
+
+_LARGEST_WINDOW = 1 << 30
+
+
+@dataclass(frozen=True)
+class _Window:
+    folder: str
+    name: str
+    tokens: Tokens
+    starts: Ints
+    lengths: Ints
+
+
+def _rewrite(window: _Window) -> TokenFiles:
+    tokens = window.tokens
+
+    def parts() -> Iterator[TokenArrays]:
+        warm = tokens.in_memory(window.starts, window.lengths)
+        for low, high in stretches(window.lengths, GATHER_TOKENS):
+            yield warm.gather(window.starts[low:high], window.lengths[low:high])
+
+    once(
+        files.join(window.folder, f"{window.name}.json"),
+        window.folder,
+        lambda: (None, write_segment(window.folder, window.name, parts(), tokens.dtype, tokens.has_mask)[1]),
+    )
+    return TokenFiles(files.join(window.folder, window.name), total(window.lengths), tokens.dtype, tokens.has_mask)
+
+
+def sequential(split: Split, job: Job, key: str) -> Split:
+    """The same split, with its tokens where they can be gathered in stored order without a cold random read.
+
+    `key` is a digest of the tokens and the plan.
+    """
+    tokens = split.tokens
+    if tokens.filed_bytes <= job.memory and not tokens.is_remote:
+        return split
+    starts, lengths = split.stored(split.pieces.start), split.stored(split.pieces.length)
+    if _is_nearly_in_order(starts, lengths):
+        return split
+    workers = 1 if job.executor.is_cluster else job.workers
+    size = max(1, min(job.memory // (4 * workers), _LARGEST_WINDOW) // tokens.token_bytes)
+    window = starts // size
+    order = np.argsort(window.astype(np.min_scalar_type(tokens.end // size)), kind="stable")
+    counts = np.bincount(window)
+    groups = np.split(order, np.cumsum(counts[counts > 0])[:-1])
+    del starts, window
+
+    def windows() -> Iterator[_Window]:
+        for index, entries in enumerate(groups):
+            spans = split.entry_pieces(entries).spans()
+            yield _Window(job.scratch, digests.of_values(key, size, index), tokens.covering(spans[0]), *spans)
+
+    segments = []
+    results = job.executor.map(_rewrite, windows())
+    with contextlib.closing(results), job.progress("spilling", total(lengths), "token") as advance:
+        for segment in results:
+            segments.append(segment)
+            advance(len(segment))
+    spilled, addresses = Tokens(segments, tokens.dtype, tokens.has_mask), np.empty(len(lengths), np.int64)
+    for base, entries in zip(spilled.bases, groups, strict=True):
+        addresses[entries] = base + starts_of(lengths[entries])
+    return split.replace(tokens=spilled, addresses=addresses)
+
+
+def _is_nearly_in_order(starts: Ints, lengths: Ints) -> bool:
+    """Whether reading all that lies between the pieces of each short stretch would read little that isn't wanted."""
+    firsts = np.arange(0, len(starts), 256)
+    reach = np.maximum.reduceat(starts + lengths, firsts) - np.minimum.reduceat(starts, firsts)
+    return total(reach) <= 4 * total(lengths)

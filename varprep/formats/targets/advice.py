@@ -1,0 +1,64 @@
+"""What the targets' settings and refusals share."""
+
+from collections.abc import Mapping
+
+from varprep.base import words
+from varprep.data.manifest import VALIDATION, Manifest, RowShape
+from varprep.errors import UsageError
+
+
+def rows_of(manifest: Manifest) -> RowShape:
+    assert manifest.rows is not None
+    return manifest.rows
+
+
+def has_order(manifest: Manifest) -> bool:
+    """Whether a trainer that shuffled the rows would undo something."""
+    return bool(manifest.run or manifest.sort or rows_of(manifest).strategy == "ordered")
+
+
+def has_validation(manifest: Manifest) -> bool:
+    return VALIDATION in manifest.splits
+
+
+def ranks(manifest: Manifest) -> list[str]:
+    """The world size, as a comment: launchers set it, not the trainer's own settings."""
+    return [f"# launch on {words.counted(manifest.run.world_size, 'data-parallel rank')}"] if manifest.run else []
+
+
+def run_arguments(manifest: Manifest) -> dict[str, object]:
+    """The run, in the names of transformers' `TrainingArguments`. Left alone, `Trainer` makes 3 passes."""
+    if not (run := manifest.run):
+        return {}
+    return {
+        "max_steps": run.steps,
+        "num_train_epochs": 1,
+        "per_device_train_batch_size": run.batch_size,
+        "gradient_accumulation_steps": run.grad_accum,
+    }
+
+
+def call(name: str, arguments: Mapping[str, object]) -> str:
+    """A call in Python. Each value is written as it is, so a string is source code."""
+    return f"{name}({', '.join(f'{key}={value}' for key, value in arguments.items())})"
+
+
+def yaml_lines(values: Mapping[str, object]) -> list[str]:
+    return [f"{key}: {str(value).lower() if isinstance(value, bool) else value}" for key, value in values.items()]
+
+
+def require_multiple(manifest: Manifest, factor: int, reason: str) -> None:
+    """Refuse a `--seq-len` or a bucket that is no multiple of `factor`, and name the nearest that are."""
+    rows = rows_of(manifest)
+    for flag, width in [("--seq-len", rows.seq_len), *(("the bucket", width) for width in rows.buckets)]:
+        if over := width % factor:
+            nearest = words.either(str(n) for n in (width - over, width - over + factor) if n)
+            raise UsageError(f"{reason}, and {flag} {width} is no multiple of {factor}. Use {nearest}.")
+
+
+def refuse_buckets(manifest: Manifest, trainer: str) -> None:
+    if rows_of(manifest).buckets:
+        raise UsageError(
+            f"{trainer} pads for itself, so it would ignore --buckets. "
+            "Drop it, or pad for --target hf, llama-factory or torchtune."
+        )

@@ -1,0 +1,36 @@
+"""The columns of a dataset of examples, which is for no trainer yet."""
+
+import numpy as np
+import pyarrow as pa
+
+from varprep.base import arrow
+from varprep.base.arrays import IGNORE
+from varprep.data.contents import Batch
+from varprep.data.manifest import Manifest
+from varprep.data.tokens import TokenArrays
+from varprep.formats.provenance import PlacedPieces
+from varprep.formats.targets import preference
+from varprep.formats.targets.base import Columns, Layout
+
+
+def layout(manifest: Manifest) -> Layout:
+    invert = preference.read_parts if manifest.is_preference else _invert
+    return Layout(_render, invert, 1 + manifest.has_mask, pads=False)
+
+
+def _render(batch: Batch, manifest: Manifest) -> Columns:
+    lengths = batch.pieces.length
+    if manifest.is_preference:
+        columns = preference.render_parts(batch, manifest)
+    else:
+        columns = {"input_ids": arrow.ragged(batch.ids.astype(np.int32), lengths), "length": arrow.flat(lengths.copy())}
+    if manifest.has_mask:
+        columns["labels"] = arrow.ragged(batch.labels, lengths)
+    if batch.pieces.extras is not None:
+        columns |= {name: arrow.fresh(batch.pieces.extras[name]) for name in manifest.kept_columns}
+    return columns
+
+
+def _invert(record: pa.RecordBatch, placed: PlacedPieces) -> TokenArrays:
+    mask = arrow.lists(record["labels"])[0] != IGNORE if "labels" in record.schema.names else None
+    return TokenArrays(arrow.lists(record["input_ids"])[0], mask)

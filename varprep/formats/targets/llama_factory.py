@@ -1,0 +1,71 @@
+"""LLaMA-Factory, through `tokenized_path`."""
+
+import pyarrow as pa
+
+from varprep.base import arrow
+from varprep.data.contents import Batch
+from varprep.data.manifest import Manifest
+from varprep.formats.targets import advice, hf, preference
+from varprep.formats.targets.base import Columns, Layout, Target
+from varprep.formats.targets.grid import Grid, read_rows
+
+_STAGES = {"pairs": "dpo", "unpaired": "kto"}
+
+
+def _no_media(batch: Batch) -> Columns:
+    """Its preference collators look these up in every row."""
+    return {name: pa.nulls(len(batch)) for name in ("images", "videos", "audios")}
+
+
+def _render_packed(batch: Batch, manifest: Manifest) -> Columns:
+    grid = Grid.of(batch, manifest)
+    return hf.packed_columns(grid) | {"attention_mask": grid.column(grid.piece_numbers())}
+
+
+def _render_pairs(batch: Batch, manifest: Manifest) -> Columns:
+    return hf.pair_columns(batch, manifest) | _no_media(batch)
+
+
+def _render_unpaired(batch: Batch, manifest: Manifest) -> Columns:
+    return {
+        **hf.padded_columns(Grid.of(batch, manifest)),
+        **hf.padded_columns(preference.mismatched_rows(batch, manifest), "kl_"),
+        "kto_tags": arrow.flat(batch.pieces.label.astype(bool)),
+        **_no_media(batch),
+    }
+
+
+def layout(manifest: Manifest) -> Layout:
+    advice.require_multiple(manifest, 8, "LLaMA-Factory's collators would widen these rows")
+    if manifest.kind == "pairs":
+        return Layout(_render_pairs, preference.read_sides, 6)
+    if manifest.kind == "unpaired":
+        return Layout(_render_unpaired, read_rows, 6)
+    return Layout(_render_packed, read_rows, 4) if advice.rows_of(manifest).packed else Layout(hf.render, read_rows, 3)
+
+
+def settings(manifest: Manifest) -> list[str]:
+    rows, run = advice.rows_of(manifest), manifest.run
+    values: dict[str, object] = {
+        # Text too goes through `sft`: the collator of `pt` makes labels of its own.
+        "stage": _STAGES.get(manifest.kind, "sft"),
+        "tokenized_path": "FOLDER",
+        "dataset": "unused  # required, but never read",
+        "cutoff_len": rows.width,
+    }
+    if advice.has_validation(manifest):
+        values["eval_dataset"] = "unused"
+    if rows.packed:
+        values["neat_packing"] = True
+        if not run or run.batch_size > 1:
+            values["flash_attn"] = "sdpa  # fa2 takes packed rows at batch size 1 only"
+        elif advice.has_validation(manifest):
+            values["per_device_eval_batch_size"] = 1
+    if advice.has_order(manifest):
+        values["disable_shuffling"] = True
+    lines = advice.yaml_lines(values | advice.run_arguments(manifest)) + advice.ranks(manifest)
+    streaming = "# to stream, add streaming: true and accelerator_config: {dispatch_batches: true}"
+    return lines + [streaming] * bool(run)
+
+
+TARGET = Target(layout, settings)

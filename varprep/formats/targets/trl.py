@@ -1,0 +1,55 @@
+"""TRL's `SFTTrainer`, and its `DPOTrainer` and `KTOTrainer` through `varprep.integrations.trl`."""
+
+import numpy as np
+
+from varprep.base import arrow
+from varprep.base.arrays import take_spans
+from varprep.data.contents import Batch
+from varprep.data.manifest import Manifest
+from varprep.errors import UsageError
+from varprep.formats.targets import advice, hf, preference
+from varprep.formats.targets.base import Columns, Layout, Target
+from varprep.formats.targets.grid import Grid, read_rows
+
+
+def _render_packed(batch: Batch, manifest: Manifest) -> Columns:
+    """TRL drops `position_ids` and makes its own from `seq_lengths`, where a zero would shift them."""
+    grid = Grid.of(batch, manifest)
+    lengths = grid.segments[grid.segments > 0].astype(np.int32)
+    return hf.packed_columns(grid) | {"seq_lengths": arrow.ragged(lengths, grid.counts + (grid.used < grid.widths))}
+
+
+def _render_unpaired(batch: Batch, manifest: Manifest) -> Columns:
+    columns, (starts, lengths) = preference.render_parts(batch, manifest), preference.mismatched(batch, manifest)
+    label = columns.pop("label")
+    others = arrow.ragged(take_spans(batch.ids, starts, lengths, np.int32), lengths)
+    return columns | {"KL_completion_ids": others, "label": label}
+
+
+def layout(manifest: Manifest) -> Layout:
+    if not manifest.is_preference:
+        return Layout(_render_packed if advice.rows_of(manifest).packed else hf.render, read_rows, 3)
+    advice.refuse_buckets(manifest, "on preference data, TRL")
+    if manifest.kind == "pairs":
+        return Layout(preference.render_parts, preference.read_parts, 2, pads=False)
+    if manifest.run and manifest.run.batch_size == 1:
+        raise UsageError("TRL's KTO compares the rows of a micro-batch. Pass --batch-size 2 or more.")
+    return Layout(_render_unpaired, preference.read_parts, 2, pads=False)
+
+
+def settings(manifest: Manifest) -> list[str]:
+    width, imports = advice.rows_of(manifest).width, []
+    arguments: dict[str, object]
+    if manifest.is_preference:
+        method = "DPO" if manifest.kind == "pairs" else "KTO"
+        imports = [f"from varprep.integrations.trl import {method}Trainer"]
+        arguments = {"max_length": width, "pad_to_multiple_of": width}
+    else:
+        method = "SFT"
+        arguments = {"max_length": None, "packing": False, "dataset_kwargs": '{"skip_prepare_dataset": True}'}
+    lines = hf.trainer_lines(manifest, f"{method}Config", arguments, f"{method}Trainer", processing_class="tokenizer")
+    streaming = "# do not stream: TRL turns dispatch_batches off, and whole shards are then dealt to the ranks"
+    return imports + lines + [streaming] * bool(manifest.run and manifest.run.world_size > 1)
+
+
+TARGET = Target(layout, settings)

@@ -1,0 +1,27 @@
+"""Rows of `seq_len + 1` ids and nothing else, for trainers that shift a row themselves and train on all of it."""
+
+from varprep.data.contents import Batch
+from varprep.data.manifest import Manifest
+from varprep.errors import UsageError
+from varprep.formats.targets import advice
+from varprep.formats.targets.base import Columns, Layout
+from varprep.formats.targets.grid import Grid, read_rows
+
+
+def _render(batch: Batch, manifest: Manifest) -> Columns:
+    grid = Grid.of(batch, manifest)
+    return {"input_ids": grid.column(grid.ids())}
+
+
+def layout(manifest: Manifest, trainer: str) -> Layout:
+    rows = advice.rows_of(manifest)
+    if manifest.is_preference:
+        raise UsageError(f"{trainer} takes no preference data. Use `varprep pad` with --target trl or llama-factory.")
+    if manifest.kind == "supervised":
+        raise UsageError(
+            f"{trainer} reads no labels, so it would train on the prompts too. "
+            "Use --target hf, trl, llama-factory or torchtune."
+        )
+    if not rows.packed:
+        raise UsageError(f"{trainer} would train on the padding. Use `varprep pack --target {rows.target}`.")
+    return Layout(_render, read_rows, 1)

@@ -1,0 +1,206 @@
+"""From what the user named to the sources of each split."""
+
+import dataclasses
+import os
+import re
+import stat
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from varprep.base import files
+from varprep.errors import UsageError, VarprepError
+from varprep.options.reading import FORMATS, ReadOptions
+from varprep.read import formats, listing, outputs
+from varprep.read.datasets import Folder, describe
+from varprep.read.folders import is_metadata, left_out_note, some
+from varprep.read.opening import reading
+from varprep.read.source import STDIN, Piped, Source
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w.%-]+)?")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    train: list[Source]
+    validation: list[Source]
+    notes: list[str]
+    """What the summary should tell the user, such as the files of a folder that were left out."""
+    named: tuple[str, ...] = ()
+    """The inputs as the user gave them."""
+
+
+@dataclass(frozen=True)
+class _Found:
+    """One input. Loose files have no splits, and come under the name None."""
+
+    name: str
+    splits: dict[str | None, list[Source]]
+    notes: Sequence[str] = ()
+
+
+def find_inputs(inputs: Sequence[str], options: ReadOptions) -> Inputs:
+    """Expand globs, folders and datasets, and choose the splits. No record is read."""
+    assert isinstance(options.validation_input, tuple)
+    names, held_out = [os.fspath(name) for name in inputs], options.validation_input
+    if not names:
+        raise UsageError("no input. Name a file, a folder, a glob or a dataset, or - for standard input.")
+    if [*names, *held_out].count(STDIN) > 1:
+        raise UsageError("standard input can be read only once. Give - once.")
+    if options.split and options.split == options.validation_split:
+        raise UsageError("--split and --validation-split name the same split. To hold out a part, use `varprep split`.")
+    found = [_find(name, options.subset, options) for name in names]
+    if all(None in one.splits for one in found):
+        for flag, value in (("subset", options.subset), ("validation-split", options.validation_split)):
+            if value:
+                raise UsageError(f"--{flag} needs a dataset or a folder, and {found[0].name} is not one.")
+        if options.split not in (None, "train"):
+            raise UsageError(f"--split needs a dataset or a folder, and {found[0].name} is not one.")
+    train = [source for one in found for source in _train_split(one, options)]
+    validation = []
+    if options.validation_split:
+        datasets = [one for one in found if None not in one.splits]
+        validation = [s for one in datasets for s in _split(one, options.validation_split, "--validation-split")]
+    for name in held_out:
+        found.append(one := _find(name, None, options))
+        only = len(one.splits) == 1
+        validation += _split(one, next(iter(one.splits)) if only else "validation", "--validation-input")
+    notes = [note for one in found for note in one.notes]
+    return Inputs(train, validation, notes + _surprises(train), (*names, *held_out))
+
+
+def _surprises(sources: list[Source]) -> list[str]:
+    """What a shell's wildcard or a crowded folder may have brought along."""
+    notes = []
+    if repeated := [name for name, count in Counter(source.name for source in sources).items() if count > 1]:
+        notes.append(f"read {some(repeated)} more than once, as often as named.")
+    suffixes = {source.name: formats.suffix_of(source.name) for source in sources if not source.options.format}
+    commonest = Counter(suffixes.values()).most_common(1)
+    if others := [name for name, suffix in suffixes.items() if suffix != commonest[0][0]]:
+        notes.append(f"the inputs are of several kinds: read {some(others)} as data too.")
+    return notes
+
+
+def _train_split(found: _Found, options: ReadOptions) -> list[Source]:
+    if None in found.splits:
+        return found.splits[None]
+    others = [name for name in found.splits if name != options.validation_split]
+    if not others:
+        raise UsageError(f"{found.name} has no split to train on besides {options.validation_split!r}.")
+    if options.split is None and len(others) > 1:
+        raise UsageError(
+            f"{found.name} has several splits. Pass --split with one of: {', '.join(map(str, others))}; "
+            "or name the files."
+        )
+    return _split(found, options.split or others[0], "--split")
+
+
+def _split(found: _Found, name: str | None, flag: str) -> list[Source]:
+    if name not in found.splits:
+        listed = ", ".join(map(str, found.splits))
+        raise UsageError(f"{found.name} has no split {name!r} for {flag}. Its splits are: {listed}.")
+    if not found.splits[name]:
+        raise VarprepError(f"{found.name}: the split {name!r} has no data files. Copy or download the dataset again.")
+    return found.splits[name]
+
+
+def _find(written: str, subset: str | None, options: ReadOptions) -> _Found:
+    if written == STDIN:
+        if sys.stdin is None or sys.stdin.isatty():
+            raise UsageError("nothing is piped to standard input. Pipe records in, or name a file.")
+        return _Found("standard input", {None: [Piped(STDIN, options)]})
+    name = files.redact(written)
+    path = written if files.is_url(written) else os.path.expanduser(written)
+    if listing.is_glob(path) and not os.path.exists(path):
+        return _glob(path, name, options)
+    source = _file(path, name, options)
+    if source:
+        return _Found(name, {None: [source]})
+    if os.path.isdir(path) or files.is_url(path):
+        return _folder(Folder(path, name, listing.below(path)), subset, options)
+    if _HUB_NAME.fullmatch(path) and not formats.named_by(path) and not os.path.exists(path.partition("/")[0]):
+        return _folder(_hub_dataset(path), subset, options)
+    raise VarprepError(f"{name}: no such file or folder. Check the path; a dataset on the Hub is named OWNER/NAME.")
+
+
+def _file(path: str, name: str, options: ReadOptions) -> Source | None:
+    """None for a folder, and for what isn't there."""
+    with reading(path, name):
+        try:
+            if files.is_url(path):
+                system, key = files.filesystem(path)
+                info = system.info(key)
+                is_file = info["type"] == "file" and not path.endswith("/")
+                return Source(name, path, info["size"], options) if is_file else None
+            status = os.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+    if stat.S_ISDIR(status.st_mode):
+        return None
+    # /dev/stdin may lead to a regular file, but not in a worker process.
+    if not stat.S_ISREG(status.st_mode) or path.startswith(("/dev/stdin", "/dev/fd/", "/proc/self/")):
+        return Piped(path, options)
+    return Source(name, os.path.abspath(path), status.st_size, options)
+
+
+def _glob(pattern: str, name: str, options: ReadOptions) -> _Found:
+    matches, passed = outputs.outside_glob(pattern, listing.matching(pattern))
+    if passed and not matches:
+        raise outputs.own_output(files.redact(passed[0]))
+    metadata = list(filter(is_metadata, matches))
+    if len(metadata) < len(matches):
+        for path in metadata:
+            del matches[path]
+    sources: list[Source] = []
+    notes = left_out_note(name, [files.redact(path) for path in metadata if path not in matches])
+    notes += outputs.note(name, list(map(files.redact, passed)))
+    for path, size in matches.items():
+        shown = files.redact(path)
+        if source := (_file(path, shown, options) if size is None else Source(shown, path, size, options)):
+            sources.append(source)
+        elif not files.is_url(path) and not os.path.exists(path):
+            raise VarprepError(f"{shown}: the link leads nowhere. Mend or remove it.")
+        elif not pattern.endswith(("**", "**/*")):  # these match the files within the folder too
+            inner = _folder(Folder(path, shown, listing.below(path)), options.subset, options)
+            sources += _train_split(inner, options)
+            notes += inner.notes
+    if not sources:
+        raise VarprepError(f"{name}: no file matches. Check the pattern and the working directory.")
+    return _Found(name, {None: sources}, notes)
+
+
+def _hub_dataset(name: str) -> Folder:
+    url, cause = f"hf://datasets/{name}", ""
+    try:
+        if sizes := listing.below(url):
+            return Folder(url, name, sizes)
+    except VarprepError as error:
+        if error.__cause__:
+            cause = f" ({type(error.__cause__).__name__})"
+    raise VarprepError(
+        f"{name}: no such file or folder, and no such dataset can be reached on the Hub{cause}. "
+        "Check the name and the network; a private or gated dataset needs `hf auth login`."
+    )
+
+
+def _folder(folder: Folder, subset: str | None, options: ReadOptions) -> _Found:
+    if not folder.sizes:
+        raise VarprepError(f"{folder.name}: no such file, or an empty folder. Check the path.")
+    sizes, passed = outputs.outside_folder(folder.path, folder.sizes)
+    if passed and (not sizes or subset in passed):
+        raise outputs.own_output(files.join(folder.name, subset or passed[0]))
+    folder = dataclasses.replace(folder, sizes=sizes)
+    dataset = describe(folder, subset, options)
+    if not any(dataset.splits.values()):
+        raise VarprepError(
+            f"{folder.name}: no data files among {some(list(folder.sizes))}. varprep reads {', '.join(FORMATS)}."
+        )
+    if dataset.are_documents:
+        options = dataclasses.replace(options, format="text")
+    root = folder.path if files.is_url(folder.path) else os.path.abspath(folder.path)
+    splits: dict[str | None, list[Source]] = {
+        split: [Source(files.join(folder.name, n), files.join(root, n), folder.sizes[n], options) for n in names]
+        for split, names in dataset.splits.items()
+    }
+    return _Found(folder.name, splits, dataset.notes + outputs.note(folder.name, passed))

@@ -1,0 +1,92 @@
+"""Cutting text into blocks of whole lines."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from varprep.read.blocks import Cutting, TextBlock
+from varprep.read.opening import Opened, read_range, too_large
+from varprep.read.records import Records
+from varprep.read.stream import CHUNK, HEAD
+
+Parser = Callable[[bytes], Records]
+
+
+def cut_lines(opened: Opened, parser: Parser) -> Cutting:
+    """Blocks for a format that has one record a line."""
+    if opened.path is None or opened.size is None:
+        return Cutting(TextBlock(opened.advance(), data, parser) for data in whole_lines(opened))
+    file = _File(opened.name, opened.path, opened.stored.position, opened.size, opened.limit, parser)
+    starts = range(0, file.size, opened.block_size)
+    return Cutting((_Range(file, start, min(start + starts.step, file.size)) for start in starts), by_reference=True)
+
+
+def whole_lines(opened: Opened) -> Iterator[bytes]:
+    """The stream in pieces of about a block that end where a line does."""
+    stream, line = opened.stream, 1
+    while data := stream.read(opened.block_size):
+        parts, beyond = [data], 0
+        while not parts[-1].endswith(b"\n") and beyond <= opened.limit and (ahead := stream.peek()):
+            parts.append(stream.read(ahead.find(b"\n") + 1 or len(ahead)))
+            beyond += len(parts[-1])
+        data = b"".join(parts)
+        if (start := _overlong(data, opened.limit)) is not None:
+            line += data.count(b"\n", 0, start)
+            raise too_large(opened.name, f"line {line}", opened.limit)
+        line += data.count(b"\n")
+        yield data
+
+
+def _overlong(data: bytes, limit: int) -> int | None:
+    """Where the first line of more than `limit` bytes starts."""
+    start = 0
+    while len(data) - start > limit:
+        end = data.rfind(b"\n", start, start + limit + 1)
+        if end < 0:
+            return start
+        start = end + 1
+    return None
+
+
+@dataclass(frozen=True)
+class _File:
+    name: str
+    path: str
+    first: int
+    """Where the first line starts: after the byte-order mark."""
+    size: int
+    limit: int
+    parser: Parser
+
+    def read(self, start: int, stop: int) -> bytes:
+        return read_range(self.path, self.name, start, min(stop, self.size))
+
+    def line_at(self, place: int) -> int:
+        return 1 + sum(self.read(start, min(start + CHUNK, place)).count(b"\n") for start in range(0, place, CHUNK))
+
+
+@dataclass(frozen=True)
+class _Range:
+    """The lines that start within a range of bytes. Whoever loads it finds them, so cutting reads nothing."""
+
+    file: _File
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    def load(self) -> TextBlock:
+        file = self.file
+        origin = max(self.start - 1, 0)
+        data = file.read(origin, self.stop + HEAD)
+        last = self.stop - 1 - origin
+        first = data.find(b"\n", 0, last) + 1 if self.start else file.first
+        if self.start and not first:
+            return TextBlock(self.size, b"", file.parser)
+        while (end := data.find(b"\n", last)) < 0 and origin + len(data) < file.size and len(data) - last <= file.limit:
+            data += file.read(origin + len(data), origin + min(2 * len(data), last + file.limit + 1))
+        data = data[first : end + 1 or None]
+        if (start := _overlong(data, file.limit)) is not None:
+            raise too_large(file.name, f"line {file.line_at(origin + first + start)}", file.limit)
+        return TextBlock(self.size, data, file.parser)

@@ -1,0 +1,106 @@
+"""One input file or stream."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from varprep.base import files
+from varprep.errors import UsageError
+from varprep.options.reading import FORMATS, ReadOptions
+from varprep.read import formats
+from varprep.read.blocks import Block
+from varprep.read.opening import Opened, open_stored, reading
+from varprep.read.stream import CHUNK, HEAD, Stream
+
+STDIN = "-"
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file, by path or URL. Making one reads nothing."""
+
+    name: str
+    """For messages and provenance: as the user wrote it, with no credentials."""
+    path: str | None
+    """None for a stream."""
+    size: int | None
+    """The stored bytes."""
+    options: ReadOptions
+
+    @property
+    def is_stream(self) -> bool:
+        """It can be read only once, and only by this process."""
+        return self.path is None
+
+    @cached_property
+    def format(self) -> str:
+        return self._open()[1]
+
+    @property
+    def unit(self) -> str:
+        """What a position counts: "line", or "row" where the file has no lines."""
+        return FORMATS[self.format].unit
+
+    @cached_property
+    def splittable(self) -> bool:
+        """Its blocks are cheap references to the file, not payloads."""
+        return not self.is_stream and formats.cut(*self._open()).by_reference
+
+    def digest(self) -> str:
+        """Changes whenever the content does. A stream has none."""
+        assert self.path is not None
+        with reading(self.path, self.name):
+            return files.digest(self.path)
+
+    def blocks(self) -> Iterator[Block]:
+        """Every record once, in order. The boundaries depend only on the content, its size and the options."""
+        with reading(self.path or "", self.name):
+            yield from formats.cut(*self._open()).blocks
+
+    def _open(self) -> tuple[Opened, str]:
+        opened = open_stored(self.name, Stream(self._chunks()), self.path, self.size, self.options)
+        return opened, formats.recognise(opened)
+
+    def _chunks(self) -> Iterator[bytes]:
+        assert self.path is not None
+        with reading(self.path, self.name):
+            # Opening a URL fetches megabytes ahead, and the head is often all that this process needs.
+            head = files.read(self.path, 0, min(2 * HEAD, self.size or 2 * HEAD)) if self.size != 0 else b""
+            yield head
+            if len(head) == 2 * HEAD:
+                with files.open_read(self.path) as file:
+                    file.seek(len(head))
+                    while chunk := file.read(CHUNK):
+                        yield chunk
+
+
+class Piped(Source):
+    """Standard input, or a path that can't be read twice, such as a shell's `<(...)`."""
+
+    def __init__(self, origin: str, options: ReadOptions) -> None:
+        super().__init__("standard input" if origin == STDIN else origin, None, None, options)
+        self._origin = origin
+        self._started = False
+
+    def blocks(self) -> Iterator[Block]:
+        if self._started:
+            raise UsageError(f"{self.name} can be read only once. Save it to a file first.")
+        self._started = True
+        return super().blocks()
+
+    def _open(self) -> tuple[Opened, str]:
+        return self._opened
+
+    @cached_property
+    def _opened(self) -> tuple[Opened, str]:
+        return super()._open()
+
+    def _chunks(self) -> Iterator[bytes]:
+        with (
+            reading(self._origin, self.name),
+            contextlib.nullcontext(sys.stdin.buffer) if self._origin == STDIN else open(self._origin, "rb") as file,
+        ):
+            while chunk := file.read(2 * HEAD):
+                yield chunk

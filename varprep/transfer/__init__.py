@@ -1,1 +1,0 @@
-"""Moves datasets between memory, folders and pipes."""
