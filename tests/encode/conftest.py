@@ -4,8 +4,8 @@ import json
 import numpy as np
 import pytest
 
-from varprep.encode import cautions
 from varprep.encode.encoder import make_encoder
+from varprep.encode.records import cautions
 from varprep.encode.tokenizer.finding import find_tokenizer, with_template
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.options.encoding import EncodeOptions

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from varprep.encode.chat import has_template
 from varprep.encode.records.columns import suggests_context, texts_in
 from varprep.encode.records.fields import Record, fold, keys_in, listed, value_of
-from varprep.encode.records.shapes import Layout
+from varprep.encode.records.shapes import RecordSchema
 from varprep.encode.records.verdicts import LABELS
 from varprep.encode.tokenizer.accelerator import Accelerator
 from varprep.encode.tokenizer.engine import IS_FAST, VERSION
@@ -26,12 +26,12 @@ _NAMES = {
 }
 
 
-def found(layout: Layout, columns: Sequence[str], *, is_chat: bool) -> str:
-    return f"found {_NAMES[layout.shape]} in {listed(columns)}" + (", rendered with the chat template" * is_chat)
+def found(schema: RecordSchema, columns: Sequence[str], *, is_chat: bool) -> str:
+    return f"found {_NAMES[schema.shape]} in {listed(columns)}" + (", rendered with the chat template" * is_chat)
 
 
-def engine_notes(layout: Layout, accelerator: Accelerator | None) -> list[str]:
-    if IS_FAST or layout.kind == "tokenized":
+def engine_notes(schema: RecordSchema, accelerator: Accelerator | None) -> list[str]:
+    if IS_FAST or schema.kind == "tokenized":
         return []
     if accelerator:
         return [f"tokenized with {accelerator.name}, checked against tokenizers {VERSION} on a sample of every block"]
@@ -41,28 +41,28 @@ def engine_notes(layout: Layout, accelerator: Accelerator | None) -> list[str]:
     ]
 
 
-def without_template(sample: Sequence[Record], layout: Layout, tokenizer: Tokenizer) -> list[str]:
+def without_template(sample: Sequence[Record], schema: RecordSchema, tokenizer: Tokenizer) -> list[str]:
     """Warnings about records that are tokenized as plain text."""
     warnings = []
     wants_bos = read_settings(tokenizer.files, SETTINGS, tokenizer.name).get("add_bos_token")
-    if wants_bos and not tokenizer.opening and layout.kind != "tokenized":
+    if wants_bos and not tokenizer.opening and schema.kind != "tokenized":
         warnings.append(
             f"{SETTINGS} sets add_bos_token, but the post-processor of {TOKENIZER} adds no BOS, so examples have none. "
             "If the model needs one, add it to the post-processor, or type it at the start of each text."
         )
-    if not layout.answers:
+    if not schema.answers:
         return warnings
     if has_template(tokenizer.files):
         warnings.append("the chat template goes unused: prompt and answer are joined as plain text. Pass --as-chat.")
     for name in ("system", "tools"):
-        if name not in map(fold, layout.needed) and any(value_of(record, name) for record in sample):
+        if name not in map(fold, schema.needed) and any(value_of(record, name) for record in sample):
             warnings.append(f"the column {name!r} goes unused. Pass --as-chat, or put {{{name}}} in --prompt-format.")
     return warnings
 
 
-def unused_columns(sample: Sequence[Record], layout: Layout, used: Sequence[str]) -> tuple[list[str], list[str]]:
+def unused_columns(sample: Sequence[Record], schema: RecordSchema, used: Sequence[str]) -> tuple[list[str], list[str]]:
     """Notes and warnings about the columns of records with answers that are neither read nor kept."""
-    if layout.kind in ("text", "tokenized"):
+    if schema.kind in ("text", "tokenized"):
         return [], []
     # `without_template` speaks of system and tools.
     known = {*map(fold, used), "system", "tools"}
@@ -70,7 +70,7 @@ def unused_columns(sample: Sequence[Record], layout: Layout, used: Sequence[str]
     for key in keys_in(sample):
         if fold(key) in known:
             continue
-        if fold(key) in LABELS and layout.kind == "supervised":
+        if fold(key) in LABELS and schema.kind == "supervised":
             if any(record.get(key) not in (None, "") for record in sample):
                 warnings.append(
                     f"the column {key!r} goes unused, so every answer is trained. "
@@ -78,7 +78,7 @@ def unused_columns(sample: Sequence[Record], layout: Layout, used: Sequence[str]
                 )
         elif filled := [record for record in sample if any(texts_in(record.get(key)))]:
             if suggests_context(key) and not all(_is_repeated(record, key, used) for record in filled):
-                warnings.append(f"the column {key!r} goes unused. If the answers depend on it, {_way_in(key, layout)}.")
+                warnings.append(f"the column {key!r} goes unused. If the answers depend on it, {_way_in(key, schema)}.")
             else:
                 harmless.append(key)
     return [f"left out the text in {listed(harmless)}"] * bool(harmless), warnings
@@ -89,22 +89,22 @@ def _is_repeated(record: Record, key: str, used: Sequence[str]) -> bool:
     return all(text in said for text in texts_in(record[key]))
 
 
-def _way_in(key: str, layout: Layout) -> str:
+def _way_in(key: str, schema: RecordSchema) -> str:
     if "system" in fold(key):
         return "rename it to 'system'"
-    if layout.form == "alpaca" and layout.kind != "pairs":
+    if schema.form == "alpaca" and schema.kind != "pairs":
         return f"put {{{key}}} in --prompt-format, with --completion-column output --as-chat"
-    if layout.form in ("alpaca", "prompt-completion"):
+    if schema.form in ("alpaca", "prompt-completion"):
         return f"put {{{key}}} in --prompt-format"
     return "move its text into the prompt or the messages"
 
 
-def unused_flags(layout: Layout, options: EncodeOptions, *, is_chat: bool) -> list[str]:
+def unused_flags(schema: RecordSchema, options: EncodeOptions, *, is_chat: bool) -> list[str]:
     unused = []
     if not is_chat:
         unused += [name for name in ("as_chat", "system", "template_arg") if getattr(options, name)]
-    if options.chat_template and not is_chat and not layout.answers:
+    if options.chat_template and not is_chat and not schema.answers:
         unused.append("chat_template")
-    if layout.kind != "supervised" and options.train_on != "assistant":
+    if schema.kind != "supervised" and options.train_on != "assistant":
         unused.append("train_on")
-    return [f"{flag_name(name)} has no effect on {_NAMES[layout.shape]}." for name in unused]
+    return [f"{flag_name(name)} has no effect on {_NAMES[schema.shape]}." for name in unused]

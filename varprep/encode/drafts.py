@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from varprep.encode import cautions
 from varprep.encode.chat import Template
+from varprep.encode.chat.shield import Shield
 from varprep.encode.encoded import Tally
+from varprep.encode.records import cautions
 from varprep.encode.records.dialogues import Chat, ChatReader, read_plain
 from varprep.encode.records.fields import Record, check_unicode
 from varprep.encode.records.messages import ROLES, Message
-from varprep.encode.records.shapes import Layout
+from varprep.encode.records.shapes import RecordSchema
 from varprep.encode.records.verdicts import read_label
-from varprep.encode.shield import Shield
 from varprep.errors import RecordError
 from varprep.options.encoding import EncodeOptions
 
@@ -36,27 +36,27 @@ class Drafts:
 
 def draft_records(
     records: Sequence[Record],
-    layout: Layout,
+    schema: RecordSchema,
     options: EncodeOptions,
     template: Template | None,
     shield: Shield | None,
     tally: Tally,
 ) -> Drafts:
     drafts = Drafts([], [], {})
-    reader = ChatReader(layout, options.as_chat, options.system)
-    train_on = options.train_on if layout.kind == "supervised" else "assistant"
+    reader = ChatReader(schema, options.as_chat, options.system)
+    train_on = options.train_on if schema.kind == "supervised" else "assistant"
     for index, record in enumerate(records):
         if index in tally.bad:
             continue
         noticed: set[str] = set()
         try:
-            layout.check(record)
-            if layout.label:
-                drafts.labels[index] = read_label(record, layout.label, layout.neutral)
+            schema.check(record)
+            if schema.label:
+                drafts.labels[index] = read_label(record, schema.label, schema.neutral)
             if template:
                 sides = [_render(chat, template, shield, train_on, noticed) for chat in reader.read(record)]
             else:
-                sides = [_join(*side, noticed) for side in read_plain(record, layout)]
+                sides = [_join(*side, noticed) for side in read_plain(record, schema)]
             for side in sides:
                 if not side.text.isascii():
                     check_unicode(side.text)

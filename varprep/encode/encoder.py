@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from varprep.base import digests
-from varprep.encode import advice, cautions, masks
+from varprep.encode import advice, masks
 from varprep.encode.chat import Template, load_template
+from varprep.encode.chat.shield import shield_for, turn_markers
 from varprep.encode.drafts import draft_records
 from varprep.encode.encoded import Encoded, Tally
 from varprep.encode.marked import mark_chats, mark_plain
+from varprep.encode.records import cautions
 from varprep.encode.records.dialogues import is_written_as_chat
 from varprep.encode.records.fields import Record, fold
 from varprep.encode.records.kept import kept_types, read_kept
-from varprep.encode.records.shapes import Layout, find_layout
-from varprep.encode.shield import shield_for, turn_markers
+from varprep.encode.records.shapes import RecordSchema, find_schema
 from varprep.encode.text import Encode, encode_texts
 from varprep.encode.tokenized import encode_tokenized
 from varprep.encode.tokenizer import engine
@@ -39,7 +40,7 @@ class Encoder:
 
     tokenizer: Tokenizer
     options: EncodeOptions
-    layout: Layout
+    schema: RecordSchema
     template: Template | None
     turn_markers: frozenset[str]
     columns: frozenset[str] | None
@@ -54,24 +55,24 @@ class Encoder:
 
     @property
     def shape(self) -> str:
-        return self.layout.shape
+        return self.schema.shape
 
     @property
     def kind(self) -> str:
         """One of "text", "tokenized", "supervised", "pairs" and "unpaired"."""
-        return self.layout.kind
+        return self.schema.kind
 
     def encode(self, records: Sequence[Record]) -> Encoded:
         """The records' examples. A bad record is reported in the result, never raised."""
         tally = Tally()
         kept = read_kept(self.kept, records, tally)
-        accelerator = _accelerator(self.tokenizer, self.options, self.layout)
+        accelerator = _accelerator(self.tokenizer, self.options, self.schema)
         literal = self.options.special_tokens == "text" and not self.template
         encode = functools.partial((accelerator or self.tokenizer.engine).encode, literal=literal)
         if self.kind == "tokenized":
-            examples = encode_tokenized(records, self.layout, self.tokenizer.facts["vocab_size"], tally)
+            examples = encode_tokenized(records, self.schema, self.tokenizer.facts["vocab_size"], tally)
         elif self.kind == "text":
-            examples = encode_texts(records, self.layout, self.tokenizer, encode, tally)
+            examples = encode_texts(records, self.schema, self.tokenizer, encode, tally)
         else:
             examples = self._encode_answers(records, encode, literal, tally)
         if self.options.special_tokens:
@@ -91,7 +92,7 @@ class Encoder:
     def _encode_answers(self, records: Sequence[Record], encode: Encode, literal: bool, tally: Tally) -> Encoded:
         shields = self.template and self.options.special_tokens != "parse"
         shield = shield_for(self.tokenizer.files[TOKENIZER], self.turn_markers) if shields else None
-        drafts = draft_records(records, self.layout, self.options, self.template, shield, tally)
+        drafts = draft_records(records, self.schema, self.options, self.template, shield, tally)
         if self.template:
             marked = mark_chats(drafts, self.tokenizer, encode, shield, tally)
         else:
@@ -105,16 +106,16 @@ class Encoder:
 
 def make_encoder(sample: Sequence[Record], tokenizer: Tokenizer, options: EncodeOptions) -> Encoder:
     """An encoder for records like those of `sample`. It starts no thread, so the process may fork afterwards."""
-    layout = find_layout(sample[:_VOTERS], options)
-    kept = kept_types(options.keep, sample, layout.kind)
-    template = _template(sample[:_VOTERS], layout, tokenizer, options)
-    accelerator = _accelerator(tokenizer, options, layout)
-    if layout.answers or template:
+    schema = find_schema(sample[:_VOTERS], options)
+    kept = kept_types(options.keep, sample, schema.kind)
+    template = _template(sample[:_VOTERS], schema, tokenizer, options)
+    accelerator = _accelerator(tokenizer, options, schema)
+    if schema.answers or template:
         ruler_for(tokenizer.engine, options.special_tokens == "text" and not template)  # once, for all workers
     keys = set().union(*sample)
-    read = {*map(fold, layout.needed), *(layout.optional if template or not layout.answers else ())}
+    read = {*map(fold, schema.needed), *(schema.optional if template or not schema.answers else ())}
     facts: dict[str, Any] = {
-        "shape": layout.shape,
+        "shape": schema.shape,
         "columns": sorted(key for key in keys if fold(key) in read),
         "template": template and template.digest,
         "date": template and template.date,
@@ -125,46 +126,46 @@ def make_encoder(sample: Sequence[Record], tokenizer: Tokenizer, options: Encode
         {name: digests.of_bytes(content) for name, content in tokenizer.files.items()},
         # Where the files came from doesn't matter.
         vars(options) | dict.fromkeys(["tokenizer", "revision", "chat_template"]),
-        vars(layout) | {"rivals": layout.rivals is not None},
+        vars(schema) | {"rivals": schema.rivals is not None},
         kept,
         facts,
     )
-    notes, warnings = advice.unused_columns(sample[:_VOTERS], layout, [*facts["columns"], *kept])
+    notes, warnings = advice.unused_columns(sample[:_VOTERS], schema, [*facts["columns"], *kept])
     return Encoder(
         tokenizer,
         options,
-        layout,
+        schema,
         template,
         turn_markers(template, tokenizer.engine) if template else frozenset(),
-        frozenset(key for key in keys if layout.may_read(key) or fold(key) in map(fold, kept)),
+        frozenset(key for key in keys if schema.may_read(key) or fold(key) in map(fold, kept)),
         kept,
         fingerprint,
         facts,
         [
-            advice.found(layout, facts["columns"], is_chat=bool(template)),
+            advice.found(schema, facts["columns"], is_chat=bool(template)),
             *notes,
-            *advice.engine_notes(layout, accelerator),
+            *advice.engine_notes(schema, accelerator),
         ],
         [
             *tokenizer.warnings,
-            *(template.warnings if template else advice.without_template(sample[:_VOTERS], layout, tokenizer)),
+            *(template.warnings if template else advice.without_template(sample[:_VOTERS], schema, tokenizer)),
             *warnings,
-            *advice.unused_flags(layout, options, is_chat=bool(template)),
+            *advice.unused_flags(schema, options, is_chat=bool(template)),
         ],
     )
 
 
-def _accelerator(tokenizer: Tokenizer, options: EncodeOptions, layout: Layout) -> Accelerator | None:
-    is_wanted = options.accelerator == "auto" and layout.kind != "tokenized"
+def _accelerator(tokenizer: Tokenizer, options: EncodeOptions, schema: RecordSchema) -> Accelerator | None:
+    is_wanted = options.accelerator == "auto" and schema.kind != "tokenized"
     return load_accelerator(tokenizer.files[TOKENIZER]) if is_wanted else None
 
 
 def _template(
-    sample: Sequence[Record], layout: Layout, tokenizer: Tokenizer, options: EncodeOptions
+    sample: Sequence[Record], schema: RecordSchema, tokenizer: Tokenizer, options: EncodeOptions
 ) -> Template | None:
-    if layout.kind in ("text", "tokenized"):
+    if schema.kind in ("text", "tokenized"):
         return None
-    votes = [is_written_as_chat(record, layout) for record in sample]
+    votes = [is_written_as_chat(record, schema) for record in sample]
     if not options.as_chat and 2 * sum(votes) < len(votes):
         if options.system is not None:
             raise UsageError("--system is for chats, and these prompts are plain text. Add --as-chat.")

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from varprep.base.arrays import Bools, Ints, ramps, starts_of, take_spans
-from varprep.encode import cautions
+from varprep.encode.chat.shield import Shield
 from varprep.encode.drafts import Draft, Drafts
 from varprep.encode.encoded import Tally
-from varprep.encode.shield import Shield
+from varprep.encode.records import cautions
 from varprep.encode.text import Encode, bodies, encode_or_refuse, with_specials, wrap
 from varprep.encode.tokenizer.engine import Tokens
 from varprep.encode.tokenizer.loading import Tokenizer

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from varprep.base.arrays import Ints, copy_spans, ends_of, starts_of, total
-from varprep.encode import cautions
 from varprep.encode.encoded import Encoded, Tally
+from varprep.encode.records import cautions
 from varprep.encode.records.fields import Record, check_unicode, fold, text_of
-from varprep.encode.records.shapes import Layout
+from varprep.encode.records.shapes import RecordSchema
 from varprep.encode.tokenizer.engine import Tokens
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.errors import RecordError
@@ -20,11 +20,11 @@ Encode = Callable[[Sequence[str]], Tokens]
 
 
 def encode_texts(
-    records: Sequence[Record], layout: Layout, tokenizer: Tokenizer, encode: Encode, tally: Tally
+    records: Sequence[Record], schema: RecordSchema, tokenizer: Tokenizer, encode: Encode, tally: Tally
 ) -> Encoded:
-    texts = _read_regular(records, layout) if not tally.bad else None
+    texts = _read_regular(records, schema) if not tally.bad else None
     if texts is None:
-        texts = [_read_one(index, record, layout, tally) for index, record in enumerate(records)]
+        texts = [_read_one(index, record, schema, tally) for index, record in enumerate(records)]
     tokens = encode_or_refuse(texts, range(len(texts)), encode, tally)
     tally.counts[cautions.PARSED] += len(with_specials(tokens, tokenizer))
     starts, lengths = bodies(tokens, tokenizer)
@@ -103,23 +103,23 @@ def wrap(ids: Ints, starts: Ints, lengths: Ints, tokenizer: Tokenizer) -> Tokens
     return Tokens(out, whole)
 
 
-def _read_regular(records: Sequence[Record], layout: Layout) -> list[str] | None:
+def _read_regular(records: Sequence[Record], schema: RecordSchema) -> list[str] | None:
     """Every record's text with no Python loop, or None if some record needs a closer look."""
     try:
-        texts: list[Any] = list(map(operator.itemgetter(layout.needed[0]), records))
+        texts: list[Any] = list(map(operator.itemgetter(schema.needed[0]), records))
     except KeyError:
         return None
-    if layout.rivals and not layout.rivals.isdisjoint(map(fold, set().union(*records))):
+    if schema.rivals and not schema.rivals.isdisjoint(map(fold, set().union(*records))):
         return None
     return texts if set(map(type, texts)) == {str} else None
 
 
-def _read_one(index: int, record: Record, layout: Layout, tally: Tally) -> str:
+def _read_one(index: int, record: Record, schema: RecordSchema, tally: Tally) -> str:
     if index in tally.bad:
         return ""
     try:
-        layout.check(record)
-        return text_of(record, layout.needed[0])
+        schema.check(record)
+        return text_of(record, schema.needed[0])
     except RecordError as error:
         tally.bad[index] = error
         return ""

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 from varprep.base.arrays import IGNORE, Bools, Ints, ends_of, run_sums, starts_of
-from varprep.encode import cautions
 from varprep.encode.encoded import Encoded, Tally
+from varprep.encode.records import cautions
 from varprep.encode.records.fields import Record, decoded, fold, required, wrong_type
-from varprep.encode.records.shapes import BOUNDARIES, LOSS_MASKS, POSITIONS, Layout
+from varprep.encode.records.shapes import BOUNDARIES, LOSS_MASKS, POSITIONS, RecordSchema
 from varprep.errors import RecordError
 
 _UNPACK = "the row is already packed, and would be read as one example. Give the examples that it was made from."
 
 
-def encode_tokenized(records: Sequence[Record], layout: Layout, vocab_size: int, tally: Tally) -> Encoded:
-    ids, labels, mask, allowed, lengths = _read(records, layout, tally)
+def encode_tokenized(records: Sequence[Record], schema: RecordSchema, vocab_size: int, tally: Tally) -> Encoded:
+    ids, labels, mask, allowed, lengths = _read(records, schema, tally)
     ends = ends_of(lengths)
 
     def refuse(is_wrong: Bools, values: Ints, reason: str, message: str) -> None:
@@ -53,7 +53,7 @@ def encode_tokenized(records: Sequence[Record], layout: Layout, vocab_size: int,
     return Encoded(ids, lengths[filled], filled, labels, _last_runs(labels != IGNORE, lengths[filled]))
 
 
-def _read(records: Sequence[Record], layout: Layout, tally: Tally) -> tuple[Ints, Ints, Ints, Bools, Ints]:
+def _read(records: Sequence[Record], schema: RecordSchema, tally: Tally) -> tuple[Ints, Ints, Ints, Bools, Ints]:
     """Ids, labels, attention mask and loss mask, each end to end, and every record's length: 0 if it is bad."""
     ids, labels, mask, one = array("i"), array("i"), array("i"), array("i", [1])
     allowed = bytearray()
@@ -62,7 +62,7 @@ def _read(records: Sequence[Record], layout: Layout, tally: Tally) -> tuple[Ints
         if index in tally.bad:
             continue
         try:
-            layout.check(record)
+            schema.check(record)
             own_ids = _integers(required(record, "input_ids"), "input_ids")
             given = {fold(key): value for key, value in record.items() if _is_given(value)}
             own_labels, own_mask = _beside(given, "labels", own_ids), _beside(given, "attention_mask", own_ids)

@@ -92,7 +92,7 @@ def load_template(
     except Unsure as error:
         raise VarprepError(f"{name}: {error}") from None
     day = today if any(renderer.reads("strftime_now") for renderer in renderers) else None
-    stop = renderers[0].layout.stops.usual
+    stop = renderers[0].markup.stops.usual
     warnings = [
         f"{name}: the chat template never reads {key}, so its --template-arg has no effect. Check the spelling."
         for key in arguments

@@ -1,4 +1,4 @@
-"""Learns a template's layout from sample chats, and tries what it learned on them before any record."""
+"""Learns a template's markup from sample chats, and tries what it learned on them before any record."""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import Any
 from varprep.encode.chat.compiler import Program
 from varprep.encode.chat.dialect import Dialect, Message
 from varprep.encode.chat.headers import learn_headers
-from varprep.encode.chat.layout import Layout
+from varprep.encode.chat.markup import TurnMarkup
 from varprep.encode.chat.samples import OTHERS, PLAIN, TOOLS, Probe, Unsure, sample, words_of
 from varprep.encode.chat.spans import find_spans
 from varprep.encode.chat.stops import learn_stops
@@ -19,7 +19,7 @@ _Render = Callable[[list[Message], Dialect], Trace]
 _ONE_LOOP = "Write each turn inside one loop over `messages`"
 
 
-def learn_layout(program: Program, variables: dict[str, Any], added_tokens: Collection[str], tools: bool) -> Layout:
+def learn_markup(program: Program, variables: dict[str, Any], added_tokens: Collection[str], tools: bool) -> TurnMarkup:
     """Raises Unsure. With `tools`, every sample has tools, as every chat of a `tool_use` template does."""
 
     def render(messages: list[Message], dialect: Dialect, prompt: bool = False) -> Trace:
@@ -48,10 +48,10 @@ def learn_layout(program: Program, variables: dict[str, Any], added_tokens: Coll
     loops = _choose_loops(traces)
     probes = [Probe(messages, trace.text, _turns(trace, loops)) for messages, trace in traces]
     stops = learn_stops(probes, added_tokens, variables.get("eos_token"))
-    layout = Layout(dialect, loops, learn_headers(probes, prompt_after), stops, tagged=False)
+    markup = TurnMarkup(dialect, loops, learn_headers(probes, prompt_after), stops, tagged=False)
     for number, (messages, trace) in enumerate(traces):
         try:
-            text, spans, _ = find_spans(trace, messages, layout)
+            text, spans, _ = find_spans(trace, messages, markup)
         except RecordError as error:
             # A record of this kind will be refused in the same way, so only the plainest chat has to pass.
             if number == 0:
@@ -59,8 +59,8 @@ def learn_layout(program: Program, variables: dict[str, Any], added_tokens: Coll
         else:
             _verify(messages, text, spans)
             if number == 0 and program.tagged and narrow_to_tags(text, spans, trace.tagged(), stops):
-                layout = replace(layout, tagged=True)
-    return layout
+                markup = replace(markup, tagged=True)
+    return markup
 
 
 def _attempt(render: _Render, messages: list[Message], dialect: Dialect) -> Trace | None:

@@ -1,27 +1,27 @@
 """Cuts each assistant turn down to its trained span, and checks the result."""
 
 from varprep.encode.chat.dialect import Message
-from varprep.encode.chat.layout import Layout
 from varprep.encode.chat.losses import holds, lost_from_turn
+from varprep.encode.chat.markup import TurnMarkup
 from varprep.encode.chat.trace import Span, Trace, untrusted
 
 
-def find_spans(trace: Trace, messages: list[Message], layout: Layout) -> tuple[str, list[Span], list[str]]:
+def find_spans(trace: Trace, messages: list[Message], markup: TurnMarkup) -> tuple[str, list[Span], list[str]]:
     """The text, its trained spans and the kinds of content lost. Raises RecordError rather than guess."""
     text = trace.text
     spans: list[Span] = []
     lost: list[str] = []
     # Messages before `checked` have been found in text[:position].
     checked = position = 0
-    for index, opening, end in trace.turns(layout.loops):
-        if opening == end and not layout.stops.ahead:
+    for index, opening, end in trace.turns(markup.loops):
+        if opening == end and not markup.stops.ahead:
             continue
         message = messages[index]
         content = message.get("content") or ""
         first = index
         while trace.joined and first > checked and messages[first - 1]["role"] == "assistant":
             first -= 1
-        headers = layout.headers.get(messages[first - 1]["role"] if first else "") or layout.headers["user"]
+        headers = markup.headers.get(messages[first - 1]["role"] if first else "") or markup.headers["user"]
         for header in headers:
             if text.startswith(header, opening, end):
                 start = opening + len(header)
@@ -42,22 +42,22 @@ def find_spans(trace: Trace, messages: list[Message], layout: Layout) -> tuple[s
         checked = index + 1
         if first < index:
             start = _split_joined(text, messages, first, index, start, end, spans, lost)
-        if layout.stops.results and message.get("tool_calls") and _role(messages, checked) == "tool":
+        if markup.stops.results and message.get("tool_calls") and _role(messages, checked) == "tool":
             while _role(messages, checked) == "tool":
                 checked += 1
-            called, resumed = _find_results(text, layout.stops.results, checked - index - 1, start, end)
+            called, resumed = _find_results(text, markup.stops.results, checked - index - 1, start, end)
             spans.append((index, start, called))
             for other in messages[index + 1 : checked]:
                 lost += _lost_between(text, other, called, resumed)
             start = position = resumed
             if not text[start:end].strip():
                 continue
-        for ending, after in layout.stops.endings:
+        for ending, after in markup.stops.endings:
             if text.endswith(ending, start, end):
                 end -= after
                 break
         else:
-            text, end = _stop_outside(text, messages, index, checked, end, layout)
+            text, end = _stop_outside(text, messages, index, checked, end, markup)
         if start < end:
             spans.append((index, start, end))
         position = end
@@ -123,15 +123,15 @@ def _find_results(text: str, around: tuple[str, str], count: int, start: int, en
 
 
 def _stop_outside(
-    text: str, messages: list[Message], index: int, following: int, end: int, layout: Layout
+    text: str, messages: list[Message], index: int, following: int, end: int, markup: TurnMarkup
 ) -> tuple[str, int]:
     """The text and the end of a span whose turn holds no stop token."""
-    for stop in layout.stops.ahead:
+    for stop in markup.stops.ahead:
         if text.startswith(stop, end):
             return text, end + len(stop)
-    if layout.stops.continues and _role(messages, following) == "assistant":
+    if markup.stops.continues and _role(messages, following) == "assistant":
         return text, end
-    if layout.stops.ahead and not text[end:].strip():
-        text += layout.stops.after_call if messages[index].get("tool_calls") else layout.stops.usual
+    if markup.stops.ahead and not text[end:].strip():
+        text += markup.stops.after_call if messages[index].get("tool_calls") else markup.stops.usual
         return text, len(text)
     raise untrusted(f"message {index + 1} doesn't end in a stop token")

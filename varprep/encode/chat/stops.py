@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from varprep.encode.chat.layout import Stops
+from varprep.encode.chat.markup import Stops
 from varprep.encode.chat.samples import Probe, Unsure, words_of
 
 

@@ -1,6 +1,6 @@
 """Honours a template's `generation` blocks."""
 
-from varprep.encode.chat.layout import Stops
+from varprep.encode.chat.markup import Stops
 from varprep.encode.chat.trace import Span
 
 

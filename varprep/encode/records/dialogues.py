@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from varprep.encode.records.fields import Format, Record, decoded, fold, required, text_of, value_of, wrong_type
+from varprep.encode.records.fields import FormatString, Record, decoded, fold, required, text_of, value_of, wrong_type
 from varprep.encode.records.messages import Message, holds_messages, not_text, read_messages, read_tools
-from varprep.encode.records.shapes import MEDIA, Field, Layout
+from varprep.encode.records.shapes import MEDIA, Field, RecordSchema
 from varprep.errors import RecordError
 
 _ANSWER_HEADER = re.compile(r"(?:^|\n)(?:### ?)?(?:Assistant|ASSISTANT|Response):")
@@ -28,20 +28,20 @@ class Chat(NamedTuple):
     arguments: Mapping[str, Any] | None
 
 
-def is_written_as_chat(record: Record, layout: Layout) -> bool:
-    if layout.form in ("alpaca", "messages", "sharegpt"):
+def is_written_as_chat(record: Record, schema: RecordSchema) -> bool:
+    if schema.form in ("alpaca", "messages", "sharegpt"):
         return True
-    sources = (layout.first, *layout.answers)
+    sources = (schema.first, *schema.answers)
     return any(isinstance(source, str) and holds_messages(value_of(record, source)) for source in sources)
 
 
-def read_plain(record: Record, layout: Layout) -> list[Plain]:
+def read_plain(record: Record, schema: RecordSchema) -> list[Plain]:
     """One side for each answer, or none if the record is empty."""
-    if is_written_as_chat(record, layout):
+    if is_written_as_chat(record, schema):
         raise _mixed("messages", "text")
-    answers = [_text(record, source) for source in layout.answers]
-    if layout.first is not None:
-        prompt = _text(record, layout.first)
+    answers = [_text(record, source) for source in schema.answers]
+    if schema.first is not None:
+        prompt = _text(record, schema.first)
         return [Plain(prompt, answer) for answer in answers] if any(answers) else []
     chosen, rejected = answers
     ends = [header.end() for header in _ANSWER_HEADER.finditer(chosen)]
@@ -56,51 +56,51 @@ def read_plain(record: Record, layout: Layout) -> list[Plain]:
 
 @dataclass(frozen=True)
 class ChatReader:
-    layout: Layout
+    schema: RecordSchema
     as_chat: bool
     system: str | None
 
     def read(self, record: Record) -> list[Chat]:
         """One side for each answer, or none if the record is empty."""
-        layout = self.layout
+        schema = self.schema
         extras = {fold(key): value for key, value in record.items()} if len(record) > 1 else {}
         for name in MEDIA if extras else ():
             if extras.get(name) not in (None, "", "[]", []):
                 raise not_text(f"the column {name!r}")
-        if not self.as_chat and not is_written_as_chat(record, layout):
-            for name in layout.needed:
+        if not self.as_chat and not is_written_as_chat(record, schema):
+            for name in schema.needed:
                 required(record, name)
             raise _mixed("text", "messages")
         prompt = self._prompt(record, extras)
-        answers = [_turns(record, source, "assistant") for source in layout.answers]
+        answers = [_turns(record, source, "assistant") for source in schema.answers]
         if all(answer in ([], [{"role": "assistant", "content": ""}]) for answer in answers or [prompt]):
             return []
-        if layout.kind == "pairs":
-            if layout.first is None and not is_written_as_chat(record, layout):
+        if schema.kind == "pairs":
+            if schema.first is None and not is_written_as_chat(record, schema):
                 message = (
                     "both sides are plain text that holds its own prompt. Drop --as-chat, or name a --prompt-column."
                 )
                 raise RecordError("no prompt", message)
             prompt, answers = _share_prompt(prompt, answers)
-        elif layout.kind == "unpaired" and not answers:
+        elif schema.kind == "unpaired" and not answers:
             prompt, answers = prompt[:-1], [prompt[-1:]]
-        if layout.kind != "supervised" and not all(answer and answer[0]["role"] == "assistant" for answer in answers):
+        if schema.kind != "supervised" and not all(answer and answer[0]["role"] == "assistant" for answer in answers):
             raise RecordError("no answer", "the judged answer is not the assistant's turn. Mend or remove the record.")
         system = self._system(extras, prompt)
-        tools = read_tools(extras.get("tools"), wrap=layout.form in ("sharegpt", "alpaca")) if extras else None
+        tools = read_tools(extras.get("tools"), wrap=schema.form in ("sharegpt", "alpaca")) if extras else None
         arguments = _arguments(extras.get("chat_template_kwargs"))
         # Alpaca's history is a chat like any other, while a prompt is never trained.
-        first_answer = len(system) + len(prompt) if answers and layout.shape != "alpaca" else 0
+        first_answer = len(system) + len(prompt) if answers and schema.shape != "alpaca" else 0
         return [_chat(system + prompt + answer, first_answer, tools, arguments) for answer in answers or [[]]]
 
     def _prompt(self, record: Record, extras: Record) -> list[Message]:
-        first = self.layout.first
+        first = self.schema.first
         if first is None:
             return []
-        if self.layout.form == "prompt-completion":
+        if self.schema.form == "prompt-completion":
             return _turns(record, first, "user")
-        name = self.layout.needed[0]
-        if self.layout.form != "alpaca":
+        name = self.schema.needed[0]
+        if self.schema.form != "alpaca":
             return read_messages(required(record, name), name)
         parts = [text_of(record, name), "" if extras.get("input") is None else text_of(record, "input")]
         return [*_history(extras.get("history")), {"role": "user", "content": "\n".join(filter(None, parts))}]
@@ -121,7 +121,7 @@ def _mixed(found: str, wanted: str) -> RecordError:
 
 
 def _text(record: Record, source: Field) -> str:
-    if isinstance(source, Format):
+    if isinstance(source, FormatString):
         return source.fill(record)
     value = required(record, source)
     return str(value) if type(value) is int else text_of(record, source)

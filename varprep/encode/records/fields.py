@@ -89,14 +89,14 @@ def check_unicode(text: str) -> None:
 
 
 @dataclass(frozen=True)
-class Format:
+class FormatString:
     """Text with `{field}` in it."""
 
     parts: tuple[tuple[str, str | None], ...]
     """Literal text, and the field that follows it."""
 
     @classmethod
-    def parse(cls, written: str, flag: str) -> "Format":
+    def parse(cls, written: str, flag: str) -> "FormatString":
         text = re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], written)
         remedy = "Write a field as {name}, and a brace as {{ or }}."
         try:

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from varprep.encode.records.columns import only_text_column, texts_in
-from varprep.encode.records.fields import Format, Record, fold, key_for, keys_in, listed, value_of
+from varprep.encode.records.fields import FormatString, Record, fold, key_for, keys_in, listed, value_of
 from varprep.encode.records.messages import is_chat, read_messages
 from varprep.encode.records.verdicts import LABELS, are_verdicts, neutral_spellings, verdict_of
 from varprep.errors import RecordError, UsageError, VarprepError
 from varprep.options.encoding import EncodeOptions
 
-Field = str | Format
+Field = str | FormatString
 """A column's name, or text built from columns."""
 
 MEDIA = ("image", "images", "audio", "audios", "video", "videos")
@@ -41,7 +41,7 @@ _ANSWERED = ("prompt-completion", "alpaca", "messages", "sharegpt")
 
 
 @dataclass(frozen=True)
-class Layout:
+class RecordSchema:
     shape: str
     form: str
     """The shape in which the text is written: for preference data, that of its prompt ("pairs" if it is implicit)."""
@@ -90,8 +90,8 @@ class Layout:
             )
 
 
-def find_layout(sample: Sequence[Record], options: EncodeOptions) -> Layout:
-    """The layout that the flags ask for, or else the one that most of the sample has."""
+def find_schema(sample: Sequence[Record], options: EncodeOptions) -> RecordSchema:
+    """The schema that the flags ask for, or else the one that most of the sample has."""
     records = list({_signature(record): record for record in reversed(sample)}.values())[::-1]
     keys = keys_in(records)
     prompt = _source(options.prompt_column, options.prompt_format, "prompt")
@@ -100,24 +100,24 @@ def find_layout(sample: Sequence[Record], options: EncodeOptions) -> Layout:
     is_free = form is None and options.shape is None
     form = form or _found_form(sample, options)
     if form is None:
-        layout = Layout("text", "text", _text_column(sample, keys, options), rivals=_TELLING)
+        schema = RecordSchema("text", "text", _text_column(sample, keys, options), rivals=_TELLING)
     else:
-        layout = _lay_out(form, prompt, answer, sample, options, is_free)
-    for name in layout.needed:
+        schema = _lay_out(form, prompt, answer, sample, options, is_free)
+    for name in schema.needed:
         if any(key_for(name, record) for record in records):
             continue
         fault = f"no column {name!r}: the records have {listed(keys)}."
         if (name, None) in (("prompt", prompt), ("completion", answer)) and (prompt or answer):
             whole = " To train on all of one column, pass --text-column instead." * (name == "completion")
             raise UsageError(f"{fault} Say what the {name} is with --{name}-format or --{name}-column.{whole}")
-        raise VarprepError(f"{fault} Name the right one with {_flags_for(layout)}.")
-    return layout
+        raise VarprepError(f"{fault} Name the right one with {_flags_for(schema)}.")
+    return schema
 
 
 def _source(column: str | None, written: str | None, part: str) -> Field | None:
     if column is not None and written is not None:
         raise UsageError(f"--{part}-column and --{part}-format don't go together. Use {{{column}}} in the format.")
-    return column if written is None else Format.parse(written, f"--{part}-format")
+    return column if written is None else FormatString.parse(written, f"--{part}-format")
 
 
 def _asked_form(
@@ -176,7 +176,7 @@ def _lay_out(
     sample: Sequence[Record],
     options: EncodeOptions,
     is_free: bool,
-) -> Layout:
+) -> RecordSchema:
     shape = form
     named = options.text_column or options.messages_column or prompt
     answers: tuple[Field, ...] = (answer,) if answer else _NEEDS[form][1:]
@@ -187,14 +187,14 @@ def _lay_out(
     if form == "pairs" and (named := _question_column(sample)):
         form = "prompt-completion"
     first = named or (None if form == "pairs" else _NEEDS[form][0])
-    layout = Layout(shape, form, first, answers)
-    if shape in _ANSWERED and (label := _label_column(sample, layout, options)):
+    schema = RecordSchema(shape, form, first, answers)
+    if shape in _ANSWERED and (label := _label_column(sample, schema, options)):
         neutral = neutral_spellings(_values(sample, label))
-        layout = dataclasses.replace(layout, shape="unpaired", label=label, neutral=neutral)
+        schema = dataclasses.replace(schema, shape="unpaired", label=label, neutral=neutral)
     # A label that the sample has is either read or warned of. One that comes only later would pass unseen.
     unseen = {*LABELS} - _present(sample) if shape in _ANSWERED else set()
-    rivals = (_TELLING | unseen) - {*map(fold, layout.needed)}
-    return dataclasses.replace(layout, rivals=rivals) if is_free else layout
+    rivals = (_TELLING | unseen) - {*map(fold, schema.needed)}
+    return dataclasses.replace(schema, rivals=rivals) if is_free else schema
 
 
 def _question_column(sample: Sequence[Record]) -> str | None:
@@ -215,10 +215,10 @@ def _prompt_form(present: set[str]) -> str:
     return next((form for form in forms if _NEEDS[form][0] in present), "pairs")
 
 
-def _label_column(sample: Sequence[Record], layout: Layout, options: EncodeOptions) -> str | None:
+def _label_column(sample: Sequence[Record], schema: RecordSchema, options: EncodeOptions) -> str | None:
     if options.shape not in (None, "unpaired"):
         return None
-    free = _present(sample) - {*map(fold, layout.needed)}
+    free = _present(sample) - {*map(fold, schema.needed)}
     names = [name for name in LABELS if name in free]
     found = next((name for name in names if are_verdicts(_values(sample, name))), None)
     return found or (next(iter(names), "label") if options.shape else None)
@@ -235,10 +235,10 @@ def _text_column(sample: Sequence[Record], keys: Sequence[str], options: EncodeO
     return only_text_column(sample, _TELLING, options.keep)
 
 
-def _flags_for(layout: Layout) -> str:
-    if layout.form in ("messages", "sharegpt"):
+def _flags_for(schema: RecordSchema) -> str:
+    if schema.form in ("messages", "sharegpt"):
         return "--messages-column"
-    return "--text-column" if layout.form == "text" else "the column and format flags, or another --shape"
+    return "--text-column" if schema.form == "text" else "the column and format flags, or another --shape"
 
 
 @functools.lru_cache(maxsize=256)

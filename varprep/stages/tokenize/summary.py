@@ -8,8 +8,8 @@ from varprep.base import words
 from varprep.data.contents import SKIPPED_FILE, Contents, Split, about
 from varprep.data.manifest import VALIDATION
 from varprep.data.tokens import TokenArrays
-from varprep.encode import cautions
 from varprep.encode.encoder import Encoder
+from varprep.encode.records import cautions
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.errors import VarprepError
 from varprep.read.csv_dialect import USUAL_NAME
@@ -64,10 +64,10 @@ def summarized(contents: Contents, collector: Collector, encoder: Encoder, previ
 
 def _guessed_header(collector: Collector, encoder: Encoder) -> list[str]:
     """In a CSV file of one column, nothing but the name tells a header from a short first record."""
-    if encoder.shape != "text" or encoder.options.text_column or USUAL_NAME.fullmatch(encoder.layout.needed[0].strip()):
+    if encoder.shape != "text" or encoder.options.text_column or USUAL_NAME.fullmatch(encoder.schema.needed[0].strip()):
         return []
     return [
-        f"took {encoder.layout.needed[0]!r} in {source.name} for the header. If it is a record, pass "
+        f"took {encoder.schema.needed[0]!r} in {source.name} for the header. If it is a record, pass "
         "--csv-columns text; if not, name it with --text-column."
         for source in collector.sources[:1]
         if source.format == "csv" and not source.options.csv_columns

@@ -1,4 +1,4 @@
-"""What probing learns about a template."""
+"""How a template opens and closes its turns, as rendering sample chats shows."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Stops:
 
 
 @dataclass(frozen=True)
-class Layout:
+class TurnMarkup:
     dialect: Dialect
     loops: frozenset[int]
     """The loops that write the turns."""
