@@ -13,7 +13,10 @@ from varprep.base.arrays import Bools, Ints, total
 from varprep.data.ledger import Count
 
 TURNS = "_turns"
-"""The column of `Pieces.extras` that lists where each assistant turn ends in the uncut example."""
+"""The column of `Pieces.extras` that lists where each assistant turn ends in the uncut example.
+
+With `--train-on all` the labels don't show where an answer starts, so it lists those places too, negated.
+"""
 
 
 _Item = TypeVar("_Item")

@@ -15,7 +15,10 @@ def supervised(marked: Marked, *, train_all: bool) -> Encoded:
     apart = marked.trained != train_all
     labels = _labels(marked.ids, (marked.starts + offsets)[apart], (marked.ends + offsets)[apart], inside=not train_all)
     prompt = marked.starts[marked.trained_turns()[1]]
-    return Encoded(marked.ids, marked.lengths, marked.owners, labels, prompt, turns=(marked.ends, marked.turn_counts))
+    turns = marked.ends, marked.turn_counts
+    if train_all:
+        turns = np.stack([-marked.starts * marked.trained, marked.ends], axis=1).ravel(), 2 * marked.turn_counts
+    return Encoded(marked.ids, marked.lengths, marked.owners, labels, prompt, turns=turns)
 
 
 def unpaired(marked: Marked, verdicts: Mapping[int, bool]) -> Encoded:

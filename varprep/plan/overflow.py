@@ -63,7 +63,8 @@ def shorten(lengths: Ints, prompts: Ints, tails: Ints, width: int, least_prompt:
     return Cuts(front, np.maximum(answers - room, 0), np.clip(tails - room, 0, tails))
 
 
-def whole_turns(turn_ends: Ints, turn_counts: Ints, width: int) -> Ints:
-    """The length of each chat up to its last turn that ends within `width`, or 0 if none does."""
-    fitting = np.append(np.where(turn_ends <= width, np.maximum(turn_ends, 0), 0), 0)
-    return np.where(turn_counts > 0, np.maximum.reduceat(fitting, starts_of(turn_counts)), 0)
+def last_within(places: Ints, counts: Ints, limits: Ints | int) -> Ints:
+    """The largest of each example's `counts` places that is not above its limit, or 0 if there is none."""
+    fits = places <= np.repeat(np.broadcast_to(limits, len(counts)), counts)
+    fitting = np.append(np.maximum(places, 0) * fits, 0)
+    return np.where(counts > 0, np.maximum.reduceat(fitting, starts_of(counts)), 0)

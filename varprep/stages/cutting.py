@@ -1,14 +1,17 @@
 """Cuts and splits, carried out on the table of pieces. No token moves."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from varprep.base.arrays import Bools, Ints, run_sums, starts_of, take_spans
+from varprep.base import arrow
+from varprep.base.arrays import Bools, Ints, ramps, run_sums, starts_of, take_spans
 from varprep.data.contents import GATHER_TOKENS, stretches
 from varprep.data.ledger import Count, Ledger
 from varprep.data.manifest import Manifest
-from varprep.data.pieces import Pieces
+from varprep.data.pieces import TURNS, Pieces
 from varprep.data.tokens import Tokens
-from varprep.plan.overflow import Cuts, Parts
+from varprep.plan.overflow import Cuts, Parts, last_within
 
 
 def divide(pieces: Pieces, parts: Parts) -> tuple[Pieces, Ledger]:
@@ -50,7 +53,7 @@ def past_bos(pieces: Pieces, cuts: Cuts, bos: Ints, tokens: Tokens, manifest: Ma
 
 
 def cut(pieces: Pieces, cuts: Cuts, bos: Ints | int, tokens: Tokens, manifest: Manifest) -> Pieces:
-    """The pieces after these cuts, with their trained tokens counted again."""
+    """The pieces after these cuts, with their trained tokens counted and their last answer found again."""
     head = np.where(cuts.front > 0, bos, pieces.head)
     length, tail = pieces.length - cuts.front - cuts.back - cuts.tail, pieces.tail - cuts.tail
     head = np.minimum(head, length)
@@ -63,7 +66,49 @@ def cut(pieces: Pieces, cuts: Cuts, bos: Ints | int, tokens: Tokens, manifest: M
         tail_skip=np.where(tail > 0, pieces.tail_skip + cuts.back, 0),
         prompt=np.where(pieces.plain, 0, np.clip(pieces.prompt - cuts.front, head, length - tail)),
     )
-    return shorter.replace(trained=_trained(shorter, tokens, manifest))
+    return with_last_answer(shorter, tokens, manifest).replace(trained=_trained(shorter, tokens, manifest))
+
+
+def turn_ends(pieces: Pieces) -> tuple[Ints, Ints]:
+    """Where each assistant turn ends, counted from the start of its piece, and how many entries each piece has."""
+    listed, counts = _turns(pieces)
+    ends = listed - np.repeat(pieces.offset, counts)
+    return np.where(ends > 0, ends + np.repeat(pieces.head, counts), 0), counts
+
+
+def _turns(pieces: Pieces) -> tuple[Ints, Ints]:
+    assert pieces.extras is not None
+    return arrow.lists(arrow.fresh(pieces.extras[TURNS]))
+
+
+def with_last_answer(pieces: Pieces, tokens: Tokens, manifest: Manifest) -> Pieces:
+    """Where a cut removed a chat's last answer, `prompt` becomes the start of the last answer that remains."""
+    if manifest.is_preference:
+        return pieces
+    prompt = np.array(pieces.prompt)
+    for chosen, some, mask in _masks(pieces, pieces.prompt == pieces.length, tokens):
+        places = ramps(some.length)
+        last_trained = last_within(places * mask, some.length, some.length)
+        run_start = last_within((places + 1) * ~mask, some.length, last_trained)
+        by_labels = np.maximum(run_start, last_within(*turn_ends(some), last_trained))
+        # Where `TURNS` lists the answers' starts, they count instead.
+        listed, counts = _turns(some)
+        shift = some.offset - some.head
+        start = last_within(-listed, counts, some.length + shift - 1)
+        by_list = np.where(start > 0, start - shift, some.length)
+        prompt[chosen] = np.maximum(np.where(run_sums(listed < 0, counts), by_list, by_labels), some.head)
+    return pieces.replace(prompt=prompt)
+
+
+def _masks(pieces: Pieces, wanted: Bools | bool, tokens: Tokens) -> Iterator[tuple[Ints, Pieces, Bools]]:
+    """The wanted pieces that are not plain text, a batch at a time: their indexes, themselves and their masks."""
+    masked = np.flatnonzero(wanted & (pieces.plain == 0) & (pieces.length > 0))
+    masked = masked[np.argsort(pieces.start[masked], kind="stable")]  # a cold disk is read from front to back
+    for low, high in stretches(pieces.length[masked], GATHER_TOKENS // 8):
+        some = pieces.take(masked[low:high])
+        mask = tokens.gather(*some.spans()).mask
+        assert mask is not None
+        yield masked[low:high], some, mask
 
 
 def _trained(pieces: Pieces, tokens: Tokens, manifest: Manifest) -> Ints:
@@ -71,13 +116,8 @@ def _trained(pieces: Pieces, tokens: Tokens, manifest: Manifest) -> Ints:
         answers = pieces.length - pieces.prompt
         return np.asarray(np.maximum(answers - (pieces.prompt == 0) * (1 + (pieces.tail > 0)), 0))
     trained: Ints = np.maximum(pieces.length - 1, 0)
-    masked = np.flatnonzero((pieces.plain == 0) & (pieces.length > 0))
-    masked = masked[np.argsort(pieces.start[masked], kind="stable")]  # a cold disk is read from front to back
-    for low, high in stretches(pieces.length[masked], GATHER_TOKENS):
-        some = pieces.take(masked[low:high])
-        mask = tokens.gather(*some.spans()).mask
-        assert mask is not None
-        trained[masked[low:high]] = run_sums(mask, some.length) - mask[starts_of(some.length)]
+    for chosen, some, mask in _masks(pieces, True, tokens):
+        trained[chosen] = run_sums(mask, some.length) - mask[starts_of(some.length)]
     return trained
 
 

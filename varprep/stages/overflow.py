@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.base import arrow, words
+from varprep.base import words
 from varprep.base.arrays import Ints, total
 from varprep.data.contents import Contents, Split
 from varprep.data.ledger import NO_TRAINED_TOKEN, NO_WHOLE_TURN, TOO_LONG, Count, Ledger
 from varprep.data.manifest import TRAIN, Manifest
-from varprep.data.pieces import TURNS, Pieces
+from varprep.data.pieces import Pieces
 from varprep.errors import UsageError, VarprepError
-from varprep.plan.overflow import Cuts, shorten, split_long, whole_turns
+from varprep.plan.overflow import Cuts, last_within, shorten, split_long
 from varprep.stages import cutting
 
 _WARN_ABOVE = 0.05
@@ -62,6 +62,8 @@ def fit(contents: Contents, limit: Limit) -> tuple[Contents, dict[str, Ledger]]:
                 f"{split.pieces.room.min():,} to {split.pieces.room.max():,}. Raise the width, or change --overflow."
             )
     fitted = contents.replace(splits=splits)
+    if limit.width == 2 and any(change.split and change.all_dropped for change in changes.values()):
+        fitted = fitted.warning(f"at {limit.flag}, each text of odd length loses a token. A width of 3 loses none.")
     harmed, count = changes[TRAIN].cut.examples + changes[TRAIN].all_dropped.examples, len(contents.train)
     if harmed > _WARN_ABOVE * count:
         used = limit.rule(contents.manifest, plain=contents.manifest.kind == "text")
@@ -131,16 +133,11 @@ def _fit(split: Split, limit: Limit, manifest: Manifest) -> tuple[Pieces, Ledger
 
 
 def _shortened(pieces: Pieces, rule: str, width: int, split: Split, manifest: Manifest) -> Pieces:
+    pieces = cutting.with_last_answer(pieces, split.tokens, manifest)  # older versions stored that of a removed one
     none: Ints = np.zeros(len(pieces), np.int32)
     bos = cutting.leading_bos(pieces, split.tokens, manifest) if rule.startswith("truncate-") else none
     if rule == "turns":
-        assert pieces.extras is not None
-        ends, counts = arrow.lists(arrow.fresh(pieces.extras[TURNS]))
-        cuts = Cuts(
-            none,
-            pieces.length - whole_turns(ends - np.repeat(pieces.offset - pieces.head, counts), counts, width),
-            none,
-        )
+        cuts = Cuts(none, pieces.length - last_within(*cutting.turn_ends(pieces), width), none)
     elif rule == "truncate-left" and not manifest.is_preference:
         cuts = Cuts(pieces.length - width, none, none)
     else:
