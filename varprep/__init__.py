@@ -21,12 +21,11 @@ if TYPE_CHECKING:
     from varprep.recipes.caching import cache
     from varprep.recipes.run import run
 
+# The modules of the names that are not in `api`.
 _HOMES = {
-    **dict.fromkeys(["tokenize", "truncate", "sort", "split", "mix", "pack", "pad", "repeat_epochs"], "api"),
     "Dataset": "dataset",
     "assign_rows": "plan.packing",
     "cache": "recipes.caching",
-    "export": "api",
     "open": "reader",
     "report": "inspection.report",
     "run": "recipes.run",
@@ -61,9 +60,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'varprep' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"varprep.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"varprep.{_HOMES.get(name, 'api')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from varprep.dataset import Dataset, DatasetLike, resolve, result
+from varprep.dataset import Dataset, DatasetLike, opening, result, transform
 from varprep.errors import UsageError
 from varprep.options import stages
 from varprep.options.declare import PathLike
@@ -20,28 +20,34 @@ def _listed(given: Any) -> list[Any]:
 
 
 def _tokenize(inputs: PathLike | Sequence[PathLike], options: stages.TokenizeOptions) -> Dataset:
-    from varprep.formats.job import open_job
+    from varprep.publish.output import running
     from varprep.read import find_inputs
     from varprep.stages import driver
-    from varprep.stages.tokenize import tokenize
+    from varprep.stages.tokenize import has_stream, paths_read, tokenize
 
     given = _listed(inputs)
     if not all(isinstance(name, str | os.PathLike) for name in given):
         raise UsageError("`tokenize` takes paths. Save records as JSON Lines, or a dataset with `save_to_disk`.")
     names = [os.fspath(name) for name in given]
-    with open_job(options) as job:
-        contents = tokenize(find_inputs(names, options), options, job, stream=job.to_pipe)
-        return result((driver.summarize if job.to_pipe else driver.deliver)(contents, job), job, [])
+    found = find_inputs(names, options)
+    with running(options, resumable=not has_stream(found)) as (resources, output):
+        output.protect(paths_read(found, options))
+        contents = tokenize(found, options, resources, stream=output.is_pipe)
+        done = driver.summarize(contents, output) if output.is_pipe else driver.deliver(contents, resources, output)
+        return result(done, resources, output, [])
 
 
 def _apply_all(datasets: DatasetLike | Sequence[DatasetLike], options: stages.StageOptions) -> Dataset:
-    from varprep.formats.job import open_job
     from varprep.stages import driver
 
     given = _listed(datasets)
-    with open_job(options) as job:
-        contents = driver.apply([resolve(dataset) for dataset in given], options, job)
-        return result(driver.deliver(contents, job), job, given)
+    options.check_count(len(given))
+    return transform(
+        given,
+        options,
+        lambda loaded, resources: driver.apply(loaded, options, resources),
+        lambda manifest: driver.check(manifest, options),
+    )
 
 
 def _apply(dataset: DatasetLike, options: stages.StageOptions) -> Dataset:
@@ -50,15 +56,11 @@ def _apply(dataset: DatasetLike, options: stages.StageOptions) -> Dataset:
 
 def _export(dataset: DatasetLike, options: ExportOptions) -> None:
     from varprep.formats.exports import write
-    from varprep.formats.job import open_job
-    from varprep.formats.load import load
     from varprep.stages.driver import summarize
 
-    given = resolve(dataset)
-    with open_job(options) as job:
-        contents = load(given, job, lambda head: write.check(head, options)) if isinstance(given, str) else given
-        job.protect(contents.read_from)
-        summarize(write.write(contents, options, job), job)
+    with opening([dataset], options, lambda head: write.check(head, options)) as ((contents,), resources, output):
+        output.protect(contents.read_from)
+        summarize(write.write(contents, options, resources, output), output)
 
 
 tokenize = public("tokenize", stages.TokenizeOptions, _tokenize)

@@ -1,7 +1,8 @@
 """The handle that the library's stages take and give."""
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from varprep.base import files
@@ -11,7 +12,9 @@ from varprep.options.job import JobOptions
 
 if TYPE_CHECKING:
     from varprep.data.contents import Contents
-    from varprep.formats.job import Job
+    from varprep.data.manifest import Manifest
+    from varprep.publish.output import Output
+    from varprep.runtime.resources import Resources
 
 
 class Dataset:
@@ -39,15 +42,7 @@ class Dataset:
 
     def save(self, output: PathLike, **options: Any) -> "Dataset":
         """Write it as a folder. Takes the options that every stage has, such as `overwrite` and `shard_size`."""
-        from varprep.formats.job import open_job
-        from varprep.formats.load import load
-        from varprep.stages import driver
-
-        given = resolve(self)
-        with open_job(JobOptions(output=output, **options)) as job:
-            contents = load(given, job) if isinstance(given, str) else given
-            job.protect(contents.read_from)
-            return result(driver.deliver(contents, job), job, [self])
+        return transform([self], JobOptions(output=output, **options), lambda datasets, resources: datasets[0])
 
 
 DatasetLike = Dataset | PathLike
@@ -68,8 +63,35 @@ def saved_at(output: str) -> Dataset:
     return Dataset(output if files.is_url(output) else os.path.abspath(output))
 
 
-def result(contents: "Contents", job: "Job", inputs: Sequence[object]) -> Dataset:
-    if job.options.output is not None:
-        return Dataset(None) if job.to_pipe else saved_at(str(job.options.output))
+def transform(
+    datasets: Sequence[DatasetLike],
+    options: JobOptions,
+    work: "Callable[[list[Contents], Resources], Contents]",
+    check: "Callable[[Manifest], object]" = lambda manifest: None,
+) -> Dataset:
+    """Load the datasets, call `work` on them, and write its result where the options say."""
+    from varprep.stages import driver
+
+    with opening(datasets, options, check) as (loaded, resources, output):
+        return result(driver.deliver(work(loaded, resources), resources, output), resources, output, datasets)
+
+
+@contextlib.contextmanager
+def opening(
+    datasets: Sequence[DatasetLike], options: JobOptions, check: "Callable[[Manifest], object]"
+) -> "Iterator[tuple[list[Contents], Resources, Output]]":
+    from varprep.formats.load import is_pipe
+    from varprep.publish.output import running
+    from varprep.stages import driver
+
+    given = [resolve(dataset) for dataset in datasets]
+    has_pipe = any(isinstance(item, str) and is_pipe(item) for item in given)
+    with running(options, resumable=not has_pipe) as (resources, output):
+        yield driver.load_inputs(given, check, resources, output), resources, output
+
+
+def result(contents: "Contents", resources: "Resources", output: "Output", inputs: Sequence[object]) -> Dataset:
+    if output.options.output is not None:
+        return Dataset(None) if output.is_pipe else saved_at(str(output.options.output))
     inherited = [scratch for dataset in inputs if isinstance(dataset, Dataset) for scratch in dataset._scratch]
-    return Dataset(contents, [*inherited, job.temporary])
+    return Dataset(contents, [*inherited, resources.temporary])

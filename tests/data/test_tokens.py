@@ -4,20 +4,23 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from varprep.data.channels import TRAINED, id_channel
 from varprep.data.contents import Split
 from varprep.data.ledger import Ledger
 from varprep.data.pieces import Pieces
-from varprep.data.tokens import TokenArrays, TokenFiles, Tokens, write_segment
+from varprep.data.tokens import ScratchTokens, TokenArrays, Tokens, write_segment
 from varprep.plan.packing import pack_best
 
 
 @given(seed=st.integers(0, 2**32), longest=st.sampled_from([3, 40, 1500]), count=st.integers(0, 300))
 def test_gather_equals_slicing(tmp_path_factory, seed, longest, count):
     random = np.random.default_rng(seed)
-    held = [TokenArrays(random.integers(0, 2**16, 2000).astype("uint16"), random.random(2000) < 0.5) for _ in range(3)]
-    held[1] = TokenArrays(held[1].ids.astype("int32"), None)
-    filed, _ = write_segment(str(tmp_path_factory.mktemp("tokens")), "last", held[2:], "uint16", True)
-    tokens = Tokens([*held[:2], filed], "uint16", True)
+    held = [
+        TokenArrays.of(random.integers(0, 2**16, 2000).astype("uint16"), random.random(2000) < 0.5) for _ in range(3)
+    ]
+    held[1] = TokenArrays.of(held[1].ids.astype("int32"), None)
+    filed, _ = write_segment(str(tmp_path_factory.mktemp("tokens")), "last", held[2:], (id_channel(2**16), TRAINED))
+    tokens = Tokens([*held[:2], filed], (id_channel(2**16), TRAINED))
     which, lengths = random.integers(0, 3, count), random.integers(1, longest, count)
     places = random.integers(0, 2001 - lengths)
     spans = [(held[w], slice(p, p + n)) for w, p, n in zip(which, places, lengths, strict=True)]
@@ -30,13 +33,13 @@ def test_gather_equals_slicing(tmp_path_factory, seed, longest, count):
 
 
 def test_plans_and_gathers_reach_beyond_two_to_the_32_tokens(tmp_path):
-    length, count = 2**20, 5000
+    length, count, channels = 2**20, 5000, (id_channel(2**16),)
     with open(tmp_path / "sparse.ids", "wb") as file:
         file.truncate(2 * length * count)
         for example in range(count):
             file.seek(2 * length * example)
             file.write(np.uint16(example + 1).tobytes())
-    tokens = Tokens([TokenFiles(str(tmp_path / "sparse"), length * count, "uint16", False)], "uint16", False)
+    tokens = Tokens([ScratchTokens(str(tmp_path / "sparse"), length * count, channels)], channels)
     pieces = Pieces.of(np.full(count, length), start=np.arange(count) * length, example=np.arange(count))
     rows = pack_best(pieces.length, 2 * length, max_per_row=None, seed=0).rows
     split = Split(pieces, tokens, Ledger(), rows, np.full(len(rows), 2 * length, np.int32))

@@ -13,10 +13,9 @@ import click
 
 from varprep.base import files, words
 from varprep.errors import UsageError, VarprepError
+from varprep.options.stages import STAGES
 from varprep.version import __version__
 
-# Written out, so that the other commands start without importing the stages' options.
-_STAGES = ("tokenize", "truncate", "sort", "split", "mix", "pack", "pad", "repeat-epochs")
 _OTHERS = ("export", "stats", "verify", "show", "report", "run", "cache", "completion")
 
 _EXAMPLE = """\b
@@ -30,7 +29,7 @@ class _Commands(click.Group):
     """Lists the commands in the order of a pipeline, and imports only the one that is called."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [*_STAGES, *_OTHERS]
+        return [*STAGES, *_OTHERS]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
@@ -41,13 +40,13 @@ class _Commands(click.Group):
 
 def _command(name: str) -> click.Command:
     if name not in cli.commands:
-        module = importlib.import_module(f"varprep.cli.{'stages' if name in _STAGES else name}")
-        cli.add_command(module.stage_command(name) if name in _STAGES else module.COMMAND)
+        module = importlib.import_module(f"varprep.cli.{'stages' if name in STAGES else name}")
+        cli.add_command(module.stage_command(name) if name in STAGES else module.COMMAND)
     return cli.commands[name]
 
 
 def all_commands() -> dict[str, click.Command]:
-    return {name: _command(name) for name in (*_STAGES, *_OTHERS)}
+    return {name: _command(name) for name in (*STAGES, *_OTHERS)}
 
 
 @click.group(

@@ -13,10 +13,14 @@ from varprep.options.job import STANDARD_STREAM
 from varprep.options.stages import STAGES
 
 _ANY_PATH = click.Path(readable=False, allow_dash=True)
-_ARGUMENTS = {
-    "tokenize": click.Argument(["inputs"], nargs=-1, metavar="INPUT...", type=_ANY_PATH),
-    "mix": click.Argument(["datasets"], nargs=-1, required=True, metavar="IN...", type=_ANY_PATH),
-}
+
+
+def _argument(name: str) -> click.Argument:
+    if name == "tokenize":
+        return click.Argument(["inputs"], nargs=-1, metavar="INPUT...", type=_ANY_PATH)
+    if STAGES[name].TAKES_SEVERAL:
+        return click.Argument(["datasets"], nargs=-1, required=True, metavar="IN...", type=_ANY_PATH)
+    return dataset_argument()
 
 
 def _refuse_expanded_glob(words: Sequence[str], inputs: Sequence[str]) -> None:
@@ -36,4 +40,4 @@ def stage_command(name: str) -> click.Command:
         _refuse_expanded_glob(sys.argv, given.get("inputs", ()))
         getattr(varprep, name.replace("-", "_"))(**{"output": STANDARD_STREAM, **given})
 
-    return command(name, STAGES[name], STAGES[name].EXAMPLE, [_ARGUMENTS.get(name) or dataset_argument()], call)
+    return command(name, STAGES[name], STAGES[name].EXAMPLE, [_argument(name)], call)

@@ -13,7 +13,7 @@ from varprep.base.arrays import IGNORE, Bools, Ints, ends_of
 from varprep.data.ledger import Ledger
 from varprep.data.manifest import TRAIN, Manifest
 from varprep.data.pieces import Pieces
-from varprep.data.tokens import Tokens
+from varprep.data.tokens import TokenArrays, Tokens
 from varprep.plan.rows import Rows
 
 BATCH_TOKENS = 2**19
@@ -29,9 +29,7 @@ class Batch:
     """Some consecutive rows, or examples, as unpadded pieces with their tokens end to end."""
 
     pieces: Pieces
-    ids: Ints
-    mask: Bools | None
-    """Which tokens are trained, where `Manifest.has_mask`. A piece's first token may still be marked."""
+    tokens: TokenArrays
     first_row: int
     counts: Ints
     """The pieces in each row."""
@@ -41,6 +39,15 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.counts)
+
+    @property
+    def ids(self) -> Ints:
+        return self.tokens.ids
+
+    @property
+    def mask(self) -> Bools | None:
+        """Which tokens are trained, where `Manifest.has_mask`. A piece's first token may still be marked."""
+        return self.tokens.mask
 
     @property
     def labels(self) -> Ints:
@@ -107,11 +114,9 @@ class Split:
             counts = np.ones(len(part), np.int64) if part.rows is None else part.rows.counts
             for first, last in stretches(part.cells, BATCH_TOKENS):
                 entries = part.entries(first, last)
-                span = slice(ends[entries.start], ends[entries.stop])
                 yield Batch(
                     part.pieces.take(entries),
-                    tokens.ids[span],
-                    None if tokens.mask is None else tokens.mask[span],
+                    tokens[ends[entries.start] : ends[entries.stop]],
                     part.first_row + first,
                     counts[first:last],
                     np.zeros(last - first, np.int32) if part.epochs is None else part.epochs[first:last],
@@ -121,7 +126,7 @@ class Split:
 
 @dataclass(frozen=True)
 class Contents:
-    """`manifest.splits` is out of date between stages; `transfer.describe` fills it in from `splits`."""
+    """`manifest.splits` is out of date between stages; `formats.describe` fills it in from `splits`."""
 
     manifest: Manifest
     splits: Mapping[str, Split]
@@ -131,6 +136,8 @@ class Contents:
     """The files and folders that it was made from in this run, which its output must not replace."""
     remarks: tuple[tuple[int, str], ...] = ()
     """The summary so far: lines with their logging level."""
+    location: str | None = None
+    """The folder or file that it was loaded from, as the user named it."""
 
     @property
     def train(self) -> Split:

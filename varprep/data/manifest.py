@@ -4,28 +4,33 @@ import dataclasses
 import json
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from varprep.base import files
+from varprep.data.channels import TRAINED, Channel, id_channel
+from varprep.data.kinds import KINDS, ExampleKind
 from varprep.data.ledger import Ledger
 from varprep.errors import VarprepError
+from varprep.options.job import LAYOUTS, RENDERED
+from varprep.options.stages import SHIFTING_TARGETS, STAGES, TARGET_NAMES
 from varprep.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest format. A dataset that uses nothing of it is written as format 1, so that older installs open it."""
 MANIFEST = "varprep.json"
 DATASET_DICT = "dataset_dict.json"
 EXPORT_MANIFEST = ".varprep-export.json"
 """Marks the output of `export`. Its key "files" lists each file's "path"."""
 TRAIN, VALIDATION = "train", "validation"
-KINDS = {
-    "text": "text",
-    "supervised": "supervised examples",
-    "pairs": "preference pairs",
-    "unpaired": "unpaired preferences",
-}
-"""Each kind of dataset, and what messages call it."""
+
+_FORMAT_1_STAGES = ("tokenize", "truncate", "sort", "split", "mix", "pack", "pad", "repeat-epochs")
+
+
+def format_2(default: Any) -> Any:
+    """Declare a key that format 1 lacks. It is written only if it differs from `default`."""
+    return field(default=default, metadata={"format": 2})
 
 
 @dataclass(frozen=True)
@@ -133,6 +138,17 @@ class Shard:
 
 
 @dataclass(frozen=True)
+class TokenFile:
+    """One file of a token store, and the checksums of its blocks."""
+
+    tokens: int
+    data: StoredFile
+    checksums: StoredFile
+    folder: str | None = None
+    """The indexed dataset that holds it, by relative path or URL. None for this one."""
+
+
+@dataclass(frozen=True)
 class SplitFacts:
     rows: int
     pieces: int
@@ -145,10 +161,10 @@ class SplitFacts:
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     varprep_version: str = __version__
     kind: str
-    """One of `KINDS`. A pipe may begin with tokenized, which turns out to be text or supervised."""
+    """A key of `KINDS`."""
     tokenizer: TokenizerFacts
     kept_columns: Mapping[str, str] = field(default_factory=dict)
     sort: Sort | None = None
@@ -166,27 +182,44 @@ class Manifest:
     """A digest of the inputs, the stages and their options."""
     recipe_key: str | None = None
     """What `run` compares to find its output up to date."""
+    extra_channels: tuple[Channel, ...] = format_2(())
+    """What each token has besides its id and its mask."""
+    layout: str = format_2(RENDERED)
+    token_files: tuple[TokenFile, ...] = format_2(())
+    unscheduled: tuple[Shard, ...] = format_2(())
+    """The plan of the pieces that a run of under one epoch leaves out. Rendered rows don't keep them."""
+
+    @property
+    def examples(self) -> ExampleKind:
+        return KINDS[self.kind]
 
     @property
     def is_preference(self) -> bool:
-        return self.kind in ("pairs", "unpaired")
+        return self.examples.is_preference
 
     @property
     def has_mask(self) -> bool:
-        """Whether each token is marked as trained or not. In preference data the prompt's length says it."""
-        return self.kind in ("supervised", "tokenized")
+        return self.examples.has_mask
 
     @property
-    def sides(self) -> int:
-        """How many sequences one row is."""
-        return 2 if self.kind == "pairs" else 1
+    def channels(self) -> tuple[Channel, ...]:
+        """What is stored for each token. The ids come first."""
+        return id_channel(self.tokenizer.vocab_size), *[TRAINED] * self.has_mask, *self.extra_channels
 
     def stored_files(self) -> list[StoredFile]:
-        shards = [shard for split in self.splits.values() for shard in split.shards]
-        return [*(shard.data for shard in shards), *(shard.provenance for shard in shards), *self.other_files]
+        """The files in the dataset's own folder."""
+        shards = [*(shard for split in self.splits.values() for shard in split.shards), *self.unscheduled]
+        tokens = [part for file in self.token_files if file.folder is None for part in (file.data, file.checksums)]
+        return [*(shard.data for shard in shards), *(shard.provenance for shard in shards), *tokens, *self.other_files]
+
+    @property
+    def all_stages(self) -> list[Stage]:
+        return [*(stage for source in self.sources for stage in source.stages), *self.stages]
 
     def to_json(self) -> bytes:
-        return json.dumps(dataclasses.asdict(self), indent=1).encode() + b"\n"
+        versions = {1 if stage.name in _FORMAT_1_STAGES else 2 for stage in self.all_stages}
+        values = _plain(self, versions)
+        return json.dumps(values | {"format_version": max(versions)}, indent=1).encode() + b"\n"
 
     @classmethod
     def from_json(cls, text: bytes, where: str) -> "Manifest":
@@ -198,9 +231,7 @@ class Manifest:
                     "Upgrade varprep."
                 )
             manifest: Manifest = _build(cls, values)
-            for stored in manifest.stored_files():
-                if stored.path.startswith("/") or ".." in stored.path.split("/"):
-                    raise ValueError(f"{stored.path} lies outside the dataset")
+            _check(manifest)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise VarprepError(f"{where}: its manifest is damaged ({error}). Build the dataset again.") from error
         return manifest
@@ -216,6 +247,55 @@ def read_manifest(folder: str) -> Manifest:
                 f"{name} is not a varprep dataset: it has no {MANIFEST}. Make one from records with `varprep tokenize`."
             ) from None
         raise VarprepError(f"{name}: no such dataset. Check the path.") from None
+
+
+def _check(manifest: Manifest) -> None:
+    """Raise `ValueError` for a value that has the right type and still means nothing."""
+    rows, run, tokenizer = manifest.rows, manifest.run, manifest.tokenizer
+    named: list[tuple[str, str, Collection[str]]] = [
+        ("kind", manifest.kind, KINDS),
+        ("layout", manifest.layout, LAYOUTS),
+    ]
+    named += [("target", rows.target, TARGET_NAMES)] if rows else []
+    named += [("stage", stage.name, STAGES) for stage in manifest.all_stages]
+    named += [("split", name, (TRAIN, VALIDATION)) for name in manifest.splits]
+    named += [("column type", kind, ("string", "bool", "float64")) for kind in manifest.kept_columns.values()]
+    for what, value, known in named:
+        if value not in known:
+            raise ValueError(f"it has the unknown {what} {value!r}")
+    if manifest.splits and TRAIN not in manifest.splits:
+        raise ValueError("it has no train split")
+    if any(shard.rows < 1 for split in manifest.splits.values() for shard in split.shards):
+        raise ValueError("it lists a shard with no rows")
+    if any(not 0 <= entry.source < len(manifest.sources) for entry in manifest.inputs):
+        raise ValueError("its inputs and its sources don't agree")
+    if not all(0 <= token < tokenizer.vocab_size for token in (tokenizer.eos_id, tokenizer.pad_id)):
+        raise ValueError("a special token's id is outside the vocabulary")
+    if rows and not (
+        rows.width - rows.seq_len == (rows.target in SHIFTING_TARGETS)
+        and all(0 < number < 2**30 for number in (rows.width, rows.most_pieces, rows.sequence_parallel))
+        and all(0 < width <= rows.width for width in rows.buckets)
+    ):
+        raise ValueError("its rows have an impossible shape")
+    if run and not (rows and min(run.steps, run.batch_size, run.world_size, run.grad_accum) > 0):
+        raise ValueError("its run has an impossible shape")
+    linked = [part for file in manifest.token_files for part in (file.data, file.checksums)]
+    for stored in (*manifest.stored_files(), *linked):
+        if stored.path.startswith("/") or ".." in stored.path.split("/"):
+            raise ValueError(f"{stored.path} lies outside the dataset")
+
+
+def _plain(value: Any, versions: set[int]) -> Any:
+    """`value` as JSON. The format version of each key that is written is added to `versions`."""
+    if isinstance(value, tuple):
+        return [_plain(item, versions) for item in value]
+    if isinstance(value, Mapping):
+        return {key: _plain(item, versions) for key, item in value.items()}
+    if not dataclasses.is_dataclass(value):
+        return value
+    keys = [f for f in dataclasses.fields(value) if "format" not in f.metadata or getattr(value, f.name) != f.default]
+    versions.update(key.metadata.get("format", 1) for key in keys)
+    return {key.name: _plain(getattr(value, key.name), versions) for key in keys}
 
 
 def _build(kind: Any, value: Any) -> Any:

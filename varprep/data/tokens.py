@@ -1,10 +1,11 @@
-"""Token ids at rest, in memory or in scratch files, and the one gather that moves them."""
+"""Where tokens are kept while a plan is made over them, and the one gather that moves them."""
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -12,157 +13,221 @@ import pyarrow as pa
 from varprep.base import files
 from varprep.base.arrays import Bools, Ints, copy_spans, starts_of, total
 from varprep.data import checked
+from varprep.data.channels import IDS, MASK, Channel
 from varprep.data.manifest import StoredFile
 from varprep.errors import VarprepError
 
-_MAPPED_FILES = 8192  # well under the 65,530 mappings that Linux allows a process
+_OPEN_SEGMENTS = 8192  # well under the 65,530 mappings that Linux allows a process
 
 
-def id_type(vocab_size: int) -> str:
-    """The narrowest type for a vocabulary. Shards always hold int32; pipes and scratch files hold this."""
-    return "uint16" if vocab_size <= 2**16 else "int32"
+class OpenSegment(Protocol):
+    def spans(self, channel: Channel, starts: Ints, lengths: Ints) -> tuple[Ints, Ints] | None:
+        """An array that holds these spans of a channel, and where each starts in it. None without the channel."""
+
+    def read_ahead(self, starts: Ints, lengths: Ints) -> None:
+        """A hint that these spans will be wanted soon."""
+
+
+class Segment(Protocol):
+    """Consecutive tokens in one place: in memory, in scratch files, or in a token file of an indexed dataset."""
+
+    @property
+    def path(self) -> str | None: ...
+
+    def __len__(self) -> int: ...
+
+    def open(self) -> OpenSegment: ...
 
 
 @dataclass(frozen=True)
 class TokenArrays:
-    """A stretch of tokens in memory. With no mask, all are trained."""
+    """Tokens in memory: an array for each channel, by its name, with an entry for each token."""
 
-    ids: Ints
-    mask: Bools | None
+    channels: Mapping[str, Ints]
+    path = None
+
+    @classmethod
+    def of(cls, ids: Ints, mask: Bools | None = None) -> "TokenArrays":
+        return cls({IDS: ids} if mask is None else {IDS: ids, MASK: mask})
+
+    @property
+    def ids(self) -> Ints:
+        return self.channels[IDS]
+
+    @property
+    def mask(self) -> Bools | None:
+        """None if all tokens are trained."""
+        return self.channels.get(MASK)
 
     def __len__(self) -> int:
         return len(self.ids)
 
+    def __getitem__(self, span: slice) -> "TokenArrays":
+        return TokenArrays({name: values[span] for name, values in self.channels.items()})
+
+    def values(self, channel: Channel) -> Ints:
+        """A channel in its own type, and filled with its default if these tokens lack it."""
+        if channel.name in self.channels:
+            return np.ascontiguousarray(self.channels[channel.name], channel.dtype)
+        return np.full(shape_of(channel, len(self)), channel.default, channel.dtype)
+
+    def open(self) -> "TokenArrays":
+        return self
+
+    def spans(self, channel: Channel, starts: Ints, lengths: Ints) -> tuple[Ints, Ints] | None:
+        return (self.channels[channel.name], starts) if channel.name in self.channels else None
+
+    def read_ahead(self, starts: Ints, lengths: Ints) -> None:
+        pass
+
 
 @dataclass(frozen=True)
-class TokenFiles:
-    """A stretch of tokens in the raw files `stem`.ids and, if it has a mask, `stem`.mask."""
+class ScratchTokens:
+    """Tokens in raw files, one for each channel."""
 
-    stem: str
+    path: str
+    """Without the suffix that names the channel."""
     count: int
-    dtype: str
-    has_mask: bool
+    channels: tuple[Channel, ...]
 
     def __len__(self) -> int:
         return self.count
 
+    def open(self) -> "_OpenScratch":
+        return _OpenScratch(self)
 
-Segment = TokenArrays | TokenFiles
+    def file_of(self, channel: Channel) -> str:
+        return self.path + _suffix(self.channels, channel)
+
+
+class _OpenScratch:
+    def __init__(self, segment: ScratchTokens) -> None:
+        self._segment, self._mapped = segment, functools.cache(map_file)
+
+    def spans(self, channel: Channel, starts: Ints, lengths: Ints) -> tuple[Ints, Ints] | None:
+        if channel not in self._segment.channels:
+            return None
+        path, size = self._segment.file_of(channel), bytes_per_token([channel])
+        low, high = int(starts.min()) * size, int((starts + lengths).max()) * size
+        with contextlib.suppress(FileNotFoundError):
+            data = files.read(path, low, high) if files.is_url(path) else self._mapped(path)[low:high]
+            if len(data) == high - low:
+                return np.frombuffer(data, channel.dtype), starts - low // size
+        raise VarprepError(f"{files.redact(path)} was removed or cut short while in use. Run the command again.")
+
+    def read_ahead(self, starts: Ints, lengths: Ints) -> None:
+        pass
 
 
 def write_segment(
-    folder: str, name: str, parts: Iterable[TokenArrays], dtype: str, has_mask: bool
-) -> tuple[TokenFiles, list[StoredFile]]:
+    folder: str, name: str, parts: Iterable[TokenArrays], channels: tuple[Channel, ...]
+) -> tuple[ScratchTokens, list[StoredFile]]:
     """Write `parts` end to end as one segment."""
     count = 0
     with contextlib.ExitStack() as stack:
-        ids = stack.enter_context(checked.creating(folder, f"{name}.ids"))
-        mask = stack.enter_context(checked.creating(folder, f"{name}.mask")) if has_mask else None
-        for part in parts:
+        sinks = [stack.enter_context(checked.creating(folder, name + _suffix(channels, c))) for c in channels]
+        for part in filter(len, parts):
             count += len(part)
-            if len(part):
-                ids.write(np.ascontiguousarray(part.ids, dtype))
-                if mask:
-                    mask.write(np.ones(len(part), bool) if part.mask is None else part.mask)
-    return TokenFiles(files.join(folder, name), count, dtype, has_mask), [ids.stored, *([mask.stored] if mask else [])]
+            for channel, sink in zip(channels, sinks, strict=True):
+                sink.write(part.values(channel))
+    return ScratchTokens(files.join(folder, name), count, channels), [sink.stored for sink in sinks]
 
 
 class Tokens:
     """Segments under one range of addresses. A gap between segments keeps a span from running over their edge."""
 
-    def __init__(self, segments: Sequence[Segment], dtype: str, has_mask: bool, bases: Ints | None = None) -> None:
-        self.segments, self.dtype, self.has_mask = tuple(segments), dtype, has_mask
+    def __init__(self, segments: Sequence[Segment], channels: tuple[Channel, ...], bases: Ints | None = None) -> None:
+        self.segments, self.channels = tuple(segments), channels
         sizes = np.array([len(segment) + 1 for segment in segments], np.int64)
         self.bases = starts_of(sizes) if bases is None else bases
+        """The address of each segment's first token."""
         self.end = int(self.bases[-1] + sizes[-1]) if len(sizes) else 0
-        self._mapped = functools.lru_cache(_MAPPED_FILES)(_map)
+        self._open = functools.lru_cache(_OPEN_SEGMENTS)(functools.partial(_open_at, self.segments))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tokens, (self.segments, self.dtype, self.has_mask, self.bases)
+        return Tokens, (self.segments, self.channels, self.bases)
 
     @property
-    def token_bytes(self) -> int:
-        return np.dtype(self.dtype).itemsize + self.has_mask
-
-    @property
-    def filed_bytes(self) -> int:
-        return self.token_bytes * sum(len(segment) for segment in self.segments if isinstance(segment, TokenFiles))
+    def bytes_in_files(self) -> int:
+        return bytes_per_token(self.channels) * sum(len(segment) for segment in self.segments if segment.path)
 
     @property
     def is_remote(self) -> bool:
-        return any(isinstance(segment, TokenFiles) and files.is_url(segment.stem) for segment in self.segments)
+        return any(files.is_url(segment.path or "") for segment in self.segments)
 
-    def without_masks(self) -> "Tokens":
-        bare = [
-            replace(s, mask=None) if isinstance(s, TokenArrays) else replace(s, has_mask=False) for s in self.segments
-        ]
-        return Tokens(bare, self.dtype, False, self.bases)
+    def with_channels(self, channels: tuple[Channel, ...]) -> "Tokens":
+        return Tokens(self.segments, channels, self.bases)
 
     def covering(self, starts: Ints) -> "Tokens":
         """Only the segments that hold these addresses, at the same addresses."""
-        used = np.unique(self._segment_of(starts))
-        return Tokens([self.segments[index] for index in used], self.dtype, self.has_mask, self.bases[used])
+        used = np.unique(self.segment_of(starts))
+        return Tokens([self.segments[index] for index in used], self.channels, self.bases[used])
 
     def in_memory(self, starts: Ints, lengths: Ints) -> "Tokens":
-        """The part of the store around these spans, read from front to back, at the same addresses."""
-        segments, bases = [], []
-        for index, _, low, high in self._by_segment(starts, lengths):
-            segments.append(self._read(index, low, high, files.read))
-            bases.append(self.bases[index] + low)
-        return Tokens(segments, self.dtype, self.has_mask, np.array(bases, np.int64))
+        """The part of each segment around these spans, read from front to back, at the same addresses."""
+        groups = [chosen for _, chosen in self._by_segment(starts)]
+        lows = np.array([starts[chosen].min() for chosen in groups], np.int64)
+        sizes = np.array([(starts[chosen] + lengths[chosen]).max() for chosen in groups], np.int64) - lows
+        return Tokens([self.gather(lows[[i]], sizes[[i]]) for i in range(len(lows))], self.channels, lows)
 
     def gather(self, starts: Ints, lengths: Ints) -> TokenArrays:
         """The tokens of these spans, end to end in new arrays."""
-        ids = np.empty(total(lengths), self.dtype)
-        mask = np.ones(len(ids), bool) if self.has_mask else None
+        count = total(lengths)
+        arrays = {c.name: np.empty(shape_of(c, count), c.dtype) for c in self.channels}
+        for channel in self.channels[1:]:
+            arrays[channel.name].fill(channel.default)
         starts, lengths = _merged(starts, lengths)
         places = starts_of(lengths)
-        for index, chosen, low, high in self._by_segment(starts, lengths):
-            part = self._read(index, low, high, self._view)
-            spans = starts[chosen] - (self.bases[index] + low), lengths[chosen]
-            copy_spans(part.ids, *spans, ids, places[chosen])
-            if mask is not None and part.mask is not None:
-                copy_spans(part.mask, *spans, mask, places[chosen])
-        return TokenArrays(ids, mask)
+        for index, chosen in self._by_segment(starts):
+            segment, within, sizes = self._open(index), starts[chosen] - self.bases[index], lengths[chosen]
+            for channel in self.channels:
+                if found := segment.spans(channel, within, sizes):
+                    spans = (found[1], sizes, places[chosen])
+                    first, size, place = (part * np.int64(channel.size) for part in spans) if channel.size else spans
+                    copy_spans(found[0].reshape(-1), first, size, arrays[channel.name].reshape(-1), place)
+        return TokenArrays(arrays)
 
-    def _segment_of(self, starts: Ints) -> Ints:
+    def read_ahead(self, starts: Ints, lengths: Ints) -> None:
+        """Have the disk fetch these spans together. One by one, a gather from a cold disk is 100 times slower."""
+        for index, chosen in self._by_segment(starts):
+            self._open(index).read_ahead(starts[chosen] - self.bases[index], lengths[chosen])
+
+    def segment_of(self, starts: Ints) -> Ints:
         return np.searchsorted(self.bases, starts, side="right") - 1
 
-    def _by_segment(self, starts: Ints, lengths: Ints) -> Iterator[tuple[int, Ints, int, int]]:
-        """Each segment that has spans: its index, theirs, and the stretch of it that they lie in."""
+    def _by_segment(self, starts: Ints) -> Iterator[tuple[int, Ints | slice]]:
+        """The index of each segment in which spans start, and which spans those are."""
+        if len(self.bases) == 1:
+            yield from [(0, slice(None))] * bool(len(starts))
+            return
         # NumPy sorts 16-bit keys by radix.
-        which = self._segment_of(starts).astype(np.uint16 if len(self.bases) <= 2**16 else np.int64)
+        which = self.segment_of(starts).astype(np.uint16 if len(self.bases) <= 2**16 else np.int64)
         order, counts = np.argsort(which, kind="stable"), np.bincount(which)
         used = np.flatnonzero(counts)
-        if not len(used):
-            return
-        firsts, sorted_starts = starts_of(counts[used]), starts[order]
-        lows = np.minimum.reduceat(sorted_starts, firsts) - self.bases[used]
-        highs = np.maximum.reduceat(sorted_starts + lengths[order], firsts) - self.bases[used]
-        yield from zip(used.tolist(), np.split(order, firsts[1:]), lows.tolist(), highs.tolist(), strict=True)
-
-    def _read(self, index: int, low: int, high: int, read: Any) -> TokenArrays:
-        segment = self.segments[index]
-        if isinstance(segment, TokenArrays):
-            return TokenArrays(segment.ids[low:high], None if segment.mask is None else segment.mask[low:high])
-
-        def column(suffix: str, dtype: Any) -> Any:
-            path, size = segment.stem + suffix, np.dtype(dtype).itemsize
-            with contextlib.suppress(FileNotFoundError):
-                if len(data := read(path, low * size, high * size)) == (high - low) * size:
-                    return np.frombuffer(data, dtype)
-            raise VarprepError(f"{files.redact(path)} was removed or cut short while in use. Run the command again.")
-
-        return TokenArrays(column(".ids", segment.dtype), column(".mask", bool) if segment.has_mask else None)
-
-    def _view(self, path: str, start: int, stop: int) -> Any:
-        return files.read(path, start, stop) if files.is_url(path) else self._mapped(path)[start:stop]
+        yield from zip(used.tolist(), np.split(order, starts_of(counts[used])[1:]), strict=False)
 
 
-def _map(path: str) -> memoryview:
+def shape_of(channel: Channel, count: int) -> tuple[int, ...]:
+    return (count, channel.size) if channel.size else (count,)
+
+
+def bytes_per_token(channels: Iterable[Channel]) -> int:
+    return sum(np.dtype(channel.dtype).itemsize * math.prod(shape_of(channel, 1)) for channel in channels)
+
+
+def map_file(path: str) -> memoryview:
     # Unlike Python's mmap, Arrow's keeps no file descriptor open.
     with pa.memory_map(path) as mapped:
         return memoryview(mapped.read_buffer())
+
+
+def _open_at(segments: Sequence[Segment], index: int) -> OpenSegment:
+    return segments[index].open()
+
+
+def _suffix(channels: tuple[Channel, ...], channel: Channel) -> str:
+    """A user's name for a channel may not be a file's name."""
+    return f".{channel.name if channel.name in (IDS, MASK) else channels.index(channel)}"
 
 
 def _merged(starts: Ints, lengths: Ints) -> tuple[Ints, Ints]:

@@ -4,7 +4,7 @@ import shlex
 from typing import Any
 
 from varprep.base import words
-from varprep.data.manifest import KINDS, Manifest, Stage
+from varprep.data.manifest import Manifest, Stage
 from varprep.formats.targets import trainer_settings
 from varprep.options.declare import flag_name
 from varprep.options.stages import STAGES
@@ -29,7 +29,7 @@ def command_line(stage: Stage) -> str:
 
 def headline(manifest: Manifest) -> str:
     """What the dataset is, in one sentence."""
-    held, shape, run = KINDS[manifest.kind], manifest.rows, manifest.run
+    held, shape, run = manifest.examples.noun, manifest.rows, manifest.run
     if shape is None:
         return f"Tokenized {held}, not yet in rows."
     widths = words.either(f"{width:,}" for width in shape.buckets or [shape.width])

@@ -8,7 +8,7 @@ from varprep.base.arrays import Ints, total
 from varprep.data.contents import Contents, Split
 from varprep.data.ledger import Count
 from varprep.data.manifest import Manifest, SplitFacts
-from varprep.formats.targets import TARGETS, layout_of
+from varprep.formats.targets import TARGETS, rendering_of
 
 
 def describe(contents: Contents) -> Manifest:
@@ -41,10 +41,10 @@ def split_facts(split: Split, manifest: Manifest) -> SplitFacts:
     if stored != split.ledger.stored:
         raise AssertionError(f"the plan holds {stored}, and the ledger says {split.ledger.stored}")
     trained, padding = total(split.stored(split.pieces.trained)), 0
-    if manifest.rows and layout_of(manifest).pads:
-        padding = total(split.cells) - stored.tokens
-        if manifest.kind == "pairs":
-            padding += total(split.cells) - total(split.stored(split.pieces.prompt))
+    if manifest.rows and rendering_of(manifest).pads:
+        sides = manifest.examples.sides
+        repeated_prompts = total(split.stored(split.pieces.prompt)) if sides > 1 else 0
+        padding = sides * total(split.cells) - stored.tokens - repeated_prompts
         if TARGETS[manifest.rows.target].trains_on_padding:  # such a trainer knows no boundaries either
             trained = len(split) * manifest.rows.seq_len
     return SplitFacts(len(split), stored.examples, stored.tokens, trained, padding, split.ledger)

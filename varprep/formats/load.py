@@ -6,29 +6,31 @@ import itertools
 import os
 import sys
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO
 
 import numpy as np
 
 from varprep.base import digests, files
+from varprep.data.channels import Channel
 from varprep.data.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Batch, Contents, Split
 from varprep.data.ledger import Ledger
 from varprep.data.manifest import Manifest, Shard, read_manifest
 from varprep.data.pieces import TURNS
-from varprep.data.tokens import Segment, TokenArrays, TokenFiles, Tokens, id_type, write_segment
+from varprep.data.tokens import ScratchTokens, Segment, TokenArrays, Tokens, bytes_per_token, shape_of, write_segment
 from varprep.errors import UsageError, VarprepError
 from varprep.formats import folder, provenance
-from varprep.formats.job import Job
 from varprep.formats.pipe import Arrival, PipeReader
 from varprep.formats.provenance import PlacedPieces
-from varprep.formats.targets import layout_of
+from varprep.formats.targets import rendering_of
 from varprep.options.job import STANDARD_STREAM
 from varprep.runtime.markers import once
+from varprep.runtime.resources import Resources
 from varprep.version import __version__
 
-Check = Callable[[Manifest], object]
+Check = Callable[[Manifest, Sequence[str]], object]
+"""Is given a manifest, and the paths that its dataset is read from."""
 
 
 def is_pipe(location: str) -> bool:
@@ -36,25 +38,24 @@ def is_pipe(location: str) -> bool:
     return location == STANDARD_STREAM or (os.path.exists(location) and not os.path.isdir(location))
 
 
-def load(location: str, job: Job, check: Check = lambda manifest: None, *, tokens: bool = True) -> Contents:
+def load(location: str, resources: Resources, check: Check = lambda *head: None, *, tokens: bool = True) -> Contents:
     """`check` sees the manifest before any data is read, so that a wrong call fails at once.
 
     Without `tokens`, only the plan is loaded, and nothing can be gathered.
     """
     if not is_pipe(location):
-        return _load_folder(location, job, check, tokens)
-    job.resumable = False
+        return _load_folder(location, resources, check, tokens)
     if location != STANDARD_STREAM:
         with open(location, "rb") as stream:
-            return _load_pipe(stream, location, job, check, tokens)
+            return _load_pipe(stream, location, resources, check, tokens)
     if sys.stdin is None or sys.stdin.isatty():
         raise UsageError("no input. Name a dataset's folder, or pipe `varprep tokenize` into this command.")
-    return _load_pipe(sys.stdin.buffer, "standard input", job, check, tokens)
+    return _load_pipe(sys.stdin.buffer, "standard input", resources, check, tokens)
 
 
 def read_shard(location: str, manifest: Manifest, shard: Shard, *, check: bool = True) -> Iterator[Batch]:
     """A stored shard as the pieces that it was rendered from."""
-    invert = layout_of(manifest).invert
+    invert = rendering_of(manifest).invert
     records = folder.read_batches(location, shard.data, check=check)
     tables = folder.read_batches(location, shard.provenance, check=check)
     try:
@@ -63,18 +64,19 @@ def read_shard(location: str, manifest: Manifest, shard: Shard, *, check: bool =
             held = invert(record, placed)
             if len(held) != placed.pieces.count().tokens or len(record) != len(placed.counts):
                 raise ValueError("the counts differ")
-            yield placed.with_tokens(held.ids, held.mask if manifest.has_mask else None)
+            yield placed.with_tokens(held if manifest.has_mask else TokenArrays.of(held.ids))
     except (ValueError, KeyError, IndexError) as error:
         raise folder.damaged(files.join(location, shard.data.path), "does not match its provenance") from error
 
 
 def settled(split: Split, manifest: Manifest) -> Split:
     """Ids that came with labels but proved to be trained throughout are text, and lose their marks."""
-    if manifest.has_mask or not split.tokens.has_mask:
+    if split.tokens.channels == manifest.channels:
         return split
     extras = split.pieces.extras
     extras = extras.drop_columns(TURNS) if extras is not None and manifest.kept_columns else None
-    return split.replace(pieces=split.pieces.replace(prompt=0).with_extras(extras), tokens=split.tokens.without_masks())
+    pieces = split.pieces.replace(prompt=0).with_extras(extras)
+    return split.replace(pieces=pieces, tokens=split.tokens.with_channels(manifest.channels))
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ class _ShardReader:
     tokens: bool
 
     def __call__(self, shard: Shard) -> tuple[list[PlacedPieces], list[Segment]]:
-        manifest, dtype = self.manifest, id_type(self.manifest.tokenizer.vocab_size)
+        manifest, channels = self.manifest, self.manifest.channels
         tables = folder.read_batches(self.location, shard.provenance)
         if manifest.kept_columns and self.tokens:
             records = folder.read_batches(self.location, shard.data)
@@ -95,41 +97,38 @@ class _ShardReader:
             placed = [provenance.from_arrow(table, manifest) for table in tables]
         if not self.tokens:
             return placed, []
-        parts = (TokenArrays(batch.ids, batch.mask) for batch in read_shard(self.location, manifest, shard))
+        parts = (batch.tokens for batch in read_shard(self.location, manifest, shard))
         count = sum(part.pieces.count().tokens for part in placed)
         if self.scratch is None:
-            return placed, [_hold(parts, count, dtype, manifest.has_mask)[0]]
+            return placed, [_hold(parts, count, channels)[0]]
         scratch, name = self.scratch, digests.of_values(__version__, shard, manifest.has_mask)
         once(
             files.join(scratch, f"{name}.json"),
             scratch,
-            lambda: (None, write_segment(scratch, name, parts, dtype, manifest.has_mask)[1]),
+            lambda: (None, write_segment(scratch, name, parts, channels)[1]),
         )
-        return placed, [TokenFiles(files.join(scratch, name), count, dtype, manifest.has_mask)]
+        return placed, [ScratchTokens(files.join(scratch, name), count, channels)]
 
 
-def _load_folder(location: str, job: Job, check: Check, tokens: bool) -> Contents:
+def _load_folder(location: str, resources: Resources, check: Check, tokens: bool) -> Contents:
     manifest = read_manifest(location)
     location = location if files.is_url(location) else os.path.abspath(location)
-    job.protect([location])
-    check(manifest)
-    empty = Tokens([], id_type(manifest.tokenizer.vocab_size), manifest.has_mask)
-    needed = tokens * empty.token_bytes * sum(split.tokens for split in manifest.splits.values())
-    in_memory = needed <= job.memory_for_tokens
-    job.memory_for_tokens -= needed * in_memory
+    check(manifest, [location])
+    needed = tokens * bytes_per_token(manifest.channels) * sum(split.tokens for split in manifest.splits.values())
+    in_memory = resources.token_memory.reserve(needed)
     reader = _ShardReader(
-        location, dataclasses.replace(manifest, splits={}), None if in_memory else job.scratch, tokens
+        location, dataclasses.replace(manifest, splits={}), None if in_memory else resources.scratch, tokens
     )
     splits = {}
-    with job.progress("reading", sum(split.rows for split in manifest.splits.values()), "row") as advance:
+    with resources.progress("reading", sum(split.rows for split in manifest.splits.values()), "row") as advance:
         for name, facts in manifest.splits.items():
             placed, segments = [], []
-            with contextlib.closing(job.executor.map(reader, facts.shards)) as results:
+            with contextlib.closing(resources.executor.map(reader, facts.shards)) as results:
                 for shard, (shard_placed, shard_segments) in zip(facts.shards, results, strict=True):
                     placed += shard_placed
                     segments += shard_segments
                     advance(shard.rows)
-            store = Tokens(segments, empty.dtype, empty.has_mask)
+            store = Tokens(segments, manifest.channels)
             splits[name] = provenance.assemble(placed, store, facts.ledger, manifest)
     attachments = {
         stored.path: folder.read_stored(location, stored).to_pybytes()
@@ -139,13 +138,12 @@ def _load_folder(location: str, job: Job, check: Check, tokens: bool) -> Content
     return _accounted(Contents(manifest, splits, attachments, (files.redact(location),)), files.redact(location))
 
 
-def _load_pipe(stream: IO[bytes], name: str, job: Job, check: Check, tokens: bool) -> Contents:
+def _load_pipe(stream: IO[bytes], name: str, resources: Resources, check: Check, tokens: bool) -> Contents:
     reader = PipeReader(stream, name)
     head = reader.manifest
-    job.protect(reader.read_from)
-    check(head)
+    check(head, reader.read_from)
     by_split = itertools.groupby(reader.arrivals(), lambda arrival: arrival.split)
-    splits = {split: _spool(arrivals, head, job, tokens) for split, arrivals in by_split}
+    splits = {split: _spool(arrivals, head, resources, tokens) for split, arrivals in by_split}
     manifest = reader.manifest
     if splits.keys() != manifest.splits.keys():
         raise VarprepError(f"{name} lacks a split that its manifest lists. Run the stage before this one again.")
@@ -155,9 +153,9 @@ def _load_pipe(stream: IO[bytes], name: str, job: Job, check: Check, tokens: boo
     return _accounted(Contents(manifest, splits, reader.attachments, reader.read_from), name)
 
 
-def _spool(arrivals: Iterator[Arrival], head: Manifest, job: Job, tokens: bool) -> Split:
+def _spool(arrivals: Iterator[Arrival], head: Manifest, resources: Resources, tokens: bool) -> Split:
     """One split of a pipe: in memory while that lasts, and from there on in a scratch file."""
-    placed, empty = [], Tokens([], id_type(head.tokenizer.vocab_size), head.has_mask)
+    placed, size = [], bytes_per_token(head.channels)
 
     def parts() -> Iterator[TokenArrays]:
         for arrival in arrivals:
@@ -165,29 +163,26 @@ def _spool(arrivals: Iterator[Arrival], head: Manifest, job: Job, tokens: bool) 
             if tokens:
                 yield arrival.tokens
 
-    held, rest = _hold(parts(), job.memory_for_tokens // empty.token_bytes, empty.dtype, empty.has_mask)
-    job.memory_for_tokens -= len(held) * empty.token_bytes
+    held, rest = _hold(parts(), resources.token_memory.left // size, head.channels)
+    resources.token_memory.reserve(len(held) * size)
     segments: list[Segment] = [held]
     if rest is not None:
-        segments.append(write_segment(job.scratch, uuid.uuid4().hex, rest, empty.dtype, empty.has_mask)[0])
-    return provenance.assemble(placed, Tokens(segments, empty.dtype, empty.has_mask), Ledger(), head)
+        segments.append(write_segment(resources.scratch, uuid.uuid4().hex, rest, head.channels)[0])
+    return provenance.assemble(placed, Tokens(segments, head.channels), Ledger(), head)
 
 
 def _hold(
-    parts: Iterator[TokenArrays], room: int, dtype: str, has_mask: bool
+    parts: Iterator[TokenArrays], room: int, channels: Sequence[Channel]
 ) -> tuple[TokenArrays, Iterator[TokenArrays] | None]:
     """As many parts as fit in `room` tokens, as one segment, and those left over. Unused room costs nothing."""
-    ids, mask, used = np.empty(room, dtype), np.empty(room if has_mask else 0, bool), 0
-    rest = None
+    held, used = TokenArrays({c.name: np.empty(shape_of(c, room), c.dtype) for c in channels}), 0
     for part in parts:
         if used + len(part) > room:
-            rest = itertools.chain([part], parts)
-            break
-        ids[used : used + len(part)] = part.ids
-        if has_mask:
-            mask[used : used + len(part)] = True if part.mask is None else part.mask
+            return held[:used], itertools.chain([part], parts)
+        for channel in channels:
+            held.channels[channel.name][used : used + len(part)] = part.channels.get(channel.name, channel.default)
         used += len(part)
-    return TokenArrays(ids[:used], mask[:used] if has_mask else None), rest
+    return held[:used], None
 
 
 def _accounted(contents: Contents, name: str) -> Contents:

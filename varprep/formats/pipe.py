@@ -17,11 +17,11 @@ from varprep.base import arrow
 from varprep.base.arrays import IGNORE
 from varprep.data.contents import Batch
 from varprep.data.manifest import Manifest
-from varprep.data.tokens import TokenArrays
+from varprep.data.tokens import TokenArrays, shape_of
 from varprep.errors import VarprepError
 from varprep.formats import provenance
 
-_PROVENANCE = "_provenance"
+_PROVENANCE, _CHANNEL = "_provenance", "_channel:"
 _MANIFEST, _READ_FROM, _SPLIT, _FILE = b"varprep.manifest", b"varprep.read_from", b"varprep.split", b"varprep.file:"
 _ARROW_MARK = b"\xff\xff\xff\xff"
 
@@ -48,6 +48,9 @@ class PipeWriter:
         columns = {"input_ids": arrow.ragged(batch.ids, lengths)}
         if self._head.has_mask:
             columns["labels"] = arrow.ragged(batch.labels, lengths)
+        for channel in self._head.extra_channels:
+            values = batch.tokens.values(channel).reshape(-1)
+            columns[_CHANNEL + channel.name] = arrow.ragged(values, lengths * (channel.size or 1))
         if batch.pieces.extras is not None:
             columns |= {name: arrow.fresh(batch.pieces.extras[name]) for name in self._head.kept_columns}
         columns[_PROVENANCE] = provenance.to_arrow(batch, self._head).to_struct_array()
@@ -106,7 +109,13 @@ class PipeReader:
                 if not np.array_equal(lengths, placed.pieces.length):
                     raise self._cut()
                 mask = arrow.lists(record["labels"])[0] != IGNORE if self.manifest.has_mask else None
-            yield Arrival(metadata[_SPLIT].decode(), placed, TokenArrays(ids, mask))
+                extra = {
+                    channel.name: arrow.lists(record[_CHANNEL + channel.name])[0].reshape(shape_of(channel, len(ids)))
+                    for channel in self.manifest.extra_channels
+                }
+            yield Arrival(
+                metadata[_SPLIT].decode(), placed, TokenArrays({**TokenArrays.of(ids, mask).channels, **extra})
+            )
         self.manifest = Manifest.from_json(metadata[_MANIFEST], self._name)
         self.attachments = {k[len(_FILE) :].decode(): v for k, v in metadata.items() if k.startswith(_FILE)}
         if any(name.startswith("/") or ".." in name.split("/") for name in self.attachments):

@@ -7,27 +7,20 @@ import numpy as np
 import pyarrow as pa
 
 from varprep.base import arrow
-from varprep.base.arrays import Bools, Ints, starts_of
+from varprep.base.arrays import Ints, starts_of
 from varprep.data.contents import Batch, Split
 from varprep.data.ledger import Ledger
 from varprep.data.manifest import Manifest
 from varprep.data.pieces import TURNS, Pieces, drain
-from varprep.data.tokens import Tokens
+from varprep.data.tokens import TokenArrays, Tokens
 from varprep.plan.rows import Rows
 
 _ALWAYS = ("example", "source", "copy", "file", "line", "hash", "full_length", "head", "offset", "length", "trained")
-_BY_KIND = {
-    "text": (),
-    "tokenized": ("plain", "prompt"),
-    "supervised": ("plain", "prompt"),
-    "pairs": ("prompt", "tail", "tail_offset"),
-    "unpaired": ("prompt", "label"),
-}
 _OFTEN_UNIFORM = ("source", "copy", "file", "head", "offset", "plain")
 
 
 def _piece_columns(manifest: Manifest) -> tuple[str, ...]:
-    return (*_ALWAYS, *_BY_KIND[manifest.kind], *(("packed_row", "packed_piece") if manifest.run else ()))
+    return (*_ALWAYS, *manifest.examples.piece_columns, *(("packed_row", "packed_piece") if manifest.run else ()))
 
 
 def to_arrow(batch: Batch, manifest: Manifest) -> pa.RecordBatch:
@@ -55,8 +48,8 @@ class PlacedPieces:
     epochs: Ints
     widths: Ints
 
-    def with_tokens(self, ids: Ints, mask: Bools | None) -> Batch:
-        return Batch(self.pieces, ids, mask, self.first_row, self.counts, self.epochs, self.widths)
+    def with_tokens(self, tokens: TokenArrays) -> Batch:
+        return Batch(self.pieces, tokens, self.first_row, self.counts, self.epochs, self.widths)
 
 
 def from_arrow(table: pa.RecordBatch, manifest: Manifest, data: pa.RecordBatch | None = None) -> PlacedPieces:

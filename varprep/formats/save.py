@@ -15,33 +15,34 @@ from varprep.data.manifest import MANIFEST, Manifest, Shard, StoredFile
 from varprep.formats import folder, provenance, shards, spill
 from varprep.formats.card import card
 from varprep.formats.describe import describe
-from varprep.formats.job import Job
 from varprep.formats.pipe import PipeWriter
 from varprep.formats.shards import ShardFormat
-from varprep.formats.targets import layout_of, trainer_settings
+from varprep.formats.targets import rendering_of, trainer_settings
 from varprep.publish.destination import check_room
+from varprep.publish.output import Output
+from varprep.runtime.resources import Resources
 
 _PROVENANCE_BYTES = 80
 _BEST_COMPRESSION = 20  # a ratio that only rows of nearly all padding pass
 
 
-def to_pipe(contents: Contents, job: Job) -> Contents:
+def to_pipe(contents: Contents, resources: Resources) -> Contents:
     manifest = describe(contents)
     writer = PipeWriter(sys.stdout.buffer, manifest, contents.read_from)
     for name, split in contents.splits.items():
-        for batch in spill.sequential(split, job, shards.plan_key(split, manifest)).batches():
+        for batch in spill.sequential(split, resources, shards.plan_key(split, manifest)).batches():
             writer.write(name, batch)
     writer.finish(manifest, contents.attachments)
     return contents.replace(manifest=manifest)
 
 
 def rendered(batch: Batch, manifest: Manifest) -> pa.RecordBatch:
-    columns = layout_of(manifest).render(batch, manifest)
+    columns = rendering_of(manifest).render(batch, manifest)
     return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
 
 
 def rendered_bytes(split: Split, manifest: Manifest) -> Ints:
-    return split.cells.astype(np.int64) * (4 * layout_of(manifest).token_columns)
+    return split.cells.astype(np.int64) * (4 * rendering_of(manifest).token_columns)
 
 
 def _write_arrow(batches: Iterator[Batch], sinks: Sequence[CheckedWriter], manifest: Manifest) -> None:
@@ -63,24 +64,27 @@ _ARROW = ShardFormat(folder.shard_names, _write_arrow, rendered_bytes)
 
 def stored_size(contents: Contents) -> int:
     """About how many bytes the dataset's folder takes, uncompressed."""
-    cell = 4 * layout_of(contents.manifest).token_columns
+    cell = 4 * rendering_of(contents.manifest).token_columns
     splits = contents.splits.values()
     return sum(total(split.cells) * cell + split.ledger.stored.examples * _PROVENANCE_BYTES for split in splits)
 
 
-def prepare(contents: Contents, job: Job, size: int) -> Manifest:
+def prepare(contents: Contents, output: Output, size: int) -> Manifest:
     """The manifest to write shards under, once it is clear that the destination has room for `size` bytes."""
-    destination, compression = job.destination, None if job.options.compression == "none" else job.options.compression
+    destination, compression = (
+        output.destination,
+        None if output.options.compression == "none" else output.options.compression,
+    )
     assert destination is not None
     check_room(destination.folder, size // (_BEST_COMPRESSION if compression else 1), destination.name)
     return dataclasses.replace(describe(contents), compression=compression)
 
 
-def to_folder(contents: Contents, job: Job) -> Contents:
-    assert job.destination is not None
-    manifest, splits, written = prepare(contents, job, stored_size(contents)), {}, []
+def to_folder(contents: Contents, resources: Resources, output: Output) -> Contents:
+    assert output.destination is not None
+    manifest, splits, written = prepare(contents, output, stored_size(contents)), {}, []
     for name, split in contents.splits.items():
-        made = shards.write_shards(name, split, manifest, _ARROW, job)
+        made = shards.write_shards(name, split, manifest, _ARROW, resources, output)
         stored = tuple(Shard(shard.stop - shard.start, *shard.files) for shard in made)
         splits[name] = dataclasses.replace(manifest.splits[name], shards=stored)
         written += made
@@ -89,10 +93,10 @@ def to_folder(contents: Contents, job: Job) -> Contents:
     others = {**dict(sorted(contents.attachments.items())), **folder.loader_files(manifest, card(manifest))}
     manifest = dataclasses.replace(manifest, other_files=listed(others))
     shard_files = [file.path for shard in written for file in shard.files]
-    job.destination.publish(shard_files, others | {MANIFEST: manifest.to_json()})
+    output.destination.publish(shard_files, others | {MANIFEST: manifest.to_json()})
 
     size = sum(file.size for file in manifest.stored_files())
-    done = contents.replace(manifest=manifest).noting(shards.summary(job.destination.name, written, size))
+    done = contents.replace(manifest=manifest).noting(shards.summary(output.destination.name, written, size))
     return with_settings(done, trainer_settings(manifest))
 
 

@@ -14,8 +14,9 @@ from varprep.data import checked
 from varprep.data.contents import Batch, Split
 from varprep.data.manifest import TRAIN, Manifest, StoredFile
 from varprep.formats import spill
-from varprep.formats.job import Job
+from varprep.publish.output import Output
 from varprep.runtime.markers import Outcome, once
+from varprep.runtime.resources import Resources
 from varprep.version import __version__
 
 _FLUSHING = 4  # shards
@@ -60,9 +61,9 @@ def plan_key(split: Split, manifest: Manifest) -> str:
     return digests.of_values(__version__, pa.__version__, manifest.fingerprint, manifest.rows, plan)
 
 
-def portable(split: Split, start: int, stop: int, job: Job) -> tuple[Split, int, int]:
+def portable(split: Split, start: int, stop: int, resources: Resources) -> tuple[Split, int, int]:
     """Rows `start` to `stop` in the form that a task takes. For a cluster, that is a split of those rows alone."""
-    if not job.executor.is_cluster:
+    if not resources.executor.is_cluster:
         return split, start, stop
     part = split.part(start, stop)
     return part.replace(tokens=part.tokens.covering(part.pieces.start)), 0, stop - start
@@ -93,32 +94,36 @@ class _Writer:
         return [sink.stored for sink in sinks]
 
 
-def write_shards(name: str, split: Split, manifest: Manifest, format: ShardFormat, job: Job) -> list[Written]:
-    """Write one split into the job's destination. The shards of a run end on whole steps."""
-    assert job.destination is not None
+def write_shards(
+    name: str, split: Split, manifest: Manifest, format: ShardFormat, resources: Resources, output: Output
+) -> list[Written]:
+    """Write one split into the output's folder. The shards of a run end on whole steps."""
+    assert output.destination is not None
     unit = manifest.run.step_rows if manifest.run and name == TRAIN else 1
     sizes = format.row_bytes(split, manifest)
-    bounds = shard_bounds(sizes, int(job.options.shard_size), unit)
+    bounds = shard_bounds(sizes, int(output.options.shard_size), unit)
     # Left in the page cache, a large output would crowd out the tokens, and new pages cost more than reused ones.
-    is_large = total(sizes) > job.memory // 4 and not job.executor.is_cluster
+    is_large = total(sizes) > resources.memory // 4 and not resources.executor.is_cluster
     del sizes
     key = plan_key(split, manifest)
-    ready = spill.sequential(split, job, key)
+    ready = spill.sequential(split, resources, key)
 
     def tasks() -> Iterator[_Task]:
         for index, (start, stop) in enumerate(bounds):
             names = format.names(name, index, len(bounds))
             marker = digests.of_values(key, names, start, stop, manifest.compression)
-            yield _Task(*portable(ready, start, stop, job), names, files.join(job.scratch, f"{marker}.json"))
+            yield _Task(
+                *portable(ready, start, stop, resources), names, files.join(resources.scratch, f"{marker}.json")
+            )
 
     written = []
-    outcomes = job.executor.map(_Writer(job.destination.folder, manifest, format), tasks())
-    with job.progress(f"writing {name}", len(split), "row") as advance, contextlib.closing(outcomes):
+    outcomes = resources.executor.map(_Writer(output.destination.folder, manifest, format), tasks())
+    with resources.progress(f"writing {name}", len(split), "row") as advance, contextlib.closing(outcomes):
         for (start, stop), outcome in zip(bounds, outcomes, strict=True):
             written.append(Written(start, stop, outcome.written, outcome.reused))
             advance(stop - start)
             if is_large:
-                _uncache(job.destination.folder, written)
+                _uncache(output.destination.folder, written)
     return written
 
 

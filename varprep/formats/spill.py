@@ -14,9 +14,9 @@ import numpy as np
 from varprep.base import digests, files
 from varprep.base.arrays import Ints, starts_of, total
 from varprep.data.contents import GATHER_TOKENS, Split, stretches
-from varprep.data.tokens import TokenArrays, TokenFiles, Tokens, write_segment
-from varprep.formats.job import Job
+from varprep.data.tokens import ScratchTokens, TokenArrays, Tokens, bytes_per_token, write_segment
 from varprep.runtime.markers import once
+from varprep.runtime.resources import Resources
 
 _LARGEST_WINDOW = 1 << 30
 
@@ -30,7 +30,7 @@ class _Window:
     lengths: Ints
 
 
-def _rewrite(window: _Window) -> TokenFiles:
+def _rewrite(window: _Window) -> ScratchTokens:
     tokens = window.tokens
 
     def parts() -> Iterator[TokenArrays]:
@@ -41,24 +41,24 @@ def _rewrite(window: _Window) -> TokenFiles:
     once(
         files.join(window.folder, f"{window.name}.json"),
         window.folder,
-        lambda: (None, write_segment(window.folder, window.name, parts(), tokens.dtype, tokens.has_mask)[1]),
+        lambda: (None, write_segment(window.folder, window.name, parts(), tokens.channels)[1]),
     )
-    return TokenFiles(files.join(window.folder, window.name), total(window.lengths), tokens.dtype, tokens.has_mask)
+    return ScratchTokens(files.join(window.folder, window.name), total(window.lengths), tokens.channels)
 
 
-def sequential(split: Split, job: Job, key: str) -> Split:
+def sequential(split: Split, resources: Resources, key: str) -> Split:
     """The same split, with its tokens where they can be gathered in stored order without a cold random read.
 
     `key` is a digest of the tokens and the plan.
     """
     tokens = split.tokens
-    if tokens.filed_bytes <= job.memory and not tokens.is_remote:
+    if tokens.bytes_in_files <= resources.memory and not tokens.is_remote:
         return split
     starts, lengths = split.stored(split.pieces.start), split.stored(split.pieces.length)
     if _is_nearly_in_order(starts, lengths):
         return split
-    workers = 1 if job.executor.is_cluster else job.workers
-    size = max(1, min(job.memory // (4 * workers), _LARGEST_WINDOW) // tokens.token_bytes)
+    workers = 1 if resources.executor.is_cluster else resources.workers
+    size = max(1, min(resources.memory // (4 * workers), _LARGEST_WINDOW) // bytes_per_token(tokens.channels))
     window = starts // size
     order = np.argsort(window.astype(np.min_scalar_type(tokens.end // size)), kind="stable")
     counts = np.bincount(window)
@@ -68,15 +68,15 @@ def sequential(split: Split, job: Job, key: str) -> Split:
     def windows() -> Iterator[_Window]:
         for index, entries in enumerate(groups):
             spans = split.entry_pieces(entries).spans()
-            yield _Window(job.scratch, digests.of_values(key, size, index), tokens.covering(spans[0]), *spans)
+            yield _Window(resources.scratch, digests.of_values(key, size, index), tokens.covering(spans[0]), *spans)
 
     segments = []
-    results = job.executor.map(_rewrite, windows())
-    with contextlib.closing(results), job.progress("spilling", total(lengths), "token") as advance:
+    results = resources.executor.map(_rewrite, windows())
+    with contextlib.closing(results), resources.progress("spilling", total(lengths), "token") as advance:
         for segment in results:
             segments.append(segment)
             advance(len(segment))
-    spilled, addresses = Tokens(segments, tokens.dtype, tokens.has_mask), np.empty(len(lengths), np.int64)
+    spilled, addresses = Tokens(segments, tokens.channels), np.empty(len(lengths), np.int64)
     for base, entries in zip(spilled.bases, groups, strict=True):
         addresses[entries] = base + starts_of(lengths[entries])
     return split.replace(tokens=spilled, addresses=addresses)

@@ -12,23 +12,24 @@ from varprep.data.manifest import read_manifest
 from varprep.dataset import DatasetLike, resolve
 from varprep.formats import folder
 from varprep.formats.describe import describe
-from varprep.formats.job import Job, open_job
 from varprep.formats.load import is_pipe, load, read_shard
 from varprep.options.job import JobOptions
+from varprep.publish.output import inspecting
+from varprep.runtime.resources import Resources
 
 _NEARBY_TOKENS = 2**16
 """Rows this close to a wanted one are gathered with it."""
 
 
 class Opened:
-    def __init__(self, held: str | Contents, job: Job) -> None:
-        self._held, self.job = held, job
+    def __init__(self, held: str | Contents, resources: Resources) -> None:
+        self._held, self.resources = held, resources
         self.manifest = read_manifest(held) if isinstance(held, str) else describe(held)
 
     @cached_property
     def plan(self) -> Contents:
         """Every piece and its row, perhaps without tokens."""
-        return load(self._held, self.job, tokens=False) if isinstance(self._held, str) else self._held
+        return load(self._held, self.resources, tokens=False) if isinstance(self._held, str) else self._held
 
     def tokenizer_files(self) -> dict[str, bytes]:
         if isinstance(self._held, str):
@@ -65,7 +66,5 @@ def _holders(ends: Ints, rows: Ints) -> list[int]:
 @contextlib.contextmanager
 def opening(dataset: DatasetLike) -> Iterator[Opened]:
     held = resolve(dataset)
-    with open_job(JobOptions()) as job:
-        yield Opened(load(held, job) if isinstance(held, str) and is_pipe(held) else held, job)
-        if job.temporary:
-            job.temporary.close()
+    with inspecting(JobOptions()) as resources:
+        yield Opened(load(held, resources) if isinstance(held, str) and is_pipe(held) else held, resources)

@@ -13,7 +13,7 @@ from varprep.data.contents import Batch
 from varprep.data.manifest import TRAIN, Manifest
 from varprep.data.pieces import Pieces
 from varprep.encode.tokenizer.loading import Tokenizer
-from varprep.formats.targets import TARGETS, layout_of
+from varprep.formats.targets import TARGETS, rendering_of
 from varprep.inspection.decoding import decode_stretches
 from varprep.inspection.opened import Opened
 
@@ -68,7 +68,7 @@ class _Reader:
     def sample(self, batch: Batch, place: int, pieces: Pieces, held: slice, most: int | None) -> Sample:
         manifest, ids, edges = self.manifest, batch.ids[held], np.append(0, ends_of(pieces.length))
         facts, width = self._position(batch, place), int(batch.widths[place])
-        width *= manifest.rows is not None and layout_of(manifest).pads
+        width *= manifest.rows is not None and rendering_of(manifest).pads
         if manifest.kind == "pairs":
             return Sample(facts + self._origin(pieces), list(self._sides(ids, pieces, width)), 0)
         mask = np.ones(len(ids), bool) if batch.mask is None else batch.mask[held].copy()

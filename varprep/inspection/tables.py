@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from varprep.base import words
-from varprep.data.manifest import KINDS
+from varprep.data.kinds import KINDS
 
 Figures = dict[str, Any]
 Table = list[list[str]]
@@ -30,7 +30,7 @@ class Entry:
 
 
 def title(figures: Figures) -> str:
-    kind, count = KINDS[figures["kind"]], len(figures["sources"])
+    kind, count = KINDS[figures["kind"]].noun, len(figures["sources"])
     if count > 1:  # a mix of text and chats is stored as supervised
         kind = f"{kind.removeprefix('supervised ')} from {count:,} sources"
     if figures["rows"] is None:

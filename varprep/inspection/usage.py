@@ -12,7 +12,9 @@ from varprep.plan.steps import step_imbalance
 def used_cells(split: Split, manifest: Manifest) -> Ints:
     """The tokens in each row. A pair's prompt is on both of its sides."""
     assert split.rows is not None
-    return split.rows.sums(split.pieces.length + split.pieces.prompt if manifest.sides == 2 else split.pieces.length)
+    return split.rows.sums(
+        split.pieces.length + split.pieces.prompt if manifest.examples.sides == 2 else split.pieces.length
+    )
 
 
 def imbalance(split: Split, run: RunShape) -> NDArray[np.float64]:

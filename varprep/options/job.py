@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from varprep.options.declare import SIZE, SWITCH, Options, PathLike, choice, option, path, text, whole
 
 STANDARD_STREAM = "-"
+LAYOUTS = RENDERED, INDEXED, LINKED = "rendered", "indexed", "linked"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,8 @@ from varprep.options.job import JobOptions
 from varprep.options.reading import ReadOptions
 
 TARGET_NAMES = ("hf", "trl", "llama-factory", "torchtune", "easycontext", "nanotron", "axolotl")
+SHIFTING_TARGETS = ("easycontext", "nanotron")
+"""Their trainers shift a row themselves, so it holds one token more than `--seq-len`."""
 
 _OVERFLOW = choice("split", "truncate", "truncate-left", "truncate-prompt", "turns", "drop", "error")
 
@@ -21,10 +23,27 @@ def _seed() -> Any:
     return option(whole(0), "The same seed gives the same bytes.", 0)
 
 
+STAGES: dict[str, type["StageOptions"]] = {}
+"""Every stage by its name, in the order of a pipeline. The commands, the recipe keys and the card come from here."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class StageOptions(JobOptions):
+    """A subclass with a `NAME` is a stage. Its work is in the module of that name in `varprep.stages`."""
+
     NAME: ClassVar[str]
     EXAMPLE: ClassVar[str]
+    TAKES_SEVERAL: ClassVar[bool] = False
+    """It is given a list of datasets."""
+    TAKES_ROWS: ClassVar[bool] = False
+    """Its input may be the result of `pack` or `pad`."""
+
+    def __init_subclass__(cls) -> None:
+        if "NAME" in vars(cls):
+            STAGES[cls.NAME] = cls
+
+    def check_count(self, inputs: int) -> None:
+        """Refuse options that don't suit this number of input datasets."""
 
     def recorded(self) -> dict[str, Any]:
         """The options that decide the stage's result, as the manifest stores them."""
@@ -107,6 +126,7 @@ class MixOptions(StageOptions):
 
     NAME = "mix"
     EXAMPLE = "varprep mix web code --weights 0.7,0.3 -o blend"
+    TAKES_SEVERAL = True
 
     weights: Sequence[float] | str = option(
         comma_list(positive("W"), "W,W,..."), "Each dataset's share. Left out, they are joined end to end.", ()
@@ -122,6 +142,10 @@ class MixOptions(StageOptions):
         if self.tokens and not self.weights:
             raise UsageError("--tokens sets the length of a weighted blend. Pass --weights too.")
 
+    def check_count(self, inputs: int) -> None:
+        if self.weights and len(self.weights) != inputs:
+            raise UsageError(f"--weights has {len(self.weights)} numbers for {inputs} datasets. Give one for each.")
+
 
 @dataclass(frozen=True, kw_only=True)
 class RowOptions(StageOptions):
@@ -133,14 +157,6 @@ class RowOptions(StageOptions):
     )
     target: str = option(choice(*TARGET_NAMES), "The trainer whose columns are written.", "hf")
     sequence_parallel: int = option(whole(), "The ranks that share one row. The width must divide among them.", 1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class PadOptions(RowOptions):
-    """Put each example in a row of its own, padded on the right."""
-
-    NAME = "pad"
-    EXAMPLE = "varprep pad examples --seq-len 1024 -o rows"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,6 +178,14 @@ class PackOptions(RowOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PadOptions(RowOptions):
+    """Put each example in a row of its own, padded on the right."""
+
+    NAME = "pad"
+    EXAMPLE = "varprep pad examples --seq-len 1024 -o rows"
+
+
+@dataclass(frozen=True, kw_only=True)
 class RepeatEpochsOptions(StageOptions):
     """Write a whole training run, in order, as a whole number of steps.
 
@@ -170,6 +194,7 @@ class RepeatEpochsOptions(StageOptions):
 
     NAME = "repeat-epochs"
     EXAMPLE = "varprep repeat-epochs rows --epochs 3 --batch-size 2 --world-size 8 -o run"
+    TAKES_ROWS = True
 
     epochs: float | None = option(positive("E"), "The run's length in epochs, as in 3 or 2.5.")
     steps: int | str | None = option(whole(metavar="S", scaled=True), "The run's length in optimizer steps.")
@@ -195,18 +220,3 @@ class RepeatEpochsOptions(StageOptions):
         super().__post_init__()
         if sum(length is not None for length in (self.epochs, self.steps, self.tokens)) != 1:
             raise UsageError("give the run's length with exactly one of --epochs, --steps and --tokens.")
-
-
-STAGES: dict[str, type[StageOptions]] = {
-    stage.NAME: stage
-    for stage in (
-        TokenizeOptions,
-        TruncateOptions,
-        SortOptions,
-        SplitOptions,
-        MixOptions,
-        PackOptions,
-        PadOptions,
-        RepeatEpochsOptions,
-    )
-}

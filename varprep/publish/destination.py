@@ -83,10 +83,15 @@ class FolderDestination:
 
     def protect(self, inputs: Iterable[str]) -> None:
         for path in inputs:
-            if not files.is_url(path) and (os.path.realpath(path) + os.sep).startswith(self._path + os.sep):
+            if files.is_url(path):
+                continue
+            given, output = os.path.realpath(path) + os.sep, self._path + os.sep
+            if given.startswith(output):
                 raise UsageError(
                     f"{self.name} holds an input of this run, and is never replaced. Choose another output."
                 )
+            if output.startswith(given) and os.path.exists(given + MANIFEST):
+                raise UsageError(f"{self.name} lies inside the input dataset {path}. Choose an output beside it.")
 
     def publish(self, written: Collection[str], last: dict[str, bytes]) -> None:
         self._staging.complete(written, last)

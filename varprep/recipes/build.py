@@ -4,18 +4,18 @@ import dataclasses
 from collections.abc import Sequence
 
 from varprep.data.contents import Contents
-from varprep.formats.job import Job
 from varprep.formats.load import load
 from varprep.options.stages import StageOptions
 from varprep.read import Inputs
 from varprep.recipes.recipe import Input, Recipe
+from varprep.runtime.resources import Resources
 from varprep.stages import driver
 from varprep.stages.tokenize import tokenize
 
 
-def through(contents: Contents, stages: Sequence[StageOptions], job: Job) -> Contents:
+def through(contents: Contents, stages: Sequence[StageOptions], resources: Resources) -> Contents:
     for stage in stages:
-        contents = driver.apply([contents], stage, job)
+        contents = driver.apply([contents], stage, resources)
     return contents
 
 
@@ -29,12 +29,12 @@ def named(contents: Contents, entry: Input) -> Contents:
     )
 
 
-def build(recipe: Recipe, found: Sequence[Inputs | None], job: Job, cache: str | None) -> Contents:
+def build(recipe: Recipe, found: Sequence[Inputs | None], resources: Resources, cache: str | None) -> Contents:
     parts = []
     for entry, inputs in zip(recipe.inputs, found, strict=True):
         if entry.tokenize and inputs:
-            contents = tokenize(inputs, entry.tokenize, job, cache=cache)
+            contents = tokenize(inputs, entry.tokenize, resources, cache=cache)
         else:
-            contents = load(entry.paths[0], job)
-        parts.append(through(named(contents, entry), entry.stages, job))
-    return through(driver.apply(parts, recipe.mix, job) if recipe.mix else parts.pop(), recipe.stages, job)
+            contents = load(entry.paths[0], resources)
+        parts.append(through(named(contents, entry), entry.stages, resources))
+    return through(driver.apply(parts, recipe.mix, resources) if recipe.mix else parts.pop(), recipe.stages, resources)

@@ -17,13 +17,13 @@ from varprep.base.seeds import generator
 from varprep.data.contents import Contents
 from varprep.data.ledger import EMPTY, Ledger
 from varprep.data.manifest import TRAIN
-from varprep.formats.job import Job
 from varprep.formats.load import load
 from varprep.formats.save import stored_size
 from varprep.options.stages import MixOptions, RepeatEpochsOptions, SplitOptions, StageOptions
 from varprep.read import Block, Inputs
 from varprep.recipes.build import named, through
 from varprep.recipes.recipe import Input, Recipe
+from varprep.runtime.resources import Resources
 from varprep.stages import driver
 from varprep.stages.tokenize import tokenize
 
@@ -33,18 +33,20 @@ _POINTS = 12
 _FIRST_RECORDS = 20_000
 
 
-def estimate(recipe: Recipe, found: Sequence[Inputs | None], job: Job) -> dict[str, Any]:
-    samples = [_sample(entry, inputs, job) for entry, inputs in zip(recipe.inputs, found, strict=True)]
+def estimate(recipe: Recipe, found: Sequence[Inputs | None], resources: Resources) -> dict[str, Any]:
+    samples = [_sample(entry, inputs, resources) for entry, inputs in zip(recipe.inputs, found, strict=True)]
     is_exact = all(scale == 1 for _, scale in samples)
     ratio = 1.0 if is_exact else max(1.0, sum(len(sample.train) * scale for sample, scale in samples) / MODEL_EXAMPLES)
     parts = [
-        through(_resized(named(sample, entry), scale / ratio), [_scaled(stage, ratio) for stage in entry.stages], job)
+        through(
+            _resized(named(sample, entry), scale / ratio), [_scaled(stage, ratio) for stage in entry.stages], resources
+        )
         for entry, (sample, scale) in zip(recipe.inputs, samples, strict=True)
     ]
-    contents = driver.apply(parts, _scaled(recipe.mix, ratio), job) if recipe.mix else parts[0]
+    contents = driver.apply(parts, _scaled(recipe.mix, ratio), resources) if recipe.mix else parts[0]
     stages = [_scaled(stage, ratio) for stage in recipe.stages]
     last = stages.pop() if not is_exact and stages and isinstance(stages[-1], RepeatEpochsOptions) else None
-    contents = through(contents, stages, job)
+    contents = through(contents, stages, resources)
 
     train, run = contents.train, contents.manifest.run
     steps, epochs, times = run and run.steps, run and run.epochs, ratio
@@ -63,7 +65,7 @@ def estimate(recipe: Recipe, found: Sequence[Inputs | None], job: Job) -> dict[s
         "epochs": epochs,
         "bytes": round(stored_size(only_train) * (times - ratio) + stored_size(contents) * ratio)
         + sum(map(len, contents.attachments.values())),
-        "cache_bytes": round(sum(sample.train.tokens.filed_bytes * scale for sample, scale in samples)),
+        "cache_bytes": round(sum(sample.train.tokens.bytes_in_files * scale for sample, scale in samples)),
         "bad_records": sum(
             count for sample, _ in samples for reason, count in sample.train.ledger.skipped.items() if reason != EMPTY
         ),
@@ -78,18 +80,18 @@ def _run(options: RepeatEpochsOptions, rows: float, tokens: float) -> tuple[int,
     return steps, steps * step
 
 
-def _sample(entry: Input, inputs: Inputs | None, job: Job) -> tuple[Contents, float]:
+def _sample(entry: Input, inputs: Inputs | None, resources: Resources) -> tuple[Contents, float]:
     """Some of an input's examples, and how many times as many it has."""
     if entry.tokenize is None or inputs is None:
-        return load(entry.paths[0], job), 1
+        return load(entry.paths[0], resources), 1
     options, size = entry.tokenize, sum(source.size or 0 for source in inputs.train)
     is_known = all(source.size is not None for source in inputs.train)
     if not is_known or size <= SAMPLE_BYTES or (options.limit and options.limit <= _FIRST_RECORDS):
-        return tokenize(inputs, options, job), 1
+        return tokenize(inputs, options, resources), 1
     chosen = list(_spread_blocks(inputs, size))
     # Lines can't be counted across the blocks that are passed over, so a bad record is counted and not named.
     options = dataclasses.replace(options, on_bad_record="skip")
-    sample = tokenize(dataclasses.replace(inputs, named=()), options, job, blocks=iter(chosen))
+    sample = tokenize(dataclasses.replace(inputs, named=()), options, resources, blocks=iter(chosen))
     scale = size / max(1, sum(block.size for _, block in chosen))
     return sample, min(scale, (options.limit or math.inf) / sample.train.ledger.records)
 

@@ -53,29 +53,30 @@ def _run(recipe: PathLike, options: RunOptions) -> Dataset | dict[str, Any]:
 
 def _build(recipe: Recipe, found: list[Inputs | None], options: RunOptions, key: Callable[[], str | None]) -> None:
     """`key` is asked for once the inputs are read: if they changed meanwhile, the output is up to date with none."""
-    from varprep.formats.job import open_job
+    from varprep.publish.output import running
     from varprep.recipes.build import build
     from varprep.stages.driver import deliver
+    from varprep.stages.tokenize import has_stream, paths_read
 
     # A cluster's workers share the output's storage, but seldom the caller's home folder.
     is_cached = not options.no_cache and (options.cache_dir or not recipe.job.scheduler)
     cache = blocks_folder(options.cache_dir) if is_cached else None
     if cache:
         files.sweep(cache, older_than=_ABANDONED)
-    with open_job(recipe.job) as job:
-        contents = build(recipe, found, job, cache)
-        deliver(contents.declaring(recipe_key=key()), job)
+    is_resumable = not any(inputs and has_stream(inputs) for inputs in found)
+    with running(recipe.job, resumable=is_resumable) as (resources, output):
+        for entry, inputs in zip(recipe.inputs, found, strict=True):
+            output.protect(paths_read(inputs, entry.tokenize) if inputs and entry.tokenize else entry.paths)
+        contents = build(recipe, found, resources, cache)
+        deliver(contents.declaring(recipe_key=key()), resources, output)
 
 
 def _dry_run(recipe: Recipe, found: list[Inputs | None]) -> dict[str, Any]:
-    from varprep.formats.job import open_job
+    from varprep.publish.output import inspecting
     from varprep.recipes.estimate import estimate
 
-    with open_job(dataclasses.replace(recipe.job, output=None, scheduler=None, temp_dir=None)) as job:
-        figures = estimate(recipe, found, job)
-        if job.temporary:
-            job.temporary.close()
-    return figures
+    with inspecting(dataclasses.replace(recipe.job, output=None, scheduler=None, temp_dir=None)) as resources:
+        return estimate(recipe, found, resources)
 
 
 run = public("run", RunOptions, _run)

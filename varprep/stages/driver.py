@@ -3,18 +3,19 @@
 import dataclasses
 import importlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 
-from varprep.base import digests
+from varprep.base import digests, files
 from varprep.data.contents import Contents
 from varprep.data.manifest import Manifest, Stage
 from varprep.errors import UsageError
 from varprep.formats import save
-from varprep.formats.job import Job
 from varprep.formats.load import load
 from varprep.options.job import STANDARD_STREAM
-from varprep.options.stages import MixOptions, StageOptions
+from varprep.options.stages import StageOptions
+from varprep.publish.output import Output
+from varprep.runtime.resources import Resources
 
 _log = logging.getLogger("varprep")
 
@@ -24,7 +25,7 @@ def _module(options: StageOptions) -> ModuleType:
 
 
 def check(manifest: Manifest, options: StageOptions) -> None:
-    if manifest.rows and options.NAME != "repeat-epochs":
+    if manifest.rows and not options.TAKES_ROWS:
         made_by = "pack" if manifest.rows.packed else "pad"
         is_second = options.NAME in ("pack", "pad")
         remedy = f"Give it what `{made_by}` was given." if is_second else f"Put it before `{made_by}`."
@@ -33,21 +34,32 @@ def check(manifest: Manifest, options: StageOptions) -> None:
         stage_check(manifest, options)
 
 
-def apply(inputs: Sequence[str | Contents], options: StageOptions, job: Job) -> Contents:
-    """The result of any stage but `tokenize`, on datasets in memory or at these locations."""
+def load_inputs(
+    inputs: Sequence[str | Contents], check: Callable[[Manifest], object], resources: Resources, output: Output
+) -> list[Contents]:
+    """Datasets in memory or at these locations. `check` sees each manifest before any data is read."""
     if sum(item == STANDARD_STREAM for item in inputs) > 1:
         raise UsageError("standard input can be read only once. Write the other datasets to folders.")
-    if isinstance(options, MixOptions) and options.weights and len(options.weights) != len(inputs):
-        raise UsageError(f"--weights has {len(options.weights)} numbers for {len(inputs)} datasets. Give one for each.")
-    loaded = [load(item, job, lambda head: check(head, options)) if isinstance(item, str) else item for item in inputs]
-    for contents in loaded:
-        job.protect(contents.read_from)
+
+    def check_head(manifest: Manifest, read_from: Sequence[str]) -> None:
+        output.protect(read_from)
+        check(manifest)
+
+    def loaded(item: str | Contents) -> Contents:
+        if isinstance(item, Contents):
+            return item
+        location = None if item == STANDARD_STREAM else files.redact(item)
+        return load(item, resources, check_head).replace(location=location)
+
+    return list(map(loaded, inputs))
+
+
+def apply(datasets: Sequence[Contents], options: StageOptions, resources: Resources) -> Contents:
+    """The result of any stage but `tokenize`."""
+    for contents in datasets:
         check(contents.manifest, options)
-    if isinstance(options, MixOptions):
-        result = _module(options).apply(loaded, options, [item if isinstance(item, str) else None for item in inputs])
-    else:
-        result = _module(options).apply(loaded[0], options)
-    return recorded(result, options, [contents.manifest.fingerprint for contents in loaded])
+    result = _module(options).apply(datasets if options.TAKES_SEVERAL else datasets[0], options, resources)
+    return recorded(result.replace(location=None), options, [contents.manifest.fingerprint for contents in datasets])
 
 
 def recorded(contents: Contents, options: StageOptions, fingerprints: Sequence[str]) -> Contents:
@@ -59,17 +71,18 @@ def recorded(contents: Contents, options: StageOptions, fingerprints: Sequence[s
     )
 
 
-def deliver(contents: Contents, job: Job) -> Contents:
-    """Write the result where the job wants it, if anywhere, and give its summary."""
-    if job.destination:
-        contents = save.to_folder(contents, job)
-    elif job.to_pipe:
-        contents = save.to_pipe(contents, job)
-    return summarize(contents, job)
+def deliver(contents: Contents, resources: Resources, output: Output) -> Contents:
+    """Write the result to the output, if there is one, and log its summary."""
+    output.protect(contents.read_from)
+    if output.destination:
+        contents = save.to_folder(contents, resources, output)
+    elif output.is_pipe:
+        contents = save.to_pipe(contents, resources)
+    return summarize(contents, output)
 
 
-def summarize(contents: Contents, job: Job) -> Contents:
+def summarize(contents: Contents, output: Output) -> Contents:
     for level, line in contents.remarks:
-        if level > logging.INFO or not job.options.quiet:
+        if level > logging.INFO or not output.options.quiet:
             _log.log(level, line)
     return contents.replace(remarks=())

@@ -19,8 +19,7 @@ def join(splits: Sequence[Split], manifest: Manifest) -> Split:
     shifts = starts_of(np.array([split.tokens.end for split in splits]))
     tokens = Tokens(
         [segment for split in splits for segment in split.tokens.segments],
-        splits[0].tokens.dtype,
-        manifest.has_mask,
+        manifest.channels,
         np.concatenate([split.tokens.bases + shift for split, shift in zip(splits, shifts, strict=True)]),
     )
     pieces = [

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from varprep.base import files, words
+from varprep.base import words
 from varprep.base.arrays import Ints, starts_of, total
 from varprep.data.contents import SKIPPED_FILE, Contents, Split
 from varprep.data.ledger import Ledger
@@ -13,21 +13,17 @@ from varprep.data.manifest import TRAIN, VALIDATION, InputFile, Manifest, Sort, 
 from varprep.data.pieces import Pieces
 from varprep.errors import VarprepError
 from varprep.formats.describe import source_tokens
-from varprep.options.job import STANDARD_STREAM
 from varprep.options.stages import MixOptions
 from varprep.plan.mixing import blend
+from varprep.runtime.resources import Resources
 from varprep.stages.joining import join
 from varprep.stages.summary import leaked_examples
 
 _MANY_PASSES = 4
 
 
-def apply(datasets: Sequence[Contents], options: MixOptions, locations: Sequence[str | None]) -> Contents:
-    """`locations` names each dataset, where it has a name of its own."""
-    names = [
-        files.redact(location) if location not in (None, STANDARD_STREAM) else dataset.manifest.sources[0].name
-        for location, dataset in zip(locations, datasets, strict=True)
-    ]
+def apply(datasets: Sequence[Contents], options: MixOptions, resources: Resources) -> Contents:
+    names = [dataset.location or dataset.manifest.sources[0].name for dataset in datasets]
     manifest, renumbered = _merged([dataset.manifest for dataset in datasets], names), _renumbered(datasets)
     splits = {
         name: join([each[name] for each in renumbered if name in each], manifest)

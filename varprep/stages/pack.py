@@ -14,6 +14,7 @@ from varprep.options.stages import PackOptions
 from varprep.plan.overflow import concatenate
 from varprep.plan.packing import ORDERED_REACH, by_longest, pack_best, pack_ordered
 from varprep.plan.rows import Rows
+from varprep.runtime.resources import Resources
 from varprep.stages import cutting, rows
 from varprep.stages.sort import LENGTH
 
@@ -46,7 +47,7 @@ def check(manifest: Manifest, options: PackOptions) -> None:
     _shape(manifest, options)
 
 
-def apply(contents: Contents, options: PackOptions) -> Contents:
+def apply(contents: Contents, options: PackOptions, resources: Resources) -> Contents:
     shape, sort = _shape(contents.manifest, options), contents.manifest.sort
     fitted, changes = rows.fit(contents, options, shape)
     splits, bounds = {}, {}

@@ -4,6 +4,7 @@ from varprep.data.contents import Contents
 from varprep.data.manifest import Manifest
 from varprep.options.stages import PadOptions
 from varprep.plan.rows import Rows
+from varprep.runtime.resources import Resources
 from varprep.stages import rows
 
 
@@ -11,7 +12,7 @@ def check(manifest: Manifest, options: PadOptions) -> None:
     rows.shape(manifest, options, None)
 
 
-def apply(contents: Contents, options: PadOptions) -> Contents:
+def apply(contents: Contents, options: PadOptions, resources: Resources) -> Contents:
     shape = rows.shape(contents.manifest, options, None)
     fitted, changes = rows.fit(contents, options, shape)
     splits = {name: rows.in_rows(split, Rows.singles(len(split)), shape.width) for name, split in fitted.splits.items()}

@@ -11,10 +11,11 @@ from varprep.data.ledger import Count, Ledger
 from varprep.data.manifest import TRAIN, Manifest, RowShape, RunShape
 from varprep.errors import UsageError, VarprepError
 from varprep.formats.describe import source_tokens, split_facts
-from varprep.formats.targets import layout_of
+from varprep.formats.targets import rendering_of
 from varprep.options.stages import RepeatEpochsOptions
 from varprep.plan.rows import Rows
 from varprep.plan.steps import Request, plan_run
+from varprep.runtime.resources import Resources
 from varprep.stages import rows
 from varprep.stages.summary import fullness
 
@@ -33,7 +34,7 @@ def _shape(manifest: Manifest, options: RepeatEpochsOptions) -> RowShape:
         if width % shape.sequence_parallel:
             raise UsageError(f"--buckets has {width}. Use multiples of --sequence-parallel {shape.sequence_parallel}.")
     shape = dataclasses.replace(shape, buckets=tuple(sorted({*widths, shape.width})) if widths else ())
-    layout_of(dataclasses.replace(manifest, rows=shape))
+    rendering_of(dataclasses.replace(manifest, rows=shape))
     return shape
 
 
@@ -41,7 +42,7 @@ def check(manifest: Manifest, options: RepeatEpochsOptions) -> None:
     _shape(manifest, options)
 
 
-def apply(contents: Contents, options: RepeatEpochsOptions) -> Contents:
+def apply(contents: Contents, options: RepeatEpochsOptions, resources: Resources) -> Contents:
     shape = _shape(contents.manifest, options)
     contents = _before_its_run(contents, shape.width) if contents.manifest.run else contents
     manifest, splits = contents.manifest, {name: _remembering(split) for name, split in contents.splits.items()}

@@ -10,8 +10,8 @@ from varprep.data.ledger import Ledger
 from varprep.data.manifest import TRAIN, Manifest, RowShape
 from varprep.errors import UsageError
 from varprep.formats.describe import split_facts
-from varprep.formats.targets import TARGETS, layout_of
-from varprep.options.stages import RowOptions
+from varprep.formats.targets import rendering_of
+from varprep.options.stages import SHIFTING_TARGETS, RowOptions
 from varprep.plan.rows import Rows
 from varprep.stages import overflow
 from varprep.stages.summary import fullness
@@ -21,9 +21,9 @@ def shape(manifest: Manifest, options: RowOptions, strategy: str | None, max_per
     """The rows that these options ask for. Raises `UsageError` if they don't suit the data or the target."""
     overflow.check(manifest, options.overflow)
     seq_len, ranks = options.seq_len, options.sequence_parallel
-    width = seq_len + TARGETS[options.target].extra_width
+    width = seq_len + (options.target in SHIFTING_TARGETS)
     rows = RowShape(options.target, seq_len, width, strategy, max_per_row, ranks)
-    layout_of(dataclasses.replace(manifest, rows=rows))
+    rendering_of(dataclasses.replace(manifest, rows=rows))
     if seq_len % ranks:
         nearest = words.either(str(n) for n in (seq_len - seq_len % ranks, seq_len - seq_len % ranks + ranks) if n)
         raise UsageError(f"--seq-len {seq_len} does not divide among --sequence-parallel {ranks} ranks. Use {nearest}.")

@@ -10,6 +10,7 @@ from varprep.data.manifest import Manifest, Sort
 from varprep.data.pieces import Pieces
 from varprep.errors import UsageError, VarprepError
 from varprep.options.stages import SortOptions
+from varprep.runtime.resources import Resources
 
 LENGTH = "length"
 
@@ -31,7 +32,7 @@ def check(manifest: Manifest, options: SortOptions) -> None:
     _column(manifest, options.by)
 
 
-def apply(contents: Contents, options: SortOptions) -> Contents:
+def apply(contents: Contents, options: SortOptions, resources: Resources) -> Contents:
     by, splits, how = _column(contents.manifest, options.by), {}, ""
     for name, split in reversed(list(contents.splits.items())):  # train last, so that the summary is about it
         if by == LENGTH:

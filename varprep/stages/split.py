@@ -8,12 +8,13 @@ from varprep.data.ledger import Ledger
 from varprep.data.manifest import TRAIN, VALIDATION
 from varprep.options.stages import SplitOptions
 from varprep.plan.holdout import earliest_copies, hold_out
+from varprep.runtime.resources import Resources
 from varprep.stages.joining import join
 
 _EXAMPLE_BITS = 44
 
 
-def apply(contents: Contents, options: SplitOptions) -> Contents:
+def apply(contents: Contents, options: SplitOptions, resources: Resources) -> Contents:
     train, pieces = contents.train, contents.train.pieces
     examples = (pieces.source.astype(np.int64) << _EXAMPLE_BITS) | pieces.example
     leaves = hold_out(pieces.hash, examples, options.validation, options.seed)

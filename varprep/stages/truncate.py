@@ -4,6 +4,7 @@ from varprep.base import words
 from varprep.data.contents import Contents, about
 from varprep.data.manifest import Manifest
 from varprep.options.stages import TruncateOptions
+from varprep.runtime.resources import Resources
 from varprep.stages import overflow
 
 
@@ -11,7 +12,7 @@ def check(manifest: Manifest, options: TruncateOptions) -> None:
     overflow.check(manifest, options.overflow)
 
 
-def apply(contents: Contents, options: TruncateOptions) -> Contents:
+def apply(contents: Contents, options: TruncateOptions, resources: Resources) -> Contents:
     width = options.max_length
     fitted, changes = overflow.fit(
         contents, overflow.Limit(width, options.overflow, f"--max-length {width}", "truncate")

@@ -13,8 +13,9 @@ from varprep.formats import save, shards
 from varprep.formats.describe import describe
 from varprep.formats.exports import ids, megatron, nanotron, parquet
 from varprep.formats.exports.base import Exported
-from varprep.formats.job import Job
 from varprep.options.export import ExportOptions
+from varprep.publish.output import Output
+from varprep.runtime.resources import Resources
 from varprep.version import __version__
 
 FORMATS = {"megatron": megatron.FORMAT, "nanotron": nanotron.FORMAT, "parquet": parquet.FORMAT}
@@ -40,14 +41,17 @@ def _masked(manifest: Manifest) -> int:
     return sum(facts.tokens - facts.pieces - facts.trained_tokens for facts in splits)
 
 
-def write(contents: Contents, options: ExportOptions, job: Job) -> Contents:
+def write(contents: Contents, options: ExportOptions, resources: Resources, output: Output) -> Contents:
     """Publish the export, and give `contents` with its summary."""
-    assert job.destination is not None
-    format, name = FORMATS[options.to], files.redact(job.destination.name)
+    assert output.destination is not None
+    format, name = FORMATS[options.to], files.redact(output.destination.name)
     check(describe(contents), options)
     size = sum(total(format.shards.row_bytes(split, contents.manifest)) for split in contents.splits.values())
-    manifest = save.prepare(contents, job, size)
-    written = {key: shards.write_shards(key, s, manifest, format.shards, job) for key, s in contents.splits.items()}
+    manifest = save.prepare(contents, output, size)
+    written = {
+        key: shards.write_shards(key, s, manifest, format.shards, resources, output)
+        for key, s in contents.splits.items()
+    }
     every_shard = [shard for split in written.values() for shard in split]
     stored = [file for shard in every_shard for file in shard.files]
 
@@ -56,7 +60,7 @@ def write(contents: Contents, options: ExportOptions, job: Job) -> Contents:
         others["README.md"] = format.card(manifest, digests.of_values([file.checksum for file in stored]))
     listed = [*stored, *save.listed(others)]
     marker = _export_manifest(contents, manifest, options, written, listed)
-    job.destination.publish([file.path for file in stored], others | {EXPORT_MANIFEST: marker})
+    output.destination.publish([file.path for file in stored], others | {EXPORT_MANIFEST: marker})
 
     for key, facts in manifest.splits.items():
         held = words.counted(facts.rows, "row" if manifest.rows else "example")

@@ -2,7 +2,7 @@
 
 from varprep.data.manifest import Manifest
 from varprep.formats.targets import axolotl, easycontext, examples, hf, llama_factory, nanotron, torchtune, trl
-from varprep.formats.targets.base import Layout, Target
+from varprep.formats.targets.base import Rendering, Target
 
 TARGETS: dict[str, Target] = {
     "hf": hf.TARGET,
@@ -15,9 +15,9 @@ TARGETS: dict[str, Target] = {
 }
 
 
-def layout_of(manifest: Manifest) -> Layout:
+def rendering_of(manifest: Manifest) -> Rendering:
     """How this dataset is stored. Raises `UsageError` if its target can't take it."""
-    return TARGETS[manifest.rows.target].layout(manifest) if manifest.rows else examples.layout(manifest)
+    return TARGETS[manifest.rows.target].rendering(manifest) if manifest.rows else examples.rendering(manifest)
 
 
 def trainer_settings(manifest: Manifest) -> list[str]:

@@ -8,7 +8,7 @@ from varprep.data.contents import Batch
 from varprep.data.manifest import Manifest
 from varprep.errors import UsageError
 from varprep.formats.targets import advice
-from varprep.formats.targets.base import Columns, Layout, Target
+from varprep.formats.targets.base import Columns, Rendering, Target
 from varprep.formats.targets.grid import read_rows
 
 
@@ -19,7 +19,7 @@ def _render(batch: Batch, manifest: Manifest) -> Columns:
     return {name: arrow.ragged(values, lengths) for name, values in cells.items()}
 
 
-def layout(manifest: Manifest) -> Layout:
+def rendering(manifest: Manifest) -> Rendering:
     if manifest.is_preference:
         raise UsageError("Axolotl takes preference data only as text. Use --target trl or llama-factory.")
     if advice.rows_of(manifest).packed:
@@ -27,7 +27,7 @@ def layout(manifest: Manifest) -> Layout:
             "Axolotl would read a packed row as one example. Use `varprep pad --target axolotl`: it packs for itself."
         )
     advice.refuse_buckets(manifest, "Axolotl")
-    return Layout(_render, read_rows, 3, pads=False)
+    return Rendering(_render, read_rows, 3, pads=False)
 
 
 def settings(manifest: Manifest) -> list[str]:
@@ -48,4 +48,4 @@ def settings(manifest: Manifest) -> list[str]:
     return advice.yaml_lines(values) + advice.ranks(manifest)
 
 
-TARGET = Target(layout, settings)
+TARGET = Target(rendering, settings)

@@ -14,7 +14,7 @@ Columns = dict[str, pa.Array]
 
 
 @dataclass(frozen=True)
-class Layout:
+class Rendering:
     """One way to store pieces as columns, and the way back."""
 
     render: Callable[[Batch, Manifest], Columns]
@@ -30,11 +30,9 @@ class Layout:
 class Target:
     """The columns that one trainer reads."""
 
-    layout: Callable[[Manifest], Layout]
+    rendering: Callable[[Manifest], Rendering]
     """Raises `UsageError`, naming what works, for rows that this trainer would misread."""
     settings: Callable[[Manifest], list[str]]
     """How to give this dataset to the trainer, in lines for the summary and the card."""
-    extra_width: int = 0
-    """Tokens that a row holds beyond `seq_len`, for a trainer that shifts the row itself."""
     trains_on_padding: bool = False
     """Its rows are packed by `concat`, and a last row that isn't full is dropped."""

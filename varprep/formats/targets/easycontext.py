@@ -4,11 +4,11 @@ from varprep.base import words
 from varprep.data.manifest import Manifest
 from varprep.errors import UsageError
 from varprep.formats.targets import advice, windows
-from varprep.formats.targets.base import Layout, Target
+from varprep.formats.targets.base import Rendering, Target
 
 
-def layout(manifest: Manifest) -> Layout:
-    found = windows.layout(manifest, "EasyContext")
+def rendering(manifest: Manifest) -> Rendering:
+    found = windows.rendering(manifest, "EasyContext")
     sharing = advice.rows_of(manifest).sequence_parallel
     advice.require_multiple(manifest, 2 * sharing, "EasyContext gives each sequence-parallel rank two chunks of a row")
     if sharing > 1 and manifest.run and manifest.run.world_size > 1:
@@ -34,4 +34,4 @@ def settings(manifest: Manifest) -> list[str]:
     return lines
 
 
-TARGET = Target(layout, settings, extra_width=1, trains_on_padding=True)
+TARGET = Target(rendering, settings, trains_on_padding=True)

@@ -10,12 +10,12 @@ from varprep.data.manifest import Manifest
 from varprep.data.tokens import TokenArrays
 from varprep.formats.provenance import PlacedPieces
 from varprep.formats.targets import preference
-from varprep.formats.targets.base import Columns, Layout
+from varprep.formats.targets.base import Columns, Rendering
 
 
-def layout(manifest: Manifest) -> Layout:
+def rendering(manifest: Manifest) -> Rendering:
     invert = preference.read_parts if manifest.is_preference else _invert
-    return Layout(_render, invert, 1 + manifest.has_mask, pads=False)
+    return Rendering(_render, invert, 1 + manifest.has_mask, pads=False)
 
 
 def _render(batch: Batch, manifest: Manifest) -> Columns:
@@ -33,4 +33,4 @@ def _render(batch: Batch, manifest: Manifest) -> Columns:
 
 def _invert(record: pa.RecordBatch, placed: PlacedPieces) -> TokenArrays:
     mask = arrow.lists(record["labels"])[0] != IGNORE if "labels" in record.schema.names else None
-    return TokenArrays(arrow.lists(record["input_ids"])[0], mask)
+    return TokenArrays.of(arrow.lists(record["input_ids"])[0], mask)

@@ -103,4 +103,6 @@ def read_rows(record: pa.RecordBatch, placed: PlacedPieces, ids: str = "input_id
     """The inverse of any layout whose rows hold their pieces side by side, then padding or nothing."""
     used = run_sums(placed.pieces.length, placed.counts)
     needs_mask = "labels" in record.schema.names and not placed.pieces.plain.all()
-    return TokenArrays(unpadded(record[ids], used), unpadded(record["labels"], used) != IGNORE if needs_mask else None)
+    return TokenArrays.of(
+        unpadded(record[ids], used), unpadded(record["labels"], used) != IGNORE if needs_mask else None
+    )

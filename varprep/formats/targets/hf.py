@@ -4,7 +4,7 @@ from varprep.base import arrow, words
 from varprep.data.contents import Batch
 from varprep.data.manifest import Manifest
 from varprep.formats.targets import advice, preference
-from varprep.formats.targets.base import Columns, Layout, Target
+from varprep.formats.targets.base import Columns, Rendering, Target
 from varprep.formats.targets.grid import Grid, read_rows
 
 
@@ -33,8 +33,8 @@ def render(batch: Batch, manifest: Manifest) -> Columns:
     return packed_columns(grid) if advice.rows_of(manifest).packed else padded_columns(grid)
 
 
-def layout(manifest: Manifest) -> Layout:
-    return Layout(render, preference.read_sides, 6) if manifest.kind == "pairs" else Layout(render, read_rows, 3)
+def rendering(manifest: Manifest) -> Rendering:
+    return Rendering(render, preference.read_sides, 6) if manifest.kind == "pairs" else Rendering(render, read_rows, 3)
 
 
 def trainer_lines(
@@ -73,4 +73,4 @@ def settings(manifest: Manifest) -> list[str]:
     return lines + [streaming] * bool(run)
 
 
-TARGET = Target(layout, settings)
+TARGET = Target(rendering, settings)

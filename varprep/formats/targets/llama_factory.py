@@ -6,7 +6,7 @@ from varprep.base import arrow
 from varprep.data.contents import Batch
 from varprep.data.manifest import Manifest
 from varprep.formats.targets import advice, hf, preference
-from varprep.formats.targets.base import Columns, Layout, Target
+from varprep.formats.targets.base import Columns, Rendering, Target
 from varprep.formats.targets.grid import Grid, read_rows
 
 _STAGES = {"pairs": "dpo", "unpaired": "kto"}
@@ -35,13 +35,17 @@ def _render_unpaired(batch: Batch, manifest: Manifest) -> Columns:
     }
 
 
-def layout(manifest: Manifest) -> Layout:
+def rendering(manifest: Manifest) -> Rendering:
     advice.require_multiple(manifest, 8, "LLaMA-Factory's collators would widen these rows")
     if manifest.kind == "pairs":
-        return Layout(_render_pairs, preference.read_sides, 6)
+        return Rendering(_render_pairs, preference.read_sides, 6)
     if manifest.kind == "unpaired":
-        return Layout(_render_unpaired, read_rows, 6)
-    return Layout(_render_packed, read_rows, 4) if advice.rows_of(manifest).packed else Layout(hf.render, read_rows, 3)
+        return Rendering(_render_unpaired, read_rows, 6)
+    return (
+        Rendering(_render_packed, read_rows, 4)
+        if advice.rows_of(manifest).packed
+        else Rendering(hf.render, read_rows, 3)
+    )
 
 
 def settings(manifest: Manifest) -> list[str]:
@@ -68,4 +72,4 @@ def settings(manifest: Manifest) -> list[str]:
     return lines + [streaming] * bool(run)
 
 
-TARGET = Target(layout, settings)
+TARGET = Target(rendering, settings)

@@ -2,11 +2,11 @@
 
 from varprep.data.manifest import Manifest
 from varprep.formats.targets import advice, windows
-from varprep.formats.targets.base import Layout, Target
+from varprep.formats.targets.base import Rendering, Target
 
 
-def layout(manifest: Manifest) -> Layout:
-    return windows.layout(manifest, "nanotron")
+def rendering(manifest: Manifest) -> Rendering:
+    return windows.rendering(manifest, "nanotron")
 
 
 def settings(manifest: Manifest) -> list[str]:
@@ -24,4 +24,4 @@ def settings(manifest: Manifest) -> list[str]:
     ]
 
 
-TARGET = Target(layout, settings, extra_width=1, trains_on_padding=True)
+TARGET = Target(rendering, settings, trains_on_padding=True)

@@ -59,28 +59,27 @@ def mismatched_rows(batch: Batch, manifest: Manifest) -> Grid:
     return Grid(ids, after_prompt(lengths, prompts), lengths, batch.counts, batch.widths, manifest)
 
 
-def _parts(pieces: Pieces, paired: bool) -> dict[str, Ints]:
-    answer = pieces.length - pieces.prompt - pieces.tail
-    if paired:
-        return {"prompt_ids": pieces.prompt, "chosen_ids": answer, "rejected_ids": pieces.tail}
-    return {"prompt_ids": pieces.prompt, "completion_ids": answer}
+def _parts(pieces: Pieces) -> list[Ints]:
+    """The lengths of the prompt, of the first answer, and of the second if there is one."""
+    return [pieces.prompt, pieces.length - pieces.prompt - pieces.tail, pieces.tail]
 
 
 def render_parts(batch: Batch, manifest: Manifest) -> Columns:
     """The prompt and each answer as a ragged column of its own."""
     columns, starts = {}, starts_of(batch.pieces.length)
-    for name, lengths in _parts(batch.pieces, manifest.kind == "pairs").items():
-        columns[name] = arrow.ragged(take_spans(batch.ids, starts, lengths, np.int32), lengths)
+    for name, lengths in zip(("prompt", *manifest.examples.answers), _parts(batch.pieces), strict=False):
+        columns[f"{name}_ids"] = arrow.ragged(take_spans(batch.ids, starts, lengths, np.int32), lengths)
         starts = starts + lengths
-    if manifest.kind == "unpaired":
+    if manifest.examples.has_label:
         columns["label"] = arrow.flat(batch.pieces.label.astype(bool))
     return columns
 
 
 def read_parts(record: pa.RecordBatch, placed: PlacedPieces) -> TokenArrays:
     """The inverse of `render_parts`."""
-    parts = _parts(placed.pieces, "chosen_ids" in record.schema.names)
-    return _interleave([(unpadded(record[name], lengths), lengths) for name, lengths in parts.items()])
+    answers = ["chosen_ids", "rejected_ids"] if "chosen_ids" in record.schema.names else ["completion_ids"]
+    parts = zip(["prompt_ids", *answers], _parts(placed.pieces), strict=False)
+    return _interleave([(unpadded(record[name], lengths), lengths) for name, lengths in parts])
 
 
 def _interleave(parts: list[tuple[Ints, Ints]]) -> TokenArrays:
@@ -89,4 +88,4 @@ def _interleave(parts: list[tuple[Ints, Ints]]) -> TokenArrays:
     for values, part_lengths in parts:
         copy_spans(values, starts_of(part_lengths), part_lengths, ids, places)
         places = places + part_lengths
-    return TokenArrays(ids, None)
+    return TokenArrays.of(ids, None)

@@ -10,7 +10,7 @@ from varprep.data.contents import Batch
 from varprep.data.manifest import Manifest
 from varprep.errors import UsageError
 from varprep.formats.targets import advice, preference
-from varprep.formats.targets.base import Columns, Layout, Target
+from varprep.formats.targets.base import Columns, Rendering, Target
 from varprep.formats.targets.grid import Grid, read_rows
 
 _read_tokens = functools.partial(read_rows, ids="tokens")
@@ -35,12 +35,12 @@ def _render_pairs(batch: Batch, manifest: Manifest) -> Columns:
     }
 
 
-def layout(manifest: Manifest) -> Layout:
+def rendering(manifest: Manifest) -> Rendering:
     if manifest.kind == "unpaired":
         raise UsageError("torchtune has no recipe for unpaired preferences. Use --target trl or llama-factory.")
     if manifest.kind == "pairs":
-        return Layout(_render_pairs, preference.read_sides, 4)
-    return Layout(_render, _read_tokens, 3 if advice.rows_of(manifest).packed else 2)
+        return Rendering(_render_pairs, preference.read_sides, 4)
+    return Rendering(_render, _read_tokens, 3 if advice.rows_of(manifest).packed else 2)
 
 
 def settings(manifest: Manifest) -> list[str]:
@@ -64,4 +64,4 @@ def settings(manifest: Manifest) -> list[str]:
     ]
 
 
-TARGET = Target(layout, settings)
+TARGET = Target(rendering, settings)

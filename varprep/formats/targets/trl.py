@@ -8,7 +8,7 @@ from varprep.data.contents import Batch
 from varprep.data.manifest import Manifest
 from varprep.errors import UsageError
 from varprep.formats.targets import advice, hf, preference
-from varprep.formats.targets.base import Columns, Layout, Target
+from varprep.formats.targets.base import Columns, Rendering, Target
 from varprep.formats.targets.grid import Grid, read_rows
 
 
@@ -26,15 +26,15 @@ def _render_unpaired(batch: Batch, manifest: Manifest) -> Columns:
     return columns | {"KL_completion_ids": others, "label": label}
 
 
-def layout(manifest: Manifest) -> Layout:
+def rendering(manifest: Manifest) -> Rendering:
     if not manifest.is_preference:
-        return Layout(_render_packed if advice.rows_of(manifest).packed else hf.render, read_rows, 3)
+        return Rendering(_render_packed if advice.rows_of(manifest).packed else hf.render, read_rows, 3)
     advice.refuse_buckets(manifest, "on preference data, TRL")
     if manifest.kind == "pairs":
-        return Layout(preference.render_parts, preference.read_parts, 2, pads=False)
+        return Rendering(preference.render_parts, preference.read_parts, 2, pads=False)
     if manifest.run and manifest.run.batch_size == 1:
         raise UsageError("TRL's KTO compares the rows of a micro-batch. Pass --batch-size 2 or more.")
-    return Layout(_render_unpaired, preference.read_parts, 2, pads=False)
+    return Rendering(_render_unpaired, preference.read_parts, 2, pads=False)
 
 
 def settings(manifest: Manifest) -> list[str]:
@@ -52,4 +52,4 @@ def settings(manifest: Manifest) -> list[str]:
     return imports + lines + [streaming] * bool(manifest.run and manifest.run.world_size > 1)
 
 
-TARGET = Target(layout, settings)
+TARGET = Target(rendering, settings)

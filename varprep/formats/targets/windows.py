@@ -4,7 +4,7 @@ from varprep.data.contents import Batch
 from varprep.data.manifest import Manifest
 from varprep.errors import UsageError
 from varprep.formats.targets import advice
-from varprep.formats.targets.base import Columns, Layout
+from varprep.formats.targets.base import Columns, Rendering
 from varprep.formats.targets.grid import Grid, read_rows
 
 
@@ -13,7 +13,7 @@ def _render(batch: Batch, manifest: Manifest) -> Columns:
     return {"input_ids": grid.column(grid.ids())}
 
 
-def layout(manifest: Manifest, trainer: str) -> Layout:
+def rendering(manifest: Manifest, trainer: str) -> Rendering:
     rows = advice.rows_of(manifest)
     if manifest.is_preference:
         raise UsageError(f"{trainer} takes no preference data. Use `varprep pad` with --target trl or llama-factory.")
@@ -24,4 +24,4 @@ def layout(manifest: Manifest, trainer: str) -> Layout:
         )
     if not rows.packed:
         raise UsageError(f"{trainer} would train on the padding. Use `varprep pack --target {rows.target}`.")
-    return Layout(_render, read_rows, 1)
+    return Rendering(_render, read_rows, 1)

@@ -11,7 +11,7 @@ from varprep.base.arrays import Ints, total
 from varprep.data.contents import Split
 from varprep.data.manifest import TRAIN, Manifest
 from varprep.formats.card import command_line
-from varprep.formats.targets import layout_of
+from varprep.formats.targets import rendering_of
 from varprep.inspection import marks, tables, usage
 from varprep.inspection.lengths import Lengths, identities
 from varprep.inspection.opened import Opened
@@ -54,7 +54,7 @@ def page(opened: Opened, name: str | None) -> str:
         unit="step" if run else "row" if shape else "example",
         ledgers={split: _bars(tables.entries(each["ledger"])) for split, each in figures["splits"].items()},
         cells=_cells(train, manifest),
-        pads=layout_of(manifest).pads,
+        pads=rendering_of(manifest).pads,
         percentiles=tables.percentiles(lengths.summary()),
         histogram=charts.histogram(lengths, shape.width if shape else None),
         picture=picture(train, manifest, colors) if shape else None,

@@ -18,12 +18,12 @@ _BOXES = 150
 
 
 def chosen_rows(split: Split, manifest: Manifest) -> Ints:
-    return even_edges(len(split), _BARS // manifest.sides)[:-1]
+    return even_edges(len(split), _BARS // manifest.examples.sides)[:-1]
 
 
 def picture(split: Split, manifest: Manifest, colors: Ints) -> Chart:
     assert manifest.rows is not None
-    rows, sides, width = chosen_rows(split, manifest), manifest.sides, manifest.rows.width
+    rows, sides, width = chosen_rows(split, manifest), manifest.examples.sides, manifest.rows.width
     bars = len(rows) * sides
     chart, outlines = Chart(WHOLE_PAGE, 42 + bars * _BAR_HEIGHT), defaultdict(list)
     for index, row in enumerate(rows.tolist()):

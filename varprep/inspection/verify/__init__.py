@@ -1,8 +1,6 @@
 """`verify`: reads a dataset's files themselves, and takes nothing that its writer says on trust."""
 
-import contextlib
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +10,6 @@ from varprep.data.contents import TOKENIZER_FOLDER
 from varprep.data.manifest import MANIFEST, TRAIN, Manifest, read_manifest
 from varprep.dataset import Dataset, DatasetLike, resolve
 from varprep.errors import VarprepError
-from varprep.formats.job import Job, open_job
 from varprep.formats.load import is_pipe
 from varprep.inspection.verify import accounts, folder, gates, vocabulary
 from varprep.inspection.verify.divided import Rereader
@@ -25,12 +22,15 @@ from varprep.inspection.verify.walk import walk
 from varprep.options.function import public
 from varprep.options.job import JobOptions
 from varprep.options.verify import VerifyOptions
+from varprep.publish.output import inspecting
+from varprep.runtime.resources import Resources
 
 
 def _verify(dataset: DatasetLike, options: VerifyOptions) -> dict[str, Any]:
     expected = vocabulary.vocabulary_of(str(options.tokenizer)) if options.tokenizer else None
-    with _working(options) as job:
-        location = _folder_of(dataset, job)
+    shared = JobOptions(workers=options.workers, temp_dir=options.temp_dir, scheduler=options.scheduler)
+    with inspecting(shared) as resources:
+        location = _folder_of(dataset, resources)
         try:
             manifest = read_manifest(location)
         except VarprepError as error:
@@ -39,29 +39,21 @@ def _verify(dataset: DatasetLike, options: VerifyOptions) -> dict[str, Any]:
             return result_of([Problem("manifest", str(error).rstrip("."))], None, {})
         if fault := folder.nonsense(manifest):
             return result_of([Problem("manifest", f"{MANIFEST} is damaged: {fault}")], None, {})
-        problems, measured = _check(location, manifest, expected, options, job)
+        problems, measured = _check(location, manifest, expected, options, resources)
     return result_of(problems, manifest, measured)
 
 
-@contextlib.contextmanager
-def _working(options: VerifyOptions) -> Iterator[Job]:
-    with open_job(JobOptions(workers=options.workers, temp_dir=options.temp_dir, scheduler=options.scheduler)) as job:
-        yield job
-    if job.temporary:
-        job.temporary.close()
-
-
-def _folder_of(dataset: DatasetLike, job: Job) -> str:
+def _folder_of(dataset: DatasetLike, resources: Resources) -> str:
     """A pipe or a plan has no shards yet, so it is saved to scratch space."""
     given = resolve(dataset)
     if isinstance(given, str) and not is_pipe(given):
         return given if files.is_url(given) or not os.path.isdir(given) else os.path.abspath(given)
     unsaved = dataset if isinstance(dataset, Dataset) else Dataset(given)
-    return os.fspath(unsaved.save(files.join(job.scratch, "dataset"), workers=job.workers, quiet=True))
+    return os.fspath(unsaved.save(files.join(resources.scratch, "dataset"), workers=resources.workers, quiet=True))
 
 
 def _check(
-    location: str, manifest: Manifest, expected: list[str] | None, options: VerifyOptions, job: Job
+    location: str, manifest: Manifest, expected: list[str] | None, options: VerifyOptions, resources: Resources
 ) -> tuple[list[Problem], dict[str, Any]]:
     """Each round of checks relies on those before it, and is left out once one of them has failed."""
     others, problems = folder.read_others(location, manifest)
@@ -71,13 +63,13 @@ def _check(
         problems.append(Problem("tokenizer", f"{TOKENIZER_FOLDER} doesn't hold the tokenizer that the manifest names"))
     elif expected is not None:
         problems += vocabulary.check_vocabulary(manifest.tokenizer, tokens, str(options.tokenizer), expected)
-    read = walk(location, manifest, job)
+    read = walk(location, manifest, resources)
     if read.problems:
         return problems + read.problems, {}
 
     found, train = Found.join(read.found), read.counts[TRAIN]
     shard_ends = np.cumsum([task.shard.rows for task in tasks_of(manifest)])
-    census, unsound = check_examples(found, train["rows"], Rereader(shard_ends, read.kept_at, job.executor))
+    census, unsound = check_examples(found, train["rows"], Rereader(shard_ends, read.kept_at, resources.executor))
     unsound += accounts.check_figures(manifest, read.counts, read.source_tokens)
     unsound += accounts.check_ledger(manifest, read.counts, census)
     if unsound:
@@ -95,7 +87,7 @@ def _check(
     if options.source and tokens:
         from varprep.inspection.verify.source import check_source
 
-        measured["source"], differences = check_source(manifest, found, tokenizer, options, job)
+        measured["source"], differences = check_source(manifest, found, tokenizer, options, resources)
         problems += differences
     return problems, measured
 

@@ -7,9 +7,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from varprep.base import digests, files
-from varprep.data.manifest import KINDS, TRAIN, VALIDATION, Manifest
+from varprep.data.manifest import TRAIN, VALIDATION, Manifest
 from varprep.formats.folder import content_hash
-from varprep.inspection.verify.columns import RULES
 from varprep.inspection.verify.problems import Problem
 
 _MISLEADING = ("state.json", "dataset_infos.json", ".huggingface.yaml")
@@ -27,24 +26,10 @@ def nonsense(manifest: Manifest) -> str | None:
     shape, run, splits = manifest.rows, manifest.run, manifest.splits
     if list(splits) not in ([TRAIN], [TRAIN, VALIDATION]) or not all(split.shards for split in splits.values()):
         return "it lacks a split, or a split's shards"
-    if any(shard.rows < 1 for split in splits.values() for shard in split.shards):
-        return "it lists a shard with no rows"
-    if manifest.kind not in KINDS:
-        return f"it has the unknown kind {manifest.kind!r}"
-    if not manifest.inputs or any(not 0 <= entry.source < len(manifest.sources) for entry in manifest.inputs):
-        return "its inputs and its sources don't agree"
-    if not set(manifest.kept_columns.values()) <= {"string", "bool", "float64"}:
-        return "a kept column has an unknown type"
-    if shape and shape.target not in RULES:
-        return f"it has the unknown target {shape.target!r}"
-    if shape and shape.width != shape.seq_len + RULES[shape.target].shifts:
-        return f"rows of {shape.width:,} don't suit {shape.target} at --seq-len {shape.seq_len}"
-    if shape and not all(0 < number < 2**30 for number in (shape.width, shape.most_pieces, *shape.buckets)):
+    if not manifest.inputs:
+        return "it lists no inputs"
+    if shape and shape.packed and manifest.is_preference:
         return "its rows have an impossible shape"
-    if shape and (max(shape.buckets, default=0) > shape.width or (shape.packed and manifest.is_preference)):
-        return "its rows have an impossible shape"
-    if run and not (shape and min(run.batch_size, run.world_size, run.grad_accum) > 0):
-        return "its run has an impossible shape"
     ledger, rows = splits[TRAIN].ledger, sum(shard.rows for shard in splits[TRAIN].shards)
     if run and shape and not 0 < ledger.kept.examples <= ledger.unscheduled.examples + rows * shape.width:
         return "its ledger leaves an impossible epoch"

@@ -15,7 +15,6 @@ from varprep.data.manifest import TRAIN, Manifest
 from varprep.encode.encoder import Encoded, Encoder
 from varprep.encode.tokenizer.engine import set_threads
 from varprep.errors import VarprepError
-from varprep.formats.job import Job
 from varprep.inspection.verify import hashes, inputs
 from varprep.inspection.verify.accounts import left_out, whole_ledger
 from varprep.inspection.verify.comparing import Comparison
@@ -24,6 +23,7 @@ from varprep.inspection.verify.problems import Problem
 from varprep.options.verify import VerifyOptions
 from varprep.read import Block, Source
 from varprep.runtime import WorkerLostError
+from varprep.runtime.resources import Resources
 from varprep.stages.tokenize import reading
 
 SAMPLE_RECORDS = 1000
@@ -102,7 +102,7 @@ class _Check:
     tokenizer: dict[str, bytes]
     whereabouts: inputs.Whereabouts
     everything: bool
-    job: Job
+    resources: Resources
     comparison: Comparison
     tally: _Tally = field(default_factory=_Tally)
 
@@ -166,11 +166,11 @@ class _Check:
             for part, most in zip(parts, (limit, None), strict=True)
             for place, block in reading.blocks_of([sources[file] for file in part], 0, most)
         )
-        task = _BlockEncoder(encoder, stride, None if self.job.executor.is_cluster else 1)
-        results, narrowest = self.job.executor.map(task, work, holds_gil=True), _narrowest(self.manifest, number)
+        task = _BlockEncoder(encoder, stride, None if self.resources.executor.is_cluster else 1)
+        results, narrowest = self.resources.executor.map(task, work, holds_gil=True), _narrowest(self.manifest, number)
         lines, seen = dict.fromkeys(sources, 0), {file: list[str]() for file in sources}
         size = None if limit else sum(source.size or 0 for source in sources.values())
-        with contextlib.closing(results), self.job.progress("tokenizing again", size, "B") as advance:
+        with contextlib.closing(results), self.resources.progress("tokenizing again", size, "B") as advance:
             for fresh in results:
                 encoded, at = fresh.encoded, fresh.lines + lines[fresh.file]
                 absent = self.comparison.add(fresh.file, at, encoded, fresh.hashes)
@@ -194,12 +194,18 @@ class _Check:
 
 
 def check_source(
-    manifest: Manifest, found: Found, tokenizer: dict[str, bytes], options: VerifyOptions, job: Job
+    manifest: Manifest, found: Found, tokenizer: dict[str, bytes], options: VerifyOptions, resources: Resources
 ) -> tuple[dict[str, int], list[Problem]]:
     assert isinstance(options.input, tuple)
     everything, comparison = options.source == "all", Comparison(found, is_preference=manifest.is_preference)
     check = _Check(
-        manifest, found, tokenizer, inputs.Whereabouts(manifest.inputs, options.input), everything, job, comparison
+        manifest,
+        found,
+        tokenizer,
+        inputs.Whereabouts(manifest.inputs, options.input),
+        everything,
+        resources,
+        comparison,
     )
     tally = check.tally
     for number, source in enumerate(manifest.sources):

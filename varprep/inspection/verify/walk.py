@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from varprep.base import files
 from varprep.base.arrays import total
 from varprep.data.manifest import TRAIN, Manifest
-from varprep.formats.job import Job
 from varprep.inspection.verify.epochs import Epochs
 from varprep.inspection.verify.found import Found
 from varprep.inspection.verify.problems import Problem
 from varprep.inspection.verify.shards import Reading, ShardReader, tasks_of
+from varprep.runtime.resources import Resources
 
 _MOST_BAD_SHARDS = 20
 _SHORT_PIECE = 300  # tokens, under which hashing piece by piece in Python is most of the work
@@ -38,15 +38,15 @@ class Walk:
         self.kept_at.append(reading.kept_at or "")
 
 
-def walk(folder: str, manifest: Manifest, job: Job) -> Walk:
+def walk(folder: str, manifest: Manifest, resources: Resources) -> Walk:
     tasks, train = tasks_of(manifest), manifest.splits[TRAIN]
-    scratch = job.scratch if manifest.compression or files.is_url(folder) else None
+    scratch = resources.scratch if manifest.compression or files.is_url(folder) else None
     reader = ShardReader(folder, dataclasses.replace(manifest, splits={}), scratch)
-    results = job.executor.map(reader, tasks, holds_gil=train.tokens < _SHORT_PIECE * train.pieces)
+    results = resources.executor.map(reader, tasks, holds_gil=train.tokens < _SHORT_PIECE * train.pieces)
     done = Walk({name: Counter() for name in manifest.splits})
     epochs = Epochs(manifest.run, train.ledger.kept.examples) if manifest.run else None
     rows = sum(task.shard.rows for task in tasks)
-    with contextlib.closing(results), job.progress("verifying", rows, "row") as advance:
+    with contextlib.closing(results), resources.progress("verifying", rows, "row") as advance:
         for task, reading in zip(tasks, results, strict=True):
             problem = reading.problem
             if epochs and not problem and not done.problems:

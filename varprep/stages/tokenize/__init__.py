@@ -11,17 +11,16 @@ from collections.abc import Iterator
 from varprep.base import digests, files
 from varprep.data.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Contents
 from varprep.data.manifest import InputFile, Manifest, Source, TokenizerFacts
-from varprep.data.tokens import id_type
 from varprep.encode.encoder import Encoder, make_encoder
 from varprep.encode.tokenizer.loading import Tokenizer, load_tokenizer
 from varprep.errors import VarprepError
 from varprep.formats.describe import describe
-from varprep.formats.job import Job
 from varprep.formats.load import settled
 from varprep.formats.pipe import PipeWriter
 from varprep.options.encoding import EncodeOptions
 from varprep.options.stages import TokenizeOptions
 from varprep.read import Block, Inputs
+from varprep.runtime.resources import Resources
 from varprep.stages import driver
 from varprep.stages.tokenize import reading
 from varprep.stages.tokenize.blocks import BlockEncoder, MemoryGate
@@ -29,25 +28,33 @@ from varprep.stages.tokenize.collector import Collector
 from varprep.stages.tokenize.summary import first_example, summarized, without_records
 
 
+def paths_read(inputs: Inputs, options: TokenizeOptions) -> tuple[str, ...]:
+    """The local files and folders that an output must not replace."""
+    paths = [source.path for source in (*inputs.train, *inputs.validation)]
+    named = [*paths, options.tokenizer, options.chat_template]
+    return tuple(os.path.abspath(path) for path in named if path and os.path.exists(path))
+
+
+def has_stream(inputs: Inputs) -> bool:
+    return any(source.is_stream for source in (*inputs.train, *inputs.validation))
+
+
 def tokenize(
     inputs: Inputs,
     options: TokenizeOptions,
-    job: Job,
+    resources: Resources,
     *,
     cache: str | None = None,
     stream: bool = False,
     blocks: Iterator[tuple[int, Block]] | None = None,
 ) -> Contents:
-    """With `cache`, the tokens are kept there and not in the job's scratch folder.
+    """With `cache`, the tokens are kept there and not in the scratch folder.
 
     With `stream`, they go to standard output as they are made, and the result has none to gather. `blocks` stands in
     for all the blocks of the training inputs.
     """
     sources = [*inputs.train, *inputs.validation]
-    named = [*(source.path for source in sources), options.tokenizer, options.chat_template]
-    read_from = tuple(os.path.abspath(path) for path in named if path and os.path.exists(path))
-    job.protect(read_from)
-    job.resumable &= not any(source.is_stream for source in sources)
+    read_from = paths_read(inputs, options)
     before, skip_bad = reading.stamps(sources), options.on_bad_record == "skip"
 
     tokenizer = load_tokenizer(options)
@@ -59,22 +66,21 @@ def tokenize(
     work: Iterator[reading.Work] = itertools.chain(
         blocks, reading.blocks_of(inputs.validation, len(inputs.train), None)
     )
-    if job.executor.is_cluster and job.resumable and options.limit is None:
+    if resources.executor.is_cluster and not has_stream(inputs) and options.limit is None:
         work = reading.cluster_work(sources, 0)
     head = Manifest(kind=encoder.kind, tokenizer=TokenizerFacts(**tokenizer.facts), kept_columns=dict(encoder.kept))
 
     collector, preview = Collector(inputs, head, skip_bad), None
     pipe = PipeWriter(sys.stdout.buffer, head, read_from) if stream else None
     first = list(itertools.islice(work, 2))
-    threads = None if job.executor.is_cluster else job.workers if len(first) == 1 else 1
-    is_local = not job.executor.is_cluster and not files.is_url(job.scratch)
-    gate = MemoryGate(job.scratch, job.memory // job.workers) if is_local else None
-    dtype = id_type(head.tokenizer.vocab_size)
-    task = BlockEncoder(encoder, cache or job.scratch, dtype, threads, shared=not stream, gate=gate)
-    results = job.executor.map(task, itertools.chain(first, work), holds_gil=True)
+    threads = None if resources.executor.is_cluster else resources.workers if len(first) == 1 else 1
+    is_local = not resources.executor.is_cluster and not files.is_url(resources.scratch)
+    gate = MemoryGate(resources.scratch, resources.memory // resources.workers) if is_local else None
+    task = BlockEncoder(encoder, cache or resources.scratch, head.channels, threads, shared=not stream, gate=gate)
+    results = resources.executor.map(task, itertools.chain(first, work), holds_gil=True)
     sizes = [source.size for source in sources]
     size = None if None in sizes or options.limit else sum(filter(None, sizes))
-    with contextlib.closing(results), job.progress("tokenizing", size, "B") as advance:
+    with contextlib.closing(results), resources.progress("tokenizing", size, "B") as advance:
         for file, parts in results:
             for part in parts:
                 examples = collector.add(file, part)

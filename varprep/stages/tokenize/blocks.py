@@ -19,9 +19,10 @@ import xxhash
 from varprep.base import arrow, digests, files
 from varprep.base.arrays import IGNORE, Bools, Ints, ends_of, run_sums, starts_of
 from varprep.data import checked
+from varprep.data.channels import TRAINED, Channel
 from varprep.data.manifest import StoredFile
 from varprep.data.pieces import DTYPES, TURNS, Pieces
-from varprep.data.tokens import TokenArrays, TokenFiles, write_segment
+from varprep.data.tokens import ScratchTokens, TokenArrays, write_segment
 from varprep.encode.encoder import Encoded, Encoder
 from varprep.encode.tokenizer.engine import set_threads
 from varprep.read import BadRecord, Block, Loaded, Source
@@ -37,7 +38,7 @@ _BYTES_PER_BYTE = 20  # the memory that tokenizing takes, over the size of the t
 class Part:
     """A tokenized block. Its lines count from the block's start."""
 
-    segment: TokenFiles
+    segment: ScratchTokens
     digest: str
     size: int
     span: int
@@ -48,7 +49,7 @@ class Part:
 
     def pieces(self, *, first_line: int, first_example: int, file: int) -> Pieces:
         """Its examples, numbered on from those before it, at addresses from 0."""
-        record = pa.ipc.open_stream(files.read(f"{self.segment.stem}.arrow")).read_next_batch()
+        record = pa.ipc.open_stream(files.read(f"{self.segment.path}.arrow")).read_next_batch()
         names = record.schema.names
         columns = {name: arrow.numbers(record[name]).copy() for name in names if name in DTYPES}
         extras = {name.removeprefix(_KEPT): record[name] for name in names if name not in DTYPES}
@@ -65,8 +66,9 @@ class Part:
         )
 
     def delete(self) -> None:
-        for suffix in (".json", ".arrow", ".ids", ".mask"):
-            files.remove(self.segment.stem + suffix)
+        segment = self.segment
+        for path in (f"{segment.path}.json", f"{segment.path}.arrow", *map(segment.file_of, segment.channels)):
+            files.remove(path)
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ class MemoryGate:
 class BlockEncoder:
     encoder: Encoder
     folder: str
-    dtype: str
+    channels: tuple[Channel, ...]
     threads: int | None
     """The engine's threads for one block. None leaves them to the cluster's worker."""
     shared: bool
@@ -115,7 +117,7 @@ class BlockEncoder:
             outcome = once(files.join(self.folder, f"{name}.json"), self.folder, lambda: self._encode(loaded, name))
         noted = outcome.value
         return Part(
-            TokenFiles(files.join(self.folder, name), noted["tokens"], self.dtype, self._has_mask),
+            ScratchTokens(files.join(self.folder, name), noted["tokens"], self.channels),
             loaded.digest,
             block.size,
             noted["span"],
@@ -125,21 +127,17 @@ class BlockEncoder:
             outcome.reused,
         )
 
-    @property
-    def _has_mask(self) -> bool:
-        return self.encoder.kind in ("supervised", "tokenized")
-
     def _encode(self, loaded: Loaded, name: str) -> tuple[dict[str, Any], list[StoredFile]]:
         records = loaded.parse(self.encoder.columns)
         encoded = self.encoder.encode(records.values)
         lines = np.asarray(records.lines, np.int64)
         mask = None if encoded.labels is None else encoded.labels != IGNORE
-        tokens = TokenArrays(encoded.ids, mask if self._has_mask else None)
-        written = write_segment(self.folder, name, [tokens], self.dtype, self._has_mask)[1]
+        tokens = TokenArrays.of(encoded.ids, mask)
+        written = write_segment(self.folder, name, [tokens], self.channels)[1]
 
         columns = _example_columns(encoded, mask, self.encoder.kind) | {"line": lines[encoded.records]}
         arrays = {key: arrow.flat(values.astype(DTYPES[key])) for key, values in columns.items()}
-        if mask is not None and self._has_mask:
+        if mask is not None and TRAINED in self.channels:
             turn_ends, turn_counts = encoded.turns or _trained_run_ends(mask, encoded.lengths)
             arrays[TURNS] = arrow.ragged(turn_ends.astype(np.int32), turn_counts)
         for column, kind in self.encoder.kept.items():

@@ -9,7 +9,7 @@ from varprep.data.contents import Split
 from varprep.data.ledger import EMPTY, Ledger
 from varprep.data.manifest import TRAIN, VALIDATION, Manifest
 from varprep.data.pieces import Pieces, drain
-from varprep.data.tokens import TokenFiles, Tokens, id_type
+from varprep.data.tokens import ScratchTokens, Tokens
 from varprep.errors import VarprepError
 from varprep.read import Inputs
 from varprep.stages.tokenize import reading
@@ -21,7 +21,7 @@ class _Tally:
     """What the parts of one split have brought so far."""
 
     pieces: list[Pieces] = field(default_factory=list)
-    segments: list[TokenFiles] = field(default_factory=list)
+    segments: list[ScratchTokens] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)
     examples: int = 0
     address: int = 0
@@ -75,8 +75,8 @@ class Collector:
         ledger = Ledger(records=len(pieces) + tally.skipped.total(), skipped=dict(tally.skipped), read=pieces.count())
         return Split(pieces, self._tokens(tally.segments), Ledger() + ledger)
 
-    def _tokens(self, segments: Sequence[TokenFiles]) -> Tokens:
-        return Tokens(segments, id_type(self._head.tokenizer.vocab_size), self._head.has_mask)
+    def _tokens(self, segments: Sequence[ScratchTokens]) -> Tokens:
+        return Tokens(segments, self._head.channels)
 
 
 def by_reason(counts: Mapping[str, int]) -> str:

@@ -1,0 +1,24 @@
+"""A channel is a value that every token has: its id, whether it is trained, and so on."""
+
+from dataclasses import dataclass
+
+IDS, MASK = "ids", "mask"
+
+
+@dataclass(frozen=True)
+class Channel:
+    name: str
+    dtype: str
+    """A NumPy type's name."""
+    size: int | None = None
+    """How many numbers each token has, if it has a list of them."""
+    default: float = 0
+    """The value of tokens that were stored without this channel."""
+
+
+TRAINED = Channel(MASK, "bool", default=1)
+
+
+def id_channel(vocab_size: int) -> Channel:
+    """Ids in the narrowest type for a vocabulary. Only rendered shards widen them, to int32."""
+    return Channel(IDS, "uint8" if vocab_size <= 2**8 else "uint16" if vocab_size <= 2**16 else "int32")

@@ -1,0 +1,73 @@
+"""The executor, scratch folder and memory budget that one command runs with."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+
+from varprep.base import machine
+from varprep.options.job import JobOptions
+from varprep.runtime import Executor
+from varprep.runtime.local import LocalExecutor
+from varprep.runtime.scratch import Scratch
+
+_WORKER_MEMORY = 200_000_000  # a tokenizer, one block and its ids
+_MOST_TOKEN_MEMORY = 512_000_000
+
+
+class MemoryBudget:
+    """The bytes of tokens that may still be kept in memory. The rest goes to scratch files."""
+
+    def __init__(self, size: int) -> None:
+        self.left = size
+
+    def reserve(self, size: int) -> bool:
+        """Take `size` bytes, if that many are left."""
+        fits = size <= self.left
+        self.left -= size * fits
+        return fits
+
+
+class Resources:
+    def __init__(self, options: JobOptions, scratch: str | None = None, shared: Sequence[str] = ()) -> None:
+        """Without `scratch`, a temporary folder is made when one is needed. Workers must also reach `shared`."""
+        self._options, self._scratch, self._shared = options, scratch, shared
+        self.memory = int(options.memory or machine.memory() // 2)
+        self.workers = options.workers or max(1, min(machine.cores(), self.memory // _WORKER_MEMORY))
+        self.token_memory = MemoryBudget(0 if options.scheduler else min(self.memory // 8, _MOST_TOKEN_MEMORY))
+        self.temporary: Scratch | None = None
+
+    @cached_property
+    def executor(self) -> Executor:
+        if not self._options.scheduler:
+            return LocalExecutor(self.workers)
+        from varprep.runtime.cluster import ClusterExecutor
+
+        return ClusterExecutor(self._options.scheduler, [self.scratch, *self._shared])
+
+    @cached_property
+    def scratch(self) -> str:
+        if self._scratch:
+            return self._scratch
+        self.temporary = Scratch(str(self._options.temp_dir or ""))
+        return self.temporary.path
+
+    @contextlib.contextmanager
+    def progress(self, label: str, total: int | None, unit: str) -> Iterator[Callable[[int], object]]:
+        """Gives a function that advances a progress bar. There is one only on a terminal."""
+        if self._options.quiet or not sys.stderr.isatty():
+            yield lambda count: None
+            return
+        from tqdm import tqdm
+
+        tqdm.monitor_interval = 0  # no thread, which a fork would not take along
+        with tqdm(desc=label, total=total, unit=unit, unit_scale=True, leave=False, dynamic_ncols=True) as bar:
+            yield bar.update
+
+    def stop_workers(self) -> None:
+        if "executor" in self.__dict__:
+            self.executor.close()
+
+    def delete_temporary(self) -> None:
+        if self.temporary:
+            self.temporary.close()
