@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from varprep.base import arrow, files, words
 from varprep.base.arrays import ends_of
-from varprep.data.manifest import MANIFEST, TRAIN, RunShape, read_manifest
+from varprep.data.manifest import MANIFEST, TRAIN, Manifest, RunShape, read_manifest
 from varprep.errors import UsageError
 from varprep.formats import mapped
 from varprep.options.declare import PathLike
@@ -33,6 +33,7 @@ class _Facts:
     folder: str
     split: str
     shards: Sequence[mapped.KnownShard]
+    manifest: Manifest
     run: RunShape | None
     kept_columns: frozenset[str]
     has_buckets: bool
@@ -53,7 +54,8 @@ def open(path: PathLike, split: str = TRAIN) -> "Reader":
     if mapped.identity(os.path.join(folder, MANIFEST)) != before or os.path.realpath(name) != folder:
         raise mapped.replaced(name)
     has_buckets, kept = bool(manifest.rows and manifest.rows.buckets), frozenset(manifest.kept_columns)
-    return Reader(_Facts(folder, split, shards, manifest.run, kept, has_buckets, manifest.compression is not None))
+    is_compressed = manifest.compression is not None
+    return Reader(_Facts(folder, split, shards, manifest, manifest.run, kept, has_buckets, is_compressed))
 
 
 class Reader:
@@ -64,7 +66,7 @@ class Reader:
     """
 
     def __init__(self, facts: _Facts) -> None:
-        self._facts = facts
+        self._facts, self._manifest = facts, facts.manifest
         self._starts = list(itertools.accumulate((shard.rows for shard in facts.shards), initial=0))
         self._shard = mapped.mapper(facts.folder, facts.shards)
         cached = functools.lru_cache(_MOST_DECOMPRESSED if facts.is_compressed else _MOST_VIEWED)
@@ -109,6 +111,12 @@ class Reader:
         `world_size` and `batch_size` default to those of `repeat-epochs`, or else to 1. Any others whose product
         divides the step give each step the same rows. Where no steps were planned, a step is one micro-batch a rank.
         """
+        return (self[rows] for _, rows in self._micro_batches(rank, start_step, world_size, batch_size))
+
+    def _micro_batches(
+        self, rank: int, start_step: int, world_size: int | None, batch_size: int | None
+    ) -> Iterator[tuple[int, slice]]:
+        """The step and the rows of each micro-batch of `batches`. Checks its arguments at once, and reads no row."""
         run, rows = self._facts.run, len(self)
         ranks = _whole("world_size", (run.world_size if run else 1) if world_size is None else world_size, 1)
         size = _whole("batch_size", (run.batch_size if run else 1) if batch_size is None else batch_size, 1)
@@ -125,7 +133,7 @@ class Reader:
             )
         first = _whole("start_step", start_step, 0, -(-rows // step_rows)) * step_rows
         starts = range(first + _whole("rank", rank, 0, ranks - 1) * size, rows, ranks * size)
-        return (self._read(start, min(start + size, rows)) for start in starts)
+        return ((start // step_rows, slice(start, min(start + size, rows))) for start in starts)
 
     def _read(self, start: int, stop: int) -> Columns:
         return self._joined(self._parts(start, stop))
