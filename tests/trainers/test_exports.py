@@ -1,6 +1,6 @@
 """Exports, read back by megatron-core and datatrove themselves."""
 
-import logging
+import shlex
 from collections import Counter
 from types import SimpleNamespace
 
@@ -13,34 +13,16 @@ from datatrove.utils.dataset import DatatroveFolderDataset
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
-from transformers import AutoTokenizer
+from megatron.core.datasets.utils import get_blend_from_list
 
 import varprep
 from tests import samples
 from tests.samples import table
+from tests.trainers import exporting
+from tests.trainers.exporting import exported
 from tests.trainers.pages import follow_page
 
-TEXTS = [f"{record['text']} Grüße aus Köln, 東京 и Москва {number}" for number, record in enumerate(samples.texts(90))]
-
-
-@pytest.fixture(scope="module", params=[("openai-community/gpt2", 2), ("FacebookAI/xlm-roberta-base", 4)], ids=str)
-def corpus(request, tmp_path_factory):
-    """Examples with a validation split, and transformers' ids for them."""
-    (name, size), home = request.param, tmp_path_factory.mktemp("corpus")
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    ids = [
-        row if row[-1] == tokenizer.eos_token_id else [*row, tokenizer.eos_token_id]
-        for row in tokenizer(TEXTS).input_ids
-    ]
-    assert (max(map(max, ids)) > 65_535) == (size == 4)
-    train, validation = (
-        samples.write_jsonl(home / file, [{"text": text} for text in texts])
-        for file, texts in (("first.jsonl", TEXTS[:80]), ("second.jsonl", TEXTS[80:]))
-    )
-    folder = varprep.tokenize(train, validation_input=validation, tokenizer=name, output=home / "examples")
-    return SimpleNamespace(
-        folder=folder, name=name, size=size, train=ids[:80], validation=ids[80:], tokenizer=tokenizer
-    )
+corpus = exporting.corpus
 
 
 def prefixes(folder):
@@ -71,32 +53,41 @@ def test_the_files_are_those_of_megatrons_own_builder_for_split_examples(corpus,
         assert next(tmp_path.glob(f"out/train/*{suffix}")).read_bytes() == (tmp_path / f"own{suffix}").read_bytes()
 
 
-def test_megatrons_training_dataset_draws_on_every_shard(corpus, tmp_path):
-    varprep.export(corpus.folder, to="megatron", output=tmp_path / "out", shard_size=3000)
-    shards, eos = prefixes(tmp_path / "out/train"), corpus.tokenizer.eos_token_id
-    config = GPTDatasetConfig(
-        random_seed=0,
-        sequence_length=8,
-        blend_per_split=[(shards, None), None, None],
-        tokenizer=SimpleNamespace(eod=eos, vocab_size=len(corpus.tokenizer), unique_identifiers={}),
-        reset_position_ids=False,
-        reset_attention_mask=False,
-        eod_mask_loss=False,
-    )
-    train = BlendedMegatronDatasetBuilder(GPTDataset, [None] * 3, lambda: True, config).build()[0]
-    seen = Counter(token for n in range(len(train)) for token in train[n]["tokens"].tolist())
+@pytest.mark.parametrize("shard_size", [3000, 10**6])
+def test_megatron_trains_for_several_epochs_with_the_printed_settings(corpus, tmp_path, shard_size):
+    lines = exported(corpus.folder, to="megatron", output=tmp_path / "out", shard_size=shard_size)
+    flags = {flag: values for flag, *values in map(shlex.split, lines)}
     stored = Counter(token for ids in corpus.train for token in ids)
-    assert len(shards) > 2 and not seen - stored
-    assert (stored - seen).total() <= 8 * len(shards)
+    wanted = [7 * stored.total() // 16, 7 * sum(map(len, corpus.validation)) // 16, 0]  # 3.5 epochs of 8 tokens
+
+    def build(train):
+        config = GPTDatasetConfig(
+            random_seed=0,
+            sequence_length=8,
+            blend_per_split=[get_blend_from_list(train), get_blend_from_list(flags["--valid-data-path"]), None],
+            tokenizer=SimpleNamespace(
+                eod=corpus.tokenizer.eos_token_id, vocab_size=len(corpus.tokenizer), unique_identifiers={}
+            ),
+            reset_position_ids=False,
+            reset_attention_mask=False,
+            eod_mask_loss=False,
+        )
+        return BlendedMegatronDatasetBuilder(GPTDataset, wanted, lambda: True, config).build()
+
+    train, validation, _ = build(flags["--train-data-path"])
+    assert len(train) >= wanted[0] and len(validation) >= wanted[1]
+    seen = Counter(token for n in range(wanted[0]) for token in train[n]["tokens"].tolist())
+    assert seen.keys() == stored.keys()
+    assert all(2 * count <= seen[token] <= 4 * count for token, count in stored.items())
+    if len(unweighted := prefixes(tmp_path / "out/train")) > 1:
+        assert len(build(unweighted)[0]) <= stored.total() // 8
+    assert (len(unweighted) > 2) == (shard_size == 3000)
 
 
-def test_datatrove_serves_exactly_the_planned_steps_with_the_printed_settings(corpus, tmp_path, caplog):
+def test_datatrove_serves_exactly_the_planned_steps_with_the_printed_settings(corpus, tmp_path):
     rows = varprep.pack(corpus.folder, seq_len=32, target="nanotron")
     run = varprep.repeat_epochs(rows, steps=150, batch_size=2, world_size=2, output=tmp_path / "run")
-    with caplog.at_level(logging.INFO, "varprep"):
-        caplog.clear()
-        varprep.export(run, to="nanotron", output=tmp_path / "out", shard_size=3000)
-    printed = yaml.safe_load("\n".join(caplog.messages[caplog.messages.index("train with:") + 1 :]))
+    printed = yaml.safe_load("\n".join(exported(run, to="nanotron", output=tmp_path / "out", shard_size=3000)))
     tokens, folder = printed["tokens"], printed["dataset"]["dataset_folder"]
     name, size = next(tmp_path.glob("out/train/*.metadata")).read_text().splitlines()[0].split("|")
     windows = DatatroveFolderDataset(folder, tokens["sequence_length"], token_size=int(size), return_positions=True)
@@ -120,11 +111,10 @@ def test_datatrove_reads_examples_end_to_end(corpus, tmp_path):
     assert read == stream[: len(stream) // 33 * 33]
 
 
-def test_the_printed_line_loads_a_parquet_export(examples, tmp_path, caplog, monkeypatch):
+def test_the_printed_line_loads_a_parquet_export(examples, tmp_path, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
-    with caplog.at_level(logging.INFO, "varprep"):
-        varprep.export(examples / "chats", to="parquet", output=tmp_path / "out", shard_size=2000)
-    exec(caplog.messages[-1].strip(), names := {"load_dataset": load_dataset})
+    (line,) = exported(examples / "chats", to="parquet", output=tmp_path / "out", shard_size=2000)
+    exec(line, names := {"load_dataset": load_dataset})
     for split in ("train", "validation"):
         assert names["rows"][split].to_list() == table(examples / "chats", split).to_pylist()
 

@@ -6,16 +6,19 @@ from varprep.errors import UsageError
 from varprep.options.declare import SWITCH, PathLike, choice, option, path
 from varprep.options.job import STANDARD_STREAM, JobOptions
 
+FORMAT_NAMES = ("megatron", "megatron-bridge", "nanotron", "nanogpt", "olmo", "mds", "parquet")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ExportOptions(JobOptions):
-    """Write a dataset as the files of Megatron or nanotron, or as Parquet.
+    """Write a dataset as the files of another trainer, or as Parquet.
 
-    Megatron's and nanotron's files hold ids alone: no padding and no loss mask. Give Megatron examples, and nanotron
-    the rows of `pack --target nanotron`. Parquet takes any dataset, and has the columns of its folder.
+    Give examples to megatron, nanogpt and olmo, which make their own rows. Give packed rows to megatron-bridge, and
+    those of `pack --target nanotron` to nanotron. The files of megatron, nanogpt and nanotron hold no loss mask.
+    mds (MosaicML streaming) and parquet take any dataset, and have the columns of its folder.
     """
 
-    to: str = option(choice("megatron", "nanotron", "parquet"), "The format to write.", required=True)
+    to: str = option(choice(*FORMAT_NAMES), "The format to write.", required=True)
     drop_mask: bool = option(SWITCH, "Export supervised examples to a format that trains on every token.", False)
     output: PathLike = option(path("OUT"), "The folder or URL to write.", required=True, alias="o")
 
@@ -23,7 +26,3 @@ class ExportOptions(JobOptions):
         super().__post_init__()
         if self.output == STANDARD_STREAM:
             raise UsageError("an export is a folder of files, and can't go to standard output. Pass -o OUT.")
-        if self.to != "parquet" and self.compression != "none":
-            raise UsageError(f"{self.to} can't read compressed files. Drop --compression.")
-        if self.to == "parquet" and self.drop_mask:
-            raise UsageError("--to parquet keeps the loss mask. Drop --drop-mask.")

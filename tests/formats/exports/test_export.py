@@ -1,5 +1,8 @@
+import dataclasses
 import json
 import logging
+import pickle
+import shlex
 import struct
 from pathlib import Path
 
@@ -13,9 +16,12 @@ from hypothesis import strategies as st
 import varprep
 from tests import samples
 from tests.samples import ids_of, table, tiny_tokenizer, write_jsonl
-from varprep.formats.exports.base import stem
+from varprep.data.channels import Channel
+from varprep.data.manifest import read_manifest
+from varprep.formats.exports import write
+from varprep.formats.exports.base import shard_number
+from varprep.options.export import FORMAT_NAMES, ExportOptions
 
-FORMATS = ["megatron", "nanotron", "parquet"]
 TEXTS = samples.texts(200)
 
 
@@ -108,6 +114,44 @@ def test_an_id_takes_two_bytes_only_while_the_last_added_token_fits(tmp_path, vo
     assert megatron_documents(tmp_path / "megatron") == [[ids]]
     assert np.fromfile(next(tmp_path.glob("nanotron/train/*.ds")), f"<u{size}").tolist() == ids
     assert marker(tmp_path / "nanotron")["token_bytes"] == size
+    both = varprep.tokenize(records, validation_input=records, tokenizer=tmp_path / "tokenizer.json", eos_token="</s>")
+    if size == 4:
+        with pytest.raises(varprep.UsageError, match="16-bit ids, and this tokenizer has 65,537"):
+            varprep.export(both, to="nanogpt", output=tmp_path / "nanogpt")
+    else:
+        varprep.export(both, to="nanogpt", output=tmp_path / "nanogpt")
+        assert np.memmap(tmp_path / "nanogpt/train.bin", dtype=np.uint16, mode="r").tolist() == ids
+
+
+def test_nanogpt_gets_each_split_in_one_file_and_the_size_of_the_vocabulary(text, tmp_path, shell):
+    folder = varprep.split(text, validation=9, output=tmp_path / "split")
+    summary = shell("varprep export split --to nanogpt --shard-size 700 -o 'my export'").stderr
+    (setting,) = (shlex.split(line)[2] for line in summary.splitlines() if "train.py" in line)
+    home = Path("data", setting.removeprefix("--dataset="))  # as train.py joins them
+    for split, name in (("train", "train.bin"), ("validation", "val.bin")):
+        stream = [token for ids in table(folder, split)["input_ids"].to_pylist() for token in ids]
+        assert np.memmap(home / name, dtype=np.uint16, mode="r").tolist() == stream
+    assert pickle.loads((home / "meta.pkl").read_bytes()) == {"vocab_size": 306}
+    assert f"val.bin has only {len(stream)} tokens" in summary
+
+
+def test_a_pipe_with_no_validation_split_is_refused_for_nanogpt(text, tmp_path, shell):
+    assert "val.bin" in shell(f"varprep sort {text} --by length | varprep export --to nanogpt -o out", status=2).stderr
+    shell(f"varprep split {text} --validation 9 | varprep export --to nanogpt -o out")
+    assert (tmp_path / "out/val.bin").exists()
+
+
+@pytest.mark.parametrize("to", ["megatron", "nanogpt", "olmo"])
+def test_a_trainer_that_shuffles_warns_of_a_lost_sort(text, tmp_path, caplog, to):
+    varprep.export(varprep.sort(varprep.split(text, validation=9), by="length"), to=to, output=tmp_path / "out")
+    assert "undoes the sort by length" in caplog.text
+
+
+@pytest.mark.parametrize("to", ["megatron", "megatron-bridge", "nanotron", "nanogpt", "olmo"])
+def test_a_format_with_no_place_for_a_channel_refuses_it(text, to):
+    weighted = dataclasses.replace(read_manifest(str(text)), extra_channels=(Channel("loss_weights", "float32"),))
+    with pytest.raises(varprep.UsageError, match=r"would drop .*loss_weights.*--to parquet"):
+        write.check(weighted, ExportOptions(to=to, output="out"))
 
 
 @pytest.mark.parametrize(
@@ -142,7 +186,7 @@ def test_load_dataset_opens_parquet_and_never_serves_an_earlier_export(text, tmp
         }
 
 
-@pytest.mark.parametrize("to", FORMATS)
+@pytest.mark.parametrize("to", ["megatron", "nanotron", "parquet", "megatron-bridge", "mds"])
 def test_the_bytes_are_the_same_from_memory_a_folder_a_pipe_and_a_spill(text, tmp_path, shell, to):
     run = varprep.repeat_epochs(varprep.pack(text, seq_len=15, target="nanotron"), epochs=3, batch_size=2)
     options = {"to": to, "shard_size": 9000}
@@ -159,9 +203,11 @@ def test_the_bytes_are_the_same_from_memory_a_folder_a_pipe_and_a_spill(text, tm
         assert everything(tmp_path / other) == everything(tmp_path / "memory"), other
 
 
-@pytest.mark.parametrize("to", FORMATS)
+@pytest.mark.parametrize("to", FORMAT_NAMES)
 def test_the_export_lists_every_file_and_counts_every_token(text, tmp_path, to):
-    varprep.export(varprep.split(text, validation=9), to=to, output=tmp_path / "out", shard_size=4000)
+    examples = varprep.split(text, validation=9)
+    dataset = varprep.pad(examples, seq_len=64) if to == "megatron-bridge" else examples
+    varprep.export(dataset, workers=2, to=to, output=tmp_path / "out", shard_size=4000)
     found, noted = everything(tmp_path / "out"), marker(tmp_path / "out")
     del found[".varprep-export.json"]
     assert {file["path"]: (file["size"], file["checksum"]) for file in noted["files"]} == {
@@ -170,7 +216,8 @@ def test_the_export_lists_every_file_and_counts_every_token(text, tmp_path, to):
     shards = [shard for split in noted["splits"].values() for shard in split["shards"]]
     assert sum(shard["tokens"] for shard in shards) == sum(len(ids_of(record["text"])) for record in TEXTS)
     assert [split["rows"] for split in noted["splits"].values()] == [191, 9]
-    assert to == "parquet" or all(len(found[shard["path"]]) == 2 * shard["tokens"] for shard in shards)
+    assert noted["token_bytes"] == (None if to in ("parquet", "mds", "megatron-bridge") else 2)
+    assert not noted["token_bytes"] or all(len(found[shard["path"]]) == 2 * shard["tokens"] for shard in shards)
 
 
 @pytest.mark.parametrize("to", ["megatron", "nanotron"])
@@ -206,6 +253,15 @@ def test_what_a_reader_would_misread_is_refused_with_what_works(text, tmp_path):
         (pairs, {"to": "megatron", "drop_mask": True}, "--to parquet"),
         (pairs, {"to": "nanotron"}, "--to parquet"),
         (varprep.pack(text, seq_len=64, strategy="concat"), {"to": "nanotron"}, "pack --target nanotron"),
+        (pairs, {"to": "olmo"}, "--to parquet or mds"),
+        (varprep.pad(pairs, seq_len=64), {"to": "megatron-bridge"}, "--to parquet or mds"),
+        (text, {"to": "megatron-bridge"}, "varprep pack"),
+        (text, {"to": "nanogpt"}, "varprep split --validation"),
+        (varprep.pack(text, seq_len=64), {"to": "nanogpt"}, "Export the examples"),
+        (varprep.pad(text, seq_len=64), {"to": "olmo"}, "Export the examples"),
+        (text, {"to": "olmo", "drop_mask": True}, "Drop --drop-mask"),
+        (text, {"to": "mds", "shard_size": "5GB"}, "Lower --shard-size"),
+        (text, {"to": "mds", "compression": "zstd"}, "Drop --compression"),
         (text, {"to": "megatron", "compression": "zstd"}, "Drop --compression"),
         (text, {"to": "parquet", "drop_mask": True}, "Drop --drop-mask"),
         (text, {"to": "parquet", "output": "-"}, "Pass -o OUT"),
@@ -257,14 +313,15 @@ def test_a_second_try_keeps_the_finished_shards(text, tmp_path, monkeypatch, cap
     assert everything(tmp_path / "out") == everything(tmp_path / "fresh")
 
 
-def test_the_summary_names_every_megatron_shard_in_words_that_a_shell_expands(text, tmp_path, shell):
+def test_the_summary_weights_every_megatron_shard_by_its_tokens(text, tmp_path, shell):
     summary = shell(f"varprep export {text} --to megatron --shard-size 700 -o 'my export'").stderr
-    prefixes = next(line for line in summary.splitlines() if "--train-data-path" in line).split(maxsplit=1)[1]
-    expanded = shell(f"printf '%s.idx\\n' {prefixes}").stdout.splitlines()
-    assert len(expanded) > 10
-    assert expanded == sorted(str(path.relative_to(tmp_path)) for path in tmp_path.glob("my export/train/*.idx"))
+    _, *blend = shlex.split(next(line for line in summary.splitlines() if "--train-data-path" in line))
+    shards = sorted(tmp_path.glob("my export/train/*.bin"))
+    assert len(shards) > 10
+    assert [tmp_path / f"{prefix}.bin" for prefix in blend[1::2]] == shards
+    assert [int(weight) for weight in blend[::2]] == [shard.stat().st_size // 2 for shard in shards]
 
 
 def test_names_sort_in_stored_order_beyond_a_hundred_thousand_shards():
-    names = [stem("train", index, 200_000) for index in (0, 9, 20_000, 99_999, 100_000, 199_999)]
+    names = [shard_number(index, 200_000) for index in (0, 9, 20_000, 99_999, 100_000, 199_999)]
     assert names == sorted(names)

@@ -1,11 +1,10 @@
-"""What the formats that hold bare ids share."""
+"""What the formats that hold unpadded token ids share."""
 
 import numpy as np
 
-from varprep.base.arrays import Bools, Ints
-from varprep.data.contents import Split
+from varprep.base.arrays import Bools, Ints, starts_of
+from varprep.data.contents import Batch, Split
 from varprep.data.manifest import Manifest
-from varprep.data.pieces import Pieces
 
 
 def id_bytes(manifest: Manifest) -> int:
@@ -13,9 +12,16 @@ def id_bytes(manifest: Manifest) -> int:
     return 2 if manifest.tokenizer.vocab_size <= 2**16 else 4
 
 
-def packed_ids(ids: Ints, manifest: Manifest) -> Ints:
+def stored_ids(batch: Batch, manifest: Manifest) -> Ints:
     """Little-endian. No id reaches 2**31, so a reader may take 4 bytes as signed or not."""
-    return np.ascontiguousarray(ids, f"<u{id_bytes(manifest)}")
+    return np.ascontiguousarray(batch.ids, f"<u{id_bytes(manifest)}")
+
+
+def trained(batch: Batch) -> Bools:
+    """Which tokens are trained. A piece's first never is: the token before it belongs to another piece."""
+    mask = np.ones(len(batch.ids), bool) if batch.mask is None else batch.mask.copy()
+    mask[starts_of(batch.pieces.length)] = False
+    return mask
 
 
 def row_tokens(split: Split) -> Ints:
@@ -25,11 +31,3 @@ def row_tokens(split: Split) -> Ints:
 
 def row_bytes(split: Split, manifest: Manifest) -> Ints:
     return row_tokens(split).astype(np.int64) * id_bytes(manifest)
-
-
-def continues(pieces: Pieces) -> Bools:
-    """Which pieces go on where the one before them ends, in the same example."""
-    follows = pieces.offset[1:] == (pieces.offset + pieces.length - pieces.head)[:-1]
-    for column in (pieces.example, pieces.source, pieces.copy):
-        follows &= column[1:] == column[:-1]
-    return np.append(False, follows)

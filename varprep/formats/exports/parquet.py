@@ -3,44 +3,44 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from varprep.base import files, words
+import pyarrow as pa
+
+from varprep.base import digests
 from varprep.data.checked import CheckedWriter
 from varprep.data.contents import Batch
 from varprep.data.manifest import Manifest
 from varprep.formats import folder, save
 from varprep.formats.card import headline
-from varprep.formats.exports.base import Exported, Format, stem
-from varprep.formats.shards import ShardFormat
+from varprep.formats.exports.base import Exported, ExportFormat, data_files, run_comment
 
 
-def _names(split: str, index: int, count: int) -> list[str]:
-    return [stem(split, index, count) + ".parquet"]
+def write_records(
+    records: Iterator[pa.RecordBatch], sink: CheckedWriter, manifest: Manifest, group_rows: int | None = None
+) -> None:
+    """One Parquet file, with a row group for each record batch, or for each `group_rows` of its rows."""
+    from pyarrow.parquet import ParquetWriter
+
+    first = next(records)
+    with ParquetWriter(sink, first.schema, compression=manifest.compression or "none") as writer:
+        for record in itertools.chain([first], records):
+            writer.write_batch(record, group_rows)
 
 
 def _write(batches: Iterator[Batch], sinks: Sequence[CheckedWriter], manifest: Manifest) -> None:
-    from pyarrow.parquet import ParquetWriter
-
-    records = (save.rendered(batch, manifest) for batch in batches)
-    first = next(records)
-    with ParquetWriter(sinks[0], first.schema, compression=manifest.compression or "none") as writer:
-        for record in itertools.chain([first], records):
-            writer.write_batch(record)
+    write_records((save.rendered(batch, manifest) for batch in batches), sinks[0], manifest)
 
 
-def _card(manifest: Manifest, digest: str) -> bytes:
+def _card(exported: Exported) -> dict[str, bytes]:
+    """`load_dataset` keys its cache on the card, which therefore holds a digest of the shards."""
+    manifest = exported.manifest
+    digest = digests.of_values([shard.files[0].checksum for split in exported.shards.values() for shard in split])
     text = f"# A varprep export\n\n{headline(manifest)}\nThe tokenizer is `{manifest.tokenizer.name}`.\n"
-    return folder.readme(f"varprep export {digest}", manifest.splits, "parquet", text)
+    return {"README.md": folder.readme(f"varprep export {digest}", manifest.splits, "parquet", text)}
 
 
 def _settings(exported: Exported) -> list[str]:
-    patterns = {split: files.join(exported.name, split, "*.parquet") for split in exported.shard_counts}
-    lines = [f"rows = load_dataset('parquet', data_files={patterns})"]
-    if run := exported.manifest.run:
-        lines.append(
-            f"# once and unshuffled: {words.counted(run.steps, 'step')} at batch size {run.batch_size}, "
-            f"world size {run.world_size} and accumulation {run.grad_accum}"
-        )
-    return lines
+    patterns = {split: exported.path(split, "*.parquet") for split in exported.shards}
+    return [f"rows = load_dataset('parquet', data_files={patterns})", *run_comment(exported.manifest)]
 
 
-FORMAT = Format(ShardFormat(_names, _write, save.rendered_bytes), _settings, card=_card, ids_only=False)
+FORMAT = ExportFormat("columns", data_files(".parquet"), _write, _settings, other_files=_card, is_parquet=True)

@@ -1,37 +1,57 @@
 """From a dataset to a folder of another format's files."""
 
 import dataclasses
+import functools
 import json
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Sequence
 
-from varprep.base import digests, files, words
+from varprep.base import files, words
 from varprep.base.arrays import total
 from varprep.data.contents import Contents, about
 from varprep.data.manifest import EXPORT_MANIFEST, Manifest, StoredFile
 from varprep.errors import UsageError
 from varprep.formats import save, shards
 from varprep.formats.describe import describe
-from varprep.formats.exports import ids, megatron, nanotron, parquet
-from varprep.formats.exports.base import Exported
+from varprep.formats.exports import ids, mds, megatron, megatron_bridge, nanogpt, nanotron, olmo, parquet
+from varprep.formats.exports.base import Exported, ExportFormat
 from varprep.options.export import ExportOptions
 from varprep.publish.output import Output
 from varprep.runtime.resources import Resources
 from varprep.version import __version__
 
-FORMATS = {"megatron": megatron.FORMAT, "nanotron": nanotron.FORMAT, "parquet": parquet.FORMAT}
+FORMATS = {
+    "megatron": megatron.FORMAT,
+    "megatron-bridge": megatron_bridge.FORMAT,
+    "nanotron": nanotron.FORMAT,
+    "nanogpt": nanogpt.FORMAT,
+    "olmo": olmo.FORMAT,
+    "mds": mds.FORMAT,
+    "parquet": parquet.FORMAT,
+}
 _MANIFEST_VERSION = 1
 
 
 def check(manifest: Manifest, options: ExportOptions) -> None:
     """Refuse what the format would lose or its reader would misread, as far as the manifest tells."""
-    format = FORMATS[options.to]
-    if format.ids_only and manifest.is_preference:
-        raise UsageError(f"{options.to}'s files hold plain text, and this is preference data. Use --to parquet.")
+    format, flag = FORMATS[options.to], f"--to {options.to}"
+    if options.compression != "none" and not format.is_parquet:
+        raise UsageError(f"{flag} writes no compressed files. Drop --compression.")
+    if options.drop_mask and format.holds != "ids":
+        raise UsageError(f"{flag} keeps the loss mask. Drop --drop-mask.")
+    if format.largest_shard and int(options.shard_size) > format.largest_shard:
+        raise UsageError(f"{flag} takes shards of at most {words.size(format.largest_shard)}. Lower --shard-size.")
+    if format.holds != "columns" and manifest.is_preference:
+        raise UsageError(f"{flag} has no place for the parts of preference data. Use --to parquet or mds.")
+    if format.holds != "columns" and manifest.extra_channels:
+        names = ", ".join(channel.name for channel in manifest.extra_channels)
+        raise UsageError(f"{flag} would drop what each token has besides its id ({names}). Use --to parquet or mds.")
     format.check(manifest)
-    if format.ids_only and not options.drop_mask and (masked := _masked(manifest)):
+    if format.holds == "ids" and not options.drop_mask and (masked := _masked(manifest)):
+        others = words.either(name for name, other in FORMATS.items() if other.holds != "ids")
         raise UsageError(
             f"{options.to}'s files hold no loss mask, so {words.counted(masked, 'masked token')} would be trained. "
-            "Use --to parquet, or pass --drop-mask to train on them."
+            f"Use --to {others}, or pass --drop-mask to train on them."
         )
 
 
@@ -41,58 +61,69 @@ def _masked(manifest: Manifest) -> int:
     return sum(facts.tokens - facts.pieces - facts.trained_tokens for facts in splits)
 
 
+def _shard_format(format: ExportFormat, manifest: Manifest) -> shards.ShardFormat:
+    names = functools.partial(format.paths, manifest)
+    return shards.ShardFormat(names, format.write, save.rendered_bytes if format.holds == "columns" else ids.row_bytes)
+
+
 def write(contents: Contents, options: ExportOptions, resources: Resources, output: Output) -> Contents:
     """Publish the export, and give `contents` with its summary."""
-    assert output.destination is not None
-    format, name = FORMATS[options.to], files.redact(output.destination.name)
+    destination, format = output.destination, FORMATS[options.to]
+    assert destination is not None
     check(describe(contents), options)
-    size = sum(total(format.shards.row_bytes(split, contents.manifest)) for split in contents.splits.values())
+    if format.one_shard:
+        output = dataclasses.replace(output, options=dataclasses.replace(options, shard_size=sys.maxsize))
+    shard_format = _shard_format(format, contents.manifest)
+    size = sum(total(shard_format.row_bytes(split, contents.manifest)) for split in contents.splits.values())
     manifest = save.prepare(contents, output, size)
     written = {
-        key: shards.write_shards(key, s, manifest, format.shards, resources, output)
-        for key, s in contents.splits.items()
+        name: shards.write_shards(name, split, manifest, shard_format, resources, output)
+        for name, split in contents.splits.items()
     }
-    every_shard = [shard for split in written.values() for shard in split]
-    stored = [file for shard in every_shard for file in shard.files]
+    exported = Exported(files.redact(destination.name), contents, manifest, written)
 
-    others = dict(sorted(contents.attachments.items()))
-    if format.card:
-        others["README.md"] = format.card(manifest, digests.of_values([file.checksum for file in stored]))
+    stored = [file for split in written.values() for shard in split for file in shard.files]
+    others = {**dict(sorted(contents.attachments.items())), **format.other_files(exported)}
     listed = [*stored, *save.listed(others)]
-    marker = _export_manifest(contents, manifest, options, written, listed)
-    output.destination.publish([file.path for file in stored], others | {EXPORT_MANIFEST: marker})
+    marker = _export_manifest(exported, options, listed)
+    destination.publish([file.path for file in stored], others | {EXPORT_MANIFEST: marker})
 
-    for key, facts in manifest.splits.items():
-        held = words.counted(facts.rows, "row" if manifest.rows else "example")
-        contents = contents.noting(about(key, f"exported {held}, {words.counted(facts.tokens, 'token')}"))
-    if format.ids_only:
-        contents = contents.noting(f"{ids.id_bytes(manifest)} bytes a token, no padding")
-    if options.drop_mask and (masked := _masked(manifest)):
-        contents = contents.noting(f"dropped the loss mask: {words.counted(masked, 'more token')} will be trained")
-    exported = Exported(name, contents, manifest, {key: len(split) for key, split in written.items()})
-    contents = contents.noting(shards.summary(name, every_shard, sum(file.size for file in listed)))
+    contents = contents.noting(*_summary(exported, options, listed))
     return save.with_settings(contents, format.settings(exported)).warning(*format.warnings(exported))
 
 
-def _export_manifest(
-    contents: Contents,
-    manifest: Manifest,
-    options: ExportOptions,
-    written: Mapping[str, Sequence[shards.Written]],
-    listed: Sequence[StoredFile],
-) -> bytes:
-    splits = {}
-    for name, made in written.items():
-        tokens, facts = ids.row_tokens(contents.splits[name]), manifest.splits[name]
+def _summary(exported: Exported, options: ExportOptions, listed: Sequence[StoredFile]) -> list[str]:
+    manifest, lines = exported.manifest, []
+    for name, facts in manifest.splits.items():
+        held = words.counted(facts.rows, "row" if manifest.rows else "example")
+        lines.append(about(name, f"exported {held}, {words.counted(facts.tokens, 'token')}"))
+    if size := _token_bytes(manifest, options):
+        lines.append(f"{size} bytes a token, no padding")
+    if options.drop_mask and (masked := _masked(manifest)):
+        lines.append(f"dropped the loss mask: {words.counted(masked, 'more token')} will be trained")
+    every_shard = [shard for split in exported.shards.values() for shard in split]
+    return [*lines, shards.summary(exported.name, every_shard, sum(file.size for file in listed))]
+
+
+def _token_bytes(manifest: Manifest, options: ExportOptions) -> int | None:
+    """The size of an id, where the reader has to be told it: in files of bare ids."""
+    format = FORMATS[options.to]
+    return None if format.holds == "columns" or format.is_parquet else ids.id_bytes(manifest)
+
+
+def _export_manifest(exported: Exported, options: ExportOptions, listed: Sequence[StoredFile]) -> bytes:
+    manifest, splits = exported.manifest, {}
+    for name, facts in manifest.splits.items():
         counts = [
-            {"path": s.files[0].path, "rows": s.stop - s.start, "tokens": total(tokens[s.start : s.stop])} for s in made
+            {"path": shard.files[0].path, "rows": shard.stop - shard.start, "tokens": tokens}
+            for shard, tokens in zip(exported.shards[name], exported.shard_tokens(name), strict=True)
         ]
         splits[name] = {"rows": facts.rows, "tokens": facts.tokens, "shards": counts}
     values = {
         "format_version": _MANIFEST_VERSION,
         "varprep_version": __version__,
         "to": options.to,
-        "token_bytes": ids.id_bytes(manifest) if FORMATS[options.to].ids_only else None,
+        "token_bytes": _token_bytes(manifest, options),
         "mask_dropped": options.drop_mask and _masked(manifest) > 0,
         "splits": splits,
         "files": [dataclasses.asdict(file) for file in listed],

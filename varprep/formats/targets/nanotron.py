@@ -1,7 +1,10 @@
 """nanotron, which reads the files of `export --to nanotron`."""
 
+import json
+
+from varprep.base import files
 from varprep.data.manifest import Manifest
-from varprep.formats.targets import advice, windows
+from varprep.formats.targets import windows
 from varprep.formats.targets.base import Rendering, Target
 
 
@@ -9,19 +12,34 @@ def rendering(manifest: Manifest) -> Rendering:
     return windows.rendering(manifest, "nanotron")
 
 
-def settings(manifest: Manifest) -> list[str]:
-    tokens, run = f"sequence_length: {advice.rows_of(manifest).seq_len}", manifest.run
-    if run:
-        tokens += (
-            f", train_steps: {run.steps}, micro_batch_size: {run.batch_size}, "
-            f"batch_accumulation_per_replica: {run.grad_accum}"
-        )
-    return [
-        "# first: varprep export FOLDER --to nanotron -o EXPORT",
-        "dataset: {dataset_folder: EXPORT/train, shuffle_files: false}",
-        f"tokens: {{{tokens}}}",
-        *([f"parallelism: {{dp: {run.world_size}}}"] if run else []),
+def config(manifest: Manifest, folder: str, id_bytes: int | None = None) -> list[str]:
+    """Keys of nanotron's YAML, for an export's train folder."""
+    # Its default loader passes arguments that datatrove 0.10.1 doesn't take. The old one is nanotron's own.
+    dataset = f"dataset_folder: {_quoted(folder)}, shuffle_files: false, use_old_brrr_dataloader: true"
+    if files.is_url(folder):  # it reads these from the metadata of a local folder only
+        name, size = _quoted(manifest.tokenizer.name), manifest.tokenizer.vocab_size
+        dataset += f", tokenizer_name: {name}, vocab_size: {size}, token_size_in_bytes: {id_bytes}"
+    lines = [
+        '# for nanotron c737f00: later commits fail after one step, unless the folder\'s path contains "s3"',
+        f"dataset: {{{dataset}}}",
     ]
+    if manifest.rows and (run := manifest.run):
+        lines += [
+            f"tokens: {{sequence_length: {manifest.rows.seq_len}, train_steps: {run.steps}, "
+            f"micro_batch_size: {run.batch_size}, batch_accumulation_per_replica: {run.grad_accum}}}",
+            f"parallelism: {{dp: {run.world_size}}}",
+        ]
+    elif manifest.rows:
+        lines.append(f"tokens: {{sequence_length: {manifest.rows.seq_len}}}")
+    return lines
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def settings(manifest: Manifest) -> list[str]:
+    return ["# first: varprep export FOLDER --to nanotron -o EXPORT", *config(manifest, "EXPORT/train")]
 
 
 TARGET = Target(rendering, settings, trains_on_padding=True)
