@@ -1,7 +1,7 @@
 """The stages as Python functions. Each takes the options of its command as keyword arguments."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from varprep.dataset import Dataset, DatasetLike, opening, result, transform
@@ -19,17 +19,14 @@ def _listed(given: Any) -> list[Any]:
     return items
 
 
-def _tokenize(inputs: PathLike | Sequence[PathLike], options: stages.TokenizeOptions) -> Dataset:
+def _tokenize(inputs: PathLike | Iterable[Any], options: stages.TokenizeOptions) -> Dataset:
     from varprep.publish.output import running
     from varprep.read import find_inputs
+    from varprep.read.memory import as_inputs
     from varprep.stages import driver
     from varprep.stages.tokenize import has_stream, paths_read, tokenize
 
-    given = _listed(inputs)
-    if not all(isinstance(name, str | os.PathLike) for name in given):
-        raise UsageError("`tokenize` takes paths. Save records as JSON Lines, or a dataset with `save_to_disk`.")
-    names = [os.fspath(name) for name in given]
-    found = find_inputs(names, options)
+    found = find_inputs(as_inputs(inputs), options)
     with running(options, resumable=not has_stream(found)) as (resources, output):
         output.protect(paths_read(found, options))
         contents = tokenize(found, options, resources, stream=output.is_pipe)

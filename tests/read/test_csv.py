@@ -127,3 +127,11 @@ def test_the_first_line_end_outside_quotes_is_the_files(read):
     got = read("a.csv", 'prompt,completion\rq1 ,"a\nb\nc\nd"\rq2 ,"e\nf\ng"\r')
     assert [list(row.values()) for row in got.values] == [["q1 ", "a\nb\nc\nd"], ["q2 ", "e\nf\ng"]]
     assert read("a.csv", '1,"a\rb\rc\rd"\n', csv_columns=["id", "text"]).texts == ["a\rb\rc\rd"]
+
+
+@pytest.mark.parametrize("separator", ",;")
+@pytest.mark.parametrize(("name", "title"), [("a.csv", ""), ("a.csv", "My export\n"), ("no-suffix", "")])
+def test_a_header_may_be_longer_than_the_usual_look_at_the_start(read, separator, name, title):
+    names = ["text", *(f"feature_{number}" for number in range(9000))]
+    got = read(name, title + separator.join(names) + "\n" + (separator.join("a" * len(names)) + "\n") * 20)
+    assert (got.values, got.bad) == ([dict.fromkeys(names, "a")] * 20, [])

@@ -126,6 +126,15 @@ def test_an_output_below_an_input_is_passed_over_with_a_note(name, mark):
     assert len(found.notes) == 1 and "varprep's own output in" in found.notes[0]
 
 
+@pytest.mark.parametrize("name", ["out", "out/tokens", "out/tokens/*.arrow", "out/tokens/0.arrow", "out/**", "o*"])
+@pytest.mark.parametrize("layout", ["indexed", "linked"])
+def test_a_dataset_of_tokens_and_a_plan_is_refused_with_the_command_that_gives_rows(name, layout):
+    make("tokens/0.arrow", root="out")
+    Path("out/varprep.json").write_text(json.dumps({"format": 2, "layout": layout}))
+    with pytest.raises(VarprepError, match=rf"{layout} layout.*varprep convert \S*out --layout rendered -o OUT"):
+        find(name)
+
+
 def test_splits_are_never_merged():
     make("train-0.jsonl", "train-1.jsonl", "test.jsonl", "extra.jsonl")
     with pytest.raises(UsageError, match="one of: test, train"):

@@ -92,9 +92,16 @@ def test_an_item_that_never_closes_is_named_by_its_first_line(read):
         read("a.json", '{\n"text": "a"}\n{\n"text": "b"\n{\n"text": "c"}\n')
 
 
-def test_a_chat_on_each_line_is_not_taken_for_arrays_of_records(read):
-    with pytest.raises(VarprepError, match="line 2: more follows the end of the JSON array"):
-        read("a.jsonl", '[{"role": "user", "content": "a"}]\n' * 2)
+@pytest.mark.parametrize("frame", ["%s\n%s", "[%s, %s]", "[\n%s,\n%s\n]\n"])
+@pytest.mark.parametrize("name", ["a.json", "no-suffix"])
+def test_a_record_that_is_an_array_of_objects_is_a_chat(read, frame, name):
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    assert read(name, frame % (json.dumps(chat), json.dumps(chat))).values == [{"messages": chat}] * 2
+
+
+def test_a_second_array_of_records_is_refused(read):
+    with pytest.raises(VarprepError, match="line 4: more follows the end of the JSON array"):
+        read("a.json", '[\n{"text": "a"}\n]\n' * 2)
 
 
 def test_odd_but_harmless_records_are_read_unchanged(read):

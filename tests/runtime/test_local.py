@@ -1,8 +1,10 @@
 import contextlib
+import multiprocessing
 import os
 import signal
 import sys
 import threading
+import time
 
 import pytest
 
@@ -39,8 +41,9 @@ def test_an_error_that_cannot_be_pickled_still_says_what_happened():
     def task(item):
         raise ValueError("stuck", threading.Lock())
 
-    with pytest.raises(RuntimeError, match=r"ValueError.*stuck"):
+    with pytest.raises(TypeError, match="pickle") as caught:
         list(LocalExecutor(2).map(task, range(4), holds_gil=True))
+    assert "ValueError: ('stuck'" in str(caught.value.__cause__)
 
 
 @forks
@@ -62,3 +65,29 @@ def test_a_worker_that_dies_is_an_error_and_not_a_hang(reaping):
             list(LocalExecutor(2).map(lambda item: item == 5 and os._exit(0), range(20), holds_gil=True))
     finally:
         signal.signal(signal.SIGCHLD, before)
+
+
+@forks
+def test_a_worker_that_dies_halfway_through_a_result_is_an_error_and_not_a_hang():
+    def task(item):
+        if item == 3:
+            multiprocessing.connection.Connection._send_bytes = lambda self, _: (self._send(b"\1" * 9), os._exit(0))
+        return item
+
+    with pytest.raises(WorkerLostError):
+        list(LocalExecutor(2).map(task, range(20), holds_gil=True))
+
+
+@forks
+def test_closing_stops_tasks_that_are_running_or_half_sent():
+    others = set(multiprocessing.active_children())
+    items = [(0, b""), *[(3600, bytes(1 << 20))] * 9]
+    with contextlib.closing(LocalExecutor(2).map(lambda item: time.sleep(item[0]), items, holds_gil=True)) as results:
+        next(results)
+    assert set(multiprocessing.active_children()) <= others
+
+
+@forks
+def test_a_daemon_which_may_have_no_children_uses_threads(monkeypatch):
+    monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)
+    assert set(LocalExecutor(2).map(lambda item: os.getpid(), range(4), holds_gil=True)) == {os.getpid()}

@@ -21,7 +21,7 @@ from varprep.options.declare import (
 
 
 @dataclass(frozen=True)
-class Format:
+class InputFormat:
     suffixes: tuple[str, ...]
     unit: str = "line"
     """What a record's position counts: "line", or "row" where a file has no lines."""
@@ -30,11 +30,11 @@ class Format:
 
 
 FORMATS = {
-    "json": Format((".jsonl", ".json", ".ndjson", ".jsonlines", ".ldjson")),
-    "csv": Format((".csv", ".tsv", ".tab")),
-    "parquet": Format((".parquet", ".parq", ".pq"), "row", (b"PAR1\x15",)),
-    "arrow": Format((".arrow", ".arrows", ".feather", ".ipc"), "row", (b"ARROW1\0\0", b"\xff\xff\xff\xff")),
-    "text": Format((".txt", ".text")),
+    "json": InputFormat((".jsonl", ".json", ".ndjson", ".jsonlines", ".ldjson")),
+    "csv": InputFormat((".csv", ".tsv", ".tab")),
+    "parquet": InputFormat((".parquet", ".parq", ".pq"), "row", (b"PAR1\x15",)),
+    "arrow": InputFormat((".arrow", ".arrows", ".feather", ".ipc"), "row", (b"ARROW1\0\0", b"\xff\xff\xff\xff")),
+    "text": InputFormat((".txt", ".text")),
 }
 """Every file format. Its reader is the module of the same name in `varprep.read.formats`."""
 

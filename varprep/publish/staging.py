@@ -30,10 +30,10 @@ class StagingFolder:
         """The output is published, so nothing here is needed any more."""
         self._has_earlier_work = False
         # The workers of a run that was just killed hold its lock for a moment longer.
-        lock = locks.acquire(path, patience=1)
-        if lock is None:
+        release = locks.acquire(path, patience=1)
+        if release is None:
             raise VarprepError(f"{output}: another varprep run is writing it. Wait for it, or choose another output.")
-        self._lock = lock
+        self._release = release
 
     def begin(self) -> None:
         """Clear away all that an earlier try left and no marker vouches for."""
@@ -74,7 +74,7 @@ class StagingFolder:
                     _dismantle(os.path.join(self._path, name))
                 files.clear(self.scratch)
         finally:
-            locks.release(self._path, self._lock, remove=not keep_work)
+            self._release(not keep_work)
 
 
 def beside(output: str) -> str:

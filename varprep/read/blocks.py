@@ -1,6 +1,6 @@
 """The unit of reading: a stretch of whole records that any process can load and parse."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -45,15 +45,6 @@ class Block(Protocol):
 
 
 @dataclass(frozen=True)
-class Cutting:
-    """How a format reads one file."""
-
-    blocks: Iterator[Block]
-    by_reference: bool = False
-    """The blocks name a part of the file and carry none of it."""
-
-
-@dataclass(frozen=True)
 class TextBlock:
     """UTF-8 bytes, and the module-level function that parses them given `settings` as further arguments."""
 
@@ -75,14 +66,12 @@ class TextBlock:
 
 
 @dataclass(frozen=True)
-class _Start:
-    """The first records of a block."""
-
+class _FirstRecords:
     size: int
     whole: Loaded
     count: int
 
-    def load(self) -> "_Start":
+    def load(self) -> "_FirstRecords":
         return self
 
     @property
@@ -98,4 +87,4 @@ def first_records(block: Block, count: int) -> tuple[Block, int]:
     loaded = block.load()
     records = loaded.parse(())
     held = len(records.values) + len(records.bad)
-    return (block, held) if held <= count else (_Start(block.size, loaded, count), count)
+    return (block, held) if held <= count else (_FirstRecords(block.size, loaded, count), count)

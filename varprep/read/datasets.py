@@ -61,7 +61,7 @@ def describe(folder: Folder, subset: str | None, options: ReadOptions) -> Descri
 def _describe(folder: Folder, subset: str | None, options: ReadOptions) -> Described:
     is_split = _is_saved(folder, "") and os.path.exists(os.path.join(folder.path, os.pardir, MANIFEST))
     if MANIFEST in folder.sizes or is_split:
-        raise own_output(folder.name)
+        raise own_output(folder.name, folder.path)
     if not _is_saved(folder, "") and (configs := _card_configs(folder)):
         defaults = [name for name, config in configs.items() if config.get("default") or name == "default"]
         name = _choose_subset(folder, list(configs), subset or (defaults[0] if defaults else None))
@@ -129,6 +129,8 @@ def _card_configs(folder: Folder) -> dict[str, dict[str, Any]]:
 
 
 def _configured(folder: Folder, config: dict[str, Any], options: ReadOptions) -> Described:
+    from fsspec.utils import glob_translate
+
     prefix = posixpath.normpath(config["data_dir"]) + "/" if config.get("data_dir") not in (None, ".") else ""
     listed = config.get("data_files")
     if not listed:
@@ -139,20 +141,13 @@ def _configured(folder: Folder, config: dict[str, Any], options: ReadOptions) ->
         listed = {entry["split"]: entry["path"] for entry in listed}
     splits: dict[str, list[str]] = {}
     for split, patterns in listed.items():
-        regexes = [_regex(prefix + pattern) for pattern in ([patterns] if isinstance(patterns, str) else patterns)]
+        globs = [prefix + pattern for pattern in ([patterns] if isinstance(patterns, str) else patterns)]
+        regexes = [re.compile(glob_translate(posixpath.normpath(glob))) for glob in globs]
         splits[str(split)] = [name for regex in regexes for name in folder.sizes if regex.fullmatch(name)]
     chosen = choose_files(folder.path, folder.name, {name for names in splits.values() for name in names}, options)
     data = set(chosen.names)
     splits = {split: [name for name in dict.fromkeys(names) if name in data] for split, names in splits.items()}
     return Described(splits, chosen.are_documents, chosen.notes)
-
-
-def _regex(pattern: str) -> re.Pattern[str]:
-    meanings = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
-    parts = re.split(r"(\*\*/|\*\*|[*?]|\[\w[\w-]*\])", posixpath.normpath(pattern))
-    return re.compile(
-        "".join(meanings.get(part, part) if odd % 2 else re.escape(part) for odd, part in enumerate(parts))
-    )
 
 
 def _inferred(folder: Folder, names: list[str], prefix: str, options: ReadOptions) -> Described:

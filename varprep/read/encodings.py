@@ -1,43 +1,32 @@
 """Text in any encoding, as UTF-8 with no byte-order mark."""
 
 import codecs
+import json
 import re
 from collections.abc import Iterator
 
 from varprep.errors import RecordError, VarprepError
 
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 _REMEDY = "Name the file's encoding with --encoding, such as cp1252 or gb18030."
 
 
 def with_lf(data: bytes) -> bytes:
-    """With CRLF and CR as LF."""
     return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
 
 
-def encoding_of(head: bytes, named: str | None) -> tuple[str, int]:
-    """The encoding of a file that starts with `head`, and the length of its byte-order mark, which outranks `named`."""
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding, len(mark)
-    if named and named not in ("utf-16", "utf-32"):
-        return named.removesuffix("-sig"), 0
+def encoding_of(head: bytes, named: str | None) -> str:
+    """The encoding of a file that starts with `head`. A byte-order mark outranks `named`."""
+    if (marked := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32"):
+        return marked
+    # Without a mark, that call and charset-normalizer both take some UTF-8 that holds a NUL for UTF-16. In real UTF-16,
+    # spaces, digits and Latin letters put a zero in every other place.
     even, odd = head[:4096:2].count(0), head[1:4096:2].count(0)
     order = "be" if even > odd else "le"
     if named:
-        return f"{named}-{order}", 0
-    # In UTF-16, spaces, digits and Latin letters put a zero in every other place. So do tables of binary numbers.
-    if max(even, odd) > max(2, 8 * min(even, odd), len(head[:4096]) // 32):
-        sample = head[:4096].decode(f"utf-16-{order}", "replace")[:-1]
-        if not re.search("[\0-\x08\x0e-\x1a\ufffd]", sample):
-            return f"utf-16-{order}", 0
-    return "utf-8", 0
+        return f"{named}-{order}" if named in ("utf-16", "utf-32") else named.removesuffix("-sig")
+    many = max(even, odd) > max(2, 8 * min(even, odd), len(head[:4096]) // 32)
+    is_text = many and not re.search("[\0-\x08\x0e-\x1a\ufffd]", head[:4096].decode(f"utf-16-{order}", "replace")[:-1])
+    return f"utf-16-{order}" if is_text else "utf-8"
 
 
 def to_utf8(chunks: Iterator[bytes], encoding: str, name: str) -> Iterator[bytes]:
@@ -63,7 +52,7 @@ def is_utf8(data: bytes) -> bool:
 
 
 def is_binary(head: bytes) -> bool:
-    return b"\0" in head and encoding_of(head, None)[0] == "utf-8" and (not is_utf8(head) or b"\0" * 3 in head[:64])
+    return b"\0" in head and encoding_of(head, None) == "utf-8" and (not is_utf8(head) or b"\0" * 3 in head[:64])
 
 
 def require_utf8(head: bytes, name: str) -> None:

@@ -6,8 +6,9 @@ import re
 import stat
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from varprep.base import files
 from varprep.errors import UsageError, VarprepError
@@ -40,17 +41,23 @@ class _Found:
     notes: Sequence[str] = ()
 
 
-def find_inputs(inputs: Sequence[str], options: ReadOptions) -> Inputs:
-    """Expand globs, folders and datasets, and choose the splits. No record is read."""
+def find_inputs(inputs: Sequence[Any], options: ReadOptions) -> Inputs:
+    """Expand globs, folders and datasets, and choose the splits. An input is a path, or records in memory."""
     assert isinstance(options.validation_input, tuple)
-    names, held_out = [os.fspath(name) for name in inputs], options.validation_input
-    if not names:
+    names = [os.fspath(given) for given in inputs if isinstance(given, str | os.PathLike)]
+    held_out = options.validation_input
+    if not inputs:
         raise UsageError("no input. Name a file, a folder, a glob or a dataset, or - for standard input.")
     if [*names, *held_out].count(STDIN) > 1:
         raise UsageError("standard input can be read only once. Give - once.")
     if options.split and options.split == options.validation_split:
         raise UsageError("--split and --validation-split name the same split. To hold out a part, use `varprep split`.")
-    found = [_find(name, options.subset, options) for name in names]
+    found = [
+        _find(os.fspath(given), options.subset, options)
+        if isinstance(given, str | os.PathLike)
+        else _in_memory(given, f" {number}" * (len(inputs) > 1), options)
+        for number, given in enumerate(inputs, 1)
+    ]
     if all(None in one.splits for one in found):
         for flag, value in (("subset", options.subset), ("validation-split", options.validation_split)):
             if value:
@@ -75,7 +82,9 @@ def _surprises(sources: list[Source]) -> list[str]:
     notes = []
     if repeated := [name for name, count in Counter(source.name for source in sources).items() if count > 1]:
         notes.append(f"read {some(repeated)} more than once, as often as named.")
-    suffixes = {source.name: formats.suffix_of(source.name) for source in sources if not source.options.format}
+    suffixes = {
+        source.name: formats.suffix_of(source.name) for source in sources if source.path and not source.options.format
+    }
     commonest = Counter(suffixes.values()).most_common(1)
     if others := [name for name, suffix in suffixes.items() if suffix != commonest[0][0]]:
         notes.append(f"the inputs are of several kinds: read {some(others)} as data too.")
@@ -112,6 +121,7 @@ def _find(written: str, subset: str | None, options: ReadOptions) -> _Found:
         return _Found("standard input", {None: [Piped(STDIN, options)]})
     name = files.redact(written)
     path = written if files.is_url(written) else os.path.expanduser(written)
+    outputs.refuse_token_store(name, path)
     if listing.is_glob(path) and not os.path.exists(path):
         return _glob(path, name, options)
     source = _file(path, name, options)
@@ -122,6 +132,17 @@ def _find(written: str, subset: str | None, options: ReadOptions) -> _Found:
     if _HUB_NAME.fullmatch(path) and not formats.named_by(path) and not os.path.exists(path.partition("/")[0]):
         return _folder(_hub_dataset(path), subset, options)
     raise VarprepError(f"{name}: no such file or folder. Check the path; a dataset on the Hub is named OWNER/NAME.")
+
+
+def _in_memory(given: Any, number: str, options: ReadOptions) -> _Found:
+    from varprep.read.memory import InMemory, is_table
+
+    name = f"<{type(given).__name__}{number}>"
+    if options.subset:
+        raise UsageError(f"{name} has no subsets. Leave out --subset.")
+    if isinstance(given, Mapping) and given and all(map(is_table, given.values())):
+        return _Found(name, {str(key): [InMemory(f"{name}[{key}]", table, options)] for key, table in given.items()})
+    return _Found(name, {None: [InMemory(name, given, options)]})
 
 
 def _file(path: str, name: str, options: ReadOptions) -> Source | None:
@@ -147,7 +168,7 @@ def _file(path: str, name: str, options: ReadOptions) -> Source | None:
 def _glob(pattern: str, name: str, options: ReadOptions) -> _Found:
     matches, passed = outputs.outside_glob(pattern, listing.matching(pattern))
     if passed and not matches:
-        raise outputs.own_output(files.redact(passed[0]))
+        raise outputs.own_output(files.redact(passed[0]), passed[0])
     metadata = list(filter(is_metadata, matches))
     if len(metadata) < len(matches):
         for path in metadata:
@@ -189,7 +210,7 @@ def _folder(folder: Folder, subset: str | None, options: ReadOptions) -> _Found:
         raise VarprepError(f"{folder.name}: no such file, or an empty folder. Check the path.")
     sizes, passed = outputs.outside_folder(folder.path, folder.sizes)
     if passed and (not sizes or subset in passed):
-        raise outputs.own_output(files.join(folder.name, subset or passed[0]))
+        raise outputs.own_output(*(files.join(root, subset or passed[0]) for root in (folder.name, folder.path)))
     folder = dataclasses.replace(folder, sizes=sizes)
     dataset = describe(folder, subset, options)
     if not any(dataset.splits.values()):

@@ -35,6 +35,8 @@ def one_record(text: bytes) -> Record | RecordError:
         return _nested_too_deeply()
     except ValueError as error:
         return RecordError("broken JSON", f"broken JSON ({_cause(error)}). Mend the record.")
+    if isinstance(value, list) and set(map(type, value)) == {dict}:
+        value = {"messages": value}
     if not isinstance(value, dict):
         kind = _KINDS.get(type(value), "a number")
         return RecordError("not an object", f'the record is {kind}. Write each as an object, such as {{"text": ...}}.')
@@ -45,7 +47,7 @@ def _load(text: bytes) -> Any:
     try:
         return orjson.loads(text)
     except orjson.JSONDecodeError:
-        # Python writes NaN and lone surrogates, which orjson refuses; in a field that is not used they do no harm.
+        # One parser won't do: Python's is much slower, and orjson refuses the NaN and lone surrogates that it writes.
         # Files that were joined end to end have a byte-order mark where each began.
         return json.loads(text.removeprefix(codecs.BOM_UTF8).strip().decode(), parse_constant=_constant)
 

@@ -1,4 +1,8 @@
-"""JSON whose records are not lines: the items of an array, or objects in a row however they are laid out."""
+"""JSON whose records are not lines: the items of an array, or objects in a row however they are laid out.
+
+A streaming parser would stop at the first broken item and give no lines. So this only finds where items end, and
+`json_records` parses them. Those ends are part of stored digests.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

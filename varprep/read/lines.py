@@ -1,23 +1,24 @@
 """Cutting text into blocks of whole lines."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from varprep.read.blocks import Cutting, TextBlock
-from varprep.read.opening import Opened, read_range, too_large
+from varprep.base import files
+from varprep.read.blocks import Block, TextBlock
+from varprep.read.opening import Opened, changed, reading, too_large
 from varprep.read.records import Records
 from varprep.read.stream import CHUNK, HEAD
 
 Parser = Callable[[bytes], Records]
 
 
-def cut_lines(opened: Opened, parser: Parser) -> Cutting:
+def cut_lines(opened: Opened, parser: Parser) -> Iterable[Block]:
     """Blocks for a format that has one record a line."""
     if opened.path is None or opened.size is None:
-        return Cutting(TextBlock(opened.advance(), data, parser) for data in whole_lines(opened))
+        return (TextBlock(opened.advance(), data, parser) for data in whole_lines(opened))
     file = _File(opened.name, opened.path, opened.stored.position, opened.size, opened.limit, parser)
-    starts = range(0, file.size, opened.block_size)
-    return Cutting((_Range(file, start, min(start + starts.step, file.size)) for start in starts), by_reference=True)
+    step = opened.block_size
+    return [_Range(file, start, min(start + step, file.size)) for start in range(0, file.size, step)]
 
 
 def whole_lines(opened: Opened) -> Iterator[bytes]:
@@ -58,7 +59,11 @@ class _File:
     parser: Parser
 
     def read(self, start: int, stop: int) -> bytes:
-        return read_range(self.path, self.name, start, min(stop, self.size))
+        with reading(self.path, self.name):
+            data = files.read(self.path, start, stop := min(stop, self.size))
+        if len(data) != stop - start:
+            raise changed(self.name)
+        return data
 
     def line_at(self, place: int) -> int:
         return 1 + sum(self.read(start, min(start + CHUNK, place)).count(b"\n") for start in range(0, place, CHUNK))

@@ -13,7 +13,7 @@ from varprep.options.reading import ReadOptions
 from varprep.read import compression, encodings
 from varprep.read.stream import CHUNK, Stream
 
-_SMALLEST_BLOCK, _STREAM_BLOCK, _LARGEST_BLOCK = 1 << 18, 1 << 21, 1 << 22
+_SMALLEST_BLOCK, STREAM_BLOCK, _LARGEST_BLOCK = 1 << 18, 1 << 21, 1 << 22
 _FIRST_ROW = re.compile(rb'(?:[^"\r\n]+|"[^"]*"|")*')
 _BARE_CR = re.compile(rb"\r+[^\r\n]")
 
@@ -47,9 +47,10 @@ class Opened:
 
     def as_text(self) -> None:
         """From here on the stream is UTF-8, if it is text at all, and its lines end in LF or CRLF."""
-        encoding, mark = encodings.encoding_of(self.stream.peek(), self.options.encoding)
-        self.stream.read(mark)
-        if encoding != "utf-8":
+        encoding = encodings.encoding_of(self.stream.peek(), self.options.encoding)
+        if encoding == "utf-8-sig":
+            self.stream.read(3)
+        elif encoding != "utf-8":
             self.convert(encodings.to_utf8(self.stream.chunks(), encoding, self.name))
         # Old Macs end lines in CR. Spreadsheets there still write LF within a cell, so quoted text doesn't count.
         head = self.stream.peek().replace(b'\\"', b"").lstrip(b"\n")
@@ -75,7 +76,7 @@ def open_stored(name: str, stored: Stream, path: str | None, size: int | None, o
     codec = compression.codec_of(stored.peek())
     opened = Opened(name, options, stored, stored, size, path, _block_size(size and size * (4 if codec else 1)))
     if codec:
-        opened.convert(compression.expand(stored, codec, name))
+        opened.convert(compression.decompress(stored, codec, name))
     elif len(stored.peek()) < 6 and name.lower().endswith(compression.SUFFIXES):
         raise VarprepError(f"{name}: the compressed file is cut off. Download or copy it again.")
     head = opened.stream.peek()
@@ -98,14 +99,6 @@ def reading(path: str, name: str) -> Iterator[None]:
         raise VarprepError(f"{name}: can't be read: {error.strerror or error}.") from error
 
 
-def read_range(path: str, name: str, start: int, stop: int) -> bytes:
-    with reading(path, name):
-        data = files.read(path, start, stop)
-    if len(data) != stop - start:
-        raise changed(name)
-    return data
-
-
 def changed(name: str) -> VarprepError:
     return VarprepError(f"{name}: the file changed while it was read. Run again when it is complete.")
 
@@ -117,7 +110,7 @@ def too_large(name: str, place: str, limit: int, hint: str = "") -> VarprepError
 def _block_size(size: int | None) -> int:
     """A power of two, so that a file that grows a little keeps its earlier blocks and their digests."""
     if size is None:
-        return _STREAM_BLOCK
+        return STREAM_BLOCK
     return min(max(1 << (size // 32).bit_length(), _SMALLEST_BLOCK), _LARGEST_BLOCK)
 
 

@@ -1,7 +1,9 @@
 """varprep's own outputs among the inputs. One that was not named is passed over."""
 
+import contextlib
 import functools
 import itertools
+import json
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
@@ -44,10 +46,29 @@ def note(shown: str, passed: list[str]) -> list[str]:
     return [f"{shown}: passed over varprep's own output in {some(passed)}."] if passed else []
 
 
-def own_output(name: str) -> VarprepError:
-    return VarprepError(
+def own_output(name: str, path: str | None) -> VarprepError:
+    """The error for an input that is, or lies in, a dataset that varprep wrote."""
+    return _tokens_and_plan(name, path or "") or VarprepError(
         f"{name}: this is varprep's own output. Pass it to a later stage, such as pack or repeat-epochs."
     )
+
+
+def refuse_token_store(name: str, path: str) -> None:
+    """The Arrow files of an indexed or linked dataset would read as records, and are none."""
+    if (not files.is_url(path) or "/tokens" in path) and (error := _tokens_and_plan(name, path)):
+        raise error
+
+
+def _tokens_and_plan(name: str, path: str) -> VarprepError | None:
+    for folder in _beginnings(path if files.is_url(path) else os.path.abspath(path))[-3:]:
+        with contextlib.suppress(OSError, ValueError, AttributeError, VarprepError):
+            if (layout := json.loads(files.read(f"{folder}/{MANIFEST}")).get("layout")) in ("indexed", "linked"):
+                return VarprepError(
+                    f"{name}: this is varprep's own output in the {layout} layout, which holds tokens and a plan, "
+                    "not records. Pass it to a later stage, such as pack, or write its rows with "
+                    f"`varprep convert {files.redact(folder)} --layout rendered -o OUT`."
+                )
+    return None
 
 
 def _outside(

@@ -45,8 +45,8 @@ class Source:
 
     @cached_property
     def splittable(self) -> bool:
-        """Its blocks are cheap references to the file, not payloads."""
-        return not self.is_stream and formats.cut(*self._open()).by_reference
+        """Whether its blocks only name parts of the file, so that each worker can read its own."""
+        return not self.is_stream and isinstance(formats.cut(*self._open()), list)
 
     def digest(self) -> str:
         """Changes whenever the content does. A stream has none."""
@@ -56,8 +56,14 @@ class Source:
 
     def blocks(self) -> Iterator[Block]:
         """Every record once, in order. The boundaries depend only on the content, its size and the options."""
+        if self.is_stream and "_started" in self.__dict__:
+            raise UsageError(f"{self.name} can be read only once. Save it to a file first.")
+        self.__dict__["_started"] = True
+        return self._blocks()
+
+    def _blocks(self) -> Iterator[Block]:
         with reading(self.path or "", self.name):
-            yield from formats.cut(*self._open()).blocks
+            yield from formats.cut(*self._open())
 
     def _open(self) -> tuple[Opened, str]:
         opened = open_stored(self.name, Stream(self._chunks()), self.path, self.size, self.options)
@@ -82,13 +88,6 @@ class Piped(Source):
     def __init__(self, origin: str, options: ReadOptions) -> None:
         super().__init__("standard input" if origin == STDIN else origin, None, None, options)
         self._origin = origin
-        self._started = False
-
-    def blocks(self) -> Iterator[Block]:
-        if self._started:
-            raise UsageError(f"{self.name} can be read only once. Save it to a file first.")
-        self._started = True
-        return super().blocks()
 
     def _open(self) -> tuple[Opened, str]:
         return self._opened

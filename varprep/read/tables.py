@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from varprep.base import digests
 from varprep.errors import RecordError, VarprepError
-from varprep.read.opening import Opened, too_large
+from varprep.read.opening import too_large
 from varprep.read.records import Record, Records, collect, one_a_line
 
 
@@ -31,10 +31,15 @@ class TableBlock:
         table = pa.ipc.open_stream(self.data).read_all()
         if columns is not None:
             table = table.select([index for index, name in enumerate(table.schema.names) if name in columns])
-        return to_records(table)
+        try:
+            return one_a_line(_rows(table))
+        except (ValueError, OverflowError):
+            return collect(((row + 1, _row(table.slice(row, 1))) for row in range(len(table))), len(table))
 
 
-def table_blocks(batches: Iterable[tuple[pa.RecordBatch, int]], opened: Opened) -> Iterator[TableBlock]:
+def table_blocks(
+    batches: Iterable[tuple[pa.RecordBatch, int]], name: str, block_size: int, limit: int
+) -> Iterator[TableBlock]:
     """Batches of any size, each with how many stored bytes lie behind it, cut and joined into blocks."""
     held: list[pa.RecordBatch] = []
     size = counted = before = reached = 0
@@ -42,10 +47,10 @@ def table_blocks(batches: Iterable[tuple[pa.RecordBatch, int]], opened: Opened) 
     for batch, after in batches:
         schema = pa.schema([field.with_type(_sliceable(field.type)) for field in batch.schema])
         whole, done = batch if schema == batch.schema else batch.cast(schema), 0
-        for part in _halves(whole, min(opened.block_size, opened.limit)):
-            if part.nbytes > opened.limit:
-                raise too_large(opened.name, f"row {row}", opened.limit)
-            if held and (size >= opened.block_size // 2 or part.schema != held[0].schema):
+        for part in _halves(whole, min(block_size, limit)):
+            if part.nbytes > limit:
+                raise too_large(name, f"row {row}", limit)
+            if held and (size >= block_size // 2 or part.schema != held[0].schema):
                 yield TableBlock(reached - counted, serialized(held))
                 held, size, counted = [], 0, reached
             held.append(part)
@@ -54,13 +59,6 @@ def table_blocks(batches: Iterable[tuple[pa.RecordBatch, int]], opened: Opened) 
         before = after
     if held:
         yield TableBlock(before - counted, serialized(held))
-
-
-def to_records(table: pa.Table) -> Records:
-    try:
-        return one_a_line(_rows(table))
-    except (ValueError, OverflowError):
-        return collect(((row + 1, _row(table.slice(row, 1))) for row in range(len(table))), len(table))
 
 
 @contextlib.contextmanager
@@ -111,10 +109,10 @@ def _rows(table: pa.Table) -> list[Record]:
     for name, column in zip(table.schema.names, table.columns, strict=True):
         if pa.types.is_timestamp(column.type):  # Python's datetime can't hold nanoseconds
             column = column.cast(pa.timestamp(column.type.unit)).cast(pa.string())
-        values, mend = column.to_pylist(), _mender(column.type)
+        values, convert = column.to_pylist(), _to_json(column.type)
         if pa.types.is_floating(column.type):  # NaN is how pandas writes an empty cell
             values = [value if value == value else None for value in values]
-        for row, value in zip(rows, values if mend is None else _mended(values, mend), strict=True):
+        for row, value in zip(rows, values if convert is None else _converted(values, convert), strict=True):
             row[name] = value
     return rows
 
@@ -126,38 +124,40 @@ def _row(table: pa.Table) -> Record | RecordError:
         return RecordError("unreadable value", f"a value can't be read ({error}). Mend the row.")
 
 
-def _mender(kind: pa.DataType) -> Callable[[Any], Any] | None:
+def _to_json(kind: pa.DataType) -> Callable[[Any], Any] | None:
     """What turns a value of this type, as pyarrow gives it, into JSON's types. None if nothing needs doing."""
     if isinstance(kind, pa.BaseExtensionType):
-        return json.loads if kind.extension_name == "arrow.json" else _mender(kind.storage_type)
+        return json.loads if kind.extension_name == "arrow.json" else _to_json(kind.storage_type)
     if pa.types.is_struct(kind):
-        menders = {field.name: mend for field in kind if (mend := _mender(field.type))}
+        converters = {field.name: convert for field in kind if (convert := _to_json(field.type))}
         # A struct has the keys of every record, and null for those that this one lacked.
         return lambda value: {
-            key: menders[key](item) if key in menders else item for key, item in value.items() if item is not None
+            key: converters[key](item) if key in converters else item for key, item in value.items() if item is not None
         }
     if pa.types.is_map(kind):
-        mend_item = _mender(kind.item_type)
-        return lambda pairs: {key: mend_item(item) if mend_item and item is not None else item for key, item in pairs}
+        convert_item = _to_json(kind.item_type)
+        return lambda pairs: {
+            key: convert_item(item) if convert_item and item is not None else item for key, item in pairs
+        }
     if _is_list(kind):
-        inner = _mender(kind.value_type)
-        return inner and (lambda values: _mended(values, inner))
+        inner = _to_json(kind.value_type)
+        return inner and (lambda values: _converted(values, inner))
     if pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
-        return _text_if_it_is
+        return _text_if_utf8
     if pa.types.is_decimal(kind):
         return float
     return str if pa.types.is_temporal(kind) else None
 
 
-def _mended(values: list[Any], mend: Callable[[Any], Any]) -> list[Any]:
-    return [None if value is None else mend(value) for value in values]
+def _converted(values: list[Any], convert: Callable[[Any], Any]) -> list[Any]:
+    return [None if value is None else convert(value) for value in values]
 
 
 def _is_list(kind: pa.DataType) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
-def _text_if_it_is(value: bytes) -> str | bytes:
+def _text_if_utf8(value: bytes) -> str | bytes:
     """Some writers store text as bytes."""
     try:
         return value.decode()

@@ -15,7 +15,7 @@ from typing import Any
 
 from varprep.base import files
 from varprep.errors import VarprepError
-from varprep.runtime import AHEAD, Item, Result, WorkerLostError, replies, resident
+from varprep.runtime import AHEAD, Item, Result, WorkerLostError, resident
 
 _PROBE = ".cluster-probe"
 
@@ -77,9 +77,12 @@ class ClusterExecutor:
                     return
                 with self._reaching():
                     while isinstance(reply := self._wait(running[0]), str):
-                        self._welcome(parcel, running)
+                        self._send_to_newcomers(parcel, running)
                 running.popleft()
-                yield replies.unpack(reply)
+                result, error = pickle.loads(reply)
+                if error:
+                    raise error
+                yield result
         finally:
             with contextlib.suppress(WorkerLostError), self._reaching():
                 if self._client.status == "running":
@@ -121,7 +124,7 @@ class ClusterExecutor:
             if isinstance(answer, str):
                 raise WorkerLostError(files.redact(f"{self._name}: the worker {address} {answer}"))
 
-    def _welcome(self, parcel: tuple[Any, ...], running: deque[_Task]) -> None:
+    def _send_to_newcomers(self, parcel: tuple[Any, ...], running: deque[_Task]) -> None:
         """Send the function to workers that joined or restarted, and hand out again the tasks that they gave back."""
         answers = [(task, task.future.result()) for task in running if task.future.status == "finished"]
         returned = [(task, answer) for task, answer in answers if isinstance(answer, str)]

@@ -2,53 +2,35 @@
 
 import contextlib
 import errno
-import fcntl
 import os
-import time
+from collections.abc import Callable
 
 from varprep.base import files
 
-LOCK = "lock"
+_LOCK = "lock"
 
 
-def acquire(folder: str, patience: float = 0) -> int | None:
-    """Make `folder` and lock it. Gives the descriptor to close, or None if another process holds it."""
-    path, deadline = os.path.join(folder, LOCK), time.monotonic() + patience
-    while True:
-        os.makedirs(folder, exist_ok=True)
-        with contextlib.suppress(FileNotFoundError):  # its last holder is just removing it
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-            if _lock(descriptor) and _is_at(descriptor, path):
-                return descriptor
-            os.close(descriptor)
-        if time.monotonic() >= deadline:
-            return None
-        time.sleep(0.02)
+def acquire(folder: str, patience: float = 0) -> Callable[[bool], None] | None:
+    """Make `folder` and lock it. Gives `release(delete_folder)`, or None if another process holds the lock."""
+    import filelock
 
-
-def _lock(descriptor: int) -> bool:
+    lock, owner = filelock.FileLock(os.path.join(folder, _LOCK), thread_local=False), os.getpid()
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        lock.acquire(patience)
+    except filelock.Timeout:
+        return None
     except OSError as error:
         # Some cluster file systems are mounted without locks. Working unguarded there beats not working.
-        return error.errno in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
-    return True
+        if error.errno not in (errno.ENOLCK, errno.ENOTSUP):
+            raise
 
-
-def _is_at(descriptor: int, path: str) -> bool:
-    try:
-        return os.path.samestat(os.fstat(descriptor), os.stat(path))
-    except FileNotFoundError:
-        return False
-
-
-def release(folder: str, descriptor: int, *, remove: bool) -> None:
-    """With `remove`, delete the folder. The lock goes last, so that no newcomer's files are deleted with it."""
-    try:
-        if remove:
+    def release(delete_folder: bool) -> None:
+        if delete_folder and os.getpid() == owner:  # not in a fork, such as a DataLoader's worker
             with contextlib.suppress(OSError):
-                for name in sorted(os.listdir(folder), key=lambda name: name == LOCK):
+                # The lock goes last, so that no newcomer's files are deleted with it.
+                for name in sorted(os.listdir(folder), key=lambda name: name == _LOCK):
                     files.remove(os.path.join(folder, name))
                 os.rmdir(folder)
-    finally:
-        os.close(descriptor)
+        lock.release()
+
+    return release

@@ -10,7 +10,6 @@ from typing import Any
 
 from varprep.base import files
 from varprep.errors import VarprepError
-from varprep.runtime import replies
 from varprep.version import __version__
 
 _MOST_KEPT = 8  # a client that is killed dismisses nothing
@@ -18,13 +17,13 @@ _LINGER = 10  # seconds that a stopped run waits for its tasks
 
 
 @dataclass(frozen=True)
-class _Guest:
+class _Kept:
     function: Callable[[Any], Any]
     holds_gil: bool
     running: set[int] = field(default_factory=set)
 
 
-_guests: dict[str, _Guest] = {}
+_functions: dict[str, _Kept] = {}
 _changing = threading.Lock()
 # Such functions are written for processes: they may share state, such as a tokenizer's settings, between calls.
 _one_at_a_time = threading.Lock()
@@ -51,31 +50,33 @@ def admit(key: str, wanted: Mapping[str, str], probes: Sequence[str], pickled: b
             return f"does not see {folder}. Put -o and --temp-dir on storage that all share, under the same path."
         except VarprepError as error:
             return f"can't read {error}"
-    guest = _Guest(*pickle.loads(pickled))
+    kept = _Kept(*pickle.loads(pickled))
     with _changing:
-        _guests.setdefault(key, guest)
-        for oldest in list(_guests)[:-_MOST_KEPT]:
-            del _guests[oldest]
+        _functions.setdefault(key, kept)
+        for oldest in list(_functions)[:-_MOST_KEPT]:
+            del _functions[oldest]
     return None
 
 
 def run(key: str, item: bytes) -> bytes | None:
-    """The task's reply, or None if this worker doesn't have its function."""
+    """The task's result and error, pickled, or None if this worker doesn't have its function."""
     with _changing:
-        if (guest := _guests.get(key)) is None:
+        if (kept := _functions.get(key)) is None:
             return None
-        guest.running.add(threading.get_ident())
+        kept.running.add(threading.get_ident())
     try:
-        with _one_at_a_time if guest.holds_gil else contextlib.nullcontext():
-            return replies.attempt(guest.function, pickle.loads(item))
+        with _one_at_a_time if kept.holds_gil else contextlib.nullcontext():
+            return pickle.dumps((kept.function(pickle.loads(item)), None), pickle.HIGHEST_PROTOCOL)
+    except (VarprepError, OSError, MemoryError) as error:  # raised through Dask, it would pass for a lost connection
+        return pickle.dumps((None, error))
     finally:
-        guest.running.discard(threading.get_ident())
+        kept.running.discard(threading.get_ident())
 
 
 def dismiss(key: str) -> None:
     """Forget a function, and let its tasks end: one that went on would write into a folder that is being deleted."""
     with _changing:
-        guest = _guests.pop(key, None)
+        kept = _functions.pop(key, None)
     deadline = time.monotonic() + _LINGER
-    while guest and guest.running and time.monotonic() < deadline:
+    while kept and kept.running and time.monotonic() < deadline:
         time.sleep(0.02)

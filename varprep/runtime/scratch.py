@@ -28,7 +28,9 @@ class Scratch:
         os.makedirs(parent, exist_ok=True)
         _sweep(parent)
         self.path = tempfile.mkdtemp(prefix=_PREFIX, dir=parent)
-        self.close = weakref.finalize(self, _remove_local, self.path, locks.acquire(self.path), os.getpid())
+        release = locks.acquire(self.path)
+        assert release, "no other process knows the new folder"
+        self.close = weakref.finalize(self, release, True)
 
 
 def work_folder(temp_dir: str | None, output: str) -> str:
@@ -45,11 +47,6 @@ def _local(temp_dir: str | None) -> str:
     return path
 
 
-def _remove_local(path: str, descriptor: int | None, owner: int) -> None:
-    if descriptor is not None and os.getpid() == owner:  # not in a fork, such as a DataLoader's worker
-        locks.release(path, descriptor, remove=True)
-
-
 def _remove_remote(path: str) -> None:
     with contextlib.suppress(Exception):
         files.remove(path)
@@ -61,5 +58,5 @@ def _sweep(parent: str) -> None:
             status = os.lstat(path)
             # A day's wait covers shared file systems, on which another machine's lock may not show.
             is_old = status.st_uid == os.getuid() and time.time() - status.st_mtime > 86_400
-            if is_old and not os.path.islink(path) and (descriptor := locks.acquire(path)) is not None:
-                locks.release(path, descriptor, remove=True)
+            if is_old and not os.path.islink(path) and (release := locks.acquire(path)):
+                release(True)

@@ -107,7 +107,8 @@ def test_a_stream_is_compared_with_a_file_of_its_records(shell, tmp_path):
     path = samples.write_jsonl(tmp_path / "in.jsonl", TEXT)
     shell(f"cat in.jsonl | varprep tokenize - --tokenizer {samples.tiny_tokenizer()} -o out")
     assert messages(tmp_path / "out") == [
-        "standard input: a stream can't be read again. Pass --input with a file of its records."
+        "standard input: it came from a pipe or from memory, so there is no file to compare with. "
+        "Pass --input with a file of its records."
     ]
     assert messages(tmp_path / "out", input=path) == []
     assert "line 1" in messages(tmp_path / "out", input=samples.write_jsonl(path, TEXT[1:]))[0]

@@ -29,6 +29,7 @@ from varprep.stages.tokenize import reading
 SAMPLE_RECORDS = 1000
 SAMPLE_BYTES = 1_000_000_000
 """For each source, a sample takes no further file once it has this much to read."""
+_NO_FILE = "it came from a pipe or from memory, so there is no file to compare with"
 _FOR_LENGTH = (TOO_LONG, NO_WHOLE_TURN)
 
 
@@ -147,7 +148,7 @@ class _Check:
         entry = self.manifest.inputs[file]
         if (path := self.whereabouts.find(file)) is None:
             if not quietly and not any(problem.line is None for problem in self.tally.problems):
-                fault = f"it is no longer at {entry.path}" if entry.path else "a stream can't be read again"
+                fault = f"it is no longer at {entry.path}" if entry.path else _NO_FILE
                 remedy = "Pass --input with its new place" if entry.path else "Pass --input with a file of its records"
                 self.tally.problems.append(Problem("source", f"{fault}. {remedy}", file=file))
             return None

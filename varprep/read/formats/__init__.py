@@ -1,13 +1,17 @@
-"""One module for each entry of `varprep.options.reading.FORMATS`, with a function `cut(opened) -> Cutting`."""
+"""One module for each entry of `varprep.options.reading.FORMATS`, with a function `cut(opened)`.
+
+It gives the file's blocks: a list if they only name parts of the file, and an iterator if they carry its bytes.
+"""
 
 import importlib
 import os
 import re
+from collections.abc import Iterable
 
 from varprep.errors import VarprepError
 from varprep.options.reading import FORMATS
 from varprep.read import compression, encodings
-from varprep.read.blocks import Cutting
+from varprep.read.blocks import Block
 from varprep.read.opening import Opened
 
 _BY_SUFFIX = {suffix: name for name, format in FORMATS.items() for suffix in format.suffixes}
@@ -44,7 +48,7 @@ def recognise(opened: Opened) -> str:
     encodings.require_utf8(head, opened.name)
     if options.format or name not in (None, "text") or options.text_unit != "line":
         return name or "text"
-    found = _by_content(head)
+    found = _by_content(head, opened)
     if name == "text" and found != "text":
         raise VarprepError(
             f"{opened.name}: named as plain text, but it looks like {found.upper()}. "
@@ -53,15 +57,15 @@ def recognise(opened: Opened) -> str:
     return found
 
 
-def cut(opened: Opened, format: str) -> Cutting:
-    cutting: Cutting = importlib.import_module(f"{__name__}.{format}").cut(opened)
-    return cutting
+def cut(opened: Opened, format: str) -> Iterable[Block]:
+    blocks: Iterable[Block] = importlib.import_module(f"{__name__}.{format}").cut(opened)
+    return blocks
 
 
-def _by_content(head: bytes) -> str:
+def _by_content(head: bytes, opened: Opened) -> str:
     from varprep.read.csv_dialect import looks_like_table
 
     objects = len(re.findall(rb'^\{ *"', head, re.MULTILINE))
-    if re.match(rb'\s*(\[\s*)?\{\s*"|\s*\[\s*\]\s*\Z', head) or (objects and 2 * objects >= head.count(b"\n")):
+    if re.match(rb'\s*(\[\s*){0,2}\{\s*"|\s*\[\s*\]\s*\Z', head) or (objects and 2 * objects >= head.count(b"\n")):
         return "json"
-    return "csv" if looks_like_table(head) else "text"
+    return "csv" if looks_like_table(opened) else "text"

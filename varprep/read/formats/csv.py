@@ -3,12 +3,11 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain, islice
-from typing import Any
 
 from varprep.errors import RecordError, VarprepError
-from varprep.read.blocks import Block, Cutting, TextBlock, stored_as
+from varprep.read.blocks import Block, TextBlock, stored_as
 from varprep.read.csv_dialect import Dialect, find_dialect
 from varprep.read.encodings import undecodable
 from varprep.read.lines import whole_lines
@@ -20,10 +19,6 @@ _NUL = "\udc00"
 """Stands in for NUL, which the csv module of Python 3.10 refuses."""
 
 
-def cut(opened: Opened) -> Cutting:
-    return Cutting(_blocks(opened))
-
-
 @stored_as("varprep.sources.formats.csv", "parse_rows")
 def parse_rows(data: bytes, dialect: Dialect, skipped: int) -> Records:
     """The rows after the first `skipped` lines."""
@@ -31,7 +26,7 @@ def parse_rows(data: bytes, dialect: Dialect, skipped: int) -> Records:
     lines = plain or _odd_lines(data)
 
     def numbered() -> Iterator[tuple[int, Record | RecordError]]:
-        reader = _reader(islice(lines, skipped, None), dialect)
+        reader = dialect.reader(islice(lines, skipped, None))
         while (line := skipped + reader.line_num + 1) <= len(lines):
             try:
                 cells = next(reader)
@@ -48,8 +43,8 @@ def parse_rows(data: bytes, dialect: Dialect, skipped: int) -> Records:
     return collect(numbered(), len(lines))
 
 
-def _blocks(opened: Opened) -> Iterator[Block]:
-    found = find_dialect(opened.stream.peek(), opened.name, opened.options)
+def cut(opened: Opened) -> Iterator[Block]:
+    found = find_dialect(opened)
     if found is None:
         if any(data.strip(b' \t\r\n,;"') for data in opened.stream.chunks()):
             raise VarprepError(f"{opened.name}: no column names at the start. Put them on the first line.")
@@ -74,7 +69,7 @@ def _blocks(opened: Opened) -> Iterator[Block]:
     every = lines()
     for _ in islice(every, header_lines):
         row_size = 0
-    reader, ended = _reader(every, dialect), False
+    reader, ended = dialect.reader(every), False
     while not ended:
         row_start, row_size = len(held), 0
         try:
@@ -101,17 +96,6 @@ def _plain_lines(data: bytes) -> list[str] | None:
 def _odd_lines(data: bytes) -> list[str]:
     """With a surrogate for each NUL and each byte that is not UTF-8."""
     return [line.decode(errors="surrogateescape").replace("\0", _NUL) for line in io.BytesIO(data)]
-
-
-def _reader(lines: Iterable[str], dialect: Dialect) -> Any:
-    csv.field_size_limit(2**31 - 1)
-    return csv.reader(
-        lines,
-        delimiter=dialect.separator,
-        quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
-        skipinitialspace=dialect.spaced,
-        strict=True,
-    )
 
 
 def _record(cells: list[str], names: tuple[str, ...]) -> Record | RecordError | None:

@@ -3,8 +3,9 @@
 import io
 import json
 import re
+from collections.abc import Iterable
 
-from varprep.read.blocks import Cutting, stored_as
+from varprep.read.blocks import Block, stored_as
 from varprep.read.json_records import all_records, one_record
 from varprep.read.lines import cut_lines
 from varprep.read.opening import Opened
@@ -13,12 +14,12 @@ from varprep.read.records import Records, collect, one_a_line
 _OPENS_AND_GOES_ON = re.compile(r'\{\s*"[^"\n]*"\s*:')
 
 
-def cut(opened: Opened) -> Cutting:
+def cut(opened: Opened) -> Iterable[Block]:
     if _has_a_record_a_line(opened.stream.peek().decode(errors="replace").lstrip()):
         return cut_lines(opened, parse_lines)
     from varprep.read.json_values import value_blocks
 
-    return Cutting(value_blocks(opened))
+    return value_blocks(opened)
 
 
 @stored_as("varprep.sources.formats.json", "parse_lines")
@@ -35,8 +36,9 @@ def _has_a_record_a_line(head: str) -> bool:
     lines = [line.rstrip() for line in head.split("\n")[:-1] if line.strip()]
     whole = sum(line.startswith("{") and line.endswith("}") for line in lines)
     if head.startswith("["):
-        # A stray array on the first of many lines is a bad record.
-        return len(lines) > 1 and lines[0].endswith("]") and whole > 0
+        # An array that ends with the first of several lines is one record: a chat's messages, or a bad one.
+        first, _, rest = head.partition("\n")
+        return first.rstrip().endswith("]") and (whole > 0 or rest.lstrip().startswith("["))
     decoder, start = json.JSONDecoder(), 0
     while start < len(head):
         try:

@@ -3,7 +3,7 @@
 Nothing here asks for a column chunk's metadata: where that is damaged, pyarrow aborts the process.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from varprep.base import files
 from varprep.errors import VarprepError
-from varprep.read.blocks import Block, Cutting
+from varprep.read.blocks import Block
 from varprep.read.opening import Opened, changed, reading
 from varprep.read.stream import CHUNK
 from varprep.read.tables import TableBlock, decoding, serialized, table_blocks
@@ -21,16 +21,16 @@ _LARGEST_GROUP = 16 << 20
 _MOST_ROWS = 1 << 18
 
 
-def cut(opened: Opened) -> Cutting:
+def cut(opened: Opened) -> Iterable[Block]:
     if opened.path is None or opened.size is None:
-        return Cutting(_streamed(opened))
+        return _streamed(opened)
     with reading(opened.path, opened.name), opened.seekable() as stored, decoding(opened.name, "Parquet"):
         groups = _groups(_open(stored), opened.name)
     most = min(_LARGEST_GROUP, opened.limit)
     # Dictionary encoding can make a group of very many rows look small.
     if any(group.total_byte_size > most or group.num_rows > _MOST_ROWS for group in groups):
-        return Cutting(_streamed(opened))
-    return Cutting(_references(opened, opened.path, opened.size, groups), by_reference=True)
+        return _streamed(opened)
+    return list(_references(opened, opened.path, opened.size, groups))
 
 
 def _open(stored: IO[bytes]) -> pq.ParquetFile:
@@ -52,7 +52,7 @@ def _require_rows(found: int, stated: int, name: str) -> None:
 
 def _streamed(opened: Opened) -> Iterator[Block]:
     with opened.seekable() as stored, decoding(opened.name, "Parquet"):
-        yield from table_blocks(_batches(_open(stored), opened), opened)
+        yield from table_blocks(_batches(_open(stored), opened), opened.name, opened.block_size, opened.limit)
 
 
 def _batches(file: pq.ParquetFile, opened: Opened) -> Iterator[tuple[pa.RecordBatch, int]]:

@@ -1,10 +1,10 @@
 """Plain text: a document for each line, paragraph or file. Line ends become LF, and nothing else changes."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from varprep.errors import RecordError
-from varprep.read.blocks import Block, Cutting, TextBlock, stored_as
+from varprep.read.blocks import Block, TextBlock, stored_as
 from varprep.read.encodings import undecodable, with_lf
 from varprep.read.lines import cut_lines, whole_lines
 from varprep.read.opening import Opened, too_large
@@ -14,10 +14,10 @@ _UP_TO_LAST_BLANK_LINE = re.compile(rb"(?s:.*\n)?[ \t\r\f\v]*\n")
 _HINT = "Check --text-unit. "
 
 
-def cut(opened: Opened) -> Cutting:
+def cut(opened: Opened) -> Iterable[Block]:
     if opened.options.text_unit == "line":
         return cut_lines(opened, parse_lines)
-    return Cutting(_paragraph_blocks(opened) if opened.options.text_unit == "paragraph" else _whole_file(opened))
+    return _paragraph_blocks(opened) if opened.options.text_unit == "paragraph" else _whole_file(opened)
 
 
 @stored_as("varprep.sources.formats.text", "parse_lines")
