@@ -20,9 +20,25 @@ SHAPES = {
 KEYS = st.sampled_from(
     "text input_ids labels prompt completion instruction input output history system tools messages conversations "  # noqa: SIM905
     "chosen rejected label role content from value weight tool_calls function name arguments type "
-    "reasoning_content chat_template_kwargs".split()
+    "reasoning_content chat_template_kwargs rejected_response functions enable_thinking human assistant loss".split()
 )
-WORDS = st.sampled_from(["", "Hi", "user", "assistant", "function_call", "text", "[]", "{", "\ud800", "<|im_end|>"])
+WORDS = st.sampled_from(
+    [
+        "",
+        "Hi",
+        "user",
+        "assistant",
+        "function_call",
+        "tool",
+        "tool_use",
+        "tool_result",
+        "text",
+        "[]",
+        "{",
+        "\ud800",
+        "<|im_end|>",
+    ]
+)
 VALUES = st.recursive(
     st.one_of(WORDS, st.sampled_from([None, True, 0, 1, 0.5, 2**70, USER, ANSWER])),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
@@ -66,8 +82,8 @@ def test_null_columns_and_a_bad_first_record_do_not_decide_the_shape(encode):
 
 def test_the_only_string_column_is_the_text(encode):
     assert encode([{"id": 1, "body": "Hi"}]).text() == "Hi<|im_end|>"
-    with pytest.raises(UsageError, match=r"'question', 'answer'.*--prompt-column"):
-        encode([{"question": "a", "answer": "b"}])
+    with pytest.raises(UsageError, match=r"'q', 'a'.*--prompt-column"):
+        encode([{"q": "a", "a": "b"}])
 
 
 @pytest.mark.parametrize("record", [{"id": "7", "dialog": [USER, ANSWER]}, {"prompt": "Hi", "completion": None}])

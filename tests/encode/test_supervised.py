@@ -206,7 +206,17 @@ def test_a_bad_chat_is_reported_and_an_empty_one_dropped(encode, chat, change, r
 
 
 @pytest.mark.parametrize(
-    ("key", "off"), [("train", False), ("training", False), ("masked", True), ("loss_mask", 0), ("Loss", False)]
+    ("key", "off"),
+    [
+        ("train", False),
+        ("training", False),
+        ("masked", True),
+        ("loss_mask", 0),
+        ("Loss", False),
+        ("trainable", False),
+        ("step_loss_mask", 0),
+        ("loss_scale", 0.0),
+    ],
 )
 def test_every_spelling_of_an_untrained_message_is_honoured(encode, chat, key, off):
     messages = chat("a", "bad", "b", "good")

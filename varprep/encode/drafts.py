@@ -8,6 +8,7 @@ from varprep.encode.chat import Template
 from varprep.encode.chat.shield import Shield
 from varprep.encode.encoded import Tally
 from varprep.encode.records import cautions
+from varprep.encode.records.columns import suggests_training, texts_in
 from varprep.encode.records.dialogues import Chat, ChatReader, read_plain
 from varprep.encode.records.fields import Record, check_unicode
 from varprep.encode.records.messages import ROLES, Message
@@ -44,7 +45,7 @@ def draft_records(
 ) -> Drafts:
     drafts = Drafts([], [], {})
     reader = ChatReader(schema, options.as_chat, options.system)
-    train_on = options.train_on if schema.kind == "supervised" else "assistant"
+    train_on = options.train_on if schema.kind == "supervised" else None
     for index, record in enumerate(records):
         if index in tally.bad:
             continue
@@ -54,7 +55,9 @@ def draft_records(
             if schema.label:
                 drafts.labels[index] = read_label(record, schema.label, schema.neutral)
             if template:
-                sides = [_render(chat, template, shield, train_on, noticed) for chat in reader.read(record)]
+                sides = [
+                    side for chat in reader.read(record) for side in _render(chat, template, shield, train_on, noticed)
+                ]
             else:
                 sides = [_join(*side, noticed) for side in read_plain(record, schema)]
             for side in sides:
@@ -76,6 +79,10 @@ def draft_records(
 
 
 def _join(prompt: str, answer: str, noticed: set[str]) -> Draft:
+    if not prompt.strip():
+        noticed.add(cautions.BLANK_PROMPT)
+    if not answer.strip():
+        noticed.add(cautions.BLANK_JUDGED)
     if prompt and answer and not prompt[-1].isspace() and not answer[0].isspace():
         noticed.add(cautions.NO_SPACE)
     return Draft(prompt + answer, [len(prompt), len(prompt) + len(answer)], [True])
@@ -87,27 +94,64 @@ def _is_emptied(message: Message, written: str) -> bool:
     return bool(names) and not message["content"].strip() and not any(name in written for name in names)
 
 
-def _render(chat: Chat, template: Template, shield: Shield | None, train_on: str, noticed: set[str]) -> Draft:
+def _is_blank(message: Message) -> bool:
+    return not any(texts_in([value for key, value in message.items() if key not in ("role", "name", "id")]))
+
+
+def _look_over(chat: Chat, train_on: str | None, noticed: set[str]) -> set[int]:
+    """Notes what is odd about a chat's messages, and gives the places of its blank answers."""
+    blank, before = set(), None
+    for turn, message in enumerate(chat.messages):
+        role = message["role"]
+        if role == "assistant":
+            if before == role:
+                noticed.add(cautions.TWO_ANSWERS)
+            if len(message) > 2:
+                for key, value in message.items():
+                    if isinstance(value, int | float) or suggests_training(key):
+                        noticed.add(cautions.UNUSED_KEY + str(key))
+            if not message["content"].strip() and turn >= chat.first_answer and _is_blank(message):
+                blank.add(turn)
+        elif role == "user":
+            if not message["content"].strip():
+                noticed.add(cautions.BLANK_PROMPT)
+        elif role not in ROLES and train_on != "all":
+            noticed.add(cautions.ODD_ROLE)
+        before = role
+    if train_on != "all" and any(
+        weight and chat.messages[turn]["role"] != "assistant" for turn, weight in chat.weights.items()
+    ):
+        noticed.add(cautions.UNUSED_WEIGHT)
+    if blank:
+        noticed.add(cautions.BLANK_ANSWER if train_on else cautions.BLANK_JUDGED)
+    return blank if train_on else set()
+
+
+def _render(
+    chat: Chat, template: Template, shield: Shield | None, train_on: str | None, noticed: set[str]
+) -> list[Draft]:
+    """The chat's draft, or none if its only answers are blank. `train_on` is None for a judged answer."""
+    blank = _look_over(chat, train_on, noticed)
     hidden = shield.hide(chat) if shield else None
     messages, first_answer, weights, tools, arguments = hidden or chat
     text, spans, lost = template.render(messages, tools, arguments)
     if lost:
-        noticed.update(map(cautions.lost, lost))
-    if not ROLES.issuperset([message["role"] for message in messages]):
-        noticed.add(cautions.ODD_ROLE)
-    if train_on != "all" and any(weight and messages[turn]["role"] != "assistant" for turn, weight in weights.items()):
-        noticed.add(cautions.UNUSED_WEIGHT)
+        noticed.update(cautions.LOST + content for content in lost)
     cuts = [cut for _, start, end in spans for cut in (start, end)]
     first_trained = 0 if train_on == "all" else first_answer
-    trained = [turn >= first_trained and weights.get(turn, True) for turn, _, _ in spans]
+    trained = [turn >= first_trained and turn not in blank and weights.get(turn, 1) > 0 for turn, _, _ in spans]
     if train_on == "all" and not spans:
         cuts, trained = [0, len(text)], [True]
     if not any(trained):
+        if blank:
+            return []
         remedy = "Its answers all have the weight 0" if spans and weights else "It has no answer by the assistant"
         raise RecordError("no answer", f"this chat has nothing to train. {remedy}: mend or remove the record.")
     if train_on == "last":
         last = max(turn for (turn, _, _), is_trained in zip(spans, trained, strict=True) if is_trained)
         trained = [turn == last for turn, _, _ in spans]
+    elif train_on is None and sum(trained) > 1:
+        noticed.add(cautions.LONG_JUDGED)
     if "tool calls" in lost and any(
         is_trained and _is_emptied(messages[turn], text[start:end])
         for (turn, start, end), is_trained in zip(spans, trained, strict=True)
@@ -116,4 +160,4 @@ def _render(chat: Chat, template: Template, shield: Shield | None, train_on: str
     if shield and hidden:
         noticed.add(cautions.SHIELDED)
         text, cuts = shield.reveal(text, cuts)
-    return Draft(text, cuts, trained, hidden is not None)
+    return [Draft(text, cuts, trained, hidden is not None)]

@@ -8,13 +8,12 @@ from typing import Any
 
 from varprep.base import digests
 from varprep.encode import advice, masks
-from varprep.encode.chat import Template, load_template
+from varprep.encode.chat import Template, has_template, load_template
 from varprep.encode.chat.shield import shield_for, turn_markers
 from varprep.encode.drafts import draft_records
 from varprep.encode.encoded import Encoded, Tally
 from varprep.encode.marked import mark_chats, mark_plain
 from varprep.encode.records import cautions
-from varprep.encode.records.dialogues import is_written_as_chat
 from varprep.encode.records.fields import Record, fold
 from varprep.encode.records.kept import kept_types, read_kept
 from varprep.encode.records.shapes import RecordSchema, find_schema
@@ -25,10 +24,9 @@ from varprep.encode.tokenizer.accelerator import Accelerator, load_accelerator
 from varprep.encode.tokenizer.finding import TOKENIZER
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.encode.tokenizer.offsets import ruler_for
-from varprep.errors import UsageError
 from varprep.options.encoding import EncodeOptions
 
-__all__ = ["Encoded", "Encoder", "make_encoder"]
+__all__ = ["Encoded", "Encoder", "layout_of", "make_encoder"]
 
 _VOTERS = 1000
 """The records that decide the shape. Later ones that don't fit it are bad records."""
@@ -52,6 +50,11 @@ class Encoder:
     facts: dict[str, Any]
     notes: list[str]
     warnings: list[str]
+    others: Mapping[int, "Encoder"] = dataclasses.field(default_factory=dict)
+    """The encoders of the input files that have another shape or other columns, by the file's number."""
+
+    def for_file(self, file: int) -> "Encoder":
+        return self.others.get(file, self)
 
     @property
     def shape(self) -> str:
@@ -65,6 +68,7 @@ class Encoder:
     def encode(self, records: Sequence[Record]) -> Encoded:
         """The records' examples. A bad record is reported in the result, never raised."""
         tally = Tally()
+        tally.counts.update(advice.count_ignored(records, self.schema, self.options.keep))
         kept = read_kept(self.kept, records, tally)
         accelerator = _accelerator(self.tokenizer, self.options, self.schema)
         literal = self.options.special_tokens == "text" and not self.template
@@ -104,19 +108,29 @@ class Encoder:
         return masks.supervised(marked, train_all=self.options.train_on == "all")
 
 
-def make_encoder(sample: Sequence[Record], tokenizer: Tokenizer, options: EncodeOptions) -> Encoder:
+def layout_of(
+    sample: Sequence[Record], tokenizer: Tokenizer, options: EncodeOptions
+) -> tuple[RecordSchema, frozenset[str]]:
+    """The records' schema, and those of their columns that matter. One encoder serves all files with one layout."""
+    schema = find_schema(sample[:_VOTERS], options, has_template=has_template(tokenizer.files))
+    kept = {*map(fold, options.keep)}
+    keys = set().union(*sample)
+    return schema, frozenset(key for key in keys if schema.looks_at(key) or fold(key) in kept)
+
+
+def make_encoder(
+    sample: Sequence[Record], tokenizer: Tokenizer, options: EncodeOptions, kept: dict[str, str] | None = None
+) -> Encoder:
     """An encoder for records like those of `sample`. It starts no thread, so the process may fork afterwards."""
-    schema = find_schema(sample[:_VOTERS], options)
-    kept = kept_types(options.keep, sample, schema.kind)
-    template = _template(sample[:_VOTERS], schema, tokenizer, options)
+    schema, columns = layout_of(sample, tokenizer, options)
+    kept = kept_types(options.keep, sample, schema.kind) if kept is None else kept
+    template = _template(tokenizer, options) if schema.is_chat else None
     accelerator = _accelerator(tokenizer, options, schema)
     if schema.answers or template:
         ruler_for(tokenizer.engine, options.special_tokens == "text" and not template)  # once, for all workers
-    keys = set().union(*sample)
-    read = {*map(fold, schema.needed), *(schema.optional if template or not schema.answers else ())}
     facts: dict[str, Any] = {
         "shape": schema.shape,
-        "columns": sorted(key for key in keys if fold(key) in read),
+        "columns": sorted(filter(schema.reads, columns)),
         "template": template and template.digest,
         "date": template and template.date,
         "engine": f"tokenizers {engine.VERSION}",
@@ -126,7 +140,8 @@ def make_encoder(sample: Sequence[Record], tokenizer: Tokenizer, options: Encode
         {name: digests.of_bytes(content) for name, content in tokenizer.files.items()},
         # Where the files came from doesn't matter.
         vars(options) | dict.fromkeys(["tokenizer", "revision", "chat_template"]),
-        vars(schema) | {"rivals": schema.rivals is not None},
+        dataclasses.replace(schema, rivals=None if schema.rivals is None else frozenset()),
+        sorted(columns),
         kept,
         facts,
     )
@@ -137,12 +152,12 @@ def make_encoder(sample: Sequence[Record], tokenizer: Tokenizer, options: Encode
         schema,
         template,
         turn_markers(template, tokenizer.engine) if template else frozenset(),
-        frozenset(key for key in keys if schema.may_read(key) or fold(key) in map(fold, kept)),
+        columns,
         kept,
         fingerprint,
         facts,
         [
-            advice.found(schema, facts["columns"], is_chat=bool(template)),
+            advice.found(schema, facts["columns"]),
             *notes,
             *advice.engine_notes(schema, accelerator),
         ],
@@ -150,7 +165,7 @@ def make_encoder(sample: Sequence[Record], tokenizer: Tokenizer, options: Encode
             *tokenizer.warnings,
             *(template.warnings if template else advice.without_template(sample[:_VOTERS], schema, tokenizer)),
             *warnings,
-            *advice.unused_flags(schema, options, is_chat=bool(template)),
+            *advice.unused_flags(schema, options),
         ],
     )
 
@@ -160,16 +175,7 @@ def _accelerator(tokenizer: Tokenizer, options: EncodeOptions, schema: RecordSch
     return load_accelerator(tokenizer.files[TOKENIZER]) if is_wanted else None
 
 
-def _template(
-    sample: Sequence[Record], schema: RecordSchema, tokenizer: Tokenizer, options: EncodeOptions
-) -> Template | None:
-    if schema.kind in ("text", "tokenized"):
-        return None
-    votes = [is_written_as_chat(record, schema) for record in sample]
-    if not options.as_chat and 2 * sum(votes) < len(votes):
-        if options.system is not None:
-            raise UsageError("--system is for chats, and these prompts are plain text. Add --as-chat.")
-        return None
+def _template(tokenizer: Tokenizer, options: EncodeOptions) -> Template:
     return load_template(
         tokenizer.files,
         tokens=tokenizer.roles,

@@ -9,8 +9,9 @@ import numpy as np
 from varprep.base.arrays import IGNORE, Bools, Ints, ends_of, run_sums, starts_of
 from varprep.encode.encoded import Encoded, Tally
 from varprep.encode.records import cautions
+from varprep.encode.records.dialects import BOUNDARIES, LOSS_MASKS, POSITIONS
 from varprep.encode.records.fields import Record, decoded, fold, required, wrong_type
-from varprep.encode.records.shapes import BOUNDARIES, LOSS_MASKS, POSITIONS, RecordSchema
+from varprep.encode.records.shapes import RecordSchema
 from varprep.errors import RecordError
 
 _UNPACK = "the row is already packed, and would be read as one example. Give the examples that it was made from."

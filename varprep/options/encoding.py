@@ -32,3 +32,5 @@ class EncodeOptions(TokenizerOptions):
     train_on: str = option(
         choice("assistant", "last", "all"), "The trained part of a chat: every answer, the last, or all.", "assistant"
     )
+    chosen_column: str | None = option(text("COLUMN"), "The column that holds the better answer of a pair.")
+    rejected_column: str | None = option(text("COLUMN"), "The column that holds the worse answer of a pair.")

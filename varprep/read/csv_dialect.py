@@ -39,7 +39,7 @@ class Dialect(NamedTuple):
 
     def reader(self, lines: Iterable[str], *, strict: bool = True) -> Any:
         csv.field_size_limit(2**31 - 1)
-        quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
         return csv.reader(lines, delimiter=self.separator, quoting=quoting, skipinitialspace=self.spaced, strict=strict)
 
 

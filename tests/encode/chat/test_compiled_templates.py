@@ -69,6 +69,17 @@ ENDLESS = {
     "recursive loop": "{% for a in [1] recursive %}{{ loop([1]) }}{% endfor %}",
     "doubling text": "{% set ns = namespace(s='a') %}{% for a in range(99) %}{% set ns.s = ns.s ~ ns.s %}{% endfor %}",
     "doubling list": "{% set ns = namespace(s=[1]) %}{% for a in range(99) %}{% set ns.s = ns.s + ns.s %}{% endfor %}",
+    **{
+        f"nesting {value} {use}": "{% set ns = namespace(s=1) %}{% for a in range(60) %}"
+        f"{{% set ns.s = {value} %}}{{% endfor %}}{{{{ ns.s{use} }}}}"
+        for value, use in [
+            ("[ns.s, ns.s]", ""),
+            ("(ns.s, ns.s)", "|tojson"),
+            ("{'a': ns.s, 'b': ns.s}", " ~ ''"),
+            ("dict(a=ns.s, b=ns.s)", "|string"),
+            ("namespace(a=ns.s, b=ns.s)", ""),
+        ]
+    },
     "squaring": "{% set ns = namespace(n=9) %}{% for a in range(99) %}{% set ns.n = ns.n * ns.n %}{% endfor %}",
     "output": "{% set s = 'a' * 99999 %}{% for a in range(99999) %}{{ s }}{% endfor %}",
     "repeat": "{{ 'a' * 10 ** 12 }}",

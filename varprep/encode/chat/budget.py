@@ -10,6 +10,13 @@ CHARACTERS = 256
 _WIDTH = re.compile(r"[%:][^%{}a-zA-Z]*?(\d{5,18})")
 
 
+class Namespace:
+    """Jinja's `namespace`, with its values in `__dict__`, where compiled code reads them without a call."""
+
+    def __repr__(self) -> str:
+        return f"<Namespace {self.__dict__!r}>"
+
+
 class OverBudget(Exception):
     pass
 
@@ -56,7 +63,21 @@ class Budget:
         return value
 
     def text(self, value: Any) -> Any:
-        return self.built(str(value))
+        return self.built(value if type(value) is str else str(self.nested(value)))
+
+    def nested(self, value: Any) -> Any:
+        """Pay for a value at every depth. A list that holds another twice is cheap to make, but not to print."""
+        waiting = [value]
+        while waiting:
+            item = waiting.pop()
+            if isinstance(item, (list, tuple, dict)):
+                self.spend(1 + len(item) // 8)
+                waiting += item.values() if isinstance(item, dict) else item
+            elif type(item) is Namespace:
+                waiting.append(item.__dict__)
+            elif type(item) is str:
+                self.left -= len(item) // CHARACTERS
+        return value
 
     def times(self, left: Any, right: Any) -> Any:
         if isinstance(left, int) and isinstance(right, int):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from varprep.encode.chat.dialect import Message
+from varprep.encode.chat.message_form import Message
 from varprep.encode.chat.samples import Probe, Unsure, words_of
 
 _THINKING = re.compile(r"[<\[][^<>\[\]]*(think|thought|reason|channel)", re.IGNORECASE)

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from varprep.encode.chat.dialect import Message, reasoning_of
+from varprep.encode.chat.message_form import Message, reasoning_of
 
 _WORD = re.compile(r"[0-9A-Za-z]+")
 _END_OF_THOUGHT = re.compile(r"</think>|<channel\|>|\[/THINK\]")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from varprep.encode.chat.dialect import Dialect
+from varprep.encode.chat.message_form import MessageForm
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Stops:
 
 @dataclass(frozen=True)
 class TurnMarkup:
-    dialect: Dialect
+    form: MessageForm
     loops: frozenset[int]
     """The loops that write the turns."""
     headers: Mapping[str, tuple[str, ...]]

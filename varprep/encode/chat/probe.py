@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from varprep.encode.chat.compiler import Program
-from varprep.encode.chat.dialect import Dialect, Message
 from varprep.encode.chat.headers import learn_headers
 from varprep.encode.chat.markup import TurnMarkup
+from varprep.encode.chat.message_form import Message, MessageForm
 from varprep.encode.chat.samples import OTHERS, PLAIN, TOOLS, Probe, Unsure, sample, words_of
 from varprep.encode.chat.spans import find_spans
 from varprep.encode.chat.stops import learn_stops
@@ -15,16 +15,16 @@ from varprep.encode.chat.tags import narrow_to_tags
 from varprep.encode.chat.trace import ENDLESS, Span, Trace
 from varprep.errors import RecordError
 
-_Render = Callable[[list[Message], Dialect], Trace]
+_Render = Callable[[list[Message], MessageForm], Trace]
 _ONE_LOOP = "Write each turn inside one loop over `messages`"
 
 
 def learn_markup(program: Program, variables: dict[str, Any], added_tokens: Collection[str], tools: bool) -> TurnMarkup:
     """Raises Unsure. With `tools`, every sample has tools, as every chat of a `tool_use` template does."""
 
-    def render(messages: list[Message], dialect: Dialect, prompt: bool = False) -> Trace:
+    def render(messages: list[Message], form: MessageForm, prompt: bool = False) -> Trace:
         offered = TOOLS if tools or any("tool_calls" in message for message in messages) else None
-        given = {"messages": dialect.adapt(messages), "tools": offered, "add_generation_prompt": prompt}
+        given = {"messages": form.adapt(messages), "tools": offered, "add_generation_prompt": prompt}
         try:
             return Trace(program, variables | given)
         except RecordError as error:
@@ -32,23 +32,23 @@ def learn_markup(program: Program, variables: dict[str, Any], added_tokens: Coll
                 raise Unsure(error.message.partition("template ")[2].partition(". ")[0], "Mend it") from None
             raise
 
-    dialect = _learn_dialect(render)
+    form = _learn_form(render)
 
     def prompt_after(messages: list[Message], prompt: bool) -> str:
         try:
-            return render(messages, dialect, prompt).text
+            return render(messages, form, prompt).text
         except RecordError:
             return ""
 
     traces = []
     for kinds in (PLAIN, *OTHERS):
         messages = sample(kinds)
-        if trace := _attempt(render, messages, dialect):
+        if trace := _attempt(render, messages, form):
             traces.append((messages, trace))
     loops = _choose_loops(traces)
     probes = [Probe(messages, trace.text, _turns(trace, loops)) for messages, trace in traces]
     stops = learn_stops(probes, added_tokens, variables.get("eos_token"))
-    markup = TurnMarkup(dialect, loops, learn_headers(probes, prompt_after), stops, tagged=False)
+    markup = TurnMarkup(form, loops, learn_headers(probes, prompt_after), stops, tagged=False)
     for number, (messages, trace) in enumerate(traces):
         try:
             text, spans, _ = find_spans(trace, messages, markup)
@@ -63,38 +63,38 @@ def learn_markup(program: Program, variables: dict[str, Any], added_tokens: Coll
     return markup
 
 
-def _attempt(render: _Render, messages: list[Message], dialect: Dialect) -> Trace | None:
+def _attempt(render: _Render, messages: list[Message], form: MessageForm) -> Trace | None:
     try:
-        return render(messages, dialect)
+        return render(messages, form)
     except RecordError:
         return None
 
 
-def _learn_dialect(render: _Render) -> Dialect:
-    def shows(kinds: str, dialect: Dialect, *words: str) -> bool:
-        trace = _attempt(render, sample(kinds), dialect)
+def _learn_form(render: _Render) -> MessageForm:
+    def shows(kinds: str, form: MessageForm, *words: str) -> bool:
+        trace = _attempt(render, sample(kinds), form)
         return trace is not None and all(word in trace.text for word in words)
 
     said = [message["content"] for message in sample(PLAIN)]
-    dialect = next((each for each in (Dialect(), Dialect(parts=True)) if shows(PLAIN, each, *said)), None)
-    if dialect is None:
+    form = next((each for each in (MessageForm(), MessageForm(parts=True)) if shows(PLAIN, each, *said)), None)
+    if form is None:
         try:
-            render(sample(PLAIN), Dialect())
+            render(sample(PLAIN), MessageForm())
         except RecordError as error:
             cause = error.message.partition(": ")[2].rpartition(". ")[0]
             raise Unsure(f"rejects a plain chat: {cause}", "Give it what it needs with --template-arg") from None
         raise Unsure("leaves turns of a plain chat out of the text", "Mend it")
-    keyed = (replace(dialect, reasoning_key=key) for key in (None, "reasoning", "thought", "thoughts", "think"))
-    dialect = next((each for each in keyed if shows("user reasoned", each, "Qz1mused")), dialect)
+    keyed = (replace(form, reasoning_key=key) for key in (None, "reasoning", "thought", "thoughts", "think"))
+    form = next((each for each in keyed if shows("user reasoned", each, "Qz1mused")), form)
     forms = [
-        replace(dialect, no_content=content, arguments_as_text=text)
+        replace(form, no_content=content, arguments_as_text=text)
         for text in (False, True)
         for content in ((), ("",), (None,))
     ]
     accepted = [each for each in forms if shows("user call", each)]
     # Whatever transformers accepts must render as it does there, even if the call is lost.
-    if not accepted or accepted[0] == dialect:
-        return dialect
+    if not accepted or accepted[0] == form:
+        return form
     (asked,) = words_of(sample("user call")[1])
     return next((each for each in accepted if shows("user call", each, asked)), accepted[0])
 

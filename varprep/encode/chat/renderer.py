@@ -7,9 +7,9 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from varprep.encode.chat.compiler import Program, compile_template
-from varprep.encode.chat.dialect import Message
 from varprep.encode.chat.losses import holds_tools
 from varprep.encode.chat.markup import TurnMarkup
+from varprep.encode.chat.message_form import Message
 from varprep.encode.chat.probe import learn_markup
 from varprep.encode.chat.samples import Unsure
 from varprep.encode.chat.spans import find_spans
@@ -76,7 +76,7 @@ class Renderer:
         if arguments and (read := {key: value for key, value in arguments.items() if key in program.variables}):
             markup = self._markup_with(read)
             variables.update(read)
-        variables["messages"] = markup.dialect.adapt(messages)
+        variables["messages"] = markup.form.adapt(messages)
         if tools is not None:
             variables["tools"] = tools
         trace = Trace(program, variables)

@@ -129,6 +129,12 @@ class Rewriter(NodeTransformer):
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
         return code("budget.built({})", self.generic_visit(node))
 
+    def visit_List(self, node: nodes.List | nodes.Tuple | nodes.Dict) -> nodes.Node:
+        is_fixed = getattr(node, "ctx", "load") != "load" or node.find(nodes.Name) is None
+        return self.generic_visit(node) if is_fixed else code("budget.nested({})", self.generic_visit(node))
+
+    visit_Tuple = visit_Dict = visit_List
+
     def visit_Mul(self, node: nodes.Mul) -> nodes.Node:
         return code("budget.times({}, {})", self.visit(node.left), self.visit(node.right))
 

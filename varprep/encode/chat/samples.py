@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from varprep.encode.chat.dialect import Message
+from varprep.encode.chat.message_form import Message
 from varprep.encode.chat.trace import Span
 
 PLAIN = "user assistant user assistant"

@@ -10,14 +10,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from varprep.encode.chat.budget import Budget
-
-
-class Namespace:
-    """Jinja's `namespace`, with its values in `__dict__`, where compiled code reads them without a call."""
-
-    def __repr__(self) -> str:
-        return f"<Namespace {self.__dict__!r}>"
+from varprep.encode.chat.budget import Budget, Namespace
 
 
 def _namespace(*args: Any, **values: Any) -> Namespace:
@@ -80,6 +73,8 @@ def _call(budget: Budget, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     budget.spend(1)
     if function is _namespace or type(function) is runtime.Macro:
         return function(*args, **kwargs)
+    if type(function) is _Dict:
+        return budget.nested(function(*args, **kwargs))
     return budget.built(ENVIRONMENT.call(_CONTEXT, function, *args, **kwargs))
 
 

@@ -1,8 +1,8 @@
 """Cuts each assistant turn down to its trained span, and checks the result."""
 
-from varprep.encode.chat.dialect import Message
 from varprep.encode.chat.losses import holds, lost_from_turn
 from varprep.encode.chat.markup import TurnMarkup
+from varprep.encode.chat.message_form import Message
 from varprep.encode.chat.trace import Span, Trace, untrusted
 
 

@@ -1,9 +1,11 @@
 """What a column's name and values suggest that it holds."""
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from varprep.encode.records.dialects import OTHER_TEXT
 from varprep.encode.records.fields import Record, fold, keys_in, listed
 from varprep.encode.records.messages import is_chat
 from varprep.errors import UsageError
@@ -15,6 +17,17 @@ _CONTEXT = re.compile(
     r"\b((context|input|instruction|prompt|question|passage|paragraph|document|article|choice|option|tool|function)s?"
     r"|system|query|history|schema|evidence|reasoning|rationale|thinking|thoughts?|cot)\b"
 )
+_TRAINING = re.compile(
+    r".*\b(weights?|loss|masks?|masked|margin)\b.*"
+    r"|.*\b(rejected|dispreferred|(non|not) preferred|negative (response|messages))\b.*"
+    r"|(is |do |should )?(train|trained|training|trainable|learn)( on .*)?"
+)
+
+
+@functools.lru_cache(maxsize=1024)
+def suggests_training(name: str) -> bool:
+    """Whether a column or a key is named like a weight, a mask or a rejected side."""
+    return bool(_TRAINING.fullmatch(_words(name))) and not _ID.fullmatch(_words(name))
 
 
 def suggests_context(name: str) -> bool:
@@ -40,6 +53,14 @@ def only_text_column(sample: Sequence[Record], telling: frozenset[str], keep: Se
     kept = set(map(fold, keep))
     candidates = [key for name, key in texts.items() if len(texts) == 1 or name not in kept]
     doubt = ""
+    # Beside `content`, other text is taken for metadata, such as a file's path, unless its name says otherwise.
+    if OTHER_TEXT in texts.keys() - kept and len(candidates) > 1:
+        others = [key for key in keys if fold(key) not in (OTHER_TEXT, *kept)]
+        parts = {*telling, "role", "from", "summary", "translation"}
+        if not any(fold(key) in parts or suggests_context(key) or _ANSWER.search(_words(key)) for key in others):
+            chats = [key for key in others if any(is_chat(record.get(key)) for record in sample)]
+            if not _doubt(texts[OTHER_TEXT], chats, sample, telling):
+                return texts[OTHER_TEXT]
     if len(candidates) == 1:
         siblings = [key for key in keys if fold(key) not in texts and fold(key) not in kept]
         doubt = _doubt(candidates[0], siblings, sample, telling)

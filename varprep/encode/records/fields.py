@@ -1,8 +1,11 @@
 """A record's fields, by names that match whatever their letter case and the spaces around them."""
 
+import ast
+import contextlib
 import json
 import re
 import string
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +15,7 @@ from varprep.errors import RecordError, UsageError
 Record = Mapping[str, Any]
 
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
+_OPENS_REPR = re.compile(r"""\s*[\[{][\s\[{(]*['"]""")
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _KINDS = {str: "text", bool: "true or false", int: "a number", float: "a number", list: "a list", dict: "an object"}
 
@@ -66,18 +70,37 @@ def listed(names: Iterable[str]) -> str:
 
 
 def decoded(value: Any, what: str) -> Any:
-    """`value`, or what it spells if it is a string: CSV cells and some datasets hold JSON that way."""
+    """`value`, or what it spells if it is a string: CSV cells and some datasets hold JSON, or Python's `repr`."""
     if not isinstance(value, str):
         return value
     try:
         return json.loads(value)
     except (ValueError, RecursionError) as error:
-        raise RecordError("broken JSON", f"{what} is text that is not JSON ({error}). Mend the record.") from None
+        cause = error
+    if _OPENS_REPR.match(value):
+        with (
+            contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError),
+            warnings.catch_warnings(),
+        ):
+            warnings.simplefilter("ignore")
+            # pandas writes an array of objects with line breaks for commas. Going through JSON leaves only its types.
+            return json.loads(json.dumps(ast.literal_eval(value.strip().replace("}\n {", "}, {"))))
+    raise RecordError("broken JSON", f"{what} is text that is not JSON ({cause}). Mend the record.")
 
 
 def truth_of(value: Any) -> bool | None:
     """What a boolean, a 0 or 1, or a cell that spells one says. None for anything else."""
+    value = value[0] if isinstance(value, list) and len(value) == 1 else value  # as verl stores a `loss_mask`
     return _TRUTHS.get(fold(value)) if isinstance(value, str | int | float) else None
+
+
+def weight_of(value: Any, what: str) -> float:
+    """A weight, from a number, a boolean or a cell that spells one."""
+    if (truth := truth_of(value)) is None:
+        raise RecordError(
+            "wrong weight", f"{what} is {str(value)[:40]!r}, but it is either trained or not. Use 0 or 1."
+        )
+    return float(truth)
 
 
 def check_unicode(text: str) -> None:

@@ -6,9 +6,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from varprep.encode.records.columns import only_text_column, texts_in
+from varprep.encode.records import dialects
+from varprep.encode.records.columns import only_text_column, suggests_context, suggests_training, texts_in
+from varprep.encode.records.dialects import SHAPES
 from varprep.encode.records.fields import FormatString, Record, fold, key_for, keys_in, listed, value_of
-from varprep.encode.records.messages import is_chat, read_messages
+from varprep.encode.records.messages import holds_messages, is_chat, read_messages
 from varprep.encode.records.verdicts import LABELS, are_verdicts, neutral_spellings, verdict_of
 from varprep.errors import RecordError, UsageError, VarprepError
 from varprep.options.encoding import EncodeOptions
@@ -16,28 +18,14 @@ from varprep.options.encoding import EncodeOptions
 Field = str | FormatString
 """A column's name, or text built from columns."""
 
-MEDIA = ("image", "images", "audio", "audios", "video", "videos")
-LOSS_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "assistant_tokens_mask", "loss_mask")
-POSITIONS = ("position_ids", "input_pos")
-BOUNDARIES = ("seq_lengths", "seq_lens", "cu_seqlens")
-_QUESTIONS = ("question", "query", "problem", "input")
-_NEEDS = {
-    "text": ("text",),
-    "tokenized": ("input_ids",),
-    "prompt-completion": ("prompt", "completion"),
-    "alpaca": ("instruction", "output"),
-    "messages": ("messages",),
-    "sharegpt": ("conversations",),
-    "pairs": ("chosen", "rejected"),
-}
-_CHAT_EXTRAS = ("system", "tools", "chat_template_kwargs")
-_EXTRAS = {
-    "text": (),
-    "tokenized": ("labels", "attention_mask", *LOSS_MASKS, *POSITIONS, *BOUNDARIES),
-    "alpaca": ("input", "history", *_CHAT_EXTRAS),
-}
-_TELLING = frozenset(name for names in _NEEDS.values() for name in names)
+_BESIDE_IDS = ("labels", "attention_mask", *dialects.LOSS_MASKS, *dialects.POSITIONS, *dialects.BOUNDARIES)
+_TELLING = frozenset([*(name for names in SHAPES.values() for name in names), *(side for _, side in dialects.SIDES)])
+"""The columns that tell a shape."""
 _ANSWERED = ("prompt-completion", "alpaca", "messages", "sharegpt")
+
+
+def names_in(source: Field) -> list[str]:
+    return [source] if isinstance(source, str) else source.names
 
 
 @dataclass(frozen=True)
@@ -53,6 +41,8 @@ class RecordSchema:
     """Columns that would make a record another shape's. None when flags chose the columns."""
     neutral: tuple[str, ...] = ()
     """Labels that are no verdict among these records, though they are among others."""
+    is_chat: bool = False
+    """Whether the chat template renders the records."""
 
     @property
     def kind(self) -> str:
@@ -61,14 +51,36 @@ class RecordSchema:
     @property
     def needed(self) -> list[str]:
         sources = [source for source in (self.first, *self.answers, self.label) if source is not None]
-        return [name for source in sources for name in ([source] if isinstance(source, str) else source.names)]
+        return [name for source in sources for name in names_in(source)]
 
-    @property
-    def optional(self) -> tuple[str, ...]:
-        return _EXTRAS.get(self.form, _CHAT_EXTRAS)
+    @functools.cached_property
+    def optional(self) -> dict[str, str]:
+        """The other columns that are read if they are there, and what each is read as."""
+        if not self.is_chat:
+            return {name: name for name in _BESIDE_IDS if self.form == "tokenized"}
+        columns = dict(dialects.CHAT_COLUMNS)
+        if self.form == "alpaca":
+            is_usual = (self.first, *self.answers) == SHAPES["alpaca"] or self.shape == "pairs"
+            columns |= dialects.ALPACA_COLUMNS | ({} if is_usual else dialects.QUESTION_COLUMNS)
+        return {name: meaning for name, meaning in columns.items() if name not in map(fold, self.needed)}
 
-    def may_read(self, key: str) -> bool:
-        return fold(key) in {*map(fold, self.needed), *self.optional, *_TELLING, *LABELS, *MEDIA}
+    def reads(self, key: str) -> bool:
+        return fold(key) in self.optional or fold(key) in map(fold, self.needed)
+
+    def looks_at(self, key: str) -> bool:
+        """Whether a column is read, or could make a record a bad one or bring a warning."""
+        return (
+            self.reads(key)
+            or fold(key) in (*_TELLING, *LABELS, *dialects.MEDIA_COLUMNS)
+            or suggests_training(key)
+            or (self.kind not in ("text", "tokenized") and suggests_context(key))
+        )
+
+    def is_written_as_chat(self, record: Record) -> bool:
+        if self.form in ("alpaca", "messages", "sharegpt"):
+            return True
+        sources = (self.first, *self.answers)
+        return any(isinstance(source, str) and holds_messages(value_of(record, source)) for source in sources)
 
     def check(self, record: Record) -> None:
         """Refuse a record that another shape fits, since reading it as this one could lose its meaning."""
@@ -80,7 +92,7 @@ class RecordSchema:
         labels = (value_of(record, name) for name in LABELS if name in self.rivals)
         if self.kind == "supervised" and any(verdict_of(label) is not None for label in labels):
             others.append("unpaired")
-        if self.shape == "pairs" and self.first is None and _prompt_form(_present([record])) != "pairs":
+        if self.shape == "pairs" and self.first is None and _prompt_form([record], self.answers) != "pairs":
             raise RecordError("another shape", "this pair has a prompt, but the first ones have none. Split the file.")
         if others:
             raise RecordError(
@@ -90,7 +102,7 @@ class RecordSchema:
             )
 
 
-def find_schema(sample: Sequence[Record], options: EncodeOptions) -> RecordSchema:
+def find_schema(sample: Sequence[Record], options: EncodeOptions, *, has_template: bool) -> RecordSchema:
     """The schema that the flags ask for, or else the one that most of the sample has."""
     records = list({_signature(record): record for record in reversed(sample)}.values())[::-1]
     keys = keys_in(records)
@@ -99,10 +111,17 @@ def find_schema(sample: Sequence[Record], options: EncodeOptions) -> RecordSchem
     form = _asked_form(options, prompt, answer, sample)
     is_free = form is None and options.shape is None
     form = form or _found_form(sample, options)
-    if form is None:
-        schema = RecordSchema("text", "text", _text_column(sample, keys, options), rivals=_TELLING)
+    if form is not None:
+        named = options.text_column or options.messages_column or prompt
+        schema = _lay_out(form, named, answer, sample, options, is_free)
+    elif dialects.OTHER_CHAT in _present(sample) and any(map(is_chat, _values(sample, dialects.OTHER_CHAT))):
+        schema = _lay_out("sharegpt", dialects.OTHER_CHAT, None, sample, options, is_free)
+    elif guessed := _question_and_answer(sample, options, has_template):
+        schema = _lay_out(*guessed, sample, options, is_free)
+    elif options.shape:
+        schema = _lay_out("prompt-completion", None, None, sample, options, is_free)
     else:
-        schema = _lay_out(form, prompt, answer, sample, options, is_free)
+        schema = RecordSchema("text", "text", _text_column(sample, keys, options), rivals=_TELLING)
     for name in schema.needed:
         if any(key_for(name, record) for record in records):
             continue
@@ -111,7 +130,32 @@ def find_schema(sample: Sequence[Record], options: EncodeOptions) -> RecordSchem
             whole = " To train on all of one column, pass --text-column instead." * (name == "completion")
             raise UsageError(f"{fault} Say what the {name} is with --{name}-format or --{name}-column.{whole}")
         raise VarprepError(f"{fault} Name the right one with {_flags_for(schema)}.")
+    if schema.kind in ("text", "tokenized"):
+        return schema
+    if options.as_chat or 2 * sum(map(schema.is_written_as_chat, sample)) >= len(sample):
+        return dataclasses.replace(schema, is_chat=True)
+    if options.system is not None:
+        raise UsageError("--system is for chats, and these prompts are plain text. Add --as-chat.")
     return schema
+
+
+def _question_and_answer(
+    sample: Sequence[Record], options: EncodeOptions, has_template: bool
+) -> tuple[str, Field, Field] | None:
+    """The form and the columns of records that have one question and one answer, under names of no shape."""
+    present = _present(sample) - {*map(fold, options.keep)}
+    questions = [name for name in dialects.QUESTIONS if name in present]
+    answers = [name for name in dialects.ANSWERS if name in present]
+    # Beside a question, `input` is its second part, as in Alpaca.
+    if len(answers) != 1 or not questions or questions[1:] not in ([], ["input"]):
+        return None
+    if not all(any(isinstance(one, str) for one in _values(sample, name)) for name in (questions[0], *answers)):
+        return None
+    others = [name for name in (*dialects.ALPACA_COLUMNS, *dialects.CHAT_COLUMNS) if name != questions[0]]
+    if has_template or options.as_chat or any(any(_values(sample, name)) for name in others):
+        is_text = not any(holds_messages(one) for one in _values(sample, questions[0]))
+        return "alpaca" if is_text else "prompt-completion", questions[0], answers[0]
+    return "prompt-completion", FormatString((("", questions[0]), ("\n", None))), answers[0]
 
 
 def _source(column: str | None, written: str | None, part: str) -> Field | None:
@@ -123,7 +167,8 @@ def _source(column: str | None, written: str | None, part: str) -> Field | None:
 def _asked_form(
     options: EncodeOptions, prompt: Field | None, answer: Field | None, sample: Sequence[Record]
 ) -> str | None:
-    has_pairs = {"chosen", "rejected"} <= _present(sample)
+    sides = _sides(_present(sample))
+    has_pairs = sides is not None and fold(options.messages_column) not in sides
     asked: list[tuple[str, ...]] = []
     if options.text_column is not None:
         asked.append(("text",))
@@ -134,6 +179,12 @@ def _asked_form(
         asked.append(("prompt-completion",))
     elif prompt is not None:
         asked.append(("pairs", "prompt-completion") if has_pairs else ("prompt-completion", "pairs"))
+    if options.chosen_column is not None or options.rejected_column is not None:
+        if any("pairs" not in forms for forms in asked) or options.shape == "unpaired":
+            raise UsageError(
+                "--chosen-column and --rejected-column are for pairs, and the other flags for another shape."
+            )
+        asked = [("pairs",)] * max(len(asked), 1)
     if len(asked) > 1:
         raise UsageError("Choose one of --text-column, --messages-column, and the prompt and completion flags.")
     if options.shape in (None, "unpaired"):
@@ -160,7 +211,7 @@ def _found_form(sample: Sequence[Record], options: EncodeOptions) -> str | None:
         shapes = [shape for shape in _fitting(examples[signature]) if not options.shape or shape in _ANSWERED]
         votes[" and ".join(shapes)] += count if shapes else 0
     if not +votes:
-        return "prompt-completion" if options.shape else None
+        return None
     shapes = votes.most_common(1)[0][0].split(" and ")
     if len(shapes) > 1:
         flags = {"text": "--text-column text", "messages": "--messages-column messages"}
@@ -171,22 +222,24 @@ def _found_form(sample: Sequence[Record], options: EncodeOptions) -> str | None:
 
 def _lay_out(
     form: str,
-    prompt: Field | None,
+    named: Field | None,
     answer: Field | None,
     sample: Sequence[Record],
     options: EncodeOptions,
     is_free: bool,
 ) -> RecordSchema:
     shape = form
-    named = options.text_column or options.messages_column or prompt
-    answers: tuple[Field, ...] = (answer,) if answer else _NEEDS[form][1:]
+    answers: tuple[Field, ...] = (answer,) if answer else SHAPES[form][1:]
     if form == "pairs":
-        answers = _NEEDS["pairs"]
-        form = "messages" if options.messages_column else "prompt-completion" if prompt else ""
-        form = form or _prompt_form(_present(sample))
-    if form == "pairs" and (named := _question_column(sample)):
-        form = "prompt-completion"
-    first = named or (None if form == "pairs" else _NEEDS[form][0])
+        chosen, rejected = _sides(_present(sample)) or SHAPES["pairs"]
+        answers = sides = options.chosen_column or chosen, options.rejected_column or rejected
+        if fold(sides[0]) == fold(sides[1]):
+            raise UsageError(f"both sides of a pair would be the column {sides[0]!r}. Name two columns.")
+        form = "messages" if options.messages_column else "prompt-completion" if named else _prompt_form(sample, sides)
+        if form == "pairs" and (named := _question_column(sample, sides)):
+            # ms-swift's query may come with a history, like Alpaca's instruction.
+            form = "alpaca" if "history" in _present(sample) or sides[0] == "response" else "prompt-completion"
+    first = named or (None if form == "pairs" else SHAPES[form][0])
     schema = RecordSchema(shape, form, first, answers)
     if shape in _ANSWERED and (label := _label_column(sample, schema, options)):
         neutral = neutral_spellings(_values(sample, label))
@@ -197,22 +250,30 @@ def _lay_out(
     return dataclasses.replace(schema, rivals=rivals) if is_free else schema
 
 
-def _question_column(sample: Sequence[Record]) -> str | None:
+def _sides(present: set[str]) -> tuple[str, ...] | None:
+    return next(filter(present.issuperset, dialects.SIDES), None)
+
+
+def _question_column(sample: Sequence[Record], sides: Sequence[str]) -> str | None:
     """The column that holds the prompt of pairs under another name, unless their sides hold it themselves."""
-    name = next(filter(_present(sample).__contains__, _QUESTIONS), None)
-    if name is None or any(isinstance(side, list) and len(side) > 1 for side in _values(sample, "chosen")):
+    name = next(
+        (name for name in dialects.QUESTIONS if name in _present(sample) and name not in map(fold, sides)), None
+    )
+    if name is None or any(isinstance(side, list) and len(side) > 1 for side in _values(sample, sides[0])):
         return None
     lacking = sum(
-        isinstance(asked := value_of(record, name), str)
-        and not all(any(asked.strip() in text for text in texts_in(value_of(record, side))) for side in _NEEDS["pairs"])
+        not all(any(asked.strip() in text for text in texts_in(value_of(record, side))) for side in sides)
+        if isinstance(asked := value_of(record, name), str)
+        else is_chat(asked)
         for record in sample
     )
     return name if 2 * lacking > len(sample) else None
 
 
-def _prompt_form(present: set[str]) -> str:
+def _prompt_form(sample: Sequence[Record], sides: Sequence[Field]) -> str:
+    present = _present(sample) - {*map(fold, sides)}
     forms = ("sharegpt", "prompt-completion", "messages", "alpaca")
-    return next((form for form in forms if _NEEDS[form][0] in present), "pairs")
+    return next((form for form in forms if SHAPES[form][0] in present), "pairs")
 
 
 def _label_column(sample: Sequence[Record], schema: RecordSchema, options: EncodeOptions) -> str | None:
@@ -238,6 +299,8 @@ def _text_column(sample: Sequence[Record], keys: Sequence[str], options: EncodeO
 def _flags_for(schema: RecordSchema) -> str:
     if schema.form in ("messages", "sharegpt"):
         return "--messages-column"
+    if schema.shape == "pairs":
+        return "--chosen-column, --rejected-column or --prompt-column"
     return "--text-column" if schema.form == "text" else "the column and format flags, or another --shape"
 
 
@@ -256,6 +319,8 @@ def _present(records: Sequence[Record]) -> set[str]:
 
 def _fitting(record: Record) -> list[str]:
     present = _present([record])
-    shapes = [shape for shape, names in _NEEDS.items() if present.issuperset(names)]
+    shapes = [
+        shape for shape, names in SHAPES.items() if (_sides(present) if shape == "pairs" else present >= {*names})
+    ]
     # A pair's prompt may be written in any of the shapes that have an answer.
     return [shape for shape in shapes if "pairs" not in shapes or shape not in _ANSWERED]

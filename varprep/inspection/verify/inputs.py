@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timezone
 from pathlib import PurePosixPath
 from typing import Any
@@ -16,6 +16,7 @@ from varprep.errors import UsageError, VarprepError
 from varprep.options.encoding import EncodeOptions
 from varprep.options.stages import TokenizeOptions
 from varprep.read import Source, formats
+from varprep.runtime import Executor
 from varprep.stages.tokenize import reading
 
 _TOKENIZER_OPTIONS = ("tokenizer", "revision", "eos_token", "pad_token", "chat_template")
@@ -83,8 +84,15 @@ def readings(entry: InputFile, path: str, options: TokenizeOptions) -> list[Sour
     return [Source(entry.name, path, files.size(path), way) for way in ways]
 
 
-def encoder_of(manifest: Manifest, source: int, train: Sequence[Source], stored: dict[str, bytes]) -> Encoder:
-    """`train` is the source's first training files, up to one that has records."""
+def encoder_of(
+    manifest: Manifest,
+    source: int,
+    train: Sequence[Source],
+    chosen: Mapping[int, Source],
+    stored: dict[str, bytes],
+    executor: Executor,
+) -> Encoder:
+    """An encoder for the `chosen` files. `train` is the source's first training files, up to one that has records."""
     options, origin = recorded_options(manifest, source), manifest.sources[source]
     records = reading.sample(reading.blocks_of(train, 0, options.limit), train, skip_bad=True)[0]
     tokenizer, failure = None, None
@@ -104,7 +112,9 @@ def encoder_of(manifest: Manifest, source: int, train: Sequence[Source], stored:
     tokenizer = tokenizer or Tokenizer.from_files(stored, manifest.tokenizer.name)
     with _dated(origin.encoder.get("date")):
         encoder = make_encoder(records, tokenizer, options.only(EncodeOptions))
-    if failure and encoder.facts["template"] != origin.encoder.get("template"):
+        if "other_shapes" in origin.encoder:
+            encoder = reading.with_other_shapes(encoder, chosen, executor)
+    if failure and encoder.facts["template"] not in (None, origin.encoder.get("template")):
         raise failure
     return encoder
 

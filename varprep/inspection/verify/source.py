@@ -25,6 +25,7 @@ from varprep.read import Block, Source
 from varprep.runtime import WorkerLostError
 from varprep.runtime.resources import Resources
 from varprep.stages.tokenize import reading
+from varprep.version import __version__
 
 SAMPLE_RECORDS = 1000
 SAMPLE_BYTES = 1_000_000_000
@@ -56,13 +57,13 @@ class _BlockEncoder:
         file, block = work
         if self.threads:
             set_threads(self.threads)
-        loaded = block.load()
-        digest, records = loaded.digest, loaded.parse(self.encoder.columns)
+        loaded, encoder = block.load(), self.encoder.for_file(file)
+        digest, records = loaded.digest, loaded.parse(encoder.columns)
         lines = np.asarray(records.lines, np.int64)
         # The pieces of a line are judged by all its records, and a line may run on into the next block.
         chosen = (np.arange(len(lines)) + int(digest[:8], 16)) % self.stride == 0
         chosen |= (np.diff(lines, prepend=lines[:1]) == 0) | (np.diff(lines, append=lines[-1:]) == 0)
-        encoded = self.encoder.encode([records.values[index] for index in np.flatnonzero(chosen).tolist()])
+        encoded = encoder.encode([records.values[index] for index in np.flatnonzero(chosen).tolist()])
         encoded = dataclasses.replace(encoded, ids=np.ascontiguousarray(encoded.ids, np.int32), kept={}, turns=None)
         found = hashes.of_spans(encoded.ids, starts_of(encoded.lengths), encoded.lengths)
         return _Fresh(
@@ -119,12 +120,14 @@ class _Check:
         if not all(opened.values()):
             return
         sources = {file: source for file, source in opened.items() if source}
-        encoder = inputs.encoder_of(
-            self.manifest, number, [sources[f] for f in leading if f in sources], self.tokenizer
+        first, checked = (
+            [sources[file] for file in leading if file in sources],
+            {file: sources[file] for file in chosen},
         )
+        encoder = inputs.encoder_of(self.manifest, number, first, checked, self.tokenizer, self.resources.executor)
         count = len(np.unique(self.found.pieces.example[stored[np.isin(self.found.pieces.file[stored], chosen)]]))
         stride = 1 if self.everything else max(1, count // SAMPLE_RECORDS)
-        self._read(number, {file: sources[file] for file in chosen}, limit, encoder, stride)
+        self._read(number, checked, limit, encoder, stride)
 
     def _until_records(self, leading: list[int]) -> Iterator[int]:
         for file in leading:
@@ -220,6 +223,9 @@ def check_source(
             )
     problems = comparison.problems(tally.read if everything else [])
     problems = problems or list(_unaccounted(manifest, tally, everything))[:1]
+    if manifest.varprep_version != __version__:
+        cause = f" (varprep {manifest.varprep_version} wrote it; if the input is unchanged, tokenize it again)"
+        problems = [dataclasses.replace(problem, fault=problem.fault + cause) for problem in problems]
     counts = {"files": len(manifest.inputs), "files_read": len(tally.read), "records": tally.records}
     return counts | {"tokenized": tally.tokenized}, problems + tally.problems
 

@@ -63,6 +63,7 @@ def tokenize(
     )
     encoder = make_encoder(records, tokenizer, options.only(EncodeOptions))
     del records
+    encoder = reading.with_other_shapes(encoder, dict(enumerate(sources[1:], 1)), resources.executor)
     work: Iterator[reading.Work] = itertools.chain(
         blocks, reading.blocks_of(inputs.validation, len(inputs.train), None)
     )

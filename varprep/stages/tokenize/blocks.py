@@ -9,7 +9,7 @@ import fcntl
 import os
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -107,7 +107,8 @@ class BlockEncoder:
         file, given = work
         if self.threads:
             set_threads(self.threads)
-        return file, [self._part(block) for block in (given.blocks() if isinstance(given, Source) else [given])]
+        task = replace(self, encoder=self.encoder.for_file(file))
+        return file, [task._part(block) for block in (given.blocks() if isinstance(given, Source) else [given])]
 
     def _part(self, block: Block) -> Part:
         loaded = block.load()

@@ -1,12 +1,16 @@
 """The order of work in `tokenize`: which blocks are read, and what the encoder is chosen from."""
 
+import dataclasses
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from varprep.base import files
+from varprep.base import files, words
+from varprep.encode.encoder import Encoder, layout_of, make_encoder
 from varprep.errors import VarprepError
 from varprep.read import BadRecord, Block, Source, first_records
+from varprep.runtime import Executor
 
 _SAMPLE = 1000
 
@@ -61,6 +65,42 @@ def sample(
         source, line, fault = first_fault
         raise VarprepError(f"every record is bad. The first is {source.name} {source.unit} {line}: {fault.message}")
     raise VarprepError(f"{sources[0].name} has no records. Check that it is the right file.")
+
+
+def with_other_shapes(first: Encoder, sources: Mapping[int, Source], executor: Executor) -> Encoder:
+    """`first`, with an encoder for each of these files that is written otherwise but gives the same kind of example."""
+    sources = {file: source for file, source in sources.items() if not source.is_stream}
+    if first.kind not in ("supervised", "pairs") or not sources:
+        return first
+    groups: dict[object, list[int]] = {}
+    layouts = list(executor.map(functools.partial(_layout, first), sources.values(), holds_gil=True))
+    for file, layout in zip(sources, layouts, strict=True):
+        if layout and layout != (first.schema, first.columns):
+            groups.setdefault(layout, []).append(file)
+    others: dict[int, Encoder] = {}
+    notes, warnings, facts = list(first.notes), list(first.warnings), dict(first.facts)
+    for group in groups.values():
+        encoder = make_encoder(_first_records(sources[group[0]]), first.tokenizer, first.options, first.kept)
+        others |= dict.fromkeys(group, encoder)
+        name = sources[group[0]].name + f" and {words.counted(len(group) - 1, 'other file')}" * (len(group) > 1)
+        notes += [f"{name}: {line}" for line in encoder.notes if line not in first.notes]
+        warnings += [f"{name}: {line}" for line in encoder.warnings if line not in first.warnings]
+        facts |= {key: facts[key] or encoder.facts[key] for key in ("template", "date")}
+        facts["other_shapes"] = sorted({*facts.get("other_shapes", ()), encoder.shape})
+    return dataclasses.replace(first, others=others, notes=notes, warnings=warnings, facts=facts)
+
+
+def _first_records(source: Source) -> list[dict[str, Any]]:
+    return sample(blocks_of([source], 0, None), [source], skip_bad=True)[0]
+
+
+def _layout(first: Encoder, source: Source) -> object:
+    """None if the file can't be read as examples of the same kind. Tokenizing it then names the line and the cause."""
+    try:
+        layout = layout_of(_first_records(source), first.tokenizer, first.options)
+    except VarprepError:
+        return None
+    return layout if layout[0].kind == first.kind else None
 
 
 def stamps(sources: Sequence[Source]) -> list[object]:

@@ -10,7 +10,7 @@ _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 @dataclass(frozen=True)
-class Dialect:
+class MessageForm:
     """The default is what transformers passes: no null values, and reasoning under `thinking` as well."""
 
     parts: bool = False
