@@ -109,7 +109,41 @@ class RowShape:
 
 
 @dataclass(frozen=True)
+class Phase:
+    """Consecutive steps of one shape."""
+
+    name: str
+    first_step: int
+    first_row: int
+    steps: int
+    batch_size: int
+    world_size: int
+    grad_accum: int
+    seq_len: int
+    widths: tuple[int, ...]
+    """The widths that its steps may have: one, or the buckets."""
+    origin: str
+    """The fingerprint of the run that planned these steps."""
+    origin_step: int
+    """The first one's number in that run."""
+
+    @property
+    def step_rows(self) -> int:
+        return self.batch_size * self.world_size * self.grad_accum
+
+    @property
+    def rows(self) -> range:
+        return range(self.first_row, self.first_row + self.steps * self.step_rows)
+
+    def row_of(self, step: int) -> int:
+        """The first row of a step, both counted through the whole run."""
+        return self.first_row + (step - self.first_step) * self.step_rows
+
+
+@dataclass(frozen=True)
 class RunShape:
+    """The whole run. The shape of its steps is that of its first phase: ask `Manifest.phases` for all."""
+
     steps: int
     epochs: float
     full_epochs: int
@@ -117,10 +151,54 @@ class RunShape:
     world_size: int
     grad_accum: int
     order: str
+    continued: bool = format_2(False)
+    """Its first epochs leave out what its history has trained."""
+    joined: tuple[Phase, ...] = format_2(())
+    """The phases that `join` made it of."""
 
     @property
     def step_rows(self) -> int:
         return self.batch_size * self.world_size * self.grad_accum
+
+    @property
+    def has_equal_epochs(self) -> bool:
+        """Whether every epoch is a pass over the same pieces."""
+        return not (self.continued or self.joined)
+
+
+@dataclass(frozen=True)
+class EarlierSteps:
+    """Steps `start` to `stop` of a run that was trained before this dataset."""
+
+    name: str
+    origin: str
+    """That run's fingerprint."""
+    start: int
+    stop: int
+    trained: str
+    """The file that lists their pieces."""
+    held_out: str | None = None
+    """The file that lists that run's validation examples."""
+    in_blend: bool = False
+    """`mix --after` has allowed for these steps, so `repeat-epochs --after` must not do so again."""
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The pieces among which a stage chose the least-trained. It lets `verify` check the choice."""
+
+    stage: str
+    pieces: str
+    """The file that lists them."""
+    sources: tuple[int, ...]
+    """The place in `Manifest.sources` of each source number in that file."""
+    after: tuple[str, ...]
+    """The files of the earlier steps that the stage counted."""
+    lost_before: int
+    """The tokens that the ledger had lost when the stage chose."""
+    phase: int = 0
+    lost_since: int | None = None
+    """In a joined run, whose ledger is that of all phases, the tokens that this phase lost after the choice."""
 
 
 @dataclass(frozen=True)
@@ -188,6 +266,25 @@ class Manifest:
     token_files: tuple[TokenFile, ...] = format_2(())
     unscheduled: tuple[Shard, ...] = format_2(())
     """The plan of the pieces that a run of under one epoch leaves out. Rendered rows don't keep them."""
+    history: tuple[EarlierSteps, ...] = format_2(())
+    """What was trained before. No step is listed twice."""
+    pools: tuple[Pool, ...] = format_2(())
+
+    @property
+    def phases(self) -> tuple[Phase, ...]:
+        """The phases of the train split, in order. A run has at least one, and any other dataset none."""
+        run, rows = self.run, self.rows
+        if run is None or rows is None:
+            return ()
+        shape = run.steps, run.batch_size, run.world_size, run.grad_accum, rows.seq_len, rows.buckets or (rows.width,)
+        return run.joined or (Phase("", 0, 0, *shape, self.fingerprint, 0),)
+
+    def phase_of_step(self, step: int) -> Phase:
+        """The step after the last counts as the last phase's."""
+        return next(phase for phase in reversed(self.phases) if phase.first_step <= step)
+
+    def phase_of_row(self, row: int) -> Phase:
+        return next(phase for phase in reversed(self.phases) if phase.first_row <= row)
 
     @property
     def examples(self) -> ExampleKind:
@@ -279,10 +376,26 @@ def _check(manifest: Manifest) -> None:
         raise ValueError("its rows have an impossible shape")
     if run and not (rows and min(run.steps, run.batch_size, run.world_size, run.grad_accum) > 0):
         raise ValueError("its run has an impossible shape")
+    _check_phases(manifest)
     linked = [part for file in manifest.token_files for part in (file.data, file.checksums)]
     for stored in (*manifest.stored_files(), *linked):
         if stored.path.startswith("/") or ".." in stored.path.split("/"):
             raise ValueError(f"{stored.path} lies outside the dataset")
+
+
+def _check_phases(manifest: Manifest) -> None:
+    step = row = 0
+    for phase in manifest.phases:
+        sizes = phase.steps, phase.batch_size, phase.world_size, phase.grad_accum, len(phase.widths)
+        if (phase.first_step, phase.first_row) != (step, row) or min(sizes) < 1:
+            raise ValueError("its phases don't follow one another")
+        step, row = step + phase.steps, phase.rows.stop
+    if manifest.run and step != manifest.run.steps:
+        raise ValueError("its phases and its steps don't agree")
+    for pool in manifest.pools:
+        known = all(0 <= source < len(manifest.sources) for source in pool.sources)
+        if not known or not 0 <= pool.phase < max(len(manifest.phases), 1):
+            raise ValueError("its history names a source or a phase that it lacks")
 
 
 def _plain(value: Any, versions: set[int]) -> Any:
