@@ -1,5 +1,6 @@
 import json
 import logging
+import os
 import shutil
 import subprocess
 import sys
@@ -138,6 +139,39 @@ def test_damage_to_the_output_or_the_cache_is_mended(project, run, tmp_path):
         path.write_bytes(path.read_bytes()[::-1])
     assert run() == 1
     assert shard_bytes(project / "out") == before
+
+
+@pytest.mark.parametrize("flag", ["overwrite", "no_cache"])
+def test_a_flag_that_asks_to_build_again_finds_damage_that_left_no_trace(project, run, flag):
+    run()
+    before, path = shard_bytes(project / "out"), next((project / "out/train").glob("*.arrow"))
+    assert run(**{flag: True}) is None
+    path.write_bytes(path.read_bytes()[::-1])
+    os.utime(path, (0, 0))
+    assert run(**{flag: True}) is not None
+    assert shard_bytes(project / "out") == before
+
+
+@pytest.mark.parametrize(
+    ("records", "message"),
+    [
+        ([{"x": "w1", "y": "w2"}], "^second: can't tell what to tokenize"),
+        ([*chats(3), {"messages": 5}], r"^second: .*other\.jsonl line 4: "),
+    ],
+)
+def test_a_bad_later_input_is_named_before_anything_is_tokenized(project, run, tmp_path, records, message):
+    write_jsonl(project / "other.jsonl", records)
+    edit(project / "recipe.yaml", "data/*.jsonl", "[{path: data}, {name: second, path: other.jsonl}]")
+    with pytest.raises(varprep.VarprepError, match=message):
+        run()
+    assert not list((tmp_path / "cache").rglob("*.ids"))
+
+
+def test_a_warning_names_its_input(project, run, caplog):
+    write_jsonl(project / "other.jsonl", [chat | {"weight": 0} for chat in chats(3)])
+    edit(project / "recipe.yaml", "data/*.jsonl", "[{path: data}, {name: second, path: other.jsonl}]")
+    run()
+    assert any(line.startswith("second: ignored the column 'weight'") for line in caplog.messages)
 
 
 def test_an_outdated_output_is_replaced_only_when_asked(project, run):

@@ -1,16 +1,18 @@
 """A recipe's stages, composed in memory: only the last one's result is written."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from varprep.data.contents import Contents
+from varprep.errors import UsageError, VarprepError
 from varprep.formats.load import load
 from varprep.options.stages import StageOptions
 from varprep.read import Inputs
 from varprep.recipes.recipe import Input, Recipe
 from varprep.runtime.resources import Resources
 from varprep.stages import driver
-from varprep.stages.tokenize import tokenize
+from varprep.stages.tokenize import tokenize, try_first_records
 
 
 def through(contents: Contents, stages: Sequence[StageOptions], resources: Resources) -> Contents:
@@ -29,12 +31,41 @@ def named(contents: Contents, entry: Input) -> Contents:
     )
 
 
-def build(recipe: Recipe, found: Sequence[Inputs | None], resources: Resources, cache: str | None) -> Contents:
-    parts = []
-    for entry, inputs in zip(recipe.inputs, found, strict=True):
+@contextlib.contextmanager
+def _naming(entry: Input) -> Iterator[None]:
+    """An error says which input it is about."""
+    try:
+        yield
+    except VarprepError as error:
+        kind = UsageError if isinstance(error, UsageError) else VarprepError
+        raise kind(_about(entry, str(error))) from error
+
+
+def _about(entry: Input, line: str) -> str:
+    return line if line.startswith((f"{entry.name} ", f"{entry.name}:")) else f"{entry.name}: {line}"
+
+
+def build_inputs(
+    recipe: Recipe, found: Sequence[Inputs | None], resources: Resources, cache: str | None
+) -> list[Contents]:
+    """Each input, after its own stages. The start of every input is tried before any is tokenized."""
+    entries, parts = list(zip(recipe.inputs, found, strict=True)), []
+    for entry, inputs in entries[1:]:
         if entry.tokenize and inputs:
-            contents = tokenize(inputs, entry.tokenize, resources, cache=cache)
-        else:
-            contents = load(entry.paths[0], resources)
-        parts.append(through(named(contents, entry), entry.stages, resources))
+            with _naming(entry):
+                try_first_records(inputs, entry.tokenize)
+    for entry, inputs in entries:
+        with _naming(entry) if len(entries) > 1 else contextlib.nullcontext():
+            if entry.tokenize and inputs:
+                contents = tokenize(inputs, entry.tokenize, resources, cache=cache)
+            else:
+                contents = load(entry.paths[0], resources)
+            contents = through(named(contents, entry), entry.stages, resources)
+        remarks = tuple((level, _about(entry, line)) for level, line in contents.remarks)
+        parts.append(contents.replace(remarks=remarks) if len(entries) > 1 else contents)
+    return parts
+
+
+def build(recipe: Recipe, found: Sequence[Inputs | None], resources: Resources, cache: str | None) -> Contents:
+    parts = build_inputs(recipe, found, resources, cache)
     return through(driver.apply(parts, recipe.mix, resources) if recipe.mix else parts.pop(), recipe.stages, resources)

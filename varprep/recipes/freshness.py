@@ -67,18 +67,26 @@ def existing(output: str) -> Manifest | None:
         return None
 
 
-def is_whole(output: str, manifest: Manifest) -> bool:
-    """Whether the files are all there. Only those changed after the manifest are read; `verify` reads all."""
+def is_whole(output: str, manifest: Manifest, *, read_all: bool) -> bool:
+    """Whether the files are all there. Without `read_all`, only those changed after the manifest are read."""
     if files.is_url(output):
-        return set(files.listing(output)) >= {stored.path for stored in manifest.stored_files()}
-    published = os.stat(os.path.join(output, MANIFEST)).st_mtime_ns
-    for stored in manifest.stored_files():
-        path = os.path.join(output, stored.path)
-        if files.size(path) != stored.size:
+        if not set(files.listing(output)) >= {stored.path for stored in manifest.stored_files()}:
             return False
-        if os.stat(path).st_mtime_ns > published and files.digest(path) != stored.checksum:
-            return False
-    return True
+        suspects = manifest.stored_files() if read_all else []
+    else:
+        published, suspects = os.stat(os.path.join(output, MANIFEST)).st_mtime_ns, []
+        for stored in manifest.stored_files():
+            path = os.path.join(output, stored.path)
+            if files.size(path) != stored.size:
+                return False
+            if read_all or os.stat(path).st_mtime_ns > published:
+                suspects.append(stored)
+    return all(_checksum(files.join(output, stored.path)) == stored.checksum for stored in suspects)
+
+
+def _checksum(path: str) -> str:
+    with files.reaching(path), files.open_read(path) as stream:
+        return digests.of_stream(stream)
 
 
 def _sources(found: Sequence[Inputs | None]) -> list[Source]:

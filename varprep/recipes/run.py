@@ -30,7 +30,7 @@ def _run(recipe: PathLike, options: RunOptions) -> Dataset | dict[str, Any]:
     output, stamps = str(loaded.job.output), freshness.stamps(loaded, found)
     (key, warnings), there = freshness.recipe_key(loaded, found), freshness.existing(output)
     is_current = there is not None and key is not None and there.recipe_key == key
-    if there and is_current and freshness.is_whole(output, there):
+    if there and is_current and freshness.is_whole(output, there, read_all=options.overwrite or options.no_cache):
         tidy(output, None if loaded.job.temp_dir is None else str(loaded.job.temp_dir))
         for warning in warnings:
             _log.warning(warning)

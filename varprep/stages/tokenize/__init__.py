@@ -12,6 +12,7 @@ from varprep.base import digests, files
 from varprep.data.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Contents
 from varprep.data.manifest import InputFile, Manifest, Source, TokenizerFacts
 from varprep.encode.encoder import Encoder, make_encoder
+from varprep.encode.tokenizer.engine import set_threads
 from varprep.encode.tokenizer.loading import Tokenizer, load_tokenizer
 from varprep.errors import VarprepError
 from varprep.formats.describe import describe
@@ -19,13 +20,15 @@ from varprep.formats.load import settled
 from varprep.formats.pipe import PipeWriter
 from varprep.options.encoding import EncodeOptions
 from varprep.options.stages import TokenizeOptions
-from varprep.read import Block, Inputs
+from varprep.read import BadRecord, Block, Inputs
 from varprep.runtime.resources import Resources
 from varprep.stages import driver
 from varprep.stages.tokenize import reading
 from varprep.stages.tokenize.blocks import BlockEncoder, MemoryGate
 from varprep.stages.tokenize.collector import Collector
 from varprep.stages.tokenize.summary import first_example, summarized, without_records
+
+_TRIED = 20  # records
 
 
 def paths_read(inputs: Inputs, options: TokenizeOptions) -> tuple[str, ...]:
@@ -37,6 +40,23 @@ def paths_read(inputs: Inputs, options: TokenizeOptions) -> tuple[str, ...]:
 
 def has_stream(inputs: Inputs) -> bool:
     return any(source.is_stream for source in (*inputs.train, *inputs.validation))
+
+
+def try_first_records(inputs: Inputs, options: TokenizeOptions) -> None:
+    """Raise what `tokenize` would raise about the options and the first block. A stream is left unread."""
+    tokenizer, skip_bad = load_tokenizer(options), options.on_bad_record == "skip"
+    if not has_stream(inputs):
+        blocks = reading.blocks_of(inputs.train, 0, options.limit)
+        records, blocks = reading.sample(blocks, inputs.train, skip_bad=skip_bad)
+        encoder = make_encoder(records, tokenizer, dataclasses.replace(options.only(EncodeOptions), accelerator="off"))
+        set_threads(1)  # this process may yet fork
+        file, block = next(blocks)
+        first = block.load().parse()
+        bad = encoder.encode(first.values[:_TRIED]).bad
+        faults = [*first.bad, *(BadRecord(first.lines[index], *fault) for index, *fault in bad)]
+        if faults and not skip_bad:
+            fault = min(faults, key=lambda fault: fault.line)
+            raise reading.bad_record(inputs.train[file], fault.line, fault)
 
 
 def tokenize(
