@@ -14,7 +14,6 @@ from tests import samples
 from tests.samples import EOS, IGNORE, table
 from tests.trainers import exporting, readers
 from tests.trainers.exporting import exported
-from varprep.formats.exports import megatron_bridge
 
 with readers.importable():
     import olmo_core.data
@@ -118,9 +117,8 @@ def all_bridge_sequences(dataset):
 
 
 @pytest.mark.parametrize("multiple", [1, 8])
-def test_megatron_bridge_trains_each_chat_alone_on_its_own_labels(examples, tmp_path, monkeypatch, multiple):
-    monkeypatch.setattr(megatron_bridge, "_multiple", lambda manifest: multiple)
-    rows = varprep.pack(examples / "chats", seq_len=128, max_per_row=2, overflow="error")
+def test_megatron_bridge_trains_each_chat_alone_on_its_own_labels(examples, tmp_path, multiple):
+    rows = varprep.pack(examples / "chats", seq_len=128, align=multiple, overflow="error")
     _, *datasets = bridge_datasets(rows, tmp_path)
     for split, dataset in zip(("train", "validation"), datasets, strict=True):
         expected = [(ids[:-1], labels) for ids, labels in shifted_examples(examples / "chats", split)]

@@ -51,6 +51,9 @@ def copy_spans(source: Ints, starts: Ints, lengths: Ints, out: Ints, places: Int
     An index for each token would cost several times the copy. A short span of 2**k to 2**(k+1) - 1 items is instead
     two overlapping items of a 2**k-wide type, so all spans of one size class move in two array assignments.
     """
+    if source.ndim > 1:  # each item is a list of numbers
+        starts, lengths, places = (part * np.int64(source.shape[1]) for part in (starts, lengths, places))
+        source, out = source.reshape(-1), out.reshape(-1)
     singly = lengths >= (_LONG_SPAN if len(lengths) > _FEW_SPANS else 1)
     for start, length, place in zip(
         starts[singly].tolist(), lengths[singly].tolist(), places[singly].tolist(), strict=True
@@ -71,7 +74,7 @@ def copy_spans(source: Ints, starts: Ints, lengths: Ints, out: Ints, places: Int
 
 def take_spans(source: Ints, starts: Ints, lengths: Ints, dtype: Any = None) -> Ints:
     """The spans of `source`, end to end in a new array."""
-    out = np.empty(total(lengths), dtype or source.dtype)
+    out = np.empty((total(lengths), *source.shape[1:]), dtype or source.dtype)
     copy_spans(source, starts, lengths, out, starts_of(lengths))
     return out
 

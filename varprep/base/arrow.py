@@ -14,7 +14,9 @@ from varprep.base.arrays import Ints
 
 
 def flat(values: NDArray[Any]) -> pa.Array:
-    """A column of numbers or booleans."""
+    """A column of numbers or booleans. An array of two dimensions gives a `FixedSizeList` for each of its rows."""
+    if values.ndim > 1:
+        return fixed(values.reshape(-1), values.shape[1])
     data = np.packbits(values, bitorder="little") if values.dtype == np.bool_ else np.ascontiguousarray(values)
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(data)])
 
@@ -31,12 +33,14 @@ def ragged(values: NDArray[Any], lengths: Ints) -> pa.Array:
 
 def fixed(values: NDArray[Any], width: int) -> pa.Array:
     """A `FixedSizeList` column."""
-    child = flat(values.reshape(-1))
+    child = flat(values)
     return pa.Array.from_buffers(pa.list_(child.type, width), len(child) // width, [None], children=[child])
 
 
 def numbers(column: pa.Array) -> NDArray[Any]:
-    """A read-only view of a column of numbers or booleans that has no nulls."""
+    """The inverse of `flat`: a read-only view of a column that has no nulls."""
+    if pa.types.is_fixed_size_list(column.type):
+        return lists(column)[0].reshape(len(column), column.type.list_size)
     kind, data = column.type, column.buffers()[1] or b""
     stop = column.offset + len(column)
     if pa.types.is_boolean(kind):

@@ -17,6 +17,8 @@ class Channel:
 
 
 TRAINED = Channel(MASK, "bool", default=1)
+WEIGHTS = Channel("token_weights", "float32", default=1)
+"""The example's weight times the message's. It counts only where the token is trained, and is above 0 there."""
 
 
 def id_channel(vocab_size: int) -> Channel:

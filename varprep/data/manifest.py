@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from varprep.base import files
-from varprep.data.channels import TRAINED, Channel, id_channel
+from varprep.data.channels import TRAINED, WEIGHTS, Channel, id_channel
 from varprep.data.kinds import KINDS, ExampleKind
 from varprep.data.ledger import Ledger
 from varprep.errors import VarprepError
@@ -102,6 +102,11 @@ class RowShape:
     """The most pieces in any row of any split."""
     lower_bound: int | None = None
     """No packing of one epoch of `train` has fewer rows."""
+    align: int = format_2(1)
+    """Every sequence of a row starts at a multiple of this."""
+    loss_weights: str | None = format_2(None)
+    source_ids: bool = format_2(False)
+    """The rows have that column, and each row of `validation` has one source."""
 
     @property
     def packed(self) -> bool:
@@ -299,6 +304,30 @@ class Manifest:
         return self.examples.has_mask
 
     @property
+    def has_weights(self) -> bool:
+        return WEIGHTS in self.extra_channels
+
+    @property
+    def token_columns(self) -> tuple[Channel, ...]:
+        """The channels that `--token-column` named."""
+        return tuple(channel for channel in self.extra_channels if channel != WEIGHTS)
+
+    @property
+    def packs_pairs(self) -> bool:
+        return self.examples.sides > 1 and self.rows is not None and self.rows.packed
+
+    @property
+    def row_sides(self) -> int:
+        """How many times a row has its width: twice for a padded pair, which has columns for each side."""
+        return 1 if self.packs_pairs else self.examples.sides
+
+    @property
+    def piece_columns(self) -> tuple[str, ...]:
+        """The columns of `Pieces` that it needs, beyond those that all datasets have."""
+        by_example = self.rows is not None and self.rows.loss_weights == "example"
+        return *self.examples.piece_columns, *["example_trained"] * by_example
+
+    @property
     def channels(self) -> tuple[Channel, ...]:
         """What is stored for each token. The ids come first."""
         return id_channel(self.tokenizer.vocab_size), *[TRAINED] * self.has_mask, *self.extra_channels
@@ -315,6 +344,7 @@ class Manifest:
 
     def to_json(self) -> bytes:
         versions = {1 if stage.name in _FORMAT_1_STAGES else 2 for stage in self.all_stages}
+        versions.add(2 if self.packs_pairs else 1)
         values = _plain(self, versions)
         return json.dumps(values | {"format_version": max(versions)}, indent=1).encode() + b"\n"
 
@@ -370,7 +400,9 @@ def _check(manifest: Manifest) -> None:
         raise ValueError("a special token's id is outside the vocabulary")
     if rows and not (
         rows.width - rows.seq_len == (rows.target in SHIFTING_TARGETS)
-        and all(0 < number < 2**30 for number in (rows.width, rows.most_pieces, rows.sequence_parallel))
+        and all(0 < number < 2**30 for number in (rows.width, rows.most_pieces, rows.sequence_parallel, rows.align))
+        and rows.width % rows.align == 0
+        and rows.loss_weights in ("token", "example", *[None] * (not manifest.has_weights))
         and all(0 < width <= rows.width for width in rows.buckets)
     ):
         raise ValueError("its rows have an impossible shape")

@@ -47,6 +47,8 @@ class Pieces:
     plain: Ints = _column("int8", 1)
     """1 for text, which may be split; 0 for a supervised example."""
     label: Ints = _column("int8")
+    example_trained: Ints = _column("int32")
+    """With `--loss-weights example`, the trained tokens in all the pieces of its example."""
 
     example: Ints = _column("int64")
     source: Ints = _column("int32")

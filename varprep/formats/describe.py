@@ -42,9 +42,8 @@ def split_facts(split: Split, manifest: Manifest) -> SplitFacts:
         raise AssertionError(f"the plan holds {stored}, and the ledger says {split.ledger.stored}")
     trained, padding = total(split.stored(split.pieces.trained)), 0
     if manifest.rows and rendering_of(manifest).pads:
-        sides = manifest.examples.sides
-        repeated_prompts = total(split.stored(split.pieces.prompt)) if sides > 1 else 0
-        padding = sides * total(split.cells) - stored.tokens - repeated_prompts
+        repeated_prompts = total(split.stored(split.pieces.prompt)) if manifest.examples.sides > 1 else 0
+        padding = manifest.row_sides * total(split.cells) - stored.tokens - repeated_prompts
         if TARGETS[manifest.rows.target].trains_on_padding:  # such a trainer knows no boundaries either
             trained = len(split) * manifest.rows.seq_len
     return SplitFacts(len(split), stored.examples, stored.tokens, trained, padding, split.ledger)

@@ -20,7 +20,7 @@ _OFTEN_UNIFORM = ("source", "copy", "file", "head", "offset", "plain")
 
 
 def _piece_columns(manifest: Manifest) -> tuple[str, ...]:
-    return (*_ALWAYS, *manifest.examples.piece_columns, *(("packed_row", "packed_piece") if manifest.run else ()))
+    return (*_ALWAYS, *manifest.piece_columns, *(("packed_row", "packed_piece") if manifest.run else ()))
 
 
 def to_arrow(batch: Batch, manifest: Manifest) -> pa.RecordBatch:

@@ -9,9 +9,12 @@ import numpy as np
 
 from varprep.base import words
 from varprep.base.arrays import Bools, Ints, ends_of, total
+from varprep.data import sequences
+from varprep.data.channels import WEIGHTS
 from varprep.data.contents import Batch
 from varprep.data.manifest import TRAIN, Manifest
 from varprep.data.pieces import Pieces
+from varprep.data.tokens import TokenArrays
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.formats.targets import TARGETS, rendering_of
 from varprep.inspection.decoding import decode_stretches
@@ -66,38 +69,58 @@ class _Reader:
     split: str
 
     def sample(self, batch: Batch, place: int, pieces: Pieces, held: slice, most: int | None) -> Sample:
-        manifest, ids, edges = self.manifest, batch.ids[held], np.append(0, ends_of(pieces.length))
+        manifest, tokens, edges = self.manifest, batch.tokens[held], np.append(0, ends_of(pieces.length))
         facts, width = self._position(batch, place), int(batch.widths[place])
         width *= manifest.rows is not None and rendering_of(manifest).pads
-        if manifest.kind == "pairs":
-            return Sample(facts + self._origin(pieces), list(self._sides(ids, pieces, width)), 0)
-        mask = np.ones(len(ids), bool) if batch.mask is None else batch.mask[held].copy()
+        if manifest.row_sides > 1:
+            return Sample(facts + self._origin(pieces), list(self._sides(tokens.ids, pieces, width)), 0)
+        mask = np.ones(len(tokens), bool) if tokens.mask is None else tokens.mask.copy()
         if manifest.kind == "unpaired":
             mask[: pieces.prompt[0]] = False
             facts.append(f"label {'true' if pieces.label[0] else 'false'}")
         if manifest.rows is None:
-            return Sample(facts + self._origin(pieces), [Passage([], self._stretches(ids, mask, pieces))], 0)
+            facts += self._origin(pieces) + self._values(tokens, mask, pieces)
+            return Sample(facts, [Passage([], self._stretches(tokens.ids, mask, pieces))], 0)
         # A trainer that shifts the row itself knows no boundaries.
         mask[0 if TARGETS[manifest.rows.target].trains_on_padding else edges[:-1]] = False
-        passages = []
-        for index, (start, stop) in enumerate(itertools.pairwise(edges[: most and most + 1].tolist())):
+        passages, shown = [], min(len(pieces), most or len(pieces))
+        for index, span in enumerate(itertools.starmap(slice, itertools.pairwise(edges[: shown + 1].tolist()))):
             piece = pieces.take(slice(index, index + 1))
-            name = [f"piece {index + 1} of {len(pieces):,}"] * manifest.rows.packed
-            passages.append(
-                Passage(name + self._origin(piece), self._stretches(ids[start:stop], mask[start:stop], piece))
-            )
-        left_out, padding = len(pieces) - len(passages), max(width - len(ids), 0)
-        if not left_out:
-            passages[-1].stretches.extend(self._padding(padding))
-        counts = f"{words.counted(len(ids), 'token')}, {total(mask):,} trained, {padding:,} padding"
-        return Sample([*facts, counts], passages, left_out)
+            name = [f"piece {index + 1} of {len(pieces):,}"] * manifest.rows.packed + self._origin(piece)
+            if manifest.packs_pairs:
+                passages += [Passage(name + s.facts, s.stretches) for s in self._sides(tokens.ids[span], piece, 0)]
+            else:
+                stretches = self._stretches(tokens.ids[span], mask[span], piece) + self._gap(int(piece.length[0]))
+                passages.append(Passage(name + self._values(tokens[span], mask[span], piece), stretches))
+        if shown == len(pieces):
+            passages[-1].stretches.extend(self._padding(width - total(sequences.room(pieces, manifest))))
+        used, trained = len(tokens), total(mask)
+        if manifest.packs_pairs:
+            used, trained = total(sequences.side_lengths(pieces)), total(pieces.trained)
+        counts = f"{words.counted(used, 'token')}, {trained:,} trained, {max(width - used, 0):,} padding"
+        return Sample([*facts, counts], passages, len(pieces) - shown)
 
     def _sides(self, ids: Ints, pair: Pieces, width: int) -> Iterator[Passage]:
         prompt, end = int(pair.prompt[0]), len(ids) - int(pair.tail[0])
         for name, side in (("chosen", ids[:end]), ("rejected", np.append(ids[:prompt], ids[end:]))):
             mask = np.arange(len(side)) >= max(prompt, self.manifest.rows is not None)
-            stretches = self._stretches(side, mask, pair) + self._padding(width - len(side))
+            stretches = self._stretches(side, mask, pair) + self._gap(len(side)) + self._padding(width - len(side))
             yield Passage([name, words.counted(len(side), "token")], stretches)
+
+    def _gap(self, length: int) -> list[Stretch]:
+        """The padding that `--align` puts after a sequence."""
+        return self._padding(-length % self.manifest.rows.align) if self.manifest.rows else []
+
+    def _values(self, tokens: TokenArrays, mask: Bools, piece: Pieces) -> list[str]:
+        """Of one piece: the weights of its trained tokens in their order, and how each token column begins."""
+        facts, rule = [], self.manifest.rows and self.manifest.rows.loss_weights
+        if mask.any() and (rule or self.manifest.has_weights):
+            weights = tokens.values(WEIGHTS)[mask] / (piece.example_trained[0] if rule == "example" else 1)
+            runs = [f"{weight:.3g} x {len(list(run)):,}" for weight, run in itertools.groupby(weights.tolist())]
+            facts.append(f"{'loss_weights' if rule else WEIGHTS.name}={_short(', '.join(runs))}")
+        for channel in self.manifest.token_columns:
+            facts.append(f"{channel.name}={_short(_listed(tokens.values(channel)[:_KEPT_VALUE].tolist()))}")
+        return facts
 
     def _stretches(self, ids: Ints, mask: Bools, piece: Pieces) -> list[Stretch]:
         cuts = (np.flatnonzero(mask[1:] != mask[:-1]) + 1).tolist()
@@ -130,6 +153,8 @@ class _Reader:
         if piece.offset[0]:
             size += f", {'BOS and then ' * int(piece.head[0])}from token {piece.offset[0]:,}"
         facts = [f"{source.name} {source.unit} {piece.line[0]}", size]
+        if self.manifest.rows and self.manifest.rows.source_ids:
+            facts.append(f"source {piece.source[0]} ({self.manifest.sources[piece.source[0]].name})")
         if piece.extras is not None:
             facts += [f"{name}={_short(piece.extras[name][0].as_py())}" for name in self.manifest.kept_columns]
         return facts
@@ -138,3 +163,9 @@ class _Reader:
 def _short(value: Any) -> str:
     text = str(value)
     return text if len(text) <= _KEPT_VALUE else text[:_KEPT_VALUE] + "..."
+
+
+def _listed(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_listed, value))}]"
+    return f"{value:.3g}" if isinstance(value, float) else str(value)

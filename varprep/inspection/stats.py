@@ -61,7 +61,7 @@ def figures_of(opened: Opened, widths: Sequence[int] = ()) -> Figures:
 def _split(name: str, opened: Opened) -> Figures:
     manifest, split = opened.manifest, opened.plan.splits[name]
     facts, ledger = manifest.splits[name], split.ledger
-    cells = total(split.cells) * manifest.examples.sides
+    cells = total(split.cells) * manifest.row_sides
     any_split = any(other.ledger.extra_pieces for other in manifest.splits.values())
     return {
         "examples": _examples(split) if any_split else ledger.kept.examples - ledger.unscheduled.examples,

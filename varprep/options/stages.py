@@ -157,6 +157,14 @@ class RowOptions(StageOptions):
     )
     target: str = option(choice(*TARGET_NAMES), "The trainer whose columns are written.", "hf")
     sequence_parallel: int = option(whole(), "The ranks that share one row. The width must divide among them.", 1)
+    loss_weights: str | None = option(
+        choice("token", "example"),
+        "Add the column loss_weights: each trained token's weight, or that divided by its example's trained tokens. "
+        "Default: token, if the data has weights other than 0 and 1.",
+    )
+    source_ids: bool = option(
+        SWITCH, "Add the column source_ids, with each token's source, and give each validation row one source.", False
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,6 +182,7 @@ class PackOptions(RowOptions):
         choice("best", "ordered", "concat"), "How rows are filled. Default: best; after a sort by column, ordered."
     )
     max_per_row: int | None = option(whole(), "The most pieces in a row.")
+    align: int = option(whole(), "Start each piece at a multiple of N, as context parallelism needs.", 1)
     seed: int = _seed()
 
 

@@ -54,7 +54,7 @@ def concatenate(lengths: Ints, width: int, *, may_end_early: bool) -> tuple[Part
     return Parts(parents, stops - sizes - (ends - lengths)[parents], sizes), np.searchsorted(stops, row_ends) + 1
 
 
-def shorten(lengths: Ints, prompts: Ints, tails: Ints, width: int, least_prompt: Ints | int) -> Cuts:
+def shorten(lengths: Ints, prompts: Ints, tails: Ints, width: Ints | int, least_prompt: Ints | int) -> Cuts:
     """Shorten the prompt from its start, to no less than `least_prompt`, and then each answer from its end."""
     answers = lengths - prompts - tails
     excess = prompts + np.maximum(answers, tails) - width

@@ -6,6 +6,7 @@ import numpy as np
 
 from varprep.base import words
 from varprep.base.arrays import Ints, total
+from varprep.data import sequences
 from varprep.data.contents import Contents, Split
 from varprep.data.ledger import NO_TRAINED_TOKEN, NO_WHOLE_TURN, TOO_LONG, Count, Ledger
 from varprep.data.manifest import TRAIN, Manifest
@@ -57,9 +58,10 @@ def fit(contents: Contents, limit: Limit) -> tuple[Contents, dict[str, Ledger]]:
         counted = Count(0 if any(each.ledger.split for each in contents.splits.values()) else -cut_again)
         splits[name] = split.replace(pieces=pieces, ledger=split.ledger + changes[name] + Ledger(cut=counted))
         if not len(pieces):
+            room = sequences.room(split.pieces, contents.manifest)
             raise VarprepError(
                 f"{limit.flag} leaves no {name} example: {losses(changes[name])}. Their lengths are "
-                f"{split.pieces.room.min():,} to {split.pieces.room.max():,}. Raise the width, or change --overflow."
+                f"{room.min():,} to {room.max():,}. Raise the width, or change --overflow."
             )
     fitted = contents.replace(splits=splits)
     if limit.width == 2 and any(change.split and change.all_dropped for change in changes.values()):
@@ -68,7 +70,9 @@ def fit(contents: Contents, limit: Limit) -> tuple[Contents, dict[str, Ledger]]:
     if harmed > _WARN_ABOVE * count:
         used = limit.rule(contents.manifest, plain=contents.manifest.kind == "text")
         others = words.either(rule for rule in _CHOICES[contents.manifest.kind] if rule != used)
-        needed = int(np.quantile(contents.train.pieces.room, 1 - _WARN_ABOVE, method="higher"))
+        needed = int(
+            np.quantile(sequences.room(contents.train.pieces, contents.manifest), 1 - _WARN_ABOVE, method="higher")
+        )
         remedy = f"A width of {needed:,} holds 95% of them whole; or pass --overflow {others}."
         fitted = fitted.warning(
             f"{words.percent(harmed, count)} of the examples were cut or dropped at {limit.flag}. "
@@ -95,7 +99,7 @@ def _amount(count: Count) -> str:
 def _fit(split: Split, limit: Limit, manifest: Manifest) -> tuple[Pieces, Ledger, int]:
     """The pieces that fit, what that changed, and how many of those cut were short of their example already."""
     original = pieces = split.pieces
-    too_long = np.flatnonzero(pieces.room > limit.width)
+    too_long = np.flatnonzero(sequences.room(pieces, manifest) > limit.width)
     reasons, to_split = {}, np.zeros(len(pieces), bool)
     for plain in (True, False):
         chosen = too_long[pieces.plain[too_long] == plain]
@@ -141,16 +145,17 @@ def _shortened(pieces: Pieces, rule: str, width: int, split: Split, manifest: Ma
     elif rule == "truncate-left" and not manifest.is_preference:
         cuts = Cuts(pieces.length - width, none, none)
     else:
-        least_prompt = {"truncate": pieces.prompt, "truncate-prompt": none + width // 2, "truncate-left": bos + 1}[rule]
-        cuts = shorten(pieces.length, pieces.prompt, pieces.tail, width, least_prompt)
+        side = sequences.longest_side(pieces, manifest, width)
+        least_prompt = {"truncate": pieces.prompt, "truncate-prompt": none + side // 2, "truncate-left": bos + 1}[rule]
+        cuts = shorten(pieces.length, pieces.prompt, pieces.tail, side, least_prompt)
     cuts = cutting.past_bos(pieces, cuts, bos, split.tokens, manifest)
     return cutting.cut(pieces, cuts, bos, split.tokens, manifest)
 
 
 def _too_long(pieces: Pieces, limit: Limit, manifest: Manifest) -> VarprepError:
-    source = manifest.inputs[pieces.file[0]]
-    others = f", as do {len(pieces) - 1:,} more (the longest has {pieces.room.max():,})" if len(pieces) > 1 else ""
+    source, room = manifest.inputs[pieces.file[0]], sequences.room(pieces, manifest)
+    others = f", as do {len(pieces) - 1:,} more (the longest has {room.max():,})" if len(pieces) > 1 else ""
     return VarprepError(
-        f"{source.name} {source.unit} {pieces.line[0]}: {pieces.room[0]:,} tokens exceed {limit.flag}{others}. "
+        f"{source.name} {source.unit} {pieces.line[0]}: {room[0]:,} tokens exceed {limit.flag}{others}. "
         f"Raise it, or pass --overflow {_CHOICES[manifest.kind][0]}."
     )

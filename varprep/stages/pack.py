@@ -5,14 +5,17 @@ import dataclasses
 import numpy as np
 
 from varprep.base import words
-from varprep.data.contents import Contents, Split
+from varprep.base.arrays import ends_of, starts_of
+from varprep.data import sequences
+from varprep.data.contents import Contents
 from varprep.data.ledger import NO_TRAINED_TOKEN, Ledger
 from varprep.data.manifest import TRAIN, Manifest, RowShape
+from varprep.data.pieces import Pieces
 from varprep.errors import UsageError, VarprepError
 from varprep.formats.targets import TARGETS
 from varprep.options.stages import PackOptions
 from varprep.plan.overflow import concatenate
-from varprep.plan.packing import ORDERED_REACH, by_longest, pack_best, pack_ordered
+from varprep.plan.packing import ORDERED_REACH, Packing, by_longest, pack_best, pack_ordered
 from varprep.plan.rows import Rows
 from varprep.runtime.resources import Resources
 from varprep.stages import cutting, rows
@@ -22,24 +25,25 @@ _COSTLY = 0.1
 
 
 def _shape(manifest: Manifest, options: PackOptions) -> RowShape:
-    if manifest.is_preference:
-        raise UsageError(
-            "preference data can't be packed, since each answer needs a row of its own. Use `varprep pad`."
-        )
+    if manifest.examples.has_label:
+        raise UsageError("unpaired preferences can't be packed, since their loss compares rows. Use `varprep pad`.")
     needs_concat, has_curriculum = (
         TARGETS[options.target].trains_on_padding,
         manifest.sort and manifest.sort.by != LENGTH,
     )
     strategy = options.strategy or ("concat" if needs_concat else "ordered" if has_curriculum else "best")
-    shape = rows.shape(manifest, options, strategy, options.max_per_row)
+    shape = rows.shape(manifest, options, strategy, options.max_per_row, options.align)
     if needs_concat and strategy != "concat":
         raise UsageError(
             f"{options.target} would train on the padding of --strategy {strategy}. Use --strategy concat."
         )
-    if strategy == "concat" and manifest.kind == "supervised":
+    if strategy == "concat" and (manifest.kind == "supervised" or manifest.is_preference):
         raise UsageError("--strategy concat would part answers from their prompts. Use --strategy best or ordered.")
-    if strategy == "concat" and options.max_per_row:
-        raise UsageError("--strategy concat fills every row, whatever it takes. Drop --max-per-row, or use best.")
+    if strategy == "concat" and (options.max_per_row or options.align > 1):
+        flag = "--max-per-row" if options.max_per_row else "--align"
+        raise UsageError(f"--strategy concat fills every row, whatever it takes. Drop {flag}, or use best.")
+    if shape.width < (least := manifest.examples.sides * shape.align):
+        raise UsageError(f"--seq-len {shape.seq_len} has no room for both sides of a pair. Use at least {least}.")
     return shape
 
 
@@ -52,20 +56,12 @@ def apply(contents: Contents, options: PackOptions, resources: Resources) -> Con
     fitted, changes = rows.fit(contents, options, shape)
     splits, bounds = {}, {}
     for name, split in fitted.splits.items():
-        if shape.strategy == "concat":
-            split, plan, change = _concatenated(split, shape, name)
-            changes[name] += change
-            bounds[name] = len(plan)
-        else:
-            lengths = split.pieces.length
-            if shape.strategy == "ordered":
-                packing = pack_ordered(lengths, shape.width, max_per_row=shape.max_per_row)
-            else:
-                packing = pack_best(lengths, shape.width, max_per_row=shape.max_per_row, seed=options.seed)
-            plan, bounds[name] = packing.rows, int(packing.bound)
-            if shape.strategy == "best" and sort and sort.by == LENGTH:
-                plan = by_longest(plan, lengths, descending=sort.descending)
-        splits[name] = rows.in_rows(split, plan, shape.width)
+        groups = _by_source(split.pieces) if name != TRAIN and shape.source_ids else [split.pieces]
+        pieces, packings, losses = zip(*(_packed(g, fitted.manifest, options.seed, name) for g in groups), strict=True)
+        change, bounds[name] = sum(losses, Ledger()), sum(int(packing.bound) for packing in packings)
+        changes[name] += change
+        split = split.replace(pieces=Pieces.join(pieces), ledger=split.ledger + change)
+        splits[name] = rows.in_rows(split, _end_to_end([packing.rows for packing in packings]), shape.width)
 
     excess = len(splits[TRAIN]) - bounds[TRAIN]
     quality = f"; {excess:,} above a lower bound of {bounds[TRAIN]:,}" if excess else "; no packing has fewer"
@@ -86,10 +82,38 @@ def apply(contents: Contents, options: PackOptions, resources: Resources) -> Con
     return packed
 
 
-def _concatenated(split: Split, shape: RowShape, name: str) -> tuple[Split, Rows, Ledger]:
+def _by_source(pieces: Pieces) -> list[Pieces]:
+    order, counts = np.argsort(pieces.source, kind="stable"), np.bincount(pieces.source)
+    return [pieces.take(chosen) for chosen in np.split(order, ends_of(counts[counts > 0])[:-1])]
+
+
+def _end_to_end(plans: list[Rows]) -> Rows:
+    """The rows of several tables of pieces, as rows of the joined table."""
+    if len(plans) == 1:
+        return plans[0]
+    shifted = list(zip(plans, starts_of(np.array([len(plan.order) for plan in plans])), strict=True))
+    return Rows(np.concatenate([p.order + n for p, n in shifted]), np.concatenate([p.ends + n for p, n in shifted]))
+
+
+def _packed(pieces: Pieces, manifest: Manifest, seed: int, name: str) -> tuple[Pieces, Packing, Ledger]:
+    """The pieces in rows. Only `concat` changes the pieces, and the ledger says how."""
+    shape, sort = manifest.rows, manifest.sort
+    assert shape is not None
+    if shape.strategy == "concat":
+        return _concatenated(pieces, shape, name)
+    lengths = sequences.room(pieces, manifest)
+    if shape.strategy == "ordered":
+        return pieces, pack_ordered(lengths, shape.width, max_per_row=shape.max_per_row), Ledger()
+    packing = pack_best(lengths, shape.width, max_per_row=shape.max_per_row, seed=seed)
+    if sort and sort.by == LENGTH:
+        packing = Packing(by_longest(packing.rows, pieces.room, descending=sort.descending), packing.bound)
+    return pieces, packing, Ledger()
+
+
+def _concatenated(pieces: Pieces, shape: RowShape, name: str) -> tuple[Pieces, Packing, Ledger]:
     full_only = TARGETS[shape.target].trains_on_padding
-    parts, ends = concatenate(split.pieces.length, shape.width, may_end_early=not full_only)
-    pieces, change = cutting.divide(split.pieces, parts)
+    parts, ends = concatenate(pieces.length, shape.width, may_end_early=not full_only)
+    pieces, change = cutting.divide(pieces, parts)
     plan = Rows(np.arange(len(pieces)), ends)
     usable = plan.sums(pieces.length) == shape.width if full_only else plan.sums(pieces.trained) > 0
     if not usable.any():
@@ -102,4 +126,4 @@ def _concatenated(split: Split, shape: RowShape, name: str) -> tuple[Split, Rows
         change += cutting.dropping("last row not full" if full_only else NO_TRAINED_TOKEN, pieces.count(~kept))
         pieces = pieces.take(np.flatnonzero(kept))
         plan = Rows(np.arange(len(pieces)), np.cumsum(plan.counts[usable]))
-    return split.replace(pieces=pieces, ledger=split.ledger + change), plan, change
+    return pieces, Packing(plan, len(plan)), change

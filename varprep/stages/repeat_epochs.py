@@ -6,6 +6,7 @@ import numpy as np
 
 from varprep.base import words
 from varprep.base.arrays import total
+from varprep.data import sequences
 from varprep.data.contents import Contents, Split
 from varprep.data.ledger import Count, Ledger
 from varprep.data.manifest import TRAIN, Manifest, RowShape, RunShape
@@ -65,7 +66,7 @@ def apply(contents: Contents, options: RepeatEpochsOptions, resources: Resources
         balance_steps=options.balance_steps,
         seed=options.seed,
     )
-    run = plan_run(train.rows, train.pieces.room, train.pieces.length, shape.width, request)
+    run = plan_run(train.rows, sequences.room(train.pieces, manifest), train.pieces.length, shape.width, request)
 
     once, times = train.pieces.count(), np.bincount(run.rows.order, minlength=len(train.pieces))
     stored, left_out = Count(total(times), int(times @ train.pieces.length)), train.pieces.count(times == 0)

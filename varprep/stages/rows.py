@@ -8,22 +8,38 @@ from varprep.base import words
 from varprep.data.contents import Contents, Split, about
 from varprep.data.ledger import Ledger
 from varprep.data.manifest import TRAIN, Manifest, RowShape
+from varprep.data.pieces import Pieces
 from varprep.errors import UsageError
 from varprep.formats.describe import split_facts
-from varprep.formats.targets import rendering_of
+from varprep.formats.targets import advice, rendering_of
 from varprep.options.stages import SHIFTING_TARGETS, RowOptions
 from varprep.plan.rows import Rows
 from varprep.stages import overflow
 from varprep.stages.summary import fullness
 
 
-def shape(manifest: Manifest, options: RowOptions, strategy: str | None, max_per_row: int | None = None) -> RowShape:
+def shape(
+    manifest: Manifest, options: RowOptions, strategy: str | None, max_per_row: int | None = None, align: int = 1
+) -> RowShape:
     """The rows that these options ask for. Raises `UsageError` if they don't suit the data or the target."""
     overflow.check(manifest, options.overflow)
     seq_len, ranks = options.seq_len, options.sequence_parallel
     width = seq_len + (options.target in SHIFTING_TARGETS)
-    rows = RowShape(options.target, seq_len, width, strategy, max_per_row, ranks)
-    rendering_of(dataclasses.replace(manifest, rows=rows))
+    weights = options.loss_weights or ("token" if manifest.has_weights else None)
+    rows = RowShape(
+        options.target,
+        seq_len,
+        width,
+        strategy,
+        max_per_row,
+        ranks,
+        align=align,
+        loss_weights=weights,
+        source_ids=options.source_ids,
+    )
+    shaped = dataclasses.replace(manifest, rows=rows)
+    rendering_of(shaped)
+    advice.require_multiple(shaped, align, f"--align {align} rounds every piece up")
     if seq_len % ranks:
         nearest = words.either(str(n) for n in (seq_len - seq_len % ranks, seq_len - seq_len % ranks + ranks) if n)
         raise UsageError(f"--seq-len {seq_len} does not divide among --sequence-parallel {ranks} ranks. Use {nearest}.")
@@ -31,19 +47,39 @@ def shape(manifest: Manifest, options: RowOptions, strategy: str | None, max_per
 
 
 def fit(contents: Contents, options: RowOptions, rows: RowShape) -> tuple[Contents, dict[str, Ledger]]:
+    """Examples that fit these rows, which the result declares, and what each split's ledger gained."""
     for_text, rule = "split", options.overflow
     if rows.strategy == "concat" and rule in (None, "split"):
         for_text, rule = "keep", None
-    return overflow.fit(contents, overflow.Limit(rows.width, rule, f"--seq-len {options.seq_len}", for_text))
+    return overflow.fit(
+        contents.declaring(rows=rows), overflow.Limit(rows.width, rule, f"--seq-len {options.seq_len}", for_text)
+    )
 
 
 def in_rows(split: Split, rows: Rows, width: int) -> Split:
     return split.replace(pieces=split.pieces.with_extras(None), rows=rows, widths=np.full(len(rows), width, np.int32))
 
 
+def _with_example_totals(pieces: Pieces) -> Pieces:
+    """Each piece notes the trained tokens of its whole example, which only a split text has in several pieces."""
+    totals = np.array(pieces.trained)
+    parts = np.flatnonzero((pieces.plain != 0) & (pieces.length < pieces.full_length))
+    if len(parts):
+        keys = np.stack([pieces.source[parts], pieces.example[parts], pieces.copy[parts]])
+        order = np.lexsort(keys)
+        firsts = np.flatnonzero(np.diff(keys[:, order], prepend=-1).any(axis=0))
+        sums = np.add.reduceat(totals[parts[order]], firsts)
+        totals[parts[order]] = np.repeat(sums, np.diff(firsts, append=len(parts)))
+    return pieces.replace(example_trained=np.maximum(totals, 1))
+
+
 def finish(given: Contents, made: Contents, rows: RowShape, changes: dict[str, Ledger], quality: str = "") -> Contents:
     """`made` with its shape declared and its summary. `quality` is said of the train split."""
     made = made.declaring(rows=rows, kept_columns={})
+    if rows.loss_weights == "example":
+        made = made.replace(
+            splits={n: s.replace(pieces=_with_example_totals(s.pieces)) for n, s in made.splits.items()}
+        )
     for name, split in made.splits.items():
         full = fullness(split, split_facts(split, made.manifest), made.manifest)
         made = made.noting(
@@ -54,6 +90,11 @@ def finish(given: Contents, made: Contents, rows: RowShape, changes: dict[str, L
             ),
             about(name, overflow.losses(changes[name])),
         )
+    if rows.loss_weights:
+        how = "each token's weight" + " over its example's trained tokens" * (rows.loss_weights == "example")
+        made = made.noting(f"loss_weights holds {how}")
+    if kept := given.manifest.kept_columns:
+        made = made.noting(f"left out the kept columns, which only examples have: {', '.join(kept)}")
     tokenizer = made.manifest.tokenizer
     if tokenizer.model_max_length and rows.seq_len > tokenizer.model_max_length:
         made = made.warning(

@@ -9,7 +9,7 @@ from varprep.data.manifest import VALIDATION, Manifest, SplitFacts
 
 
 def fullness(split: Split, facts: SplitFacts, manifest: Manifest) -> str:
-    cells = total(split.cells) * manifest.examples.sides
+    cells = total(split.cells) * manifest.row_sides
     return f"{words.percent(cells - facts.padding, cells)} full"
 
 

@@ -11,6 +11,7 @@ SFT = ("hf", "trl", "llama-factory", "torchtune")
 TAKEN = [
     *((target, kind, stage) for target in SFT for kind in ("text", "chats") for stage in ("pack", "pad")),
     *((target, "pairs", "pad") for target in SFT),
+    *((target, "pairs", "pack") for target in ("hf", "trl")),
     *((target, "unpaired", "pad") for target in ("hf", "trl", "llama-factory")),
     ("easycontext", "text", "pack"),
     ("nanotron", "text", "pack"),

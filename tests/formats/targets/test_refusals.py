@@ -21,6 +21,18 @@ from varprep.errors import UsageError
         ("pack", "text", {"target": "easycontext", "seq_len": 36, "sequence_parallel": 4}, "Use 32 or 40"),
         ("pack", "text", {"target": "llama-factory", "seq_len": 30}, "Use 24 or 32"),
         ("pad", "pairs", {"target": "llama-factory", "seq_len": 7}, "Use 8"),
+        ("pack", "pairs", {"target": "llama-factory"}, "varprep pad"),
+        ("pack", "pairs", {"target": "torchtune"}, "varprep pad"),
+        ("pack", "pairs", {"strategy": "concat"}, "best or ordered"),
+        ("pack", "pairs", {"align": 32}, "at least 64"),
+        ("pack", "pairs", {"loss_weights": "token"}, "Drop --loss-weights"),
+        ("pad", "pairs", {"source_ids": True}, "Drop --source-ids"),
+        ("pack", "unpaired", {}, "varprep pad"),
+        ("pack", "text", {"align": 5}, "Use 30 or 35"),
+        ("pack", "text", {"align": 4, "strategy": "concat"}, "Drop --align"),
+        ("pack", "text", {"target": "nanotron", "align": 4}, "Drop --align"),
+        ("pack", "chats", {"target": "llama-factory", "loss_weights": "example"}, "--target hf or trl"),
+        ("pad", "chats", {"target": "axolotl", "source_ids": True}, "--target hf or trl"),
     ],
 )
 def test_rows_that_the_trainer_would_misread(examples, stage, kind, options, remedy):

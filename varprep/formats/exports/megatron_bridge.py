@@ -24,14 +24,9 @@ def _check(manifest: Manifest) -> None:
         raise UsageError("Megatron-Bridge reads packed rows, and these are examples. Run `varprep pack` first.")
 
 
-def _multiple(manifest: Manifest) -> int:
-    """Megatron-Bridge's `pad_seq_to_mult`: the model sees each piece at a multiple of this length."""
-    return 1
-
-
 def _record(batch: Batch, manifest: Manifest) -> pa.RecordBatch:
     """The reader drops each piece's last input, so a piece is padded with EOS to one more than the multiple."""
-    lengths, multiple = batch.pieces.length, _multiple(manifest)
+    lengths, multiple = batch.pieces.length, advice.rows_of(manifest).align
     padded = lengths + (1 - lengths) % multiple
     places, row_lengths = starts_of(padded), run_sums(padded, batch.counts)
     tokens, mask = np.full(total(padded), manifest.tokenizer.eos_id, np.int32), np.zeros(total(padded), np.int8)
@@ -51,7 +46,7 @@ def _settings(exported: Exported) -> list[str]:
     manifest = exported.manifest
     seq_len, is_ordered = advice.rows_of(manifest).seq_len, advice.has_order(manifest)
     paths = {_PATH_KEYS[split]: repr(exported.path(split, "*.parquet")) for split in exported.shards}
-    specs = {"packed_sequence_size": seq_len, "pad_seq_to_mult": _multiple(manifest), **paths}
+    specs = {"packed_sequence_size": seq_len, "pad_seq_to_mult": advice.rows_of(manifest).align, **paths}
     dataset = {
         "dataset_root": repr(exported.name),
         "seq_length": seq_len,

@@ -15,6 +15,7 @@ from varprep.formats import save, shards
 from varprep.formats.describe import describe
 from varprep.formats.exports import ids, mds, megatron, megatron_bridge, nanogpt, nanotron, olmo, parquet
 from varprep.formats.exports.base import Exported, ExportFormat
+from varprep.formats.targets import carried
 from varprep.options.export import ExportOptions
 from varprep.publish.output import Output
 from varprep.runtime.resources import Resources
@@ -43,8 +44,9 @@ def check(manifest: Manifest, options: ExportOptions) -> None:
         raise UsageError(f"{flag} takes shards of at most {words.size(format.largest_shard)}. Lower --shard-size.")
     if format.holds != "columns" and manifest.is_preference:
         raise UsageError(f"{flag} has no place for the parts of preference data. Use --to parquet or mds.")
-    if format.holds != "columns" and manifest.extra_channels:
-        names = ", ".join(channel.name for channel in manifest.extra_channels)
+    extra = carried.names(manifest) if manifest.rows else [channel.name for channel in manifest.extra_channels]
+    if format.holds != "columns" and extra:
+        names = ", ".join(extra)
         raise UsageError(f"{flag} would drop what each token has besides its id ({names}). Use --to parquet or mds.")
     format.check(manifest)
     if format.holds == "ids" and not options.drop_mask and (masked := _masked(manifest)):

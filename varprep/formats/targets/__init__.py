@@ -1,7 +1,7 @@
 """Rows to one trainer's columns, and back. A new target is one module and one line in `TARGETS`."""
 
 from varprep.data.manifest import Manifest
-from varprep.formats.targets import axolotl, easycontext, examples, hf, llama_factory, nanotron, torchtune, trl
+from varprep.formats.targets import axolotl, carried, easycontext, examples, hf, llama_factory, nanotron, torchtune, trl
 from varprep.formats.targets.base import Rendering, Target
 
 TARGETS: dict[str, Target] = {
@@ -17,7 +17,9 @@ TARGETS: dict[str, Target] = {
 
 def rendering_of(manifest: Manifest) -> Rendering:
     """How this dataset is stored. Raises `UsageError` if its target can't take it."""
-    return TARGETS[manifest.rows.target].rendering(manifest) if manifest.rows else examples.rendering(manifest)
+    if manifest.rows is None:
+        return examples.rendering(manifest)
+    return carried.rendering(TARGETS[manifest.rows.target], manifest)
 
 
 def trainer_settings(manifest: Manifest) -> list[str]:

@@ -62,3 +62,8 @@ def refuse_buckets(manifest: Manifest, trainer: str) -> None:
             f"{trainer} pads for itself, so it would ignore --buckets. "
             "Drop it, or pad for --target hf, llama-factory or torchtune."
         )
+
+
+def refuse_packed_pairs(manifest: Manifest, trainer: str) -> None:
+    if manifest.packs_pairs:
+        raise UsageError(f"{trainer} takes each pair in a row of its own. Use `varprep pad`, or --target hf or trl.")

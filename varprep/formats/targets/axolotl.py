@@ -9,7 +9,7 @@ from varprep.data.manifest import Manifest
 from varprep.errors import UsageError
 from varprep.formats.targets import advice
 from varprep.formats.targets.base import Columns, Rendering, Target
-from varprep.formats.targets.grid import read_rows
+from varprep.formats.targets.grid import row_reader
 
 
 def _render(batch: Batch, manifest: Manifest) -> Columns:
@@ -27,7 +27,7 @@ def rendering(manifest: Manifest) -> Rendering:
             "Axolotl would read a packed row as one example. Use `varprep pad --target axolotl`: it packs for itself."
         )
     advice.refuse_buckets(manifest, "Axolotl")
-    return Rendering(_render, read_rows, 3, pads=False)
+    return Rendering(_render, row_reader(manifest), 3, pads=False)
 
 
 def settings(manifest: Manifest) -> list[str]:

@@ -36,3 +36,5 @@ class Target:
     """How to give this dataset to the trainer, in lines for the summary and the card."""
     trains_on_padding: bool = False
     """Its rows are packed by `concat`, and a last row that isn't full is dropped."""
+    carries_columns: bool = False
+    """`varprep.integrations` can hand its trainer the columns of `carried`."""

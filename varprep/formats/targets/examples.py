@@ -1,5 +1,7 @@
 """The columns of a dataset of examples, which is for no trainer yet."""
 
+import functools
+
 import numpy as np
 import pyarrow as pa
 
@@ -14,8 +16,9 @@ from varprep.formats.targets.base import Columns, Rendering
 
 
 def rendering(manifest: Manifest) -> Rendering:
-    invert = preference.read_parts if manifest.is_preference else _invert
-    return Rendering(_render, invert, 1 + manifest.has_mask, pads=False)
+    invert = preference.read_parts if manifest.is_preference else functools.partial(_invert, manifest)
+    numbers = sum(channel.size or 1 for channel in manifest.channels)
+    return Rendering(_render, invert, numbers, pads=False)
 
 
 def _render(batch: Batch, manifest: Manifest) -> Columns:
@@ -26,11 +29,14 @@ def _render(batch: Batch, manifest: Manifest) -> Columns:
         columns = {"input_ids": arrow.ragged(batch.ids.astype(np.int32), lengths), "length": arrow.flat(lengths.copy())}
     if manifest.has_mask:
         columns["labels"] = arrow.ragged(batch.labels, lengths)
+    for channel in manifest.extra_channels:
+        columns[channel.name] = arrow.ragged(batch.tokens.values(channel), lengths)
     if batch.pieces.extras is not None:
         columns |= {name: arrow.fresh(batch.pieces.extras[name]) for name in manifest.kept_columns}
     return columns
 
 
-def _invert(record: pa.RecordBatch, placed: PlacedPieces) -> TokenArrays:
+def _invert(manifest: Manifest, record: pa.RecordBatch, placed: PlacedPieces) -> TokenArrays:
     mask = arrow.lists(record["labels"])[0] != IGNORE if "labels" in record.schema.names else None
-    return TokenArrays.of(arrow.lists(record["input_ids"])[0], mask)
+    extra = {channel.name: arrow.lists(record[channel.name])[0] for channel in manifest.extra_channels}
+    return TokenArrays({**TokenArrays.of(arrow.lists(record["input_ids"])[0], mask).channels, **extra})

@@ -1,5 +1,8 @@
 """Pieces laid out in rows: the per-token columns that targets choose from."""
 
+import dataclasses
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,72 +11,82 @@ import pyarrow as pa
 
 from varprep.base import arrow
 from varprep.base.arrays import IGNORE, Bools, Ints, copy_spans, ends_of, ramps, run_sums, starts_of, take_spans, total
+from varprep.data import sequences
 from varprep.data.contents import Batch
 from varprep.data.manifest import Manifest
 from varprep.data.tokens import TokenArrays
 from varprep.formats.provenance import PlacedPieces
+from varprep.formats.targets.advice import rows_of
 
 
 @dataclass(frozen=True)
-class Grid:
-    """Rows of these `widths`, each holding `counts` pieces and then padding. Every array it gives is flat int32."""
+class Cells:
+    """Rows of these `widths`, each holding `counts` sequences and then padding. Its arrays run through all the rows.
 
-    tokens: Ints
-    mask: Bools | None
+    With `--align`, each sequence is followed by a gap. A gap is padding, but positions and lengths count it in.
+    """
+
     lengths: Ints
     counts: Ints
     widths: Ints
     manifest: Manifest
 
-    @classmethod
-    def of(cls, batch: Batch, manifest: Manifest) -> "Grid":
-        """The rows of text, supervised or unpaired examples."""
-        mask = after_prompt(batch.pieces.length, batch.pieces.prompt) if manifest.is_preference else batch.mask
-        return cls(batch.ids, mask, batch.pieces.length, batch.counts, batch.widths, manifest)
+    @staticmethod
+    def holding(placed: Batch | PlacedPieces, manifest: Manifest) -> "Cells":
+        """One sequence for each piece, or two for a packed pair."""
+        if manifest.packs_pairs:
+            return Cells(sequences.side_lengths(placed.pieces).ravel(), 2 * placed.counts, placed.widths, manifest)
+        return Cells(placed.pieces.length, placed.counts, placed.widths, manifest)
 
     @cached_property
-    def used(self) -> Ints:
-        """The tokens in each row."""
-        return run_sums(self.lengths, self.counts)
+    def _room(self) -> Ints:
+        return sequences.aligned(self.lengths, rows_of(self.manifest).align)
 
     @cached_property
-    def _places(self) -> Ints:
-        padding_before = starts_of(self.widths - self.used)
-        places: Ints = starts_of(self.lengths) + np.repeat(padding_before, self.counts)
-        return places
+    def padding(self) -> Ints:
+        """What each row has left after its last sequence and that one's gap."""
+        return np.asarray(self.widths - run_sums(self._room, self.counts))
+
+    @cached_property
+    def places(self) -> Ints:
+        """The first cell of each sequence."""
+        return np.asarray(starts_of(self._room) + np.repeat(starts_of(self.padding), self.counts))
 
     @cached_property
     def segments(self) -> Ints:
-        """Row after row, the length of each piece and then of the padding, which may be 0."""
-        return np.insert(self.lengths.astype(np.int64), ends_of(self.counts), self.widths - self.used)
+        """Row after row, the length of each sequence with its gap, and then of the padding, which may be 0."""
+        return np.insert(self._room.astype(np.int64), ends_of(self.counts), self.padding)
 
-    def spread(self, values: Ints, padding: int) -> Ints:
+    @cached_property
+    def _spans(self) -> tuple[Ints, Ints]:
+        """The place and length of each stretch of tokens. Sequences with no padding between them are one stretch."""
+        firsts = np.flatnonzero(self.places != np.append(-1, (self.places + self.lengths)[:-1]))
+        return self.places[firsts], np.add.reduceat(self.lengths, firsts, dtype=np.int64)
+
+    def spread(self, values: Ints, padding: int, dtype: str = "int32") -> Ints:
         """A value for each token in its cell, and `padding` in the others."""
-        cells = np.full(total(self.widths), padding, np.int32)
-        # Rows that follow one another with no padding between are one span.
-        last = np.flatnonzero(np.append(self.used[:-1] < self.widths[:-1], True))
-        spans = np.diff(ends_of(self.used)[last], prepend=0)
-        copy_spans(values, starts_of(spans), spans, cells, np.append(0, ends_of(self.widths)[last[:-1]]))
+        cells, (places, lengths) = np.full((total(self.widths), *values.shape[1:]), padding, dtype), self._spans
+        copy_spans(values, starts_of(lengths), lengths, cells, places)
         return cells
 
-    def ids(self) -> Ints:
-        return self.spread(self.tokens, self.manifest.tokenizer.pad_id)
+    def collect(self, column: pa.Array) -> Ints:
+        """The inverse of `spread`, from a column of these rows."""
+        return take_spans(arrow.lists(column)[0], *self._spans)
 
-    def labels(self) -> Ints:
-        """Unshifted. Padding is masked by position, since the pad id is often the EOS id."""
-        trained = self.tokens if self.mask is None else np.where(self.mask, self.tokens, np.int32(IGNORE))
-        labels = self.spread(trained, IGNORE)
-        labels[self._places] = IGNORE  # or the end of one piece would be trained to predict the next
-        return labels
+    def repeat(self, values: Ints, padding: int) -> Ints:
+        """A value for each sequence in all the cells of its tokens, and `padding` in the others."""
+        edges = np.stack([self.places, self.places + self.lengths], axis=1).ravel()
+        alternating = np.full(len(edges) + 1, padding, values.dtype)
+        alternating[1::2] = values
+        return np.repeat(alternating, np.diff(edges, prepend=0, append=total(self.widths)))
 
     def positions(self) -> Ints:
-        """From 0 in every piece, and once more in the padding."""
+        """From 0 in every sequence, and once more in the padding."""
         ramp = np.arange(self.segments.max(), dtype=np.int32)
         return take_spans(ramp, np.zeros(len(self.segments), np.int64), self.segments)
 
     def attention_mask(self) -> Ints:
-        runs = np.stack([self.used, self.widths - self.used], axis=1).ravel()
-        return np.repeat(np.tile(np.array([1, 0], np.int32), len(self.used)), runs)
+        return self.repeat(np.ones(len(self.lengths), np.int32), 0)
 
     def piece_numbers(self) -> Ints:
         """1 in a row's first piece, 2 in its second, and so on; 0 in the padding."""
@@ -82,10 +95,38 @@ class Grid:
 
     def column(self, cells: Ints) -> pa.Array:
         """`datasets` can't load several fixed widths, so with buckets the type is a plain list."""
-        assert self.manifest.rows is not None
-        if self.manifest.rows.buckets:
-            return arrow.ragged(cells, self.widths)
-        return arrow.fixed(cells, self.manifest.rows.width)
+        rows = rows_of(self.manifest)
+        return arrow.ragged(cells, self.widths) if rows.buckets else arrow.fixed(cells, rows.width)
+
+
+@dataclass(frozen=True)
+class Grid(Cells):
+    """Cells, and the tokens of their sequences end to end."""
+
+    tokens: Ints
+    mask: Bools | None
+
+    @classmethod
+    def of(cls, batch: Batch, manifest: Manifest) -> "Grid":
+        """The rows of anything but padded pairs."""
+        cells, pieces, ids, mask = Cells.holding(batch, manifest), batch.pieces, batch.ids, batch.mask
+        if manifest.packs_pairs:
+            starts, chosen = starts_of(pieces.length), pieces.length - pieces.tail
+            spans = np.stack([starts, starts, starts + chosen], 1), np.stack([chosen, pieces.prompt, pieces.tail], 1)
+            ids = take_spans(ids, spans[0].ravel(), spans[1].ravel())
+        if manifest.is_preference:
+            mask = after_prompt(cells.lengths, np.repeat(pieces.prompt, manifest.examples.sides))
+        return cls(cells.lengths, cells.counts, cells.widths, manifest, ids, mask)
+
+    def ids(self) -> Ints:
+        return self.spread(self.tokens, self.manifest.tokenizer.pad_id)
+
+    def labels(self) -> Ints:
+        """Unshifted. Padding is masked by position, since the pad id is often the EOS id."""
+        trained = self.tokens if self.mask is None else np.where(self.mask, self.tokens, np.int32(IGNORE))
+        labels = self.spread(trained, IGNORE)
+        labels[self.places] = IGNORE  # or the end of one piece would be trained to predict the next
+        return labels
 
 
 def after_prompt(lengths: Ints, prompts: Ints) -> Bools:
@@ -99,10 +140,16 @@ def unpadded(column: pa.Array, used: Ints, skip: Ints | int = 0) -> Ints:
     return take_spans(values, starts_of(widths) + skip, used)
 
 
-def read_rows(record: pa.RecordBatch, placed: PlacedPieces, ids: str = "input_ids") -> TokenArrays:
-    """The inverse of any layout whose rows hold their pieces side by side, then padding or nothing."""
-    used = run_sums(placed.pieces.length, placed.counts)
-    needs_mask = "labels" in record.schema.names and not placed.pieces.plain.all()
-    return TokenArrays.of(
-        unpadded(record[ids], used), unpadded(record["labels"], used) != IGNORE if needs_mask else None
-    )
+def row_reader(manifest: Manifest, ids: str = "input_ids") -> Callable[[pa.RecordBatch, PlacedPieces], TokenArrays]:
+    """The inverse of `Grid.of`, for rows that end in padding or in nothing."""
+    return functools.partial(_read_rows, manifest, ids)
+
+
+def _read_rows(manifest: Manifest, ids: str, record: pa.RecordBatch, placed: PlacedPieces) -> TokenArrays:
+    pieces, (values, widths) = placed.pieces, arrow.lists(record[ids])
+    cells = dataclasses.replace(Cells.holding(placed, manifest), widths=widths)
+    if manifest.packs_pairs:  # a pair holds its prompt once
+        repeated = np.stack([np.zeros_like(pieces.prompt), pieces.prompt], axis=1).ravel()
+        return TokenArrays.of(take_spans(values, cells.places + repeated, cells.lengths - repeated))
+    needs_mask = "labels" in record.schema.names and not pieces.plain.all()
+    return TokenArrays.of(cells.collect(record[ids]), cells.collect(record["labels"]) != IGNORE if needs_mask else None)

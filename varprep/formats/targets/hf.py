@@ -5,7 +5,7 @@ from varprep.data.contents import Batch
 from varprep.data.manifest import Manifest
 from varprep.formats.targets import advice, preference
 from varprep.formats.targets.base import Columns, Rendering, Target
-from varprep.formats.targets.grid import Grid, read_rows
+from varprep.formats.targets.grid import Grid, row_reader
 
 
 def packed_columns(grid: Grid) -> Columns:
@@ -25,7 +25,7 @@ def pair_columns(batch: Batch, manifest: Manifest) -> Columns:
 
 
 def render(batch: Batch, manifest: Manifest) -> Columns:
-    if manifest.kind == "pairs":
+    if manifest.row_sides > 1:
         return pair_columns(batch, manifest)
     grid = Grid.of(batch, manifest)
     if manifest.kind == "unpaired":
@@ -34,7 +34,9 @@ def render(batch: Batch, manifest: Manifest) -> Columns:
 
 
 def rendering(manifest: Manifest) -> Rendering:
-    return Rendering(render, preference.read_sides, 6) if manifest.kind == "pairs" else Rendering(render, read_rows, 3)
+    if manifest.row_sides > 1:
+        return Rendering(render, preference.read_sides, 6)
+    return Rendering(render, row_reader(manifest), 3)
 
 
 def trainer_lines(
@@ -73,4 +75,4 @@ def settings(manifest: Manifest) -> list[str]:
     return lines + [streaming] * bool(run)
 
 
-TARGET = Target(rendering, settings)
+TARGET = Target(rendering, settings, carries_columns=True)

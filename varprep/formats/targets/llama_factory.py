@@ -7,7 +7,7 @@ from varprep.data.contents import Batch
 from varprep.data.manifest import Manifest
 from varprep.formats.targets import advice, hf, preference
 from varprep.formats.targets.base import Columns, Rendering, Target
-from varprep.formats.targets.grid import Grid, read_rows
+from varprep.formats.targets.grid import Grid, row_reader
 
 _STAGES = {"pairs": "dpo", "unpaired": "kto"}
 
@@ -37,14 +37,15 @@ def _render_unpaired(batch: Batch, manifest: Manifest) -> Columns:
 
 def rendering(manifest: Manifest) -> Rendering:
     advice.require_multiple(manifest, 8, "LLaMA-Factory's collators would widen these rows")
+    advice.refuse_packed_pairs(manifest, "LLaMA-Factory")
     if manifest.kind == "pairs":
         return Rendering(_render_pairs, preference.read_sides, 6)
     if manifest.kind == "unpaired":
-        return Rendering(_render_unpaired, read_rows, 6)
+        return Rendering(_render_unpaired, row_reader(manifest), 6)
     return (
-        Rendering(_render_packed, read_rows, 4)
+        Rendering(_render_packed, row_reader(manifest), 4)
         if advice.rows_of(manifest).packed
-        else Rendering(hf.render, read_rows, 3)
+        else Rendering(hf.render, row_reader(manifest), 3)
     )
 
 

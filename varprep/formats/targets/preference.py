@@ -20,7 +20,7 @@ def sides(batch: Batch, manifest: Manifest) -> dict[str, Grid]:
     chosen = pieces.length - pieces.tail
     spans = np.stack([starts, starts + chosen], axis=1).ravel(), np.stack([pieces.prompt, pieces.tail], axis=1).ravel()
     return {
-        side: Grid(ids, after_prompt(lengths, pieces.prompt), lengths, batch.counts, batch.widths, manifest)
+        side: Grid(lengths, batch.counts, batch.widths, manifest, ids, after_prompt(lengths, pieces.prompt))
         for side, ids, lengths in (
             ("chosen", take_spans(batch.ids, starts, chosen), chosen),
             ("rejected", take_spans(batch.ids, *spans), pieces.prompt + pieces.tail),
@@ -56,7 +56,7 @@ def mismatched_rows(batch: Batch, manifest: Manifest) -> Grid:
     prompts, (starts, lengths) = batch.pieces.prompt, mismatched(batch, manifest)
     spans = np.stack([starts_of(batch.pieces.length), starts], axis=1), np.stack([prompts, lengths], axis=1)
     ids, lengths = take_spans(batch.ids, spans[0].ravel(), spans[1].ravel()), prompts + lengths
-    return Grid(ids, after_prompt(lengths, prompts), lengths, batch.counts, batch.widths, manifest)
+    return Grid(lengths, batch.counts, batch.widths, manifest, ids, after_prompt(lengths, prompts))
 
 
 def _parts(pieces: Pieces) -> list[Ints]:

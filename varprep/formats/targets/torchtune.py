@@ -1,7 +1,5 @@
 """torchtune's recipes for fine-tuning, distillation and DPO."""
 
-import functools
-
 import numpy as np
 
 from varprep.base import arrow
@@ -11,9 +9,7 @@ from varprep.data.manifest import Manifest
 from varprep.errors import UsageError
 from varprep.formats.targets import advice, preference
 from varprep.formats.targets.base import Columns, Rendering, Target
-from varprep.formats.targets.grid import Grid, read_rows
-
-_read_tokens = functools.partial(read_rows, ids="tokens")
+from varprep.formats.targets.grid import Grid, row_reader
 
 
 def _render(batch: Batch, manifest: Manifest) -> Columns:
@@ -24,7 +20,7 @@ def _render(batch: Batch, manifest: Manifest) -> Columns:
     # One width in every row of every split, or `default_collate` can't stack them. The padding is an entry too.
     seq_lens, entries = np.zeros((len(batch), rows.most_pieces + 1), np.int32), grid.counts + 1
     seq_lens[np.repeat(np.arange(len(batch)), entries), ramps(entries)] = grid.segments
-    return columns | {"input_pos": grid.column(grid.positions()), "seq_lens": arrow.fixed(seq_lens, seq_lens.shape[1])}
+    return columns | {"input_pos": grid.column(grid.positions()), "seq_lens": arrow.flat(seq_lens)}
 
 
 def _render_pairs(batch: Batch, manifest: Manifest) -> Columns:
@@ -38,9 +34,10 @@ def _render_pairs(batch: Batch, manifest: Manifest) -> Columns:
 def rendering(manifest: Manifest) -> Rendering:
     if manifest.kind == "unpaired":
         raise UsageError("torchtune has no recipe for unpaired preferences. Use --target trl or llama-factory.")
+    advice.refuse_packed_pairs(manifest, "torchtune")
     if manifest.kind == "pairs":
         return Rendering(_render_pairs, preference.read_sides, 4)
-    return Rendering(_render, _read_tokens, 3 if advice.rows_of(manifest).packed else 2)
+    return Rendering(_render, row_reader(manifest, "tokens"), 3 if advice.rows_of(manifest).packed else 2)
 
 
 def settings(manifest: Manifest) -> list[str]:

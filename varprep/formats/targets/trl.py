@@ -9,14 +9,14 @@ from varprep.data.manifest import Manifest
 from varprep.errors import UsageError
 from varprep.formats.targets import advice, hf, preference
 from varprep.formats.targets.base import Columns, Rendering, Target
-from varprep.formats.targets.grid import Grid, read_rows
+from varprep.formats.targets.grid import Grid, row_reader
 
 
 def _render_packed(batch: Batch, manifest: Manifest) -> Columns:
     """TRL drops `position_ids` and makes its own from `seq_lengths`, where a zero would shift them."""
     grid = Grid.of(batch, manifest)
     lengths = grid.segments[grid.segments > 0].astype(np.int32)
-    return hf.packed_columns(grid) | {"seq_lengths": arrow.ragged(lengths, grid.counts + (grid.used < grid.widths))}
+    return hf.packed_columns(grid) | {"seq_lengths": arrow.ragged(lengths, grid.counts + (grid.padding > 0))}
 
 
 def _render_unpaired(batch: Batch, manifest: Manifest) -> Columns:
@@ -27,8 +27,8 @@ def _render_unpaired(batch: Batch, manifest: Manifest) -> Columns:
 
 
 def rendering(manifest: Manifest) -> Rendering:
-    if not manifest.is_preference:
-        return Rendering(_render_packed if advice.rows_of(manifest).packed else hf.render, read_rows, 3)
+    if manifest.packs_pairs or not manifest.is_preference:
+        return Rendering(_render_packed if advice.rows_of(manifest).packed else hf.render, row_reader(manifest), 3)
     advice.refuse_buckets(manifest, "on preference data, TRL")
     if manifest.kind == "pairs":
         return Rendering(preference.render_parts, preference.read_parts, 2, pads=False)
@@ -52,4 +52,4 @@ def settings(manifest: Manifest) -> list[str]:
     return imports + lines + [streaming] * bool(manifest.run and manifest.run.world_size > 1)
 
 
-TARGET = Target(rendering, settings)
+TARGET = Target(rendering, settings, carries_columns=True)

@@ -5,7 +5,7 @@ from varprep.data.manifest import Manifest
 from varprep.errors import UsageError
 from varprep.formats.targets import advice
 from varprep.formats.targets.base import Columns, Rendering
-from varprep.formats.targets.grid import Grid, read_rows
+from varprep.formats.targets.grid import Grid, row_reader
 
 
 def _render(batch: Batch, manifest: Manifest) -> Columns:
@@ -24,4 +24,4 @@ def rendering(manifest: Manifest, trainer: str) -> Rendering:
         )
     if not rows.packed:
         raise UsageError(f"{trainer} would train on the padding. Use `varprep pack --target {rows.target}`.")
-    return Rendering(_render, read_rows, 1)
+    return Rendering(_render, row_reader(manifest), 1)

@@ -52,7 +52,7 @@ def fill(split: Split, manifest: Manifest, width: int) -> Chart:
         values.reshape(-1, size).sum(axis=1, dtype=np.int64)
         for values in (usage.used_cells(split, manifest), split.cells)
     )
-    shares = 100 * used / (cells * manifest.examples.sides)
+    shares = 100 * used / (cells * manifest.row_sides)
     step = round_step(lack := max(100 - shares.min(), 1), 5)
     return _series(shares, 100 - step * np.arange(math.ceil(lack / step) + 1)[::-1], "{:g}%", width)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from varprep.base.arrays import Ints, starts_of
+from varprep.data import sequences
 from varprep.data.contents import Split
 from varprep.data.manifest import Manifest
 from varprep.data.pieces import Pieces
@@ -18,12 +19,12 @@ _BOXES = 150
 
 
 def chosen_rows(split: Split, manifest: Manifest) -> Ints:
-    return even_edges(len(split), _BARS // manifest.examples.sides)[:-1]
+    return even_edges(len(split), _BARS // manifest.row_sides)[:-1]
 
 
 def picture(split: Split, manifest: Manifest, colors: Ints) -> Chart:
     assert manifest.rows is not None
-    rows, sides, width = chosen_rows(split, manifest), manifest.examples.sides, manifest.rows.width
+    rows, sides, width = chosen_rows(split, manifest), manifest.row_sides, manifest.rows.width
     bars = len(rows) * sides
     chart, outlines = Chart(WHOLE_PAGE, 42 + bars * _BAR_HEIGHT), defaultdict(list)
     for index, row in enumerate(rows.tolist()):
@@ -48,9 +49,9 @@ def picture(split: Split, manifest: Manifest, colors: Ints) -> Chart:
 
 def _boxes(pieces: Pieces, manifest: Manifest) -> Iterator[tuple[Ints, Ints, Ints]]:
     """For each side of a row, the tokens, the trained tokens and the source of each box."""
-    if manifest.kind == "pairs":
+    if manifest.row_sides > 1:
         for answer in (pieces.length - pieces.prompt - pieces.tail, pieces.tail):
             yield pieces.prompt + answer, answer, pieces.source
     else:
-        firsts = even_edges(len(pieces), _BOXES)[:-1]
-        yield np.add.reduceat(pieces.length, firsts), np.add.reduceat(pieces.trained, firsts), pieces.source[firsts]
+        firsts, lengths = even_edges(len(pieces), _BOXES)[:-1], sequences.room(pieces, manifest)
+        yield np.add.reduceat(lengths, firsts), np.add.reduceat(pieces.trained, firsts), pieces.source[firsts]

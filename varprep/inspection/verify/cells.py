@@ -25,10 +25,16 @@ class Spans:
     lengths: Ints
     counts: Ints
     widths: Ints
+    align: int = 1
+    """After each piece there is a gap of padding, up to the next multiple of this."""
+
+    @cached_property
+    def gaps(self) -> Ints:
+        return np.asarray(-self.lengths % self.align)
 
     @cached_property
     def used(self) -> Ints:
-        return run_sums(self.lengths, self.counts)
+        return run_sums(self.lengths + self.gaps, self.counts)
 
     @cached_property
     def padding(self) -> Ints:
@@ -42,11 +48,20 @@ class Spans:
     @cached_property
     def starts(self) -> Ints:
         """The first cell of each piece."""
-        return np.asarray(starts_of(self.lengths) + starts_of(self.padding)[self.rows])
+        return np.asarray(starts_of(self.lengths + self.gaps) + starts_of(self.padding)[self.rows])
 
     @cached_property
     def padding_starts(self) -> Ints:
         return np.asarray(ends_of(self.widths) - self.padding)
+
+    @cached_property
+    def empty(self) -> tuple[Ints, Ints]:
+        """The start and length of every stretch of padding: the gaps, and the end of each row."""
+        if self.align == 1:
+            return self.padding_starts, self.padding
+        starts = np.append(self.starts + self.lengths, self.padding_starts)
+        order = np.argsort(starts, kind="stable")
+        return starts[order], np.append(self.gaps, self.padding)[order]
 
     @cached_property
     def boundaries(self) -> Ints:
@@ -64,6 +79,11 @@ class Sheet:
     faults: list[tuple[int, str, str]] = field(default_factory=list)
     asked: set[str] = field(default_factory=set)
 
+    @cached_property
+    def rows(self) -> Ints:
+        """The row of each piece."""
+        return np.repeat(np.arange(len(self.placed.counts)), self.placed.counts)
+
     def column(self, name: str, kind: pa.DataType, *, nullable: bool = False) -> pa.Array:
         if self.record.schema.names.count(name) != 1:
             raise UnreadableError("shape", f"it needs one column {name}, and has {', '.join(self.record.schema.names)}")
@@ -71,8 +91,8 @@ class Sheet:
         column = self.record[name]
         if column.type != kind:
             raise UnreadableError("shape", f"{name} is {column.type}, not {kind}")
-        if not nullable and (column.null_count or (kind.num_fields and column.values.null_count)):
-            rows = (value is None or (kind.num_fields and None in value) for value in column.to_pylist())
+        if not nullable and _has_null(column):
+            rows = (_has_null(pa.array([value], kind)) for value in column.to_pylist())
             raise UnreadableError("shape", f"{name} holds a null", next((i for i, bad in enumerate(rows) if bad), 0))
         return column
 
@@ -91,6 +111,10 @@ class Sheet:
             self.note(row, check, f"{name}[{cell - total(spans.widths[:row])}] is {values[cell]}, {fault}")
 
 
+def _has_null(column: pa.Array) -> bool:
+    return bool(column.null_count or (column.type.num_fields and _has_null(column.values)))
+
+
 def other_than(value: int, values: Ints, starts: Ints, lengths: Ints) -> int | None:
     """The first cell of these spans that doesn't hold `value`."""
     found = first(take_spans(values, starts, lengths) != value)
@@ -103,7 +127,7 @@ def check_ids(sheet: Sheet, name: str, spans: Spans, kind: pa.DataType) -> Ints:
     if ids.view(np.uint32).max(initial=0) >= tokenizer.vocab_size:
         outside = first((ids < 0) | (ids >= tokenizer.vocab_size))
         sheet.note_cell(outside, spans, "ids", name, ids, f"outside the vocabulary of {tokenizer.vocab_size:,}")
-    stray = other_than(tokenizer.pad_id, ids, spans.padding_starts, spans.padding)
+    stray = other_than(tokenizer.pad_id, ids, *spans.empty)
     sheet.note_cell(stray, spans, "padding", name, ids, f"and padding is {tokenizer.pad_id}")
     return ids
 
@@ -113,7 +137,7 @@ def check_labels(sheet: Sheet, name: str, ids: Ints, spans: Spans, kind: pa.Data
     labels = sheet.cells(name, spans, kind)
     trained: Bools = labels != IGNORE
     sheet.note_cell(first(trained & (labels != ids)), spans, "labels", name, labels, "neither its id nor -100")
-    stray = other_than(IGNORE, labels, spans.padding_starts, spans.padding)
+    stray = other_than(IGNORE, labels, *spans.empty)
     sheet.note_cell(stray, spans, "padding", name, labels, "which trains on padding")
     if in_rows and (piece := first(trained[spans.starts])) is not None:
         fault = "which trains the first token of a piece"
@@ -123,7 +147,7 @@ def check_labels(sheet: Sheet, name: str, ids: Ints, spans: Spans, kind: pa.Data
 
 
 def check_answer(sheet: Sheet, name: str, trained: Bools, spans: Spans, prompts: Ints) -> None:
-    """In rows of one sequence each, exactly the tokens after the prompt are trained."""
+    """In each sequence, exactly the tokens after the prompt are trained."""
     masked = np.maximum(prompts, 1)
     wrong = [
         other_than(False, trained, spans.starts, masked),

@@ -8,8 +8,10 @@ import pyarrow as pa
 
 from varprep.base import arrow
 from varprep.base.arrays import Bools, Ints, copy_spans, run_sums, starts_of, take_spans, total
+from varprep.data import sequences
 from varprep.data.manifest import RowShape
 from varprep.inspection.verify import cells
+from varprep.inspection.verify.carried import check_carried
 from varprep.inspection.verify.cells import LIST, Sheet, Spans
 from varprep.inspection.verify.problems import UnreadableError, first, require
 
@@ -24,6 +26,8 @@ class Seen:
     """Beside `ids`, for text and supervised examples that have labels."""
     cells: int = 0
     padding: int = 0
+    spans: Spans | None = None
+    """Where its sequences lie, if they are in one column."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,9 @@ class Rules:
     padded: Callable[[Sheet], Seen] | None = None
     pairs: Callable[[Sheet], Seen] | None = None
     unpaired: Callable[[Sheet], Seen] | None = None
+    packed_pairs: Callable[[Sheet], Seen] | None = None
+    carries: bool = False
+    """Its rows may have loss weights, source ids and token columns."""
     shifts: bool = False
     """The trainer takes one token more than `seq_len`, and trains on all but the first."""
 
@@ -47,10 +54,13 @@ def check_columns(sheet: Sheet) -> Seen:
     else:
         _check_rows(sheet, shape)
         form = manifest.kind if manifest.is_preference else "packed" if shape.packed else "padded"
+        form = "packed_pairs" if manifest.packs_pairs else form
         check: Callable[[Sheet], Seen] | None = getattr(RULES[shape.target], form)
         if check is None:
-            raise UnreadableError("shape", f"{shape.target} can't train on {form} data")
+            raise UnreadableError("shape", f"{shape.target} can't train on {form.replace('_', ' ')} data")
         seen = check(sheet)
+    if seen.spans and (shape is None or RULES[shape.target].carries):
+        check_carried(sheet, seen.spans, seen.trained)
     if extra := [name for name in sheet.record.schema.names if name not in sheet.asked]:
         sheet.note(0, "shape", f"the column {extra[0]} doesn't belong here")
     return seen
@@ -58,7 +68,7 @@ def check_columns(sheet: Sheet) -> Seen:
 
 def _check_rows(sheet: Sheet, shape: RowShape) -> None:
     placed, allowed = sheet.placed, shape.buckets or (shape.width,)
-    widths, used = placed.widths, run_sums(placed.pieces.room, placed.counts)
+    widths, used = placed.widths, run_sums(sequences.room(placed.pieces, sheet.manifest), placed.counts)
     require(~np.isin(widths, allowed), "shape", lambda i: f"it is {widths[i]:,} wide, not as the manifest says")
     require(used > widths, "shape", lambda i: f"its pieces have {used[i]:,} tokens, and it is {widths[i]:,} wide")
     most = min(shape.most_pieces, shape.max_per_row or shape.most_pieces)
@@ -74,7 +84,10 @@ def _row_type(sheet: Sheet) -> pa.DataType:
 
 
 def _in_rows(sheet: Sheet, lengths: Ints) -> Spans:
-    return Spans(lengths, sheet.placed.counts, sheet.placed.widths)
+    """Sequences of these lengths, of which a packed pair has two."""
+    shape, placed = sheet.manifest.rows, sheet.placed
+    assert shape is not None
+    return Spans(lengths, placed.counts * (1 + sheet.manifest.packs_pairs), placed.widths, shape.align)
 
 
 def _ragged(lengths: Ints) -> Spans:
@@ -82,7 +95,7 @@ def _ragged(lengths: Ints) -> Spans:
 
 
 def _seen(ids: Ints, spans: Spans, trained: Bools | None) -> Seen:
-    return Seen(ids, spans.starts, trained, len(ids), total(spans.padding))
+    return Seen(ids, spans.starts, trained, len(ids), len(ids) - total(spans.lengths), spans)
 
 
 def _examples(sheet: Sheet) -> Seen:
@@ -161,10 +174,33 @@ def _joined(parts: list[tuple[Ints, Ints, Ints]]) -> tuple[Ints, Ints]:
     return ids, starts
 
 
-def _pairs(sheet: Sheet, *, attention: bool = True) -> Seen:
+def _require_both_sides(sheet: Sheet) -> None:
     pieces = sheet.placed.pieces
-    require(pieces.prompt + pieces.tail < 1, "labels", lambda _: "its rejected side is empty")
-    require(pieces.length - pieces.tail < 1, "labels", lambda _: "its chosen side is empty")
+    require(pieces.prompt + pieces.tail < 1, "labels", lambda _: "its rejected side is empty", sheet.rows)
+    require(pieces.length - pieces.tail < 1, "labels", lambda _: "its chosen side is empty", sheet.rows)
+
+
+def _packed_pairs(sheet: Sheet, listed: str | None = None) -> Seen:
+    """Each pair is two sequences: the prompt with the chosen answer, then the prompt with the rejected one."""
+    _require_both_sides(sheet)
+    pieces, kind = sheet.placed.pieces, _row_type(sheet)
+    spans = _in_rows(sheet, np.stack([pieces.length - pieces.tail, pieces.prompt + pieces.tail], axis=1).ravel())
+    values = cells.check_ids(sheet, "input_ids", spans, kind)
+    trained = cells.check_labels(sheet, "labels", values, spans, kind)
+    cells.check_answer(sheet, "labels", trained, spans, np.repeat(pieces.prompt, 2))
+    cells.check_positions(sheet, "position_ids", spans, kind)
+    if listed:
+        cells.check_lengths(sheet, listed, spans, None)
+    chosen, rejected = spans.starts[0::2], spans.starts[1::2]
+    if (pair := first(_differ(values, chosen, values, rejected, pieces.prompt))) is not None:
+        sheet.note(sheet.rows[pair], "tokens", "the two sides of a pair have different prompts")
+    ids, starts = _joined([(values, chosen, spans.lengths[0::2]), (values, rejected + pieces.prompt, pieces.tail)])
+    return Seen(ids, starts, None, len(values), len(values) - total(spans.lengths), spans)
+
+
+def _pairs(sheet: Sheet, *, attention: bool = True) -> Seen:
+    _require_both_sides(sheet)
+    pieces = sheet.placed.pieces
     chosen, left = _answered(sheet, "chosen_", pieces.length - pieces.tail, attention=attention)
     rejected, right = _answered(sheet, "rejected_", pieces.prompt + pieces.tail, attention=attention)
     unlike = _differ(chosen, left.starts, rejected, right.starts, pieces.prompt)
@@ -234,8 +270,10 @@ def _factory_unpaired(sheet: Sheet) -> Seen:
 
 
 RULES = {
-    "hf": Rules(_packed, _padded, _pairs, _unpaired),
-    "trl": Rules(_trl_packed, _padded, _parts, _trl_unpaired),
+    "hf": Rules(_packed, _padded, _pairs, _unpaired, _packed_pairs, carries=True),
+    "trl": Rules(
+        _trl_packed, _padded, _parts, _trl_unpaired, lambda sheet: _packed_pairs(sheet, "seq_lengths"), carries=True
+    ),
     "llama-factory": Rules(
         _sequences(positions="position_ids", attention=True), _padded, _factory_pairs, _factory_unpaired
     ),

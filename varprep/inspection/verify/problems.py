@@ -1,5 +1,6 @@
 """What a failed check leaves behind."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -31,7 +32,8 @@ class UnreadableError(Exception):
 
 
 def first(bad: Bools) -> int | None:
-    return int(bad.argmax()) if bad.any() else None
+    """The first bad entry. An entry that is a list is bad if any of it is."""
+    return int(bad.argmax()) // math.prod(bad.shape[1:]) if bad.any() else None
 
 
 def earliest(bad: Bools | Ints, rows: Ints) -> int | None:

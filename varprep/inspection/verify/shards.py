@@ -200,7 +200,9 @@ def _digested(sheet: Sheet, seen: Seen, base: int) -> Found:
         trained, masks = answers.sum(axis=0), hashes.of_columns(pieces.prompt, pieces.tail, pieces.label)
         if sheet.manifest.rows:
             lacking = answers[: sheet.manifest.examples.sides].min(axis=0) == 0
-            sheet.note(first(lacking), "trained", "an answer has no trained token, so the loss is NaN")
+            sheet.note(
+                min(rows[lacking], default=None), "trained", "an answer has no trained token, so the loss is NaN"
+            )
     elif seen.trained is not None and np.count_nonzero(seen.trained) != total(trained):
         trained = np.add.reduceat(seen.trained, seen.starts, dtype=np.int32)
         masks = hashes.of_masks(seen.trained, seen.starts, pieces.length, trained)

@@ -1,0 +1,37 @@
+"""How pieces lie in a row. The model sees a piece as one sequence, and a pair as two, each with the prompt."""
+
+import numpy as np
+
+from varprep.base.arrays import Ints
+from varprep.data.manifest import Manifest
+from varprep.data.pieces import Pieces
+
+
+def aligned(lengths: Ints, multiple: int) -> Ints:
+    """Each length, rounded up to a multiple."""
+    return lengths if multiple == 1 else lengths + -lengths % multiple
+
+
+def side_lengths(pairs: Pieces) -> Ints:
+    """The tokens of each pair's chosen and rejected side, in two columns."""
+    return np.stack([pairs.length - pairs.tail, pairs.prompt + pairs.tail], axis=1)
+
+
+def room(pieces: Pieces, manifest: Manifest) -> Ints:
+    """The positions of its row that each piece takes, with the padding that `--align` puts after it."""
+    multiple = manifest.rows.align if manifest.rows else 1
+    if manifest.packs_pairs:
+        return np.asarray(aligned(side_lengths(pieces), multiple).sum(axis=1, dtype=np.int32))
+    return aligned(pieces.room, multiple)
+
+
+def longest_side(pieces: Pieces, manifest: Manifest, width: int) -> Ints | int:
+    """The most tokens that one sequence of each piece may keep, if the piece is to fit in `width`.
+
+    In a packed pair, a side gets half of the row, and whatever the other side leaves of its half.
+    """
+    if not (manifest.rows and manifest.packs_pairs):
+        return width
+    multiple = manifest.rows.align
+    shorter = aligned(side_lengths(pieces).min(axis=1), multiple)
+    return np.asarray(np.maximum(width - shorter, width // (2 * multiple) * multiple))
