@@ -231,10 +231,12 @@ def check_source(
 
 
 def _narrowest(manifest: Manifest, source: int) -> float:
+    """An example of this length was too long for no stage."""
     stages = (*manifest.sources[source].stages, *manifest.stages)
-    return min(
-        (s.options[key] for s in stages for key in ("seq_len", "max_length") if key in s.options), default=np.inf
-    )
+    widths = [s.options[key] for s in stages for key in ("seq_len", "max_length") if key in s.options]
+    if manifest.rows and manifest.packs_pairs:
+        widths.append(manifest.rows.width // 2 - manifest.rows.align + 1)
+    return min(widths, default=np.inf)
 
 
 def _unaccounted(manifest: Manifest, tally: _Tally, everything: bool) -> Iterator[Problem]:
