@@ -29,6 +29,7 @@ PAGES = {
     "docs/records.md": "true",
     "docs/steps.md": f"{EXAMPLES} && cp -r examples web && cp -r examples code"
     f" && varprep pack examples --seq-len 512 -o packed && varprep tokenize pairs.jsonl {GPT2} -o pairs",
+    "docs/tokenizers.md": "cp sample_configs/data/chats.jsonl .",
     "docs/verify.md": f"{RUN} -o out",
 }
 

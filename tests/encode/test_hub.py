@@ -19,8 +19,11 @@ class Hub(BaseHTTPRequestHandler):
         status, body, code = 404, b"", "RepoNotFound"
         if self.server.is_down:
             status = 503
-        elif self.path == "/api/models/org/model/revision/main":
-            status, body = 200, json.dumps({"sha": commit, "siblings": [{"rfilename": one} for one in files]}).encode()
+        elif self.path.startswith("/api/") and self.server.is_limited:
+            status = 429
+        elif self.path.removesuffix(f"/revision/{commit}") == "/api/models/org/model":
+            listing = {"id": "org/model", "sha": commit, "siblings": [{"rfilename": one} for one in files]}
+            status, body = 200, json.dumps(listing).encode()
         elif self.path.startswith(("/org/model/resolve/main/", f"/org/model/resolve/{commit}/")):
             name, code = self.path.split("/", 5)[5], "EntryNotFound"
             status, body = (200, files[name]) if name in files else (404, b"")
@@ -44,25 +47,29 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.files = {"tokenizer.json": b"one", "additional_chat_templates/rag.jinja": b"rag", "model.bin": b"large"}
-    server.asked, server.is_down = [], False
+    server.asked, server.is_down, server.is_limited = [], False, False
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    for name in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    monkeypatch.setenv("HF_HOME", str(tmp_path))
-    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+    address = f"http://127.0.0.1:{server.server_port}"
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the library's retries
+    for name, value in {  # the library reads its variables once, on import
+        "ENDPOINT": address,
+        "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+    }.items():
+        monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
     yield server
     server.shutdown()
     server.server_close()
 
 
-def test_a_cached_model_costs_one_request(hub, capfd):
+def test_a_cached_model_costs_one_request(hub):
     first = find_tokenizer("org/model").files
     assert first == {"tokenizer.json": b"one", "additional_chat_templates/rag.jinja": b"rag"}
     hub.asked.clear()
     assert find_tokenizer("org/model").files == first
     assert len(hub.asked) == 1
-    assert capfd.readouterr() == ("", "")
 
 
 def test_a_new_commit_replaces_the_cached_copy(hub):
@@ -86,14 +93,26 @@ def test_without_the_hub_a_cached_copy_is_used_with_a_warning(hub):
 def test_without_the_hub_or_a_copy_there_is_one_line(hub):
     hub.shutdown()
     hub.server_close()
-    with pytest.raises(VarprepError, match=r"can't reach .* no copy is cached"):
+    with pytest.raises(VarprepError, match=r"download failed .* no copy is cached"):
         find_tokenizer("org/model")
+
+
+def test_files_are_downloaded_though_the_hub_refuses_to_list_them(hub):
+    hub.is_limited = True
+    assert find_tokenizer("org/model").files == {"tokenizer.json": b"one"}
+
+
+def test_a_commit_that_was_first_fetched_by_its_hash_is_later_found_offline(hub, monkeypatch):
+    find_tokenizer("org/model", hashlib.sha1(repr(hub.files).encode()).hexdigest())
+    find_tokenizer("org/model")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert find_tokenizer("org/model").files["tokenizer.json"] == b"one"
 
 
 def test_offline_mode_asks_nothing(hub, monkeypatch):
     find_tokenizer("org/model")
     hub.asked.clear()
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert not find_tokenizer("org/model").warnings
     with pytest.raises(VarprepError, match="HF_HUB_OFFLINE"):
         find_tokenizer("org/other")

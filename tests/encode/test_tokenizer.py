@@ -1,9 +1,13 @@
 import json
+import shutil
 import subprocess
 import sys
 
 import pytest
+import tokenizers
 
+import varprep
+from tests.samples import table, tiny_tokenizer, write_jsonl
 from varprep.encode.tokenizer.loading import Tokenizer, load_tokenizer
 from varprep.errors import UsageError, VarprepError
 from varprep.options.encoding import EncodeOptions
@@ -101,3 +105,40 @@ def test_fetching_imports_nothing_heavy(folder):
     program += f"f.find_tokenizer({str(folder)!r}).files; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not {"numpy", "pyarrow", "tokenizers", "huggingface_hub"} & set(loaded)
+
+
+def test_a_token_that_only_the_config_lists_gets_its_id(tmp_path):
+    folder = shutil.copytree(tiny_tokenizer(), tmp_path / "tokenizer")
+    size = load_tokenizer(EncodeOptions(tokenizer=folder)).facts["vocab_size"]
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    config["added_tokens_decoder"] = {str(size): {"content": "<new>", "special": True}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    assert load_tokenizer(EncodeOptions(tokenizer=folder)).engine.encode_one("<new>") == [size]
+
+
+def test_a_setting_that_cannot_be_applied_is_an_error(tmp_path):
+    folder = shutil.copytree(tiny_tokenizer(), tmp_path / "tokenizer")
+    (folder / "tokenizer_config.json").write_text('{"fast_tokenizer_files": ["tokenizer.4.0.0.json"]}')
+    with pytest.raises(VarprepError, match="sets fast_tokenizer_files"):
+        load_tokenizer(EncodeOptions(tokenizer=folder))
+
+
+def test_chatml_and_added_tokens_are_kept_with_the_dataset(tmp_path, gpt2, shell):
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "<think>So.</think>"}]
+    write_jsonl(tmp_path / "a.jsonl", [{"messages": chat}])
+    flags = f"--tokenizer {gpt2} --chat-template chatml --add-tokens '<think>,</think>'"
+    assert "model.resize_token_embeddings(50261)" in shell(f"varprep tokenize a.jsonl {flags} -o out").stderr
+    (row,) = table(tmp_path / "out").to_pylist()
+    assert [label for label in row["labels"] if label >= 0] == [50259, 2396, 13, 50260, 50258]
+    shell("varprep tokenize a.jsonl --tokenizer out/.tokenizer -o again && varprep verify out --source all")
+    assert table(tmp_path / "again").to_pylist() == [row]
+
+
+def test_a_tokenizer_object_gives_the_ids_of_its_file(tmp_path, gpt2):
+    theirs = tokenizers.Tokenizer.from_file(f"{gpt2}/tokenizer.json")
+    varprep.tokenize([{"text": "Hello world"}], tokenizer=theirs, eos_token="<|endoftext|>", output=tmp_path / "out")
+    assert table(tmp_path / "out")["input_ids"].to_pylist() == [[15496, 995, 50256]]
+
+
+def test_the_flag_of_other_tools_for_a_model_leads_to_ours(shell):
+    assert "--tokenizer" in shell("varprep tokenize a.jsonl --model gpt2", status=2).stderr

@@ -85,6 +85,13 @@ def _stop(number: int, frame: object) -> NoReturn:
     raise _Stopped(number)
 
 
+def _explain(error: click.UsageError) -> str:
+    if isinstance(error, click.NoSuchOption) and error.option_name.startswith(("--model", "--base-model")):
+        takes_one = error.ctx and any(param.name == "tokenizer" for param in error.ctx.command.params)
+        return f"No such option '{error.option_name}'." + " Name the model with --tokenizer." * bool(takes_one)
+    return error.format_message()
+
+
 def _status() -> int:
     try:
         with cli.make_context("varprep", sys.argv[1:]) as context:
@@ -96,7 +103,7 @@ def _status() -> int:
         error.show()
         return 2
     except click.UsageError as error:
-        _say(f"error: {error.format_message()} See `{error.ctx.command_path if error.ctx else 'varprep'} --help`.")
+        _say(f"error: {_explain(error)} See `{error.ctx.command_path if error.ctx else 'varprep'} --help`.")
         return 2
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
@@ -114,6 +121,8 @@ def main() -> NoReturn:
         cli.main(prog_name="varprep")
     # NumPy would start a thread for each core for linear algebra, which varprep doesn't do.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     gc.set_threshold(100_000)  # a command is mostly imports, which make many objects and no garbage
     log = logging.getLogger("varprep")
     log.addHandler(_Summary())

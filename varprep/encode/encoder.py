@@ -123,6 +123,8 @@ def make_encoder(
 ) -> Encoder:
     """An encoder for records like those of `sample`. It starts no thread, so the process may fork afterwards."""
     schema, columns = layout_of(sample, tokenizer, options)
+    if tokenizer.setting("split_special_tokens") and not options.special_tokens:
+        options = dataclasses.replace(options, special_tokens="text")
     kept = kept_types(options.keep, sample, schema.kind) if kept is None else kept
     template = _template(tokenizer, options) if schema.is_chat else None
     accelerator = _accelerator(tokenizer, options, schema)

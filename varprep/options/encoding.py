@@ -24,7 +24,8 @@ class EncodeOptions(TokenizerOptions):
     as_chat: bool = option(SWITCH, "Render prompt and answer with the chat template.", False)
     system: str | None = option(text("TEXT"), "A system message for every chat that has none.")
     chat_template: PathLike | None = option(
-        path("FILE|MODEL", or_name=True), "A Jinja file, or a model to borrow from. Default: the tokenizer's."
+        path("FILE|MODEL|chatml", or_name=True),
+        "A Jinja file, a model to borrow from, or chatml. Default: the tokenizer's.",
     )
     template_arg: Mapping[str, Any] | Sequence[str] = option(
         ASSIGNMENTS, "A variable for the chat template; the value is JSON or text. May be repeated.", ()

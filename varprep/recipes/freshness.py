@@ -9,8 +9,7 @@ from typing import Any
 
 from varprep.base import digests, files
 from varprep.data.manifest import MANIFEST, Manifest, read_manifest
-from varprep.encode.tokenizer.finding import find_template, find_tokenizer
-from varprep.encode.tokenizer.hub import Fetched
+from varprep.encode.tokenizer.finding import Fetched, find_template, find_tokenizer
 from varprep.errors import VarprepError
 from varprep.options.stages import StageOptions
 from varprep.read import Inputs, Source
@@ -96,7 +95,7 @@ def _sources(found: Sequence[Inputs | None]) -> list[Source]:
 def _named(entry: Input) -> tuple[str, str | None, str | None]:
     assert entry.tokenize is not None
     template = entry.tokenize.chat_template
-    return str(entry.tokenize.tokenizer), entry.tokenize.revision, None if template is None else str(template)
+    return os.fspath(entry.tokenize.tokenizer), entry.tokenize.revision, None if template is None else str(template)
 
 
 def _fetch(tokenizer: str, revision: str | None, template: str | None) -> list[Fetched]:

@@ -1,4 +1,4 @@
-"""One face for both lines of the `tokenizers` library: texts in, flat ids out, never cut, padded or post-processed."""
+"""One interface to `tokenizers` 0.x and 1.x: texts in, flat ids out, never cut, padded or post-processed."""
 
 import contextlib
 import functools
@@ -74,6 +74,8 @@ class Engine:
         self.normalizes = editable.normalizer is not None
         self.continuation: str = getattr(editable.model, "continuing_subword_prefix", None) or ""
         self.is_bpe = type(editable.model).__name__ == "BPE"
+        padding = editable.padding
+        self.saved_pad_token: str | None = padding and (padding.pad_token if IS_FAST else padding["pad_token"])
         if IS_FAST:
             editable.truncation = editable.padding = None
             self._core = editable.compile()

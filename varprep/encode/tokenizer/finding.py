@@ -1,34 +1,56 @@
 """The files of a tokenizer or a chat template, from a file, a folder or the Hub. Nothing heavy is imported here."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from glob import glob
 from pathlib import Path
 from typing import Any
 
-from varprep.encode.tokenizer.hub import Fetched, Files, fetch_model, is_model_name, read_folder
 from varprep.errors import UsageError, VarprepError
+from varprep.options.tokenizer import SavedTokenizer
+
+Files = dict[str, bytes]
 
 TOKENIZER = "tokenizer.json"
 SETTINGS = "tokenizer_config.json"
 TOKEN_MAP = "special_tokens_map.json"
+ADDED_TOKENS = "added_tokens.json"
 MODEL = "config.json"
 GENERATION = "generation_config.json"
 TEMPLATE = "chat_template.jinja"
 _NAMED_TEMPLATES = "additional_chat_templates/"
 _TEMPLATE_FILES = (SETTINGS, TEMPLATE, _NAMED_TEMPLATES + "*.jinja")
-_TOKENIZER_FILES = (TOKENIZER, TOKEN_MAP, MODEL, GENERATION, *_TEMPLATE_FILES)
+_TOKENIZER_FILES = (TOKENIZER, TOKEN_MAP, ADDED_TOKENS, MODEL, GENERATION, *_TEMPLATE_FILES)
+CHATML = (
+    b"{% for message in messages %}"
+    b"{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
+    b"{% endfor %}"
+    b"{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
 
 
-def find_tokenizer(
-    name: str, revision: str | None = None, meanwhile: Callable[[Files], object] | None = None
-) -> Fetched:
+@dataclass(frozen=True)
+class Fetched:
+    files: Files
+    warnings: tuple[str, ...] = ()
+    """That a cached copy could not be checked against the Hub."""
+
+
+def find_tokenizer(name: str, revision: str | None = None, meanwhile: Callable[[Path], object] = id) -> Fetched:
     """tokenizer.json and the files beside it that matter, by relative name."""
     path = Path(name).expanduser()
-    if revision and path.exists():
+    if revision and (path.exists() or isinstance(name, SavedTokenizer)):
         raise UsageError(f"--revision is for a model on the Hub, but {name} is on this machine. Leave it out.")
+    if isinstance(name, SavedTokenizer):
+        return Fetched(
+            {file: data for file, data in name.files.items() if any(map(Path(file).match, _TOKENIZER_FILES))}
+        )
     if path.is_file():
         # The files beside `other.json` may belong to another tokenizer.
-        beside = read_folder(path.parent, _TOKENIZER_FILES) if _owns_folder(path) else {}
+        owns_folder = path.name == TOKENIZER or not path.with_name(TOKENIZER).exists()
+        beside = _read_folder(path.parent, _TOKENIZER_FILES) if owns_folder else {}
         return Fetched({**beside, TOKENIZER: path.read_bytes()})
     found = _find(name, revision, _TOKENIZER_FILES, meanwhile)
     if TOKENIZER not in found.files:
@@ -44,12 +66,16 @@ def find_template(name: str) -> Fetched:
     path = Path(name).expanduser()
     if path.is_file():
         found = Fetched({SETTINGS if path.suffix.lower() == ".json" else TEMPLATE: path.read_bytes()})
+    elif name == "chatml":
+        found = Fetched({TEMPLATE: CHATML})
     else:
         found = _find(name, None, _TEMPLATE_FILES)
     templates = {file: content for file, content in found.files.items() if file != SETTINGS}
     templates = templates or _templates_in(read_settings(found.files, SETTINGS, name))
     if not templates:
-        raise VarprepError(f"{name}: found no chat template. Give --chat-template a Jinja file or a chat model.")
+        raise VarprepError(
+            f"{name}: found no chat template. Give --chat-template chatml, a Jinja file or a chat model."
+        )
     return Fetched(templates, found.warnings)
 
 
@@ -62,8 +88,8 @@ def with_template(files: Files, templates: Files, name: str) -> Files:
     return {**others, **templates}
 
 
-def with_settings(files: Files, settings: Mapping[str, Any]) -> Files:
-    return {**files, SETTINGS: json.dumps(settings, indent=2).encode()}
+def with_settings(files: Files, settings: Mapping[str, Any], file: str = SETTINGS) -> Files:
+    return {**files, file: json.dumps(settings, indent=2).encode()}
 
 
 def read_settings(files: Mapping[str, bytes], file: str, name: str) -> dict[str, Any]:
@@ -77,19 +103,23 @@ def read_settings(files: Mapping[str, bytes], file: str, name: str) -> dict[str,
     return settings
 
 
-def _owns_folder(path: Path) -> bool:
-    return path.name == TOKENIZER or not path.with_name(TOKENIZER).exists()
-
-
 def _find(
-    name: str, revision: str | None, patterns: Sequence[str], meanwhile: Callable[[Files], object] | None = None
+    name: str, revision: str | None, patterns: Sequence[str], meanwhile: Callable[[Path], object] = id
 ) -> Fetched:
     path = Path(name).expanduser()
     if path.is_dir():
-        return Fetched(read_folder(path, patterns))
-    if not is_model_name(name) or path.suffix.lower() in (".json", ".jinja", ".j2"):
+        return Fetched(_read_folder(path, patterns))
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) or path.suffix.lower() in (".json", ".jinja", ".j2"):
         raise VarprepError(f"{name}: no such file or folder. Check the path, or name a model on the Hub.")
-    return fetch_model(name, revision or "main", patterns, meanwhile)
+    from varprep.encode.tokenizer.hub import fetch_model
+
+    folder, warnings = fetch_model(name, revision, patterns, meanwhile)
+    return Fetched(_read_folder(folder, patterns) if folder else {}, warnings)
+
+
+def _read_folder(folder: Path, patterns: Sequence[str]) -> Files:
+    names = sorted(name for pattern in patterns for name in glob(pattern, root_dir=folder))
+    return {Path(name).as_posix(): (folder / name).read_bytes() for name in names if (folder / name).is_file()}
 
 
 def _templates_in(settings: Mapping[str, Any]) -> Files:

@@ -5,15 +5,16 @@ import dataclasses
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from varprep.base import digests
 from varprep.encode.tokenizer import finding as stored
+from varprep.encode.tokenizer import overlay
 from varprep.encode.tokenizer.engine import VERSION, Engine, load_engine
 from varprep.errors import UsageError, VarprepError
 from varprep.options.encoding import EncodeOptions
 
-_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _ENCODERS = ("bert", "electra", "mpnet", "longformer", "funnel", "big_bird", "canine")
 _LONGEST_CONTEXT = 10**9
 """transformers writes 1e30 for a length that it doesn't know."""
@@ -43,14 +44,12 @@ class Tokenizer:
         for role, token in chosen.items():
             if engine.id_of(token) is None:
                 raise UsageError(f"--{role.replace('_', '-')} {token!r} is not a token of {place}. {_hint(engine)}")
-        if chosen:
-            files = stored.with_settings(files, stored.read_settings(files, stored.SETTINGS, place) | chosen)
-        settings, token_map, model, generation = (
-            stored.read_settings(files, file, place)
-            for file in (stored.SETTINGS, stored.TOKEN_MAP, stored.MODEL, stored.GENERATION)
+        files = overlay.with_names(files, chosen, place)
+        settings, model, generation = (
+            stored.read_settings(files, file, place) for file in (stored.SETTINGS, stored.MODEL, stored.GENERATION)
         )
         opening, closing = _post_processing(engine, place)
-        roles = _named_roles(token_map) | _named_roles(settings)
+        roles = overlay.token_names(files, place)
         for role, added in (("bos_token", opening[:1]), ("eos_token", closing[-1:]), ("pad_token", ())):
             known = _first_token(engine, [model.get(f"{role}_id"), generation.get(f"{role}_id"), *added])
             if role not in roles and known:
@@ -72,6 +71,8 @@ class Tokenizer:
             else None,
             "architecture": _architecture(model),
         }
+        # In a template, transformers renders nothing for a token that the config sets to null.
+        roles = {role: token for role, token in roles.items() if settings.get(role, True) or role == "eos_token"}
         return cls(name, files, facts, roles, opening, closing if closing[-1:] == (eos,) else (*closing, eos))
 
     @property
@@ -84,26 +85,53 @@ class Tokenizer:
         engine = self.engine
         return [index for index, token in engine.added.items() if token.special and index not in engine.unknown_ids]
 
+    def setting(self, key: str) -> Any:
+        return stored.read_settings(self.files, stored.SETTINGS, self.name).get(key)
+
     def decode(self, ids: Iterable[int]) -> str:
         """The text of some ids, special tokens included."""
         return self.engine.decode(list(map(int, ids)))
 
 
 def load_tokenizer(options: EncodeOptions) -> Tokenizer:
-    """The tokenizer that the options name, with their EOS, pad token and chat template."""
+    """The tokenizer that the options name, with their added tokens, EOS, pad token and chat template."""
     name = os.fspath(options.tokenizer)
-    found = stored.find_tokenizer(name, options.revision, meanwhile=_compile_ahead)
+    found = find_applied(name, options.revision)
     files, warnings = found.files, found.warnings
     if options.chat_template is not None:
         borrowed = stored.find_template(os.fspath(options.chat_template))
         files, warnings = stored.with_template(files, borrowed.files, name), warnings + borrowed.warnings
-    tokenizer = Tokenizer.from_files(files, name, options.eos_token, options.pad_token)
-    return dataclasses.replace(tokenizer, warnings=warnings)
+    if options.add_tokens or files.get(stored.TEMPLATE) == stored.CHATML:
+        from varprep.encode.tokenizer.extending import extended
+
+        tokenizer = extended(files, str(name), options)
+    else:
+        tokenizer = Tokenizer.from_files(files, str(name), options.eos_token, options.pad_token)
+    return dataclasses.replace(tokenizer, warnings=(*warnings, *tokenizer.warnings, *_prefix_space_warning(tokenizer)))
 
 
-def _compile_ahead(cached: Mapping[str, bytes]) -> None:
-    with contextlib.suppress(KeyError, ValueError):
-        load_engine(cached[stored.TOKENIZER])
+def find_applied(name: str, revision: str | None = None) -> stored.Fetched:
+    """A tokenizer's files, in which tokenizer.json alone gives the ids that transformers would."""
+    found = stored.find_tokenizer(name, revision, meanwhile=_compile_ahead)
+    return stored.Fetched(overlay.applied(found.files, _compile(found.files, name), name), found.warnings)
+
+
+def _compile_ahead(cached: Path) -> None:
+    with contextlib.suppress(ValueError):
+        load_engine((cached / stored.TOKENIZER).read_bytes())
+
+
+def _prefix_space_warning(tokenizer: Tokenizer) -> list[str]:
+    wanted, engine = tokenizer.setting("add_prefix_space"), tokenizer.engine
+    if not isinstance(wanted, bool) or engine.id_of("Ġa") is engine.id_of("▁a") is None:
+        return []
+    if engine.vocabulary[engine.encode_one("a")[0]].startswith(("Ġ", "▁")) == wanted:
+        return []
+    return [
+        f"{tokenizer.name}: {stored.SETTINGS} sets add_prefix_space to {str(wanted).lower()}, against "
+        f"{stored.TOKENIZER}. The ids are those of PreTrainedTokenizerFast, which ignores it. For those of "
+        "AutoTokenizer, which may obey it, save that tokenizer and give its folder."
+    ]
 
 
 def _compile(files: Mapping[str, bytes], place: str) -> Engine:
@@ -133,13 +161,6 @@ def _post_processing(engine: Engine, place: str) -> tuple[tuple[int, ...], tuple
             if bare and len(starts) == 1:
                 return tuple(whole[: starts[0]]), tuple(whole[starts[0] + len(bare) :])
     raise VarprepError(f"{place}: it encodes no text, or its post-processor repeats the text. Use another tokenizer.")
-
-
-def _named_roles(settings: Mapping[str, Any]) -> dict[str, str]:
-    extra = settings.get("extra_special_tokens")
-    written = {role: settings.get(role) for role in _ROLES} | (extra if isinstance(extra, dict) else {})
-    tokens = {role: token.get("content") if isinstance(token, dict) else token for role, token in written.items()}
-    return {role: token for role, token in tokens.items() if token and isinstance(token, str)}
 
 
 def _first_token(engine: Engine, candidates: Iterable[Any]) -> str | None:

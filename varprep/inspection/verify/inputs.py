@@ -19,7 +19,7 @@ from varprep.read import Source, formats
 from varprep.runtime import Executor
 from varprep.stages.tokenize import reading
 
-_TOKENIZER_OPTIONS = ("tokenizer", "revision", "eos_token", "pad_token", "chat_template")
+_TOKENIZER_OPTIONS = ("tokenizer", "revision", "eos_token", "pad_token", "chat_template", "add_tokens")
 _DATE = "SOURCE_DATE_EPOCH"
 
 

@@ -7,8 +7,7 @@ import orjson
 from varprep.base import digests
 from varprep.data.contents import TOKENIZER_FOLDER
 from varprep.data.manifest import TokenizerFacts
-from varprep.encode.tokenizer.finding import TOKENIZER, find_tokenizer
-from varprep.errors import VarprepError
+from varprep.encode.tokenizer.finding import TOKENIZER
 from varprep.inspection.verify.problems import Problem
 
 
@@ -47,10 +46,9 @@ def _as_compiled(definition: bytes) -> list[str]:
 
 
 def vocabulary_of(name: str) -> list[str]:
-    try:
-        return _as_compiled(find_tokenizer(name).files[TOKENIZER])
-    except ValueError as error:
-        raise VarprepError(f"--tokenizer {name} doesn't load ({error}). Give a {TOKENIZER}, or its folder.") from None
+    from varprep.encode.tokenizer.loading import find_applied
+
+    return _as_compiled(find_applied(name).files[TOKENIZER])
 
 
 def check_vocabulary(facts: TokenizerFacts, held: list[str], name: str, expected: list[str]) -> Iterator[Problem]:

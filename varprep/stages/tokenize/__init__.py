@@ -53,7 +53,7 @@ def try_first_records(inputs: Inputs, options: TokenizeOptions) -> None:
         file, block = next(blocks)
         first = block.load().parse()
         bad = encoder.encode(first.values[:_TRIED]).bad
-        faults = [*first.bad, *(BadRecord(first.lines[index], *fault) for index, *fault in bad)]
+        faults = [*first.bad, *(BadRecord(first.lines[at], reason, message) for at, reason, message in bad)]
         if faults and not skip_bad:
             fault = min(faults, key=lambda fault: fault.line)
             raise reading.bad_record(inputs.train[file], fault.line, fault)

@@ -1,0 +1,73 @@
+"""Tokenizer folders and objects, against what transformers makes of them."""
+
+import re
+import shutil
+
+import torch
+from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+import varprep
+from tests.samples import IGNORE, table, write_jsonl
+from tests.trainers.tokenizer_folders import TEMPLATE, TEXTS, definition, edited_folder
+from varprep.encode.tokenizer.loading import load_tokenizer
+from varprep.options.encoding import EncodeOptions
+
+CHAT = [
+    {"role": "user", "content": "What is 2 + 2?"},
+    {"role": "assistant", "content": "<think>Easy.</think> Four."},
+]
+
+
+def test_an_edited_folder_and_its_stored_copy_give_the_ids_of_transformers(tmp_path):
+    written = definition()
+    for seed in range(200):
+        folder = edited_folder(tmp_path / str(seed), written, seed)
+        theirs, ours = PreTrainedTokenizerFast.from_pretrained(folder), load_tokenizer(EncodeOptions(tokenizer=folder))
+        expected = theirs(TEXTS).input_ids
+        assert [[*ours.opening, *ours.engine.encode_one(text)] for text in TEXTS] == expected, seed
+        assert (ours.facts["vocab_size"], ours.facts["eos_id"]) == (len(theirs), theirs.eos_token_id), seed
+        assert set(ours.specials) == {i for i, token in theirs.added_tokens_decoder.items() if token.special}, seed
+        rendered = "|".join(ours.roles.get(name, "") for name in re.findall(r"\w+", TEMPLATE))
+        assert rendered == theirs.apply_chat_template(CHAT, tokenize=False), seed
+        shutil.rmtree(folder)
+        folder.mkdir()
+        for name, content in ours.files.items():
+            (folder / name).write_bytes(content)
+        assert PreTrainedTokenizerFast.from_pretrained(folder)(TEXTS).input_ids == expected, seed
+
+
+def test_split_special_tokens_keeps_them_as_text(tmp_path, gpt2):
+    theirs = PreTrainedTokenizerFast.from_pretrained(gpt2, eos_token="<|endoftext|>", split_special_tokens=True)
+    theirs.save_pretrained(tmp_path / "saved")
+    varprep.tokenize([{"text": "a<|endoftext|>b"}], tokenizer=tmp_path / "saved", output=tmp_path / "out")
+    assert table(tmp_path / "out")["input_ids"].to_pylist() == [[*theirs("a<|endoftext|>b").input_ids, 50256]]
+
+
+def test_a_tokenizer_object_counts_with_the_changes_made_to_it(tmp_path, smollm):
+    theirs = AutoTokenizer.from_pretrained(smollm)
+    theirs.add_tokens(["<think>", "</think>"])
+    theirs.chat_template = theirs.chat_template.replace("SmolLM", "Pat")
+    source = write_jsonl(tmp_path / "chats.jsonl", [{"messages": CHAT}])
+    examples = varprep.tokenize(source, tokenizer=theirs, output=tmp_path / "out")
+    (ids,) = table(tmp_path / "out")["input_ids"].to_pylist()
+    assert ids == theirs.apply_chat_template(CHAT)["input_ids"]
+    assert len(theirs) - 1 in ids
+    assert varprep.verify(examples, source="all")["ok"]
+
+
+def test_a_base_model_learns_chatml_by_the_summarys_steps(tmp_path, gpt2, caplog):
+    source = write_jsonl(tmp_path / "chats.jsonl", [{"messages": CHAT}])
+    examples = varprep.tokenize(
+        source, tokenizer=gpt2, chat_template="chatml", add_tokens="<think>,</think>", output=tmp_path / "out"
+    )
+    model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=1))
+    scope = {"model": model, "AutoTokenizer": AutoTokenizer}
+    exec(re.search(r"with it: (.*)\. With LoRA", caplog.text)[1], scope)
+    tokenizer, (row,) = scope["tokenizer"], table(tmp_path / "out").to_pylist()
+    assert len(tokenizer) == 50257 + 4
+    assert row["input_ids"] == tokenizer.apply_chat_template(CHAT)["input_ids"]
+    assert tokenizer.decode([label for label in row["labels"] if label != IGNORE]) == CHAT[1]["content"] + "<|im_end|>"
+    assert (tokenizer.eos_token, tokenizer.pad_token) == ("<|im_end|>", "<|endoftext|>")
+    assert model.generation_config.eos_token_id == tokenizer.eos_token_id
+    assert model(torch.tensor([row["input_ids"]]), labels=torch.tensor([row["labels"]])).loss.isfinite()
+    assert varprep.verify(examples, source="all")["ok"]
