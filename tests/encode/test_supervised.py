@@ -194,7 +194,7 @@ def test_a_chat_without_a_template_names_the_flag(encode, chat):
         ({"role": None}, "missing field"),
         ({"role": "user"}, "no answer"),
         ({"weight": 0}, "no answer"),
-        ({"weight": 0.5}, "wrong weight"),
+        ({"weight": -0.5}, "wrong weight"),
         ({"tool_calls": [{"name": "f", "arguments": "{"}]}, "broken JSON"),
     ],
 )

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-EMPTY = "empty"
+EMPTY, ZERO_WEIGHT = "empty", "weight 0"
+HARMLESS = (EMPTY, ZERO_WEIGHT)
+"""The reasons to skip a record that don't make it a bad one."""
 """The reason for skipping a record that has no text. Every other reason is a fault."""
 TOO_LONG, NO_WHOLE_TURN, NO_TRAINED_TOKEN = "too long", "no whole turn fits", "no trained token"
 """Reasons for dropping an example."""

@@ -307,6 +307,9 @@ class Manifest:
     def has_weights(self) -> bool:
         return WEIGHTS in self.extra_channels
 
+    def with_weights(self) -> "Manifest":
+        return dataclasses.replace(self, extra_channels=(*self.token_columns, WEIGHTS))
+
     @property
     def token_columns(self) -> tuple[Channel, ...]:
         """The channels that `--token-column` named."""
@@ -387,6 +390,7 @@ def _check(manifest: Manifest) -> None:
     named += [("stage", stage.name, STAGES) for stage in manifest.all_stages]
     named += [("split", name, (TRAIN, VALIDATION)) for name in manifest.splits]
     named += [("column type", kind, ("string", "bool", "float64")) for kind in manifest.kept_columns.values()]
+    named += [("channel type", channel.dtype, ("int32", "float32")) for channel in manifest.extra_channels]
     for what, value, known in named:
         if value not in known:
             raise ValueError(f"it has the unknown {what} {value!r}")

@@ -65,6 +65,9 @@ class TokenArrays:
     def __getitem__(self, span: slice) -> "TokenArrays":
         return TokenArrays({name: values[span] for name, values in self.channels.items()})
 
+    def without(self, channel: Channel) -> "TokenArrays":
+        return TokenArrays({name: values for name, values in self.channels.items() if name != channel.name})
+
     def values(self, channel: Channel) -> Ints:
         """A channel in its own type, and filled with its default if these tokens lack it."""
         if channel.name in self.channels:

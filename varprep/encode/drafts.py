@@ -24,6 +24,8 @@ class Draft(NamedTuple):
     """The start and the end of each turn that could be trained, in characters. There is at least one."""
     trained: list[bool]
     is_shielded: bool = False
+    weights: Sequence[float] = ()
+    """Beside `trained`. Left out, all are 1."""
 
 
 @dataclass(frozen=True)
@@ -118,10 +120,14 @@ def _look_over(chat: Chat, train_on: str | None, noticed: set[str]) -> set[int]:
         elif role not in ROLES and train_on != "all":
             noticed.add(cautions.ODD_ROLE)
         before = role
-    if train_on != "all" and any(
-        weight and chat.messages[turn]["role"] != "assistant" for turn, weight in chat.weights.items()
-    ):
-        noticed.add(cautions.UNUSED_WEIGHT)
+    for turn, weight in chat.weights.items():
+        if chat.messages[turn]["role"] != "assistant":
+            if weight not in (0, 1):
+                noticed.add(cautions.UNUSED_SCALE)
+            elif weight and train_on != "all":
+                noticed.add(cautions.UNUSED_WEIGHT)
+        elif weight not in (0, 1) and train_on is None and turn >= chat.first_answer:
+            raise RecordError("wrong weight", f"a judged answer has the weight {weight:g}. Remove it, or use 0 or 1.")
     if blank:
         noticed.add(cautions.BLANK_ANSWER if train_on else cautions.BLANK_JUDGED)
     return blank if train_on else set()
@@ -160,4 +166,8 @@ def _render(
     if shield and hidden:
         noticed.add(cautions.SHIELDED)
         text, cuts = shield.reveal(text, cuts)
-    return [Draft(text, cuts, trained, hidden is not None)]
+    return [
+        Draft(
+            text, cuts, trained, hidden is not None, [weights.get(turn, 1) for turn, _, _ in spans] if weights else ()
+        )
+    ]

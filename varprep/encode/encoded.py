@@ -10,7 +10,7 @@ from varprep.errors import RecordError
 
 @dataclass(frozen=True)
 class Encoded:
-    """The examples of a block. Every record is in exactly one of `records`, `bad` and `empty`."""
+    """The examples of a block. Every record is in exactly one of `records`, `bad`, `empty` and `weightless`."""
 
     ids: Ints
     """All examples end to end. A pair is its prompt, the chosen answer and the rejected one."""
@@ -27,10 +27,14 @@ class Encoded:
     """Whether an unpaired answer is a good one."""
     turns: tuple[Ints, Ints] | None = None
     """Where each assistant turn ends within its example, and how many turns each example has."""
+    channels: dict[str, Ints] = field(default_factory=dict)
+    """Beside `ids`, by name: the token columns, and the weights if any trained token's differs from 1."""
     kept: dict[str, list[Any]] = field(default_factory=dict)
     bad: list[tuple[int, str, str]] = field(default_factory=list)
     """Record index, reason and message, in the order of the records."""
     empty: list[int] = field(default_factory=list)
+    weightless: int = 0
+    """How many records have the weight 0."""
     counts: dict[str, int] = field(default_factory=dict)
     """How many records each warning of `cautions` applies to."""
 

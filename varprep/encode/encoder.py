@@ -6,7 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from varprep.base import digests
+from varprep.base.arrays import Ints
+from varprep.data.channels import WEIGHTS, Channel
 from varprep.encode import advice, masks
 from varprep.encode.chat import Template, has_template, load_template
 from varprep.encode.chat.shield import shield_for, turn_markers
@@ -17,6 +21,8 @@ from varprep.encode.records import cautions
 from varprep.encode.records.fields import Record, fold
 from varprep.encode.records.kept import kept_types, read_kept
 from varprep.encode.records.shapes import RecordSchema, find_schema
+from varprep.encode.records.token_columns import token_channels
+from varprep.encode.records.weights import WEIGHTLESS, check_weight_column, read_weights
 from varprep.encode.text import Encode, encode_texts
 from varprep.encode.tokenized import encode_tokenized
 from varprep.encode.tokenizer import engine
@@ -45,6 +51,7 @@ class Encoder:
     """The keys that it may read, as the sample writes them."""
     kept: dict[str, str]
     """The type of each kept column."""
+    token_columns: tuple[Channel, ...]
     fingerprint: str
     """A digest of all that decides the result of `encode`."""
     facts: dict[str, Any]
@@ -68,13 +75,17 @@ class Encoder:
     def encode(self, records: Sequence[Record]) -> Encoded:
         """The records' examples. A bad record is reported in the result, never raised."""
         tally = Tally()
-        tally.counts.update(advice.count_ignored(records, self.schema, self.options.keep))
+        tally.counts.update(advice.count_ignored(records, self.schema, _named_columns(self.options)))
         kept = read_kept(self.kept, records, tally)
+        weight_column = self.options.weight_column
+        weights = read_weights(weight_column, records, tally) if weight_column else None
         accelerator = _accelerator(self.tokenizer, self.options, self.schema)
         literal = self.options.special_tokens == "text" and not self.template
         encode = functools.partial((accelerator or self.tokenizer.engine).encode, literal=literal)
         if self.kind == "tokenized":
-            examples = encode_tokenized(records, self.schema, self.tokenizer.facts["vocab_size"], tally)
+            examples = encode_tokenized(
+                records, self.schema, self.tokenizer.facts["vocab_size"], tally, self.token_columns
+            )
         elif self.kind == "text":
             examples = encode_texts(records, self.schema, self.tokenizer, encode, tally)
         else:
@@ -86,9 +97,14 @@ class Encoder:
         if accelerator and accelerator.has_differed:
             tally.counts[cautions.ACCELERATOR] = len(records)
         return dataclasses.replace(
-            examples,
+            examples if weights is None else _weighted(examples, weights[examples.records]),
             kept={name: list(map(values.__getitem__, examples.records.tolist())) for name, values in kept.items()},
-            bad=[(index, error.reason, error.message) for index, error in sorted(tally.bad.items())],
+            bad=[
+                (index, error.reason, error.message)
+                for index, error in sorted(tally.bad.items())
+                if error is not WEIGHTLESS
+            ],
+            weightless=sum(error is WEIGHTLESS for error in tally.bad.values()),
             empty=tally.empty,
             counts=dict(+tally.counts),
         )
@@ -108,12 +124,25 @@ class Encoder:
         return masks.supervised(marked, train_all=self.options.train_on == "all")
 
 
+def _weighted(examples: Encoded, weights: Ints) -> Encoded:
+    """The examples, with the weights of their tokens multiplied by one for each example."""
+    if (weights == 1).all():
+        return examples
+    product = np.repeat(weights, examples.lengths) * examples.channels.get(WEIGHTS.name, np.float32(1))
+    return dataclasses.replace(examples, channels=examples.channels | {WEIGHTS.name: product})
+
+
+def _named_columns(options: EncodeOptions) -> list[str]:
+    """The columns that are read whatever the records' shape."""
+    return [*options.keep, *options.token_column, *filter(None, [options.weight_column])]
+
+
 def layout_of(
     sample: Sequence[Record], tokenizer: Tokenizer, options: EncodeOptions
 ) -> tuple[RecordSchema, frozenset[str]]:
     """The records' schema, and those of their columns that matter. One encoder serves all files with one layout."""
     schema = find_schema(sample[:_VOTERS], options, has_template=has_template(tokenizer.files))
-    kept = {*map(fold, options.keep)}
+    kept = {*map(fold, _named_columns(options))}
     keys = set().union(*sample)
     return schema, frozenset(key for key in keys if schema.looks_at(key) or fold(key) in kept)
 
@@ -125,7 +154,10 @@ def make_encoder(
     schema, columns = layout_of(sample, tokenizer, options)
     if tokenizer.setting("split_special_tokens") and not options.special_tokens:
         options = dataclasses.replace(options, special_tokens="text")
+    if options.weight_column and kept is None:  # in a later file, its absence makes bad records
+        check_weight_column(options.weight_column, sample, schema.kind)
     kept = kept_types(options.keep, sample, schema.kind) if kept is None else kept
+    token_columns = token_channels(options.token_column, sample[:_VOTERS], schema.kind)
     template = _template(tokenizer, options) if schema.is_chat else None
     accelerator = _accelerator(tokenizer, options, schema)
     if schema.answers or template:
@@ -145,9 +177,10 @@ def make_encoder(
         dataclasses.replace(schema, rivals=None if schema.rivals is None else frozenset()),
         sorted(columns),
         kept,
+        token_columns,
         facts,
     )
-    notes, warnings = advice.unused_columns(sample[:_VOTERS], schema, [*facts["columns"], *kept])
+    notes, warnings = advice.unused_columns(sample[:_VOTERS], schema, [*facts["columns"], *_named_columns(options)])
     return Encoder(
         tokenizer,
         options,
@@ -156,6 +189,7 @@ def make_encoder(
         turn_markers(template, tokenizer.engine) if template else frozenset(),
         columns,
         kept,
+        token_columns,
         fingerprint,
         facts,
         [

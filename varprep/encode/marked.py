@@ -30,6 +30,7 @@ class Marked:
     """Where each turn starts within its text."""
     ends: Ints
     trained: Bools
+    weights: Ints
 
     @property
     def tokens(self) -> Tokens:
@@ -47,7 +48,14 @@ class Marked:
         turns = np.repeat(starts_of(self.turn_counts)[texts], counts) + ramps(counts)
         ids = take_spans(self.ids, starts_of(self.lengths)[texts], lengths)
         return Marked(
-            ids, lengths, self.owners[texts], counts, self.starts[turns], self.ends[turns], self.trained[turns]
+            ids,
+            lengths,
+            self.owners[texts],
+            counts,
+            self.starts[turns],
+            self.ends[turns],
+            self.trained[turns],
+            self.weights[turns],
         )
 
 
@@ -59,7 +67,7 @@ def mark_plain(drafts: Drafts, tokenizer: Tokenizer, encode: Encode, literal: bo
     starts, lengths = bodies(bare.tokens, tokenizer)
     ids, whole = wrap(bare.ids, starts, lengths, tokenizer)
     answers = np.clip(bare.starts - (starts - starts_of(bare.lengths)), 0, lengths) + len(tokenizer.opening)
-    return Marked(ids, whole, bare.owners, bare.turn_counts, answers, whole, bare.trained)
+    return Marked(ids, whole, bare.owners, bare.turn_counts, answers, whole, bare.trained, bare.weights)
 
 
 def mark_chats(drafts: Drafts, tokenizer: Tokenizer, encode: Encode, shield: Shield | None, tally: Tally) -> Marked:
@@ -85,7 +93,10 @@ def _mark(sides: Sequence[Draft], owners: Sequence[int], ruler: Ruler, encode: E
     places = ruler.locate(texts, cuts, tokens, encode)
     counts = np.array([len(side.trained) for side in sides], np.int64)
     trained = np.fromiter(itertools.chain.from_iterable(side.trained for side in sides), bool)
-    return Marked(*tokens, np.array(owners, np.int64), counts, places[0::2], places[1::2], trained)
+    weights = np.ones(len(trained), np.float32)
+    if any(side.weights for side in sides):
+        weights[:] = [weight for side in sides for weight in side.weights or [1] * len(side.trained)]
+    return Marked(*tokens, np.array(owners, np.int64), counts, places[0::2], places[1::2], trained, weights)
 
 
 def _mark_shielded(

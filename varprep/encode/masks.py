@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from varprep.base.arrays import IGNORE, Ints, ends_of, ramps, starts_of, take_spans
+from varprep.data.channels import WEIGHTS
 from varprep.encode.encoded import Encoded
 from varprep.encode.marked import Marked
 
@@ -18,7 +19,14 @@ def supervised(marked: Marked, *, train_all: bool) -> Encoded:
     turns = marked.ends, marked.turn_counts
     if train_all:
         turns = np.stack([-marked.starts * marked.trained, marked.ends], axis=1).ravel(), 2 * marked.turn_counts
-    return Encoded(marked.ids, marked.lengths, marked.owners, labels, prompt, turns=turns)
+    channels = {}
+    if len(scaled := np.flatnonzero(marked.trained & (marked.weights != 1))):
+        weights = channels[WEIGHTS.name] = np.ones(len(labels), WEIGHTS.dtype)
+        sizes = (marked.ends - marked.starts)[scaled]
+        weights[np.repeat((marked.starts + offsets)[scaled], sizes) + ramps(sizes)] = np.repeat(
+            marked.weights[scaled], sizes
+        )
+    return Encoded(marked.ids, marked.lengths, marked.owners, labels, prompt, turns=turns, channels=channels)
 
 
 def unpaired(marked: Marked, verdicts: Mapping[int, bool]) -> Encoded:

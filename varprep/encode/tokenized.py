@@ -1,24 +1,31 @@
 """Records that are already ids. They are checked and otherwise taken as they are."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from varprep.base.arrays import IGNORE, Bools, Ints, ends_of, run_sums, starts_of
+from varprep.data.channels import Channel
+from varprep.data.tokens import shape_of
 from varprep.encode.encoded import Encoded, Tally
 from varprep.encode.records import cautions
 from varprep.encode.records.dialects import BOUNDARIES, LOSS_MASKS, POSITIONS
 from varprep.encode.records.fields import Record, decoded, fold, required, wrong_type
 from varprep.encode.records.shapes import RecordSchema
+from varprep.encode.records.token_columns import read_token_column
 from varprep.errors import RecordError
 
 _UNPACK = "the row is already packed, and would be read as one example. Give the examples that it was made from."
 
 
-def encode_tokenized(records: Sequence[Record], schema: RecordSchema, vocab_size: int, tally: Tally) -> Encoded:
-    ids, labels, mask, allowed, lengths = _read(records, schema, tally)
+def encode_tokenized(
+    records: Sequence[Record], schema: RecordSchema, vocab_size: int, tally: Tally, columns: Sequence[Channel] = ()
+) -> Encoded:
+    parts = {column: [np.zeros(shape_of(column, 0), column.dtype)] for column in columns}
+    ids, labels, mask, allowed, lengths = _read(records, schema, tally, parts)
+    channels = {column.name: np.concatenate(values) for column, values in parts.items()}
     ends = ends_of(lengths)
 
     def refuse(is_wrong: Bools, values: Ints, reason: str, message: str) -> None:
@@ -48,14 +55,22 @@ def encode_tokenized(records: Sequence[Record], schema: RecordSchema, vocab_size
     if tally.bad or not is_real.all():
         is_real &= np.repeat(is_good, lengths)
         ids, labels, whole, lengths = ids[is_real], labels[is_real], lengths, run_sums(is_real, lengths)
+        channels = {name: values[is_real] for name, values in channels.items()}
         tally.counts[cautions.PADDING] += int(np.count_nonzero((lengths > 0) & (lengths < whole)))
     tally.empty.extend(np.flatnonzero(is_good & (lengths == 0)).tolist())
     filled = np.flatnonzero(lengths)
-    return Encoded(ids, lengths[filled], filled, labels, _last_runs(labels != IGNORE, lengths[filled]))
+    return Encoded(
+        ids, lengths[filled], filled, labels, _last_runs(labels != IGNORE, lengths[filled]), channels=channels
+    )
 
 
-def _read(records: Sequence[Record], schema: RecordSchema, tally: Tally) -> tuple[Ints, Ints, Ints, Bools, Ints]:
-    """Ids, labels, attention mask and loss mask, each end to end, and every record's length: 0 if it is bad."""
+def _read(
+    records: Sequence[Record], schema: RecordSchema, tally: Tally, columns: Mapping[Channel, list[Ints]]
+) -> tuple[Ints, Ints, Ints, Bools, Ints]:
+    """Ids, labels, attention mask and loss mask, each end to end, and every record's length: 0 if it is bad.
+
+    Each good record's token columns are appended to `columns`.
+    """
     ids, labels, mask, one = array("i"), array("i"), array("i"), array("i", [1])
     allowed = bytearray()
     lengths = np.zeros(len(records), np.int64)
@@ -68,10 +83,13 @@ def _read(records: Sequence[Record], schema: RecordSchema, tally: Tally) -> tupl
             given = {fold(key): value for key, value in record.items() if _is_given(value)}
             own_labels, own_mask = _beside(given, "labels", own_ids), _beside(given, "attention_mask", own_ids)
             _refuse_packed(given, own_ids, own_mask)
+            own_columns = {column: read_token_column(record, column, len(own_ids)) for column in columns}
             allowed += _loss_mask(given, own_ids)
         except RecordError as error:
             tally.bad[index] = error
             continue
+        for column, values in own_columns.items():
+            columns[column].append(values)
         ids += own_ids
         labels += own_labels or own_ids
         mask += own_mask or one * len(own_ids)

@@ -13,7 +13,7 @@ from typing import IO
 import numpy as np
 
 from varprep.base import digests, files
-from varprep.data.channels import Channel
+from varprep.data.channels import TRAINED, WEIGHTS, Channel
 from varprep.data.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Batch, Contents, Split
 from varprep.data.ledger import Ledger
 from varprep.data.manifest import Manifest, Shard, read_manifest
@@ -64,15 +64,15 @@ def read_shard(location: str, manifest: Manifest, shard: Shard, *, check: bool =
             held = invert(record, placed)
             if len(held) != placed.pieces.count().tokens or len(record) != len(placed.counts):
                 raise ValueError("the counts differ")
-            yield placed.with_tokens(held if manifest.has_mask else TokenArrays.of(held.ids))
+            yield placed.with_tokens(held if manifest.has_mask else held.without(TRAINED))
     except (ValueError, KeyError, IndexError) as error:
         raise folder.damaged(files.join(location, shard.data.path), "does not match its provenance") from error
 
 
 def settled(split: Split, manifest: Manifest) -> Split:
-    """Ids that came with labels but proved to be trained throughout are text, and lose their marks."""
-    if split.tokens.channels == manifest.channels:
-        return split
+    """The split with the channels of its final manifest. Ids that proved to be trained throughout lose their marks."""
+    if (TRAINED in split.tokens.channels) == manifest.has_mask:
+        return split.replace(tokens=split.tokens.with_channels(manifest.channels))
     extras = split.pieces.extras
     extras = extras.drop_columns(TURNS) if extras is not None and manifest.kept_columns else None
     pieces = split.pieces.replace(prompt=0).with_extras(extras)
@@ -101,7 +101,7 @@ class _ShardReader:
         count = sum(part.pieces.count().tokens for part in placed)
         if self.scratch is None:
             return placed, [_hold(parts, count, channels)[0]]
-        scratch, name = self.scratch, digests.of_values(__version__, shard, manifest.has_mask)
+        scratch, name = self.scratch, digests.of_values(__version__, shard, channels)
         once(
             files.join(scratch, f"{name}.json"),
             scratch,
@@ -155,7 +155,7 @@ def _load_pipe(stream: IO[bytes], name: str, resources: Resources, check: Check,
 
 def _spool(arrivals: Iterator[Arrival], head: Manifest, resources: Resources, tokens: bool) -> Split:
     """One split of a pipe: in memory while that lasts, and from there on in a scratch file."""
-    placed, size = [], bytes_per_token(head.channels)
+    placed = []
 
     def parts() -> Iterator[TokenArrays]:
         for arrival in arrivals:
@@ -163,11 +163,19 @@ def _spool(arrivals: Iterator[Arrival], head: Manifest, resources: Resources, to
             if tokens:
                 yield arrival.tokens
 
-    held, rest = _hold(parts(), resources.token_memory.left // size, head.channels)
-    resources.token_memory.reserve(len(held) * size)
-    segments: list[Segment] = [held]
-    if rest is not None:
-        segments.append(write_segment(resources.scratch, uuid.uuid4().hex, rest, head.channels)[0])
+    def channels_so_far(part: TokenArrays) -> tuple[Channel, ...]:
+        nonlocal head
+        head = head.with_weights() if WEIGHTS.name in part.channels else head
+        return head.channels
+
+    segments: list[Segment] = []
+    for channels, alike in itertools.groupby(parts(), channels_so_far):
+        size = bytes_per_token(channels)
+        held, rest = _hold(alike, resources.token_memory.left // size, channels)
+        resources.token_memory.reserve(len(held) * size)
+        segments.append(held)
+        if rest is not None:
+            segments.append(write_segment(resources.scratch, uuid.uuid4().hex, rest, channels)[0])
     return provenance.assemble(placed, Tokens(segments, head.channels), Ledger(), head)
 
 

@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from varprep.base import arrow
 from varprep.base.arrays import IGNORE
+from varprep.data.channels import WEIGHTS
 from varprep.data.contents import Batch
 from varprep.data.manifest import Manifest
 from varprep.data.tokens import TokenArrays, shape_of
@@ -48,7 +49,10 @@ class PipeWriter:
         columns = {"input_ids": arrow.ragged(batch.ids, lengths)}
         if self._head.has_mask:
             columns["labels"] = arrow.ragged(batch.labels, lengths)
-        for channel in self._head.extra_channels:
+        # Weights may first turn up late in an input, so every batch has their column. It is empty if all are 1.
+        weights = batch.tokens.channels.get(WEIGHTS.name, np.zeros(0, WEIGHTS.dtype))
+        columns[_CHANNEL + WEIGHTS.name] = arrow.ragged(weights, lengths * bool(len(weights)))
+        for channel in self._head.token_columns:
             values = batch.tokens.values(channel).reshape(-1)
             columns[_CHANNEL + channel.name] = arrow.ragged(values, lengths * (channel.size or 1))
         if batch.pieces.extras is not None:
@@ -111,8 +115,11 @@ class PipeReader:
                 mask = arrow.lists(record["labels"])[0] != IGNORE if self.manifest.has_mask else None
                 extra = {
                     channel.name: arrow.lists(record[_CHANNEL + channel.name])[0].reshape(shape_of(channel, len(ids)))
-                    for channel in self.manifest.extra_channels
+                    for channel in self.manifest.token_columns
                 }
+                name = _CHANNEL + WEIGHTS.name  # which a pipe that an older version saved lacks
+                if name in record.schema.names and len(weights := arrow.lists(record[name])[0]):
+                    extra[WEIGHTS.name] = weights
             yield Arrival(
                 metadata[_SPLIT].decode(), placed, TokenArrays({**TokenArrays.of(ids, mask).channels, **extra})
             )

@@ -19,6 +19,14 @@ class EncodeOptions(TokenizerOptions):
     completion_column: str | None = option(text("COLUMN"), "The column that holds the answer.")
     messages_column: str | None = option(text("COLUMN"), "The column that holds a chat.")
     keep: Sequence[str] = option(several(text("COLUMN")), "Carry a column along, to sort by. May be repeated.", ())
+    weight_column: str | None = option(
+        text("COLUMN"), "The column that holds each example's weight in the loss. A record of weight 0 is left out."
+    )
+    token_column: Sequence[str] = option(
+        several(text("COLUMN")),
+        "For records that are ids: carry along a number, or a list of numbers, for each token. May be repeated.",
+        (),
+    )
     prompt_format: str | None = option(text("TEXT"), r"Build the prompt from fields, as in 'Q: {question}\nA:'.")
     completion_format: str | None = option(text("TEXT"), "Build the answer from fields, as in ' {answer}'.")
     as_chat: bool = option(SWITCH, "Render prompt and answer with the chat template.", False)

@@ -15,7 +15,7 @@ import numpy as np
 from varprep.base.arrays import total
 from varprep.base.seeds import generator
 from varprep.data.contents import Contents
-from varprep.data.ledger import EMPTY, Ledger
+from varprep.data.ledger import HARMLESS, Ledger
 from varprep.data.manifest import TRAIN
 from varprep.formats.load import load
 from varprep.formats.save import stored_size
@@ -67,7 +67,10 @@ def estimate(recipe: Recipe, found: Sequence[Inputs | None], resources: Resource
         + sum(map(len, contents.attachments.values())),
         "cache_bytes": round(sum(sample.train.tokens.bytes_in_files * scale for sample, scale in samples)),
         "bad_records": sum(
-            count for sample, _ in samples for reason, count in sample.train.ledger.skipped.items() if reason != EMPTY
+            count
+            for sample, _ in samples
+            for reason, count in sample.train.ledger.skipped.items()
+            if reason not in HARMLESS
         ),
     }
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from varprep.base import words
 from varprep.base.arrays import Ints, starts_of, total
+from varprep.data.channels import WEIGHTS
 from varprep.data.contents import SKIPPED_FILE, Contents, Split
 from varprep.data.ledger import Ledger
 from varprep.data.manifest import TRAIN, VALIDATION, InputFile, Manifest, Sort, Source
@@ -62,6 +63,11 @@ def _merged(manifests: Sequence[Manifest], names: Sequence[str]) -> Manifest:
                 f"{names[0]} ({first.kind}) and {name} ({other.kind}) need different columns, and can't be mixed. "
                 "Train on them one after the other."
             )
+        if odd := sorted({*first.token_columns} ^ {*other.token_columns}, key=lambda column: column.name):
+            raise VarprepError(
+                f"{names[0]} and {name} don't both have the token column {odd[0].name} with one type and width. "
+                "Tokenize both with the same --token-column."
+            )
     sources: list[Source] = []
     inputs: list[InputFile] = []
     for name, other in zip(names, manifests, strict=True):
@@ -76,6 +82,7 @@ def _merged(manifests: Sequence[Manifest], names: Sequence[str]) -> Manifest:
         kept_columns={
             n: t for n, t in first.kept_columns.items() if all(m.kept_columns.get(n) == t for m in manifests)
         },
+        extra_channels=(*first.token_columns, *[WEIGHTS] * any(other.has_weights for other in manifests)),
         sort=_merged_sort([other.sort for other in manifests]),
         sources=tuple(sources),
         inputs=tuple(inputs),

@@ -12,6 +12,7 @@ SHIELDED = "special tokens kept as text"
 NO_SPACE = "no whitespace at the join"
 ODD_ROLE = "unknown role"
 UNUSED_WEIGHT = "weight outside assistant turns"
+UNUSED_SCALE = "weight other than 0 and 1 outside assistant turns"
 BARE_STOP = "tool call trained as an empty answer"
 BLANK_ANSWER = "blank answer"
 BLANK_JUDGED = "blank judged answer"
@@ -32,6 +33,7 @@ _LINES = {
     ODD_ROLE: "messages in {} have a role other than system, user, assistant and tool. They are not trained; "
     "rename the role if they are answers.",
     UNUSED_WEIGHT: "a weight of 1 outside assistant turns was ignored in {}. Pass --train-on all to train every turn.",
+    UNUSED_SCALE: "a weight outside assistant turns was ignored in {}. Only an answer can have a weight of its own.",
     BARE_STOP: "where the template left out a tool call, an answer is trained as a bare stop token in {}. "
     "That teaches the model to say nothing: pass a --chat-template that writes tool calls.",
     BLANK_ANSWER: "blank answers in {} are not trained, since they would teach the model to say nothing. "
@@ -59,10 +61,12 @@ def describe(counts: Mapping[str, int]) -> list[str]:
     if keys := named(UNUSED_KEY):
         lines.append(
             f"ignored {listed(keys)} on the answers of {'at least ' * (len(keys) > 1)}"
-            f"{counted(max(keys.values()), 'record')}. If that says what to train, write it as 'weight': 0 or 1."
+            f"{counted(max(keys.values()), 'record')}. If that says what to train, write it as a 'weight'."
         )
     for name, count in list(named(UNUSED_COLUMN).items())[:12]:
         remedy = "If it says what to train, remove the records that it rules out, or mark their answers with 'weight'."
+        if re.search("(?i)weight", name):
+            remedy = "If it holds each example's weight in the loss, name it with --weight-column."
         if re.search("(?i)reject|prefer|negative", name):
             remedy = "If the records are pairs, name their sides with --chosen-column and --rejected-column."
         lines.append(f"ignored the column {listed([name])} in {counted(count, 'record')}. {remedy}")

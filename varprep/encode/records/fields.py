@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import json
+import math
 import re
 import string
 import warnings
@@ -96,11 +97,15 @@ def truth_of(value: Any) -> bool | None:
 
 def weight_of(value: Any, what: str) -> float:
     """A weight, from a number, a boolean or a cell that spells one."""
-    if (truth := truth_of(value)) is None:
-        raise RecordError(
-            "wrong weight", f"{what} is {str(value)[:40]!r}, but it is either trained or not. Use 0 or 1."
-        )
-    return float(truth)
+    try:
+        weight = float(value)
+    except (TypeError, ValueError, OverflowError):
+        weight = math.nan if (truth := truth_of(value)) is None else float(truth)
+    # Within these limits, a message's weight times its example's, over any number of tokens, is a float32 above 0.
+    if weight and not 1e-15 <= weight <= 1e15:
+        remedy = "Scale the weights to between 1e-15 and 1e15" if 0 < weight < math.inf else "Use a number from 0 up"
+        raise RecordError("wrong weight", f"{what} is {str(value)[:40]!r}. {remedy}.")
+    return weight
 
 
 def check_unicode(text: str) -> None:

@@ -213,4 +213,4 @@ def _take_weight(message: Message) -> float:
         if (truth := truth_of(written := message.pop(key))) is None:
             raise RecordError("wrong weight", f"a message's {key!r} is {str(written)[:40]!r}. Write true or false.")
         weight *= truth == SWITCHES[key]
-    return weight
+    return weight_of(weight, "the product of a message's weights")

@@ -9,20 +9,26 @@ from varprep.inspection.verify.cells import Sheet, Spans, other_than
 from varprep.inspection.verify.problems import first
 
 
-def check_carried(sheet: Sheet, spans: Spans, trained: Bools | None) -> None:
-    """`trained` marks the cells that have a label, and is None for examples of text."""
-    manifest, shape = sheet.manifest, sheet.manifest.rows
+def check_carried(sheet: Sheet, spans: Spans, trained: Bools | None) -> list[Ints]:
+    """`trained` marks the cells that have a label, and is None for examples of text.
+
+    Gives the values that only the inputs can confirm: the trained tokens' own weights, and each token column.
+    """
+    manifest, shape, found = sheet.manifest, sheet.manifest.rows, []
     if shape and shape.source_ids:
         _check_sources(sheet, spans)
     if shape and shape.loss_weights and trained is not None:
-        _check_loss_weights(sheet, spans, trained)
+        found = [_check_loss_weights(sheet, spans, trained)] * manifest.has_weights
     elif manifest.has_weights:
         weights = _values(sheet, WEIGHTS, spans)
-        wrong = weights < 0 if trained is None else (weights < 0) | (trained & (weights == 0))
-        sheet.note_cell(first(wrong), spans, "weights", WEIGHTS.name, weights, "and trained tokens weigh above 0")
+        fault = "and a weight is above 0"
+        sheet.note_cell(first(weights <= 0), spans, "weights", WEIGHTS.name, weights, fault)
+        found = [weights.copy() if trained is None else weights * trained]
+        found[0][spans.starts] = 0
     for channel in manifest.token_columns:
-        values = _values(sheet, channel, spans)
+        found.append(values := _values(sheet, channel, spans))
         sheet.note_cell(other_than(0, values, *spans.empty), spans, "padding", channel.name, values, "and padding is 0")
+    return found
 
 
 def _values(sheet: Sheet, channel: Channel, spans: Spans) -> Ints:
@@ -48,7 +54,7 @@ def _check_sources(sheet: Sheet, spans: Spans) -> None:
     sheet.note_cell(first(found != due), spans, "sources", "source_ids", found, fault)
 
 
-def _check_loss_weights(sheet: Sheet, spans: Spans, trained: Bools) -> None:
+def _check_loss_weights(sheet: Sheet, spans: Spans, trained: Bools) -> Ints:
     name, pieces, shape = "loss_weights", sheet.placed.pieces, sheet.manifest.rows
     assert shape is not None
     weights, divisors = _values(sheet, Channel(name, "float32"), spans), np.ones(len(pieces), np.float32)
@@ -63,3 +69,4 @@ def _check_loss_weights(sheet: Sheet, spans: Spans, trained: Bools) -> None:
         wrong = trained & (weights != _by_cell(1 / divisors, spans, 0))
         fault = f"which --loss-weights {shape.loss_weights} doesn't give an example of weight 1"
         sheet.note_cell(first(wrong), spans, "weights", name, weights, fault)
+    return weights

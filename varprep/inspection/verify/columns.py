@@ -1,6 +1,7 @@
 """The columns that each target must have, and the pieces that they hold."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,6 +29,8 @@ class Seen:
     padding: int = 0
     spans: Spans | None = None
     """Where its sequences lie, if they are in one column."""
+    values: Sequence[Ints] = ()
+    """Beside `ids`, the weights and the token columns."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ def check_columns(sheet: Sheet) -> Seen:
             raise UnreadableError("shape", f"{shape.target} can't train on {form.replace('_', ' ')} data")
         seen = check(sheet)
     if seen.spans and (shape is None or RULES[shape.target].carries):
-        check_carried(sheet, seen.spans, seen.trained)
+        seen = dataclasses.replace(seen, values=check_carried(sheet, seen.spans, seen.trained))
     if extra := [name for name in sheet.record.schema.names if name not in sheet.asked]:
         sheet.note(0, "shape", f"the column {extra[0]} doesn't belong here")
     return seen

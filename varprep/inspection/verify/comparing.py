@@ -1,10 +1,14 @@
 """Records that were tokenized again, against the stored pieces that claim to come from them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.base.arrays import IGNORE, Ints, ramps, run_sums, starts_of, take_spans
+from varprep.base.arrays import IGNORE, Bools, Ints, ramps, run_sums, starts_of, take_spans
+from varprep.data.channels import WEIGHTS
+from varprep.data.manifest import Manifest
+from varprep.data.pieces import Pieces
 from varprep.encode.encoded import Encoded
 from varprep.inspection.verify import hashes
 from varprep.inspection.verify.found import Found
@@ -14,7 +18,7 @@ _UNSEEN, _NO_EXAMPLE, _OTHER_IDS, _OTHER_MASK, _SAME = range(5)
 _FAULTS = {
     _NO_EXAMPLE: "the record gives no example now",
     _OTHER_IDS: "the record gives other ids than are stored",
-    _OTHER_MASK: "the record gives other labels than are stored",
+    _OTHER_MASK: "the record gives other labels, weights or token columns than are stored",
 }
 
 
@@ -38,9 +42,9 @@ class _Index:
 class Comparison:
     """Records may share a line, as in a JSON array. So a piece keeps its best verdict, and is judged at the end."""
 
-    def __init__(self, found: Found, *, is_preference: bool) -> None:
+    def __init__(self, found: Found, manifest: Manifest) -> None:
         pieces = found.pieces
-        self._found, self._is_preference = found, is_preference
+        self._found, self._manifest = found, manifest
         self._by_line = _Index.of(hashes.of_columns(pieces.file, pieces.line))
         self._by_hash = _Index.of(hashes.of_columns(pieces.file, pieces.line, pieces.hash))
         self._verdicts = np.zeros(len(pieces), np.int8)
@@ -82,16 +86,31 @@ class Comparison:
         )
         starts = starts_of(pieces.length)
         same_ids = hashes.of_spans(take_spans(encoded.ids, *spans, np.int32), starts, pieces.length) == found.ids
-        same_mask = found.masks == 0
-        if encoded.labels is not None:
-            trained = take_spans(encoded.labels, *spans) != IGNORE
+        trained = None if encoded.labels is None else take_spans(encoded.labels, *spans) != IGNORE
+        masks = found.masks - hashes.of_values(self._values(encoded, spans, pieces, trained), starts, pieces.length)
+        same_mask = masks == 0
+        if trained is not None:
             counts = run_sums(trained, pieces.length)
-            if self._is_preference:
+            if self._manifest.is_preference:
                 label = pieces.label if encoded.label is None else encoded.label[examples]
-                same_mask = found.masks == hashes.of_columns(pieces.length - counts, pieces.tail, label)
+                same_mask = masks == hashes.of_columns(pieces.length - counts, pieces.tail, label)
                 if encoded.tail is not None:
                     same_mask &= pieces.tail_offset == (encoded.lengths - encoded.tail)[examples]
             else:
-                same_mask = found.masks == hashes.of_masks(trained, starts, pieces.length, counts - trained[starts])
+                same_mask = masks == hashes.of_masks(trained, starts, pieces.length, counts - trained[starts])
         self._judge(stored[same_ids], _OTHER_MASK)
         self._judge(stored[same_ids & same_mask], _SAME)
+
+    def _values(
+        self, encoded: Encoded, spans: tuple[Ints, Ints], pieces: Pieces, trained: Bools | None
+    ) -> Iterator[Ints]:
+        """The weights and the token columns that these pieces must have."""
+        manifest = self._manifest
+        if manifest.has_weights:
+            weights = take_spans(encoded.channels.get(WEIGHTS.name, np.ones(len(encoded.ids), np.float32)), *spans)
+            if manifest.rows and manifest.rows.loss_weights == "example":
+                weights /= np.repeat(pieces.example_trained.astype(np.float32), pieces.length)
+            weights[starts_of(pieces.length)] = 0
+            yield weights if trained is None else weights * trained
+        for column in manifest.token_columns:
+            yield take_spans(encoded.channels[column.name], *spans)

@@ -81,11 +81,13 @@ def _sorted_by(*keys: Ints) -> Ints:
 
 def _check_copies(found: Found) -> list[Problem]:
     pieces = found.pieces
-    spans = hashes.of_columns(pieces.source, pieces.example, pieces.head, pieces.offset, pieces.length, pieces.tail)
+    spans = hashes.of_columns(
+        pieces.source, pieces.example, pieces.head, pieces.offset, pieces.length, pieces.tail, pieces.example_trained
+    )
     order = np.argsort(spans, kind="stable")
     earlier, later = order[:-1], order[1:]
     unlike = (found.ids[earlier] != found.ids[later]) | (found.masks[earlier] != found.masks[later])
-    fault = "a piece has other ids or labels than its copy elsewhere in the blend"
+    fault = "a piece has other ids, labels or values than its copy elsewhere in the blend"
     return found.problems(later[unlike & (spans[earlier] == spans[later])], "tokens", fault)
 
 

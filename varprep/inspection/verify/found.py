@@ -17,7 +17,7 @@ class Found:
     """Counted through all splits, so that the lowest is the first on the disk."""
     ids: Ints
     masks: Ints
-    """Like `ids`, a digest of what the shard holds."""
+    """Like `ids`, a digest of what the shard holds: which tokens are trained, plus their weights and token columns."""
 
     @classmethod
     def join(cls, parts: list["Found"]) -> "Found":

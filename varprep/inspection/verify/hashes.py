@@ -1,5 +1,6 @@
 """64-bit digests of pieces, by which they are compared once their tokens are gone."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,12 @@ def of_masks(trained: Bools, starts: Ints, lengths: Ints, counts: Ints) -> Ints:
     digests, partly = np.zeros(len(starts), np.uint64), counts < lengths - 1
     digests[partly] = of_spans(trained, starts[partly] + 1, lengths[partly] - 1)
     return digests
+
+
+def of_values(columns: Iterable[Ints], starts: Ints, lengths: Ints) -> Ints:
+    """A digest of each span's weights and token columns. It is 0 if there are none."""
+    digests = [of_spans(v.reshape(-1), starts * (v.size // len(v)), lengths * (v.size // len(v))) for v in columns]
+    return of_columns(np.zeros(len(starts), np.uint64), *digests)
 
 
 def of_columns(*columns: Ints) -> Ints:

@@ -39,6 +39,9 @@ def read_placement(table: pa.RecordBatch, first_row: int, rows: int, split: str,
     for fault, bad in _impossible(placed.pieces, manifest):
         if bad.any():
             raise UnreadableError(_CHECK, f"the provenance gives a piece {fault}", int(row[bad.argmax()]))
+    if split != TRAIN and manifest.rows and manifest.rows.source_ids:
+        mixed = (np.diff(placed.pieces.source) != 0) & (np.diff(row) == 0)
+        require(mixed, "sources", lambda _: "it is a validation row with several sources", row)
     return placed
 
 

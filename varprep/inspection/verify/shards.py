@@ -206,6 +206,7 @@ def _digested(sheet: Sheet, seen: Seen, base: int) -> Found:
     elif seen.trained is not None and np.count_nonzero(seen.trained) != total(trained):
         trained = np.add.reduceat(seen.trained, seen.starts, dtype=np.int32)
         masks = hashes.of_masks(seen.trained, seen.starts, pieces.length, trained)
+    masks += hashes.of_values(seen.values, seen.starts, pieces.length)
     due = np.where(pieces.plain, pieces.length - 1, pieces.trained)
     if (piece := first((trained != due) | (trained != pieces.trained))) is not None:
         said = due[piece] if due[piece] != trained[piece] else pieces.trained[piece]

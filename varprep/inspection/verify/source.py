@@ -201,7 +201,7 @@ def check_source(
     manifest: Manifest, found: Found, tokenizer: dict[str, bytes], options: VerifyOptions, resources: Resources
 ) -> tuple[dict[str, int], list[Problem]]:
     assert isinstance(options.input, tuple)
-    everything, comparison = options.source == "all", Comparison(found, is_preference=manifest.is_preference)
+    everything, comparison = options.source == "all", Comparison(found, manifest)
     check = _Check(
         manifest,
         found,

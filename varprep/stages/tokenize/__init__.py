@@ -89,7 +89,12 @@ def tokenize(
     )
     if resources.executor.is_cluster and not has_stream(inputs) and options.limit is None:
         work = reading.cluster_work(sources, 0)
-    head = Manifest(kind=encoder.kind, tokenizer=TokenizerFacts(**tokenizer.facts), kept_columns=dict(encoder.kept))
+    head = Manifest(
+        kind=encoder.kind,
+        tokenizer=TokenizerFacts(**tokenizer.facts),
+        kept_columns=dict(encoder.kept),
+        extra_channels=encoder.token_columns,
+    )
 
     collector, preview = Collector(inputs, head, skip_bad), None
     pipe = PipeWriter(sys.stdout.buffer, head, read_from) if stream else None
@@ -117,7 +122,7 @@ def tokenize(
                 f"{source.name} changed while it was being read. Run the command again once it is whole."
             )
 
-    contents = _contents(collector, head, encoder, tokenizer, options).replace(read_from=read_from)
+    contents = _contents(collector, encoder, tokenizer, options).replace(read_from=read_from)
     contents = summarized(contents.noting(*inputs.notes), collector, encoder, preview or "")
     if options.limit is None:
         contents = without_records(contents, collector, inputs.named)
@@ -126,11 +131,9 @@ def tokenize(
     return contents
 
 
-def _contents(
-    collector: Collector, head: Manifest, encoder: Encoder, tokenizer: Tokenizer, options: TokenizeOptions
-) -> Contents:
+def _contents(collector: Collector, encoder: Encoder, tokenizer: Tokenizer, options: TokenizeOptions) -> Contents:
     splits = {name: collector.split(name) for name in collector.tallies}
-    kind = head.kind
+    kind = collector.manifest.kind
     if kind == "tokenized":
         kind = "text" if all(split.pieces.plain.all() for split in splits.values()) else "supervised"
     inputs = tuple(
@@ -138,7 +141,7 @@ def _contents(
         for file, (source, read) in enumerate(zip(collector.sources, collector.digests, strict=True))
     )
     origin = Source(inputs[0].name, encoder.shape, encoder.facts, options.recorded())
-    manifest = dataclasses.replace(head, kind=kind, inputs=inputs, sources=(origin,))
+    manifest = dataclasses.replace(collector.manifest, kind=kind, inputs=inputs, sources=(origin,))
     attachments = {TOKENIZER_FOLDER + name: data for name, data in tokenizer.files.items()}
     if collector.skipped:
         attachments[SKIPPED_FILE] = "".join(json.dumps(entry) + "\n" for entry in collector.skipped).encode()

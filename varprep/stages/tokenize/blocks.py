@@ -19,7 +19,8 @@ import xxhash
 from varprep.base import arrow, digests, files
 from varprep.base.arrays import IGNORE, Bools, Ints, ends_of, run_sums, starts_of
 from varprep.data import checked
-from varprep.data.channels import TRAINED, Channel
+from varprep.data.channels import TRAINED, WEIGHTS, Channel
+from varprep.data.ledger import EMPTY, ZERO_WEIGHT
 from varprep.data.manifest import StoredFile
 from varprep.data.pieces import DTYPES, TURNS, Pieces
 from varprep.data.tokens import ScratchTokens, TokenArrays, write_segment
@@ -43,7 +44,8 @@ class Part:
     size: int
     span: int
     bad: list[BadRecord]
-    empty: int
+    harmless: dict[str, int]
+    """The records that give no example and are not bad, by reason."""
     counts: dict[str, int]
     reused: bool
 
@@ -118,23 +120,30 @@ class BlockEncoder:
             outcome = once(files.join(self.folder, f"{name}.json"), self.folder, lambda: self._encode(loaded, name))
         noted = outcome.value
         return Part(
-            ScratchTokens(files.join(self.folder, name), noted["tokens"], self.channels),
+            ScratchTokens(files.join(self.folder, name), noted["tokens"], self._channels(noted["weighted"])),
             loaded.digest,
             block.size,
             noted["span"],
             [BadRecord(*bad) for bad in noted["bad"]],
-            noted["empty"],
+            noted["harmless"],
             noted["counts"],
             outcome.reused,
         )
+
+    def _channels(self, weighted: bool) -> tuple[Channel, ...]:
+        """Weights are stored only by the blocks that have some other than 1."""
+        return *self.channels, *[WEIGHTS] * weighted
 
     def _encode(self, loaded: Loaded, name: str) -> tuple[dict[str, Any], list[StoredFile]]:
         records = loaded.parse(self.encoder.columns)
         encoded = self.encoder.encode(records.values)
         lines = np.asarray(records.lines, np.int64)
         mask = None if encoded.labels is None else encoded.labels != IGNORE
-        tokens = TokenArrays.of(encoded.ids, mask)
-        written = write_segment(self.folder, name, [tokens], self.channels)[1]
+        tokens, weighted = (
+            TokenArrays({**TokenArrays.of(encoded.ids, mask).channels, **encoded.channels}),
+            WEIGHTS.name in encoded.channels,
+        )
+        written = write_segment(self.folder, name, [tokens], self._channels(weighted))[1]
 
         columns = _example_columns(encoded, mask, self.encoder.kind) | {"line": lines[encoded.records]}
         arrays = {key: arrow.flat(values.astype(DTYPES[key])) for key, values in columns.items()}
@@ -151,8 +160,11 @@ class BlockEncoder:
         bad = [(int(fault.line), fault.reason, fault.message) for fault in records.bad]
         bad += [(int(lines[index]), reason, message) for index, reason, message in encoded.bad]
         counts = {key: int(count) for key, count in encoded.counts.items()}
-        noted = {"tokens": len(encoded.ids), "span": int(records.span), "bad": sorted(bad), "empty": len(encoded.empty)}
-        return noted | {"counts": counts}, written
+        noted = {"tokens": len(encoded.ids), "span": int(records.span), "bad": sorted(bad), "weighted": weighted}
+        return noted | {
+            "harmless": {EMPTY: len(encoded.empty), ZERO_WEIGHT: encoded.weightless},
+            "counts": counts,
+        }, written
 
 
 def example_hashes(ids: Ints, lengths: Ints) -> Ints:

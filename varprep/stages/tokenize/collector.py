@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from varprep.data.channels import WEIGHTS
 from varprep.data.contents import Split
-from varprep.data.ledger import EMPTY, Ledger
+from varprep.data.ledger import Ledger
 from varprep.data.manifest import TRAIN, VALIDATION, Manifest
 from varprep.data.pieces import Pieces, drain
 from varprep.data.tokens import ScratchTokens, Tokens
@@ -38,7 +39,8 @@ class Collector:
         self.counts: Counter[str] = Counter()
         self.skipped: list[dict[str, object]] = []
         self.reused = 0
-        self._head, self._skip_bad = head, skip_bad
+        self.manifest, self._skip_bad = head, skip_bad
+        """The head, and the weights once a part has brought some."""
 
     def split_of(self, file: int) -> str:
         return TRAIN if file < self._train_files else VALIDATION
@@ -52,13 +54,15 @@ class Collector:
             self.skipped.append({"file": source.name, **dataclasses.asdict(fault), "line": first_line + fault.line})
         first_example = sum(each.examples for each in self.tallies.values())
         pieces = part.pieces(first_line=first_line, first_example=first_example, file=file)
-        alone = Split(pieces, self._tokens([part.segment]), Ledger(), first_row=tally.examples)
+        alone = Split(pieces, Tokens([part.segment], part.segment.channels), Ledger(), first_row=tally.examples)
         tally.pieces.append(pieces.replace(start=pieces.start + tally.address))
         tally.segments.append(part.segment)
-        tally.skipped += Counter(fault.reason for fault in part.bad) + Counter({EMPTY: part.empty})
+        if WEIGHTS in part.segment.channels:
+            self.manifest = self.manifest.with_weights()
+        tally.skipped += Counter(fault.reason for fault in part.bad) + Counter(part.harmless)
         tally.examples += len(pieces)
         tally.address += alone.tokens.end
-        self.records[file] += len(pieces) + len(part.bad) + part.empty
+        self.records[file] += len(pieces) + len(part.bad) + sum(part.harmless.values())
         self._lines[file] += part.span
         self.digests[file].append(part.digest)
         self.counts.update(part.counts)
@@ -73,10 +77,7 @@ class Collector:
             raise VarprepError(f"{first} gives no {name} example: {cause}. Check the file and the column options.")
         pieces = Pieces.join(drain(tally.pieces))
         ledger = Ledger(records=len(pieces) + tally.skipped.total(), skipped=dict(tally.skipped), read=pieces.count())
-        return Split(pieces, self._tokens(tally.segments), Ledger() + ledger)
-
-    def _tokens(self, segments: Sequence[ScratchTokens]) -> Tokens:
-        return Tokens(segments, self._head.channels)
+        return Split(pieces, Tokens(tally.segments, self.manifest.channels), Ledger() + ledger)
 
 
 def by_reason(counts: Mapping[str, int]) -> str:

@@ -1,0 +1,35 @@
+"""The weights of records, which `--weight-column` names."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from varprep.base.arrays import Ints
+from varprep.data.ledger import ZERO_WEIGHT
+from varprep.encode.encoded import Tally
+from varprep.encode.records.fields import Record, key_for, listed, required, weight_of
+from varprep.errors import RecordError, UsageError
+
+WEIGHTLESS = RecordError(ZERO_WEIGHT, "")
+"""Keeps a record from being encoded. It is left out as an empty record is, and is no fault."""
+
+
+def check_weight_column(name: str, sample: Sequence[Record], kind: str) -> None:
+    if kind in ("pairs", "unpaired"):
+        raise UsageError("--weight-column is for text and supervised examples: no preference trainer would apply it.")
+    if not any(key_for(name, record) for record in sample):
+        raise UsageError(f"--weight-column {name}: no such column. The first record has {listed(sample[0])}.")
+
+
+def read_weights(name: str, records: Sequence[Record], tally: Tally) -> Ints:
+    """Each record's weight. One that has none, a wrong one or 0 is tallied."""
+    weights = np.ones(len(records), np.float32)
+    for index, record in enumerate(records):
+        try:
+            weights[index] = weight = weight_of(required(record, name), repr(name))
+        except RecordError as error:
+            tally.bad.setdefault(index, error)
+        else:
+            if not weight:
+                tally.bad.setdefault(index, WEIGHTLESS)
+    return weights
