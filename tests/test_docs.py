@@ -20,6 +20,7 @@ RUN = f"varprep tokenize corpus.jsonl {GPT2} | {PLAN}"
 # What each page takes for granted. The trainers' pages run in tests/trainers, and scale.md in tests/scale.
 PAGES = {
     "README.md": "true",
+    "docs/columns.md": "true",
     "docs/format.md": f"{RUN} -o out",
     "docs/inspecting.md": f"{EXAMPLES} && varprep split examples --validation 9 | {PLAN} -o run",
     "docs/lengths.md": "true",

@@ -80,7 +80,7 @@ def test_each_width_gives_what_pad_and_pack_give(kind, seed, widths):
             padded, cut, dropped = really(varprep.pad, examples, told["width"])
             assert told["padded"] == padded
             assert (told["cut"], told["dropped"]) == (dataclasses.asdict(cut), dataclasses.asdict(dropped))
-            if kind in (pairs, alike_pairs, unpaired):
+            if kind is unpaired:
                 assert told["packed"] is None
             else:
                 assert told["packed"] == really(varprep.pack, examples, told["width"])[0]

@@ -188,3 +188,18 @@ def test_a_blend_takes_weights_from_some_sources_but_token_columns_only_from_all
     assert [set(row) for row in table(out)["loss_weights"].to_pylist()] == [{0, 1}, {0, 2}]
     with pytest.raises(varprep.VarprepError, match="token column score"):
         varprep.mix([plain, tokenized(tmp_path, scored(2), **COLUMNS)])
+
+
+def test_stats_and_show_name_every_column(shell, tmp_path):
+    examples = tokenized(tmp_path, scored(5), **COLUMNS)
+    out = varprep.pack(examples, seq_len=64, align=4, source_ids=True, output=tmp_path / "rows")
+    assert [tuple(column.values()) for column in varprep.stats(out)["extra_columns"]] == [
+        ("loss_weights", "float32", None),
+        ("source_ids", "int32", None),
+        ("top", "int32", 2),
+        ("score", "float32", None),
+    ]
+    assert "2 x int32 for each token" in shell("varprep stats rows").stdout
+    first = table(out)["input_ids"][0][0].as_py()
+    assert all(fact in varprep.show(out) for fact in (f"top=[[{first}, {first + 1}], ", "score=[-", "source 0 ("))
+    assert "token_weights=" in varprep.show(examples)

@@ -10,7 +10,7 @@ from varprep.data.contents import Split
 from varprep.data.manifest import TRAIN, Manifest
 from varprep.dataset import DatasetLike
 from varprep.errors import UsageError
-from varprep.formats.targets import TARGETS, trainer_settings
+from varprep.formats.targets import TARGETS, carried, trainer_settings
 from varprep.inspection import usage
 from varprep.inspection.lengths import Lengths, identities
 from varprep.inspection.opened import Opened, opening
@@ -43,6 +43,8 @@ def figures_of(opened: Opened, widths: Sequence[int] = ()) -> Figures:
         "tokenizer": manifest.tokenizer.name,
         **{key: value for key, value in splits[TRAIN].items() if key != "ledger"},
         **{key: getattr(shape, key) if shape else None for key in ("seq_len", "target", "strategy", "lower_bound")},
+        **{key: getattr(shape, key) if shape else None for key in ("align", "loss_weights")},
+        "extra_columns": [{"name": c.name, "dtype": c.dtype, "size": c.size} for c in carried.columns(manifest)],
         "rows_above_bound": _above_bound(train, manifest),
         "buckets": _buckets(train, manifest),
         **{key: getattr(run, key) if run else None for key in _RUN},

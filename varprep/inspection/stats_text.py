@@ -17,6 +17,8 @@ def _parts(figures: Figures) -> Iterator[list[str]]:
     target = f", target {figures['target']}" if figures["target"] else ""
     yield [f"{tables.title(figures)} (tokenizer {figures['tokenizer']}{target})"]
     yield _aligned(tables.overview(figures), "<><")
+    if figures["extra_columns"]:
+        yield _aligned([("column", "holds"), *tables.extra_columns(figures)], "<<")
     if len(figures["splits"]) > 1:
         yield _aligned(tables.splits(figures))
     if len(figures["sources"]) > 1:

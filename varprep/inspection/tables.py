@@ -13,8 +13,8 @@ Table = list[list[str]]
 _OVERFLOW = {
     "text": "Longer text is split and loses nothing. With --overflow truncate it would lose the tokens beyond.",
     "supervised": "A longer example is truncated, and dropped if no trained token is left. Plain text is split.",
-    "pairs": "A pair is as long as its longer side. Its prompt is cut before its answers. Pairs can't be packed.",
-    "unpaired": "A prompt is cut before its answer. Preference data can't be packed.",
+    "pairs": "A pair is as long as its longer side. Its prompt is cut first. `pack` fits both sides, and may cut more.",
+    "unpaired": "A prompt is cut before its answer. Unpaired preferences can't be packed.",
 }
 
 
@@ -65,12 +65,27 @@ def overview(figures: Figures) -> list[tuple[str, str, str]]:
     return lines
 
 
+def extra_columns(figures: Figures) -> list[tuple[str, str]]:
+    """The name of each column that comes with the ids and labels, and what it holds."""
+    holds = {
+        "loss_weights": "each token's weight"
+        + " over its example's trained tokens" * (figures["loss_weights"] == "example"),
+        "token_weights": "each token's weight",
+        "source_ids": "each token's source, counted from 0 in the order of the sources",
+    }
+    return [
+        (column["name"], holds.get(column["name"], f"{column['size'] or 1:,} x {column['dtype']} for each token"))
+        for column in figures["extra_columns"]
+    ]
+
+
 def _row_remark(figures: Figures) -> str:
     if figures["buckets"]:
         return ", ".join(
             f"{words.counted(each['steps'], 'step')} {each['width']:,} wide" for each in figures["buckets"]
         )
     remark, above = f"{figures['seq_len']:,} wide", figures["rows_above_bound"]
+    remark += f", aligned to {figures['align']:,}" if figures["align"] > 1 else ""
     if above is None or above < 0:
         return remark
     if not above:

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from varprep.base.arrays import Bools, Ints, ramps, starts_of, take_spans, total
+from varprep.data import sequences
 from varprep.data.contents import Batch
 from varprep.data.ledger import Count
-from varprep.data.manifest import TRAIN, Manifest
+from varprep.data.manifest import TRAIN, Manifest, RowShape
 from varprep.data.pieces import Pieces
 from varprep.inspection.lengths import Lengths
 from varprep.inspection.opened import Opened
@@ -64,15 +65,34 @@ def _for_sequences(pieces: Pieces, width: int, first_trained: Ints, manifest: Ma
 
 
 def _for_preferences(pieces: Pieces, width: int, shared: Ints, manifest: Manifest) -> dict[str, Any]:
-    cut = _prompt_first(pieces, width)
-    kept = ~cutting.untrained(cut, manifest) & ~(_alike(cut) & (shared >= cut.tail))
-    used, sides = total(cut.length[kept]), 1
-    if manifest.kind == "pairs":
-        used, sides = used + total(cut.prompt[kept]), 2
-    return _outcome(_losses(pieces, cut.length, kept, width), _rows(total(kept), used, width * sides), None)
+    """The losses are those of `pad`. `pack` must fit both sides of a pair in the width, so it may cut more."""
+    lengths, cells = [], []
+    for side in _side_limits(pieces, width, manifest):
+        cut = _prompt_first(pieces, side)
+        kept = ~cutting.untrained(cut, manifest) & ~(_alike(cut) & (shared >= cut.tail))
+        lengths.append((cut.length, kept))
+        cells.append((cut.length + cut.prompt * (manifest.examples.sides - 1))[kept])
+    padded = _rows(len(cells[0]), total(cells[0]), width * manifest.examples.sides)
+    packed = _rows(_packed_rows(cells[1], width, manifest), total(cells[1]), width) if cells[1:] else None
+    return _outcome(_losses(pieces, *lengths[0], width), padded, packed)
 
 
-def _prompt_first(pieces: Pieces, width: int) -> Pieces:
+def _side_limits(pieces: Pieces, width: int, manifest: Manifest) -> list[Ints | int]:
+    """How long a side may be in `pad` and, for pairs, in `pack`."""
+    packed = dataclasses.replace(manifest, rows=RowShape("hf", width, width, "best"))
+    return [width, sequences.longest_side(pieces, packed, width)] if packed.packs_pairs else [width]
+
+
+def _packed_rows(lengths: Ints, width: int, manifest: Manifest) -> int:
+    if not len(lengths):
+        return 0
+    if manifest.sort and manifest.sort.by != LENGTH:
+        return len(pack_ordered(lengths, width, max_per_row=None).rows)
+    histogram = Histogram.of(lengths, width, None)
+    return row_count(search(histogram, Budget.for_tokens(histogram.tokens))[0])
+
+
+def _prompt_first(pieces: Pieces, width: Ints | int) -> Pieces:
     """The sizes of preference examples after `--overflow truncate-prompt`."""
     cuts = shorten(pieces.length, pieces.prompt, pieces.tail, width, width // 2)
     length, prompt = pieces.length - cuts.front - cuts.back - cuts.tail, pieces.prompt - cuts.front
@@ -122,7 +142,8 @@ def _first_trained(opened: Opened, narrowest: int) -> Ints:
 def _shared_openings(opened: Opened, widths: Sequence[int]) -> Ints:
     """How many tokens a pair's answers begin alike with. It is 0 where no width makes them equally long."""
     pieces = opened.plan.train.pieces
-    doubtful = np.any([_alike(_prompt_first(pieces, width)) for width in widths], axis=0)
+    limits = (side for width in widths for side in _side_limits(pieces, width, opened.manifest))
+    doubtful = np.any([_alike(_prompt_first(pieces, side)) for side in limits], axis=0)
 
     def measure(batch: Batch, chosen: Ints) -> Ints:
         some, starts = batch.pieces.take(chosen), starts_of(batch.pieces.length)[chosen]

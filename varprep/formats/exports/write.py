@@ -44,9 +44,7 @@ def check(manifest: Manifest, options: ExportOptions) -> None:
         raise UsageError(f"{flag} takes shards of at most {words.size(format.largest_shard)}. Lower --shard-size.")
     if format.holds != "columns" and manifest.is_preference:
         raise UsageError(f"{flag} has no place for the parts of preference data. Use --to parquet or mds.")
-    extra = carried.names(manifest) if manifest.rows else [channel.name for channel in manifest.extra_channels]
-    if format.holds != "columns" and extra:
-        names = ", ".join(extra)
+    if format.holds != "columns" and (names := ", ".join(carried.names(manifest))):
         raise UsageError(f"{flag} would drop what each token has besides its id ({names}). Use --to parquet or mds.")
     format.check(manifest)
     if format.holds == "ids" and not options.drop_mask and (masked := _masked(manifest)):

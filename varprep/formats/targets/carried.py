@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from varprep.base import arrow
 from varprep.base.arrays import IGNORE, Ints
-from varprep.data.channels import WEIGHTS
+from varprep.data.channels import WEIGHTS, Channel
 from varprep.data.contents import Batch
 from varprep.data.manifest import Manifest
 from varprep.data.tokens import TokenArrays
@@ -22,24 +22,29 @@ LOSS_WEIGHTS, SOURCE_IDS = "loss_weights", "source_ids"
 NO_SOURCE = -1
 
 
+def columns(manifest: Manifest) -> list[Channel]:
+    """The columns that these rows, or these examples, carry."""
+    if not (rows := manifest.rows):
+        return list(manifest.extra_channels)
+    weights, sources = Channel(LOSS_WEIGHTS, "float32"), Channel(SOURCE_IDS, "int32")
+    return [*[weights] * bool(rows.loss_weights), *[sources] * rows.source_ids, *manifest.token_columns]
+
+
 def names(manifest: Manifest) -> list[str]:
-    """The columns that these rows carry."""
-    rows = advice.rows_of(manifest)
-    asked = [LOSS_WEIGHTS] * bool(rows.loss_weights) + [SOURCE_IDS] * rows.source_ids
-    return asked + [channel.name for channel in manifest.token_columns]
+    return [column.name for column in columns(manifest)]
 
 
 def rendering(target: Target, manifest: Manifest) -> Rendering:
     """The target's rendering, with those columns added. Raises `UsageError` if its trainer would ignore them."""
     own = target.rendering(manifest)
-    if not (carried := names(manifest)):
+    if not (carried := columns(manifest)):
         return own
-    _check(target, manifest, carried[0])
+    _check(target, manifest, carried[0].name)
     return dataclasses.replace(
         own,
         render=functools.partial(_render, own),
         invert=functools.partial(_invert, own, manifest),
-        token_columns=own.token_columns + len(carried) + sum((c.size or 1) - 1 for c in manifest.token_columns),
+        token_columns=own.token_columns + sum(column.size or 1 for column in carried),
     )
 
 
@@ -58,15 +63,15 @@ def _check(target: Target, manifest: Manifest, name: str) -> None:
 
 
 def _render(own: Rendering, batch: Batch, manifest: Manifest) -> Columns:
-    columns, rows, cells = own.render(batch, manifest), advice.rows_of(manifest), Cells.holding(batch, manifest)
+    found, rows, cells = own.render(batch, manifest), advice.rows_of(manifest), Cells.holding(batch, manifest)
     if rows.loss_weights:
-        columns[LOSS_WEIGHTS] = cells.column(_loss_weights(batch, cells, arrow.lists(columns["labels"])[0]))
+        found[LOSS_WEIGHTS] = cells.column(_loss_weights(batch, cells, arrow.lists(found["labels"])[0]))
     if rows.source_ids:
         sources = np.repeat(batch.pieces.source, manifest.examples.sides)
-        columns[SOURCE_IDS] = cells.column(cells.repeat(sources, NO_SOURCE))
+        found[SOURCE_IDS] = cells.column(cells.repeat(sources, NO_SOURCE))
     for channel in manifest.token_columns:
-        columns[channel.name] = cells.column(cells.spread(batch.tokens.values(channel), 0, channel.dtype))
-    return columns
+        found[channel.name] = cells.column(cells.spread(batch.tokens.values(channel), 0, channel.dtype))
+    return found
 
 
 def _loss_weights(batch: Batch, cells: Cells, labels: Ints) -> Ints:
