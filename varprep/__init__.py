@@ -10,7 +10,20 @@ from varprep.errors import UsageError, VarprepError
 from varprep.version import __version__
 
 if TYPE_CHECKING:
-    from varprep.api import export, mix, pack, pad, repeat_epochs, sort, split, tokenize, truncate
+    from varprep.api import (
+        decontaminate,
+        dedup,
+        export,
+        filter,
+        mix,
+        pack,
+        pad,
+        repeat_epochs,
+        sort,
+        split,
+        tokenize,
+        truncate,
+    )
     from varprep.dataset import Dataset
     from varprep.inspection.report import report
     from varprep.inspection.show import show
@@ -41,7 +54,10 @@ __all__ = [
     "__version__",
     "assign_rows",
     "cache",
+    "decontaminate",
+    "dedup",
     "export",
+    "filter",
     "mix",
     "open",
     "pack",

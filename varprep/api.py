@@ -6,7 +6,7 @@ from typing import Any
 
 from varprep.dataset import Dataset, DatasetLike, opening, result, transform
 from varprep.errors import UsageError
-from varprep.options import stages
+from varprep.options import curating, stages
 from varprep.options.declare import PathLike
 from varprep.options.export import ExportOptions
 from varprep.options.function import public
@@ -62,6 +62,9 @@ def _export(dataset: DatasetLike, options: ExportOptions) -> None:
 
 tokenize = public("tokenize", stages.TokenizeOptions, _tokenize)
 truncate = public("truncate", stages.TruncateOptions, _apply)
+filter = public("filter", curating.FilterOptions, _apply)
+dedup = public("dedup", curating.DedupOptions, _apply)
+decontaminate = public("decontaminate", curating.DecontaminateOptions, _apply)
 sort = public("sort", stages.SortOptions, _apply)
 split = public("split", stages.SplitOptions, _apply)
 mix = public("mix", stages.MixOptions, _apply_all)

@@ -4,6 +4,7 @@
 dataset. Going through buffers avoids that.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,14 @@ def fixed(values: NDArray[Any], width: int) -> pa.Array:
     """A `FixedSizeList` column."""
     child = flat(values)
     return pa.Array.from_buffers(pa.list_(child.type, width), len(child) // width, [None], children=[child])
+
+
+def strings(values: Sequence[bytes]) -> pa.Array:
+    """A `LargeBinary` column."""
+    offsets = np.zeros(len(values) + 1, np.int64)
+    np.cumsum(np.fromiter(map(len, values), np.int64, len(values)), out=offsets[1:])
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(values))]
+    return pa.Array.from_buffers(pa.large_binary(), len(values), buffers)
 
 
 def numbers(column: pa.Array) -> NDArray[Any]:

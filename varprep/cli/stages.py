@@ -1,5 +1,6 @@
 """The commands that make a dataset. Each is its function in `varprep`, writing to standard output by default."""
 
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import click
 
 import varprep
 from varprep.cli.build import command, dataset_argument
+from varprep.data.manifest import MANIFEST
 from varprep.errors import UsageError
 from varprep.options.job import STANDARD_STREAM
 from varprep.options.stages import STAGES
@@ -33,6 +35,16 @@ def _refuse_expanded_glob(words: Sequence[str], inputs: Sequence[str]) -> None:
             )
 
 
+def _repeating(flag: str, words: Sequence[str]) -> list[str]:
+    """`--against a b` as `--against a --against b`. The list ends at the next flag, or at a dataset's folder."""
+    spelt: list[str] = []
+    for word in words:
+        follows_value = spelt[-2:-1] == [flag] or (spelt and spelt[-1].startswith(f"{flag}="))
+        is_another = follows_value and not word.startswith("-") and not os.path.isfile(os.path.join(word, MANIFEST))
+        spelt += [flag, word] if is_another else [word]
+    return spelt
+
+
 def stage_command(name: str) -> click.Command:
     def call(**given: Any) -> None:
         if given.get("inputs") == () and not sys.stdin.isatty():
@@ -40,4 +52,8 @@ def stage_command(name: str) -> click.Command:
         _refuse_expanded_glob(sys.argv, given.get("inputs", ()))
         getattr(varprep, name.replace("-", "_"))(**{"output": STANDARD_STREAM, **given})
 
-    return command(name, STAGES[name], STAGES[name].EXAMPLE, [_argument(name)], call)
+    made = command(name, STAGES[name], STAGES[name].EXAMPLE, [_argument(name)], call)
+    if flag := STAGES[name].LIST_FLAG:
+        parse = made.parse_args
+        made.parse_args = lambda ctx, args: parse(ctx, _repeating(flag, args))  # type: ignore[method-assign]
+    return made

@@ -10,6 +10,9 @@ HARMLESS = (EMPTY, ZERO_WEIGHT)
 """The reason for skipping a record that has no text. Every other reason is a fault."""
 TOO_LONG, NO_WHOLE_TURN, NO_TRAINED_TOKEN = "too long", "no whole turn fits", "no trained token"
 """Reasons for dropping an example."""
+FILTERED, CONTAMINATED = "filtered out", "contaminated"
+DUPLICATE, NEAR_DUPLICATE, SAME_PROMPT, IN_VALIDATION = "duplicate", "near duplicate", "same prompt", "in validation"
+"""Reasons for which `filter`, `decontaminate` and `dedup` remove one."""
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,8 @@ class StageOptions(JobOptions):
     """It is given a list of datasets."""
     TAKES_ROWS: ClassVar[bool] = False
     """Its input may be the result of `pack` or `pad`."""
+    LIST_FLAG: ClassVar[str | None] = None
+    """A flag that takes all the words up to the next flag, so that the shell may expand a glob after it."""
 
     def __init_subclass__(cls) -> None:
         if "NAME" in vars(cls):

@@ -6,6 +6,7 @@ one ratio. An input that is small is read whole, and if all are, the figures are
 
 import dataclasses
 import itertools
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from varprep.data.ledger import HARMLESS, Ledger
 from varprep.data.manifest import TRAIN
 from varprep.formats.load import load
 from varprep.formats.save import stored_size
+from varprep.options.curating import CuratingOptions, DecontaminateOptions, DedupOptions
 from varprep.options.stages import MixOptions, RepeatEpochsOptions, SplitOptions, StageOptions
 from varprep.read import Block, Inputs
 from varprep.recipes.build import named, through
@@ -38,13 +40,11 @@ def estimate(recipe: Recipe, found: Sequence[Inputs | None], resources: Resource
     is_exact = all(scale == 1 for _, scale in samples)
     ratio = 1.0 if is_exact else max(1.0, sum(len(sample.train) * scale for sample, scale in samples) / MODEL_EXAMPLES)
     parts = [
-        through(
-            _resized(named(sample, entry), scale / ratio), [_scaled(stage, ratio) for stage in entry.stages], resources
-        )
+        through(_resized(named(sample, entry), scale / ratio), _modelled(entry.stages, ratio, is_exact), resources)
         for entry, (sample, scale) in zip(recipe.inputs, samples, strict=True)
     ]
     contents = driver.apply(parts, _scaled(recipe.mix, ratio), resources) if recipe.mix else parts[0]
-    stages = [_scaled(stage, ratio) for stage in recipe.stages]
+    stages = _modelled(recipe.stages, ratio, is_exact)
     last = stages.pop() if not is_exact and stages and isinstance(stages[-1], RepeatEpochsOptions) else None
     contents = through(contents, stages, resources)
 
@@ -118,6 +118,15 @@ def _resized(contents: Contents, factor: float) -> Contents:
     pieces = train.pieces.take(np.resize(random.permutation(len(train)), count))
     pieces = pieces.replace(example=np.arange(count), hash=random.integers(0, 2**63, count))
     return contents.replace(splits={TRAIN: train.replace(pieces=pieces, ledger=Ledger(read=pieces.count()))})
+
+
+def _modelled(stages: Sequence[StageOptions], ratio: float, is_exact: bool) -> list[StageOptions]:
+    """A sample can't tell what the whole holds twice, and a dry run lists no rejects."""
+    unknown = [stage for stage in stages if isinstance(stage, DedupOptions | DecontaminateOptions) and not is_exact]
+    for stage in unknown:
+        logging.getLogger("varprep").warning(f"the estimate includes what `{stage.NAME}` will remove")
+    known = [_scaled(stage, ratio) for stage in stages if stage not in unknown]
+    return [dataclasses.replace(s, rejects=None) if isinstance(s, CuratingOptions) else s for s in known]
 
 
 def _scaled(stage: StageOptions, ratio: float) -> StageOptions:

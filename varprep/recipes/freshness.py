@@ -11,8 +11,10 @@ from varprep.base import digests, files
 from varprep.data.manifest import MANIFEST, Manifest, read_manifest
 from varprep.encode.tokenizer.finding import Fetched, find_template, find_tokenizer
 from varprep.errors import VarprepError
+from varprep.options.curating import CuratingOptions, DecontaminateOptions
+from varprep.options.reading import ReadOptions
 from varprep.options.stages import StageOptions
-from varprep.read import Inputs, Source
+from varprep.read import Inputs, Source, find_inputs
 from varprep.recipes.recipe import Input, Recipe
 from varprep.version import __version__
 
@@ -51,6 +53,8 @@ def recipe_key(recipe: Recipe, found: Sequence[Inputs | None]) -> tuple[str | No
 def stamps(recipe: Recipe, found: Sequence[Inputs | None]) -> list[object]:
     """What differs afterwards if a file that the key covers was changed between making the key and reading it."""
     paths = [source.path for source in _sources(found)]
+    stages = [*recipe.stages, *(stage for entry in recipe.inputs for stage in entry.stages)]
+    paths += [source.path for stage in stages for source in _test_sets(stage)]
     for entry in recipe.inputs:
         named = _named(entry)[::2] if entry.tokenize else [files.join(entry.paths[0], MANIFEST)]
         for path in filter(None, named):
@@ -107,4 +111,16 @@ def _relative(source: Source, folder: str) -> str:
 
 
 def _stages(stages: Sequence[StageOptions]) -> list[tuple[str, dict[str, Any]]]:
-    return [(stage.NAME, stage.recorded()) for stage in stages]
+    return [(stage.NAME, stage.recorded() | _files_of(stage)) for stage in stages]
+
+
+def _files_of(stage: StageOptions) -> dict[str, Any]:
+    """What stands in the key for the paths among a stage's options."""
+    if not isinstance(stage, CuratingOptions):
+        return {}
+    listed = {"rejects": stage.rejects and os.path.basename(stage.rejects)}
+    return listed | {"against": [source.digest() for source in _test_sets(stage)]}
+
+
+def _test_sets(stage: StageOptions) -> list[Source]:
+    return find_inputs(stage.against_paths, ReadOptions()).train if isinstance(stage, DecontaminateOptions) else []

@@ -20,7 +20,7 @@ from varprep.recipes.overrides import input_entry, keys_of, override, stage_entr
 _JOB_KEYS = keys_of(JobOptions)
 _TOKENIZE_KEYS = {key: field for key, field in keys_of(TokenizeOptions).items() if key not in _JOB_KEYS}
 _INPUT_KEYS = ("path", "dataset", "name", "weight", "stages")
-_FOR_ONE_INPUT = ("truncate", "sort", "split")
+_FOR_ONE_INPUT = ("filter", "dedup", "decontaminate", "truncate", "sort", "split")
 _FIELDS = {f"{part}-column" for part in ("text", "prompt", "completion", "messages")}
 _FIELDS |= {"shape", "prompt-format", "completion-format"}
 """An input that names any of these names its fields itself, and takes none from the top."""
@@ -106,7 +106,7 @@ def _check_order(stages: list[tuple[str, Node]], inputs: tuple[Input, ...]) -> N
     for name, node in stages:
         if has_rows and name in ("pack", "pad"):
             raise node.wrong(f"{name} takes examples, and an earlier stage made rows. Keep one pack or pad.")
-        if has_rows != (name == "repeat-epochs"):
+        if has_rows != (name == "repeat-epochs") and name != "filter":
             raise node.wrong(
                 f"{name} takes {'examples. Put it before' if has_rows else 'rows. Put it after'} pack or pad."
             )

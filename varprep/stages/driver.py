@@ -64,6 +64,8 @@ def apply(datasets: Sequence[Contents], options: StageOptions, resources: Resour
 
 def recorded(contents: Contents, options: StageOptions, fingerprints: Sequence[str]) -> Contents:
     stage = Stage(options.NAME, options.recorded())
+    if contents.manifest.fingerprint not in ("", *fingerprints):  # the stage read more than its datasets
+        fingerprints = [*fingerprints, contents.manifest.fingerprint]
     return contents.declaring(
         stages=(*contents.manifest.stages, stage),
         fingerprint=digests.of_values(fingerprints, dataclasses.asdict(stage)),

@@ -156,5 +156,7 @@ def _summary(mixed: Contents, datasets: Sequence[Contents], options: MixOptions,
     if lost := sorted(kept - set(mixed.manifest.kept_columns)):
         mixed = mixed.warning(f"left out the columns that not every dataset keeps with one type: {', '.join(lost)}")
     if leaked := leaked_examples(mixed):
-        mixed = mixed.warning(f"{words.counted(leaked, 'validation example')} also in train. Put `split` after `mix`.")
+        mixed = mixed.warning(
+            f"{words.counted(leaked, 'validation example')} also in train. `varprep dedup` removes them from train."
+        )
     return mixed

@@ -1,0 +1,167 @@
+import itertools
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import varprep
+from tests.samples import WORDS, texts
+from varprep.curate import exact
+from varprep.curate.examples import Pairs
+from varprep.curate.near import _keep_firsts
+
+
+def chat(question, answer, system=None):
+    turns = [("system", system), ("user", question), ("assistant", answer)]
+    return {"messages": [{"role": role, "content": content} for role, content in turns if content]}
+
+
+def as_texts(documents):
+    return [{"text": " ".join(words)} for words in documents]
+
+
+def similarity(one, other):
+    first, second = ({tuple(words[i : i + 5]) for i in range(len(words) - 4)} for words in (one, other))
+    return len(first & second) / len(first | second)
+
+
+def edited(words, count, rng):
+    places = rng.sample(range(len(words)), count)
+    return [rng.choice(WORDS) if place in places else word for place, word in enumerate(words)]
+
+
+@pytest.mark.parametrize("collide", [False, True])
+def test_the_first_of_equal_examples_stays_whatever_their_hashes(tokenized, curated, monkeypatch, collide):
+    if collide:
+        monkeypatch.setattr(exact, "_content_hashes", lambda examples, _: (examples.lengths % 2).astype(np.uint64))
+    rng = random.Random(0)
+    records = rng.choices(texts(25, most=3), k=100)
+    written = [record["text"] for record in records]
+    result = curated(varprep.dedup, tokenized(records))
+    assert result.lines == [line for line, text in enumerate(written, 1) if written.index(text) == line - 1]
+    assert {e["line"]: e["matched"]["line"] for e in result.rejects} == {
+        line: written.index(text) + 1 for line, text in enumerate(written, 1) if line not in result.lines
+    }
+
+
+def test_the_same_ids_with_another_mask_or_verdict_are_no_copy(tokenized, curated):
+    masks = [[-100, 7, -100, 9], [-100, -100, 8, 9], [-100, -100, 8, 9], [-100, 7, -100, 9]]
+    labelled = tokenized([{"input_ids": [6, 7, 8, 9], "labels": labels} for labels in masks])
+    assert curated(varprep.dedup, labelled).lines == [1, 2]
+    judged = tokenized([{"prompt": "w1", "completion": " w2", "label": label} for label in (True, False, True)])
+    assert curated(varprep.dedup, judged).lines == [1, 2]
+    splits = [("w1", " w2 w3"), ("w1 w2", " w3"), ("w1", " w2 w3")]
+    assert curated(
+        varprep.dedup, tokenized([{"prompt": p, "completion": c, "label": True} for p, c in splits])
+    ).lines == [1, 2]
+
+
+def test_train_loses_what_validation_holds(tokenized, curated, caplog):
+    records = texts(30, most=60)
+    examples = tokenized(records, validation=[records[4], records[9], records[4]])
+    assert "`varprep dedup` removes them" in caplog.text
+    result = curated(varprep.dedup, examples)
+    assert result.validation == [1, 2] and set(range(1, 31)) - set(result.lines) == {5, 10}
+    assert result.dropped == {"in validation": 2}
+
+
+def test_examples_that_a_cut_made_equal_are_copies_and_split_ones_go_whole(tokenized, curated):
+    start = " ".join(WORDS[:20])
+    examples = tokenized([{"text": f"{start} {end}"} for end in ("w1", "w2", "w1")])
+    assert curated(varprep.dedup, varprep.truncate(examples, max_length=10)).lines == [1]
+    divided = varprep.truncate(examples, max_length=10, overflow="split")
+    assert curated(varprep.dedup, divided).lines == [1, 1, 1, 2, 2, 2]
+
+
+@pytest.mark.parametrize("near", [None, 0.8])
+def test_a_blends_own_repeats_stay(tokenized, curated, near):
+    rng = random.Random(0)
+    one, other = rng.choices(WORDS, k=200), rng.choices(WORDS, k=200)
+    small = tokenized(as_texts([one, other, one, edited(other, 1, rng)]))
+    blend = varprep.mix([small], weights=[1], tokens=202 * 4 * 3)
+    kept = Counter(curated(varprep.dedup, blend, near=near).lines)
+    assert list(kept.values()) == [3] * (2 if near else 3) and len(kept.keys() & {1, 3}) == 1
+
+
+def test_by_prompt_keeps_one_answer_to_each(tokenized, curated):
+    records = [chat("w1 w2", "w3"), chat("w1", "w2 w3"), chat("w1 w2", "w4 w5"), chat("w1 w2", "w3", system="w9")]
+    result = curated(varprep.dedup, tokenized(records), by="prompt")
+    assert (result.lines, result.dropped) == ([1, 2, 4], {"same prompt": 1})
+    pairs = [{"prompt": prompt, "chosen": f" w{n}", "rejected": " w9"} for n, prompt in enumerate(["w1", "w2", "w1"])]
+    assert curated(varprep.dedup, tokenized(pairs), by="prompt").lines == [1, 2]
+    with pytest.raises(varprep.UsageError, match="plain text"):
+        varprep.dedup(tokenized(texts(3)), by="prompt")
+
+
+def test_near_copies_agree_with_brute_force(tokenized, curated):
+    rng, documents = random.Random(0), []
+    for family in range(120):
+        words = rng.choices(WORDS, k=rng.randint(100, 300))
+        documents += [(family, edited(words, count, rng)) for count in (0, *rng.choices([1, 1, 2, 4, 8, 20], k=3))]
+    rng.shuffle(documents)
+    result = curated(varprep.dedup, tokenized(as_texts(words for _, words in documents)), near=0.8)
+    close = [
+        {a, b}
+        for (a, (family, one)), (b, (kin, other)) in itertools.combinations(enumerate(documents, 1), 2)
+        if family == kin and similarity(one, other) > 0.9
+    ]
+    assert len(close) > 100 and sum(pair <= set(result.lines) for pair in close) <= 0.01 * len(close)
+    for entry in result.rejects:
+        measured = similarity(documents[entry["line"] - 1][1], documents[entry["matched"]["line"] - 1][1])
+        assert measured >= 0.8 and entry["matched"]["similarity"] == pytest.approx(measured, abs=0.001)
+        assert entry["matched"]["line"] < entry["line"]
+        assert entry["matched"]["line"] in result.lines or entry["reason"] == "duplicate"
+
+
+def test_a_chain_of_small_changes_keeps_a_copy_near_each_link(tokenized, curated):
+    stream = random.Random(0).choices(WORDS, k=1000)
+    windows = [stream[start : start + 200] for start in range(0, 800, 8)]
+    kept = [windows[line - 1] for line in curated(varprep.dedup, tokenized(as_texts(windows)), near=0.8).lines]
+    assert all(max(similarity(window, other) for other in kept) >= 0.8 for window in windows)
+    assert all(similarity(one, other) < 0.9 for one, other in itertools.pairwise(kept))
+
+
+def test_a_large_family_of_near_copies_is_no_boilerplate(tokenized, curated):
+    rng = random.Random(0)
+    words = rng.choices(WORDS, k=300)
+    documents = [words, *(edited(words, 1, rng) for _ in range(69)), *(rng.choices(WORDS, k=99) for _ in range(30))]
+    assert curated(varprep.dedup, tokenized(as_texts(documents)), near=0.8).lines == [1, *range(71, 101)]
+
+
+@pytest.mark.parametrize(("form", "count"), [("text", 60), ("chat", 3), ("chat", 60), ("several", 300), ("prompt", 60)])
+def test_a_shared_system_prompt_or_template_makes_no_examples_alike(tokenized, curated, form, count):
+    rng = random.Random(0)
+
+    def phrase(length):
+        return " ".join(rng.choices(WORDS, k=length))
+
+    shared = [phrase(400) for _ in range(6 if form == "several" else 1)]
+    parts = [(phrase(12), phrase(3), shared[number % len(shared)]) for number in range(count)]
+    question = phrase(120)
+    parts += [(f"{question} {last}", "w1", shared[0]) for last in ("w1", "w2")]
+    records = [{"text": " ".join(part[::-1])} if form == "text" else chat(*part) for part in parts]
+    result = curated(varprep.dedup, tokenized(records), near=0.8, by="prompt" if form == "prompt" else "example")
+    assert result.lines == list(range(1, count + 2))
+
+
+def test_near_copies_are_judged_by_words_in_any_script(tokenized, curated, gpt2):
+    rng = random.Random(0)
+    chinese = "".join(chr(rng.randrange(0x4E00, 0x6000)) for _ in range(200))
+    english = "It's a well-known fact that the quick brown fox jumps over the lazy dog."
+    written = [chinese, english, f"{chinese[:99]}，的{chinese[100:]}", english.upper().replace(" ", "\n "), "?", "!"]
+    examples = tokenized([{"text": text} for text in written], tokenizer=gpt2)
+    assert curated(varprep.dedup, examples, near=0.8).lines == [1, 2, 5, 6]
+
+
+@settings(max_examples=200)
+@given(st.sets(st.tuples(st.integers(0, 11), st.integers(0, 11)).filter(lambda pair: pair[0] > pair[1]), min_size=1))
+def test_an_example_goes_exactly_if_it_is_like_an_earlier_one_that_stays(similar):
+    kept = []
+    for example in range(12):
+        kept += [example] * all((example, other) not in similar for other in kept)
+    dropped = _keep_firsts(Pairs(*np.array(sorted(similar)).T, np.ones(len(similar))), 12)
+    assert sorted([*dropped.later, *kept]) == list(range(12))
+    assert all(pair in similar and pair[1] in kept for pair in zip(dropped.later, dropped.earlier, strict=True))

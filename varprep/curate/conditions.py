@@ -1,0 +1,110 @@
+"""An SQL condition on pieces. DuckDB evaluates it, with no access to files or the network."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+
+from varprep.base import arrow
+from varprep.base.arrays import Ints
+from varprep.data.manifest import Manifest
+from varprep.data.pieces import Pieces
+from varprep.errors import UsageError
+
+FALSE, TRUE, NULL = range(3)
+OWN_COLUMNS = ("length", "trained", "source", "file", "line", "split")
+
+_SEALED: dict[str, Any] = {
+    "enable_external_access": False,
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "python_enable_replacements": False,
+    "threads": 1,
+    "lock_configuration": True,
+}
+_QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
+_CHANGING = re.compile(r"\b(random|\w*uuid\w*|now|today|\w*current_\w+)(?=\s*\()|\bcurrent_(date|time|timestamp)\b")
+_UNKNOWN = re.compile(r'Referenced column "(.*)" (?:was )?not found')
+
+
+@dataclass(frozen=True)
+class Condition:
+    where: str
+    manifest: Manifest
+
+    def check(self) -> None:
+        """Refuse a condition that can't be evaluated, before any data is read."""
+        if changing := _CHANGING.search(_QUOTED.sub("", self.where.lower())):
+            raise UsageError(
+                f"--where: {changing[0]} would keep other examples each time. Write out a date, or take a sample "
+                "with `hash(file, line) % 10 = 0`."
+            )
+        kept = {name: pa.nulls(0, pa.type_for_alias(kind)) for name, kind in self.manifest.kept_columns.items()}
+        self((Pieces.of(np.zeros(0, np.int32), pa.Table.from_arrays(list(kept.values()), list(kept))), ""))
+
+    def __call__(self, given: tuple[Pieces, str]) -> Ints:
+        """`TRUE`, `FALSE` or `NULL` for each of these pieces of this split."""
+        columns = self._columns(*given)
+        try:
+            with duckdb.connect(config=_SEALED) as connection:
+                table = connection.from_arrow(_Stream(pa.Table.from_arrays(list(columns.values()), list(columns))))
+                expression = duckdb.SQLExpression(self.where)
+                table.filter(expression)  # refuses aggregates and windows, which would see only these pieces
+                if (types := list(map(str, table.project(expression).types))) != ["BOOLEAN"]:
+                    raise UsageError(f"--where gives {', '.join(types)}, not true or false. Compare it with a value.")
+                coded = table.project(expression.alias("kept")).project(f"coalesce(kept::tinyint, {NULL})::tinyint")
+                batches = [arrow.numbers(batch[0]) for batch in pa.RecordBatchReader.from_stream(coded)]
+        except (duckdb.Error, pa.ArrowException, OSError) as error:
+            raise self._explained(error, list(columns)) from None
+        return np.concatenate([np.zeros(0, np.int8), *batches])
+
+    def _columns(self, pieces: Pieces, split: str) -> dict[str, pa.Array]:
+        """A kept column hides one of varprep's own that has its name."""
+        manifest = self.manifest
+        columns = {name: arrow.flat(getattr(pieces, name).astype(np.int64)) for name in ("length", "trained", "line")}
+        columns |= {
+            "source": _named(pieces.source, [source.name for source in manifest.sources]),
+            "file": _named(pieces.file, [entry.name for entry in manifest.inputs]),
+            "split": _named(np.zeros(len(pieces), np.int32), [split]),
+        }
+        own = {name: columns[name] for name in OWN_COLUMNS if name not in hidden_columns(manifest)}
+        return own if pieces.extras is None else {name: pieces.extras[name] for name in manifest.kept_columns} | own
+
+    def _explained(self, error: Exception, known: list[str]) -> UsageError:
+        cause = re.sub(r"^[\w ]*Error: ", "", str(error)).splitlines()[0].rstrip(".!")[:300]
+        if unknown := _UNKNOWN.match(cause):
+            name = unknown[1]
+            remedy = f"Pass --keep {name} to `tokenize`" + ", and filter before `pack` or `pad`" * bool(
+                self.manifest.rows
+            )
+            return UsageError(
+                f"--where: there is no column {name}. The columns are {', '.join(known)}. {remedy}. "
+                "Text goes in 'single quotes'."
+            )
+        if isinstance(error, duckdb.PermissionException):
+            return UsageError("--where can't read files or the network. List the values, as in `line in (3, 17)`.")
+        if "VARCHAR" in cause:
+            return UsageError(f"--where: {cause}. To read text as a number, write `try_cast(COLUMN as double)`.")
+        return UsageError(f"--where: {cause}. Write one SQL condition, as in `length > 64 and file = 'a.jsonl'`.")
+
+
+def hidden_columns(manifest: Manifest) -> list[str]:
+    return [name for name in OWN_COLUMNS if name in map(str.lower, manifest.kept_columns)]
+
+
+@dataclass(frozen=True)
+class _Stream:
+    """Given a table itself, DuckDB would import pandas, which takes longer than most filters."""
+
+    table: pa.Table
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self.table.__arrow_c_stream__(requested_schema)
+
+
+def _named(indexes: Ints, names: list[str]) -> pa.Array:
+    texts = arrow.strings([name.encode(errors="replace") for name in names])
+    return pa.DictionaryArray.from_arrays(arrow.flat(indexes), texts.view(pa.large_string()))

@@ -1,0 +1,132 @@
+"""Reading examples' tokens as tasks. Each task leaves an array in scratch space, so a stopped run can resume."""
+
+import contextlib
+import io
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from varprep.base import digests, files
+from varprep.base.arrays import Ints, ends_of, total
+from varprep.curate.examples import Examples, Spans
+from varprep.data import checked
+from varprep.data.contents import stretches
+from varprep.data.tokens import TokenArrays, Tokens
+from varprep.runtime.markers import once
+from varprep.runtime.resources import Resources
+from varprep.version import __version__
+
+TASK_TOKENS = 2**21
+_BATCH_TOKENS = 2**16
+"""What is worked on at once, so that its arrays stay in the processor's cache."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some examples' tokens, end to end."""
+
+    tokens: TokenArrays
+    lengths: Ints
+    first: int
+    """The place of its first example among those of its task."""
+
+
+Work = Callable[..., Ints]
+"""Is given a `Batch` for each side of the scan, and gives an array. A task joins those along their first axis."""
+
+
+@dataclass(frozen=True)
+class Scanned:
+    """The result of one task."""
+
+    chosen: Ints
+    """The places, in what the scan was given, of the examples that the task read."""
+    path: str
+
+    def load(self) -> Ints:
+        return np.asarray(np.load(io.BytesIO(files.read(self.path))))
+
+
+@dataclass(frozen=True)
+class _Task:
+    work: Work
+    tokens: Tokens
+    folder: str
+    key: str
+
+    def __call__(self, sides: Sequence[Spans]) -> str:
+        places = [np.ascontiguousarray(array) for side in sides for array in (side.starts, side.sizes, side.lengths)]
+        name = digests.of_bytes(self.key.encode(), *places)
+
+        def write() -> tuple[None, list[Any]]:
+            with checked.creating(self.folder, f"{name}.npy") as sink:
+                np.save(sink, np.asfortranarray(self._results(sides)))
+            return None, [sink.stored]
+
+        once(files.join(self.folder, f"{name}.json"), self.folder, write)
+        return files.join(self.folder, f"{name}.npy")
+
+    def _results(self, sides: Sequence[Spans]) -> Ints:
+        for side in sides:
+            self.tokens.read_ahead(side.starts, side.sizes)
+        held = [
+            (self.tokens.gather(side.starts, side.sizes), side.lengths, np.append(0, ends_of(side.lengths)))
+            for side in sides
+        ]
+        results = [
+            self.work(
+                *(Batch(tokens[ends[low] : ends[high]], lengths[low:high], low) for tokens, lengths, ends in held)
+            )
+            for low, high in stretches(np.sum([side.lengths for side in sides], axis=0), _BATCH_TOKENS)
+        ]
+        return np.concatenate(results)
+
+
+@dataclass(frozen=True)
+class Scanner:
+    resources: Resources
+    key: str
+    """A digest of the dataset and of the options that decide a result."""
+
+    def scan(self, label: str, work: Work, examples: Examples, *sides: Ints) -> Iterator[Scanned]:
+        """Call `work` on the examples that a side lists. With two sides, it gets both examples of each pair.
+
+        `label` must tell `work` from any other under this key.
+        """
+        if not len(sides[0]):
+            return
+        order = _by_address(examples.firsts.start[sides[0]])
+        sizes = examples.lengths[sides[0]] * len(sides)
+        parts = stretches(sizes if order is None else sizes[order], TASK_TOKENS)
+
+        def places(low: int, high: int) -> Ints:
+            return np.arange(low, high) if order is None else order[low:high]
+
+        key = digests.of_values(__version__, self.key, label)
+        task = _Task(work, examples.tokens, self.resources.scratch, key)
+        items = ([examples.spans(side[places(*part)]) for side in sides] for part in parts)
+        results = self.resources.executor.map(task, items, holds_gil=True)
+        with contextlib.closing(results), self.resources.progress(label, total(sizes), "token") as advance:
+            for part, path in zip(parts, results, strict=True):
+                yield Scanned(places(*part), path)
+                advance(total(sizes[places(*part)]))
+
+    def each(self, label: str, work: Work, dtype: Any, examples: Examples, *sides: Ints) -> Ints:
+        """For `work` that gives one value for each example or pair: all those values."""
+        values = np.empty(len(sides[0]), dtype)
+        for scanned in self.scan(label, work, examples, *sides):
+            values[scanned.chosen] = scanned.load()
+        return values
+
+
+def read_column(path: str, rows: int, columns: int, column: int, size: int) -> Ints:
+    """One column of a task's table of uint64, whose file has `size` bytes. Columns lie one after the other."""
+    start = size - 8 * rows * (columns - column)
+    return np.frombuffer(files.read(path, start, start + 8 * rows), np.uint64)
+
+
+def _by_address(starts: Ints) -> Ints | None:
+    """The order in which a cold disk is read from front to back. None if it is this one."""
+    return None if (starts[1:] >= starts[:-1]).all() else np.argsort(starts, kind="stable")

@@ -1,0 +1,83 @@
+"""The options of the stages that remove examples."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from varprep.errors import UsageError
+from varprep.options.declare import PathLike, choice, option, path, real, several, text, whole
+from varprep.options.job import STANDARD_STREAM
+from varprep.options.stages import StageOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class CuratingOptions(StageOptions):
+    rejects: PathLike | None = option(path("FILE"), "List what is removed, and why, in this JSON Lines file.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.rejects == STANDARD_STREAM:
+            raise UsageError("--rejects can't go to standard output, which carries the dataset. Name a file.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FilterOptions(CuratingOptions):
+    """Keep the examples that an SQL expression allows.
+
+    In a run, what is removed becomes padding, and every other row stays as it was.
+    """
+
+    NAME = "filter"
+    EXAMPLE = "varprep filter examples --where 'score >= 3 and length > 64' -o good"
+
+    where: str = option(
+        text("SQL"),
+        "A condition on length, trained, source, file, line, split and the columns given to `tokenize --keep`.",
+        required=True,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DedupOptions(CuratingOptions):
+    """Keep the first of each set of equal, or nearly equal, examples.
+
+    Where train and validation hold the same example, train loses it.
+    """
+
+    NAME = "dedup"
+    EXAMPLE = "varprep dedup examples --near 0.8 -o unique"
+
+    by: str = option(choice("example", "prompt"), "Compare whole examples, or all before the last answer.", "example")
+    near: float | None = option(
+        real("a similarity from 0.3 to 1, such as 0.8", lambda number: 0.3 <= number <= 1, "SIMILARITY"),
+        "Also remove an example that shares this much of its five-word sequences with an earlier one.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecontaminateOptions(CuratingOptions):
+    """Drop the examples that hold a passage of a test set.
+
+    Case, accents, spacing and punctuation don't count. A test record that is shorter than a passage must match whole.
+    """
+
+    NAME = "decontaminate"
+    EXAMPLE = "varprep decontaminate examples --against test.jsonl --against-column question -o clean"
+    LIST_FLAG = "--against"
+
+    against: PathLike | Sequence[PathLike] = option(
+        several(path("FILE...")), "The test records: files, folders, globs or URLs.", required=True
+    )
+    against_column: str | Sequence[str] = option(
+        several(text("COLUMN")), "Look only for this column of the test records. May be repeated.", ()
+    )
+    words: int = option(whole(2, 100), "How many words in a row make a passage.", 13)
+
+    @property
+    def against_paths(self) -> tuple[str, ...]:
+        assert isinstance(self.against, tuple)
+        return self.against
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.against or STANDARD_STREAM in self.against_paths:
+            raise UsageError("--against takes the files of a test set. Name at least one, and not standard input.")

@@ -1,0 +1,67 @@
+"""Keep the first of each set of equal, or nearly equal, examples."""
+
+from typing import Any
+
+import numpy as np
+
+from varprep.base import words
+from varprep.curate.exact import exact_copies
+from varprep.curate.examples import Examples, Pairs
+from varprep.data.contents import Contents
+from varprep.data.ledger import DUPLICATE, IN_VALIDATION, NEAR_DUPLICATE, SAME_PROMPT
+from varprep.data.manifest import TRAIN, VALIDATION, Manifest
+from varprep.errors import UsageError
+from varprep.options.curating import DedupOptions
+from varprep.runtime.resources import Resources
+from varprep.stages import removing
+from varprep.stages.joining import join
+
+
+def check(manifest: Manifest, options: DedupOptions) -> None:
+    if options.by == "prompt" and manifest.kind == "text":
+        raise UsageError("--by prompt needs prompts and answers, and this is plain text. Drop it.")
+
+
+def apply(contents: Contents, options: DedupOptions, resources: Resources) -> Contents:
+    removing.check_rejects(contents, options)
+    # Validation comes first, so that train loses what both hold.
+    validation, both = contents.splits.get(VALIDATION), contents.train
+    if validation:
+        both = join([validation, both], contents.manifest)
+    examples, held_pieces = Examples.of(both.pieces, both.tokens), len(validation or ())
+    held_out = len(Examples.of(validation.pieces, validation.tokens)) if validation else 0
+    compared = examples.prompts() if options.by == "prompt" else examples
+    scanner = removing.scanner_for(contents, options, resources)
+
+    exact = exact_copies(compared, held_out, scanner, ids_only=options.by == "prompt")
+    found = {SAME_PROMPT if options.by == "prompt" else DUPLICATE: exact}
+    if options.near:
+        from varprep.curate.near import near_copies
+        from varprep.curate.spelling import Spelling
+
+        spelling = Spelling.of(contents.attachments, markup=False)
+        found[NEAR_DUPLICATE], ignored = near_copies(compared, exact, options.near, spelling, scanner)
+        if ignored:
+            contents = contents.noting(f"ignored {words.counted(ignored, 'five-word sequence')} that many share")
+
+    def removed(reason: str, pairs: Pairs, first_piece: int) -> removing.Removed:
+        pairs = pairs.take(np.argsort(pairs.later))
+        pieces, counts = examples.pieces_of(pairs.later)
+        pairs = pairs.take(np.repeat(np.arange(len(counts)), counts))
+
+        def matched(some: slice) -> list[dict[str, Any]]:
+            places = removing.origins(examples.firsts.take(pairs.earlier[some]), contents.manifest)
+            alike = pairs.similarity[some].tolist()
+            return [place | {"similarity": round(value, 3)} for place, value in zip(places, alike, strict=True)]
+
+        return removing.Removed(reason, pieces - first_piece, matched)
+
+    leaked = Pairs.join(
+        [pairs.take((pairs.earlier < held_out) & (pairs.later >= held_out)) for pairs in found.values()]
+    )
+    removals = {
+        VALIDATION: [removed(reason, pairs.take(pairs.later < held_out), 0) for reason, pairs in found.items()],
+        TRAIN: [removed(reason, pairs.take(pairs.earlier >= held_out), held_pieces) for reason, pairs in found.items()],
+    }
+    removals[TRAIN].append(removed(IN_VALIDATION, leaked, held_pieces))
+    return removing.without(contents, removals, options, "Validation holds them all. Give it other records.")

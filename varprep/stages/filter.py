@@ -1,0 +1,48 @@
+"""Keep what an SQL condition allows."""
+
+import contextlib
+import dataclasses
+
+import numpy as np
+
+from varprep.base import words
+from varprep.base.arrays import Ints
+from varprep.curate.conditions import NULL, TRUE, Condition, hidden_columns
+from varprep.data.contents import Contents
+from varprep.data.ledger import FILTERED
+from varprep.data.manifest import TRAIN, Manifest
+from varprep.options.curating import FilterOptions
+from varprep.runtime.resources import Resources
+from varprep.stages import removing
+
+_TASK_PIECES = 2**19
+
+
+def check(manifest: Manifest, options: FilterOptions) -> None:
+    Condition(options.where, manifest).check()
+
+
+def apply(contents: Contents, options: FilterOptions, resources: Resources) -> Contents:
+    removing.check_rejects(contents, options)
+    verdicts = {name: _verdicts(contents, name, options.where, resources) for name in contents.splits}
+    removals = {name: [removing.Removed(FILTERED, np.flatnonzero(given != TRUE))] for name, given in verdicts.items()}
+    remedy = "Check --where."
+    if (verdicts[TRAIN] == TRUE).any():
+        remedy = "To leave it as it is, add `or split = 'validation'` to --where."
+    result = removing.without(contents, removals, options, remedy)
+    for name in hidden_columns(contents.manifest):
+        result = result.noting(f"in --where, {name} is the kept column of that name")
+    if unknown := sum(int(np.count_nonzero(given == NULL)) for given in verdicts.values()):
+        result = result.warning(
+            f"removed {words.counted(unknown, 'example')} for which --where is null, since a column has no value. "
+            "To keep those, add `or COLUMN is null`."
+        )
+    return result
+
+
+def _verdicts(contents: Contents, split: str, where: str, resources: Resources) -> Ints:
+    pieces = contents.splits[split].pieces
+    parts = ((pieces.take(slice(start, start + _TASK_PIECES)), split) for start in range(0, len(pieces), _TASK_PIECES))
+    condition = Condition(where, dataclasses.replace(contents.manifest, splits={}))
+    with contextlib.closing(resources.executor.map(condition, parts)) as results:
+        return np.concatenate(list(results))
