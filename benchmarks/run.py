@@ -12,6 +12,7 @@ import shutil
 import sys
 from pathlib import Path
 
+from columns import columns
 from huggingface_hub import hf_hub_download
 from measure import clear, measure, median
 
@@ -229,6 +230,7 @@ def short(bench):
 
 
 SECTIONS = {section.__name__: section for section in (ours, text, chats, epochs, reading, planning, large, short)}
+SECTIONS["columns"] = columns
 
 
 def main():

@@ -76,3 +76,10 @@ def test_a_validation_row_of_two_sources_is_found(build):
 
     copy.edit(move, split="validation", part="provenance")
     assert "several sources" in copy.problem()["message"]
+
+
+def test_a_piece_that_takes_itself_for_its_whole_example_is_found(build):
+    copy = build([{"text": "w1 " * 6}], ("pad", {"seq_len": 4, "loss_weights": "example"}))
+    copy.edit(lambda pieces: pieces[0].update(example_trained=3), part="provenance")
+    copy.edit(lambda rows: rows[0].update(loss_weights=[0, 1 / 3, 1 / 3, 1 / 3]))
+    assert copy.place() == ("provenance", 0, 0)

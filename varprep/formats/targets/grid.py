@@ -63,6 +63,13 @@ class Cells:
         firsts = np.flatnonzero(self.places != np.append(-1, (self.places + self.lengths)[:-1]))
         return self.places[firsts], np.add.reduceat(self.lengths, firsts, dtype=np.int64)
 
+    @cached_property
+    def _runs(self) -> Ints:
+        """The lengths of padding and of a sequence in turns, with padding first and last."""
+        edges = np.zeros(2 * len(self.lengths) + 2, np.int64)
+        edges[1:-1:2], edges[2:-1:2], edges[-1] = self.places, self.places + self.lengths, total(self.widths)
+        return edges[1:] - edges[:-1]
+
     def spread(self, values: Ints, padding: int, dtype: str = "int32") -> Ints:
         """A value for each token in its cell, and `padding` in the others."""
         cells, (places, lengths) = np.full((total(self.widths), *values.shape[1:]), padding, dtype), self._spans
@@ -75,10 +82,9 @@ class Cells:
 
     def repeat(self, values: Ints, padding: int) -> Ints:
         """A value for each sequence in all the cells of its tokens, and `padding` in the others."""
-        edges = np.stack([self.places, self.places + self.lengths], axis=1).ravel()
-        alternating = np.full(len(edges) + 1, padding, values.dtype)
+        alternating = np.full(len(self._runs), padding, values.dtype)
         alternating[1::2] = values
-        return np.repeat(alternating, np.diff(edges, prepend=0, append=total(self.widths)))
+        return np.repeat(alternating, self._runs)
 
     def positions(self) -> Ints:
         """From 0 in every sequence, and once more in the padding."""

@@ -56,6 +56,11 @@ def check_examples(found: Found, train_rows: int, rereader: Rereader) -> tuple[C
     firsts = np.flatnonzero(new_copy)
     held, full = np.add.reduceat(pieces.length[order], firsts, dtype=np.int64), pieces.full_length[order[firsts]]
     sizes = np.diff(firsts, append=len(order))
+    if pieces.example_trained.any():
+        # Only text is split, and all of a piece of text is trained but its first token.
+        wrong = np.repeat((held == full) & (sizes > 1), sizes)
+        wrong &= pieces.example_trained[order] != np.repeat(np.maximum(held - sizes, 1), sizes)
+        problems += found.problems(order[wrong], "provenance", "a piece miscounts its example's trained tokens")
     divided = np.flatnonzero((held == full) & (sizes > 1))
     if not problems and len(divided):
         counts = sizes[divided]
