@@ -9,8 +9,9 @@ import trl
 
 from tests.trainers import tiny
 from tests.trainers.recorder import Recorder
+from varprep.integrations.transformers import check_trainer
 
-_ON_THE_CPU = {
+ON_THE_CPU = {
     "use_cpu": True,
     "bf16": False,
     "report_to": "none",
@@ -26,20 +27,23 @@ _NAMES = {
 }
 
 
-def train(code, model_folder, *, names=_NAMES, load=None, **arguments):
+def train(code, model_folder, *, names=_NAMES, load=None, check=None, **arguments):
     """Execute `code`, which builds `args` and `trainer`, then train and evaluate. Returns a `Recorder`'s report.
 
-    `arguments` are added to those of `args`, and `load` stands in for `load_from_disk`.
+    `arguments` are added to those of `args`, and `load` stands in for `load_from_disk`. `check` is a folder for
+    `check_trainer` to pass first.
     """
     scope = {
         **names,
         **({"load_from_disk": load} if load else {}),
         "model": tiny.load(model_folder),
         "tokenizer": tiny.tokenizer(),
-        "amended": lambda config: functools.partial(config, **_ON_THE_CPU, **arguments),
+        "amended": lambda config: functools.partial(config, **ON_THE_CPU, **arguments),
     }
     exec(re.sub(r"^args = (\w+)", r"args = amended(\1)", code, flags=re.MULTILINE), scope)
     trainer, recorder = scope["trainer"], Recorder()
+    if check:
+        check_trainer(trainer, check)
     trainer.add_callback(recorder)
     trainer.train()
     if trainer.eval_dataset is not None:

@@ -55,7 +55,7 @@ def padded(ids, width):
 def test_dpo_sees_every_pair_in_order_at_one_width(examples, model_folder):
     rows = varprep.pad(examples / "pairs", seq_len=32, target="trl")
     run = varprep.repeat_epochs(rows, epochs=2, batch_size=4, grad_accum=2, output="run")
-    report, stored = hugging.train(instructions.settings(run.path), model_folder), table(run).to_pylist()
+    report, stored = hugging.train(instructions.settings(run.path), model_folder, check=run), table(run).to_pylist()
     assert report["batches"] == [
         [
             padded(row["prompt_ids"] + row[side], 32)
@@ -70,7 +70,11 @@ def test_dpo_sees_every_pair_in_order_at_one_width(examples, model_folder):
 def test_kto_sees_every_row_and_its_mismatch_in_order_at_one_width(examples, model_folder):
     rows = varprep.pad(examples / "feedback", seq_len=32, target="trl")
     run = varprep.repeat_epochs(rows, epochs=2, batch_size=4, output="run")
-    seen = [row for batch in hugging.train(instructions.settings(run.path), model_folder)["batches"] for row in batch]
+    seen = [
+        row
+        for batch in hugging.train(instructions.settings(run.path), model_folder, check=run)["batches"]
+        for row in batch
+    ]
     assert len(seen) == 2 * len(table(run))
     for column in ("completion_ids", "KL_completion_ids"):
         remaining = iter(seen)
@@ -81,7 +85,7 @@ def test_kto_sees_every_row_and_its_mismatch_in_order_at_one_width(examples, mod
 def test_buckets_reach_the_model_at_their_own_widths(examples, model_folder, target):
     rows = varprep.pad(examples / "text", seq_len=48, target=target)
     run = varprep.repeat_epochs(rows, epochs=1, batch_size=4, buckets="16,32", output="run")
-    batches = hugging.train(instructions.settings(run.path), model_folder)["batches"]
+    batches = hugging.train(instructions.settings(run.path), model_folder, check=run)["batches"]
     assert [row for batch in batches for row in batch] == table(run)["input_ids"].to_pylist()
     assert {len(batch[0]) for batch in batches} == {16, 32, 48}
 
@@ -96,6 +100,6 @@ def test_rows_that_are_no_run_keep_their_sort(examples, model_folder):
 def test_the_docs_give_the_printed_settings_and_they_train(examples, model_folder, tmp_path, heading):
     (code,) = instructions.follow(heading, examples, tmp_path)
     assert not instructions.missing_from(code, instructions.settings("run"))
-    report = hugging.train(code, model_folder, names={})
+    report = hugging.train(code, model_folder, names={}, check="run")
     assert report["steps"] == 10
     assert all(map(math.isfinite, [*report["losses"], report["eval_losses"][0]]))

@@ -56,7 +56,12 @@ def ranks(runs, model_folder):
         if name.startswith("loader"):
             jobs[name] = {"folder": runs / run, "batch_size": BATCH, **options}
         else:
-            jobs[name] = {"code": instructions.settings(runs / run), "model": model_folder, **options}
+            jobs[name] = {
+                "code": instructions.settings(runs / run),
+                "model": model_folder,
+                "folder": runs / run,
+                **options,
+            }
     return processes.reports(sys.executable, "two_ranks", jobs, ranks=WORLD, cwd=runs)
 
 

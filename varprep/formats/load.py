@@ -202,3 +202,13 @@ def _accounted(contents: Contents, name: str) -> Contents:
                 f"{expected.tokens:,} in {expected.examples:,}. Build the dataset again."
             )
     return contents
+
+
+def tokenizer_files(held: str | Contents, manifest: Manifest) -> dict[str, bytes]:
+    """The files of a dataset's tokenizer, by their names in a tokenizer's folder."""
+    if isinstance(held, str):
+        wanted = [stored for stored in manifest.other_files if stored.path.startswith(TOKENIZER_FOLDER)]
+        found = {stored.path: folder.read_stored(held, stored).to_pybytes() for stored in wanted}
+    else:
+        found = {path: data for path, data in held.attachments.items() if path.startswith(TOKENIZER_FOLDER)}
+    return {path.removeprefix(TOKENIZER_FOLDER): data for path, data in found.items()}

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from varprep.base import digests
+from varprep.base import digests, files
 from varprep.base.arrays import Ints, total
 from varprep.data.checked import CheckedWriter
 from varprep.data.contents import Batch, Contents, Split
@@ -17,7 +17,7 @@ from varprep.formats.card import card
 from varprep.formats.describe import describe
 from varprep.formats.pipe import PipeWriter
 from varprep.formats.shards import ShardFormat
-from varprep.formats.targets import rendering_of, trainer_settings
+from varprep.formats.targets import rendering_of, short_settings
 from varprep.publish.destination import check_room
 from varprep.publish.output import Output
 from varprep.runtime.resources import Resources
@@ -97,7 +97,7 @@ def to_folder(contents: Contents, resources: Resources, output: Output) -> Conte
 
     size = sum(file.size for file in manifest.stored_files())
     done = contents.replace(manifest=manifest).noting(shards.summary(output.destination.name, written, size))
-    return with_settings(done, trainer_settings(manifest))
+    return with_settings(done, short_settings(manifest, files.redact(output.destination.name)))
 
 
 def listed(small_files: Mapping[str, bytes]) -> tuple[StoredFile, ...]:

@@ -7,12 +7,11 @@ from functools import cached_property
 import numpy as np
 
 from varprep.base.arrays import Ints, ends_of
-from varprep.data.contents import TOKENIZER_FOLDER, Batch, Contents, stretches
+from varprep.data.contents import Batch, Contents, stretches
 from varprep.data.manifest import read_manifest
 from varprep.dataset import DatasetLike, resolve
-from varprep.formats import folder
 from varprep.formats.describe import describe
-from varprep.formats.load import is_pipe, load, read_shard
+from varprep.formats.load import is_pipe, load, read_shard, tokenizer_files
 from varprep.options.job import JobOptions
 from varprep.publish.output import inspecting
 from varprep.runtime.resources import Resources
@@ -32,12 +31,7 @@ class Opened:
         return load(self._held, self.resources, tokens=False) if isinstance(self._held, str) else self._held
 
     def tokenizer_files(self) -> dict[str, bytes]:
-        if isinstance(self._held, str):
-            wanted = [stored for stored in self.manifest.other_files if stored.path.startswith(TOKENIZER_FOLDER)]
-            found = {stored.path: folder.read_stored(self._held, stored).to_pybytes() for stored in wanted}
-        else:
-            found = {path: data for path, data in self._held.attachments.items() if path.startswith(TOKENIZER_FOLDER)}
-        return {path.removeprefix(TOKENIZER_FOLDER): data for path, data in found.items()}
+        return tokenizer_files(self._held, self.manifest)
 
     def batches(self, split: str, rows: Ints) -> Iterator[tuple[Batch, Ints]]:
         """The batches that hold these ascending rows, each with their places in it."""

@@ -1,18 +1,27 @@
-"""Collators. Each takes a list of rows, from `varprep.open` or `datasets`, or one micro-batch of `Reader.batches`."""
+"""A data loader and two collators for torch.
 
-from collections.abc import Mapping, Sequence
+A collator takes a list of rows, from `varprep.open` or `datasets`, or one micro-batch of `Reader.batches`.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from varprep import reader
 from varprep.base.arrays import IGNORE, ramps
+from varprep.data.manifest import TRAIN
+from varprep.dataset import DatasetLike
 from varprep.errors import UsageError
 
 Rows = Sequence[Mapping[str, Any]] | Mapping[str, Any]
 
 _ALWAYS_RAGGED = "seq_lengths"
+_NOT_PASSED_ON = frozenset({"input_ids", "labels", "position_ids", "attention_mask", _ALWAYS_RAGGED})
 
 
 def collate(rows: Rows) -> dict[str, Any]:
@@ -27,11 +36,12 @@ def collate(rows: Rows) -> dict[str, Any]:
     }
 
 
-def collate_flat(rows: Rows) -> dict[str, Any]:
+def collate_flat(rows: Rows, *, seq_idx: bool = False) -> dict[str, Any]:
     """All rows as one, with the boundaries of their pieces in the form that flash attention takes from transformers.
 
     A packed row's padding stays, as a piece with nothing trained, so that batches have one shape. Padded rows lose
-    theirs. There is no `attention_mask`: with one, pieces would attend to each other.
+    theirs. There is no `attention_mask`: with one, pieces would attend to each other. `seq_idx=True` adds each token's
+    piece number, by which recurrent and convolutional layers restart. Other columns of tokens are passed on.
     """
     columns = _by_column(rows)
     if "input_ids" not in columns or "kto_tags" in columns or {"label", "attention_mask"} <= columns.keys():
@@ -39,28 +49,133 @@ def collate_flat(rows: Rows) -> dict[str, Any]:
             f"rows with the columns {', '.join(columns)} can't be flattened: that takes the `input_ids` of text or "
             "supervised examples. Use `collate`."
         )
-    ids = _end_to_end(columns["input_ids"])
-    labels = _end_to_end(columns.get("labels", columns["input_ids"]))
+    others = {name: values for name, values in columns.items() if name not in _NOT_PASSED_ON and np.ndim(values[0])}
+    cells = {"input_ids": columns["input_ids"], "labels": columns.get("labels", columns["input_ids"]), **others}
+    flat = {name: _end_to_end(values) for name, values in cells.items()}
     if "position_ids" in columns:
-        positions = _end_to_end(columns["position_ids"])
+        flat["position_ids"] = _end_to_end(columns["position_ids"])
     else:
-        positions = ramps(np.array([len(row) for row in columns["input_ids"]]))
+        flat["position_ids"] = ramps(np.array([len(row) for row in columns["input_ids"]]))
         if "attention_mask" in columns:
             real = _end_to_end(columns["attention_mask"]) != 0
-            ids, labels, positions = ids[real], labels[real], positions[real]
-    starts = np.flatnonzero(positions == 0)
-    labels[starts] = IGNORE  # or the end of one piece would be trained to predict the next
-    bounds = np.append(starts, len(ids)).astype(np.int32)
+            flat = {name: values[real] for name, values in flat.items()}
+    is_first = flat["position_ids"] == 0
+    flat["labels"][is_first] = IGNORE  # or the end of one piece would be trained to predict the next
+    bounds = np.append(np.flatnonzero(is_first), len(is_first)).astype(np.int32)
     cumulative, longest = torch.from_numpy(bounds), int(np.diff(bounds).max())
-    return {
-        "input_ids": _tensor(ids[None]),
-        "labels": _tensor(labels[None]),
-        "position_ids": _tensor(positions[None]),
+    batch = {name: _tensor(values[None]) for name, values in flat.items()}
+    batch |= {
         "cu_seq_lens_q": cumulative,
         "cu_seq_lens_k": cumulative,
         "max_length_q": longest,
         "max_length_k": longest,
     }
+    if seq_idx:
+        batch["seq_idx"] = torch.from_numpy(np.cumsum(is_first, dtype=np.int32)[None] - 1)
+    return batch
+
+
+def loader(
+    dataset: DatasetLike,
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    batch_size: int | None = None,
+    start_step: int = 0,
+    num_workers: int = 0,
+    split: str = TRAIN,
+    collate_fn: Callable[[Rows], Any] = collate,
+    pin_memory: bool = False,
+) -> torch.utils.data.DataLoader:
+    """A `DataLoader` of one rank's collated micro-batches, in the order of the plan, from the start of a step.
+
+    `rank` and `world_size` default to those of `torch.distributed`. Without it, a loader given neither has all the
+    rows, and one given only `rank` is one of the planned ranks. Its `state_dict` is the same on every rank, and
+    `load_state_dict` takes it on any number of ranks.
+    """
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        if rank is None and world_size not in (None, 1, torch.distributed.get_world_size()):
+            raise UsageError(f"world_size {world_size} is not torch.distributed's. Pass the data-parallel `rank` too.")
+        world_size = torch.distributed.get_world_size() if world_size is None else world_size
+        rank = torch.distributed.get_rank() if rank is None and world_size > 1 else rank
+    elif rank is None:
+        if world_size not in (None, 1):
+            raise UsageError(f"world_size is {world_size}, and torch.distributed is not running. Pass `rank` too.")
+        world_size = 1
+    rows = reader.open(dataset, split)
+    schedule = _Schedule(rows, rank or 0, world_size, batch_size, start_step)
+    return _Loader(
+        rows, batch_size=None, sampler=schedule, num_workers=num_workers, collate_fn=collate_fn, pin_memory=pin_memory
+    )
+
+
+class _Schedule:
+    """The sampler of `loader`: the rows of each of one rank's micro-batches, from a place in the plan.
+
+    A place is a step, and the first row in it that no rank has been given.
+    """
+
+    def __init__(
+        self, rows: reader.Reader, rank: int, world_size: int | None, batch_size: int | None, start_step: int
+    ) -> None:
+        self._micro_batches = functools.partial(rows._micro_batches, world_size=world_size, batch_size=batch_size)
+        self._micro_batches(rank, start_step)  # checks the arguments
+        self._rank, self._is_run = rank, rows.steps is not None
+        self.end = rows.steps or 0, len(rows)
+        self.first = self.start = next(self.places((start_step, 0)))
+
+    def _from(self, place: tuple[int, int], rank: int) -> Iterator[tuple[int, slice]]:
+        step, row = place
+        return itertools.dropwhile(lambda entry: entry[1].start < row, self._micro_batches(rank, step))
+
+    def places(self, place: tuple[int, int]) -> Iterator[tuple[int, int]]:
+        """The place before each micro-batch, and then the end."""
+        # Where no steps were planned, their numbers depend on the ranks and the batch size.
+        yield from ((step if self._is_run else 0, rows.start) for step, rows in self._from(place, 0))
+        yield self.end
+
+    def __iter__(self) -> Iterator[slice]:
+        return (rows for _, rows in self._from(self.start, self._rank))
+
+    @functools.cached_property
+    def _length(self) -> int:
+        return sum(1 for _ in self._from(self.first, self._rank))
+
+    def __len__(self) -> int:
+        return self._length
+
+
+class _Loader(torch.utils.data.DataLoader):  # type: ignore[misc]
+    """It counts the micro-batches that it has handed over, so what its workers read ahead is not lost."""
+
+    _place: tuple[int, int] | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        schedule = self.sampler
+        places = schedule.places(schedule.start)
+        self._place = next(places)
+        for batch in super().__iter__():
+            schedule.start = schedule.first  # a loaded state holds for one pass
+            self._place = next(places)
+            yield batch
+        schedule.start = schedule.first
+
+    def state_dict(self) -> dict[str, Any]:
+        step, row = self._place or self.sampler.start
+        return {"dataset": self.dataset._manifest.fingerprint, "step": step, "row": row}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["dataset"] != self.dataset._manifest.fingerprint:
+            raise UsageError(
+                "this loader state is of another dataset. Open that one, or leave the state out and pass `start_step`."
+            )
+        place = state["step"], state["row"]
+        if next(self.sampler.places(place)) != place:
+            raise UsageError(
+                f"this loader state was saved at row {place[1]:,}, where no micro-batches of this world size and batch "
+                "size begin. Resume with those that saved it, or from a state saved after an optimizer step."
+            )
+        self.sampler.start = self._place = place
 
 
 def _by_column(rows: Rows) -> Mapping[str, Any]:
@@ -79,9 +194,11 @@ def _stacked(name: str, values: Any) -> Any:
     return _tensor(array) if array.dtype.kind in "biuf" else list(values)
 
 
-def _end_to_end(values: Any) -> NDArray[np.int64]:
-    return np.concatenate([np.asarray(row) for row in values], dtype=np.int64)
+def _end_to_end(values: Any) -> NDArray[Any]:
+    return np.concatenate([np.asarray(row) for row in values])
 
 
 def _tensor(array: NDArray[Any]) -> torch.Tensor:
-    return torch.from_numpy(np.require(array, np.int64 if array.dtype.kind in "iu" else None, "W"))
+    # `datasets` gives float32 columns as Python's floats, which NumPy takes for float64.
+    dtype = {"i": np.int64, "u": np.int64, "f": np.float32 if array.ndim > 1 else None}.get(array.dtype.kind)
+    return torch.from_numpy(np.require(array, dtype, "W"))

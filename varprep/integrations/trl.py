@@ -1,15 +1,18 @@
-"""TRL's preference trainers, for the rows of `varprep pad --target trl`. TRL's own always tokenize and shuffle."""
+"""TRL's preference trainers, for rows of tokenized preference data. TRL's own tokenize again, and shuffle."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import datasets
 import pyarrow.compute as pc
+import torch
 import trl
 from torch.utils.data import SequentialSampler
 
 from varprep.errors import UsageError
+from varprep.integrations.trainer import pairs
+from varprep.integrations.trainer.datasets import LazyRows
 
 _PROMPT = "prompt_ids"
 
@@ -22,12 +25,14 @@ class _AsStored:
     train_dataset: Any
 
     def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
+        if isinstance(dataset, LazyRows):  # `trainer_inputs` has checked it
+            return dataset.stored() if getattr(args, "precompute_ref_log_probs", False) else dataset
         # TRL joins prompt and answer with `+`, which would add tensors up.
         dataset, wanted = dataset.with_format(None), (_PROMPT, *self._ANSWERS, *self._LABELS)
         if missing := [name for name in wanted if name not in next(iter(dataset))]:
             raise UsageError(
                 f"the {dataset_name} dataset has no {missing[0]}, and this trainer takes {', '.join(wanted)}. "
-                "Make it with `varprep pad --target trl`."
+                "Make it with `varprep pad --target trl`, or pass packed pairs through `trainer_inputs`."
             )
         is_stream = isinstance(dataset, datasets.IterableDataset)
         if is_stream and (args.world_size > 1 or args.dataloader_num_workers > 1):
@@ -63,9 +68,34 @@ def _refuse_cut(length: int, limit: int) -> None:
 
 
 class DPOTrainer(_AsStored, trl.DPOTrainer):  # type: ignore[misc]
-    """`trl.DPOTrainer` on tokenized pairs, in stored order."""
+    """`trl.DPOTrainer` on tokenized pairs, in stored order. Packed pairs come through `trainer_inputs`."""
 
     _ANSWERS = ("chosen_ids", "rejected_ids")
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> tuple[list[Any], Any]:
+        """A step's micro-batches. For packed ones, the count is that of its pairs, on all ranks."""
+        batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
+        if batches and pairs.is_packed(batches[0]):
+            count = self.accelerator.reduce(torch.tensor(sum(map(pairs.count, batches)), device=device), "sum")
+        return batches, count
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        if not pairs.is_packed(inputs):
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        if return_outputs:
+            raise UsageError("packed pairs give `compute_metrics` no logits. Leave it out, or use `varprep pad`.")
+        for scorer in (self.model, self.ref_model):
+            if scorer is not None:
+                pairs.run_packed(scorer)
+        with pairs.uneven_gathering(self.accelerator):
+            loss = super().compute_loss(model, pairs.as_padded(inputs))
+        if num_items_in_batch is None:
+            return loss
+        # The trainer averages over micro-batches, and each pair of a step is to count the same.
+        micro_batches = self.current_gradient_accumulation_steps * self.accelerator.num_processes
+        return loss * (pairs.count(inputs) * micro_batches / num_items_in_batch)
 
 
 class KTOTrainer(_AsStored, trl.KTOTrainer):  # type: ignore[misc]
@@ -73,3 +103,18 @@ class KTOTrainer(_AsStored, trl.KTOTrainer):  # type: ignore[misc]
 
     _ANSWERS = ("completion_ids", "KL_completion_ids")
     _LABELS = ("label",)
+
+
+class RewardTrainer(_AsStored, trl.RewardTrainer):  # type: ignore[misc]
+    """`trl.RewardTrainer` on tokenized pairs, in stored order. TRL's own would score the answers with no prompt."""
+
+    _ANSWERS = ("chosen_ids", "rejected_ids")
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.data_collator: Any = functools.partial(_with_prompts, self.data_collator)
+        self._signature_columns = [_PROMPT, *self._ANSWERS, "margin"]
+
+
+def _with_prompts(collate: Callable[[list[dict[str, Any]]], Any], rows: Sequence[Mapping[str, Any]]) -> Any:
+    return collate([{**row, **{name: row[_PROMPT] + row[name] for name in RewardTrainer._ANSWERS}} for row in rows])

@@ -15,7 +15,7 @@ def stream(folder):
 def work(job):
     load = stream if job.get("streaming") else datasets.load_from_disk
     if "code" in job:
-        return hugging.train(job["code"], job["model"], load=load, **job.get("arguments", {}))
+        return hugging.train(job["code"], job["model"], load=load, check=job["folder"], **job.get("arguments", {}))
     accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(dispatch_batches=job.get("dispatch")))
     loader = DataLoader(load(job["folder"])["train"].with_format("torch"), batch_size=job["batch_size"])
     return {"batches": [batch["input_ids"].tolist() for batch in accelerator.prepare(loader)]}

@@ -21,6 +21,46 @@ def has_validation(manifest: Manifest) -> bool:
     return VALIDATION in manifest.splits
 
 
+def step_sizes(manifest: Manifest) -> list[int]:
+    """The different numbers of rows that the steps of a run have."""
+    return list(dict.fromkeys(phase.step_rows for phase in manifest.phases))
+
+
+def trl_method(manifest: Manifest) -> str:
+    return {"pairs": "DPO", "unpaired": "KTO"}.get(manifest.kind, "SFT")
+
+
+def takes_one_call(manifest: Manifest) -> bool:
+    """Whether `trainer_inputs` serves rows of this target and kind."""
+    target = rows_of(manifest).target
+    return target == "trl" or (target == "hf" and (manifest.packs_pairs or not manifest.is_preference))
+
+
+def one_call(manifest: Manifest, folder: str) -> list[str]:
+    """Python that trains through `trainer_inputs`. `folder` is source code."""
+    lines, trainer, config = (
+        ["from varprep.integrations.transformers import trainer_inputs"],
+        "Trainer",
+        "TrainingArguments",
+    )
+    if rows_of(manifest).target == "trl" or manifest.is_preference:
+        trainer, config = f"{trl_method(manifest)}Trainer", f"{trl_method(manifest)}Config"
+    if manifest.is_preference:
+        lines.append(f"from varprep.integrations.trl import {trainer}")
+    return [*lines, f"{trainer}(**trainer_inputs({folder}, model, {config}())).train()"]
+
+
+def own_loop(manifest: Manifest) -> list[str]:
+    """For a run whose step size changes, which no trainer's settings can say."""
+    phases = [
+        f"# {words.counted(phase.steps, 'step')} of {phase.grad_accum} x batch size {phase.batch_size}, "
+        f"on {words.counted(phase.world_size, 'rank')}"
+        for phase in manifest.phases
+    ]
+    loader = "batches = varprep.integrations.torch.loader(FOLDER)"
+    return ["# in a loop of your own, since the size of a step changes:", *phases, loader]
+
+
 def ranks(manifest: Manifest) -> list[str]:
     """The world size, as a comment: launchers set it, not the trainer's own settings."""
     return [f"# launch on {words.counted(manifest.run.world_size, 'data-parallel rank')}"] if manifest.run else []

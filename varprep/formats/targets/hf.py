@@ -47,11 +47,14 @@ def trainer_lines(
     splits = {"train_dataset": 'rows["train"]'}
     if advice.has_validation(manifest):
         splits["eval_dataset"] = 'rows["validation"]'
+    is_packed = advice.rows_of(manifest).packed
+    check = "# some models leak regardless: call varprep.integrations.transformers.check_trainer(trainer, FOLDER)"
     return [
         "rows = load_from_disk(FOLDER)",
-        *["model.config.use_cache = False"] * advice.rows_of(manifest).packed,
+        *["model.config.use_cache = model.config.get_text_config().use_cache = False"] * is_packed,
         f"args = {advice.call(config, advice.run_arguments(manifest) | order | arguments)}",
         f"trainer = {advice.call(trainer, {'model': 'model', 'args': 'args', **parts, **splits})}",
+        *[check] * is_packed,
         *advice.ranks(manifest),
     ]
 

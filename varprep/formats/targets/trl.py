@@ -38,14 +38,12 @@ def rendering(manifest: Manifest) -> Rendering:
 
 
 def settings(manifest: Manifest) -> list[str]:
-    width, imports = advice.rows_of(manifest).width, []
+    width, method, imports = advice.rows_of(manifest).width, advice.trl_method(manifest), []
     arguments: dict[str, object]
     if manifest.is_preference:
-        method = "DPO" if manifest.kind == "pairs" else "KTO"
         imports = [f"from varprep.integrations.trl import {method}Trainer"]
         arguments = {"max_length": width, "pad_to_multiple_of": width}
     else:
-        method = "SFT"
         arguments = {"max_length": None, "packing": False, "dataset_kwargs": '{"skip_prepare_dataset": True}'}
     lines = hf.trainer_lines(manifest, f"{method}Config", arguments, f"{method}Trainer", processing_class="tokenizer")
     streaming = "# do not stream: TRL turns dispatch_batches off, and whole shards are then dealt to the ranks"

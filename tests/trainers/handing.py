@@ -1,0 +1,59 @@
+"""Builds trainers from `trainer_inputs`, and the oracle for one step: its loss and gradients, example by example."""
+
+import torch
+import transformers
+import trl
+
+from tests.samples import IGNORE
+from tests.trainers.hugging import ON_THE_CPU
+from tests.trainers.recorder import Recorder
+from varprep.integrations import trl as ours
+from varprep.integrations.transformers import trainer_inputs
+
+TRAINERS = {
+    "Trainer": (transformers.Trainer, transformers.TrainingArguments),
+    "SFT": (trl.SFTTrainer, trl.SFTConfig),
+    "DPO": (ours.DPOTrainer, trl.DPOConfig),
+    "KTO": (ours.KTOTrainer, trl.KTOConfig),
+    "Reward": (ours.RewardTrainer, trl.RewardConfig),
+}
+PLAIN_DESCENT = {"optim": "sgd", "learning_rate": 1.0, "lr_scheduler_type": "constant", "max_grad_norm": 0}
+"""With these, a step moves each weight by its gradient."""
+
+
+def arguments(name="Trainer", **settings):
+    return TRAINERS[name][1](**ON_THE_CPU | settings)
+
+
+def build(name, dataset, model, parts=(), **settings):
+    return TRAINERS[name][0](**trainer_inputs(dataset, model, arguments(name, **settings)), **dict(parts))
+
+
+def train(trainer, **options):
+    """Returns a `Recorder`'s report."""
+    trainer.add_callback(recorder := Recorder())
+    trainer.train(**options)
+    return recorder.report
+
+
+def descend(trainer):
+    """The loss and the gradients of a run of one step, under `PLAIN_DESCENT`."""
+    before = weights_of(trainer.model)
+    return trainer.train().training_loss, before - weights_of(trainer.model)
+
+
+def weights_of(model):
+    return torch.cat([weight.detach().flatten() for weight in model.parameters()])
+
+
+def one_by_one(model, examples, weigh=lambda example, trained: trained):
+    """The weighted mean loss of the examples' tokens and its gradients, with no packing, padding or collator."""
+    total = weight = 0
+    for example in examples:
+        ids = torch.tensor(example["input_ids"])
+        labels = torch.tensor(example.get("labels", example["input_ids"]))[1:]
+        losses = torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1].double(), labels, reduction="none")
+        weights = weigh(example, (labels != IGNORE).double())
+        total, weight = total + (weights * losses).sum(), weight + weights.sum()
+    gradients = torch.autograd.grad(total / weight, list(model.parameters()), materialize_grads=True)
+    return (total / weight).item(), torch.cat([gradient.flatten() for gradient in gradients])

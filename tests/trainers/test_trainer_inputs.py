@@ -1,0 +1,195 @@
+"""`trainer_inputs` in one process: the planned rows reach the model, and what would change them is refused."""
+
+import math
+
+import pytest
+import torch
+import transformers
+import trl
+from datasets import Dataset
+from peft import LoraConfig, get_peft_model
+
+import varprep
+from tests import samples
+from tests.samples import table
+from tests.trainers import families, handing, tiny
+from varprep.integrations.transformers import check_trainer, trainer_inputs
+
+LAYOUT = {"batch_size": 2, "world_size": 2, "grad_accum": 2}
+
+
+@pytest.fixture(autouse=True)
+def _in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def run(examples, tmp_path_factory):
+    rows = varprep.pack(examples / "chats", seq_len=64)
+    return varprep.repeat_epochs(rows, steps=4, **LAYOUT, output=tmp_path_factory.mktemp("run") / "run").path
+
+
+def rows_seen(report):
+    return [row for batch in report["batches"] for row in batch]
+
+
+@pytest.mark.parametrize("stage", ["pack", "pad"])
+@pytest.mark.parametrize("target", ["hf", "trl"])
+@pytest.mark.parametrize("name", ["Trainer", "SFT"])
+def test_either_trainer_gets_the_loss_of_the_examples_from_either_target(examples, model_folder, name, target, stage):
+    run = tiny.one_batch(stage, examples / "chats", target, "run")
+    trainer = handing.build(name, run, tiny.load(model_folder))
+    check_trainer(trainer, run)
+    expected = tiny.loss_one_by_one(model_folder, examples / "chats")
+    assert trainer.train().training_loss == pytest.approx(expected, abs=tiny.TOLERANCE)
+    assert math.isfinite(trainer.evaluate()["eval_loss"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "batch_size"),
+    [
+        ({}, 2),
+        ({"per_device_train_batch_size": 4}, 4),
+        ({"gradient_accumulation_steps": 8, "dataloader_num_workers": 2}, 1),
+        ({"max_steps": 4, "num_train_epochs": 1, "train_sampling_strategy": "sequential"}, 2),
+    ],
+)
+def test_a_run_planned_for_two_ranks_trains_once_and_in_order_on_one(run, model_folder, settings, batch_size):
+    report = handing.train(handing.build("Trainer", run, tiny.load(model_folder), **settings))
+    assert rows_seen(report) == table(run)["input_ids"].to_pylist()
+    assert (report["steps"], {len(batch) for batch in report["batches"]}) == (4, {batch_size})
+
+
+@pytest.mark.parametrize("target", ["hf", "trl"])
+def test_the_summarys_one_call_trains(examples, model_folder, shell, target):
+    summary = shell(
+        f"varprep pack {examples}/text --seq-len 64 --target {target} -q | varprep repeat-epochs --steps 2 -o run"
+    )
+    code = "\n".join(line.strip() for line in summary.stderr.split("train with:\n")[1].splitlines())
+    names = {
+        "Trainer": transformers.Trainer,
+        "SFTTrainer": trl.SFTTrainer,
+        "TrainingArguments": handing.arguments,
+        "SFTConfig": lambda: handing.arguments("SFT"),
+    }
+    model = tiny.load(model_folder)
+    exec(code, names | {"model": model})
+    assert not torch.equal(handing.weights_of(model), handing.weights_of(tiny.load(model_folder)))
+
+
+@pytest.mark.parametrize(("target", "name"), [("hf", "Trainer"), ("trl", "Trainer"), ("trl", "SFT")])
+def test_the_arguments_may_be_left_out(examples, model_folder, target, name):
+    run = tiny.one_batch("pack", examples / "text", target, "run")
+    loss = handing.TRAINERS[name][0](**trainer_inputs(run, tiny.load(model_folder))).train().training_loss
+    assert loss == pytest.approx(tiny.loss_one_by_one(model_folder, examples / "text"), abs=tiny.TOLERANCE)
+
+
+def test_rows_that_are_no_run_leave_the_steps_to_the_user_and_keep_a_sort(examples, model_folder):
+    rows = varprep.pad(varprep.sort(examples / "text"), seq_len=48, output="rows")
+    trainer = handing.build("Trainer", rows, tiny.load(model_folder), num_train_epochs=2)
+    check_trainer(trainer, rows)
+    assert rows_seen(handing.train(trainer)) == 2 * table(rows)["input_ids"].to_pylist()
+
+
+@pytest.mark.parametrize("name", ["Trainer", "SFT"])
+def test_a_peft_model_trains_its_adapter(examples, model_folder, name):
+    run = tiny.one_batch("pack", examples / "chats", "hf", "run")
+    model = get_peft_model(tiny.load(model_folder), LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1))
+    trainer = handing.build(name, run, model, **handing.PLAIN_DESCENT)
+    check_trainer(trainer, run)
+    loss, gradients = handing.descend(trainer)
+    assert loss == pytest.approx(tiny.loss_one_by_one(model_folder, examples / "chats"), abs=tiny.TOLERANCE)
+    assert gradients.any()
+    with pytest.raises(varprep.VarprepError, match="crosses"):
+        handing.build(name, run, get_peft_model(families.build("bloom"), LoraConfig(task_type="CAUSAL_LM")))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("Trainer", {"max_steps": 9}, "max_steps=9 .* Leave it out, or set it to 4"),
+        ("Trainer", {"num_train_epochs": 2}, "repeat-epochs"),
+        ("Trainer", {"per_device_train_batch_size": 3}, "a divisor of 8"),
+        ("Trainer", {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}, "step of 8 rows on 1 rank"),
+        ("Trainer", {"train_sampling_strategy": "group_by_length"}, "'sequential'"),
+        ("Trainer", {"ignore_data_skip": True}, "again after resuming"),
+        ("Trainer", {"auto_find_batch_size": True}, "rows of a step"),
+        ("Trainer", {"dataloader_in_order": False}, "change the order"),
+        ("Trainer", {"accelerator_config": {"split_batches": True}}, "out of accelerator_config"),
+        ("SFT", {"packing": True}, "packing=True"),
+        ("SFT", {"max_length": 32}, "max_length=32"),
+        ("SFT", {"assistant_only_loss": True}, "--train-on"),
+        ("DPO", {}, "Pass TrainingArguments or SFTConfig"),
+    ],
+)
+def test_a_setting_that_contradicts_the_plan_is_refused(run, model_folder, name, settings, message):
+    with pytest.raises(varprep.UsageError, match=message):
+        handing.build(name, run, tiny.load(model_folder), **settings)
+
+
+def test_the_wrong_model_dataset_or_trainer_is_refused(run, examples, model_folder):
+    model, args = tiny.load(model_folder), handing.arguments()
+    bert = transformers.BertForMaskedLM(transformers.BertConfig(hidden_size=12, num_hidden_layers=1, vocab_size=400))
+    for dataset, given, message in [
+        (run, families.build("llama", vocab_size=300), r"resize_token_embeddings\(306\)"),
+        (run, bert, "no decoder-only"),
+        (run, str(model_folder), "Load it"),
+        (examples / "chats", model, "varprep pack"),
+        (varprep.pack(examples / "chats", seq_len=64, target="torchtune", output="tune"), model, "--target hf"),
+        (varprep.pad(examples / "pairs", seq_len=64, output="pairs"), model, "--target trl"),
+    ]:
+        with pytest.raises(varprep.VarprepError, match=message):
+            trainer_inputs(dataset, given, args)
+    with pytest.raises(ValueError, match="skip_prepare_dataset"):  # it needs an SFTConfig, and says so itself
+        trl.SFTTrainer(**trainer_inputs(run, model, args), processing_class=tiny.tokenizer())
+
+
+def preference_model(name, model_folder):
+    if name != "Reward":
+        return tiny.load(model_folder)
+    torch.manual_seed(0)
+    return transformers.AutoModelForSequenceClassification.from_pretrained(model_folder, num_labels=1)
+
+
+def losses(trainer):
+    return handing.train(trainer)["losses"]
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "settings"),
+    [
+        ("DPO", samples.pairs, {}),
+        ("DPO", samples.pairs, {"precompute_ref_log_probs": True}),
+        ("KTO", samples.unpaired, {}),
+        ("Reward", samples.pairs, {}),
+    ],
+)
+def test_preference_training_equals_trls_own_on_the_records(model_folder, tmp_path, monkeypatch, name, make, settings):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    records, settings = Dataset.from_list(make(16)), {"learning_rate": 1e-3, **settings}
+    layout = {"num_train_epochs": 1, "per_device_train_batch_size": 4, "train_sampling_strategy": "sequential"}
+    theirs = getattr(trl, f"{name}Trainer")(
+        preference_model(name, model_folder),
+        args=handing.arguments(name, **layout, **settings),
+        train_dataset=records,
+        processing_class=tiny.tokenizer(),
+    )
+    if name == "KTO":  # it shuffles them once
+        records = theirs.train_dataset.select_columns(records.column_names)
+    examples = varprep.tokenize(records, tokenizer=samples.tiny_tokenizer())
+    run = varprep.repeat_epochs(
+        varprep.pad(examples, seq_len=64, target="trl"), epochs=1, batch_size=4, order="keep", output="run"
+    )
+    mine = handing.build(name, run, preference_model(name, model_folder), **settings)
+    check_trainer(mine, run)
+    expected = losses(theirs)
+    assert losses(mine) == pytest.approx(expected, abs=tiny.TOLERANCE)
+    assert len(set(expected)) == 4
+
+
+def test_trls_own_preference_trainers_are_refused(examples, model_folder):
+    run = varprep.pad(examples / "pairs", seq_len=64, target="trl", output="rows")
+    for name in ("DPO", "Reward"):
+        inputs = trainer_inputs(run, preference_model(name, model_folder), handing.arguments(name))
+        with pytest.raises(varprep.UsageError, match=r"varprep\.integrations\.trl"):
+            getattr(trl, f"{name}Trainer")(**inputs)

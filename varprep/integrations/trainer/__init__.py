@@ -1,0 +1,1 @@
+"""The parts of `varprep.integrations.transformers`. None of them is public."""

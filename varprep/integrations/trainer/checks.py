@@ -1,0 +1,199 @@
+"""Compares a trainer that the user built with a dataset's plan. Each check raises `VarprepError`."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from varprep.base import words
+from varprep.base.arrays import IGNORE
+from varprep.data.manifest import Manifest
+from varprep.errors import VarprepError
+from varprep.formats.targets import advice
+from varprep.formats.targets.carried import LOSS_WEIGHTS
+from varprep.integrations.trainer import arguments, forms, leaks
+from varprep.reader import Reader
+
+_MICRO_BATCHES = 32
+"""How many of the loader's first micro-batches are compared with the plan."""
+_OR_THE_ONE_CALL = "or build the trainer from `trainer_inputs`."
+
+
+def check_model(model: Any, args: Any, manifest: Manifest) -> None:
+    if arguments.method_of(args) != "Reward" and not arguments.is_language_model(model):
+        raise VarprepError(
+            f"{type(model).__name__} is no decoder-only language model, and these rows are for one. "
+            "Load the model with AutoModelForCausalLM."
+        )
+    table, needed = model.get_input_embeddings().weight, manifest.tokenizer.vocab_size
+    if (size := getattr(table, "ds_shape", table.shape)[0]) < needed:  # DeepSpeed keeps a sharded shape apart
+        raise VarprepError(
+            f"the model has {size:,} embeddings, and the dataset's tokenizer has {needed:,} tokens. "
+            f"If that is this model's tokenizer, call model.resize_token_embeddings({needed}) first."
+        )
+
+
+def check_steps(trainer: Any, loader: Any, reader: Reader, ranks: int) -> None:
+    args, manifest = trainer.args, reader._manifest
+    for name, value, otherwise in arguments.order_settings(manifest, ranks):
+        if getattr(args, name, value) != value:
+            raise VarprepError(f"{name}={getattr(args, name)!r} {otherwise}. Set it to {value!r}.")
+    has_length = hasattr(trainer.train_dataset, "__len__")
+    if has_length and len(trainer.train_dataset) != len(reader):
+        raise VarprepError(
+            f"the trainer has {words.counted(len(trainer.train_dataset), 'row')}, and the dataset's train split has "
+            f"{len(reader):,}. Pass that split as it is, with no packing or max_length, {_OR_THE_ONE_CALL}"
+        )
+    if not (run := manifest.run):
+        return
+    size, accumulation = args.per_device_train_batch_size, args.gradient_accumulation_steps
+    rows = arguments.step_rows(manifest)
+    if size * accumulation * ranks != rows:
+        fitting = arguments.step_layout({}, manifest, ranks)
+        raise VarprepError(
+            f"a step would take {size * accumulation * ranks:,} rows (batch size {size} x accumulation {accumulation} "
+            f"x {words.counted(ranks, 'rank')}), and the plan's have {rows:,}. Set {arguments.spelled(fitting)}."
+        )
+    steps = args.max_steps
+    if steps <= 0:
+        steps = math.ceil(args.num_train_epochs * math.ceil(len(loader) / accumulation))
+    if steps != run.steps:
+        raise VarprepError(
+            f"the trainer would take {words.counted(steps, 'step')}, and the whole run has {run.steps:,}. "
+            f"Set max_steps={run.steps} and num_train_epochs=1."
+        )
+
+
+def check_batches(trainer: Any, loader: Any, reader: Reader, ranks: int) -> None:
+    """The loader's first micro-batches hold the planned rows, whole, and train the planned tokens."""
+    args, manifest = trainer.args, reader._manifest
+    size, limit = args.per_device_train_batch_size, getattr(args, "max_length", None)
+    prepares = not (getattr(args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset")
+    if prepares and limit and limit < advice.rows_of(manifest).width:
+        raise VarprepError(f"max_length={limit} would cut or drop the longest rows. Set it to None.")
+    if advice.has_order(manifest):
+        rank = args.process_index // (args.world_size // ranks)
+        if manifest.run or ranks == 1:
+            planned = (rows for _, rows in reader._micro_batches(rank, 0, ranks, size))
+        else:  # the last ones may be short, which accelerate makes up for
+            planned = (slice(n, n + size) for n in range(rank * size, len(reader) - size, ranks * size))
+        batches = iter(loader)
+    else:  # any order is right, so only the rows and the collator are compared
+        planned = (slice(n, min(n + size, len(reader))) for n in range(0, len(reader), size))
+        stored = iter(loader.dataset)
+        batches = (loader.collate_fn(list(itertools.islice(stored, size))) for _ in itertools.count())
+    try:
+        for rows, batch in zip(itertools.islice(planned, _MICRO_BATCHES), batches, strict=False):
+            _compare(trainer, batch, [reader[number] for number in range(rows.start, rows.stop)], rows.start)
+    finally:
+        loader.end()  # or accelerate would take this loader for one that is still being read
+
+
+def _compare(trainer: Any, batch: Mapping[str, Any], rows: list[dict[str, Any]], first: int) -> None:
+    ids, trained, place, count = batch["input_ids"].cpu().flatten().numpy(), _trained(batch), 0, 0
+    collator = getattr(trainer.data_collator, "__name__", type(trainer.data_collator).__name__)
+    for tokens, mask in _sequences(rows):
+        found = leaks.find(ids, tokens, place)
+        if found is None:
+            raise VarprepError(f"the loader does not give the planned rows from row {first:,} on. {_remedy(trainer)}")
+        place, count = found + len(tokens), count + int(mask.sum())
+        if trained is not None and not np.array_equal(trained[found + 1 : place], mask[1:]):
+            count = -1
+            break
+    if trained is not None and count != trained.sum():
+        planned = sum(int(mask.sum()) for _, mask in _sequences(rows))
+        raise VarprepError(
+            f"{collator} changes the labels: it trains {words.counted(int(trained.sum()), 'token')} of a batch where "
+            f"the plan trains {planned:,}. Pass data_collator=default_data_collator, {_OR_THE_ONE_CALL}"
+        )
+
+
+def _remedy(trainer: Any) -> str:
+    args, method = trainer.args, arguments.method_of(trainer.args)
+    if method in ("DPO", "KTO", "Reward") and "_AsStored" not in (kind.__name__ for kind in type(trainer).__mro__):
+        return f"TRL's own trainer drops prompts or shuffles: use varprep.integrations.trl.{method}Trainer."
+    if not hasattr(trainer.train_dataset, "__len__"):
+        return f'Stream with accelerator_config={{"dispatch_batches": True}} and at most one worker, {_OR_THE_ONE_CALL}'
+    if getattr(args, "train_sampling_strategy", "sequential") != "sequential":
+        return 'Set train_sampling_strategy="sequential".'
+    return f"Pass this dataset's train split, unshuffled and uncut, {_OR_THE_ONE_CALL}"
+
+
+def _sequences(rows: list[dict[str, Any]]) -> Iterator[tuple[Any, Any]]:
+    """What the model must see of these rows, in the order of a batch: tokens, and which of them are trained."""
+    for answer in ("chosen_ids", "rejected_ids", "completion_ids"):
+        for row in rows if answer in rows[0] else ():
+            tokens = np.append(row["prompt_ids"], row[answer])
+            yield tokens, np.arange(len(tokens)) >= max(1, len(row["prompt_ids"]))
+    for prefix in ("", "chosen_", "rejected_"):
+        for row in rows if f"{prefix}labels" in rows[0] else ():
+            mask = row[f"{prefix}labels"] != IGNORE
+            if used := int(np.flatnonzero(mask).max(initial=-1)) + 1:  # a collator may drop what comes after
+                yield row[f"{prefix}input_ids"][:used], mask[:used]
+
+
+def _trained(batch: Mapping[str, Any]) -> Any:
+    """Which tokens a batch trains, row after row. None for a reward model's, which has no labels."""
+    if "labels" not in batch and "completion_mask" not in batch:
+        return None
+    mask = batch["labels"] != IGNORE if "labels" in batch else batch["completion_mask"] != 0
+    mask[:, 0] = False  # nothing predicts it
+    return mask.cpu().flatten().numpy()
+
+
+def made_up_batch(trainer: Any, loader: Any, manifest: Manifest) -> tuple[dict[str, Any], list[int]]:
+    """A tiny batch from the trainer's own collator, and the piece in it to watch."""
+    tokenizer, count = manifest.tokenizer, min(2, trainer.args.per_device_train_batch_size)
+    rows, piece = leaks.made_up_rows(tokenizer.vocab_size, tokenizer.pad_id, advice.rows_of(manifest).packed, count)
+    real = next(iter(loader.dataset))
+    batch = dict(loader.collate_fn([{name: _like(value, row, name) for name, value in real.items()} for row in rows]))
+    if arguments.method_of(trainer.args):
+        batch["use_cache"] = False  # as TRL's trainers pass it
+    return batch, piece
+
+
+def _like(real: Any, row: leaks.Row, name: str) -> Any:
+    """A made-up row's value for one column of the trainer's dataset."""
+    if not np.ndim(real):
+        return real
+    shape = (len(row["input_ids"]), *np.shape(real)[1:])
+    values = row[name] if name in row else np.resize(np.asarray(real), shape)
+    return torch.from_numpy(values) if torch.is_tensor(real) else values.tolist()
+
+
+def check_leaks(model: Any, args: Any, batch: Mapping[str, Any], piece: list[int], manifest: Manifest) -> None:
+    is_packed = advice.rows_of(manifest).packed
+    fault = (is_packed and forms.unseen_fault(model, args, manifest)) or leaks.fault(model, args, batch, piece)
+    if not fault:
+        return
+    remedy = "Pass data_collator=default_data_collator,"
+    if is_packed:
+        form = forms.choose(model, args, manifest)  # it raises, if nothing but padding helps
+        if form == forms.Form(flat=True):
+            remedy = "Collate with varprep.integrations.torch.collate_flat(rows, seq_idx=True),"
+        elif form != forms.Form():
+            raise VarprepError(f"{fault}. This model needs inputs of its own: build the trainer from `trainer_inputs`.")
+        elif not leaks.fault(model, args, {**batch, "use_cache": False}, piece):
+            remedy = "Set model.config.get_text_config().use_cache = False once the trainer is built,"
+        elif arguments.method_of(args) == "SFT":
+            remedy = "Pack with --target trl and leave the collator to SFTTrainer,"
+    raise VarprepError(f"with this trainer's collator, {fault}. {remedy} {_OR_THE_ONE_CALL}")
+
+
+def check_weights(trainer: Any, batch: Mapping[str, Any]) -> None:
+    """The trainer's loss must move when the weights of a batch do."""
+
+    def loss(weights: torch.Tensor) -> float:
+        inputs = trainer._prepare_inputs({**batch, LOSS_WEIGHTS: weights * (batch["labels"] != IGNORE)})
+        return float(trainer.compute_loss(trainer.model, inputs))
+
+    even = torch.ones(batch["labels"].shape)
+    with leaks.undisturbed(trainer.model), leaks.autocast(trainer.args, trainer.args.device), torch.no_grad():
+        if LOSS_WEIGHTS not in batch or loss(even) == loss(even.cumsum(-1) ** 2):
+            raise VarprepError(
+                f"this trainer would ignore the rows' {LOSS_WEIGHTS}. Apply them in your `compute_loss`, with "
+                f"remove_unused_columns=False, {_OR_THE_ONE_CALL}"
+            )

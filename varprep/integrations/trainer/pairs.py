@@ -1,0 +1,90 @@
+"""Shows packed pairs to TRL's DPO loss as the padded rows that it expects, while the model runs on the packed ones."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from varprep.base.arrays import IGNORE
+from varprep.errors import VarprepError
+
+_PACKED, _CELLS = "packed_rows", "pair_cells"
+
+
+def is_packed(batch: Mapping[str, Any]) -> bool:
+    return "labels" in batch
+
+
+def _sides(batch: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    """Where each side starts in the flattened batch, and its length. All chosen sides come first, as in TRL."""
+    labels = batch["labels"].flatten()
+    is_first = batch["position_ids"].flatten()[: len(labels)] == 0  # of several sets of positions, the first
+    trained = (labels != IGNORE).nonzero().flatten()
+    segments, counts = (is_first.cumsum(0) - 1)[trained].unique_consecutive(return_counts=True)
+    if len(segments) % 2:
+        raise VarprepError("a packed row holds an answer with no trained token. Use `varprep pad --target trl`.")
+    starts = is_first.nonzero().flatten()[segments]
+    lengths = trained[counts.cumsum(0) - 1] + 1 - starts
+    return starts.view(-1, 2).T.flatten(), lengths.view(-1, 2).T.flatten()
+
+
+def count(batch: Mapping[str, Any]) -> int:
+    return len(_sides(batch)[0]) // 2
+
+
+def as_padded(batch: Mapping[str, Any]) -> dict[str, Any]:
+    """The batch that TRL's collator would make of these pairs. It also carries the packed rows, for `run_packed`."""
+    starts, lengths = _sides(batch)
+    offsets = torch.arange(int(lengths.max()), device=starts.device)
+    is_token = offsets < lengths[:, None]
+    cells = (starts[:, None] + offsets) * is_token  # padding points at the very first token, which is never trained
+    return {
+        "input_ids": batch["input_ids"].flatten()[cells],
+        "attention_mask": is_token.long(),
+        "completion_mask": (batch["labels"].flatten()[cells] != IGNORE).long(),
+        _PACKED: batch,
+        _CELLS: cells,
+    }
+
+
+def run_packed(model: Any) -> None:
+    """Make a model answer a batch of `as_padded` from the packed rows. Other calls of it stay as they are."""
+    if _take_packed not in model._forward_pre_hooks.values():
+        model.register_forward_pre_hook(_take_packed, with_kwargs=True)
+        model.register_forward_hook(_give_padded, with_kwargs=True)
+
+
+def _take_packed(model: Any, positional: Any, inputs: dict[str, Any]) -> Any:
+    if _PACKED not in inputs:
+        return None
+    others = {name: value for name, value in inputs.items() if name not in (_PACKED, "attention_mask")}
+    return positional, others | inputs[_PACKED]
+
+
+def _give_padded(model: Any, positional: Any, inputs: dict[str, Any], outputs: Any) -> None:
+    if _CELLS not in inputs:
+        return
+    rows, width = inputs["input_ids"].shape
+    for name, values in outputs.items():
+        if torch.is_tensor(values) and values.shape == (rows, width - 1):  # a value for each token but the first
+            outputs[name] = torch.cat([values.new_zeros(rows, 1), values], dim=1).flatten()[inputs[_CELLS][:, 1:]]
+
+
+@contextlib.contextmanager
+def uneven_gathering(accelerator: Any) -> Iterator[None]:
+    """TRL gathers a figure for each pair, which fails if the ranks have different numbers of pairs."""
+    gather = accelerator.gather
+
+    def gather_any_length(values: torch.Tensor) -> torch.Tensor:
+        if values.ndim != 1:
+            return gather(values)
+        gathered = gather(accelerator.pad_across_processes(values.detach(), pad_index=math.inf))
+        return gathered[gathered != math.inf]
+
+    accelerator.gather = gather_any_length
+    try:
+        yield
+    finally:
+        del accelerator.gather
