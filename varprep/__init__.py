@@ -25,6 +25,8 @@ if TYPE_CHECKING:
         truncate,
     )
     from varprep.dataset import Dataset
+    from varprep.inspection.diff import diff
+    from varprep.inspection.find import find
     from varprep.inspection.report import report
     from varprep.inspection.show import show
     from varprep.inspection.stats import stats
@@ -39,6 +41,8 @@ _HOMES = {
     "Dataset": "dataset",
     "assign_rows": "plan.packing",
     "cache": "recipes.caching",
+    "diff": "inspection.diff",
+    "find": "inspection.find",
     "open": "reader",
     "report": "inspection.report",
     "run": "recipes.run",
@@ -56,8 +60,10 @@ __all__ = [
     "cache",
     "decontaminate",
     "dedup",
+    "diff",
     "export",
     "filter",
+    "find",
     "mix",
     "open",
     "pack",

@@ -61,7 +61,7 @@ class Examples:
     def spans(self, chosen: Ints) -> "Spans":
         indexes, counts = self.pieces_of(chosen)
         pieces = self.pieces.take(indexes)
-        return Spans(*pieces.spans(), run_sums(pieces.length, counts))
+        return Spans(*pieces.spans(), run_sums(pieces.length, counts), identities(pieces))
 
     def has_prompt(self) -> Bools:
         return np.asarray((self.firsts.plain == 0) & (self.firsts.prompt > 0))
@@ -81,6 +81,8 @@ class Spans:
     sizes: Ints
     lengths: Ints
     """The tokens of each example, which may be in several spans."""
+    identities: Ints
+    """Another layout of the same dataset may have other examples at these addresses."""
 
 
 @dataclass(frozen=True)

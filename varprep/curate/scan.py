@@ -57,8 +57,8 @@ class _Task:
     key: str
 
     def __call__(self, sides: Sequence[Spans]) -> str:
-        places = [np.ascontiguousarray(array) for side in sides for array in (side.starts, side.sizes, side.lengths)]
-        name = digests.of_bytes(self.key.encode(), *places)
+        arrays = [np.ascontiguousarray(array) for side in sides for array in vars(side).values()]
+        name = digests.of_bytes(self.key.encode(), *arrays)
 
         def write() -> tuple[None, list[Any]]:
             with checked.creating(self.folder, f"{name}.npy") as sink:

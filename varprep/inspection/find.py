@@ -1,0 +1,149 @@
+"""`find`: where a text is. docs/curating.md describes each key."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from varprep.base import digests
+from varprep.base.arrays import Ints, ends_of, ramps, starts_of
+from varprep.curate.examples import Examples, identities, is_new, sorted_unique
+from varprep.curate.scan import Batch, Scanner
+from varprep.curate.spelling import END, Spelling
+from varprep.curate.stored import Stored, stored_examples
+from varprep.data.contents import Contents
+from varprep.data.manifest import TRAIN
+from varprep.dataset import DatasetLike, resolve
+from varprep.errors import UsageError
+from varprep.formats.load import load
+from varprep.options.searching import FindOptions
+from varprep.publish.output import inspecting
+
+_CONTEXT, _LONGEST = 8, 48
+"""The tokens that an excerpt shows on each side of a match, and of the match itself."""
+_EXAMPLE, _START, _STOP, _TRAINED = range(4)
+
+
+def find(dataset: DatasetLike, text: str, **options: Any) -> dict[str, Any]:
+    """Where `text` is: its file and line, and in a run the steps that train it. Takes the options of the command."""
+    chosen, held = FindOptions.from_keywords(options), resolve(dataset)
+    if not isinstance(text, str) or not text.replace(END, " ").strip():
+        raise UsageError("`find` needs a text to look for. Give it after the dataset, in quotes.")
+    with inspecting(chosen.job) as resources:
+        contents = load(held, resources) if isinstance(held, str) else held
+        search = _Search(Spelling.of(contents.attachments, markup=True), _pattern(text.replace(END, " ")))
+        scanner = Scanner(resources, digests.of_values(contents.manifest.fingerprint, text))
+        count, matches = 0, list[dict[str, Any]]()
+        for name, split in contents.splits.items():
+            parts = [_hits(stored, search, scanner, name) for stored in stored_examples(split, name, contents.manifest)]
+            found = sorted_unique(np.concatenate([part.identities for part in parts]))
+            count += len(found)
+            matches += _described(contents, name, parts, found[: chosen.limit - len(matches)], search.spelling)
+    return {"examples": count, "matches": matches}
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    """Spaces may stand anywhere but inside a word, since some tokenizers keep no record of them."""
+    pattern = ""
+    for space, part in re.findall(r"(\s*)([A-Za-z0-9]+|\S)", text):
+        between_words = space and pattern[-1:].isalnum() and part.isalnum() and (pattern[-1] + part).isascii()
+        pattern += (r"\s+" if between_words else r"\s*" * bool(pattern)) + re.escape(part)
+    return re.compile(pattern, re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class _Search:
+    spelling: Spelling
+    pattern: re.Pattern[str]
+
+    def __call__(self, batch: Batch) -> Ints:
+        """For each match: its example, the tokens at which it starts and stops there, and whether the mask has any."""
+        data, token_starts = self.spelling.spell(batch.tokens.ids, batch.lengths)
+        text = data.decode(errors="surrogateescape")
+        edges = [edge for match in self.pattern.finditer(text) for edge in match.span()]
+        if not edges:
+            return np.zeros((0, 4), np.int64)
+        sizes = [len(text[a:b].encode(errors="surrogateescape")) for a, b in itertools.pairwise([0, *edges])]
+        first, last = (np.searchsorted(token_starts, np.cumsum(sizes).reshape(-1, 2) - [0, 1], side="right") - 1).T
+        example = np.searchsorted(ends_of(batch.lengths + 1), first, side="right")
+        start, stop, trained = first - example, last + 1 - example, np.ones(len(first), bool)
+        if batch.tokens.mask is not None:
+            before = np.append(0, np.cumsum(batch.tokens.mask))
+            trained = before[stop] > before[start]
+        begins = starts_of(batch.lengths)[example]
+        return np.stack([example + batch.first, start - begins, stop - begins, trained], axis=1)
+
+
+@dataclass(frozen=True)
+class _Hits:
+    stored: Stored
+    matches: Ints
+    """As `_Search` gives them, ordered by `identities`."""
+    identities: Ints
+
+
+def _hits(stored: Stored, search: _Search, scanner: Scanner, split: str) -> _Hits:
+    examples, parts = stored.examples, []
+    for scanned in scanner.scan(f"searching {split}", search, examples, np.arange(len(examples))):
+        parts.append(matches := scanned.load())
+        matches[:, _EXAMPLE] = scanned.chosen[matches[:, _EXAMPLE]]
+    matches = np.concatenate(parts)
+    owners = identities(examples.firsts.take(matches[:, _EXAMPLE]))
+    order = np.lexsort((matches[:, _START], owners))
+    return _Hits(stored, matches[order], owners[order])
+
+
+def _described(
+    contents: Contents, name: str, parts: list[_Hits], wanted: Ints, spelling: Spelling
+) -> Iterator[dict[str, Any]]:
+    manifest, split, described = contents.manifest, contents.splits[name], dict[int, dict[str, Any]]()
+    is_run = name == TRAIN and manifest.run is not None
+    for part in parts:
+        examples, chosen = part.stored.examples, np.isin(part.identities, wanted)
+        matches, owners = part.matches[chosen], part.identities[chosen]
+        firsts = examples.firsts.take(matches[:, _EXAMPLE])
+        trained = matches[:, _STOP] > firsts.prompt if manifest.is_preference else matches[:, _TRAINED] > 0
+        for index in np.flatnonzero(is_new(owners)).tolist():
+            origin = {"file": manifest.inputs[firsts.file[index]].name, "line": int(firsts.line[index])}
+            excerpt = _excerpt(examples, matches[index], spelling)
+            entry = {"split": name, **origin, "excerpt": excerpt, "trained": False, "rows": []}
+            described.setdefault(int(owners[index]), entry)
+        for owner in np.unique(owners[trained]).tolist():
+            described[owner]["trained"] = True
+        entries, pieces = _entries(part.stored, matches)
+        rows = entries if split.rows is None else np.searchsorted(split.rows.ends, entries, side="right")
+        for owner, row in zip(identities(examples.pieces.take(pieces)).tolist(), rows.tolist(), strict=True):
+            described[owner]["rows"].append(row)
+    for _, entry in sorted(described.items()):
+        steps = sorted({_step_of(row, contents) for row in entry["rows"]}) if is_run else None
+        yield entry | {"rows": sorted(set(entry["rows"])), "steps": steps}
+
+
+def _step_of(row: int, contents: Contents) -> int:
+    phase = contents.manifest.phase_of_row(row)
+    return phase.first_step + (row - phase.first_row) // phase.step_rows
+
+
+def _entries(stored: Stored, matches: Ints) -> tuple[Ints, Ints]:
+    """The entries of the stored order that hold a part of these matches, and the piece of each."""
+    pieces, counts = stored.examples.pieces_of(matches[:, _EXAMPLE])
+    lengths = stored.examples.pieces.length[pieces]
+    starts = starts_of(lengths)
+    starts -= starts[np.arange(len(pieces)) - ramps(counts)]
+    match_starts, match_stops = (np.repeat(matches[:, column], counts) for column in (_START, _STOP))
+    holding = np.unique(pieces[(starts < match_stops) & (starts + lengths > match_starts)])
+    if stored.order is None:
+        return holding, holding
+    entries = np.flatnonzero(np.isin(stored.order, holding))
+    return entries + stored.first_entry, stored.order[entries]
+
+
+def _excerpt(examples: Examples, match: Ints, spelling: Spelling) -> str:
+    example, start, stop, _ = match.tolist()
+    spans = examples.spans(np.array([example]))
+    ids = examples.tokens.gather(spans.starts, spans.sizes).ids
+    shown = ids[max(0, start - _CONTEXT) : min(stop, start + _LONGEST) + _CONTEXT]
+    return spelling.spell(shown, np.array([len(shown)]))[0][:-1].decode(errors="ignore")
