@@ -11,6 +11,7 @@ from varprep.version import __version__
 
 if TYPE_CHECKING:
     from varprep.api import (
+        convert,
         decontaminate,
         dedup,
         export,
@@ -58,6 +59,7 @@ __all__ = [
     "__version__",
     "assign_rows",
     "cache",
+    "convert",
     "decontaminate",
     "dedup",
     "diff",

@@ -10,6 +10,7 @@ from varprep.options import curating, stages
 from varprep.options.declare import PathLike
 from varprep.options.export import ExportOptions
 from varprep.options.function import public
+from varprep.options.job import LINKED, STANDARD_STREAM, ConvertOptions
 
 
 def _listed(given: Any) -> list[Any]:
@@ -26,6 +27,8 @@ def _tokenize(inputs: PathLike | Iterable[Any], options: stages.TokenizeOptions)
     from varprep.stages import driver
     from varprep.stages.tokenize import has_stream, paths_read, tokenize
 
+    if options.layout == LINKED and options.output not in (None, STANDARD_STREAM):
+        raise UsageError("--layout linked stores no tokens, and `tokenize` makes new ones. Pass --layout indexed.")
     found = find_inputs(as_inputs(inputs), options)
     with running(options, resumable=not has_stream(found)) as (resources, output):
         output.protect(paths_read(found, options))
@@ -51,6 +54,10 @@ def _apply(dataset: DatasetLike, options: stages.StageOptions) -> Dataset:
     return _apply_all([dataset], options)
 
 
+def _convert(dataset: DatasetLike, options: ConvertOptions) -> Dataset:
+    return transform([dataset], options, lambda loaded, resources: loaded[0].declaring(recipe_key=None))
+
+
 def _export(dataset: DatasetLike, options: ExportOptions) -> None:
     from varprep.formats.exports import write
     from varprep.stages.driver import summarize
@@ -71,4 +78,5 @@ mix = public("mix", stages.MixOptions, _apply_all)
 pack = public("pack", stages.PackOptions, _apply)
 pad = public("pad", stages.PadOptions, _apply)
 repeat_epochs = public("repeat_epochs", stages.RepeatEpochsOptions, _apply)
+convert = public("convert", ConvertOptions, _convert)
 export = public("export", ExportOptions, _export)

@@ -1,12 +1,13 @@
 """The handle that the library's stages take and give."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
-from varprep.base import files
-from varprep.errors import UsageError
+from varprep.base import files, words
+from varprep.errors import UsageError, VarprepError
 from varprep.options.declare import PathLike
 from varprep.options.job import JobOptions
 
@@ -14,13 +15,14 @@ if TYPE_CHECKING:
     from varprep.data.contents import Contents
     from varprep.data.manifest import Manifest
     from varprep.publish.output import Output
+    from varprep.reader import Reader
     from varprep.runtime.resources import Resources
 
 
 class Dataset:
     """The result of a stage: a folder if the stage was given `output`, or else a plan over tokens in scratch space.
 
-    Pass it to the next stage, to `stats` or `show`, or `save` it. Only stages make one.
+    Pass it to the next stage, to `stats` or `show`, read its rows, or `save` it. Only stages make one.
     """
 
     def __init__(self, held: "str | Contents | None", scratch: Sequence[object] = ()) -> None:
@@ -38,7 +40,59 @@ class Dataset:
         return self.path
 
     def __repr__(self) -> str:
-        return f"<varprep.Dataset {'not saved' if self.path is None else f'at {self.path!r}'}>"
+        if self._held is None:
+            return "<varprep.Dataset sent to standard output>"
+        from varprep.formats.card import headline
+
+        place = "not saved" if self.path is None else f"at {files.redact(self.path)!r}"
+        try:
+            manifest = self._reader._manifest
+        except VarprepError:
+            return f"<varprep.Dataset {place}>"
+        noun = "row" if manifest.rows else "example"
+        splits = "; ".join(
+            f"{name}: {words.counted(facts.rows, noun)}, {words.counted(facts.tokens, 'token')}"
+            for name, facts in manifest.splits.items()
+        )
+        return f"<varprep.Dataset {place} ({splits}). {headline(manifest)}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_reader"}
+
+    @functools.cached_property
+    def _reader(self) -> "Reader":
+        import varprep
+
+        # Not of `self`: that cycle would keep the scratch folders until the next garbage collection.
+        return varprep.open(Dataset(self._held, self._scratch))
+
+    def __len__(self) -> int:
+        """The rows, or the examples, of its train split."""
+        return len(self._reader)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, index: SupportsIndex | slice) -> dict[str, Any]:
+        """A row of its train split, or several, as NumPy arrays. `varprep.open` also reads the validation split."""
+        return self._reader[index]
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return iter(self._reader)
+
+    def batches(
+        self, rank: int = 0, start_step: int = 0, *, world_size: int | None = None, batch_size: int | None = None
+    ) -> Iterator[dict[str, Any]]:
+        """One rank's micro-batches in the order of the plan, as `varprep.open(dataset).batches` gives them."""
+        return self._reader.batches(rank, start_step, world_size=world_size, batch_size=batch_size)
+
+    def to_datasets(self, split: str = "train") -> Any:
+        """One split as a `datasets.Dataset`. A local rendered folder is mapped; any other is rendered into memory."""
+        from varprep.formats.to_datasets import to_datasets
+        from varprep.publish.output import inspecting
+
+        with inspecting(JobOptions(quiet=True)) as resources:
+            return to_datasets(resolve(self), split, resources)
 
     def save(self, output: PathLike, **options: Any) -> "Dataset":
         """Write it as a folder. Takes the options that every stage has, such as `overwrite` and `shard_size`."""

@@ -45,6 +45,14 @@ def run_sums(values: NDArray[Any], lengths: Ints) -> Ints:
     return sums
 
 
+def merge_ranges(lows: Ints, highs: Ints, gap: int = 0) -> tuple[Ints, Ints]:
+    """The fewest ranges, in order, that cover these. Ranges at most `gap` apart become one."""
+    order = np.argsort(lows)
+    lows, reach = lows[order], np.maximum.accumulate(highs[order])
+    begins = np.flatnonzero(lows[1:] > reach[:-1] + gap) + 1
+    return lows[np.append(0, begins)], reach[np.append(begins, len(lows)) - 1]
+
+
 def copy_spans(source: Ints, starts: Ints, lengths: Ints, out: Ints, places: Ints) -> None:
     """Set `out[place : place + length] = source[start : start + length]` for every span, at memcpy speed.
 

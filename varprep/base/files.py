@@ -110,6 +110,24 @@ def read(path: str, start: int = 0, stop: int | None = None) -> bytes:
         return stream.read(-1 if stop is None else stop - start)
 
 
+def read_ranges(url: str, starts: list[int], stops: list[int]) -> list[bytes]:
+    """Ranges of one remote file, asked for together."""
+    with reaching(url):
+        system, key = filesystem(url, fresh=False)
+        answers = system.cat_ranges([key] * len(starts), starts, stops, on_error="return")
+        for failure in (answer for answer in answers if isinstance(answer, BaseException)):
+            raise failure
+        return list(answers)
+
+
+def prefetch(path: str, starts: list[int], sizes: list[int]) -> None:
+    """Have the system start reading these ranges of a local file."""
+    if hasattr(os, "posix_fadvise"):
+        with contextlib.suppress(OSError), open(path, "rb", buffering=0) as stream:
+            for start, size in zip(starts, sizes, strict=True):
+                os.posix_fadvise(stream.fileno(), start, size, os.POSIX_FADV_WILLNEED)
+
+
 @contextlib.contextmanager
 def creating(path: str) -> Iterator[IO[bytes]]:
     """Write a file that appears whole or not at all."""

@@ -16,7 +16,7 @@ from varprep.errors import UsageError, VarprepError
 from varprep.options.stages import STAGES
 from varprep.version import __version__
 
-_OTHERS = ("export", "stats", "verify", "show", "find", "diff", "report", "run", "cache", "completion")
+_OTHERS = ("convert", "export", "stats", "verify", "show", "find", "diff", "report", "run", "cache", "completion")
 
 _EXAMPLE = """\b
 Example:

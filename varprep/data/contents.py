@@ -54,6 +54,14 @@ class Batch:
         ids = self.ids.astype(np.int32)
         return ids if self.mask is None else np.where(self.mask, ids, np.int32(IGNORE))
 
+    def divided(self, cells: int, unit: int = 1) -> Iterator["Batch"]:
+        """Batches of about this many cells, which share this one's arrays."""
+        entries, ends = np.append(0, ends_of(self.counts)), np.append(0, ends_of(self.pieces.length))
+        for first, last in stretches(self.widths, cells, unit):
+            low, high, rows = int(entries[first]), int(entries[last]), slice(first, last)
+            pieces, tokens = self.pieces.take(slice(low, high)), self.tokens[ends[low] : ends[high]]
+            yield Batch(pieces, tokens, self.first_row + first, self.counts[rows], self.epochs[rows], self.widths[rows])
+
 
 @dataclass(frozen=True)
 class Split:
@@ -83,6 +91,11 @@ class Split:
         """The width of each row, or the length of each example."""
         return self.pieces.length if self.widths is None else self.widths
 
+    @property
+    def counts(self) -> Ints:
+        """The pieces in each row."""
+        return np.ones(len(self), np.int64) if self.rows is None else self.rows.counts
+
     def entries(self, start: int, stop: int) -> slice:
         """The entries of the stored order that rows `start` to `stop` hold."""
         if self.rows is None:
@@ -106,22 +119,32 @@ class Split:
             first_row=self.first_row + start,
         )
 
-    def batches(self, start: int = 0, stop: int | None = None) -> Iterator[Batch]:
-        """Gather rows `start` to `stop`. Many batches share one gather, which visits every segment of the store."""
-        for low, high in stretches(self.cells[start:stop], GATHER_TOKENS):
-            part = self.part(start + low, start + high)
-            tokens, ends = self.tokens.gather(*part.pieces.spans()), np.append(0, ends_of(part.pieces.length))
-            counts = np.ones(len(part), np.int64) if part.rows is None else part.rows.counts
-            for first, last in stretches(part.cells, BATCH_TOKENS):
-                entries = part.entries(first, last)
-                yield Batch(
-                    part.pieces.take(entries),
-                    tokens[ends[entries.start] : ends[entries.stop]],
-                    part.first_row + first,
-                    counts[first:last],
-                    np.zeros(last - first, np.int32) if part.epochs is None else part.epochs[first:last],
-                    part.cells[first:last],
-                )
+    def take(self, rows: Ints) -> "Split":
+        """These rows as a split that has only their pieces, in stored order."""
+        plan = None if self.rows is None else self.rows.take(rows)
+        pieces = self.pieces.take(rows if plan is None else plan.order)
+        return Split(
+            pieces,
+            self.tokens,
+            Ledger(),
+            None if plan is None else Rows(np.arange(len(pieces)), plan.ends),
+            None if self.widths is None else self.widths[rows],
+            None if self.epochs is None else self.epochs[rows],
+        )
+
+    def whole(self, tokens: TokenArrays | None = None) -> Batch:
+        """The result of `part` or `take` as one batch. Its tokens are gathered, unless they are given."""
+        tokens = self.tokens.gather(*self.pieces.spans()) if tokens is None else tokens
+        epochs = np.zeros(len(self), np.int32) if self.epochs is None else self.epochs
+        return Batch(self.pieces, tokens, self.first_row, self.counts, epochs, self.cells)
+
+    def batches(self, start: int = 0, stop: int | None = None, unit: int = 1) -> Iterator[Batch]:
+        """Gather rows `start` to `stop`, in batches of whole groups of `unit` rows.
+
+        Many batches share one gather, which visits every segment of the store.
+        """
+        for low, high in stretches(self.cells[start:stop], GATHER_TOKENS, unit):
+            yield from self.part(start + low, start + high).whole().divided(BATCH_TOKENS, unit)
 
 
 @dataclass(frozen=True)
@@ -162,10 +185,13 @@ def about(split: str, line: str) -> str:
     return line if split == TRAIN else f"{split}: {line}"
 
 
-def stretches(sizes: Ints, limit: int) -> list[tuple[int, int]]:
-    """Cut a sequence into stretches of about `limit` in size, each of at least one item."""
+def stretches(sizes: Ints, limit: int, unit: int = 1) -> list[tuple[int, int]]:
+    """Cut a sequence into stretches of about `limit` in size. Each has whole groups of `unit` items, at least one.
+
+    Items that fill no group join the last stretch.
+    """
     if not len(sizes):
         return []
     ends = ends_of(sizes)
-    cuts = np.searchsorted(ends, np.arange(limit, ends[-1], limit), side="right")
-    return list(itertools.pairwise(sorted({0, *cuts.tolist(), len(sizes)})))
+    cuts = np.searchsorted(ends, np.arange(limit, ends[-1], limit), side="right") // unit * unit
+    return list(itertools.pairwise(sorted({0, *cuts[cuts <= len(sizes) - unit].tolist(), len(sizes)})))

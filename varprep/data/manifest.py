@@ -24,6 +24,8 @@ DATASET_DICT = "dataset_dict.json"
 EXPORT_MANIFEST = ".varprep-export.json"
 """Marks the output of `export`. Its key "files" lists each file's "path"."""
 TRAIN, VALIDATION = "train", "validation"
+UNSCHEDULED = "unscheduled"
+"""In place of a split's name: the pieces of train that a run of under one epoch leaves out."""
 
 _FORMAT_1_STAGES = ("tokenize", "truncate", "sort", "split", "mix", "pack", "pad", "repeat-epochs")
 
@@ -225,6 +227,7 @@ class TokenFile:
     """One file of a token store, and the checksums of its blocks."""
 
     tokens: int
+    channels: tuple[Channel, ...]
     data: StoredFile
     checksums: StoredFile
     folder: str | None = None
@@ -335,6 +338,11 @@ class Manifest:
         """What is stored for each token. The ids come first."""
         return id_channel(self.tokenizer.vocab_size), *[TRAINED] * self.has_mask, *self.extra_channels
 
+    @property
+    def row_group(self) -> int:
+        """How many rows are rendered together. KTO's rows borrow one another's completions; others stand alone."""
+        return max(2, self.run.batch_size if self.run else 1) if self.rows and self.examples.has_label else 1
+
     def stored_files(self) -> list[StoredFile]:
         """The files in the dataset's own folder."""
         shards = [*(shard for split in self.splits.values() for shard in split.shards), *self.unscheduled]
@@ -413,6 +421,11 @@ def _check(manifest: Manifest) -> None:
     if run and not (rows and min(run.steps, run.batch_size, run.world_size, run.grad_accum) > 0):
         raise ValueError("its run has an impossible shape")
     _check_phases(manifest)
+    if (manifest.layout == RENDERED) == bool(manifest.token_files):
+        raise ValueError("its layout and its token files don't agree")
+    for file in manifest.token_files:
+        if file.tokens < 1 or file.channels[:1] != manifest.channels[:1]:
+            raise ValueError(f"{file.data.path} holds no ids of this tokenizer")
     linked = [part for file in manifest.token_files for part in (file.data, file.checksums)]
     for stored in (*manifest.stored_files(), *linked):
         if stored.path.startswith("/") or ".." in stored.path.split("/"):

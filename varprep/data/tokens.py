@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -18,6 +20,7 @@ from varprep.data.manifest import StoredFile
 from varprep.errors import VarprepError
 
 _OPEN_SEGMENTS = 8192  # well under the 65,530 mappings that Linux allows a process
+_REMOTE_SEGMENTS = 32  # read at once
 
 
 class OpenSegment(Protocol):
@@ -154,7 +157,7 @@ class Tokens:
     def bytes_in_files(self) -> int:
         return bytes_per_token(self.channels) * sum(len(segment) for segment in self.segments if segment.path)
 
-    @property
+    @functools.cached_property
     def is_remote(self) -> bool:
         return any(files.is_url(segment.path or "") for segment in self.segments)
 
@@ -163,6 +166,8 @@ class Tokens:
 
     def covering(self, starts: Ints) -> "Tokens":
         """Only the segments that hold these addresses, at the same addresses."""
+        if not self.segments:
+            return self
         used = np.unique(self.segment_of(starts))
         return Tokens([self.segments[index] for index in used], self.channels, self.bases[used])
 
@@ -181,13 +186,20 @@ class Tokens:
             arrays[channel.name].fill(channel.default)
         starts, lengths = _merged(starts, lengths)
         places = starts_of(lengths)
-        for index, chosen in self._by_segment(starts):
+
+        def copy(index: int, chosen: Ints | slice) -> None:
             segment, within, sizes = self._open(index), starts[chosen] - self.bases[index], lengths[chosen]
             for channel in self.channels:
                 if found := segment.spans(channel, within, sizes):
                     spans = (found[1], sizes, places[chosen])
                     first, size, place = (part * np.int64(channel.size) for part in spans) if channel.size else spans
                     copy_spans(found[0].reshape(-1), first, size, arrays[channel.name].reshape(-1), place)
+
+        if self.is_remote:
+            with ThreadPoolExecutor(_REMOTE_SEGMENTS) as pool:
+                list(pool.map(lambda group: copy(*group), self._by_segment(starts)))
+        else:
+            list(itertools.starmap(copy, self._by_segment(starts)))
         return TokenArrays(arrays)
 
     def read_ahead(self, starts: Ints, lengths: Ints) -> None:

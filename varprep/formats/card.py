@@ -7,6 +7,7 @@ from varprep.base import words
 from varprep.data.manifest import Manifest, Stage
 from varprep.formats.targets import trainer_settings
 from varprep.options.declare import flag_name
+from varprep.options.job import RENDERED
 from varprep.options.stages import STAGES
 
 
@@ -50,6 +51,8 @@ def card(manifest: Manifest) -> str:
         lost = split.ledger.cut.tokens, split.ledger.all_dropped.tokens
         counts = split.rows, split.tokens, split.trained_tokens, split.padding, *lost
         lines.append(f"| {name} | {' | '.join(f'{count:,}' for count in counts)} |")
+    if manifest.layout != RENDERED:
+        lines += ["", "## Opening it", "", *_opening(manifest)]
     if settings := trainer_settings(manifest):
         lines += ["", "## Training on it", "", *(f"    {line}" for line in settings)]
     lines += ["", "## How it was made", ""]
@@ -61,3 +64,15 @@ def card(manifest: Manifest) -> str:
 
 def _commands(stages: tuple[Stage, ...]) -> list[str]:
     return [f"    {words.printable(command_line(stage))}" for stage in stages]
+
+
+def _opening(manifest: Manifest) -> list[str]:
+    lines = [
+        f"Its layout is `{manifest.layout}`: it holds a plan over tokens that are stored once, and `datasets` can't "
+        "open it. Read its rows with `varprep.open(FOLDER)`, or write them out:",
+        "",
+        "    varprep convert FOLDER --layout rendered -o ROWS",
+    ]
+    if homes := sorted({words.printable(file.folder) for file in manifest.token_files if file.folder}):
+        lines += ["", "It needs the tokens in these folders:", "", *(f"    {home}" for home in homes)]
+    return lines

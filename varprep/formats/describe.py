@@ -9,6 +9,7 @@ from varprep.data.contents import Contents, Split
 from varprep.data.ledger import Count
 from varprep.data.manifest import Manifest, SplitFacts
 from varprep.formats.targets import TARGETS, rendering_of
+from varprep.options.job import RENDERED
 
 
 def describe(contents: Contents) -> Manifest:
@@ -24,6 +25,9 @@ def describe(contents: Contents) -> Manifest:
         sources=tuple(dataclasses.replace(s, tokens=count) for s, count in zip(manifest.sources, tokens, strict=True)),
         other_files=(),
         compression=None,
+        layout=RENDERED,
+        token_files=(),
+        unscheduled=(),
     )
 
 

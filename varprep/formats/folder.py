@@ -8,6 +8,17 @@ import pyarrow as pa
 from varprep.base import digests, files
 from varprep.data.manifest import DATASET_DICT, Manifest, StoredFile
 from varprep.errors import VarprepError
+from varprep.options.job import RENDERED
+
+REFUSAL = """\
+---
+configs:
+- config_name: default
+  data_files: use-varprep.open-or-varprep-convert-for-this-folder
+---
+
+"""
+"""The card's front matter where `datasets` must not open the folder. Its error quotes the name that it can't find."""
 
 
 def shard_names(split: str, index: int, count: int) -> tuple[str, str]:
@@ -26,6 +37,8 @@ def loader_files(manifest: Manifest, card: str) -> dict[str, bytes]:
     `load_dataset` and `map` key their caches on the description and the fingerprint. Without the content hash in
     both, they would serve the old data after the folder is rewritten.
     """
+    if manifest.layout != RENDERED:
+        return {"README.md": (REFUSAL + card).encode("utf-8", "backslashreplace")}
     description = f"varprep dataset {content_hash(manifest)}"
     found: dict[str, object] = {}
     for name, split in manifest.splits.items():

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import sys
@@ -16,15 +17,16 @@ from varprep.base import digests, files
 from varprep.data.channels import TRAINED, WEIGHTS, Channel
 from varprep.data.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Batch, Contents, Split
 from varprep.data.ledger import Ledger
-from varprep.data.manifest import Manifest, Shard, read_manifest
-from varprep.data.pieces import TURNS
+from varprep.data.manifest import TRAIN, UNSCHEDULED, Manifest, Shard, read_manifest
+from varprep.data.pieces import TURNS, Pieces
 from varprep.data.tokens import ScratchTokens, Segment, TokenArrays, Tokens, bytes_per_token, shape_of, write_segment
 from varprep.errors import UsageError, VarprepError
 from varprep.formats import folder, provenance
+from varprep.formats.indexed import plan, store
 from varprep.formats.pipe import Arrival, PipeReader
 from varprep.formats.provenance import PlacedPieces
 from varprep.formats.targets import rendering_of
-from varprep.options.job import STANDARD_STREAM
+from varprep.options.job import RENDERED, STANDARD_STREAM
 from varprep.runtime.markers import once
 from varprep.runtime.resources import Resources
 from varprep.version import __version__
@@ -113,43 +115,61 @@ class _ShardReader:
 def _load_folder(location: str, resources: Resources, check: Check, tokens: bool) -> Contents:
     manifest = read_manifest(location)
     location = location if files.is_url(location) else os.path.abspath(location)
-    check(manifest, [location])
-    needed = tokens * bytes_per_token(manifest.channels) * sum(split.tokens for split in manifest.splits.values())
-    in_memory = resources.token_memory.reserve(needed)
-    reader = _ShardReader(
-        location, dataclasses.replace(manifest, splits={}), None if in_memory else resources.scratch, tokens
-    )
+    homes = {file.folder: file for file in manifest.token_files if file.folder}.values()
+    read_from = (location, *(store.folder_of(file, location) for file in homes))
+    check(manifest, read_from)
+    stored = None if manifest.layout == RENDERED else store.open_store(location, manifest)
+    reader: Callable[[Shard], tuple[list[PlacedPieces], list[Segment]]]
+    if stored is None:
+        needed = tokens * bytes_per_token(manifest.channels) * sum(split.tokens for split in manifest.splits.values())
+        scratch = None if resources.token_memory.reserve(needed) else resources.scratch
+        reader = _ShardReader(location, dataclasses.replace(manifest, splits={}), scratch, tokens)
+    else:
+        reader = functools.partial(_read_plan, location, dataclasses.replace(manifest, splits={}), stored)
+    listed = {name: facts.shards for name, facts in manifest.splits.items()}
+    listed |= {UNSCHEDULED: manifest.unscheduled} if manifest.unscheduled else {}
     splits = {}
-    with resources.progress("reading", sum(split.rows for split in manifest.splits.values()), "row") as advance:
-        for name, facts in manifest.splits.items():
+    with resources.progress("reading", sum(s.rows for shards in listed.values() for s in shards), "row") as advance:
+        for name, shards in listed.items():
             placed, segments = [], []
-            with contextlib.closing(resources.executor.map(reader, facts.shards)) as results:
-                for shard, (shard_placed, shard_segments) in zip(facts.shards, results, strict=True):
+            with contextlib.closing(resources.executor.map(reader, shards)) as results:
+                for shard, (shard_placed, shard_segments) in zip(shards, results, strict=True):
                     placed += shard_placed
                     segments += shard_segments
                     advance(shard.rows)
-            store = Tokens(segments, manifest.channels)
-            splits[name] = provenance.assemble(placed, store, facts.ledger, manifest)
+            if stored is None:
+                splits[name] = provenance.assemble(placed, Tokens(segments, manifest.channels), Ledger(), manifest)
+            else:
+                splits[name] = provenance.joined(placed, stored, Ledger(), manifest)
     attachments = {
         stored.path: folder.read_stored(location, stored).to_pybytes()
         for stored in manifest.other_files
         if stored.path.startswith(TOKENIZER_FOLDER) or stored.path == SKIPPED_FILE
     }
-    return _accounted(Contents(manifest, splits, attachments, (files.redact(location),)), files.redact(location))
+    contents = Contents(manifest, splits, attachments, tuple(map(files.redact, read_from)))
+    return _accounted(contents, files.redact(location))
+
+
+def _read_plan(
+    location: str, manifest: Manifest, tokens: Tokens, shard: Shard
+) -> tuple[list[PlacedPieces], list[Segment]]:
+    return plan.read(location, manifest, shard, tokens), []
 
 
 def _load_pipe(stream: IO[bytes], name: str, resources: Resources, check: Check, tokens: bool) -> Contents:
     reader = PipeReader(stream, name)
     head = reader.manifest
     check(head, reader.read_from)
-    by_split = itertools.groupby(reader.arrivals(), lambda arrival: arrival.split)
-    splits = {split: _spool(arrivals, head, resources, tokens) for split, arrivals in by_split}
-    manifest = reader.manifest
-    if splits.keys() != manifest.splits.keys():
-        raise VarprepError(f"{name} lacks a split that its manifest lists. Run the stage before this one again.")
     splits = {
-        key: settled(split, manifest).replace(ledger=manifest.splits[key].ledger) for key, split in splits.items()
+        split: _spool(arrivals, head, resources, tokens)
+        if reader.store is None
+        else provenance.joined([arrival.placed for arrival in arrivals], reader.store, Ledger(), head)
+        for split, arrivals in itertools.groupby(reader.arrivals(), lambda arrival: arrival.split)
     }
+    manifest = reader.manifest
+    if splits.keys() - {UNSCHEDULED} != manifest.splits.keys():
+        raise VarprepError(f"{name} lacks a split that its manifest lists. Run the stage before this one again.")
+    splits = {key: settled(split, manifest) for key, split in splits.items()}
     return _accounted(Contents(manifest, splits, reader.attachments, reader.read_from), name)
 
 
@@ -194,14 +214,24 @@ def _hold(
 
 
 def _accounted(contents: Contents, name: str) -> Contents:
+    """With the manifest's ledgers, if they count what was read, and with the unscheduled pieces back in train."""
+    splits = {}
     for key, split in contents.splits.items():
-        found, expected = split.pieces.count(), split.ledger.stored
+        ledger = contents.manifest.splits[TRAIN if key == UNSCHEDULED else key].ledger
+        found, expected = split.pieces.count(), ledger.unscheduled if key == UNSCHEDULED else ledger.stored
         if found != expected:
             raise VarprepError(
                 f"{name}: {key} holds {found.tokens:,} tokens in {found.examples:,} pieces, and its ledger says "
                 f"{expected.tokens:,} in {expected.examples:,}. Build the dataset again."
             )
-    return contents
+        splits[key] = split.replace(ledger=ledger)
+    if (left := splits.pop(UNSCHEDULED, None)) is not None:
+        train, tokens, pieces = splits[TRAIN], splits[TRAIN].tokens, left.pieces
+        if not contents.manifest.token_files:
+            pieces, bases = pieces.replace(start=pieces.start + tokens.end), left.tokens.bases + tokens.end
+            tokens = Tokens([*tokens.segments, *left.tokens.segments], tokens.channels, np.append(tokens.bases, bases))
+        splits[TRAIN] = train.replace(pieces=Pieces.join([train.pieces, pieces]), tokens=tokens)
+    return contents.replace(splits=splits)
 
 
 def tokenizer_files(held: str | Contents, manifest: Manifest) -> dict[str, bytes]:

@@ -68,7 +68,8 @@ class MappedShard:
         try:
             schema, *self._messages = pa.ipc.MessageReader.open_stream(self._data)
             self._schema = pa.ipc.read_schema(schema)
-            self.starts = list(itertools.accumulate(map(_rows_in, self._messages), initial=0))
+            counts = (sizes_in(message.metadata.to_pybytes())[0] for message in self._messages)
+            self.starts = list(itertools.accumulate(counts, initial=0))
             """The first row of each batch, and last the number of rows."""
             if self.starts[-1] != shard.rows:
                 raise ValueError("the counts differ")
@@ -105,9 +106,8 @@ def mapper(location: str, shards: Sequence[KnownShard]) -> Callable[[int], Mappe
     return functools.lru_cache(_MOST_MAPPED)(lambda index: MappedShard(location, shards[index]))
 
 
-def _rows_in(message: pa.Message) -> int:
-    """`Message.header.length` in the message's flatbuffer. pyarrow tells it only after decompressing the batch."""
-    data = message.metadata.to_pybytes()
+def sizes_in(data: bytes) -> tuple[int, int]:
+    """A batch's rows and the bytes of its body, from its header's flatbuffer. pyarrow must have the body to tell."""
 
     def number(code: str, place: int) -> int:
         return int(struct.unpack_from(f"<{code}", data, place)[0])
@@ -116,4 +116,4 @@ def _rows_in(message: pa.Message) -> int:
         return table + number("H", table - number("i", table) + 4 + 2 * index)
 
     header = field(number("I", 0), 2)
-    return number("q", field(header + number("I", header), 0))
+    return number("q", field(header + number("I", header), 0)), number("q", field(number("I", 0), 3))

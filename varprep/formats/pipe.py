@@ -1,4 +1,4 @@
-"""A dataset as one Arrow IPC stream of unpadded pieces.
+"""A dataset as one Arrow IPC stream of unpadded pieces, or of a plan over the tokens of indexed datasets.
 
 A stream that is cut between two batches still reads as valid. So ours ends in a trailer, an empty batch that carries
 the final manifest, and a reader that doesn't get it fails.
@@ -21,8 +21,10 @@ from varprep.data.manifest import Manifest
 from varprep.data.tokens import TokenArrays, shape_of
 from varprep.errors import VarprepError
 from varprep.formats import provenance
+from varprep.formats.indexed import plan, store
+from varprep.options.job import LINKED
 
-_PROVENANCE, _CHANNEL = "_provenance", "_channel:"
+_PROVENANCE, _PLAN, _CHANNEL = "_provenance", "_plan", "_channel:"
 _MANIFEST, _READ_FROM, _SPLIT, _FILE = b"varprep.manifest", b"varprep.read_from", b"varprep.split", b"varprep.file:"
 _ARROW_MARK = b"\xff\xff\xff\xff"
 
@@ -45,6 +47,16 @@ class PipeWriter:
         self._writer: pa.RecordBatchStreamWriter | None = None
 
     def write(self, split: str, batch: Batch) -> None:
+        is_linked = self._head.layout == LINKED
+        columns = {_PLAN: plan.to_arrow(batch, self._head).to_struct_array()} if is_linked else self._columns(batch)
+        columns[_PROVENANCE] = provenance.to_arrow(batch, self._head).to_struct_array()
+        record = pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
+        if self._writer is None:
+            self._schema = record.schema.with_metadata(self._metadata)
+            self._writer = pa.ipc.new_stream(self._stream, self._schema)
+        self._writer.write_batch(record, custom_metadata={_SPLIT: split})
+
+    def _columns(self, batch: Batch) -> dict[str, pa.Array]:
         lengths = batch.pieces.length
         columns = {"input_ids": arrow.ragged(batch.ids, lengths)}
         if self._head.has_mask:
@@ -57,12 +69,7 @@ class PipeWriter:
             columns[_CHANNEL + channel.name] = arrow.ragged(values, lengths * (channel.size or 1))
         if batch.pieces.extras is not None:
             columns |= {name: arrow.fresh(batch.pieces.extras[name]) for name in self._head.kept_columns}
-        columns[_PROVENANCE] = provenance.to_arrow(batch, self._head).to_struct_array()
-        record = pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
-        if self._writer is None:
-            self._schema = record.schema.with_metadata(self._metadata)
-            self._writer = pa.ipc.new_stream(self._stream, self._schema)
-        self._writer.write_batch(record, custom_metadata={_SPLIT: split})
+        return columns
 
     def finish(self, manifest: Manifest, attachments: Mapping[str, bytes]) -> None:
         assert self._writer is not None, "a dataset is never empty"
@@ -99,6 +106,8 @@ class PipeReader:
             raise self._foreign()
         self.manifest = Manifest.from_json(metadata[_MANIFEST], name)
         self.read_from = tuple(json.loads(metadata[_READ_FROM]))
+        self.store = store.open_store(name, self.manifest) if self.manifest.layout == LINKED else None
+        """The tokens, if the pipe brings only a plan."""
 
     def arrivals(self) -> Iterator[Arrival]:
         while True:
@@ -106,29 +115,33 @@ class PipeReader:
                 record, metadata = self._reader.read_next_batch_with_custom_metadata()
                 if _MANIFEST in metadata:
                     break
-                placed = provenance.from_arrow(
-                    pa.RecordBatch.from_struct_array(record[_PROVENANCE]), self.manifest, record
-                )
-                ids, lengths = arrow.lists(record["input_ids"])
-                if not np.array_equal(lengths, placed.pieces.length):
-                    raise self._cut()
-                mask = arrow.lists(record["labels"])[0] != IGNORE if self.manifest.has_mask else None
-                extra = {
-                    channel.name: arrow.lists(record[_CHANNEL + channel.name])[0].reshape(shape_of(channel, len(ids)))
-                    for channel in self.manifest.token_columns
-                }
-                name = _CHANNEL + WEIGHTS.name  # which a pipe that an older version saved lacks
-                if name in record.schema.names and len(weights := arrow.lists(record[name])[0]):
-                    extra[WEIGHTS.name] = weights
-            yield Arrival(
-                metadata[_SPLIT].decode(), placed, TokenArrays({**TokenArrays.of(ids, mask).channels, **extra})
-            )
+                arrival = Arrival(metadata[_SPLIT].decode(), *self._contents_of(record))
+            yield arrival
         self.manifest = Manifest.from_json(metadata[_MANIFEST], self._name)
         self.attachments = {k[len(_FILE) :].decode(): v for k, v in metadata.items() if k.startswith(_FILE)}
         if any(name.startswith("/") or ".." in name.split("/") for name in self.attachments):
             raise self._foreign()
         if len(self._stream.read(9)) > 8:  # Arrow's end mark is 8 bytes
             raise VarprepError(f"{self._name} goes on after the dataset's end. Join datasets with `varprep mix`.")
+
+    def _contents_of(self, record: pa.RecordBatch) -> tuple[provenance.PlacedPieces, TokenArrays]:
+        origin = pa.RecordBatch.from_struct_array(record[_PROVENANCE])
+        if self.store is not None:
+            places = pa.RecordBatch.from_struct_array(record[_PLAN])
+            return plan.from_arrow(places, origin, self.manifest, self.store), TokenArrays({})
+        placed = provenance.from_arrow(origin, self.manifest, record)
+        ids, lengths = arrow.lists(record["input_ids"])
+        if not np.array_equal(lengths, placed.pieces.length):
+            raise self._cut()
+        mask = arrow.lists(record["labels"])[0] != IGNORE if self.manifest.has_mask else None
+        extra = {
+            channel.name: arrow.lists(record[_CHANNEL + channel.name])[0].reshape(shape_of(channel, len(ids)))
+            for channel in self.manifest.token_columns
+        }
+        name = _CHANNEL + WEIGHTS.name  # which a pipe that an older version saved lacks
+        if name in record.schema.names and len(weights := arrow.lists(record[name])[0]):
+            extra[WEIGHTS.name] = weights
+        return placed, TokenArrays({**TokenArrays.of(ids, mask).channels, **extra})
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:

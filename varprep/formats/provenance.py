@@ -1,6 +1,7 @@
 """Provenance as Arrow: one entry for each stored piece, the same in a folder and in a pipe."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,11 +20,12 @@ _ALWAYS = ("example", "source", "copy", "file", "line", "hash", "full_length", "
 _OFTEN_UNIFORM = ("source", "copy", "file", "head", "offset", "plain")
 
 
-def _piece_columns(manifest: Manifest) -> tuple[str, ...]:
+def piece_columns(manifest: Manifest) -> tuple[str, ...]:
     return (*_ALWAYS, *manifest.piece_columns, *(("packed_row", "packed_piece") if manifest.run else ()))
 
 
-def to_arrow(batch: Batch, manifest: Manifest) -> pa.RecordBatch:
+def columns_of(batch: Batch, manifest: Manifest, names: Sequence[str]) -> dict[str, pa.Array]:
+    """Each piece's row, and these of its own columns."""
     by_row: dict[str, Ints] = {
         "row": batch.first_row + np.arange(len(batch), dtype=np.int64),
         "epoch": batch.epochs.astype(np.int32),
@@ -31,7 +33,11 @@ def to_arrow(batch: Batch, manifest: Manifest) -> pa.RecordBatch:
     if manifest.rows:
         by_row["width"] = batch.widths.astype(np.int32)
     columns = {name: arrow.flat(np.repeat(values, batch.counts)) for name, values in by_row.items()}
-    columns |= {name: arrow.flat(getattr(batch.pieces, name)) for name in _piece_columns(manifest)}
+    return columns | {name: arrow.flat(getattr(batch.pieces, name)) for name in names}
+
+
+def to_arrow(batch: Batch, manifest: Manifest) -> pa.RecordBatch:
+    columns = columns_of(batch, manifest, piece_columns(manifest))
     if manifest.has_mask and not manifest.rows:
         assert batch.pieces.extras is not None
         columns["turns"] = arrow.fresh(batch.pieces.extras[TURNS])
@@ -52,10 +58,12 @@ class PlacedPieces:
         return Batch(self.pieces, tokens, self.first_row, self.counts, self.epochs, self.widths)
 
 
-def from_arrow(table: pa.RecordBatch, manifest: Manifest, data: pa.RecordBatch | None = None) -> PlacedPieces:
+def from_arrow(
+    table: pa.RecordBatch, manifest: Manifest, data: pa.RecordBatch | None = None, names: Sequence[str] | None = None
+) -> PlacedPieces:
     """The inverse of `to_arrow`. Kept columns are taken from `data`. Nothing in the result points into either."""
     columns: dict[str, Ints | int] = {"plain": 0} if manifest.is_preference else {}
-    for name in _piece_columns(manifest):
+    for name in names or piece_columns(manifest):
         values = arrow.numbers(table[name])
         columns[name] = int(values[0]) if name in _OFTEN_UNIFORM and (values == values[0]).all() else values.copy()
     extras = {TURNS: table["turns"]} if "turns" in table.schema.names else {}
@@ -71,17 +79,22 @@ def from_arrow(table: pa.RecordBatch, manifest: Manifest, data: pa.RecordBatch |
     return PlacedPieces(pieces, int(rows[0]), counts, epochs, widths)
 
 
-def assemble(parts: list[PlacedPieces], tokens: Tokens, ledger: Ledger, manifest: Manifest) -> Split:
-    """The split whose pieces are `parts`, and whose tokens lie in the same order in `tokens`. It empties `parts`."""
+def joined(parts: list[PlacedPieces], tokens: Tokens, ledger: Ledger, manifest: Manifest) -> Split:
+    """The split whose pieces are `parts`, which have their addresses in `tokens`. It empties `parts`."""
     by_row = [(part.counts, part.widths, part.epochs) for part in parts] if manifest.rows else []
-    pieces = Pieces.join(part.pieces for part in drain(parts))
-    start = starts_of(pieces.length)
+    split = Split(Pieces.join(part.pieces for part in drain(parts)), tokens, ledger)
+    if not by_row:
+        return split
+    counts, widths, epochs = map(np.concatenate, zip(*by_row, strict=True))
+    return split.replace(rows=Rows(np.arange(len(split.pieces)), np.cumsum(counts)), widths=widths, epochs=epochs)
+
+
+def assemble(parts: list[PlacedPieces], tokens: Tokens, ledger: Ledger, manifest: Manifest) -> Split:
+    """Like `joined`, for pieces whose tokens lie in their own order in `tokens`."""
+    split = joined(parts, tokens, ledger, manifest)
+    start = starts_of(split.pieces.length)
     # Each segment begins one address later than its tokens alone would make it.
     firsts = np.searchsorted(start, tokens.bases[1:] - np.arange(1, len(tokens.bases))).tolist()
     for shift, (first, stop) in enumerate(itertools.pairwise([*firsts, len(start)]), 1):
         start[first:stop] += shift
-    split = Split(pieces.moved(start), tokens, ledger)
-    if not by_row:
-        return split
-    counts, widths, epochs = map(np.concatenate, zip(*by_row, strict=True))
-    return split.replace(rows=Rows(np.arange(len(pieces)), np.cumsum(counts)), widths=widths, epochs=epochs)
+    return split.replace(pieces=split.pieces.moved(start))

@@ -2,7 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,6 +33,8 @@ class ShardFormat:
     """Fills them from the shard's rows. It may run on another machine."""
     row_bytes: Callable[[Split, Manifest], Ints]
     """About how much room each row takes, before compression."""
+    batches: Callable[[Split, int, int, int], Iterator[Batch]] = Split.batches
+    """Gives the rows from a start to a stop, in whole groups of the last number."""
 
 
 @dataclass(frozen=True)
@@ -47,10 +50,10 @@ class Written:
 
 def shard_bounds(sizes: Ints, shard_size: int, unit: int = 1) -> list[tuple[int, int]]:
     """Cut rows of these sizes into the fewest even shards of about `shard_size`, each a whole number of `unit` rows."""
-    ends = ends_of(sizes)[unit - 1 :: unit]
+    ends = ends_of(sizes)[min(unit, len(sizes)) - 1 :: unit]
     count = min(-(-int(ends[-1]) // shard_size), len(ends))
     cuts = np.searchsorted(ends, [int(ends[-1]) * index // count for index in range(1, count)]) + 1
-    return list(itertools.pairwise(sorted({0, *(cuts * unit).tolist(), len(sizes)})))
+    return list(itertools.pairwise(sorted({0, *(cuts[cuts < len(ends)] * unit).tolist(), len(sizes)})))
 
 
 def plan_key(split: Split, manifest: Manifest) -> str:
@@ -58,7 +61,9 @@ def plan_key(split: Split, manifest: Manifest) -> str:
     arrays = [split.pieces.hash, split.pieces.start, split.pieces.length, split.cells]
     arrays += [split.rows.order, split.rows.ends] if split.rows else []
     plan = digests.of_bytes(*map(np.ascontiguousarray, arrays))
-    return digests.of_values(__version__, pa.__version__, manifest.fingerprint, manifest.rows, plan)
+    return digests.of_values(
+        __version__, pa.__version__, manifest.fingerprint, manifest.rows, manifest.token_files, plan
+    )
 
 
 def portable(split: Split, start: int, stop: int, resources: Resources) -> tuple[Split, int, int]:
@@ -90,7 +95,8 @@ class _Writer:
     def _write(self, task: _Task) -> list[StoredFile]:
         with contextlib.ExitStack() as stack:
             sinks = [stack.enter_context(checked.creating(self.folder, name)) for name in task.names]
-            self.format.write(task.split.batches(task.start, task.stop), sinks, self.manifest)
+            batches = self.format.batches(task.split, task.start, task.stop, self.manifest.row_group)
+            self.format.write(batches, sinks, self.manifest)
         return [sink.stored for sink in sinks]
 
 
@@ -99,7 +105,7 @@ def write_shards(
 ) -> list[Written]:
     """Write one split into the output's folder. The shards of a run end on whole steps."""
     assert output.destination is not None
-    unit = manifest.run.step_rows if manifest.run and name == TRAIN else 1
+    unit = math.lcm(manifest.run.step_rows if manifest.run and name == TRAIN else 1, manifest.row_group)
     sizes = format.row_bytes(split, manifest)
     bounds = shard_bounds(sizes, int(output.options.shard_size), unit)
     # Left in the page cache, a large output would crowd out the tokens, and new pages cost more than reused ones.
@@ -125,6 +131,22 @@ def write_shards(
             if is_large:
                 _uncache(output.destination.folder, written)
     return written
+
+
+def write_streams(
+    records: Iterable[Sequence[pa.RecordBatch]], sinks: Sequence[checked.CheckedWriter], compression: str | None
+) -> None:
+    """Write an Arrow stream to each sink. An item of `records` has the next batch of each."""
+    options = pa.ipc.IpcWriteOptions(compression=compression, use_threads=False)
+    writers: list[pa.RecordBatchStreamWriter] = []
+    for batches in records:
+        writers = writers or [
+            pa.ipc.new_stream(sink, batch.schema, options=options) for sink, batch in zip(sinks, batches, strict=True)
+        ]
+        for writer, batch in zip(writers, batches, strict=True):
+            writer.write_batch(batch)
+    for writer in writers:
+        writer.close()
 
 
 def _uncache(folder: str, written: Sequence[Written]) -> None:

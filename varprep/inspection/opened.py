@@ -7,10 +7,13 @@ from functools import cached_property
 import numpy as np
 
 from varprep.base.arrays import Ints, ends_of
-from varprep.data.contents import Batch, Contents, stretches
+from varprep.data.contents import Batch, Contents, Split, stretches
 from varprep.data.manifest import read_manifest
+from varprep.data.tokens import Tokens
 from varprep.dataset import DatasetLike, resolve
 from varprep.formats.describe import describe
+from varprep.formats.indexed.plan import read_rows
+from varprep.formats.indexed.store import open_store
 from varprep.formats.load import is_pipe, load, read_shard, tokenizer_files
 from varprep.options.job import JobOptions
 from varprep.publish.output import inspecting
@@ -43,14 +46,26 @@ class Opened:
                 return
 
     def _around(self, split: str, rows: Ints) -> Iterator[Batch]:
-        if isinstance(self._held, str):
-            shards = self.manifest.splits[split].shards
-            for index in _holders(ends_of(np.array([shard.rows for shard in shards])), rows):
+        if not isinstance(self._held, str):
+            yield from _nearby(self._held.splits[split], rows)
+            return
+        shards = self.manifest.splits[split].shards
+        for index in _holders(ends_of(np.array([shard.rows for shard in shards])), rows):
+            if self._store is None:
                 yield from read_shard(self._held, self.manifest, shards[index])
-        else:
-            parts = stretches(self._held.splits[split].cells, _NEARBY_TOKENS)
-            for index in _holders(np.array([stop for _, stop in parts]), rows):
-                yield from self._held.splits[split].batches(*parts[index])
+            else:
+                yield from _nearby(read_rows(self._held, self.manifest, shards[index], self._store), rows)
+
+    @cached_property
+    def _store(self) -> Tokens | None:
+        assert isinstance(self._held, str)
+        return open_store(self._held, self.manifest) if self.manifest.token_files else None
+
+
+def _nearby(split: Split, rows: Ints) -> Iterator[Batch]:
+    parts = stretches(split.cells, _NEARBY_TOKENS)
+    for index in _holders(np.array([stop for _, stop in parts]), rows[rows >= split.first_row] - split.first_row):
+        yield from split.batches(*parts[index])
 
 
 def _holders(ends: Ints, rows: Ints) -> list[int]:

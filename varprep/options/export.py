@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from varprep.errors import UsageError
 from varprep.options.declare import SWITCH, PathLike, choice, option, path
-from varprep.options.job import STANDARD_STREAM, JobOptions
+from varprep.options.job import RENDERED, STANDARD_STREAM, JobOptions
 
 FORMAT_NAMES = ("megatron", "megatron-bridge", "nanotron", "nanogpt", "olmo", "mds", "parquet")
 
@@ -24,5 +24,7 @@ class ExportOptions(JobOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.layout != RENDERED:
+            raise UsageError("an export has the layout of its --to. Drop --layout.")
         if self.output == STANDARD_STREAM:
             raise UsageError("an export is a folder of files, and can't go to standard output. Pass -o OUT.")

@@ -1,7 +1,8 @@
-"""Where a result goes and what may be used to make it. Only `shard_size` and `compression` change its bytes."""
+"""Where a result goes and what may make it. Only `layout`, `shard_size` and `compression` change its bytes."""
 
 from dataclasses import dataclass
 
+from varprep.errors import UsageError
 from varprep.options.declare import SIZE, SWITCH, Options, PathLike, choice, option, path, text, whole
 
 STANDARD_STREAM = "-"
@@ -14,6 +15,12 @@ class JobOptions(Options):
         path("OUT"), "The folder or URL to write. Left out, a command writes to standard output.", alias="o"
     )
     overwrite: bool = option(SWITCH, "Replace the varprep dataset that is at OUT.", False)
+    layout: str = option(
+        choice(*LAYOUTS),
+        "What the folder holds: whole rows, which `datasets` opens (rendered); each token once and a plan (indexed); "
+        "or just a plan over indexed inputs (linked).",
+        RENDERED,
+    )
     shard_size: int | str = option(SIZE, "About how large a shard is, before compression.", 128_000_000)
     compression: str = option(choice("none", "zstd"), "Compress the shards. They can then not be mapped.", "none")
     workers: int | None = option(whole(1, 4096), "Tasks to run at once. Default: the cores this process may use.")
@@ -21,3 +28,20 @@ class JobOptions(Options):
     temp_dir: PathLike | None = option(path("DIR"), "Where scratch files go. Default: beside OUT, or the system's.")
     scheduler: str | None = option(text("ADDRESS"), "Run the tasks on this Dask cluster.")
     quiet: bool = option(SWITCH, "Print only warnings and errors.", False, alias="q")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.layout != RENDERED and self.compression != "none":
+            raise UsageError(
+                f"--layout {self.layout} reads tokens in place, and can't compress them. Drop --compression."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertOptions(JobOptions):
+    """Write a dataset in another layout.
+
+    The rows stay the same, and the files are those that the dataset would have had in that layout from the start.
+    """
+
+    output: PathLike = option(path("OUT"), "The folder or URL to write.", required=True, alias="o")

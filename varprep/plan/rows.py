@@ -33,8 +33,9 @@ class Rows:
 
     def take(self, rows: Ints) -> "Rows":
         """These rows, whole, in this order."""
-        counts = self.counts[rows]
-        return Rows(take_spans(np.ascontiguousarray(self.order), self.ends[rows] - counts, counts), ends_of(counts))
+        starts = np.where(rows > 0, self.ends[rows - 1], 0)
+        counts = self.ends[rows] - starts
+        return Rows(take_spans(np.ascontiguousarray(self.order), starts, counts), ends_of(counts))
 
     def slice(self, start: int, stop: int) -> "Rows":
         """Rows `start` to `stop`, of which there is at least one."""

@@ -12,7 +12,17 @@ from varprep.errors import UsageError, VarprepError
 from varprep.publish.staging import StagingFolder, beside
 from varprep.runtime.scratch import work_folder
 
-_DATASET_ENTRIES = {MANIFEST, DATASET_DICT, "README.md", TRAIN, VALIDATION, ".provenance", ".tokenizer"}
+_DATASET_ENTRIES = {
+    MANIFEST,
+    DATASET_DICT,
+    "README.md",
+    TRAIN,
+    VALIDATION,
+    "tokens",
+    "plan",
+    ".provenance",
+    ".tokenizer",
+}
 _LITTER = {".DS_Store", ".ipynb_checkpoints"}
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -124,7 +134,7 @@ def check_room(folder: str, needed: int, name: str) -> None:
     if status.f_blocks and needed > free + sum(os.path.getsize(os.path.join(folder, n)) for n in files.listing(folder)):
         raise VarprepError(
             f"{name} needs about {words.size(needed)}, and its disk has {words.size(free)} free. "
-            "Free some space, pass --compression zstd, or write elsewhere."
+            "Free some space, pass --layout indexed, or write elsewhere."
         )
 
 

@@ -55,7 +55,6 @@ def estimate(recipe: Recipe, found: Sequence[Inputs | None], resources: Resource
         steps, rows = _run(last, len(train) * ratio, total(train.pieces.length) * ratio)
         times = rows / len(train)
         epochs = times / ratio
-    only_train = contents.replace(splits={TRAIN: train})
     return {
         "exact": is_exact,
         "examples": round((train.ledger.kept.examples - train.ledger.extra_pieces) * ratio),
@@ -63,7 +62,7 @@ def estimate(recipe: Recipe, found: Sequence[Inputs | None], resources: Resource
         "rows": round(len(train) * times) if contents.manifest.rows else None,
         "steps": steps,
         "epochs": epochs,
-        "bytes": round(stored_size(only_train) * (times - ratio) + stored_size(contents) * ratio)
+        "bytes": round(stored_size(contents, recipe.job.layout, times / ratio) * ratio)
         + sum(map(len, contents.attachments.values())),
         "cache_bytes": round(sum(sample.train.tokens.bytes_in_files * scale for sample, scale in samples)),
         "bad_records": sum(

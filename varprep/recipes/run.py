@@ -8,9 +8,10 @@ from typing import Any
 
 from varprep.base import files, words
 from varprep.dataset import Dataset, saved_at
-from varprep.errors import VarprepError
+from varprep.errors import UsageError, VarprepError
 from varprep.options.declare import PathLike
 from varprep.options.function import public
+from varprep.options.job import LINKED
 from varprep.options.run import RunOptions
 from varprep.publish.staging import tidy
 from varprep.read import Inputs, find_inputs
@@ -25,6 +26,11 @@ _ABANDONED = 600  # seconds, after which a half-written file in the cache can't 
 def _run(recipe: PathLike, options: RunOptions) -> Dataset | dict[str, Any]:
     loaded = load(os.fspath(recipe), options)
     found = [find_inputs(entry.paths, entry.tokenize) if entry.tokenize else None for entry in loaded.inputs]
+    if loaded.job.layout == LINKED and any(found):
+        raise UsageError(
+            f"{recipe}: `layout: linked` stores no tokens, and this recipe tokenizes files. Use `layout: indexed`, "
+            "or give each input as the `dataset` that `tokenize --layout indexed` wrote."
+        )
     if options.dry_run:
         return _dry_run(loaded, found)
     output, stamps = str(loaded.job.output), freshness.stamps(loaded, found)

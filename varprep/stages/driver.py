@@ -11,8 +11,9 @@ from varprep.data.contents import Contents
 from varprep.data.manifest import Manifest, Stage
 from varprep.errors import UsageError
 from varprep.formats import save
+from varprep.formats.indexed.store import not_linkable
 from varprep.formats.load import load
-from varprep.options.job import STANDARD_STREAM
+from varprep.options.job import LINKED, RENDERED, STANDARD_STREAM
 from varprep.options.stages import StageOptions
 from varprep.publish.output import Output
 from varprep.runtime.resources import Resources
@@ -43,6 +44,8 @@ def load_inputs(
 
     def check_head(manifest: Manifest, read_from: Sequence[str]) -> None:
         output.protect(read_from)
+        if output.destination and output.options.layout == LINKED and manifest.layout == RENDERED:
+            raise not_linkable()
         check(manifest)
 
     def loaded(item: str | Contents) -> Contents:
@@ -79,7 +82,7 @@ def deliver(contents: Contents, resources: Resources, output: Output) -> Content
     if output.destination:
         contents = save.to_folder(contents, resources, output)
     elif output.is_pipe:
-        contents = save.to_pipe(contents, resources)
+        contents = save.to_pipe(contents, resources, output)
     return summarize(contents, output)
 
 

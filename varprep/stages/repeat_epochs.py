@@ -114,13 +114,12 @@ def _before_its_run(contents: Contents, width: int) -> Contents:
     """The rows that a run was planned from."""
     train = contents.train
     assert train.rows is not None and train.epochs is not None
-    first_epoch = train.rows.take(np.flatnonzero(train.epochs == 0)).order
-    if len(first_epoch) != train.ledger.kept.examples:
+    pieces = train.pieces.take(np.unique(train.pieces.packed_piece, return_index=True)[1])
+    if len(pieces) != train.ledger.kept.examples:
         raise VarprepError(
-            f"this run holds {len(first_epoch):,} of its {train.ledger.kept.examples:,} pieces, so it can't be "
-            "planned again. Give `repeat-epochs` the output of `pack` or `pad`."
+            f"this run holds {len(pieces):,} of its {train.ledger.kept.examples:,} pieces, so it can't be planned "
+            "again. Give `repeat-epochs` the output of `pack` or `pad`. With --layout indexed, a run keeps them all."
         )
-    pieces = train.pieces.take(first_epoch[np.argsort(train.pieces.packed_piece[first_epoch])])
     ledger = dataclasses.replace(train.ledger, repeated=Count(), unscheduled=Count())
     plan = Rows(np.arange(len(pieces)), np.cumsum(np.bincount(pieces.packed_row)))
     restored = rows.in_rows(Split(pieces, train.tokens, ledger), plan, width)

@@ -39,14 +39,13 @@ def read_sides(record: pa.RecordBatch, placed: PlacedPieces) -> TokenArrays:
 def mismatched(batch: Batch, manifest: Manifest) -> tuple[Ints, Ints]:
     """For KTO's estimate of the KL term: where each row finds another row's completion, and how much of it fits.
 
-    Completions move one row on within a micro-batch, as TRL moves them. A row that has no such neighbour among these
-    takes the row before it, so only a `Batch` of one row keeps its own.
+    Completions move one row on within a micro-batch, as TRL moves them. A batch holds whole groups of
+    `Manifest.row_group` rows, and the rows left over at the end of a split join its last group.
     """
-    pieces, rows = batch.pieces, np.arange(len(batch))
-    size = manifest.run.batch_size if manifest.run else 1
-    first = rows - (batch.first_row + rows) % size
-    first, last = np.maximum(first, 0), np.minimum(first + size, len(rows)) - 1
-    other = np.where((rows == first) & (first < last), last, rows - 1)
+    pieces, rows, size = batch.pieces, np.arange(len(batch)), manifest.row_group
+    firsts = np.arange(0, max(1, len(rows) - size + 1), size)
+    other = rows - 1
+    other[firsts] = np.append(firsts[1:], len(rows)) - 1
     starts = (starts_of(pieces.length) + pieces.prompt)[other]
     return starts, np.minimum((pieces.length - pieces.prompt)[other], batch.widths - pieces.prompt)
 

@@ -237,7 +237,9 @@ def _check_borrowed(sheet: Sheet, name: str, values: Ints, starts: Ints, lengths
     rows, size = np.arange(len(pieces)), run.batch_size if run else 1
     last = np.minimum(rows + size - 1 - (placed.first_row + rows) % size, len(rows) - 1)
     wrong = np.ones(len(rows), bool)
-    for other in (rows - 1, np.where(last > rows, last, rows - 1)):
+    group = sheet.manifest.row_group
+    last_of_group = np.where(rows + 2 * group > len(rows), len(rows) - 1, rows + group - 1)
+    for other in (rows - 1, np.where(last > rows, last, rows - 1), np.where(rows % group, rows - 1, last_of_group)):
         fits = lengths == np.minimum((pieces.length - pieces.prompt)[other], placed.widths - pieces.prompt)
         wrong &= ~fits | _differ(values, starts, seen.ids, (seen.starts + pieces.prompt)[other], lengths * fits)
     sheet.note(first(wrong), "tokens", f"{name} doesn't hold the completion of a neighbouring row")

@@ -8,8 +8,9 @@ from typing import Any
 
 from varprep.base import digests, files
 from varprep.data.manifest import TRAIN, VALIDATION, Manifest
-from varprep.formats.folder import content_hash
+from varprep.formats.folder import REFUSAL, content_hash
 from varprep.inspection.verify.problems import Problem
+from varprep.options.job import RENDERED
 
 _MISLEADING = ("state.json", "dataset_infos.json", ".huggingface.yaml")
 """At the root, each makes `load_dataset` refuse the folder or set its card aside."""
@@ -54,6 +55,10 @@ def read_others(folder: str, manifest: Manifest) -> tuple[dict[str, bytes], list
 
 def check_loaders(folder: str, manifest: Manifest, others: Mapping[str, bytes]) -> Iterator[Problem]:
     """`load_from_disk` and `load_dataset` must both find the listed shards, in order, and no others."""
+    if manifest.layout != RENDERED:
+        if not others.get("README.md", REFUSAL.encode()).startswith(REFUSAL.encode()):
+            yield Problem("files", "README.md would let load_dataset take this folder for rows")
+        return
     present, listed = files.listing(folder), {stored.path for stored in manifest.other_files}
     for name in sorted(set(present) & set(_MISLEADING)):
         yield Problem("files", f"{name} would mislead load_dataset. Remove it")

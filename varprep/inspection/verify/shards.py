@@ -7,7 +7,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,8 @@ from varprep.base import files
 from varprep.base.arrays import Ints, run_sums, starts_of, take_spans, total
 from varprep.data.manifest import TRAIN, Manifest, Shard, StoredFile
 from varprep.data.pieces import Pieces
-from varprep.inspection.verify import hashes
+from varprep.data.tokens import Tokens
+from varprep.inspection.verify import hashes, planned
 from varprep.inspection.verify.cells import Sheet
 from varprep.inspection.verify.columns import RULES, Seen, check_columns
 from varprep.inspection.verify.found import Found
@@ -114,6 +115,8 @@ class ShardReader:
     manifest: Manifest
     scratch: str | None
     """Needed where shards can't be mapped."""
+    tokens: Tokens | None
+    """Those of an indexed or linked dataset."""
 
     def __call__(self, task: Task) -> Reading:
         opened, whose = [], ("the file", "its provenance")
@@ -139,7 +142,11 @@ class ShardReader:
                 reading.kept_at = files.join(self.scratch, f"{task.number}.ids")
                 spool = stack.enter_context(files.creating(reading.kept_at))
             try:
-                for record, table in itertools.zip_longest(data.batches(), provenance.batches()):
+                pairs: Iterator[Any] = itertools.zip_longest(data.batches(), provenance.batches())
+                if self.tokens is not None:
+                    origin = list(provenance.batches())
+                    pairs = planned.batches(self.folder, self.manifest, task.shard, self.tokens, origin)
+                for record, table in pairs:
                     if record is None or table is None:
                         raise UnreadableError("provenance", "the shard and its provenance end at different rows")
                     placed = read_placement(table, row, len(record), task.split, self.manifest)

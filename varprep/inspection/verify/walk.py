@@ -10,6 +10,7 @@ from varprep.base.arrays import total
 from varprep.data.manifest import TRAIN, Manifest
 from varprep.inspection.verify.epochs import Epochs
 from varprep.inspection.verify.found import Found
+from varprep.inspection.verify.planned import check_store
 from varprep.inspection.verify.problems import Problem
 from varprep.inspection.verify.shards import Reading, ShardReader, tasks_of
 from varprep.runtime.resources import Resources
@@ -40,8 +41,11 @@ class Walk:
 
 def walk(folder: str, manifest: Manifest, resources: Resources) -> Walk:
     tasks, train = tasks_of(manifest), manifest.splits[TRAIN]
-    scratch = resources.scratch if manifest.compression or files.is_url(folder) else None
-    reader = ShardReader(folder, dataclasses.replace(manifest, splits={}), scratch)
+    tokens, problems = check_store(folder, manifest, resources)
+    if problems:
+        return Walk({}, problems)
+    scratch = resources.scratch if manifest.compression or files.is_url(folder) or tokens else None
+    reader = ShardReader(folder, dataclasses.replace(manifest, splits={}), scratch, tokens)
     results = resources.executor.map(reader, tasks, holds_gil=train.tokens < _SHORT_PIECE * train.pieces)
     done = Walk({name: Counter() for name in manifest.splits})
     epochs = Epochs(manifest.run, train.ledger.kept.examples) if manifest.run else None

@@ -1,0 +1,137 @@
+"""The plan as Arrow: for each stored piece, its row and the place of its tokens.
+
+It holds all that rendering needs, so a reader never opens the provenance.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from varprep.base import arrow, digests, files
+from varprep.base.arrays import Ints
+from varprep.data.checked import CheckedWriter
+from varprep.data.contents import Batch, Split, stretches
+from varprep.data.ledger import Ledger
+from varprep.data.manifest import Manifest, Shard
+from varprep.data.tokens import TokenArrays, Tokens
+from varprep.formats import folder, provenance, shards
+from varprep.formats.provenance import PlacedPieces
+from varprep.plan.rows import Rows
+
+_ORIGIN = ("example", "copy", "file", "line", "hash", "full_length", "offset", "packed_row", "packed_piece")
+"""The columns that only the provenance has."""
+_KEPT = "kept:"
+_TOKEN_FILES = b"varprep.token_files"
+_BATCH_PIECES = 2**17
+_FILE_BITS = 32
+
+
+def address(token_file: Ints, start: Ints) -> Ints:
+    """While a plan is written, one number stands for a token file and a place in it."""
+    return np.asarray((token_file.astype(np.int64) << _FILE_BITS) + start)
+
+
+def _piece_columns(manifest: Manifest) -> list[str]:
+    left_out = (*_ORIGIN, *["trained"] * (manifest.kind == "text"))
+    return [name for name in provenance.piece_columns(manifest) if name not in left_out]
+
+
+def _store_digest(manifest: Manifest) -> bytes:
+    """Ties a plan to the token files that it was made for, so that an edited manifest can't give it others."""
+    return digests.of_values([(file.data.checksum, file.tokens) for file in manifest.token_files]).encode()
+
+
+def to_arrow(batch: Batch, manifest: Manifest) -> pa.RecordBatch:
+    pieces = batch.pieces
+    columns = provenance.columns_of(batch, manifest, _piece_columns(manifest))
+    columns["token_file"] = arrow.flat((pieces.start >> _FILE_BITS).astype(np.int32))
+    columns["start"] = arrow.flat((pieces.start & (1 << _FILE_BITS) - 1).astype(np.uint32))
+    columns |= {"skip": arrow.flat(pieces.skip), "tail_skip": arrow.flat(pieces.tail_skip)}
+    if pieces.extras is not None:
+        columns |= {_KEPT + name: arrow.fresh(pieces.extras[name]) for name in manifest.kept_columns}
+    metadata = {_TOKEN_FILES: _store_digest(manifest)}
+    return pa.RecordBatch.from_arrays(list(columns.values()), list(columns), metadata=metadata)
+
+
+def from_arrow(plan: pa.RecordBatch, origin: pa.RecordBatch | None, manifest: Manifest, tokens: Tokens) -> PlacedPieces:
+    """The pieces of a plan, at their addresses in `tokens`. Raises `ValueError` if one reaches outside its file.
+
+    Without `origin`, which is their provenance, they have just the columns that rendering needs.
+    """
+    kept = pa.RecordBatch.from_arrays([plan[_KEPT + n] for n in manifest.kept_columns], list(manifest.kept_columns))
+    names = _piece_columns(manifest)
+    if origin is not None and not all(plan[name].equals(origin[name]) for name in ("row", *names)):
+        raise ValueError("it differs from its provenance")
+    placed = provenance.from_arrow(origin or plan, manifest, kept, None if origin else names)
+    pieces = placed.pieces
+    if "trained" not in names and origin is None:
+        pieces = pieces.replace(trained=pieces.length - 1)
+    file, start, skip, tail_skip = (arrow.numbers(plan[name]) for name in ("token_file", "start", "skip", "tail_skip"))
+    ends = np.diff(tokens.bases, append=tokens.end) - 1
+    signed = (file, skip, tail_skip, pieces.head, pieces.tail, pieces.length - pieces.head - pieces.tail)
+    if any(column.min() < 0 for column in signed) or file.max() >= len(ends) or start.dtype != np.uint32:
+        raise ValueError("it points outside its token files")
+    if (start.astype(np.int64) + pieces.length + skip + tail_skip > ends[file]).any():
+        raise ValueError("it points outside its token files")
+    skips = {name: values.copy() if values.any() else 0 for name, values in (("skip", skip), ("tail_skip", tail_skip))}
+    return dataclasses.replace(placed, pieces=pieces.replace(start=tokens.bases[file] + start, **skips))
+
+
+def read(location: str, manifest: Manifest, shard: Shard, tokens: Tokens, *, origin: bool = True) -> list[PlacedPieces]:
+    """A shard of the plan, checked. Without `origin`, its provenance is left unread."""
+    path, plans = files.join(location, shard.data.path), list(folder.read_batches(location, shard.data))
+    origins = list(folder.read_batches(location, shard.provenance)) if origin else [None] * len(plans)
+    try:
+        if plans[0].schema.metadata[_TOKEN_FILES] != _store_digest(manifest):
+            raise ValueError("it was made for other token files")
+        placed = [from_arrow(*tables, manifest, tokens) for tables in zip(plans, origins, strict=True)]
+        if sum(len(part.counts) for part in placed) != shard.rows:
+            raise ValueError("it has other rows than the manifest says")
+    except (ValueError, KeyError, IndexError, TypeError) as error:
+        cause = str(error) if str(error).startswith("it ") else "it lacks a column"
+        raise folder.damaged(path, f"is no plan of this dataset: {cause}") from error
+    return placed
+
+
+def read_rows(location: str, manifest: Manifest, shard: Shard, tokens: Tokens, *, origin: bool = True) -> Split:
+    """A shard of the plan as a split of its own."""
+    placed = read(location, manifest, shard, tokens, origin=origin)
+    first_row = placed[0].first_row
+    return provenance.joined(placed, tokens, Ledger(), manifest).replace(first_row=first_row)
+
+
+def batches(split: Split, start: int, stop: int, unit: int = 1) -> Iterator[Batch]:
+    """Rows `start` to `stop` without their tokens."""
+    whole = split.part(start, stop)
+    for low, high in stretches(whole.counts, _BATCH_PIECES, unit):
+        yield whole.part(low, high).whole(TokenArrays({}))
+
+
+def unscheduled(split: Split) -> Split | None:
+    """The pieces that a run of under one epoch leaves out, one to a row."""
+    if split.rows is None or not split.ledger.unscheduled:
+        return None
+    is_left = np.ones(len(split.pieces), bool)
+    is_left[split.rows.order] = False
+    pieces = split.pieces.take(np.flatnonzero(is_left))
+    if pieces.count() != split.ledger.unscheduled:  # the run came from rendered rows, which don't keep them
+        return None
+    return Split(pieces, split.tokens, Ledger(), Rows.singles(len(pieces)), pieces.length)
+
+
+def _names(split: str, index: int, count: int) -> tuple[str, str]:
+    return f"plan/{split}-{index:05d}-of-{count:05d}.arrows", folder.shard_names(split, index, count)[1]
+
+
+def _write(given: Iterator[Batch], sinks: Sequence[CheckedWriter], manifest: Manifest) -> None:
+    shards.write_streams(([to_arrow(b, manifest), provenance.to_arrow(b, manifest)] for b in given), sinks, "zstd")
+
+
+def _weight(split: Split, manifest: Manifest) -> Ints:
+    """A shard covers about as many tokens as a token file, and is small enough for a reader to hold."""
+    return np.asarray(2 * split.cells.astype(np.int64) + 256 * split.counts)
+
+
+FORMAT = shards.ShardFormat(_names, _write, _weight, batches)

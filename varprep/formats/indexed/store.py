@@ -1,0 +1,233 @@
+"""Gives every piece a place in a token file: in new files for `indexed`, or in those of the inputs for `linked`."""
+
+import dataclasses
+import os
+import posixpath
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from varprep.base import files, machine
+from varprep.base.arrays import Ints, ends_of, run_sums, starts_of, total
+from varprep.data.channels import MASK, TRAINED, WEIGHTS
+from varprep.data.checked import CheckedWriter
+from varprep.data.contents import Batch, Split
+from varprep.data.ledger import Ledger
+from varprep.data.manifest import MANIFEST, Manifest, TokenFile, read_manifest
+from varprep.data.pieces import Pieces
+from varprep.data.tokens import Tokens, bytes_per_token
+from varprep.errors import UsageError, VarprepError
+from varprep.formats import folder, shards
+from varprep.formats.indexed import token_files
+from varprep.formats.indexed.plan import address
+from varprep.formats.indexed.token_files import StoredTokens
+from varprep.plan.rows import Rows
+from varprep.publish.output import Output
+from varprep.runtime.resources import Resources
+
+_LARGEST_FILE = 128_000_000  # bytes; a task holds one file in memory
+_CHECKED_AT_ONCE = 32_000_000  # bytes; a store this small is read whole in less time than a command takes to start
+
+
+def distinct_tokens(pieces: Pieces) -> tuple[Pieces, Rows, Pieces]:
+    """The stretches that hold each token of these pieces once, grouped by example, and the pieces moved onto them.
+
+    They lie end to end from address 0, by source, example and place in the example. That order depends only on what
+    the pieces hold, so every way to a dataset gives the same token files. A stretch's `offset` is its place in the
+    piece that it is taken from.
+    """
+    body = pieces.length - pieces.head - pieces.tail
+    parts = [  # the length, the place in the example, in the piece, and in the old tokens
+        (pieces.head, np.zeros_like(body), np.zeros_like(body), pieces.start),
+        (body, pieces.offset, pieces.head, pieces.start + pieces.head + pieces.skip),
+        (pieces.tail, pieces.tail_offset, pieces.head + body, pieces.start + pieces.head + pieces.skip + body),
+    ]
+    chosen = [np.flatnonzero(part[0]) for part in parts]
+    length, place, offset, start = (
+        np.concatenate([part[column][some] for part, some in zip(parts, chosen, strict=True)]) for column in range(4)
+    )
+    start[len(start) - len(chosen[2]) :] += pieces.tail_skip[chosen[2]]
+    piece = np.concatenate(chosen)
+
+    position = (_example_numbers(pieces)[piece] << 31) + place
+    order = np.argsort(2 * position + (offset == 0), kind="stable")
+    position, length = position[order], length[order]
+    overlap = np.maximum(np.append(0, np.maximum.accumulate(position + length)[:-1]) - position, 0)
+    new = np.maximum(length - overlap, 0)
+    moved = np.empty(len(order), np.int64)
+    moved[order] = starts_of(new) - overlap
+
+    kept = np.flatnonzero(new)
+    taken, overlap = order[kept], overlap[kept]
+    stretches = Pieces.of(
+        new[kept],
+        start=start[taken] + overlap,
+        offset=offset[taken] + overlap,
+        plain=pieces.plain[piece[taken]],
+        hash=pieces.hash[piece[taken]],
+    )
+    examples = Rows(np.arange(len(kept)), np.flatnonzero(np.diff(position[kept] >> 31, append=-1)) + 1)
+    return stretches, examples, _at(pieces, chosen, np.split(moved, ends_of(np.array(list(map(len, chosen))))[:2]))
+
+
+def _example_numbers(pieces: Pieces) -> Ints:
+    """A number for each piece's example, which rises with its source and its number there."""
+    key = (pieces.source.astype(np.int64) << 44) + pieces.example
+    order = np.argsort(key, kind="stable")
+    is_new = np.diff(key[order], prepend=-1) != 0
+    if (np.diff(pieces.hash[order]) != 0)[~is_new[1:]].any():  # runs that were joined may number examples alike
+        order = np.lexsort((pieces.hash, key))
+        is_new[1:] |= np.diff(pieces.hash[order]) != 0
+    numbers = np.empty(len(key), np.int64)
+    numbers[order] = np.cumsum(is_new)
+    return numbers
+
+
+def _at(pieces: Pieces, chosen: Sequence[Ints], addresses: Sequence[Ints]) -> Pieces:
+    """The pieces with their heads, bodies and tails at these addresses."""
+    body = pieces.length - pieces.head - pieces.tail
+    start = np.empty(len(pieces), np.int64)
+    for some, at in reversed(list(zip(chosen, addresses, strict=True))):
+        start[some] = at
+    skip, tail_skip = np.zeros((2, len(pieces)), np.int32)
+    skip[chosen[1]] = addresses[1] - (start + pieces.head)[chosen[1]]
+    tail_skip[chosen[2]] = addresses[2] - (start + pieces.head + skip + body)[chosen[2]]
+    return pieces.replace(start=start, skip=skip if skip.any() else 0, tail_skip=tail_skip if tail_skip.any() else 0)
+
+
+def write_tokens(
+    name: str, split: Split, manifest: Manifest, resources: Resources, output: Output
+) -> tuple[Split, list[TokenFile], list[shards.Written]]:
+    """Write a split's token files, which follow `manifest.token_files`. Gives the split with its new addresses."""
+    stretches, examples, pieces = distinct_tokens(split.pieces)
+    if not manifest.rows:
+        stretches = stretches.replace(offset=1)
+    widths = run_sums(stretches.length, examples.counts)
+    options = dataclasses.replace(output.options, shard_size=min(int(output.options.shard_size), _LARGEST_FILE))
+    written = shards.write_shards(
+        name,
+        Split(stretches, split.tokens, Ledger(), examples, widths),
+        dataclasses.replace(manifest, rows=None, run=None),
+        _TOKEN_FILES,
+        resources,
+        dataclasses.replace(output, options=options),
+    )
+    counts = np.array([total(widths[file.start : file.stop]) for file in written])
+    made = [TokenFile(int(n), manifest.channels, f.files[0], f.files[1]) for n, f in zip(counts, written, strict=True)]
+    index = np.searchsorted(ends_of(counts), pieces.start, side="right")
+    start = address(len(manifest.token_files) + index, pieces.start - starts_of(counts)[index])
+    return split.replace(pieces=pieces.replace(start=start), tokens=Tokens([], ())), made, written
+
+
+def _names(split: str, index: int, count: int) -> tuple[str, str]:
+    """`datasets` doesn't know these suffixes, so it takes none of the files for data."""
+    name = f"tokens/{split}-{index:05d}-of-{count:05d}"
+    return f"{name}.arrows", f"{name}.checksums"
+
+
+def _one_batch(split: Split, start: int, stop: int, unit: int) -> Iterator[Batch]:
+    yield split.part(start, stop).whole()
+
+
+def _write(batches: Iterator[Batch], sinks: Sequence[CheckedWriter], manifest: Manifest) -> None:
+    (batch,) = batches
+    channels, is_first = batch.tokens.channels, batch.pieces.offset == 0
+    firsts = starts_of(batch.pieces.length)[is_first]
+    # No row trains a piece's first token, and rendered rows keep neither its mark nor its weight.
+    if MASK in channels:
+        channels[MASK][firsts] = batch.pieces.plain[is_first]
+    if WEIGHTS.name in channels:
+        channels[WEIGHTS.name][firsts] = 0
+        channels[WEIGHTS.name][~batch.tokens.values(TRAINED)] = 0
+    token_files.write(batch.tokens, manifest.channels, *sinks)
+
+
+def _bytes(split: Split, manifest: Manifest) -> Ints:
+    return split.cells * bytes_per_token(manifest.channels)
+
+
+_TOKEN_FILES = shards.ShardFormat(_names, _write, _bytes, _one_batch)
+
+
+def is_stored(splits: Sequence[Split]) -> bool:
+    """Whether all the tokens lie in token files, so that a plan can point to them."""
+    return all(isinstance(segment, StoredTokens) for split in splits for segment in split.tokens.segments)
+
+
+def link(splits: Sequence[Split], location: str | None) -> tuple[list[Split], tuple[TokenFile, ...]]:
+    """The splits with addresses in their inputs' token files, and those files as seen from `location`."""
+    if not is_stored(splits):
+        raise not_linkable()
+    holders = [split.tokens.segment_of(split.pieces.start) for split in splits]
+    used: dict[str, TokenFile] = {}
+    for split, holder in zip(splits, holders, strict=True):
+        for index in np.flatnonzero(np.bincount(holder)).tolist():
+            stored = split.tokens.segments[index]
+            assert isinstance(stored, StoredTokens)
+            seen_from_here = dataclasses.replace(stored.file, folder=_path_to(stored.folder, location))
+            used.setdefault(stored.file.data.checksum, seen_from_here)
+    numbers = {checksum: number for number, checksum in enumerate(sorted(used))}
+    linked = []
+    for split, holder in zip(splits, holders, strict=True):
+        checksums = [segment.file.data.checksum for segment in split.tokens.segments]  # type: ignore[attr-defined]
+        number = np.array([numbers.get(checksum, -1) for checksum in checksums])
+        start = address(number[holder], split.pieces.start - split.tokens.bases[holder])
+        linked.append(split.replace(pieces=split.pieces.replace(start=start), tokens=Tokens([], ())))
+    return linked, tuple(used[checksum] for checksum in numbers)
+
+
+def not_linkable() -> UsageError:
+    return UsageError(
+        "--layout linked stores no tokens, and those of this input are in no indexed dataset. Write the input with "
+        "--layout indexed first, or pass --layout indexed here."
+    )
+
+
+def _path_to(store: str, location: str | None) -> str:
+    if files.is_url(store) or location is None:
+        return files.redact(store)
+    if files.is_url(location):
+        raise UsageError(
+            f"{files.redact(location)} can't link to {store}, which is on this machine. Upload that first, or pass "
+            "--layout indexed."
+        )
+    return os.path.relpath(store, os.path.realpath(location))
+
+
+def folder_of(file: TokenFile, location: str) -> str:
+    """The absolute path or the URL of the dataset that holds a token file of the one at `location`."""
+    path = file.folder or "."
+    if files.is_url(path):
+        return path
+    if not files.is_url(location):
+        return os.path.realpath(os.path.join(os.path.realpath(location), path))
+    scheme, _, key = location.partition("://")
+    return f"{scheme}://{posixpath.normpath(posixpath.join(key, path))}"
+
+
+def open_store(location: str, manifest: Manifest) -> Tokens:
+    """A dataset's tokens, at the addresses of its plan. What a look at the folders can show to be wrong is refused."""
+    size = sum(file.data.size for file in manifest.token_files)
+    homes = {path: folder_of(file, location) for path, file in {f.folder: f for f in manifest.token_files}.items()}
+    stays_cached = size < machine.memory() // 4
+    segments = [StoredTokens(homes[file.folder], file, stays_cached) for file in manifest.token_files]
+    held = {home: _held_by(home, location) for path, home in homes.items() if path}
+    for segment in segments:
+        if segment.file.folder and segment.file.data not in held[segment.folder]:
+            raise VarprepError(
+                f"{files.redact(location)} takes its tokens from {files.redact(segment.folder)}, which now holds "
+                "other tokens. Put the original back, or build the linked dataset again."
+            )
+        if not files.is_url(segment.folder):
+            folder.read_stored(segment.folder, segment.file.data, check=size <= _CHECKED_AT_ONCE)
+            folder.read_stored(segment.folder, segment.file.checksums, check=size <= _CHECKED_AT_ONCE)
+    return Tokens(segments, manifest.channels)
+
+
+def _held_by(home: str, location: str) -> set[object]:
+    if files.size(files.join(home, MANIFEST)) is None:
+        raise VarprepError(
+            f"{files.redact(location)} takes its tokens from {files.redact(home)}, which is missing. "
+            "Put it there: a linked dataset moves only together with its tokens."
+        )
+    return {file.data for file in read_manifest(home).token_files if file.folder is None}

@@ -1,0 +1,189 @@
+"""`varprep.open`: a dataset's rows as NumPy arrays, for a training loop."""
+
+import collections
+import itertools
+import operator
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, SupportsIndex
+
+from varprep.base import files, words
+from varprep.data.contents import Split
+from varprep.data.manifest import MANIFEST, TRAIN, Manifest, read_manifest
+from varprep.dataset import DatasetLike, resolve
+from varprep.errors import UsageError
+from varprep.formats import mapped
+from varprep.formats.describe import describe
+from varprep.options.job import RENDERED
+from varprep.reader.columns import Columns, joined
+from varprep.reader.sources import MappedRows, PlannedRows, RemoteRows, Source
+
+_FIRST_WINDOW, _LARGEST_WINDOW = 2**16, 2**23  # tokens read together; the first micro-batch comes at once
+_WINDOWS_AHEAD = 2
+
+
+@dataclass(frozen=True)
+class _Facts:
+    """All that a reader is. It is what gets pickled."""
+
+    folder: str | None
+    split: str
+    manifest: Manifest
+    shards: Sequence[mapped.KnownShard] = ()
+    unsaved: Split | None = None
+
+    def source(self) -> Source:
+        if (rows := self.unsaved) is not None:
+            return PlannedRows(self.manifest, [len(rows)], lambda index: rows, rows.tokens.is_remote)
+        assert self.folder is not None
+        if self.manifest.layout != RENDERED:
+            return PlannedRows.stored(self.folder, self.manifest, self.split)
+        if files.is_url(self.folder):
+            return RemoteRows(self.folder, self.manifest, self.split)
+        return MappedRows(self.folder, self.manifest, self.shards)
+
+
+def open(path: DatasetLike, split: str = TRAIN) -> "Reader":
+    """Open one split for reading: of a folder or URL in any layout, or of a stage's result that was never saved."""
+    held = resolve(path)
+    if not isinstance(held, str):
+        manifest = _having(describe(held), split, "this dataset")
+        return Reader(_Facts(None, split, manifest, unsaved=held.splits[split]), path)
+    if files.is_url(held):
+        return Reader(_Facts(held, split, _having(read_manifest(held), split, files.redact(held))))
+    folder = os.path.realpath(held)
+    before = mapped.identity(os.path.join(folder, MANIFEST))
+    manifest = _having(read_manifest(held), split, held)
+    reader = Reader(_Facts(folder, split, manifest, mapped.known(folder, manifest.splits[split].shards)))
+    if mapped.identity(os.path.join(folder, MANIFEST)) != before or os.path.realpath(held) != folder:
+        raise mapped.replaced(held)
+    return reader
+
+
+def _having(manifest: Manifest, split: str, name: str) -> Manifest:
+    if split not in manifest.splits:
+        raise UsageError(f"{name} has no split {split!r}. Open {words.either(map(repr, manifest.splits))}.")
+    return manifest
+
+
+class Reader:
+    """The rows of one split, in stored order. Only `varprep.open` makes one.
+
+    `reader[index]` is a row and `reader[start:stop]` several, as a dict of columns. Integers come as new int64
+    arrays: torch's losses take no narrower labels, and the caller may write to them.
+    """
+
+    def __init__(self, facts: _Facts, owner: object = None) -> None:
+        """An unsaved dataset's tokens last as long as their `owner`."""
+        self._facts, self._manifest, self._owner, self._source = facts, facts.manifest, owner, facts.source()
+        self._figures = facts.manifest.splits[facts.split]
+        self._has_buckets = bool(facts.manifest.rows and facts.manifest.rows.buckets)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reader, (self._facts,)
+
+    def __repr__(self) -> str:
+        name = repr(files.redact(self._facts.folder)) if self._facts.folder else "an unsaved dataset"
+        return f"<varprep reader of {name}, {self._facts.split}: {words.counted(len(self), 'row')}>"
+
+    def __len__(self) -> int:
+        return self._figures.rows
+
+    @property
+    def steps(self) -> int | None:
+        """The optimizer steps that `repeat-epochs` planned for this split, if it did."""
+        return self._manifest.run.steps if self._manifest.run and self._facts.split == TRAIN else None
+
+    def __getitem__(self, index: SupportsIndex | slice) -> Columns:
+        if isinstance(index, slice):
+            rows = range(len(self))[index]
+            if not rows:
+                return {name: values[:0] for name, values in self[0:1].items()}
+            spans = [slice(rows.start, rows.stop)] if rows.step == 1 else [slice(row, row + 1) for row in sorted(rows)]
+            parts = list(itertools.chain.from_iterable(self._source.read(spans)))
+            return joined(parts if rows.step > 0 else parts[::-1], stack=self._has_buckets)
+        row = operator.index(index)
+        if not -len(self) <= row < len(self):
+            raise IndexError(f"there is no row {row:,} among {len(self):,}")
+        row %= len(self)
+        return {name: values[0] for name, values in next(self._source.read([slice(row, row + 1)]))[0].items()}
+
+    def __iter__(self) -> Iterator[Columns]:
+        for columns in self._read_ahead(slice(row, row + 1) for row in range(len(self))):
+            yield {name: values[0] for name, values in columns.items()}
+
+    def batches(
+        self, rank: int = 0, start_step: int = 0, *, world_size: int | None = None, batch_size: int | None = None
+    ) -> Iterator[Columns]:
+        """One data-parallel rank's micro-batches in the order of the plan, from the start of a step.
+
+        `world_size` and `batch_size` default to those of `repeat-epochs`, or else to 1. Any others whose product
+        divides the step give each step the same rows. Where no steps were planned, a step is one micro-batch a rank.
+        """
+        return self._read_ahead(rows for _, rows in self._micro_batches(rank, start_step, world_size, batch_size))
+
+    def _micro_batches(
+        self, rank: int, start_step: int, world_size: int | None, batch_size: int | None
+    ) -> Iterator[tuple[int, slice]]:
+        """The step and the rows of each micro-batch of `batches`. Checks its arguments at once, and reads no row."""
+        run, rows = self._manifest.run, len(self)
+        ranks = _whole("world_size", (run.world_size if run else 1) if world_size is None else world_size, 1)
+        size = _whole("batch_size", (run.batch_size if run else 1) if batch_size is None else batch_size, 1)
+        step_rows = rows // self.steps if self.steps else ranks * size
+        if step_rows % (ranks * size):
+            raise UsageError(
+                f"world_size {ranks} x batch_size {size} does not divide this run's step of {step_rows:,} rows. "
+                "Choose a layout that does, or run `varprep repeat-epochs` again."
+            )
+        if ranks > 1 and rows % step_rows and self._facts.split == TRAIN:
+            raise UsageError(
+                f"{rows:,} rows are no whole number of steps of {step_rows:,}, so some ranks would wait for ever. "
+                "Plan the run with `varprep repeat-epochs`."
+            )
+        first = _whole("start_step", start_step, 0, -(-rows // step_rows)) * step_rows
+        starts = range(first + _whole("rank", rank, 0, ranks - 1) * size, rows, ranks * size)
+        return ((start // step_rows, slice(start, min(start + size, rows))) for start in starts)
+
+    def _read_ahead(self, spans: Iterable[slice]) -> Iterator[Columns]:
+        """The rows of each of these ascending spans. Many are read at once; remote ones in the background."""
+        for window in self._fetched(self._windows(spans)):
+            for parts in window:
+                yield joined(parts, stack=self._has_buckets)
+
+    def _windows(self, spans: Iterable[slice]) -> Iterator[list[slice]]:
+        row_tokens = (self._figures.tokens + self._figures.padding) / len(self)
+        window, rows, tokens = [], 0, _FIRST_WINDOW * self._source.reads_ahead
+        for span in spans:
+            window.append(span)
+            rows += span.stop - span.start
+            if rows * row_tokens >= tokens:
+                yield window
+                window, rows, tokens = [], 0, min(4 * tokens, _LARGEST_WINDOW)
+        if window:
+            yield window
+
+    def _fetched(self, windows: Iterator[list[slice]]) -> Iterator[Iterator[list[Columns]]]:
+        if not self._source.is_remote:
+            yield from map(self._source.read, windows)
+            return
+        pool = ThreadPoolExecutor(_WINDOWS_AHEAD)
+        coming: collections.deque[Future[Iterator[list[Columns]]]] = collections.deque()
+        try:
+            for window in windows:
+                coming.append(pool.submit(self._source.read, window))
+                if len(coming) > _WINDOWS_AHEAD:
+                    yield coming.popleft().result()
+            while coming:
+                yield coming.popleft().result()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _whole(name: str, value: Any, least: int, most: int | None = None) -> int:
+    number = operator.index(value) if isinstance(value, SupportsIndex) else least - 1
+    if number < least or (most is not None and number > most):
+        reach = "up" if most is None else f"to {most:,}"
+        raise UsageError(f"{name} takes a whole number from {least} {reach}, not {value!r}.")
+    return number

@@ -1,0 +1,135 @@
+"""Where a reader's rows come from: rendered shards, local or remote, or a plan that is rendered as it is read."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol
+
+import numpy as np
+
+from varprep.base import files
+from varprep.base.arrays import merge_ranges, ramps
+from varprep.data.contents import Batch, Split
+from varprep.data.manifest import Manifest
+from varprep.formats import mapped
+from varprep.formats.indexed import plan, store
+from varprep.formats.remote_shard import RemoteShard
+from varprep.formats.save import rendered
+from varprep.reader.columns import Columns, View
+
+_MOST_VIEWED, _MOST_DECOMPRESSED = 4096, 8  # Arrow batches; each of the second kind takes several megabytes
+_MOST_PLANS = 16  # shards; each takes a few megabytes
+_MOST_REMOTE_SHARDS, _REQUESTS = 256, 16
+_RENDER_CELLS = 2**18  # few enough to stay in the processor's cache
+
+
+class Source(Protocol):
+    reads_ahead: bool
+    """It is quicker when it is asked for many rows at once."""
+    is_remote: bool
+
+    def read(self, spans: Sequence[slice]) -> Iterator[list[Columns]]:
+        """The rows of each of these ascending spans, in parts. All that is remote is fetched before it returns."""
+
+
+def _pieces_of(starts: Sequence[int], span: slice) -> Iterator[tuple[int, int, int]]:
+    """Of parts that begin at `starts`, each that holds rows of `span`, and where those start and stop in it."""
+    start = span.start
+    while start < span.stop:
+        index = bisect.bisect(starts, start) - 1
+        stop = min(span.stop, starts[index + 1])
+        yield index, start - starts[index], stop - starts[index]
+        start = stop
+
+
+def _starts(counts: Sequence[int]) -> list[int]:
+    return list(itertools.accumulate(counts, initial=0))
+
+
+class MappedRows:
+    reads_ahead = is_remote = False
+
+    def __init__(self, folder: str, manifest: Manifest, shards: Sequence[mapped.KnownShard]) -> None:
+        self._starts, self._shard = _starts([shard.rows for shard in shards]), mapped.mapper(folder, shards)
+        cached = functools.lru_cache(_MOST_DECOMPRESSED if manifest.compression else _MOST_VIEWED)
+        self._view = cached(lambda shard, index: View(shard.batch(index), manifest.kept_columns))
+
+    def read(self, spans: Sequence[slice]) -> Iterator[list[Columns]]:
+        return map(self._parts, spans)
+
+    def _parts(self, span: slice) -> list[Columns]:
+        parts = []
+        for number, start, stop in _pieces_of(self._starts, span):
+            shard = self._shard(number)
+            shard.check()
+            parts += [self._view(shard, i).rows(*rows) for i, *rows in _pieces_of(shard.starts, slice(start, stop))]
+        return parts
+
+
+class RemoteRows:
+    reads_ahead = is_remote = True
+
+    def __init__(self, url: str, manifest: Manifest, split: str) -> None:
+        shards, self._kept = manifest.splits[split].shards, manifest.kept_columns
+        self._starts = _starts([shard.rows for shard in shards])
+        self._shard = functools.lru_cache(_MOST_REMOTE_SHARDS)(
+            lambda index: RemoteShard(url, shards[index], is_compressed=bool(manifest.compression))
+        )
+
+    def read(self, spans: Sequence[slice]) -> Iterator[list[Columns]]:
+        places: list[list[tuple[tuple[int, int], int, int]]] = []
+        wanted: dict[tuple[int, int], list[tuple[int, int]]] = {}
+        for span in spans:
+            places.append([])
+            for number, start, stop in _pieces_of(self._starts, span):
+                for index, low, high in _pieces_of(self._shard(number).starts_up_to(stop), slice(start, stop)):
+                    places[-1].append(((number, index), low, high))
+                    wanted.setdefault((number, index), []).append((low, high))
+        with ThreadPoolExecutor(_REQUESTS) as pool:
+            records = pool.map(lambda key: self._shard(key[0]).batch(key[1], np.array(wanted[key])), wanted)
+            views = {key: View(record, self._kept) for key, record in zip(wanted, records, strict=True)}
+        return ([views[key].rows(low, high) for key, low, high in parts] for parts in places)
+
+
+class PlannedRows:
+    reads_ahead = True
+
+    def __init__(
+        self, manifest: Manifest, counts: Sequence[int], part: Callable[[int], Split], is_remote: bool
+    ) -> None:
+        """`part` gives each stretch of the plan, and `counts` their rows."""
+        self._manifest, self._starts, self._part, self.is_remote = manifest, _starts(counts), part, is_remote
+
+    @classmethod
+    def stored(cls, location: str, manifest: Manifest, split: str) -> "PlannedRows":
+        tokens, shards = store.open_store(location, manifest), manifest.splits[split].shards
+        if not files.is_url(location):
+            mapped.known(location, shards)
+        part = functools.lru_cache(_MOST_PLANS)(
+            lambda index: plan.read_rows(location, manifest, shards[index], tokens, origin=False)
+        )
+        return cls(manifest, [shard.rows for shard in shards], part, tokens.is_remote or files.is_url(location))
+
+    def read(self, spans: Sequence[slice]) -> Iterator[list[Columns]]:
+        group, count = self._manifest.row_group, self._starts[-1]
+        last_group = max(count // group - 1, 0) * group
+        starts, stops = np.array([span.start for span in spans]), np.array([span.stop for span in spans])
+        ends = np.where(stops > last_group, count, -(-stops // group) * group)
+        lows, highs = merge_ranges(np.minimum(starts // group * group, last_group), ends)
+        rows = np.repeat(lows, highs - lows) + ramps(highs - lows)
+        bounds = np.searchsorted(rows, self._starts)
+        batches: list[Batch] = []
+        for index in np.flatnonzero(np.diff(bounds)).tolist():
+            chosen = self._part(index).take(rows[bounds[index] : bounds[index + 1]] - self._starts[index])
+            chosen.tokens.read_ahead(*chosen.pieces.spans())
+            batches += chosen.whole().divided(_RENDER_CELLS, group)
+        view = functools.lru_cache(1)(
+            lambda index: View(rendered(batches[index], self._manifest), self._manifest.kept_columns)
+        )
+        firsts, places = _starts(list(map(len, batches))), np.asarray(np.searchsorted(rows, starts))
+        return (
+            [view(index).rows(low, high) for index, low, high in _pieces_of(firsts, slice(place, place + size))]
+            for place, size in zip(places.tolist(), (stops - starts).tolist(), strict=True)
+        )
