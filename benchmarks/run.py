@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 
 from columns import columns
+from curating import curating
 from huggingface_hub import hf_hub_download
 from measure import clear, measure, median
 
@@ -231,6 +232,7 @@ def short(bench):
 
 SECTIONS = {section.__name__: section for section in (ours, text, chats, epochs, reading, planning, large, short)}
 SECTIONS["columns"] = columns
+SECTIONS["curating"] = curating
 
 
 def main():
