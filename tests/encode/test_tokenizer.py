@@ -142,3 +142,33 @@ def test_a_tokenizer_object_gives_the_ids_of_its_file(tmp_path, gpt2):
 
 def test_the_flag_of_other_tools_for_a_model_leads_to_ours(shell):
     assert "--tokenizer" in shell("varprep tokenize a.jsonl --model gpt2", status=2).stderr
+
+
+def with_model(tmp_path, **config):
+    folder = shutil.copytree(tiny_tokenizer(), tmp_path / "model")
+    (folder / "config.json").write_text(json.dumps(config))
+    return write_jsonl(tmp_path / "a.jsonl", [{"text": "w1 w2"}] * 3)
+
+
+def test_pack_but_not_pad_warns_of_linear_attention(tmp_path, shell):
+    with_model(tmp_path, text_config={"layer_types": ["linear_attention", "full_attention"]})
+    stage = "varprep tokenize a.jsonl --tokenizer model | varprep {0} --seq-len 16 -q -o {0}"
+    assert "`varprep pad --seq-len 16`" in shell(stage.format("pack")).stderr
+    assert "warning" not in shell(stage.format("pad")).stderr
+
+
+@pytest.mark.parametrize("config", [{"is_encoder_decoder": True}, {"model_type": "bert"}])
+def test_no_trainer_settings_are_printed_for_a_model_that_is_no_decoder(tmp_path, shell, config):
+    with_model(tmp_path, **config)
+    said = shell("varprep tokenize a.jsonl --tokenizer model | varprep pad --seq-len 16 -o out").stderr
+    assert "for a decoder-only one" in said and "Trainer" not in said
+
+
+@pytest.mark.parametrize("key", ["bos_id", "eos_id", "pad_id"])
+def test_verify_fails_a_manifest_with_another_special_id(tmp_path, key):
+    varprep.tokenize([{"text": "w1"}], tokenizer=tiny_tokenizer(), output=tmp_path / "out")
+    written = json.loads((tmp_path / "out/varprep.json").read_text())
+    written["tokenizer"][key] = 9
+    (tmp_path / "out/varprep.json").write_text(json.dumps(written))
+    result = varprep.verify(tmp_path / "out")
+    assert not result["ok"] and f"{key} is 9" in str(result)

@@ -3,11 +3,12 @@
 import re
 import shutil
 
+import pytest
 import torch
-from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoTokenizer, GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 import varprep
-from tests.samples import IGNORE, table, write_jsonl
+from tests.samples import IGNORE, table, texts, tiny_tokenizer, write_jsonl
 from tests.trainers.tokenizer_folders import TEMPLATE, TEXTS, definition, edited_folder
 from varprep.encode.tokenizer.loading import load_tokenizer
 from varprep.options.encoding import EncodeOptions
@@ -71,3 +72,16 @@ def test_a_base_model_learns_chatml_by_the_summarys_steps(tmp_path, gpt2, caplog
     assert model.generation_config.eos_token_id == tokenizer.eos_token_id
     assert model(torch.tensor([row["input_ids"]]), labels=torch.tensor([row["labels"]])).loss.isfinite()
     assert varprep.verify(examples, source="all")["ok"]
+
+
+STATEFUL = "qwen3_next qwen3_5 qwen3_5_moe lfm2_moe granitemoehybrid falcon_h1 nemotron_h mamba mamba2 jamba bamba"
+STATEFUL += " recurrent_gemma rwkv xlstm zamba2 minimax"
+ATTENTION = "llama mistral qwen2 qwen3 qwen3_vl gemma3 gemma3n llama4 phi3 gpt2 gpt_oss deepseek_v3 phi4_multimodal"
+
+
+@pytest.mark.parametrize("family", [*STATEFUL.split(), *ATTENTION.split()])
+def test_pack_warns_of_the_models_that_carry_state_between_examples(tmp_path, caplog, family):
+    folder = shutil.copytree(tiny_tokenizer(), tmp_path / "model")
+    AutoConfig.for_model(family).to_json_file(folder / "config.json")
+    varprep.pack(varprep.tokenize(texts(9), tokenizer=folder), seq_len=64)
+    assert ("linear-attention layers" in caplog.text) == (family in STATEFUL.split())

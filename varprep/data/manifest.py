@@ -408,7 +408,7 @@ def _check(manifest: Manifest) -> None:
         raise ValueError("it lists a shard with no rows")
     if any(not 0 <= entry.source < len(manifest.sources) for entry in manifest.inputs):
         raise ValueError("its inputs and its sources don't agree")
-    if not all(0 <= token < tokenizer.vocab_size for token in (tokenizer.eos_id, tokenizer.pad_id)):
+    if not all(0 <= token < tokenizer.vocab_size for token in (tokenizer.bos_id or 0, tokenizer.eos_id, tokenizer.pad_id)):
         raise ValueError("a special token's id is outside the vocabulary")
     if rows and not (
         rows.width - rows.seq_len == (rows.target in SHIFTING_TARGETS)

@@ -5,10 +5,12 @@ import dataclasses
 import numpy as np
 
 from varprep.base import words
-from varprep.data.contents import Contents, Split, about
+from varprep.data.contents import TOKENIZER_FOLDER, Contents, Split, about
 from varprep.data.ledger import Ledger
 from varprep.data.manifest import TRAIN, Manifest, RowShape
 from varprep.data.pieces import Pieces
+from varprep.encode.tokenizer.finding import MODEL, read_settings
+from varprep.encode.tokenizer.model import carries_state
 from varprep.errors import UsageError
 from varprep.formats.describe import split_facts
 from varprep.formats.targets import advice, rendering_of
@@ -100,6 +102,13 @@ def finish(given: Contents, made: Contents, rows: RowShape, changes: dict[str, L
         made = made.warning(
             f"--seq-len {rows.seq_len} exceeds the {tokenizer.model_max_length:,} tokens that {tokenizer.name} is made "
             "for. Lower it, unless your model has a longer context."
+        )
+    model = read_settings(made.attachments, TOKENIZER_FOLDER + MODEL, tokenizer.name)
+    if rows.packed and rows.max_per_row != 1 and carries_state(model):
+        made = made.warning(
+            f"{tokenizer.name} has recurrent, convolutional or linear-attention layers. In a packed row these carry "
+            "one example into the next, unless the trainer resets them: `trainer_inputs` and `check_trainer` test "
+            f"that. `varprep pad --seq-len {rows.seq_len}` is always safe."
         )
     if tokenizer.architecture in ("encoder", "encoder-decoder"):
         made = made.warning(

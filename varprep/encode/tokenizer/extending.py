@@ -9,6 +9,7 @@ from varprep.encode.tokenizer import overlay
 from varprep.encode.tokenizer.engine import Added, load_engine
 from varprep.encode.tokenizer.finding import CHATML, MODEL, TEMPLATE, TOKENIZER, Files, read_settings
 from varprep.encode.tokenizer.loading import Tokenizer
+from varprep.encode.tokenizer.model import text_model
 from varprep.options.encoding import EncodeOptions
 
 _CHATML_START, _CHATML_STOP = "<|im_start|>", "<|im_end|>"
@@ -56,7 +57,7 @@ def _stop_token(tokenizer: Tokenizer, options: EncodeOptions) -> str:
 
 def _how_to_load(tokenizer: Tokenizer, grown: int, output: str | None) -> str:
     model, size = read_settings(tokenizer.files, MODEL, tokenizer.name), tokenizer.facts["vocab_size"]
-    rows = (model.get("text_config") or model).get("vocab_size")
+    rows = text_model(model).get("vocab_size")
     folder = f"{'DATASET' if output in (None, '-') else output}/.tokenizer"
     steps = [f"tokenizer = AutoTokenizer.from_pretrained({folder!r})"]
     if size > (rows if isinstance(rows, int) else size - grown):

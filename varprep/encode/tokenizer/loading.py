@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,10 @@ from varprep.base import digests
 from varprep.encode.tokenizer import finding as stored
 from varprep.encode.tokenizer import overlay
 from varprep.encode.tokenizer.engine import VERSION, Engine, load_engine
+from varprep.encode.tokenizer.model import architecture
 from varprep.errors import UsageError, VarprepError
 from varprep.options.encoding import EncodeOptions
 
-_ENCODERS = ("bert", "electra", "mpnet", "longformer", "funnel", "big_bird", "canine")
 _LONGEST_CONTEXT = 10**9
 """transformers writes 1e30 for a length that it doesn't know."""
 
@@ -45,15 +45,11 @@ class Tokenizer:
             if engine.id_of(token) is None:
                 raise UsageError(f"--{role.replace('_', '-')} {token!r} is not a token of {place}. {_hint(engine)}")
         files = overlay.with_names(files, chosen, place)
-        settings, model, generation = (
-            stored.read_settings(files, file, place) for file in (stored.SETTINGS, stored.MODEL, stored.GENERATION)
-        )
+        settings, model = (stored.read_settings(files, file, place) for file in (stored.SETTINGS, stored.MODEL))
         opening, closing = _post_processing(engine, place)
-        roles = overlay.token_names(files, place)
-        for role, added in (("bos_token", opening[:1]), ("eos_token", closing[-1:]), ("pad_token", ())):
-            known = _first_token(engine, [model.get(f"{role}_id"), generation.get(f"{role}_id"), *added])
-            if role not in roles and known:
-                roles[role] = known
+        added = (("bos_token", opening[:1]), ("eos_token", closing[-1:]))
+        roles = {role: engine.vocabulary[ids[0]] for role, ids in added if ids}
+        roles |= named_tokens(files, engine.vocabulary, place)
         ids = {role: engine.id_of(token) for role, token in roles.items()}
         eos, pad = ids.get("eos_token"), ids.get("pad_token")
         if eos is None:
@@ -69,7 +65,7 @@ class Tokenizer:
             "model_max_length": int(length)
             if isinstance(length, int | float) and 0 < length < _LONGEST_CONTEXT
             else None,
-            "architecture": _architecture(model),
+            "architecture": architecture(model),
         }
         # In a template, transformers renders nothing for a token that the config sets to null.
         roles = {role: token for role, token in roles.items() if settings.get(role, True) or role == "eos_token"}
@@ -91,6 +87,18 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         """The text of some ids, special tokens included."""
         return self.engine.decode(list(map(int, ids)))
+
+
+def named_tokens(files: dict[str, bytes], vocabulary: Sequence[str], place: str) -> dict[str, str]:
+    """The tokens that the files beside tokenizer.json give a role: by their text, or else by their id."""
+    roles = overlay.token_names(files, place)
+    for model in (stored.read_settings(files, file, place) for file in (stored.MODEL, stored.GENERATION)):
+        for role in ("bos_token", "eos_token", "pad_token"):
+            given = model.get(f"{role}_id")
+            index = given[0] if isinstance(given, list) and given else given
+            if type(index) is int and 0 <= index < len(vocabulary) and vocabulary[index]:
+                roles.setdefault(role, vocabulary[index])
+    return roles
 
 
 def load_tokenizer(options: EncodeOptions) -> Tokenizer:
@@ -161,22 +169,3 @@ def _post_processing(engine: Engine, place: str) -> tuple[tuple[int, ...], tuple
             if bare and len(starts) == 1:
                 return tuple(whole[: starts[0]]), tuple(whole[starts[0] + len(bare) :])
     raise VarprepError(f"{place}: it encodes no text, or its post-processor repeats the text. Use another tokenizer.")
-
-
-def _first_token(engine: Engine, candidates: Iterable[Any]) -> str | None:
-    for candidate in candidates:
-        index = candidate[0] if isinstance(candidate, list) and candidate else candidate
-        if type(index) is int and 0 <= index < len(engine.vocabulary):
-            return engine.vocabulary[index]
-    return None
-
-
-def _architecture(model: Mapping[str, Any]) -> str | None:
-    classes = str(model.get("architectures") or "")
-    if model.get("is_encoder_decoder"):
-        return "encoder-decoder"
-    if model.get("is_decoder") or "CausalLM" in classes or "LMHeadModel" in classes:
-        return "decoder"
-    if "MaskedLM" in classes or any(family in str(model.get("model_type")) for family in _ENCODERS):
-        return "encoder"
-    return None

@@ -61,7 +61,9 @@ def _check(
     tokenizer = vocabulary.tokenizer_files(others)
     if (tokens := vocabulary.stored_vocabulary(manifest.tokenizer, tokenizer)) is None:
         problems.append(Problem("tokenizer", f"{TOKENIZER_FOLDER} doesn't hold the tokenizer that the manifest names"))
-    elif expected is not None:
+    elif not problems:
+        problems += vocabulary.check_special_ids(manifest.tokenizer, tokens, tokenizer)
+    if tokens is not None and expected is not None:
         problems += vocabulary.check_vocabulary(manifest.tokenizer, tokens, str(options.tokenizer), expected)
     read = walk(location, manifest, resources)
     if read.problems:

@@ -45,6 +45,19 @@ def _as_compiled(definition: bytes) -> list[str]:
     return load_engine(definition).vocabulary
 
 
+def check_special_ids(facts: TokenizerFacts, tokens: list[str], stored: dict[str, bytes]) -> Iterator[Problem]:
+    from varprep.encode.tokenizer.loading import Tokenizer, named_tokens
+
+    stated = {"bos": facts.bos_id, "eos": facts.eos_id, "pad": facts.pad_id}
+    named = named_tokens(stored, tokens, TOKENIZER_FOLDER)
+    named.setdefault("pad_token", named.get("eos_token", ""))
+    if any(named.get(f"{role}_token") != (None if index is None else tokens[index]) for role, index in stated.items()):
+        real = Tokenizer.from_files(stored, TOKENIZER_FOLDER).facts  # its post-processor may name them
+        for role, index in stated.items():
+            if index != (found := real[f"{role}_id"]):
+                yield Problem("tokenizer", f"the manifest's {role}_id is {index}, but {TOKENIZER_FOLDER} gives {found}")
+
+
 def vocabulary_of(name: str) -> list[str]:
     from varprep.encode.tokenizer.loading import find_applied
 
