@@ -68,24 +68,33 @@ class Renderer:
             self._markups[key] = markup
         return markup
 
-    def render(
+    def _variables_for(
         self, messages: list[Message], tools: list[Any] | None, arguments: Mapping[str, Any] | None
-    ) -> tuple[str, list[Span], list[str]]:
-        markup, program = self.markup, self._program
-        variables = self._variables.copy()
-        if arguments and (read := {key: value for key, value in arguments.items() if key in program.variables}):
+    ) -> tuple[dict[str, Any], TurnMarkup]:
+        markup, variables = self.markup, self._variables.copy()
+        if arguments and (read := {key: value for key, value in arguments.items() if self.reads(key)}):
             markup = self._markup_with(read)
             variables.update(read)
         variables["messages"] = markup.form.adapt(messages)
         if tools is not None:
             variables["tools"] = tools
-        trace = Trace(program, variables)
+        return variables, markup
+
+    def render(
+        self, messages: list[Message], tools: list[Any] | None, arguments: Mapping[str, Any] | None
+    ) -> tuple[str, list[Span], list[str]]:
+        variables, markup = self._variables_for(messages, tools, arguments)
+        trace = Trace(self._program, variables)
         text, spans, lost = find_spans(trace, messages, markup)
-        if tools and not holds_tools(text, tools, are_read="tools" in program.variables):
+        if tools and not holds_tools(text, tools, are_read=self.reads("tools")):
             lost.append("tool definitions")
         if markup.tagged:
             spans = narrow_to_tags(text, spans, trace.tagged(), markup.stops)
         return text, spans, lost
+
+    def prompt(self, messages: list[Message], tools: list[Any] | None, arguments: Mapping[str, Any] | None) -> str:
+        variables = self._variables_for(messages, tools, arguments)[0]
+        return Trace(self._program, variables | {"add_generation_prompt": True}).text
 
 
 def _compiled(source: str) -> Program:
