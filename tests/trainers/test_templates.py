@@ -12,6 +12,7 @@ import pytest
 from transformers.utils.chat_template_utils import _normalize_chat_messages, render_jinja_template
 
 from varprep.encode.chat import load_template
+from varprep.encode.chat.each import OWN_PROMPT, render_each
 from varprep.errors import RecordError, VarprepError
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
@@ -277,3 +278,49 @@ def test_at_least_99_percent_are_right_and_the_docs_give_the_count():
             *(f"| {count:,} |" for count in total.values()),
         ):
             assert figure in page
+
+
+def check_each(source, chat, template):
+    """For each answer, whether it follows the prompt that transformers gives for it. If not, that is reported."""
+    messages = as_given(source, chat)
+    turns = [turn for turn, message in enumerate(messages) if message["role"] == "assistant" and turn]
+    prompts = {turn: by_transformers(source, messages[:turn], chat, prompt=True)[0] for turn in turns}
+    as_last = {turn: by_transformers(source, messages[: turn + 1], chat)[0] for turn in turns}
+    if None in (*prompts.values(), *as_last.values(), by_transformers(source, messages, chat)[0]):
+        return
+    texts = render_each(template, CHATS[chat], turns, tools_of(chat), ARGUMENTS.get(chat))
+    for turn in turns:
+        (own,) = [one for one in texts if any(span[0] == turn for span in one.spans)]
+        spans = [(start, end) for index, start, end in own.spans if index == turn]
+        before, prompt = own.text[: spans[0][0]], prompts[turn]
+        follows = before.startswith(prompt) and not before[len(prompt) :].strip()
+        if as_last[turn].startswith(prompt):
+            written = own.text[: spans[-1][1]].removesuffix("<|user|>").removesuffix("<|observation|>")
+            assert follows and (as_last[turn].startswith(written) or chat == "reasoning in content"), (chat, turn)
+        assert follows or (OWN_PROMPT in own.lost and as_last[turn].startswith(before)), (chat, turn)
+        said = KEYWORD.findall(str(CHATS[chat][turn]))
+        trained = KEYWORD.findall(" ".join(own.text[start:end] for start, end in spans))
+        assert {*trained} <= {*said}, (chat, turn)
+        assert all(word in trained for word in said if word in as_last[turn]), (chat, turn)
+        assert "reasoning" in own.lost or all(word in trained for word in said if word.startswith("AR")), (chat, turn)
+        yield follows
+    # No example could have been left out: none is the start of another.
+    starts = [one.text[: one.spans[-1][2]] for one in texts]
+    assert not any(later.startswith(start) for place, start in enumerate(starts) for later in starts[place + 1 :]), chat
+
+
+@cache
+def each_outcome(name):
+    template = load(TAG.sub(r"\1with\2", SOURCES[name]))
+    return Counter(follows for chat in CHATS for follows in check_each(SOURCES[name], chat, template))
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_each_answer_is_trained_once_after_its_prompt_at_inference(name):
+    assert each_outcome(name)[True]
+
+
+def test_the_docs_give_the_count_of_answers_that_follow_their_prompt():
+    total = sum(map(each_outcome, SOURCES), Counter())
+    page = " ".join((Path(__file__).parents[2] / "docs" / "chat-templates.md").read_text(encoding="utf-8").split())
+    assert f"TRL {version('trl')}" not in page or f"{total[True]:,} of {total.total():,} answers" in page, total

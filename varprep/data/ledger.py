@@ -40,6 +40,8 @@ class Ledger:
     skipped: Mapping[str, int] = field(default_factory=dict)
     """Records that gave no example, by reason."""
     read: Count = Count()
+    extra_examples: int = field(default=0, metadata={"format": 2})
+    """Of those read, the second and later ones of a record, which `--train-on each` makes."""
     split: Count = Count()
     """Examples that became several pieces. They lost nothing."""
     extra_pieces: int = 0

@@ -328,10 +328,15 @@ class Manifest:
         return 1 if self.packs_pairs else self.examples.sides
 
     @property
+    def has_siblings(self) -> bool:
+        """Whether a chat may have several examples."""
+        return any(source.options.get("train_on") == "each" for source in self.sources)
+
+    @property
     def piece_columns(self) -> tuple[str, ...]:
         """The columns of `Pieces` that it needs, beyond those that all datasets have."""
         by_example = self.rows is not None and self.rows.loss_weights == "example"
-        return *self.examples.piece_columns, *["example_trained"] * by_example
+        return *self.examples.piece_columns, *["example_trained"] * by_example, *["sibling"] * self.has_siblings
 
     @property
     def channels(self) -> tuple[Channel, ...]:
@@ -355,7 +360,7 @@ class Manifest:
 
     def to_json(self) -> bytes:
         versions = {1 if stage.name in _FORMAT_1_STAGES else 2 for stage in self.all_stages}
-        versions.add(2 if self.packs_pairs else 1)
+        versions.add(2 if self.has_siblings or self.packs_pairs else 1)
         values = _plain(self, versions)
         return json.dumps(values | {"format_version": max(versions)}, indent=1).encode() + b"\n"
 
@@ -408,7 +413,9 @@ def _check(manifest: Manifest) -> None:
         raise ValueError("it lists a shard with no rows")
     if any(not 0 <= entry.source < len(manifest.sources) for entry in manifest.inputs):
         raise ValueError("its inputs and its sources don't agree")
-    if not all(0 <= token < tokenizer.vocab_size for token in (tokenizer.bos_id or 0, tokenizer.eos_id, tokenizer.pad_id)):
+    if not all(
+        0 <= token < tokenizer.vocab_size for token in (tokenizer.bos_id or 0, tokenizer.eos_id, tokenizer.pad_id)
+    ):
         raise ValueError("a special token's id is outside the vocabulary")
     if rows and not (
         rows.width - rows.seq_len == (rows.target in SHIFTING_TARGETS)

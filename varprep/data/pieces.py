@@ -51,6 +51,8 @@ class Pieces:
     """With `--loss-weights example`, the trained tokens in all the pieces of its example."""
 
     example: Ints = _column("int64")
+    sibling: Ints = _column("int32")
+    """With `--train-on each`, how many examples of the same chat come before its own. They are numbered in a row."""
     source: Ints = _column("int32")
     copy: Ints = _column("int32")
     file: Ints = _column("int32")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from varprep.encode.chat import Template
+from varprep.encode.chat.each import OWN_PROMPT, render_each
 from varprep.encode.chat.shield import Shield
 from varprep.encode.encoded import Tally
 from varprep.encode.records import cautions
@@ -30,7 +31,7 @@ class Draft(NamedTuple):
 
 @dataclass(frozen=True)
 class Drafts:
-    """A block's drafts: one for each record, or two for a pair."""
+    """A block's drafts: one for each record, two for a pair, and any number with `--train-on each`."""
 
     sides: list[Draft]
     owners: list[int]
@@ -136,38 +137,51 @@ def _look_over(chat: Chat, train_on: str | None, noticed: set[str]) -> set[int]:
 def _render(
     chat: Chat, template: Template, shield: Shield | None, train_on: str | None, noticed: set[str]
 ) -> list[Draft]:
-    """The chat's draft, or none if its only answers are blank. `train_on` is None for a judged answer."""
+    """The chat's drafts: none if its only answers are blank. `train_on` is None for a judged answer."""
     blank = _look_over(chat, train_on, noticed)
     hidden = shield.hide(chat) if shield else None
     messages, first_answer, weights, tools, arguments = hidden or chat
-    text, spans, lost = template.render(messages, tools, arguments)
-    if lost:
-        noticed.update(cautions.LOST + content for content in lost)
-    cuts = [cut for _, start, end in spans for cut in (start, end)]
-    first_trained = 0 if train_on == "all" else first_answer
-    trained = [turn >= first_trained and turn not in blank and weights.get(turn, 1) > 0 for turn, _, _ in spans]
-    if train_on == "all" and not spans:
-        cuts, trained = [0, len(text)], [True]
-    if not any(trained):
-        if blank:
-            return []
-        remedy = "Its answers all have the weight 0" if spans and weights else "It has no answer by the assistant"
-        raise RecordError("no answer", f"this chat has nothing to train. {remedy}: mend or remove the record.")
-    if train_on == "last":
-        last = max(turn for (turn, _, _), is_trained in zip(spans, trained, strict=True) if is_trained)
-        trained = [turn == last for turn, _, _ in spans]
-    elif train_on is None and sum(trained) > 1:
-        noticed.add(cautions.LONG_JUDGED)
-    if "tool calls" in lost and any(
-        is_trained and _is_emptied(messages[turn], text[start:end])
-        for (turn, start, end), is_trained in zip(spans, trained, strict=True)
+    first = 0 if train_on == "all" else first_answer
+    left_out = {*range(first), *blank, *(turn for turn, weight in weights.items() if not weight)}
+    if train_on == "each" and (
+        turns := [turn for turn, one in enumerate(messages) if one["role"] == "assistant" and turn not in left_out]
     ):
-        noticed.add(cautions.BARE_STOP)
-    if shield and hidden:
-        noticed.add(cautions.SHIELDED)
-        text, cuts = shield.reveal(text, cuts)
-    return [
-        Draft(
-            text, cuts, trained, hidden is not None, [weights.get(turn, 1) for turn, _, _ in spans] if weights else ()
-        )
-    ]
+        renders = render_each(template, messages, turns, tools, arguments)
+    else:
+        renders = [template.render(messages, tools, arguments)]
+    drafts = []
+    for text, spans, lost in renders:
+        cuts = [cut for _, start, end in spans for cut in (start, end)]
+        trained = [turn not in left_out for turn, _, _ in spans]
+        if train_on == "all" and not spans:
+            cuts, trained = [0, len(text)], [True]
+        if not any(trained):
+            if blank:
+                continue
+            remedy = "Its answers all have the weight 0" if spans and weights else "It has no answer by the assistant"
+            raise RecordError("no answer", f"this chat has nothing to train. {remedy}: mend or remove the record.")
+        if train_on == "last":
+            last = max(turn for (turn, _, _), is_trained in zip(spans, trained, strict=True) if is_trained)
+            trained = [turn == last for turn, _, _ in spans]
+        elif train_on is None and sum(trained) > 1:
+            noticed.add(cautions.LONG_JUDGED)
+        if lost:
+            noticed.update(_loss_caution(content, train_on) for content in lost)
+        if "tool calls" in lost and any(
+            is_trained and _is_emptied(messages[turn], text[start:end])
+            for (turn, start, end), is_trained in zip(spans, trained, strict=True)
+        ):
+            noticed.add(cautions.BARE_STOP)
+        if shield and hidden:
+            noticed.add(cautions.SHIELDED)
+            text, cuts = shield.reveal(text, cuts)
+        turn_weights = [weights.get(turn, 1) for turn, _, _ in spans] if weights else ()
+        drafts.append(Draft(text, cuts, trained, hidden is not None, turn_weights))
+    return drafts
+
+
+def _loss_caution(content: str, train_on: str | None) -> str:
+    if content == OWN_PROMPT:
+        return cautions.OTHER_PROMPT
+    could_be_kept = content == "reasoning" and train_on in ("assistant", "all")
+    return cautions.EARLIER_REASONING if could_be_kept else cautions.LOST + content

@@ -16,7 +16,7 @@ class Encoded:
     """All examples end to end. A pair is its prompt, the chosen answer and the rejected one."""
     lengths: Ints
     records: Ints
-    """The index of each example's record, rising."""
+    """The index of each example's record, rising. With `--train-on each` it may repeat."""
     labels: Ints | None = None
     """The id, or -100 where it is not trained. None for text, where all are."""
     prompt: Ints | None = None

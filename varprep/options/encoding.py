@@ -39,7 +39,9 @@ class EncodeOptions(TokenizerOptions):
         ASSIGNMENTS, "A variable for the chat template; the value is JSON or text. May be repeated.", ()
     )
     train_on: str = option(
-        choice("assistant", "last", "all"), "The trained part of a chat: every answer, the last, or all.", "assistant"
+        choice("assistant", "last", "all", "each"),
+        "What a chat trains: every answer, the last, all tokens, or each answer after its prompt at inference.",
+        "assistant",
     )
     chosen_column: str | None = option(text("COLUMN"), "The column that holds the better answer of a pair.")
     rejected_column: str | None = option(text("COLUMN"), "The column that holds the worse answer of a pair.")

@@ -8,6 +8,7 @@ from varprep.data.ledger import Ledger
 from varprep.data.manifest import TRAIN, VALIDATION
 from varprep.options.stages import SplitOptions
 from varprep.plan.holdout import earliest_copies, hold_out
+from varprep.plan.siblings import split_keys
 from varprep.runtime.resources import Resources
 from varprep.stages.joining import join
 
@@ -17,7 +18,7 @@ _EXAMPLE_BITS = 44
 def apply(contents: Contents, options: SplitOptions, resources: Resources) -> Contents:
     train, pieces = contents.train, contents.train.pieces
     examples = (pieces.source.astype(np.int64) << _EXAMPLE_BITS) | pieces.example
-    leaves = hold_out(pieces.hash, examples, options.validation, options.seed)
+    leaves = hold_out(split_keys(pieces.hash, examples, pieces.sibling), examples, options.validation, options.seed)
     leaving = np.flatnonzero(leaves)
     # What a blend repeated leaves train with its example, but would weigh on the validation loss once for each copy.
     is_first = earliest_copies(examples[leaving], pieces.copy[leaving])

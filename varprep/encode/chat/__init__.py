@@ -55,7 +55,9 @@ class Template:
         text, spans, lost = renderer.render(messages, tools, arguments)
         return Rendered(text, spans, tuple(sorted(set(lost))) if lost else ())
 
-    def prompt(self, messages: list[dict[str, Any]], tools: list[Any] | None, arguments: Mapping[str, Any] | None) -> str:
+    def prompt(
+        self, messages: list[dict[str, Any]], tools: list[Any] | None, arguments: Mapping[str, Any] | None
+    ) -> str:
         """What a model is given at inference, to answer these messages."""
         return (self._default if tools is None else self._with_tools).prompt(messages, tools, arguments)
 

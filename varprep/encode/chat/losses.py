@@ -7,7 +7,8 @@ from typing import Any
 from varprep.encode.chat.message_form import Message, reasoning_of
 
 _WORD = re.compile(r"[0-9A-Za-z]+")
-_END_OF_THOUGHT = re.compile(r"</think>|<channel\|>|\[/THINK\]")
+START_OF_THOUGHT = re.compile(r"<think>|<\|channel>thought|\[THINK\]")
+END_OF_THOUGHT = re.compile(r"</think>|<channel\|>|\[/THINK\]")
 
 
 def holds(text: str, said: str, start: int, end: int) -> bool:
@@ -50,7 +51,7 @@ def lost_from_turn(text: str, message: Message, start: int, end: int) -> list[st
     content = message.get("content")
     if content and not holds(text, content, start, end):
         # Templates cut reasoning that is written inside the content.
-        *thoughts, answer = _END_OF_THOUGHT.split(content)
+        *thoughts, answer = END_OF_THOUGHT.split(content)
         if not holds(text, answer, start, end):
             lost.append("content")
         if thoughts and not holds(text, thoughts[0].rpartition("<think>")[2], start, end):

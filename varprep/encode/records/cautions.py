@@ -19,6 +19,8 @@ BLANK_JUDGED = "blank judged answer"
 BLANK_PROMPT = "blank prompt"
 TWO_ANSWERS = "two answers in a row"
 LONG_JUDGED = "judged answer of several turns"
+EARLIER_REASONING = "reasoning left out"
+OTHER_PROMPT = "answer after another prompt"
 PADDING = "padding removed"
 ACCELERATOR = "accelerator differed"
 LOST, UNUSED_KEY, UNUSED_COLUMN = "lost ", "unused key ", "unused column "
@@ -42,6 +44,11 @@ _LINES = {
     BLANK_PROMPT: "the prompt or a user's message is blank in {}. Check that the right column holds it.",
     TWO_ANSWERS: "two answers follow each other in {}, and are trained as two turns. If they are one, join them.",
     LONG_JUDGED: "a judged answer has several turns in {}. Tool results between them count as part of it.",
+    EARLIER_REASONING: "the chat template left out reasoning in {}. If it removes only that of earlier turns, "
+    "--train-on each trains every answer with its own. Otherwise pass another --chat-template.",
+    OTHER_PROMPT: "an answer in {} can't follow the generation prompt, since only one of the two has a thought. It is "
+    "trained as the template writes it. Set the mode with a --template-arg such as enable_thinking, or write the "
+    "thought into the content between <think> and </think>.",
     PADDING: "tokens with an attention_mask of 0 were removed from {} as padding.",
     ACCELERATOR: "fastokens disagreed with tokenizers, which then encoded {} itself. "
     "Others were checked by sample only: run again with --accelerator off.",

@@ -57,7 +57,7 @@ def _balances(manifest: Manifest, counts: Mapping[str, Counter[str]]) -> Iterato
             yield f"the ledger of {name} has a negative entry"
         if any(count.examples > count.tokens for count in (ledger.cut, ledger.split, *ledger.dropped.values())):
             yield f"the ledger of {name} has an entry with more examples than tokens"
-        if ledger.records != (known := ledger.read.examples + sum(ledger.skipped.values())):
+        if ledger.records != (known := ledger.read.examples - ledger.extra_examples + sum(ledger.skipped.values())):
             yield f"the ledger of {name} has {ledger.records:,} records, and accounts for {known:,}"
         for what, prefix, said in (
             (name, "", ledger.stored),

@@ -33,7 +33,7 @@ def shares(manifest: Manifest, train: Counter[str], census: Census) -> dict[str,
     The shards can't tell a loss from what a blend or a short run had no room for, so the ledger caps what they show.
     """
     ledger = whole_ledger(manifest)
-    records = ledger.records - sum(ledger.skipped.get(reason, 0) for reason in HARMLESS)
+    records = ledger.records + ledger.extra_examples - sum(ledger.skipped.get(reason, 0) for reason in HARMLESS)
     dropped = min(ledger.read.examples - census.examples, ledger.all_dropped.examples)
     return {
         **({"fill": Share(train["cells"] - train["padding"], train["cells"])} if manifest.rows else {}),

@@ -90,6 +90,7 @@ def tokenize(
     if resources.executor.is_cluster and not has_stream(inputs) and options.limit is None:
         work = reading.cluster_work(sources, 0)
     head = Manifest(
+        sources=(Source(sources[0].name, encoder.shape, encoder.facts, options.recorded()),),
         kind=encoder.kind,
         tokenizer=TokenizerFacts(**tokenizer.facts),
         kept_columns=dict(encoder.kept),
@@ -140,8 +141,7 @@ def _contents(collector: Collector, encoder: Encoder, tokenizer: Tokenizer, opti
         InputFile(source.name, _findable(source.path), digests.of_values(read), source.unit, collector.split_of(file))
         for file, (source, read) in enumerate(zip(collector.sources, collector.digests, strict=True))
     )
-    origin = Source(inputs[0].name, encoder.shape, encoder.facts, options.recorded())
-    manifest = dataclasses.replace(collector.manifest, kind=kind, inputs=inputs, sources=(origin,))
+    manifest = dataclasses.replace(collector.manifest, kind=kind, inputs=inputs)
     attachments = {TOKENIZER_FOLDER + name: data for name, data in tokenizer.files.items()}
     if collector.skipped:
         attachments[SKIPPED_FILE] = "".join(json.dumps(entry) + "\n" for entry in collector.skipped).encode()

@@ -146,6 +146,8 @@ class BlockEncoder:
         written = write_segment(self.folder, name, [tokens], self._channels(weighted))[1]
 
         columns = _example_columns(encoded, mask, self.encoder.kind) | {"line": lines[encoded.records]}
+        if self.encoder.options.train_on == "each":
+            columns["sibling"] = np.arange(len(encoded.records)) - np.searchsorted(encoded.records, encoded.records)
         arrays = {key: arrow.flat(values.astype(DTYPES[key])) for key, values in columns.items()}
         if mask is not None and TRAINED in self.channels:
             turn_ends, turn_counts = encoded.turns or _trained_run_ends(mask, encoded.lengths)

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from varprep.data.channels import WEIGHTS
 from varprep.data.contents import Split
 from varprep.data.ledger import Ledger
@@ -62,7 +64,9 @@ class Collector:
         tally.skipped += Counter(fault.reason for fault in part.bad) + Counter(part.harmless)
         tally.examples += len(pieces)
         tally.address += alone.tokens.end
-        self.records[file] += len(pieces) + len(part.bad) + sum(part.harmless.values())
+        self.records[file] += (
+            len(pieces) - int(np.count_nonzero(pieces.sibling)) + len(part.bad) + sum(part.harmless.values())
+        )
         self._lines[file] += part.span
         self.digests[file].append(part.digest)
         self.counts.update(part.counts)
@@ -76,7 +80,9 @@ class Collector:
             cause = f"every record was skipped ({by_reason(tally.skipped)})" if tally.skipped else "it has no records"
             raise VarprepError(f"{first} gives no {name} example: {cause}. Check the file and the column options.")
         pieces = Pieces.join(drain(tally.pieces))
-        ledger = Ledger(records=len(pieces) + tally.skipped.total(), skipped=dict(tally.skipped), read=pieces.count())
+        extra = int(np.count_nonzero(pieces.sibling))
+        records = len(pieces) - extra + tally.skipped.total()
+        ledger = Ledger(records=records, skipped=dict(tally.skipped), read=pieces.count(), extra_examples=extra)
         return Split(pieces, Tokens(tally.segments, self.manifest.channels), Ledger() + ledger)
 
 

@@ -1,0 +1,132 @@
+"""`--train-on each`. tests/trainers/test_templates.py compares it with transformers on real templates."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import varprep
+from tests.samples import IGNORE, chats, manifest, provenance, shard_bytes, table, tiny_tokenizer, write_jsonl
+from varprep.encode.tokenizer.loading import load_tokenizer
+from varprep.options.encoding import EncodeOptions
+from varprep.plan.siblings import shared_hashes
+
+TURNS = "{% for m in messages %}<{{ m.role }}> CONTENT </s> {% endfor %}"
+PROMPT = "{% if add_generation_prompt %}<assistant> OPENING{% endif %}"
+LAST_THOUGHT = "{% if loop.last and m.reasoning_content %}{{ m.reasoning_content }} {% endif %}{{ m.content }}"
+NO_THOUGHT = "{{ m.content.split('</think>')[-1] | trim }}"
+
+
+def template(tmp_path, content=LAST_THOUGHT, opening=""):
+    path = tmp_path / "template.jinja"
+    path.write_text(TURNS.replace("CONTENT", content) + PROMPT.replace("OPENING", opening))
+    return path
+
+
+def chat(*rounds):
+    """Each round is a question, the reasoning or None, and the answer."""
+    asked = [({"content": q}, {"content": a, "reasoning_content": r}) for q, r, a in rounds]
+    return {
+        "messages": [{"role": role} | m for two in asked for role, m in zip(("user", "assistant"), two, strict=True)]
+    }
+
+
+def tokenized(tmp_path, records, **options):
+    """Each example's tokens, with a star before the trained ones."""
+    options = {"tokenizer": tiny_tokenizer(), "train_on": "each", "output": tmp_path / "out"} | options
+    varprep.tokenize(records, **options)
+    words = load_tokenizer(EncodeOptions(tokenizer=tmp_path / "out/.tokenizer")).engine.vocabulary
+    return [
+        " ".join("*" * (label != IGNORE) + words[i] for i, label in zip(row["input_ids"], row["labels"], strict=True))
+        for row in table(tmp_path / "out").to_pylist()
+    ]
+
+
+def test_only_an_answer_that_the_template_rewrites_gets_an_example_of_its_own(tmp_path, caplog):
+    record = chat(("w1", None, "w2"), ("w3", "w4", "w5"), ("w6", "w7", "w8"))
+    assert tokenized(tmp_path, [record], chat_template=template(tmp_path)) == [
+        "<user> w1 </s> <assistant> *w2 *</s> <user> w3 </s> <assistant> *w4 *w5 *</s>",
+        "<user> w1 </s> <assistant> w2 </s> <user> w3 </s> <assistant> w5 </s> "
+        "<user> w6 </s> <assistant> *w7 *w8 *</s>",
+    ]
+    assert "reasoning" not in caplog.text
+
+
+def test_the_warning_on_lost_reasoning_names_the_flag(tmp_path, caplog):
+    record = chat(("w1", "w2", "w3"), ("w4", "w5", "w6"))
+    tokenized(tmp_path, [record], chat_template=template(tmp_path), train_on="assistant")
+    assert "--train-on each" in caplog.text
+
+
+def test_a_template_that_rewrites_nothing_gives_the_usual_examples(tmp_path):
+    usual = tokenized(tmp_path, chats(30), train_on="assistant")
+    assert tokenized(tmp_path, chats(30), overwrite=True) == usual
+
+
+def test_an_answer_of_weight_0_gets_no_example(tmp_path):
+    record = chat(("w1", "w2", "w3"), ("w4", "w5", "w6"))
+    record["messages"][3]["weight"] = 0
+    assert tokenized(tmp_path, [record], chat_template=template(tmp_path)) == [
+        "<user> w1 </s> <assistant> *w2 *w3 *</s>"
+    ]
+
+
+def test_a_thought_that_the_template_always_cuts_follows_the_prompt_that_opens_it(tmp_path, caplog):
+    options = {"chat_template": template(tmp_path, NO_THOUGHT, "<think> "), "add_tokens": "<think>,</think>"}
+    records = [chat(("w1", None, "<think> w2 </think> w3")), chat(("w1", None, "w3"))]
+    assert tokenized(tmp_path, records, **options) == [
+        "<user> w1 </s> <assistant> <think> *w2 *</think> *w3 *</s>",
+        "<user> w1 </s> <assistant> *w3 *</s>",
+    ]
+    assert "an answer in 1 record can't follow the generation prompt" in caplog.text
+
+
+def reasoned(count):
+    return [chat(*((f"w{n}", "w1", f"w{turn}") for turn in range(1 + n % 3))) | {"score": n} for n in range(count)]
+
+
+def test_a_chats_examples_stay_on_one_side_even_if_all_chats_share_a_line(tmp_path, shell):
+    (tmp_path / "a.json").write_text(json.dumps(reasoned(30)))
+    tokenize = f"varprep tokenize a.json --tokenizer {tiny_tokenizer()} --chat-template {template(tmp_path)}"
+    done = shell(
+        f"{tokenize} --train-on each --keep score -o examples && varprep sort examples"
+        " | varprep split --validation 0.3 -o out && varprep verify out --source all --max-dropped 0"
+    )
+    assert "30 records into 60 examples" in done.stderr
+    train, validation = (table(tmp_path / "out", name)["score"].to_pylist() for name in ("train", "validation"))
+    assert len(validation) == 18 and not {*train} & {*validation}
+    assert manifest(tmp_path / "out")["format_version"] == 2
+    shell(f"{tokenize} --train-on each --keep score | varprep sort | varprep split --validation 0.3 -o piped")
+    assert shard_bytes(tmp_path / "piped") == shard_bytes(tmp_path / "out")
+
+
+def test_chats_stay_whole_in_a_blend_and_a_run_verifies(tmp_path):
+    source = write_jsonl(tmp_path / "a.jsonl", reasoned(30))
+    each = varprep.tokenize(source, tokenizer=tiny_tokenizer(), chat_template=template(tmp_path), train_on="each")
+    plain = varprep.tokenize(write_jsonl(tmp_path / "b.jsonl", chats(30)), tokenizer=tiny_tokenizer())
+    rows = varprep.pack(varprep.split(varprep.mix([plain, each]), validation=25), seq_len=128)
+    run = varprep.repeat_epochs(rows, epochs=2, batch_size=2, output=tmp_path / "run")
+    sides = [provenance(tmp_path / "run", name).to_pylist() for name in ("train", "validation")]
+    assert not set.intersection(*({(piece["file"], piece["line"]) for piece in side} for side in sides))
+    assert varprep.verify(run, source="all")["ok"]
+
+
+def test_chats_that_all_share_an_example_cannot_be_split(tmp_path):
+    records = [chat(("w1", "w2", "w3"), (f"w{n}", "w4", "w5")) for n in range(9)]
+    each = varprep.tokenize(records, tokenizer=tiny_tokenizer(), chat_template=template(tmp_path), train_on="each")
+    with pytest.raises(varprep.VarprepError, match="--validation-input"):
+        varprep.split(each, validation=4)
+
+
+@given(st.lists(st.tuples(st.integers(0, 25), st.integers(0, 25)), min_size=1, max_size=40))
+def test_pieces_share_a_hash_exactly_if_a_chain_of_chats_and_equal_examples_joins_them(pieces):
+    expected = []
+    for start, _ in pieces:
+        reached = {start}
+        for _ in pieces:
+            joined = {number for digest, number in pieces if digest in reached}
+            reached |= {digest for digest, number in pieces if number in joined}
+        expected.append(min(reached))
+    assert shared_hashes(*np.array(pieces, np.uint64).T).tolist() == expected
