@@ -16,6 +16,7 @@ from columns import columns
 from curating import curating
 from huggingface_hub import hf_hub_download
 from measure import clear, measure, median
+from tables import tables
 
 HERE = Path(__file__).resolve().parent
 GPT2, SMOLLM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -232,6 +233,7 @@ def short(bench):
 
 SECTIONS = {section.__name__: section for section in (ours, text, chats, epochs, reading, planning, large, short)}
 SECTIONS["columns"] = columns
+SECTIONS["tables"] = tables
 SECTIONS["curating"] = curating
 
 

@@ -1,4 +1,6 @@
-"""Tokenizes the records of a JSON Lines file from a table in memory or from Parquet, and prints one line of JSON.
+"""The section `tables`: tokenizing a table in memory, against the same records in a Parquet file.
+
+As a program, it tokenizes the records of a JSON Lines file in one of these ways, and prints one line of JSON:
 
     python benchmarks/tables.py parquet|table|dataset|shuffled CORPUS TOKENIZER
 
@@ -8,10 +10,10 @@ groups of about 4 MB, which varprep reads fastest. `tokens` must be the same for
 
 import argparse
 import json
+import sys
 import tempfile
 import time
 
-import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -25,6 +27,9 @@ def parquet(table, folder):
 
 def dataset(table, folder):
     """Memory-mapped, as `load_dataset` gives it."""
+    import datasets
+
+    datasets.disable_progress_bars()
     datasets.Dataset(table).save_to_disk(folder)
     return datasets.load_from_disk(folder)
 
@@ -37,13 +42,22 @@ INPUTS = {
 }
 
 
+def tables(bench):
+    print("| input | time |\n|---|--:|")
+    runs = {name: bench.reported(f"{sys.executable} {__file__} {name} mixed-100mb.jsonl gpt2", 3) for name in INPUTS}
+    for name, run in runs.items():
+        assert run["tokens"] == runs["parquet"]["tokens"], name
+        print(f"| {name} | {run['seconds']:.2f} s |")
+        if name != "parquet":
+            bench.compare(f"{name} ÷ parquet", run["seconds"] / runs["parquet"]["seconds"], most=1.2)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("input", choices=INPUTS)
     parser.add_argument("corpus")
     parser.add_argument("tokenizer")
     given = parser.parse_args()
-    datasets.disable_progress_bars()
     with open(given.corpus) as lines:
         table = pa.Table.from_pylist(list(map(json.loads, lines)))
     with tempfile.TemporaryDirectory(dir=".") as folder:

@@ -44,6 +44,7 @@ CASES = {
     ),
     "kto rows": (samples.unpaired, {}, [("pad", {"seq_len": 32, "target": "llama-factory"})]),
     "weights": (weighted, {"weight_column": "weight"}, [("pack", {"seq_len": 48}), ("repeat_epochs", RUN)]),
+    "each answer": (samples.chats, {"train_on": "each"}, [("split", {"validation": 9}), ("pack", {"seq_len": 48})]),
     "token columns": (scored, {"token_column": ["top"]}, [("pack", {"seq_len": 32})]),
     **{
         target: (samples.texts, {}, [("pack", {"seq_len": 32, "target": target})])

@@ -10,7 +10,7 @@ from varprep.encode.records.shapes import RecordSchema, names_in
 from varprep.encode.records.verdicts import LABELS
 from varprep.encode.tokenizer.accelerator import Accelerator
 from varprep.encode.tokenizer.engine import IS_FAST, VERSION
-from varprep.encode.tokenizer.finding import SETTINGS, TOKENIZER, read_settings
+from varprep.encode.tokenizer.finding import SETTINGS, TOKENIZER
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.options.declare import flag_name
 from varprep.options.encoding import EncodeOptions
@@ -58,7 +58,7 @@ def engine_notes(schema: RecordSchema, accelerator: Accelerator | None) -> list[
 def without_template(sample: Sequence[Record], schema: RecordSchema, tokenizer: Tokenizer) -> list[str]:
     """Warnings about records that are tokenized as plain text."""
     warnings = []
-    wants_bos = read_settings(tokenizer.files, SETTINGS, tokenizer.name).get("add_bos_token")
+    wants_bos = tokenizer.setting("add_bos_token")
     if wants_bos and not tokenizer.opening and schema.kind != "tokenized":
         warnings.append(
             f"{SETTINGS} sets add_bos_token, but the post-processor of {TOKENIZER} adds no BOS, so examples have none. "

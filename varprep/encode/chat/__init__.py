@@ -10,7 +10,7 @@ from datetime import date, datetime, timezone
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from varprep.base import digests
-from varprep.encode.chat.sources import find_sources
+from varprep.encode.tokenizer.finding import template_sources
 from varprep.errors import RecordError, UsageError, VarprepError
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class Template:
 
 def has_template(files: Mapping[str, bytes]) -> bool:
     try:
-        return bool(find_sources(files, ""))
+        return bool(template_sources(files, ""))
     except VarprepError:
         # There is one, and loading it will say what is wrong.
         return True
@@ -82,9 +82,9 @@ def load_template(
     from varprep.encode.chat.renderer import Renderer
     from varprep.encode.chat.samples import Unsure
 
-    sources = find_sources(files, name)
+    sources = template_sources(files, name)
     if not sources:
-        raise VarprepError(f"{name} has no chat template. Pass --chat-template with a Jinja file or a model's name.")
+        raise VarprepError(f"{name} has no chat template. Pass --chat-template chatml, a Jinja file or a chat model.")
     if "default" not in sources:
         raise VarprepError(
             f"{name} has the chat templates {', '.join(sorted(sources))} but no default. Pass one with --chat-template."

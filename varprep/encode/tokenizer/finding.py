@@ -1,5 +1,6 @@
 """The files of a tokenizer or a chat template, from a file, a folder or the Hub. Nothing heavy is imported here."""
 
+import contextlib
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -70,13 +71,37 @@ def find_template(name: str) -> Fetched:
         found = Fetched({TEMPLATE: CHATML})
     else:
         found = _find(name, None, _TEMPLATE_FILES)
-    templates = {file: content for file, content in found.files.items() if file != SETTINGS}
-    templates = templates or _templates_in(read_settings(found.files, SETTINGS, name))
+    templates = {
+        TEMPLATE if key == "default" else f"{_NAMED_TEMPLATES}{key}.jinja": source.encode()
+        for key, source in template_sources(found.files, name).items()
+        if key.replace("-", "_").isidentifier()  # it becomes a file's name
+    }
     if not templates:
         raise VarprepError(
             f"{name}: found no chat template. Give --chat-template chatml, a Jinja file or a chat model."
         )
     return Fetched(templates, found.warnings)
+
+
+def template_sources(files: Mapping[str, bytes], name: str) -> dict[str, str]:
+    """Each chat template by its name. As in transformers, template files replace the config's templates."""
+    try:
+        found = {
+            "default" if file == TEMPLATE else Path(file).stem: data.decode("utf-8-sig")
+            for file, data in files.items()
+            if file.endswith(".jinja")
+        }
+    except UnicodeDecodeError:
+        raise VarprepError(
+            f"{name}: a chat template is not UTF-8. Save it as UTF-8, or pass --chat-template."
+        ) from None
+    entry = found or read_settings(files, SETTINGS, name).get("chat_template") or {}
+    with contextlib.suppress(AttributeError, LookupError, TypeError):
+        named = {item["name"]: item["template"] for item in entry} if isinstance(entry, list) else entry
+        named = {"default": entry} if isinstance(entry, str) else named
+        if all(isinstance(key, str) and isinstance(source, str) for key, source in named.items()):
+            return dict(named)
+    raise VarprepError(f"{name}: can't read chat_template in {SETTINGS}. Mend it, or pass --chat-template.")
 
 
 def with_template(files: Files, templates: Files, name: str) -> Files:
@@ -120,15 +145,3 @@ def _find(
 def _read_folder(folder: Path, patterns: Sequence[str]) -> Files:
     names = sorted(name for pattern in patterns for name in glob(pattern, root_dir=folder))
     return {Path(name).as_posix(): (folder / name).read_bytes() for name in names if (folder / name).is_file()}
-
-
-def _templates_in(settings: Mapping[str, Any]) -> Files:
-    written = settings.get("chat_template") or []
-    entries = written if isinstance(written, list) else [{"name": "default", "template": written}]
-    return {
-        TEMPLATE if entry["name"] == "default" else f"{_NAMED_TEMPLATES}{entry['name']}.jinja": source.encode()
-        for entry in entries
-        if isinstance(entry, dict)
-        and isinstance(source := entry.get("template"), str)
-        and str(entry.get("name", "")).replace("-", "_").isidentifier()  # it becomes a file's name
-    }
