@@ -45,6 +45,17 @@ CASES = {
     "kto rows": (samples.unpaired, {}, [("pad", {"seq_len": 32, "target": "llama-factory"})]),
     "weights": (weighted, {"weight_column": "weight"}, [("pack", {"seq_len": 48}), ("repeat_epochs", RUN)]),
     "each answer": (samples.chats, {"train_on": "each"}, [("split", {"validation": 9}), ("pack", {"seq_len": 48})]),
+    "weights by example": (
+        weighted,
+        {"weight_column": "weight"},
+        [("pack", {"seq_len": 48, "loss_weights": "example", "source_ids": True, "align": 8}), ("repeat_epochs", RUN)],
+    ),
+    "split text by example": (samples.texts, {}, [("pad", {"seq_len": 16, "loss_weights": "example"})]),
+    "cut token columns": (
+        scored,
+        {"token_column": ["top"]},
+        [("truncate", {"max_length": 9, "overflow": "truncate-left"})],
+    ),
     "token columns": (scored, {"token_column": ["top"]}, [("pack", {"seq_len": 32})]),
     **{
         target: (samples.texts, {}, [("pack", {"seq_len": 32, "target": target})])

@@ -1,6 +1,7 @@
 """`varprep.open`: a dataset's rows as NumPy arrays, for a training loop."""
 
 import collections
+import dataclasses
 import itertools
 import operator
 import os
@@ -9,14 +10,18 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, SupportsIndex
 
+import numpy as np
+
 from varprep.base import files, words
+from varprep.base.arrays import Ints
 from varprep.data.contents import Split
-from varprep.data.manifest import MANIFEST, TRAIN, Manifest, read_manifest
+from varprep.data.manifest import MANIFEST, TRAIN, VALIDATION, Manifest, read_manifest
 from varprep.dataset import DatasetLike, resolve
 from varprep.errors import UsageError
 from varprep.formats import mapped
 from varprep.formats.describe import describe
 from varprep.options.job import RENDERED
+from varprep.reader import choosing
 from varprep.reader.columns import Columns, joined
 from varprep.reader.sources import MappedRows, PlannedRows, RemoteRows, Source
 
@@ -33,8 +38,12 @@ class _Facts:
     manifest: Manifest
     shards: Sequence[mapped.KnownShard] = ()
     unsaved: Split | None = None
+    chosen: Ints | None = None
+    """The rows of the split that are read, if not all are."""
 
     def source(self) -> Source:
+        if self.chosen is not None:
+            return choosing.ChosenRows(dataclasses.replace(self, chosen=None).source(), self.chosen)
         if (rows := self.unsaved) is not None:
             return PlannedRows(self.manifest, [len(rows)], lambda index: rows, rows.tokens.is_remote)
         assert self.folder is not None
@@ -45,8 +54,25 @@ class _Facts:
         return MappedRows(self.folder, self.manifest, self.shards)
 
 
-def open(path: DatasetLike, split: str = TRAIN) -> "Reader":
-    """Open one split for reading: of a folder or URL in any layout, or of a stage's result that was never saved."""
+def open(path: DatasetLike, split: str = TRAIN, *, source: str | int | None = None) -> "Reader":
+    """Open one split for reading: of a folder or URL in any layout, or of a stage's result that was never saved.
+
+    With `source`, a name or a number as in `stats`, only that source's validation rows are read.
+    """
+    if source is None:
+        return _open(path, split)
+    if split != VALIDATION:
+        raise UsageError(f"`source` chooses among validation rows. Pass split={VALIDATION!r} too.")
+    whole = _open(path, split)
+    number, readers = choosing.source_number(whole._manifest, source), whole._by_source()
+    if readers is None:
+        raise UsageError("these validation rows mix their sources. Pack them with --source-ids.")
+    if number not in readers:
+        raise UsageError(f"the source {source!r} has no validation rows. Run `split` on it before `mix`.")
+    return readers[number]
+
+
+def _open(path: DatasetLike, split: str) -> "Reader":
     held = resolve(path)
     if not isinstance(held, str):
         manifest = _having(describe(held), split, "this dataset")
@@ -89,7 +115,19 @@ class Reader:
         return f"<varprep reader of {name}, {self._facts.split}: {words.counted(len(self), 'row')}>"
 
     def __len__(self) -> int:
-        return self._figures.rows
+        return self._figures.rows if self._facts.chosen is None else len(self._facts.chosen)
+
+    def _by_source(self) -> dict[int, "Reader"] | None:
+        """For a whole validation split, a reader for each source that has rows in it. None if rows mix sources."""
+        facts = self._facts
+        held = facts.folder or facts.unsaved
+        assert held is not None
+        if (sources := choosing.validation_sources(held, self._manifest)) is None:
+            return None
+        return {
+            number: Reader(dataclasses.replace(facts, chosen=np.flatnonzero(sources == number)), self._owner)
+            for number in np.unique(sources).tolist()
+        }
 
     @property
     def steps(self) -> int | None:
@@ -153,7 +191,7 @@ class Reader:
                 yield joined(parts, stack=self._has_buckets)
 
     def _windows(self, spans: Iterable[slice]) -> Iterator[list[slice]]:
-        row_tokens = (self._figures.tokens + self._figures.padding) / len(self)
+        row_tokens = (self._figures.tokens + self._figures.padding) / self._figures.rows
         window, rows, tokens = [], 0, _FIRST_WINDOW * self._source.reads_ahead
         for span in spans:
             window.append(span)

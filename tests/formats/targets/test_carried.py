@@ -1,6 +1,7 @@
 """Loss weights, source ids, alignment and packed pairs, against rows that are put together in plain Python."""
 
 import itertools
+import pickle
 from collections import Counter
 
 import pytest
@@ -152,3 +153,36 @@ def test_an_export_of_ids_refuses_to_drop_a_column(blend, tmp_path):
         varprep.export(
             varprep.pack(blend, seq_len=32, loss_weights="example"), to="megatron-bridge", output=tmp_path / "x"
         )
+
+
+@pytest.mark.parametrize("layout", [None, "rendered", "indexed"])
+@pytest.mark.parametrize(("stage", "options"), [("pack", {"source_ids": True}), ("pad", {})])
+def test_the_reader_selects_the_validation_rows_of_one_source(tmp_path, layout, stage, options):
+    paths = [samples.write_jsonl(tmp_path / f"{seed}.jsonl", samples.texts(40, seed=seed)) for seed in range(2)]
+    blend = varprep.mix([varprep.tokenize(path, tokenizer=samples.tiny_tokenizer()) for path in paths], weights="1,1")
+    rows = getattr(varprep, stage)(varprep.split(blend, validation=20), seq_len=32, **options)
+    run = varprep.repeat_epochs(rows, epochs=1, batch_size=3)
+    stored = run.save(tmp_path / "stored")
+    ids, pieces = table(stored, "validation")["input_ids"].to_pylist(), pieces_by_row(stored, "validation")
+    dataset = run.save(tmp_path / "out", layout=layout, shard_size=2000).path if layout else run
+    for number, source in enumerate([0, varprep.stats(stored)["sources"][1]["name"]]):
+        expected = [row for row, held in zip(ids, pieces, strict=True) if held[0]["source"] == number]
+        reader = pickle.loads(pickle.dumps(varprep.open(dataset, "validation", source=source)))
+        assert 0 < len(reader) == len(expected) < len(ids)
+        assert reader[:]["input_ids"].tolist() == expected
+        assert reader[-1]["input_ids"].tolist() == expected[-1]
+        assert [row for batch in reader.batches() for row in batch["input_ids"].tolist()] == expected
+
+
+def test_a_source_that_cannot_be_selected_is_refused(blend, examples):
+    with pytest.raises(varprep.UsageError, match="--source-ids"):
+        varprep.open(varprep.pack(blend, seq_len=512), "validation", source=0)
+    with pytest.raises(varprep.UsageError, match="no source 2"):
+        varprep.open(blend, "validation", source=2)
+    with pytest.raises(varprep.UsageError, match="split='validation'"):
+        varprep.open(blend, source=0)
+    with pytest.raises(varprep.UsageError, match="0 or 1"):
+        varprep.open(varprep.mix([examples["text"]] * 2), "validation", source=examples["text"])
+    unsplit = varprep.tokenize(samples.texts(3, seed=9), tokenizer=samples.tiny_tokenizer())
+    with pytest.raises(varprep.UsageError, match="no validation rows"):
+        varprep.open(varprep.mix([examples["text"], unsplit]), "validation", source=1)

@@ -1,0 +1,58 @@
+"""Reading only the rows of one source."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from varprep.base import arrow, words
+from varprep.base.arrays import Ints
+from varprep.data.contents import Split
+from varprep.data.manifest import VALIDATION, Manifest
+from varprep.errors import UsageError
+from varprep.formats import folder
+from varprep.reader.columns import Columns
+from varprep.reader.sources import Source
+
+
+def source_number(manifest: Manifest, source: str | int) -> int:
+    """The place in `Manifest.sources` of a source that is given by that place, or by its name."""
+    names = [each.name for each in manifest.sources]
+    found = [number for number, name in enumerate(names) if source in (number, name)]
+    if len(found) > 1:
+        raise UsageError(f"several sources are named {source!r}. Give its number: {words.either(map(str, found))}.")
+    if not found:
+        choices = words.either(map(repr, dict.fromkeys(names[:12])))
+        raise UsageError(
+            f"there is no source {source!r}. Give a number below {len(names)}, or a name such as {choices}."
+        )
+    return found[0]
+
+
+def validation_sources(held: str | Split, manifest: Manifest) -> Ints | None:
+    """The source of each validation row, of a folder or of an unsaved split. None if some row has several."""
+    if isinstance(held, Split):
+        rows, sources = np.repeat(np.arange(len(held)), held.counts), held.stored(held.pieces.source)
+    else:
+        shards = manifest.splits[VALIDATION].shards
+        tables = [table for shard in shards for table in folder.read_batches(held, shard.provenance)]
+        rows, sources = (np.concatenate([arrow.numbers(table[name]) for table in tables]) for name in ("row", "source"))
+    by_row = np.full(manifest.splits[VALIDATION].rows, -1, np.int32)
+    by_row[rows] = sources
+    return by_row if np.array_equal(by_row[rows], sources) else None
+
+
+class ChosenRows:
+    """Some ascending rows of `whole`, numbered from 0."""
+
+    def __init__(self, whole: Source, rows: Ints) -> None:
+        self._whole, self._rows, self.reads_ahead, self.is_remote = whole, rows, whole.reads_ahead, whole.is_remote
+
+    def read(self, spans: Sequence[slice]) -> Iterator[list[Columns]]:
+        stretches = [_stretches(self._rows[span]) for span in spans]
+        found = self._whole.read(list(itertools.chain.from_iterable(stretches)))
+        return ([part for parts in itertools.islice(found, len(some)) for part in parts] for some in stretches)
+
+
+def _stretches(rows: Ints) -> list[slice]:
+    return [slice(int(run[0]), int(run[-1]) + 1) for run in np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)]
