@@ -203,3 +203,10 @@ def test_stats_and_show_name_every_column(shell, tmp_path):
     first = table(out)["input_ids"][0][0].as_py()
     assert all(fact in varprep.show(out) for fact in (f"top=[[{first}, {first + 1}], ", "score=[-", "source 0 ("))
     assert "token_weights=" in varprep.show(examples)
+
+
+def test_wide_token_columns_make_batches_of_fewer_tokens(tmp_path):
+    records = [{"input_ids": [7] * 100, "top": np.ones((100, 512), np.float32).tolist()}] * 3
+    rows = varprep.pad(tokenized(tmp_path, records, token_column="top"), seq_len=100)
+    run = varprep.repeat_epochs(rows, epochs=20, output=tmp_path / "run")
+    assert max(batch.nbytes for batch in table(run).to_batches()) < 5e6 < table(run).nbytes

@@ -13,7 +13,7 @@ from varprep.base.arrays import IGNORE, Bools, Ints, ends_of
 from varprep.data.ledger import Ledger
 from varprep.data.manifest import TRAIN, Manifest
 from varprep.data.pieces import Pieces
-from varprep.data.tokens import TokenArrays, Tokens
+from varprep.data.tokens import TokenArrays, Tokens, scaled_down
 from varprep.plan.rows import Rows
 
 BATCH_TOKENS = 2**19
@@ -143,8 +143,9 @@ class Split:
 
         Many batches share one gather, which visits every segment of the store.
         """
-        for low, high in stretches(self.cells[start:stop], GATHER_TOKENS, unit):
-            yield from self.part(start + low, start + high).whole().divided(BATCH_TOKENS, unit)
+        gathered, batched = (scaled_down(size, self.tokens.channels) for size in (GATHER_TOKENS, BATCH_TOKENS))
+        for low, high in stretches(self.cells[start:stop], gathered, unit):
+            yield from self.part(start + low, start + high).whole().divided(batched, unit)
 
 
 @dataclass(frozen=True)

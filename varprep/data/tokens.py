@@ -230,6 +230,11 @@ def bytes_per_token(channels: Iterable[Channel]) -> int:
     return sum(np.dtype(channel.dtype).itemsize * math.prod(shape_of(channel, 1)) for channel in channels)
 
 
+def scaled_down(tokens: int, channels: Iterable[Channel]) -> int:
+    """How many tokens of these channels take the memory of so many usual ones. Token columns can be very wide."""
+    return max(tokens // max(bytes_per_token(channels) // 8, 1), 1)
+
+
 def map_file(path: str) -> memoryview:
     # Unlike Python's mmap, Arrow's keeps no file descriptor open.
     with pa.memory_map(path) as mapped:

@@ -14,7 +14,7 @@ import numpy as np
 from varprep.base import digests, files
 from varprep.base.arrays import Ints, starts_of, total
 from varprep.data.contents import GATHER_TOKENS, Split, stretches
-from varprep.data.tokens import ScratchTokens, TokenArrays, Tokens, bytes_per_token, write_segment
+from varprep.data.tokens import ScratchTokens, TokenArrays, Tokens, bytes_per_token, scaled_down, write_segment
 from varprep.runtime.markers import once
 from varprep.runtime.resources import Resources
 
@@ -35,7 +35,7 @@ def _rewrite(window: _Window) -> ScratchTokens:
 
     def parts() -> Iterator[TokenArrays]:
         warm = tokens.in_memory(window.starts, window.lengths)
-        for low, high in stretches(window.lengths, GATHER_TOKENS):
+        for low, high in stretches(window.lengths, scaled_down(GATHER_TOKENS, tokens.channels)):
             yield warm.gather(window.starts[low:high], window.lengths[low:high])
 
     once(

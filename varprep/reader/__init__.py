@@ -16,6 +16,7 @@ from varprep.base import files, words
 from varprep.base.arrays import Ints
 from varprep.data.contents import Split
 from varprep.data.manifest import MANIFEST, TRAIN, VALIDATION, Manifest, read_manifest
+from varprep.data.tokens import scaled_down
 from varprep.dataset import DatasetLike, resolve
 from varprep.errors import UsageError
 from varprep.formats import mapped
@@ -198,7 +199,7 @@ class Reader:
             rows += span.stop - span.start
             if rows * row_tokens >= tokens:
                 yield window
-                window, rows, tokens = [], 0, min(4 * tokens, _LARGEST_WINDOW)
+                window, rows, tokens = [], 0, min(4 * tokens, scaled_down(_LARGEST_WINDOW, self._manifest.channels))
         if window:
             yield window
 

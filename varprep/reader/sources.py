@@ -13,6 +13,7 @@ from varprep.base import files
 from varprep.base.arrays import merge_ranges, ramps
 from varprep.data.contents import Batch, Split
 from varprep.data.manifest import Manifest
+from varprep.data.tokens import scaled_down
 from varprep.formats import mapped
 from varprep.formats.indexed import plan, store
 from varprep.formats.remote_shard import RemoteShard
@@ -124,7 +125,7 @@ class PlannedRows:
         for index in np.flatnonzero(np.diff(bounds)).tolist():
             chosen = self._part(index).take(rows[bounds[index] : bounds[index + 1]] - self._starts[index])
             chosen.tokens.read_ahead(*chosen.pieces.spans())
-            batches += chosen.whole().divided(_RENDER_CELLS, group)
+            batches += chosen.whole().divided(scaled_down(_RENDER_CELLS, self._manifest.channels), group)
         view = functools.lru_cache(1)(
             lambda index: View(rendered(batches[index], self._manifest), self._manifest.kept_columns)
         )

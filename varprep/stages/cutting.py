@@ -10,7 +10,7 @@ from varprep.data.contents import GATHER_TOKENS, stretches
 from varprep.data.ledger import Count, Ledger
 from varprep.data.manifest import Manifest
 from varprep.data.pieces import TURNS, Pieces
-from varprep.data.tokens import Tokens
+from varprep.data.tokens import Tokens, scaled_down
 from varprep.plan.overflow import Cuts, Parts, last_within
 
 
@@ -104,7 +104,7 @@ def _masks(pieces: Pieces, wanted: Bools | bool, tokens: Tokens) -> Iterator[tup
     """The wanted pieces that are not plain text, a batch at a time: their indexes, themselves and their masks."""
     masked = np.flatnonzero(wanted & (pieces.plain == 0) & (pieces.length > 0))
     masked = masked[np.argsort(pieces.start[masked], kind="stable")]  # a cold disk is read from front to back
-    for low, high in stretches(pieces.length[masked], GATHER_TOKENS // 8):
+    for low, high in stretches(pieces.length[masked], scaled_down(GATHER_TOKENS // 8, tokens.channels)):
         some = pieces.take(masked[low:high])
         mask = tokens.gather(*some.spans()).mask
         assert mask is not None
