@@ -21,6 +21,7 @@ RUN = f"varprep tokenize corpus.jsonl {GPT2} | {PLAN}"
 PAGES = {
     "README.md": "true",
     "docs/columns.md": "true",
+    "docs/curating.md": "true",
     "docs/format.md": f"{RUN} -o out",
     "docs/inspecting.md": f"{EXAMPLES} && varprep split examples --validation 9 | {PLAN} -o run",
     "docs/lengths.md": "true",

@@ -63,7 +63,9 @@ def test_train_loses_what_validation_holds(tokenized, curated, caplog):
     records = texts(30, most=60)
     examples = tokenized(records, validation=[records[4], records[9], records[4]])
     assert "`varprep dedup` removes them" in caplog.text
+    assert varprep.verify(varprep.pack(examples, seq_len=16))["in_both_splits"] == 3
     result = curated(varprep.dedup, examples)
+    assert varprep.verify(result.path)["in_both_splits"] == 0
     assert result.validation == [1, 2] and set(range(1, 31)) - set(result.lines) == {5, 10}
     assert result.dropped == {"in validation": 2}
 
@@ -145,6 +147,15 @@ def test_a_shared_system_prompt_or_template_makes_no_examples_alike(tokenized, c
     records = [{"text": " ".join(part[::-1])} if form == "text" else chat(*part) for part in parts]
     result = curated(varprep.dedup, tokenized(records), near=0.8, by="prompt" if form == "prompt" else "example")
     assert result.lines == list(range(1, count + 2))
+
+
+def test_the_answers_of_one_chat_are_no_near_copies_of_each_other(tokenized, curated):
+    rng = random.Random(0)
+    turns = [
+        chat(" ".join(rng.choices(WORDS, k=300)), "w1")["messages"] + chat("w2", "w3")["messages"] for _ in range(9)
+    ]
+    examples = tokenized([{"messages": messages} for messages in turns], train_on="each")
+    assert curated(varprep.dedup, examples, near=0.8).rejects == []
 
 
 def test_near_copies_are_judged_by_words_in_any_script(tokenized, curated, gpt2):

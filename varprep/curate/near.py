@@ -92,6 +92,9 @@ def _near_copies(examples: Examples, chosen: Ints, threshold: float, shingler: S
         proposed = np.setdiff1d(_proposals(signed, signer.bands, is_dropped), tried, assume_unique=True)
         tried = np.append(tried, proposed)
         later, earlier = np.divmod(proposed, len(chosen))
+        # With `--train-on each`, a chat's examples begin alike, and each trains another answer.
+        apart = _records(examples, chosen[later]) != _records(examples, chosen[earlier])
+        later, earlier = later[apart], earlier[apart]
         measured = scanner.each("measuring", shingler.similarity, np.float64, examples, chosen[later], chosen[earlier])
         if not (wanted := measured >= threshold).any():
             break
@@ -102,6 +105,11 @@ def _near_copies(examples: Examples, chosen: Ints, threshold: float, shingler: S
         if not is_dropped[tried % len(chosen)].any():
             break
     return Pairs(chosen[dropped.later], chosen[dropped.earlier], dropped.similarity)
+
+
+def _records(examples: Examples, chosen: Ints) -> Ints:
+    firsts = examples.firsts.take(chosen)
+    return np.asarray(identities(firsts) - firsts.sibling)
 
 
 def _proposals(signed: list[Scanned], bands: int, left_out: Bools) -> Ints:

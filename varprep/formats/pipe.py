@@ -57,7 +57,7 @@ class PipeWriter:
         self._writer.write_batch(record, custom_metadata={_SPLIT: split})
 
     def _columns(self, batch: Batch) -> dict[str, pa.Array]:
-        lengths = batch.pieces.length
+        lengths = arrow.numbers(provenance.column_of(batch, batch.pieces.length))
         columns = {"input_ids": arrow.ragged(batch.ids, lengths)}
         if self._head.has_mask:
             columns["labels"] = arrow.ragged(batch.labels, lengths)
@@ -131,7 +131,7 @@ class PipeReader:
             return plan.from_arrow(places, origin, self.manifest, self.store), TokenArrays({})
         placed = provenance.from_arrow(origin, self.manifest, record)
         ids, lengths = arrow.lists(record["input_ids"])
-        if not np.array_equal(lengths, placed.pieces.length):
+        if not np.array_equal(lengths, arrow.numbers(origin["length"])):
             raise self._cut()
         mask = arrow.lists(record["labels"])[0] != IGNORE if self.manifest.has_mask else None
         extra = {

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from varprep.base import arrow
-from varprep.base.arrays import Ints, starts_of
+from varprep.base.arrays import Ints, run_sums, starts_of
 from varprep.data.contents import Batch, Split
 from varprep.data.ledger import Ledger
 from varprep.data.manifest import Manifest
@@ -32,8 +32,20 @@ def columns_of(batch: Batch, manifest: Manifest, names: Sequence[str]) -> dict[s
     }
     if manifest.rows:
         by_row["width"] = batch.widths.astype(np.int32)
-    columns = {name: arrow.flat(np.repeat(values, batch.counts)) for name, values in by_row.items()}
-    return columns | {name: arrow.flat(getattr(batch.pieces, name)) for name in names}
+    columns = {name: arrow.flat(np.repeat(values, np.maximum(batch.counts, 1))) for name, values in by_row.items()}
+    return columns | {name: column_of(batch, getattr(batch.pieces, name)) for name in names}
+
+
+def column_of(batch: Batch, values: Ints) -> pa.Array:
+    """A value for each piece. A row that is all padding gets an entry of zeros, which its length tells from a piece."""
+    empty = np.flatnonzero(batch.counts == 0)
+    return arrow.flat(np.insert(values, starts_of(batch.counts)[empty], 0) if len(empty) else values)
+
+
+def only_pieces(table: pa.RecordBatch, manifest: Manifest) -> pa.RecordBatch:
+    """Without the entries of rows that are all padding. Only a run has such rows."""
+    is_piece = arrow.numbers(table["length"]) != 0
+    return table if not manifest.run or is_piece.all() else table.filter(arrow.flat(is_piece))
 
 
 def to_arrow(batch: Batch, manifest: Manifest) -> pa.RecordBatch:
@@ -63,9 +75,11 @@ def from_arrow(
 ) -> PlacedPieces:
     """The inverse of `to_arrow`. Kept columns are taken from `data`. Nothing in the result points into either."""
     columns: dict[str, Ints | int] = {"plain": 0} if manifest.is_preference else {}
+    entries = only_pieces(table, manifest)
     for name in names or piece_columns(manifest):
-        values = arrow.numbers(table[name])
-        columns[name] = int(values[0]) if name in _OFTEN_UNIFORM and (values == values[0]).all() else values.copy()
+        values = arrow.numbers(entries[name])
+        is_uniform = name in _OFTEN_UNIFORM and len(values) and (values == values[0]).all()
+        columns[name] = int(values[0]) if is_uniform else values.copy()
     extras = {TURNS: table["turns"]} if "turns" in table.schema.names else {}
     if data is not None:
         extras |= {name: data[name] for name in manifest.kept_columns}
@@ -75,6 +89,8 @@ def from_arrow(
     firsts = np.flatnonzero(np.diff(rows, prepend=-1))
     widths = arrow.numbers(table["width"])[firsts] if manifest.rows else pieces.length
     counts = np.diff(firsts, append=len(rows)) if manifest.rows else np.broadcast_to(1, len(rows))
+    if len(entries) < len(table):
+        counts = run_sums(arrow.numbers(table["length"]) != 0, counts)
     epochs = arrow.numbers(table["epoch"])[firsts] if manifest.rows else np.broadcast_to(0, len(rows))
     return PlacedPieces(pieces, int(rows[0]), counts, epochs, widths)
 

@@ -92,6 +92,7 @@ class _Reader:
             else:
                 stretches = self._stretches(tokens.ids[span], mask[span], piece) + self._gap(int(piece.length[0]))
                 passages.append(Passage(name + self._values(tokens[span], mask[span], piece), stretches))
+        passages = passages or [Passage(["no piece"], [])]
         if shown == len(pieces):
             passages[-1].stretches.extend(self._padding(width - total(sequences.room(pieces, manifest))))
         used, trained = len(tokens), total(mask)

@@ -28,6 +28,7 @@ class FilterOptions(CuratingOptions):
 
     NAME = "filter"
     EXAMPLE = "varprep filter examples --where 'score >= 3 and length > 64' -o good"
+    TAKES_ROWS = True
 
     where: str = option(
         text("SQL"),

@@ -9,7 +9,7 @@ from varprep.base.arrays import Ints, ends_of, run_sums, take_spans
 
 @dataclass(frozen=True)
 class Rows:
-    """Row `i` holds the pieces `order[ends[i - 1] : ends[i]]`, left to right. No row is empty."""
+    """Row `i` holds the pieces `order[ends[i - 1] : ends[i]]`, left to right. Only `filter` empties a row."""
 
     order: Ints
     ends: Ints

@@ -14,6 +14,7 @@ from varprep.data.manifest import TRAIN, Manifest
 from varprep.options.curating import FilterOptions
 from varprep.runtime.resources import Resources
 from varprep.stages import removing
+from varprep.stages.withdrawing import withdraw
 
 _TASK_PIECES = 2**19
 
@@ -25,11 +26,15 @@ def check(manifest: Manifest, options: FilterOptions) -> None:
 def apply(contents: Contents, options: FilterOptions, resources: Resources) -> Contents:
     removing.check_rejects(contents, options)
     verdicts = {name: _verdicts(contents, name, options.where, resources) for name in contents.splits}
-    removals = {name: [removing.Removed(FILTERED, np.flatnonzero(given != TRUE))] for name, given in verdicts.items()}
     remedy = "Check --where."
     if (verdicts[TRAIN] == TRUE).any():
         remedy = "To leave it as it is, add `or split = 'validation'` to --where."
-    result = removing.without(contents, removals, options, remedy)
+    kept = {name: given == TRUE for name, given in verdicts.items()}
+    if contents.manifest.rows:
+        result = withdraw(contents, kept, options, remedy)
+    else:
+        removals = {name: [removing.Removed(FILTERED, np.flatnonzero(~stays))] for name, stays in kept.items()}
+        result = removing.without(contents, removals, options, remedy)
     for name in hidden_columns(contents.manifest):
         result = result.noting(f"in --where, {name} is the kept column of that name")
     if unknown := sum(int(np.count_nonzero(given == NULL)) for given in verdicts.values()):

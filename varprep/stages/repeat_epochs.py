@@ -121,11 +121,11 @@ def _before_its_run(contents: Contents, width: int) -> Contents:
             "again. Give `repeat-epochs` the output of `pack` or `pad`. With --layout indexed, a run keeps them all."
         )
     ledger = dataclasses.replace(train.ledger, repeated=Count(), unscheduled=Count())
-    plan = Rows(np.arange(len(pieces)), np.cumsum(np.bincount(pieces.packed_row)))
+    plan = Rows(np.arange(len(pieces)), np.cumsum(np.unique(pieces.packed_row, return_counts=True)[1]))
     restored = rows.in_rows(Split(pieces, train.tokens, ledger), plan, width)
     return (
         contents.replace(splits={**contents.splits, TRAIN: restored})
-        .declaring(run=None, stages=contents.manifest.stages[:-1])
+        .declaring(run=None, stages=tuple(s for s in contents.manifest.stages if s.name != RepeatEpochsOptions.NAME))
         .noting("the input is a run: planning again from its examples")
     )
 

@@ -71,6 +71,8 @@ def write(contents: Contents, options: ExportOptions, resources: Resources, outp
     destination, format = output.destination, FORMATS[options.to]
     assert destination is not None
     check(describe(contents), options)
+    if format.holds != "columns" and not contents.train.counts.all():
+        raise UsageError(f"--to {options.to} has no place for the rows that `filter` emptied. Use --to parquet or mds.")
     if format.one_shard:
         output = dataclasses.replace(output, options=dataclasses.replace(options, shard_size=sys.maxsize))
     shard_format = _shard_format(format, contents.manifest)

@@ -46,9 +46,13 @@ def _store_digest(manifest: Manifest) -> bytes:
 def to_arrow(batch: Batch, manifest: Manifest) -> pa.RecordBatch:
     pieces = batch.pieces
     columns = provenance.columns_of(batch, manifest, _piece_columns(manifest))
-    columns["token_file"] = arrow.flat((pieces.start >> _FILE_BITS).astype(np.int32))
-    columns["start"] = arrow.flat((pieces.start & (1 << _FILE_BITS) - 1).astype(np.uint32))
-    columns |= {"skip": arrow.flat(pieces.skip), "tail_skip": arrow.flat(pieces.tail_skip)}
+    places = {
+        "token_file": (pieces.start >> _FILE_BITS).astype(np.int32),
+        "start": (pieces.start & (1 << _FILE_BITS) - 1).astype(np.uint32),
+        "skip": pieces.skip,
+        "tail_skip": pieces.tail_skip,
+    }
+    columns |= {name: provenance.column_of(batch, values) for name, values in places.items()}
     if pieces.extras is not None:
         columns |= {_KEPT + name: arrow.fresh(pieces.extras[name]) for name in manifest.kept_columns}
     metadata = {_TOKEN_FILES: _store_digest(manifest)}
@@ -65,13 +69,17 @@ def from_arrow(plan: pa.RecordBatch, origin: pa.RecordBatch | None, manifest: Ma
     if origin is not None and not all(plan[name].equals(origin[name]) for name in ("row", *names)):
         raise ValueError("it differs from its provenance")
     placed = provenance.from_arrow(origin or plan, manifest, kept, None if origin else names)
-    pieces = placed.pieces
+    pieces, plan = placed.pieces, provenance.only_pieces(plan, manifest)
     if "trained" not in names and origin is None:
         pieces = pieces.replace(trained=pieces.length - 1)
     file, start, skip, tail_skip = (arrow.numbers(plan[name]) for name in ("token_file", "start", "skip", "tail_skip"))
     ends = np.diff(tokens.bases, append=tokens.end) - 1
     signed = (file, skip, tail_skip, pieces.head, pieces.tail, pieces.length - pieces.head - pieces.tail)
-    if any(column.min() < 0 for column in signed) or file.max() >= len(ends) or start.dtype != np.uint32:
+    if (
+        any(column.min(initial=0) < 0 for column in signed)
+        or file.max(initial=0) >= len(ends)
+        or start.dtype != np.uint32
+    ):
         raise ValueError("it points outside its token files")
     if (start.astype(np.int64) + pieces.length + skip + tail_skip > ends[file]).any():
         raise ValueError("it points outside its token files")

@@ -88,4 +88,4 @@ def brief(count: int) -> str:
 def even_edges(count: int, most: int) -> Ints:
     """The edges of at most `most` stretches of `count` items, none empty."""
     parts = min(count, most)
-    return np.arange(parts + 1) * count // parts
+    return np.arange(parts + 1) * count // max(parts, 1)

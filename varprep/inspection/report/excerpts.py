@@ -34,7 +34,7 @@ def excerpts(opened: Opened, colors: Ints) -> list[Sample]:
 def _varied(split: Split, colors: Ints) -> Ints:
     """A row that begins with each of the largest sources, and then rows from all over the dataset."""
     opening = split.stored(split.pieces.source)[
-        slice(None) if split.rows is None else split.rows.ends - split.rows.counts
+        slice(None) if split.rows is None else np.minimum(split.rows.ends - split.counts, split.rows.ends[-1] - 1)
     ]
     firsts = [int(found.argmax()) for color in range(_SAMPLES) if (found := colors[opening] == color).any()]
     return np.sort(list(dict.fromkeys([*firsts, *even_edges(len(split), _SAMPLES)[:-1].tolist()]))[:_SAMPLES])

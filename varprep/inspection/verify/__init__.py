@@ -13,7 +13,7 @@ from varprep.errors import VarprepError
 from varprep.formats.load import is_pipe
 from varprep.inspection.verify import accounts, folder, gates, vocabulary
 from varprep.inspection.verify.divided import Rereader
-from varprep.inspection.verify.examples import check_examples
+from varprep.inspection.verify.examples import check_examples, in_both_splits
 from varprep.inspection.verify.found import Found
 from varprep.inspection.verify.problems import Problem
 from varprep.inspection.verify.result import result_of
@@ -86,6 +86,7 @@ def _check(
     }
     measured: dict[str, Any] = {"splits": splits, "steps": manifest.run and manifest.run.steps}
     measured |= {name: share.fraction for name, share in shares.items()}
+    measured["in_both_splits"] = in_both_splits(found, train["rows"])
     if options.source and tokens:
         from varprep.inspection.verify.source import check_source
 

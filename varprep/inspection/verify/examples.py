@@ -71,6 +71,15 @@ def check_examples(found: Found, train_rows: int, rereader: Rereader) -> tuple[C
     return census, problems
 
 
+def in_both_splits(found: Found, train_rows: int) -> int:
+    """The validation examples whose uncut ids are those of an example in train."""
+    pieces, held_out = found.pieces, found.rows >= train_rows
+    if not held_out.any():
+        return 0
+    leaked = pieces.take(np.flatnonzero(held_out)[np.isin(pieces.hash[held_out], pieces.hash[~held_out])])
+    return len(np.unique(hashes.of_columns(leaked.source, leaked.example)))
+
+
 def _sorted_by(*keys: Ints) -> Ints:
     """The order by the first key, then the second. One packed key sorts many times faster, where it fits."""
     sizes = [int(key.max()) + 1 for key in keys]

@@ -9,7 +9,7 @@ from varprep.data.manifest import Manifest
 from varprep.inspection.verify.problems import Problem
 from varprep.inspection.verify.shards import Task, tasks_of
 
-MEASURES = ("splits", "steps", "fill", "dropped", "cut", "hashed", "source")
+MEASURES = ("splits", "steps", "fill", "dropped", "cut", "hashed", "in_both_splits", "source")
 _PLACES = ("split", "shard", "row", "split_row", "file", "line")
 
 
@@ -61,6 +61,8 @@ def summary(result: Mapping[str, Any]) -> list[str]:
         lines.append("; ".join([*([words.counted(result["steps"], "step")] if result["steps"] else []), *shares]))
         rest = "" if result["hashed"] == 1 else "; the others are in examples that aren't whole, which --source checks"
         lines.append(f"{words.percent(result['hashed'], 1)} of the tokens are covered by an example's hash{rest}")
+    if leaked := result["in_both_splits"]:
+        lines.append(f"warning: {words.counted(leaked, 'validation example')} also in train. `varprep dedup` mends it.")
     if source := result["source"]:
         lines.append(
             f"tokenized {source['tokenized']:,} of {words.counted(source['records'], 'record')} again, "

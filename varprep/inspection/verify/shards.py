@@ -253,7 +253,8 @@ def _identity(pieces: Pieces) -> list[Ints]:
 def _keep(
     reading: Reading, sheet: Sheet, seen: Seen, found: Found, data: pa.Buffer, spool: IO[bytes] | None, *, is_run: bool
 ) -> None:
-    starts = seen.starts
+    if not len(starts := seen.starts):  # `filter` has left these rows all padding
+        return
     if is_run:
         epochs = np.repeat(sheet.placed.epochs, sheet.placed.counts)
         digests = hashes.of_columns(found.ids, found.masks, *_identity(found.pieces))
