@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from varprep.base import large
 from varprep.base.arrays import IGNORE, Bools, Ints, ends_of
 from varprep.data.ledger import Ledger
 from varprep.data.manifest import TRAIN, Manifest
@@ -84,7 +85,7 @@ class Split:
 
     def stored(self, column: Ints) -> Ints:
         """A column of `pieces` in stored order, with an entry for every time that a piece is stored."""
-        return column if self.rows is None else column[self.rows.order]
+        return column if self.rows is None else large.take(column, self.rows.order)
 
     @property
     def cells(self) -> Ints:
@@ -94,7 +95,7 @@ class Split:
     @property
     def counts(self) -> Ints:
         """The pieces in each row."""
-        return np.ones(len(self), np.int64) if self.rows is None else self.rows.counts
+        return np.broadcast_to(np.int64(1), len(self)) if self.rows is None else self.rows.counts
 
     def entries(self, start: int, stop: int) -> slice:
         """The entries of the stored order that rows `start` to `stop` hold."""
@@ -113,7 +114,7 @@ class Split:
             pieces,
             self.tokens,
             Ledger(),
-            None if self.rows is None else Rows(np.arange(len(pieces)), self.rows.slice(start, stop).ends),
+            None if self.rows is None else Rows(large.arange(len(pieces)), self.rows.slice(start, stop).ends),
             None if self.widths is None else self.widths[start:stop],
             None if self.epochs is None else self.epochs[start:stop],
             first_row=self.first_row + start,
@@ -193,6 +194,6 @@ def stretches(sizes: Ints, limit: int, unit: int = 1) -> list[tuple[int, int]]:
     """
     if not len(sizes):
         return []
-    ends = ends_of(sizes)
+    ends = large.cumsum(sizes)
     cuts = np.searchsorted(ends, np.arange(limit, ends[-1], limit), side="right") // unit * unit
     return list(itertools.pairwise(sorted({0, *cuts[cuts <= len(sizes) - unit].tolist(), len(sizes)})))

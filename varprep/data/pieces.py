@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from varprep.base import arrow
+from varprep.base import large, large_tables
 from varprep.base.arrays import Bools, Ints, total
 from varprep.data.ledger import Count
 
@@ -82,24 +82,26 @@ class Pieces:
 
     @classmethod
     def join(cls, tables: Iterable["Pieces"]) -> "Pieces":
-        """Each column is let go once it is joined. Given the only references, as by `drain`, no piece is held twice."""
-        held = [dict(vars(table)) for table in tables]
-        if len(held) == 1:
-            return cls(**held[0])
-        extras = None if held[0]["extras"] is None else pa.concat_tables([t["extras"] for t in held]).combine_chunks()
-        held = [table for table in held if len(table["length"])] or held[:1]
-        columns: dict[str, Any] = {}
-        for name in _DEFAULTS:
-            parts = [table.pop(name) for table in held]
-            uniform = all(_is_uniform(part) and part[0] == parts[0][0] for part in parts)
-            columns[name] = parts[0][0] if uniform and name != "length" else np.concatenate(parts)
-        return cls.of(extras=extras, **columns)
+        """At least one table. They are drawn one at a time, so a generator's need not fit in memory together."""
+        growing = GrowingPieces()
+        for table in tables:
+            growing.append(table)
+        return growing.finish()
 
     def __len__(self) -> int:
         return len(self.length)
 
+    def __getitem__(self, chunk: slice) -> "Pieces":
+        """So that the functions of `large` take pieces as they take arrays."""
+        return self if chunk == slice(0, len(self)) else self.take(chunk)
+
     def count(self, chosen: Bools | Ints | slice = slice(None)) -> Count:
-        lengths = self.length[chosen]
+        if isinstance(chosen, slice):
+            lengths = self.length[chosen]
+        elif chosen.dtype == np.bool_:
+            lengths = large.compute(np.extract, chosen, self.length)
+        else:
+            lengths = large.take(self.length, chosen)
         return Count(len(lengths), total(lengths))
 
     def replace(self, **columns: Ints | int) -> "Pieces":
@@ -111,18 +113,20 @@ class Pieces:
 
     def take(self, chosen: Ints | slice) -> "Pieces":
         """The pieces at these indexes. A slice gives views."""
-        length, extras = self.length[chosen], self.extras
-        if extras is not None:
-            extras = extras[chosen] if isinstance(chosen, slice) else extras.take(arrow.flat(chosen))
+        if isinstance(chosen, slice):
+            extras = None if self.extras is None else self.extras[chosen]
+            return Pieces(extras=extras, **{name: getattr(self, name)[chosen] for name in _DEFAULTS})
+        extras = None if self.extras is None else large_tables.take(self.extras, chosen)
         columns = {name: getattr(self, name) for name in _DEFAULTS if name != "length"}
-        return Pieces.of(length, extras, **{n: c[0] if _is_uniform(c) else c[chosen] for n, c in columns.items()})
+        taken = {name: c[0] if large.is_uniform(c) else large.take(c, chosen) for name, c in columns.items()}
+        return Pieces.of(large.take(self.length, chosen), extras, **taken)
 
     def patch(self, chosen: Ints, changed: "Pieces") -> "Pieces":
         """These pieces, with those at `chosen` replaced. Columns that don't change are shared."""
         columns = {}
         for name in _DEFAULTS:
             if not np.array_equal(getattr(self, name)[chosen], getattr(changed, name)):
-                columns[name] = np.array(getattr(self, name))
+                columns[name] = large.copy(getattr(self, name))
                 columns[name][chosen] = getattr(changed, name)
         return self.replace(**columns)
 
@@ -131,8 +135,7 @@ class Pieces:
         """The width that each piece needs: its length, or for a pair that of its longer side."""
         if not _any(self.tail):
             return self.length
-        room: Ints = np.maximum(self.length - self.tail, self.prompt + self.tail)
-        return room
+        return large.compute(lambda some: np.maximum(some.length - some.tail, some.prompt + some.tail), self)
 
     def spans(self) -> tuple[Ints, Ints]:
         """The address and length of every stretch of stored tokens that makes up these pieces, in order."""
@@ -153,6 +156,38 @@ DTYPES = {field.name: field.metadata["dtype"] for field in _FIELDS}
 _DEFAULTS = {field.name: field.metadata["default"] for field in _FIELDS}
 
 
+class GrowingPieces:
+    """A table that is built from front to back. Its large columns go to scratch files as they come."""
+
+    def __init__(self) -> None:
+        self._columns = {name: large.Growing() for name in _DEFAULTS}
+        self._extras = large_tables.GrowingTable()
+        self._latest: Pieces | None = None
+        """Held back, so that a table alone is never copied."""
+        self._is_alone = True
+
+    def append(self, pieces: Pieces) -> None:
+        if self._latest is not None:
+            self._is_alone = False
+            self._add(self._latest)
+        self._latest = pieces
+
+    def _add(self, pieces: Pieces) -> None:
+        for name, column in self._columns.items():
+            column.append(getattr(pieces, name))
+        if pieces.extras is not None:
+            self._extras.append(pieces.extras)
+
+    def finish(self) -> Pieces:
+        """The tables end to end, of which there was at least one. It can be called once."""
+        latest, self._latest = self._latest, None
+        assert latest is not None
+        if self._is_alone:
+            return latest
+        self._add(latest)
+        return Pieces(extras=self._extras.finish(), **{name: c.finish() for name, c in self._columns.items()})
+
+
 def drain(items: list[_Item]) -> Iterator[_Item]:
     """The items in order, each taken out of the list."""
     items.reverse()
@@ -161,13 +196,10 @@ def drain(items: list[_Item]) -> Iterator[_Item]:
 
 
 def _filled(name: str, value: Any, count: int) -> Ints:
-    array = np.asarray(value, DTYPES[name])
+    needs_cast = isinstance(value, np.ndarray) and value.ndim and value.dtype != DTYPES[name]
+    array = large.copy(value, DTYPES[name]) if needs_cast else np.asarray(value, DTYPES[name])
     return array if array.ndim else np.ndarray((count,), array.dtype, array.tobytes(), strides=(0,))
 
 
-def _is_uniform(column: Ints) -> bool:
-    return len(column) > 0 and column.strides == (0,)
-
-
 def _any(column: Ints) -> bool:
-    return bool(column[0] if _is_uniform(column) else column.any())
+    return bool(column[0] if large.is_uniform(column) else column.any())

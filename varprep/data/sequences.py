@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from varprep.base import large
 from varprep.base.arrays import Ints
 from varprep.data.manifest import Manifest
 from varprep.data.pieces import Pieces
@@ -21,8 +22,8 @@ def room(pieces: Pieces, manifest: Manifest) -> Ints:
     """The positions of its row that each piece takes, with the padding that `--align` puts after it."""
     multiple = manifest.rows.align if manifest.rows else 1
     if manifest.packs_pairs:
-        return np.asarray(aligned(side_lengths(pieces), multiple).sum(axis=1, dtype=np.int32))
-    return aligned(pieces.room, multiple)
+        return large.compute(lambda some: aligned(side_lengths(some), multiple).sum(axis=1, dtype=np.int32), pieces)
+    return pieces.room if multiple == 1 else large.compute(lambda some: aligned(some.room, multiple), pieces)
 
 
 def longest_side(pieces: Pieces, manifest: Manifest, width: int) -> Ints | int:

@@ -1,10 +1,12 @@
 """Which pieces go in which row."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.base.arrays import Ints, ends_of, run_sums, take_spans
+from varprep.base import large
+from varprep.base.arrays import Ints, run_sums, take_spans
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,7 @@ class Rows:
     @classmethod
     def singles(cls, count: int) -> "Rows":
         """One piece a row, in order."""
-        return cls(np.arange(count), np.arange(1, count + 1))
+        return cls(large.arange(count), large.arange(count, 1))
 
     def __len__(self) -> int:
         return len(self.ends)
@@ -25,19 +27,28 @@ class Rows:
     @property
     def counts(self) -> Ints:
         """The number of pieces in each row."""
-        return np.diff(self.ends, prepend=0)
+        return large.differences(self.ends)
+
+    def chunks(self) -> Iterator["Rows"]:
+        """The rows in order, few enough at a time for plain NumPy."""
+        for rows, entries in large.run_chunks(self.ends):
+            yield Rows(self.order[entries], self.ends[rows] - entries.start)
 
     def sums(self, values: Ints) -> Ints:
         """Each row's sum of a value that is given for each piece."""
-        return run_sums(values[self.order], self.counts)
+        return large.concatenate(run_sums(values[some.order], some.counts) for some in self.chunks())
 
     def take(self, rows: Ints) -> "Rows":
         """These rows, whole, in this order."""
-        starts = np.where(rows > 0, self.ends[rows - 1], 0)
-        counts = self.ends[rows] - starts
-        return Rows(take_spans(np.ascontiguousarray(self.order), starts, counts), ends_of(counts))
+        starts = large.compute(lambda some: np.where(some > 0, self.ends[some - 1], 0), rows)
+        counts = large.compute(lambda some, first: self.ends[some] - first, rows, starts)
+        order, ends = np.ascontiguousarray(self.order), large.cumsum(counts)
+        parts = (take_spans(order, starts[some], counts[some]) for some, _ in large.run_chunks(ends))
+        return Rows(large.concatenate(parts), ends)
 
     def slice(self, start: int, stop: int) -> "Rows":
         """Rows `start` to `stop`, of which there is at least one."""
         first = int(self.ends[start - 1]) if start else 0
-        return Rows(self.order[first : self.ends[stop - 1]], self.ends[start:stop] - first)
+        return Rows(
+            self.order[first : self.ends[stop - 1]], large.compute(lambda ends: ends - first, self.ends[start:stop])
+        )

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from varprep.base import files
+from varprep.base import files, large
 from varprep.errors import UsageError, VarprepError
 from varprep.options.job import STANDARD_STREAM, JobOptions
 from varprep.publish.destination import Destination, FolderDestination
@@ -52,7 +52,8 @@ def running(options: JobOptions, *, resumable: bool = True) -> Iterator[tuple[Re
                     destination.close(keep_work=keep_work and resumable)
 
         try:
-            yield resources, Output(options, destination)
+            with large.stored_in(resources.local_scratch, resources.memory):
+                yield resources, Output(options, destination)
         except BaseException as error:
             bad_data = isinstance(error, VarprepError) and not isinstance(error, WorkerLostError | files.StoreError)
             with contextlib.suppress(OSError, files.StoreError):  # the first failure is the one to report

@@ -2,10 +2,11 @@
 
 import contextlib
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
-from varprep.base import machine
+from varprep.base import files, machine
 from varprep.options.job import JobOptions
 from varprep.runtime import Executor
 from varprep.runtime.local import LocalExecutor
@@ -51,6 +52,11 @@ class Resources:
             return self._scratch
         self.temporary = Scratch(str(self._options.temp_dir or ""))
         return self.temporary.path
+
+    def local_scratch(self) -> str:
+        """Where large arrays are mapped from. An object store can't be mapped."""
+        is_remote = files.is_url(self._scratch or str(self._options.temp_dir or ""))
+        return tempfile.gettempdir() if is_remote else self.scratch
 
     @contextlib.contextmanager
     def progress(self, label: str, total: int | None, unit: str) -> Iterator[Callable[[int], object]]:

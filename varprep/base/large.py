@@ -1,0 +1,278 @@
+"""Arrays with an entry for every piece, which may not fit in memory.
+
+An array above a size lies in a scratch file that has no name, and is mapped. The system pages it in and out, and
+deletes it with its last view. Each function here gives what its NumPy namesake gives, a chunk at a time, so the result
+never depends on where an array lies. Plain NumPy is fine on a slice, and for work in place such as `sort` or `+=`.
+"""
+
+import contextlib
+import contextvars
+import mmap
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from varprep.base import machine
+
+Array = NDArray[Any]
+
+CHUNK = 1 << 18
+SMALLEST_FILE = 1 << 20  # bytes
+_SHARE = 64  # a command holds some dozens of arrays at once
+
+
+@dataclass(frozen=True)
+class _Place:
+    folder: Callable[[], str]
+    memory: int
+
+
+_place = contextvars.ContextVar("place", default=_Place(tempfile.gettempdir, machine.memory() // 2))  # noqa: B039
+
+
+@contextlib.contextmanager
+def stored_in(folder: Callable[[], str], memory: int) -> Iterator[None]:
+    """Within this block, arrays that are large beside `memory` bytes go to this local folder."""
+    token = _place.set(_Place(folder, memory))
+    try:
+        yield
+    finally:
+        _place.reset(token)
+
+
+def fits(size: int) -> bool:
+    """Whether an array of this many bytes stays in memory."""
+    return size <= max(_place.get().memory // _SHARE, SMALLEST_FILE)
+
+
+def scratch_file() -> IO[bytes]:
+    folder = _place.get().folder()
+    os.makedirs(folder, exist_ok=True)
+    return tempfile.TemporaryFile(dir=folder)
+
+
+def mapped(file: IO[bytes]) -> mmap.mmap:
+    """All that was written to a scratch file, which is closed."""
+    with file:
+        file.flush()
+        return mmap.mmap(file.fileno(), 0)
+
+
+def chunks(count: int) -> Iterator[slice]:
+    """Slices that cover `count` entries in order. There is at least one, and only one if the entries are few."""
+    size = max(count, 1) if fits(8 * count) else CHUNK
+    return (slice(start, min(start + size, count)) for start in range(0, max(count, 1), size))
+
+
+def run_chunks(ends: Array) -> Iterator[tuple[slice, slice]]:
+    """For runs that end at `ends`: a few whole runs at a time, and the entries that they cover."""
+    first = low = 0
+    is_small = not len(ends) or fits(8 * max(len(ends), int(ends[-1])))
+    while True:
+        within = len(ends) if is_small else int(np.searchsorted(ends[first : first + CHUNK], low + CHUNK, "right"))
+        stop = min(first + max(within, 1), len(ends))
+        high = int(ends[stop - 1]) if stop else 0
+        yield slice(first, stop), slice(low, high)
+        if stop == len(ends):
+            return
+        first, low = stop, high
+
+
+def is_uniform(values: Array) -> bool:
+    """Whether this is one value broadcast, which takes no memory."""
+    return len(values) > 0 and values.strides == (0,)
+
+
+class Growing:
+    """An array that is built from front to back. The first part gives its type."""
+
+    def __init__(self) -> None:
+        self._parts: list[Array] = []
+        self._file: IO[bytes] | None = None
+        self._count, self._is_uniform = 0, True
+
+    def __len__(self) -> int:
+        return self._count
+
+    def append(self, part: Array) -> None:
+        """`part` must not change afterwards."""
+        if not self._count:
+            self._dtype, self._parts = part.dtype, []
+        elif not len(part):
+            return
+        self._parts.append(part)
+        self._count += len(part)
+        self._is_uniform &= not len(part) or (is_uniform(part) and part[0] == self._parts[0][0])
+        if not self._is_uniform and (self._file or not fits(self._count * self._dtype.itemsize)):
+            self._file = self._file or scratch_file()
+            for held in self._parts:
+                for chunk in chunks(len(held)):
+                    self._file.write(np.ascontiguousarray(held[chunk], self._dtype).data)
+            self._parts = []
+
+    def finish(self) -> Array:
+        """The parts end to end, of which there was at least one. It can be called once."""
+        parts, self._parts = self._parts, []
+        if self._file:
+            return np.frombuffer(mapped(self._file), self._dtype)
+        if len(parts) == 1:
+            return parts[0]
+        if self._is_uniform:
+            return np.broadcast_to(parts[0][0], self._count)
+        return np.concatenate(parts, dtype=self._dtype)
+
+
+def concatenate(parts: Iterable[Array]) -> Array:
+    """At least one part. One alone may be given back as it is."""
+    growing = Growing()
+    for part in parts:
+        growing.append(part)
+    return growing.finish()
+
+
+def zeros(count: int, dtype: DTypeLike = np.int64) -> Array:
+    size = count * np.dtype(dtype).itemsize
+    if fits(size):
+        return np.zeros(count, dtype)
+    # Written out, so that a full disk is an error here. Through the mapping it would kill the process.
+    file, block = scratch_file(), memoryview(bytes(min(size, 1 << 21)))
+    for start in range(0, size, len(block)):
+        file.write(block[: size - start])
+    return np.frombuffer(mapped(file), dtype)
+
+
+def arange(count: int, start: int = 0) -> Array:
+    return concatenate(np.arange(start + chunk.start, start + chunk.stop) for chunk in chunks(count))
+
+
+def each(*arrays: Any) -> Iterator[tuple[Any, ...]]:
+    """The same chunk of each array. Anything that has a length and can be sliced will do, such as `Pieces`."""
+    return (tuple(array[chunk] for array in arrays) for chunk in chunks(len(arrays[0])))
+
+
+def compute(function: Callable[..., Array], *arrays: Any) -> Array:
+    """`function(*arrays)`, for a function that treats each entry on its own. It may also leave entries out."""
+    return concatenate(function(*parts) for parts in each(*arrays))
+
+
+def total(function: Callable[..., Array], *arrays: Any) -> int:
+    """The sum of what `compute` would give."""
+    return sum(int(function(*parts).sum(dtype=np.int64)) for parts in each(*arrays))
+
+
+def where(function: Callable[..., Array], *arrays: Any) -> Array:
+    """The indexes at which what `compute` would give is true."""
+    return concatenate(
+        np.flatnonzero(function(*(array[chunk] for array in arrays))) + chunk.start for chunk in chunks(len(arrays[0]))
+    )
+
+
+def copy(values: Array, dtype: DTypeLike | None = None) -> Array:
+    """A copy that can be written to."""
+    return compute(lambda part: np.array(part, dtype), values)
+
+
+def take(values: Array, indexes: Array) -> Array:
+    """`values[indexes]`."""
+    if fits(8 * len(indexes)):
+        return np.asarray(values[indexes])
+    return np.broadcast_to(values[0], len(indexes)) if is_uniform(values) else compute(values.__getitem__, indexes)
+
+
+def put(target: Array, indexes: Array, values: Array | int) -> None:
+    """`target[indexes] = values`."""
+    for some, part in each(indexes, np.broadcast_to(values, len(indexes))):
+        target[some] = part
+
+
+def cumsum(values: Array, *, before: bool = False) -> Array:
+    """The sum up to each entry, as int64. With `before`, the entry itself is left out."""
+    sums, carried = Growing(), 0
+    for chunk in chunks(len(values)):
+        part = values[chunk]
+        ends = np.cumsum(part, dtype=np.int64)
+        if carried:
+            ends += carried
+        carried = int(ends[-1]) if len(ends) else carried
+        if before:
+            ends -= part
+        sums.append(ends)
+    return sums.finish()
+
+
+def differences(ends: Array) -> Array:
+    """The inverse of `cumsum`."""
+    return concatenate(np.diff(ends[c], prepend=ends[c.start - 1] if c.start else 0) for c in chunks(len(ends)))
+
+
+def repeat(values: Array, counts: Array) -> Array:
+    """`np.repeat`. Each count should be small beside the memory."""
+    return concatenate(np.repeat(values[runs], counts[runs]) for runs, _ in run_chunks(cumsum(counts)))
+
+
+def bincount(values: Array, size: int, weights: Array | None = None) -> Array:
+    """How often each number below `size` occurs, or the sum of its whole weights, as int64."""
+    counts = zeros(size)
+    for chunk in chunks(len(values)):
+        np.add.at(counts, values[chunk], 1 if weights is None else weights[chunk].astype(np.int64))
+    return counts
+
+
+def argsort(*keys: Array) -> Array:
+    """The stable order of whole numbers: by the first key, then by the second, and so on.
+
+    Some bits of a key and an entry's place make one integer, and those are sorted in place, lowest bits first.
+    """
+    count, order = len(keys[0]), None
+    if fits(8 * count):
+        return np.lexsort(keys[::-1]) if len(keys) > 1 else np.argsort(keys[0], kind="stable")
+    bits = count.bit_length()
+    for key in reversed(keys):
+        least, most = (int(key[0]),) * 2 if is_uniform(key) else (int(key.min()), int(key.max()))
+        for shift in range(0, (most - least).bit_length(), 64 - bits):
+            order = _sorted_by_digit(key, order, least, shift, bits)
+    return arange(count) if order is None else order
+
+
+def _sorted_by_digit(key: Array, order: Array | None, least: int, shift: int, bits: int) -> Array:
+    def tag(chunk: slice) -> Array:
+        digits = (key[chunk] if order is None else key[order[chunk]]).astype(np.uint64) - np.uint64(least % 2**64)
+        places = np.arange(chunk.start, chunk.stop, dtype=np.uint64)
+        return digits >> np.uint64(shift) << np.uint64(bits) | places
+
+    tagged = concatenate(map(tag, chunks(len(key))))
+    if not is_sorted(tagged):
+        tagged.sort()
+    result = tagged.view(np.int64)
+    for chunk in chunks(len(key)):
+        places = result[chunk] & (1 << bits) - 1
+        result[chunk] = places if order is None else order[places]
+    return result
+
+
+def is_sorted(values: Array) -> bool:
+    return all((earlier <= later).all() for earlier, later in each(values[:-1], values[1:]))
+
+
+def run_ends(*keys: Array) -> Array:
+    """Where each run of entries ends that are equal in all the keys."""
+    count = len(keys[0])
+
+    def ends(chunk: slice) -> Array:
+        after = slice(chunk.start + 1, chunk.stop + 1)
+        return np.flatnonzero(np.logical_or.reduce([key[chunk] != key[after] for key in keys])) + after.start
+
+    last = np.full(min(count, 1), count)
+    return concatenate(part for parts in (map(ends, chunks(max(count - 1, 0))), [last]) for part in parts)
+
+
+def groups(*keys: Array) -> Iterator[Array]:
+    """`argsort(*keys)` in parts of about a chunk. Entries with equal keys are in one part, however many they are."""
+    order = argsort(*keys)
+    for _, entries in run_chunks(run_ends(*(take(key, order) for key in keys))):
+        yield order[entries]
