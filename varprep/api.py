@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from varprep.dataset import Dataset, DatasetLike, opening, result, transform
 from varprep.errors import UsageError
@@ -11,6 +11,11 @@ from varprep.options.declare import PathLike
 from varprep.options.export import ExportOptions
 from varprep.options.function import public
 from varprep.options.job import LINKED, STANDARD_STREAM, ConvertOptions
+from varprep.options.steps import step_range
+
+if TYPE_CHECKING:
+    from varprep.data.contents import Contents
+    from varprep.runtime.resources import Resources
 
 
 def _listed(given: Any) -> list[Any]:
@@ -39,13 +44,14 @@ def _tokenize(inputs: PathLike | Iterable[Any], options: stages.TokenizeOptions)
 
 def _apply_all(datasets: DatasetLike | Sequence[DatasetLike], options: stages.StageOptions) -> Dataset:
     from varprep.stages import driver
+    from varprep.stages.shares import warning_of_moves
 
     given = _listed(datasets)
     options.check_count(len(given))
     return transform(
         given,
         options,
-        lambda loaded, resources: driver.apply(loaded, options, resources),
+        lambda loaded, resources: warning_of_moves(loaded, driver.apply(loaded, options, resources)),
         lambda manifest: driver.check(manifest, options),
     )
 
@@ -56,6 +62,21 @@ def _apply(dataset: DatasetLike, options: stages.StageOptions) -> Dataset:
 
 def _convert(dataset: DatasetLike, options: ConvertOptions) -> Dataset:
     return transform([dataset], options, lambda loaded, resources: loaded[0].declaring(recipe_key=None))
+
+
+def _join(datasets: DatasetLike | Sequence[DatasetLike], options: stages.JoinOptions) -> Dataset:
+    from varprep.stages import driver
+
+    given = _listed(datasets)
+    ranges = [step_range(item) if isinstance(item, str) and item else None for item in given]
+    places = [steps.location if steps else item for steps, item in zip(ranges, given, strict=True)]
+    distinct = list(dict.fromkeys(places))  # a run of which several ranges are taken is read once
+
+    def work(loaded: "list[Contents]", resources: "Resources") -> "Contents":
+        parts = [loaded[distinct.index(place)] for place in places]
+        return driver.apply([p.replace(chosen_steps=s) for p, s in zip(parts, ranges, strict=True)], options, resources)
+
+    return transform(distinct, options, work)
 
 
 def _export(dataset: DatasetLike, options: ExportOptions) -> None:
@@ -79,4 +100,5 @@ pack = public("pack", stages.PackOptions, _apply)
 pad = public("pad", stages.PadOptions, _apply)
 repeat_epochs = public("repeat_epochs", stages.RepeatEpochsOptions, _apply)
 convert = public("convert", ConvertOptions, _convert)
+join = public("join", stages.JoinOptions, _join)
 export = public("export", ExportOptions, _export)

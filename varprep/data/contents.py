@@ -15,6 +15,7 @@ from varprep.data.ledger import Ledger
 from varprep.data.manifest import TRAIN, Manifest
 from varprep.data.pieces import Pieces
 from varprep.data.tokens import TokenArrays, Tokens, scaled_down
+from varprep.options.steps import StepRange
 from varprep.plan.rows import Rows
 
 BATCH_TOKENS = 2**19
@@ -22,6 +23,7 @@ BATCH_TOKENS = 2**19
 GATHER_TOKENS = 2**23
 
 TOKENIZER_FOLDER = ".tokenizer/"
+HISTORY_FOLDER = ".history/"
 SKIPPED_FILE = ".provenance/skipped.jsonl"
 
 
@@ -163,6 +165,8 @@ class Contents:
     """The summary so far: lines with their logging level."""
     location: str | None = None
     """The folder or file that it was loaded from, as the user named it."""
+    chosen_steps: StepRange | None = None
+    """The steps of this run that `join` is to take."""
 
     @property
     def train(self) -> Split:

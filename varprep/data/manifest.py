@@ -133,6 +133,8 @@ class Phase:
     """The fingerprint of the run that planned these steps."""
     origin_step: int
     """The first one's number in that run."""
+    stages: tuple[Stage, ...] = ()
+    """What made that run, if it was joined to others."""
 
     @property
     def step_rows(self) -> int:
@@ -145,6 +147,11 @@ class Phase:
     def row_of(self, step: int) -> int:
         """The first row of a step, both counted through the whole run."""
         return self.first_row + (step - self.first_step) * self.step_rows
+
+    def place_of(self, row: int) -> tuple[int, int, int]:
+        """A row's step in the whole run, its micro-batch in that step, and its rank."""
+        step, within = divmod(row - self.first_row, self.step_rows)
+        return self.first_step + step, *divmod(within // self.batch_size, self.world_size)
 
 
 @dataclass(frozen=True)
@@ -287,6 +294,11 @@ class Manifest:
         shape = run.steps, run.batch_size, run.world_size, run.grad_accum, rows.seq_len, rows.buckets or (rows.width,)
         return run.joined or (Phase("", 0, 0, *shape, self.fingerprint, 0),)
 
+    @property
+    def changes_step_size(self) -> bool:
+        """Whether its phases differ in the rows of a step or of a micro-batch."""
+        return len({(phase.step_rows, phase.batch_size) for phase in self.phases}) > 1
+
     def phase_of_step(self, step: int) -> Phase:
         """The step after the last counts as the last phase's."""
         return next(phase for phase in reversed(self.phases) if phase.first_step <= step)
@@ -356,7 +368,8 @@ class Manifest:
 
     @property
     def all_stages(self) -> list[Stage]:
-        return [*(stage for source in self.sources for stage in source.stages), *self.stages]
+        parts: list[Source | Phase] = [*self.sources, *self.phases]
+        return [*(stage for part in parts for stage in part.stages), *self.stages]
 
     def to_json(self) -> bytes:
         versions = {1 if stage.name in _FORMAT_1_STAGES else 2 for stage in self.all_stages}

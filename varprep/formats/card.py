@@ -39,7 +39,9 @@ def headline(manifest: Manifest) -> str:
     )
     if run is None:
         return rows
-    steps = f"{words.counted(run.steps, 'step')} of {words.counted(run.step_rows, 'row')}"
+    phases = manifest.phases
+    each = f"in {len(phases):,} phases" if len(phases) > 1 else f"of {words.counted(phases[0].step_rows, 'row')}"
+    steps = f"{words.counted(run.steps, 'step')} {each}"
     return f"{rows} They are a whole run in training order: {steps}, {words.counted(run.epochs, 'epoch')}."
 
 
@@ -58,6 +60,9 @@ def card(manifest: Manifest) -> str:
     lines += ["", "## How it was made", ""]
     for source in manifest.sources if len(manifest.sources) > 1 else ():
         lines += [f"    # {words.printable(source.name)}", *_commands(source.stages), ""]
+    for phase in manifest.run.joined if manifest.run else ():
+        steps = f"steps {phase.first_step:,} to {phase.first_step + phase.steps - 1:,}"
+        lines += [f"    # {words.printable(phase.name)}: {steps}", *_commands(phase.stages), ""]
     lines += [*_commands(manifest.stages), "", "`varprep.json` has the inputs, the full ledger and the checksums.", ""]
     return "\n".join(lines)
 

@@ -14,6 +14,7 @@ from varprep.base.arrays import Ints, ends_of, total
 from varprep.data import checked
 from varprep.data.contents import Batch, Split
 from varprep.data.manifest import TRAIN, Manifest, StoredFile
+from varprep.data.steps import step_edges
 from varprep.formats import spill
 from varprep.publish.output import Output
 from varprep.runtime.markers import Outcome, once
@@ -105,9 +106,14 @@ def write_shards(
 ) -> list[Written]:
     """Write one split into the output's folder. The shards of a run end on whole steps."""
     assert output.destination is not None
-    unit = math.lcm(manifest.run.step_rows if manifest.run and name == TRAIN else 1, manifest.row_group)
-    sizes = format.row_bytes(split, manifest)
-    bounds = shard_bounds(sizes, int(output.options.shard_size), unit)
+    sizes, shard_size = format.row_bytes(split, manifest), int(output.options.shard_size)
+    phases = manifest.phases if name == TRAIN else ()
+    if phases and manifest.changes_step_size:
+        edges = step_edges(manifest, len(split))
+        steps = shard_bounds(np.add.reduceat(sizes, edges[:-1]), shard_size)
+        bounds = [(int(edges[first]), int(edges[last])) for first, last in steps]
+    else:
+        bounds = shard_bounds(sizes, shard_size, math.lcm(phases[0].step_rows if phases else 1, manifest.row_group))
     # Left in the page cache, a large output would crowd out the tokens, and new pages cost more than reused ones.
     is_large = total(sizes) > resources.memory // 4 and not resources.executor.is_cluster
     del sizes

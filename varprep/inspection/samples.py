@@ -142,10 +142,17 @@ class _Reader:
             return [f"{self.split} {facts[0]}"]
         if run is None:
             return facts
-        step, within = divmod(number, run.step_rows)
-        turn, rank = divmod(within // run.batch_size, run.world_size)
-        turns, ranks = [f"micro-batch {turn}"] * (run.grad_accum > 1), [f"rank {rank}"] * (run.world_size > 1)
-        return [*facts, f"step {step}", *turns, *ranks, f"epoch {batch.epochs[place]}"]
+        phase = self.manifest.phase_of_row(number)
+        step, turn, rank = phase.place_of(number)
+        turns, ranks = [f"micro-batch {turn}"] * (phase.grad_accum > 1), [f"rank {rank}"] * (phase.world_size > 1)
+        return [
+            *facts,
+            *[f"phase {phase.name}"] * bool(run.joined),
+            f"step {step}",
+            *turns,
+            *ranks,
+            f"epoch {batch.epochs[place]}",
+        ]
 
     def _origin(self, piece: Pieces) -> list[str]:
         """Of one piece: its record, how much of it this is, and its kept columns."""

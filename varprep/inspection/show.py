@@ -1,5 +1,6 @@
 """Rows and examples for the terminal. Colour adds to the labels and says nothing that they don't."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from varprep.base.arrays import Ints
 from varprep.data.manifest import Manifest
 from varprep.dataset import DatasetLike
 from varprep.errors import UsageError
-from varprep.inspection import marks, terminal
+from varprep.inspection import brief, marks, terminal
 from varprep.inspection.opened import opening
 from varprep.inspection.samples import Sample, Stretch, samples
 from varprep.options.function import public
@@ -34,7 +35,14 @@ def paragraphs(dataset: DatasetLike, options: ShowOptions, columns: int | None) 
     style = _Style(terminal.wants_color(options.color), columns)
     with opening(dataset) as opened:
         manifest, rows = opened.manifest, _chosen(opened.manifest, options)
-        for sample in samples(opened, options.split, rows):
+        if options.json:
+            yield json.dumps(brief.listing(opened, options.split, rows, options.step), indent=2) + "\n"
+            return
+        if options.step is not None:
+            yield style.heading(brief.step_facts(manifest, options.step)) + "\n\n"
+        if options.brief:
+            yield brief.as_text(brief.listing(opened, options.split, rows, options.step))
+        for sample in () if options.brief else samples(opened, options.split, rows):
             yield "\n".join([*style.lines(sample), "", ""])
     available = words.counted(manifest.splits[options.split].rows, _unit(manifest))
     yield f"shown: {len(rows):,} of {available} in {options.split}\n"
@@ -54,7 +62,8 @@ def _chosen(manifest: Manifest, options: ShowOptions) -> Ints:
             raise UsageError("--step takes the output of `repeat-epochs`. Choose from this dataset with --rows.")
         if options.step >= run.steps:
             raise UsageError(f"there is no step {options.step}. This run has steps 0 to {run.steps - 1}.")
-        spans = [range(options.step * run.step_rows, (options.step + 1) * run.step_rows)]
+        phase = manifest.phase_of_step(options.step)
+        spans = [range(phase.row_of(options.step), phase.row_of(options.step + 1))]
     if (last := max(span[-1] for span in spans)) >= count:
         unit = _unit(manifest)
         raise UsageError(f"there is no {unit} {last}. {options.split} has {unit}s 0 to {count - 1}.")
@@ -66,8 +75,11 @@ class _Style:
     color: bool
     columns: int | None
 
+    def heading(self, facts: list[str]) -> str:
+        return self._facts("heading", facts)
+
     def lines(self, sample: Sample) -> Iterator[str]:
-        yield self._facts("heading", sample.facts)
+        yield self.heading(sample.facts)
         digits = len(f"{max(stretch.tokens for passage in sample.passages for stretch in passage.stretches):,}")
         for passage in sample.passages:
             if passage.facts:

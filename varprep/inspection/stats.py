@@ -6,8 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from varprep.base.arrays import starts_of, total
-from varprep.data.contents import Split
-from varprep.data.manifest import TRAIN, Manifest
+from varprep.data.contents import Contents, Split
+from varprep.data.manifest import TRAIN, Manifest, Phase
+from varprep.data.passes import passes_of
+from varprep.data.steps import step_edges
 from varprep.dataset import DatasetLike
 from varprep.errors import UsageError
 from varprep.formats.targets import TARGETS, carried, trainer_settings
@@ -20,7 +22,8 @@ from varprep.options.function import public
 from varprep.options.stats import StatsOptions
 
 _BINS = 18
-_RUN = ("steps", "epochs", "batch_size", "world_size", "grad_accum", "order")
+_RUN = ("steps", "epochs", "order")
+_STEP = ("batch_size", "world_size", "grad_accum")
 
 
 def _stats(dataset: DatasetLike, options: StatsOptions) -> Figures:
@@ -48,8 +51,11 @@ def figures_of(opened: Opened, widths: Sequence[int] = ()) -> Figures:
         "rows_above_bound": _above_bound(train, manifest),
         "buckets": _buckets(train, manifest),
         **{key: getattr(run, key) if run else None for key in _RUN},
+        **{key: _if_alike([getattr(phase, key) for phase in manifest.phases]) for key in _STEP},
+        "phases": [_phase(phase, train, manifest) for phase in manifest.phases] if run else None,
+        "history": [{"name": steps.name, "start": steps.start, "stop": steps.stop} for steps in manifest.history],
         "balance": _balance(train, manifest),
-        "sources": _sources(train, manifest),
+        "sources": _sources(opened.plan, manifest),
         "splits": splits,
         "lengths": {
             **lengths.summary(),
@@ -60,11 +66,27 @@ def figures_of(opened: Opened, widths: Sequence[int] = ()) -> Figures:
     }
 
 
+def _if_alike(values: list[int]) -> int | None:
+    return values[0] if len(set(values)) == 1 else None
+
+
+def _phase(phase: Phase, train: Split, manifest: Manifest) -> Figures:
+    assert train.rows is not None
+    held = train.rows.order[train.entries(phase.rows.start, phase.rows.stop)]
+    tokens = np.bincount(train.pieces.source[held], train.pieces.length[held], len(manifest.sources)).astype(np.int64)
+    return {
+        **{key: getattr(phase, key) for key in ("name", "first_step", "steps", "seq_len", *_STEP)},
+        "tokens": total(tokens),
+        "source_tokens": tokens.tolist(),
+    }
+
+
 def _split(name: str, opened: Opened) -> Figures:
     manifest, split = opened.manifest, opened.plan.splits[name]
     facts, ledger = manifest.splits[name], split.ledger
     cells = total(split.cells) * manifest.row_sides
     any_split = any(other.ledger.extra_pieces for other in manifest.splits.values())
+    any_split |= bool(manifest.run and not manifest.run.has_equal_epochs)
     return {
         "examples": _examples(split) if any_split else ledger.kept.examples - ledger.unscheduled.examples,
         "pieces": facts.pieces,
@@ -89,7 +111,8 @@ def _examples(split: Split) -> int:
 
 def _above_bound(train: Split, manifest: Manifest) -> int | None:
     """The bound is for one epoch, so a run is judged by its first."""
-    if manifest.rows is None or manifest.rows.lower_bound is None or (manifest.run and not manifest.run.full_epochs):
+    is_partial = manifest.run and not (manifest.run.full_epochs and manifest.run.has_equal_epochs)
+    if manifest.rows is None or manifest.rows.lower_bound is None or is_partial:
         return None
     return (len(train) if train.epochs is None else total(train.epochs == 0)) - manifest.rows.lower_bound
 
@@ -97,24 +120,32 @@ def _above_bound(train: Split, manifest: Manifest) -> int | None:
 def _buckets(train: Split, manifest: Manifest) -> list[Figures] | None:
     if not (manifest.rows and manifest.rows.buckets and manifest.run):
         return None
-    step_widths = train.cells[:: manifest.run.step_rows]
+    step_widths = train.cells[step_edges(manifest, len(train))[:-1]]
     return [{"width": width, "steps": total(step_widths == width)} for width in manifest.rows.buckets]
 
 
 def _balance(train: Split, manifest: Manifest) -> Figures | None:
-    if manifest.run is None or manifest.run.world_size == 1:
+    if all(phase.world_size == 1 for phase in manifest.phases):
         return None
-    ratios = usage.imbalance(train, manifest.run)
+    ratios = usage.imbalance(train, manifest)
     return {"mean": float(ratios.mean()), "worst": float(ratios.max())}
 
 
-def _sources(train: Split, manifest: Manifest) -> list[Figures]:
+def _sources(plan: Contents, manifest: Manifest) -> list[Figures]:
+    train = plan.train
     trained = train.stored(train.pieces.trained)
     if manifest.rows and train.rows and TARGETS[manifest.rows.target].trains_on_padding:
         trained = train.stored(train.pieces.length)
         trained[starts_of(train.rows.counts)] -= 1  # such a trainer knows no boundaries but the row's
     by_source = np.bincount(train.stored(train.pieces.source), trained, len(manifest.sources)).tolist()
     return [
-        {"name": source.name, "tokens": source.tokens, "trained_tokens": int(count), "epochs": float(source.epochs)}
-        for source, count in zip(manifest.sources, by_source, strict=True)
+        {
+            "name": source.name,
+            "tokens": source.tokens,
+            "trained_tokens": int(count),
+            "epochs": float(source.epochs),
+            "passes": passes.mean,
+            "seen": passes.shares,
+        }
+        for source, count, passes in zip(manifest.sources, by_source, passes_of(plan), strict=True)
     ]

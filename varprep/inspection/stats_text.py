@@ -16,21 +16,23 @@ def as_text(figures: Figures) -> str:
 def _parts(figures: Figures) -> Iterator[list[str]]:
     target = f", target {figures['target']}" if figures["target"] else ""
     yield [f"{tables.title(figures)} (tokenizer {figures['tokenizer']}{target})"]
-    yield _aligned(tables.overview(figures), "<><")
+    yield aligned(tables.overview(figures), "<><")
     if figures["extra_columns"]:
-        yield _aligned([("column", "holds"), *tables.extra_columns(figures)], "<<")
+        yield aligned([("column", "holds"), *tables.extra_columns(figures)], "<<")
     if len(figures["splits"]) > 1:
-        yield _aligned(tables.splits(figures))
-    if len(figures["sources"]) > 1:
-        yield _aligned(tables.sources(figures))
+        yield aligned(tables.splits(figures))
+    if tables.has_phases(figures):
+        yield aligned(tables.phases(figures))
+    if tables.has_sources(figures):
+        yield aligned(tables.sources(figures))
     for name, split in figures["splits"].items():
         lines = [(f"{e.sign} {e.label}", f"{e.examples:,}", f"{e.tokens:,}") for e in tables.entries(split["ledger"])]
         records = tables.records(split["ledger"])
-        yield _aligned([(f"ledger of {name}", "examples", "tokens"), *lines]) + [records] * bool(records)
+        yield aligned([(f"ledger of {name}", "examples", "tokens"), *lines]) + [records] * bool(records)
     if figures["widths"]:
         yield _histogram(figures)
         table, assumption = tables.widths(figures)
-        yield [*_aligned(table, ">"), assumption]
+        yield [*aligned(table, ">"), assumption]
     if figures["trainer_settings"]:
         yield ["trainer settings", *(f"  {line}" for line in figures["trainer_settings"])]
 
@@ -45,12 +47,12 @@ def _histogram(figures: Figures) -> list[str]:
         bar = "#" * -(-_BAR * each["count"] // tallest)
         table.append((span, f"{each['count']:,}", words.percent(so_far, figures["pieces"]), bar))
     return [
-        *_aligned(table, ">>><"),
+        *aligned(table, ">>><"),
         "   ".join(f"{name} {value}" for name, value in tables.percentiles(figures["lengths"])),
     ]
 
 
-def _aligned(table: Sequence[Sequence[str]], sides: str = "<") -> list[str]:
+def aligned(table: Sequence[Sequence[str]], sides: str = "<") -> list[str]:
     """`sides` aligns the first columns. The others are aligned on the right."""
     cells = [[words.printable(cell) for cell in row] for row in table]
     sizes = [max(map(len, column)) for column in zip(*cells, strict=True)]

@@ -45,9 +45,16 @@ def overview(figures: Figures) -> list[tuple[str, str, str]]:
     if figures["steps"]:
         layout = "batch size {batch_size} x world size {world_size} x accumulation {grad_accum}".format(**figures)
         lines += [
-            ("steps", f"{figures['steps']:,}", layout),
+            (
+                "steps",
+                f"{figures['steps']:,}",
+                f"in {len(figures['phases']):,} phases" if has_phases(figures) else layout,
+            ),
             ("epochs", words.decimal(figures["epochs"]), f"order {figures['order']}"),
         ]
+    if history := figures["history"]:
+        names = ", ".join(dict.fromkeys(steps["name"] for steps in history))
+        lines += [("earlier steps", f"{sum(steps['stop'] - steps['start'] for steps in history):,}", f"of {names}")]
     pieces = f"stored as {words.counted(figures['pieces'], 'piece')}" * (figures["pieces"] != figures["examples"])
     lines += [("examples", f"{figures['examples']:,}", pieces)]
     if figures["rows"]:
@@ -105,14 +112,36 @@ def splits(figures: Figures) -> Table:
     return table + [[name, *(f"{s[key]:,}" for key in keys), _fill(s)] for name, s in figures["splits"].items()]
 
 
+def has_phases(figures: Figures) -> bool:
+    return len(figures["phases"] or ()) > 1
+
+
+def phases(figures: Figures) -> Table:
+    return [["phase", "first step", "steps", "width", "batch x ranks x accumulation", "tokens"]] + [
+        [
+            phase["name"],
+            *(f"{phase[key]:,}" for key in ("first_step", "steps", "seq_len")),
+            "{batch_size} x {world_size} x {grad_accum}".format(**phase),
+            f"{phase['tokens']:,}",
+        ]
+        for phase in figures["phases"]
+    ]
+
+
+def has_sources(figures: Figures) -> bool:
+    """Whether their table says more than the overview."""
+    return bool(len(figures["sources"]) > 1 or figures["history"] or has_phases(figures))
+
+
 def sources(figures: Figures) -> Table:
-    return [["source", "tokens", "share", "trained tokens", "epochs"]] + [
+    return [["source", "tokens", "share", "trained tokens", "epochs", "never seen", "once", "twice", "more"]] + [
         [
             source["name"],
             f"{source['tokens']:,}",
             words.percent(source["tokens"], figures["tokens"]),
             f"{source['trained_tokens']:,}",
             words.decimal(source["epochs"]),
+            *(words.percent(share, 1) for share in source["seen"].values()),
         ]
         for source in figures["sources"]
     ]

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from varprep.base.arrays import Ints
 from varprep.data.contents import Split
-from varprep.data.manifest import Manifest, RunShape
+from varprep.data.manifest import Manifest
 from varprep.plan.steps import step_imbalance
 
 
@@ -17,8 +17,15 @@ def used_cells(split: Split, manifest: Manifest) -> Ints:
     )
 
 
-def imbalance(split: Split, run: RunShape) -> NDArray[np.float64]:
+def imbalance(split: Split, manifest: Manifest) -> NDArray[np.float64]:
     """For each step, the slowest rank's attention cost over the mean."""
     assert split.rows is not None
     costs = split.rows.sums(split.pieces.room.astype(np.int64) ** 2)
-    return step_imbalance(costs, run.batch_size, run.world_size, run.grad_accum)
+    return np.concatenate(
+        [
+            step_imbalance(
+                costs[phase.rows.start : phase.rows.stop], phase.batch_size, phase.world_size, phase.grad_accum
+            )
+            for phase in manifest.phases
+        ]
+    )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from varprep.errors import UsageError
-from varprep.options.declare import Kind, Options, choice, comma_list, option, whole
+from varprep.options.declare import SWITCH, Kind, Options, choice, comma_list, option, whole
 
 
 def _span(value: Any) -> range:
@@ -31,6 +31,8 @@ class ShowOptions(Options):
     step: int | None = option(whole(0), "Print the rows of this step of a run, counted from 0.")
     split: str = option(choice("train", "validation"), "The split to read.", "train")
     limit: int | None = option(whole(), "The most to print. Default: 3, or all that were chosen.", alias="n")
+    brief: bool = option(SWITCH, "Print one line for each piece, and totals by source.", False)
+    json: bool = option(SWITCH, "Print what --brief does as one JSON object, for scripts.", False)
     color: str = option(choice("auto", "always", "never"), "auto colours a terminal, unless NO_COLOR is set.", "auto")
 
     def __post_init__(self) -> None:

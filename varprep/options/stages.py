@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 
 from varprep.base import files
 from varprep.errors import UsageError
-from varprep.options.declare import SWITCH, WIDTH, choice, comma_list, option, positive, real, text, whole
+from varprep.options.declare import SWITCH, WIDTH, choice, comma_list, option, positive, real, several, text, whole
 from varprep.options.encoding import EncodeOptions
 from varprep.options.job import JobOptions
 from varprep.options.reading import ReadOptions
+from varprep.options.steps import STEP_RANGE, StepRange
 
 TARGET_NAMES = ("hf", "trl", "llama-factory", "torchtune", "easycontext", "nanotron", "axolotl")
 SHIFTING_TARGETS = ("easycontext", "nanotron")
@@ -21,6 +22,10 @@ _OVERFLOW = choice("split", "truncate", "truncate-left", "truncate-prompt", "tur
 
 def _seed() -> Any:
     return option(whole(0), "The same seed gives the same bytes.", 0)
+
+
+def _after(effect: str) -> Any:
+    return option(several(STEP_RANGE), f"{effect} RUN@N is its first N steps. May be repeated.", ())
 
 
 STAGES: dict[str, type["StageOptions"]] = {}
@@ -50,12 +55,16 @@ class StageOptions(JobOptions):
     def recorded(self) -> dict[str, Any]:
         """The options that decide the stage's result, as the manifest stores them."""
         shared = {field.name for field in dataclasses.fields(JobOptions)}
-        return {f.name: _plain(getattr(self, f.name)) for f in dataclasses.fields(self) if f.name not in shared}
+        values = {f.name: _plain(getattr(self, f.name)) for f in dataclasses.fields(self) if f.name not in shared}
+        # Unused, these leave a run the fingerprint by which later runs know its steps.
+        return {name: value for name, value in values.items() if value or name not in ("after", "max_passes")}
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
+    if isinstance(value, StepRange):
+        return str(value)
     return files.redact(value) if isinstance(value, str) and files.is_url(value) else value
 
 
@@ -116,6 +125,7 @@ class SplitOptions(StageOptions):
         "How many examples to hold out.",
         required=True,
     )
+    after: Any = _after("Keep this run's validation examples held out, and hold out nothing that it trained.")
     seed: int = _seed()
 
 
@@ -136,6 +146,10 @@ class MixOptions(StageOptions):
     by: str = option(choice("tokens", "trained-tokens", "examples"), "What the weights are shares of.", "tokens")
     tokens: int | str | None = option(
         whole(scaled=True), "The blend's length, as in 2B. Default: the least that holds every dataset whole."
+    )
+    after: Any = _after("Take each dataset's least-trained tokens first, given what this run trained.")
+    max_passes: float | None = option(
+        positive("P"), "Refuse a blend that, with what --after trained, passes over a dataset more often than this."
     )
     seed: int = _seed()
 
@@ -225,9 +239,23 @@ class RepeatEpochsOptions(StageOptions):
         comma_list(WIDTH, "N,N,..."), "Give each step of padded rows one of these widths.", ()
     )
     balance_steps: int = option(whole(0), "Even out the ranks' attention cost over this many steps; 0 for never.", 1)
+    after: Any = _after("Begin with what this run trained least: the first epoch finishes the pass that it had begun.")
     seed: int = _seed()
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if sum(length is not None for length in (self.epochs, self.steps, self.tokens)) != 1:
             raise UsageError("give the run's length with exactly one of --epochs, --steps and --tokens.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class JoinOptions(StageOptions):
+    """Put runs, or some of their steps, one after another as the phases of one run.
+
+    RUN@N is a run's first N steps, and RUN@A:B those from A up to B. Each phase keeps its width and its step size.
+    """
+
+    NAME = "join"
+    EXAMPLE = "varprep join main@170 anneal -o run"
+    TAKES_SEVERAL = True
+    TAKES_ROWS = True

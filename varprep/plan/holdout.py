@@ -7,12 +7,17 @@ from varprep.base.seeds import generator
 from varprep.errors import VarprepError
 
 
-def hold_out(hashes: Ints, examples: Ints, amount: float, seed: int) -> Bools:
+def hold_out(
+    hashes: Ints, examples: Ints, amount: float, seed: int, before: tuple[Bools, Bools] | None = None
+) -> Bools:
     """Which pieces are held out: `amount` examples, or that fraction of them if it is below 1.
 
     Each piece comes with the hash of its uncut example and a number for that example. All pieces with one hash, a
     group, fall on one side, and the count is the nearest that whole groups can make. The choice follows the hashes, so
     it doesn't depend on the order of the data.
+
+    `before` says which pieces an earlier run held out, and which it trained. The first stay out, even beyond `amount`.
+    The second stay in, even if too few others are left.
     """
     keys, group_of = np.unique(_scramble(hashes, seed), return_inverse=True)
     sizes = np.bincount(group_of[np.unique(examples, return_index=True)[1]], minlength=len(keys))
@@ -24,7 +29,17 @@ def hold_out(hashes: Ints, examples: Ints, amount: float, seed: int) -> Bools:
         raise VarprepError(f"--validation {amount:,} of {count:,} examples leaves none to train on. Lower it.")
     if len(keys) == 1:
         raise VarprepError(f"all {count:,} examples are the same, so none can be held out from training. Add data.")
-    held: Bools = _choose(sizes, wanted)[group_of]
+    if before is None:
+        chosen = _choose(sizes, wanted)
+    else:
+        chosen, is_free = np.zeros(len(keys), bool), np.ones(len(keys), bool)
+        chosen[group_of[before[0]]] = True
+        chosen[group_of[before[1]]] = False
+        is_free[group_of[before[0] | before[1]]] = False
+        missing, free = wanted - total(sizes[chosen]), sizes[is_free]
+        if missing > 0:
+            chosen[is_free] = _choose(free, missing) if total(free) > missing and len(free) > 1 else free <= missing
+    held: Bools = chosen[group_of]
     return held
 
 

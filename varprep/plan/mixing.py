@@ -25,6 +25,25 @@ class Blend:
     copy: Ints
 
 
+class TooManyPassesError(VarprepError):
+    """The blend takes more of a source than it may. Up to `tokens` it does not."""
+
+    def __init__(self, source: int, tokens: int) -> None:
+        super().__init__(f"input {source + 1} runs out after {tokens:,} tokens")
+        self.source, self.tokens = source, tokens
+
+
+@dataclass(frozen=True)
+class Opening:
+    """The first passes over a source that was trained before. They hold only some of it.
+
+    A source's first `examples` entries are its examples. Any after those are parts of them, which only these hold.
+    """
+
+    examples: int
+    passes: Sequence[Ints] = ()
+
+
 def blend(
     sizes: list[Ints],
     lengths: list[Ints],
@@ -33,61 +52,105 @@ def blend(
     tokens: int | None,
     seed: int,
     keep_order: Sequence[bool],
+    openings: Sequence[Opening] | None = None,
+    most_tokens: Sequence[float] | None = None,
 ) -> Blend:
-    """The shortest blend that holds `tokens`, or without them every source whole.
+    """The shortest blend that holds `tokens`, or without them every source's first pass.
 
     `sizes` is what each example counts towards its source's share, and `lengths` its tokens. A source is read in whole
     passes, each shuffled anew unless its order is kept. At no point is a source more than an example off its share.
     """
-    for number, size in enumerate(sizes, 1):
-        if not total(size):
+    openings = openings or [Opening(len(size)) for size in sizes]
+    sources = []
+    for number, (size, opening, weight) in enumerate(zip(sizes, openings, weights, strict=True)):
+        if not (whole := total(size[: opening.examples])):
             raise VarprepError(
-                f"input {number} has nothing that counts towards its share. Leave it out, or change --by."
+                f"input {number + 1} has nothing that counts towards its share. Leave it out, or change --by."
             )
-    # Every source is read at a steady rate, along one clock. A period is the time of one pass.
-    periods = [total(size) * (max(weights) / weight) for size, weight in zip(sizes, weights, strict=True)]
+        # Every source is read at a steady rate, along one clock. A period is the time of one whole pass.
+        sources.append(_Source(size, opening, whole, whole * (max(weights) / weight), keep_order[number]))
+    held = [total(length[: opening.examples]) for length, opening in zip(lengths, openings, strict=True)]
+    latest = math.inf
+    if most_tokens is not None:
+        latest = min(s.period * (max(most, 0) / n + 2) for s, most, n in zip(sources, most_tokens, held, strict=True))
+
     if tokens is None:
         remedy = "Set its length with --tokens, or bring --weights closer to the inputs' sizes."
-        return _until(max(periods), sizes, periods, seed, keep_order, remedy)
-
+        time = max(source.period * source.first_pass for source in sources)
+    else:
+        remedy = "Lower --tokens."
+        time = 1.01 * tokens / sum(count / source.period for count, source in zip(held, sources, strict=True))
     # A part of a pass can hold fewer tokens than its time suggests, so the estimate may have to grow.
-    time = 1.01 * tokens / sum(total(length) / period for length, period in zip(lengths, periods, strict=True))
     while True:
-        found = _until(time, sizes, periods, seed, keep_order, "Lower --tokens.")
-        offsets = ends_of(np.array([0, *map(len, lengths)]))
-        held = ends_of(np.concatenate(lengths)[offsets[found.source] + found.index])
-        if len(held) and held[-1] >= tokens:
-            stop = int(np.searchsorted(held, tokens)) + 1
+        found = _until(min(time, latest), sources, seed, remedy)
+        if tokens is None and most_tokens is None:
+            return found
+        taken = np.concatenate(lengths)[ends_of(np.array([0, *map(len, lengths)]))[found.source] + found.index]
+        ends = ends_of(taken)
+        stop = len(ends) if tokens is None else int(np.searchsorted(ends, tokens)) + 1
+        if most_tokens is not None:
+            _check_limits(found.source[:stop], taken[:stop], most_tokens)
+        if stop <= len(ends) and (tokens is not None or time <= latest):
             return Blend(found.source[:stop], found.index[:stop], found.copy[:stop])
-        time *= 1.5
+        time, latest = time * (1 if tokens is None else 1.5), latest * 1.5
 
 
-def _until(
-    time: float, sizes: list[Ints], periods: list[float], seed: int, keep_order: Sequence[bool], remedy: str
-) -> Blend:
+@dataclass(frozen=True)
+class _Source:
+    sizes: Ints
+    opening: Opening
+    whole: int
+    """The size of a whole pass."""
+    period: float
+    keeps_order: bool
+
+    @property
+    def first_pass(self) -> float:
+        """Its size, in whole passes."""
+        return total(self.sizes[self.opening.passes[0]]) / self.whole if self.opening.passes else 1
+
+
+def _check_limits(sources: Ints, lengths: Ints, most_tokens: Sequence[float]) -> None:
+    excesses = []
+    for source, most in enumerate(most_tokens):
+        entries = np.flatnonzero(sources == source)
+        fitting = np.searchsorted(ends_of(lengths[entries]), most * (1 + _ROUNDING), side="right")
+        excesses += [(int(entry), source) for entry in entries[fitting:][:1]]
+    if excesses:
+        entry, source = min(excesses)
+        raise TooManyPassesError(source, total(lengths[:entry]))
+
+
+def _until(time: float, sources: Sequence[_Source], seed: int, remedy: str) -> Blend:
     """Every example whose middle is read by `time`, in the order of those moments."""
-    passes = [time / period for period in periods]
-    entries = sum(share * len(size) for share, size in zip(passes, sizes, strict=True))
+    entries = sum(time / source.period * source.opening.examples for source in sources)
     entries = int(entries) if entries < 1e30 else 10**30
     require_memory(entries * _ENTRY_BYTES, f"a blend of {entries:,} examples", remedy)
-    indexes, moments = [], []
-    for source, size in enumerate(sizes):
-        index, middles = _read(size, passes[source], None if keep_order[source] else generator(seed, "mix", source))
+    indexes, copies, moments = [], [], []
+    for number, source in enumerate(sources):
+        rng = None if source.keeps_order else generator(seed, "mix", number)
+        index, copy, middles = _read(source, time / source.period, rng)
         indexes.append(index)
-        moments.append(middles * periods[source])
+        copies.append(copy)
+        moments.append(middles * source.period)
     order = np.argsort(np.concatenate(moments), kind="stable")
-    copies = [(np.arange(len(index)) // len(size)).astype(np.int32) for index, size in zip(indexes, sizes, strict=True)]
-    sources = np.repeat(np.arange(len(sizes), dtype=np.int32), [len(index) for index in indexes])
-    return Blend(sources[order], np.concatenate(indexes)[order], np.concatenate(copies)[order])
+    numbers = np.repeat(np.arange(len(sources), dtype=np.int32), [len(index) for index in indexes])
+    return Blend(numbers[order], np.concatenate(indexes)[order], np.concatenate(copies)[order])
 
 
-def _read(sizes: Ints, passes: float, rng: np.random.Generator | None) -> tuple[Ints, NDArray[np.float64]]:
-    """The examples of so many passes, and where the middle of each lies, in passes."""
-    order = np.tile(np.arange(len(sizes)), (math.ceil(passes * (1 - _ROUNDING)), 1))
+def _read(source: _Source, passes: float, rng: np.random.Generator | None) -> tuple[Ints, Ints, NDArray[np.float64]]:
+    """The examples of so many passes, the number of each one's pass, and where its middle lies, in passes."""
+    read, left = [], passes * (1 - _ROUNDING)
+    for entries in source.opening.passes:
+        if left > 0:
+            read.append(entries if rng is None else rng.permutation(entries))
+            left -= total(source.sizes[entries]) / source.whole
+    order = np.tile(np.arange(source.opening.examples), (max(math.ceil(left), 0), 1))
     if rng is not None:
         rng.permuted(order, axis=1, out=order)
-    index = order.ravel()
-    counted = sizes[index]
-    middles = (ends_of(counted) - counted / 2) / total(sizes)
+    counts = np.append(np.array(list(map(len, read)), np.int64), np.full(len(order), source.opening.examples))
+    index = np.concatenate([*read, order.ravel()]) if read else order.ravel()
+    counted = source.sizes[index]
+    middles = (ends_of(counted) - counted / 2) / source.whole
     stop = np.searchsorted(middles, passes * (1 + _ROUNDING), side="right")
-    return index[:stop], middles[:stop]
+    return index[:stop], np.repeat(np.arange(len(counts), dtype=np.int32), counts)[:stop], middles[:stop]

@@ -15,7 +15,7 @@ import numpy as np
 from varprep.base import files, words
 from varprep.base.arrays import Ints
 from varprep.data.contents import Split
-from varprep.data.manifest import MANIFEST, TRAIN, VALIDATION, Manifest, read_manifest
+from varprep.data.manifest import MANIFEST, TRAIN, VALIDATION, Manifest, Phase, read_manifest
 from varprep.data.tokens import scaled_down
 from varprep.dataset import DatasetLike, resolve
 from varprep.errors import UsageError
@@ -158,7 +158,7 @@ class Reader:
     ) -> Iterator[Columns]:
         """One data-parallel rank's micro-batches in the order of the plan, from the start of a step.
 
-        `world_size` and `batch_size` default to those of `repeat-epochs`, or else to 1. Any others whose product
+        `world_size` and `batch_size` default to those of each phase, or else to 1. Any others whose product
         divides the step give each step the same rows. Where no steps were planned, a step is one micro-batch a rank.
         """
         return self._read_ahead(rows for _, rows in self._micro_batches(rank, start_step, world_size, batch_size))
@@ -167,23 +167,37 @@ class Reader:
         self, rank: int, start_step: int, world_size: int | None, batch_size: int | None
     ) -> Iterator[tuple[int, slice]]:
         """The step and the rows of each micro-batch of `batches`. Checks its arguments at once, and reads no row."""
-        run, rows = self._manifest.run, len(self)
-        ranks = _whole("world_size", (run.world_size if run else 1) if world_size is None else world_size, 1)
-        size = _whole("batch_size", (run.batch_size if run else 1) if batch_size is None else batch_size, 1)
-        step_rows = rows // self.steps if self.steps else ranks * size
-        if step_rows % (ranks * size):
+        if self.steps:
+            return self._planned(rank, _whole("start_step", start_step, 0, self.steps), world_size, batch_size)
+        rows, (ranks, size) = len(self), _ranks_and_size(self._manifest.phases[-1:], world_size, batch_size)
+        if ranks > 1 and rows % (ranks * size) and self._facts.split == TRAIN:
             raise UsageError(
-                f"world_size {ranks} x batch_size {size} does not divide this run's step of {step_rows:,} rows. "
-                "Choose a layout that does, or run `varprep repeat-epochs` again."
-            )
-        if ranks > 1 and rows % step_rows and self._facts.split == TRAIN:
-            raise UsageError(
-                f"{rows:,} rows are no whole number of steps of {step_rows:,}, so some ranks would wait for ever. "
+                f"{rows:,} rows are no whole number of steps of {ranks * size:,}, so some ranks would wait for ever. "
                 "Plan the run with `varprep repeat-epochs`."
             )
-        first = _whole("start_step", start_step, 0, -(-rows // step_rows)) * step_rows
+        first = _whole("start_step", start_step, 0, -(-rows // (ranks * size))) * ranks * size
         starts = range(first + _whole("rank", rank, 0, ranks - 1) * size, rows, ranks * size)
-        return ((start // step_rows, slice(start, min(start + size, rows))) for start in starts)
+        return ((start // (ranks * size), slice(start, min(start + size, rows))) for start in starts)
+
+    def _planned(
+        self, rank: int, start_step: int, world_size: int | None, batch_size: int | None
+    ) -> Iterator[tuple[int, slice]]:
+        """The micro-batches of a run. The phases that are over by `start_step` need not suit these ranks."""
+        phases = self._manifest.phases
+        phases, parts = phases[phases.index(self._manifest.phase_of_step(start_step)) :], []
+        if world_size is None and len(planned := sorted({phase.world_size for phase in phases})) > 1:
+            raise UsageError(f"this run's phases are for {words.either(map(str, planned))} ranks. Pass world_size.")
+        for phase in phases:
+            ranks, size = _ranks_and_size([phase], world_size, batch_size)
+            if phase.step_rows % (ranks * size):
+                whose = f"the step of phase {phase.name}," if phase.name else "this run's step"
+                raise UsageError(
+                    f"world_size {ranks} x batch_size {size} does not divide {whose} of {phase.step_rows:,} rows. "
+                    "Choose a layout that does, or run `varprep repeat-epochs` again."
+                )
+            first = phase.row_of(max(start_step, phase.first_step)) + _whole("rank", rank, 0, ranks - 1) * size
+            parts.append((phase, size, range(first, phase.rows.stop, ranks * size)))
+        return ((phase.place_of(row)[0], slice(row, row + size)) for phase, size, starts in parts for row in starts)
 
     def _read_ahead(self, spans: Iterable[slice]) -> Iterator[Columns]:
         """The rows of each of these ascending spans. Many are read at once; remote ones in the background."""
@@ -218,6 +232,15 @@ class Reader:
                 yield coming.popleft().result()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _ranks_and_size(planned: Sequence[Phase], world_size: int | None, batch_size: int | None) -> tuple[int, int]:
+    """Those given, or else those of the phase, if there is one."""
+    ranks, size = (planned[0].world_size, planned[0].batch_size) if planned else (1, 1)
+    return (
+        _whole("world_size", ranks if world_size is None else world_size, 1),
+        _whole("batch_size", size if batch_size is None else batch_size, 1),
+    )
 
 
 def _whole(name: str, value: Any, least: int, most: int | None = None) -> int:

@@ -61,7 +61,7 @@ def load(location: str, options: RunOptions) -> Recipe:
     inputs = tuple(
         _input(entry, inherited) for entry, inherited in zip(entries, _inherited(entries, shared), strict=True)
     )
-    stages = _stages(top.get("stages"), tuple(name for name in STAGES if name != "tokenize"))
+    stages = _stages(top.get("stages"), tuple(name for name in STAGES if name not in ("tokenize", "join")))
     mix = stages.pop(0)[1] if stages and stages[0][0] == "mix" else None
     for name, node in stages:
         if name == "mix":

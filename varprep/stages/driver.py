@@ -62,7 +62,10 @@ def apply(datasets: Sequence[Contents], options: StageOptions, resources: Resour
     for contents in datasets:
         check(contents.manifest, options)
     result = _module(options).apply(datasets if options.TAKES_SEVERAL else datasets[0], options, resources)
-    return recorded(result.replace(location=None), options, [contents.manifest.fingerprint for contents in datasets])
+    fingerprints = [contents.manifest.fingerprint for contents in datasets]
+    fingerprints += [steps.trained for steps in result.manifest.history]
+    fingerprints += [f"{c.chosen_steps.start}:{c.chosen_steps.stop}" for c in datasets if c.chosen_steps]
+    return recorded(result.replace(location=None), options, fingerprints)
 
 
 def recorded(contents: Contents, options: StageOptions, fingerprints: Sequence[str]) -> Contents:

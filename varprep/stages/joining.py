@@ -1,17 +1,73 @@
-"""Several splits of examples as one."""
+"""What `mix` and `join` share: several datasets as one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from varprep.base import arrow
 from varprep.base.arrays import starts_of
-from varprep.data.contents import Split
+from varprep.data.channels import WEIGHTS
+from varprep.data.contents import SKIPPED_FILE, Contents, Split
 from varprep.data.ledger import Ledger
 from varprep.data.manifest import Manifest
 from varprep.data.pieces import TURNS, Pieces
 from varprep.data.tokens import Tokens
+from varprep.errors import VarprepError
+
+
+def in_common(manifests: Sequence[Manifest], names: Sequence[str]) -> Manifest:
+    """The kind, tokenizer and columns that these datasets have together. Raises if they can't be put together."""
+    first = manifests[0]
+    for name, other in zip(names, manifests, strict=True):
+        if other.tokenizer.digest != first.tokenizer.digest:
+            raise VarprepError(
+                f"{names[0]} and {name} were made with different tokenizers ({first.tokenizer.name} and "
+                f"{other.tokenizer.name}), so their ids mean different things. Tokenize both with one."
+            )
+        if other.kind != first.kind and (other.is_preference or first.is_preference):
+            raise VarprepError(
+                f"{names[0]} ({first.kind}) and {name} ({other.kind}) need different columns, and can't be mixed. "
+                "Train on them one after the other."
+            )
+        if odd := sorted({*first.token_columns} ^ {*other.token_columns}, key=lambda column: column.name):
+            raise VarprepError(
+                f"{names[0]} and {name} don't both have the token column {odd[0].name} with one type and width. "
+                "Tokenize both with the same --token-column."
+            )
+    return Manifest(
+        kind="supervised" if any(other.has_mask for other in manifests) else first.kind,
+        tokenizer=first.tokenizer,
+        kept_columns={
+            n: t for n, t in first.kept_columns.items() if all(m.kept_columns.get(n) == t for m in manifests)
+        },
+        extra_channels=(*first.token_columns, *[WEIGHTS] * any(other.has_weights for other in manifests)),
+    )
+
+
+def gathered(datasets: Sequence[Contents], manifest: Manifest, splits: Mapping[str, Split]) -> Contents:
+    """A dataset of these splits, with the tokenizer, the skipped records and the summaries of those it was made of."""
+    skipped = b"".join(dict.fromkeys(dataset.attachments.get(SKIPPED_FILE, b"") for dataset in datasets))
+    with_template = next((dataset for dataset in datasets if dataset.manifest.kind != "text"), datasets[0])
+    return Contents(
+        manifest,
+        splits,
+        {**with_template.attachments, **({SKIPPED_FILE: skipped} if skipped else {})},
+        tuple(path for dataset in datasets for path in dataset.read_from),
+        tuple(remark for dataset in datasets for remark in dataset.remarks),
+    )
+
+
+def sharing_tokens(splits: Sequence[Split], manifest: Manifest) -> tuple[Tokens, list[Pieces]]:
+    """One store for these splits, which has a segment once however many use it, and their pieces in it."""
+    segments = {id(segment): segment for split in splits for segment in split.tokens.segments}
+    tokens = Tokens(list(segments.values()), manifest.channels)
+    bases, moved = dict(zip(segments, tokens.bases.tolist(), strict=True)), []
+    for split in splits:
+        shifts = np.array([bases[id(segment)] for segment in split.tokens.segments]) - split.tokens.bases
+        start = split.pieces.start
+        moved.append(split.pieces.replace(start=start + shifts[split.tokens.segment_of(start)]))
+    return tokens, moved
 
 
 def join(splits: Sequence[Split], manifest: Manifest) -> Split:

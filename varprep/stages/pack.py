@@ -57,7 +57,7 @@ def apply(contents: Contents, options: PackOptions, resources: Resources) -> Con
     splits, bounds = {}, {}
     for name, split in fitted.splits.items():
         groups = _by_source(split.pieces) if name != TRAIN and shape.source_ids else [split.pieces]
-        pieces, packings, losses = zip(*(_packed(g, fitted.manifest, options.seed, name) for g in groups), strict=True)
+        pieces, packings, losses = zip(*(packed(g, fitted.manifest, options.seed, name) for g in groups), strict=True)
         change, bounds[name] = sum(losses, Ledger()), sum(int(packing.bound) for packing in packings)
         changes[name] += change
         split = split.replace(pieces=Pieces.join(pieces), ledger=split.ledger + change)
@@ -66,20 +66,20 @@ def apply(contents: Contents, options: PackOptions, resources: Resources) -> Con
     excess = len(splits[TRAIN]) - bounds[TRAIN]
     quality = f"; {excess:,} above a lower bound of {bounds[TRAIN]:,}" if excess else "; no packing has fewer"
     shape = dataclasses.replace(shape, lower_bound=bounds[TRAIN])
-    packed = rows.finish(contents, fitted.replace(splits=splits), shape, changes, quality)
+    done = rows.finish(contents, fitted.replace(splits=splits), shape, changes, quality)
     if shape.strategy == "ordered":
         if excess > max(1, _COSTLY * bounds[TRAIN]):
-            packed = packed.warning(
+            done = done.warning(
                 f"keeping the order takes up to {words.percent(excess, bounds[TRAIN])} more rows. "
                 "If it doesn't matter, pass --strategy best."
             )
-        return packed.noting(f"kept the order: no example moved more than {words.counted(ORDERED_REACH, 'place')}")
+        return done.noting(f"kept the order: no example moved more than {words.counted(ORDERED_REACH, 'place')}")
     if shape.strategy == "best" and sort and sort.by == LENGTH:
-        return packed.noting("kept the sort: rows are in the order of their longest piece")
+        return done.noting("kept the sort: rows are in the order of their longest piece")
     if shape.strategy == "best" and sort:
         undone = f"--strategy best undoes the sort by {sort.by}. Pass --strategy ordered to keep it."
-        return packed.declaring(sort=None).warning(undone)
-    return packed
+        return done.declaring(sort=None).warning(undone)
+    return done
 
 
 def _by_source(pieces: Pieces) -> list[Pieces]:
@@ -95,7 +95,7 @@ def _end_to_end(plans: list[Rows]) -> Rows:
     return Rows(np.concatenate([p.order + n for p, n in shifted]), np.concatenate([p.ends + n for p, n in shifted]))
 
 
-def _packed(pieces: Pieces, manifest: Manifest, seed: int, name: str) -> tuple[Pieces, Packing, Ledger]:
+def packed(pieces: Pieces, manifest: Manifest, seed: int, name: str) -> tuple[Pieces, Packing, Ledger]:
     """The pieces in rows. Only `concat` changes the pieces, and the ledger says how."""
     shape, sort = manifest.rows, manifest.sort
     assert shape is not None

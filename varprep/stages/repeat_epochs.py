@@ -8,17 +8,19 @@ from varprep.base import words
 from varprep.base.arrays import total
 from varprep.data import sequences
 from varprep.data.contents import Contents, Split
+from varprep.data.history import spans_of, trained_spans, with_files
 from varprep.data.ledger import Count, Ledger
 from varprep.data.manifest import TRAIN, Manifest, RowShape, RunShape
 from varprep.errors import UsageError, VarprepError
 from varprep.formats.describe import source_tokens, split_facts
 from varprep.formats.targets import rendering_of
 from varprep.options.stages import RepeatEpochsOptions
+from varprep.plan.coverage import Trained
 from varprep.plan.rows import Rows
 from varprep.plan.steps import Request, plan_run
 from varprep.runtime.resources import Resources
-from varprep.stages import rows
-from varprep.stages.summary import fullness
+from varprep.stages import continuing, history, rows
+from varprep.stages.summary import fullness, with_passes
 
 
 def _shape(manifest: Manifest, options: RepeatEpochsOptions) -> RowShape:
@@ -26,6 +28,12 @@ def _shape(manifest: Manifest, options: RepeatEpochsOptions) -> RowShape:
     if shape is None:
         raise UsageError(
             "`repeat-epochs` takes rows, and these are examples. Put `varprep pack` or `varprep pad` before it."
+        )
+    if manifest.run and not manifest.run.has_equal_epochs:
+        how = "was joined from others" if manifest.run.joined else "continues another"
+        raise UsageError(
+            f"this run {how}, so it lacks the rows that it was planned from. "
+            "Give `repeat-epochs` the output of `pack` or `pad`, and this run as --after."
         )
     if widths and shape.packed:
         raise UsageError("--buckets narrows padded rows, and these are packed. Drop it, or use `varprep pad`.")
@@ -46,6 +54,7 @@ def check(manifest: Manifest, options: RepeatEpochsOptions) -> None:
 def apply(contents: Contents, options: RepeatEpochsOptions, resources: Resources) -> Contents:
     shape = _shape(contents.manifest, options)
     contents = _before_its_run(contents, shape.width) if contents.manifest.run else contents
+    contents = _after(_without_own_history(contents), options, resources)
     manifest, splits = contents.manifest, {name: _remembering(split) for name, split in contents.splits.items()}
     train = splits[TRAIN]
     assert train.rows is not None
@@ -64,13 +73,29 @@ def apply(contents: Contents, options: RepeatEpochsOptions, resources: Resources
         max_per_row=shape.max_per_row,
         buckets=shape.buckets,
         balance_steps=options.balance_steps,
-        seed=options.seed,
+        seed=history.seed_after(options.seed, manifest) if options.after else options.seed,
     )
-    run = plan_run(train.rows, sequences.room(train.pieces, manifest), train.pieces.length, shape.width, request)
+    counted = [steps for steps in manifest.history if options.after and not steps.in_blend]
+    continued = None
+    if counted:
+        trained = Trained(trained_spans(contents.attachments, (steps.trained for steps in counted)))
+        counts = trained.counts(spans_of(train.pieces))
+        is_related = len(counted) < len(manifest.history) or counts.most.any()
+        history.require_related(bool(is_related or trained.holds(train.pieces.hash).any()), options.after)
+        continued = continuing.plan_after(contents.replace(splits=splits), counts, request)
+        contents = history.with_pool(contents, options.NAME, train.pieces, counted)
+    if continued:
+        run, pieces = continued.run, continued.pieces
+    else:
+        pieces = train.pieces
+        run = plan_run(train.rows, sequences.room(pieces, manifest), pieces.length, shape.width, request)
 
-    once, times = train.pieces.count(), np.bincount(run.rows.order, minlength=len(train.pieces))
-    stored, left_out = Count(total(times), int(times @ train.pieces.length)), train.pieces.count(times == 0)
+    once, times = train.pieces.count(), np.bincount(run.rows.order, minlength=len(pieces))
+    stored = Count(total(times), int(times @ pieces.length))
+    left_out = continued.unscheduled if continued else pieces.count(times == 0)
+    rest = continued.first_tokens if continued else None
     splits[TRAIN] = train.replace(
+        pieces=pieces,
         rows=run.rows,
         epochs=run.epochs,
         widths=np.full(len(run.rows), shape.width, np.int32) if run.widths is None else run.widths,
@@ -81,7 +106,9 @@ def apply(contents: Contents, options: RepeatEpochsOptions, resources: Resources
     layout = options.batch_size, options.world_size, options.grad_accum
     planned = contents.replace(splits=splits).declaring(
         rows=shape,
-        run=RunShape(int(run.steps), stored.tokens / once.tokens, int(run.full_epochs), *layout, order),
+        run=RunShape(
+            int(run.steps), stored.tokens / once.tokens, int(run.full_epochs), *layout, order, rest is not None
+        ),
         sources=tuple(
             dataclasses.replace(s, epochs=s.passes * n) for s, n in zip(manifest.sources, repeats, strict=True)
         ),
@@ -93,12 +120,35 @@ def apply(contents: Contents, options: RepeatEpochsOptions, resources: Resources
         if request.repack
         else "shuffled in each epoch"
     )
+    if options.after:
+        left = "all rows are due" if rest is None else f"{words.percent(rest, once.tokens)} of the rows' tokens are due"
+        planned = planned.noting(f"{history.described(manifest)}: {left} in the first epoch")
     planned = _summary(planned).noting(
         f"order {order}: {how}{f', since {keeping}' if keeping and not options.order else ''}"
     )
     if keeping and order == "shuffle":
         planned = planned.warning(f"--order shuffle undoes the order, although {keeping}. Drop it to keep the order.")
     return planned.noting(*run.notes).warning(*run.warnings)
+
+
+def _without_own_history(contents: Contents) -> Contents:
+    """A run that is planned again forgets what its own `--after` gave it."""
+    manifest = contents.manifest
+    own = {path for pool in manifest.pools if pool.stage == RepeatEpochsOptions.NAME for path in pool.after}
+    pools = tuple(pool for pool in manifest.pools if pool.stage != RepeatEpochsOptions.NAME)
+    earlier = tuple(steps for steps in manifest.history if steps.trained not in own)
+    return with_files(contents.declaring(history=earlier, pools=pools), {})
+
+
+def _after(contents: Contents, options: RepeatEpochsOptions, resources: Resources) -> Contents:
+    """With its history, and its pieces in the order of its rows, so that their numbering decides nothing."""
+    if not options.after:
+        return contents
+    train = contents.train
+    assert train.rows is not None
+    if not np.array_equal(train.rows.order, in_order := np.arange(len(train.pieces))):
+        train = train.replace(pieces=train.pieces.take(train.rows.order), rows=Rows(in_order, train.rows.ends))
+    return history.remembering(contents.replace(splits={**contents.splits, TRAIN: train}), options.after, resources)
 
 
 def _remembering(split: Split) -> Split:
@@ -141,8 +191,4 @@ def _summary(contents: Contents) -> Contents:
         f"{words.counted(facts.rows, 'row')}, {words.counted(facts.tokens, 'token')}, {facts.trained_tokens:,} trained "
         f"({fullness(contents.train, facts, manifest)})",
     )
-    if len(manifest.sources) == 1:
-        return contents
-    return contents.noting(
-        *(f"  {source.name}: {words.counted(source.epochs, 'epoch')}" for source in manifest.sources)
-    )
+    return with_passes(contents) if len(manifest.sources) > 1 or manifest.history else contents

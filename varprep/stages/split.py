@@ -3,13 +3,17 @@
 import numpy as np
 
 from varprep.base import words
+from varprep.base.arrays import Bools, Ints
 from varprep.data.contents import Contents, Split
+from varprep.data.history import held_out_before, trained_before
 from varprep.data.ledger import Ledger
 from varprep.data.manifest import TRAIN, VALIDATION
+from varprep.errors import VarprepError
 from varprep.options.stages import SplitOptions
 from varprep.plan.holdout import earliest_copies, hold_out
 from varprep.plan.siblings import split_keys
 from varprep.runtime.resources import Resources
+from varprep.stages import history
 from varprep.stages.joining import join
 
 _EXAMPLE_BITS = 44
@@ -18,7 +22,11 @@ _EXAMPLE_BITS = 44
 def apply(contents: Contents, options: SplitOptions, resources: Resources) -> Contents:
     train, pieces = contents.train, contents.train.pieces
     examples = (pieces.source.astype(np.int64) << _EXAMPLE_BITS) | pieces.example
-    leaves = hold_out(split_keys(pieces.hash, examples, pieces.sibling), examples, options.validation, options.seed)
+    keys = split_keys(pieces.hash, examples, pieces.sibling)
+    if options.after:
+        contents, leaves = _after(history.remembering(contents, options.after, resources), keys, examples, options)
+    else:
+        leaves = hold_out(keys, examples, options.validation, options.seed)
     leaving = np.flatnonzero(leaves)
     # What a blend repeated leaves train with its example, but would weigh on the validation loss once for each copy.
     is_first = earliest_copies(examples[leaving], pieces.copy[leaving])
@@ -37,3 +45,23 @@ def apply(contents: Contents, options: SplitOptions, resources: Resources) -> Co
     if repeats:
         line += f"; left out the blend's {words.counted(repeats.examples, 'repeat')} of them"
     return contents.replace(splits={TRAIN: rest, VALIDATION: validation}).noting(f"{line}; train keeps {len(rest):,}")
+
+
+def _after(contents: Contents, keys: Ints, examples: Ints, options: SplitOptions) -> tuple[Contents, Bools]:
+    """Which pieces leave train, given the history."""
+    hashes, trained = contents.train.pieces.hash, trained_before(contents)
+    was_held, was_trained = np.isin(hashes, held_out_before(contents)), trained.holds(hashes)
+    history.require_related(bool(was_held.any() or was_trained.any()), options.after)
+    leaves = hold_out(keys, examples, options.validation, options.seed, (was_held, was_trained))
+    after = history.described(contents.manifest)
+    if not leaves.any():
+        raise VarprepError(f"{after}, no untrained example is left to hold out. Add data, or drop `split`.")
+    if leaves.all():
+        raise VarprepError(f"{after}, every example is one that was held out. Add data to train on.")
+    kept = len(np.unique(examples[leaves & was_held]))
+    contents = contents.noting(f"{after}: {words.counted(kept, 'validation example')} stay held out")
+    if (leaves | was_trained).all() and (held := len(np.unique(examples[leaves]))) < options.validation:
+        contents = contents.warning(f"only {words.counted(held, 'example')} can be held out. The others were trained.")
+    if (earlier := contents.splits.get(VALIDATION)) and (leaked := int(trained.holds(earlier.pieces.hash).sum())):
+        contents = contents.warning(f"the history trained {words.counted(leaked, 'example')} of the validation split.")
+    return contents, leaves

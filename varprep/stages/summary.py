@@ -5,7 +5,12 @@ import numpy as np
 from varprep.base import words
 from varprep.base.arrays import total
 from varprep.data.contents import Contents, Split
+from varprep.data.history import held_out_before
 from varprep.data.manifest import VALIDATION, Manifest, SplitFacts
+from varprep.data.passes import passes_of
+
+MANY_PASSES = 4
+_SEEN = {"never": "never", "once": "once", "twice": "twice", "more": "more often"}
 
 
 def fullness(split: Split, facts: SplitFacts, manifest: Manifest) -> str:
@@ -17,3 +22,27 @@ def leaked_examples(contents: Contents) -> int:
     """The validation examples whose ids are also in train."""
     validation = contents.splits.get(VALIDATION)
     return int(np.isin(validation.pieces.hash, contents.train.pieces.hash).sum()) if validation else 0
+
+
+def with_passes(run: Contents) -> Contents:
+    """With a line for each source on how often its tokens are seen, and the warnings about a run's repeats."""
+    manifest = run.manifest
+    for source, passes in zip(manifest.sources, passes_of(run), strict=True):
+        shares = [f"{words.percent(share, 1)} {_SEEN[name]}" for name, share in passes.shares.items() if share]
+        whose = "with the history, its" if manifest.history else "its"
+        run = run.noting(
+            f"  {source.name}: {words.counted(source.epochs, 'epoch')}; {whose} tokens are seen {', '.join(shares)}"
+        )
+        if len(manifest.sources) > 1 and round(passes.mean, 2) > MANY_PASSES:
+            run = run.warning(
+                f"{source.name} is trained {words.decimal(passes.mean)} times in all. "
+                "Lower its weight, or shorten the run. `mix --max-passes` sets a limit."
+            )
+    if len(held := held_out_before(run)):
+        hashes = run.train.stored(run.train.pieces.hash)
+        if leaked := len(np.unique(hashes[np.isin(hashes, held)])):
+            run = run.warning(
+                f"this run trains {words.counted(leaked, 'example')} that an earlier one held out for validation. "
+                "Pass --after to `split` too."
+            )
+    return run

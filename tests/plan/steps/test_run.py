@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from varprep.base import machine
 from varprep.errors import VarprepError
 from varprep.plan.packing import pack_best, pack_ordered
 from varprep.plan.rows import Rows
@@ -266,6 +267,12 @@ def test_a_run_that_would_be_dropped_whole_is_refused():
 
 
 @pytest.mark.parametrize("extent", [{"steps": 10**15}, {"epochs": 1e14}, {"tokens": 5 * 10**15}])
-def test_a_run_too_long_for_memory_is_refused(extent):
-    with pytest.raises(VarprepError, match=r"a run of 1,000,000,000,000,000 rows .* GB"):
+def test_a_run_of_too_many_epochs_is_refused(extent):
+    with pytest.raises(VarprepError, match=r"a run of 1,000,000,000,000,000 rows .* limit of 10,000 epochs"):
         padded(10, **extent).plan()
+
+
+def test_a_run_too_long_for_memory_is_refused(monkeypatch):
+    monkeypatch.setattr(machine, "memory", lambda: 10**6)
+    with pytest.raises(VarprepError, match=r"a run of 90,000 rows .* MB to plan"):
+        padded(10, epochs=9000).plan()

@@ -85,9 +85,8 @@ def lost_sort(manifest: Manifest, trainer: str) -> list[str]:
 
 def run_comment(manifest: Manifest) -> list[str]:
     """The shape of a run, as a comment for a trainer whose settings have no fixed names."""
-    if not (run := manifest.run):
-        return []
     return [
-        f"# once and unshuffled: {words.counted(run.steps, 'step')} at batch size {run.batch_size}, "
-        f"world size {run.world_size} and accumulation {run.grad_accum}"
+        f"# once and unshuffled: {words.counted(phase.steps, 'step')} at batch size {phase.batch_size}, "
+        f"world size {phase.world_size} and accumulation {phase.grad_accum}"
+        for phase in manifest.phases
     ]

@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from varprep.base import words
-from varprep.base.arrays import Ints
+from varprep.base.arrays import Ints, run_sums
 from varprep.data.contents import Split
 from varprep.data.manifest import Manifest
+from varprep.data.steps import step_edges
 from varprep.inspection import usage
 from varprep.inspection.lengths import Lengths
 from varprep.inspection.report.drawing import HALF_PAGE, Chart, Label, Shape, brief, count_ticks, even_edges, round_step
@@ -47,19 +48,15 @@ def histogram(lengths: Lengths, width: int | None) -> Chart:
 
 def fill(split: Split, manifest: Manifest, width: int) -> Chart:
     """By step, or before `repeat-epochs` by row."""
-    size = manifest.run.step_rows if manifest.run else 1
-    used, cells = (
-        values.reshape(-1, size).sum(axis=1, dtype=np.int64)
-        for values in (usage.used_cells(split, manifest), split.cells)
-    )
+    sizes = np.diff(step_edges(manifest, len(split)))
+    used, cells = run_sums(usage.used_cells(split, manifest), sizes), run_sums(split.cells, sizes)
     shares = 100 * used / (cells * manifest.row_sides)
     step = round_step(lack := max(100 - shares.min(), 1), 5)
     return _series(shares, 100 - step * np.arange(math.ceil(lack / step) + 1)[::-1], "{:g}%", width)
 
 
 def balance(split: Split, manifest: Manifest) -> Chart:
-    assert manifest.run is not None
-    ratios = usage.imbalance(split, manifest.run)
+    ratios = usage.imbalance(split, manifest)
     step = round_step(excess := max(ratios.max() - 1, 0.04), 4)
     return _series(ratios, 1 + step * np.arange(math.ceil(excess / step) + 1), "{:.2f}", HALF_PAGE)
 
@@ -79,10 +76,10 @@ def _series(values: NDArray[np.float64], ticks: NDArray[np.float64], label: str,
 
 def mixture(split: Split, manifest: Manifest, colors: Ints) -> Chart:
     """Each colour's share of the tokens, by step, row or example. `colors` has one for each source."""
-    size = manifest.run.step_rows if manifest.run else 1
+    steps = step_edges(manifest, len(split))
     lengths, color = split.stored(split.pieces.length), colors[split.stored(split.pieces.source)]
-    edges = even_edges(len(split) // size, min(max(len(lengths) // _MIXTURE_PIECES, 10), _MIXTURE_POINTS))
-    parts = map(split.entries, edges[:-1] * size, edges[1:] * size)
+    edges = even_edges(len(steps) - 1, min(max(len(lengths) // _MIXTURE_PIECES, 10), _MIXTURE_POINTS))
+    parts = map(split.entries, steps[edges[:-1]], steps[edges[1:]])
     tops = np.cumsum([np.bincount(color[part], lengths[part], colors.max() + 1) for part in parts], axis=1)
     chart, below = Chart(height=190), np.zeros(len(edges) + 1)
     chart.upward((percent / 100, f"{percent}%") for percent in range(0, 101, 25))
@@ -90,6 +87,8 @@ def mixture(split: Split, manifest: Manifest, colors: Ints) -> Chart:
     for index, top in enumerate(map(_to_the_ends, tops.T / tops[:, -1])):
         chart.shapes.append(Shape(f"s{index} area", chart.band(_middles(edges), below, top)))
         below = top
+    for phase in manifest.phases[1:]:
+        chart.shapes.append(Shape("limit", chart.line([phase.first_step / edges[-1]] * 2, [0, 1])))
     return chart
 
 

@@ -15,6 +15,7 @@ from varprep.inspection.verify import accounts, folder, gates, vocabulary
 from varprep.inspection.verify.divided import Rereader
 from varprep.inspection.verify.examples import check_examples, in_both_splits
 from varprep.inspection.verify.found import Found
+from varprep.inspection.verify.history import check_history
 from varprep.inspection.verify.problems import Problem
 from varprep.inspection.verify.result import result_of
 from varprep.inspection.verify.shards import tasks_of
@@ -74,6 +75,8 @@ def _check(
     census, unsound = check_examples(found, train["rows"], Rereader(shard_ends, read.kept_at, resources.executor))
     unsound += accounts.check_figures(manifest, read.counts, read.source_tokens)
     unsound += accounts.check_ledger(manifest, read.counts, census)
+    if not unsound and (manifest.history or manifest.pools):
+        unsound += check_history(location, resources)
     if unsound:
         return problems + unsound, {}
 

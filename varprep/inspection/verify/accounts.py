@@ -38,15 +38,18 @@ def check_figures(
                 "ledger", f"train holds {held:,} tokens of {source.name}, and the manifest says {source.tokens:,}"
             )
     if run := manifest.run:
-        if (steps := counts[TRAIN]["rows"] // run.step_rows) != run.steps:
+        last = manifest.phases[-1]
+        if (steps := last.place_of(counts[TRAIN]["rows"])[0]) != run.steps:
             yield Problem("steps", f"train holds {steps:,} steps, and the manifest says {run.steps:,}")
         epochs = counts[TRAIN]["tokens"] / max(manifest.splits[TRAIN].ledger.kept.tokens, 1)
-        if not math.isclose(epochs, run.epochs):
+        if not run.joined and not math.isclose(epochs, run.epochs):
             yield Problem("epochs", f"train holds {epochs:g} epochs, and the manifest says {run.epochs:g}")
 
 
 def check_ledger(manifest: Manifest, counts: Mapping[str, Counter[str]], census: Census) -> Iterator[Problem]:
-    for fault in (*_balances(manifest, counts), *_losses(whole_ledger(manifest), census)):
+    """The ledger of a joined run adds up those of its phases, so it can't be set against the distinct examples."""
+    is_joined = bool(manifest.run and manifest.run.joined)
+    for fault in (*_balances(manifest, counts), *(() if is_joined else _losses(whole_ledger(manifest), census))):
         yield Problem("ledger", fault)
 
 
@@ -59,15 +62,15 @@ def _balances(manifest: Manifest, counts: Mapping[str, Counter[str]]) -> Iterato
             yield f"the ledger of {name} has an entry with more examples than tokens"
         if ledger.records != (known := ledger.read.examples - ledger.extra_examples + sum(ledger.skipped.values())):
             yield f"the ledger of {name} has {ledger.records:,} records, and accounts for {known:,}"
-        for what, prefix, said in (
-            (name, "", ledger.stored),
-            (f"the first epoch of {name}", "first_", ledger.kept - ledger.unscheduled),
-        ):
+        due = [(name, "", ledger.stored)]
+        if manifest.run is None or manifest.run.has_equal_epochs:
+            due.append((f"the first epoch of {name}", "first_", ledger.kept - ledger.unscheduled))
+        for what, prefix, said in due:
             if (found := Count(held[f"{prefix}pieces"], held[f"{prefix}tokens"])) != said:
                 yield f"{what} holds {_amount(found)}, and the ledger leaves {_amount(said)}"
                 break
     whole = whole_ledger(manifest)
-    if whole.held_out != whole.received:
+    if whole.held_out != whole.received and not (manifest.run and manifest.run.joined):
         yield f"the ledger holds out {_amount(whole.held_out)}, and validation received {_amount(whole.received)}"
 
 

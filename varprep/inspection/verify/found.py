@@ -1,11 +1,16 @@
 """What is kept of the pieces that were read: a few numbers each, and no tokens."""
 
+import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
 
 from varprep.base.arrays import Bools, Ints
+from varprep.data.manifest import Manifest
 from varprep.data.pieces import Pieces, drain
+from varprep.data.steps import phase_numbers
+from varprep.formats.provenance import PlacedPieces
+from varprep.inspection.verify import hashes
 from varprep.inspection.verify.problems import Problem, earliest
 
 
@@ -34,3 +39,10 @@ class Found:
             return []
         file, line = int(self.pieces.file[index]), int(self.pieces.line[index])
         return [Problem(check, fault, int(self.rows[index]), file=file, line=line)]
+
+
+def as_one_epoch(found: Found, placed: PlacedPieces, manifest: Manifest) -> Found:
+    """For a run whose epochs differ. What each epoch of each phase holds of an example counts as a copy of it."""
+    epochs = np.repeat(placed.epochs, placed.counts)
+    copies = hashes.of_columns(phase_numbers(manifest, found.rows), epochs, found.pieces.copy) >> np.uint64(33)
+    return dataclasses.replace(found, pieces=found.pieces.replace(copy=copies))

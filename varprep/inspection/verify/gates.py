@@ -59,13 +59,16 @@ def check_shares(measured: dict[str, Share], options: VerifyOptions) -> Iterator
 
 def check_expected(manifest: Manifest, longest: int, options: VerifyOptions) -> Iterator[Problem]:
     """The manifest's shape and run have been checked against the shards by now."""
-    if options.seq_len and manifest.rows and manifest.rows.seq_len != options.seq_len:
-        yield Problem("seq-len", f"the rows are for --seq-len {manifest.rows.seq_len}, not {options.seq_len}")
+    lengths = sorted({part.seq_len for part in manifest.phases or [manifest.rows] if part})
+    if options.seq_len and lengths and lengths != [options.seq_len]:
+        yield Problem("seq-len", f"the rows are for --seq-len {' and '.join(map(str, lengths))}, not {options.seq_len}")
     if options.seq_len and not manifest.rows and longest > options.seq_len:
         yield Problem("seq-len", f"the longest example has {longest:,} tokens, over --seq-len {options.seq_len}")
     for name in ("steps", "batch_size", "world_size", "grad_accum"):
         expected, flag = getattr(options, name), flag_name(name)
         if expected and not manifest.run:
             yield Problem(flag[2:], f"{flag} needs a run, and this is none. Run `repeat-epochs` first")
-        elif expected and (planned := getattr(manifest.run, name)) != expected:
-            yield Problem(flag[2:], f"the run is for {flag} {planned}, not {expected}")
+        elif expected:
+            planned = sorted({getattr(part, name) for part in ([manifest.run] if name == "steps" else manifest.phases)})
+            if planned != [expected]:
+                yield Problem(flag[2:], f"the run is for {flag} {' and '.join(map(str, planned))}, not {expected}")

@@ -21,7 +21,7 @@ from varprep.data.tokens import Tokens
 from varprep.inspection.verify import hashes, planned
 from varprep.inspection.verify.cells import Sheet
 from varprep.inspection.verify.columns import RULES, Seen, check_columns
-from varprep.inspection.verify.found import Found
+from varprep.inspection.verify.found import Found, as_one_epoch
 from varprep.inspection.verify.placement import read_placement
 from varprep.inspection.verify.problems import Problem, UnreadableError, first
 
@@ -175,17 +175,27 @@ class ShardReader:
 
     def _check_steps(self, task: Task, widths: Ints, trained: Ints, start: int) -> Problem | None:
         """Outside a run any row may be a micro-batch of its own."""
-        run = self.manifest.run if self._is_run(task) else None
-        step, size = (run.step_rows, run.batch_size) if run else (1, 1)
-        if over := len(widths) % step:
-            return Problem(
-                "steps", f"the step that begins here has {over:,} of {step:,} rows", start + len(widths) - over
-            )
-        if (row := first(widths != np.repeat(widths[::step], step))) is not None:
-            return Problem("steps", "it has another width than the first row of its step", start + row)
-        if (batch := first(trained.reshape(-1, size).sum(axis=1) == 0)) is not None:
-            return Problem("trained", "its micro-batch has no trained token, so the loss is NaN", start + batch * size)
+        if not self._is_run(task):
+            return _step_problem(widths, trained, start, 1, 1)
+        phases = self.manifest.phases
+        edges = np.clip([*(phase.first_row for phase in phases), start + len(widths)], start, start + len(widths))
+        for phase, low, high in zip(phases, edges.tolist(), edges[1:].tolist(), strict=False):
+            rows = slice(low - start, high - start)
+            if problem := _step_problem(widths[rows], trained[rows], low, phase.step_rows, phase.batch_size):
+                return problem
+            if (row := first(~np.isin(widths[rows], phase.widths))) is not None:
+                return Problem("steps", "it has a width that its phase does not", low + row)
         return None
+
+
+def _step_problem(widths: Ints, trained: Ints, start: int, step: int, size: int) -> Problem | None:
+    if over := len(widths) % step:
+        return Problem("steps", f"the step that begins here has {over:,} of {step:,} rows", start + len(widths) - over)
+    if (row := first(widths != np.repeat(widths[::step], step))) is not None:
+        return Problem("steps", "it has another width than the first row of its step", start + row)
+    if (batch := first(trained.reshape(-1, size).sum(axis=1) == 0)) is not None:
+        return Problem("trained", "its micro-batch has no trained token, so the loss is NaN", start + batch * size)
+    return None
 
 
 def _within(problem: Problem, task: Task) -> Problem:
@@ -255,7 +265,9 @@ def _keep(
 ) -> None:
     if not len(starts := seen.starts):  # `filter` has left these rows all padding
         return
-    if is_run:
+    if is_run and sheet.manifest.run and not sheet.manifest.run.has_equal_epochs:
+        found = as_one_epoch(found, sheet.placed, sheet.manifest)
+    elif is_run:
         epochs = np.repeat(sheet.placed.epochs, sheet.placed.counts)
         digests = hashes.of_columns(found.ids, found.masks, *_identity(found.pieces))
         reading.visits.append(Visits(found.pieces.packed_piece, epochs, found.rows, digests))

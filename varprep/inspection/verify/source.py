@@ -233,6 +233,7 @@ def check_source(
 def _narrowest(manifest: Manifest, source: int) -> float:
     """An example of this length was too long for no stage."""
     stages = (*manifest.sources[source].stages, *manifest.stages)
+    stages += tuple(stage for phase in manifest.phases for stage in phase.stages)
     widths = [s.options[key] for s in stages for key in ("seq_len", "max_length") if key in s.options]
     if manifest.rows and manifest.packs_pairs:
         widths.append(manifest.rows.width // 2 - manifest.rows.align + 1)

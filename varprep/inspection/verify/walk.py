@@ -48,7 +48,9 @@ def walk(folder: str, manifest: Manifest, resources: Resources) -> Walk:
     reader = ShardReader(folder, dataclasses.replace(manifest, splits={}), scratch, tokens)
     results = resources.executor.map(reader, tasks, holds_gil=train.tokens < _SHORT_PIECE * train.pieces)
     done = Walk({name: Counter() for name in manifest.splits})
-    epochs = Epochs(manifest.run, train.ledger.kept.examples) if manifest.run else None
+    epochs = (
+        Epochs(manifest.run, train.ledger.kept.examples) if manifest.run and manifest.run.has_equal_epochs else None
+    )
     rows = sum(task.shard.rows for task in tasks)
     with contextlib.closing(results), resources.progress("verifying", rows, "row") as advance:
         for task, reading in zip(tasks, results, strict=True):

@@ -2,6 +2,6 @@
 
 from varprep.plan.steps.balance import step_imbalance
 from varprep.plan.steps.request import Request
-from varprep.plan.steps.run import Run, plan_run
+from varprep.plan.steps.run import MOST_EPOCHS, Run, plan_run
 
-__all__ = ["Request", "Run", "plan_run", "step_imbalance"]
+__all__ = ["MOST_EPOCHS", "Request", "Run", "plan_run", "step_imbalance"]

@@ -1,14 +1,18 @@
 """How long a run is, and what it does about a last step that isn't full."""
 
+import bisect
+import dataclasses
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
 
 from varprep.base.arrays import Ints, ends_of, total
-from varprep.base.words import counted
+from varprep.base.seeds import generator
+from varprep.base.words import counted, decimal
 from varprep.errors import VarprepError
 from varprep.plan.memory import require_memory
 from varprep.plan.rows import Rows
@@ -17,7 +21,10 @@ from varprep.plan.steps.epochs import endless_epochs
 from varprep.plan.steps.request import Request
 from varprep.plan.steps.spreading import spread
 
+MOST_EPOCHS = 10_000
 _COSTLY_SPREAD = 1.1
+_ENTRY_BYTES, _ROW_BYTES = 32, 48
+"""What planning, describing and writing a run hold at once, for each stored piece and each row."""
 
 
 @dataclass(frozen=True)
@@ -30,15 +37,17 @@ class Run:
     """With buckets, the width of each row, equal within a step."""
     steps: int
     full_epochs: int
-    """This many epochs hold every piece exactly once. A later one holds none twice."""
+    """This many epochs hold each of their pieces exactly once. A later one holds none twice."""
     spread: bool
     """The rows are repacked, and spread as far as needed for every full epoch to end on a step."""
     notes: list[str]
     warnings: list[str]
 
 
-def plan_run(rows: Rows, lengths: Ints, tokens: Ints, width: int, request: Request) -> Run:
-    """Repeat `rows` for a whole number of steps.
+def plan_run(
+    rows: Rows, lengths: Ints, tokens: Ints, width: int, request: Request, opening: Sequence[Rows] = ()
+) -> Run:
+    """Repeat `rows` for a whole number of steps, after the `opening` epochs, which each have rows of their own.
 
     `lengths` is the room that each piece takes in a row, and `tokens` what it counts towards `request.tokens`. The
     plan depends on the lengths as they stand in the rows, never on how the pieces are numbered.
@@ -48,35 +57,44 @@ def plan_run(rows: Rows, lengths: Ints, tokens: Ints, width: int, request: Reque
     size = request.step_rows
     is_spread = False
     if request.repack and request.shuffle and request.remainder is None:
-        rows, is_spread = _spread_to_steps(rows, lengths, request, notes, warnings)
+        is_reached = request.epochs is None or request.epochs > len(opening)
+        said = (notes, warnings) if is_reached else (list[str](), list[str]())
+        rows, is_spread = _spread_to_steps(rows, lengths, request, *said, "each epoch")
+        if opening:
+            first = _spread_to_steps(opening[0], lengths, request, notes, warnings, "the first epoch")[0]
+            opening = [first, *opening[1:]]
     if len(rows) < size:
         raise VarprepError(
             f"the data fills {counted(len(rows), 'row')} of {width:,}, and one step takes {_step_size(request)}. "
             "Lower one of those, make the rows narrower with --seq-len, or add data."
         )
 
+    sizes = _Epochs(ends_of(np.array([len(first) for first in opening], np.int64)), len(rows))
     if request.epochs is not None:
-        most = _rows_of_epochs(len(rows), request.epochs, request, is_spread, notes)
+        most = _rows_of_epochs(sizes, request.epochs, request, notes)
     elif request.steps is not None:
         most = request.steps * size
     else:
         assert request.tokens is not None
-        most = _round_up(-(-request.tokens // total(tokens[rows.order])) * len(rows), size)
-    room = -(-most // len(rows)) * len(rows.order)
-    piece_type = np.dtype(np.int32 if len(lengths) < 2**31 else np.int64)
-    require_memory(
-        room * piece_type.itemsize + 32 * most,
-        f"a run of {most:,} rows ({counted(most // len(rows), 'epoch')})",
-        "Ask for a shorter run.",
-    )
-    run = Rows(np.empty(room, piece_type), np.empty(most, np.int64))
-    run = _fill(run, endless_epochs(rows, lengths, width, request), tokens, request)
+        missing = max(request.tokens - sum(total(tokens[first.order]) for first in opening), 0)
+        most = _round_up(sizes.rows(len(opening) + -(-missing // total(tokens[rows.order]))), size)
+    begun = sizes.locate(most - 1)[0] + 1
+    room = sum(len(first.order) for first in opening) + max(begun - len(opening), 0) * len(rows.order)
+    what = f"a run of {most:,} rows ({counted(sizes.locate(most)[0], 'epoch')})"
+    if begun > MOST_EPOCHS:
+        raise VarprepError(f"{what} is over the limit of {decimal(MOST_EPOCHS)} epochs. Ask for a shorter run.")
+    require_memory(room * _ENTRY_BYTES + most * _ROW_BYTES, what, "Ask for a shorter run.")
+    run = Rows(np.empty(room, np.int32 if len(lengths) < 2**31 else np.int64), np.empty(most, np.int64))
+    parts = itertools.chain(_once_each(opening, lengths, width, request), endless_epochs(rows, lengths, width, request))
+    run = _fill(run, parts, tokens, request)
 
-    full_epochs, beyond = divmod(len(run), len(rows))
-    epochs = np.repeat(np.arange(full_epochs + 1, dtype=np.int32), len(rows))[: len(run)]
+    full_epochs, beyond = sizes.locate(len(run))
+    ends = [*map(sizes.rows, range(full_epochs + 1)), len(run)]
+    epochs = np.repeat(np.arange(full_epochs + 1, dtype=np.int32), np.diff(ends))
     if request.epochs is None and beyond:
         notes.append(
-            f"the run is {counted(full_epochs, 'full epoch')} and {beyond:,} of the next one's {len(rows):,} rows"
+            f"the run is {counted(full_epochs, 'full epoch')} and {beyond:,} of the next one's "
+            f"{sizes.rows(full_epochs + 1) - sizes.rows(full_epochs):,} rows"
         )
     if request.shuffle:
         arrange(run, epochs, lengths, request)
@@ -86,8 +104,39 @@ def plan_run(rows: Rows, lengths: Ints, tokens: Ints, width: int, request: Reque
     return Run(run, epochs, widths, len(run) // size, full_epochs, is_spread, notes, warnings)
 
 
+@dataclass(frozen=True)
+class _Epochs:
+    """Where the epochs end, in rows."""
+
+    opening_ends: Ints
+    later_rows: int
+
+    def rows(self, epochs: int | Fraction) -> int:
+        """The rows of so many epochs, the last of which may be a part."""
+        whole, opened = int(epochs), min(int(epochs), len(self.opening_ends))
+        before = (int(self.opening_ends[opened - 1]) if opened else 0) + (whole - opened) * self.later_rows
+        return before if whole == epochs else before + math.ceil((epochs - whole) * (self.rows(whole + 1) - before))
+
+    def locate(self, row: int) -> tuple[int, int]:
+        """A row's epoch, and its place in that."""
+        opened = bisect.bisect(self.opening_ends.tolist(), row)
+        epoch = opened if opened < len(self.opening_ends) else opened + (row - self.rows(opened)) // self.later_rows
+        return epoch, row - self.rows(epoch)
+
+
+def _once_each(opening: Iterable[Rows], lengths: Ints, width: int, request: Request) -> Iterator[Rows]:
+    """One epoch of each, shuffled and repacked as any other."""
+    for number, rows in enumerate(opening, 1):
+        own = dataclasses.replace(request, seed=int(generator(request.seed, "opening", number).integers(2**62)))
+        parts, left = endless_epochs(rows, lengths, width, own), len(rows)
+        while left:
+            part = next(parts)
+            left -= len(part)
+            yield part
+
+
 def _spread_to_steps(
-    rows: Rows, lengths: Ints, request: Request, notes: list[str], warnings: list[str]
+    rows: Rows, lengths: Ints, request: Request, notes: list[str], warnings: list[str], which: str
 ) -> tuple[Rows, bool]:
     wanted = _round_up(len(rows), request.step_rows)
     if wanted == len(rows):
@@ -99,7 +148,7 @@ def _spread_to_steps(
             f"and there are only {counted(trained, 'piece')} to spread over them"
         )
         return rows, False
-    line = f"spread each epoch from {len(rows):,} rows over {wanted:,}, so that it ends on a step"
+    line = f"spread {which} from {len(rows):,} rows over {wanted:,}, so that it ends on a step"
     if wanted > _COSTLY_SPREAD * len(rows):
         remedy = "--remainder repeat" if len(rows) >= request.step_rows else "A smaller step or a lower --seq-len"
         warnings.append(f"{line}: {wanted / len(rows) - 1:.0%} more rows to train. {remedy} keeps them full")
@@ -108,9 +157,9 @@ def _spread_to_steps(
     return spread(rows, lengths, wanted), True
 
 
-def _rows_of_epochs(epoch_rows: int, epochs: float, request: Request, is_spread: bool, notes: list[str]) -> int:
+def _rows_of_epochs(sizes: _Epochs, epochs: float, request: Request, notes: list[str]) -> int:
     # As a float, 1.1 epochs of 10 rows would be just over 11.
-    asked = math.ceil(Fraction(str(epochs)) * epoch_rows)
+    asked = sizes.rows(Fraction(str(epochs)))
     over = asked % request.step_rows
     if not over:
         return asked
@@ -123,7 +172,8 @@ def _rows_of_epochs(epoch_rows: int, epochs: float, request: Request, is_spread:
         notes.append(f"dropped the last {counted(over, 'row')}, short of a step of {request.step_rows:,}")
         return asked - over
     added = request.step_rows - over
-    if is_spread or (asked % epoch_rows and asked % epoch_rows + added <= epoch_rows):
+    epoch, place = sizes.locate(asked)
+    if place and asked + added <= sizes.rows(epoch + 1):
         notes.append(f"took {counted(added, 'more row')} of the last epoch to complete the last step")
     else:
         notes.append(f"repeated {counted(added, 'row')} to complete the last step")

@@ -1,0 +1,60 @@
+"""Counts of trained tokens, against counting them one by one."""
+
+from collections import Counter
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from varprep.plan.coverage import Spans, Trained, overlay, sorting_order
+
+KEYS = [0, 1, 2**63, 2**63 + 1, 2**64 - 1]
+
+
+def span_lists(keys=KEYS):
+    span = st.tuples(st.sampled_from(keys), st.integers(0, 4), st.integers(1, 4))
+    return st.lists(span.map(lambda s: (s[0], s[1], s[1] + s[2])), max_size=12)
+
+
+def as_spans(listed, dtype=np.uint64):
+    return Spans(*(np.array([span[n] for span in listed], t) for n, t in enumerate([dtype, np.int32, np.int32])))
+
+
+def tokens_of(listed):
+    return Counter((key, place) for key, start, stop in listed for place in range(start, stop))
+
+
+@given(span_lists(), span_lists().filter(len), st.data())
+def test_the_holders_of_a_token_share_its_count_evenly(trained, asked, data):
+    owners = data.draw(st.lists(st.integers(0, 1), min_size=len(asked), max_size=len(asked)))
+    counts = Trained(as_spans(trained)).counts(as_spans(asked), np.array(owners))
+    stretches, times = counts.stretches(as_spans(asked))
+    shares, most = {}, Counter()
+    for index, start, stop, count in zip(stretches.key, stretches.start, stretches.stop, times, strict=True):
+        most[index] = max(most[index], count)
+        for place in range(start, stop):
+            shares.setdefault((owners[index], asked[index][0], place), []).append(count)
+    assert sum(map(len, shares.values())) == tokens_of(asked).total()
+    assert counts.most.tolist() == [most[index] for index in range(len(asked))]
+    for (_, key, place), held in shares.items():
+        assert sum(held) == tokens_of(trained)[key, place] and max(held) - min(held) <= 1
+
+
+def test_of_two_copies_that_were_cut_differently_the_trained_piece_is_the_one_that_counts():
+    asked = as_spans([(7, 0, 5), (7, 5, 10), (7, 0, 3), (7, 3, 10)])
+    counts = Trained(as_spans([(7, 0, 3)])).counts(asked)
+    assert counts.most.tolist() == [0, 0, 1, 0] and not len(counts.uneven)
+
+
+@given(span_lists([0, 1, 5]), span_lists([0, 1, 5]))
+def test_an_overlay_sums_each_layer(first, second):
+    cells, sums = overlay([(as_spans(first, np.int64), None), (as_spans(second, np.int64), np.full(len(second), 3))])
+    for listed, weight, found in zip((first, second), (1, 3), sums, strict=True):
+        each = zip(cells.key, cells.start, cells.stop, found, strict=True)
+        held = {(key, place): count for key, start, stop, count in each for place in range(start, stop) if count}
+        assert held == {token: weight * count for token, count in tokens_of(listed).items()}
+
+
+@given(st.lists(st.sampled_from([*KEYS, 2, 3, 2**63 + 2]) | st.integers(0, 2**64 - 1)))
+def test_the_sorting_order_is_pythons_stable_one(keys):
+    assert sorting_order(np.array(keys, np.uint64)).tolist() == sorted(range(len(keys)), key=keys.__getitem__)

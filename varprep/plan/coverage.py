@@ -1,0 +1,248 @@
+"""How many times each token was trained, worked out from spans of examples. No token is read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from varprep.base.arrays import Bools, Ints, ramps, run_sums, total
+from varprep.plan.memory import require_memory
+
+_POSITION_BITS = 31
+_CELL_BYTES = 64
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Span `i` is the tokens from `start[i]` up to `stop[i]` of the example `key[i]`."""
+
+    key: Ints
+    start: Ints
+    stop: Ints
+
+    @classmethod
+    def join(cls, parts: Sequence["Spans"]) -> "Spans":
+        if len(parts) == 1:
+            return parts[0]
+        parts = parts or [cls(np.zeros(0, np.uint64), np.zeros(0, np.int32), np.zeros(0, np.int32))]
+        return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in ("key", "start", "stop")))
+
+    def __len__(self) -> int:
+        return len(self.key)
+
+    def take(self, chosen: Ints | Bools | slice) -> "Spans":
+        return Spans(self.key[chosen], self.start[chosen], self.stop[chosen])
+
+    @property
+    def lengths(self) -> Ints:
+        lengths: Ints = self.stop - self.start
+        return lengths
+
+
+@dataclass(frozen=True)
+class Counts:
+    """How many times the tokens of some spans were trained."""
+
+    most: Ints
+    """For each span, the count of its most-trained token."""
+    uneven: Spans
+    """The spans whose tokens differ, cut where the count changes. The key is the span's index, and it rises."""
+    uneven_counts: Ints
+
+    def stretches(self, spans: Spans) -> tuple[Spans, Ints]:
+        """All of `spans` in stretches of one count, keyed like `uneven`, and those counts."""
+        is_even = np.ones(len(spans), bool)
+        is_even[self.uneven.key] = False
+        even = np.flatnonzero(is_even)
+        whole = Spans(even, spans.start[even], spans.stop[even])
+        return Spans.join([whole, self.uneven]), np.concatenate([self.most[even], self.uneven_counts])
+
+    def at_most(self, count: int) -> tuple[Bools, Spans]:
+        """What was trained up to `count` times: whole spans, and the longest stretches of others.
+
+        A stretch of one token has nothing to train, so it waits until its neighbours are due.
+        """
+        whole: Bools = self.most <= count
+        due = self.uneven.take((self.uneven_counts <= count) & ~whole[self.uneven.key])
+        parts = merged(due)
+        return whole, parts.take(parts.lengths > 1)
+
+    def next_above(self, count: int) -> int | None:
+        """The lowest count of any token that is above `count`."""
+        above = [int(c[c > count].min()) for c in (self.most, self.uneven_counts) if c.max(initial=count) > count]
+        return min(above, default=None)
+
+
+class Trained:
+    """Trained spans, in any order and with any overlap, ready to be looked up by their example."""
+
+    def __init__(self, spans: Spans) -> None:
+        self._spans = spans = spans.take(sorting_order(spans.key))
+        self._firsts, self._sizes = _runs(spans.key)
+        self._keys = spans.key[self._firsts]
+        differs = _changes(spans.start) | _changes(spans.stop)
+        differs[self._firsts] = False
+        self._is_alike = run_sums(differs, self._sizes) == 0
+
+    def holds(self, keys: Ints) -> Bools:
+        """Whether anything of each of these examples was trained."""
+        order, found = sorting_order(keys), np.zeros(len(keys), bool)
+        found[order] = self._find(keys[order])[1]
+        return found
+
+    def counts(self, spans: Spans, owners: Ints | None = None) -> Counts:
+        """Spans that hold the same tokens share those tokens' count evenly, as if each had been trained in turn.
+
+        With `owners`, only the spans of one owner share.
+        """
+        order = sorting_order(spans.key)
+        groups, is_known = self._find(spans.key[order])
+        order, groups = order[is_known], groups[is_known]
+        sharers = groups
+        if owners is not None and owners.min() != owners.max():
+            sharers = groups * (int(owners.max()) + 1) + owners[order]
+            by_owner = np.argsort(sharers, kind="stable")
+            order, groups, sharers = order[by_owner], groups[by_owner], sharers[by_owner]
+        start, stop, first = spans.start[order], spans.stop[order], self._firsts[groups]
+        # Most examples were trained whole and are asked for whole. Only the others need a count for each stretch.
+        matches = self._is_alike[groups] & (start == self._spans.start[first]) & (stop == self._spans.stop[first])
+        sizes = _runs(sharers)[1]
+        is_simple = np.repeat(run_sums(matches, sizes) == sizes, sizes)
+        most = np.zeros(len(spans), np.int32)
+        most[order] = _shared(self._sizes[groups], sizes)
+
+        rest = np.flatnonzero(~is_simple)
+        cells, counts = self._by_stretch(groups[rest], Spans(sharers[rest], start[rest], stop[rest]))
+        firsts, sizes = _runs(cells.key)
+        if len(rest):
+            most[order[rest]] = np.maximum.reduceat(counts, firsts)
+        uneven = np.flatnonzero(np.repeat(sizes > 1, sizes))
+        indexes = order[rest][cells.key[uneven]]
+        by_index = sorting_order(indexes)
+        uneven = uneven[by_index]
+        return Counts(most, Spans(indexes[by_index], cells.start[uneven], cells.stop[uneven]), counts[uneven])
+
+    def _find(self, keys: Ints) -> tuple[Ints, Bools]:
+        if not len(self._keys):
+            return np.zeros(len(keys), np.int64), np.zeros(len(keys), bool)
+        groups = np.minimum(np.searchsorted(self._keys, keys), len(self._keys) - 1)
+        return groups, self._keys[groups] == keys
+
+    def _by_stretch(self, groups: Ints, asked: Spans) -> tuple[Spans, Ints]:
+        """The stretches of one count in each asked span, keyed by its index. Neighbours with one key share counts."""
+        is_first = _changes(asked.key)
+        groups, asked = groups[is_first], Spans(np.cumsum(is_first) - 1, asked.start, asked.stop)
+        sizes = self._sizes[groups]
+        entries = np.repeat(self._firsts[groups], sizes) + ramps(sizes)
+        trained = Spans(np.repeat(np.arange(len(groups)), sizes), self._spans.start[entries], self._spans.stop[entries])
+        edges, (asked_ends, trained_ends) = _edges([asked, trained])
+        (low, high), counts = asked_ends, _depths(*trained_ends, len(edges))
+        spans = high - low
+        require_memory(_CELL_BYTES * total(spans), "matching so many repeats", "Remove them with `varprep dedup`.")
+        owners, cells = np.repeat(np.arange(len(asked)), spans), np.repeat(low, spans) + ramps(spans)
+        shares = counts[cells]
+        if _depths(low, high, len(edges)).max(initial=0) > 1:
+            # A span that was trained just as it stands is served first, so that its overlapping copies stay whole.
+            exact = _exact_matches(low * len(edges) + high, trained_ends[0] * len(edges) + trained_ends[1])
+            order = sorting_order(cells * (int(exact.max()) + 1) - exact[owners] + exact.max())
+            shares[order] = _shared(shares[order], _runs(cells[order])[1])
+        firsts, sizes = _runs(owners, shares)
+        start, stop = _position(edges[cells[firsts]]), _position(edges[cells[firsts] + sizes])
+        return Spans(owners[firsts], start, stop), shares[firsts].astype(np.int32)
+
+
+def overlay(layers: Sequence[tuple[Spans, Ints | None]]) -> tuple[Spans, list[Ints]]:
+    """Cut examples wherever a span begins or ends. Gives the stretches, and each layer's sum of weights on them.
+
+    A layer is spans and their weights, which default to 1. Keys are numbers from 0 up.
+    """
+    edges, ends = _edges([spans for spans, _ in layers])
+    keys = edges >> _POSITION_BITS
+    inside = np.flatnonzero(keys[1:] == keys[:-1])
+    sums = [_depths(*pair, len(edges), weights)[inside] for pair, (_, weights) in zip(ends, layers, strict=True)]
+    return Spans(keys[inside], _position(edges[inside]), _position(edges[inside + 1])), sums
+
+
+def merged(spans: Spans) -> Spans:
+    """Sorted spans that don't overlap, with those that touch made one."""
+    begins = _changes(spans.key)
+    begins[1:] |= spans.start[1:] != spans.stop[:-1]
+    return Spans(spans.key[begins], spans.start[begins], spans.stop[np.roll(begins, -1)])
+
+
+def ranks_among_equals(keys: Ints) -> Ints:
+    """For each key, how many equal ones come before it."""
+    order, ranks = sorting_order(keys), np.empty(len(keys), np.int64)
+    ranks[order] = ramps(_runs(keys[order])[1])
+    return ranks
+
+
+def sorting_order(keys: Ints) -> Ints:
+    """The stable order of keys from 0 up, of up to 64 bits.
+
+    Sorting numbers is many times faster than `argsort`, so each key's leading bits are sorted with its index attached.
+    What the other bits leave out of order is nearly sorted, which a merge sort finishes in one pass.
+    """
+    index_bits = len(keys).bit_length()
+    dropped = max(int(keys.max(initial=0)).bit_length() + index_bits - 63, 0)
+    order: Ints = (keys >> keys.dtype.type(dropped)).astype(np.int64)
+    order <<= index_bits
+    order |= np.arange(len(keys))
+    order.sort()
+    order &= (1 << index_bits) - 1
+    if dropped and ((nearly := keys[order])[1:] < nearly[:-1]).any():
+        return order[np.argsort(nearly, kind="stable")]
+    return order
+
+
+def _edges(layers: Sequence[Spans]) -> tuple[Ints, list[tuple[Ints, Ints]]]:
+    """The places where spans begin or end, on one line through all examples, and each span's two among them."""
+    places = np.concatenate(
+        [spans.key.astype(np.int64) << _POSITION_BITS | end for spans in layers for end in (spans.start, spans.stop)]
+    )
+    order = sorting_order(places)
+    places = places[order]
+    is_new, numbers = _changes(places), np.empty(len(places), np.int64)
+    numbers[order] = np.cumsum(is_new) - 1
+    parts = np.split(numbers, np.cumsum(np.repeat([len(spans) for spans in layers], 2))[:-1])
+    return places[is_new], list(zip(parts[::2], parts[1::2], strict=True))
+
+
+def _position(edges: Ints) -> Ints:
+    return (edges & (1 << _POSITION_BITS) - 1).astype(np.int32)
+
+
+def _depths(low: Ints, high: Ints, edges: int, weights: Ints | None = None) -> Ints:
+    """For the stretch after each edge, the weights of the spans that cover it."""
+    return np.cumsum((np.bincount(low, weights, edges) - np.bincount(high, weights, edges)).astype(np.int64))
+
+
+def _exact_matches(asked: Ints, trained: Ints) -> Ints:
+    """How many of `trained` equal each of `asked`, shared among those of `asked` that are equal."""
+    order, trained, matches = sorting_order(asked), np.sort(trained), np.empty(len(asked), np.int64)
+    asked = asked[order]
+    equal = np.searchsorted(trained, asked, side="right") - np.searchsorted(trained, asked)
+    matches[order] = _shared(equal, _runs(asked)[1])
+    return matches
+
+
+def _shared(counts: Ints, sizes: Ints) -> Ints:
+    """Each run of these sizes has one count, repeated. Deal it out among the run, from its first entry on."""
+    if len(sizes) == len(counts):
+        return counts
+    holders = np.repeat(sizes, sizes)
+    shares: Ints = (counts + holders - 1 - ramps(sizes)) // holders
+    return shares
+
+
+def _changes(values: Ints) -> Bools:
+    """Whether each value differs from the one before. The first does."""
+    changes = np.ones(len(values), bool)
+    np.not_equal(values[1:], values[:-1], out=changes[1:])
+    return changes
+
+
+def _runs(values: Ints, others: Ints | None = None) -> tuple[Ints, Ints]:
+    """Where each run of equal values begins, and its size. With `others`, those must be equal too."""
+    firsts = np.flatnonzero(_changes(values) if others is None else _changes(values) | _changes(others))
+    return firsts, np.diff(firsts, append=len(values))

@@ -1,0 +1,170 @@
+"""Which pieces `mix` takes from each dataset, and in what order."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from varprep.base.arrays import Ints, starts_of, total
+from varprep.data.contents import Contents, Split
+from varprep.data.history import spans_of
+from varprep.data.ledger import Count, Ledger
+from varprep.data.manifest import Manifest
+from varprep.data.pieces import Pieces
+from varprep.errors import VarprepError
+from varprep.options.stages import MixOptions
+from varprep.plan.coverage import Counts, Spans
+from varprep.plan.mixing import Blend, Opening, TooManyPassesError, blend
+from varprep.stages import history
+
+
+def sizes_of(pieces: Pieces, by: str) -> Ints:
+    """What each piece counts towards its source's share."""
+    return {"tokens": pieces.length, "trained-tokens": pieces.trained, "examples": np.ones(len(pieces), np.int32)}[by]
+
+
+@dataclass(frozen=True)
+class _Offer:
+    """What a dataset can give: its pieces, and after them the parts of pieces that its opening passes hold."""
+
+    sizes: Ints
+    lengths: Ints
+    opening: Opening
+    parts: Spans
+
+    @classmethod
+    def of(cls, pieces: Pieces, by: str, counts: Counts | None = None, size: float = 0, tokens: float = 0) -> "_Offer":
+        """With at least one opening pass, and enough of them to hold `size` and `tokens`."""
+        sizes, lengths = [sizes_of(pieces, by)], [pieces.length]
+        passes, parts = list[Ints](), list[Spans]()
+        for due, times in history.partial_passes(counts) if counts else ():
+            parts.append(Spans(due.parent[due.parts.key], due.parts.start, due.parts.stop))
+            entries, cut = due.parent.copy(), history.parts_of(pieces, parts[-1])
+            entries[due.parts.key] = sum(map(len, sizes)) + np.arange(len(cut))
+            sizes, lengths = [*sizes, sizes_of(cut, by)], [*lengths, cut.length]
+            held = [total(np.concatenate(column)[entries]) for column in (sizes, lengths)]
+            if held[0]:
+                times = min(times, max(math.ceil(size / held[0]), math.ceil(tokens / held[1]), 1))
+                passes += itertools.repeat(entries, times)
+                size, tokens = size - times * held[0], tokens - times * held[1]
+                if size <= 0 and tokens <= 0:
+                    break
+        if not parts:
+            return cls(sizes[0], lengths[0], Opening(len(pieces)), Spans(*np.zeros((3, 0), np.int32)))
+        return cls(np.concatenate(sizes), np.concatenate(lengths), Opening(len(pieces), passes), Spans.join(parts))
+
+    @property
+    def first_pass(self) -> Ints:
+        return self.opening.passes[0] if self.opening.passes else np.arange(self.opening.examples)
+
+
+def blended(
+    joined: Split,
+    datasets: Sequence[Contents],
+    names: Sequence[str],
+    counts: Sequence[Counts] | None,
+    options: MixOptions,
+    manifest: Manifest,
+) -> Split:
+    """`joined` holds the datasets end to end, and `counts` says how often each one's pieces were trained before."""
+    if not (options.weights or counts or options.max_passes):
+        return joined
+    tables = [dataset.train.pieces for dataset in datasets]
+    before: Sequence[Counts | None] = counts or [None for _ in datasets]
+    offers = _offers(tables, before, options)
+    limits = (
+        [_most_tokens(*each, options.max_passes) for each in zip(datasets, before, strict=True)]
+        if options.max_passes
+        else None
+    )
+    try:
+        if options.weights:
+            plan = blend(
+                [offer.sizes for offer in offers],
+                [offer.lengths for offer in offers],
+                [float(weight) for weight in options.weights],
+                tokens=int(options.tokens) if options.tokens else None,
+                seed=history.seed_after(options.seed, manifest) if counts else options.seed,
+                keep_order=[dataset.manifest.sort is not None for dataset in datasets],
+                openings=[offer.opening for offer in offers],
+                most_tokens=limits,
+            )
+        else:
+            plan = _one_after_another(offers, limits)
+    except TooManyPassesError as excess:
+        remedy = f"The largest that fits is --tokens {excess.tokens}; or lower its weight."
+        remedy = remedy if excess.tokens else "Leave it out, or raise that."
+        raise VarprepError(
+            f"this blend passes over {names[excess.source]} more often than --max-passes {options.max_passes}"
+            f"{', with what --after trained' * bool(counts)}. {remedy}"
+        ) from None
+    return _taken(joined, tables, offers, plan)
+
+
+def _offers(tables: Sequence[Pieces], counts: Sequence[Counts | None], options: MixOptions) -> list[_Offer]:
+    datasets, tokens = list(zip(tables, counts, strict=True)), int(options.tokens or 0)
+    offers = [_Offer.of(pieces, options.by, each, tokens=tokens) for pieces, each in datasets]
+    if tokens or not options.weights or not any(offer.opening.passes for offer in offers):
+        return offers
+    # The blend lasts until the slowest first pass is over, and the other datasets go on meanwhile.
+    weights = [float(weight) for weight in options.weights]
+    time = max(total(offer.sizes[offer.first_pass]) / weight for offer, weight in zip(offers, weights, strict=True))
+    return [
+        _Offer.of(pieces, options.by, each, size=time * weight + 1)
+        for (pieces, each), weight in zip(datasets, weights, strict=True)
+    ]
+
+
+def _most_tokens(dataset: Contents, counts: Counts | None, passes: float) -> float:
+    """What a blend may take of a dataset, which may be a blend that repeats a source already."""
+    pieces, trained = dataset.train.pieces, 0
+    if counts:
+        stretches, times = counts.stretches(spans_of(pieces))
+        trained = total(np.minimum(stretches.lengths, pieces.length[stretches.key]).astype(np.int64) * times)
+    return passes * total(pieces.length) / max(1, *(source.passes for source in dataset.manifest.sources)) - trained
+
+
+def _one_after_another(offers: Sequence[_Offer], limits: Sequence[float] | None) -> Blend:
+    entries = [offer.first_pass for offer in offers]
+    for number, limit in enumerate(limits or ()):
+        if total(offers[number].lengths[entries[number]]) > limit:
+            raise TooManyPassesError(number, 0)
+    sources = np.repeat(np.arange(len(offers)), list(map(len, entries)))
+    return Blend(sources, np.concatenate(entries), np.zeros(len(sources), np.int32))
+
+
+def _taken(joined: Split, tables: Sequence[Pieces], offers: Sequence[_Offer], plan: Blend) -> Split:
+    examples = np.array([len(pieces) for pieces in tables])
+    firsts, parts = starts_of(examples), Spans.join([offer.parts for offer in offers])
+    chosen, cut = firsts[plan.source] + plan.index, np.zeros(0, np.int64)
+    if len(parts):
+        cut = np.flatnonzero(plan.index >= examples[plan.source])
+        shifts = starts_of(np.array([len(offer.parts) for offer in offers])) - examples
+        parts = parts.take(shifts[plan.source[cut]] + plan.index[cut])
+        chosen[cut] = firsts[plan.source[cut]] + parts.key
+    pieces = joined.pieces.take(chosen)
+    if len(cut):
+        pieces = pieces.patch(cut, history.parts_of(pieces, Spans(cut, parts.start, parts.stop)))
+    earlier_copies = np.array([int(table.copy.max()) + 1 for table in tables])
+    change = _change(joined.pieces, chosen, cut, pieces, plan.copy)
+    copies = pieces.copy + plan.copy * earlier_copies[plan.source]
+    return joined.replace(pieces=pieces.replace(copy=copies), ledger=joined.ledger + change)
+
+
+def _change(given: Pieces, chosen: Ints, cut: Ints, taken: Pieces, passes: Ints) -> Ledger:
+    """A piece that no pass holds whole counts as split, and what its fullest pass lacks as unused."""
+    is_whole, is_unused = np.ones(len(chosen), bool), np.ones(len(given), bool)
+    is_whole[cut] = False
+    is_unused[chosen[is_whole] if len(cut) else chosen] = False
+    unused, change = given.count(is_unused), Ledger()
+    if len(cut := cut[is_unused[chosen[cut]]]):
+        keys, group, sizes = np.unique(chosen[cut] << 24 | passes[cut], return_inverse=True, return_counts=True)
+        tokens, parents = np.bincount(group, taken.length[cut]).astype(np.int64), keys >> 24
+        order = np.lexsort((tokens, parents))
+        fullest = order[np.diff(parents[order], append=-1) != 0]
+        unused -= Count(0, total(tokens[fullest]))
+        change = Ledger(split=given.count(parents[fullest]), extra_pieces=total(sizes[fullest]))
+    once = given.count() - unused + Count(change.extra_pieces)
+    return change + Ledger(copied=taken.count() - once, unused=unused)

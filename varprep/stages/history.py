@@ -1,0 +1,169 @@
+"""`--after`: what earlier runs trained, and the passes that take the least-trained tokens first."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from varprep.base import digests, words
+from varprep.base.arrays import Ints
+from varprep.data import history
+from varprep.data.contents import Contents
+from varprep.data.ledger import Ledger
+from varprep.data.manifest import VALIDATION, EarlierSteps, Manifest, Pool
+from varprep.data.pieces import Pieces
+from varprep.errors import UsageError, VarprepError
+from varprep.formats.load import load
+from varprep.options.steps import StepRange
+from varprep.plan.coverage import Counts, Spans, sorting_order
+from varprep.runtime.resources import Resources
+
+
+def remembering(contents: Contents, after: Sequence[StepRange], resources: Resources) -> Contents:
+    """With these steps, and all that their runs remember, added to its history."""
+    files, earlier, read_from = dict(contents.attachments), list(contents.manifest.history), contents.read_from
+    for given in after:
+
+        def check(manifest: Manifest, *_: object, given: StepRange = given) -> None:
+            _check(given, manifest, contents.manifest)
+
+        if given.held:
+            check(given.held.manifest)
+        run: Contents = given.held or load(given.location, resources, check, tokens=False)
+        files |= {path: data for path, data in run.attachments.items() if path in history.paths_of(run.manifest)}
+        earlier += [dataclasses.replace(steps, in_blend=False) for steps in run.manifest.history]
+        earlier += steps_of(run, given, files)
+        read_from += run.read_from
+    remembered = contents.declaring(history=united(earlier, files)).replace(read_from=read_from)
+    return history.with_files(remembered, files)
+
+
+def _check(given: StepRange, run: Manifest, manifest: Manifest) -> None:
+    if run.run is None:
+        raise UsageError(f"--after {given} is no run. Give it the output of `repeat-epochs` or `join`.")
+    given.within(run.run.steps)
+    if run.tokenizer.digest != manifest.tokenizer.digest:
+        raise VarprepError(
+            f"--after {given} was made with another tokenizer ({run.tokenizer.name}, not {manifest.tokenizer.name}), "
+            "so its examples can't be matched. Tokenize both with one."
+        )
+
+
+def require_related(is_related: bool, after: Sequence[StepRange]) -> None:
+    if not is_related and not any(given.may_be_unrelated for given in after):
+        raise VarprepError(
+            f"--after {', '.join(map(str, after))} shares no example with this data. Check that it is the right run "
+            "and that both were tokenized with the same options, or drop --after."
+        )
+
+
+def steps_of(run: Contents, given: StepRange, files: dict[str, bytes]) -> Iterator[EarlierSteps]:
+    """Some steps of a run as history, one entry for each phase. Their files are added to `files`."""
+    manifest, train, validation = run.manifest, run.train, run.splits.get(VALIDATION)
+    assert manifest.run is not None and train.rows is not None
+    chosen, spans = given.within(manifest.run.steps), history.spans_of(train.pieces)
+    held_out = None
+    if validation is not None:
+        held_out = history.write(files, history.HELD_OUT, {"hash": np.unique(validation.pieces.hash)})
+    for phase in manifest.phases:
+        first, last = max(chosen.start, phase.first_step), min(chosen.stop, phase.first_step + phase.steps)
+        if first >= last:
+            continue
+        rows = train.rows.slice(phase.row_of(first), phase.row_of(last))
+        start, stop = (step - phase.first_step + phase.origin_step for step in (first, last))
+        steps = np.repeat(np.arange(start, stop), rows.counts.reshape(-1, phase.step_rows).sum(axis=1))
+        taken = spans.take(rows.order)
+        columns = {"hash": taken.key, "start": taken.start, "stop": taken.stop, "step": steps}
+        name = phase.name or str(StepRange(given.location))
+        yield EarlierSteps(name, phase.origin, start, stop, history.write(files, history.TRAINED, columns), held_out)
+
+
+def united(earlier: Iterable[EarlierSteps], files: dict[str, bytes]) -> tuple[EarlierSteps, ...]:
+    """Each step once, however many of the runs remember it."""
+    found: list[EarlierSteps] = []
+    for steps in earlier:
+        found += without(steps, [range(o.start, o.stop) for o in found if o.origin == steps.origin], files)
+    return tuple(found)
+
+
+def without(steps: EarlierSteps, ranges: Iterable[range], files: dict[str, bytes]) -> list[EarlierSteps]:
+    """What is left of some earlier steps once these are taken out."""
+    left = [range(steps.start, steps.stop)]
+    for gone in ranges:
+        sides = ((range(r.start, min(r.stop, gone.start)), range(max(r.start, gone.stop), r.stop)) for r in left)
+        left = list(filter(None, itertools.chain.from_iterable(sides)))
+    if left == [range(steps.start, steps.stop)]:
+        return [steps]
+    columns, parts = history.read(files, history.TRAINED, steps.trained), []
+    for part in left:
+        entries = slice(*np.searchsorted(columns["step"], [part.start, part.stop]))
+        path = history.write(files, history.TRAINED, {name: column[entries] for name, column in columns.items()})
+        parts.append(dataclasses.replace(steps, start=part.start, stop=part.stop, trained=path))
+    return parts
+
+
+def with_pool(contents: Contents, stage: str, pieces: Pieces, counted: Sequence[EarlierSteps]) -> Contents:
+    """Noting that `stage` has just chosen among `pieces`."""
+    files: dict[str, bytes] = {}
+    manifest, path = contents.manifest, history.write(files, history.POOL, history.columns_of(pieces))
+    sources, lost = tuple(range(len(manifest.sources))), history.lost_tokens(contents.train.ledger)
+    pool = Pool(stage, path, sources, tuple(steps.trained for steps in counted), lost)
+    return history.with_files(contents.declaring(pools=(*manifest.pools, pool)), files)
+
+
+def lost_since(pool: Pool, ledger: Ledger) -> int:
+    """The tokens that a stage chose, and that one epoch of the dataset with this ledger lacks."""
+    return history.lost_tokens(ledger) - pool.lost_before + ledger.unscheduled.tokens * (pool.stage == "mix")
+
+
+def seed_after(seed: int, manifest: Manifest) -> int:
+    """With the seed that the earlier run had, a new pass would come in the order of its first."""
+    return int(digests.of_values(seed, [(steps.start, steps.stop) for steps in manifest.history])[:15], 16)
+
+
+def described(manifest: Manifest) -> str:
+    names = ", ".join(dict.fromkeys(steps.name for steps in manifest.history))
+    return f"after {words.counted(sum(steps.stop - steps.start for steps in manifest.history), 'step')} of {names}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """The pieces that are due in one pass, in the order of their table: whole ones, and parts of others."""
+
+    parent: Ints
+    """The index of each one in that table."""
+    parts: Spans
+    """The parts among them, keyed by their place in `parent`."""
+
+    def pieces(self, table: Pieces) -> Pieces:
+        taken = table.take(self.parent)
+        return taken.patch(self.parts.key, parts_of(taken, self.parts)) if len(self.parts) else taken
+
+
+def partial_passes(counts: Counts) -> Iterator[tuple[Pass, int]]:
+    """The passes until every token is due, and how often each is made. Each takes the least-trained tokens."""
+    count = counts.next_above(-1)
+    while count is not None and (following := counts.next_above(count)) is not None:
+        whole, parts = counts.at_most(count)
+        if len(parent := np.concatenate([np.flatnonzero(whole), parts.key])):
+            order = sorting_order(parent) if len(parts) else np.arange(len(parent))
+            places = np.flatnonzero(order >= len(parent) - len(parts))
+            yield Pass(parent[order], Spans(places, parts.start, parts.stop)), following - count
+        count = following
+
+
+def parts_of(pieces: Pieces, parts: Spans) -> Pieces:
+    """These stretches of text, each keyed by its piece."""
+    whole = pieces.take(parts.key)
+    shift = parts.start - whole.offset
+    is_later = shift > 0
+    head = np.where(is_later, 0, whole.head)
+    return whole.replace(
+        length=parts.lengths + head,
+        trained=parts.lengths + head - 1,
+        head=head,
+        offset=parts.start,
+        start=np.where(is_later, whole.start + whole.head + whole.skip + shift, whole.start),
+        skip=np.where(is_later, 0, whole.skip),
+    )
