@@ -26,6 +26,8 @@ PAGES = {
     "docs/inspecting.md": f"{EXAMPLES} && varprep split examples --validation 9 | {PLAN} -o run",
     "docs/lengths.md": "true",
     "docs/packing.md": "true",
+    "docs/phases.md": f"{EXAMPLES} && cp -r examples web && varprep pack web --seq-len 2048 -o rows"
+    f" && varprep tokenize docs/*.md {GPT2} -o math",
     "docs/python.md": "true",
     "docs/recipes.md": "true",
     "docs/records.md": "true",

@@ -40,8 +40,8 @@ def sources(tmp_path_factory):
 
 def trained(folder, start=0, stop=None, split="train"):
     """The ids in some rows, and how often each is there."""
-    rows = table(folder, split)["input_ids"].to_pylist()[start:stop]
-    return Counter(token for row in rows for token in row if token != PAD)
+    rows = varprep.open(folder, split)[start:stop]["input_ids"]
+    return Counter(token for row in rows for token in row.tolist() if token != PAD)
 
 
 def run_of(data, output, seq_len=32, **options):
@@ -65,30 +65,31 @@ LINKS = st.fixed_dictionaries(
         "tokens": st.sampled_from([None, 1500, 6000]),
         "is_blended_after": st.booleans(),
         "seq_len": st.sampled_from([16, 25, 80]),
-        "strategy": st.sampled_from(["best", "concat", "ordered", "pad"]),
+        "strategy": st.sampled_from(["best", "concat", "ordered"]),
         "world_size": st.integers(1, 3),
         "seed": st.integers(0, 2),
+        "layout": st.sampled_from(["rendered", "indexed"]),
         "stopped_at": st.sampled_from([0.3, 0.7, 1]),
     }
 )
 
 
 @settings(max_examples=20, phases=[Phase.generate])  # shrinking a chain takes minutes
-@given(st.lists(LINKS, min_size=2, max_size=4))
-def test_no_token_is_trained_twice_more_than_another_of_its_source(sources, tmp_path_factory, links):
+@given(st.lists(LINKS, min_size=2, max_size=4), st.sampled_from([False, False, False, True]))
+def test_no_token_is_trained_twice_more_than_another_of_its_source(sources, tmp_path_factory, links, is_padded):
     home, counts, after, parts = tmp_path_factory.mktemp("chain"), Counter(), [], []
     for number, link in enumerate(links):
         given = [sources / name for name in link["names"]]
         is_blended = bool(after) and link["is_blended_after"]
         weights = [1, link["weight"]][: len(given)] if link["weight"] and (is_blended or not after) else []
         data = varprep.mix(given, weights=weights, tokens=link["tokens"] if weights else None, after=after * is_blended)
-        if link["strategy"] == "pad":
+        if is_padded:
             rows = varprep.pad(data, seq_len=link["seq_len"])
         else:
             rows = varprep.pack(data, seq_len=link["seq_len"], strategy=link["strategy"])
         if varprep.stats(rows)["rows"] < link["world_size"]:
             break
-        shape = {"world_size": link["world_size"], "seed": link["seed"]}
+        shape = {"world_size": link["world_size"], "seed": link["seed"], "layout": link["layout"]}
         # A last step that repeats a blend begins its second epoch, of which nothing is promised.
         shape["remainder"] = "drop" if is_blended else None
         run = varprep.repeat_epochs(rows, epochs=1, after=after, output=home / str(number), **shape).path
@@ -282,6 +283,43 @@ def test_a_join_holds_the_chosen_steps_and_says_what_it_repeats(sources, tmp_pat
     assert varprep.stats(last)["sources"][0]["seen"] == seen(trained(again) + trained(last), sources / "web")
     for folder in (skipped, again):
         assert_sound(folder)
+
+
+@pytest.mark.parametrize("layout", ["rendered", "indexed", "linked"])
+def test_every_reader_follows_phases_of_other_widths_and_step_sizes(sources, tmp_path, layout):
+    web = varprep.convert(sources / "web", layout="indexed", output=tmp_path / "web")
+    written = {"layout": layout, "shard_size": "2kB"}
+    main = run_of(web, tmp_path / "main", 16, steps=9, batch_size=3, world_size=2, **written)
+    blend = varprep.mix([web], after=main)
+    long = run_of(blend, tmp_path / "long", 64, steps=5, batch_size=1, world_size=2, grad_accum=2, **written)
+    run = varprep.join([f"{main}@7", long], output=tmp_path / "run", **written)
+    assert_sound(run)
+    assert not varprep.verify(run, batch_size=3)["ok"] and varprep.verify(run, world_size=2, steps=12)["ok"]
+
+    def batches(folder, **options):
+        return [batch["input_ids"].tolist() for batch in varprep.open(folder).batches(**options)]
+
+    assert batches(run, rank=1) == batches(main, rank=1)[:7] + batches(long, rank=1)
+    assert batches(run, rank=3, start_step=8, world_size=4) == batches(long, rank=3, start_step=1, world_size=4)
+    with pytest.raises(varprep.UsageError, match=r"does not divide the step of phase .*main@7"):
+        batches(run, world_size=4)
+
+    figures = varprep.stats(run)
+    assert [(p["first_step"], p["steps"], p["seq_len"]) for p in figures["phases"]] == [(0, 7, 16), (7, 5, 64)]
+    assert (figures["steps"], figures["world_size"], figures["batch_size"]) == (12, 2, None)
+    assert "<h2>Phases</h2>" in varprep.report(run)
+
+    listed = json.loads(varprep.show(run, step=8, json=True))
+    assert (listed["step"], listed["logged_step"], listed["phase"]) == (8, 9, long)
+    records = [json.loads(line)["input_ids"] for line in (sources / "web.jsonl").read_text().splitlines()]
+    for rank in (0, 1):
+        own = [piece for piece in listed["pieces"] if piece["rank"] == rank]
+        ids = [token for p in own for token in records[p["line"] - 1][p["offset"] :][: p["tokens"]]]
+        assert ids == [t for batch in batches(run, rank=rank, start_step=8)[:2] for t in batch[0] if t != PAD]
+    assert listed["sources"][0]["tokens"] == trained(long, 4, 8).total()
+    text = varprep.show(run, step=8, brief=True)
+    assert text.startswith("step 8, which a trainer that counts from 1 logs as step 9")
+    assert text.count("web.jsonl") >= len(listed["pieces"])
 
 
 @pytest.mark.parametrize(
