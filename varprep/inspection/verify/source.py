@@ -256,7 +256,8 @@ def _unaccounted(manifest: Manifest, tally: _Tally, everything: bool) -> Iterato
         totals = {"records": (tally.records, ledger.records)}
         if everything:
             totals |= {"examples": (tally.examples, ledger.read.examples), "tokens": (tally.tokens, ledger.read.tokens)}
-        for noun, (given, said) in totals.items():
+        # The ledger of a joined run counts a record once for each phase that read it.
+        for noun, (given, said) in () if manifest.run and manifest.run.joined else totals.items():
             if given != said:
                 remedy = "" if everything else ". `--source all` finds the line"
                 yield Problem("source", f"the inputs give {given:,} {noun}, and the ledger read {said:,}{remedy}")
