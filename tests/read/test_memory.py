@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import varprep
-from tests.samples import chats, table, write_jsonl
+from tests.samples import chats, table, tiny_tokenizer, write_jsonl
 from varprep.errors import UsageError, VarprepError
 from varprep.options.reading import ReadOptions
 from varprep.read import find_inputs, memory
@@ -130,3 +130,20 @@ def test_a_limit_ends_an_endless_generator(gpt2, tmp_path):
 def test_a_generator_of_paths_is_still_paths(records_of, tmp_path):
     write_jsonl(tmp_path / "a.jsonl", TEXTS)
     assert records_of(tmp_path.glob("*.jsonl")).values == TEXTS
+
+
+def test_each_table_is_read_by_its_own_shape_and_columns(tmp_path):
+    plain, answered = chats(2), [{"instruction": "w1", "output": "w2"}]
+    with_system = [chat | {"system": "w9"} for chat in chats(3) if chat["messages"][0]["role"] != "system"]
+    parts = [plain, answered, with_system]
+    files = [write_jsonl(tmp_path / f"{number}.jsonl", part) for number, part in enumerate(parts)]
+    varprep.tokenize(files, tokenizer=tiny_tokenizer(), output=tmp_path / "files")
+    readers = [pa.Table.from_pylist(part).to_reader() for part in parts]
+    varprep.tokenize(readers, tokenizer=tiny_tokenizer(), output=tmp_path / "tables")
+    assert with_system and table(tmp_path / "tables") == table(tmp_path / "files")
+
+
+def test_an_error_at_the_start_of_a_later_table_is_not_lost():
+    tables = [pd.DataFrame(chats(2)), pd.DataFrame([{"instruction": "w1 " * 900, "output": "w2"}])]
+    with pytest.raises(VarprepError, match="<DataFrame 2> row 1"):
+        varprep.tokenize(tables, tokenizer=tiny_tokenizer(), max_record_size=2000)

@@ -6,11 +6,15 @@ from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
+from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import _normalize_chat_messages, render_jinja_template
 
+import varprep
+from tests.samples import IGNORE, table
 from varprep.encode.chat import load_template
 from varprep.encode.chat.each import OWN_PROMPT, render_each
 from varprep.errors import RecordError, VarprepError
@@ -318,6 +322,28 @@ def each_outcome(name):
 @pytest.mark.parametrize("name", SOURCES)
 def test_each_answer_is_trained_once_after_its_prompt_at_inference(name):
     assert each_outcome(name)[True]
+
+
+def test_with_each_the_stored_ids_before_an_answer_are_transformers_prompt(tmp_path, smollm):
+    tokenizer = AutoTokenizer.from_pretrained(smollm)
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.chat_template = SOURCES["qwen3"]
+    messages = [*CHATS["tools twice"], *REASONED]
+    varprep.tokenize([{"messages": messages}], tokenizer=tokenizer, train_on="each", output=tmp_path / "out")
+    rows, found = table(tmp_path / "out").to_pylist(), []
+    for row in rows:
+        is_trained = [label != IGNORE for label in row["labels"]]
+        edges = [at for at, (a, b) in enumerate(pairwise([*is_trained, False]), 1) if a != b]
+        found += [(row["input_ids"][:a], row["input_ids"][:b]) for a, b in zip(edges[::2], edges[1::2], strict=True)]
+    assert len(rows) == 4  # the first call keeps its reasoning until the user's next message, so it shares an example
+    assert found == [
+        (
+            tokenizer.apply_chat_template(messages[:turn], add_generation_prompt=True)["input_ids"],
+            tokenizer.apply_chat_template(messages[: turn + 1])["input_ids"][:-1],
+        )
+        for turn, message in enumerate(messages)
+        if message["role"] == "assistant"
+    ]
 
 
 def test_the_docs_give_the_count_of_answers_that_follow_their_prompt():

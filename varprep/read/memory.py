@@ -7,12 +7,14 @@ import itertools
 import json
 import os
 import sys
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import orjson
 
-from varprep.errors import RecordError, UsageError
+from varprep.errors import RecordError, UsageError, VarprepError
 from varprep.options.reading import ReadOptions
 from varprep.read.blocks import Block, TextBlock, stored_as
 from varprep.read.json_records import all_records, one_record
@@ -32,8 +34,28 @@ class InMemory(Source):
         if isinstance(given, str | bytes | Mapping) or not (is_table(given) or isinstance(given, Iterable)):
             raise UsageError(f"{name} is not a path, a table or an iterable of dicts. Pass one of those.")
         self._given = given
+        self._peeked: deque[Block] = deque()
+        self._failure: VarprepError | None = None
+
+    def peek(self) -> Iterator[Block]:
+        yield from tuple(self._peeked)
+        try:
+            for block in self._unread:
+                self._peeked.append(block)
+                yield block
+        except VarprepError as error:  # it ended the records, so whoever reads them must get it too
+            self._failure = error
+            raise
 
     def _blocks(self) -> Iterator[Block]:
+        while self._peeked:
+            yield self._peeked.popleft()
+        if self._failure:
+            raise self._failure
+        yield from self._unread
+
+    @cached_property
+    def _unread(self) -> Iterator[Block]:
         from varprep.read.tables import table_blocks
 
         given, limit = self._given, int(self.options.max_record_size)

@@ -61,6 +61,10 @@ class Source:
         self.__dict__["_started"] = True
         return self._blocks()
 
+    def peek(self) -> Iterator[Block]:
+        """Its blocks, for a look at the first ones before `blocks` is called. A pipe gives none."""
+        return iter(()) if self.is_stream else self._blocks()
+
     def _blocks(self) -> Iterator[Block]:
         with reading(self.path or "", self.name):
             yield from formats.cut(*self._open())

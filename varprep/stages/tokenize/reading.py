@@ -69,12 +69,14 @@ def sample(
 
 def with_other_shapes(first: Encoder, sources: Mapping[int, Source], executor: Executor) -> Encoder:
     """`first`, with an encoder for each of these files that is written otherwise but gives the same kind of example."""
-    sources = {file: source for file, source in sources.items() if not source.is_stream}
-    if first.kind not in ("supervised", "pairs") or not sources:
+    if first.kind not in ("supervised", "pairs"):
         return first
+    stored = {file: source for file, source in sources.items() if not source.is_stream}
+    found = list(executor.map(functools.partial(_layout, first), stored.values(), holds_gil=True)) if stored else []
+    layouts = dict(zip(stored, found, strict=True))
     groups: dict[object, list[int]] = {}
-    layouts = list(executor.map(functools.partial(_layout, first), sources.values(), holds_gil=True))
-    for file, layout in zip(sources, layouts, strict=True):
+    for file, source in sources.items():
+        layout = layouts[file] if file in layouts else _layout(first, source)
         if layout and layout != (first.schema, first.columns):
             groups.setdefault(layout, []).append(file)
     others: dict[int, Encoder] = {}
@@ -91,7 +93,7 @@ def with_other_shapes(first: Encoder, sources: Mapping[int, Source], executor: E
 
 
 def _first_records(source: Source) -> list[dict[str, Any]]:
-    return sample(blocks_of([source], 0, None), [source], skip_bad=True)[0]
+    return sample(((0, block) for block in source.peek()), [source], skip_bad=True)[0]
 
 
 def _layout(first: Encoder, source: Source) -> object:
