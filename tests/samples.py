@@ -10,6 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 
 BOS, EOS, IGNORE = 1, 2, -100
+SCORED_COLUMNS = {"token_column": ["top", "score"], "weight_column": "w"}
 WORDS = [f"w{number}" for number in range(300)]
 TEMPLATE = (
     "<s>{% for message in messages %}<{{ message.role }}> {{ message.content }} </s>{% endfor %}"
@@ -86,6 +87,26 @@ def unpaired(count, most=20, seed=0):
         {"prompt": sentence(rng, most), "completion": f" {sentence(rng, most)}", "label": rng.random() < 0.5}
         for _ in range(count)
     ]
+
+
+def scored(count, seed=0, masked=False):
+    """Every value follows from its token's id, and the weight from any id of the example."""
+    rng, records = random.Random(seed), []
+    for _ in range(count):
+        group = rng.randrange(3)
+        ids = [6 + 3 * rng.randrange(90) + group for _ in range(rng.randint(4, 40))]
+        record = {
+            "input_ids": ids,
+            "top": [[n, n + 1] for n in ids],
+            "score": [-n / 4 for n in ids],
+            "w": scored_weight(ids[0]),
+        }
+        records.append(record | ({"labels": [IGNORE] * 2 + ids[2:]} if masked else {}))
+    return records
+
+
+def scored_weight(token):
+    return (0.1, 1, 7)[token % 3]
 
 
 def ids_of(text):

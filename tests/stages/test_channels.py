@@ -1,7 +1,5 @@
 """Weights and token columns stay with their tokens through every stage."""
 
-import random
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,29 +9,17 @@ from hypothesis import strategies as st
 
 import varprep
 from tests import samples
-from tests.samples import IGNORE, manifest, provenance, shard_bytes, table, tiny_tokenizer, write_jsonl
-
-COLUMNS = {"token_column": ["top", "score"], "weight_column": "w"}
-
-
-def scored(count, seed=0, masked=False):
-    """Every value follows from its token's id, and the weight from any id of the example."""
-    rng, records = random.Random(seed), []
-    for _ in range(count):
-        group = rng.randrange(3)
-        ids = [6 + 3 * rng.randrange(90) + group for _ in range(rng.randint(4, 40))]
-        record = {
-            "input_ids": ids,
-            "top": [[n, n + 1] for n in ids],
-            "score": [-n / 4 for n in ids],
-            "w": weight(ids[0]),
-        }
-        records.append(record | ({"labels": [IGNORE] * 2 + ids[2:]} if masked else {}))
-    return records
-
-
-def weight(token):
-    return (0.1, 1, 7)[token % 3]
+from tests.samples import (
+    IGNORE,
+    SCORED_COLUMNS,
+    manifest,
+    provenance,
+    scored,
+    shard_bytes,
+    table,
+    tiny_tokenizer,
+    write_jsonl,
+)
 
 
 def tokenized(folder, records, name="in.jsonl", **options):
@@ -56,8 +42,8 @@ def chat(*weights):
 )
 def test_values_follow_their_tokens(tmp_path_factory, seed, overflow, rule, shape, stored):
     home = tmp_path_factory.mktemp("channels")
-    text = tokenized(home, scored(12, seed), "text.jsonl", **COLUMNS)
-    chats = tokenized(home, scored(12, seed + 10, masked=True), "chats.jsonl", **COLUMNS)
+    text = tokenized(home, scored(12, seed), "text.jsonl", **SCORED_COLUMNS)
+    chats = tokenized(home, scored(12, seed + 10, masked=True), "chats.jsonl", **SCORED_COLUMNS)
     text = text.save(home / "text") if stored else text
     held = varprep.split(varprep.mix([text, varprep.truncate(chats, max_length=30)], weights="2,1"), validation=2)
     held = held.save(home / "held") if stored else held
@@ -71,7 +57,7 @@ def test_values_follow_their_tokens(tmp_path_factory, seed, overflow, rule, shap
     ids, real, trained = cells["input_ids"], cells["source_ids"] >= 0, cells["labels"] != IGNORE
     assert np.array_equal(cells["score"], -ids / 4 * real)
     assert np.array_equal(cells["top"], np.stack([ids * real, (ids + 1) * real], axis=-1))
-    expected = np.vectorize(weight, otypes=[float])(ids) * trained
+    expected = np.vectorize(samples.scored_weight, otypes=[float])(ids) * trained
     if rule:
         pieces, totals = provenance(out).to_pylist(), {}
         keys = [(p["epoch"], p["source"], p["example"], p["copy"]) for p in pieces]
@@ -159,8 +145,8 @@ def test_a_wrong_weight_or_column_is_a_bad_record(tmp_path, change, cause):
     good = {"input_ids": [7, 8], "top": [[1, 2], [3, 4]], "score": [0.5, 1], "w": 2}
     records = [good | change, good, good]
     with pytest.raises(varprep.VarprepError, match=f"in.jsonl line 1: .*{cause}"):
-        tokenized(tmp_path, records, **COLUMNS)
-    out = tokenized(tmp_path, records, on_bad_record="skip", output=tmp_path / "out", **COLUMNS)
+        tokenized(tmp_path, records, **SCORED_COLUMNS)
+    out = tokenized(tmp_path, records, on_bad_record="skip", output=tmp_path / "out", **SCORED_COLUMNS)
     assert (
         table(out).select(["top", "score", "token_weights"]).to_pylist()
         == [{"top": good["top"], "score": good["score"], "token_weights": [2, 2]}] * 2
@@ -187,11 +173,11 @@ def test_a_blend_takes_weights_from_some_sources_but_token_columns_only_from_all
     out = varprep.pad(varprep.mix([plain, tokenized(tmp_path, [chat(2)])]), seq_len=64, output=tmp_path / "rows")
     assert [set(row) for row in table(out)["loss_weights"].to_pylist()] == [{0, 1}, {0, 2}]
     with pytest.raises(varprep.VarprepError, match="token column score"):
-        varprep.mix([plain, tokenized(tmp_path, scored(2), **COLUMNS)])
+        varprep.mix([plain, tokenized(tmp_path, scored(2), **SCORED_COLUMNS)])
 
 
 def test_stats_and_show_name_every_column(shell, tmp_path):
-    examples = tokenized(tmp_path, scored(5), **COLUMNS)
+    examples = tokenized(tmp_path, scored(5), **SCORED_COLUMNS)
     out = varprep.pack(examples, seq_len=64, align=4, source_ids=True, output=tmp_path / "rows")
     assert [tuple(column.values()) for column in varprep.stats(out)["extra_columns"]] == [
         ("loss_weights", "float32", None),
@@ -210,3 +196,25 @@ def test_wide_token_columns_make_batches_of_fewer_tokens(tmp_path):
     rows = varprep.pad(tokenized(tmp_path, records, token_column="top"), seq_len=100)
     run = varprep.repeat_epochs(rows, epochs=20, output=tmp_path / "run")
     assert max(batch.nbytes for batch in table(run).to_batches()) < 5e6 < table(run).nbytes
+
+
+def test_each_answer_keeps_its_weight_when_a_chat_becomes_several_examples(tmp_path):
+    forgetful = tmp_path / "template.jinja"
+    thought = "{{ 'w9 ' if loop.last and message.role == 'assistant' }}"  # as Qwen3 keeps only the last reasoning
+    forgetful.write_text(samples.TEMPLATE.replace("{{ message.content }}", thought + "{{ message.content }}"))
+    options = {"chat_template": forgetful, "train_on": "each", "weight_column": "w"}
+    out = varprep.pad(tokenized(tmp_path, [chat(0.5, 0, 2) | {"w": 3}], **options), seq_len=32, output=tmp_path / "out")
+    assert [[w for w in row if w] for row in table(out)["loss_weights"].to_pylist()] == [[1.5] * 4, [6] * 4]
+    assert varprep.verify(out, source="all", workers=1)["problems"] == []
+
+
+def test_a_recipe_takes_the_same_options(tmp_path):
+    stages = [{"pack": {"seq-len": 16, "align": 4, "loss-weights": "example", "source-ids": True}}]
+    inputs = [{"path": "in.jsonl", "token-column": ["top", "score"], "weight-column": "w"}]
+    examples = tokenized(tmp_path, scored(9), **SCORED_COLUMNS)
+    recipe = {"tokenizer": tiny_tokenizer(), "inputs": inputs, "stages": stages, "output": "out"}
+    out = varprep.run(write_jsonl(tmp_path / "recipe.yaml", [recipe]), no_cache=True)
+    rows = varprep.pack(
+        examples, seq_len=16, align=4, loss_weights="example", source_ids=True, output=tmp_path / "rows"
+    )
+    assert shard_bytes(out.path) == shard_bytes(rows.path)

@@ -190,6 +190,17 @@ def test_mds_has_the_columns_of_the_folder(examples, tmp_path, kind, stage, opti
             assert get_hash("xxh128", Path(tmp_path, "out", split, file.basename).read_bytes()) == file.hashes["xxh128"]
 
 
+def test_mds_holds_weights_and_token_columns_as_arrays(tmp_path):
+    examples = varprep.tokenize(
+        samples.scored(9), tokenizer=samples.tiny_tokenizer(), output=tmp_path / "examples", **samples.SCORED_COLUMNS
+    )
+    for folder in (examples.path, varprep.pack(examples, seq_len=32, output=tmp_path / "rows").path):
+        varprep.export(folder, to="mds", output=f"{folder}-mds")
+        dataset = LocalDataset(f"{folder}-mds", "train")
+        assert dataset[0]["top"].shape == (len(dataset[0]["input_ids"]), 2)
+        assert [plain(dataset[n]) for n in range(len(dataset))] == table(folder).to_pylist()
+
+
 def test_mds_holds_kept_columns_and_their_nulls(tmp_path):
     kept = [{"title": "Grüße", "score": 0.5, "good": True}, {"title": None, "score": None, "good": None}]
     records = samples.write_jsonl(tmp_path / "text.jsonl", [{"text": "w1 w2", **values} for values in kept])

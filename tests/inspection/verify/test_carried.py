@@ -5,7 +5,7 @@ import math
 import pytest
 
 from tests import samples
-from tests.stages.test_channels import COLUMNS, scored
+from tests.samples import SCORED_COLUMNS, scored
 
 PACK = ("pack", {"seq_len": 64, "align": 16, "source_ids": True, "loss_weights": "example"})
 TEXT = [{"text": "w1 w2 w3"}, {"text": "w4 w5"}]
@@ -46,24 +46,24 @@ def test_what_follows_from_the_plan_needs_no_input(build, cell, values, check):
     ],
 )
 def test_an_impossible_value_needs_no_input(build, cell, values, check):
-    copy = build(SCORED, PACK, tokenize=COLUMNS)
+    copy = build(SCORED, PACK, tokenize=SCORED_COLUMNS)
     copy.set(0, cell, **values)
     assert copy.place() == (check, 0, 0)
 
 
 @pytest.mark.parametrize("values", [{"top": [0, 1]}, {"score": 1}, {"loss_weights": 0.123}])
 def test_a_possible_value_is_found_by_the_input_or_by_another_epoch(build, values):
-    rows = build(scored(6), PACK, tokenize=COLUMNS)
+    rows = build(scored(6), PACK, tokenize=SCORED_COLUMNS)
     rows.set(0, 1, **values)
     assert rows.place(source="all") == ("source", 0, 0)
-    run = build(scored(6), PACK, ("repeat_epochs", {"epochs": 2}), tokenize=COLUMNS)
+    run = build(scored(6), PACK, ("repeat_epochs", {"epochs": 2}), tokenize=SCORED_COLUMNS)
     run.set(0, 1, **values)
     assert run.problem()["check"] == "epochs"
 
 
 @pytest.mark.parametrize("values", [{"top": [0, 1]}, {"token_weights": 3}])
 def test_the_values_of_examples_are_compared_with_the_input(build, values):
-    copy = build(SCORED, tokenize=COLUMNS)
+    copy = build(SCORED, tokenize=SCORED_COLUMNS)
     copy.set(1, 2, **values)
     assert copy.place(source="all") == ("source", 0, 1)
 

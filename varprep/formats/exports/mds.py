@@ -5,6 +5,7 @@ whose size varies, and then all its values. Every count, offset and size is a ui
 """
 
 import json
+import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ from varprep.formats.exports.base import Exported, ExportFormat, data_files, run
 from varprep.formats.targets import advice
 
 _VERSION = 2
-_ONE_UINT32_AXIS = 1 << 2 | 2  # how an array of no fixed shape begins
+_UINT32 = 2
 
 _Field = tuple[NDArray[np.uint8], Ints]
 """Some bytes of every row, end to end, and how many each row has."""
@@ -42,11 +43,14 @@ class _Column:
 
 def _field(values: NDArray[Any], counts: Ints | None = None) -> _Field:
     counts = np.ones(len(values), np.int64) if counts is None else counts
-    return np.ascontiguousarray(values).view(np.uint8), counts * values.itemsize
+    values = np.ascontiguousarray(values)
+    return values.reshape(-1).view(np.uint8), counts * (values.itemsize * math.prod(values.shape[1:]))
 
 
 def _column(column: pa.Array, is_kept: bool) -> _Column:
-    item = column.type.value_type if pa.types.is_nested(column.type) else column.type
+    item = column.type
+    while pa.types.is_nested(item):
+        item = item.value_type
     if is_kept or not (pa.types.is_integer(item) or pa.types.is_floating(item)):
         texts = [orjson.dumps(value) for value in column.to_pylist()]  # MDS has no booleans or nulls
         return _Column("json", None, [(np.frombuffer(b"".join(texts), np.uint8), np.array(list(map(len, texts))))])
@@ -56,9 +60,12 @@ def _column(column: pa.Array, is_kept: bool) -> _Column:
     values, lengths = arrow.lists(column)
     encoding, body = f"ndarray:{values.dtype.name}", _field(values, lengths)
     if pa.types.is_fixed_size_list(column.type):
-        return _Column(f"{encoding}:{column.type.list_size}", column.type.list_size * values.itemsize, [body])
-    shape = [_field(np.full(len(column), _ONE_UINT32_AXIS, np.uint8)), _field(lengths.astype("<u4"))]
-    return _Column(encoding, None, [*shape, body])
+        shape = ",".join(map(str, (column.type.list_size, *values.shape[1:])))
+        return _Column(f"{encoding}:{shape}", values.nbytes // len(column), [body])
+    # An array of no fixed shape begins with its number of axes, the type of their sizes, and those sizes.
+    axes = [lengths, *(np.full(len(column), size) for size in values.shape[1:])]
+    head = _field(np.full(len(column), len(axes) << 2 | _UINT32, np.uint8))
+    return _Column(encoding, None, [head, *(_field(sizes.astype("<u4")) for sizes in axes), body])
 
 
 def _columns(batch: Batch, manifest: Manifest) -> dict[str, _Column]:
