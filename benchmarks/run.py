@@ -14,6 +14,7 @@ from pathlib import Path
 
 from columns import columns
 from curating import curating
+from estimating import estimating
 from huggingface_hub import hf_hub_download
 from measure import clear, measure, median
 from tables import tables
@@ -235,6 +236,7 @@ SECTIONS = {section.__name__: section for section in (ours, text, chats, epochs,
 SECTIONS["columns"] = columns
 SECTIONS["tables"] = tables
 SECTIONS["curating"] = curating
+SECTIONS["estimating"] = estimating
 
 
 def main():

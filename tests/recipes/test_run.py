@@ -12,7 +12,8 @@ import varprep
 from tests.samples import TEMPLATE, chats, manifest, shard_bytes, table, texts, tiny_tokenizer, write_jsonl
 from varprep.options.run import RunOptions
 from varprep.recipes import build as recipes_build
-from varprep.recipes import estimate, recipe
+from varprep.recipes import model as models
+from varprep.recipes import recipe, sampling
 from varprep.stages.tokenize.blocks import BlockEncoder
 
 RECIPE = """\
@@ -250,8 +251,8 @@ def test_a_file_in_the_current_folder_does_not_stand_in_for_one_beside_the_recip
 
 @pytest.mark.parametrize(("sample", "model", "tolerance"), [(10**9, 10**6, 0), (0, 10**6, 0.03), (0, 3000, 0.05)])
 def test_a_dry_run_writes_nothing_and_comes_close(project, monkeypatch, tmp_path, sample, model, tolerance):
-    monkeypatch.setattr(estimate, "SAMPLE_BYTES", sample)
-    monkeypatch.setattr(estimate, "MODEL_EXAMPLES", model)
+    monkeypatch.setattr(sampling, "SAMPLE_BYTES", sample)
+    monkeypatch.setattr(models, "MOST_EXAMPLES", model)
     for number in range(30):
         write_jsonl(project / f"data/{number}.jsonl", chats(300, seed=number))
     figures = varprep.run(project / "recipe.yaml", dry_run=True)

@@ -18,6 +18,9 @@ def _run(recipe: str, **given: Any) -> None:
     for name in ("examples", "tokens", "rows", "steps", "epochs"):
         if figures[name] is not None:
             click.echo(f"  {name:<9}{words.decimal(figures[name])}")
+    for source in figures["sources"]:
+        passes = words.decimal(source["passes"])
+        click.echo(f"  source   {words.printable(source['name'])}: {passes} pass{'' if passes == '1' else 'es'}")
     disk, cache = words.size(figures["bytes"]), words.size(figures["cache_bytes"])
     click.echo(f"  disk     about {disk} uncompressed, and {cache} of cache")
     if figures["bad_records"]:

@@ -1,6 +1,6 @@
 """Cutting text into blocks of whole lines."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from varprep.base import files
@@ -17,8 +17,7 @@ def cut_lines(opened: Opened, parser: Parser) -> Iterable[Block]:
     if opened.path is None or opened.size is None:
         return (TextBlock(opened.advance(), data, parser) for data in whole_lines(opened))
     file = _File(opened.name, opened.path, opened.stored.position, opened.size, opened.limit, parser)
-    step = opened.block_size
-    return [_Range(file, start, min(start + step, file.size)) for start in range(0, file.size, step)]
+    return _Ranges(file, range(0, file.size, opened.block_size))
 
 
 def whole_lines(opened: Opened) -> Iterator[bytes]:
@@ -95,3 +94,18 @@ class _Range:
         if (start := _overlong(data, file.limit)) is not None:
             raise too_large(file.name, f"line {file.line_at(origin + first + start)}", file.limit)
         return TextBlock(self.size, data, file.parser)
+
+
+@dataclass(frozen=True)
+class _Ranges(Sequence[Block]):
+    """A file's blocks, each made when it is asked for: a large file has millions."""
+
+    file: _File
+    starts: range
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, index: int) -> Block:  # type: ignore[override]
+        start = self.starts[index]
+        return _Range(self.file, start, min(start + self.starts.step, self.file.size))

@@ -1,8 +1,9 @@
 """One input file or stream."""
 
 import contextlib
+import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -46,7 +47,7 @@ class Source:
     @cached_property
     def splittable(self) -> bool:
         """Whether its blocks only name parts of the file, so that each worker can read its own."""
-        return not self.is_stream and isinstance(formats.cut(*self._open()), list)
+        return not self.is_stream and isinstance(formats.cut(*self._open()), Sequence)
 
     def digest(self) -> str:
         """Changes whenever the content does. A stream has none."""
@@ -64,6 +65,15 @@ class Source:
     def peek(self) -> Iterator[Block]:
         """Its blocks, for a look at the first ones before `blocks` is called. A pipe gives none."""
         return iter(()) if self.is_stream else self._blocks()
+
+    def spread_blocks(self, count: int) -> list[Block]:
+        """At most `count` blocks, evenly spaced. A file that must be read in order gives its first ones."""
+        with reading(self.path or "", self.name):
+            blocks = formats.cut(*self._open()) if self.splittable else self.blocks()
+            if not isinstance(blocks, Sequence):
+                return list(itertools.islice(blocks, count))
+        places = {int((point + 0.5) * len(blocks) / count) for point in range(count)} if blocks else ()
+        return [blocks[place] for place in sorted(places)]
 
     def _blocks(self) -> Iterator[Block]:
         with reading(self.path or "", self.name):
