@@ -80,7 +80,7 @@ def _passes(models: Sequence[Model], options: MixOptions) -> list[float]:
         raise VarprepError(
             f"input {sizes.index(0) + 1} has nothing that counts towards its share. Leave it out, or change --by."
         )
-    rates = [float(weight) / size for weight, size in zip(options.weights, sizes, strict=True)]
+    rates = [weight / size for weight, size in zip([float(w) for w in options.weights], sizes, strict=True)]
     if not options.tokens:
         return [rate / min(rates) for rate in rates]
     time = int(options.tokens) / sum(rate * model.tokens for rate, model in zip(rates, models, strict=True))

@@ -53,7 +53,7 @@ def of_dataset(location: str, resources: Resources) -> Model:
         return Model(load(location, resources))
     share = min(SAMPLE_TOKENS / facts.tokens, _SAMPLE_PIECES / facts.pieces)
     wanted, sizes = max(share * facts.rows, _FEWEST_ROWS), np.array([shard.rows for shard in facts.shards])
-    stored, batches = StoredRows(location, manifest), []
+    stored, batches = StoredRows(location, manifest), list[Batch]()
     for shard, hits in _hits(sizes).items() if len(sizes) > _POINTS else enumerate(_POINTS * sizes / facts.rows):
         count = min(math.ceil(wanted * hits / _POINTS), sizes[shard])
         rows = starts_of(sizes)[shard] + ((np.arange(count) + 0.5) * sizes[shard] / count).astype(int)
