@@ -107,9 +107,9 @@ def test_kto_completions_move_one_row_on_within_a_micro_batch(build, target, bat
 
 def test_a_mismatched_completion_is_cut_to_the_row(examples, tmp_path):
     rows = table(varprep.pad(examples["unpaired"], seq_len=24, target="trl", output=tmp_path / "out")).to_pylist()
-    for number, row in enumerate(rows):
-        assert row["KL_completion_ids"] == rows[number - 1]["completion_ids"][: 24 - len(row["prompt_ids"])] != []
-    assert any(row["KL_completion_ids"] != rows[n - 1]["completion_ids"] for n, row in enumerate(rows))
+    for number, row in enumerate(rows):  # outside a run, rows trade completions two by two
+        assert row["KL_completion_ids"] == rows[number ^ 1]["completion_ids"][: 24 - len(row["prompt_ids"])] != []
+    assert any(row["KL_completion_ids"] != rows[n ^ 1]["completion_ids"] for n, row in enumerate(rows))
 
 
 @pytest.mark.parametrize("target", ["easycontext", "nanotron"])
