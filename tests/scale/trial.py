@@ -112,6 +112,7 @@ def _main(arguments, cwd, trap, environment, file_limit, notes):
     from varprep.cli.main import main
 
     assert "huggingface_hub.constants" not in sys.modules, "it would not heed a test's HF_ENDPOINT"
+    multiprocessing.current_process().daemon = False  # like the real command, it may fork workers
     os.setsid()
     os.chdir(cwd)
     os.environ.clear()
