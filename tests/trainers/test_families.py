@@ -37,7 +37,7 @@ def _in_tmp_path(tmp_path, monkeypatch):
 
 
 def expected_loss(model, home):
-    return handing.one_by_one(model, samples.table(home / "EXAMPLES").to_pylist())[0]
+    return tiny.loss_one_by_one(model, home / "EXAMPLES")
 
 
 def trained_loss(model, run, trainer="Trainer"):

@@ -42,6 +42,10 @@ def trained(python, home, examples, model_folder):
         rows = varprep.pad(examples / kind, seq_len=48, target="llama-factory")
         run = varprep.repeat_epochs(rows, epochs=1, batch_size=4, buckets=buckets, output=home / name)
         jobs[name] = arguments(model_folder, instructions.settings(run.path))
+    for family in ("qwen2_5_vl", "qwen3_5"):
+        for stage in ("pack", "pad"):
+            folders = {"folder": home / f"{stage}-chats", "examples": examples / "chats"}
+            jobs[f"{stage} {family}"] = {"family": family, **folders}
     (snippet,) = instructions.follow("LLaMA-Factory", examples, home)
     jobs["docs"] = arguments(model_folder, snippet, do_eval=True)
     return processes.reports(python, "llama_factory", jobs, cwd=home)[0]
@@ -53,6 +57,14 @@ def test_the_loss_on_rows_is_the_loss_on_their_examples_unless_they_leak(trained
     assert abs(trained[f"pack {kind}"]["mean_loss"] - expected) < tiny.TOLERANCE
     assert abs(trained[f"pad {kind}"]["mean_loss"] - expected) < tiny.TOLERANCE
     assert abs(trained[f"control {kind}"]["mean_loss"] - expected) > tiny.LEAK
+
+
+def test_qwen_vl_is_right_with_the_printed_attention_and_qwen3_5_only_on_padded_rows(trained, home):
+    settings = instructions.settings(home / "pack-chats")
+    assert yaml.safe_load(settings)["flash_attn"] == "sdpa"
+    assert re.search(r"Qwen3\.5.*varprep pad", settings)
+    assert max(trained["pack qwen2_5_vl"], trained["pad qwen2_5_vl"], trained["pad qwen3_5"]) < tiny.TOLERANCE
+    assert trained["pack qwen3_5"] > tiny.LEAK
 
 
 def test_buckets_reach_the_model_in_order_at_their_own_widths(trained, home):

@@ -6,7 +6,7 @@ import pytest
 
 import varprep
 from tests.samples import manifest, table
-from tests.trainers import instructions, processes
+from tests.trainers import handing, instructions, processes, tiny
 
 BATCH, WORLD, ACCUMULATION, STEPS = 2, 2, 2, 9
 DISPATCH = {"accelerator_config": {"dispatch_batches": True}}
@@ -62,6 +62,8 @@ def ranks(runs, model_folder):
                 "folder": runs / run,
                 **options,
             }
+    saving = {"save_strategy": "steps", "save_steps": 4, "output_dir": runs / "saved", "learning_rate": 1e-3}
+    jobs["one call"] = {"trainer": "Trainer", "folder": runs / "hf", "model": model_folder, "arguments": saving}
     return processes.reports(sys.executable, "two_ranks", jobs, ranks=WORLD, cwd=runs)
 
 
@@ -74,6 +76,19 @@ def test_each_rank_gets_its_planned_rows_in_order(runs, ranks, name):
         assert report["batches"] == planned(folder, rank)
         assert len(report["batches"]) == STEPS * ACCUMULATION
         assert name.startswith("loader") or report["steps"] == STEPS
+
+
+def test_a_checkpoint_of_two_ranks_resumes_on_one_with_the_remaining_rows_and_the_same_losses(
+    runs, ranks, model_folder
+):
+    assert [rank["one call"]["batches"] for rank in ranks] == [planned(runs / "hf", rank) for rank in range(WORLD)]
+    trainer = handing.build(
+        "Trainer", runs / "hf", tiny.load(model_folder), learning_rate=1e-3, output_dir=runs / "one"
+    )
+    report = handing.train(trainer, resume_from_checkpoint=str(runs / "saved" / "checkpoint-4"))
+    remaining = table(runs / "hf")["input_ids"].to_pylist()[4 * BATCH * WORLD * ACCUMULATION :]
+    assert [row for batch in report["batches"] for row in batch] == remaining
+    assert report["losses"] == pytest.approx(ranks[0]["one call"]["losses"][4:], abs=tiny.TOLERANCE)
 
 
 def test_the_reader_deals_rows_as_accelerate_does(runs, ranks):

@@ -39,9 +39,9 @@ def load(folder):
 
 
 @torch.no_grad()
-def loss_one_by_one(model_folder, examples):
-    """The mean loss of a trained token, with no packing, padding or collator."""
-    model, total, count = load(model_folder), 0.0, 0
+def loss_one_by_one(model, examples):
+    """The mean loss of a trained token, with no packing, padding or collator. `model` may be its folder."""
+    model, total, count = model if callable(model) else load(model), 0.0, 0
     for example in table(examples).to_pylist():
         ids = torch.tensor(example["input_ids"])
         labels = torch.tensor(example.get("labels", example["input_ids"]))[1:]

@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import logging
 import pickle
@@ -16,11 +15,8 @@ from hypothesis import strategies as st
 import varprep
 from tests import samples
 from tests.samples import ids_of, table, tiny_tokenizer, write_jsonl
-from varprep.data.channels import Channel
-from varprep.data.manifest import read_manifest
-from varprep.formats.exports import write
 from varprep.formats.exports.base import shard_number
-from varprep.options.export import FORMAT_NAMES, ExportOptions
+from varprep.options.export import FORMAT_NAMES
 
 TEXTS = samples.texts(200)
 
@@ -148,10 +144,12 @@ def test_a_trainer_that_shuffles_warns_of_a_lost_sort(text, tmp_path, caplog, to
 
 
 @pytest.mark.parametrize("to", ["megatron", "megatron-bridge", "nanotron", "nanogpt", "olmo"])
-def test_a_format_with_no_place_for_a_channel_refuses_it(text, to):
-    weighted = dataclasses.replace(read_manifest(str(text)), extra_channels=(Channel("loss_weights", "float32"),))
-    with pytest.raises(varprep.UsageError, match=r"would drop .*loss_weights.*--to parquet"):
-        write.check(weighted, ExportOptions(to=to, output="out"))
+@pytest.mark.parametrize("options", [{"weight_column": "w"}, {"token_column": ["score"]}])
+def test_a_format_with_no_place_for_weights_or_token_columns_refuses_them(tmp_path, to, options):
+    examples = tokenized(tmp_path, [{"input_ids": [7, 8], "score": [0.5, 1.5], "w": 2}], **options)
+    for dataset in (examples, varprep.pack(examples, seq_len=8)):
+        with pytest.raises(varprep.UsageError, match=r"would drop .*(weights|score).*--to parquet"):
+            varprep.export(dataset, to=to, output=tmp_path / "out")
 
 
 @pytest.mark.parametrize(

@@ -4,15 +4,28 @@ import datasets
 from accelerate import Accelerator, DataLoaderConfiguration
 from torch.utils.data import DataLoader
 
-from tests.trainers import hugging
+from tests.trainers import handing, hugging, tiny
 from tests.trainers.programs.jobs import serve
+from varprep.integrations.transformers import check_trainer
 
 
 def stream(folder):
     return datasets.load_dataset(folder, streaming=True)
 
 
+def in_one_call(job):
+    """Train through `trainer_inputs`. With `descend`, report the one step's loss and gradients."""
+    trainer = handing.build(job["trainer"], job["folder"], tiny.load(job["model"]), **job.get("arguments", {}))
+    check_trainer(trainer, job["folder"])
+    if "descend" not in job:
+        return handing.train(trainer)
+    loss, gradients = handing.descend(trainer)
+    return {"loss": loss, "gradients": gradients.tolist()}
+
+
 def work(job):
+    if "trainer" in job:
+        return in_one_call(job)
     load = stream if job.get("streaming") else datasets.load_from_disk
     if "code" in job:
         return hugging.train(job["code"], job["model"], load=load, check=job["folder"], **job.get("arguments", {}))

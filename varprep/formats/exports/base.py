@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from varprep.base import files, words
+from varprep.base import files
 from varprep.base.arrays import total
 from varprep.data.checked import CheckedWriter
 from varprep.data.contents import Batch, Contents
@@ -13,6 +13,7 @@ from varprep.data.manifest import Manifest
 from varprep.errors import UsageError
 from varprep.formats.exports import ids
 from varprep.formats.shards import Written
+from varprep.formats.targets import advice
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,14 @@ def refuse_rows(manifest: Manifest, trainer: str) -> None:
         )
 
 
+def refuse_changing_steps(manifest: Manifest, trainer: str) -> None:
+    if len(sizes := advice.step_sizes(manifest)) > 1:
+        raise UsageError(
+            f"{trainer} has one step size, and this run's phases have {' and '.join(map(str, sizes))} rows a step. "
+            "Export each phase as a run of its own."
+        )
+
+
 def lost_sort(manifest: Manifest, trainer: str) -> list[str]:
     """A warning if the dataset is sorted, for a trainer that shuffles."""
     return [f"{trainer} shuffles what it reads, which undoes the sort by {manifest.sort.by}."] if manifest.sort else []
@@ -86,7 +95,5 @@ def lost_sort(manifest: Manifest, trainer: str) -> list[str]:
 def run_comment(manifest: Manifest) -> list[str]:
     """The shape of a run, as a comment for a trainer whose settings have no fixed names."""
     return [
-        f"# once and unshuffled: {words.counted(phase.steps, 'step')} at batch size {phase.batch_size}, "
-        f"world size {phase.world_size} and accumulation {phase.grad_accum}"
-        for phase in manifest.phases
+        f"# {'then' if n else 'once and unshuffled'}: {line}" for n, line in enumerate(advice.phase_shapes(manifest))
     ]

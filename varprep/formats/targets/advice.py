@@ -50,15 +50,21 @@ def one_call(manifest: Manifest, folder: str) -> list[str]:
     return [*lines, f"{trainer}(**trainer_inputs({folder}, model, {config}())).train()"]
 
 
-def own_loop(manifest: Manifest) -> list[str]:
-    """For a run whose step size changes, which no trainer's settings can say."""
-    phases = [
-        f"# {words.counted(phase.steps, 'step')} of {phase.grad_accum} x batch size {phase.batch_size}, "
-        f"on {words.counted(phase.world_size, 'rank')}"
+def phase_shapes(manifest: Manifest) -> list[str]:
+    return [
+        f"{words.counted(phase.steps, 'step')} at batch size {phase.batch_size}, world size {phase.world_size} "
+        f"and accumulation {phase.grad_accum}"
         for phase in manifest.phases
     ]
-    loader = "batches = varprep.integrations.torch.loader(FOLDER)"
-    return ["# in a loop of your own, since the size of a step changes:", *phases, loader]
+
+
+def own_loop(manifest: Manifest) -> list[str]:
+    """For a run whose step size changes, which no trainer's settings can say."""
+    return [
+        "# in a loop of your own, since the size of a step changes:",
+        *(f"# {line}" for line in phase_shapes(manifest)),
+        "batches = varprep.integrations.torch.loader(FOLDER)",
+    ]
 
 
 def ranks(manifest: Manifest) -> list[str]:

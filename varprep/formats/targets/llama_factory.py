@@ -62,15 +62,15 @@ def settings(manifest: Manifest) -> list[str]:
         values["eval_dataset"] = "unused"
     if rows.packed:
         values["neat_packing"] = True
-        if not run or run.batch_size > 1:
-            values["flash_attn"] = "sdpa  # fa2 takes packed rows at batch size 1 only"
-        elif advice.has_validation(manifest):
-            values["per_device_eval_batch_size"] = 1
+        # Its collator counts Qwen-VL's positions through the whole row. That is harmless beside sdpa's mask, since
+        # rotary positions are relative, but fa2 has no other boundaries.
+        values["flash_attn"] = "sdpa  # fa2 fails above batch size 1, and leaks in Qwen-VL"
     if advice.has_order(manifest):
         values["disable_shuffling"] = True
     lines = advice.yaml_lines(values | advice.run_arguments(manifest)) + advice.ranks(manifest)
     streaming = "# to stream, add streaming: true and accelerator_config: {dispatch_batches: true}"
-    return lines + [streaming] * bool(run)
+    recurrent = "# Qwen3.5 and other models with recurrent layers leak on these rows: for them, use `varprep pad`"
+    return lines + [recurrent] * rows.packed + [streaming] * bool(run)
 
 
 TARGET = Target(rendering, settings)
