@@ -7,12 +7,16 @@ import torch
 import transformers
 import trl
 from datasets import Dataset
+from hypothesis import given
+from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 
 import varprep
 from tests import samples
 from tests.samples import table
 from tests.trainers import families, handing, tiny
+from varprep.integrations.torch import loader
+from varprep.integrations.trainer.datasets import LazyRows
 from varprep.integrations.transformers import check_trainer, trainer_inputs
 
 LAYOUT = {"batch_size": 2, "world_size": 2, "grad_accum": 2}
@@ -58,6 +62,32 @@ def test_a_run_planned_for_two_ranks_trains_once_and_in_order_on_one(run, model_
     report = handing.train(handing.build("Trainer", run, tiny.load(model_folder), **settings))
     assert rows_seen(report) == table(run)["input_ids"].to_pylist()
     assert (report["steps"], {len(batch) for batch in report["batches"]}) == (4, {batch_size})
+
+
+@pytest.mark.parametrize("form", ["unsaved", "indexed", "linked", "url", "indexed url"])
+@pytest.mark.parametrize(("name", "workers"), [("Trainer", 2), ("SFT", 0)])
+def test_every_layout_and_place_gives_the_same_rows(examples, model_folder, tmp_path, form, name, workers):
+    tokens = varprep.convert(examples / "chats", layout="indexed", output="tokens")
+    run = varprep.repeat_epochs(varprep.pack(tokens, seq_len=64), steps=4, **LAYOUT)
+    expected = table(run.save("rendered"))["input_ids"].to_pylist()
+    if form != "unsaved":
+        output = f"memory://{tmp_path.name}/run" if "url" in form else "run"
+        run = run.save(output, layout="rendered" if form == "url" else form.split()[0], workers=1).path
+    trainer = handing.build(name, run, tiny.load(model_folder), dataloader_num_workers=workers * ("url" not in form))
+    check_trainer(trainer, run)
+    assert rows_seen(handing.train(trainer)) == expected
+    assert math.isfinite(trainer.evaluate()["eval_loss"])
+    batches = loader(run, num_workers=workers * ("url" not in form))
+    assert [row for batch in batches for row in batch["input_ids"].tolist()] == expected
+
+
+@given(st.lists(st.tuples(st.integers(0, 31), st.integers(0, 9), st.integers(1, 3), st.integers(1, 6)), max_size=4))
+def test_reading_ahead_never_changes_a_row(run, walks):
+    rows, expected = LazyRows.of(varprep.open(run)), table(run)["input_ids"].to_pylist()
+    for first, distance, size, count in walks:
+        for start in (first + n * distance for n in range(count)):
+            numbers = [number % len(rows) for number in range(start, start + size)]
+            assert [row["input_ids"].tolist() for row in rows.__getitems__(numbers)] == [expected[n] for n in numbers]
 
 
 @pytest.mark.parametrize("target", ["hf", "trl"])
@@ -130,7 +160,7 @@ def test_a_setting_that_contradicts_the_plan_is_refused(run, model_folder, name,
 def test_the_wrong_model_dataset_or_trainer_is_refused(run, examples, model_folder):
     model, args = tiny.load(model_folder), handing.arguments()
     bert = transformers.BertForMaskedLM(transformers.BertConfig(hidden_size=12, num_hidden_layers=1, vocab_size=400))
-    for dataset, given, message in [
+    for dataset, other, message in [
         (run, families.build("llama", vocab_size=300), r"resize_token_embeddings\(306\)"),
         (run, bert, "no decoder-only"),
         (run, str(model_folder), "Load it"),
@@ -139,7 +169,7 @@ def test_the_wrong_model_dataset_or_trainer_is_refused(run, examples, model_fold
         (varprep.pad(examples / "pairs", seq_len=64, output="pairs"), model, "--target trl"),
     ]:
         with pytest.raises(varprep.VarprepError, match=message):
-            trainer_inputs(dataset, given, args)
+            trainer_inputs(dataset, other, args)
     with pytest.raises(ValueError, match="skip_prepare_dataset"):  # it needs an SFTConfig, and says so itself
         trl.SFTTrainer(**trainer_inputs(run, model, args), processing_class=tiny.tokenizer())
 

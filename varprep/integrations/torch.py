@@ -102,26 +102,19 @@ def loader(
         if world_size not in (None, 1):
             raise UsageError(f"world_size is {world_size}, and torch.distributed is not running. Pass `rank` too.")
         world_size = 1
-    rows = reader.open(dataset, split)
-    schedule = _Schedule(rows, rank or 0, world_size, batch_size, start_step)
-    return _Loader(
-        rows, batch_size=None, sampler=schedule, num_workers=num_workers, collate_fn=collate_fn, pin_memory=pin_memory
-    )
+    batches = _MicroBatches(reader.open(dataset, split), rank or 0, world_size, batch_size, start_step)
+    return _Loader(batches, batch_size=None, num_workers=num_workers, collate_fn=collate_fn, pin_memory=pin_memory)
 
 
-class _Schedule:
-    """The sampler of `loader`: the rows of each of one rank's micro-batches, from a place in the plan.
-
-    A place is a step, and the first row in it that no rank has been given.
-    """
+class _MicroBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
+    """One rank's micro-batches from a place in the plan: a step, and the first row in it that no rank has had."""
 
     def __init__(
         self, rows: reader.Reader, rank: int, world_size: int | None, batch_size: int | None, start_step: int
     ) -> None:
         self._micro_batches = functools.partial(rows._micro_batches, world_size=world_size, batch_size=batch_size)
         self._micro_batches(rank, start_step)  # checks the arguments
-        self._rank, self._is_run = rank, rows.steps is not None
-        self.end = rows.steps or 0, len(rows)
+        self._rows, self._rank, self.fingerprint = rows, rank, rows._manifest.fingerprint
         self.first = self.start = next(self.places((start_step, 0)))
 
     def _from(self, place: tuple[int, int], rank: int) -> Iterator[tuple[int, slice]]:
@@ -131,11 +124,16 @@ class _Schedule:
     def places(self, place: tuple[int, int]) -> Iterator[tuple[int, int]]:
         """The place before each micro-batch, and then the end."""
         # Where no steps were planned, their numbers depend on the ranks and the batch size.
-        yield from ((step if self._is_run else 0, rows.start) for step, rows in self._from(place, 0))
-        yield self.end
+        steps = self._rows.steps or 0
+        yield from ((step if steps else 0, rows.start) for step, rows in self._from(place, 0))
+        yield steps, len(self._rows)
 
-    def __iter__(self) -> Iterator[slice]:
-        return (rows for _, rows in self._from(self.start, self._rank))
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """A loader asks its workers in turn, so each reads ahead along its own share."""
+        spans = (rows for _, rows in self._from(self.start, self._rank))
+        if worker := torch.utils.data.get_worker_info():
+            return self._rows._read_ahead(itertools.islice(spans, worker.id, None, worker.num_workers))
+        return self._rows._read_ahead(spans)
 
     @functools.cached_property
     def _length(self) -> int:
@@ -151,31 +149,31 @@ class _Loader(torch.utils.data.DataLoader):  # type: ignore[misc]
     _place: tuple[int, int] | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        schedule = self.sampler
-        places = schedule.places(schedule.start)
-        self._place = next(places)
-        for batch in super().__iter__():
-            schedule.start = schedule.first  # a loaded state holds for one pass
+        batches, places = super().__iter__(), self.dataset.places(self.dataset.start)
+        self._place, self.dataset.start = next(places), self.dataset.first  # a loaded state holds for one pass
+        return self._counted(batches, places)
+
+    def _counted(self, batches: Iterator[Any], places: Iterator[tuple[int, int]]) -> Iterator[Any]:
+        for batch in batches:
             self._place = next(places)
             yield batch
-        schedule.start = schedule.first
 
     def state_dict(self) -> dict[str, Any]:
-        step, row = self._place or self.sampler.start
-        return {"dataset": self.dataset._manifest.fingerprint, "step": step, "row": row}
+        step, row = self._place or self.dataset.start
+        return {"dataset": self.dataset.fingerprint, "step": step, "row": row}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["dataset"] != self.dataset._manifest.fingerprint:
+        if state["dataset"] != self.dataset.fingerprint:
             raise UsageError(
                 "this loader state is of another dataset. Open that one, or leave the state out and pass `start_step`."
             )
         place = state["step"], state["row"]
-        if next(self.sampler.places(place)) != place:
+        if next(self.dataset.places(place)) != place:
             raise UsageError(
                 f"this loader state was saved at row {place[1]:,}, where no micro-batches of this world size and batch "
                 "size begin. Resume with those that saved it, or from a state saved after an optimizer step."
             )
-        self.sampler.start = self._place = place
+        self.dataset.start = self._place = place
 
 
 def _by_column(rows: Rows) -> Mapping[str, Any]:

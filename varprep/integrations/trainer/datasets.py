@@ -1,6 +1,7 @@
 """A reader's rows, and a dataset's tokenizer, in the types that TRL's trainers insist on."""
 
 import functools
+import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ from varprep.errors import UsageError
 from varprep.formats.load import tokenizer_files
 from varprep.formats.targets.carried import LOSS_WEIGHTS
 from varprep.reader import Reader
+from varprep.reader.columns import Columns
 
 _NUMBER = "row"
 
@@ -48,32 +50,58 @@ class LazyRows(datasets.Dataset):  # type: ignore[misc]
 
 
 class _Read:
+    """Gives the rows of a micro-batch, by their numbers.
+
+    A rank, or a loader's worker, asks for micro-batches at equal distances. Once it has, the next are read ahead.
+    """
+
     def __init__(self, reader: Reader, step_rows: int | None) -> None:
         self._reader, self._step_rows = reader, step_rows
         self._scale = functools.lru_cache(2)(self._step_scale)
+        self._last, self._distance, self._process = range(0), 0, 0
+        self._ahead: Iterator[Columns] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Read, (self._reader, self._step_rows)
 
     def __call__(self, batch: Mapping[str, Sequence[int]]) -> dict[str, list[Any]]:
-        rows = [self._row(number) for number in batch[_NUMBER]]
-        return {name: [row[name] for row in rows] for name in rows[0]}
+        numbers = list(batch[_NUMBER])
+        span = range(numbers[0], numbers[0] + len(numbers))
+        if numbers == list(span):
+            columns = {name: list(values) for name, values in self._read(span).items()}
+        else:
+            rows = [self._reader[number] for number in numbers]
+            columns = {name: [row[name] for row in rows] for name in rows[0]}
+        if "prompt_ids" in columns:  # TRL joins prompt and answer with `+`, which would add arrays up
+            return {name: [value.tolist() for value in values] for name, values in columns.items()}
+        if self._step_rows and LOSS_WEIGHTS in columns:
+            for number, weights in zip(numbers, columns[LOSS_WEIGHTS], strict=True):
+                weights *= self._scale(number // self._step_rows)
+        return columns
+
+    def _read(self, span: range) -> Columns:
+        distance, size = span.start - self._last.start, len(span)
+        is_regular = distance == self._distance and distance >= size == len(self._last)
+        self._last, self._distance = span, distance
+        if not is_regular:
+            self._ahead = None
+            return self._reader[span.start : span.stop]
+        if self._ahead is None or self._process != os.getpid():  # a forked worker has none of its parent's threads
+            starts = range(span.start, len(self._reader) - size + 1, distance)
+            self._ahead = self._reader._read_ahead(slice(start, start + size) for start in starts)
+            self._process = os.getpid()
+        ahead, self._ahead = self._ahead, None  # after an error, start again
+        columns, self._ahead = next(ahead), ahead
+        return columns
 
     def all_rows(self) -> Iterator[dict[str, Any]]:
-        yield from map(self._row, range(len(self._reader)))
+        for row in self._reader:
+            yield {name: values.tolist() for name, values in row.items()}
 
-    def _row(self, number: int) -> dict[str, Any]:
-        row = self._reader[number]
-        if "prompt_ids" in row:  # TRL joins prompt and answer with `+`, which would add arrays up
-            return {name: values.tolist() for name, values in row.items()}
-        if self._step_rows and LOSS_WEIGHTS in row:
-            row[LOSS_WEIGHTS] = row[LOSS_WEIGHTS] * self._scale(number - number % self._step_rows)
-        return row
-
-    def _step_scale(self, first: int) -> float:
+    def _step_scale(self, number: int) -> float:
         """A trainer divides a step's loss by its trained tokens. With this factor, that is by their weights."""
         assert self._step_rows is not None
-        step = self._reader[first : first + self._step_rows]
+        step = self._reader[number * self._step_rows : (number + 1) * self._step_rows]
         trained, weight = np.count_nonzero(step["labels"] != IGNORE), step[LOSS_WEIGHTS].sum(dtype=np.float64)
         return float(trained / weight) if weight else 0.0
 
