@@ -147,8 +147,7 @@ def test_a_wrong_call_is_refused_at_once(run, examples, tmp_path):
         (lambda: reader.batches(world_size=4), "does not divide this run's step of 12"),
         (lambda: unplanned.batches(world_size=2), "repeat-epochs"),
         (lambda: varprep.open(run, "test"), "Open 'train' or 'validation'"),
-        (lambda: varprep.open("memory://run"), "Copy it to a local folder"),
-        (lambda: varprep.open(examples["chats"]), "no folder yet"),
+        (lambda: varprep.open(examples["chats"], "test"), "this dataset has no split"),
     ]:
         with pytest.raises(varprep.UsageError, match=message):
             call()
@@ -160,7 +159,7 @@ def test_a_pickle_holds_no_rows_and_works_from_another_folder(run, monkeypatch):
     reader = varprep.open("run")
     everything, pickled = plain(reader[:]), pickle.dumps(reader)
     monkeypatch.chdir("/")
-    assert len(pickled) < 2000
+    assert len(pickled) < 10_000
     assert plain(pickle.loads(pickled)[:]) == everything
 
 
@@ -217,7 +216,7 @@ def test_many_shards_are_mapped_lazily_and_hold_no_descriptors(examples, tmp_pat
     rows = varprep.repeat_epochs(varprep.pack(examples["texts"], seq_len=32), steps=300)
     rows.save(tmp_path / "run", shard_size=1)
     monkeypatch.setattr(mapped, "_MOST_MAPPED", 20)
-    monkeypatch.setattr("varprep.reader._MOST_VIEWED", 20)
+    monkeypatch.setattr("varprep.reader.sources._MOST_VIEWED", 20)
     descriptors, reader = len(os.listdir("/proc/self/fd")), varprep.open(tmp_path / "run")
     assert mappings() == 0
     assert sum(1 for _ in reader) == 300

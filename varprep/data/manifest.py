@@ -242,6 +242,28 @@ class TokenFile:
 
 
 @dataclass(frozen=True)
+class PartOfFile:
+    """The consecutive blocks of an input file that one part read."""
+
+    file: int
+    lines: int
+    digests: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Part:
+    """The result of `tokenize --part`. Its lines count from where it began in each file, until `join` mends them."""
+
+    index: int
+    count: int
+    whole: str
+    """A digest of the inputs' names and sizes, the tokenizer and the options, which all parts of one whole share."""
+    files: tuple[PartOfFile, ...]
+    ledger: Ledger = field(default_factory=Ledger)
+    """Of a part with no example, which has no split to hold it."""
+
+
+@dataclass(frozen=True)
 class SplitFacts:
     rows: int
     pieces: int
@@ -281,6 +303,7 @@ class Manifest:
     token_files: tuple[TokenFile, ...] = format_2(())
     unscheduled: tuple[Shard, ...] = format_2(())
     """The plan of the pieces that a run of under one epoch leaves out. Rendered rows don't keep them."""
+    part: Part | None = format_2(None)
     history: tuple[EarlierSteps, ...] = format_2(())
     """What was trained before. No step is listed twice."""
     pools: tuple[Pool, ...] = format_2(())
@@ -393,16 +416,19 @@ class Manifest:
         return manifest
 
 
-def read_manifest(folder: str) -> Manifest:
+def read_manifest(folder: str, *, may_be_empty: bool = False) -> Manifest:
     name = files.redact(folder)
     try:
-        return Manifest.from_json(files.read(files.join(folder, MANIFEST)), name)
+        manifest = Manifest.from_json(files.read(files.join(folder, MANIFEST)), name)
     except (FileNotFoundError, NotADirectoryError):
         if files.is_url(folder) or files.size(folder) is not None:
             raise VarprepError(
                 f"{name} is not a varprep dataset: it has no {MANIFEST}. Make one from records with `varprep tokenize`."
             ) from None
         raise VarprepError(f"{name}: no such dataset. Check the path.") from None
+    if manifest.part and not manifest.splits and not may_be_empty:
+        raise VarprepError(f"{name} is a part with no examples. Give it to `varprep join` with the other parts.")
+    return manifest
 
 
 def _check(manifest: Manifest) -> None:

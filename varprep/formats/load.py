@@ -113,7 +113,7 @@ class _ShardReader:
 
 
 def _load_folder(location: str, resources: Resources, check: Check, tokens: bool) -> Contents:
-    manifest = read_manifest(location)
+    manifest = read_manifest(location, may_be_empty=True)
     location = location if files.is_url(location) else os.path.abspath(location)
     homes = {file.folder: file for file in manifest.token_files if file.folder}.values()
     read_from = (location, *(store.folder_of(file, location) for file in homes))

@@ -95,6 +95,11 @@ def prepare(contents: Contents, output: Output, size: int) -> Manifest:
 def to_folder(contents: Contents, resources: Resources, output: Output) -> Contents:
     assert output.destination is not None
     layout, name = output.options.layout, output.destination.name
+    if not contents.splits:  # an empty part
+        others = dict(contents.attachments)
+        manifest = dataclasses.replace(contents.manifest, other_files=listed(others))
+        output.destination.publish([], others | {MANIFEST: manifest.to_json()})
+        return contents
     manifest = dataclasses.replace(prepare(contents, output, stored_size(contents, layout)), layout=layout)
     splits = dict(contents.splits)
     written: list[shards.Written] = []

@@ -1,15 +1,16 @@
 """The stages and their options. A class's docstring is the help of its command and of its function."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from varprep.base import files
 from varprep.errors import UsageError
-from varprep.options.declare import SWITCH, WIDTH, choice, comma_list, option, positive, real, several, text, whole
+from varprep.options.declare import SWITCH, WIDTH, Kind, choice, comma_list, option, positive, real, several, text, whole
 from varprep.options.encoding import EncodeOptions
-from varprep.options.job import JobOptions
+from varprep.options.job import STANDARD_STREAM, JobOptions
 from varprep.options.reading import ReadOptions
 from varprep.options.steps import STEP_RANGE, StepRange
 
@@ -18,6 +19,14 @@ SHIFTING_TARGETS = ("easycontext", "nanotron")
 """Their trainers shift a row themselves, so it holds one token more than `--seq-len`."""
 
 _OVERFLOW = choice("split", "truncate", "truncate-left", "truncate-prompt", "turns", "drop", "error")
+
+
+def _part(value: Any) -> tuple[int, int]:
+    written = "/".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+    match = re.fullmatch(r"\s*(\d{1,6})\s*/\s*(\d{1,6})\s*", written)
+    if not match or int(match[1]) >= int(match[2]):
+        raise ValueError("I/N with I from 0 to N - 1, such as 3/64")
+    return int(match[1]), int(match[2])
 
 
 def _seed() -> Any:
@@ -42,6 +51,8 @@ class StageOptions(JobOptions):
     """It is given a list of datasets."""
     TAKES_ROWS: ClassVar[bool] = False
     """Its input may be the result of `pack` or `pad`."""
+    TAKES_PARTS: ClassVar[bool] = False
+    """Its input may be the result of `tokenize --part`."""
     LIST_FLAG: ClassVar[str | None] = None
     """A flag that takes all the words up to the next flag, so that the shell may expand a glob after it."""
 
@@ -78,6 +89,21 @@ class TokenizeOptions(ReadOptions, EncodeOptions, StageOptions):
 
     NAME = "tokenize"
     EXAMPLE = "varprep tokenize data/*.jsonl --tokenizer openai-community/gpt2 -o examples"
+
+    part: str | tuple[int, int] | None = option(
+        Kind("I/N", _part),
+        "Tokenize only part I of N, counted from 0, as one job of an array. `join` unites the parts.",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.part and self.limit:
+            raise UsageError("--limit counts the records from the start, which a --part doesn't read. Drop one.")
+        if self.part and self.output in (None, STANDARD_STREAM):
+            raise UsageError("--part makes a folder for `varprep join`. Pass -o OUT, another for each part.")
+
+    def recorded(self) -> dict[str, Any]:
+        return {name: value for name, value in super().recorded().items() if name != "part"}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from types import ModuleType
 
 from varprep.base import digests, files
 from varprep.data.contents import Contents
-from varprep.data.manifest import Manifest, Stage
+from varprep.data.manifest import Manifest, Stage, read_manifest
 from varprep.errors import UsageError
 from varprep.formats import save
 from varprep.formats.indexed.store import not_linkable
@@ -26,6 +26,10 @@ def _module(options: StageOptions) -> ModuleType:
 
 
 def check(manifest: Manifest, options: StageOptions) -> None:
+    if manifest.part and not options.TAKES_PARTS:
+        raise UsageError(
+            f"this is part {manifest.part.index}/{manifest.part.count}. Give all parts to `varprep join` first."
+        )
     if manifest.rows and not options.TAKES_ROWS:
         made_by = "pack" if manifest.rows.packed else "pad"
         is_second = options.NAME in ("pack", "pad")
@@ -44,7 +48,10 @@ def load_inputs(
 
     def check_head(manifest: Manifest, read_from: Sequence[str]) -> None:
         output.protect(read_from)
-        if output.destination and output.options.layout == LINKED and manifest.layout == RENDERED:
+        is_empty = manifest.part and not manifest.splits
+        if is_empty and not getattr(output.options, "TAKES_PARTS", False):
+            read_manifest(read_from[0])  # says what to do with it
+        if output.destination and output.options.layout == LINKED and manifest.layout == RENDERED and not is_empty:
             raise not_linkable()
         check(manifest)
 

@@ -9,7 +9,7 @@ from varprep.base import files
 from varprep.data.contents import TOKENIZER_FOLDER
 from varprep.data.manifest import MANIFEST, TRAIN, Manifest, read_manifest
 from varprep.dataset import Dataset, DatasetLike, resolve
-from varprep.errors import VarprepError
+from varprep.errors import UsageError, VarprepError
 from varprep.formats.load import is_pipe
 from varprep.inspection.verify import accounts, folder, gates, vocabulary
 from varprep.inspection.verify.divided import Rereader
@@ -40,6 +40,8 @@ def _verify(dataset: DatasetLike, options: VerifyOptions) -> dict[str, Any]:
             return result_of([Problem("manifest", str(error).rstrip("."))], None, {})
         if fault := folder.nonsense(manifest):
             return result_of([Problem("manifest", f"{MANIFEST} is damaged: {fault}")], None, {})
+        if manifest.part and options.source:
+            raise UsageError("--source compares whole files, and this is one --part of them. Verify their `join`.")
         problems, measured = _check(location, manifest, expected, options, resources)
     return result_of(problems, manifest, measured)
 

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 
 from varprep.base import digests, files
 from varprep.data.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Contents
-from varprep.data.manifest import InputFile, Manifest, Source, TokenizerFacts
+from varprep.data.ledger import Ledger
+from varprep.data.manifest import TRAIN, InputFile, Manifest, Part, PartOfFile, Source, TokenizerFacts
 from varprep.encode.encoder import Encoder, make_encoder
 from varprep.encode.tokenizer.engine import set_threads
 from varprep.encode.tokenizer.loading import Tokenizer, load_tokenizer
@@ -23,10 +24,12 @@ from varprep.options.stages import TokenizeOptions
 from varprep.read import BadRecord, Block, Inputs
 from varprep.runtime.resources import Resources
 from varprep.stages import driver
-from varprep.stages.tokenize import reading
+from varprep.stages.tokenize import parts, reading
 from varprep.stages.tokenize.blocks import BlockEncoder, MemoryGate
 from varprep.stages.tokenize.collector import Collector
+from varprep.stages.tokenize.parts import Share
 from varprep.stages.tokenize.summary import first_example, summarized, without_records
+from varprep.version import __version__
 
 _TRIED = 20  # records
 
@@ -89,6 +92,11 @@ def tokenize(
     )
     if resources.executor.is_cluster and not has_stream(inputs) and options.limit is None:
         work = reading.cluster_work(sources, 0)
+    part = options.part if isinstance(options.part, tuple) else None
+    shares = list(parts.shares(inputs.train, *part)) if part else []
+    if part:
+        shares += [Share(file, source) for file, source in enumerate(sources) if part[0] == 0][len(inputs.train) :]
+        work = itertools.chain.from_iterable(share.work() for share in shares)
     head = Manifest(
         sources=(Source(sources[0].name, encoder.shape, encoder.facts, options.recorded()),),
         kind=encoder.kind,
@@ -97,7 +105,7 @@ def tokenize(
         extra_channels=encoder.token_columns,
     )
 
-    collector, preview = Collector(inputs, head, skip_bad), None
+    collector, preview = Collector(inputs, head, skip_bad, shares), None
     pipe = PipeWriter(sys.stdout.buffer, head, read_from) if stream else None
     first = list(itertools.islice(work, 2))
     threads = None if resources.executor.is_cluster else resources.workers if len(first) == 1 else 1
@@ -106,17 +114,17 @@ def tokenize(
     task = BlockEncoder(encoder, cache or resources.scratch, head.channels, threads, shared=not stream, gate=gate)
     results = resources.executor.map(task, itertools.chain(first, work), holds_gil=True)
     sizes = [source.size for source in sources]
-    size = None if None in sizes or options.limit else sum(filter(None, sizes))
+    size = None if None in sizes or options.limit else sum(filter(None, sizes)) // (part[1] if part else 1)
     with contextlib.closing(results), resources.progress("tokenizing", size, "B") as advance:
-        for file, parts in results:
-            for part in parts:
-                examples = collector.add(file, part)
+        for file, tokenized in results:
+            for block in tokenized:
+                examples = collector.add(file, block)
                 preview = preview or first_example(examples, tokenizer)
                 if pipe:
                     for batch in examples.batches():
                         pipe.write(collector.split_of(file), batch)
-                    part.delete()
-                advance(part.size)
+                    block.delete()
+                advance(block.size)
     for source, old, new in zip(sources, before, reading.stamps(sources), strict=True):
         if old != new:
             raise VarprepError(
@@ -125,7 +133,7 @@ def tokenize(
 
     contents = _contents(collector, encoder, tokenizer, options).replace(read_from=read_from)
     contents = summarized(contents.noting(*inputs.notes), collector, encoder, preview or "")
-    if options.limit is None:
+    if options.limit is None and not part:
         contents = without_records(contents, collector, inputs.named)
     if pipe:
         pipe.finish(describe(contents), contents.attachments)
@@ -133,20 +141,42 @@ def tokenize(
 
 
 def _contents(collector: Collector, encoder: Encoder, tokenizer: Tokenizer, options: TokenizeOptions) -> Contents:
-    splits = {name: collector.split(name) for name in collector.tallies}
+    part = _part(collector, encoder, *options.part) if isinstance(options.part, tuple) else None
+    names = (
+        list(collector.tallies) if not part or part.index == 0 else [TRAIN] * bool(collector.tallies[TRAIN].examples)
+    )
+    splits = {name: collector.split(name) for name in names}
     kind = collector.manifest.kind
     if kind == "tokenized":
         kind = "text" if all(split.pieces.plain.all() for split in splits.values()) else "supervised"
     inputs = tuple(
-        InputFile(source.name, _findable(source.path), digests.of_values(read), source.unit, collector.split_of(file))
+        InputFile(
+            source.name,
+            _findable(source.path),
+            digests.of_values(read),
+            source.unit if read or not part else "line",
+            collector.split_of(file),
+        )
         for file, (source, read) in enumerate(zip(collector.sources, collector.digests, strict=True))
     )
-    manifest = dataclasses.replace(collector.manifest, kind=kind, inputs=inputs)
+    manifest = dataclasses.replace(collector.manifest, kind=kind, inputs=inputs, part=part)
     attachments = {TOKENIZER_FOLDER + name: data for name, data in tokenizer.files.items()}
     if collector.skipped:
         attachments[SKIPPED_FILE] = "".join(json.dumps(entry) + "\n" for entry in collector.skipped).encode()
     contents = Contents(manifest, {name: settled(split, manifest) for name, split in splits.items()}, attachments)
     return driver.recorded(contents, options, [encoder.fingerprint, *(entry.digest + entry.split for entry in inputs)])
+
+
+def _part(collector: Collector, encoder: Encoder, index: int, count: int) -> Part:
+    listed = [(source.name, source.size, collector.split_of(file)) for file, source in enumerate(collector.sources)]
+    read = [
+        PartOfFile(file, collector.lines[file], tuple(blocks))
+        for file, blocks in enumerate(collector.digests)
+        if blocks
+    ]
+    train = collector.tallies[TRAIN]
+    ledger = Ledger() if train.examples else Ledger(records=train.skipped.total(), skipped=dict(train.skipped))
+    return Part(index, count, digests.of_values(__version__, listed, encoder.fingerprint, count), tuple(read), ledger)
 
 
 def _findable(path: str | None) -> str | None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,6 +17,7 @@ from varprep.errors import VarprepError
 from varprep.read import Inputs
 from varprep.stages.tokenize import reading
 from varprep.stages.tokenize.blocks import Part
+from varprep.stages.tokenize.parts import Share
 
 
 @dataclass
@@ -33,14 +34,14 @@ class _Tally:
 class Collector:
     """Takes the parts in order, and gives their records the lines and numbers that they have in the whole."""
 
-    def __init__(self, inputs: Inputs, head: Manifest, skip_bad: bool) -> None:
+    def __init__(self, inputs: Inputs, head: Manifest, skip_bad: bool, shares: Sequence[Share] = ()) -> None:
         self.sources, self._train_files = [*inputs.train, *inputs.validation], len(inputs.train)
         self.tallies = {TRAIN: _Tally()} | ({VALIDATION: _Tally()} if inputs.validation else {})
-        self.records, self._lines = [0] * len(self.sources), [0] * len(self.sources)
+        self.records, self.lines = [0] * len(self.sources), [0] * len(self.sources)
         self.digests: list[list[str]] = [[] for _ in self.sources]
         self.counts: Counter[str] = Counter()
         self.skipped: list[dict[str, object]] = []
-        self.reused = 0
+        self.reused, self._shares = 0, {share.file: share for share in shares}
         self.manifest, self._skip_bad = head, skip_bad
         """The head, and the weights once a part has brought some."""
 
@@ -49,10 +50,11 @@ class Collector:
 
     def add(self, file: int, part: Part) -> Split:
         """Gives the part's examples as a split of their own."""
-        source, tally, first_line = self.sources[file], self.tallies[self.split_of(file)], self._lines[file]
+        source, tally, first_line = self.sources[file], self.tallies[self.split_of(file)], self.lines[file]
         for fault in part.bad:
             if not self._skip_bad:
-                raise reading.bad_record(source, first_line + fault.line, fault)
+                before = self._shares[file].lines_before() if file in self._shares else 0
+                raise reading.bad_record(source, before + first_line + fault.line, fault)
             self.skipped.append({"file": source.name, **dataclasses.asdict(fault), "line": first_line + fault.line})
         first_example = sum(each.examples for each in self.tallies.values())
         pieces = part.pieces(first_line=first_line, first_example=first_example, file=file)
@@ -67,7 +69,7 @@ class Collector:
         self.records[file] += (
             len(pieces) - int(np.count_nonzero(pieces.sibling)) + len(part.bad) + sum(part.harmless.values())
         )
-        self._lines[file] += part.span
+        self.lines[file] += part.span
         self.digests[file].append(part.digest)
         self.counts.update(part.counts)
         self.reused += part.reused

@@ -42,6 +42,9 @@ def summarized(contents: Contents, collector: Collector, encoder: Encoder, previ
             + f"{words.counted(ledger.read.examples, 'example')} of {words.counted(ledger.read.tokens, 'token')}{share}"
             + (f"; skipped {by_reason(ledger.skipped)}" if ledger.skipped else "")
         )
+    if part := contents.manifest.part:
+        empty = "" if contents.splits else ", which has no examples"
+        contents = contents.noting(f"this is part {part.index}/{part.count}{empty}: give all parts to `varprep join`")
     if collector.reused:
         blocks = sum(map(len, collector.digests))
         contents = contents.noting(f"reused {collector.reused:,} of {words.counted(blocks, 'tokenized block')}")
@@ -50,9 +53,10 @@ def summarized(contents: Contents, collector: Collector, encoder: Encoder, previ
     )
     if collector.skipped:
         first = collector.skipped[0]
+        place = f"in {first['file']}" if contents.manifest.part else f"{first['file']} line {first['line']}"
         contents = contents.warning(
             f"skipped {words.counted(len(collector.skipped), 'bad record')}, listed in the output's {SKIPPED_FILE}. "
-            f"The first is {first['file']} line {first['line']}: {first['message']}"
+            f"The first is {place}: {first['message']}"
         )
     if leaked := leaked_examples(contents):
         contents = contents.warning(

@@ -1,0 +1,169 @@
+"""`join` of examples: the parts of one `tokenize`, or a store and the new files for it, as one source."""
+
+import dataclasses
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from varprep.base import digests, words
+from varprep.base.arrays import Ints
+from varprep.data.channels import WEIGHTS
+from varprep.data.contents import SKIPPED_FILE, Contents, Split
+from varprep.data.ledger import Ledger
+from varprep.data.manifest import TRAIN, VALIDATION, InputFile, Manifest, Part
+from varprep.errors import UsageError, VarprepError
+from varprep.options.declare import flag_name
+from varprep.stages.joining import join
+
+_MAY_DIFFER = ("tokenizer", "revision", "chat_template", "validation_input", "accelerator")
+"""Options that name files, or change no id. What those files held is compared instead."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Placed:
+    """A dataset, and for each of its input files the number in the whole and the lines that came before."""
+
+    dataset: Contents
+    files: Ints
+    lines: Ints
+
+
+def join_sources(datasets: Sequence[Contents]) -> Contents:
+    """The examples that one `tokenize` of all the inputs would give."""
+    for dataset in datasets:
+        _check_alike(datasets[0], dataset)
+    placed, inputs = _of_parts(datasets) if any(d.manifest.part for d in datasets) else _of_wholes(datasets)
+    first, manifests = placed[0].dataset, [dataset.manifest for dataset in datasets]
+    manifest = dataclasses.replace(
+        first.manifest,
+        kind=next((other.kind for other in manifests if other.has_mask and other.splits), first.manifest.kind),
+        extra_channels=(*first.manifest.token_columns, *[WEIGHTS] * any(other.has_weights for other in manifests)),
+        stages=first.manifest.stages[:1],
+        inputs=tuple(inputs),
+        part=None,
+    )
+    splits, examples = {}, 0
+    for name in (TRAIN, VALIDATION):
+        renumbered = []
+        for each in (each for each in placed if name in each.dataset.splits):
+            renumbered.append(_renumbered(each, name, examples))
+            examples += len(renumbered[-1])
+        if renumbered:
+            splits[name] = join(renumbered, manifest)
+    of_empty_parts = sum((other.part.ledger for other in manifests if other.part), Ledger())
+    splits[TRAIN] = splits[TRAIN].replace(ledger=splits[TRAIN].ledger + of_empty_parts)
+    skipped = b"".join(map(_skipped, placed))
+    joined = Contents(
+        manifest,
+        splits,
+        {**first.attachments, **({SKIPPED_FILE: skipped} if skipped else {})},
+        tuple(path for dataset in datasets for path in dataset.read_from),
+    )
+    read = splits[TRAIN].ledger.read
+    return joined.noting(
+        f"joined {words.counted(len(datasets), 'part' if manifests[0].part else 'dataset')} into one source: "
+        f"{words.counted(read.examples, 'example')} of {words.counted(read.tokens, 'token')}"
+    )
+
+
+def _name(dataset: Contents) -> str:
+    return dataset.location or dataset.manifest.sources[0].name
+
+
+def _check_alike(first: Contents, other: Contents) -> None:
+    if later := [stage.name for stage in other.manifest.stages if stage.name not in ("tokenize", "join")]:
+        raise UsageError(
+            f"{_name(other)} has been through `{later[0]}`. `join` takes runs, or what `tokenize` wrote; "
+            "put other examples together with `varprep mix`."
+        )
+    if difference := _difference(first.manifest, other.manifest):
+        raise VarprepError(
+            f"{_name(other)} doesn't belong with {_name(first)}: {difference}. Tokenize it as the others were, "
+            "or keep it a source of its own with `varprep mix`."
+        )
+
+
+def _difference(first: Manifest, other: Manifest) -> str | None:
+    ours, theirs = first.sources[0], other.sources[0]
+    if first.tokenizer.digest != other.tokenizer.digest:
+        return "it has another tokenizer"
+    for name in ours.options.keys() & theirs.options.keys():
+        if ours.options[name] != theirs.options[name] and name not in _MAY_DIFFER:
+            return f"its {flag_name(name)} differs"
+    if (ours.shape, first.kept_columns, first.token_columns) != (theirs.shape, other.kept_columns, other.token_columns):
+        return "its records have another shape or other columns"
+    if ours.encoder != theirs.encoder or _special_ids(first) != _special_ids(other):
+        return "its template or its special tokens differ"
+    if first.part and other.part and first.part.whole != other.part.whole:
+        return "it is a part of other inputs, or of another number of parts"
+    return None if bool(first.part) == bool(other.part) else "only one of them is a --part, so join the parts first"
+
+
+def _special_ids(manifest: Manifest) -> tuple[int | None, ...]:
+    return manifest.tokenizer.bos_id, manifest.tokenizer.eos_id, manifest.tokenizer.pad_id
+
+
+def _of_parts(datasets: Sequence[Contents]) -> tuple[list[_Placed], list[InputFile]]:
+    by_index: dict[int, tuple[Contents, Part]] = {}
+    for dataset in datasets:
+        part = dataset.manifest.part
+        assert part is not None
+        if part.index in by_index:
+            raise VarprepError(
+                f"{_name(by_index[part.index][0])} and {_name(dataset)} are both part {part.index}/{part.count}. "
+                "Leave one out."
+            )
+        by_index[part.index] = dataset, part
+        count = part.count
+    if missing := [f"{index}/{count}" for index in range(count) if index not in by_index]:
+        more = f" and {len(missing) - 8:,} more" if len(missing) > 8 else ""
+        raise VarprepError(
+            f"missing {'part' if len(missing) == 1 else 'parts'} {', '.join(missing[:8])}{more}. "
+            f"Run `varprep tokenize --part {missing[0]}`, and give `join` every part."
+        )
+    inputs = list(datasets[0].manifest.inputs)
+    placed, lines, blocks = [], np.zeros(len(inputs), np.int64), defaultdict[int, list[str]](list)
+    for _, (dataset, part) in sorted(by_index.items()):
+        placed.append(_Placed(dataset, np.arange(len(inputs)), lines.copy()))
+        for share in part.files:
+            lines[share.file] += share.lines
+            blocks[share.file] += share.digests
+            inputs[share.file] = dataset.manifest.inputs[share.file]
+    return placed, [dataclasses.replace(entry, digest=digests.of_values(blocks[n])) for n, entry in enumerate(inputs)]
+
+
+def _of_wholes(datasets: Sequence[Contents]) -> tuple[list[_Placed], list[InputFile]]:
+    holders: dict[str, Contents] = {}
+    for dataset in datasets:
+        own = {entry.digest: entry for entry in dataset.manifest.inputs if entry.digest != digests.of_values([])}
+        for digest in own.keys() & holders.keys():
+            raise VarprepError(
+                f"{_name(holders[digest])} and {_name(dataset)} both hold {own[digest].name}, which would be trained "
+                "twice. Tokenize only the new files."
+            )
+        holders |= dict.fromkeys(own, dataset)
+    inputs = [entry for dataset in datasets for entry in dataset.manifest.inputs]
+    order = np.argsort([entry.split != TRAIN for entry in inputs], kind="stable")
+    numbers = np.split(np.argsort(order), np.cumsum([len(dataset.manifest.inputs) for dataset in datasets])[:-1])
+    placed = [_Placed(dataset, files, np.zeros_like(files)) for dataset, files in zip(datasets, numbers, strict=True)]
+    return placed, [inputs[number] for number in order.tolist()]
+
+
+def _renumbered(placed: _Placed, name: str, first_example: int) -> Split:
+    split = placed.dataset.splits[name]
+    pieces = split.pieces
+    return split.replace(
+        pieces=pieces.replace(
+            example=pieces.example + (first_example - int(pieces.example[0])),
+            file=placed.files[pieces.file],
+            line=pieces.line + placed.lines[pieces.file],
+        )
+    )
+
+
+def _skipped(placed: _Placed) -> bytes:
+    lines = dict(zip((entry.name for entry in placed.dataset.manifest.inputs), placed.lines.tolist(), strict=True))
+    entries = map(json.loads, placed.dataset.attachments.get(SKIPPED_FILE, b"").splitlines())
+    return "".join(json.dumps(e | {"line": e["line"] + lines[e["file"]]}) + "\n" for e in entries).encode()

@@ -1,0 +1,49 @@
+"""`tokenize --part`: which blocks of the inputs one job of an array reads.
+
+The inputs' bytes, end to end, are cut into equal stretches, and a block belongs to the part in which it begins. A file
+that can be read only from its start counts as one block. The first part also takes the validation inputs.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from varprep.errors import UsageError
+from varprep.read import Block, Source
+
+
+@dataclass(frozen=True)
+class Share:
+    """One part's blocks of one file."""
+
+    file: int
+    source: Source
+    blocks: range | None = None
+    """None for all."""
+
+    def work(self) -> Iterator[tuple[int, Block]]:
+        chosen = (None,) if self.blocks is None else (self.blocks.start, self.blocks.stop)
+        return ((self.file, block) for block in itertools.islice(self.source.blocks(), *chosen))
+
+    def lines_before(self) -> int:
+        """It parses all that lies before the share, so it is only for an error's message."""
+        earlier = itertools.islice(self.source.blocks(), self.blocks.start if self.blocks else 0)
+        return sum(int(block.load().parse().span) for block in earlier)
+
+
+def shares(sources: Sequence[Source], index: int, count: int) -> Iterator[Share]:
+    if stream := next((source for source in sources if source.is_stream), None):
+        raise UsageError(f"--part divides files among jobs, and {stream.name} is none. Save it to a file first.")
+    sizes = [max(source.size or 0, 1) for source in sources]
+    whole = sum(sizes)
+    for file, (source, size, start) in enumerate(
+        zip(sources, sizes, itertools.accumulate(sizes, initial=0), strict=False)
+    ):
+        first, last = start * count // whole, (start + size - 1) * count // whole
+        if first < last and first <= index <= last and source.splittable:
+            blocks = sum(1 for _ in source.blocks())
+            mine = [k for k in range(blocks) if (start + size * k // blocks) * count // whole == index]
+            if mine:
+                yield Share(file, source, range(mine[0], mine[-1] + 1))
+        elif first == index:
+            yield Share(file, source)
