@@ -16,6 +16,7 @@ from columns import columns
 from curating import curating
 from estimating import estimating
 from huggingface_hub import hf_hub_download
+from layouts import indexed, lasting, remote, sizes
 from measure import clear, measure, median
 from tables import tables
 
@@ -165,19 +166,22 @@ def epochs(bench):
 
 
 def reading(bench):
-    header("reader", "batch size", "time")
-    bench.once(pipeline(TEXT))
-    for size in (2, 16):
+    header("reader", "batch size", "page cache", "time")
+    bench.once(f"{pipeline(TEXT, then=[f'{EPOCHS} 3'])} && varprep convert out --layout indexed --overwrite -o rows")
+    readers = {"rendered": "varprep out", "indexed": "varprep rows", "datasets": "datasets out"}
+    for size, cache in (2, "warm"), (16, "warm"), (2, "cold"):
         read = {}
-        for reader in ("varprep", "datasets"):
-            command = f"{bench.peers}/python {HERE}/reading.py {reader} out {size}"
-            read[reader] = bench.reported(command, 3)
-            row(reader, str(size), f"{read[reader]['seconds']:.2f} s")
-        if read["varprep"]["checksum"] != read["datasets"]["checksum"]:
-            raise SystemExit("the two readers gave different data")
-        ratio = read["datasets"]["seconds"] / read["varprep"]["seconds"]
-        # In large batches both readers mostly copy memory, so only the main job's batch size has a target.
-        bench.compare(f"datasets ÷ varprep, batch size {size}", ratio, least=5 if size == 2 else None)
+        for name, given in readers.items():
+            read[name] = bench.reported(f"{bench.peers}/python {HERE}/reading.py {given} {size} {cache}", 3)
+            row(name, str(size), cache, f"{read[name]['seconds']:.2f} s")
+        if len({result["checksum"] for result in read.values()}) > 1:
+            raise SystemExit("the readers gave different data")
+        rendered, planned, peer = (result["seconds"] for result in read.values())
+        # In large batches the readers mostly copy memory, so only the main job's batch size has this target.
+        case, is_main = f"batch size {size}, {cache}", (size, cache) == (2, "warm")
+        bench.compare(f"datasets ÷ rendered, {case}", peer / rendered, least=5 if is_main else None)
+        bench.compare(f"indexed ÷ rendered, {case}", planned / rendered, most=3)
+        bench.compare(f"datasets ÷ indexed, {case}", peer / planned, least=1)
 
 
 def planning(bench):
@@ -233,6 +237,7 @@ def short(bench):
 
 
 SECTIONS = {section.__name__: section for section in (ours, text, chats, epochs, reading, planning, large, short)}
+SECTIONS |= {section.__name__: section for section in (sizes, indexed, lasting, remote)}
 SECTIONS["columns"] = columns
 SECTIONS["tables"] = tables
 SECTIONS["curating"] = curating

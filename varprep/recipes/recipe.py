@@ -82,7 +82,7 @@ def _inherited(entries: list[Node], shared: Mapping[str, Node]) -> list[dict[str
     if shared and not readers:
         key, node = next(iter(shared.items()))
         raise node.wrong(f"{key} has no effect, since every input is a `dataset`, tokenized already. Remove it.")
-    # TokenArrays-out records are read once, or each input would add them again.
+    # Held-out records are read once, or each input would add them again.
     holder = next((index for index in readers if "validation-input" not in own[index]), None)
     if holder is None and "validation-input" in shared:
         raise shared["validation-input"].wrong("every input has a validation-input of its own. Add this one to those.")
