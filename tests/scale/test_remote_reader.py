@@ -11,6 +11,7 @@ import varprep
 from tests import samples
 from tests.formats.test_layouts import CASES, LAYOUTS, build, plain
 from tests.scale.test_s3 import bucket, front, server  # noqa: F401
+from varprep.base import ranges
 
 # ruff: noqa: F811
 
@@ -46,13 +47,14 @@ def large(tmp_path_factory):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_rank_fetches_little_besides_its_own_rows(large, layout, bucket, monkeypatch):
     upload(bucket, large)
-    fetched, read_ranges = [], varprep.base.files.read_ranges
+    fetched, read_ranges = [], ranges.read
 
     def counting(url, starts, stops):
         fetched.append(sum(stops) - sum(starts))
         return read_ranges(url, starts, stops)
 
-    monkeypatch.setattr("varprep.base.files.read_ranges", counting)
+    monkeypatch.setattr("varprep.base.ranges.read", counting)
+    monkeypatch.setattr("varprep.formats.fetching.read", counting)
     tokens = sum(batch["input_ids"].size for batch in varprep.open(f"{bucket.url}/{layout}").batches(rank=3))
     own = tokens * (12 if layout == "rendered" else 2)
     assert tokens == 8 * 8192 and own <= sum(fetched) < 1.8 * own
@@ -74,7 +76,7 @@ def test_failed_and_slow_requests_change_nothing(large, bucket, front):
 
 def test_a_store_that_stays_down_or_was_changed_gives_one_line(large, bucket, front, monkeypatch):
     upload(bucket, large)
-    monkeypatch.setattr("varprep.base.files._PAUSES", (0,))
+    monkeypatch.setattr("varprep.base.ranges._PAUSES", (0,))
     reader = varprep.open(f"{bucket.url}/linked")
     front.rule = lambda request: (403, "AccessDenied")
     with pytest.raises(varprep.VarprepError, match="Check the address and your access"):

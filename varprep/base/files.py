@@ -1,28 +1,24 @@
 """Files by path or by URL. Only a URL imports fsspec."""
 
 import contextlib
-import functools
 import os
 import re
 import shutil
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 from varprep.base import digests
 from varprep.errors import UsageError, VarprepError
-
-if TYPE_CHECKING:
-    from concurrent.futures import ThreadPoolExecutor
 
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN")
 _UNFINISHED = re.compile(r"\..+\.[0-9a-f]{8}\.tmp")
 _BLOCK = 16 << 20
-_REQUESTS, _RANGE_REQUESTS = 16, 64  # at once
-_PAUSES = (0.1, 0.5, 2.0)  # seconds
+_REQUESTS = 16
+CONNECTIONS = 64
 
 # A fork that let its parent's file systems be collected would close connections that the parent still uses.
 _in_use: dict[int, Any] = {}
@@ -68,7 +64,7 @@ def filesystem(url: str, *, fresh: bool = True) -> tuple[Any, str]:
     settings = {}
     if _EXTRAS.get(scheme) == "s3":  # botocore would keep to ten connections
         configured = fsspec.config.conf.get(scheme, {}).get("config_kwargs", {})
-        settings["config_kwargs"] = {"max_pool_connections": _RANGE_REQUESTS, **configured}
+        settings["config_kwargs"] = {"max_pool_connections": CONNECTIONS, **configured}
     try:
         system, path = fsspec.core.url_to_fs(url, **settings)
     except ImportError as error:
@@ -117,30 +113,6 @@ def read(path: str, start: int = 0, stop: int | None = None) -> bytes:
     with open(path, "rb") as stream:
         stream.seek(start)
         return stream.read(-1 if stop is None else stop - start)
-
-
-def read_ranges(url: str, starts: list[int], stops: list[int]) -> list[bytes]:
-    """Ranges of one remote file, asked for together. A request that fails is made again, after a growing pause."""
-    with reaching(url):
-        system, key = filesystem(url, fresh=False)
-
-    def fetch(start: int, stop: int) -> bytes:
-        for pause in _PAUSES:
-            with contextlib.suppress(StoreError), reaching(url):
-                return bytes(system.cat_file(key, start=start, end=stop))
-            time.sleep(pause)
-        with reaching(url):
-            return bytes(system.cat_file(key, start=start, end=stop))
-
-    return list(_requests(os.getpid()).map(fetch, starts, stops))
-
-
-@functools.cache
-def _requests(process: int) -> "ThreadPoolExecutor":
-    """A fork has none of its parent's threads, so each process has a pool of its own."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    return ThreadPoolExecutor(_RANGE_REQUESTS)
 
 
 def prefetch(path: str, starts: list[int], sizes: list[int]) -> None:

@@ -7,11 +7,12 @@ import numpy as np
 
 from varprep.base import files
 from varprep.base.arrays import Ints, merge_ranges, starts_of, take_spans, total
+from varprep.base.ranges import read
 from varprep.data.manifest import StoredFile
 from varprep.formats import folder
 
 _FREE_GAP = 2 << 10  # bytes: about what a request's own headers take
-_MOST_EXTRA = 0.5  # of the wanted bytes, fetched besides them to save requests
+_MOST_EXTRA = 0.25  # of the wanted bytes, fetched besides them to save requests
 _PAGE, _MOST_PAGES = 16 << 10, 4096
 
 _pages: OrderedDict[tuple[str, int], bytes] = OrderedDict()
@@ -25,7 +26,7 @@ def ranges(url: str, lows: Ints, highs: Ints) -> tuple[Ints, Ints]:
     if bridged := int(np.searchsorted(np.cumsum(gaps), _MOST_EXTRA * total(stops - starts), side="right")):
         starts, stops = merge_ranges(starts, stops, int(gaps[bridged - 1]) - 1)
     try:
-        data = np.frombuffer(b"".join(files.read_ranges(url, starts.tolist(), stops.tolist())), np.uint8)
+        data = np.frombuffer(b"".join(read(url, starts.tolist(), stops.tolist())), np.uint8)
     except FileNotFoundError:
         raise folder.damaged(url, "is missing") from None
     if len(data) != total(stops - starts):

@@ -70,7 +70,9 @@ def read_stored(folder: str, stored: StoredFile, *, check: bool = True) -> pa.Bu
     path = files.join(folder, stored.path)
     try:
         if files.is_url(path):
-            data = pa.py_buffer(files.read_ranges(path, [0], [stored.size + 1])[0])
+            from varprep.base import ranges
+
+            data = pa.py_buffer(ranges.read(path, [0], [stored.size + 1])[0])
         else:
             with pa.memory_map(path) as mapped:
                 data = mapped.read_buffer()
