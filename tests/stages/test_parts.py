@@ -69,13 +69,13 @@ def test_a_missing_doubled_or_foreign_part_is_refused_by_name(inputs, tmp_path, 
     for index in range(3):
         tokenize(inputs, tmp_path / f"p{index}", part=(index, 3), on_bad_record="skip")
     tokenize(inputs, tmp_path / "of-four", part="1/4", on_bad_record="skip")
-    tokenize(inputs, tmp_path / "no-bos", part="1/3", on_bad_record="skip", special_tokens="eos")
+    tokenize(inputs, tmp_path / "other", part="1/3", on_bad_record="skip", special_tokens="text")
     shutil.copytree(tmp_path / "p1", tmp_path / "copy")
     for given, message in {
         "p0 p2": "missing part 1/3",
         "p0 p1 copy p2": "p1 and copy are both part 1/3",
         "p0 of-four p2": "of-four doesn't belong with p0",
-        "p0 no-bos p2": "no-bos doesn't belong with p0: its --special-tokens differs",
+        "p0 other p2": "other doesn't belong with p0: its --special-tokens differs",
     }.items():
         assert message in shell(f"varprep join {given} -o out", status=1).stderr
     assert "Give all parts to `varprep join`" in shell("varprep pack p1 --seq-len 64 -o out", status=2).stderr

@@ -1,6 +1,7 @@
 """Files by path or by URL. Only a URL imports fsspec."""
 
 import contextlib
+import glob
 import os
 import re
 import shutil
@@ -232,6 +233,14 @@ def listing(folder: str) -> list[str]:
             return sorted(name[len(prefix) :] for name in system.find(key) if name.startswith(prefix))
     found = (os.path.join(root, name) for root, _, names in os.walk(folder) for name in names)
     return sorted(os.path.relpath(path, folder).replace(os.sep, "/") for path in found)
+
+
+def matching(pattern: str) -> list[str]:
+    if not is_url(pattern):
+        return glob.glob(pattern)
+    with reaching(pattern):
+        system, key = filesystem(pattern)
+        return [system.unstrip_protocol(name) for name in system.glob(key)]
 
 
 def remove(path: str) -> None:

@@ -8,7 +8,19 @@ from typing import Any, ClassVar
 
 from varprep.base import files
 from varprep.errors import UsageError
-from varprep.options.declare import SWITCH, WIDTH, Kind, choice, comma_list, option, positive, real, several, text, whole
+from varprep.options.declare import (
+    SWITCH,
+    WIDTH,
+    Kind,
+    choice,
+    comma_list,
+    option,
+    positive,
+    real,
+    several,
+    text,
+    whole,
+)
 from varprep.options.encoding import EncodeOptions
 from varprep.options.job import STANDARD_STREAM, JobOptions
 from varprep.options.reading import ReadOptions
@@ -276,12 +288,14 @@ class RepeatEpochsOptions(StageOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class JoinOptions(StageOptions):
-    """Put runs, or some of their steps, one after another as the phases of one run.
+    """Join runs as the phases of one run, or tokenized parts as one source.
 
     RUN@N is a run's first N steps, and RUN@A:B those from A up to B. Each phase keeps its width and its step size.
+    The folders of `tokenize --part`, or of old and new files tokenized alike, give what one `tokenize` would have.
     """
 
     NAME = "join"
     EXAMPLE = "varprep join main@170 anneal -o run"
+    TAKES_PARTS = True
     TAKES_SEVERAL = True
     TAKES_ROWS = True

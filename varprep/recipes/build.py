@@ -4,10 +4,11 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+from varprep.base import files
 from varprep.data.contents import Contents
 from varprep.errors import UsageError, VarprepError
 from varprep.formats.load import load
-from varprep.options.stages import StageOptions
+from varprep.options.stages import JoinOptions, StageOptions
 from varprep.read import Inputs
 from varprep.recipes.recipe import Input, Recipe
 from varprep.runtime.resources import Resources
@@ -19,6 +20,14 @@ def through(contents: Contents, stages: Sequence[StageOptions], resources: Resou
     for stage in stages:
         contents = driver.apply([contents], stage, resources)
     return contents
+
+
+def stored(entry: Input, resources: Resources) -> Contents:
+    """An input's `dataset`. Several are joined as one source."""
+    datasets = [load(path, resources).replace(location=files.redact(path)) for path in entry.paths]
+    if len(datasets) == 1 and not datasets[0].manifest.part:
+        return datasets[0].replace(location=None)
+    return driver.apply(datasets, JoinOptions(), resources)
 
 
 def named(contents: Contents, entry: Input) -> Contents:
@@ -59,7 +68,7 @@ def build_inputs(
             if entry.tokenize and inputs:
                 contents = tokenize(inputs, entry.tokenize, resources, cache=cache)
             else:
-                contents = load(entry.paths[0], resources)
+                contents = stored(entry, resources)
             contents = through(named(contents, entry), entry.stages, resources)
         remarks = tuple((level, _about(entry, line)) for level, line in contents.remarks)
         parts.append(contents.replace(remarks=remarks) if len(entries) > 1 else contents)

@@ -41,7 +41,7 @@ def estimate(recipe: Recipe, found: Sequence[Inputs | None], resources: Resource
             cache_bytes += train.tokens.bytes_in_files * model.scale
             bad_records += sum(count for reason, count in train.ledger.skipped.items() if reason not in HARMLESS)
         else:
-            model = sampling.of_dataset(entry.paths[0], resources)
+            model = sampling.of_datasets(entry, resources)
         model = dataclasses.replace(model, contents=named(model.contents, entry))
         models.append(_through(model, entry.stages, resources))
     model = blended(models, recipe.mix, resources) if recipe.mix else enlarged(models[0])

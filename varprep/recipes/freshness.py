@@ -43,7 +43,7 @@ def recipe_key(recipe: Recipe, found: Sequence[Inputs | None]) -> tuple[str | No
             ]
             described += [entry.tokenize.recorded() | _BY_CONTENT, tokenizer, len(inputs.train), len(inputs.validation)]
         else:
-            described.append(dataclasses.asdict(read_manifest(entry.paths[0])))
+            described += [dataclasses.asdict(read_manifest(path, may_be_empty=True)) for path in entry.paths]
     stages = _stages([*([recipe.mix] if recipe.mix else []), *recipe.stages])
     stored = recipe.job.layout, recipe.job.shard_size, recipe.job.compression
     key = digests.of_values(__version__, contents, described, stages, stored, os.environ.get("SOURCE_DATE_EPOCH"))
@@ -56,7 +56,7 @@ def stamps(recipe: Recipe, found: Sequence[Inputs | None]) -> list[object]:
     stages = [*recipe.stages, *(stage for entry in recipe.inputs for stage in entry.stages)]
     paths += [source.path for stage in stages for source in _test_sets(stage)]
     for entry in recipe.inputs:
-        named = _named(entry)[::2] if entry.tokenize else [files.join(entry.paths[0], MANIFEST)]
+        named = _named(entry)[::2] if entry.tokenize else [files.join(path, MANIFEST) for path in entry.paths]
         for path in filter(None, named):
             inside = sorted(glob.glob(os.path.join(glob.escape(path), "*.j*")))  # JSON and Jinja
             paths += [file for file in (path, *inside) if os.path.isfile(file)]

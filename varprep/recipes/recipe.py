@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from varprep.base import files, words
+from varprep.data.manifest import MANIFEST
 from varprep.errors import UsageError
 from varprep.options.declare import ASSIGNMENTS, Declared, Kind, path, positive
 from varprep.options.job import STANDARD_STREAM, JobOptions
@@ -18,7 +19,7 @@ from varprep.recipes.document import Node, suggestion
 from varprep.recipes.overrides import input_entry, keys_of, override, stage_entry
 
 _JOB_KEYS = keys_of(JobOptions)
-_TOKENIZE_KEYS = {key: field for key, field in keys_of(TokenizeOptions).items() if key not in _JOB_KEYS}
+_TOKENIZE_KEYS = {key: field for key, field in keys_of(TokenizeOptions).items() if key not in (*_JOB_KEYS, "part")}
 _INPUT_KEYS = ("path", "dataset", "name", "weight", "stages")
 _FOR_ONE_INPUT = ("filter", "dedup", "decontaminate", "truncate", "sort", "split")
 _FIELDS = {f"{part}-column" for part in ("text", "prompt", "completion", "messages")}
@@ -32,7 +33,7 @@ class Input:
     name: str
     paths: tuple[str, ...]
     tokenize: TokenizeOptions | None
-    """None if the one path is a dataset that varprep made."""
+    """None if the paths are datasets that varprep made."""
     stages: tuple[StageOptions, ...]
 
 
@@ -126,16 +127,25 @@ def _input(node: Node, shared: Mapping[str, Node]) -> Input:
     where = own.get("path") or own["dataset"]
     paths = tuple(_path(item, or_name="path" in own) for item in where.items())
     tokenizing = {key: value for key, value in own.items() if key in _TOKENIZE_KEYS}
-    if not paths or ("dataset" in own and (tokenizing or len(paths) > 1)):
-        raise where.wrong(
-            "give a path. A `dataset` is one folder, which is tokenized already and takes no such options."
-        )
+    if not paths or ("dataset" in own and tokenizing):
+        raise where.wrong("give a path. A `dataset` is tokenized already, and takes no such options.")
+    if "dataset" in own:
+        paths = tuple(folder for pattern in paths for folder in _datasets(pattern, where))
     return Input(
         own["name"].written or "" if "name" in own else files.redact(where.items()[0].written or ""),
         paths,
         _options(TokenizeOptions, {**shared, **tokenizing}, node) if "path" in own else None,
         tuple(_stage(*stage) for stage in _stages(own.get("stages"), _FOR_ONE_INPUT)),
     )
+
+
+def _datasets(pattern: str, where: Node) -> list[str]:
+    """The folders that a path or a glob names. A glob leaves out what is no dataset, such as a job's log."""
+    if not glob.has_magic(pattern) or os.path.exists(pattern):
+        return [pattern]
+    if not (found := sorted(files.matching(files.join(pattern, MANIFEST)))):
+        raise where.wrong(f"no dataset matches {files.redact(pattern)}. Check the pattern.")
+    return [path.removesuffix(f"/{MANIFEST}") for path in found]
 
 
 def _mix(node: Node | None, entries: list[Node], inputs: Node) -> MixOptions | None:

@@ -16,7 +16,9 @@ from varprep.formats.stored import StoredRows
 from varprep.options.stages import TokenizeOptions
 from varprep.plan.rows import Rows
 from varprep.read import Inputs
+from varprep.recipes.build import stored
 from varprep.recipes.model import Model
+from varprep.recipes.recipe import Input
 from varprep.runtime.resources import Resources
 from varprep.stages.tokenize import tokenize
 
@@ -43,21 +45,33 @@ def of_files(inputs: Inputs, options: TokenizeOptions, resources: Resources) -> 
     return Model(sample, min(scale, (options.limit or math.inf) / sample.train.ledger.records), False)
 
 
-def of_dataset(location: str, resources: Resources) -> Model:
+def of_datasets(entry: Input, resources: Resources) -> Model:
+    """Of several large parts, the largest stands for all."""
+    if is_pipe(entry.paths[0]):
+        return Model(stored(entry, resources))
+    splits = [read_manifest(path, may_be_empty=True).splits for path in entry.paths]
+    tokens = [split[TRAIN].tokens if split else 0 for split in splits]
+    if len(tokens) > 1 and sum(tokens) <= SAMPLE_TOKENS:
+        return Model(stored(entry, resources))
+    model = _of_dataset(entry.paths[tokens.index(max(tokens))], resources)
+    if len(tokens) == 1:
+        return model
+    return Model(model.contents.declaring(part=None), sum(tokens) / model.contents.train.ledger.stored.tokens, False)
+
+
+def _of_dataset(location: str, resources: Resources) -> Model:
     """The sample's scale comes from the manifest, so the count of tokens is exact."""
-    if is_pipe(location):
-        return Model(load(location, resources))
     manifest = read_manifest(location)
     facts = manifest.splits[TRAIN]
     if sum(split.tokens for split in manifest.splits.values()) + facts.ledger.unscheduled.tokens <= SAMPLE_TOKENS:
         return Model(load(location, resources))
     share = min(SAMPLE_TOKENS / facts.tokens, _SAMPLE_PIECES / facts.pieces)
     wanted, sizes = max(share * facts.rows, _FEWEST_ROWS), np.array([shard.rows for shard in facts.shards])
-    stored, batches = StoredRows(location, manifest), list[Batch]()
+    reader, batches = StoredRows(location, manifest), list[Batch]()
     for shard, hits in _hits(sizes).items() if len(sizes) > _POINTS else enumerate(_POINTS * sizes / facts.rows):
         count = min(math.ceil(wanted * hits / _POINTS), sizes[shard])
         rows = starts_of(sizes)[shard] + ((np.arange(count) + 0.5) * sizes[shard] / count).astype(int)
-        batches += stored.take(TRAIN, rows)
+        batches += reader.take(TRAIN, rows)
     train = _split_of(batches, manifest)
     files = {TOKENIZER_FOLDER + name: data for name, data in tokenizer_files(location, manifest).items()}
     return Model(Contents(manifest, {TRAIN: train}, files), facts.tokens / total(train.pieces.length), False)

@@ -7,13 +7,16 @@ from varprep.errors import UsageError
 from varprep.options.stages import JoinOptions
 from varprep.runtime.resources import Resources
 from varprep.stages.phases import join_runs
+from varprep.stages.sources import join_sources
 
 
 def apply(datasets: Sequence[Contents], options: JoinOptions, resources: Resources) -> Contents:
     others = [dataset for dataset in datasets if dataset.manifest.run is None]
     if not others:
         return join_runs(datasets)
-    raise UsageError(
-        f"{others[0].location or 'an input'} is no run. Give `join` the output of `repeat-epochs`, "
-        "or join examples with `varprep mix`."
-    )
+    if len(others) < len(datasets) or any(dataset.manifest.rows or dataset.chosen_steps for dataset in others):
+        raise UsageError(
+            f"{others[0].location or 'an input'} is no run. Give `join` either runs, which `repeat-epochs` makes, "
+            "or what `tokenize` wrote."
+        )
+    return join_sources(datasets)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from varprep.base import digests, words
+from varprep.base import digests, large, words
 from varprep.base.arrays import Ints
 from varprep.data.channels import WEIGHTS
 from varprep.data.contents import SKIPPED_FILE, Contents, Split
@@ -153,12 +153,12 @@ def _of_wholes(datasets: Sequence[Contents]) -> tuple[list[_Placed], list[InputF
 
 def _renumbered(placed: _Placed, name: str, first_example: int) -> Split:
     split = placed.dataset.splits[name]
-    pieces = split.pieces
+    pieces, shift = split.pieces, first_example - int(split.pieces.example[0])
     return split.replace(
         pieces=pieces.replace(
-            example=pieces.example + (first_example - int(pieces.example[0])),
-            file=placed.files[pieces.file],
-            line=pieces.line + placed.lines[pieces.file],
+            example=large.compute(lambda example: example + shift, pieces.example),
+            file=large.take(placed.files.astype(np.int32), pieces.file),
+            line=large.compute(lambda line, file: line + placed.lines[file], pieces.line, pieces.file),
         )
     )
 
