@@ -320,3 +320,16 @@ def test_an_unsaved_dataset_reads_like_a_table():
     assert examples.to_datasets()[3]["input_ids"] == samples.ids_of(records[3]["text"])
     assert "not saved (train: 20 examples" in repr(examples)
     assert "rows of 64 tokens" in repr(varprep.pack(examples, seq_len=64))
+
+
+@pytest.mark.parametrize("layout", ["indexed", "linked"])
+def test_the_documented_format_is_enough_to_read_it_with_pyarrow(tmp_path, layout):
+    stages = [("truncate", {"max_length": 20, "overflow": "truncate-prompt"})]
+    folders = build(tmp_path, samples.pairs(50), {}, stages, shard_size=500)[1]
+    (code,) = (code for _, code in samples.snippets("docs/format.md") if "token_files" in code)
+    found = {}
+    exec(code.replace('"indexed"', repr(folders[layout])), found)
+    expected = [
+        [*row["prompt_ids"], *row["chosen_ids"], *row["rejected_ids"]] for row in varprep.open(folders["rendered"])
+    ]
+    assert list(found["rows"].values()) == expected

@@ -14,7 +14,8 @@ def apply(datasets: Sequence[Contents], options: JoinOptions, resources: Resourc
     others = [dataset for dataset in datasets if dataset.manifest.run is None]
     if not others:
         return join_runs(datasets)
-    if len(others) < len(datasets) or any(dataset.manifest.rows or dataset.chosen_steps for dataset in others):
+    has_steps = any(d.chosen_steps and (d.chosen_steps.start or d.chosen_steps.stop is not None) for d in others)
+    if len(others) < len(datasets) or has_steps or any(dataset.manifest.rows for dataset in others):
         raise UsageError(
             f"{others[0].location or 'an input'} is no run. Give `join` either runs, which `repeat-epochs` makes, "
             "or what `tokenize` wrote."
