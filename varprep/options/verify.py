@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from varprep.errors import UsageError
-from varprep.options.declare import FRACTION, WIDTH, Options, PathLike, choice, option, path, several, text, whole
+from varprep.options.declare import FRACTION, SIZE, WIDTH, Options, PathLike, choice, option, path, several, text, whole
 
 _DEPTH = choice("sample", "all")
 _SOURCE = dataclasses.replace(
@@ -40,6 +40,9 @@ class VerifyOptions(Options):
     world_size: int | None = option(whole(), "Fail unless the run was planned for this many data-parallel ranks.")
     grad_accum: int | None = option(whole(), "Fail unless the run was planned for this gradient accumulation.")
     workers: int | None = option(whole(1, 4096), "Tasks to run at once. Default: the cores this process may use.")
+    memory: int | str | None = option(
+        SIZE, "Memory to work in; more goes to scratch files. Default: half the machine's."
+    )
     temp_dir: PathLike | None = option(path("DIR"), "Where scratch files go. Default: the system's.")
     scheduler: str | None = option(text("ADDRESS"), "Run the tasks on this Dask cluster. Needs a shared --temp-dir.")
 

@@ -3,6 +3,7 @@
 It holds all that rendering needs, so a reader never opens the provenance.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 
@@ -66,8 +67,8 @@ def from_arrow(plan: pa.RecordBatch, origin: pa.RecordBatch | None, manifest: Ma
     """
     kept = pa.RecordBatch.from_arrays([plan[_KEPT + n] for n in manifest.kept_columns], list(manifest.kept_columns))
     names = _piece_columns(manifest)
-    if origin is not None and not all(plan[name].equals(origin[name]) for name in ("row", *names)):
-        raise ValueError("it differs from its provenance")
+    if origin is not None:
+        _require_alike(plan, origin, ("row", *names))
     placed = provenance.from_arrow(origin or plan, manifest, kept, None if origin else names)
     pieces, plan = placed.pieces, provenance.only_pieces(plan, manifest)
     if "trained" not in names and origin is None:
@@ -87,19 +88,45 @@ def from_arrow(plan: pa.RecordBatch, origin: pa.RecordBatch | None, manifest: Ma
     return dataclasses.replace(placed, pieces=pieces.replace(start=tokens.bases[file] + start, **skips))
 
 
+def _require_alike(plan: pa.RecordBatch, origin: pa.RecordBatch, names: Sequence[str]) -> None:
+    if not all(plan[name].equals(origin[name]) for name in names):
+        raise ValueError("it differs from its provenance")
+
+
+def _require_store(plan: pa.RecordBatch, manifest: Manifest) -> None:
+    if plan.schema.metadata[_TOKEN_FILES] != _store_digest(manifest):
+        raise ValueError("it was made for other token files")
+
+
+@contextlib.contextmanager
+def _as_damage(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError, IndexError, TypeError) as error:
+        cause = str(error) if str(error).startswith("it ") else "it lacks a column"
+        raise folder.damaged(path, f"is no plan of this dataset: {cause}") from error
+
+
+def beside_provenance(
+    location: str, manifest: Manifest, shard: Shard, tokens: Tokens, origins: Iterator[pa.RecordBatch]
+) -> Iterator[tuple[PlacedPieces, pa.RecordBatch]]:
+    """Each batch of a shard as a reader sees it, and its provenance. They agree in every column that both have."""
+    with _as_damage(files.join(location, shard.data.path)):
+        for plan, origin in zip(folder.read_batches(location, shard.data, check=False), origins, strict=True):
+            _require_store(plan, manifest)
+            _require_alike(plan, origin, ("row", "epoch", *["width"] * bool(manifest.rows), *_piece_columns(manifest)))
+            yield from_arrow(plan, None, manifest, tokens), origin
+
+
 def read(location: str, manifest: Manifest, shard: Shard, tokens: Tokens, *, origin: bool = True) -> list[PlacedPieces]:
     """A shard of the plan, checked. Without `origin`, its provenance is left unread."""
     path, plans = files.join(location, shard.data.path), list(folder.read_batches(location, shard.data))
     origins = list(folder.read_batches(location, shard.provenance)) if origin else [None] * len(plans)
-    try:
-        if plans[0].schema.metadata[_TOKEN_FILES] != _store_digest(manifest):
-            raise ValueError("it was made for other token files")
+    with _as_damage(path):
+        _require_store(plans[0], manifest)
         placed = [from_arrow(*tables, manifest, tokens) for tables in zip(plans, origins, strict=True)]
         if sum(len(part.counts) for part in placed) != shard.rows:
             raise ValueError("it has other rows than the manifest says")
-    except (ValueError, KeyError, IndexError, TypeError) as error:
-        cause = str(error) if str(error).startswith("it ") else "it lacks a column"
-        raise folder.damaged(path, f"is no plan of this dataset: {cause}") from error
     return placed
 
 

@@ -14,7 +14,6 @@ from varprep.formats.load import is_pipe
 from varprep.inspection.verify import accounts, folder, gates, vocabulary
 from varprep.inspection.verify.divided import Rereader
 from varprep.inspection.verify.examples import check_examples, in_both_splits
-from varprep.inspection.verify.found import Found
 from varprep.inspection.verify.history import check_history
 from varprep.inspection.verify.problems import Problem
 from varprep.inspection.verify.result import result_of
@@ -29,7 +28,9 @@ from varprep.runtime.resources import Resources
 
 def _verify(dataset: DatasetLike, options: VerifyOptions) -> dict[str, Any]:
     expected = vocabulary.vocabulary_of(str(options.tokenizer)) if options.tokenizer else None
-    shared = JobOptions(workers=options.workers, temp_dir=options.temp_dir, scheduler=options.scheduler)
+    shared = JobOptions(
+        workers=options.workers, memory=options.memory, temp_dir=options.temp_dir, scheduler=options.scheduler
+    )
     with inspecting(shared) as resources:
         location = _folder_of(dataset, resources)
         try:
@@ -52,7 +53,11 @@ def _folder_of(dataset: DatasetLike, resources: Resources) -> str:
     if isinstance(given, str) and not is_pipe(given):
         return given if files.is_url(given) or not os.path.isdir(given) else os.path.abspath(given)
     unsaved = dataset if isinstance(dataset, Dataset) else Dataset(given)
-    return os.fspath(unsaved.save(files.join(resources.scratch, "dataset"), workers=resources.workers, quiet=True))
+    return os.fspath(
+        unsaved.save(
+            files.join(resources.scratch, "dataset"), workers=resources.workers, memory=resources.memory, quiet=True
+        )
+    )
 
 
 def _check(
@@ -72,7 +77,7 @@ def _check(
     if read.problems:
         return problems + read.problems, {}
 
-    found, train = Found.join(read.found), read.counts[TRAIN]
+    found, train = read.found.finish(), read.counts[TRAIN]
     shard_ends = np.cumsum([task.shard.rows for task in tasks_of(manifest)])
     census, unsound = check_examples(found, train["rows"], Rereader(shard_ends, read.kept_at, resources.executor))
     unsound += accounts.check_figures(manifest, read.counts, read.source_tokens)

@@ -1,10 +1,12 @@
 """Records that were tokenized again, against the stored pieces that claim to come from them."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from varprep.base import large
 from varprep.base.arrays import IGNORE, Bools, Ints, ramps, run_sums, starts_of, take_spans
 from varprep.data.channels import WEIGHTS
 from varprep.data.manifest import Manifest
@@ -28,9 +30,10 @@ class _Index:
     keys: Ints
 
     @classmethod
-    def of(cls, keys: Ints) -> "_Index":
-        order = np.argsort(keys)
-        return cls(order, keys[order])
+    def of(cls, *columns: Ints) -> "_Index":
+        keys = large.compute(hashes.of_columns, *columns)
+        order = np.argsort(keys) if large.fits(keys.nbytes) else large.argsort(keys)
+        return cls(order, large.take(keys, order))
 
     def find(self, keys: Ints) -> tuple[Ints, Ints]:
         """The entries that have each of these keys, end to end, and how many each key has."""
@@ -45,9 +48,9 @@ class Comparison:
     def __init__(self, found: Found, manifest: Manifest) -> None:
         pieces = found.pieces
         self._found, self._manifest = found, manifest
-        self._by_line = _Index.of(hashes.of_columns(pieces.file, pieces.line))
-        self._by_hash = _Index.of(hashes.of_columns(pieces.file, pieces.line, pieces.hash))
-        self._verdicts = np.zeros(len(pieces), np.int8)
+        self._by_line = _Index.of(pieces.file, pieces.line)
+        self._by_hash = _Index.of(pieces.file, pieces.line, pieces.hash)
+        self._verdicts = large.zeros(len(pieces), np.int8)
 
     def add(self, file: int, lines: Ints, encoded: Encoded, example_hashes: Ints) -> Ints:
         """Takes the records on these lines and their examples. Gives the examples that the dataset lacks."""
@@ -64,12 +67,12 @@ class Comparison:
     def problems(self, whole_files: list[int]) -> list[Problem]:
         """Every record of `whole_files` has been given, so each of their pieces must have a verdict."""
         found, verdicts = self._found, self._verdicts
-        invented = (verdicts == _UNSEEN) & np.isin(found.pieces.file, whole_files)
+        invented = large.where(lambda v, file: (v == _UNSEEN) & np.isin(file, whole_files), verdicts, found.pieces.file)
         return [
             *(
                 problem
                 for key, fault in _FAULTS.items()
-                for problem in found.problems(verdicts == key, "source", fault)
+                for problem in found.problems(large.where(functools.partial(np.equal, key), verdicts), "source", fault)
             ),
             *found.problems(invented, "source", "the input has no record there"),
         ]

@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from varprep.base import large
 from varprep.base.arrays import Bools, Ints
 from varprep.data.manifest import RunShape
+from varprep.inspection.verify.found import Visits
 from varprep.inspection.verify.problems import Problem, first
-from varprep.inspection.verify.shards import Visits
 
 
 class Epochs:
@@ -13,7 +14,7 @@ class Epochs:
 
     def __init__(self, run: RunShape, pieces: int) -> None:
         self._run, self._pieces = run, pieces
-        self._digests, self._known = np.zeros(pieces, np.uint64), np.zeros(pieces, bool)
+        self._digests, self._known = large.zeros(pieces, np.uint64), large.zeros(pieces, bool)
         self._marks, self._closed = np.zeros(0, bool), 0
         """The marks of epoch `_closed` and those after it, end to end."""
         self._visited = 0
@@ -31,7 +32,7 @@ class Epochs:
             return problem(index, "epoch {} can't have begun here")
         keys = (visits.epochs.astype(np.int64) - self._closed) * self._pieces + pieces
         if (missing := (int(keys.max()) // self._pieces + 1) * self._pieces - len(self._marks)) > 0:
-            self._marks = np.concatenate([self._marks, np.zeros(missing, bool)])
+            self._marks = large.concatenate([self._marks, large.zeros(missing, bool)])
         again = keys < 0 if keys.min() < 0 else self._marks[keys] | ~_is_first(keys)
         if (index := first(again)) is not None:
             return problem(index, "epoch {} holds one of its pieces a second time")

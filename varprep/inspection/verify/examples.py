@@ -1,10 +1,13 @@
 """One epoch's pieces, put together again as examples."""
 
+import dataclasses
 import math
+import operator
 from dataclasses import dataclass
 
 import numpy as np
 
+from varprep.base import large
 from varprep.base.arrays import Bools, Ints, ramps, total
 from varprep.inspection.verify import hashes
 from varprep.inspection.verify.divided import Rereader
@@ -24,8 +27,24 @@ class Census:
     hashed_tokens: int
     """Of the examples that have all their tokens, and so were compared with their hash."""
 
+    def __add__(self, other: "Census") -> "Census":
+        return Census(*map(operator.add, dataclasses.astuple(self), dataclasses.astuple(other)))
+
 
 def check_examples(found: Found, train_rows: int, rereader: Rereader) -> tuple[Census, list[Problem]]:
+    """A group of whole examples at a time. Each fault is reported once, at its first row."""
+    pieces, census, problems = found.pieces, Census(0, 0, 0, 0, 0), dict[str, Problem]()
+    has_counts = bool(pieces.example_trained.any())
+    groups = [found] if large.fits(8 * len(found)) else map(found.take, large.groups(pieces.source, pieces.example))
+    for group in groups:
+        counted, new = _check_group(group, train_rows, rereader, has_counts)
+        census += counted
+        for problem in new:
+            problems[problem.fault] = min(problems.get(problem.fault, problem), problem, key=lambda p: p.row or 0)
+    return census, list(problems.values())
+
+
+def _check_group(found: Found, train_rows: int, rereader: Rereader, has_counts: bool) -> tuple[Census, list[Problem]]:
     """No token is held twice by one copy of an example, copies are alike, and split examples match their hashes."""
     pieces = found.pieces
     order = _sorted_by(pieces.source, pieces.example, pieces.copy, pieces.offset - pieces.head)
@@ -56,7 +75,7 @@ def check_examples(found: Found, train_rows: int, rereader: Rereader) -> tuple[C
     firsts = np.flatnonzero(new_copy)
     held, full = np.add.reduceat(pieces.length[order], firsts, dtype=np.int64), pieces.full_length[order[firsts]]
     sizes = np.diff(firsts, append=len(order))
-    if pieces.example_trained.any():
+    if has_counts:
         # Only text is split, and all of a piece of text is trained but its first token.
         wrong = np.repeat((held == full) & (sizes > 1), sizes)
         wrong &= pieces.example_trained[order] != np.repeat(np.maximum(held - sizes, 1), sizes)
@@ -73,11 +92,22 @@ def check_examples(found: Found, train_rows: int, rereader: Rereader) -> tuple[C
 
 def in_both_splits(found: Found, train_rows: int) -> int:
     """The validation examples whose uncut ids are those of an example in train."""
-    pieces, held_out = found.pieces, found.rows >= train_rows
-    if not held_out.any():
+    first = int(np.searchsorted(found.rows, train_rows))
+    held_out = found.pieces[first:]
+    if not len(held_out):
         return 0
-    leaked = pieces.take(np.flatnonzero(held_out)[np.isin(pieces.hash[held_out], pieces.hash[~held_out])])
-    return len(np.unique(hashes.of_columns(leaked.source, leaked.example)))
+    known, is_trained = large.copy(held_out.hash), large.zeros(len(held_out), bool)
+    known.sort()
+    for (some,) in large.each(found.pieces.hash[:first]):
+        some = np.sort(some)
+        places = np.minimum(np.searchsorted(known, some), len(known) - 1)
+        is_trained[places[known[places] == some]] = True
+    leaked = large.compute(
+        lambda some: hashes.of_columns(some.source, some.example)[is_trained[np.searchsorted(known, some.hash)]],
+        held_out,
+    )
+    leaked.sort()
+    return len(large.run_ends(leaked))
 
 
 def _sorted_by(*keys: Ints) -> Ints:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from varprep.base import large
 from varprep.base.arrays import Bools, Ints
 from varprep.data.manifest import Manifest
-from varprep.data.pieces import Pieces, drain
+from varprep.data.pieces import GrowingPieces, Pieces
 from varprep.data.steps import phase_numbers
 from varprep.formats.provenance import PlacedPieces
 from varprep.inspection.verify import hashes
@@ -24,11 +25,8 @@ class Found:
     masks: Ints
     """Like `ids`, a digest of what the shard holds: which tokens are trained, plus their weights and token columns."""
 
-    @classmethod
-    def join(cls, parts: list["Found"]) -> "Found":
-        """It empties `parts`."""
-        columns = [np.concatenate([getattr(part, name) for part in parts]) for name in ("rows", "ids", "masks")]
-        return cls(Pieces.join(part.pieces for part in drain(parts)), *columns)
+    def __len__(self) -> int:
+        return len(self.rows)
 
     def take(self, chosen: Ints) -> "Found":
         return Found(self.pieces.take(chosen), self.rows[chosen], self.ids[chosen], self.masks[chosen])
@@ -39,6 +37,31 @@ class Found:
             return []
         file, line = int(self.pieces.file[index]), int(self.pieces.line[index])
         return [Problem(check, fault, int(self.rows[index]), file=file, line=line)]
+
+
+class GrowingFound:
+    """The findings of one shard after another. Their large columns go to scratch files as they come."""
+
+    def __init__(self) -> None:
+        self._pieces, self._columns = GrowingPieces(), {name: large.Growing() for name in ("rows", "ids", "masks")}
+
+    def append(self, found: Found) -> None:
+        self._pieces.append(found.pieces)
+        for name, column in self._columns.items():
+            column.append(getattr(found, name))
+
+    def finish(self) -> Found:
+        return Found(self._pieces.finish(), *(column.finish() for column in self._columns.values()))
+
+
+@dataclass(frozen=True)
+class Visits:
+    """For a run: each stored piece's number within an epoch, and a digest of all else about it."""
+
+    pieces: Ints
+    epochs: Ints
+    rows: Ints
+    digests: Ints
 
 
 def as_one_epoch(found: Found, placed: PlacedPieces, manifest: Manifest) -> Found:

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from varprep.base import arrow, files
+from varprep.base import files
+from varprep.base.arrays import total
+from varprep.data.ledger import Count, Ledger
 from varprep.data.manifest import Manifest, Shard
-from varprep.data.pieces import Pieces
 from varprep.data.tokens import Tokens
 from varprep.errors import VarprepError
-from varprep.formats import folder
+from varprep.formats import folder, provenance
 from varprep.formats.indexed import plan, store
 from varprep.formats.indexed.token_files import StoredTokens
 from varprep.formats.save import rendered
@@ -25,12 +26,12 @@ def check_store(location: str, manifest: Manifest, resources: Resources) -> tupl
     try:
         tokens = store.open_store(location, manifest)
         faults = list(resources.executor.map(_fault_of, [s for s in tokens.segments if isinstance(s, StoredTokens)]))
-        left = [p.pieces for s in manifest.unscheduled for p in plan.read(location, manifest, s, tokens)]
+        left = [p.pieces.count() for s in manifest.unscheduled for p in plan.read(location, manifest, s, tokens)]
     except files.StoreError:
         raise
     except VarprepError as error:
         return None, [Problem("files", str(error).rstrip("."))]
-    if left and Pieces.join(left).count() != manifest.splits["train"].ledger.unscheduled:
+    if left and sum(left, Count()) != manifest.splits["train"].ledger.unscheduled:
         faults.append("the unscheduled pieces are not those that the ledger counts")
     problems = [Problem("checksum", fault) for fault in faults if fault]
     return None if problems else tokens, problems
@@ -50,18 +51,17 @@ def _fault_of(stored: StoredTokens) -> str | None:
 
 
 def batches(
-    location: str, manifest: Manifest, shard: Shard, tokens: Tokens, origin: list[pa.RecordBatch]
+    location: str, manifest: Manifest, shard: Shard, tokens: Tokens, origins: Iterator[pa.RecordBatch]
 ) -> Iterator[tuple[pa.RecordBatch, pa.RecordBatch]]:
     """A plan's rows as a reader would render them, each batch with its part of the provenance."""
     try:
-        plan.read(location, manifest, shard, tokens)
-        rows = plan.read_rows(location, manifest, shard, tokens, origin=False)
-        table, entry = pa.Table.from_batches(origin).combine_chunks().to_batches()[0], 0
-        row_numbers = arrow.numbers(table["row"])
-        for batch in rows.batches(unit=manifest.row_group):
-            stop = int(np.searchsorted(row_numbers, batch.first_row + len(batch)))
-            yield rendered(batch, manifest), table.slice(entry, stop - entry)
-            entry = stop
+        for placed, origin in plan.beside_provenance(location, manifest, shard, tokens, origins):
+            rows = provenance.joined([placed], tokens, Ledger(), manifest).replace(first_row=placed.first_row)
+            entry = 0
+            for batch in rows.batches(unit=manifest.row_group):
+                entries = total(np.maximum(batch.counts, 1))
+                yield rendered(batch, manifest), origin.slice(entry, entries)
+                entry += entries
     except files.StoreError:
         raise
     except VarprepError as error:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from varprep.base import large
 from varprep.base.arrays import Bools, Ints
 
 
@@ -38,8 +39,8 @@ def first(bad: Bools) -> int | None:
 
 def earliest(bad: Bools | Ints, rows: Ints) -> int | None:
     """Among the entries that a mask or an index chooses, the one in the lowest row."""
-    chosen = np.flatnonzero(bad) if bad.dtype == np.bool_ else bad
-    return int(chosen[rows[chosen].argmin()]) if len(chosen) else None
+    chosen = large.where(np.asarray, bad) if bad.dtype == np.bool_ else bad
+    return int(chosen[large.take(rows, chosen).argmin()]) if len(chosen) else None
 
 
 def require(bad: Bools, check: str, fault: Callable[[int], str], rows: Ints | None = None) -> None:

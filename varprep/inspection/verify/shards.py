@@ -18,10 +18,10 @@ from varprep.base.arrays import Ints, run_sums, starts_of, take_spans, total
 from varprep.data.manifest import TRAIN, Manifest, Shard, StoredFile
 from varprep.data.pieces import Pieces
 from varprep.data.tokens import Tokens
-from varprep.inspection.verify import hashes, planned
+from varprep.inspection.verify import hashes, planned, waiting
 from varprep.inspection.verify.cells import Sheet
 from varprep.inspection.verify.columns import RULES, Seen, check_columns
-from varprep.inspection.verify.found import Found, as_one_epoch
+from varprep.inspection.verify.found import Found, Visits, as_one_epoch
 from varprep.inspection.verify.placement import read_placement
 from varprep.inspection.verify.problems import Problem, UnreadableError, first
 
@@ -49,16 +49,6 @@ def tasks_of(manifest: Manifest) -> list[Task]:
     return tasks
 
 
-@dataclass(frozen=True)
-class Visits:
-    """For a run: each stored piece's number within an epoch, and a digest of all else about it."""
-
-    pieces: Ints
-    epochs: Ints
-    rows: Ints
-    digests: Ints
-
-
 @dataclass
 class Reading:
     """What one shard holds. After a problem, the rest is incomplete."""
@@ -71,6 +61,8 @@ class Reading:
     visits: list[Visits] = field(default_factory=list)
     kept_at: str | None = None
     """The file in which the ids of its split examples can be read again: the shard itself, or a scratch file."""
+    waits_at: str | None = None
+    """A scratch file that holds `found` and `visits` instead."""
 
 
 class _Stored:
@@ -117,6 +109,7 @@ class ShardReader:
     """Needed where shards can't be mapped."""
     tokens: Tokens | None
     """Those of an indexed or linked dataset."""
+    waiting_folder: str | None
 
     def __call__(self, task: Task) -> Reading:
         opened, whose = [], ("the file", "its provenance")
@@ -131,6 +124,10 @@ class ShardReader:
                 seen = reading.problem or Problem("", "", shard=task.number)
                 fault = f"{name} {damage}" + (f", and {seen.fault}" if seen.fault else "")
                 return Reading(dataclasses.replace(seen, check="checksum", fault=fault))
+        if self.waiting_folder and not reading.problem:
+            path = files.join(self.waiting_folder, f"{task.number}.found")
+            waiting.write(path, reading.found, reading.visits)
+            return dataclasses.replace(reading, found=[], visits=[], waits_at=path)
         return reading
 
     def _read(self, task: Task, data: _Stored, provenance: _Stored) -> Reading:
@@ -144,8 +141,7 @@ class ShardReader:
             try:
                 pairs: Iterator[Any] = itertools.zip_longest(data.batches(), provenance.batches())
                 if self.tokens is not None:
-                    origin = list(provenance.batches())
-                    pairs = planned.batches(self.folder, self.manifest, task.shard, self.tokens, origin)
+                    pairs = planned.batches(self.folder, self.manifest, task.shard, self.tokens, provenance.batches())
                 for record, table in pairs:
                     if record is None or table is None:
                         raise UnreadableError("provenance", "the shard and its provenance end at different rows")

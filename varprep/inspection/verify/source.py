@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from varprep.base import digests
+from varprep.base import digests, large
 from varprep.base.arrays import Ints, starts_of, total
 from varprep.base.seeds import generator
 from varprep.data.ledger import NO_WHOLE_TURN, TOO_LONG
@@ -112,10 +112,12 @@ class _Check:
         own = [file for file, entry in enumerate(self.manifest.inputs) if entry.source == number]
         train = [file for file in own if self.manifest.inputs[file].split == TRAIN]
         limit = inputs.recorded_options(self.manifest, number).limit
-        stored = np.flatnonzero(self.found.pieces.source == number)
+        pieces = self.found.pieces
+        stored = large.compute(lambda some: some.file[some.source == number], pieces)
         chosen = own if self.everything or limit else self._sample(own, stored)
         # The first records decide the shape of all.
-        leading = [file for file in train if file <= self.found.pieces.file[stored].min(initial=train[-1])]
+        earliest = stored.min(initial=train[-1])
+        leading = [file for file in train if file <= earliest]
         opened = {file: self._open(file) for file in sorted({*chosen, *self._until_records(leading)})}
         if not all(opened.values()):
             return
@@ -125,8 +127,9 @@ class _Check:
             {file: sources[file] for file in chosen},
         )
         encoder = inputs.encoder_of(self.manifest, number, first, checked, self.tokenizer, self.resources.executor)
-        count = len(np.unique(self.found.pieces.example[stored[np.isin(self.found.pieces.file[stored], chosen)]]))
-        stride = 1 if self.everything else max(1, count // SAMPLE_RECORDS)
+        examples = large.compute(lambda some: some.example[np.isin(some.file, chosen)], pieces)
+        examples.sort()
+        stride = 1 if self.everything else max(1, len(large.run_ends(examples)) // SAMPLE_RECORDS)
         self._read(number, checked, limit, encoder, stride)
 
     def _until_records(self, leading: list[int]) -> Iterator[int]:
@@ -137,9 +140,9 @@ class _Check:
                 return
 
     def _sample(self, own: list[int], stored: Ints) -> list[int]:
-        """All files if they are few and small, or else the files of some random pieces."""
+        """All files if they are few and small, or else some at random from `stored`, which has each piece's file."""
         rng, chosen, size = generator(0, "verify"), [], 0
-        drawn = self.found.pieces.file[rng.choice(stored, SAMPLE_RECORDS)].tolist() if len(stored) else []
+        drawn = rng.choice(stored, SAMPLE_RECORDS).tolist() if len(stored) else []
         for file in list(dict.fromkeys([*drawn, *own]))[:SAMPLE_RECORDS]:
             chosen.append(file)
             source = self._open(file, quietly=True)

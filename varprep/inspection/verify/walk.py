@@ -5,11 +5,12 @@ import dataclasses
 from collections import Counter
 from dataclasses import dataclass, field
 
-from varprep.base import files
+from varprep.base import files, large
 from varprep.base.arrays import total
 from varprep.data.manifest import TRAIN, Manifest
+from varprep.inspection.verify import waiting
 from varprep.inspection.verify.epochs import Epochs
-from varprep.inspection.verify.found import Found
+from varprep.inspection.verify.found import GrowingFound
 from varprep.inspection.verify.planned import check_store
 from varprep.inspection.verify.problems import Problem
 from varprep.inspection.verify.shards import Reading, ShardReader, tasks_of
@@ -26,16 +27,16 @@ class Walk:
     counts: dict[str, Counter[str]]
     problems: list[Problem] = field(default_factory=list)
     source_tokens: Counter[int] = field(default_factory=Counter)
-    found: list[Found] = field(default_factory=list)
+    found: GrowingFound = field(default_factory=GrowingFound)
     kept_at: list[str] = field(default_factory=list)
 
     def add(self, split: str, reading: Reading) -> None:
         self.counts[split].update(reading.counts)
         for found in reading.found:
             self.counts[split].update(first_pieces=len(found.pieces), first_tokens=total(found.pieces.length))
+            self.found.append(found)
         if split == TRAIN:
             self.source_tokens.update(reading.source_tokens)
-        self.found += reading.found
         self.kept_at.append(reading.kept_at or "")
 
 
@@ -45,7 +46,9 @@ def walk(folder: str, manifest: Manifest, resources: Resources) -> Walk:
     if problems:
         return Walk({}, problems)
     scratch = resources.scratch if manifest.compression or files.is_url(folder) or tokens else None
-    reader = ShardReader(folder, dataclasses.replace(manifest, splits={}), scratch, tokens)
+    is_small = large.fits(8 * sum(split.pieces for split in manifest.splits.values()))
+    head = dataclasses.replace(manifest, splits={})
+    reader = ShardReader(folder, head, scratch, tokens, None if is_small else resources.scratch)
     results = resources.executor.map(reader, tasks, holds_gil=train.tokens < _SHORT_PIECE * train.pieces)
     done = Walk({name: Counter() for name in manifest.splits})
     epochs = (
@@ -54,6 +57,8 @@ def walk(folder: str, manifest: Manifest, resources: Resources) -> Walk:
     rows = sum(task.shard.rows for task in tasks)
     with contextlib.closing(results), resources.progress("verifying", rows, "row") as advance:
         for task, reading in zip(tasks, results, strict=True):
+            if reading.waits_at:
+                reading.found, reading.visits = waiting.take(reading.waits_at)
             problem = reading.problem
             if epochs and not problem and not done.problems:
                 problem = next(filter(None, map(epochs.add, reading.visits)), None)
