@@ -55,3 +55,12 @@ def shell(tmp_path):
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     environment = {**os.environ, "PATH": path, "VARPREP_CACHE": str(tmp_path / "cache")}
     return run
+
+
+@pytest.fixture
+def tiny_chunks(monkeypatch):
+    """With a small `memory`, every array of some dozen entries is large."""
+    from varprep.base import large
+
+    monkeypatch.setattr(large, "CHUNK", 7)
+    monkeypatch.setattr(large, "SMALLEST_FILE", 32)

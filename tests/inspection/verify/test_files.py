@@ -114,6 +114,29 @@ def test_a_damaged_manifest_is_a_finding(copy):
     assert copy.problem()["check"] == "manifest"
 
 
+@pytest.mark.parametrize("role", ["bos", "eos", "pad"])
+def test_a_special_id_is_not_taken_on_trust(copy, role):
+    copy.declare(lambda manifest: manifest["tokenizer"].update({f"{role}_id": 9}))
+    assert any(f"the manifest's {role}_id is 9" in problem["message"] for problem in copy.verify()["problems"])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda manifest: manifest.update(kind="poems"),
+        lambda manifest: manifest["rows"].update(target="nobody"),
+        lambda manifest: manifest["rows"].update(width=7),
+        lambda manifest: manifest["stages"][0].update(name="fold"),
+    ],
+)
+def test_a_value_that_means_nothing_is_a_damaged_manifest_to_every_command(copy, change):
+    copy.declare(change)
+    assert copy.problem()["check"] == "manifest"
+    for command in (varprep.stats, varprep.show, varprep.report):
+        with pytest.raises(varprep.VarprepError, match="manifest is damaged"):
+            command(copy.folder)
+
+
 def test_no_wrong_number_in_the_manifest_is_a_crash(build):
     copy = build(TEXT[:12], ("split", {"validation": 2}), PACK, ("repeat_epochs", {"epochs": 2}))
     good = json.dumps(copy.manifest)
