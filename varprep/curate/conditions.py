@@ -1,5 +1,6 @@
 """An SQL condition on pieces. DuckDB evaluates it, with no access to files or the network."""
 
+import functools
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -49,7 +50,7 @@ class Condition:
         """`TRUE`, `FALSE` or `NULL` for each of these pieces of this split."""
         columns = self._columns(*given)
         try:
-            with duckdb.connect(config=_SEALED) as connection:
+            with _database().cursor() as connection:
                 table = connection.from_arrow(_Stream(pa.Table.from_arrays(list(columns.values()), list(columns))))
                 expression = duckdb.SQLExpression(self.where)
                 table.filter(expression)  # refuses aggregates and windows, which would see only these pieces
@@ -89,6 +90,12 @@ class Condition:
         if "VARCHAR" in cause:
             return UsageError(f"--where: {cause}. To read text as a number, write `try_cast(COLUMN as double)`.")
         return UsageError(f"--where: {cause}. Write one SQL condition, as in `length > 64 and file = 'a.jsonl'`.")
+
+
+@functools.cache
+def _database() -> duckdb.DuckDBPyConnection:
+    """It starts no thread, so the process may still fork."""
+    return duckdb.connect(config=_SEALED)
 
 
 def hidden_columns(manifest: Manifest) -> list[str]:
