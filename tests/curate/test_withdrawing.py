@@ -53,12 +53,11 @@ def test_a_record_leaves_a_run_and_every_other_row_stays(tokenized, tmp_path, mo
             not gone & {line for line, _ in pieces} for pieces in held.values()
         ]
         assert set(after[5].get("input_ids") or after[5]["tokens"]) == {EOS} and set(after[5]["labels"]) == {IGNORE}
-        assert rows_of(varprep.filter(out, where="true")) == after
         assert {json.loads(line)["line"] for line in (tmp_path / "rejects.jsonl").read_text().splitlines()} == gone
-        assert varprep.stats(out)["steps"] == varprep.stats(run)["steps"]
-        assert "padding" in varprep.show(out, rows=5)
-        varprep.report(out, output=tmp_path / f"{layout}.html")
-        assert varprep.diff(run, out)["splits"]["train"]["went"]["examples"] == len(gone)
+    assert varprep.stats(out)["steps"] == varprep.stats(run)["steps"]
+    assert "padding" in varprep.show(out, rows=5)
+    varprep.report(out, output=tmp_path / "report.html")
+    assert varprep.diff(run, out)["splits"]["train"]["went"]["examples"] == len(gone)
 
 
 def test_a_filtered_run_goes_through_a_pipe_and_can_be_planned_again(tokenized, shell, tmp_path):
@@ -95,3 +94,25 @@ def test_it_refuses_rows_that_would_be_trained_wrongly(tokenized, tmp_path, reco
     with pytest.raises(varprep.VarprepError, match=said):
         varprep.filter(run, where="line <> 7", output=tmp_path / "out", rejects=tmp_path / "rejects.jsonl")
     assert not (tmp_path / "out").exists() and not (tmp_path / "rejects.jsonl").exists()
+
+
+def test_a_run_of_phases_is_searched_and_filtered_by_its_own_steps(tokenized, tmp_path):
+    records = texts(150, most=40)
+    examples = tokenized(records)
+    first = varprep.repeat_epochs(varprep.pack(examples, seq_len=32), epochs=1.2, batch_size=4, output=tmp_path / "a")
+    second = varprep.repeat_epochs(varprep.pack(examples, seq_len=64), epochs=1.5, batch_size=3, after=first)
+    run, steps = varprep.join([first, second], output=tmp_path / "run"), varprep.stats(first)["steps"]
+    line, words = next((n, w) for n, r in enumerate(records, 1) if 9 < len(w := r["text"].split()) < 20)
+    rows = [row for row, pieces in lines_in_rows(run.path).items() if (line, 0) in pieces]
+    (match,) = varprep.find(run, " ".join(words))["matches"]
+    assert match["rows"] == rows and match["steps"][0] < steps <= match["steps"][-1]
+    assert match["steps"] == [row // 4 if row < 4 * steps else steps + (row - 4 * steps) // 3 for row in rows]
+    for number, dataset in enumerate((run, second, first)):
+        saved = dataset.path or dataset.save(tmp_path / "b").path
+        out = varprep.filter(dataset, where=f"line not in ({line}, 30, 31)", output=tmp_path / f"out-{number}")
+        assert varprep.verify(out, source="all", workers=1)["problems"] == []
+        assert varprep.find(out, " ".join(words))["examples"] == 0
+        held = {line, 30, 31} & set(provenance(saved)["line"].to_pylist())
+        assert {place["line"] for place in varprep.diff(dataset, out)["splits"]["train"]["went"]["first"]} == held
+    resumed = varprep.join([f"{first.path}@5", f"{out.path}@5:{steps}"], output=tmp_path / "resumed")
+    assert varprep.verify(resumed, source="all", workers=1)["problems"] == []

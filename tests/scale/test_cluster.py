@@ -138,6 +138,9 @@ def test_every_task_of_every_stage_runs_on_the_cluster_and_gives_the_local_bytes
         "pack 4 --seq-len 64 -o 7",
         "repeat-epochs 7 --epochs 2 --memory 20KB --shard-size 300KB -o 8",
         "export 7 --to parquet -o 9",
+        "filter 4 --where 'line > 9' -o 10",
+        "dedup 10 --near 0.8 -o 11",
+        "decontaminate 11 --against more.jsonl.gz -o 12",
     ]
     work = tmp_path / "work"
     for place, flag in (("local", ""), ("clustered", f"--scheduler {cluster.address}")):

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from varprep.base import large
 from varprep.base.arrays import Bools, Ints, ends_of, run_sums, starts_of
-from varprep.curate.examples import Examples, Pairs, first_of_run, identities, is_new
+from varprep.curate.examples import Examples, Pairs, identities
 from varprep.curate.scan import Batch, Scanner
+from varprep.curate.sorting import bucketed, followers
 
 _DIFFERENT, _SAME_IDS, _SAME = range(3)
 
@@ -16,11 +18,11 @@ _DIFFERENT, _SAME_IDS, _SAME = range(3)
 def _content_hashes(examples: Examples, scanner: Scanner) -> Ints:
     """The hash of each example's ids. Only those that were cut are read."""
     firsts = examples.firsts
-    cut = np.flatnonzero(examples.lengths != firsts.full_length)
+    cut = large.where(np.not_equal, examples.lengths, firsts.full_length)
     if not len(cut):
         return firsts.hash
-    hashes = firsts.hash.copy()
-    hashes[cut] = scanner.each("hashing", _hash_ids, np.uint64, examples, cut)
+    hashes = large.copy(firsts.hash)
+    large.put(hashes, cut, scanner.each("hashing", _hash_ids, np.uint64, examples, cut))
     return hashes
 
 
@@ -29,51 +31,30 @@ def exact_copies(examples: Examples, held_out: int, scanner: Scanner, *, ids_onl
 
     The first `held_out` examples are validation. A later one repeats them if it has their ids, whatever it trains.
     """
-    hashes = _content_hashes(examples, scanner)
-    pending = _sharing_a_hash(hashes)
-    copies, originals = [pending[:0]], [pending[:0]]
+    hashes, count = _content_hashes(examples, scanner), len(examples)
+
+    def is_copy(later: Ints, first: Ints, verdicts: Ints) -> Bools:
+        by_ids = ids_only | ((first < held_out) & (later >= held_out))
+        return np.asarray(
+            (verdicts == _SAME) & _same_answers(examples, later, first) | (verdicts != _DIFFERENT) & by_ids
+        )
+
+    def is_another_record(later: Ints, first: Ints) -> Bools:
+        """`mix` repeats a record on purpose."""
+        return np.asarray(identities(examples.firsts.take(later)) != identities(examples.firsts.take(first)))
+
+    pending, found = large.arange(count), []
     # Each round compares the examples that share a hash with the first of them. Those that differ go on to the next.
     while len(pending):
-        new = is_new(hashes[pending])
-        later, first = pending[~new], first_of_run(pending, new)[~new]
-        verdicts = np.full(len(later), _DIFFERENT, np.int8)
-        alike = np.flatnonzero(examples.lengths[later] == examples.lengths[first])
-        verdicts[alike] = scanner.each("comparing", _compare, np.int8, examples, later[alike], first[alike])
-        same = (verdicts == _SAME) & _same_answers(examples, later, first)
-        same |= (verdicts != _DIFFERENT) & (ids_only | ((first < held_out) & (later >= held_out)))
-        unwanted = same & ~_is_blend_copy(examples, later, first)
-        copies.append(later[unwanted])
-        originals.append(first[unwanted])
-        pending = later[~same]
-    later = np.concatenate(copies)
-    return Pairs(later, np.concatenate(originals), np.ones(len(later), np.float32))
-
-
-def _is_blend_copy(examples: Examples, later: Ints, earlier: Ints) -> Bools:
-    """Whether two examples are one record that `mix` repeated on purpose."""
-    return np.asarray(identities(examples.firsts.take(later)) == identities(examples.firsts.take(earlier)))
-
-
-def _sharing_a_hash(hashes: Ints) -> Ints:
-    """The examples whose hash another may have too, ordered by hash and then by place."""
-    place_mask = np.uint64((1 << len(hashes).bit_length()) - 1)
-    # With the place in the hash's low bits, one plain sort does, in eight bytes an example.
-    keys = hashes & ~place_mask
-    keys |= np.arange(len(hashes), dtype=np.min_scalar_type(len(hashes)))
-    keys.sort()
-    shared = in_shared_bucket(keys, place_mask)
-    places = (keys[shared] & place_mask).astype(np.int64)
-    return np.asarray(places[np.argsort(hashes[places], kind="stable")])
-
-
-def in_shared_bucket(keys: Ints, place_mask: np.uint64) -> Bools:
-    """Whether each of these sorted keys equals a neighbour above the bits of `place_mask`."""
-    shared = np.zeros(len(keys), bool)
-    for start in range(0, len(keys), 2**20):
-        some = keys[start : start + 2**20 + 1]
-        equal = np.flatnonzero((some[1:] ^ some[:-1]) <= place_mask) + start
-        shared[equal] = shared[equal + 1] = True
-    return shared
+        later, first = followers(large.compute(lambda some: bucketed(hashes[some], some, count), pending), count)
+        alike = large.where(lambda one, other: examples.lengths[one] == examples.lengths[other], later, first)
+        sides, verdicts = (large.take(later, alike), large.take(first, alike)), large.zeros(len(later), np.int8)
+        large.put(verdicts, alike, scanner.each("comparing", _compare, np.int8, examples, *sides))
+        copies = large.compute(is_copy, later, first, verdicts)
+        pairs = Pairs(later, first, np.broadcast_to(np.float32(1), len(later)))
+        found.append(pairs.take(large.where(np.asarray, copies)).where(is_another_record))
+        pending = large.compute(lambda some, gone: some[~gone], later, copies)
+    return Pairs.join(found)
 
 
 def hash_spans(values: Ints, lengths: Ints) -> Ints:

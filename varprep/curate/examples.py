@@ -1,12 +1,13 @@
 """Pieces, put together again as the examples that they were cut from."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 
 import numpy as np
 
-from varprep.base.arrays import Bools, Ints, ramps, run_sums
+from varprep.base import large
+from varprep.base.arrays import Bools, Ints, run_sums
 from varprep.data.pieces import Pieces
 from varprep.data.tokens import Tokens
 from varprep.plan.rows import Rows
@@ -26,15 +27,15 @@ class Examples:
     @classmethod
     def of(cls, pieces: Pieces, tokens: Tokens) -> "Examples":
         pieces = pieces.with_extras(None)
-        if np.array_equal(pieces.length, pieces.full_length):
+        if not large.total(np.not_equal, pieces.length, pieces.full_length):
             return cls(pieces, tokens)
-        identity = identities(pieces)
-        order = np.lexsort((pieces.offset, pieces.copy, identity))
-        starts = np.flatnonzero(np.diff(identity[order], prepend=-1) | np.diff(pieces.copy[order], prepend=-1))
-        if len(starts) == len(pieces):
+        keys = pieces.source, pieces.example, pieces.copy
+        order = large.argsort(*keys, pieces.offset)
+        groups = Rows(order, large.run_ends(*(large.take(key, order) for key in keys)))
+        if len(groups) == len(pieces):
             return cls(pieces, tokens)
-        groups = Rows(order, np.append(starts[1:], len(order)))
-        return cls(pieces, tokens, groups.take(np.argsort(np.minimum.reduceat(order, starts))))
+        earliest = large.concatenate(np.minimum.reduceat(g.order, g.ends - g.counts) for g in groups.chunks())
+        return cls(pieces, tokens, groups.take(large.argsort(earliest)))
 
     def __len__(self) -> int:
         return len(self.pieces if self.groups is None else self.groups)
@@ -48,28 +49,24 @@ class Examples:
         """The piece that each example begins with."""
         if self.groups is None:
             return self.pieces
-        return self.pieces.take(self.groups.order[self.groups.ends - self.groups.counts])
+        return self.pieces.take(large.concatenate(g.order[g.ends - g.counts] for g in self.groups.chunks()))
 
     def pieces_of(self, chosen: Ints) -> tuple[Ints, Ints]:
         """The indexes of these examples' pieces, end to end, and how many each example has."""
         if self.groups is None:
-            return chosen, np.ones(len(chosen), np.int64)
-        ends = self.groups.ends[chosen]
-        counts = ends - np.where(chosen > 0, self.groups.ends[chosen - 1], 0)
-        return self.groups.order[np.repeat(ends - counts, counts) + ramps(counts)], counts
+            return chosen, np.broadcast_to(1, len(chosen))
+        groups = self.groups.take(chosen)
+        return groups.order, groups.counts
 
     def spans(self, chosen: Ints) -> "Spans":
         indexes, counts = self.pieces_of(chosen)
         pieces = self.pieces.take(indexes)
         return Spans(*pieces.spans(), run_sums(pieces.length, counts), identities(pieces))
 
-    def has_prompt(self) -> Bools:
-        return np.asarray((self.firsts.plain == 0) & (self.firsts.prompt > 0))
-
     def prompts(self) -> "Examples":
         """The same examples, each cut before its last answer. Those with no prompt stay whole."""
         pieces = self.pieces
-        length = np.where((pieces.plain == 0) & (pieces.prompt > 0), pieces.prompt, pieces.length)
+        length = large.compute(lambda some: np.where(has_prompt(some), some.prompt, some.length), pieces)
         return Examples(pieces.replace(length=length, tail=0, tail_skip=0), self.tokens, self.groups)
 
 
@@ -95,31 +92,23 @@ class Pairs:
 
     @classmethod
     def join(cls, parts: Sequence["Pairs"]) -> "Pairs":
-        return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+        return cls(*(large.concatenate(getattr(part, field.name) for part in parts) for field in fields(cls)))
 
-    def take(self, chosen: Ints | Bools) -> "Pairs":
-        return Pairs(self.later[chosen], self.earlier[chosen], self.similarity[chosen])
+    def __len__(self) -> int:
+        return len(self.later)
+
+    def take(self, chosen: Ints) -> "Pairs":
+        return Pairs(*(large.take(getattr(self, field.name), chosen) for field in fields(self)))
+
+    def where(self, holds: Callable[[Ints, Ints], Bools]) -> "Pairs":
+        """The pairs for whose later and earlier example something holds."""
+        return self.take(large.where(holds, self.later, self.earlier))
+
+
+def has_prompt(pieces: Pieces) -> Bools:
+    return np.asarray((pieces.plain == 0) & (pieces.prompt > 0))
 
 
 def identities(pieces: Pieces) -> Ints:
     """A number that the pieces and the blend's copies of one example share."""
     return np.asarray((pieces.source.astype(np.int64) << _EXAMPLE_BITS) | pieces.example)
-
-
-def sorted_unique(values: Ints) -> Ints:
-    """Sorts `values` in place. Several times faster than `np.unique` on large integers."""
-    values.sort()
-    return np.asarray(values[is_new(values)])
-
-
-def is_new(values: Ints) -> Bools:
-    """Whether each value differs from the one before it."""
-    new = np.ones(len(values), bool)
-    np.not_equal(values[1:], values[:-1], out=new[1:])
-    return new
-
-
-def first_of_run(values: Ints, new: Bools) -> Ints:
-    """For each entry, the value at the start of its run. `new` marks where runs start."""
-    starts = np.flatnonzero(new)
-    return np.repeat(values[starts], np.diff(starts, append=len(values)))

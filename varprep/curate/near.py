@@ -5,13 +5,13 @@ from functools import cached_property
 
 import numpy as np
 
-from varprep.base import files
+from varprep.base import files, large
 from varprep.base.arrays import Bools, Ints, starts_of
 from varprep.base.seeds import generator
-from varprep.curate.exact import in_shared_bucket
-from varprep.curate.examples import Examples, Pairs, first_of_run, identities, is_new, sorted_unique
+from varprep.curate.examples import Examples, Pairs, identities
 from varprep.curate.scan import Batch, Scanned, Scanner, read_column
 from varprep.curate.shingles import Shingler, find_boilerplate
+from varprep.curate.sorting import bucketed, followers, is_among, is_new, sorted_unique
 from varprep.curate.spelling import Spelling
 
 _HASHES = 128
@@ -57,25 +57,30 @@ def near_copies(
     examples: Examples, exact: Pairs, threshold: float, spelling: Spelling, scanner: Scanner
 ) -> tuple[Pairs, int]:
     """The near copies among the examples that aren't `exact` ones, and how many shingles were boilerplate."""
-    chosen, repeats, firsts = _without_blend_copies(examples, exact.later)
-    boilerplate = find_boilerplate(examples, chosen, spelling, scanner)
-    found = _near_copies(examples, chosen, threshold, Shingler(spelling, boilerplate), scanner)
+    left, repeats = _without_blend_copies(examples, exact.later)
+    boilerplate = find_boilerplate(examples, left, spelling, scanner)
+    found = _near_copies(examples, left, threshold, Shingler(spelling, boilerplate), scanner)
     # A blend's repeats of an example go where it goes.
-    found, follows = found.take(np.argsort(found.later)), np.isin(firsts, found.later)
-    followed = found.take(np.searchsorted(found.later, firsts[follows]))
-    return Pairs.join([found, Pairs(repeats[follows], followed.earlier, followed.similarity)]), len(boilerplate)
+    found = found.take(large.argsort(found.later))
+    repeats = repeats.where(lambda _, first: is_among(first, found.later))
+    followed = found.take(large.compute(found.later.searchsorted, repeats.earlier))
+    return Pairs.join([found, Pairs(repeats.later, followed.earlier, followed.similarity)]), len(boilerplate)
 
 
-def _without_blend_copies(examples: Examples, gone: Ints) -> tuple[Ints, Ints, Ints]:
-    """The examples that aren't `gone`, each record once. Then a blend's other copies, and the first copy of each."""
-    is_left = np.ones(len(examples), bool)
-    is_left[gone] = False
-    left = np.flatnonzero(is_left)
+def _without_blend_copies(examples: Examples, gone: Ints) -> tuple[Ints, Pairs]:
+    """The examples that aren't `gone`, each record once. Then a blend's other copies, each with the first."""
+    is_gone = large.zeros(len(examples), bool)
+    large.put(is_gone, gone, True)
+    left = large.where(np.logical_not, is_gone)
     if not examples.firsts.copy.any():
-        return left, left[:0], left[:0]
-    _, places, records = np.unique(identities(examples.firsts)[left], return_index=True, return_inverse=True)
-    firsts = left[places][records]
-    return left[firsts == left], left[firsts != left], firsts[firsts != left]
+        return left, Pairs(left[:0], left[:0], np.zeros(0, np.float32))
+    records = large.compute(lambda some: identities(examples.firsts.take(some)), left)
+    order = large.argsort(records)
+    records, left = large.take(records, order), large.take(left, order)
+    firsts = large.compute(lambda some: left[np.searchsorted(records, some)], records)
+    repeats = Pairs(left, firsts, np.broadcast_to(np.float32(1), len(left))).where(np.not_equal)
+    large.put(is_gone, repeats.later, True)
+    return large.where(np.logical_not, is_gone), repeats
 
 
 def _near_copies(examples: Examples, chosen: Ints, threshold: float, shingler: Shingler, scanner: Scanner) -> Pairs:
@@ -83,63 +88,59 @@ def _near_copies(examples: Examples, chosen: Ints, threshold: float, shingler: S
 
     So a chain of small changes never links two examples that have little in common.
     """
-    signer = _Signer(shingler, threshold)
+    signer, count = _Signer(shingler, threshold), len(examples)
     signed = list(scanner.scan("signing", signer, examples, chosen))
-    tried, is_dropped = np.zeros(0, np.int64), np.zeros(len(chosen), bool)
+    tried, is_dropped = np.zeros(0, np.int64), large.zeros(count, bool)
     similar = dropped = Pairs(tried, tried, np.zeros(0, np.float32))
+
+    def is_wanted(pairs: Ints) -> Bools:
+        """With `--train-on each` a chat's examples begin alike, and each trains another answer."""
+        later, earlier = (examples.firsts.take(some) for some in np.divmod(pairs, count))
+        return ~is_among(pairs, tried) & (identities(later) - later.sibling != identities(earlier) - earlier.sibling)
+
     # An example is compared with the first of each of its buckets. If that one goes, another round finds the next.
     for _ in range(_ROUNDS):
-        proposed = np.setdiff1d(_proposals(signed, signer.bands, is_dropped), tried, assume_unique=True)
-        tried = np.append(tried, proposed)
-        later, earlier = np.divmod(proposed, len(chosen))
-        # With `--train-on each`, a chat's examples begin alike, and each trains another answer.
-        apart = _records(examples, chosen[later]) != _records(examples, chosen[earlier])
-        later, earlier = later[apart], earlier[apart]
-        measured = scanner.each("measuring", shingler.similarity, np.float64, examples, chosen[later], chosen[earlier])
-        if not (wanted := measured >= threshold).any():
+        proposed = large.compute(
+            lambda some: some[is_wanted(some)], _proposals(signed, chosen, signer.bands, is_dropped)
+        )
+        sides = large.compute(lambda some: some // count, proposed), large.compute(lambda some: some % count, proposed)
+        measured = scanner.each("measuring", shingler.similarity, np.float64, examples, *sides)
+        if not len(close := large.where(lambda some: some >= threshold, measured)):
             break
-        similar = Pairs.join([similar, Pairs(later, earlier, measured.astype(np.float32)).take(wanted)])
-        dropped = _keep_firsts(similar, len(chosen))
+        similar = Pairs.join([similar, Pairs(*sides, large.copy(measured, np.float32)).take(close)])
+        dropped, tried = _keep_firsts(similar, count), sorted_unique(large.concatenate([tried, proposed]))
         is_dropped[:] = False
-        is_dropped[dropped.later] = True
-        if not is_dropped[tried % len(chosen)].any():
+        large.put(is_dropped, dropped.later, True)
+        if not large.total(lambda some: is_dropped[some % count], tried):
             break
-    return Pairs(chosen[dropped.later], chosen[dropped.earlier], dropped.similarity)
+    return dropped
 
 
-def _records(examples: Examples, chosen: Ints) -> Ints:
-    firsts = examples.firsts.take(chosen)
-    return np.asarray(identities(firsts) - firsts.sibling)
+def _proposals(signed: list[Scanned], chosen: Ints, bands: int, left_out: Bools) -> Ints:
+    """Each example with the first that shares a key with it, as `later * count + earlier`, a band at a time."""
+    count, sizes, pairs = len(left_out), [files.size(part.path) or 0 for part in signed], np.zeros(0, np.int64)
 
+    def keys_of(part: Scanned, size: int, band: int) -> Ints:
+        places = chosen[part.chosen]
+        keys = read_column(part.path, len(places), bands, band, size)
+        return np.asarray(bucketed(keys, places, count)[(keys != _NO_KEY) & ~left_out[places]])
 
-def _proposals(signed: list[Scanned], bands: int, left_out: Bools) -> Ints:
-    """Each example with the first that shares a key with it, as `later * count + earlier`. One band is held."""
-    count, sizes = len(left_out), [files.size(part.path) or 0 for part in signed]
-    place_mask = np.uint64((1 << count.bit_length()) - 1)
-    pairs, keys = np.zeros(0, np.int64), np.empty(count, np.uint64)
     for band in range(bands):
-        used = 0
-        for part, size in zip(signed, sizes, strict=True):
-            column = read_column(part.path, len(part.chosen), bands, band, size)
-            some = (column & ~place_mask | part.chosen.astype(np.uint64))[(column != _NO_KEY) & ~left_out[part.chosen]]
-            keys[used : used + len(some)] = some
-            used += len(some)
-        keys[:used].sort()
-        shared = keys[:used][in_shared_bucket(keys[:used], place_mask)]
-        places, new = (shared & place_mask).astype(np.int64), is_new(shared & ~place_mask)
-        pairs = sorted_unique(np.append(pairs, (places * count + first_of_run(places, new))[~new]))
+        keys = large.concatenate(keys_of(part, size, band) for part, size in zip(signed, sizes, strict=True))
+        found = large.compute(lambda later, earlier: later * count + earlier, *followers(keys, count))
+        pairs = sorted_unique(large.concatenate([pairs, found]))
     return pairs
 
 
 def _keep_firsts(similar: Pairs, count: int) -> Pairs:
     """What going through the examples in order would drop: each one that is similar to an earlier one that was kept."""
-    waiting, dropped = similar.take(np.lexsort((similar.earlier, similar.later))), []
-    is_dropped, is_open = np.zeros(count, bool), np.zeros(count, bool)
-    while len(waiting.later):
-        is_open[waiting.later] = True
-        decided = waiting.take(~is_open[waiting.earlier])
-        is_open[waiting.later] = False
-        dropped.append(decided.take(is_new(decided.later)))
-        is_dropped[decided.later] = True
-        waiting = waiting.take(~is_dropped[waiting.later] & ~is_dropped[waiting.earlier])
+    waiting, dropped = similar.take(large.argsort(similar.later, similar.earlier)), []
+    is_dropped, is_open = large.zeros(count, bool), large.zeros(count, bool)
+    while len(waiting):
+        large.put(is_open, waiting.later, True)
+        decided = waiting.where(lambda _, earlier: ~is_open[earlier])
+        large.put(is_open, waiting.later, False)
+        dropped.append(decided.take(large.where(np.asarray, is_new(decided.later))))
+        large.put(is_dropped, decided.later, True)
+        waiting = waiting.where(lambda later, earlier: ~is_dropped[later] & ~is_dropped[earlier])
     return Pairs.join(dropped)

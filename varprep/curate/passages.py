@@ -11,8 +11,8 @@ from functools import cached_property
 import numpy as np
 
 from varprep.base.arrays import Bools, Ints, ramps, run_sums
-from varprep.curate.examples import is_new, sorted_unique
 from varprep.curate.scan import Batch
+from varprep.curate.sorting import is_new, sorted_unique
 from varprep.curate.spelling import END, Spelling
 from varprep.curate.words import Words
 from varprep.data.contents import stretches

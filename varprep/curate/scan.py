@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from varprep.base import digests, files
+from varprep.base import digests, files, large
 from varprep.base.arrays import Ints, ends_of, total
 from varprep.curate.examples import Examples, Spans
 from varprep.data import checked
@@ -41,9 +41,14 @@ Work = Callable[..., Ints]
 class Scanned:
     """The result of one task."""
 
-    chosen: Ints
-    """The places, in what the scan was given, of the examples that the task read."""
     path: str
+    _order: Ints | None
+    _span: slice
+
+    @property
+    def chosen(self) -> Ints:
+        """The places, in what the scan was given, of the examples that the task read."""
+        return _places(self._order, self._span)
 
     def load(self) -> Ints:
         return np.asarray(np.load(io.BytesIO(files.read(self.path))))
@@ -97,25 +102,21 @@ class Scanner:
         """
         if not len(sides[0]):
             return
-        order = _by_address(examples.firsts.start[sides[0]])
-        sizes = examples.lengths[sides[0]] * len(sides)
-        parts = stretches(sizes if order is None else sizes[order], TASK_TOKENS)
-
-        def places(low: int, high: int) -> Ints:
-            return np.arange(low, high) if order is None else order[low:high]
-
+        order = _by_address(large.take(examples.firsts.start, sides[0]))
+        sizes = large.take(examples.lengths, sides[0] if order is None else large.take(sides[0], order))
+        parts = [slice(*part) for part in stretches(sizes, TASK_TOKENS // len(sides))]
         key = digests.of_values(__version__, self.key, label)
         task = _Task(work, examples.tokens, self.resources.scratch, key)
-        items = ([examples.spans(side[places(*part)]) for side in sides] for part in parts)
+        items = ([examples.spans(side[_places(order, part)]) for side in sides] for part in parts)
         results = self.resources.executor.map(task, items, holds_gil=True)
         with contextlib.closing(results), self.resources.progress(label, total(sizes), "token") as advance:
             for part, path in zip(parts, results, strict=True):
-                yield Scanned(places(*part), path)
-                advance(total(sizes[places(*part)]))
+                yield Scanned(path, order, part)
+                advance(total(sizes[part]))
 
     def each(self, label: str, work: Work, dtype: Any, examples: Examples, *sides: Ints) -> Ints:
         """For `work` that gives one value for each example or pair: all those values."""
-        values = np.empty(len(sides[0]), dtype)
+        values = large.zeros(len(sides[0]), dtype)
         for scanned in self.scan(label, work, examples, *sides):
             values[scanned.chosen] = scanned.load()
         return values
@@ -129,4 +130,8 @@ def read_column(path: str, rows: int, columns: int, column: int, size: int) -> I
 
 def _by_address(starts: Ints) -> Ints | None:
     """The order in which a cold disk is read from front to back. None if it is this one."""
-    return None if (starts[1:] >= starts[:-1]).all() else np.argsort(starts, kind="stable")
+    return None if large.is_sorted(starts) else large.argsort(starts)
+
+
+def _places(order: Ints | None, span: slice) -> Ints:
+    return np.arange(span.start, span.stop) if order is None else order[span]

@@ -5,10 +5,12 @@ from functools import cached_property
 
 import numpy as np
 
+from varprep.base import large
 from varprep.base.arrays import Bools, Ints, run_sums
 from varprep.base.seeds import generator
-from varprep.curate.examples import Examples, is_new, sorted_unique
+from varprep.curate.examples import Examples, has_prompt
 from varprep.curate.scan import Batch, Scanner
+from varprep.curate.sorting import is_among, is_new, sorted_unique
 from varprep.curate.spelling import Spelling
 from varprep.curate.words import Words
 
@@ -60,8 +62,7 @@ class Shingler:
 
     def is_boilerplate(self, shingles: Ints) -> Bools:
         found: Bools = self._may_be_boilerplate.take(shingles >> np.uint32(32 - _TABLE_BITS))
-        suspects = shingles[found]
-        found[found] = self.boilerplate.take(np.searchsorted(self.boilerplate, suspects), mode="clip") == suspects
+        found[found] = is_among(shingles[found], self.boilerplate)
         return found
 
     @cached_property
@@ -84,18 +85,18 @@ def find_boilerplate(examples: Examples, chosen: Ints, spelling: Spelling, scann
     or a large family of near copies would pass for boilerplate.
     """
     shingler, found = Shingler(spelling, np.zeros(0, np.uint32)), [np.zeros(0, np.uint32)]
-    has_prompt, prompts, sources = examples.has_prompt(), examples.prompts(), examples.firsts.source[chosen]
+    prompts, sources = examples.prompts(), large.take(examples.firsts.source, chosen)
 
     def frequent(texts: Examples, sample: Ints, least: float) -> Ints:
         parts = [part.load() for part in scanner.scan("sampling", shingler.sets, texts, sample)]
         shingles, counts = np.unique(np.concatenate([found[0], *parts]).astype(np.uint32), return_counts=True)
         return np.asarray(shingles[counts >= least])
 
-    for source in np.flatnonzero(np.bincount(sources)).tolist():
-        own = chosen[sources == source]
-        sample = generator(0, "boilerplate").choice(own, min(len(own), _SAMPLE), replace=False)
+    for source in range(int(sources.max()) + 1):
+        own = large.where(np.equal, sources, np.broadcast_to(source, len(sources)))
+        sample = chosen[own[generator(0, "boilerplate").choice(len(own), min(len(own), _SAMPLE), replace=False)]]
         sample = sample[: max(_FEWEST, int(np.searchsorted(np.cumsum(examples.lengths[sample]), _SAMPLE_TOKENS)))]
         found.append(frequent(examples, sample, max(5, 0.9 * len(sample))))
         many = min(max(2, len(sample)), np.clip(len(sample) / 4, 5, 20))
-        found.append(frequent(prompts, sample[has_prompt[sample]], many))
+        found.append(frequent(prompts, sample[has_prompt(examples.firsts.take(sample))], many))
     return sorted_unique(np.concatenate(found))

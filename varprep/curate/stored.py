@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from varprep.base import large
 from varprep.base.arrays import Ints
-from varprep.curate.examples import Examples, identities, is_new
+from varprep.curate.examples import Examples
 from varprep.data.contents import Split
 from varprep.data.manifest import TRAIN, Manifest
 from varprep.data.pieces import Pieces
+from varprep.plan.rows import Rows
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,11 @@ def distinct_pieces(pieces: Pieces, order: Ints) -> tuple[Ints, Ints]:
 
     Rendered rows list a piece again for each epoch.
     """
-    used = np.flatnonzero(np.bincount(order, minlength=len(pieces)))
-    keys = [column[used] for column in (pieces.length, pieces.offset, pieces.copy, identities(pieces))]
-    by_key = np.lexsort(keys)
-    new = np.any([is_new(key[by_key]) for key in keys], axis=0)
-    places = np.empty(len(pieces), np.int64)
-    places[used[by_key]] = np.cumsum(new) - 1
-    return used[by_key[new]], places[order]
+    used = large.where(np.asarray, large.bincount(order, len(pieces)))
+    keys = [large.take(key, used) for key in (pieces.source, pieces.example, pieces.copy, pieces.offset, pieces.length)]
+    by_key = large.argsort(*keys)
+    groups = Rows(large.take(used, by_key), large.run_ends(*(large.take(key, by_key) for key in keys)))
+    places = large.zeros(len(pieces))
+    large.put(places, groups.order, large.repeat(large.arange(len(groups)), groups.counts))
+    firsts = large.concatenate(some.order[some.ends - some.counts] for some in groups.chunks())
+    return firsts, large.take(places, order)

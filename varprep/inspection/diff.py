@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from varprep.base import large
 from varprep.base.arrays import Ints, ramps, run_sums, starts_of
 from varprep.curate.exact import hash_spans
-from varprep.curate.examples import Examples, first_of_run, identities, is_new
+from varprep.curate.examples import Examples, identities
 from varprep.curate.scan import Batch, Scanner
+from varprep.curate.sorting import is_among, is_new, sorted_unique
 from varprep.curate.stored import stored_examples
 from varprep.data.channels import TRAINED, WEIGHTS, Channel
 from varprep.data.contents import Contents, Split
@@ -52,34 +54,37 @@ def diff(dataset: DatasetLike, other: DatasetLike, **options: Any) -> dict[str, 
     return {"same": not differing and not any(changed), "options": differing, "splits": splits}
 
 
-_TABLE = np.dtype([(name, "u8") for name in ("ids", "cut", "mask", "values", "line")] + [("file", "i4")])
-"""Each example's origin, and digests of its uncut ids, of what is left of them, of its mask and of its numbers."""
+_COLUMNS = ("ids", "cut", "mask", "values", "line", "file")
+_Table = dict[str, Ints]
+"""Digests of each example's uncut ids, of what is left of them, of its mask and of its numbers; then its origin."""
 
 
-def _table(contents: Contents, name: str, scanner: Scanner, roughly: bool) -> Ints:
-    """An entry for each example of a split. Of several copies, it describes the fullest."""
+def _table(contents: Contents, name: str, scanner: Scanner, roughly: bool) -> _Table:
+    """Of several copies of an example, it describes the fullest."""
     if name not in contents.splits:
-        return np.zeros(0, _TABLE)
-    parts = [stored.examples for stored in stored_examples(contents.splits[name], name, contents.manifest)]
-    table = np.concatenate([_entries(examples, contents.manifest, scanner, roughly) for examples in parts])
-    owners = np.concatenate([identities(examples.firsts) for examples in parts])
-    order = np.lexsort((table["cut"], -np.concatenate([examples.lengths for examples in parts]), owners))
-    return np.asarray(table[order[is_new(owners[order])]])
+        return dict.fromkeys(_COLUMNS, np.zeros(0, np.uint64))
+    stored = stored_examples(contents.splits[name], name, contents.manifest)
+    parts = [_entries(part.examples, contents.manifest, scanner, roughly) for part in stored]
+    table = {column: large.concatenate(part[column] for part in parts) for column in parts[0]}
+    order = large.argsort(table["owner"], table["lacking"], table["cut"])
+    chosen = large.compute(np.compress, is_new(large.take(table["owner"], order)), order)
+    return {column: large.take(table[column], chosen) for column in _COLUMNS}
 
 
-def _entries(examples: Examples, manifest: Manifest, scanner: Scanner, roughly: bool) -> Ints:
-    firsts, table = examples.firsts, np.zeros(len(examples), _TABLE)
-    table["ids"], table["file"], table["line"] = firsts.hash, firsts.file, firsts.line
-    table["cut"] = of_columns(examples.lengths, firsts.offset, firsts.tail) * (examples.lengths != firsts.full_length)
+def _entries(examples: Examples, manifest: Manifest, scanner: Scanner, roughly: bool) -> _Table:
+    firsts, (masks, values) = examples.firsts, (large.zeros(len(examples), np.uint64) for _ in range(2))
+    lacking = large.compute(np.subtract, firsts.full_length, examples.lengths)
     if manifest.is_preference:
-        table["mask"] = of_columns(firsts.prompt, firsts.tail, firsts.label)
+        masks = large.compute(of_columns, firsts.prompt, firsts.tail, firsts.label)
     elif manifest.has_mask:
-        masked = np.flatnonzero(firsts.trained < firsts.length - 1)
-        table["mask"][masked] = scanner.each("masks", _Digest(TRAINED), np.uint64, examples, masked)
+        masked = large.where(lambda some: some.trained < some.length - 1, firsts)
+        large.put(masks, masked, scanner.each("masks", _Digest(TRAINED), np.uint64, examples, masked))
     for channel in manifest.extra_channels:
-        digest, everything = _Digest(channel, roughly), np.arange(len(examples))
-        table["values"] += scanner.each(channel.name, digest, np.uint64, examples, everything)
-    return table
+        digest, everything = _Digest(channel, roughly), large.arange(len(examples))
+        values += scanner.each(channel.name, digest, np.uint64, examples, everything)
+    cut = large.compute(lambda some, lost: of_columns(lost, some.offset, some.tail) * (lost != 0), firsts, lacking)
+    table = dict(zip(_COLUMNS, (firsts.hash, cut, masks, values, firsts.line, firsts.file), strict=True))
+    return table | {"owner": large.compute(identities, firsts), "lacking": lacking}
 
 
 @dataclass(frozen=True)
@@ -108,49 +113,56 @@ class _Digest:
         return run_sums(digests, np.bincount(owners[changes], minlength=len(batch.lengths))).view(np.uint64)
 
 
-def _compared(before: Ints, after: Ints, manifests: Sequence[Manifest], limit: int) -> dict[str, Any]:
+def _compared(before: _Table, after: _Table, manifests: Sequence[Manifest], limit: int) -> dict[str, Any]:
     """Examples are paired off by as much as they agree on. The first thing that a pair differs in names its change."""
-    left, right, changed = np.arange(len(before)), np.arange(len(after)), {}
-    keys = ["ids", "cut", "mask", "values", "line"]
-    for dropped in ("", "line", "values", "mask", "cut"):
-        keys = [key for key in keys if key != dropped]
-        ours, theirs = (_numbered(table[rest], keys) for table, rest in ((before, left), (after, right)))
-        _, paired_left, paired_right = np.intersect1d(ours, theirs, assume_unique=True, return_indices=True)
-        changed[dropped] = after[np.sort(right[paired_right])], manifests[1]
-        left, right = np.delete(left, paired_left), np.delete(right, paired_right)
-    changed |= {"came": (after[right], manifests[1]), "went": (before[left], manifests[0])}
-    return {change: _listed(*changed[change], limit) for change in CHANGES}
+    left, right, changed = large.arange(len(before["ids"])), large.arange(len(after["ids"])), {}
+    for count in range(len(_COLUMNS) - 1, 0, -1):
+        ours, theirs = _numbered(before, left, _COLUMNS[:count]), _numbered(after, right, _COLUMNS[:count])
+        (paired, right), (_, left) = _parted(right, theirs, ours), _parted(left, ours, theirs)
+        changed[_COLUMNS[count]] = _listed(after, paired, manifests[1], limit)
+    changed |= {"came": _listed(after, right, manifests[1], limit), "went": _listed(before, left, manifests[0], limit)}
+    return {change: changed[change] for change in CHANGES}
 
 
-def _numbered(table: Ints, keys: Sequence[str]) -> Ints:
-    """A digest of these columns, and of how many earlier entries have the same."""
-    digests = of_columns(*(table[key] for key in keys))
-    order, places = np.argsort(digests, kind="stable"), np.arange(len(table))
-    digests[order] = of_columns(digests[order], places - first_of_run(places, is_new(digests[order])))
+def _numbered(table: _Table, chosen: Ints, columns: Sequence[str]) -> Ints:
+    """For the chosen examples, a digest of these columns and of how many earlier ones have the same."""
+    digests = large.compute(lambda some: of_columns(*(table[column][some] for column in columns)), chosen)
+    order = large.argsort(digests) if len(chosen) else chosen
+    ordered, places = large.take(digests, order), large.arange(len(order))
+    large.put(digests, order, large.compute(lambda d, n: of_columns(d, n - ordered.searchsorted(d)), ordered, places))
     return digests
 
 
-def _listed(table: Ints, manifest: Manifest, limit: int) -> dict[str, Any]:
-    places = table[["file", "line"]][:limit].tolist()
-    return {"examples": len(table), "first": [{"file": manifest.inputs[f].name, "line": line} for f, line in places]}
+def _parted(chosen: Ints, digests: Ints, others: Ints) -> tuple[Ints, Ints]:
+    """The chosen examples whose digests are among `others`, and the rest."""
+    ordered = sorted_unique(large.copy(others))
+    found = large.compute(lambda some: is_among(some, ordered), digests)
+    return large.compute(np.compress, found, chosen), large.compute(lambda mask, some: some[~mask], found, chosen)
+
+
+def _listed(table: _Table, chosen: Ints, manifest: Manifest, limit: int) -> dict[str, Any]:
+    places = zip(table["file"][chosen[:limit]].tolist(), table["line"][chosen[:limit]].tolist(), strict=True)
+    return {"examples": len(chosen), "first": [{"file": manifest.inputs[f].name, "line": line} for f, line in places]}
 
 
 def _first_different_row(one: Split | None, other: Split | None) -> int | None:
     """The first row, or example, that holds other pieces or has another width. Masks don't count."""
     if one is None or other is None:
         return 0
-    ours, theirs, count = _row_digests(one), _row_digests(other), min(len(one), len(other))
-    differs = np.append(ours[:count] != theirs[:count], len(one) != len(other))
-    return int(differs.argmax()) if differs.any() else None
+    count = min(len(one), len(other))
+    differs = large.compute(np.not_equal, _row_digests(one)[:count], _row_digests(other)[:count])
+    return int(differs.argmax()) if differs.any() else None if len(one) == len(other) else count
 
 
 def _row_digests(split: Split) -> Ints:
-    pieces = split.pieces
-    digests = split.stored(of_columns(pieces.hash, pieces.offset, pieces.length, pieces.tail))
+    digests = large.compute(lambda some: of_columns(some.hash, some.offset, some.length, some.tail), split.pieces)
     if split.rows is None:
         return digests
-    placed = of_columns(digests, ramps(split.rows.counts)).view(np.int64)
-    return of_columns(run_sums(placed, split.rows.counts), split.cells)
+    sums = large.concatenate(
+        run_sums(of_columns(digests[rows.order], ramps(rows.counts)).view(np.int64), rows.counts)
+        for rows in split.rows.chunks()
+    )
+    return large.compute(of_columns, sums, split.cells)
 
 
 def _settings(manifest: Manifest) -> dict[str, Any]:

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from varprep.base import digests
+from varprep.base import digests, large
 from varprep.base.arrays import Ints, ends_of, ramps, starts_of
-from varprep.curate.examples import Examples, identities, is_new, sorted_unique
+from varprep.curate.examples import Examples, identities
 from varprep.curate.scan import Batch, Scanner
+from varprep.curate.sorting import is_among, is_new, sorted_unique
 from varprep.curate.spelling import END, Spelling
 from varprep.curate.stored import Stored, stored_examples
 from varprep.data.contents import Contents
@@ -87,7 +88,7 @@ class _Hits:
 
 def _hits(stored: Stored, search: _Search, scanner: Scanner, split: str) -> _Hits:
     examples, parts = stored.examples, []
-    for scanned in scanner.scan(f"searching {split}", search, examples, np.arange(len(examples))):
+    for scanned in scanner.scan(f"searching {split}", search, examples, large.arange(len(examples))):
         parts.append(matches := scanned.load())
         matches[:, _EXAMPLE] = scanned.chosen[matches[:, _EXAMPLE]]
     matches = np.concatenate(parts)
@@ -118,13 +119,8 @@ def _described(
         for owner, row in zip(identities(examples.pieces.take(pieces)).tolist(), rows.tolist(), strict=True):
             described[owner]["rows"].append(row)
     for _, entry in sorted(described.items()):
-        steps = sorted({_step_of(row, contents) for row in entry["rows"]}) if is_run else None
+        steps = sorted({manifest.phase_of_row(row).place_of(row)[0] for row in entry["rows"]}) if is_run else None
         yield entry | {"rows": sorted(set(entry["rows"])), "steps": steps}
-
-
-def _step_of(row: int, contents: Contents) -> int:
-    phase = contents.manifest.phase_of_row(row)
-    return phase.first_step + (row - phase.first_row) // phase.step_rows
 
 
 def _entries(stored: Stored, matches: Ints) -> tuple[Ints, Ints]:
@@ -137,7 +133,7 @@ def _entries(stored: Stored, matches: Ints) -> tuple[Ints, Ints]:
     holding = np.unique(pieces[(starts < match_stops) & (starts + lengths > match_starts)])
     if stored.order is None:
         return holding, holding
-    entries = np.flatnonzero(np.isin(stored.order, holding))
+    entries = large.where(lambda some: is_among(some, holding), stored.order)
     return entries + stored.first_entry, stored.order[entries]
 
 

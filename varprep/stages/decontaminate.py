@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from varprep.base import digests, files, words
+from varprep.base import digests, files, large, words
 from varprep.base.arrays import Bools, Ints
 from varprep.curate.against import Records, read_test_sets
 from varprep.curate.examples import Examples
@@ -58,7 +58,8 @@ def apply(contents: Contents, options: DecontaminateOptions, resources: Resource
         examples = Examples.of(split.pieces, split.tokens)
         # A test set may itself be the validation split.
         exempt = [] if name == TRAIN else _files_at(contents.manifest, paths)
-        matches = _matches(name, examples, ~np.isin(examples.firsts.file, exempt), passages, scanner, is_found)
+        chosen = large.where(functools.partial(np.isin, test_elements=exempt, invert=True), examples.firsts.file)
+        matches = _matches(name, examples, chosen, passages, scanner, is_found)
         removals[name] = [removed(examples, matches)]
         _, firsts, counts = np.unique(matches[:, 2], return_index=True, return_counts=True)
         if counts.max(initial=0) >= max(_SUSPICIOUS, len(examples) / 100):
@@ -82,9 +83,9 @@ def _files_at(manifest: Manifest, paths: Sequence[str]) -> list[int]:
     return [file for file, entry in enumerate(manifest.inputs) if entry.path and os.path.realpath(entry.path) in places]
 
 
-def _matches(split: str, examples: Examples, wanted: Bools, passages: Passages, scanner: Scanner, found: Bools) -> Ints:
-    """A row of `Passages` for each wanted example that has one, in order. Marks the records that were `found`."""
-    chosen, matches = np.flatnonzero(wanted), [np.zeros((0, 3), np.int64)]
+def _matches(split: str, examples: Examples, chosen: Ints, passages: Passages, scanner: Scanner, found: Bools) -> Ints:
+    """A row of `Passages` for each chosen example that has one, in order. Marks the records that were `found`."""
+    matches = [np.zeros((0, 3), np.int64)]
     for scanned in scanner.scan(f"searching {split}", passages, examples, chosen):
         rows = scanned.load()
         found[rows[:, 1]] = True

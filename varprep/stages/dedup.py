@@ -2,9 +2,7 @@
 
 from typing import Any
 
-import numpy as np
-
-from varprep.base import words
+from varprep.base import large, words
 from varprep.curate.exact import exact_copies
 from varprep.curate.examples import Examples, Pairs
 from varprep.data.contents import Contents
@@ -45,23 +43,21 @@ def apply(contents: Contents, options: DedupOptions, resources: Resources) -> Co
             contents = contents.noting(f"ignored {words.counted(ignored, 'five-word sequence')} that many share")
 
     def removed(reason: str, pairs: Pairs, first_piece: int) -> removing.Removed:
-        pairs = pairs.take(np.argsort(pairs.later))
+        pairs = pairs.take(large.argsort(pairs.later))
         pieces, counts = examples.pieces_of(pairs.later)
-        pairs = pairs.take(np.repeat(np.arange(len(counts)), counts))
+        pairs = pairs.take(large.repeat(large.arange(len(counts)), counts))
 
         def matched(some: slice) -> list[dict[str, Any]]:
             places = removing.origins(examples.firsts.take(pairs.earlier[some]), contents.manifest)
             alike = pairs.similarity[some].tolist()
             return [place | {"similarity": round(value, 3)} for place, value in zip(places, alike, strict=True)]
 
-        return removing.Removed(reason, pieces - first_piece, matched)
+        return removing.Removed(reason, large.compute(lambda some: some - first_piece, pieces), matched)
 
-    leaked = Pairs.join(
-        [pairs.take((pairs.earlier < held_out) & (pairs.later >= held_out)) for pairs in found.values()]
-    )
-    removals = {
-        VALIDATION: [removed(reason, pairs.take(pairs.later < held_out), 0) for reason, pairs in found.items()],
-        TRAIN: [removed(reason, pairs.take(pairs.earlier >= held_out), held_pieces) for reason, pairs in found.items()],
-    }
+    removals: dict[str, list[removing.Removed]] = {VALIDATION: [], TRAIN: []}
+    for reason, pairs in found.items():
+        removals[VALIDATION].append(removed(reason, pairs.where(lambda later, _: later < held_out), 0))
+        removals[TRAIN].append(removed(reason, pairs.where(lambda _, earlier: earlier >= held_out), held_pieces))
+    leaked = Pairs.join(list(found.values())).where(lambda later, earlier: (earlier < held_out) & (later >= held_out))
     removals[TRAIN].append(removed(IN_VALIDATION, leaked, held_pieces))
     return removing.without(contents, removals, options, "Validation holds them all. Give it other records.")

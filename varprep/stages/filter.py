@@ -5,7 +5,7 @@ import dataclasses
 
 import numpy as np
 
-from varprep.base import words
+from varprep.base import large, words
 from varprep.base.arrays import Ints
 from varprep.curate.conditions import NULL, TRUE, Condition, hidden_columns
 from varprep.data.contents import Contents
@@ -16,7 +16,7 @@ from varprep.runtime.resources import Resources
 from varprep.stages import removing
 from varprep.stages.withdrawing import withdraw
 
-_TASK_PIECES = 2**19
+_TASK_PIECES = 2**18
 
 
 def check(manifest: Manifest, options: FilterOptions) -> None:
@@ -33,7 +33,9 @@ def apply(contents: Contents, options: FilterOptions, resources: Resources) -> C
     if contents.manifest.rows:
         result = withdraw(contents, kept, options, remedy)
     else:
-        removals = {name: [removing.Removed(FILTERED, np.flatnonzero(~stays))] for name, stays in kept.items()}
+        removals = {
+            name: [removing.Removed(FILTERED, large.where(np.logical_not, stays))] for name, stays in kept.items()
+        }
         result = removing.without(contents, removals, options, remedy)
     for name in hidden_columns(contents.manifest):
         result = result.noting(f"in --where, {name} is the kept column of that name")
@@ -50,4 +52,4 @@ def _verdicts(contents: Contents, split: str, where: str, resources: Resources) 
     parts = ((pieces.take(slice(start, start + _TASK_PIECES)), split) for start in range(0, len(pieces), _TASK_PIECES))
     condition = Condition(where, dataclasses.replace(contents.manifest, splits={}))
     with contextlib.closing(resources.executor.map(condition, parts)) as results:
-        return np.concatenate(list(results))
+        return large.concatenate(results)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from varprep.base import digests, files, words
+from varprep.base import digests, files, large, words
 from varprep.base.arrays import Ints
 from varprep.curate.scan import Scanner
 from varprep.data.contents import Contents, Split, about
@@ -82,13 +82,13 @@ def without(contents: Contents, removals: Removals, options: CuratingOptions, re
     write_rejects(contents, removals, options)
     splits = {}
     for name, split in contents.splits.items():
-        kept = np.ones(len(split.pieces), bool)
+        is_gone = large.zeros(len(split.pieces), bool)
         for removed in removals[name]:
-            kept[removed.pieces] = False
-        if not kept.any():
-            raise emptied(options, name, len(kept), remedy)
+            large.put(is_gone, removed.pieces, True)
+        if is_gone.all():
+            raise emptied(options, name, len(is_gone), remedy)
         change = Ledger(dropped={r.reason: split.pieces.count(r.pieces) for r in removals[name] if len(r.pieces)})
-        pieces = split.pieces if kept.all() else split.pieces.take(np.flatnonzero(kept))
+        pieces = split.pieces.take(large.where(np.logical_not, is_gone)) if is_gone.any() else split.pieces
         splits[name] = split.replace(pieces=pieces, ledger=split.ledger + change)
         contents = contents.noting(about(name, summary(split, change)))
     return contents.replace(splits=splits)

@@ -5,38 +5,39 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from varprep.base import words
-from varprep.base.arrays import Bools, Ints, ends_of, run_sums
+from varprep.base import digests, large, words
+from varprep.base.arrays import Bools, Ints
+from varprep.curate.sorting import sorted_unique
 from varprep.curate.stored import distinct_pieces
+from varprep.data import history
 from varprep.data.contents import Contents, Split, about
 from varprep.data.ledger import FILTERED, Count, Ledger
 from varprep.data.manifest import TRAIN, Manifest
 from varprep.errors import VarprepError
 from varprep.formats.targets import TARGETS, rendering_of
-from varprep.options.curating import CuratingOptions
+from varprep.options.curating import FilterOptions
 from varprep.plan.rows import Rows
 from varprep.stages import removing
 
 _REMEDY = "Filter the examples instead, and plan again. `--after RUN@STEP` continues a run that has begun."
 
 
-def withdraw(contents: Contents, kept: Mapping[str, Bools], options: CuratingOptions, remedy: str) -> Contents:
+def withdraw(contents: Contents, kept: Mapping[str, Bools], options: FilterOptions, remedy: str) -> Contents:
     """`kept` has an entry for each piece of each split. `remedy` is for a split that would have none."""
     manifest, splits, removals = contents.manifest, {}, {}
     assert manifest.rows is not None
     for name, split in contents.splits.items():
         assert split.rows is not None
-        if not kept[name][split.rows.order].any():
+        if not split.stored(kept[name]).any():
             raise removing.emptied(options, name, split.ledger.kept.examples, remedy)
-        gone = np.flatnonzero(~kept[name])
-        removed = np.sort(distinct_pieces(split.pieces, gone)[0])
+        removed = sorted_unique(distinct_pieces(split.pieces, large.where(np.logical_not, kept[name]))[0])
         removals[name] = [removing.Removed(FILTERED, removed)]
         splits[name] = _without(split, kept[name], removed, manifest, is_run=name == TRAIN and bool(manifest.run))
         change = Ledger(dropped={FILTERED: split.pieces.count(removed)} if len(removed) else {})
         contents = contents.noting(about(name, removing.summary(split, change)))
     removing.write_rejects(contents, removals, options)
     result = contents.replace(splits=splits).declaring(rows=dataclasses.replace(manifest.rows, lower_bound=None))
-    return _with_run(result, contents.train) if manifest.run else result
+    return _with_run(result, contents.train, options.where) if manifest.run else result
 
 
 def _without(split: Split, kept: Bools, removed: Ints, manifest: Manifest, *, is_run: bool) -> Split:
@@ -44,27 +45,27 @@ def _without(split: Split, kept: Bools, removed: Ints, manifest: Manifest, *, is
     assert split.rows is not None
     if not len(removed):
         return split
-    stays = kept[split.rows.order]
-    counts = run_sums(stays, split.counts)
-    rows = slice(None) if is_run else np.flatnonzero(counts)
-    pieces = split.pieces.take(np.flatnonzero(kept))
+    counts, places = split.rows.sums(kept), large.cumsum(kept, before=True)
+    rows = large.arange(len(split)) if is_run else large.where(np.asarray, counts)
+    pieces = split.pieces.take(large.where(np.asarray, kept))
     if manifest.run:
-        gaps = np.sort(split.pieces.packed_piece[removed])
-        pieces = pieces.replace(packed_piece=pieces.packed_piece - np.searchsorted(gaps, pieces.packed_piece))
+        gaps = sorted_unique(large.copy(large.take(split.pieces.packed_piece, removed)))
+        pieces = pieces.replace(packed_piece=large.compute(lambda n: n - np.searchsorted(gaps, n), pieces.packed_piece))
+    order = large.compute(lambda some: places[some[kept[some]]], split.rows.order)
     result = split.replace(
         pieces=pieces,
-        rows=Rows((np.cumsum(kept) - 1)[split.rows.order[stays]], ends_of(counts[rows])),
-        widths=split.cells[rows],
-        epochs=None if split.epochs is None else split.epochs[rows],
+        rows=Rows(order, large.cumsum(large.take(counts, rows))),
+        widths=large.take(split.cells, rows),
+        epochs=None if split.epochs is None else large.take(split.epochs, rows),
         ledger=_ledger(split, kept, removed),
     )
-    _check(result, (counts < split.counts)[rows], manifest, is_run=is_run)
+    _check(result, bool(large.total(np.less, result.counts, large.take(split.counts, rows))), manifest, is_run=is_run)
     return result
 
 
 def _ledger(split: Split, kept: Bools, removed: Ints) -> Ledger:
     assert split.rows is not None
-    ledger, entries = split.ledger, split.rows.order[~kept[split.rows.order]]
+    ledger, entries = split.ledger, large.compute(lambda some: some[~kept[some]], split.rows.order)
     dropped, scheduled = split.pieces.count(removed), split.pieces.count(distinct_pieces(split.pieces, entries)[0])
     repeated = ledger.repeated - (split.pieces.count(entries) - scheduled)
     unscheduled = ledger.unscheduled - (dropped - scheduled)
@@ -74,17 +75,17 @@ def _ledger(split: Split, kept: Bools, removed: Ints) -> Ledger:
     return ledger + Ledger(dropped={FILTERED: dropped})
 
 
-def _check(split: Split, changed: Bools, manifest: Manifest, *, is_run: bool) -> None:
+def _check(split: Split, has_new_padding: bool, manifest: Manifest, *, is_run: bool) -> None:
     """Refuse rows on which a trainer would get no loss, or a wrong one."""
     assert split.rows is not None and manifest.rows is not None
     target = manifest.rows.target
-    if TARGETS[target].trains_on_padding and changed.any():
+    if TARGETS[target].trains_on_padding and has_new_padding:
         raise VarprepError(f"{target} would train on the padding that replaces what is removed. {_REMEDY}")
     trained = split.rows.sums(split.pieces.trained)
     for phase in manifest.phases if is_run else ():
         idle = np.flatnonzero(trained[phase.rows.start : phase.rows.stop].reshape(-1, phase.batch_size).sum(1) == 0)
         if len(idle):
-            step = phase.first_step + int(idle[0]) * phase.batch_size // phase.step_rows
+            step = phase.place_of(phase.first_row + int(idle[0]) * phase.batch_size)[0]
             raise VarprepError(
                 f"a micro-batch of step {step:,} would have nothing to train, so its loss would be NaN. {_REMEDY}"
             )
@@ -95,24 +96,23 @@ def _check(split: Split, changed: Bools, manifest: Manifest, *, is_run: bool) ->
         raise VarprepError(f"{target} can't train on a row of {manifest.examples.noun} that is all padding. {_REMEDY}")
 
 
-def _with_run(result: Contents, before: Split) -> Contents:
+def _with_run(result: Contents, before: Split, where: str) -> Contents:
     """With the run's epochs counted anew, and a line on the steps that changed."""
     manifest, train, run = result.manifest, result.train, result.manifest.run
     assert run is not None and train.epochs is not None
-    if not len(changed := np.flatnonzero(train.counts != before.counts)) and train.ledger == before.ledger:
+    if train.ledger == before.ledger:
         return result
-    if not run.joined:
+    if run.joined:  # a history must not take these steps for the same ones before the filter
+        phases = tuple(dataclasses.replace(p, origin=digests.of_values(p.origin, where)) for p in run.joined)
+        run = dataclasses.replace(run, joined=phases)
+    else:
         run = dataclasses.replace(run, epochs=train.ledger.stored.tokens / train.ledger.kept.tokens)
     if run.has_equal_epochs:
-        is_full = np.bincount(train.epochs, train.counts) == train.ledger.kept.examples
+        is_full = large.bincount(train.epochs, int(train.epochs.max()) + 1, train.counts) == train.ledger.kept.examples
         run = dataclasses.replace(run, full_epochs=int(np.count_nonzero(is_full)))
-    lost = before.ledger.stored.tokens - train.ledger.stored.tokens
-    pools = [
-        p if p.lost_since is None else dataclasses.replace(p, lost_since=p.lost_since + lost) for p in manifest.pools
-    ]
-    result = result.declaring(run=run, pools=tuple(pools))
-    if not len(changed):
+    # The run no longer shows that it took the least-trained tokens.
+    result = history.with_files(result.declaring(run=run, pools=()), {})
+    if not len(changed := large.where(np.not_equal, train.counts, before.counts)):
         return result
-    phase = manifest.phase_of_row(int(changed[0]))
-    step = phase.first_step + (int(changed[0]) - phase.first_row) // phase.step_rows
+    step = manifest.phase_of_row(int(changed[0])).place_of(int(changed[0]))[0]
     return result.noting(f"changed {words.counted(len(changed), 'row')}, the first in step {step:,}; all others stay")
