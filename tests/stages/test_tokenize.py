@@ -132,3 +132,10 @@ def test_a_first_row_that_may_be_a_record_is_not_lost_in_silence(tmp_path, caplo
     (tmp_path / "in.csv").write_text(f"{first}\nw3 w4\nw5\n")
     assert len(table(tokenize(tmp_path / "in.csv", tmp_path, **options).path)) == records
     assert ("for the header" in caplog.text) == warns
+
+
+def test_an_output_inside_the_input_dataset_is_refused(tmp_path):
+    examples = varprep.tokenize(texts(5), tokenizer=tiny_tokenizer(), output=tmp_path / "examples")
+    with pytest.raises(varprep.VarprepError, match="lies inside the input dataset"):
+        varprep.pack(tmp_path / "examples", seq_len=64, output=tmp_path / "examples/rows")
+    assert not (tmp_path / "examples/rows").exists() and varprep.verify(examples)["ok"]
