@@ -104,6 +104,20 @@ def test_evaluation_is_weighted_too(runs, model_folder, name):
     assert trainer.evaluate(inputs["train_dataset"])["eval_loss"] == pytest.approx(expected, abs=tiny.TOLERANCE)
 
 
+@pytest.mark.parametrize("name", ["Trainer", "SFT"])
+def test_each_source_gets_its_own_evaluation_loss(examples, model_folder, name):
+    rows = varprep.pack(varprep.mix([examples / "text", examples / "chats"]), seq_len=128, source_ids=True)
+    run, model = varprep.repeat_epochs(rows, steps=1), tiny.load(model_folder)
+    held_out = {kind: table(examples / kind, "validation").to_pylist() for kind in ("text", "chats")}
+    names = [source["name"] for source in varprep.stats(run)["sources"]]
+    expected = dict(zip(names, held_out.values(), strict=True)) | {"all": held_out["text"] + held_out["chats"]}
+    trainer = handing.build(name, run, model, metric_for_best_model="loss")
+    found = {key: value for key, value in trainer.evaluate().items() if key.endswith("_loss")}
+    losses = {f"eval_{source}_loss": handing.one_by_one(model, records)[0] for source, records in expected.items()}
+    assert found == pytest.approx(losses, abs=tiny.TOLERANCE)
+    assert trainer.args.metric_for_best_model in found
+
+
 def test_what_would_ignore_the_weights_is_refused(runs, examples, model_folder):
     model = tiny.load(model_folder)
     with pytest.raises(varprep.UsageError, match="label_smoothing_factor"):

@@ -121,6 +121,41 @@ def test_rows_that_are_no_run_leave_the_steps_to_the_user_and_keep_a_sort(exampl
     assert rows_seen(handing.train(trainer)) == 2 * table(rows)["input_ids"].to_pylist()
 
 
+def phases(examples, second_batch_size):
+    narrow, wide = (varprep.pack(examples / "chats", seq_len=width) for width in (64, 128))
+    first = varprep.repeat_epochs(narrow, steps=2, batch_size=4)
+    second = varprep.repeat_epochs(wide, steps=3, batch_size=second_batch_size, grad_accum=2)
+    return varprep.join([first, second], output="run").path
+
+
+def test_phases_of_one_step_size_train_at_their_own_widths(examples, model_folder):
+    run = phases(examples, second_batch_size=2)
+    trainer = handing.build("Trainer", run, tiny.load(model_folder))
+    check_trainer(trainer, run)
+    report = handing.train(trainer)
+    assert rows_seen(report) == table(run)["input_ids"].to_pylist()
+    assert [(len(batch), len(batch[0])) for batch in report["batches"]] == [(2, 64)] * 4 + [(2, 128)] * 6
+    assert math.isfinite(trainer.evaluate()["eval_loss"])
+
+
+def test_buckets_train_and_evaluate(examples, model_folder):
+    run = varprep.repeat_epochs(varprep.pad(examples / "text", seq_len=48), epochs=1, batch_size=4, buckets="16,32")
+    trainer = handing.build("Trainer", run, tiny.load(model_folder))
+    assert {len(row) for row in rows_seen(handing.train(trainer))} == {16, 32, 48}
+    assert math.isfinite(trainer.evaluate()["eval_loss"])
+
+
+def test_a_change_of_step_size_is_refused_and_the_loader_follows_it(examples, model_folder):
+    run = phases(examples, second_batch_size=1)
+    with pytest.raises(varprep.UsageError, match=r"4 and 2 rows a step.*torch\.loader"):
+        handing.build("Trainer", run, tiny.load(model_folder))
+    assert samples.card_settings(run)[-1] == "batches = loader(FOLDER)"
+    first, second = loader(run), loader(run)
+    shapes = [batch["input_ids"].shape for _, batch in zip(range(4), first, strict=False)]
+    second.load_state_dict(first.state_dict())
+    assert shapes + [batch["input_ids"].shape for batch in second] == [(4, 64)] * 2 + [(1, 128)] * 6
+
+
 @pytest.mark.parametrize("name", ["Trainer", "SFT"])
 def test_a_peft_model_trains_its_adapter(examples, model_folder, name):
     run = tiny.one_batch("pack", examples / "chats", "hf", "run")

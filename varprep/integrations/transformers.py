@@ -38,7 +38,7 @@ def trainer_inputs(dataset: DatasetLike, model: Any, args: Any = None) -> dict[s
     step_rows = arguments.step_rows(manifest) if manifest.run else None
     inputs = {"model": model, "args": args, "train_dataset": LazyRows.of(rows, step_rows)}
     if advice.has_validation(manifest):
-        inputs["eval_dataset"] = LazyRows.of(reader.open(dataset, VALIDATION))
+        inputs["eval_dataset"] = _evaluation(reader.open(dataset, VALIDATION), args)
     if arguments.method_of(args):
         inputs["processing_class"] = tokenizer_of(dataset, manifest)
     callbacks = []
@@ -85,6 +85,20 @@ def _check_running(trainer: Any, loader: Any, rows: reader.Reader, ranks: int, m
 def _check_rows(manifest: Manifest) -> None:
     if manifest.rows is None:
         raise UsageError("these are examples, and a trainer takes rows. Run `varprep pack` or `varprep pad` on them.")
+
+
+def _evaluation(rows: reader.Reader, args: Any) -> Any:
+    """The validation rows. With source ids they go by source, and a trainer reports each `eval_NAME_loss`."""
+    manifest = rows._manifest
+    if not advice.rows_of(manifest).source_ids or len(manifest.sources) == 1:
+        return LazyRows.of(rows)
+    named = {}
+    if args.metric_for_best_model in ("loss", "eval_loss"):  # which the trainer would no longer report
+        named["all"], args.metric_for_best_model = LazyRows.of(rows), "eval_all_loss"
+    for number, chosen in (rows._by_source() or {}).items():
+        name = manifest.sources[number].name
+        named[f"{name}_{number}" if name in named else name] = LazyRows.of(chosen)
+    return named
 
 
 def _step_loss(manifest: Manifest, model: Any, args: Any, ranks: int) -> loss.StepLoss | None:

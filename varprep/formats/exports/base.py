@@ -79,14 +79,6 @@ def refuse_rows(manifest: Manifest, trainer: str) -> None:
         )
 
 
-def refuse_changing_steps(manifest: Manifest, trainer: str) -> None:
-    if len(sizes := advice.step_sizes(manifest)) > 1:
-        raise UsageError(
-            f"{trainer} has one step size, and this run's phases have {' and '.join(map(str, sizes))} rows a step. "
-            "Export each phase as a run of its own."
-        )
-
-
 def lost_sort(manifest: Manifest, trainer: str) -> list[str]:
     """A warning if the dataset is sorted, for a trainer that shuffles."""
     return [f"{trainer} shuffles what it reads, which undoes the sort by {manifest.sort.by}."] if manifest.sort else []

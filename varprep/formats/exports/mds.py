@@ -23,7 +23,7 @@ from varprep.data.contents import Batch
 from varprep.data.manifest import TRAIN, Manifest
 from varprep.errors import UsageError
 from varprep.formats import save
-from varprep.formats.exports.base import Exported, ExportFormat, data_files, refuse_changing_steps, run_comment
+from varprep.formats.exports.base import Exported, ExportFormat, data_files, run_comment
 from varprep.formats.targets import advice
 
 _VERSION = 2
@@ -132,10 +132,4 @@ def _settings(exported: Exported) -> list[str]:
     return lines + run_comment(manifest)
 
 
-def _check(manifest: Manifest) -> None:
-    refuse_changing_steps(manifest, "StreamingDataset")
-
-
-FORMAT = ExportFormat(
-    "columns", data_files(".mds"), _write, _settings, check=_check, other_files=_indexes, largest_shard=2**31
-)
+FORMAT = ExportFormat("columns", data_files(".mds"), _write, _settings, other_files=_indexes, largest_shard=2**31)

@@ -12,7 +12,7 @@ from varprep.data.contents import Batch
 from varprep.data.manifest import TRAIN, VALIDATION, Manifest
 from varprep.errors import UsageError
 from varprep.formats.exports import ids, parquet
-from varprep.formats.exports.base import Exported, ExportFormat, data_files, refuse_changing_steps
+from varprep.formats.exports.base import Exported, ExportFormat, data_files
 from varprep.formats.targets import advice
 
 _PATH_KEYS = {TRAIN: "packed_train_data_path", VALIDATION: "packed_val_data_path"}
@@ -22,7 +22,6 @@ _GROUP_ROWS = 32  # its reader decodes a whole row group to get one row
 def _check(manifest: Manifest) -> None:
     if not manifest.rows:
         raise UsageError("Megatron-Bridge reads packed rows, and these are examples. Run `varprep pack` first.")
-    refuse_changing_steps(manifest, "Megatron-Bridge")
 
 
 def _record(batch: Batch, manifest: Manifest) -> pa.RecordBatch:

@@ -46,7 +46,7 @@ def check(manifest: Manifest, options: ExportOptions) -> None:
         raise UsageError(f"{flag} has no place for the parts of preference data. Use --to parquet or mds.")
     if format.holds != "columns" and (names := ", ".join(carried.names(manifest))):
         raise UsageError(f"{flag} would drop what each token has besides its id ({names}). Use --to parquet or mds.")
-    if manifest.changes_step_size and not format.is_parquet:
+    if manifest.changes_step_size and format is not parquet.FORMAT:
         raise UsageError(f"{flag} is read with one step size, and this run's phases differ in that. Export each alone.")
     format.check(manifest)
     if format.holds == "ids" and not options.drop_mask and (masked := _masked(manifest)):

@@ -63,7 +63,8 @@ def own_loop(manifest: Manifest) -> list[str]:
     return [
         "# in a loop of your own, since the size of a step changes:",
         *(f"# {line}" for line in phase_shapes(manifest)),
-        "batches = varprep.integrations.torch.loader(FOLDER)",
+        "from varprep.integrations.torch import loader",
+        "batches = loader(FOLDER)",
     ]
 
 
