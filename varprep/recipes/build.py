@@ -2,24 +2,22 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from varprep.base import files
 from varprep.data.contents import Contents
-from varprep.errors import UsageError, VarprepError
 from varprep.formats.load import load
-from varprep.options.stages import JoinOptions, StageOptions
+from varprep.options.stages import JoinOptions
 from varprep.read import Inputs
+from varprep.recipes.blends import blend_through, through
+from varprep.recipes.messages import about, naming
+from varprep.recipes.phases import build_phases
 from varprep.recipes.recipe import Input, Recipe
 from varprep.runtime.resources import Resources
 from varprep.stages import driver
+from varprep.stages.shares import warning_of_moves
 from varprep.stages.tokenize import tokenize, try_first_records
 
-
-def through(contents: Contents, stages: Sequence[StageOptions], resources: Resources) -> Contents:
-    for stage in stages:
-        contents = driver.apply([contents], stage, resources)
-    return contents
 
 
 def stored(entry: Input, resources: Resources) -> Contents:
@@ -40,20 +38,6 @@ def named(contents: Contents, entry: Input) -> Contents:
     )
 
 
-@contextlib.contextmanager
-def _naming(entry: Input) -> Iterator[None]:
-    """An error says which input it is about."""
-    try:
-        yield
-    except VarprepError as error:
-        kind = UsageError if isinstance(error, UsageError) else VarprepError
-        raise kind(_about(entry, str(error))) from error
-
-
-def _about(entry: Input, line: str) -> str:
-    return line if line.startswith((f"{entry.name} ", f"{entry.name}:")) else f"{entry.name}: {line}"
-
-
 def build_inputs(
     recipe: Recipe, found: Sequence[Inputs | None], resources: Resources, cache: str | None
 ) -> list[Contents]:
@@ -61,20 +45,29 @@ def build_inputs(
     entries, parts = list(zip(recipe.inputs, found, strict=True)), []
     for entry, inputs in entries[1:]:
         if entry.tokenize and inputs:
-            with _naming(entry):
+            with naming(entry.name):
                 try_first_records(inputs, entry.tokenize)
     for entry, inputs in entries:
-        with _naming(entry) if len(entries) > 1 else contextlib.nullcontext():
+        with naming(entry.name) if len(entries) > 1 else contextlib.nullcontext():
             if entry.tokenize and inputs:
                 contents = tokenize(inputs, entry.tokenize, resources, cache=cache)
             else:
                 contents = stored(entry, resources)
             contents = through(named(contents, entry), entry.stages, resources)
-        remarks = tuple((level, _about(entry, line)) for level, line in contents.remarks)
+        remarks = tuple((level, about(entry.name, line)) for level, line in contents.remarks)
         parts.append(contents.replace(remarks=remarks) if len(entries) > 1 else contents)
     return parts
 
 
 def build(recipe: Recipe, found: Sequence[Inputs | None], resources: Resources, cache: str | None) -> Contents:
     parts = build_inputs(recipe, found, resources, cache)
-    return through(driver.apply(parts, recipe.mix, resources) if recipe.mix else parts.pop(), recipe.stages, resources)
+    if recipe.phases:
+        return build_phases(recipe.phases, parts, resources)
+    if recipe.mix is None:
+        return through(parts.pop(), recipe.stages, resources)
+    names = [stage.NAME for stage in recipe.stages]
+    before_run = names.index("repeat-epochs") if "repeat-epochs" in names else len(names)
+    contents = blend_through(parts, recipe.mix, recipe.stages[:before_run], resources)
+    for stage in recipe.stages[before_run:]:
+        contents = warning_of_moves([contents], driver.apply([contents], stage, resources))
+    return contents

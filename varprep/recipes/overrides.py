@@ -9,6 +9,7 @@ from varprep.options.stages import STAGES, TokenizeOptions
 from varprep.recipes import document
 from varprep.recipes.document import Node, dashed, suggestion
 
+LENGTHS = {"epochs", "steps", "tokens"}
 _ARGUMENTS = "template-arg"
 _TEXT_KEYS = ("system", "prompt-format", "completion-format", "eos-token", "pad-token")  # "[SEP]" is no list
 
@@ -39,6 +40,12 @@ def override(root: Node, key: str, value: Any) -> None:
     parts = [dashed(part) for part in key.split(".")]
     new = _node(value, f"--set {key}", is_text=parts[-1] in _TEXT_KEYS or _ARGUMENTS in parts[:-1])
     top = root.mapping("a recipe")
+    if "phases" in top and (parts[0] in LENGTHS or (parts[0] == "phases" and len(parts) > 2)):
+        owner, parts = (root, parts) if parts[0] in LENGTHS else (_phase(top["phases"], parts[1], new), parts[2:])
+        for rival in _rivals("repeat-epochs", parts[0]):
+            owner.mapping("a phase").pop(rival, None)
+        _assign(owner, parts, new)
+        return
     stages = [stage_entry(node) for node in top["stages"].items()] if "stages" in top else []
     parts = parts[1:] if parts[0] in ("stages", "tokenize") and len(parts) > 1 else parts
     if len(parts) == 1 and parts[0] not in (*keys_of(TokenizeOptions), "inputs", "stages"):
@@ -67,6 +74,15 @@ def override(root: Node, key: str, value: Any) -> None:
         _assign(root, parts, new)
 
 
+def _phase(phases: Node, wanted: str, new: Node) -> Node:
+    """A phase by its name, or by its place from 0."""
+    names = [dashed(node.mapping("a phase").get("name", Node(None, "")).written or "") for node in phases.items()]
+    for known in (names, list(map(str, range(len(names))))):
+        if wanted in known:
+            return phases.items()[known.index(wanted)]
+    raise new.wrong(f"no such phase. {suggestion(wanted, [name or str(place) for place, name in enumerate(names)])}")
+
+
 def _with_argument(top: dict[str, Node], owner: list[str], name: str, value: Any, place: str) -> Node:
     """The template's arguments for the recipe or for one input, with one more, read as the flag would read it."""
     entries = top["inputs"].items() if "inputs" in top else []
@@ -82,7 +98,7 @@ def _with_argument(top: dict[str, Node], owner: list[str], name: str, value: Any
 
 def _rivals(stage: str, key: str) -> set[str]:
     """The keys that a new value for `key` takes the place of."""
-    groups = [{"seq-len", "max-length"}, *([{"epochs", "steps", "tokens"}] if stage == "repeat-epochs" else [])]
+    groups = [{"seq-len", "max-length"}, *([LENGTHS] if stage == "repeat-epochs" else [])]
     return next((group for group in groups if key in group), set())
 
 

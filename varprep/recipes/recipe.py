@@ -10,13 +10,13 @@ from typing import Any, cast
 from varprep.base import files, words
 from varprep.data.manifest import MANIFEST
 from varprep.errors import UsageError
-from varprep.options.declare import ASSIGNMENTS, Declared, Kind, path, positive
+from varprep.options.declare import ASSIGNMENTS, SWITCH, Declared, Kind, path, positive
 from varprep.options.job import STANDARD_STREAM, JobOptions
 from varprep.options.run import RunOptions
-from varprep.options.stages import STAGES, MixOptions, StageOptions, TokenizeOptions
+from varprep.options.stages import STAGES, MixOptions, RepeatEpochsOptions, RowOptions, StageOptions, TokenizeOptions
 from varprep.recipes import document
-from varprep.recipes.document import Node, suggestion
-from varprep.recipes.overrides import input_entry, keys_of, override, stage_entry
+from varprep.recipes.document import Node, dashed, suggestion
+from varprep.recipes.overrides import LENGTHS, input_entry, keys_of, override, stage_entry
 
 _JOB_KEYS = keys_of(JobOptions)
 _TOKENIZE_KEYS = {key: field for key, field in keys_of(TokenizeOptions).items() if key not in (*_JOB_KEYS, "part")}
@@ -26,6 +26,10 @@ _FIELDS = {f"{part}-column" for part in ("text", "prompt", "completion", "messag
 _FIELDS |= {"shape", "prompt-format", "completion-format"}
 """An input that names any of these names its fields itself, and takes none from the top."""
 _WEIGHT = positive("W")
+_FOR_ONE_PHASE = ("filter", "truncate", "sort")
+_PHASE_OPTIONS = {key for name in ("mix", "pack", "repeat-epochs") for key in keys_of(STAGES[name])} - _JOB_KEYS.keys()
+_PHASE_OPTIONS |= {"pad"}
+"""These may also stand at the top, for every phase."""
 
 
 @dataclass(frozen=True)
@@ -38,12 +42,30 @@ class Input:
 
 
 @dataclass(frozen=True)
+class PhasePlan:
+    name: str
+    inputs: tuple[int, ...]
+    """Their places in `Recipe.inputs`."""
+    stages: tuple[StageOptions, ...]
+    """For each of those inputs."""
+    mix: MixOptions
+    rows: RowOptions
+    run: RepeatEpochsOptions
+
+    @property
+    def all_stages(self) -> list[StageOptions]:
+        return [*self.stages, self.mix, self.rows, self.run]
+
+
+@dataclass(frozen=True)
 class Recipe:
     folder: str
     inputs: tuple[Input, ...]
     mix: MixOptions | None
     stages: tuple[StageOptions, ...]
     job: JobOptions
+    phases: tuple[PhasePlan, ...] = ()
+    """With these there is no `mix`, and the recipe's own stages are the last of each input."""
 
 
 def load(location: str, options: RunOptions) -> Recipe:
@@ -52,7 +74,8 @@ def load(location: str, options: RunOptions) -> Recipe:
     for key, value in dict(cast(Any, options.set)).items():
         override(root, key, value)
     top = root.mapping("a recipe")
-    _refuse_unknown(top, ["inputs", "stages", *_TOKENIZE_KEYS, *_JOB_KEYS], "a recipe")
+    for_phases = _PHASE_OPTIONS if "phases" in top else ()
+    _refuse_unknown(top, ["inputs", "stages", "phases", *_TOKENIZE_KEYS, *_JOB_KEYS, *for_phases], "a recipe")
     if "inputs" not in top or not (entries := top["inputs"].items()):
         raise UsageError(f"{location}: it names no input. Add a line such as `inputs: data/*.jsonl`.")
     if not any(isinstance(entry.value, dict) for entry in entries):
@@ -62,7 +85,8 @@ def load(location: str, options: RunOptions) -> Recipe:
     inputs = tuple(
         _input(entry, inherited) for entry, inherited in zip(entries, _inherited(entries, shared), strict=True)
     )
-    stages = _stages(top.get("stages"), tuple(name for name in STAGES if name not in ("tokenize", "join")))
+    allowed = _FOR_ONE_INPUT if "phases" in top else tuple(name for name in STAGES if name not in ("tokenize", "join"))
+    stages = _stages(top.get("stages"), allowed)
     mix = stages.pop(0)[1] if stages and stages[0][0] == "mix" else None
     for name, node in stages:
         if name == "mix":
@@ -73,7 +97,74 @@ def load(location: str, options: RunOptions) -> Recipe:
     job = _options(JobOptions, {key: node for key, node in top.items() if key in _JOB_KEYS}, root, given)
     if job.output in (None, STANDARD_STREAM) and not options.dry_run:
         raise UsageError(f"{location}: it names no folder to write. Add a line such as `output: out`, or pass -o.")
-    return Recipe(folder, inputs, _mix(mix, entries, top["inputs"]), tuple(_stage(*stage) for stage in stages), job)
+    blend, own = _mix(mix, entries, top["inputs"]), tuple(_stage(*stage) for stage in stages)
+    if "phases" not in top:
+        return Recipe(folder, inputs, blend, own, job)
+    for name, node in stages:
+        if len(inputs) > 1 and (rejects := node.mapping(name).get("rejects")):
+            raise rejects.wrong(
+                "with phases this stage runs on each input. For a list, give it to the inputs themselves."
+            )
+    inputs = tuple(dataclasses.replace(entry, stages=entry.stages + own) for entry in inputs)
+    return Recipe(folder, inputs, None, (), job, _phases(top, inputs, blend))
+
+
+def _phases(top: Mapping[str, Node], inputs: tuple[Input, ...], blend: MixOptions | None) -> tuple[PhasePlan, ...]:
+    if not isinstance(top["phases"].value, list) or not top["phases"].value:
+        raise top["phases"].wrong("phases are a list. Begin each with a dash, as in `- {seq-len: 2048, steps: 1000}`.")
+    phases: list[PhasePlan] = []
+    for number, node in enumerate(top["phases"].items(), 1):
+        own = node.mapping("a phase")
+        if "after" in own:
+            raise own["after"].wrong("a phase comes after those before it. Name earlier runs at the top of the recipe.")
+        _refuse_unknown(own, {"name", "stages", *_PHASE_OPTIONS}, "a phase")
+        replaced = {key for rivals in (LENGTHS, {"seq-len", "max-length"}) if rivals & own.keys() for key in rivals}
+        keys = {key: value for key, value in top.items() if key in _PHASE_OPTIONS - replaced} | own
+        name = (own["name"].written if "name" in own else None) or str(number)
+        if name in (phase.name for phase in phases):
+            raise node.wrong(f"two phases are named {name}. Rename one.")
+        phases.append(_phase(name, node, keys, inputs, blend))
+    return tuple(phases)
+
+
+def _phase(
+    name: str, node: Node, keys: dict[str, Node], inputs: tuple[Input, ...], blend: MixOptions | None
+) -> PhasePlan:
+    def options(stage: str, without: set[str], given: Mapping[str, Any] | None = None) -> Any:
+        known = keys_of(STAGES[stage]).keys() - without
+        return _options(STAGES[stage], {key: value for key, value in keys.items() if key in known}, node, given)
+
+    is_padded = "pad" in keys and _converted(SWITCH, "pad", keys["pad"])
+    for key in keys.keys() & keys_of(STAGES["pack"]).keys() - keys_of(STAGES["pad"]).keys() - {"seed"}:
+        if is_padded:
+            raise keys[key].wrong(f"{key} is for packed rows, and this phase pads. Remove one.")
+    weights: dict[int, Any] = dict(enumerate(blend.weights)) if blend else {}
+    if "weights" in keys:
+        weights = _phase_weights(keys["weights"], [entry.name for entry in inputs])
+    return PhasePlan(
+        name,
+        tuple(weights or range(len(inputs))),
+        tuple(_stage(*stage) for stage in _stages(keys.get("stages"), _FOR_ONE_PHASE)),
+        options("mix", {"weights", "tokens"}, {"weights": list(weights.values())}),
+        options("pad" if is_padded else "pack", set()),
+        options("repeat-epochs", {"after"}),
+    )
+
+
+def _phase_weights(node: Node, names: list[str]) -> dict[int, float]:
+    """The weight of each input that a phase takes, by its place."""
+    if not isinstance(node.value, dict):
+        raise node.wrong(f"a phase's weights go by the inputs' names, as in {{{names[0]}: 1}}.")
+    weights, spelt = {}, [dashed(name) for name in names]
+    for name, weight in node.mapping("weights").items():
+        if spelt.count(name) != 1:
+            advice = "Give each a `name` of its own." if name in spelt else suggestion(name, names)
+            raise weight.wrong(f"{'several inputs are' if name in spelt else 'no input is'} named {name}. {advice}")
+        if weight.value != 0:
+            weights[spelt.index(name)] = _converted(_WEIGHT, "a weight", weight)
+    if not weights:
+        raise node.wrong("this phase takes no input. Give one a weight above 0.")
+    return dict(sorted(weights.items()))
 
 
 def _inherited(entries: list[Node], shared: Mapping[str, Node]) -> list[dict[str, Node]]:
