@@ -50,33 +50,54 @@ def blend_through(
     if not mix.weights:
         return through(driver.apply(parts, mix, resources), stages, resources)
     wanted = np.array(mix.weights, float) / sum(map(float, mix.weights))
-    rows = length.steps * length.step_rows if length and length.steps else 0
-    tries, is_hopeless, errors = _TRIES, False, [math.inf]
+    errors, search = list[float](), _Search()
     while True:
         blended = driver.apply(parts, mix, resources)
         result = through(blended, stages, resources)
         asked, held = (_shares(contents, parts, mix.by) for contents in (blended, result))
         # Where one example is a large share, no blend comes closer than this one did before the stages.
         errors.append(float(min(np.abs(held - wanted).max(), np.abs(held - asked).max())))
-        is_hopeless |= len(errors) > 3 and errors[-1] > max(0.7 * errors[-3], _PROMISED)
-        corrects = errors[-1] > _CLOSE and not is_hopeless and tries > 1
-        if length and length.tokens:
-            needed = len(result.train) * length.tokens / total(result.train.pieces.length)
-            rows = max(rows, math.ceil(needed / length.step_rows) * length.step_rows)
-        spare = len(result.train) - rows if rows else 0
-        if not corrects and spare >= 0 and (spare <= _SPARE_ROWS * rows or tries <= 1):
-            return _summary(result, mix, wanted, held, errors)
-        if corrects:
+        tokens = search.next_tokens(int(mix.tokens or 0), blended, result, length) if length else None
+        if errors[-1] > _CLOSE and _is_improving(errors):
             factors = np.clip(wanted / np.maximum(held, 1e-9), 1 / _LARGEST_CORRECTION, _LARGEST_CORRECTION)
             weights = np.array(mix.weights, float) * factors
             mix = dataclasses.replace(mix, weights=[float(f"{weight:.4g}") for weight in weights / weights.sum()])
-        if rows:
-            # Once the tries are used up, too many rows are better than too few.
-            scale = (rows * (1 + _SPARE_ROWS / 2) + max(2 - tries, 0)) / len(result.train)
-            scale = min(scale, _LARGEST_CORRECTION) * (1.01 ** (2 - tries) if tries < 1 else 1)
-            mix = dataclasses.replace(mix, tokens=math.ceil(total(blended.train.pieces.length) * scale))
-        tries -= 1
+            search = _Search()
+        elif tokens is None:
+            return _summary(result, mix, wanted, held, errors)
+        mix = dataclasses.replace(mix, tokens=tokens or mix.tokens)
         del blended, result
+
+
+def _is_improving(errors: list[float]) -> bool:
+    """No weight brings back what a stage such as `dedup` takes away."""
+    return len(errors) < _TRIES and all(b < 0.8 * a for a, b in zip(errors, errors[2:], strict=False) if b > _PROMISED)
+
+
+class _Search:
+    """Looks for the `--tokens` of the shortest blend that fills a phase's rows."""
+
+    def __init__(self) -> None:
+        self._rows, self._tries = 0, 0
+        self._too_few, self._enough = 0, math.inf
+
+    def next_tokens(self, tried: int, blended: Contents, result: Contents, length: Length) -> int | None:
+        """None if this try will do."""
+        rows, tokens, self._tries = len(result.train), total(blended.train.pieces.length), self._tries + 1
+        steps = length.steps or rows * (length.tokens or 0) / total(result.train.pieces.length) / length.step_rows
+        self._rows = max(self._rows, math.ceil(steps) * length.step_rows)
+        if rows >= self._rows:
+            if rows <= self._rows * (1 + _SPARE_ROWS) or self._tries >= _TRIES or tried <= self._too_few + 1:
+                return None
+            self._enough = tried
+        else:
+            self._too_few = tokens
+        if self._enough <= self._too_few:  # more tokens have turned out to be wanted, or to pack into fewer rows
+            self._enough = math.inf
+        if self._tries >= _TRIES - 1 and self._enough < math.inf:
+            return int(self._enough)
+        guess = tokens * min(self._rows * (1 + _SPARE_ROWS / 2) / rows, _LARGEST_CORRECTION)
+        return math.ceil(guess if self._too_few < guess < self._enough else (self._too_few + self._enough) / 2)
 
 
 def _shares(contents: Contents, parts: Sequence[Contents], by: str) -> NDArray[np.float64]:
@@ -87,7 +108,7 @@ def _shares(contents: Contents, parts: Sequence[Contents], by: str) -> NDArray[n
 def _summary(
     result: Contents, mix: MixOptions, wanted: NDArray[np.float64], held: NDArray[np.float64], errors: list[float]
 ) -> Contents:
-    if max(errors[1:]) <= _CLOSE:
+    if max(errors) <= _CLOSE:
         return result
     shares = f"{', '.join(words.percent(share, 1) for share in held)} of the {mix.by.replace('-', ' ')}"
     if errors[-1] <= _PROMISED:

@@ -14,7 +14,6 @@ from varprep.recipes.messages import naming
 from varprep.recipes.recipe import PhasePlan
 from varprep.runtime.resources import Resources
 from varprep.stages import driver
-from varprep.stages.shares import warning_of_moves
 
 
 def build_phases(phases: Sequence[PhasePlan], inputs: Sequence[Contents], resources: Resources) -> Contents:
@@ -70,4 +69,4 @@ def _run(phase: PhasePlan, parts: Sequence[Contents], mix: MixOptions, resources
         # With a remainder given, a few spare rows are left for later and don't spread the others.
         steps = length.steps or len(rows.train) // length.step_rows
         run = dataclasses.replace(run, steps=steps, tokens=None, remainder=run.remainder or "repeat")
-    return warning_of_moves([rows], driver.apply([rows], run, resources))
+    return driver.apply([rows], run, resources)
