@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 
 from columns import columns
+from continuing import continuing
 from curating import curating
 from estimating import estimating
 from huggingface_hub import hf_hub_download
@@ -241,6 +242,7 @@ SECTIONS |= {section.__name__: section for section in (sizes, indexed, lasting, 
 SECTIONS["columns"] = columns
 SECTIONS["tables"] = tables
 SECTIONS["curating"] = curating
+SECTIONS["continuing"] = continuing
 SECTIONS["estimating"] = estimating
 
 

@@ -74,6 +74,17 @@ def test_padded_phases_of_unrelated_inputs_and_epochs_after_them(run):
     assert len(table(out, "validation")) == 10 and varprep.verify(out)["ok"]
 
 
+@pytest.mark.parametrize("most", [10**6, 100])
+def test_a_dry_run_counts_all_phases(run, monkeypatch, most):
+    monkeypatch.setattr("varprep.recipes.model.MOST_EXAMPLES", most // 10)
+    figures, built = run(options={"dry_run": True}, phases=PHASES), varprep.stats(run(phases=PHASES))
+    assert figures["exact"] == (most > 100)
+    for key in ("steps", "rows", "tokens"):
+        assert figures[key] == pytest.approx(built[key], rel=0 if figures["exact"] else 0.1)
+    passes = [source["epochs"] for source in built["sources"]]
+    assert [source["passes"] for source in figures["sources"]] == pytest.approx(passes, rel=0.15)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -114,5 +125,5 @@ def test_shares_hold_after_cuts_and_drops(run, tmp_path, stages, by):
 
 
 def test_shares_that_no_weights_can_keep_get_a_warning(run, caplog):
-    run(inputs=[entry | {"weight": 1} for entry in INPUTS], stages=["dedup"])
+    run(inputs=[entry | {"weight": 1} for entry in INPUTS], stages=[{"filter": {"where": "source = 'web'"}}])
     assert "not 50.0%, 50.0%" in caplog.text

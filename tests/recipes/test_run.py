@@ -88,7 +88,7 @@ def test_weighted_inputs_give_the_bytes_of_mix(project, run):
     text = varprep.sort(varprep.tokenize(project / "text.jsonl", tokenizer=tiny_tokenizer()))
     last = varprep.tokenize(project / "data/a.jsonl", tokenizer=tiny_tokenizer(), train_on="last")
     blend = varprep.mix([text, last, held], weights=[2, 1, 1], by="examples", seed=3)
-    assert shard_bytes(project / "out") == shard_bytes(varprep.pad(blend, seq_len=32, output=project / "by-hand"))
+    assert shard_bytes(project / "out") == shard_bytes(varprep.pad(blend, seq_len=64, output=project / "by-hand"))
 
 
 def test_an_unchanged_recipe_does_no_work_even_when_touched_or_moved(project, run, shell):
@@ -268,7 +268,9 @@ def test_a_dry_run_writes_nothing_and_comes_close(project, monkeypatch, tmp_path
 SAMPLES = Path(__file__).parents[2] / "sample_configs"
 
 
-@pytest.mark.parametrize("name", ["pretrain", "chat", "curriculum-dpo", "long-context", "mixture"])
+@pytest.mark.parametrize(
+    "name", ["pretrain", "chat", "curriculum-dpo", "long-context", "mixture", "phases", "length-curriculum"]
+)
 def test_the_sample_recipes_build_datasets_that_verify(shell, name):
     shell(f"varprep run {SAMPLES}/{name}.yaml -o out && varprep verify out --source")
 

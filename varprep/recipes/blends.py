@@ -15,7 +15,7 @@ from varprep.runtime.resources import Resources
 from varprep.stages import driver
 from varprep.stages.shares import shares_of
 
-_CLOSE, _PROMISED = 0.0025, 0.005
+_CLOSE, _PROMISED = 0.004, 0.005
 _TRIES = 8
 _LARGEST_CORRECTION = 20
 _SPARE_ROWS = 0.001
@@ -50,7 +50,7 @@ def blend_through(
     if not mix.weights:
         return through(driver.apply(parts, mix, resources), stages, resources)
     wanted = np.array(mix.weights, float) / sum(map(float, mix.weights))
-    errors, search = list[float](), _Search()
+    errors, search, corrects = list[float](), _Search(), True
     while True:
         blended = driver.apply(parts, mix, resources)
         result = through(blended, stages, resources)
@@ -58,8 +58,9 @@ def blend_through(
         # Where one example is a large share, no blend comes closer than this one did before the stages.
         errors.append(float(min(np.abs(held - wanted).max(), np.abs(held - asked).max())))
         tokens = search.next_tokens(int(mix.tokens or 0), blended, result, length) if length else None
-        if errors[-1] > _CLOSE and _is_improving(errors):
-            factors = np.clip(wanted / np.maximum(held, 1e-9), 1 / _LARGEST_CORRECTION, _LARGEST_CORRECTION)
+        corrects = corrects and bool(held.all()) and _is_improving(errors)
+        if corrects and errors[-1] > _CLOSE:
+            factors = np.clip(wanted / held, 1 / _LARGEST_CORRECTION, _LARGEST_CORRECTION)
             weights = np.array(mix.weights, float) * factors
             mix = dataclasses.replace(mix, weights=[float(f"{weight:.4g}") for weight in weights / weights.sum()])
             search = _Search()
@@ -70,8 +71,9 @@ def blend_through(
 
 
 def _is_improving(errors: list[float]) -> bool:
-    """No weight brings back what a stage such as `dedup` takes away."""
-    return len(errors) < _TRIES and all(b < 0.8 * a for a, b in zip(errors, errors[2:], strict=False) if b > _PROMISED)
+    """No weight brings back what a stage takes away whatever the blend."""
+    is_stuck = len(errors) > 1 and errors[-1] > max(0.9 * errors[-2], 10 * _PROMISED)
+    return len(errors) < _TRIES and not is_stuck
 
 
 class _Search:

@@ -60,7 +60,10 @@ def build_inputs(
 
 
 def build(recipe: Recipe, found: Sequence[Inputs | None], resources: Resources, cache: str | None) -> Contents:
-    parts = build_inputs(recipe, found, resources, cache)
+    return after_inputs(recipe, build_inputs(recipe, found, resources, cache), resources)
+
+
+def after_inputs(recipe: Recipe, parts: list[Contents], resources: Resources) -> Contents:
     if recipe.phases:
         return build_phases(recipe.phases, parts, resources)
     if recipe.mix is None:

@@ -1,5 +1,6 @@
 """`--dry-run`: the real stages on a model of the data, scaled up. Small data is its own model, and the result exact."""
 
+import collections
 import dataclasses
 import logging
 import math
@@ -11,11 +12,13 @@ from varprep.data.ledger import HARMLESS, Ledger
 from varprep.data.manifest import TRAIN
 from varprep.formats.save import stored_size
 from varprep.options.curating import CuratingOptions, DecontaminateOptions, DedupOptions
+from varprep.options.job import INDEXED
 from varprep.options.stages import RepeatEpochsOptions, SplitOptions, StageOptions
 from varprep.read import Inputs
 from varprep.recipes import sampling
-from varprep.recipes.build import named
+from varprep.recipes.build import after_inputs, named
 from varprep.recipes.model import Model, blended, enlarged, is_small
+from varprep.recipes.phases import build_phases
 from varprep.recipes.recipe import Recipe
 from varprep.runtime.resources import Resources
 from varprep.stages import driver
@@ -44,9 +47,48 @@ def estimate(recipe: Recipe, found: Sequence[Inputs | None], resources: Resource
             model = sampling.of_datasets(entry, resources)
         model = dataclasses.replace(model, contents=named(model.contents, entry))
         models.append(_through(model, entry.stages, resources))
-    model = blended(models, recipe.mix, resources) if recipe.mix else enlarged(models[0])
-    result = _result(model, recipe.stages, resources)
-    return _figures(result, recipe.job.layout) | {"cache_bytes": round(cache_bytes), "bad_records": bad_records}
+    if recipe.phases:
+        figures = _of_phases(recipe, models, resources)
+    else:
+        model = blended(models, recipe.mix, resources) if recipe.mix else enlarged(models[0])
+        figures = _figures(_result(model, recipe.stages, resources), recipe.job.layout)
+        if figures["exact"] and recipe.mix and recipe.mix.weights:  # its weights may yet be corrected
+            unlisted = [
+                dataclasses.replace(s, rejects=None) if isinstance(s, CuratingOptions) else s for s in recipe.stages
+            ]
+            built = after_inputs(
+                dataclasses.replace(recipe, stages=tuple(unlisted)), [m.contents for m in models], resources
+            )
+            figures = _figures(_planned(Model(built)), recipe.job.layout)
+    stages = [*filter(None, [recipe.mix]), *recipe.stages]
+    if not figures["exact"] and any(getattr(stage, "after", ()) for stage in stages):
+        logging.getLogger("varprep").warning("the estimate includes what `after` has trained")
+    return figures | {"cache_bytes": round(cache_bytes), "bad_records": bad_records}
+
+
+def _of_phases(recipe: Recipe, models: Sequence[Model], resources: Resources) -> dict[str, Any]:
+    """Each phase is estimated as if it were the first. If all turn out small, they are planned."""
+    each, passes = [], collections.Counter[str]()
+    for phase in recipe.phases:
+        parts = [_through(models[index], phase.stages, resources) for index in phase.inputs]
+        mix = dataclasses.replace(phase.mix, after=(), max_passes=None)
+        each.append(
+            _figures(_result(blended(parts, mix, resources), [phase.rows, phase.run], resources), recipe.job.layout)
+        )
+        passes.update({source["name"]: source["passes"] for source in each[-1]["sources"]})
+    sums = {key: sum(figures[key] for figures in each) for key in ("tokens", "rows", "steps", "bytes")}
+    examples, tokens = sum(model.examples for model in models), sum(model.tokens for model in models)
+    if all(model.is_exact for model in models) and is_small(examples, max(tokens, sums["tokens"])):
+        run = build_phases(recipe.phases, [model.contents for model in models], resources)
+        return _figures(_planned(Model(run)), recipe.job.layout)
+    if recipe.job.layout == INDEXED:  # the phases share their tokens
+        sums["bytes"] = max(figures["bytes"] for figures in each)
+    sources = [{"name": name, "passes": count} for name, count in passes.items()]
+    return (
+        each[0]
+        | sums
+        | {"exact": False, "examples": round(examples), "epochs": sums["tokens"] / tokens, "sources": sources}
+    )
 
 
 def _figures(result: _Result, layout: str) -> dict[str, Any]:
@@ -122,6 +164,8 @@ def _through(model: Model, stages: Sequence[StageOptions], resources: Resources)
         if isinstance(stage, DedupOptions | DecontaminateOptions) and model.scale != 1:
             logging.getLogger("varprep").warning(f"the estimate includes what `{stage.NAME}` will remove")
             continue
+        if isinstance(stage, SplitOptions) and not model.is_exact:
+            stage = dataclasses.replace(stage, after=())
         if isinstance(stage, CuratingOptions):
             stage = dataclasses.replace(stage, rejects=None)
         if isinstance(stage, SplitOptions) and stage.validation >= 1:

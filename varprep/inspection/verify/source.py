@@ -246,6 +246,8 @@ def _narrowest(manifest: Manifest, source: int) -> float:
 def _unaccounted(manifest: Manifest, tally: _Tally, everything: bool) -> Iterator[Problem]:
     ledger = whole_ledger(manifest)
     gone = (ledger.all_dropped + left_out(ledger)).examples
+    if manifest.run and manifest.run.joined:  # it keeps the validation split of one phase
+        gone += ledger.held_out.examples
     for_length = sum(count.examples for reason, count in ledger.dropped.items() if reason in _FOR_LENGTH)
     for absent, allowed in ((tally.fitting, gone - for_length), (tally.absent, gone)):
         if absent.count > allowed:
