@@ -79,7 +79,7 @@ def test_weighted_inputs_give_the_bytes_of_mix(project, run):
     write_jsonl(project / "text.jsonl", texts(50))
     held = varprep.tokenize(project / "data/b.jsonl", tokenizer=tiny_tokenizer(), output=project / "held")
     (project / "recipe.yaml").write_text(
-        "tokenizer: tokenizer\noutput: out\nstages: [mix: {by: examples, seed: 3}, pad: {max-length: 32}]\ninputs:\n"
+        "tokenizer: tokenizer\noutput: out\nstages: [mix: {by: examples, seed: 3}, pad: {max-length: 64}]\ninputs:\n"
         "- {path: text.jsonl, weight: 2, stages: [sort]}\n"
         "- {path: [data/a.jsonl], weight: 1, train-on: last}\n"
         "- {dataset: held, weight: 1}\n"

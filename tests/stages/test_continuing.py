@@ -183,6 +183,18 @@ def test_a_pipe_folders_and_memory_give_the_same_continued_run(sources, tmp_path
     assert shard_bytes(held) == shard_bytes(tmp_path / "piped")
 
 
+def test_a_long_history_goes_through_a_pipe_in_parts_and_its_folder_can_be_replaced(sources, tmp_path, monkeypatch):
+    main = run_of(sources / "web", tmp_path / "main", epochs=0.5)
+    blend = varprep.mix([sources / "web"], after=main, output=tmp_path / "blend")
+    with monkeypatch.context() as patch, open(tmp_path / "stream", "w") as stream:
+        patch.setattr("varprep.formats.pipe._FILE_PART", 1000)
+        patch.setattr("sys.stdout", stream)
+        varprep.mix([sources / "web"], after=main, output="-")
+    direct = shard_bytes(blend)
+    assert max(len(data) for path, data in direct.items() if path.startswith(".history")) > 3000
+    assert shard_bytes(varprep.convert(tmp_path / "stream", layout="rendered", output=blend, overwrite=True)) == direct
+
+
 def test_a_history_that_does_not_fit_is_refused(sources, tmp_path):
     main = run_of(sources / "web", tmp_path / "main", steps=9)
     other = varprep.tokenize(write_jsonl(tmp_path / "other.jsonl", texts(30)), tokenizer=tiny_tokenizer())

@@ -4,6 +4,7 @@ A stream that is cut between two batches still reads as valid. So ours ends in a
 the final manifest, and a reader that doesn't get it fails.
 """
 
+import collections
 import contextlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,6 +27,8 @@ from varprep.options.job import LINKED
 
 _PROVENANCE, _PLAN, _CHANNEL = "_provenance", "_plan", "_channel:"
 _MANIFEST, _READ_FROM, _SPLIT, _FILE = b"varprep.manifest", b"varprep.read_from", b"varprep.split", b"varprep.file:"
+_FILE_PART = 2**26
+"""A batch's metadata holds under 2 GB, so all but the end of a longer file, such as a history, goes ahead in parts."""
 _ARROW_MARK = b"\xff\xff\xff\xff"
 
 
@@ -74,7 +77,12 @@ class PipeWriter:
     def finish(self, manifest: Manifest, attachments: Mapping[str, bytes]) -> None:
         assert self._writer is not None, "a dataset is never empty"
         empty = pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in self._schema], schema=self._schema)
-        carried = {_FILE + name.encode(): data for name, data in attachments.items()}
+        carried = {}
+        for name, data in attachments.items():
+            key, last = _FILE + name.encode(), max(len(data) - 1, 0) // _FILE_PART * _FILE_PART
+            for start in range(0, last, _FILE_PART):
+                self._writer.write_batch(empty, custom_metadata={key: data[start : start + _FILE_PART]})
+            carried[key] = data[last:]
         self._writer.write_batch(empty, custom_metadata={_MANIFEST: manifest.to_json(), **carried})
         self._writer.close()
         self._stream.flush()
@@ -110,15 +118,20 @@ class PipeReader:
         """The tokens, if the pipe brings only a plan."""
 
     def arrivals(self) -> Iterator[Arrival]:
+        parts = collections.defaultdict(list)
         while True:
             with self._reading():
                 record, metadata = self._reader.read_next_batch_with_custom_metadata()
+                for key in filter(lambda key: key.startswith(_FILE), metadata):
+                    parts[key[len(_FILE) :].decode()].append(metadata[key])
                 if _MANIFEST in metadata:
                     break
+                if _SPLIT not in metadata:
+                    continue
                 arrival = Arrival(metadata[_SPLIT].decode(), *self._contents_of(record))
             yield arrival
         self.manifest = Manifest.from_json(metadata[_MANIFEST], self._name)
-        self.attachments = {k[len(_FILE) :].decode(): v for k, v in metadata.items() if k.startswith(_FILE)}
+        self.attachments = {name: b"".join(parts.pop(name)) for name in list(parts)}
         if any(name.startswith("/") or ".." in name.split("/") for name in self.attachments):
             raise self._foreign()
         if len(self._stream.read(9)) > 8:  # Arrow's end mark is 8 bytes

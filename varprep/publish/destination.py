@@ -20,6 +20,7 @@ _DATASET_ENTRIES = {
     VALIDATION,
     "tokens",
     "plan",
+    ".history",
     ".provenance",
     ".tokenizer",
 }

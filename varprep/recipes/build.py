@@ -19,7 +19,6 @@ from varprep.stages.shares import warning_of_moves
 from varprep.stages.tokenize import tokenize, try_first_records
 
 
-
 def stored(entry: Input, resources: Resources) -> Contents:
     """An input's `dataset`. Several are joined as one source."""
     datasets = [load(path, resources).replace(location=files.redact(path)) for path in entry.paths]
