@@ -106,11 +106,12 @@ def test_a_passage_that_many_examples_hold_is_named(tokenized, tmp_path, caplog)
         ('{"q": "w5 w6"}\n{"q": \n', (), "test.jsonl line 2"),
         ('{"q": 5}\n{"q": "..."}\n', (), "no text to look for"),
         ("", (), "test.jsonl"),
+        ('{"q": "caf\xe9 au lait"}\n', (), "not UTF-8. Give --against"),
         ('{"q": "w1 w2"}\n', (), "would remove all 1 example of train"),
     ],
 )
 def test_a_wrong_test_set_gets_one_line(tokenized, tmp_path, content, column, said):
-    (tmp_path / "test.jsonl").write_text(content)
+    (tmp_path / "test.jsonl").write_text(content, "latin-1")
     with pytest.raises(varprep.VarprepError, match=said):
         varprep.decontaminate(tokenized([{"text": "w1 w2"}]), against=tmp_path / "test.jsonl", against_column=column)
 
@@ -131,6 +132,8 @@ def test_a_recipe_is_made_again_when_its_test_set_changes(tmp_path):
         assert provenance(out)["line"].to_pylist() == kept and (tmp_path / "rejects.jsonl").exists()
         fingerprints.add(manifest(out)["fingerprint"])
     assert len(fingerprints) == 2
+    with pytest.raises(varprep.UsageError, match="would write into"):
+        varprep.run(tmp_path / "recipe.yaml", no_cache=True, set={"dedup.rejects": str(tmp_path / "out/r.jsonl")})
 
 
 def test_the_stages_work_in_a_pipe_and_against_takes_a_glob(shell, tmp_path):

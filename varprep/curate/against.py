@@ -1,5 +1,7 @@
 """The records of test sets, as the texts to look for."""
 
+import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,8 +9,10 @@ from typing import Any
 from varprep.base import digests
 from varprep.encode.records.fields import key_for, listed
 from varprep.errors import UsageError, VarprepError
-from varprep.read import Source
+from varprep.options.reading import ReadOptions
+from varprep.read import Source, find_inputs
 
+_READING_REMEDY = re.compile(r"\. [^.]* --(?!against)[a-z]")
 _SYSTEM_ROLES = ("system", "developer")
 
 
@@ -23,6 +27,24 @@ class Records:
     """Of all that was read."""
 
 
+@contextlib.contextmanager
+def _without_reading_flags() -> Iterator[None]:
+    """The readers' remedies name flags that only `tokenize` has."""
+    try:
+        yield
+    except VarprepError as error:
+        if not (remedy := _READING_REMEDY.search(str(error))):
+            raise
+        cause = str(error)[: remedy.start()]
+        raise type(error)(f"{cause}. Give --against the test set's own files, such as JSON Lines in UTF-8.") from None
+
+
+@_without_reading_flags()
+def find_test_sets(paths: Sequence[str]) -> list[Source]:
+    return find_inputs(paths, ReadOptions()).train
+
+
+@_without_reading_flags()
 def read_test_sets(sources: Sequence[Source], columns: Sequence[str]) -> Records:
     """Each file needs one of `columns`, and each of `columns` a file. With none, all columns are read."""
     found, seen = Records(), dict[str, None]()

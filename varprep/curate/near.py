@@ -96,7 +96,8 @@ def _near_copies(examples: Examples, chosen: Ints, threshold: float, shingler: S
     def is_wanted(pairs: Ints) -> Bools:
         """With `--train-on each` a chat's examples begin alike, and each trains another answer."""
         later, earlier = (examples.firsts.take(some) for some in np.divmod(pairs, count))
-        return ~is_among(pairs, tried) & (identities(later) - later.sibling != identities(earlier) - earlier.sibling)
+        apart: Bools = identities(later) - later.sibling != identities(earlier) - earlier.sibling
+        return apart & ~is_among(pairs, tried)
 
     # An example is compared with the first of each of its buckets. If that one goes, another round finds the next.
     for _ in range(_ROUNDS):

@@ -33,6 +33,7 @@ class Resources:
     def __init__(self, options: JobOptions, scratch: str | None = None, shared: Sequence[str] = ()) -> None:
         """Without `scratch`, a temporary folder is made when one is needed. Workers must also reach `shared`."""
         self._options, self._scratch, self._shared = options, scratch, shared
+        self.output = options.output
         self.memory = int(options.memory or machine.memory() // 2)
         self.workers = options.workers or max(1, min(machine.cores(), self.memory // _WORKER_MEMORY))
         self.token_memory = MemoryBudget(0 if options.scheduler else min(self.memory // 8, _MOST_TOKEN_MEMORY))

@@ -9,7 +9,7 @@ import numpy as np
 
 from varprep.base import digests, files, large, words
 from varprep.base.arrays import Bools, Ints
-from varprep.curate.against import Records, read_test_sets
+from varprep.curate.against import Records, find_test_sets, read_test_sets
 from varprep.curate.examples import Examples
 from varprep.curate.passages import Passages, passages_of
 from varprep.curate.scan import Scanner
@@ -18,8 +18,7 @@ from varprep.data.contents import Contents
 from varprep.data.ledger import CONTAMINATED
 from varprep.data.manifest import TRAIN, Manifest
 from varprep.options.curating import DecontaminateOptions
-from varprep.options.reading import ReadOptions
-from varprep.read import Source, find_inputs
+from varprep.read import Source
 from varprep.runtime.resources import Resources
 from varprep.stages import removing
 
@@ -28,17 +27,13 @@ _SUSPICIOUS = 20
 
 
 def check(manifest: Manifest, options: DecontaminateOptions) -> None:
-    _sources(options)
-
-
-def _sources(options: DecontaminateOptions) -> list[Source]:
-    return find_inputs(options.against_paths, ReadOptions()).train
+    find_test_sets(options.against_paths)
 
 
 def apply(contents: Contents, options: DecontaminateOptions, resources: Resources) -> Contents:
-    sources = _sources(options)
+    sources = find_test_sets(options.against_paths)
     paths = [source.path for source in sources if source.path]
-    removing.check_rejects(contents, options, paths)
+    removing.check_rejects(contents, options, resources, paths)
     records = read_test_sets(sources, options.against_column)
     passages = Passages.of(records.texts, options.words, Spelling.of(contents.attachments, markup=False))
     scanner = removing.scanner_for(contents, options, resources, records.digests)

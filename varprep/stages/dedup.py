@@ -21,7 +21,7 @@ def check(manifest: Manifest, options: DedupOptions) -> None:
 
 
 def apply(contents: Contents, options: DedupOptions, resources: Resources) -> Contents:
-    removing.check_rejects(contents, options)
+    removing.check_rejects(contents, options, resources)
     # Validation comes first, so that train loses what both hold.
     validation, both = contents.splits.get(VALIDATION), contents.train
     if validation:

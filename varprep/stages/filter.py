@@ -24,7 +24,7 @@ def check(manifest: Manifest, options: FilterOptions) -> None:
 
 
 def apply(contents: Contents, options: FilterOptions, resources: Resources) -> Contents:
-    removing.check_rejects(contents, options)
+    removing.check_rejects(contents, options, resources)
     verdicts = {name: _verdicts(contents, name, options.where, resources) for name in contents.splits}
     remedy = "Check --where."
     if (verdicts[TRAIN] == TRUE).any():

@@ -41,13 +41,15 @@ def scanner_for(contents: Contents, options: CuratingOptions, resources: Resourc
     return Scanner(resources, digests.of_values(contents.manifest.fingerprint, options.NAME, deciding, more))
 
 
-def check_rejects(contents: Contents, options: CuratingOptions, also_read: Iterable[str | None] = ()) -> None:
+def check_rejects(
+    contents: Contents, options: CuratingOptions, resources: Resources, also_read: Iterable[str] = ()
+) -> None:
     """Refuse a list of rejects that would replace an input, or be replaced by the output."""
     if options.rejects is None or files.is_url(rejects := str(options.rejects)):
         return
     if os.path.isdir(rejects):
         raise UsageError(f"--rejects {rejects} is a folder. Name a file.")
-    used = [*contents.read_from, *(entry.path for entry in contents.manifest.inputs), *also_read, options.output]
+    used = [*contents.read_from, *(entry.path for entry in contents.manifest.inputs), *also_read, resources.output]
     for path in (os.path.realpath(path) for path in used if path):
         if os.path.commonpath([path, os.path.realpath(rejects)]) == path:
             raise UsageError(f"--rejects {rejects} would write into {path}, an input or the output. Name another file.")
@@ -61,9 +63,10 @@ def origins(pieces: Pieces, manifest: Manifest) -> list[dict[str, Any]]:
     ]
 
 
-def write_rejects(contents: Contents, removals: Removals, options: CuratingOptions) -> None:
+def write_rejects(contents: Contents, removals: Removals, options: CuratingOptions) -> Contents:
+    """Gives `contents` with any warning."""
     if options.rejects is None:
-        return
+        return contents
     with files.creating(str(options.rejects)) as stream:
         for name, split in contents.splits.items():
             for removed in removals[name]:
@@ -75,11 +78,18 @@ def write_rejects(contents: Contents, removals: Removals, options: CuratingOptio
                         for place, matched in zip(places, removed.matched(some), strict=True)
                     )
                     stream.write(b"".join(orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE) for entry in entries))
+    earlier = [stage.name for stage in contents.manifest.all_stages if stage.options.get("rejects") == options.rejects]
+    return contents.warning(
+        *(
+            f"--rejects {options.rejects} replaced the list of `{name}`. Name a file for each stage."
+            for name in earlier[-1:]
+        )
+    )
 
 
 def without(contents: Contents, removals: Removals, options: CuratingOptions, remedy: str) -> Contents:
     """The examples that remain. `remedy` is for a split that would have none."""
-    write_rejects(contents, removals, options)
+    contents = write_rejects(contents, removals, options)
     splits = {}
     for name, split in contents.splits.items():
         is_gone = large.zeros(len(split.pieces), bool)

@@ -35,7 +35,9 @@ def withdraw(contents: Contents, kept: Mapping[str, Bools], options: FilterOptio
         splits[name] = _without(split, kept[name], removed, manifest, is_run=name == TRAIN and bool(manifest.run))
         change = Ledger(dropped={FILTERED: split.pieces.count(removed)} if len(removed) else {})
         contents = contents.noting(about(name, removing.summary(split, change)))
-    removing.write_rejects(contents, removals, options)
+    contents = removing.write_rejects(contents, removals, options)
+    if all(stays.all() for stays in kept.values()):
+        contents = contents.warning("nothing was removed. `varprep find` gives a record's file and line.")
     result = contents.replace(splits=splits).declaring(rows=dataclasses.replace(manifest.rows, lower_bound=None))
     return _with_run(result, contents.train, options.where) if manifest.run else result
 
