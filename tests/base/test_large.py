@@ -61,6 +61,9 @@ def test_every_function_gives_what_numpy_gives(values):
         (large.differences(np.cumsum(values)), values),
         (large.repeat(places, values), np.repeat(places, values)),
         (large.bincount(values, 6, places), np.bincount(values, places, 6)),
+        (large.unique(values), np.unique(values)),
+        (large.first_of_each(values), np.unique(values, return_index=True)[1]),
+        (large.isin(places, values), np.isin(places, values)),
         (large.run_ends(values), np.flatnonzero(np.diff(values, append=-1)) + 1),
     ]
     for found, expected in pairs:

@@ -1,6 +1,7 @@
 """Content hashes: 128-bit XXH3, as 32 hex digits. They find damage and change, and are no defence against forgery."""
 
 import json
+from collections.abc import Iterable
 from typing import IO, Any
 
 import xxhash
@@ -8,6 +9,10 @@ import xxhash
 
 def of_bytes(*parts: Any) -> str:
     """The digest of some buffers, end to end."""
+    return of_parts(parts)
+
+
+def of_parts(parts: Iterable[Any]) -> str:
     hasher = xxhash.xxh3_128()
     for part in parts:
         hasher.update(part)

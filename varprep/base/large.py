@@ -17,8 +17,6 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from varprep.base import machine
-
 Array = NDArray[Any]
 
 CHUNK = 1 << 18
@@ -32,7 +30,8 @@ class _Place:
     memory: int
 
 
-_place = contextvars.ContextVar("place", default=_Place(tempfile.gettempdir, machine.memory() // 2))  # noqa: B039
+_place = contextvars.ContextVar("place", default=_Place(tempfile.gettempdir, 2**62))  # noqa: B039
+"""Outside a command, all arrays stay in memory."""
 
 
 @contextlib.contextmanager
@@ -135,6 +134,16 @@ def concatenate(parts: Iterable[Array]) -> Array:
     return growing.finish()
 
 
+def concatenate_all(parts: Iterable[tuple[Array, ...]]) -> list[Array]:
+    """Several arrays at once. Each item has the next part of each."""
+    results: list[Growing] = []
+    for arrays in parts:
+        results = results or [Growing() for _ in arrays]
+        for result, array in zip(results, arrays, strict=True):
+            result.append(array)
+    return [result.finish() for result in results]
+
+
 def zeros(count: int, dtype: DTypeLike = np.int64) -> Array:
     size = count * np.dtype(dtype).itemsize
     if fits(size):
@@ -158,6 +167,11 @@ def each(*arrays: Any) -> Iterator[tuple[Any, ...]]:
 def compute(function: Callable[..., Array], *arrays: Any) -> Array:
     """`function(*arrays)`, for a function that treats each entry on its own. It may also leave entries out."""
     return concatenate(function(*parts) for parts in each(*arrays))
+
+
+def compute_all(function: Callable[..., tuple[Array, ...]], *arrays: Any) -> list[Array]:
+    """`compute` for a function that gives several arrays."""
+    return concatenate_all(function(*parts) for parts in each(*arrays))
 
 
 def total(function: Callable[..., Array], *arrays: Any) -> int:
@@ -269,6 +283,26 @@ def run_ends(*keys: Array) -> Array:
 
     last = np.full(min(count, 1), count)
     return concatenate(part for parts in (map(ends, chunks(max(count - 1, 0))), [last]) for part in parts)
+
+
+def first_of_each(*keys: Array) -> Array:
+    """Where each distinct key first occurs, in the order of the keys."""
+    order = argsort(*keys)
+    ends = run_ends(*(take(key, order) for key in keys))
+    return concatenate([order[:1], take(order, ends[:-1])])
+
+
+def unique(values: Array) -> Array:
+    ordered = copy(values)
+    ordered.sort()
+    return compute(lambda ends: ordered[ends - 1], run_ends(ordered))
+
+
+def isin(values: Array, among: Array) -> Array:
+    if fits(8 * (len(values) + len(among))) or not len(among):
+        return compute(lambda some: np.isin(some, among), values)
+    known = unique(among)
+    return compute(lambda some: known[np.searchsorted(known[:-1], some)] == some, values)
 
 
 def groups(*keys: Array) -> Iterator[Array]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from varprep.base import large
-from varprep.base.arrays import IGNORE, Bools, Ints, ends_of
+from varprep.base.arrays import IGNORE, Bools, Ints, ends_of, total
 from varprep.data.ledger import Ledger
 from varprep.data.manifest import TRAIN, Manifest
 from varprep.data.pieces import Pieces
@@ -89,6 +89,10 @@ class Split:
         """A column of `pieces` in stored order, with an entry for every time that a piece is stored."""
         return column if self.rows is None else large.take(column, self.rows.order)
 
+    def stored_total(self, column: Ints) -> int:
+        """The sum of `stored(column)`."""
+        return total(column) if self.rows is None else large.total(column.__getitem__, self.rows.order)
+
     @property
     def cells(self) -> Ints:
         """The width of each row, or the length of each example."""
@@ -106,8 +110,11 @@ class Split:
         return slice(int(self.rows.ends[start - 1]) if start else 0, int(self.rows.ends[stop - 1]))
 
     def entry_pieces(self, entries: Ints | slice) -> Pieces:
-        pieces = self.pieces.take(entries if self.rows is None else self.rows.order[entries])
-        return pieces if self.addresses is None else pieces.moved(self.addresses[entries])
+        def chosen(values: Ints) -> Ints:
+            return values[entries] if isinstance(entries, slice) else large.take(values, entries)
+
+        pieces = self.pieces.take(entries if self.rows is None else chosen(self.rows.order))
+        return pieces if self.addresses is None else pieces.moved(chosen(self.addresses))
 
     def part(self, start: int, stop: int) -> "Split":
         """Rows `start` to `stop` as a split that has only their pieces, in stored order."""

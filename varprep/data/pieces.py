@@ -1,7 +1,7 @@
 """The table of pieces: where each one's tokens lie, and where it came from."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -18,6 +18,8 @@ TURNS = "_turns"
 With `--train-on all` the labels don't show where an answer starts, so it lists those places too, negated.
 """
 
+PLACE = ("start", "head", "skip", "tail", "tail_skip")
+"""With `length`, the columns that say where a piece's tokens lie."""
 
 _Item = TypeVar("_Item")
 
@@ -108,6 +110,10 @@ class Pieces:
         filled: dict[str, Any] = {name: _filled(name, value, len(self)) for name, value in columns.items()}
         return dataclasses.replace(self, **filled)
 
+    def only(self, *names: str) -> "Pieces":
+        """With the default in every other column but `length`, so that `take` has less to move."""
+        return Pieces.of(self.length, **{name: getattr(self, name) for name in names})
+
     def with_extras(self, extras: pa.Table | None) -> "Pieces":
         return dataclasses.replace(self, extras=extras)
 
@@ -130,6 +136,19 @@ class Pieces:
                 columns[name][chosen] = getattr(changed, name)
         return self.replace(**columns)
 
+    def changed_by(self, function: Callable[["Pieces"], "Pieces"]) -> "Pieces":
+        """`function(self)`, a chunk at a time. If it gives every chunk back as it was, nothing is copied."""
+        growing = None
+        for chunk in large.chunks(len(self)):
+            changed = function(given := self[chunk])
+            if growing is None and changed is not given:
+                growing = GrowingPieces()
+                if chunk.start:
+                    growing.append(self[: chunk.start])
+            if growing is not None:
+                growing.append(changed)
+        return self if growing is None else growing.finish()
+
     @property
     def room(self) -> Ints:
         """The width that each piece needs: its length, or for a pair that of its longer side."""
@@ -141,10 +160,18 @@ class Pieces:
         """The address and length of every stretch of stored tokens that makes up these pieces, in order."""
         if not (_any(self.skip) or _any(self.tail_skip)):
             return self.start, self.length
+        starts, lengths = large.compute_all(Pieces._three_spans, self)
+        return starts, lengths
+
+    def _three_spans(self) -> tuple[Ints, Ints]:
         body, body_start = self.length - self.head - self.tail, self.start + self.head + self.skip
         starts = np.stack([self.start, body_start, body_start + body + self.tail_skip], axis=1).ravel()
         lengths = np.stack([self.head, body, self.tail], axis=1).ravel()
         return starts[lengths > 0], lengths[lengths > 0]
+
+    def shifted(self, distance: int) -> "Pieces":
+        """These pieces, once all the addresses of their tokens have risen by this much."""
+        return self.replace(start=large.compute(lambda start: start + distance, self.start)) if distance else self
 
     def moved(self, start: Ints) -> "Pieces":
         """These pieces, once their tokens have been gathered to these addresses."""

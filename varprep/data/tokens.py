@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
-from varprep.base import files
+from varprep.base import files, large
 from varprep.base.arrays import Bools, Ints, copy_spans, starts_of, total
 from varprep.data import checked
 from varprep.data.channels import IDS, MASK, Channel
@@ -168,22 +168,39 @@ class Tokens:
         """Only the segments that hold these addresses, at the same addresses."""
         if not self.segments:
             return self
-        used = np.unique(self.segment_of(starts))
+        used = self.segments_used(starts)
         return Tokens([self.segments[index] for index in used], self.channels, self.bases[used])
+
+    def segments_used(self, starts: Ints) -> Ints:
+        """The indexes of the segments that hold these addresses."""
+        is_used = np.zeros(len(self.segments), bool)
+        for (some,) in large.each(starts):
+            is_used[self.segment_of(some)] = True
+        return np.flatnonzero(is_used)
 
     def in_memory(self, starts: Ints, lengths: Ints) -> "Tokens":
         """The part of each segment around these spans, read from front to back, at the same addresses."""
-        groups = [chosen for _, chosen in self._by_segment(starts)]
-        lows = np.array([starts[chosen].min() for chosen in groups], np.int64)
-        sizes = np.array([(starts[chosen] + lengths[chosen]).max() for chosen in groups], np.int64) - lows
+        lows, highs = np.full(len(self.segments), self.end), np.zeros(len(self.segments), np.int64)
+        for some, counts in large.each(starts, lengths):
+            np.minimum.at(lows, which := self.segment_of(some), some)
+            np.maximum.at(highs, which, some + counts)
+        lows, sizes = lows[highs > 0], (highs - lows)[highs > 0]
         return Tokens([self.gather(lows[[i]], sizes[[i]]) for i in range(len(lows))], self.channels, lows)
 
-    def gather(self, starts: Ints, lengths: Ints) -> TokenArrays:
-        """The tokens of these spans, end to end in new arrays."""
-        count = total(lengths)
-        arrays = {c.name: np.empty(shape_of(c, count), c.dtype) for c in self.channels}
+    def gather(self, starts: Ints, lengths: Ints, out: TokenArrays | None = None) -> TokenArrays:
+        """The tokens of these spans, end to end in `out` or in new arrays."""
+        if out is None:
+            count = total(lengths)
+            out = TokenArrays({c.name: np.empty(shape_of(c, count), c.dtype) for c in self.channels})
         for channel in self.channels[1:]:
-            arrays[channel.name].fill(channel.default)
+            out.channels[channel.name].fill(channel.default)
+        done = 0
+        for some, sizes in large.each(starts, lengths):
+            self._copy(some, sizes, out[done:].channels if done else out.channels)
+            done += total(sizes)
+        return out
+
+    def _copy(self, starts: Ints, lengths: Ints, arrays: Mapping[str, Ints]) -> None:
         starts, lengths = _merged(starts, lengths)
         places = starts_of(lengths)
 
@@ -200,7 +217,6 @@ class Tokens:
                 list(pool.map(lambda group: copy(*group), self._by_segment(starts)))
         else:
             list(itertools.starmap(copy, self._by_segment(starts)))
-        return TokenArrays(arrays)
 
     def read_ahead(self, starts: Ints, lengths: Ints) -> None:
         """Have the disk fetch these spans together. One by one, a gather from a cold disk is 100 times slower."""

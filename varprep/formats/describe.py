@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from varprep.base import large
 from varprep.base.arrays import Ints, total
 from varprep.data.contents import Contents, Split
 from varprep.data.ledger import Count
@@ -33,20 +34,21 @@ def describe(contents: Contents) -> Manifest:
 
 def source_tokens(split: Split, sources: int) -> Ints:
     """The tokens that a split stores from each source."""
-    lengths = split.stored(split.pieces.length)
+    pieces = split.pieces
     if sources == 1:
-        return np.array([total(lengths)])
-    return np.bincount(split.stored(split.pieces.source), lengths, sources).astype(np.int64)
+        return np.array([split.stored_total(pieces.length)])
+    return large.bincount(split.stored(pieces.source), sources, split.stored(pieces.length))
 
 
 def split_facts(split: Split, manifest: Manifest) -> SplitFacts:
-    lengths = split.stored(split.pieces.length)
-    stored = Count(len(lengths), total(lengths))
+    stored = Count(
+        len(split.pieces if split.rows is None else split.rows.order), split.stored_total(split.pieces.length)
+    )
     if stored != split.ledger.stored:
         raise AssertionError(f"the plan holds {stored}, and the ledger says {split.ledger.stored}")
-    trained, padding = total(split.stored(split.pieces.trained)), 0
+    trained, padding = split.stored_total(split.pieces.trained), 0
     if manifest.rows and rendering_of(manifest).pads:
-        repeated_prompts = total(split.stored(split.pieces.prompt)) if manifest.examples.sides > 1 else 0
+        repeated_prompts = split.stored_total(split.pieces.prompt) if manifest.examples.sides > 1 else 0
         padding = manifest.row_sides * total(split.cells) - stored.tokens - repeated_prompts
         if TARGETS[manifest.rows.target].trains_on_padding:  # such a trainer knows no boundaries either
             trained = len(split) * manifest.rows.seq_len

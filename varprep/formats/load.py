@@ -89,18 +89,19 @@ class _ShardReader:
     """Where the tokens are put. None keeps them in memory."""
     tokens: bool
 
-    def __call__(self, shard: Shard) -> tuple[list[PlacedPieces], list[Segment]]:
+    def __call__(self, shard: Shard) -> tuple[PlacedPieces, list[Segment]]:
         manifest, channels = self.manifest, self.manifest.channels
         tables = folder.read_batches(self.location, shard.provenance)
         if manifest.kept_columns and self.tokens:
             records = folder.read_batches(self.location, shard.data)
-            placed = [provenance.from_arrow(t, manifest, record) for t, record in zip(tables, records, strict=True)]
+            batches = (provenance.from_arrow(t, manifest, record) for t, record in zip(tables, records, strict=True))
         else:
-            placed = [provenance.from_arrow(table, manifest) for table in tables]
+            batches = (provenance.from_arrow(table, manifest) for table in tables)
+        placed = provenance.gathered(batches, manifest)
         if not self.tokens:
             return placed, []
         parts = (batch.tokens for batch in read_shard(self.location, manifest, shard))
-        count = sum(part.pieces.count().tokens for part in placed)
+        count = placed.pieces.count().tokens
         if self.scratch is None:
             return placed, [_hold(parts, count, channels)[0]]
         scratch, name = self.scratch, digests.of_values(__version__, shard, channels)
@@ -119,7 +120,7 @@ def _load_folder(location: str, resources: Resources, check: Check, tokens: bool
     read_from = (location, *(store.folder_of(file, location) for file in homes))
     check(manifest, read_from)
     stored = None if manifest.layout == RENDERED else store.open_store(location, manifest)
-    reader: Callable[[Shard], tuple[list[PlacedPieces], list[Segment]]]
+    reader: Callable[[Shard], tuple[PlacedPieces, list[Segment]]]
     if stored is None:
         needed = tokens * bytes_per_token(manifest.channels) * sum(split.tokens for split in manifest.splits.values())
         scratch = None if resources.token_memory.reserve(needed) else resources.scratch
@@ -131,12 +132,13 @@ def _load_folder(location: str, resources: Resources, check: Check, tokens: bool
     splits = {}
     with resources.progress("reading", sum(s.rows for shards in listed.values() for s in shards), "row") as advance:
         for name, shards in listed.items():
-            placed, segments = [], []
-            with contextlib.closing(resources.executor.map(reader, shards)) as results:
+            growing, segments = provenance.GrowingPlaced(manifest), []
+            with contextlib.closing(resources.executor.map(reader, shards, ahead=2)) as results:
                 for shard, (shard_placed, shard_segments) in zip(shards, results, strict=True):
-                    placed += shard_placed
+                    growing.extend([shard_placed])
                     segments += shard_segments
                     advance(shard.rows)
+            placed = [growing.finish()]
             if stored is None:
                 splits[name] = provenance.assemble(placed, Tokens(segments, manifest.channels), Ledger(), manifest)
             else:
@@ -150,10 +152,8 @@ def _load_folder(location: str, resources: Resources, check: Check, tokens: bool
     return _accounted(contents, files.redact(location))
 
 
-def _read_plan(
-    location: str, manifest: Manifest, tokens: Tokens, shard: Shard
-) -> tuple[list[PlacedPieces], list[Segment]]:
-    return plan.read(location, manifest, shard, tokens), []
+def _read_plan(location: str, manifest: Manifest, tokens: Tokens, shard: Shard) -> tuple[PlacedPieces, list[Segment]]:
+    return provenance.gathered(plan.parts(location, manifest, shard, tokens), manifest), []
 
 
 def _load_pipe(stream: IO[bytes], name: str, resources: Resources, check: Check, tokens: bool) -> Contents:
@@ -163,7 +163,7 @@ def _load_pipe(stream: IO[bytes], name: str, resources: Resources, check: Check,
     splits = {
         split: _spool(arrivals, head, resources, tokens)
         if reader.store is None
-        else provenance.joined([arrival.placed for arrival in arrivals], reader.store, Ledger(), head)
+        else provenance.joined((arrival.placed for arrival in arrivals), reader.store, Ledger(), head)
         for split, arrivals in itertools.groupby(reader.arrivals(), lambda arrival: arrival.split)
     }
     manifest = reader.manifest
@@ -175,11 +175,11 @@ def _load_pipe(stream: IO[bytes], name: str, resources: Resources, check: Check,
 
 def _spool(arrivals: Iterator[Arrival], head: Manifest, resources: Resources, tokens: bool) -> Split:
     """One split of a pipe: in memory while that lasts, and from there on in a scratch file."""
-    placed = []
+    placed = provenance.GrowingPlaced(head)
 
     def parts() -> Iterator[TokenArrays]:
         for arrival in arrivals:
-            placed.append(arrival.placed)
+            placed.extend([arrival.placed])
             if tokens:
                 yield arrival.tokens
 
@@ -196,7 +196,7 @@ def _spool(arrivals: Iterator[Arrival], head: Manifest, resources: Resources, to
         segments.append(held)
         if rest is not None:
             segments.append(write_segment(resources.scratch, uuid.uuid4().hex, rest, channels)[0])
-    return provenance.assemble(placed, Tokens(segments, head.channels), Ledger(), head)
+    return provenance.assemble([placed.finish()], Tokens(segments, head.channels), Ledger(), head)
 
 
 def _hold(
@@ -228,7 +228,7 @@ def _accounted(contents: Contents, name: str) -> Contents:
     if (left := splits.pop(UNSCHEDULED, None)) is not None:
         train, tokens, pieces = splits[TRAIN], splits[TRAIN].tokens, left.pieces
         if not contents.manifest.token_files:
-            pieces, bases = pieces.replace(start=pieces.start + tokens.end), left.tokens.bases + tokens.end
+            pieces, bases = pieces.shifted(tokens.end), left.tokens.bases + tokens.end
             tokens = Tokens([*tokens.segments, *left.tokens.segments], tokens.channels, np.append(tokens.bases, bases))
         splits[TRAIN] = train.replace(pieces=Pieces.join([train.pieces, pieces]), tokens=tokens)
     return contents.replace(splits=splits)

@@ -1,18 +1,18 @@
 """Provenance as Arrow: one entry for each stored piece, the same in a folder and in a pipe."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from varprep.base import arrow
+from varprep.base import arrow, large
 from varprep.base.arrays import Ints, run_sums, starts_of
 from varprep.data.contents import Batch, Split
 from varprep.data.ledger import Ledger
 from varprep.data.manifest import Manifest
-from varprep.data.pieces import TURNS, Pieces, drain
+from varprep.data.pieces import TURNS, GrowingPieces, Pieces
 from varprep.data.tokens import TokenArrays, Tokens
 from varprep.plan.rows import Rows
 
@@ -95,20 +95,45 @@ def from_arrow(
     return PlacedPieces(pieces, int(rows[0]), counts, epochs, widths)
 
 
-def joined(parts: list[PlacedPieces], tokens: Tokens, ledger: Ledger, manifest: Manifest) -> Split:
-    """The split whose pieces are `parts`, which have their addresses in `tokens`. It empties `parts`."""
-    by_row = [(part.counts, part.widths, part.epochs) for part in parts] if manifest.rows else []
-    split = Split(Pieces.join(part.pieces for part in drain(parts)), tokens, ledger)
-    if not by_row:
-        return split
-    counts, widths, epochs = map(np.concatenate, zip(*by_row, strict=True))
-    return split.replace(rows=Rows(np.arange(len(split.pieces)), np.cumsum(counts)), widths=widths, epochs=epochs)
+class GrowingPlaced:
+    """The pieces and rows of a split, built from front to back."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._pieces, self._first_row = GrowingPieces(), -1
+        self._by_row = [large.Growing() for _ in range(3 if manifest.rows else 0)]
+
+    def extend(self, parts: Iterable[PlacedPieces]) -> "GrowingPlaced":
+        for part in parts:
+            self._first_row = part.first_row if self._first_row < 0 else self._first_row
+            self._pieces.append(part.pieces)
+            for column, values in zip(self._by_row, (part.counts, part.epochs, part.widths), strict=False):
+                column.append(values)
+        return self
+
+    def finish(self) -> PlacedPieces:
+        pieces = self._pieces.finish()
+        of_examples = [np.broadcast_to(1, len(pieces)), np.broadcast_to(0, len(pieces)), pieces.length]
+        return PlacedPieces(pieces, self._first_row, *([column.finish() for column in self._by_row] or of_examples))
 
 
-def assemble(parts: list[PlacedPieces], tokens: Tokens, ledger: Ledger, manifest: Manifest) -> Split:
+def gathered(parts: Iterable[PlacedPieces], manifest: Manifest) -> PlacedPieces:
+    """At least one part, end to end."""
+    return GrowingPlaced(manifest).extend(parts).finish()
+
+
+def joined(parts: Iterable[PlacedPieces], tokens: Tokens, ledger: Ledger, manifest: Manifest) -> Split:
+    """The split whose pieces are `parts`, which have their addresses in `tokens`."""
+    whole = gathered(parts, manifest)
+    if not manifest.rows:
+        return Split(whole.pieces, tokens, ledger)
+    rows = Rows(large.arange(len(whole.pieces)), large.cumsum(whole.counts))
+    return Split(whole.pieces, tokens, ledger, rows, whole.widths, whole.epochs)
+
+
+def assemble(parts: Iterable[PlacedPieces], tokens: Tokens, ledger: Ledger, manifest: Manifest) -> Split:
     """Like `joined`, for pieces whose tokens lie in their own order in `tokens`."""
     split = joined(parts, tokens, ledger, manifest)
-    start = starts_of(split.pieces.length)
+    start = large.cumsum(split.pieces.length, before=True)
     # Each segment begins one address later than its tokens alone would make it.
     firsts = np.searchsorted(start, tokens.bases[1:] - np.arange(1, len(tokens.bases))).tolist()
     for shift, (first, stop) in enumerate(itertools.pairwise([*firsts, len(start)]), 1):

@@ -4,7 +4,6 @@ import dataclasses
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
 import pyarrow as pa
 
 from varprep.base import digests, files, words
@@ -57,7 +56,7 @@ def rendered(batch: Batch, manifest: Manifest) -> pa.RecordBatch:
 
 
 def rendered_bytes(split: Split, manifest: Manifest) -> Ints:
-    return split.cells.astype(np.int64) * (4 * rendering_of(manifest).token_columns)
+    return shards.times(split.cells, 4 * rendering_of(manifest).token_columns)
 
 
 def _write_arrow(batches: Iterator[Batch], sinks: Sequence[CheckedWriter], manifest: Manifest) -> None:

@@ -9,14 +9,15 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from varprep.base import digests, files, words
-from varprep.base.arrays import Ints, ends_of, total
+from varprep.base import digests, files, large, words
+from varprep.base.arrays import Ints, total
 from varprep.data import checked
 from varprep.data.contents import Batch, Split
 from varprep.data.manifest import TRAIN, Manifest, StoredFile
 from varprep.data.steps import step_edges
 from varprep.formats import spill
 from varprep.publish.output import Output
+from varprep.runtime import AHEAD
 from varprep.runtime.markers import Outcome, once
 from varprep.runtime.resources import Resources
 from varprep.version import __version__
@@ -49,9 +50,15 @@ class Written:
     """An earlier try had finished them."""
 
 
+def times(cells: Ints, size: int) -> Ints:
+    """The bytes of rows whose cells have this size."""
+    return large.compute(lambda some: some.astype(np.int64) * size, cells)
+
+
 def shard_bounds(sizes: Ints, shard_size: int, unit: int = 1) -> list[tuple[int, int]]:
     """Cut rows of these sizes into the fewest even shards of about `shard_size`, each a whole number of `unit` rows."""
-    ends = ends_of(sizes)[min(unit, len(sizes)) - 1 :: unit]
+    ends = large.cumsum(sizes)
+    ends = ends if unit == 1 else large.copy(ends[min(unit, len(sizes)) - 1 :: unit])
     count = min(-(-int(ends[-1]) // shard_size), len(ends))
     cuts = np.searchsorted(ends, [int(ends[-1]) * index // count for index in range(1, count)]) + 1
     return list(itertools.pairwise(sorted({0, *(cuts[cuts < len(ends)] * unit).tolist(), len(sizes)})))
@@ -61,7 +68,7 @@ def plan_key(split: Split, manifest: Manifest) -> str:
     """A digest of all that decides a split's stored tokens. Work is reused only under an equal one."""
     arrays = [split.pieces.hash, split.pieces.start, split.pieces.length, split.cells]
     arrays += [split.rows.order, split.rows.ends] if split.rows else []
-    plan = digests.of_bytes(*map(np.ascontiguousarray, arrays))
+    plan = digests.of_parts(np.ascontiguousarray(some) for array in arrays for (some,) in large.each(array))
     return digests.of_values(
         __version__, pa.__version__, manifest.fingerprint, manifest.rows, manifest.token_files, plan
     )
@@ -128,8 +135,8 @@ def write_shards(
                 *portable(ready, start, stop, resources), names, files.join(resources.scratch, f"{marker}.json")
             )
 
-    written = []
-    outcomes = resources.executor.map(_Writer(output.destination.folder, manifest, format), tasks())
+    written, ahead = [], 2 if resources.executor.is_cluster else AHEAD  # a cluster's task brings its pieces along
+    outcomes = resources.executor.map(_Writer(output.destination.folder, manifest, format), tasks(), ahead=ahead)
     with resources.progress(f"writing {name}", len(split), "row") as advance, contextlib.closing(outcomes):
         for (start, stop), outcome in zip(bounds, outcomes, strict=True):
             written.append(Written(start, stop, outcome.written, outcome.reused))

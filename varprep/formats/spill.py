@@ -11,9 +11,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.base import digests, files
-from varprep.base.arrays import Ints, starts_of, total
+from varprep.base import digests, files, large
+from varprep.base.arrays import Ints, total
 from varprep.data.contents import GATHER_TOKENS, Split, stretches
+from varprep.data.pieces import PLACE
 from varprep.data.tokens import ScratchTokens, TokenArrays, Tokens, bytes_per_token, scaled_down, write_segment
 from varprep.runtime.markers import once
 from varprep.runtime.resources import Resources
@@ -59,31 +60,36 @@ def sequential(split: Split, resources: Resources, key: str) -> Split:
         return split
     workers = 1 if resources.executor.is_cluster else resources.workers
     size = max(1, min(resources.memory // (4 * workers), _LARGEST_WINDOW) // bytes_per_token(tokens.channels))
-    window = starts // size
-    order = np.argsort(window.astype(np.min_scalar_type(tokens.end // size)), kind="stable")
-    counts = np.bincount(window)
-    groups = np.split(order, np.cumsum(counts[counts > 0])[:-1])
+    window = large.compute(lambda some: (some // size).astype(np.min_scalar_type(tokens.end // size)), starts)
+    counts = large.bincount(window, tokens.end // size + 1)
+    groups = np.split(large.argsort(window), np.cumsum(counts[counts > 0])[:-1])
     del starts, window
+    places = split.replace(pieces=split.pieces.only(*PLACE))
 
     def windows() -> Iterator[_Window]:
         for index, entries in enumerate(groups):
-            spans = split.entry_pieces(entries).spans()
+            spans = places.entry_pieces(entries).spans()
             yield _Window(resources.scratch, digests.of_values(key, size, index), tokens.covering(spans[0]), *spans)
 
     segments = []
-    results = resources.executor.map(_rewrite, windows())
+    results = resources.executor.map(_rewrite, windows(), ahead=2)
     with contextlib.closing(results), resources.progress("spilling", total(lengths), "token") as advance:
         for segment in results:
             segments.append(segment)
             advance(len(segment))
-    spilled, addresses = Tokens(segments, tokens.channels), np.empty(len(lengths), np.int64)
+    spilled, addresses = Tokens(segments, tokens.channels), large.zeros(len(lengths))
     for base, entries in zip(spilled.bases, groups, strict=True):
-        addresses[entries] = base + starts_of(lengths[entries])
+        within = large.cumsum(large.take(lengths, entries), before=True)
+        within += base
+        large.put(addresses, entries, within)
     return split.replace(tokens=spilled, addresses=addresses)
 
 
 def _is_nearly_in_order(starts: Ints, lengths: Ints) -> bool:
     """Whether reading all that lies between the pieces of each short stretch would read little that isn't wanted."""
-    firsts = np.arange(0, len(starts), 256)
-    reach = np.maximum.reduceat(starts + lengths, firsts) - np.minimum.reduceat(starts, firsts)
-    return total(reach) <= 4 * total(lengths)
+
+    def reach(some: Ints, sizes: Ints) -> Ints:
+        firsts = np.arange(0, len(some), 256)
+        return np.asarray(np.maximum.reduceat(some + sizes, firsts) - np.minimum.reduceat(some, firsts))
+
+    return large.total(reach, starts, lengths) <= 4 * total(lengths)

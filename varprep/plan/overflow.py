@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from varprep.base import large
 from varprep.base.arrays import Bools, Ints, ends_of, ramps, starts_of
 
 
@@ -42,16 +43,23 @@ def concatenate(lengths: Ints, width: int, *, may_end_early: bool) -> tuple[Part
 
     With `may_end_early`, the last full row gives up a token rather than leave a last row of one.
     """
-    ends = ends_of(lengths)
-    row_ends = np.append(np.arange(width, ends[-1], width), ends[-1])
+    ends = large.cumsum(lengths)
+    row_ends = large.compute(lambda row: np.minimum(row * width, ends[-1]), large.arange(-(-int(ends[-1]) // width), 1))
     if may_end_early and len(row_ends) > 1 and ends[-1] % width == 1:
         row_ends[-2] -= 1
-    parent = np.searchsorted(ends, row_ends)
-    inside = ends[parent] != row_ends
-    stops = np.insert(ends, parent[inside], row_ends[inside])
-    parents = np.insert(np.arange(len(ends)), parent[inside], parent[inside])
-    sizes = np.diff(stops, prepend=0)
-    return Parts(parents, stops - sizes - (ends - lengths)[parents], sizes), np.searchsorted(stops, row_ends) + 1
+
+    def parts_of(chunk: slice) -> tuple[Ints, Ints, Ints, Ints]:
+        some, starts = ends[chunk], ends[chunk] - lengths[chunk]
+        cuts = row_ends[slice(*np.searchsorted(row_ends, [starts[0], some[-1]], side="right"))]
+        parent = np.searchsorted(some, cuts)
+        inside = some[parent] != cuts
+        stops = np.insert(some, parent[inside], cuts[inside])
+        parents = np.insert(np.arange(len(some)), parent[inside], parent[inside])
+        sizes = np.diff(stops, prepend=starts[0])
+        return parents + chunk.start, stops - sizes - starts[parents], sizes, stops
+
+    *parts, stops = large.concatenate_all(map(parts_of, large.chunks(len(lengths))))
+    return Parts(*parts), large.compute(lambda cuts: np.searchsorted(stops, cuts) + 1, row_ends)
 
 
 def shorten(lengths: Ints, prompts: Ints, tails: Ints, width: Ints | int, least_prompt: Ints | int) -> Cuts:

@@ -38,6 +38,12 @@ class Rows:
         """Each row's sum of a value that is given for each piece."""
         return large.concatenate(run_sums(values[some.order], some.counts) for some in self.chunks())
 
+    def left_out(self, count: int) -> Ints:
+        """Which of so many pieces no row holds."""
+        is_held = large.zeros(count, bool)
+        large.put(is_held, self.order, True)
+        return large.where(np.logical_not, is_held)
+
     def take(self, rows: Ints) -> "Rows":
         """These rows, whole, in this order."""
         starts = large.compute(lambda some: np.where(some > 0, self.ends[some - 1], 0), rows)

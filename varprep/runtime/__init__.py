@@ -22,11 +22,12 @@ class Executor(Protocol):
     """Tasks run on other machines: they are pickled, and reach tokens only through files."""
 
     def map(
-        self, function: Callable[[Item], Result], items: Iterable[Item], *, holds_gil: bool = False
+        self, function: Callable[[Item], Result], items: Iterable[Item], *, holds_gil: bool = False, ahead: int = AHEAD
     ) -> Generator[Result, None, None]:
         """Results in the order of `items`, which are drawn only a little ahead. Closing it stops the work.
 
         `function` may be large, and goes to each worker once. `holds_gil` asks for processes rather than threads.
+        Where items or results are large, `ahead` lowers the tasks that are handed out for each worker.
         """
 
     def close(self) -> None: ...

@@ -61,7 +61,7 @@ class ClusterExecutor:
             self._closing = stack.pop_all()
 
     def map(
-        self, function: Callable[[Item], Result], items: Iterable[Item], *, holds_gil: bool = False
+        self, function: Callable[[Item], Result], items: Iterable[Item], *, holds_gil: bool = False, ahead: int = AHEAD
     ) -> Generator[Result, None, None]:
         key, rest = uuid.uuid4().hex, iter(items)
         parcel = key, resident.versions(), self._probes, pickle.dumps((function, holds_gil))
@@ -70,7 +70,7 @@ class ClusterExecutor:
             with self._reaching():
                 self._send(parcel, None)
             while True:
-                for item in itertools.islice(rest, max(0, AHEAD * self.workers - len(running))):
+                for item in itertools.islice(rest, max(0, ahead * self.workers - len(running))):
                     with self._reaching():
                         running.append(self._submit(key, pickle.dumps(item, pickle.HIGHEST_PROTOCOL)))
                 if not running:

@@ -1,6 +1,7 @@
 """Tasks on this machine: in threads, or in forked processes where Python code is the work."""
 
 import contextlib
+import contextvars
 import gc
 import itertools
 import os
@@ -25,7 +26,7 @@ class LocalExecutor:
     is_cluster: bool = False
 
     def map(
-        self, function: Callable[[Item], Result], items: Iterable[Item], *, holds_gil: bool = False
+        self, function: Callable[[Item], Result], items: Iterable[Item], *, holds_gil: bool = False, ahead: int = AHEAD
     ) -> Generator[Result, None, None]:
         first = list(itertools.islice(rest := iter(items), self.workers))
         workers, everything = len(first), itertools.chain(iter(first), rest)
@@ -38,18 +39,27 @@ class LocalExecutor:
                 pool, children = stack.enter_context(_forked_pool(function, workers))
                 function = _run
             else:
-                pool, children = ThreadPoolExecutor(workers), []
+                pool, children = (
+                    ThreadPoolExecutor(workers, initializer=_inherit, initargs=(contextvars.copy_context(),)),
+                    [],
+                )
                 stack.callback(pool.shutdown, cancel_futures=True)
             running: deque[Future[Result]] = deque()
             for item in everything:
                 running.append(pool.submit(function, item))
-                while running and (running[0].done() or len(running) >= AHEAD * workers):
+                while running and (running[0].done() or len(running) >= ahead * workers):
                     yield _result(running.popleft(), children)
             while running:
                 yield _result(running.popleft(), children)
 
     def close(self) -> None:
         """Nothing outlives a `map`."""
+
+
+def _inherit(context: contextvars.Context) -> None:
+    """A thread keeps large arrays where its command does."""
+    for variable, value in context.items():
+        variable.set(value)
 
 
 def _result(task: Future[Result], children: list[Any]) -> Result:

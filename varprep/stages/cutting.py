@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from varprep.base import arrow
+from varprep.base import arrow, large
 from varprep.base.arrays import Bools, Ints, ramps, run_sums, starts_of, take_spans
 from varprep.data.contents import GATHER_TOKENS, stretches
 from varprep.data.ledger import Count, Ledger
@@ -18,6 +18,13 @@ def divide(pieces: Pieces, parts: Parts) -> tuple[Pieces, Ledger]:
     """The pieces that `parts` makes of text."""
     if len(parts.parent) == len(pieces):
         return pieces, Ledger()
+    chunks = large.each(parts.parent, parts.position, parts.length)
+    divided = Pieces.join(_parts_of(pieces, Parts(*chunk)) for chunk in chunks)
+    were_split = large.compute(lambda count: count > 1, large.bincount(parts.parent, len(pieces)))
+    return divided, Ledger(split=pieces.count(were_split), extra_pieces=len(divided) - len(pieces))
+
+
+def _parts_of(pieces: Pieces, parts: Parts) -> Pieces:
     whole, later = pieces.take(parts.parent), parts.position > 0
     divided = whole.replace(
         length=parts.length,
@@ -25,12 +32,11 @@ def divide(pieces: Pieces, parts: Parts) -> tuple[Pieces, Ledger]:
         offset=np.where(later, whole.offset + parts.position - whole.head, whole.offset),
         start=np.where(later, whole.start + whole.skip + parts.position, whole.start),
     )
-    if pieces.skip.any():
+    if whole.skip.any():
         divided = divided.replace(skip=np.where(later, 0, whole.skip))
-    if pieces.head.any():
+    if whole.head.any():
         divided = divided.replace(head=np.where(later, 0, whole.head))
-    were_split = np.bincount(parts.parent) > 1
-    return divided, Ledger(split=pieces.count(were_split), extra_pieces=len(divided) - len(pieces))
+    return divided
 
 
 def leading_bos(pieces: Pieces, tokens: Tokens, manifest: Manifest) -> Ints:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.base import words
+from varprep.base import large, words
 from varprep.base.arrays import Ints, total
 from varprep.data import sequences
 from varprep.data.contents import Contents, Split
@@ -70,9 +70,8 @@ def fit(contents: Contents, limit: Limit) -> tuple[Contents, dict[str, Ledger]]:
     if harmed > _WARN_ABOVE * count:
         used = limit.rule(contents.manifest, plain=contents.manifest.kind == "text")
         others = words.either(rule for rule in _CHOICES[contents.manifest.kind] if rule != used)
-        needed = int(
-            np.quantile(sequences.room(contents.train.pieces, contents.manifest), 1 - _WARN_ABOVE, method="higher")
-        )
+        room = large.copy(sequences.room(contents.train.pieces, contents.manifest))
+        needed = int(np.quantile(room, 1 - _WARN_ABOVE, method="higher", overwrite_input=True))
         remedy = f"A width of {needed:,} holds 95% of them whole; or pass --overflow {others}."
         fitted = fitted.warning(
             f"{words.percent(harmed, count)} of the examples were cut or dropped at {limit.flag}. "
@@ -98,7 +97,19 @@ def _amount(count: Count) -> str:
 
 def _fit(split: Split, limit: Limit, manifest: Manifest) -> tuple[Pieces, Ledger, int]:
     """The pieces that fit, what that changed, and how many of those cut were short of their example already."""
-    original = pieces = split.pieces
+    change, cut_again = Ledger(), 0
+
+    def fitted(some: Pieces) -> Pieces:
+        nonlocal change, cut_again
+        pieces, ledger, again = _fit_some(some, split, limit, manifest)
+        change, cut_again = change + ledger, cut_again + again
+        return pieces
+
+    return split.pieces.changed_by(fitted), change, cut_again
+
+
+def _fit_some(original: Pieces, split: Split, limit: Limit, manifest: Manifest) -> tuple[Pieces, Ledger, int]:
+    pieces = original
     too_long = np.flatnonzero(sequences.room(pieces, manifest) > limit.width)
     reasons, to_split = {}, np.zeros(len(pieces), bool)
     for plain in (True, False):
@@ -106,7 +117,7 @@ def _fit(split: Split, limit: Limit, manifest: Manifest) -> tuple[Pieces, Ledger
         if not len(chosen) or (rule := limit.rule(manifest, plain=plain)) == "keep":
             continue
         if rule == "error":
-            raise _too_long(pieces.take(too_long), limit, manifest)
+            raise _too_long(split.pieces, limit, manifest)
         if rule == "split":
             to_split[chosen] = True
         elif rule == "drop":
@@ -153,6 +164,7 @@ def _shortened(pieces: Pieces, rule: str, width: int, split: Split, manifest: Ma
 
 
 def _too_long(pieces: Pieces, limit: Limit, manifest: Manifest) -> VarprepError:
+    pieces = pieces.take(large.where(lambda room: room > limit.width, sequences.room(pieces, manifest)))
     source, room = manifest.inputs[pieces.file[0]], sequences.room(pieces, manifest)
     others = f", as do {len(pieces) - 1:,} more (the longest has {room.max():,})" if len(pieces) > 1 else ""
     return VarprepError(

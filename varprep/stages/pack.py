@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from varprep.base import words
+from varprep.base import large, words
 from varprep.base.arrays import ends_of, starts_of
 from varprep.data import sequences
 from varprep.data.contents import Contents
@@ -83,7 +83,7 @@ def apply(contents: Contents, options: PackOptions, resources: Resources) -> Con
 
 
 def _by_source(pieces: Pieces) -> list[Pieces]:
-    order, counts = np.argsort(pieces.source, kind="stable"), np.bincount(pieces.source)
+    order, counts = large.argsort(pieces.source), large.bincount(pieces.source, int(pieces.source.max()) + 1)
     return [pieces.take(chosen) for chosen in np.split(order, ends_of(counts[counts > 0])[:-1])]
 
 
@@ -92,7 +92,8 @@ def _end_to_end(plans: list[Rows]) -> Rows:
     if len(plans) == 1:
         return plans[0]
     shifted = list(zip(plans, starts_of(np.array([len(plan.order) for plan in plans])), strict=True))
-    return Rows(np.concatenate([p.order + n for p, n in shifted]), np.concatenate([p.ends + n for p, n in shifted]))
+    order = large.concatenate(some + first for plan, first in shifted for (some,) in large.each(plan.order))
+    return Rows(order, large.concatenate(some + first for plan, first in shifted for (some,) in large.each(plan.ends)))
 
 
 def packed(pieces: Pieces, manifest: Manifest, seed: int, name: str) -> tuple[Pieces, Packing, Ledger]:
@@ -114,16 +115,18 @@ def _concatenated(pieces: Pieces, shape: RowShape, name: str) -> tuple[Pieces, P
     full_only = TARGETS[shape.target].trains_on_padding
     parts, ends = concatenate(pieces.length, shape.width, may_end_early=not full_only)
     pieces, change = cutting.divide(pieces, parts)
-    plan = Rows(np.arange(len(pieces)), ends)
-    usable = plan.sums(pieces.length) == shape.width if full_only else plan.sums(pieces.trained) > 0
+    plan = Rows(large.arange(len(pieces)), ends)
+    column, least = (pieces.length, shape.width) if full_only else (pieces.trained, 1)
+    usable = large.compute(lambda held: held >= least, plan.sums(column))
     if not usable.any():
         raise VarprepError(
             f"{name} has {words.counted(pieces.count().tokens, 'token')}, too few for one row of {shape.width:,} "
             "with no padding. Lower --seq-len, or add data."
         )
     if not usable.all():
-        kept = np.repeat(usable, plan.counts)
-        change += cutting.dropping("last row not full" if full_only else NO_TRAINED_TOKEN, pieces.count(~kept))
-        pieces = pieces.take(np.flatnonzero(kept))
-        plan = Rows(np.arange(len(pieces)), np.cumsum(plan.counts[usable]))
+        kept = pieces.take(large.where(np.asarray, large.repeat(usable, plan.counts)))
+        change += cutting.dropping(
+            "last row not full" if full_only else NO_TRAINED_TOKEN, pieces.count() - kept.count()
+        )
+        pieces, plan = kept, Rows(large.arange(len(kept)), large.cumsum(large.compute(np.extract, usable, plan.counts)))
     return pieces, Packing(plan, len(plan)), change

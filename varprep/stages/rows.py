@@ -4,7 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from varprep.base import words
+from varprep.base import large, words
+from varprep.base.arrays import run_sums
 from varprep.data.contents import TOKENIZER_FOLDER, Contents, Split, about
 from varprep.data.ledger import Ledger
 from varprep.data.manifest import TRAIN, Manifest, RowShape
@@ -59,20 +60,20 @@ def fit(contents: Contents, options: RowOptions, rows: RowShape) -> tuple[Conten
 
 
 def in_rows(split: Split, rows: Rows, width: int) -> Split:
-    return split.replace(pieces=split.pieces.with_extras(None), rows=rows, widths=np.full(len(rows), width, np.int32))
+    return split.replace(
+        pieces=split.pieces.with_extras(None), rows=rows, widths=np.broadcast_to(np.int32(width), len(rows))
+    )
 
 
 def _with_example_totals(pieces: Pieces) -> Pieces:
     """Each piece notes the trained tokens of its whole example, which only a split text has in several pieces."""
-    totals = np.array(pieces.trained)
-    parts = np.flatnonzero((pieces.plain != 0) & (pieces.length < pieces.full_length))
-    if len(parts):
-        keys = np.stack([pieces.source[parts], pieces.example[parts], pieces.copy[parts]])
-        order = np.lexsort(keys)
-        firsts = np.flatnonzero(np.diff(keys[:, order], prepend=-1).any(axis=0))
-        sums = np.add.reduceat(totals[parts[order]], firsts)
-        totals[parts[order]] = np.repeat(sums, np.diff(firsts, append=len(parts)))
-    return pieces.replace(example_trained=np.maximum(totals, 1))
+    totals = large.copy(pieces.trained)
+    parts = large.where(lambda some: (some.plain != 0) & (some.length < some.full_length), pieces)
+    keys = [large.take(key, parts) for key in (pieces.source, pieces.example, pieces.copy)]
+    for group in large.groups(*keys) if len(parts) else ():
+        counts = large.differences(large.run_ends(*(key[group] for key in keys)))
+        totals[parts[group]] = np.repeat(run_sums(totals[parts[group]], counts), counts)
+    return pieces.replace(example_trained=np.maximum(totals, 1, out=totals))
 
 
 def finish(given: Contents, made: Contents, rows: RowShape, changes: dict[str, Ledger], quality: str = "") -> Contents:

@@ -1,8 +1,6 @@
 """What the summaries of several stages share."""
 
-import numpy as np
-
-from varprep.base import words
+from varprep.base import large, words
 from varprep.base.arrays import total
 from varprep.data.contents import Contents, Split
 from varprep.data.history import held_out_before
@@ -21,7 +19,7 @@ def fullness(split: Split, facts: SplitFacts, manifest: Manifest) -> str:
 def leaked_examples(contents: Contents) -> int:
     """The validation examples whose ids are also in train."""
     validation = contents.splits.get(VALIDATION)
-    return int(np.isin(validation.pieces.hash, contents.train.pieces.hash).sum()) if validation else 0
+    return int(large.isin(validation.pieces.hash, contents.train.pieces.hash).sum()) if validation else 0
 
 
 def with_passes(run: Contents) -> Contents:
@@ -39,8 +37,7 @@ def with_passes(run: Contents) -> Contents:
                 "Lower its weight, or shorten the run. `mix --max-passes` sets a limit."
             )
     if len(held := held_out_before(run)):
-        hashes = run.train.stored(run.train.pieces.hash)
-        if leaked := len(np.unique(hashes[np.isin(hashes, held)])):
+        if leaked := total(large.isin(large.unique(held), run.train.stored(run.train.pieces.hash))):
             run = run.warning(
                 f"this run trains {words.counted(leaked, 'example')} that an earlier one held out for validation. "
                 "Pass --after to `split` too."

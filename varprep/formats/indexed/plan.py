@@ -5,12 +5,13 @@ It holds all that rendering needs, so a reader never opens the provenance.
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from varprep.base import arrow, digests, files
+from varprep.base import arrow, digests, files, large
 from varprep.base.arrays import Ints
 from varprep.data.checked import CheckedWriter
 from varprep.data.contents import Batch, Split, stretches
@@ -119,15 +120,23 @@ def beside_provenance(
 
 
 def read(location: str, manifest: Manifest, shard: Shard, tokens: Tokens, *, origin: bool = True) -> list[PlacedPieces]:
-    """A shard of the plan, checked. Without `origin`, its provenance is left unread."""
-    path, plans = files.join(location, shard.data.path), list(folder.read_batches(location, shard.data))
-    origins = list(folder.read_batches(location, shard.provenance)) if origin else [None] * len(plans)
+    return list(parts(location, manifest, shard, tokens, origin=origin))
+
+
+def parts(
+    location: str, manifest: Manifest, shard: Shard, tokens: Tokens, *, origin: bool = True
+) -> Iterator[PlacedPieces]:
+    """A shard of the plan, checked, a batch at a time. Without `origin`, its provenance is left unread."""
+    path, plans, rows = files.join(location, shard.data.path), folder.read_batches(location, shard.data), 0
+    origins = folder.read_batches(location, shard.provenance) if origin else itertools.repeat(None)
     with _as_damage(path):
-        _require_store(plans[0], manifest)
-        placed = [from_arrow(*tables, manifest, tokens) for tables in zip(plans, origins, strict=True)]
-        if sum(len(part.counts) for part in placed) != shard.rows:
+        for table, its_origin in zip(plans, origins, strict=origin):
+            _require_store(table, manifest)
+            placed = from_arrow(table, its_origin, manifest, tokens)
+            rows += len(placed.counts)
+            yield placed
+        if rows != shard.rows:
             raise ValueError("it has other rows than the manifest says")
-    return placed
 
 
 def read_rows(location: str, manifest: Manifest, shard: Shard, tokens: Tokens, *, origin: bool = True) -> Split:
@@ -139,18 +148,16 @@ def read_rows(location: str, manifest: Manifest, shard: Shard, tokens: Tokens, *
 
 def batches(split: Split, start: int, stop: int, unit: int = 1) -> Iterator[Batch]:
     """Rows `start` to `stop` without their tokens."""
-    whole = split.part(start, stop)
-    for low, high in stretches(whole.counts, _BATCH_PIECES, unit):
-        yield whole.part(low, high).whole(TokenArrays({}))
+    counts = split.counts[start:stop] if split.rows is None else split.rows.slice(start, stop).counts
+    for low, high in stretches(counts, _BATCH_PIECES, unit):
+        yield split.part(start + low, start + high).whole(TokenArrays({}))
 
 
 def unscheduled(split: Split) -> Split | None:
     """The pieces that a run of under one epoch leaves out, one to a row."""
     if split.rows is None or not split.ledger.unscheduled:
         return None
-    is_left = np.ones(len(split.pieces), bool)
-    is_left[split.rows.order] = False
-    pieces = split.pieces.take(np.flatnonzero(is_left))
+    pieces = split.pieces.take(split.rows.left_out(len(split.pieces)))
     if pieces.count() != split.ledger.unscheduled:  # the run came from rendered rows, which don't keep them
         return None
     return Split(pieces, split.tokens, Ledger(), Rows.singles(len(pieces)), pieces.length)
@@ -166,7 +173,7 @@ def _write(given: Iterator[Batch], sinks: Sequence[CheckedWriter], manifest: Man
 
 def _weight(split: Split, manifest: Manifest) -> Ints:
     """A shard covers about as many tokens as a token file, and is small enough for a reader to hold."""
-    return np.asarray(2 * split.cells.astype(np.int64) + 256 * split.counts)
+    return large.compute(lambda cells, counts: 2 * cells.astype(np.int64) + 256 * counts, split.cells, split.counts)
 
 
 FORMAT = shards.ShardFormat(_names, _write, _weight, batches)

@@ -1,21 +1,22 @@
 """Gives every piece a place in a token file: in new files for `indexed`, or in those of the inputs for `linked`."""
 
 import dataclasses
+import math
 import os
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from varprep.base import files, machine
-from varprep.base.arrays import Ints, ends_of, run_sums, starts_of, total
+from varprep.base import files, large, machine
+from varprep.base.arrays import Ints, ends_of, starts_of, total
 from varprep.data.channels import MASK, TRAINED, WEIGHTS
 from varprep.data.checked import CheckedWriter
 from varprep.data.contents import Batch, Split
 from varprep.data.ledger import Ledger
 from varprep.data.manifest import MANIFEST, Manifest, TokenFile, read_manifest
-from varprep.data.pieces import Pieces
-from varprep.data.tokens import Tokens, bytes_per_token
+from varprep.data.pieces import PLACE, GrowingPieces, Pieces
+from varprep.data.tokens import TokenArrays, Tokens, bytes_per_token, shape_of
 from varprep.errors import UsageError, VarprepError
 from varprep.formats import folder, shards
 from varprep.formats.indexed import token_files
@@ -25,7 +26,8 @@ from varprep.plan.rows import Rows
 from varprep.publish.output import Output
 from varprep.runtime.resources import Resources
 
-_LARGEST_FILE = 128_000_000  # bytes; a task holds one file in memory
+_LARGEST_FILE = 128_000_000  # bytes
+_SORTING_BYTES = 32  # for each piece; `_distinct` holds many arrays at once
 _CHECKED_AT_ONCE = 32_000_000  # bytes; a store this small is read whole in less time than a command takes to start
 
 
@@ -36,6 +38,30 @@ def distinct_tokens(pieces: Pieces) -> tuple[Pieces, Rows, Pieces]:
     the pieces hold, so every way to a dataset gives the same token files. A stretch's `offset` is its place in the
     piece that it is taken from.
     """
+    needed = pieces.only(*PLACE, "offset", "tail_offset", "source", "example", "hash", "plain")
+    stretches, ends, tokens, count = GrowingPieces(), large.Growing(), 0, 0
+    moved = {"start": large.zeros(len(pieces))}
+    for chosen in _whole_examples(needed):
+        new, new_ends, placed = _distinct(needed.take(chosen))
+        moved["start"][chosen] = placed.start + tokens
+        for name in ("skip", "tail_skip"):
+            if getattr(placed, name).any():
+                moved[name] = moved[name] if name in moved else large.zeros(len(pieces), np.int32)
+                moved[name][chosen] = getattr(placed, name)
+        stretches.append(new)
+        ends.append(new_ends + count)
+        tokens, count = tokens + total(new.length), count + len(new)
+    examples = Rows(large.arange(count), ends.finish())
+    return stretches.finish(), examples, pieces.replace(skip=0, tail_skip=0).replace(**moved)
+
+
+def _whole_examples(pieces: Pieces) -> Iterable[Ints | slice]:
+    """The pieces, those of a few examples at a time, by source and example."""
+    return [slice(None)] if large.fits(_SORTING_BYTES * len(pieces)) else large.groups(pieces.source, pieces.example)
+
+
+def _distinct(pieces: Pieces) -> tuple[Pieces, Ints, Pieces]:
+    """`distinct_tokens` in memory. It gives where each example's stretches end."""
     body = pieces.length - pieces.head - pieces.tail
     parts = [  # the length, the place in the example, in the piece, and in the old tokens
         (pieces.head, np.zeros_like(body), np.zeros_like(body), pieces.start),
@@ -66,8 +92,8 @@ def distinct_tokens(pieces: Pieces) -> tuple[Pieces, Rows, Pieces]:
         plain=pieces.plain[piece[taken]],
         hash=pieces.hash[piece[taken]],
     )
-    examples = Rows(np.arange(len(kept)), np.flatnonzero(np.diff(position[kept] >> 31, append=-1)) + 1)
-    return stretches, examples, _at(pieces, chosen, np.split(moved, ends_of(np.array(list(map(len, chosen))))[:2]))
+    ends = np.flatnonzero(np.diff(position[kept] >> 31, append=-1)) + 1
+    return stretches, ends, _at(pieces, chosen, np.split(moved, ends_of(np.array(list(map(len, chosen))))[:2]))
 
 
 def _example_numbers(pieces: Pieces) -> Ints:
@@ -102,7 +128,7 @@ def write_tokens(
     stretches, examples, pieces = distinct_tokens(split.pieces)
     if not manifest.rows:
         stretches = stretches.replace(offset=1)
-    widths = run_sums(stretches.length, examples.counts)
+    widths = examples.sums(stretches.length)
     options = dataclasses.replace(output.options, shard_size=min(int(output.options.shard_size), _LARGEST_FILE))
     written = shards.write_shards(
         name,
@@ -114,9 +140,18 @@ def write_tokens(
     )
     counts = np.array([total(widths[file.start : file.stop]) for file in written])
     made = [TokenFile(int(n), manifest.channels, f.files[0], f.files[1]) for n, f in zip(counts, written, strict=True)]
-    index = np.searchsorted(ends_of(counts), pieces.start, side="right")
-    start = address(len(manifest.token_files) + index, pieces.start - starts_of(counts)[index])
+    start = _addresses(pieces.start, starts_of(counts), len(manifest.token_files) + np.arange(len(counts)))
     return split.replace(pieces=pieces.replace(start=start), tokens=Tokens([], ())), made, written
+
+
+def _addresses(starts: Ints, bases: Ints, numbers: Ints) -> Ints:
+    """Addresses as a plan has them, where the token files of these numbers begin at `bases`."""
+
+    def of(some: Ints) -> Ints:
+        index = np.searchsorted(bases, some, side="right") - 1
+        return address(numbers[index], some - bases[index])
+
+    return large.compute(of, starts)
 
 
 def _names(split: str, index: int, count: int) -> tuple[str, str]:
@@ -126,24 +161,36 @@ def _names(split: str, index: int, count: int) -> tuple[str, str]:
 
 
 def _one_batch(split: Split, start: int, stop: int, unit: int) -> Iterator[Batch]:
-    yield split.part(start, stop).whole()
+    """One batch that has all the tokens, and in place of their pieces just the first one."""
+    count, entries, done = total(split.cells[start:stop]), split.entries(start, stop), 0
+    shapes = {channel: shape_of(channel, count) for channel in split.tokens.channels}
+    tokens = TokenArrays({c.name: large.zeros(math.prod(s), c.dtype).reshape(s) for c, s in shapes.items()})
+    for chunk in large.chunks(entries.stop - entries.start):
+        some = split.entry_pieces(slice(entries.start + chunk.start, entries.start + chunk.stop))
+        size = total(some.length)
+        _forget_firsts(some, split.tokens.gather(*some.spans(), out=tokens[done : done + size]))
+        done += size
+    yield split.part(start, start + 1).whole(tokens)
+
+
+def _forget_firsts(stretches: Pieces, tokens: TokenArrays) -> None:
+    channels, is_first = tokens.channels, stretches.offset == 0
+    firsts = starts_of(stretches.length)[is_first]
+    # No row trains a piece's first token, and rendered rows keep neither its mark nor its weight.
+    if MASK in channels:
+        channels[MASK][firsts] = stretches.plain[is_first]
+    if WEIGHTS.name in channels:
+        channels[WEIGHTS.name][firsts] = 0
+        channels[WEIGHTS.name][~tokens.values(TRAINED)] = 0
 
 
 def _write(batches: Iterator[Batch], sinks: Sequence[CheckedWriter], manifest: Manifest) -> None:
     (batch,) = batches
-    channels, is_first = batch.tokens.channels, batch.pieces.offset == 0
-    firsts = starts_of(batch.pieces.length)[is_first]
-    # No row trains a piece's first token, and rendered rows keep neither its mark nor its weight.
-    if MASK in channels:
-        channels[MASK][firsts] = batch.pieces.plain[is_first]
-    if WEIGHTS.name in channels:
-        channels[WEIGHTS.name][firsts] = 0
-        channels[WEIGHTS.name][~batch.tokens.values(TRAINED)] = 0
     token_files.write(batch.tokens, manifest.channels, *sinks)
 
 
 def _bytes(split: Split, manifest: Manifest) -> Ints:
-    return split.cells * bytes_per_token(manifest.channels)
+    return shards.times(split.cells, bytes_per_token(manifest.channels))
 
 
 _TOKEN_FILES = shards.ShardFormat(_names, _write, _bytes, _one_batch)
@@ -158,20 +205,19 @@ def link(splits: Sequence[Split], location: str | None) -> tuple[list[Split], tu
     """The splits with addresses in their inputs' token files, and those files as seen from `location`."""
     if not is_stored(splits):
         raise not_linkable()
-    holders = [split.tokens.segment_of(split.pieces.start) for split in splits]
     used: dict[str, TokenFile] = {}
-    for split, holder in zip(splits, holders, strict=True):
-        for index in np.flatnonzero(np.bincount(holder)).tolist():
+    for split in splits:
+        for index in split.tokens.segments_used(split.pieces.start).tolist():
             stored = split.tokens.segments[index]
             assert isinstance(stored, StoredTokens)
             seen_from_here = dataclasses.replace(stored.file, folder=_path_to(stored.folder, location))
             used.setdefault(stored.file.data.checksum, seen_from_here)
     numbers = {checksum: number for number, checksum in enumerate(sorted(used))}
     linked = []
-    for split, holder in zip(splits, holders, strict=True):
+    for split in splits:
         checksums = [segment.file.data.checksum for segment in split.tokens.segments]  # type: ignore[attr-defined]
         number = np.array([numbers.get(checksum, -1) for checksum in checksums])
-        start = address(number[holder], split.pieces.start - split.tokens.bases[holder])
+        start = _addresses(split.pieces.start, split.tokens.bases, number)
         linked.append(split.replace(pieces=split.pieces.replace(start=start), tokens=Tokens([], ())))
     return linked, tuple(used[checksum] for checksum in numbers)
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from varprep.base.arrays import Ints, ends_of
+from varprep.base import large
+from varprep.base.arrays import Ints
 from varprep.plan.packing.budget import Budget
 from varprep.plan.packing.deal import deal
 from varprep.plan.packing.histogram import Histogram
@@ -34,7 +35,7 @@ def best_rows(lengths: Ints, width: int, max_per_row: int | None, seed: int) -> 
 def _grouped(numbers: Ints) -> Rows:
     """The rows that `numbers` names, built in its memory."""
     if len(numbers) >= 1 << 32:
-        return Rows(np.argsort(numbers, kind="stable"), ends_of(np.bincount(numbers)))
+        return Rows(large.argsort(numbers), large.cumsum(large.bincount(numbers, int(numbers.max()) + 1)))
     # Sorting (row, piece) as one integer is several times as fast as a stable argsort, and needs no second array.
     keys = numbers.view(np.uint64)
     for start in range(0, len(keys), _BLOCK):
@@ -42,9 +43,10 @@ def _grouped(numbers: Ints) -> Rows:
         block <<= np.uint64(32)
         block |= np.arange(start, start + len(block), dtype=np.uint64)
     keys.sort()
-    ends = []
+    ends = large.Growing()
     for start in range(0, len(keys), _BLOCK):
         rows = keys[start : start + _BLOCK + 1] >> np.uint64(32)
         ends.append(np.flatnonzero(rows[1:] != rows[:-1]) + start + 1)
     keys &= np.uint64(2**32 - 1)
-    return Rows(numbers, np.concatenate([*ends, [len(keys)]]))
+    ends.append(np.array([len(keys)]))
+    return Rows(numbers, ends.finish())

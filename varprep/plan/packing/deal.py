@@ -4,6 +4,7 @@ from itertools import chain
 
 import numpy as np
 
+from varprep.base import large
 from varprep.base.arrays import Ints, copy_spans, ends_of, ramps, starts_of
 from varprep.base.seeds import generator
 from varprep.plan.packing.histogram import Histogram, Pattern
@@ -16,10 +17,10 @@ _NARROW = 2**32
 
 def deal(lengths: Ints, histogram: Histogram, patterns: list[Pattern], seed: int) -> Ints:
     """Each example's row. Rows are numbered at random, and examples of one length take its places at random."""
-    rows = np.empty(len(lengths), np.int64)
+    rows = large.zeros(len(lengths))
     # The halves of the result serve as the two working arrays, so that nothing else grows with the examples.
     is_narrow = len(rows) <= _NARROW
-    dealt, places = rows.view(np.uint32).reshape(2, -1) if is_narrow else (rows, np.empty_like(rows))
+    dealt, places = rows.view(np.uint32).reshape(2, -1) if is_narrow else (rows, large.zeros(len(rows)))
     _lay_out(histogram, patterns, generator(seed, "pack"), places, spare=dealt)
     _hand_out(lengths, histogram, places, dealt)
     for start in reversed(range(0, len(rows), _BLOCK)) if is_narrow else ():

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from varprep.base import large
 from varprep.base.arrays import Ints, total
 
 _BLOCK = 1 << 18
@@ -28,7 +29,10 @@ class Histogram:
         """The histogram of at least one length, each from 1 to `width`."""
         longest = int(lengths.max())
         if longest > _BLOCK:
-            distinct, counts = np.unique(lengths, return_counts=True)
+            ordered = large.copy(lengths)
+            ordered.sort()
+            ends = large.run_ends(ordered)
+            distinct, counts = ordered[ends - 1], large.differences(ends)
         else:
             counts = np.zeros(longest + 1, np.int64)
             for start in range(0, len(lengths), _BLOCK):

@@ -1,10 +1,12 @@
 """The `ordered` strategy: full rows that keep a curriculum."""
 
 from array import array
+from collections.abc import Iterator
 from itertools import chain
 
 import numpy as np
 
+from varprep.base import large
 from varprep.base.arrays import Ints
 from varprep.plan.packing.bound import lower_bound
 from varprep.plan.packing.histogram import Histogram
@@ -23,8 +25,13 @@ def pack_ordered(lengths: Ints, width: int, *, max_per_row: int | None) -> Packi
     if not len(lengths):
         return NOTHING
     histogram = Histogram.of(lengths, width, max_per_row)
-    most = histogram.most
-    order, starts = array("q"), array("q", [0])
+    order, ends = large.concatenate_all(_rows(lengths, width, histogram.most))
+    return Packing(Rows(order, ends), lower_bound(histogram))
+
+
+def _rows(lengths: Ints, width: int, most: int) -> Iterator[tuple[Ints, Ints]]:
+    """The next stretch of the rows' order, and of their ends."""
+    order, ends, placed = array("q"), array("q"), 0
     waiting: list[tuple[int, int]] = []
     free, room = width, most
     # Pieces of length 0 follow the last one, so that all who wait get their turn.
@@ -36,7 +43,10 @@ def pack_ordered(lengths: Ints, width: int, *, max_per_row: int | None) -> Packi
         elif length:
             waiting.append(piece)
         if waiting and place - waiting[0][0] == ORDERED_REACH:
-            starts.append(len(order))
+            ends.append(placed + len(order))
+            if len(order) >= large.CHUNK:
+                yield np.frombuffer(order, np.int64), np.frombuffer(ends, np.int64)
+                order, ends, placed = array("q"), array("q"), ends[-1]
             free, room = width, most
             passed, waiting = waiting, []
             for piece in passed:
@@ -45,5 +55,5 @@ def pack_ordered(lengths: Ints, width: int, *, max_per_row: int | None) -> Packi
                     free, room = free - piece[1], room - 1
                 else:
                     waiting.append(piece)
-    starts.append(len(order))
-    return Packing(Rows(np.frombuffer(order, np.int64), np.frombuffer(starts, np.int64)[1:]), lower_bound(histogram))
+    ends.append(placed + len(order))
+    yield np.frombuffer(order, np.int64), np.frombuffer(ends, np.int64)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from varprep.base import large
 from varprep.base.arrays import Ints
 from varprep.plan.rows import Rows
 
@@ -22,5 +23,6 @@ def by_longest(rows: Rows, lengths: Ints, *, descending: bool) -> Rows:
     """The same rows, ordered by their longest piece. Rows that tie keep their order."""
     if not len(rows):
         return rows
-    longest = np.maximum.reduceat(lengths[rows.order], rows.ends - rows.counts).astype(np.int64)
-    return rows.take(np.argsort(-longest if descending else longest, kind="stable"))
+    sign = np.int64(-1 if descending else 1)
+    longest = (sign * np.maximum.reduceat(lengths[some.order], some.ends - some.counts) for some in rows.chunks())
+    return rows.take(large.argsort(large.concatenate(longest)))

@@ -11,7 +11,7 @@ from varprep.data.channels import WEIGHTS
 from varprep.data.contents import Split
 from varprep.data.ledger import Ledger
 from varprep.data.manifest import TRAIN, VALIDATION, Manifest
-from varprep.data.pieces import Pieces, drain
+from varprep.data.pieces import GrowingPieces
 from varprep.data.tokens import ScratchTokens, Tokens
 from varprep.errors import VarprepError
 from varprep.read import Inputs
@@ -24,7 +24,7 @@ from varprep.stages.tokenize.parts import Share
 class _Tally:
     """What the parts of one split have brought so far."""
 
-    pieces: list[Pieces] = field(default_factory=list)
+    pieces: GrowingPieces = field(default_factory=GrowingPieces)
     segments: list[ScratchTokens] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)
     examples: int = 0
@@ -59,7 +59,7 @@ class Collector:
         first_example = sum(each.examples for each in self.tallies.values())
         pieces = part.pieces(first_line=first_line, first_example=first_example, file=file)
         alone = Split(pieces, Tokens([part.segment], part.segment.channels), Ledger(), first_row=tally.examples)
-        tally.pieces.append(pieces.replace(start=pieces.start + tally.address))
+        tally.pieces.append(pieces.shifted(tally.address))
         tally.segments.append(part.segment)
         if WEIGHTS in part.segment.channels:
             self.manifest = self.manifest.with_weights()
@@ -81,7 +81,7 @@ class Collector:
             first = self.sources[0 if name == TRAIN else self._train_files].name
             cause = f"every record was skipped ({by_reason(tally.skipped)})" if tally.skipped else "it has no records"
             raise VarprepError(f"{first} gives no {name} example: {cause}. Check the file and the column options.")
-        pieces = Pieces.join(drain(tally.pieces))
+        pieces = tally.pieces.finish()
         extra = int(np.count_nonzero(pieces.sibling))
         records = len(pieces) - extra + tally.skipped.total()
         ledger = Ledger(records=records, skipped=dict(tally.skipped), read=pieces.count(), extra_examples=extra)
