@@ -9,6 +9,7 @@ import contextlib
 import contextvars
 import mmap
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -53,6 +54,12 @@ def scratch_file() -> IO[bytes]:
     folder = _place.get().folder()
     os.makedirs(folder, exist_ok=True)
     return tempfile.TemporaryFile(dir=folder)
+
+
+def free_space() -> int:
+    folder = _place.get().folder()
+    os.makedirs(folder, exist_ok=True)
+    return shutil.disk_usage(folder).free
 
 
 def mapped(file: IO[bytes]) -> mmap.mmap:
@@ -128,6 +135,8 @@ class Growing:
 
 def concatenate(parts: Iterable[Array]) -> Array:
     """At least one part. One alone may be given back as it is."""
+    if isinstance(parts, list) and len(parts) == 1:
+        return np.asarray(parts[0])
     growing = Growing()
     for part in parts:
         growing.append(part)

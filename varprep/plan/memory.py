@@ -1,7 +1,16 @@
 """Refusing a plan that can't fit, before the system kills the process without a word."""
 
-from varprep.base import machine, words
+from varprep.base import large, machine, words
 from varprep.errors import VarprepError
+
+
+def require_scratch(size: int, what: str, remedy: str) -> None:
+    """Raise unless the scratch folder has room for `size` bytes of large arrays."""
+    if not large.fits(size) and size > (free := large.free_space()):
+        raise VarprepError(
+            f"{what} takes about {words.size(size)} to plan, and the scratch folder has {words.size(free)} free. "
+            f"{remedy} Or pass a --temp-dir with more room."
+        )
 
 
 def require_memory(size: int, what: str, remedy: str) -> None:

@@ -14,7 +14,7 @@ from varprep.data.pieces import Pieces
 from varprep.errors import VarprepError
 from varprep.plan.coverage import Counts
 from varprep.plan.rows import Rows
-from varprep.plan.steps import MOST_EPOCHS, Request, Run, plan_run
+from varprep.plan.steps import MOST_EPOCHS, Repack, Request, Run, plan_run
 from varprep.stages import pack
 from varprep.stages.history import Pass, partial_passes
 
@@ -30,7 +30,7 @@ class Continued:
     """The tokens of the first epoch."""
 
 
-def plan_after(contents: Contents, counts: Counts, request: Request) -> Continued | None:
+def plan_after(contents: Contents, counts: Counts, request: Request, repack: Repack) -> Continued | None:
     """None if all is due at once. `counts` is for the train split's pieces, which stand in the order of its rows."""
     manifest, train = contents.manifest, contents.train
     assert manifest.rows is not None and train.rows is not None
@@ -47,7 +47,7 @@ def plan_after(contents: Contents, counts: Counts, request: Request) -> Continue
         return None
     room = np.concatenate([sequences.room(table, manifest) for table in tables])
     lengths = np.concatenate([table.length for table in tables])
-    run = plan_run(train.rows, room, lengths, manifest.rows.width, request, opening)
+    run = plan_run(train.rows, room, lengths, manifest.rows.width, request, opening, repack)
 
     is_used = np.zeros(len(lengths), bool)
     is_used[run.rows.order] = True

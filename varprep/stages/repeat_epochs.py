@@ -1,11 +1,11 @@
 """The whole run, in training order."""
 
 import dataclasses
+import functools
 
 import numpy as np
 
-from varprep.base import words
-from varprep.base.arrays import total
+from varprep.base import large, words
 from varprep.data import sequences
 from varprep.data.contents import Contents, Split
 from varprep.data.history import spans_of, trained_spans, with_files
@@ -19,7 +19,7 @@ from varprep.plan.coverage import Trained
 from varprep.plan.rows import Rows
 from varprep.plan.steps import Request, plan_run
 from varprep.runtime.resources import Resources
-from varprep.stages import continuing, history, rows
+from varprep.stages import continuing, history, repacking, rows
 from varprep.stages.summary import fullness, with_passes
 
 
@@ -76,29 +76,29 @@ def apply(contents: Contents, options: RepeatEpochsOptions, resources: Resources
         seed=history.seed_after(options.seed, manifest) if options.after else options.seed,
     )
     counted = [steps for steps in manifest.history if options.after and not steps.in_blend]
-    continued = None
+    continued, repack = None, functools.partial(repacking.as_tasks, resources)
     if counted:
         trained = Trained(trained_spans(contents.attachments, (steps.trained for steps in counted)))
         counts = trained.counts(spans_of(train.pieces))
         is_related = len(counted) < len(manifest.history) or counts.most.any()
         history.require_related(bool(is_related or trained.holds(train.pieces.hash).any()), options.after)
-        continued = continuing.plan_after(contents.replace(splits=splits), counts, request)
+        continued = continuing.plan_after(contents.replace(splits=splits), counts, request, repack)
         contents = history.with_pool(contents, options.NAME, train.pieces, counted)
     if continued:
         run, pieces = continued.run, continued.pieces
     else:
         pieces = train.pieces
-        run = plan_run(train.rows, sequences.room(pieces, manifest), pieces.length, shape.width, request)
+        run = plan_run(train.rows, sequences.room(pieces, manifest), pieces.length, shape.width, request, (), repack)
 
-    once, times = train.pieces.count(), np.bincount(run.rows.order, minlength=len(pieces))
-    stored = Count(total(times), int(times @ pieces.length))
-    left_out = continued.unscheduled if continued else pieces.count(times == 0)
+    once = train.pieces.count()
+    stored = Count(len(run.rows.order), large.total(pieces.length.__getitem__, run.rows.order))
+    left_out = continued.unscheduled if continued else pieces.count(run.rows.left_out(len(pieces)))
     rest = continued.first_tokens if continued else None
     splits[TRAIN] = train.replace(
         pieces=pieces,
         rows=run.rows,
         epochs=run.epochs,
-        widths=np.full(len(run.rows), shape.width, np.int32) if run.widths is None else run.widths,
+        widths=np.broadcast_to(np.int32(shape.width), len(run.rows)) if run.widths is None else run.widths,
         ledger=train.ledger + Ledger(repeated=stored - once + left_out, unscheduled=left_out),
     )
     count = len(manifest.sources)
@@ -146,17 +146,18 @@ def _after(contents: Contents, options: RepeatEpochsOptions, resources: Resource
         return contents
     train = contents.train
     assert train.rows is not None
-    if not np.array_equal(train.rows.order, in_order := np.arange(len(train.pieces))):
-        train = train.replace(pieces=train.pieces.take(train.rows.order), rows=Rows(in_order, train.rows.ends))
+    if not large.is_sorted(train.rows.order):
+        in_order = Rows(large.arange(len(train.pieces)), train.rows.ends)
+        train = train.replace(pieces=train.pieces.take(train.rows.order), rows=in_order)
     return history.remembering(contents.replace(splits={**contents.splits, TRAIN: train}), options.after, resources)
 
 
 def _remembering(split: Split) -> Split:
     """Each piece notes its place in these rows, so that the run can be planned again from its first epoch."""
     assert split.rows is not None
-    row, place = np.empty((2, len(split.pieces)), np.int64)
-    row[split.rows.order] = np.repeat(np.arange(len(split)), split.rows.counts)
-    place[split.rows.order] = np.arange(len(place))
+    place = large.zeros(len(split.pieces))
+    large.put(place, split.rows.order, large.arange(len(place)))
+    row = large.take(large.repeat(large.arange(len(split)), split.rows.counts), place)
     return split.replace(pieces=split.pieces.replace(packed_row=row, packed_piece=place))
 
 
@@ -164,14 +165,14 @@ def _before_its_run(contents: Contents, width: int) -> Contents:
     """The rows that a run was planned from."""
     train = contents.train
     assert train.rows is not None and train.epochs is not None
-    pieces = train.pieces.take(np.unique(train.pieces.packed_piece, return_index=True)[1])
+    pieces = train.pieces.take(large.first_of_each(train.pieces.packed_piece))
     if len(pieces) != train.ledger.kept.examples:
         raise VarprepError(
             f"this run holds {len(pieces):,} of its {train.ledger.kept.examples:,} pieces, so it can't be planned "
             "again. Give `repeat-epochs` the output of `pack` or `pad`. With --layout indexed, a run keeps them all."
         )
     ledger = dataclasses.replace(train.ledger, repeated=Count(), unscheduled=Count())
-    plan = Rows(np.arange(len(pieces)), np.cumsum(np.unique(pieces.packed_row, return_counts=True)[1]))
+    plan = Rows(large.arange(len(pieces)), large.run_ends(pieces.packed_row))
     restored = rows.in_rows(Split(pieces, train.tokens, ledger), plan, width)
     return (
         contents.replace(splits={**contents.splits, TRAIN: restored})

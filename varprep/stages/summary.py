@@ -36,10 +36,10 @@ def with_passes(run: Contents) -> Contents:
                 f"{source.name} is trained {words.decimal(passes.mean)} times in all. "
                 "Lower its weight, or shorten the run. `mix --max-passes` sets a limit."
             )
-    if len(held := held_out_before(run)):
-        if leaked := total(large.isin(large.unique(held), run.train.stored(run.train.pieces.hash))):
-            run = run.warning(
-                f"this run trains {words.counted(leaked, 'example')} that an earlier one held out for validation. "
-                "Pass --after to `split` too."
-            )
+    held = large.unique(held_out_before(run))
+    if len(held) and (leaked := int(large.isin(held, run.train.stored(run.train.pieces.hash)).sum())):
+        run = run.warning(
+            f"this run trains {words.counted(leaked, 'example')} that an earlier one held out for validation. "
+            "Pass --after to `split` too."
+        )
     return run

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from varprep.base import machine
+from varprep.base import large
 from varprep.errors import VarprepError
 from varprep.plan.packing import pack_best, pack_ordered
 from varprep.plan.rows import Rows
@@ -272,7 +272,7 @@ def test_a_run_of_too_many_epochs_is_refused(extent):
         padded(10, **extent).plan()
 
 
-def test_a_run_too_long_for_memory_is_refused(monkeypatch):
-    monkeypatch.setattr(machine, "memory", lambda: 10**6)
-    with pytest.raises(VarprepError, match=r"a run of 90,000 rows .* MB to plan"):
+def test_a_run_too_long_for_the_scratch_folder_is_refused(monkeypatch):
+    monkeypatch.setattr(large, "free_space", lambda: 10**6)
+    with large.stored_in(str, 0), pytest.raises(VarprepError, match=r"a run of 90,000 rows .* MB to plan"):
         padded(10, epochs=9000).plan()

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from varprep.base import large
 from varprep.base.arrays import Bools, Ints, starts_of
 from varprep.data.contents import Batch, Split
 from varprep.data.manifest import Manifest
@@ -30,4 +31,4 @@ def row_tokens(split: Split) -> Ints:
 
 
 def row_bytes(split: Split, manifest: Manifest) -> Ints:
-    return row_tokens(split).astype(np.int64) * id_bytes(manifest)
+    return large.compute(lambda some: some.astype(np.int64) * id_bytes(manifest), row_tokens(split))

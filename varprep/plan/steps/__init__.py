@@ -1,7 +1,8 @@
 """The plan of a whole training run: every row of every epoch, in whole steps."""
 
 from varprep.plan.steps.balance import step_imbalance
+from varprep.plan.steps.epochs import Repack, RowPool
 from varprep.plan.steps.request import Request
 from varprep.plan.steps.run import MOST_EPOCHS, Run, plan_run
 
-__all__ = ["MOST_EPOCHS", "Request", "Run", "plan_run", "step_imbalance"]
+__all__ = ["MOST_EPOCHS", "Repack", "Request", "RowPool", "Run", "plan_run", "step_imbalance"]

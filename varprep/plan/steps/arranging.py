@@ -5,7 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from varprep.base.arrays import Ints, ramps, run_sums
+from varprep.base import large
+from varprep.base.arrays import Ints, run_sums, starts_of
 from varprep.base.seeds import generator
 from varprep.plan.rows import Rows
 from varprep.plan.steps.balance import deal_to_ranks
@@ -29,7 +30,7 @@ def arrange(rows: Rows, epochs: Ints, lengths: Ints, request: Request) -> None:
     windows = _windows(seams, span)
     groups = _windows(seams, span * -(-_BUCKET_STEPS // span)) if len(request.buckets) > 1 else windows
     sharing, dealing = generator(request.seed, "steps"), generator(request.seed, "ranks")
-    for first, last in _blocks(groups, rows.ends[size - 1 :: size]):
+    for first, last in _blocks(groups, large.copy(rows.ends[size - 1 :: size])):
         start, stop = first * size, last * size
         block = rows.slice(start, stop)
         costs = run_sums(lengths[block.order].astype(np.int64) ** 2, block.counts)
@@ -47,13 +48,14 @@ def arrange(rows: Rows, epochs: Ints, lengths: Ints, request: Request) -> None:
 def step_widths(rows: Rows, lengths: Ints, request: Request) -> Ints:
     """Each row's width: the narrowest bucket that holds every row of its step. There is one piece a row."""
     buckets = np.array(request.buckets, np.int32)
-    longest = lengths[rows.order].reshape(-1, request.step_rows).max(axis=1)
-    return np.repeat(buckets[np.searchsorted(buckets, longest)], request.step_rows)
+    steps = large.take(lengths, rows.order).reshape(-1, request.step_rows)
+    widths = large.compute(lambda some: buckets[np.searchsorted(buckets, some.max(axis=1))], steps)
+    return large.repeat(widths, np.broadcast_to(request.step_rows, len(widths)))
 
 
 def _seams(step_epochs: Ints, request: Request) -> Ints:
     """A rising number for each step. Rows never move between steps whose numbers differ."""
-    seams = step_epochs.astype(np.int64)
+    seams = large.copy(step_epochs, np.int64)
     # The last step stays as it is, so that the run would still fall short of the tokens without it.
     seams[-1] += request.tokens is not None
     return seams
@@ -61,7 +63,8 @@ def _seams(step_epochs: Ints, request: Request) -> Ints:
 
 def _windows(seams: Ints, steps: int) -> Ints:
     """A rising number for each step, shared by up to `steps` of them between two seams."""
-    return np.cumsum(ramps(np.bincount(seams)) % steps == 0)
+    firsts = starts_of(large.bincount(seams, int(seams[-1]) + 1))
+    return large.cumsum(large.compute(lambda n, seam: (n - firsts[seam]) % steps == 0, large.arange(len(seams)), seams))
 
 
 def _blocks(groups: Ints, step_ends: Ints) -> Iterator[tuple[int, int]]:

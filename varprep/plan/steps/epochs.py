@@ -1,10 +1,12 @@
 """The endless sequence of epochs, of which a run is the beginning."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
 from itertools import count, pairwise
 
 import numpy as np
 
+from varprep.base import large
 from varprep.base.arrays import Ints, ends_of, take_spans
 from varprep.base.seeds import generator
 from varprep.plan.rows import Rows
@@ -17,16 +19,48 @@ _POOL_ROWS = 256
 """Rows that trade pieces, at least. Two companions meet again about once in that many tries."""
 
 
-def endless_epochs(rows: Rows, lengths: Ints, width: int, request: Request) -> Iterator[Rows]:
-    """The rows of epoch 0, 1, 2, ..., some at a time. They don't depend on how many are asked for."""
+@dataclass(frozen=True)
+class RowPool:
+    """Rows that trade pieces among themselves. In a shuffled run they are drawn at random from the whole epoch."""
+
+    rows: Rows
+    repacker: Repacker
+    """It knows the lengths of these rows' pieces alone, in their order here."""
+    epochs: int
+    seed: int
+    number: int
+
+    @property
+    def settings(self) -> list[int | None]:
+        """With the rows and their lengths, all that decides the result."""
+        limits = self.repacker.width, self.repacker.max_per_row, self.repacker.epoch_pieces
+        return [len(self.rows), len(self.rows.order), *limits, self.epochs, self.seed, self.number]
+
+    def repacked(self) -> Rows:
+        places = Rows(np.arange(len(self.rows.order)), self.rows.ends)
+        moved = self.repacker.repack(places, self.epochs, generator(self.seed, "repack", self.number))
+        return Rows(self.rows.order[moved.order], moved.ends)
+
+
+Repack = Callable[[Iterator[RowPool]], Generator[Rows, None, None]]
+"""Gives the repacked rows of each pool, in order."""
+
+
+def one_by_one(pools: Iterator[RowPool]) -> Generator[Rows, None, None]:
+    return (pool.repacked() for pool in pools)
+
+
+def pools_of(rows: Rows, lengths: Ints, width: int, request: Request, wanted: int) -> Iterator[RowPool]:
+    """The rows of epoch 0, 1, 2, ..., until there are at least `wanted`. They don't depend on how many that is."""
     order, counts = np.ascontiguousarray(rows.order), rows.counts
-    repacker = Repacker(lengths, width, request.max_per_row, len(order))
-    for part, (chosen, epochs) in enumerate(_row_numbers(len(rows), len(order), request)):
+    numbers = enumerate(_row_numbers(len(rows), len(order), request))
+    while wanted > 0:
+        part, (chosen, epochs) = next(numbers)
         sizes = counts[chosen]
         taken = Rows(take_spans(order, rows.ends[chosen] - sizes, sizes), ends_of(sizes))
-        if request.repack and request.shuffle:
-            taken = repacker.repack(taken, epochs, generator(request.seed, "repack", part))
-        yield taken
+        repacker = Repacker(lengths[taken.order], width, request.max_per_row, len(order))
+        yield RowPool(taken, repacker, epochs, request.seed, part)
+        wanted -= len(taken)
 
 
 def _row_numbers(rows: int, pieces: int, request: Request) -> Iterator[tuple[Ints, int]]:
@@ -34,7 +68,7 @@ def _row_numbers(rows: int, pieces: int, request: Request) -> Iterator[tuple[Int
     parts = max(1, min(pieces // _POOL_PIECES, rows // _POOL_ROWS))
     epochs = 1
     for batch in count():
-        numbers = np.tile(np.arange(rows), (epochs, 1))
+        numbers = large.concatenate([large.arange(rows)] * epochs).reshape(epochs, rows)
         if request.shuffle:
             generator(request.seed, "epoch", batch).permuted(numbers, axis=1, out=numbers)
         for start, stop in pairwise(np.arange(parts + 1) * numbers.size // parts):

@@ -1,6 +1,7 @@
 """How long a run is, and what it does about a last step that isn't full."""
 
 import bisect
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -10,21 +11,22 @@ from fractions import Fraction
 
 import numpy as np
 
-from varprep.base.arrays import Ints, ends_of, total
+from varprep.base import large
+from varprep.base.arrays import Ints, ends_of
 from varprep.base.seeds import generator
 from varprep.base.words import counted, decimal
 from varprep.errors import VarprepError
-from varprep.plan.memory import require_memory
+from varprep.plan.memory import require_scratch
 from varprep.plan.rows import Rows
 from varprep.plan.steps.arranging import arrange, step_widths
-from varprep.plan.steps.epochs import endless_epochs
+from varprep.plan.steps.epochs import Repack, RowPool, one_by_one, pools_of
 from varprep.plan.steps.request import Request
 from varprep.plan.steps.spreading import spread
 
 MOST_EPOCHS = 10_000
 _COSTLY_SPREAD = 1.1
 _ENTRY_BYTES, _ROW_BYTES = 32, 48
-"""What planning, describing and writing a run hold at once, for each stored piece and each row."""
+"""What planning, describing and writing a run keep in scratch files, for each stored piece and each row."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,13 @@ class Run:
 
 
 def plan_run(
-    rows: Rows, lengths: Ints, tokens: Ints, width: int, request: Request, opening: Sequence[Rows] = ()
+    rows: Rows,
+    lengths: Ints,
+    tokens: Ints,
+    width: int,
+    request: Request,
+    opening: Sequence[Rows] = (),
+    repack: Repack = one_by_one,
 ) -> Run:
     """Repeat `rows` for a whole number of steps, after the `opening` epochs, which each have rows of their own.
 
@@ -76,21 +84,24 @@ def plan_run(
         most = request.steps * size
     else:
         assert request.tokens is not None
-        missing = max(request.tokens - sum(total(tokens[first.order]) for first in opening), 0)
-        most = _round_up(sizes.rows(len(opening) + -(-missing // total(tokens[rows.order]))), size)
+        missing = max(request.tokens - sum(large.total(tokens.__getitem__, first.order) for first in opening), 0)
+        most = _round_up(sizes.rows(len(opening) + -(-missing // large.total(tokens.__getitem__, rows.order))), size)
     begun = sizes.locate(most - 1)[0] + 1
     room = sum(len(first.order) for first in opening) + max(begun - len(opening), 0) * len(rows.order)
     what = f"a run of {most:,} rows ({counted(sizes.locate(most)[0], 'epoch')})"
     if begun > MOST_EPOCHS:
         raise VarprepError(f"{what} is over the limit of {decimal(MOST_EPOCHS)} epochs. Ask for a shorter run.")
-    require_memory(room * _ENTRY_BYTES + most * _ROW_BYTES, what, "Ask for a shorter run.")
-    run = Rows(np.empty(room, np.int32 if len(lengths) < 2**31 else np.int64), np.empty(most, np.int64))
-    parts = itertools.chain(_once_each(opening, lengths, width, request), endless_epochs(rows, lengths, width, request))
-    run = _fill(run, parts, tokens, request)
+    require_scratch(room * _ENTRY_BYTES + most * _ROW_BYTES, what, "Ask for a shorter run.")
+    run = Rows(large.zeros(room, np.int32 if len(lengths) < 2**31 else np.int64), large.zeros(most))
+    later = pools_of(rows, lengths, width, request, most - sizes.rows(len(opening)))
+    pools = itertools.chain(_once_each(opening, lengths, width, request), later)
+    parts = repack(pools) if request.repack and request.shuffle else (pool.rows for pool in pools)
+    with contextlib.closing(parts):
+        run = _fill(run, parts, tokens, request)
 
     full_epochs, beyond = sizes.locate(len(run))
     ends = [*map(sizes.rows, range(full_epochs + 1)), len(run)]
-    epochs = np.repeat(np.arange(full_epochs + 1, dtype=np.int32), np.diff(ends))
+    epochs = large.copy(large.concatenate(np.broadcast_to(np.int32(n), size) for n, size in enumerate(np.diff(ends))))
     if request.epochs is None and beyond:
         notes.append(
             f"the run is {counted(full_epochs, 'full epoch')} and {beyond:,} of the next one's "
@@ -124,15 +135,11 @@ class _Epochs:
         return epoch, row - self.rows(epoch)
 
 
-def _once_each(opening: Iterable[Rows], lengths: Ints, width: int, request: Request) -> Iterator[Rows]:
+def _once_each(opening: Iterable[Rows], lengths: Ints, width: int, request: Request) -> Iterator[RowPool]:
     """One epoch of each, shuffled and repacked as any other."""
     for number, rows in enumerate(opening, 1):
         own = dataclasses.replace(request, seed=int(generator(request.seed, "opening", number).integers(2**62)))
-        parts, left = endless_epochs(rows, lengths, width, own), len(rows)
-        while left:
-            part = next(parts)
-            left -= len(part)
-            yield part
+        yield from pools_of(rows, lengths, width, own, len(rows))
 
 
 def _spread_to_steps(
@@ -141,7 +148,7 @@ def _spread_to_steps(
     wanted = _round_up(len(rows), request.step_rows)
     if wanted == len(rows):
         return rows, True
-    trained = int(np.count_nonzero(lengths[rows.order] > 1))
+    trained = large.total(lambda some: lengths[some] > 1, rows.order)
     if trained < wanted:
         notes.append(
             f"epochs run on without a gap: ending each on a step takes {wanted:,} rows, "

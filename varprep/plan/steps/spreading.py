@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from varprep.base.arrays import Ints, ends_of, ramps, run_sums
+from varprep.base import large
+from varprep.base.arrays import Ints, ramps
 from varprep.plan.rows import Rows
 
 
@@ -14,15 +15,17 @@ def spread(rows: Rows, lengths: Ints, count: int) -> Rows:
     extra = count - len(rows)
     if not extra:
         return rows
-    is_trained = lengths[rows.order] > 1
-    trained = run_sums(is_trained, rows.counts)
-    crowded = np.argsort(-trained, kind="stable")[:extra]
+    is_trained = large.compute(lambda some: lengths[some] > 1, rows.order)
+    trained = rows.sums(large.compute(lambda some: some > 1, lengths))
+    crowded = large.argsort(large.compute(np.negative, trained))[:extra]
     room = np.minimum(trained[crowded] - 1, extra)
     cuts = _share_out(extra, room)
     divided = np.repeat(crowded, cuts)
     within = (ramps(cuts) + 1) * trained[divided] // np.repeat(cuts + 1, cuts)
-    places = np.flatnonzero(is_trained)[ends_of(trained)[divided] - trained[divided] + within]
-    return Rows(rows.order, np.sort(np.concatenate([rows.ends, places]), kind="stable"))
+    places = large.where(np.asarray, is_trained)[large.cumsum(trained, before=True)[divided] + within]
+    ends = large.concatenate([rows.ends, places])
+    ends.sort()
+    return Rows(rows.order, ends)
 
 
 def _share_out(amount: int, room: Ints) -> Ints:
