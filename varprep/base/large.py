@@ -7,6 +7,7 @@ never depends on where an array lies. Plain NumPy is fine on a slice, and for wo
 
 import contextlib
 import contextvars
+import itertools
 import mmap
 import os
 import shutil
@@ -234,8 +235,19 @@ def differences(ends: Array) -> Array:
 
 
 def repeat(values: Array, counts: Array) -> Array:
-    """`np.repeat`. Each count should be small beside the memory."""
-    return concatenate(np.repeat(values[runs], counts[runs]) for runs, _ in run_chunks(cumsum(counts)))
+    def part(runs: slice, entries: slice) -> Array:
+        is_long = runs.stop - runs.start == 1 and not fits(8 * (size := entries.stop - entries.start))
+        return np.broadcast_to(values[runs.start], size) if is_long else np.repeat(values[runs], counts[runs])
+
+    return concatenate(itertools.starmap(part, run_chunks(cumsum(counts))))
+
+
+def tiled_range(count: int, times: int) -> Array:
+    """`arange(count)` in each of so many rows."""
+    numbers = arange(count * times)
+    if times > 1:
+        numbers %= count
+    return numbers.reshape(times, count)
 
 
 def bincount(values: Array, size: int, weights: Array | None = None) -> Array:
@@ -256,15 +268,15 @@ def argsort(*keys: Array) -> Array:
         return np.lexsort(keys[::-1]) if len(keys) > 1 else np.argsort(keys[0], kind="stable")
     bits = count.bit_length()
     for key in reversed(keys):
-        least, most = (int(key[0]),) * 2 if is_uniform(key) else (int(key.min()), int(key.max()))
-        for shift in range(0, (most - least).bit_length(), 64 - bits):
-            order = _sorted_by_digit(key, order, least, shift, bits)
+        lowest, most = (int(key[0]),) * 2 if is_uniform(key) else (int(key.min()), int(key.max()))
+        for shift in range(0, (most - lowest).bit_length(), 64 - bits):
+            order = _sorted_by_digit(key, order, lowest, shift, bits)
     return arange(count) if order is None else order
 
 
-def _sorted_by_digit(key: Array, order: Array | None, least: int, shift: int, bits: int) -> Array:
+def _sorted_by_digit(key: Array, order: Array | None, lowest: int, shift: int, bits: int) -> Array:
     def tag(chunk: slice) -> Array:
-        digits = (key[chunk] if order is None else key[order[chunk]]).astype(np.uint64) - np.uint64(least % 2**64)
+        digits = (key[chunk] if order is None else key[order[chunk]]).astype(np.uint64) - np.uint64(lowest % 2**64)
         places = np.arange(chunk.start, chunk.stop, dtype=np.uint64)
         return digits >> np.uint64(shift) << np.uint64(bits) | places
 
@@ -299,6 +311,22 @@ def first_of_each(*keys: Array) -> Array:
     order = argsort(*keys)
     ends = run_ends(*(take(key, order) for key in keys))
     return concatenate([order[:1], take(order, ends[:-1])])
+
+
+def numbered(*keys: Array) -> tuple[Array, Array]:
+    """For each entry the number of its key among the distinct ones, which rise, and how often each of those occurs."""
+    order, numbers = argsort(*keys), zeros(len(keys[0]))
+    counts = differences(run_ends(*(take(key, order) for key in keys)))
+    put(numbers, order, repeat(arange(len(counts)), counts))
+    return numbers, counts
+
+
+def least(values: Array, numbers: Array, size: int) -> Array:
+    """For each number below `size`, all of which occur, the least of its values."""
+    lowest = copy(np.broadcast_to(values.max(initial=0), size))
+    for some, part in each(numbers, values):
+        np.minimum.at(lowest, some, part)
+    return lowest
 
 
 def unique(values: Array) -> Array:

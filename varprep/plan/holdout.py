@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from varprep.base.arrays import Bools, Ints, ends_of, total
+from varprep.base import large
+from varprep.base.arrays import Bools, Ints, starts_of, total
 from varprep.base.seeds import generator
 from varprep.errors import VarprepError
 
@@ -19,37 +20,35 @@ def hold_out(
     `before` says which pieces an earlier run held out, and which it trained. The first stay out, even beyond `amount`.
     The second stay in, even if too few others are left.
     """
-    keys, group_of = np.unique(_scramble(hashes, seed), return_inverse=True)
-    sizes = np.bincount(group_of[np.unique(examples, return_index=True)[1]], minlength=len(keys))
+    group_of, groups = large.numbered(large.compute(lambda some: _scramble(some, seed), hashes))
+    sizes = large.bincount(large.take(group_of, large.first_of_each(examples)), len(groups))
     count = total(sizes)
     wanted = round(amount * count) if amount < 1 else int(amount)
     if wanted < 1:
         raise VarprepError(f"--validation {amount} of {count:,} examples holds out none. Raise it, or give a count.")
     if wanted >= count:
         raise VarprepError(f"--validation {amount:,} of {count:,} examples leaves none to train on. Lower it.")
-    if len(keys) == 1:
+    if len(groups) == 1:
         raise VarprepError(f"all {count:,} examples are the same, so none can be held out from training. Add data.")
     if before is None:
         chosen = _choose(sizes, wanted)
     else:
-        chosen, is_free = np.zeros(len(keys), bool), np.ones(len(keys), bool)
-        chosen[group_of[before[0]]] = True
-        chosen[group_of[before[1]]] = False
-        is_free[group_of[before[0] | before[1]]] = False
-        missing, free = wanted - total(sizes[chosen]), sizes[is_free]
+        was_held, was_trained = (large.bincount(group_of, len(groups), marks) for marks in before)
+        chosen = large.compute(lambda held, trained: (held > 0) & (trained == 0), was_held, was_trained)
+        is_free = large.where(lambda held, trained: held + trained == 0, was_held, was_trained)
+        missing, free = wanted - large.total(np.extract, chosen, sizes), large.take(sizes, is_free)
         if missing > 0:
-            chosen[is_free] = _choose(free, missing) if total(free) > missing and len(free) > 1 else free <= missing
-    held: Bools = chosen[group_of]
-    return held
+            has_choice = total(free) > missing and len(free) > 1
+            large.put(
+                chosen, is_free, _choose(free, missing) if has_choice else large.compute(lambda n: n <= missing, free)
+            )
+    return large.take(chosen, group_of)
 
 
 def earliest_copies(examples: Ints, copies: Ints) -> Bools:
     """Which pieces belong to the lowest copy that there is of their example."""
-    distinct, example_of = np.unique(examples, return_inverse=True)
-    lowest = np.full(len(distinct), copies.max(), copies.dtype)
-    np.minimum.at(lowest, example_of, copies)
-    chosen: Bools = copies == lowest[example_of]
-    return chosen
+    example_of, counts = large.numbered(examples)
+    return large.compute(np.equal, copies, large.take(large.least(copies, example_of, len(counts)), example_of))
 
 
 def _scramble(hashes: Ints, seed: int) -> Ints:
@@ -64,17 +63,19 @@ def _scramble(hashes: Ints, seed: int) -> Ints:
 
 def _choose(sizes: Ints, wanted: int) -> Bools:
     """The first groups, with as little change as brings their sizes' sum to `wanted` or nearest to it."""
-    chosen: Bools = ends_of(sizes) <= wanted
-    missing = wanted - total(sizes[chosen])
-    spare = np.flatnonzero(~chosen & (sizes == 1))
+    chosen = large.compute(lambda ends: ends <= wanted, large.cumsum(sizes))
+    missing = wanted - large.total(np.extract, chosen, sizes)
+    spare = large.where(lambda taken, size: ~taken & (size == 1), chosen, sizes)
     if len(spare) >= missing:
-        chosen[spare[:missing]] = True
+        large.put(chosen, spare[:missing], True)
         return chosen
-    kinds, stock = np.unique(sizes, return_counts=True)
-    liked = np.bincount(np.searchsorted(kinds, sizes[chosen]), minlength=len(kinds))
+    kind_of, stock = large.numbered(sizes)
+    kinds, liked = large.unique(sizes), large.bincount(kind_of, len(stock), chosen)
+    taken = _subset_sum(kinds.tolist(), stock.tolist(), liked.tolist(), wanted)
+    by_size = large.argsort(kind_of)
     chosen[:] = False
-    for size, taken in _subset_sum(kinds.tolist(), stock.tolist(), liked.tolist(), wanted).items():
-        chosen[np.flatnonzero(sizes == size)[:taken]] = True
+    for size, first in zip(kinds.tolist(), starts_of(stock).tolist(), strict=True):
+        large.put(chosen, by_size[first : first + taken[size]], True)
     return chosen
 
 

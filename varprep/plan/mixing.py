@@ -1,16 +1,18 @@
 """Blending datasets so that each has its share of every stretch of the blend."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from varprep.base import large
 from varprep.base.arrays import Ints, ends_of, total
 from varprep.base.seeds import generator
 from varprep.errors import VarprepError
-from varprep.plan.memory import require_memory
+from varprep.plan.memory import require_scratch
 
 _ENTRY_BYTES = 64
 _ROUNDING = 1e-12
@@ -23,6 +25,10 @@ class Blend:
     source: Ints
     index: Ints
     copy: Ints
+
+    def places(self, firsts: Ints) -> Ints:
+        """Each entry's place among all the examples, if each dataset's begin at `firsts`."""
+        return large.compute(lambda source, index: firsts[source] + index, self.source, self.index)
 
 
 class TooManyPassesError(VarprepError):
@@ -85,8 +91,8 @@ def blend(
         found = _until(min(time, latest), sources, seed, remedy)
         if tokens is None and most_tokens is None:
             return found
-        taken = np.concatenate(lengths)[ends_of(np.array([0, *map(len, lengths)]))[found.source] + found.index]
-        ends = ends_of(taken)
+        taken = large.take(large.concatenate(lengths), found.places(ends_of(np.array([0, *map(len, lengths)]))))
+        ends = large.cumsum(taken)
         stop = len(ends) if tokens is None else int(np.searchsorted(ends, tokens)) + 1
         if most_tokens is not None:
             _check_limits(found.source[:stop], taken[:stop], most_tokens)
@@ -113,8 +119,10 @@ class _Source:
 def _check_limits(sources: Ints, lengths: Ints, most_tokens: Sequence[float]) -> None:
     excesses = []
     for source, most in enumerate(most_tokens):
-        entries = np.flatnonzero(sources == source)
-        fitting = np.searchsorted(ends_of(lengths[entries]), most * (1 + _ROUNDING), side="right")
+        entries = large.where(functools.partial(np.equal, source), sources)
+        fitting = np.searchsorted(
+            large.cumsum(large.take(lengths, entries)), math.floor(min(most * (1 + _ROUNDING), 2**62)), side="right"
+        )
         excesses += [(int(entry), source) for entry in entries[fitting:][:1]]
     if excesses:
         entry, source = min(excesses)
@@ -125,17 +133,17 @@ def _until(time: float, sources: Sequence[_Source], seed: int, remedy: str) -> B
     """Every example whose middle is read by `time`, in the order of those moments."""
     entries = sum(time / source.period * source.opening.examples for source in sources)
     entries = int(entries) if entries < 1e30 else 10**30
-    require_memory(entries * _ENTRY_BYTES, f"a blend of {entries:,} examples", remedy)
-    indexes, copies, moments = [], [], []
-    for number, source in enumerate(sources):
+    require_scratch(entries * _ENTRY_BYTES, f"a blend of {entries:,} examples", remedy)
+
+    def entries_of(number: int, source: _Source) -> Iterator[tuple[Ints, ...]]:
         rng = None if source.keeps_order else generator(seed, "mix", number)
-        index, copy, middles = _read(source, time / source.period, rng)
-        indexes.append(index)
-        copies.append(copy)
-        moments.append(middles * source.period)
-    order = np.argsort(np.concatenate(moments), kind="stable")
-    numbers = np.repeat(np.arange(len(sources), dtype=np.int32), [len(index) for index in indexes])
-    return Blend(numbers[order], np.concatenate(indexes)[order], np.concatenate(copies)[order])
+        for index, copy, middles in large.each(*_read(source, time / source.period, rng)):
+            # No moment is negative, so their bits are in their order.
+            yield np.full(len(index), number, np.int32), index, copy, (middles * source.period).view(np.int64)
+
+    *columns, moments = large.concatenate_all(part for each in enumerate(sources) for part in entries_of(*each))
+    order = large.argsort(moments)
+    return Blend(*(large.take(column, order) for column in columns))
 
 
 def _read(source: _Source, passes: float, rng: np.random.Generator | None) -> tuple[Ints, Ints, NDArray[np.float64]]:
@@ -145,12 +153,12 @@ def _read(source: _Source, passes: float, rng: np.random.Generator | None) -> tu
         if left > 0:
             read.append(entries if rng is None else rng.permutation(entries))
             left -= total(source.sizes[entries]) / source.whole
-    order = np.tile(np.arange(source.opening.examples), (max(math.ceil(left), 0), 1))
+    order = large.tiled_range(source.opening.examples, max(math.ceil(left), 0))
     if rng is not None:
         rng.permuted(order, axis=1, out=order)
     counts = np.append(np.array(list(map(len, read)), np.int64), np.full(len(order), source.opening.examples))
-    index = np.concatenate([*read, order.ravel()]) if read else order.ravel()
-    counted = source.sizes[index]
-    middles = (ends_of(counted) - counted / 2) / source.whole
+    index = large.concatenate([*read, order.ravel()])
+    counted = large.take(source.sizes, index)
+    middles = large.compute(lambda end, size: (end - size / 2) / source.whole, large.cumsum(counted), counted)
     stop = np.searchsorted(middles, passes * (1 + _ROUNDING), side="right")
-    return index[:stop], np.repeat(np.arange(len(counts), dtype=np.int32), counts)[:stop], middles[:stop]
+    return index[:stop], large.repeat(np.arange(len(counts), dtype=np.int32), counts)[:stop], middles[:stop]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from varprep.base import large
 from varprep.base.arrays import Ints, starts_of, total
 from varprep.data.contents import Contents, Split
 from varprep.data.history import spans_of
@@ -22,7 +23,8 @@ from varprep.stages import history
 
 def sizes_of(pieces: Pieces, by: str) -> Ints:
     """What each piece counts towards its source's share."""
-    return {"tokens": pieces.length, "trained-tokens": pieces.trained, "examples": np.ones(len(pieces), np.int32)}[by]
+    ones = np.broadcast_to(np.int32(1), len(pieces))
+    return {"tokens": pieces.length, "trained-tokens": pieces.trained, "examples": ones}[by]
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class _Offer:
 
     @property
     def first_pass(self) -> Ints:
-        return self.opening.passes[0] if self.opening.passes else np.arange(self.opening.examples)
+        return self.opening.passes[0] if self.opening.passes else large.arange(self.opening.examples)
 
 
 def blended(
@@ -129,16 +131,16 @@ def _most_tokens(dataset: Contents, counts: Counts | None, passes: float) -> flo
 def _one_after_another(offers: Sequence[_Offer], limits: Sequence[float] | None) -> Blend:
     entries = [offer.first_pass for offer in offers]
     for number, limit in enumerate(limits or ()):
-        if total(offers[number].lengths[entries[number]]) > limit:
+        if total(large.take(offers[number].lengths, entries[number])) > limit:
             raise TooManyPassesError(number, 0)
-    sources = np.repeat(np.arange(len(offers)), list(map(len, entries)))
-    return Blend(sources, np.concatenate(entries), np.zeros(len(sources), np.int32))
+    sources = large.repeat(np.arange(len(offers)), np.array(list(map(len, entries))))
+    return Blend(sources, large.concatenate(entries), large.zeros(len(sources), np.int32))
 
 
 def _taken(joined: Split, tables: Sequence[Pieces], offers: Sequence[_Offer], plan: Blend) -> Split:
     examples = np.array([len(pieces) for pieces in tables])
     firsts, parts = starts_of(examples), Spans.join([offer.parts for offer in offers])
-    chosen, cut = firsts[plan.source] + plan.index, np.zeros(0, np.int64)
+    chosen, cut = plan.places(firsts), np.zeros(0, np.int64)
     if len(parts):
         cut = np.flatnonzero(plan.index >= examples[plan.source])
         shifts = starts_of(np.array([len(offer.parts) for offer in offers])) - examples
@@ -149,15 +151,16 @@ def _taken(joined: Split, tables: Sequence[Pieces], offers: Sequence[_Offer], pl
         pieces = pieces.patch(cut, history.parts_of(pieces, Spans(cut, parts.start, parts.stop)))
     earlier_copies = np.array([int(table.copy.max()) + 1 for table in tables])
     change = _change(joined.pieces, chosen, cut, pieces, plan.copy)
-    copies = pieces.copy + plan.copy * earlier_copies[plan.source]
+    copies = large.compute(
+        lambda own, copy, source: own + copy * earlier_copies[source], pieces.copy, plan.copy, plan.source
+    )
     return joined.replace(pieces=pieces.replace(copy=copies), ledger=joined.ledger + change)
 
 
 def _change(given: Pieces, chosen: Ints, cut: Ints, taken: Pieces, passes: Ints) -> Ledger:
     """A piece that no pass holds whole counts as split, and what its fullest pass lacks as unused."""
-    is_whole, is_unused = np.ones(len(chosen), bool), np.ones(len(given), bool)
-    is_whole[cut] = False
-    is_unused[chosen[is_whole] if len(cut) else chosen] = False
+    is_unused = large.copy(np.broadcast_to(True, len(given)))
+    large.put(is_unused, np.delete(chosen, cut) if len(cut) else chosen, False)
     unused, change = given.count(is_unused), Ledger()
     if len(cut := cut[is_unused[chosen[cut]]]):
         keys, group, sizes = np.unique(chosen[cut] << 24 | passes[cut], return_inverse=True, return_counts=True)

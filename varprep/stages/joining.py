@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from varprep.base import arrow
+from varprep.base import arrow, large
 from varprep.base.arrays import starts_of
 from varprep.data.channels import WEIGHTS
 from varprep.data.contents import SKIPPED_FILE, Contents, Split
@@ -65,8 +65,8 @@ def sharing_tokens(splits: Sequence[Split], manifest: Manifest) -> tuple[Tokens,
     bases, moved = dict(zip(segments, tokens.bases.tolist(), strict=True)), []
     for split in splits:
         shifts = np.array([bases[id(segment)] for segment in split.tokens.segments]) - split.tokens.bases
-        start = split.pieces.start
-        moved.append(split.pieces.replace(start=start + shifts[split.tokens.segment_of(start)]))
+        starts = (start + shifts[split.tokens.segment_of(start)] for (start,) in large.each(split.pieces.start))
+        moved.append(split.pieces.replace(start=large.concatenate(starts)))
     return tokens, moved
 
 
@@ -78,10 +78,11 @@ def join(splits: Sequence[Split], manifest: Manifest) -> Split:
         manifest.channels,
         np.concatenate([split.tokens.bases + shift for split, shift in zip(splits, shifts, strict=True)]),
     )
-    pieces = [
-        split.pieces.replace(start=split.pieces.start + shift).with_extras(_extras(split.pieces, manifest))
+    pieces = (
+        some.shifted(shift).with_extras(_extras(some, manifest))
         for split, shift in zip(splits, shifts, strict=True)
-    ]
+        for (some,) in large.each(split.pieces)
+    )
     return Split(Pieces.join(pieces), tokens, sum((split.ledger for split in splits), Ledger()))
 
 

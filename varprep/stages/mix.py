@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from varprep.base import words
+from varprep.base import large, words
 from varprep.base.arrays import Ints, total
 from varprep.data.contents import Contents, Split
 from varprep.data.history import spans_of, trained_before, with_files
@@ -79,13 +79,19 @@ def _renumbered(datasets: Sequence[Contents]) -> list[dict[str, Split]]:
         found.append(
             {
                 name: split.replace(
-                    pieces=split.pieces.replace(source=split.pieces.source + sources, file=split.pieces.file + inputs)
+                    pieces=split.pieces.replace(
+                        source=_raised(split.pieces.source, sources), file=_raised(split.pieces.file, inputs)
+                    )
                 )
                 for name, split in dataset.splits.items()
             }
         )
         sources, inputs = sources + len(dataset.manifest.sources), inputs + len(dataset.manifest.inputs)
     return found
+
+
+def _raised(numbers: Ints, amount: int) -> Ints | int:
+    return int(numbers[0]) + amount if large.is_uniform(numbers) else large.compute(lambda some: some + amount, numbers)
 
 
 def _summary(mixed: Contents, datasets: Sequence[Contents], options: MixOptions, taken: Ints) -> Contents:
@@ -96,7 +102,7 @@ def _summary(mixed: Contents, datasets: Sequence[Contents], options: MixOptions,
     )
     if options.after:
         mixed = mixed.noting(f"{history.described(mixed.manifest)}: the least-trained tokens were taken first")
-    shares = np.bincount(train.pieces.source, blending.sizes_of(train.pieces, options.by), len(sources))
+    shares = large.bincount(train.pieces.source, len(sources), blending.sizes_of(train.pieces, options.by))
     for source, share in zip(sources, shares.tolist(), strict=True):
         passes = f"{words.decimal(source.passes)} pass{'' if source.passes == 1 else 'es'}"
         portion = f"{words.percent(share, shares.sum())} of the {options.by.replace('-', ' ')}"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from varprep.base import words
+from varprep.base import large, words
 from varprep.data.contents import Contents
 from varprep.stages.blending import sizes_of
 
@@ -15,12 +15,12 @@ _NOTABLE_MOVE = 0.01
 def shares_of(contents: Contents, by: str) -> NDArray[np.float64]:
     """Each source's share of the train split. The pieces of one example count as one."""
     train, sources = contents.train, len(contents.manifest.sources)
-    sizes = sizes_of(train.pieces, by) * 1.0
+    sizes, held = sizes_of(train.pieces, by), np.zeros(sources)
     if by == "examples" and train.ledger.extra_pieces:
-        copies = np.stack([train.pieces.source, train.pieces.example, train.pieces.copy])
-        _, copy_of, pieces = np.unique(copies, axis=1, return_inverse=True, return_counts=True)
-        sizes /= pieces[copy_of.ravel()]
-    held = np.bincount(train.stored(train.pieces.source), train.stored(sizes), sources)
+        copy_of, pieces = large.numbered(train.pieces.source, train.pieces.example, train.pieces.copy)
+        sizes = large.compute(lambda some: 1 / pieces[some], copy_of)
+    for source, size in large.each(train.stored(train.pieces.source), train.stored(sizes)):
+        held += np.bincount(source, size, sources)
     shares: NDArray[np.float64] = held / held.sum()
     return shares
 

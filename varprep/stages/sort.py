@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from varprep.base import arrow, words
+from varprep.base import arrow, large, words
 from varprep.base.arrays import Ints
 from varprep.data.contents import Contents
 from varprep.data.manifest import Manifest, Sort
@@ -14,6 +14,7 @@ from varprep.runtime.resources import Resources
 
 LENGTH = "length"
 
+_LAST = 2**63 - 1
 _NO_VALUE = r"^(|-|n/?a|nan|null|none|#[a-z/0]+[!?]?)$"
 _LIKE_A_NUMBER = r"^[-+]?[\d.,' ]*\d[\d.,' ]*([eE][-+]?\d+)?%?$"
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
@@ -36,7 +37,9 @@ def apply(contents: Contents, options: SortOptions, resources: Resources) -> Con
     by, splits, how = _column(contents.manifest, options.by), {}, ""
     for name, split in reversed(list(contents.splits.items())):  # train last, so that the summary is about it
         if by == LENGTH:
-            order = np.argsort(-split.pieces.room if options.descending else split.pieces.room, kind="stable")
+            order = large.argsort(
+                large.compute(np.negative, split.pieces.room) if options.descending else split.pieces.room
+            )
         else:
             order, how = _by_column(split.pieces, by, options.descending, contents.manifest)
         splits[name] = split.replace(pieces=split.pieces.take(order))
@@ -53,25 +56,56 @@ def _by_column(pieces: Pieces, name: str, descending: bool, manifest: Manifest) 
     import pyarrow.compute as pc
 
     assert pieces.extras is not None
-    values, how = pieces.extras[name], ""
-    if pa.types.is_string(values.type):
-        numbers = _as_numbers(pieces, name, manifest)
-        values, how = (values, ", as text") if numbers is None else (numbers, ", as numbers")
-    if values.null_count:
-        how += f"; {values.null_count:,} with no value come last"
-    order = pc.array_sort_indices(values, order="descending" if descending else "ascending")
-    return arrow.numbers(arrow.fresh(order)).astype(np.int64), how
+    values, is_text = pieces.extras[name], pa.types.is_string(pieces.extras[name].type)
+    if is_text and not _is_mostly_numerals(values):
+        order = pc.array_sort_indices(values, order="descending" if descending else "ascending")
+        return arrow.numbers(arrow.fresh(order)).astype(np.int64), ", as text" + _missing(values.null_count)
+
+    def keys_of(some: Pieces) -> Ints:
+        assert some.extras is not None
+        numbers = _as_numbers(some, name, manifest) if is_text else some.extras[name].cast(pa.float64())
+        return _keys(arrow.fresh(numbers), descending)
+
+    keys = large.compute(keys_of, pieces)
+    return large.argsort(keys), ", as numbers" * is_text + _missing(large.total(lambda some: some == _LAST, keys))
 
 
-def _as_numbers(pieces: Pieces, name: str, manifest: Manifest) -> pa.ChunkedArray | None:
-    """Cells of a CSV file are text, in which 10 comes before 9. None if the column is not mostly numerals."""
+def _missing(count: int) -> str:
+    return f"; {count:,} with no value come last" if count else ""
+
+
+def _keys(numbers: pa.Array, descending: bool) -> Ints:
+    """Integers in the order that these numbers are to have. NaN follows them, and then what is missing."""
+    values = arrow.numbers(numbers.fill_null(0))
+    bits = np.abs(values).view(np.int64)
+    keys = np.where(np.isnan(values), _LAST - 1, np.where((values < 0) == descending, bits, -bits))
+    return np.where(arrow.numbers(numbers.is_null()), _LAST, keys)
+
+
+def _filled_cells(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    import pyarrow.compute as pc
+
+    cells = pc.utf8_trim_whitespace(cells)
+    return pc.if_else(pc.match_substring_regex(cells, _NO_VALUE, ignore_case=True), None, cells)
+
+
+def _is_mostly_numerals(column: pa.ChunkedArray) -> bool:
+    """Cells of a CSV file are text, in which 10 comes before 9."""
+    import pyarrow.compute as pc
+
+    lead = 0
+    for cells in (_filled_cells(some) for (some,) in large.each(column)):
+        lead += (
+            2 * (pc.sum(pc.match_substring_regex(cells, _LIKE_A_NUMBER)).as_py() or 0) - len(cells) + cells.null_count
+        )
+    return lead > 0
+
+
+def _as_numbers(pieces: Pieces, name: str, manifest: Manifest) -> pa.ChunkedArray:
     import pyarrow.compute as pc
 
     assert pieces.extras is not None
-    cells = pc.utf8_trim_whitespace(pieces.extras[name])
-    cells = pc.if_else(pc.match_substring_regex(cells, _NO_VALUE, ignore_case=True), None, cells)
-    if 2 * (pc.sum(pc.match_substring_regex(cells, _LIKE_A_NUMBER)).as_py() or 0) <= len(cells) - cells.null_count:
-        return None
+    cells = _filled_cells(pieces.extras[name])
     numerals = pc.replace_substring_regex(cells, _DECIMAL_COMMA, r"\1.\2")
     if (odd := pc.index(pc.match_substring_regex(numerals, _NUMBER), False).as_py()) >= 0:
         source = manifest.inputs[pieces.file[odd]]

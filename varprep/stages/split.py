@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from varprep.base import words
+from varprep.base import large, words
 from varprep.base.arrays import Bools, Ints
 from varprep.data.contents import Contents, Split
 from varprep.data.history import held_out_before, trained_before
@@ -21,24 +21,24 @@ _EXAMPLE_BITS = 44
 
 def apply(contents: Contents, options: SplitOptions, resources: Resources) -> Contents:
     train, pieces = contents.train, contents.train.pieces
-    examples = (pieces.source.astype(np.int64) << _EXAMPLE_BITS) | pieces.example
+    examples = large.compute(lambda some: (some.source.astype(np.int64) << _EXAMPLE_BITS) | some.example, pieces)
     keys = split_keys(pieces.hash, examples, pieces.sibling)
     if options.after:
         contents, leaves = _after(history.remembering(contents, options.after, resources), keys, examples, options)
     else:
         leaves = hold_out(keys, examples, options.validation, options.seed)
-    leaving = np.flatnonzero(leaves)
+    leaving = large.where(np.asarray, leaves)
     # What a blend repeated leaves train with its example, but would weigh on the validation loss once for each copy.
-    is_first = earliest_copies(examples[leaving], pieces.copy[leaving])
-    held, repeats = leaving[is_first], pieces.count(leaving[~is_first])
+    is_first = earliest_copies(large.take(examples, leaving), large.take(pieces.copy, leaving))
+    held = large.compute(np.extract, is_first, leaving)
     moved = pieces.count(held)
+    repeats = pieces.count(leaving) - moved
     rest = train.replace(
-        pieces=pieces.take(np.flatnonzero(~leaves)), ledger=train.ledger + Ledger(held_out=moved, unused=repeats)
+        pieces=pieces.take(large.where(np.logical_not, leaves)),
+        ledger=train.ledger + Ledger(held_out=moved, unused=repeats),
     )
     validation = Split(pieces.take(held), train.tokens, Ledger(received=moved))
-    line = (
-        f"held out {words.counted(len(np.unique(examples[held])), 'example')} ({words.counted(moved.tokens, 'token')})"
-    )
+    line = f"held out {words.counted(len(large.unique(large.take(examples, held))), 'example')} ({words.counted(moved.tokens, 'token')})"
     if earlier := contents.splits.get(VALIDATION):
         validation = join([earlier, validation], contents.manifest)
         line += f", after the {len(earlier):,} that validation had"

@@ -68,7 +68,7 @@ def _row_numbers(rows: int, pieces: int, request: Request) -> Iterator[tuple[Int
     parts = max(1, min(pieces // _POOL_PIECES, rows // _POOL_ROWS))
     epochs = 1
     for batch in count():
-        numbers = large.concatenate([large.arange(rows)] * epochs).reshape(epochs, rows)
+        numbers = large.tiled_range(rows, epochs)
         if request.shuffle:
             generator(request.seed, "epoch", batch).permuted(numbers, axis=1, out=numbers)
         for start, stop in pairwise(np.arange(parts + 1) * numbers.size // parts):

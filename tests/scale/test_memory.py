@@ -1,0 +1,107 @@
+"""No stage holds every piece in memory, and where the pieces lie changes no byte."""
+
+import tracemalloc
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import varprep
+from tests.samples import chats, pairs, provenance, texts, tiny_tokenizer, write_jsonl
+from varprep import mix, pack, pad, repeat_epochs, sort, split, truncate
+from varprep.base import large
+from varprep.plan.steps import RowPool, epochs
+from varprep.stages import repacking
+
+TWO_EPOCHS = partial(repeat_epochs, epochs=2, batch_size=2, world_size=4)
+
+
+def with_itself(dataset, **options):
+    return mix([dataset, dataset], **options)
+
+
+def chunked(monkeypatch, entries):
+    """Longer arrays than this go to files, whatever the memory."""
+    monkeypatch.setattr(large, "CHUNK", entries)
+    monkeypatch.setattr(large, "fits", lambda size: size <= 8 * entries)
+
+
+def files_of(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in sorted(Path(folder).rglob("*.arrow*"))}
+
+
+@pytest.mark.parametrize(
+    ("records", "layout", "stages"),
+    [
+        (texts, "indexed", [partial(split, validation=9), partial(pack, seq_len=24, loss_weights="example"), TWO_EPOCHS, TWO_EPOCHS]),
+        (texts, "rendered", [partial(sort, by="level", descending=True), partial(pack, seq_len=32), TWO_EPOCHS]),
+        (texts, "indexed", [partial(with_itself, weights=[1, 3]), partial(pack, seq_len=16, strategy="concat"), partial(repeat_epochs, epochs=0.5)]),
+        (chats, "indexed", [partial(sort, by="length"), partial(truncate, max_length=30, overflow="turns"), partial(pack, seq_len=24, overflow="truncate-left")]),
+        (pairs, "indexed", [partial(pad, seq_len=24), partial(TWO_EPOCHS, buckets=[16], balance_steps=3)]),
+    ],
+)
+def test_chunks_in_files_give_the_bytes_of_arrays_in_memory(tmp_path, monkeypatch, records, layout, stages):
+    path = write_jsonl(tmp_path / "in.jsonl", records(150))
+    monkeypatch.setattr(epochs, "_POOL_PIECES", 40)
+    monkeypatch.setattr(epochs, "_POOL_ROWS", 10)
+
+    def build(name, **job):
+        job |= {"layout": layout, "shard_size": "20kB"}
+        made = varprep.tokenize(path, tokenizer=tiny_tokenizer(), keep=["level"] * (records is texts), output=tmp_path / name / "0", **job)
+        for number, stage in enumerate(stages, 1):
+            stage(str(tmp_path / name / str(number - 1)), output=tmp_path / name / str(number), **job)
+        return made and files_of(tmp_path / name)
+
+    whole = build("whole")
+    chunked(monkeypatch, 23)
+    monkeypatch.setattr(repacking, "TASK_PIECES", 60)
+    assert build("chunked", memory=3000) == whole
+
+
+def short_examples(count, lengths=None):
+    lengths = np.random.default_rng(0).integers(2, 7, count) if lengths is None else lengths
+    ids = np.random.default_rng(1).integers(6, 300, lengths.sum(), dtype=np.int32)
+    return pa.table({"input_ids": pa.ListArray.from_arrays(np.append(0, np.cumsum(lengths)).astype(np.int32), ids)})
+
+
+def test_a_step_of_sorted_input_is_a_fair_sample_of_the_whole(tmp_path, monkeypatch):
+    count = 20_000
+    chunked(monkeypatch, 1000)
+    monkeypatch.setattr(epochs, "_POOL_PIECES", 1000)
+    monkeypatch.setattr(epochs, "_POOL_ROWS", 16)
+    monkeypatch.setattr(repacking, "TASK_PIECES", 2000)
+    examples = varprep.tokenize(short_examples(count, np.repeat([2, 3, 4, 5], count // 4)), tokenizer=tiny_tokenizer())
+    repeat_epochs(pack(examples, seq_len=64), epochs=2, batch_size=32, output=tmp_path / "run")
+    stored = provenance(tmp_path / "run")
+    step, place = stored["row"].to_numpy() // 32, stored["example"].to_numpy() / count
+    assert step.max() > 60
+    for number in range(step.max() + 1):
+        # Kolmogorov's distance from an even spread over the input. Any stretch of half the input would be at 0.5.
+        places = np.sort(place[step == number])
+        assert np.abs(places - np.linspace(0, 1, len(places))).max() < 0.3
+        assert len(np.unique((places * 20).astype(int))) == 20
+
+
+def test_a_second_try_repacks_only_the_pools_that_the_first_left(tmp_path, monkeypatch):
+    monkeypatch.setattr(epochs, "_POOL_PIECES", 100)
+    monkeypatch.setattr(epochs, "_POOL_ROWS", 4)
+    monkeypatch.setattr(repacking, "TASK_PIECES", 1)
+    rows = pack(varprep.tokenize(short_examples(1000), tokenizer=tiny_tokenizer()), seq_len=32)
+    done, repacked, limit = [], RowPool.repacked, 7
+
+    def counted(pool):
+        if len(done) == limit:
+            raise KeyboardInterrupt
+        done.append(pool.number)
+        return repacked(pool)
+
+    TWO_EPOCHS(rows, output=tmp_path / "at once")
+    monkeypatch.setattr(RowPool, "repacked", counted)
+    with pytest.raises(KeyboardInterrupt):
+        TWO_EPOCHS(rows, output=tmp_path / "resumed", workers=1)
+    limit = None
+    TWO_EPOCHS(rows, output=tmp_path / "resumed", workers=1)
+    assert done == list(range(20))
+    assert files_of(tmp_path / "resumed") == files_of(tmp_path / "at once")
