@@ -19,6 +19,7 @@ from estimating import estimating
 from huggingface_hub import hf_hub_download
 from layouts import indexed, lasting, remote, sizes
 from measure import clear, measure, median
+from memory import memory
 from tables import tables
 
 HERE = Path(__file__).resolve().parent
@@ -243,6 +244,7 @@ SECTIONS["columns"] = columns
 SECTIONS["tables"] = tables
 SECTIONS["curating"] = curating
 SECTIONS["continuing"] = continuing
+SECTIONS["memory"] = memory
 SECTIONS["estimating"] = estimating
 
 
