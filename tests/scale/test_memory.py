@@ -1,6 +1,5 @@
 """No stage holds every piece in memory, and where the pieces lie changes no byte."""
 
-import tracemalloc
 from functools import partial
 from pathlib import Path
 
@@ -9,12 +8,16 @@ import pyarrow as pa
 import pytest
 
 import varprep
+from tests.memory import peak_bytes
 from tests.samples import chats, pairs, provenance, texts, tiny_tokenizer, write_jsonl
 from varprep import mix, pack, pad, repeat_epochs, sort, split, truncate
 from varprep.base import large
-from varprep.plan.steps import RowPool, epochs
+from varprep.formats.indexed import plan
+from varprep.plan.packing import best, deal, histogram
+from varprep.plan.steps import RowPool, arranging, epochs
 from varprep.stages import repacking
 
+FEW, MANY = 8_000, 40_000
 TWO_EPOCHS = partial(repeat_epochs, epochs=2, batch_size=2, world_size=4)
 
 
@@ -35,10 +38,30 @@ def files_of(folder):
 @pytest.mark.parametrize(
     ("records", "layout", "stages"),
     [
-        (texts, "indexed", [partial(split, validation=9), partial(pack, seq_len=24, loss_weights="example"), TWO_EPOCHS, TWO_EPOCHS]),
+        (
+            texts,
+            "indexed",
+            [partial(split, validation=9), partial(pack, seq_len=24, loss_weights="example"), TWO_EPOCHS, TWO_EPOCHS],
+        ),
         (texts, "rendered", [partial(sort, by="level", descending=True), partial(pack, seq_len=32), TWO_EPOCHS]),
-        (texts, "indexed", [partial(with_itself, weights=[1, 3]), partial(pack, seq_len=16, strategy="concat"), partial(repeat_epochs, epochs=0.5)]),
-        (chats, "indexed", [partial(sort, by="length"), partial(truncate, max_length=30, overflow="turns"), partial(pack, seq_len=24, overflow="truncate-left")]),
+        (
+            texts,
+            "indexed",
+            [
+                partial(with_itself, weights=[1, 3]),
+                partial(pack, seq_len=16, strategy="concat"),
+                partial(repeat_epochs, epochs=0.5),
+            ],
+        ),
+        (
+            chats,
+            "indexed",
+            [
+                partial(sort, by="length"),
+                partial(truncate, max_length=30, overflow="turns"),
+                partial(pack, seq_len=24, overflow="truncate-left"),
+            ],
+        ),
         (pairs, "indexed", [partial(pad, seq_len=24), partial(TWO_EPOCHS, buckets=[16], balance_steps=3)]),
     ],
 )
@@ -49,7 +72,9 @@ def test_chunks_in_files_give_the_bytes_of_arrays_in_memory(tmp_path, monkeypatc
 
     def build(name, **job):
         job |= {"layout": layout, "shard_size": "20kB"}
-        made = varprep.tokenize(path, tokenizer=tiny_tokenizer(), keep=["level"] * (records is texts), output=tmp_path / name / "0", **job)
+        made = varprep.tokenize(
+            path, tokenizer=tiny_tokenizer(), keep=["level"] * (records is texts), output=tmp_path / name / "0", **job
+        )
         for number, stage in enumerate(stages, 1):
             stage(str(tmp_path / name / str(number - 1)), output=tmp_path / name / str(number), **job)
         return made and files_of(tmp_path / name)
@@ -64,6 +89,55 @@ def short_examples(count, lengths=None):
     lengths = np.random.default_rng(0).integers(2, 7, count) if lengths is None else lengths
     ids = np.random.default_rng(1).integers(6, 300, lengths.sum(), dtype=np.int32)
     return pa.table({"input_ids": pa.ListArray.from_arrays(np.append(0, np.cumsum(lengths)).astype(np.int32), ids)})
+
+
+@pytest.fixture(scope="module")
+def two_sizes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sizes")
+    options = {"tokenizer": tiny_tokenizer(), "layout": "indexed", "shard_size": "300kB"}
+    return {
+        n: varprep.tokenize(short_examples(n), output=folder / str(n), **options) and str(folder / str(n))
+        for n in (FEW, MANY)
+    }
+
+
+@pytest.mark.parametrize(
+    "stages",
+    [
+        [partial(pack, seq_len=64, loss_weights="example"), TWO_EPOCHS],
+        [partial(pack, seq_len=64, strategy="concat"), partial(repeat_epochs, epochs=0.5)],
+        [partial(sort, by="length"), partial(pack, seq_len=64)],
+        [partial(pad, seq_len=4), partial(TWO_EPOCHS, buckets=[3])],
+        [partial(with_itself, weights=[1, 2]), partial(split, validation=0.1), partial(truncate, max_length=4)],
+    ],
+)
+def test_memory_does_not_grow_with_the_pieces(two_sizes, tmp_path, monkeypatch, stages):
+    chunked(monkeypatch, 1000)
+    for module, *names in [
+        (best, "_BLOCK"),
+        (deal, "_BLOCK", "_MANY"),
+        (histogram, "_BLOCK"),
+        (epochs, "_POOL_PIECES"),
+        (arranging, "_BLOCK_PIECES"),
+        (repacking, "TASK_PIECES"),
+        (plan, "_BATCH_PIECES"),
+    ]:
+        for name in names:
+            monkeypatch.setattr(module, name, 1000)
+    monkeypatch.setattr(epochs, "_POOL_ROWS", 16)
+    monkeypatch.setattr(arranging, "_BUCKET_STEPS", 64)
+
+    def peak(count, name):
+        def build():
+            dataset = two_sizes[count]
+            for stage in stages[:-1]:
+                dataset = stage(dataset, workers=1)
+            stages[-1](dataset, workers=1, layout="indexed", shard_size="2MB", output=tmp_path / name)
+
+        return peak_bytes(build)
+
+    peak(FEW, "imports")
+    assert peak(MANY, "many") - peak(FEW, "few") < 3 * (MANY - FEW)  # less than one int32 for each
 
 
 def test_a_step_of_sorted_input_is_a_fair_sample_of_the_whole(tmp_path, monkeypatch):

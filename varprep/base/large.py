@@ -159,7 +159,7 @@ def zeros(count: int, dtype: DTypeLike = np.int64) -> Array:
     if fits(size):
         return np.zeros(count, dtype)
     # Written out, so that a full disk is an error here. Through the mapping it would kill the process.
-    file, block = scratch_file(), memoryview(bytes(min(size, 1 << 21)))
+    file, block = scratch_file(), memoryview(bytes(min(size, 8 * CHUNK)))
     for start in range(0, size, len(block)):
         file.write(block[: size - start])
     return np.frombuffer(mapped(file), dtype)
