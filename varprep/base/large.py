@@ -7,6 +7,7 @@ never depends on where an array lies. Plain NumPy is fine on a slice, and for wo
 
 import contextlib
 import contextvars
+import functools
 import itertools
 import mmap
 import os
@@ -115,6 +116,8 @@ class Growing:
         self._parts.append(part)
         self._count += len(part)
         self._is_uniform &= not len(part) or (is_uniform(part) and part[0] == self._parts[0][0])
+        if self._is_uniform and len(self._parts) > 1:
+            self._parts = [np.broadcast_to(part[0], self._count)]
         if not self._is_uniform and (self._file or not fits(self._count * self._dtype.itemsize)):
             self._file = self._file or scratch_file()
             for held in self._parts:
@@ -129,8 +132,6 @@ class Growing:
             return np.frombuffer(mapped(self._file), self._dtype)
         if len(parts) == 1:
             return parts[0]
-        if self._is_uniform:
-            return np.broadcast_to(parts[0][0], self._count)
         return np.concatenate(parts, dtype=self._dtype)
 
 
@@ -278,7 +279,7 @@ def _sorted_by_digit(key: Array, order: Array | None, lowest: int, shift: int, b
     def tag(chunk: slice) -> Array:
         digits = (key[chunk] if order is None else key[order[chunk]]).astype(np.uint64) - np.uint64(lowest % 2**64)
         places = np.arange(chunk.start, chunk.stop, dtype=np.uint64)
-        return digits >> np.uint64(shift) << np.uint64(bits) | places
+        return np.asarray(digits >> np.uint64(shift) << np.uint64(bits) | places)
 
     tagged = concatenate(map(tag, chunks(len(key))))
     if not is_sorted(tagged):
@@ -300,7 +301,8 @@ def run_ends(*keys: Array) -> Array:
 
     def ends(chunk: slice) -> Array:
         after = slice(chunk.start + 1, chunk.stop + 1)
-        return np.flatnonzero(np.logical_or.reduce([key[chunk] != key[after] for key in keys])) + after.start
+        differs = functools.reduce(np.logical_or, (key[chunk] != key[after] for key in keys))
+        return np.asarray(np.flatnonzero(differs) + after.start)
 
     last = np.full(min(count, 1), count)
     return concatenate(part for parts in (map(ends, chunks(max(count - 1, 0))), [last]) for part in parts)

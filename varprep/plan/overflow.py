@@ -59,7 +59,7 @@ def concatenate(lengths: Ints, width: int, *, may_end_early: bool) -> tuple[Part
         return parents + chunk.start, stops - sizes - starts[parents], sizes, stops
 
     *parts, stops = large.concatenate_all(map(parts_of, large.chunks(len(lengths))))
-    return Parts(*parts), large.compute(lambda cuts: np.searchsorted(stops, cuts) + 1, row_ends)
+    return Parts(*parts), large.compute(lambda cuts: stops.searchsorted(np.asarray(cuts)) + 1, row_ends)
 
 
 def shorten(lengths: Ints, prompts: Ints, tails: Ints, width: Ints | int, least_prompt: Ints | int) -> Cuts:

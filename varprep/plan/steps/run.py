@@ -101,7 +101,9 @@ def plan_run(
 
     full_epochs, beyond = sizes.locate(len(run))
     ends = [*map(sizes.rows, range(full_epochs + 1)), len(run)]
-    epochs = large.copy(large.concatenate(np.broadcast_to(np.int32(n), size) for n, size in enumerate(np.diff(ends))))
+    epochs = large.copy(
+        large.concatenate(np.broadcast_to(np.int32(n), size) for n, size in enumerate(np.diff(ends).tolist()))
+    )
     if request.epochs is None and beyond:
         notes.append(
             f"the run is {counted(full_epochs, 'full epoch')} and {beyond:,} of the next one's "
