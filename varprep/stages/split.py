@@ -38,7 +38,8 @@ def apply(contents: Contents, options: SplitOptions, resources: Resources) -> Co
         ledger=train.ledger + Ledger(held_out=moved, unused=repeats),
     )
     validation = Split(pieces.take(held), train.tokens, Ledger(received=moved))
-    line = f"held out {words.counted(len(large.unique(large.take(examples, held))), 'example')} ({words.counted(moved.tokens, 'token')})"
+    count = len(large.unique(large.take(examples, held)))
+    line = f"held out {words.counted(count, 'example')} ({words.counted(moved.tokens, 'token')})"
     if earlier := contents.splits.get(VALIDATION):
         validation = join([earlier, validation], contents.manifest)
         line += f", after the {len(earlier):,} that validation had"
