@@ -12,7 +12,7 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-from tests.samples import ids_of, snippets, table, texts
+from tests.samples import WORDS, ids_of, snippets, table, texts, write_jsonl
 from tests.scale.trial import Trial, contents, run
 from varprep.base import files
 
@@ -333,3 +333,12 @@ def test_the_commands_of_the_docs_run(bucket, shell):
         + f"varprep verify {bucket.url}/prepared/rows"
     )
     assert json.loads(bucket.contents("prepared/rows/")["varprep.json"])["splits"]["train"]["ledger"]["records"] == 400
+
+
+def test_near_copies_are_found_through_scratch_at_a_url(shelf, bucket, tmp_path):
+    starts = [" ".join(WORDS[start : start + 60]) for start in (0, 100, 200)]
+    write_jsonl(tmp_path / "a.jsonl", [{"text": f"{start} {end}"} for start in starts for end in ("w1", "w2")])
+    run(f"tokenize a.jsonl --tokenizer {shelf}/tokenizer -o twice", tmp_path)
+    for out, flag in (("local", ""), ("remote", f"--temp-dir {bucket.url}/scratch")):
+        assert "kept 3 of 6" in run(f"dedup twice --near 0.8 -o {out} {flag}", tmp_path).said
+    assert contents(tmp_path / "remote") == contents(tmp_path / "local") and not bucket.keys("scratch")
