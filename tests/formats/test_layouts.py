@@ -36,6 +36,11 @@ CASES = {
     "chat run": (samples.chats, {}, [("pack", {"seq_len": 24, "target": "trl"}), ("repeat_epochs", RUN)]),
     "buckets": (samples.chats, {}, [("pad", {"seq_len": 64}), ("repeat_epochs", RUN | {"buckets": [16, 32]})]),
     "pairs": (samples.pairs, {}, [("split", {"validation": 9}), ("pad", {"seq_len": 24}), ("repeat_epochs", RUN)]),
+    "withdrawn": (
+        samples.chats,
+        {},
+        [("pad", {"seq_len": 64}), ("repeat_epochs", RUN), ("filter", {"where": "line <> 7"})],
+    ),
     "packed pairs": (samples.pairs, {}, [("pack", {"seq_len": 96, "align": 4, "source_ids": True})]),
     "kto": (
         samples.unpaired,
