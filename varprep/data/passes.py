@@ -1,14 +1,16 @@
 """How many times a dataset and its history train the tokens of each source."""
 
-import functools
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from varprep.base.arrays import Ints, total
+from varprep.base import large
+from varprep.base.arrays import Bools, Ints, total
 from varprep.data import history
 from varprep.data.contents import Contents
-from varprep.data.manifest import Source
+from varprep.data.grouping import by_hash
+from varprep.data.manifest import Manifest, Pool, Source
 from varprep.plan.coverage import Spans, Trained, overlay, sorting_order
 
 SEEN = ("never", "once", "twice", "more")
@@ -33,30 +35,46 @@ class Passes:
 
 def passes_of(contents: Contents) -> list[Passes]:
     """For each source. A dataset that is no run counts as one epoch."""
-    manifest, train = contents.manifest, contents.train
-    pieces, run = train.pieces, manifest.run
-    times = np.ones(len(pieces), np.int64) if train.rows is None else np.bincount(train.rows.order, None, len(pieces))
-    tokens = np.bincount(pieces.source, times * pieces.length, len(manifest.sources))
-    has_past = bool(manifest.history or (run and run.joined))
-    full_epochs = run.full_epochs if run else 1
-    earlier = _Earlier(contents)
+    train, sources = contents.train, len(contents.manifest.sources)
+    tokens = large.bincount(train.stored(train.pieces.source), sources, train.stored(train.pieces.length))
+    return passes_from(contents.manifest, tokens.tolist(), lambda: contents)
+
+
+def passes_from(manifest: Manifest, tokens: Sequence[int], plan: Callable[[], Contents]) -> list[Passes]:
+    """`tokens` are those that train stores of each source. `plan` is asked for only if they can't tell."""
+    run = manifest.run
+    has_past, full_epochs = bool(manifest.history or (run and run.joined)), run.full_epochs if run else 1
+    repeated = [number for number, source in enumerate(manifest.sources) if source.passes > 1 or has_past]
+    seen, known_sizes = _counted(plan(), repeated, has_past) if repeated else ({}, {})
     found = []
     for number, source in enumerate(manifest.sources):
         size = tokens[number] / source.epochs if source.epochs else 0
-        if source.passes <= 1 and not has_past:
+        if number not in seen:
             found.append(Passes.of(_of_equal_epochs(source, size, full_epochs), size))
-            continue
-        chosen = np.flatnonzero((pieces.source == number) & (times > 0))
-        own = {name: column[chosen] for name, column in earlier.columns.items()}
-        layers: list[tuple[Spans, Ints | None]] = [(history.held_spans(own), times[chosen])]
-        if has_past:
-            spans, counts, known_size = earlier.of_source(number, own)
-            layers, size = [*layers, (spans, counts)], known_size or size
-        elif full_epochs:
-            size = 0  # it is all here, but for what cuts took
-        stretches, sums = overlay(layers)
-        found.append(Passes.of(np.bincount(sum(sums[1:], sums[0]), stretches.lengths), size))
+        elif has_past:
+            found.append(Passes.of(seen[number], known_sizes[number] or size))
+        else:
+            found.append(Passes.of(seen[number], 0 if full_epochs else size))  # it is all here, but for what cuts took
     return found
+
+
+def _counted(contents: Contents, sources: list[int], has_past: bool) -> tuple[dict[int, Ints], dict[int, int]]:
+    """For each of these sources, its tokens by times seen, and its size if all its examples are known."""
+    seen, sizes = {number: np.zeros(1) for number in sources}, dict.fromkeys(sources, 0)
+    for group in _groups(contents):
+        for number in sources:
+            chosen = np.flatnonzero((group.columns["source"] == number) & (group.times > 0))
+            own = _taken(group.columns, chosen)
+            layers: list[tuple[Spans, Ints | None]] = [(history.held_spans(own), group.times[chosen])]
+            if has_past:
+                spans, counts, size = group.earlier(number, own)
+                layers.append((spans, counts))
+                sizes[number] += size
+            stretches, sums = overlay(layers)
+            tokens = np.bincount(sum(sums[1:], sums[0]), stretches.lengths, len(seen[number])).astype(float)
+            tokens[: len(seen[number])] += seen[number]
+            seen[number] = tokens
+    return seen, sizes
 
 
 def _of_equal_epochs(source: Source, size: float, full_epochs: int) -> Ints:
@@ -67,38 +85,57 @@ def _of_equal_epochs(source: Source, size: float, full_epochs: int) -> Ints:
     return tokens
 
 
-class _Earlier:
-    """What trained a source's examples from outside it: the history, and the phases that lack that source."""
+def _taken(columns: history.Columns, chosen: Ints | slice) -> history.Columns:
+    return {name: column[chosen] for name, column in columns.items()}
 
-    def __init__(self, contents: Contents) -> None:
-        self._contents, self._trained = contents, functools.cache(self._trained_with)
 
-    @functools.cached_property
-    def columns(self) -> history.Columns:
-        return history.columns_of(self._contents.train.pieces)
+def _groups(contents: Contents) -> Iterator["_Group"]:
+    manifest, train, files = contents.manifest, contents.train, contents.attachments
+    pieces = train.pieces
+    times = np.broadcast_to(1, len(pieces)) if train.rows is None else large.bincount(train.rows.order, len(pieces))
+    phases = manifest.phases if len(manifest.phases) > 1 else ()
+    entries = [train.rows.order[train.entries(p.rows.start, p.rows.stop)] for p in phases] if train.rows else []
+    held = [large.bincount(large.take(pieces.source, some), len(manifest.sources)) > 0 for some in entries]
+    before = [history.read(files, history.TRAINED, steps.trained) for steps in manifest.history]
+    pools = [history.read(files, history.POOL, pool.pieces) for pool in manifest.pools]
+    hashes = [large.take(pieces.hash, some) for some in entries] + [table["hash"] for table in (*before, *pools)]
+    for own, *others in by_hash(pieces.hash, *hashes):
+        chosen = iter(others)
+        yield _Group(
+            history.columns_of(pieces.take(own)),
+            times[own],
+            [(history.spans_of(pieces.take(some[next(chosen)])), has) for some, has in zip(entries, held, strict=True)],
+            [history.spans_in(_taken(table, next(chosen))) for table in before],
+            [(pool, _taken(table, next(chosen))) for pool, table in zip(manifest.pools, pools, strict=True)],
+        )
 
-    @functools.cached_property
-    def _phases(self) -> list[tuple[Ints, set[int]]]:
-        """The pieces and the sources of each phase."""
-        train, phases = self._contents.train, self._contents.manifest.phases
-        if train.rows is None or len(phases) < 2:
-            return []
-        entries = [train.rows.order[train.entries(phase.rows.start, phase.rows.stop)] for phase in phases]
-        return [(chosen, set(np.flatnonzero(np.bincount(train.pieces.source[chosen])).tolist())) for chosen in entries]
 
-    def _trained_with(self, phases: tuple[int, ...]) -> Trained:
-        contents, own = self._contents, history.spans_in(self.columns)
-        before = history.trained_spans(contents.attachments, (steps.trained for steps in contents.manifest.history))
-        return Trained(Spans.join([before, *(own.take(self._phases[phase][0]) for phase in phases)]))
+@dataclass(frozen=True)
+class _Group:
+    """All that is known of some examples."""
 
-    def of_source(self, number: int, own: history.Columns) -> tuple[Spans, Ints, int]:
-        """Stretches of the source's known examples, their counts, and its size if all its examples are known."""
+    columns: history.Columns
+    times: Ints
+    """How often train stores each piece."""
+    phases: list[tuple[Spans, Bools]]
+    """What each phase of a joined run trains, and which sources it has."""
+    before: list[Spans]
+    pools: list[tuple[Pool, history.Columns]]
+    _trained: dict[tuple[int, ...], Trained] = field(default_factory=dict)
+
+    def _trained_outside(self, source: int) -> Trained:
+        """What trained a source's examples from outside it: the history, and the phases that lack that source."""
+        phases = tuple(phase for phase, (_, has) in enumerate(self.phases) if not has[source])
+        if phases not in self._trained:
+            self._trained[phases] = Trained(Spans.join([*self.before, *(self.phases[phase][0] for phase in phases)]))
+        return self._trained[phases]
+
+    def earlier(self, number: int, own: history.Columns) -> tuple[Spans, Ints, int]:
+        """Stretches of the source's known examples, their counts, and their size if all its examples are known."""
         tables, is_whole = [own], False
-        for pool in self._contents.manifest.pools:
+        for pool, columns in self.pools:
             if number in pool.sources:
-                columns = history.read(self._contents.attachments, history.POOL, pool.pieces)
-                chosen = np.flatnonzero(columns["source"] == pool.sources.index(number))
-                tables.append({name: column[chosen] for name, column in columns.items()})
+                tables.append(_taken(columns, np.flatnonzero(columns["source"] == pool.sources.index(number))))
                 is_whole |= pool.stage == "mix"
         spans = Spans.join([history.held_spans(table) for table in tables])
         order = sorting_order(spans.key)
@@ -109,7 +146,6 @@ class _Earlier:
         examples = Spans(
             hashes[firsts], np.minimum.reduceat(spans.start, firsts), np.maximum.reduceat(spans.stop, firsts)
         )
-        trained = self._trained(tuple(phase for phase, (_, held) in enumerate(self._phases) if number not in held))
-        stretches, counts = trained.counts(examples).stretches(examples)
+        stretches, counts = self._trained_outside(number).counts(examples).stretches(examples)
         numbered = Spans(spans.key[firsts][stretches.key], stretches.start, stretches.stop)
         return numbered, counts, total(examples.lengths) * is_whole

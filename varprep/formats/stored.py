@@ -11,6 +11,7 @@ from varprep.data.contents import Batch, Split
 from varprep.data.ledger import Ledger
 from varprep.data.manifest import Manifest, Shard
 from varprep.data.tokens import Tokens
+from varprep.formats import folder, provenance
 from varprep.formats.indexed.plan import read_rows
 from varprep.formats.indexed.store import open_store
 from varprep.formats.load import read_shard
@@ -32,6 +33,13 @@ class StoredRows:
         shards = self.manifest.splits[split].shards
         ends = ends_of(np.array([shard.rows for shard in shards]))
         return (shards[index] for index in np.unique(np.searchsorted(ends, rows, side="right")))
+
+    def pieces(self, shard: Shard) -> Split:
+        """A shard's pieces and rows, from its provenance alone."""
+        tables = folder.read_batches(self.location, shard.provenance)
+        placed = [provenance.from_arrow(table, self.manifest) for table in tables]
+        first_row = placed[0].first_row
+        return provenance.joined(placed, Tokens([], ()), Ledger(), self.manifest).replace(first_row=first_row)
 
     def take(self, split: str, rows: Ints) -> Iterator[Batch]:
         """Just these ascending rows, with their tokens."""

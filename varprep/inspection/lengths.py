@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from varprep.base.arrays import Ints, ends_of, total
-from varprep.data.pieces import Pieces
 
 _DENSE = 2**22
 
@@ -24,6 +23,10 @@ class Lengths:
             return cls(values.astype(np.int64), counts)
         counts = np.bincount(lengths)
         return cls(np.flatnonzero(counts), counts[counts > 0])
+
+    def __add__(self, other: "Lengths") -> "Lengths":
+        values, places = np.unique(np.concatenate([self.values, other.values]), return_inverse=True)
+        return Lengths(values, np.bincount(places, np.concatenate([self.counts, other.counts])).astype(np.int64))
 
     def summary(self) -> dict[str, float]:
         return {
@@ -51,9 +54,3 @@ class Lengths:
         counts = np.bincount(np.searchsorted(edges, self.values), self.counts).astype(np.int64)
         lows, highs = [shortest, *(edges[:-1] + 1).tolist()], [*edges[:-1].tolist(), longest]
         return list(zip(lows, highs, counts.tolist(), strict=True))
-
-
-def identities(pieces: Pieces) -> Ints:
-    """A number that the pieces of one example share, in every epoch. Each copy in a blend has its own."""
-    columns = pieces.source, pieces.copy, pieces.example
-    return np.asarray(np.ravel_multi_index(columns, [int(column.max()) + 1 for column in columns]))

@@ -1,26 +1,31 @@
 """A dataset to look at, wherever it is. A folder is read only as far as it is asked for."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import numpy as np
 
-from varprep.base.arrays import Ints, ends_of
+from varprep.base import files, large
+from varprep.base.arrays import Ints
 from varprep.data.contents import Batch, Contents, Split, stretches
-from varprep.data.manifest import read_manifest
-from varprep.data.tokens import Tokens
+from varprep.data.ledger import Count
+from varprep.data.manifest import TRAIN, Manifest, Shard, read_manifest
 from varprep.dataset import DatasetLike, resolve
+from varprep.errors import VarprepError
 from varprep.formats.describe import describe
 from varprep.formats.indexed.plan import read_rows
-from varprep.formats.indexed.store import open_store
 from varprep.formats.load import is_pipe, load, read_shard, tokenizer_files
+from varprep.formats.stored import StoredRows
 from varprep.options.job import JobOptions
 from varprep.publish.output import inspecting
+from varprep.runtime import Result
 from varprep.runtime.resources import Resources
 
 _NEARBY_TOKENS = 2**16
 """Rows this close to a wanted one are gathered with it."""
+MEMORY = 512_000_000
+"""Arrays that are large beside this go to scratch files. Looking at a dataset gains little from more."""
 
 
 class Opened:
@@ -32,6 +37,31 @@ class Opened:
     def plan(self) -> Contents:
         """Every piece and its row, perhaps without tokens."""
         return load(self._held, self.resources, tokens=False) if isinstance(self._held, str) else self._held
+
+    def map(self, split: str, function: Callable[[Split], Result]) -> Iterator[Result]:
+        """The results for each part of a split in turn. A part is whole steps, with its pieces in stored order."""
+        manifest, executor = self.manifest, self.resources.executor
+        if not isinstance(self._held, str):
+            whole = self._held.splits[split]
+            yield from executor.map(lambda rows: function(whole.part(*rows)), _parts(manifest, split))
+            return
+        stored, facts, count = self._stored, manifest.splits[split], Count()
+        stored.tokens  # noqa: B018 (a linked dataset whose tokens are gone is refused)
+
+        def read(shard: Shard) -> tuple[Count, Result]:
+            part = stored.pieces(shard)
+            return part.pieces.count(), function(part)
+
+        # Results would pile up in memory if all shards were handed out at once.
+        for first in range(0, len(facts.shards), 2 * executor.workers):
+            for held, result in executor.map(read, facts.shards[first : first + 2 * executor.workers]):
+                count += held
+                yield result
+        if count != (said := facts.ledger.stored):
+            raise VarprepError(
+                f"{files.redact(self._held)}: {split} holds {count.tokens:,} tokens in {count.examples:,} pieces, and "
+                f"its ledger says {said.tokens:,} in {said.examples:,}. Build the dataset again."
+            )
 
     def tokenizer_files(self) -> dict[str, bytes]:
         return tokenizer_files(self._held, self.manifest)
@@ -47,19 +77,28 @@ class Opened:
 
     def _around(self, split: str, rows: Ints) -> Iterator[Batch]:
         if not isinstance(self._held, str):
-            yield from _nearby(self._held.splits[split], rows)
+            for start, stop in _parts(self.manifest, split):
+                if np.searchsorted(rows, start) < np.searchsorted(rows, stop):
+                    yield from _nearby(self._held.splits[split].part(start, stop), rows)
             return
-        shards = self.manifest.splits[split].shards
-        for index in _holders(ends_of(np.array([shard.rows for shard in shards])), rows):
-            if self._store is None:
-                yield from read_shard(self._held, self.manifest, shards[index])
+        for shard in self._stored.shards_with(split, rows):
+            if self._stored.tokens is None:
+                yield from read_shard(self._held, self.manifest, shard)
             else:
-                yield from _nearby(read_rows(self._held, self.manifest, shards[index], self._store), rows)
+                yield from _nearby(read_rows(self._held, self.manifest, shard, self._stored.tokens), rows)
 
     @cached_property
-    def _store(self) -> Tokens | None:
+    def _stored(self) -> StoredRows:
         assert isinstance(self._held, str)
-        return open_store(self._held, self.manifest) if self.manifest.token_files else None
+        return StoredRows(self._held, self.manifest)
+
+
+def _parts(manifest: Manifest, split: str) -> Iterator[tuple[int, int]]:
+    """A split that has no shards, in stretches of whole steps with about a chunk of pieces."""
+    facts, phases = manifest.splits[split], manifest.phases if split == TRAIN else ()
+    for rows, step in [(phase.rows, phase.step_rows) for phase in phases] or [(range(facts.rows), 1)]:
+        size = max(large.CHUNK * facts.rows // facts.pieces // step, 1) * step
+        yield from ((start, min(start + size, rows.stop)) for start in rows[::size])
 
 
 def _nearby(split: Split, rows: Ints) -> Iterator[Batch]:
@@ -75,5 +114,5 @@ def _holders(ends: Ints, rows: Ints) -> list[int]:
 @contextlib.contextmanager
 def opening(dataset: DatasetLike) -> Iterator[Opened]:
     held = resolve(dataset)
-    with inspecting(JobOptions()) as resources:
+    with inspecting(JobOptions()) as resources, large.stored_in(resources.local_scratch, min(resources.memory, MEMORY)):
         yield Opened(load(held, resources) if isinstance(held, str) and is_pipe(held) else held, resources)

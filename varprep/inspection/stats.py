@@ -3,19 +3,14 @@
 import dataclasses
 from collections.abc import Sequence
 
-import numpy as np
-
-from varprep.base.arrays import starts_of, total
-from varprep.data.contents import Contents, Split
+from varprep.base.arrays import Ints, total
 from varprep.data.manifest import TRAIN, Manifest, Phase
-from varprep.data.passes import passes_of
-from varprep.data.steps import step_edges
+from varprep.data.passes import passes_from
 from varprep.dataset import DatasetLike
 from varprep.errors import UsageError
-from varprep.formats.targets import TARGETS, carried, trainer_settings
-from varprep.inspection import usage
-from varprep.inspection.lengths import Lengths, identities
+from varprep.formats.targets import carried, trainer_settings
 from varprep.inspection.opened import Opened, opening
+from varprep.inspection.survey import Survey, survey
 from varprep.inspection.tables import Figures
 from varprep.inspection.widths import likely_widths, outcomes
 from varprep.options.function import public
@@ -30,17 +25,18 @@ def _stats(dataset: DatasetLike, options: StatsOptions) -> Figures:
     with opening(dataset) as opened:
         if options.widths and opened.manifest.rows:
             raise UsageError("--widths is for examples, and these are rows. Give it what `pack` or `pad` was given.")
-        return figures_of(opened, sorted({int(width) for width in options.widths}))
+        return figures_of(opened, survey(opened, TRAIN), sorted({int(width) for width in options.widths}))
 
 
 stats = public("stats", StatsOptions, _stats)
 
 
-def figures_of(opened: Opened, widths: Sequence[int] = ()) -> Figures:
-    manifest, train = opened.manifest, opened.plan.train
+def figures_of(opened: Opened, train: Survey, widths: Sequence[int] = ()) -> Figures:
+    manifest, lengths = opened.manifest, train.lengths
     shape, run = manifest.rows, manifest.run
-    splits = {name: _split(name, opened) for name in manifest.splits}
-    lengths = Lengths.of(train.stored(train.pieces.room))
+    splits = {
+        name: _split(name, train if name == TRAIN else survey(opened, name), manifest) for name in manifest.splits
+    }
     return {
         "kind": manifest.kind,
         "tokenizer": manifest.tokenizer.name,
@@ -52,10 +48,10 @@ def figures_of(opened: Opened, widths: Sequence[int] = ()) -> Figures:
         "buckets": _buckets(train, manifest),
         **{key: getattr(run, key) if run else None for key in _RUN},
         **{key: _if_alike([getattr(phase, key) for phase in manifest.phases]) for key in _STEP},
-        "phases": [_phase(phase, train, manifest) for phase in manifest.phases] if run else None,
+        "phases": list(map(_phase, manifest.phases, train.phase_tokens)) if run else None,
         "history": [{"name": steps.name, "start": steps.start, "stop": steps.stop} for steps in manifest.history],
-        "balance": _balance(train, manifest),
-        "sources": _sources(opened.plan, manifest),
+        "balance": _balance(train),
+        "sources": _sources(opened, train),
         "splits": splits,
         "lengths": {
             **lengths.summary(),
@@ -70,10 +66,7 @@ def _if_alike(values: list[int]) -> int | None:
     return values[0] if len(set(values)) == 1 else None
 
 
-def _phase(phase: Phase, train: Split, manifest: Manifest) -> Figures:
-    assert train.rows is not None
-    held = train.rows.order[train.entries(phase.rows.start, phase.rows.stop)]
-    tokens = np.bincount(train.pieces.source[held], train.pieces.length[held], len(manifest.sources)).astype(np.int64)
+def _phase(phase: Phase, tokens: Ints) -> Figures:
     return {
         **{key: getattr(phase, key) for key in ("name", "first_step", "steps", "seq_len", *_STEP)},
         "tokens": total(tokens),
@@ -81,14 +74,13 @@ def _phase(phase: Phase, train: Split, manifest: Manifest) -> Figures:
     }
 
 
-def _split(name: str, opened: Opened) -> Figures:
-    manifest, split = opened.manifest, opened.plan.splits[name]
-    facts, ledger = manifest.splits[name], split.ledger
-    cells = total(split.cells) * manifest.row_sides
+def _split(name: str, split: Survey, manifest: Manifest) -> Figures:
+    facts, cells = manifest.splits[name], split.cells * manifest.row_sides
+    ledger = facts.ledger
     any_split = any(other.ledger.extra_pieces for other in manifest.splits.values())
     any_split |= bool(manifest.run and not manifest.run.has_equal_epochs)
     return {
-        "examples": _examples(split) if any_split else ledger.kept.examples - ledger.unscheduled.examples,
+        "examples": total(split.examples.counts) if any_split else ledger.kept.examples - ledger.unscheduled.examples,
         "pieces": facts.pieces,
         "rows": facts.rows if manifest.rows else None,
         "tokens": facts.tokens,
@@ -103,41 +95,28 @@ def _split(name: str, opened: Opened) -> Figures:
     }
 
 
-def _examples(split: Split) -> int:
-    keys = split.stored(identities(split.pieces))
-    keys.sort()
-    return 1 + int(np.count_nonzero(keys[1:] != keys[:-1]))
-
-
-def _above_bound(train: Split, manifest: Manifest) -> int | None:
+def _above_bound(train: Survey, manifest: Manifest) -> int | None:
     """The bound is for one epoch, so a run is judged by its first."""
     is_partial = manifest.run and not (manifest.run.full_epochs and manifest.run.has_equal_epochs)
     if manifest.rows is None or manifest.rows.lower_bound is None or is_partial:
         return None
-    return (len(train) if train.epochs is None else total(train.epochs == 0)) - manifest.rows.lower_bound
+    return train.first_epoch_rows - manifest.rows.lower_bound
 
 
-def _buckets(train: Split, manifest: Manifest) -> list[Figures] | None:
+def _buckets(train: Survey, manifest: Manifest) -> list[Figures] | None:
     if not (manifest.rows and manifest.rows.buckets and manifest.run):
         return None
-    step_widths = train.cells[step_edges(manifest, len(train))[:-1]]
-    return [{"width": width, "steps": total(step_widths == width)} for width in manifest.rows.buckets]
+    return [{"width": width, "steps": train.step_widths[width]} for width in manifest.rows.buckets]
 
 
-def _balance(train: Split, manifest: Manifest) -> Figures | None:
-    if all(phase.world_size == 1 for phase in manifest.phases):
-        return None
-    ratios = usage.imbalance(train, manifest)
-    return {"mean": float(ratios.mean()), "worst": float(ratios.max())}
+def _balance(train: Survey) -> Figures | None:
+    ratios = train.imbalance
+    return {"mean": float(ratios.mean()), "worst": float(ratios.max())} if len(ratios) else None
 
 
-def _sources(plan: Contents, manifest: Manifest) -> list[Figures]:
-    train = plan.train
-    trained = train.stored(train.pieces.trained)
-    if manifest.rows and train.rows and TARGETS[manifest.rows.target].trains_on_padding:
-        trained = train.stored(train.pieces.length)
-        trained[starts_of(train.rows.counts)] -= 1  # such a trainer knows no boundaries but the row's
-    by_source = np.bincount(train.stored(train.pieces.source), trained, len(manifest.sources)).tolist()
+def _sources(opened: Opened, train: Survey) -> list[Figures]:
+    manifest = opened.manifest
+    seen = passes_from(manifest, [source.tokens for source in manifest.sources], lambda: opened.plan)
     return [
         {
             "name": source.name,
@@ -147,5 +126,5 @@ def _sources(plan: Contents, manifest: Manifest) -> list[Figures]:
             "passes": passes.mean,
             "seen": passes.shares,
         }
-        for source, count, passes in zip(manifest.sources, by_source, passes_of(plan), strict=True)
+        for source, count, passes in zip(manifest.sources, train.source_trained, seen, strict=True)
     ]

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from varprep.base.arrays import Ints
 from varprep.data.contents import Split
 from varprep.data.manifest import Manifest
+from varprep.data.steps import phases_within
 from varprep.plan.steps import step_imbalance
 
 
@@ -21,11 +22,7 @@ def imbalance(split: Split, manifest: Manifest) -> NDArray[np.float64]:
     """For each step, the slowest rank's attention cost over the mean."""
     assert split.rows is not None
     costs = split.rows.sums(split.pieces.room.astype(np.int64) ** 2)
+    phases = phases_within(manifest, split.first_row, len(split))
     return np.concatenate(
-        [
-            step_imbalance(
-                costs[phase.rows.start : phase.rows.stop], phase.batch_size, phase.world_size, phase.grad_accum
-            )
-            for phase in manifest.phases
-        ]
+        [step_imbalance(costs[rows], p.batch_size, p.world_size, p.grad_accum) for _, p, rows in phases]
     )

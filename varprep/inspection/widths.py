@@ -1,14 +1,17 @@
 """What `pad` and `pack` would give at a width, with their default options. No row is built."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from varprep.base import large
 from varprep.base.arrays import Bools, Ints, ramps, starts_of, take_spans, total
 from varprep.data import sequences
-from varprep.data.contents import Batch
+from varprep.data.contents import Batch, Split
 from varprep.data.ledger import Count
 from varprep.data.manifest import TRAIN, Manifest, RowShape
 from varprep.data.pieces import Pieces
@@ -23,6 +26,7 @@ from varprep.stages import cutting
 from varprep.stages.sort import LENGTH
 
 _WIDEST = 2**24
+_NONE = np.zeros(0, np.int32)
 
 
 def likely_widths(lengths: Lengths) -> list[int]:
@@ -31,21 +35,70 @@ def likely_widths(lengths: Lengths) -> list[int]:
     return sorted({min(2**power, _WIDEST) for power in range(max(middle - 1, 1), min(middle + 4, longest + 1) + 1)})
 
 
+@dataclass(frozen=True)
+class _Fitted:
+    """Some examples at one width."""
+
+    losses: dict[str, Count]
+    padded: Count
+    """The rows of `pad`, and their tokens."""
+    packed: Lengths
+    """The room that the pieces take in `pack`."""
+    in_order: Ints
+    """The same for each piece, if `pack` would keep their order."""
+
+
 def outcomes(opened: Opened, widths: Sequence[int]) -> list[dict[str, Any]]:
     """One entry for each of these ascending widths."""
-    pieces, manifest = opened.plan.train.pieces, opened.manifest
-    if manifest.is_preference:
-        shared = _shared_openings(opened, widths)
-        return [_for_preferences(pieces, width, shared, manifest) for width in widths]
-    first_trained = _first_trained(opened, widths[0])
-    return [_for_sequences(pieces, width, first_trained, manifest) for width in widths]
+    manifest, tallies = opened.manifest, [_Tally(opened.manifest, width) for width in widths]
+
+    def fit(part: Split) -> list[_Fitted]:
+        if manifest.is_preference:
+            shared = _shared_openings(opened, part, widths)
+            return [_for_preferences(part.pieces, width, shared, manifest) for width in widths]
+        first_trained = _first_trained(opened, part, widths[0])
+        return [_for_sequences(part.pieces, width, first_trained, manifest) for width in widths]
+
+    for results in opened.map(TRAIN, fit):
+        for tally, result in zip(tallies, results, strict=True):
+            tally.add(result)
+    return [tally.outcome() for tally in tallies]
 
 
-def _for_sequences(pieces: Pieces, width: int, first_trained: Ints, manifest: Manifest) -> dict[str, Any]:
+class _Tally:
+    def __init__(self, manifest: Manifest, width: int) -> None:
+        self._manifest, self._width = manifest, width
+        self._losses, self._padded = defaultdict[str, Count](Count), Count()
+        self._lengths, self._in_order = Lengths.of(_NONE), large.Growing()
+
+    def add(self, fitted: _Fitted) -> None:
+        for name, count in fitted.losses.items():
+            self._losses[name] += count
+        self._padded += fitted.padded
+        self._lengths += fitted.packed
+        self._in_order.append(fitted.in_order)
+
+    def outcome(self) -> dict[str, Any]:
+        width, padded, kind = self._width, self._padded, self._manifest.examples
+        histogram = Histogram(self._lengths.values, self._lengths.counts, width, width)
+        if not histogram.tokens:
+            rows = 0
+        elif len(self._in_order):
+            rows = len(pack_ordered(self._in_order.finish(), width, max_per_row=None).rows)
+        else:
+            rows = row_count(search(histogram, Budget.for_tokens(histogram.tokens))[0])
+        return {
+            "width": width,
+            **{name: dataclasses.asdict(count) for name, count in self._losses.items()},
+            "padded": _rows(padded.examples, padded.tokens, width * kind.sides),
+            "packed": None if kind.has_label else _rows(rows, histogram.tokens, width),
+        }
+
+
+def _for_sequences(pieces: Pieces, width: int, first_trained: Ints, manifest: Manifest) -> _Fitted:
     """Text is split, and a supervised example is truncated."""
     kept = (pieces.trained > 0) & (first_trained < width)
-    lengths = pieces.length if manifest.kind == "text" else np.where(pieces.plain, pieces.length, width)
-    lengths = np.minimum(lengths, pieces.length)
+    lengths = np.where(pieces.plain, pieces.length, np.minimum(pieces.length, width))
     losses = _losses(pieces, lengths, kept, width)
     distinct = Lengths.of(lengths[kept])
     parts = split_long(distinct.values, width, distinct.values > width)
@@ -53,18 +106,16 @@ def _for_sequences(pieces: Pieces, width: int, first_trained: Ints, manifest: Ma
     losses["dropped"] += Count(int(counts[1]), int(counts[1]))  # a width of 2 leaves parts of one token
     counts[1] = 0
     sizes = np.flatnonzero(counts)
-    histogram = Histogram(sizes, counts[sizes], width, width)
-    if not len(sizes):
-        packed = 0
-    elif manifest.sort and manifest.sort.by != LENGTH:
-        in_order = split_long(lengths[kept], width, lengths[kept] > width).length
-        packed = len(pack_ordered(in_order[in_order > 1], width, max_per_row=None).rows)
-    else:
-        packed = row_count(search(histogram, Budget.for_tokens(histogram.tokens))[0])
-    return _outcome(losses, _rows(total(counts), histogram.tokens, width), _rows(packed, histogram.tokens, width))
+    in_order = split_long(lengths[kept], width, lengths[kept] > width).length if _is_ordered(manifest) else _NONE
+    padded = Count(total(counts), total(sizes * counts[sizes]))
+    return _Fitted(losses, padded, Lengths(sizes, counts[sizes]), in_order[in_order > 1])
 
 
-def _for_preferences(pieces: Pieces, width: int, shared: Ints, manifest: Manifest) -> dict[str, Any]:
+def _is_ordered(manifest: Manifest) -> bool:
+    return bool(manifest.sort and manifest.sort.by != LENGTH)
+
+
+def _for_preferences(pieces: Pieces, width: int, shared: Ints, manifest: Manifest) -> _Fitted:
     """The losses are those of `pad`. `pack` must fit both sides of a pair in the width, so it may cut more."""
     lengths, cells = [], []
     for side in _side_limits(pieces, width, manifest):
@@ -72,24 +123,15 @@ def _for_preferences(pieces: Pieces, width: int, shared: Ints, manifest: Manifes
         kept = ~cutting.untrained(cut, manifest) & ~(_alike(cut) & (shared >= cut.tail))
         lengths.append((cut.length, kept))
         cells.append((cut.length + cut.prompt * (manifest.examples.sides - 1))[kept])
-    padded = _rows(len(cells[0]), total(cells[0]), width * manifest.examples.sides)
-    packed = _rows(_packed_rows(cells[1], width, manifest), total(cells[1]), width) if cells[1:] else None
-    return _outcome(_losses(pieces, *lengths[0], width), padded, packed)
+    padded, packed = Count(len(cells[0]), total(cells[0])), cells[1] if cells[1:] else _NONE
+    in_order = packed if _is_ordered(manifest) else _NONE
+    return _Fitted(_losses(pieces, *lengths[0], width), padded, Lengths.of(packed), in_order)
 
 
 def _side_limits(pieces: Pieces, width: int, manifest: Manifest) -> list[Ints | int]:
     """How long a side may be in `pad` and, for pairs, in `pack`."""
     packed = dataclasses.replace(manifest, rows=RowShape("hf", width, width, "best"))
     return [width, sequences.longest_side(pieces, packed, width)] if packed.packs_pairs else [width]
-
-
-def _packed_rows(lengths: Ints, width: int, manifest: Manifest) -> int:
-    if not len(lengths):
-        return 0
-    if manifest.sort and manifest.sort.by != LENGTH:
-        return len(pack_ordered(lengths, width, max_per_row=None).rows)
-    histogram = Histogram.of(lengths, width, None)
-    return row_count(search(histogram, Budget.for_tokens(histogram.tokens))[0])
 
 
 def _prompt_first(pieces: Pieces, width: Ints | int) -> Pieces:
@@ -104,11 +146,10 @@ def _alike(pieces: Pieces) -> Bools:
     return alike
 
 
-def _losses(pieces: Pieces, lengths: Ints, kept: Bools, width: int) -> dict[str, Any]:
+def _losses(pieces: Pieces, lengths: Ints, kept: Bools, width: int) -> dict[str, Count]:
     over = pieces.room[pieces.room > width]
     lost = (pieces.length - lengths)[kept]
     return {
-        "width": width,
         "beyond": Count(len(over), total(over) - width * len(over)),
         "cut": Count(int(np.count_nonzero(lost)), total(lost)),
         "dropped": pieces.count(~kept),
@@ -119,14 +160,9 @@ def _rows(rows: int, tokens: int, cells: int) -> dict[str, Any]:
     return {"rows": rows, "fill": tokens / (rows * cells) if rows else None}
 
 
-def _outcome(losses: dict[str, Any], padded: dict[str, Any], packed: dict[str, Any] | None) -> dict[str, Any]:
-    plain = {key: dataclasses.asdict(value) if isinstance(value, Count) else value for key, value in losses.items()}
-    return {**plain, "padded": padded, "packed": packed}
-
-
-def _first_trained(opened: Opened, narrowest: int) -> Ints:
+def _first_trained(opened: Opened, part: Split, narrowest: int) -> Ints:
     """Where each example is first trained, after its first token. It is 0 where no width could cut that off."""
-    pieces = opened.plan.train.pieces
+    pieces = part.pieces
     answered_early = (pieces.prompt > pieces.head) & (pieces.prompt < narrowest)
     doubtful = (pieces.plain == 0) & (pieces.length - pieces.trained >= narrowest) & ~answered_early
 
@@ -136,12 +172,12 @@ def _first_trained(opened: Opened, narrowest: int) -> Ints:
         first: Ints = trained[np.searchsorted(trained, starts + 1)] - starts
         return first
 
-    return _from_tokens(opened, doubtful, measure)
+    return _from_tokens(opened, part.first_row, doubtful, measure)
 
 
-def _shared_openings(opened: Opened, widths: Sequence[int]) -> Ints:
+def _shared_openings(opened: Opened, part: Split, widths: Sequence[int]) -> Ints:
     """How many tokens a pair's answers begin alike with. It is 0 where no width makes them equally long."""
-    pieces = opened.plan.train.pieces
+    pieces = part.pieces
     limits = (side for width in widths for side in _side_limits(pieces, width, opened.manifest))
     doubtful = np.any([_alike(_prompt_first(pieces, side)) for side in limits], axis=0)
 
@@ -151,12 +187,12 @@ def _shared_openings(opened: Opened, widths: Sequence[int]) -> Ints:
         first, second = (take_spans(batch.ids, starts + at, both) for at in (some.prompt, some.length - some.tail))
         return np.minimum.reduceat(np.where(first != second, ramps(both), np.repeat(both, both)), starts_of(both))
 
-    return _from_tokens(opened, doubtful, measure)
+    return _from_tokens(opened, part.first_row, doubtful, measure)
 
 
-def _from_tokens(opened: Opened, doubtful: Bools, measure: Callable[[Batch, Ints], Ints]) -> Ints:
+def _from_tokens(opened: Opened, first_row: int, doubtful: Bools, measure: Callable[[Batch, Ints], Ints]) -> Ints:
     """What provenance can't say is read from the shards, for these examples alone."""
     found = np.zeros(len(doubtful), np.int32)
-    for batch, chosen in opened.batches(TRAIN, np.flatnonzero(doubtful)):
-        found[batch.first_row + chosen] = measure(batch, chosen)
+    for batch, chosen in opened.batches(TRAIN, first_row + np.flatnonzero(doubtful)):
+        found[batch.first_row - first_row + chosen] = measure(batch, chosen)
     return found

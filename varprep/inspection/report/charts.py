@@ -6,19 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from varprep.base import words
-from varprep.base.arrays import Ints, run_sums
-from varprep.data.contents import Split
+from varprep.base.arrays import Ints
 from varprep.data.manifest import Manifest
-from varprep.data.steps import step_edges
-from varprep.inspection import usage
 from varprep.inspection.lengths import Lengths
 from varprep.inspection.report.drawing import HALF_PAGE, Chart, Label, Shape, brief, count_ticks, even_edges, round_step
 
 _BARS = 56
 _POINTS = 200
-_MIXTURE_POINTS = 60
-_MIXTURE_PIECES = 200
-"""The fewest pieces behind a point. With fewer, chance would hide the shares."""
 
 
 def histogram(lengths: Lengths, width: int | None) -> Chart:
@@ -46,17 +40,13 @@ def histogram(lengths: Lengths, width: int | None) -> Chart:
     return chart
 
 
-def fill(split: Split, manifest: Manifest, width: int) -> Chart:
+def fill(shares: NDArray[np.float64], width: int) -> Chart:
     """By step, or before `repeat-epochs` by row."""
-    sizes = np.diff(step_edges(manifest, len(split)))
-    used, cells = run_sums(usage.used_cells(split, manifest), sizes), run_sums(split.cells, sizes)
-    shares = 100 * used / (cells * manifest.row_sides)
     step = round_step(lack := max(100 - shares.min(), 1), 5)
     return _series(shares, 100 - step * np.arange(math.ceil(lack / step) + 1)[::-1], "{:g}%", width)
 
 
-def balance(split: Split, manifest: Manifest) -> Chart:
-    ratios = usage.imbalance(split, manifest)
+def balance(ratios: NDArray[np.float64]) -> Chart:
     step = round_step(excess := max(ratios.max() - 1, 0.04), 4)
     return _series(ratios, 1 + step * np.arange(math.ceil(excess / step) + 1), "{:.2f}", HALF_PAGE)
 
@@ -64,23 +54,19 @@ def balance(split: Split, manifest: Manifest) -> Chart:
 def _series(values: NDArray[np.float64], ticks: NDArray[np.float64], label: str, width: int) -> Chart:
     """The mean of each stretch of values, over a band from its least to its greatest."""
     chart, edges = Chart(width, 170), even_edges(len(values), _POINTS)
-    scaled = (values - ticks[0]) / (ticks[-1] - ticks[0])
     chart.upward((index / (len(ticks) - 1), label.format(tick)) for index, tick in enumerate(ticks))
     chart.across(count_ticks(len(values)))
-    least, greatest, sums = (reduce.reduceat(scaled, edges[:-1]) for reduce in (np.minimum, np.maximum, np.add))
+    least, greatest, sums = (reduce.reduceat(values, edges[:-1]) for reduce in (np.minimum, np.maximum, np.add))
+    least, greatest, means = (np.array([least, greatest, sums / np.diff(edges)]) - ticks[0]) / (ticks[-1] - ticks[0])
     xs = _middles(edges)
     chart.shapes.append(Shape("band", chart.band(xs, _to_the_ends(least), _to_the_ends(greatest))))
-    chart.shapes.append(Shape("line", chart.line(xs, _to_the_ends(sums / np.diff(edges)))))
+    chart.shapes.append(Shape("line", chart.line(xs, _to_the_ends(means))))
     return chart
 
 
-def mixture(split: Split, manifest: Manifest, colors: Ints) -> Chart:
-    """Each colour's share of the tokens, by step, row or example. `colors` has one for each source."""
-    steps = step_edges(manifest, len(split))
-    lengths, color = split.stored(split.pieces.length), colors[split.stored(split.pieces.source)]
-    edges = even_edges(len(steps) - 1, min(max(len(lengths) // _MIXTURE_PIECES, 10), _MIXTURE_POINTS))
-    parts = map(split.entries, steps[edges[:-1]], steps[edges[1:]])
-    tops = np.cumsum([np.bincount(color[part], lengths[part], colors.max() + 1) for part in parts], axis=1)
+def mixture(tokens: NDArray[np.float64], edges: Ints, manifest: Manifest) -> Chart:
+    """Each colour's share of the tokens, in each stretch of steps, rows or examples."""
+    tops = np.cumsum(tokens, axis=1)
     chart, below = Chart(height=190), np.zeros(len(edges) + 1)
     chart.upward((percent / 100, f"{percent}%") for percent in range(0, 101, 25))
     chart.across(count_ticks(int(edges[-1])))

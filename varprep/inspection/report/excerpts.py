@@ -5,7 +5,6 @@ import dataclasses
 import numpy as np
 
 from varprep.base.arrays import Ints
-from varprep.data.contents import Split
 from varprep.data.manifest import TRAIN
 from varprep.inspection.opened import Opened
 from varprep.inspection.report.drawing import even_edges
@@ -26,18 +25,15 @@ class Excerpt(Stretch):
     ending: str = ""
 
 
-def excerpts(opened: Opened, colors: Ints) -> list[Sample]:
-    found = samples(opened, TRAIN, _varied(opened.plan.train, colors), _PIECES)
+def excerpts(opened: Opened, first_rows: dict[int, int]) -> list[Sample]:
+    found = samples(opened, TRAIN, _varied(opened.manifest.splits[TRAIN].rows, first_rows), _PIECES)
     return [dataclasses.replace(sample, passages=list(map(_shortened, sample.passages))) for sample in found]
 
 
-def _varied(split: Split, colors: Ints) -> Ints:
+def _varied(rows: int, first_rows: dict[int, int]) -> Ints:
     """A row that begins with each of the largest sources, and then rows from all over the dataset."""
-    opening = split.stored(split.pieces.source)[
-        slice(None) if split.rows is None else np.minimum(split.rows.ends - split.counts, split.rows.ends[-1] - 1)
-    ]
-    firsts = [int(found.argmax()) for color in range(_SAMPLES) if (found := colors[opening] == color).any()]
-    return np.sort(list(dict.fromkeys([*firsts, *even_edges(len(split), _SAMPLES)[:-1].tolist()]))[:_SAMPLES])
+    firsts = [first_rows[color] for color in range(_SAMPLES) if color in first_rows]
+    return np.sort(list(dict.fromkeys([*firsts, *even_edges(rows, _SAMPLES)[:-1].tolist()]))[:_SAMPLES])
 
 
 def _shortened(passage: Passage) -> Passage:

@@ -7,19 +7,19 @@ import jinja2
 import numpy as np
 
 from varprep.base import words
-from varprep.base.arrays import Ints, total
-from varprep.data.contents import Split
+from varprep.base.arrays import Ints
 from varprep.data.manifest import TRAIN, Manifest
 from varprep.formats.card import command_line
 from varprep.formats.targets import rendering_of
-from varprep.inspection import marks, tables, usage
-from varprep.inspection.lengths import Lengths, identities
+from varprep.inspection import marks, tables
 from varprep.inspection.opened import Opened
 from varprep.inspection.report import charts
+from varprep.inspection.report.course import course, mixture_edges
 from varprep.inspection.report.drawing import HALF_PAGE, WHOLE_PAGE
 from varprep.inspection.report.excerpts import excerpts
 from varprep.inspection.report.picture import chosen_rows, picture
 from varprep.inspection.stats import figures_of
+from varprep.inspection.survey import survey
 from varprep.inspection.tables import Entry
 from varprep.version import __version__
 
@@ -39,11 +39,12 @@ class _Bar:
 
 
 def page(opened: Opened, name: str | None) -> str:
-    manifest, train, figures = opened.manifest, opened.plan.train, figures_of(opened)
+    manifest, train = opened.manifest, survey(opened, TRAIN)
+    figures, facts = figures_of(opened, train), manifest.splits[TRAIN]
     shape, run = manifest.rows, manifest.run
     largest = np.argsort([-source.tokens for source in manifest.sources], kind="stable")
     colors: Ints = np.minimum(np.argsort(largest), _COLORS)
-    lengths = _example_lengths(train, manifest)
+    lengths, along = train.examples if shape else train.lengths, course(opened, colors)
     heading, *sources = tables.sources(figures)
     return _template().render(
         name=name or manifest.sources[0].name + " and more" * (len(sources) > 1),
@@ -53,18 +54,22 @@ def page(opened: Opened, name: str | None) -> str:
         manifest=manifest,
         unit="step" if run else "row" if shape else "example",
         ledgers={split: _bars(tables.entries(each["ledger"])) for split, each in figures["splits"].items()},
-        cells=_cells(train, manifest),
+        cells={
+            "trained": facts.trained_tokens,
+            "masked": along.used_cells - facts.trained_tokens,
+            "padding": facts.padding,
+        },
         pads=rendering_of(manifest).pads,
         percentiles=tables.percentiles(lengths.summary()),
         histogram=charts.histogram(lengths, shape.width if shape else None),
-        picture=picture(train, manifest, colors) if shape else None,
-        pictured=len(chosen_rows(train, manifest)),
-        fill=charts.fill(train, manifest, HALF_PAGE if figures["balance"] else WHOLE_PAGE) if shape else None,
-        balance=charts.balance(train, manifest) if figures["balance"] else None,
-        mixture=charts.mixture(train, manifest, colors) if len(sources) > 1 else None,
+        picture=picture(along.pictured, manifest, colors) if shape else None,
+        pictured=len(chosen_rows(manifest)),
+        fill=charts.fill(along.fill, HALF_PAGE if figures["balance"] else WHOLE_PAGE) if shape else None,
+        balance=charts.balance(train.imbalance) if figures["balance"] else None,
+        mixture=charts.mixture(along.mixture, mixture_edges(manifest), manifest) if len(sources) > 1 else None,
         source_heading=heading,
         sources=[(colors[index], sources[index]) for index in largest[:_LISTED]],
-        samples=excerpts(opened, colors),
+        samples=excerpts(opened, along.first_rows),
         commands=_commands(manifest),
     )
 
@@ -92,15 +97,6 @@ def _marked(text: str) -> list[str]:
     return marks.MARK.split(marks.visible(text))
 
 
-def _example_lengths(split: Split, manifest: Manifest) -> Lengths:
-    """In rows, the lengths before cutting and splitting. Provenance has none for a pair's sides."""
-    if manifest.rows is None:
-        return Lengths.of(split.pieces.room)
-    lengths = split.pieces.room if manifest.kind == "pairs" else split.pieces.full_length
-    firsts = np.unique(split.stored(identities(split.pieces)), return_index=True)[1]
-    return Lengths.of(split.stored(lengths)[firsts])
-
-
 def _bars(entries: list[Entry]) -> list[_Bar]:
     spans, held = [], 0
     for entry in entries:
@@ -109,12 +105,6 @@ def _bars(entries: list[Entry]) -> list[_Bar]:
         held = after
     scale = 100 / max(left + width for left, width in spans)
     return [_Bar(entry, left * scale, width * scale) for entry, (left, width) in zip(entries, spans, strict=True)]
-
-
-def _cells(train: Split, manifest: Manifest) -> dict[str, int]:
-    facts = manifest.splits[TRAIN]
-    used = total(usage.used_cells(train, manifest)) if manifest.rows else facts.tokens
-    return {"trained": facts.trained_tokens, "masked": used - facts.trained_tokens, "padding": facts.padding}
 
 
 def _commands(manifest: Manifest) -> list[str]:

@@ -8,7 +8,7 @@ import numpy as np
 from varprep.base.arrays import Ints, starts_of
 from varprep.data import sequences
 from varprep.data.contents import Split
-from varprep.data.manifest import Manifest
+from varprep.data.manifest import TRAIN, Manifest
 from varprep.data.pieces import Pieces
 from varprep.inspection.report.drawing import LEFT, WHOLE_PAGE, Chart, Label, Shape, even_edges
 
@@ -18,22 +18,22 @@ _BOXES = 150
 """The pieces of a row that has more are drawn in groups."""
 
 
-def chosen_rows(split: Split, manifest: Manifest) -> Ints:
-    return even_edges(len(split), _BARS // manifest.row_sides)[:-1]
+def chosen_rows(manifest: Manifest) -> Ints:
+    return even_edges(manifest.splits[TRAIN].rows, _BARS // manifest.row_sides)[:-1]
 
 
-def picture(split: Split, manifest: Manifest, colors: Ints) -> Chart:
+def picture(pictured: list[Split], manifest: Manifest, colors: Ints) -> Chart:
+    """`pictured` has each of `chosen_rows`."""
     assert manifest.rows is not None
-    rows, sides, width = chosen_rows(split, manifest), manifest.row_sides, manifest.rows.width
+    rows, sides, width = chosen_rows(manifest), manifest.row_sides, manifest.rows.width
     bars = len(rows) * sides
     chart, outlines = Chart(WHOLE_PAGE, 42 + bars * _BAR_HEIGHT), defaultdict(list)
-    for index, row in enumerate(rows.tolist()):
-        pieces = split.entry_pieces(split.entries(row, row + 1))
-        for side, (lengths, trained, sources) in enumerate(_boxes(pieces, manifest)):
+    for index, (row, split) in enumerate(zip(rows.tolist(), pictured, strict=True)):
+        for side, (lengths, trained, sources) in enumerate(_boxes(split.pieces, manifest)):
             high = 1 - (index * sides + side * 0.9) / bars
             low = high - 0.8 / bars
-            if lengths.sum() < split.cells[row]:
-                outlines["padding"].append(chart.box(lengths.sum() / width, split.cells[row] / width, low, high))
+            if lengths.sum() < split.cells[0]:
+                outlines["padding"].append(chart.box(lengths.sum() / width, split.cells[0] / width, low, high))
             for start, length, some, color in zip(starts_of(lengths), lengths, trained, colors[sources], strict=True):
                 left, right = start / width, (start + length) / width
                 outlines[f"s{color} faint"].append(chart.box(left, right, low, high, 1.5))

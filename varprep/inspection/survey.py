@@ -1,0 +1,89 @@
+"""The figures of a split that its manifest lacks, added up a shard at a time."""
+
+import dataclasses
+import functools
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from varprep.base import large
+from varprep.base.arrays import Ints, starts_of, total
+from varprep.data.contents import Split
+from varprep.data.manifest import TRAIN, Manifest
+from varprep.data.steps import phases_within, steps_within
+from varprep.formats.targets import TARGETS
+from varprep.inspection import usage
+from varprep.inspection.lengths import Lengths
+from varprep.inspection.opened import Opened
+
+
+@dataclass(frozen=True)
+class Survey:
+    lengths: Lengths
+    """Of the stored pieces."""
+    examples: Lengths
+    """Of the examples before they were cut or split. Each copy in a blend counts, and each epoch does not."""
+    cells: int
+    first_epoch_rows: int
+    step_widths: Counter[int]
+    source_trained: Ints
+    phase_tokens: Ints
+    """By phase and source."""
+    imbalance: NDArray[np.float64]
+    """For each step, if there are several ranks."""
+
+
+_SUMS = [field.name for field in dataclasses.fields(Survey) if field.name != "imbalance"]
+
+
+def survey(opened: Opened, split: str) -> Survey:
+    manifest = opened.manifest if split == TRAIN else dataclasses.replace(opened.manifest, run=None)
+    whole, imbalance, undecided = None, large.Growing(), [large.Growing() for _ in range(4)]
+    for part, columns in opened.map(split, functools.partial(_of_part, manifest)):
+        sums = {name: getattr(whole, name) + getattr(part, name) for name in _SUMS} if whole else {}
+        whole = dataclasses.replace(part, **sums)
+        imbalance.append(part.imbalance)
+        for growing, column in zip(undecided, columns, strict=True):
+            growing.append(column)
+    assert whole is not None
+    *identity, lengths = (growing.finish() for growing in undecided)
+    order = large.argsort(*identity)
+    lasts = large.compute(lambda ends: order[ends - 1], large.run_ends(*(large.take(key, order) for key in identity)))
+    examples = sum((Lengths.of(lengths[some]) for (some,) in large.each(lasts)), whole.examples)
+    return dataclasses.replace(whole, examples=examples, imbalance=imbalance.finish())
+
+
+def _of_part(manifest: Manifest, part: Split) -> tuple[Survey, list[Ints]]:
+    """Also gives the identity and the length of each piece that may share its example with another."""
+    pieces, run, sources = part.pieces, manifest.run, len(manifest.sources)
+    # Provenance has no uncut length for a pair's sides.
+    lengths = pieces.room if manifest.rows is None or manifest.kind == "pairs" else pieces.full_length
+    is_alone, counts = pieces.length == pieces.full_length, np.ones(len(pieces), bool)
+    if run and not run.has_equal_epochs:
+        is_alone[:] = False
+    elif run and part.epochs is not None:
+        counts = np.repeat(part.epochs == 0, part.counts)
+    undecided = [column[counts & ~is_alone] for column in (pieces.source, pieces.copy, pieces.example, lengths)]
+
+    trained = pieces.trained
+    if manifest.rows and TARGETS[manifest.rows.target].trains_on_padding:
+        trained = pieces.length.copy()
+        trained[starts_of(part.counts)[part.counts > 0]] -= 1  # such a trainer knows no boundaries but the row's
+    phase_tokens = np.zeros((len(manifest.phases), sources), np.int64)
+    for number, _, rows in phases_within(manifest, part.first_row, len(part)):
+        held = part.entries(rows.start, rows.stop)
+        phase_tokens[number] = np.bincount(pieces.source[held], pieces.length[held], sources)
+    widths = Lengths.of(part.cells[steps_within(manifest, part.first_row, len(part))[1]]) if run else None
+    found = Survey(
+        Lengths.of(pieces.room),
+        Lengths.of(lengths[counts & is_alone]),
+        total(part.cells),
+        len(part) if part.epochs is None else total(part.epochs == 0),
+        Counter(dict(zip(widths.values.tolist(), widths.counts.tolist(), strict=True)) if widths else {}),
+        np.bincount(pieces.source, trained, sources).astype(np.int64),
+        phase_tokens,
+        usage.imbalance(part, manifest) if any(phase.world_size > 1 for phase in manifest.phases) else np.zeros(0),
+    )
+    return found, undecided
