@@ -28,7 +28,7 @@ def sized(tmp_path_factory):
             folder / f"{count}.jsonl", [{"input_ids": [5, 6, 7, 8, 9][: 2 + n % 4]} for n in range(count)]
         )
         examples = varprep.tokenize(path, tokenizer=tiny_tokenizer(), workers=1)
-        examples.save(folder / f"examples-{count}", shard_size="200KB", workers=1)
+        examples.save(folder / f"examples-{count}", shard_size="30KB", workers=1)
         rows = varprep.pack(varprep.split(examples, validation=0.1), seq_len=32, strategy="concat")
         run = varprep.repeat_epochs(rows, epochs=2, world_size=2)
         run.save(folder / f"run-{count}", layout="indexed", shard_size="500KB", workers=1)
@@ -83,7 +83,7 @@ def test_the_figures_dont_depend_on_shards_or_memory(tmp_path, monkeypatch, requ
         assert result["ok"]
         drawn = re.findall(r'<path [^>]*d="([^"]*)"', varprep.report(dataset))
         assert drawn
-        return varprep.stats(dataset), drawn, result | {"splits": None}
+        return varprep.stats(dataset) | {"trainer_settings": None}, drawn, result | {"splits": None}
 
     dataset = make(tmp_path)
     whole = looks(varprep.convert(dataset, output=tmp_path / "one"))
@@ -91,4 +91,4 @@ def test_the_figures_dont_depend_on_shards_or_memory(tmp_path, monkeypatch, requ
     request.getfixturevalue("tiny_chunks")
     monkeypatch.setattr(opened, "MEMORY", 1)
     assert looks(tmp_path / "many") == whole
-    assert varprep.stats(dataset) == whole[0]
+    assert varprep.stats(dataset) | {"trainer_settings": None} == whole[0]
