@@ -17,7 +17,7 @@ from varprep.plan.packing import best, deal, histogram
 from varprep.plan.steps import RowPool, arranging, epochs
 from varprep.stages import repacking
 
-FEW, MANY = 8_000, 40_000
+FEW, MANY = 20_000, 120_000
 TWO_EPOCHS = partial(repeat_epochs, epochs=2, batch_size=2, world_size=4)
 
 
@@ -112,7 +112,7 @@ def two_sizes(tmp_path_factory):
     ],
 )
 def test_memory_does_not_grow_with_the_pieces(two_sizes, tmp_path, monkeypatch, stages):
-    chunked(monkeypatch, 1000)
+    chunked(monkeypatch, 4000)
     for module, *names in [
         (best, "_BLOCK"),
         (deal, "_BLOCK", "_MANY"),
@@ -123,7 +123,7 @@ def test_memory_does_not_grow_with_the_pieces(two_sizes, tmp_path, monkeypatch, 
         (plan, "_BATCH_PIECES"),
     ]:
         for name in names:
-            monkeypatch.setattr(module, name, 1000)
+            monkeypatch.setattr(module, name, 4000)
     monkeypatch.setattr(epochs, "_POOL_ROWS", 16)
     monkeypatch.setattr(arranging, "_BUCKET_STEPS", 64)
 
@@ -137,7 +137,7 @@ def test_memory_does_not_grow_with_the_pieces(two_sizes, tmp_path, monkeypatch, 
         return peak_bytes(build)
 
     peak(FEW, "imports")
-    assert peak(MANY, "many") - peak(FEW, "few") < 3 * (MANY - FEW)  # less than one int32 for each
+    assert peak(MANY, "many") - peak(FEW, "few") < 2 * (MANY - FEW)  # bytes: half of the narrowest column
 
 
 def test_a_step_of_sorted_input_is_a_fair_sample_of_the_whole(tmp_path, monkeypatch):
