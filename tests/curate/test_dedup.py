@@ -12,6 +12,7 @@ from tests.samples import WORDS, texts
 from varprep.curate import exact
 from varprep.curate.examples import Pairs
 from varprep.curate.near import _keep_firsts
+from varprep.stages import removing
 
 
 def chat(question, answer, system=None):
@@ -176,3 +177,10 @@ def test_an_example_goes_exactly_if_it_is_like_an_earlier_one_that_stays(similar
     dropped = _keep_firsts(Pairs(*np.array(sorted(similar)).T, np.ones(len(similar))), 12)
     assert sorted([*dropped.later, *kept]) == list(range(12))
     assert all(pair in similar and pair[1] in kept for pair in zip(dropped.later, dropped.earlier, strict=True))
+
+
+def test_an_example_too_long_for_the_memory_is_refused(tokenized, monkeypatch):
+    monkeypatch.setattr(removing, "_ALWAYS_READ", 100)
+    examples = tokenized(as_texts([WORDS[:9], WORDS]))
+    with pytest.raises(varprep.VarprepError, match="line 2: its 302 tokens need"):
+        varprep.dedup(examples, near=0.8, memory="30KB")

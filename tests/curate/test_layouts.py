@@ -56,6 +56,7 @@ def test_every_layout_and_any_memory_give_the_same_result(blend, tmp_path, monke
         assert listed == rejects and shard_bytes(result.save(tmp_path / f"{layout}-back")) == shard_bytes(expected.path)
         assert varprep.find(dataset, "w7", limit=9, **small) == found
         assert varprep.diff(dataset, result, **small) == changes
+    assert varprep.diff(given["rendered"], given["linked"])["same"]
     assert varprep.verify(result, source="all", workers=1)["problems"] == []
 
 

@@ -39,8 +39,9 @@ def find(dataset: DatasetLike, text: str, **options: Any) -> dict[str, Any]:
         scanner = Scanner(resources, digests.of_values(contents.manifest.fingerprint, text))
         count, matches = 0, list[dict[str, Any]]()
         for name, split in contents.splits.items():
-            parts = [_hits(stored, search, scanner, name) for stored in stored_examples(split, name, contents.manifest)]
-            found = sorted_unique(np.concatenate([part.identities for part in parts]))
+            phases = stored_examples(split, name, contents.manifest)
+            parts = [_hits(stored, search, scanner, name, chosen.limit) for stored in phases]
+            found = sorted_unique(large.concatenate(part.found for part in parts))
             count += len(found)
             matches += _described(contents, name, parts, found[: chosen.limit - len(matches)], search.spelling)
     return {"examples": count, "matches": matches}
@@ -81,20 +82,26 @@ class _Search:
 @dataclass(frozen=True)
 class _Hits:
     stored: Stored
+    found: Ints
+    """The identity of every example that holds the text."""
     matches: Ints
-    """As `_Search` gives them, ordered by `identities`."""
+    """As `_Search` gives them, for as many examples as may be listed, ordered by `identities`."""
     identities: Ints
 
 
-def _hits(stored: Stored, search: _Search, scanner: Scanner, split: str) -> _Hits:
-    examples, parts = stored.examples, []
+def _hits(stored: Stored, search: _Search, scanner: Scanner, split: str, limit: int) -> _Hits:
+    examples, found = stored.examples, large.Growing()
+    matches, owners = np.zeros((0, 4), np.int64), np.zeros(0, np.int64)
     for scanned in scanner.scan(f"searching {split}", search, examples, large.arange(len(examples))):
-        parts.append(matches := scanned.load())
-        matches[:, _EXAMPLE] = scanned.chosen[matches[:, _EXAMPLE]]
-    matches = np.concatenate(parts)
-    owners = identities(examples.firsts.take(matches[:, _EXAMPLE]))
-    order = np.lexsort((matches[:, _START], owners))
-    return _Hits(stored, matches[order], owners[order])
+        more = scanned.load()
+        more[:, _EXAMPLE] = scanned.chosen[more[:, _EXAMPLE]]
+        more_owners = identities(examples.firsts.take(more[:, _EXAMPLE]))
+        found.append(np.unique(more_owners))
+        matches, owners = np.concatenate([matches, more]), np.append(owners, more_owners)
+        order = np.lexsort((matches[:, _START], owners))
+        order = order[np.cumsum(is_new(owners[order])) <= limit]
+        matches, owners = matches[order], owners[order]
+    return _Hits(stored, found.finish(), matches, owners)
 
 
 def _described(

@@ -11,6 +11,8 @@ from varprep.options.stages import StageOptions
 
 @dataclass(frozen=True, kw_only=True)
 class CuratingOptions(StageOptions):
+    BEFORE = "truncate"
+
     rejects: PathLike | None = option(path("FILE"), "List what is removed, and why, in this JSON Lines file.")
 
     def __post_init__(self) -> None:

@@ -59,6 +59,8 @@ class StageOptions(JobOptions):
 
     NAME: ClassVar[str]
     EXAMPLE: ClassVar[str]
+    BEFORE: ClassVar[str | None] = None
+    """The stage that it is listed before. Left out, it follows those that were declared earlier."""
     TAKES_SEVERAL: ClassVar[bool] = False
     """It is given a list of datasets."""
     TAKES_ROWS: ClassVar[bool] = False
@@ -70,7 +72,9 @@ class StageOptions(JobOptions):
 
     def __init_subclass__(cls) -> None:
         if "NAME" in vars(cls):
+            later = list(STAGES)[list(STAGES).index(cls.BEFORE) :] if cls.BEFORE else []
             STAGES[cls.NAME] = cls
+            STAGES.update({name: STAGES.pop(name) for name in later})
 
     def check_count(self, inputs: int) -> None:
         """Refuse options that don't suit this number of input datasets."""

@@ -51,6 +51,7 @@ def apply(contents: Contents, options: DecontaminateOptions, resources: Resource
     is_found, removals, warnings = np.zeros(len(records.texts), bool), {}, []
     for name, split in contents.splits.items():
         examples = Examples.of(split.pieces, split.tokens)
+        removing.check_longest(examples, contents.manifest, resources)
         # A test set may itself be the validation split.
         exempt = [] if name == TRAIN else _files_at(contents.manifest, paths)
         chosen = large.where(functools.partial(np.isin, test_elements=exempt, invert=True), examples.firsts.file)

@@ -37,6 +37,7 @@ def apply(contents: Contents, options: DedupOptions, resources: Resources) -> Co
         from varprep.curate.near import near_copies
         from varprep.curate.spelling import Spelling
 
+        removing.check_longest(compared, contents.manifest, resources)
         spelling = Spelling.of(contents.attachments, markup=False)
         found[NEAR_DUPLICATE], ignored = near_copies(compared, exact, options.near, spelling, scanner)
         if ignored:

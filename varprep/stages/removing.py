@@ -10,6 +10,7 @@ import orjson
 
 from varprep.base import digests, files, large, words
 from varprep.base.arrays import Ints
+from varprep.curate.examples import Examples
 from varprep.curate.scan import Scanner
 from varprep.data.contents import Contents, Split, about
 from varprep.data.ledger import Ledger
@@ -20,6 +21,8 @@ from varprep.options.curating import CuratingOptions
 from varprep.runtime.resources import Resources
 
 _LINES = 2**16
+_BYTES_PER_TOKEN = 150  # while an example is read as words
+_ALWAYS_READ = 2**22  # tokens
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,17 @@ def check_rejects(
     for path in (os.path.realpath(path) for path in used if path):
         if os.path.commonpath([path, os.path.realpath(rejects)]) == path:
             raise UsageError(f"--rejects {rejects} would write into {path}, an input or the output. Name another file.")
+
+
+def check_longest(examples: Examples, manifest: Manifest, resources: Resources) -> None:
+    """Refuse an example that can't be read as words within the memory."""
+    longest = int(examples.lengths.argmax())
+    if (tokens := int(examples.lengths[longest])) > max(resources.memory // _BYTES_PER_TOKEN, _ALWAYS_READ):
+        source = manifest.inputs[examples.firsts.file[longest]]
+        raise VarprepError(
+            f"{source.name} {source.unit} {examples.firsts.line[longest]}: its {tokens:,} tokens need "
+            f"{words.size(tokens * _BYTES_PER_TOKEN)} to be read as words. Raise --memory, or `truncate` it first."
+        )
 
 
 def origins(pieces: Pieces, manifest: Manifest) -> list[dict[str, Any]]:
