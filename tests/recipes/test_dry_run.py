@@ -99,6 +99,46 @@ def test_a_trillion_tokens_take_no_more_memory_than_a_billion(inputs, tmp_path, 
     assert peak_bytes(lambda: dry_run(10**12)) < 1.05 * billion
 
 
+def test_all_the_parts_of_a_dataset_are_sampled(tmp_path):
+    for part, length in enumerate((3, 40, 9)):
+        write_jsonl(tmp_path / f"{part}.jsonl", [{"input_ids": [5] * length}] * (1500 if length == 40 else 3000))
+    for part in range(3):
+        files, output = tmp_path / "*.jsonl", tmp_path / f"parts/{part}"
+        varprep.tokenize(files, tokenizer=tiny_tokenizer(), part=f"{part}/3", layout="indexed", output=output)
+    stages = [{"pad": {"seq-len": 64}}, {"repeat-epochs": {"epochs": 1}}]
+    assert_close(recipe(tmp_path, [{"dataset": str(tmp_path / "parts/*")}], stages))
+
+
+def phased(folder, inputs, tokens, **more):
+    entries = [{"name": name, "dataset": str(inputs / f"{name}-indexed")} for name in ("web", "code")]
+    phases = [
+        {"name": "main", "weights": {"web": 1}, "seq-len": 128, "tokens": tokens * 3 // 4, "batch-size": 4},
+        {"name": "anneal", "weights": {"web": 1, "code": 1}, "seq-len": 256, "steps": tokens // 1024},
+    ]
+    return recipe(folder, entries, [], phases=phases, **more)
+
+
+def test_the_phases_of_an_indexed_run_share_their_tokens(inputs, tmp_path):
+    assert_close(phased(tmp_path, inputs, 500_000, layout="indexed"))
+
+
+def test_phases_of_a_trillion_tokens_take_no_more_memory_than_those_of_a_billion(inputs, tmp_path):
+    def dry_run(tokens):
+        assert varprep.run(phased(tmp_path, inputs, tokens), dry_run=True)["tokens"] == pytest.approx(tokens, 0.02)
+
+    billion = peak_bytes(lambda: dry_run(10**9))
+    assert peak_bytes(lambda: dry_run(10**12)) < 1.05 * billion
+
+
+@pytest.mark.parametrize(
+    ("mix", "run", "cause"),
+    [({"tokens": "1B", "max-passes": 4}, {"epochs": 1}, "max-passes is 4"), ({}, {"epochs": 1e5}, "10,000 epochs")],
+)
+def test_it_warns_of_what_the_run_would_refuse(inputs, tmp_path, caplog, mix, run, cause):
+    varprep.run(blend(tmp_path, inputs, "linked", mix, run), dry_run=True)
+    assert "will be refused" in caplog.text and cause in caplog.text
+
+
 def test_the_text_gives_each_sources_passes(inputs, tmp_path, shell):
     path = blend(tmp_path, inputs, "linked", {}, {"epochs": 1})
     assert "web: 1 pass\n" in shell(f"varprep run {path} --dry-run").stdout

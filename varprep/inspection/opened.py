@@ -43,7 +43,7 @@ class Opened:
         manifest, executor = self.manifest, self.resources.executor
         if not isinstance(self._held, str):
             whole = self._held.splits[split]
-            yield from executor.map(lambda rows: function(whole.part(*rows)), _parts(manifest, split))
+            yield from executor.map(lambda rows: function(whole.part(*rows)), _parts(manifest, split), ahead=2)
             return
         stored, facts, count = self._stored, manifest.splits[split], Count()
         stored.tokens  # noqa: B018 (a linked dataset whose tokens are gone is refused)
@@ -52,11 +52,9 @@ class Opened:
             part = stored.pieces(shard)
             return part.pieces.count(), function(part)
 
-        # Results would pile up in memory if all shards were handed out at once.
-        for first in range(0, len(facts.shards), 2 * executor.workers):
-            for held, result in executor.map(read, facts.shards[first : first + 2 * executor.workers]):
-                count += held
-                yield result
+        for held, result in executor.map(read, facts.shards, ahead=2):
+            count += held
+            yield result
         if count != (said := facts.ledger.stored):
             raise VarprepError(
                 f"{files.redact(self._held)}: {split} holds {count.tokens:,} tokens in {count.examples:,} pieces, and "

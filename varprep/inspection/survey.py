@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,7 +43,7 @@ def survey(opened: Opened, split: str) -> Survey:
     manifest = opened.manifest if split == TRAIN else dataclasses.replace(opened.manifest, run=None)
     whole, imbalance, undecided = None, large.Growing(), [large.Growing() for _ in range(4)]
     for part, columns in opened.map(split, functools.partial(_of_part, manifest)):
-        sums = {name: getattr(whole, name) + getattr(part, name) for name in _SUMS} if whole else {}
+        sums: dict[str, Any] = {name: getattr(whole, name) + getattr(part, name) for name in _SUMS} if whole else {}
         whole = dataclasses.replace(part, **sums)
         imbalance.append(part.imbalance)
         for growing, column in zip(undecided, columns, strict=True):

@@ -4,16 +4,21 @@ import collections
 import dataclasses
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from varprep.base import words
+from varprep.data import history
 from varprep.data.ledger import HARMLESS, Ledger
 from varprep.data.manifest import TRAIN
 from varprep.formats.save import stored_size
 from varprep.options.curating import CuratingOptions, DecontaminateOptions, DedupOptions
-from varprep.options.job import INDEXED
-from varprep.options.stages import RepeatEpochsOptions, SplitOptions, StageOptions
+from varprep.options.job import INDEXED, LINKED
+from varprep.options.stages import MixOptions, RepeatEpochsOptions, SplitOptions, StageOptions
+from varprep.plan.steps.run import MOST_EPOCHS
 from varprep.read import Inputs
 from varprep.recipes import sampling
 from varprep.recipes.build import after_inputs, named
@@ -22,6 +27,8 @@ from varprep.recipes.phases import build_phases
 from varprep.recipes.recipe import Recipe
 from varprep.runtime.resources import Resources
 from varprep.stages import driver
+
+_log = logging.getLogger("varprep")
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,10 @@ def estimate(recipe: Recipe, found: Sequence[Inputs | None], resources: Resource
     else:
         model = blended(models, recipe.mix, resources) if recipe.mix else enlarged(models[0])
         figures = _figures(_result(model, recipe.stages, resources), recipe.job.layout)
+        if recipe.mix and not model.is_exact:
+            _warn_of_passes({source.name: source.passes for source in model.contents.manifest.sources}, recipe.mix)
+        if not figures["exact"] and (figures["epochs"] or 0) > MOST_EPOCHS:
+            _log.warning(f"the run will be refused: it has over {MOST_EPOCHS:,} epochs. Ask for a shorter one.")
         if figures["exact"] and recipe.mix and recipe.mix.weights:  # its weights may yet be corrected
             unlisted = [
                 dataclasses.replace(s, rejects=None) if isinstance(s, CuratingOptions) else s for s in recipe.stages
@@ -62,33 +73,57 @@ def estimate(recipe: Recipe, found: Sequence[Inputs | None], resources: Resource
             figures = _figures(_planned(Model(built)), recipe.job.layout)
     stages = [*filter(None, [recipe.mix]), *recipe.stages]
     if not figures["exact"] and any(getattr(stage, "after", ()) for stage in stages):
-        logging.getLogger("varprep").warning("the estimate includes what `after` has trained")
+        _log.warning("the estimate includes what `after` has trained")
     return figures | {"cache_bytes": round(cache_bytes), "bad_records": bad_records}
 
 
 def _of_phases(recipe: Recipe, models: Sequence[Model], resources: Resources) -> dict[str, Any]:
     """Each phase is estimated as if it were the first. If all turn out small, they are planned."""
-    each, passes = [], collections.Counter[str]()
+    each, passes, sizes = [], collections.Counter[str](), dict[str, float]()
+    layout = LINKED if recipe.job.layout == INDEXED else recipe.job.layout  # the phases share their tokens
     for phase in recipe.phases:
         parts = [_through(models[index], phase.stages, resources) for index in phase.inputs]
-        mix = dataclasses.replace(phase.mix, after=(), max_passes=None)
-        each.append(
-            _figures(_result(blended(parts, mix, resources), [phase.rows, phase.run], resources), recipe.job.layout)
+        for part in parts:
+            sizes |= part.source_bytes()
+        model = blended([dataclasses.replace(part, is_exact=False) for part in parts], phase.mix, resources)
+        # A phase of so many steps or tokens gets a blend of its own length, so its rows aren't spread.
+        run = phase.run if phase.run.epochs else dataclasses.replace(phase.run, remainder="repeat")
+        result = _result(model, [phase.rows, run], resources)
+        each.append(_figures(result, layout))
+        # The history lists what each later phase could choose from, and what each earlier one trained.
+        listed = (phase is not recipe.phases[0]) * sum(part.examples for part in parts) * _entry_bytes(history.POOL)
+        listed += (
+            (phase is not recipe.phases[-1]) * result.model.examples * result.repeats * _entry_bytes(history.TRAINED)
         )
+        each[-1]["bytes"] += round(listed)
         passes.update({source["name"]: source["passes"] for source in each[-1]["sources"]})
     sums = {key: sum(figures[key] for figures in each) for key in ("tokens", "rows", "steps", "bytes")}
     examples, tokens = sum(model.examples for model in models), sum(model.tokens for model in models)
     if all(model.is_exact for model in models) and is_small(examples, max(tokens, sums["tokens"])):
         run = build_phases(recipe.phases, [model.contents for model in models], resources)
         return _figures(_planned(Model(run)), recipe.job.layout)
-    if recipe.job.layout == INDEXED:  # the phases share their tokens
-        sums["bytes"] = max(figures["bytes"] for figures in each)
+    if recipe.job.layout == INDEXED:
+        sums["bytes"] += round(sum(min(count, 1) * sizes.get(name, 0) for name, count in passes.items()))
+    _warn_of_passes(passes, recipe.phases[-1].mix)
     sources = [{"name": name, "passes": count} for name, count in passes.items()]
     return (
         each[0]
         | sums
         | {"exact": False, "examples": round(examples), "epochs": sums["tokens"] / tokens, "sources": sources}
     )
+
+
+def _entry_bytes(types: Mapping[str, str]) -> int:
+    return sum(np.dtype(dtype).itemsize for dtype in types.values())
+
+
+def _warn_of_passes(passes: Mapping[str, float], mix: MixOptions) -> None:
+    for name, count in passes.items():
+        if mix.max_passes and count > mix.max_passes:
+            _log.warning(
+                f"the blend will be refused: it passes over {name} about {words.decimal(count)} times, and max-passes "
+                f"is {words.decimal(mix.max_passes)}. Lower its weight, or shorten the blend."
+            )
 
 
 def _figures(result: _Result, layout: str) -> dict[str, Any]:
@@ -162,12 +197,14 @@ def _through(model: Model, stages: Sequence[StageOptions], resources: Resources)
     """A sample can't tell what the whole holds twice, and a dry run lists no rejects."""
     for stage in stages:
         if isinstance(stage, DedupOptions | DecontaminateOptions) and model.scale != 1:
-            logging.getLogger("varprep").warning(f"the estimate includes what `{stage.NAME}` will remove")
+            _log.warning(f"the estimate includes what `{stage.NAME}` will remove")
             continue
         if isinstance(stage, SplitOptions) and not model.is_exact:
             stage = dataclasses.replace(stage, after=())
         if isinstance(stage, CuratingOptions):
             stage = dataclasses.replace(stage, rejects=None)
+        if isinstance(stage, SplitOptions) and not model.is_exact:
+            stage = dataclasses.replace(stage, after=())
         if isinstance(stage, SplitOptions) and stage.validation >= 1:
             stage = dataclasses.replace(stage, validation=math.ceil(stage.validation / model.scale))
         model = dataclasses.replace(model, contents=driver.apply([model.contents], stage, resources))

@@ -12,7 +12,9 @@ from varprep.base.seeds import generator
 from varprep.data.contents import Contents
 from varprep.data.ledger import Count, Ledger
 from varprep.data.manifest import TRAIN
+from varprep.data.tokens import bytes_per_token
 from varprep.errors import VarprepError
+from varprep.formats.describe import source_tokens
 from varprep.options.stages import MixOptions
 from varprep.runtime.resources import Resources
 from varprep.stages import driver
@@ -42,6 +44,12 @@ class Model:
         """What it counts towards its share of a blend."""
         trained = total(self.contents.train.pieces.trained) * self.scale
         return {"tokens": self.tokens, "trained-tokens": trained, "examples": self.examples}[by]
+
+    def source_bytes(self) -> dict[str, float]:
+        """What the tokens of each source take in token files, by its name."""
+        manifest, train = self.contents.manifest, self.contents.train
+        tokens = source_tokens(train, len(manifest.sources)) * self.scale * bytes_per_token(manifest.channels)
+        return {s.name: size / s.passes for s, size in zip(manifest.sources, tokens.tolist(), strict=True) if s.passes}
 
 
 def is_small(examples: float, tokens: float) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from varprep.data.ledger import Count, Ledger
 from varprep.data.manifest import TRAIN, Manifest, read_manifest
 from varprep.data.pieces import Pieces
 from varprep.data.tokens import TokenArrays, Tokens
-from varprep.formats.load import is_pipe, load, tokenizer_files
+from varprep.formats.load import is_pipe, tokenizer_files
 from varprep.formats.stored import StoredRows
 from varprep.options.stages import TokenizeOptions
 from varprep.plan.rows import Rows
@@ -46,35 +47,37 @@ def of_files(inputs: Inputs, options: TokenizeOptions, resources: Resources) -> 
 
 
 def of_datasets(entry: Input, resources: Resources) -> Model:
-    """Of several large parts, the largest stands for all."""
+    """The sample's scale comes from the manifests, so the count of tokens is exact."""
     if is_pipe(entry.paths[0]):
         return Model(stored(entry, resources))
-    splits = [read_manifest(path, may_be_empty=True).splits for path in entry.paths]
-    tokens = [split[TRAIN].tokens if split else 0 for split in splits]
-    if len(tokens) > 1 and sum(tokens) <= SAMPLE_TOKENS:
+    parts = [StoredRows(path, read_manifest(path, may_be_empty=True)) for path in entry.paths]
+    splits = [split for part in parts for split in part.manifest.splits.values()]
+    if sum(split.tokens + split.ledger.unscheduled.tokens for split in splits) <= SAMPLE_TOKENS:
         return Model(stored(entry, resources))
-    model = _of_dataset(entry.paths[tokens.index(max(tokens))], resources)
-    if len(tokens) == 1:
-        return model
-    return Model(model.contents.declaring(part=None), sum(tokens) / model.contents.train.ledger.stored.tokens, False)
+    parts = [part for part in parts if part.manifest.splits]
+    tokens = sum(part.manifest.splits[TRAIN].tokens for part in parts)
+    largest = max(parts, key=lambda part: part.manifest.splits[TRAIN].tokens)
+    manifest = dataclasses.replace(largest.manifest, part=None)
+    alike = [p for p in parts if (p.manifest.kind, p.manifest.kept_columns) == (manifest.kind, manifest.kept_columns)]
+    train = _split_of(list(_spread_rows(alike)), manifest)
+    if len(parts) > 1:  # each part numbers its own files and examples
+        train = train.replace(pieces=train.pieces.replace(file=0, example=np.arange(len(train.pieces)), sibling=0))
+    files = {TOKENIZER_FOLDER + name: data for name, data in tokenizer_files(largest.location, manifest).items()}
+    return Model(Contents(manifest, {TRAIN: train}, files), tokens / total(train.pieces.length), False)
 
 
-def _of_dataset(location: str, resources: Resources) -> Model:
-    """The sample's scale comes from the manifest, so the count of tokens is exact."""
-    manifest = read_manifest(location)
-    facts = manifest.splits[TRAIN]
-    if sum(split.tokens for split in manifest.splits.values()) + facts.ledger.unscheduled.tokens <= SAMPLE_TOKENS:
-        return Model(load(location, resources))
-    share = min(SAMPLE_TOKENS / facts.tokens, _SAMPLE_PIECES / facts.pieces)
-    wanted, sizes = max(share * facts.rows, _FEWEST_ROWS), np.array([shard.rows for shard in facts.shards])
-    reader, batches = StoredRows(location, manifest), list[Batch]()
-    for shard, hits in _hits(sizes).items() if len(sizes) > _POINTS else enumerate(_POINTS * sizes / facts.rows):
+def _spread_rows(parts: list[StoredRows]) -> Iterator[Batch]:
+    """Evenly spaced rows of evenly spaced shards."""
+    facts = [part.manifest.splits[TRAIN] for part in parts]
+    sizes = np.array([shard.rows for each in facts for shard in each.shards])
+    owners = np.repeat(np.arange(len(parts)), [len(each.shards) for each in facts])
+    firsts = starts_of(sizes) - starts_of(np.array([each.rows for each in facts]))[owners]
+    share = min(SAMPLE_TOKENS / sum(each.tokens for each in facts), _SAMPLE_PIECES / sum(each.pieces for each in facts))
+    wanted = max(share * total(sizes), _FEWEST_ROWS)
+    for shard, hits in _hits(sizes).items() if len(sizes) > _POINTS else enumerate(_POINTS * sizes / total(sizes)):
         count = min(math.ceil(wanted * hits / _POINTS), sizes[shard])
-        rows = starts_of(sizes)[shard] + ((np.arange(count) + 0.5) * sizes[shard] / count).astype(int)
-        batches += reader.take(TRAIN, rows)
-    train = _split_of(batches, manifest)
-    files = {TOKENIZER_FOLDER + name: data for name, data in tokenizer_files(location, manifest).items()}
-    return Model(Contents(manifest, {TRAIN: train}, files), facts.tokens / total(train.pieces.length), False)
+        rows = firsts[shard] + ((np.arange(count) + 0.5) * sizes[shard] / count).astype(int)
+        yield from parts[owners[shard]].take(TRAIN, rows)
 
 
 def _hits(sizes: Ints) -> dict[int, int]:
