@@ -1,4 +1,7 @@
-"""The section `memory`: two indexed epochs of very short examples and their `verify`, with `--memory 512MB`."""
+"""Two indexed epochs of very short examples, with `--memory 512MB`.
+
+The section `memory` makes them with `run` and verifies them. `memory_commands` makes them a command at a time.
+"""
 
 import json
 import re
@@ -8,7 +11,6 @@ from measure import clear
 
 MILLIONS = (10, 17, 100)
 MOST_MB = 800
-JOB = "--memory 512MB"
 STAGES = [{"pack": {"seq-len": 2048}}, {"repeat-epochs": {"epochs": 2, "batch-size": 2, "world-size": 8}}]
 COMMANDS = {
     "tokenize": "tokenize tiny.jsonl --tokenizer gpt2 --layout indexed -o examples",
@@ -30,18 +32,25 @@ def write_examples(path, tokenizer, millions):
             file.write(lines[kept[rng.integers(4, size=10**6)]])
 
 
+def _measure(bench, commands):
+    print("| program | time | largest process | all processes |\n|---|--:|--:|--:|")
+    for millions in MILLIONS:
+        clear(*(bench.work / folder for folder in ("out", "cache", "examples", "rows")))
+        write_examples(bench.work / "tiny.jsonl", bench.work / "gpt2", millions)
+        for name, command in commands.items():
+            label = f"{millions} million: {name}"
+            bench.time({label: f"varprep {command} --memory 512MB"}, fresh=False)
+            bench.compare(f"{label}, largest process in MB", bench.results[label].largest_mb, most=MOST_MB)
+    clear(bench.work / "tiny.jsonl")
+    few, many = (sum(bench.seconds(f"{n} million: {name}") for name in commands) for n in (10, 100))
+    bench.compare(f"{' + '.join(commands)}: 100 ÷ 10 million", many / few, most=12)
+
+
 def memory(bench):
     recipe = {"inputs": "tiny.jsonl", "tokenizer": "gpt2", "stages": STAGES, "layout": "indexed", "output": "out"}
     (bench.work / "tiny.yaml").write_text(json.dumps(recipe))
-    print("| program | time | largest process | all processes |\n|---|--:|--:|--:|")
-    for millions in MILLIONS:
-        write_examples(bench.work / "tiny.jsonl", bench.work / "gpt2", millions)
-        commands = {"run": "run tiny.yaml", "verify": "verify out"}
-        for group in (commands, COMMANDS) if millions != MILLIONS[0] else (commands,):
-            clear(*(bench.work / folder for folder in ("out", "cache", "examples", "rows")))
-            for name, command in group.items():
-                bench.time({(label := f"{millions} million: {name}"): f"varprep {command} {JOB}"}, fresh=False)
-                bench.compare(f"{label}, largest process in MB", bench.results[label].largest_mb, most=MOST_MB)
-    clear(bench.work / "tiny.jsonl")
-    few, many = (sum(bench.seconds(f"{MILLIONS[at]} million: {name}") for name in commands) for at in (0, -1))
-    bench.compare(f"run and verify: {MILLIONS[-1]} ÷ {MILLIONS[0]} million", many / few, most=12)
+    _measure(bench, {"run": "run tiny.yaml", "verify": "verify out"})
+
+
+def memory_commands(bench):
+    _measure(bench, COMMANDS)

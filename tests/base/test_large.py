@@ -71,6 +71,9 @@ def test_every_function_gives_what_numpy_gives(values):
     ]
     for found, expected in pairs:
         assert found.tolist() == expected.tolist()
+    parts = [np.sort(values)[part].tolist() for part in large.stretches_of_equals(np.sort(values))]
+    assert [value for part in parts for value in part] == sorted(values)
+    assert sum(len(set(part)) for part in parts) == len(set(values))
     assert large.total(np.square, values) == (values**2).sum()
 
 

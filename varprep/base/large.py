@@ -5,6 +5,7 @@ deletes it with its last view. Each function here gives what its NumPy namesake 
 never depends on where an array lies. Plain NumPy is fine on a slice, and for work in place such as `sort` or `+=`.
 """
 
+import bisect
 import contextlib
 import contextvars
 import functools
@@ -342,6 +343,16 @@ def isin(values: Array, among: Array) -> Array:
         return compute(lambda some: np.isin(some, among), values)
     known = unique(among)
     return compute(lambda some: known[np.searchsorted(known[:-1], some)] == some, values)
+
+
+def stretches_of_equals(values: Array) -> Iterator[slice]:
+    """Slices of about a chunk that cover sorted values, and part no equal ones."""
+    start = 0
+    for chunk in chunks(len(values)):
+        if chunk.stop > start:
+            stop = bisect.bisect_right(values, values[chunk.stop - 1], chunk.stop)
+            yield slice(start, stop)
+            start = stop
 
 
 def groups(*keys: Array) -> Iterator[Array]:

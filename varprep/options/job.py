@@ -24,7 +24,9 @@ class JobOptions(Options):
     shard_size: int | str = option(SIZE, "About how large a shard is, before compression.", 128_000_000)
     compression: str = option(choice("none", "zstd"), "Compress the shards. They can then not be mapped.", "none")
     workers: int | None = option(whole(1, 4096), "Tasks to run at once. Default: the cores this process may use.")
-    memory: int | str | None = option(SIZE, "Memory for tokens; more is spilled to disk. Default: half the machine's.")
+    memory: int | str | None = option(
+        SIZE, "Memory for tokens and plans; more goes to scratch files. Default: half the machine's."
+    )
     temp_dir: PathLike | None = option(path("DIR"), "Where scratch files go. Default: beside OUT, or the system's.")
     scheduler: str | None = option(text("ADDRESS"), "Run the tasks on this Dask cluster.")
     quiet: bool = option(SWITCH, "Print only warnings and errors.", False, alias="q")

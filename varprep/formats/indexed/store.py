@@ -31,33 +31,40 @@ _SORTING_BYTES = 32  # for each piece; `_distinct` holds many arrays at once
 _CHECKED_AT_ONCE = 32_000_000  # bytes; a store this small is read whole in less time than a command takes to start
 
 
-def distinct_tokens(pieces: Pieces) -> tuple[Pieces, Rows, Pieces]:
+def distinct_tokens(pieces: Pieces) -> tuple[Pieces, Rows | None, Pieces]:
     """The stretches that hold each token of these pieces once, grouped by example, and the pieces moved onto them.
 
     They lie end to end from address 0, by source, example and place in the example. That order depends only on what
     the pieces hold, so every way to a dataset gives the same token files. A stretch's `offset` is its place in the
-    piece that it is taken from.
+    piece that it is taken from. There are no groups if each example has one stretch.
     """
     needed = pieces.only(*PLACE, "offset", "tail_offset", "source", "example", "hash", "plain")
-    stretches, ends, tokens, count = GrowingPieces(), large.Growing(), 0, 0
+    stretches, counts, tokens = GrowingPieces(), large.Growing(), 0
     moved = {"start": large.zeros(len(pieces))}
     for chosen in _whole_examples(needed):
-        new, new_ends, placed = _distinct(needed.take(chosen))
+        new, ends, placed = _distinct(needed.take(chosen))
         moved["start"][chosen] = placed.start + tokens
         for name in ("skip", "tail_skip"):
             if getattr(placed, name).any():
                 moved[name] = moved[name] if name in moved else large.zeros(len(pieces), np.int32)
                 moved[name][chosen] = getattr(placed, name)
         stretches.append(new)
-        ends.append(new_ends + count)
-        tokens, count = tokens + total(new.length), count + len(new)
-    examples = Rows(large.arange(count), ends.finish())
-    return stretches.finish(), examples, pieces.replace(skip=0, tail_skip=0).replace(**moved)
+        counts.append(np.broadcast_to(np.int64(1), len(new)) if len(ends) == len(new) else np.diff(ends, prepend=0))
+        tokens += total(new.length)
+    distinct = stretches.finish()
+    examples = (
+        None if len(counts) == len(distinct) else Rows(large.arange(len(distinct)), large.cumsum(counts.finish()))
+    )
+    return distinct, examples, pieces.replace(skip=0, tail_skip=0).replace(**moved)
 
 
 def _whole_examples(pieces: Pieces) -> Iterable[Ints | slice]:
     """The pieces, those of a few examples at a time, by source and example."""
-    return [slice(None)] if large.fits(_SORTING_BYTES * len(pieces)) else large.groups(pieces.source, pieces.example)
+    if large.fits(_SORTING_BYTES * len(pieces)):
+        return [slice(None)]
+    if large.is_uniform(pieces.source) and large.is_sorted(pieces.example):
+        return large.stretches_of_equals(pieces.example)
+    return large.groups(pieces.source, pieces.example)
 
 
 def _distinct(pieces: Pieces) -> tuple[Pieces, Ints, Pieces]:
@@ -85,10 +92,11 @@ def _distinct(pieces: Pieces) -> tuple[Pieces, Ints, Pieces]:
 
     kept = np.flatnonzero(new)
     taken, overlap = order[kept], overlap[kept]
+    offset = offset[taken] + overlap
     stretches = Pieces.of(
         new[kept],
         start=start[taken] + overlap,
-        offset=offset[taken] + overlap,
+        offset=offset if offset.any() else 0,
         plain=pieces.plain[piece[taken]],
         hash=pieces.hash[piece[taken]],
     )
@@ -128,7 +136,7 @@ def write_tokens(
     stretches, examples, pieces = distinct_tokens(split.pieces)
     if not manifest.rows:
         stretches = stretches.replace(offset=1)
-    widths = examples.sums(stretches.length)
+    widths = stretches.length if examples is None else examples.sums(stretches.length)
     options = dataclasses.replace(output.options, shard_size=min(int(output.options.shard_size), _LARGEST_FILE))
     written = shards.write_shards(
         name,

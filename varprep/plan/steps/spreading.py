@@ -3,7 +3,7 @@
 import numpy as np
 
 from varprep.base import large
-from varprep.base.arrays import Ints, ramps
+from varprep.base.arrays import Ints, ramps, starts_of
 from varprep.plan.rows import Rows
 
 
@@ -15,14 +15,14 @@ def spread(rows: Rows, lengths: Ints, count: int) -> Rows:
     extra = count - len(rows)
     if not extra:
         return rows
-    is_trained = large.compute(lambda some: lengths[some] > 1, rows.order)
     trained = rows.sums(large.compute(lambda some: some > 1, lengths))
     crowded = large.argsort(large.compute(np.negative, trained))[:extra]
     room = np.minimum(trained[crowded] - 1, extra)
     cuts = _share_out(extra, room)
-    divided = np.repeat(crowded, cuts)
-    within = (ramps(cuts) + 1) * trained[divided] // np.repeat(cuts + 1, cuts)
-    places = large.where(np.asarray, is_trained)[large.cumsum(trained, before=True)[divided] + within]
+    held, counts = trained[crowded], rows.counts[crowded]
+    entries = np.repeat(rows.ends[crowded] - counts, counts) + ramps(counts)
+    within = (ramps(cuts) + 1) * np.repeat(held, cuts) // np.repeat(cuts + 1, cuts)
+    places = entries[lengths[rows.order[entries]] > 1][np.repeat(starts_of(held), cuts) + within]
     ends = large.concatenate([rows.ends, places])
     ends.sort()
     return Rows(rows.order, ends)
