@@ -19,7 +19,7 @@ from estimating import estimating
 from huggingface_hub import hf_hub_download
 from layouts import indexed, lasting, remote, sizes
 from measure import clear, measure, median
-from memory import memory
+from memory import memory, memory_commands
 from tables import tables
 
 HERE = Path(__file__).resolve().parent
@@ -245,6 +245,7 @@ SECTIONS["tables"] = tables
 SECTIONS["curating"] = curating
 SECTIONS["continuing"] = continuing
 SECTIONS["memory"] = memory
+SECTIONS["memory_commands"] = memory_commands
 SECTIONS["estimating"] = estimating
 
 
