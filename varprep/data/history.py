@@ -52,8 +52,8 @@ def held_spans(columns: Columns) -> Spans:
 
 
 def write(files: dict[str, bytes], types: Mapping[str, str], columns: Columns) -> str:
-    """Add a table to `files`, and give its path."""
-    arrays = [arrow.flat(np.asarray(columns[name], dtype)) for name, dtype in types.items()]
+    """Add a table to `files`, and give its path. Each column takes the narrowest unsigned type that holds it."""
+    arrays = [arrow.flat(np.asarray(columns[name], np.min_scalar_type(columns[name].max(initial=0)))) for name in types]
     record, sink = pa.RecordBatch.from_arrays(arrays, list(types)), pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, record.schema) as writer:
         writer.write_batch(record)
@@ -64,16 +64,15 @@ def write(files: dict[str, bytes], types: Mapping[str, str], columns: Columns) -
 
 
 def read(files: Files, types: Mapping[str, str], path: str) -> Columns:
-    """Views of a table's columns."""
     try:
         record = pa.ipc.open_stream(pa.py_buffer(files[path])).read_next_batch()
-        return {name: arrow.numbers(record[name]) for name in types}
+        return {name: arrow.numbers(record[name]).astype(dtype, copy=False) for name, dtype in types.items()}
     except (KeyError, StopIteration, OSError, pa.ArrowException) as error:
         raise VarprepError(f"the history in {path} is missing or damaged. Build the dataset again.") from error
 
 
 def trained_spans(files: Files, paths: Iterable[str]) -> Spans:
-    return Spans.join([spans_in(read(files, TRAINED, path)) for path in paths])
+    return Spans.join([spans_in(read(files, _SPANS, path)) for path in paths])
 
 
 def trained_before(contents: Contents) -> Trained:

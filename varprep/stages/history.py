@@ -1,6 +1,7 @@
 """`--after`: what earlier runs trained, and the passes that take the least-trained tokens first."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -11,27 +12,21 @@ from varprep.base.arrays import Ints
 from varprep.data import history
 from varprep.data.contents import Contents
 from varprep.data.ledger import Ledger
-from varprep.data.manifest import VALIDATION, EarlierSteps, Manifest, Pool
+from varprep.data.manifest import TRAIN, VALIDATION, EarlierSteps, Manifest, Pool
 from varprep.data.pieces import Pieces
 from varprep.errors import UsageError, VarprepError
-from varprep.formats.load import load
 from varprep.options.steps import StepRange
 from varprep.plan.coverage import Counts, Spans, sorting_order
 from varprep.runtime.resources import Resources
+from varprep.stages.earlier import EarlierRun
 
 
 def remembering(contents: Contents, after: Sequence[StepRange], resources: Resources) -> Contents:
     """With these steps, and all that their runs remember, added to its history."""
     files, earlier, read_from = dict(contents.attachments), list(contents.manifest.history), contents.read_from
     for given in after:
-
-        def check(manifest: Manifest, *_: object, given: StepRange = given) -> None:
-            _check(given, manifest, contents.manifest)
-
-        if given.held:
-            check(given.held.manifest)
-        run: Contents = given.held or load(given.location, resources, check, tokens=False)
-        files |= {path: data for path, data in run.attachments.items() if path in history.paths_of(run.manifest)}
+        run = EarlierRun.open(given, resources, functools.partial(_check, given, contents.manifest))
+        files |= run.files
         earlier += [dataclasses.replace(steps, in_blend=False) for steps in run.manifest.history]
         earlier += steps_of(run, given, files)
         read_from += run.read_from
@@ -39,7 +34,7 @@ def remembering(contents: Contents, after: Sequence[StepRange], resources: Resou
     return history.with_files(remembered, files)
 
 
-def _check(given: StepRange, run: Manifest, manifest: Manifest) -> None:
+def _check(given: StepRange, manifest: Manifest, run: Manifest) -> None:
     if run.run is None:
         raise UsageError(f"--after {given} is no run. Give it the output of `repeat-epochs` or `join`.")
     given.within(run.run.steps)
@@ -58,22 +53,18 @@ def require_related(is_related: bool, after: Sequence[StepRange]) -> None:
         )
 
 
-def steps_of(run: Contents, given: StepRange, files: dict[str, bytes]) -> Iterator[EarlierSteps]:
+def steps_of(run: EarlierRun, given: StepRange, files: dict[str, bytes]) -> Iterator[EarlierSteps]:
     """Some steps of a run as history, one entry for each phase. Their files are added to `files`."""
-    manifest, train, validation = run.manifest, run.train, run.splits.get(VALIDATION)
-    assert manifest.run is not None and train.rows is not None
-    chosen, spans = given.within(manifest.run.steps), history.spans_of(train.pieces)
-    held_out = None
-    if validation is not None:
-        held_out = history.write(files, history.HELD_OUT, {"hash": np.unique(validation.pieces.hash)})
-    for phase in manifest.phases:
+    phases, held_out = run.manifest.phases, None
+    chosen = given.within(sum(phase.steps for phase in phases))
+    if validation := run.spans(VALIDATION):
+        held_out = history.write(files, history.HELD_OUT, {"hash": np.unique(validation[0].key)})
+    for phase in phases:
         first, last = max(chosen.start, phase.first_step), min(chosen.stop, phase.first_step + phase.steps)
-        if first >= last:
+        if first >= last or not (found := run.spans(TRAIN, range(phase.row_of(first), phase.row_of(last)))):
             continue
-        rows = train.rows.slice(phase.row_of(first), phase.row_of(last))
-        start, stop = (step - phase.first_step + phase.origin_step for step in (first, last))
-        steps = np.repeat(np.arange(start, stop), rows.counts.reshape(-1, phase.step_rows).sum(axis=1))
-        taken = spans.take(rows.order)
+        (taken, rows), start = found, first - phase.first_step + phase.origin_step
+        stop, steps = start + last - first, (rows - phase.first_row) // phase.step_rows + phase.origin_step
         columns = {"hash": taken.key, "start": taken.start, "stop": taken.stop, "step": steps}
         name = phase.name or str(StepRange(given.location))
         yield EarlierSteps(name, phase.origin, start, stop, history.write(files, history.TRAINED, columns), held_out)
