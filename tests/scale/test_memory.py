@@ -101,9 +101,14 @@ def two_sizes(tmp_path_factory):
     }
 
 
+def with_all_that_follows(data, workers, layout, shard_size, output):
+    continued(data, output)
+
+
 @pytest.mark.parametrize(
     "stages",
     [
+        [with_all_that_follows],
         [partial(pack, seq_len=64, loss_weights="example"), TWO_EPOCHS],
         [partial(pack, seq_len=64, strategy="concat"), partial(repeat_epochs, epochs=0.5)],
         [partial(sort, by="length"), partial(pack, seq_len=64)],
@@ -138,6 +143,27 @@ def test_memory_does_not_grow_with_the_pieces(two_sizes, tmp_path, monkeypatch, 
 
     peak(FEW, "imports")
     assert peak(MANY, "many") - peak(FEW, "few") < 2 * (MANY - FEW)  # bytes: half of the narrowest column
+
+
+def continued(data, home, **job):
+    """A run of narrow rows, and all that may follow half of it."""
+    job |= {"layout": "indexed", "shard_size": "300kB", "workers": 1}
+    main = repeat_epochs(pack(split(data, validation=9), seq_len=4), epochs=1, output=home / "main", **job).path
+    half = f"{main}@{varprep.open(main).steps // 2}"
+    held = split(data, validation=20, after=half)
+    rest = repeat_epochs(pack(held, seq_len=64), epochs=1.2, after=half, output=home / "rest", **job).path
+    blend = mix([held], weights=[1], after=half, max_passes=9)
+    repeat_epochs(pack(blend, seq_len=32), epochs=1, output=home / "blend", **job)
+    varprep.join([half, rest], output=home / "joined", **job)
+
+
+def test_a_history_in_files_gives_the_bytes_of_one_in_memory(tmp_path, monkeypatch):
+    data = varprep.tokenize(short_examples(300, np.tile([3, 9, 30], 100)), tokenizer=tiny_tokenizer())
+    continued(data, tmp_path / "out")
+    whole = files_of(tmp_path / "out")
+    chunked(monkeypatch, 23)
+    continued(data, tmp_path / "out", overwrite=True)
+    assert files_of(tmp_path / "out") == whole
 
 
 def test_a_step_of_sorted_input_is_a_fair_sample_of_the_whole(tmp_path, monkeypatch):

@@ -191,7 +191,7 @@ def test_a_long_history_goes_through_a_pipe_in_parts_and_its_folder_can_be_repla
         patch.setattr("sys.stdout", stream)
         varprep.mix([sources / "web"], after=main, output="-")
     direct = shard_bytes(blend)
-    assert max(len(data) for path, data in direct.items() if path.startswith(".history")) > 3000
+    assert max(len(data) for path, data in direct.items() if path.startswith(".history")) > 2000
     assert shard_bytes(varprep.convert(tmp_path / "stream", layout="rendered", output=blend, overwrite=True)) == direct
 
 

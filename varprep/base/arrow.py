@@ -5,7 +5,7 @@ dataset. Going through buffers avoids that.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -73,3 +73,8 @@ def fresh(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """A copy whose bytes depend on the values alone, not on what the column was sliced or joined from."""
     whole = pa.concat_arrays(column.chunks) if isinstance(column, pa.ChunkedArray) else column
     return whole.take(flat(np.arange(len(whole))))
+
+
+def as_bytes(data: Any) -> bytes:
+    """A file's content without a copy, for code that only writes, hashes, measures and slices it."""
+    return cast(bytes, memoryview(data).cast("B"))

@@ -1,18 +1,20 @@
 """The files in which a dataset remembers what was trained before it. Each is an Arrow stream named by its digest."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from varprep.base import arrow, digests
+from varprep.base import arrow, digests, large
 from varprep.base.arrays import Ints
 from varprep.data.contents import HISTORY_FOLDER, Contents
+from varprep.data.grouping import by_hash
 from varprep.data.ledger import Ledger
-from varprep.data.manifest import Manifest
+from varprep.data.manifest import EarlierSteps, Manifest
 from varprep.data.pieces import Pieces
 from varprep.errors import VarprepError
-from varprep.plan.coverage import Spans, Trained
+from varprep.plan.coverage import Counts, Spans, Trained
 
 Files = Mapping[str, bytes]
 Columns = dict[str, Ints]
@@ -25,12 +27,9 @@ POOL = {**_SPANS, "length": "int32", "source": "int32", "example": "int64"}
 
 def spans_of(pieces: Pieces) -> Spans:
     """What each piece holds of its example. Only text can be taken in parts, so any other piece stands for all."""
-    stop = pieces.offset + pieces.length - pieces.head
-    if pieces.plain.all():
-        return Spans(pieces.hash, pieces.offset, stop)
-    return Spans(
-        pieces.hash, np.where(pieces.plain, pieces.offset, 0), np.where(pieces.plain, stop, pieces.full_length)
-    )
+    start = pieces.offset if pieces.plain.all() else large.compute(np.multiply, pieces.offset, pieces.plain)
+    stop = large.compute(lambda p: np.where(p.plain, p.offset + p.length - p.head, p.full_length), pieces)
+    return Spans(pieces.hash, start, stop)
 
 
 def columns_of(pieces: Pieces) -> Columns:
@@ -53,36 +52,76 @@ def held_spans(columns: Columns) -> Spans:
 
 def write(files: dict[str, bytes], types: Mapping[str, str], columns: Columns) -> str:
     """Add a table to `files`, and give its path. Each column takes the narrowest unsigned type that holds it."""
-    arrays = [arrow.flat(np.asarray(columns[name], np.min_scalar_type(columns[name].max(initial=0)))) for name in types]
-    record, sink = pa.RecordBatch.from_arrays(arrays, list(types)), pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, record.schema) as writer:
-        writer.write_batch(record)
-    data = sink.getvalue().to_pybytes()
+    narrow = (_as_type(columns[name], np.min_scalar_type(columns[name].max(initial=0))) for name in types)
+    record = pa.RecordBatch.from_arrays([arrow.flat(column) for column in narrow], list(types))
+
+    def write_to(sink: pa.NativeFile) -> int:
+        with pa.ipc.new_stream(sink, record.schema) as writer:
+            writer.write_batch(record)
+        return int(sink.tell())
+
+    data = large.zeros(write_to(pa.MockOutputStream()), np.uint8)
+    write_to(pa.FixedSizeBufferWriter(pa.py_buffer(data)))
     path = f"{HISTORY_FOLDER}{digests.of_bytes(data)}.arrow"
-    files[path] = data
+    files[path] = arrow.as_bytes(data)
     return path
 
 
 def read(files: Files, types: Mapping[str, str], path: str) -> Columns:
     try:
         record = pa.ipc.open_stream(pa.py_buffer(files[path])).read_next_batch()
-        return {name: arrow.numbers(record[name]).astype(dtype, copy=False) for name, dtype in types.items()}
+        return {name: _as_type(arrow.numbers(record[name]), np.dtype(dtype)) for name, dtype in types.items()}
     except (KeyError, StopIteration, OSError, pa.ArrowException) as error:
         raise VarprepError(f"the history in {path} is missing or damaged. Build the dataset again.") from error
+
+
+def _as_type(column: Ints, dtype: np.dtype[Any]) -> Ints:
+    return column if column.dtype == dtype and column.flags.c_contiguous else large.copy(column, dtype)
 
 
 def trained_spans(files: Files, paths: Iterable[str]) -> Spans:
     return Spans.join([spans_in(read(files, _SPANS, path)) for path in paths])
 
 
-def trained_before(contents: Contents) -> Trained:
-    return Trained(trained_spans(contents.attachments, (steps.trained for steps in contents.manifest.history)))
+def trained_before(contents: Contents, earlier: Iterable[EarlierSteps] | None = None) -> Spans:
+    """What these steps of its history trained, or else all."""
+    chosen = contents.manifest.history if earlier is None else earlier
+    return trained_spans(contents.attachments, (steps.trained for steps in chosen))
+
+
+def counts_of(spans: Spans, trained: Spans, owners: Ints | None = None) -> Counts:
+    """`Trained(trained).counts(spans, owners)`, a group of examples at a time."""
+    most, uneven = large.zeros(len(spans), np.int32), [large.Growing() for _ in range(4)]
+    for asked, earlier in by_hash(spans.key, trained.key):
+        counts = Trained(trained.take(earlier)).counts(spans.take(asked), None if owners is None else owners[asked])
+        if isinstance(asked, slice):
+            return counts
+        most[asked] = counts.most
+        found = asked[counts.uneven.key], counts.uneven.start, counts.uneven.stop, counts.uneven_counts
+        for column, part in zip(uneven, found, strict=True):
+            column.append(part)
+    columns = [column.finish() for column in uneven]
+    order = large.argsort(columns[0])
+    key, start, stop, times = (large.take(column, order) for column in columns)
+    return Counts(most, Spans(key, start, stop), times)
+
+
+def trained_tokens(pieces: Pieces, counts: Counts, sources: int) -> Ints:
+    """For each source, the sum of its tokens' counts."""
+    sums = np.zeros(sources)
+    for chunk, some in counts.chunks():
+        held = pieces[chunk]
+        stretches, times = some.stretches(spans_of(held))
+        tokens = np.minimum(stretches.lengths, held.length[stretches.key]).astype(np.int64) * times
+        sums += np.bincount(held.source[stretches.key], tokens, sources)
+    return sums.astype(np.int64)
 
 
 def held_out_before(contents: Contents) -> Ints:
     """The hashes of the earlier runs' validation examples."""
     paths = sorted({steps.held_out for steps in contents.manifest.history if steps.held_out})
-    return np.concatenate([np.zeros(0, np.uint64), *(read(contents.attachments, HELD_OUT, p)["hash"] for p in paths)])
+    tables = (read(contents.attachments, HELD_OUT, path) for path in paths)
+    return large.concatenate([np.zeros(0, np.uint64), *(table["hash"] for table in tables)])
 
 
 def paths_of(manifest: Manifest) -> set[str]:

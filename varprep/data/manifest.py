@@ -206,6 +206,8 @@ class Pool:
     """The file that lists them."""
     sources: tuple[int, ...]
     """The place in `Manifest.sources` of each source number in that file."""
+    passes: tuple[float, ...]
+    """How many passes over each of those sources the earlier steps had made."""
     after: tuple[str, ...]
     """The files of the earlier steps that the stage counted."""
     lost_before: int

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
-from varprep.base import digests, files
+from varprep.base import arrow, digests, files
+from varprep.data.contents import HISTORY_FOLDER
 from varprep.data.manifest import DATASET_DICT, Manifest, StoredFile
 from varprep.errors import VarprepError
 from varprep.options.job import RENDERED
@@ -83,6 +84,12 @@ def read_stored(folder: str, stored: StoredFile, *, check: bool = True) -> pa.Bu
     if check and digests.of_bytes(data) != stored.checksum:
         raise damaged(path, "does not match its checksum")
     return data
+
+
+def history_files(folder: str, manifest: Manifest) -> dict[str, bytes]:
+    """Mapped, since they have an entry for every piece that was trained."""
+    listed = (stored for stored in manifest.other_files if stored.path.startswith(HISTORY_FOLDER))
+    return {stored.path: arrow.as_bytes(read_stored(folder, stored)) for stored in listed}
 
 
 def read_batches(folder: str, stored: StoredFile, *, check: bool = True) -> Iterator[pa.RecordBatch]:

@@ -15,7 +15,7 @@ import numpy as np
 
 from varprep.base import digests, files
 from varprep.data.channels import TRAINED, WEIGHTS, Channel
-from varprep.data.contents import HISTORY_FOLDER, SKIPPED_FILE, TOKENIZER_FOLDER, Batch, Contents, Split
+from varprep.data.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Batch, Contents, Split
 from varprep.data.ledger import Ledger
 from varprep.data.manifest import TRAIN, UNSCHEDULED, Manifest, Shard, read_manifest
 from varprep.data.pieces import TURNS, Pieces
@@ -146,8 +146,8 @@ def _load_folder(location: str, resources: Resources, check: Check, tokens: bool
     attachments = {
         stored.path: folder.read_stored(location, stored).to_pybytes()
         for stored in manifest.other_files
-        if stored.path.startswith((TOKENIZER_FOLDER, HISTORY_FOLDER)) or stored.path == SKIPPED_FILE
-    }
+        if stored.path.startswith(TOKENIZER_FOLDER) or stored.path == SKIPPED_FILE
+    } | folder.history_files(location, manifest)
     contents = Contents(manifest, splits, attachments, tuple(map(files.redact, read_from)))
     return _accounted(contents, files.redact(location))
 

@@ -14,10 +14,10 @@ from typing import IO
 import numpy as np
 import pyarrow as pa
 
-from varprep.base import arrow
+from varprep.base import arrow, large
 from varprep.base.arrays import IGNORE
 from varprep.data.channels import WEIGHTS
-from varprep.data.contents import Batch
+from varprep.data.contents import HISTORY_FOLDER, Batch
 from varprep.data.manifest import Manifest
 from varprep.data.tokens import TokenArrays, shape_of
 from varprep.errors import VarprepError
@@ -27,7 +27,7 @@ from varprep.options.job import LINKED
 
 _PROVENANCE, _PLAN, _CHANNEL = "_provenance", "_plan", "_channel:"
 _MANIFEST, _READ_FROM, _SPLIT, _FILE = b"varprep.manifest", b"varprep.read_from", b"varprep.split", b"varprep.file:"
-_FILE_PART = 2**26
+_FILE_PART = 2**23
 """A batch's metadata holds under 2 GB, so all but the end of a longer file, such as a history, goes ahead in parts."""
 _ARROW_MARK = b"\xff\xff\xff\xff"
 
@@ -81,8 +81,8 @@ class PipeWriter:
         for name, data in attachments.items():
             key, last = _FILE + name.encode(), max(len(data) - 1, 0) // _FILE_PART * _FILE_PART
             for start in range(0, last, _FILE_PART):
-                self._writer.write_batch(empty, custom_metadata={key: data[start : start + _FILE_PART]})
-            carried[key] = data[last:]
+                self._writer.write_batch(empty, custom_metadata={key: bytes(data[start : start + _FILE_PART])})
+            carried[key] = bytes(data[last:])
         self._writer.write_batch(empty, custom_metadata={_MANIFEST: manifest.to_json(), **carried})
         self._writer.close()
         self._stream.flush()
@@ -118,12 +118,12 @@ class PipeReader:
         """The tokens, if the pipe brings only a plan."""
 
     def arrivals(self) -> Iterator[Arrival]:
-        parts = collections.defaultdict(list)
+        parts = collections.defaultdict[str, large.Growing](large.Growing)
         while True:
             with self._reading():
                 record, metadata = self._reader.read_next_batch_with_custom_metadata()
                 for key in filter(lambda key: key.startswith(_FILE), metadata):
-                    parts[key[len(_FILE) :].decode()].append(metadata[key])
+                    parts[key[len(_FILE) :].decode()].append(np.frombuffer(metadata[key], np.uint8))
                 if _MANIFEST in metadata:
                     break
                 if _SPLIT not in metadata:
@@ -131,7 +131,10 @@ class PipeReader:
                 arrival = Arrival(metadata[_SPLIT].decode(), *self._contents_of(record))
             yield arrival
         self.manifest = Manifest.from_json(metadata[_MANIFEST], self._name)
-        self.attachments = {name: b"".join(parts.pop(name)) for name in list(parts)}
+        self.attachments = {
+            name: (arrow.as_bytes if name.startswith(HISTORY_FOLDER) else bytes)(data.finish())
+            for name, data in parts.items()
+        }
         if any(name.startswith("/") or ".." in name.split("/") for name in self.attachments):
             raise self._foreign()
         if len(self._stream.read(9)) > 8:  # Arrow's end mark is 8 bytes

@@ -1,10 +1,11 @@
 """How many times each token was trained, worked out from spans of examples. No token is read."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from varprep.base import large
 from varprep.base.arrays import Bools, Ints, ramps, run_sums, total
 from varprep.plan.memory import require_memory
 
@@ -25,7 +26,7 @@ class Spans:
         if len(parts) == 1:
             return parts[0]
         parts = parts or [cls(np.zeros(0, np.uint64), np.zeros(0, np.int32), np.zeros(0, np.int32))]
-        return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in ("key", "start", "stop")))
+        return cls(*(large.concatenate([getattr(part, name) for part in parts]) for name in ("key", "start", "stop")))
 
     def __len__(self) -> int:
         return len(self.key)
@@ -49,6 +50,13 @@ class Counts:
     """The spans whose tokens differ, cut where the count changes. The key is the span's index, and it rises."""
     uneven_counts: Ints
 
+    def chunks(self) -> Iterator[tuple[slice, "Counts"]]:
+        """The counts of some spans at a time, keyed from 0 in each chunk."""
+        for chunk in large.chunks(len(self.most)):
+            own = slice(*np.searchsorted(self.uneven.key, [chunk.start, chunk.stop]))
+            uneven = Spans(self.uneven.key[own] - chunk.start, self.uneven.start[own], self.uneven.stop[own])
+            yield chunk, Counts(self.most[chunk], uneven, self.uneven_counts[own])
+
     def stretches(self, spans: Spans) -> tuple[Spans, Ints]:
         """All of `spans` in stretches of one count, keyed like `uneven`, and those counts."""
         is_even = np.ones(len(spans), bool)
@@ -69,8 +77,8 @@ class Counts:
 
     def next_above(self, count: int) -> int | None:
         """The lowest count of any token that is above `count`."""
-        above = [int(c[c > count].min()) for c in (self.most, self.uneven_counts) if c.max(initial=count) > count]
-        return min(above, default=None)
+        above = (some[some > count] for counts in (self.most, self.uneven_counts) for (some,) in large.each(counts))
+        return min((int(some.min()) for some in above if len(some)), default=None)
 
 
 class Trained:
@@ -84,12 +92,6 @@ class Trained:
         differs[self._firsts] = False
         self._is_alike = run_sums(differs, self._sizes) == 0
 
-    def holds(self, keys: Ints) -> Bools:
-        """Whether anything of each of these examples was trained."""
-        order, found = sorting_order(keys), np.zeros(len(keys), bool)
-        found[order] = self._find(keys[order])[1]
-        return found
-
     def counts(self, spans: Spans, owners: Ints | None = None) -> Counts:
         """Spans that hold the same tokens share those tokens' count evenly, as if each had been trained in turn.
 
@@ -99,7 +101,7 @@ class Trained:
         groups, is_known = self._find(spans.key[order])
         order, groups = order[is_known], groups[is_known]
         sharers = groups
-        if owners is not None and owners.min() != owners.max():
+        if owners is not None and len(owners) and owners.min() != owners.max():
             sharers = groups * (int(owners.max()) + 1) + owners[order]
             by_owner = np.argsort(sharers, kind="stable")
             order, groups, sharers = order[by_owner], groups[by_owner], sharers[by_owner]

@@ -113,7 +113,7 @@ class _Source:
     @property
     def first_pass(self) -> float:
         """Its size, in whole passes."""
-        return total(self.sizes[self.opening.passes[0]]) / self.whole if self.opening.passes else 1
+        return large.total(self.sizes.__getitem__, self.opening.passes[0]) / self.whole if self.opening.passes else 1
 
 
 def _check_limits(sources: Ints, lengths: Ints, most_tokens: Sequence[float]) -> None:
@@ -151,8 +151,10 @@ def _read(source: _Source, passes: float, rng: np.random.Generator | None) -> tu
     read, left = [], passes * (1 - _ROUNDING)
     for entries in source.opening.passes:
         if left > 0:
-            read.append(entries if rng is None else rng.permutation(entries))
-            left -= total(source.sizes[entries]) / source.whole
+            read.append(entries if rng is None else large.copy(entries))
+            if rng is not None:
+                rng.shuffle(read[-1])
+            left -= large.total(source.sizes.__getitem__, entries) / source.whole
     order = large.tiled_range(source.opening.examples, max(math.ceil(left), 0))
     if rng is not None:
         rng.permuted(order, axis=1, out=order)

@@ -10,7 +10,7 @@ import numpy as np
 from varprep.base import large
 from varprep.base.arrays import Ints, starts_of, total
 from varprep.data.contents import Contents, Split
-from varprep.data.history import spans_of
+from varprep.data.history import trained_tokens
 from varprep.data.ledger import Count, Ledger
 from varprep.data.manifest import Manifest
 from varprep.data.pieces import Pieces
@@ -39,23 +39,24 @@ class _Offer:
     @classmethod
     def of(cls, pieces: Pieces, by: str, counts: Counts | None = None, size: float = 0, tokens: float = 0) -> "_Offer":
         """With at least one opening pass, and enough of them to hold `size` and `tokens`."""
-        sizes, lengths = [sizes_of(pieces, by)], [pieces.length]
+        sizes, lengths = sizes_of(pieces, by), pieces.length
         passes, parts = list[Ints](), list[Spans]()
         for due, times in history.partial_passes(counts) if counts else ():
-            parts.append(Spans(due.parent[due.parts.key], due.parts.start, due.parts.stop))
-            entries, cut = due.parent.copy(), history.parts_of(pieces, parts[-1])
-            entries[due.parts.key] = sum(map(len, sizes)) + np.arange(len(cut))
-            sizes, lengths = [*sizes, sizes_of(cut, by)], [*lengths, cut.length]
-            held = [total(np.concatenate(column)[entries]) for column in (sizes, lengths)]
+            parts.append(Spans(large.take(due.parent, due.parts.key), due.parts.start, due.parts.stop))
+            entries = large.copy(due.parent)
+            large.put(entries, due.parts.key, large.arange(len(due.parts), len(sizes)))
+            cuts = (history.parts_of(pieces, parts[-1].take(chunk)) for chunk in large.chunks(len(due.parts)))
+            more = large.concatenate_all((sizes_of(cut, by), cut.length) for cut in cuts)
+            sizes, lengths = large.concatenate([sizes, more[0]]), large.concatenate([lengths, more[1]])
+            held = [large.total(column.__getitem__, entries) for column in (sizes, lengths)]
             if held[0]:
                 times = min(times, max(math.ceil(size / held[0]), math.ceil(tokens / held[1]), 1))
                 passes += itertools.repeat(entries, times)
                 size, tokens = size - times * held[0], tokens - times * held[1]
                 if size <= 0 and tokens <= 0:
                     break
-        if not parts:
-            return cls(sizes[0], lengths[0], Opening(len(pieces)), Spans(*np.zeros((3, 0), np.int32)))
-        return cls(np.concatenate(sizes), np.concatenate(lengths), Opening(len(pieces), passes), Spans.join(parts))
+        none = Spans(np.zeros(0, np.int64), np.zeros(0, np.int32), np.zeros(0, np.int32))
+        return cls(sizes, lengths, Opening(len(pieces), passes), Spans.join(parts or [none]))
 
     @property
     def first_pass(self) -> Ints:
@@ -112,7 +113,10 @@ def _offers(tables: Sequence[Pieces], counts: Sequence[Counts | None], options: 
         return offers
     # The blend lasts until the slowest first pass is over, and the other datasets go on meanwhile.
     weights = [float(weight) for weight in options.weights]
-    time = max(total(offer.sizes[offer.first_pass]) / weight for offer, weight in zip(offers, weights, strict=True))
+    time = max(
+        large.total(offer.sizes.__getitem__, offer.first_pass) / weight
+        for offer, weight in zip(offers, weights, strict=True)
+    )
     return [
         _Offer.of(pieces, options.by, each, size=time * weight + 1)
         for (pieces, each), weight in zip(datasets, weights, strict=True)
@@ -121,10 +125,8 @@ def _offers(tables: Sequence[Pieces], counts: Sequence[Counts | None], options: 
 
 def _most_tokens(dataset: Contents, counts: Counts | None, passes: float) -> float:
     """What a blend may take of a dataset, which may be a blend that repeats a source already."""
-    pieces, trained = dataset.train.pieces, 0
-    if counts:
-        stretches, times = counts.stretches(spans_of(pieces))
-        trained = total(np.minimum(stretches.lengths, pieces.length[stretches.key]).astype(np.int64) * times)
+    pieces = dataset.train.pieces
+    trained = total(trained_tokens(pieces, counts, len(dataset.manifest.sources))) if counts else 0
     return passes * total(pieces.length) / max(1, *(source.passes for source in dataset.manifest.sources)) - trained
 
 
@@ -142,13 +144,12 @@ def _taken(joined: Split, tables: Sequence[Pieces], offers: Sequence[_Offer], pl
     firsts, parts = starts_of(examples), Spans.join([offer.parts for offer in offers])
     chosen, cut = plan.places(firsts), np.zeros(0, np.int64)
     if len(parts):
-        cut = np.flatnonzero(plan.index >= examples[plan.source])
+        cut = large.where(lambda index, source: index >= examples[source], plan.index, plan.source)
         shifts = starts_of(np.array([len(offer.parts) for offer in offers])) - examples
-        parts = parts.take(shifts[plan.source[cut]] + plan.index[cut])
-        chosen[cut] = firsts[plan.source[cut]] + parts.key
-    pieces = joined.pieces.take(chosen)
-    if len(cut):
-        pieces = pieces.patch(cut, history.parts_of(pieces, Spans(cut, parts.start, parts.stop)))
+        numbers = large.compute(lambda some: shifts[plan.source[some]] + plan.index[some], cut)
+        large.put(chosen, cut, large.compute(lambda some, n: firsts[plan.source[some]] + parts.key[n], cut, numbers))
+        parts = Spans(cut, large.take(parts.start, numbers), large.take(parts.stop, numbers))
+    pieces = history.with_parts(joined.pieces.take(chosen), parts)
     earlier_copies = np.array([int(table.copy.max()) + 1 for table in tables])
     change = _change(joined.pieces, chosen, cut, pieces, plan.copy)
     copies = large.compute(
@@ -159,15 +160,18 @@ def _taken(joined: Split, tables: Sequence[Pieces], offers: Sequence[_Offer], pl
 
 def _change(given: Pieces, chosen: Ints, cut: Ints, taken: Pieces, passes: Ints) -> Ledger:
     """A piece that no pass holds whole counts as split, and what its fullest pass lacks as unused."""
-    is_unused = large.copy(np.broadcast_to(True, len(given)))
-    large.put(is_unused, np.delete(chosen, cut) if len(cut) else chosen, False)
+    is_unused, is_whole = (large.copy(np.broadcast_to(True, len(table))) for table in (given, taken))
+    large.put(is_whole, cut, False)
+    large.put(is_unused, large.compute(np.extract, is_whole, chosen) if len(cut) else chosen, False)
     unused, change = given.count(is_unused), Ledger()
-    if len(cut := cut[is_unused[chosen[cut]]]):
-        keys, group, sizes = np.unique(chosen[cut] << 24 | passes[cut], return_inverse=True, return_counts=True)
-        tokens, parents = np.bincount(group, taken.length[cut]).astype(np.int64), keys >> 24
+    cut = large.compute(lambda some: some[is_unused[chosen[some]]], cut)
+    for some in large.groups(large.take(chosen, cut)) if len(cut) else ():
+        parts = cut[some]
+        keys, group, sizes = np.unique(chosen[parts] << 24 | passes[parts], return_inverse=True, return_counts=True)
+        tokens, parents = np.bincount(group, taken.length[parts]).astype(np.int64), keys >> 24
         order = np.lexsort((tokens, parents))
         fullest = order[np.diff(parents[order], append=-1) != 0]
         unused -= Count(0, total(tokens[fullest]))
-        change = Ledger(split=given.count(parents[fullest]), extra_pieces=total(sizes[fullest]))
+        change += Ledger(split=given.count(parents[fullest]), extra_pieces=total(sizes[fullest]))
     once = given.count() - unused + Count(change.extra_pieces)
     return change + Ledger(copied=taken.count() - once, unused=unused)

@@ -1,11 +1,13 @@
 """`repeat-epochs --after`: the first epochs of a run, which hold only what earlier runs trained least."""
 
+import functools
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.base.arrays import Ints, run_sums, starts_of, total
+from varprep.base import large
+from varprep.base.arrays import total
 from varprep.data import sequences
 from varprep.data.contents import Contents, Split
 from varprep.data.ledger import Count
@@ -40,27 +42,26 @@ def plan_after(contents: Contents, counts: Counts, request: Request, repack: Rep
             break
         if found := _in_rows(due, train, manifest, request.seed):
             (pieces, rows), times = found, min(times, MOST_EPOCHS + 1)
-            opening += [Rows(rows.order + sum(map(len, tables)), rows.ends)] * times
+            opening += [
+                Rows(large.compute(functools.partial(np.add, np.int64(sum(map(len, tables)))), rows.order), rows.ends)
+            ] * times
             sizes += [total(pieces.length)] * times
             tables.append(pieces)
     if not opening:
         return None
-    room = np.concatenate([sequences.room(table, manifest) for table in tables])
-    lengths = np.concatenate([table.length for table in tables])
+    room = large.concatenate([sequences.room(table, manifest) for table in tables])
+    lengths = large.concatenate([table.length for table in tables])
     run = plan_run(train.rows, room, lengths, manifest.rows.width, request, opening, repack)
 
-    is_used = np.zeros(len(lengths), bool)
-    is_used[run.rows.order] = True
-    run.rows.order[:] = starts_of(is_used)[run.rows.order]
+    is_used = large.zeros(len(lengths), bool)
+    large.put(is_used, run.rows.order, True)
+    numbers = large.cumsum(is_used, before=True)
+    for (order,) in large.each(run.rows.order):
+        order[:] = numbers[order]
     used = np.split(is_used, np.cumsum(list(map(len, tables)))[:-1])
-    tables = [
-        table if chosen.all() else table.take(np.flatnonzero(chosen))
-        for table, chosen in zip(tables, used, strict=True)
-    ]
-    fullest: Ints = np.zeros(len(train.pieces))
-    for table in tables:
-        fullest = np.maximum(fullest, np.bincount(table.packed_piece, table.length, len(fullest)))
-    lacking = train.pieces.length - fullest.astype(np.int64)
+    tables = [table.take(large.where(np.asarray, some)) for table, some in zip(tables, used, strict=True)]
+    held = [large.bincount(table.packed_piece, len(train.pieces), table.length) for table in tables]
+    lacking = large.compute(lambda length, *each: length - np.max(each, axis=0), train.pieces.length, *held)
     return Continued(run, Pieces.join(tables), Count(int(np.count_nonzero(lacking)), total(lacking)), sizes[0])
 
 
@@ -78,11 +79,11 @@ def _in_rows(due: Pass, train: Split, manifest: Manifest, seed: int) -> tuple[Pi
     pieces = due.pieces(train.pieces)
     if not manifest.rows.packed:
         return pieces, Rows.singles(len(pieces))
-    is_due = np.zeros(len(train.pieces), bool)
-    is_due[due.parent] = True
-    held = run_sums(is_due, train.rows.counts)
-    if not len(due.parts) and np.array_equal(held[held > 0], train.rows.counts[held > 0]):
-        return pieces, Rows(np.arange(len(pieces)), np.cumsum(held[held > 0]))
+    is_due = large.zeros(len(train.pieces), bool)
+    large.put(is_due, due.parent, True)
+    held = train.rows.sums(is_due)
+    if not len(due.parts) and not large.total(lambda some, whole: (some > 0) & (some < whole), held, train.rows.counts):
+        return pieces, Rows(large.arange(len(pieces)), large.cumsum(large.compute(lambda some: some[some > 0], held)))
     try:
         pieces, packing, _ = pack.packed(pieces, manifest, seed, "train")
     except VarprepError:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from varprep.base import digests, words
+from varprep.base import digests, large, words
 from varprep.base.arrays import Ints
 from varprep.data import history
 from varprep.data.contents import Contents
@@ -16,7 +16,7 @@ from varprep.data.manifest import TRAIN, VALIDATION, EarlierSteps, Manifest, Poo
 from varprep.data.pieces import Pieces
 from varprep.errors import UsageError, VarprepError
 from varprep.options.steps import StepRange
-from varprep.plan.coverage import Counts, Spans, sorting_order
+from varprep.plan.coverage import Counts, Spans
 from varprep.runtime.resources import Resources
 from varprep.stages.earlier import EarlierRun
 
@@ -58,14 +58,16 @@ def steps_of(run: EarlierRun, given: StepRange, files: dict[str, bytes]) -> Iter
     phases, held_out = run.manifest.phases, None
     chosen = given.within(sum(phase.steps for phase in phases))
     if validation := run.spans(VALIDATION):
-        held_out = history.write(files, history.HELD_OUT, {"hash": np.unique(validation[0].key)})
+        held_out = history.write(files, history.HELD_OUT, {"hash": large.unique(validation[0])})
     for phase in phases:
         first, last = max(chosen.start, phase.first_step), min(chosen.stop, phase.first_step + phase.steps)
         if first >= last or not (found := run.spans(TRAIN, range(phase.row_of(first), phase.row_of(last)))):
             continue
-        (taken, rows), start = found, first - phase.first_step + phase.origin_step
-        stop, steps = start + last - first, (rows - phase.first_row) // phase.step_rows + phase.origin_step
-        columns = {"hash": taken.key, "start": taken.start, "stop": taken.stop, "step": steps}
+        start, (hashes, starts, stops, steps) = first - phase.first_step + phase.origin_step, found
+        steps -= phase.first_row
+        steps //= phase.step_rows
+        steps += phase.origin_step
+        stop, columns = start + last - first, {"hash": hashes, "start": starts, "stop": stops, "step": steps}
         name = phase.name or str(StepRange(given.location))
         yield EarlierSteps(name, phase.origin, start, stop, history.write(files, history.TRAINED, columns), held_out)
 
@@ -94,12 +96,14 @@ def without(steps: EarlierSteps, ranges: Iterable[range], files: dict[str, bytes
     return parts
 
 
-def with_pool(contents: Contents, stage: str, pieces: Pieces, counted: Sequence[EarlierSteps]) -> Contents:
-    """Noting that `stage` has just chosen among `pieces`."""
+def with_pool(
+    contents: Contents, stage: str, pieces: Pieces, counted: Sequence[EarlierSteps], passes: Ints
+) -> Contents:
+    """Noting that `stage` has just chosen among `pieces`, over whose sources `counted` had made these passes."""
     files: dict[str, bytes] = {}
     manifest, path = contents.manifest, history.write(files, history.POOL, history.columns_of(pieces))
     sources, lost = tuple(range(len(manifest.sources))), history.lost_tokens(contents.train.ledger)
-    pool = Pool(stage, path, sources, tuple(steps.trained for steps in counted), lost)
+    pool = Pool(stage, path, sources, tuple(passes.tolist()), tuple(steps.trained for steps in counted), lost)
     return history.with_files(contents.declaring(pools=(*manifest.pools, pool)), files)
 
 
@@ -128,20 +132,42 @@ class Pass:
     """The parts among them, keyed by their place in `parent`."""
 
     def pieces(self, table: Pieces) -> Pieces:
-        taken = table.take(self.parent)
-        return taken.patch(self.parts.key, parts_of(taken, self.parts)) if len(self.parts) else taken
+        return with_parts(table.take(self.parent), self.parts)
 
 
 def partial_passes(counts: Counts) -> Iterator[tuple[Pass, int]]:
     """The passes until every token is due, and how often each is made. Each takes the least-trained tokens."""
     count = counts.next_above(-1)
     while count is not None and (following := counts.next_above(count)) is not None:
-        whole, parts = counts.at_most(count)
-        if len(parent := np.concatenate([np.flatnonzero(whole), parts.key])):
-            order = sorting_order(parent) if len(parts) else np.arange(len(parent))
-            places = np.flatnonzero(order >= len(parent) - len(parts))
-            yield Pass(parent[order], Spans(places, parts.start, parts.stop)), following - count
+        parent, *parts = large.concatenate_all(_due(counts, count))
+        if len(parent):
+            yield Pass(parent, Spans(*parts)), following - count
         count = following
+
+
+def _due(counts: Counts, count: int) -> Iterator[tuple[Ints, ...]]:
+    """The columns of a `Pass`, a chunk at a time."""
+    before = 0
+    for chunk, some in counts.chunks():
+        whole, parts = some.at_most(count)
+        parent = np.concatenate([np.flatnonzero(whole), parts.key])
+        order = np.argsort(parent, kind="stable")
+        places = np.flatnonzero(order >= len(parent) - len(parts))
+        yield parent[order] + chunk.start, places + before, parts.start, parts.stop
+        before += len(parent)
+
+
+def with_parts(pieces: Pieces, parts: Spans) -> Pieces:
+    """With each piece that is a key of `parts` cut down to that stretch of its text."""
+    if not len(parts):
+        return pieces
+    changed = {name: large.copy(getattr(pieces, name)) for name in ("length", "trained", "offset", "start")}
+    changed |= {name: large.copy(getattr(pieces, name)) for name in ("head", "skip") if getattr(pieces, name).any()}
+    for chunk in large.chunks(len(parts)):
+        cut = parts_of(pieces, parts.take(chunk))
+        for name, column in changed.items():
+            column[parts.key[chunk]] = getattr(cut, name)
+    return pieces.replace(**changed)
 
 
 def parts_of(pieces: Pieces, parts: Spans) -> Pieces:

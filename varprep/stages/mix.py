@@ -8,7 +8,7 @@ import numpy as np
 from varprep.base import large, words
 from varprep.base.arrays import Ints, total
 from varprep.data.contents import Contents, Split
-from varprep.data.history import spans_of, trained_before, with_files
+from varprep.data.history import counts_of, spans_of, trained_before, trained_tokens, with_files
 from varprep.data.manifest import TRAIN, VALIDATION, InputFile, Manifest, Sort, Source
 from varprep.formats.describe import source_tokens
 from varprep.options.stages import MixOptions
@@ -25,8 +25,8 @@ def apply(datasets: Sequence[Contents], options: MixOptions, resources: Resource
     if options.after:
         mixed = history.remembering(mixed, options.after, resources)
         trained, tables = trained_before(mixed), [dataset.train.pieces for dataset in datasets]
-        counts = [trained.counts(spans_of(pieces), pieces.source) for pieces in tables]
-        is_related = any(each.most.any() for each in counts) or trained.holds(joined.pieces.hash).any()
+        counts = [counts_of(spans_of(pieces), trained, pieces.source) for pieces in tables]
+        is_related = any(each.most.any() for each in counts) or large.isin(joined.pieces.hash, trained.key).any()
         history.require_related(bool(is_related), options.after)
         earlier = tuple(dataclasses.replace(steps, in_blend=True) for steps in mixed.manifest.history)
         mixed = mixed.declaring(history=earlier)
@@ -35,8 +35,11 @@ def apply(datasets: Sequence[Contents], options: MixOptions, resources: Resource
     passes = (taken / np.maximum(available, 1) * [source.passes for source in manifest.sources]).tolist()
     sources = [dataclasses.replace(s, passes=n, epochs=n) for s, n in zip(manifest.sources, passes, strict=True)]
     mixed = mixed.replace(splits={**mixed.splits, TRAIN: train}).declaring(sources=tuple(sources))
-    if options.after:
-        mixed = history.with_pool(mixed, options.NAME, joined.pieces, mixed.manifest.history)
+    if counts:
+        each = zip(datasets, counts, strict=True)
+        before = np.concatenate([trained_tokens(d.train.pieces, own, len(d.manifest.sources)) for d, own in each])
+        passes_before = before / np.maximum(available, 1) * [source.passes for source in manifest.sources]
+        mixed = history.with_pool(mixed, options.NAME, joined.pieces, mixed.manifest.history, passes_before)
     return _summary(mixed, datasets, options, taken)
 
 

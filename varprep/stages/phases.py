@@ -1,15 +1,17 @@
 """Runs, or some of their steps, as the phases of one run."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.base import digests, words
-from varprep.base.arrays import Ints, ends_of, total
+from varprep.base import digests, large, words
+from varprep.base.arrays import Ints, total
 from varprep.data.contents import Contents, Split
+from varprep.data.grouping import by_hash
 from varprep.data.history import spans_of, with_files
 from varprep.data.ledger import Count, Ledger
 from varprep.data.manifest import TRAIN, VALIDATION, InputFile, Manifest, Phase, Pool, RowShape, RunShape, Source
@@ -52,7 +54,7 @@ class _Part:
     """The joined run's number for each of that run's sources and files."""
 
     def renumbered(self, pieces: Pieces) -> Pieces:
-        return pieces.replace(source=self.sources[pieces.source], file=self.files[pieces.file])
+        return pieces.replace(source=large.take(self.sources, pieces.source), file=large.take(self.files, pieces.file))
 
     def split(self) -> Split:
         part = self.run.train.part(self.phase.rows.start, self.phase.rows.stop)
@@ -77,11 +79,11 @@ def join_runs(runs: Sequence[Contents]) -> Contents:
         tokens,
         _ledger(parts, splits),
         Rows(
-            np.arange(sum(len(split.pieces) for split in splits)),
-            ends_of(np.concatenate([s.rows.counts for s in splits if s.rows])),
+            large.arange(sum(len(split.pieces) for split in splits)),
+            large.cumsum(large.concatenate([s.rows.counts for s in splits if s.rows])),
         ),
-        np.concatenate([split.cells for split in splits]),
-        np.concatenate([np.zeros(len(s), np.int32) if s.epochs is None else s.epochs for s in splits]),
+        large.concatenate([split.cells for split in splits]),
+        large.concatenate([large.zeros(len(s), np.int32) if s.epochs is None else s.epochs for s in splits]),
     )
     validation = (
         {VALIDATION: held[0].replace(pieces=validating[0].renumbered(pieces[-1]), tokens=tokens)} if held else {}
@@ -250,26 +252,32 @@ def _with_history(joined: Contents, runs: Sequence[Contents]) -> Contents:
 
 
 def repeated_tokens(train: Split, phases: Sequence[Phase]) -> list[int]:
-    """For each phase, its tokens that an earlier phase holds too. A source's duplicates are different examples."""
-    assert train.rows is not None
-    pieces = train.pieces
+    """For each phase, its tokens that an earlier phase holds too. `train` has its pieces in stored order."""
+    firsts = [train.entries(phase.rows.start, phase.rows.stop).start for phase in phases]
+    repeated = np.zeros(len(phases), np.int64)
+    for (chosen,) in by_hash(train.pieces.hash):
+        entries = np.arange(len(train.pieces)) if isinstance(chosen, slice) else chosen
+        pieces, edges = train.pieces.take(chosen), [*np.searchsorted(entries, firsts).tolist(), len(entries)]
+        spans = spans_of(pieces)
+        spans = Spans(spans.key + _duplicate_numbers(pieces), spans.start, spans.stop)
+        for number, (first, stop) in enumerate(itertools.pairwise(edges[1:]), 1):
+            own = spans.take(slice(first, stop))
+            stretches, counts = (
+                Trained(spans.take(slice(first))).counts(own, ranks_among_equals(own.key)).stretches(own)
+            )
+            repeated[number] += total(np.minimum(stretches.lengths, pieces.length[first + stretches.key])[counts > 0])
+    return list(map(int, repeated))
+
+
+def _duplicate_numbers(pieces: Pieces) -> Ints:
+    """0 for the pieces of the first of a source's equal examples, 1 for the second's, and so on."""
     examples = pieces.source.astype(np.int64) << 40 | pieces.example
-    order = sorting_order(examples)
+    order, numbers = sorting_order(examples), np.empty(len(pieces), np.uint64)
     is_first = np.diff(examples[order], prepend=-1) != 0
-    firsts, ranks = order[is_first], np.empty(len(pieces), np.uint64)
-    ranks[order] = ranks_among_equals(pieces.hash[firsts] + pieces.source[firsts].astype(np.uint64))[
-        np.cumsum(is_first) - 1
-    ]
-    spans = spans_of(pieces)
-    spans, repeated = Spans(spans.key + ranks, spans.start, spans.stop), [0]
-    for phase in phases[1:]:
-        entries = train.entries(phase.rows.start, phase.rows.stop)
-        own = spans.take(train.rows.order[entries])
-        trained = Trained(spans.take(train.rows.order[: entries.start]))
-        stretches, counts = trained.counts(own, ranks_among_equals(own.key)).stretches(own)
-        lengths = np.minimum(stretches.lengths, pieces.length[train.rows.order[entries]][stretches.key])
-        repeated.append(total(lengths[counts > 0]))
-    return repeated
+    firsts = order[is_first]
+    ranks = ranks_among_equals(pieces.hash[firsts] + pieces.source[firsts].astype(np.uint64))
+    numbers[order] = ranks[np.cumsum(is_first) - 1]
+    return numbers
 
 
 def described(phase: Phase) -> str:

@@ -8,14 +8,13 @@ import numpy as np
 from varprep.base import large, words
 from varprep.data import sequences
 from varprep.data.contents import Contents, Split
-from varprep.data.history import spans_of, trained_spans, with_files
+from varprep.data.history import counts_of, spans_of, trained_before, trained_tokens, with_files
 from varprep.data.ledger import Count, Ledger
 from varprep.data.manifest import TRAIN, Manifest, RowShape, RunShape
 from varprep.errors import UsageError, VarprepError
 from varprep.formats.describe import source_tokens, split_facts
 from varprep.formats.targets import rendering_of
 from varprep.options.stages import RepeatEpochsOptions
-from varprep.plan.coverage import Trained
 from varprep.plan.rows import Rows
 from varprep.plan.steps import Request, plan_run
 from varprep.runtime.resources import Resources
@@ -78,12 +77,14 @@ def apply(contents: Contents, options: RepeatEpochsOptions, resources: Resources
     counted = [steps for steps in manifest.history if options.after and not steps.in_blend]
     continued, repack = None, functools.partial(repacking.as_tasks, resources)
     if counted:
-        trained = Trained(trained_spans(contents.attachments, (steps.trained for steps in counted)))
-        counts = trained.counts(spans_of(train.pieces))
+        trained = trained_before(contents, counted)
+        counts = counts_of(spans_of(train.pieces), trained)
         is_related = len(counted) < len(manifest.history) or counts.most.any()
-        history.require_related(bool(is_related or trained.holds(train.pieces.hash).any()), options.after)
+        history.require_related(bool(is_related or large.isin(train.pieces.hash, trained.key).any()), options.after)
         continued = continuing.plan_after(contents.replace(splits=splits), counts, request, repack)
-        contents = history.with_pool(contents, options.NAME, train.pieces, counted)
+        held = np.maximum(source_tokens(train, len(manifest.sources)), 1)
+        before = trained_tokens(train.pieces, counts, len(held)) / held * [s.passes for s in manifest.sources]
+        contents = history.with_pool(contents, options.NAME, train.pieces, counted, before)
     if continued:
         run, pieces = continued.run, continued.pieces
     else:

@@ -50,8 +50,8 @@ def apply(contents: Contents, options: SplitOptions, resources: Resources) -> Co
 
 def _after(contents: Contents, keys: Ints, examples: Ints, options: SplitOptions) -> tuple[Contents, Bools]:
     """Which pieces leave train, given the history."""
-    hashes, trained = contents.train.pieces.hash, trained_before(contents)
-    was_held, was_trained = np.isin(hashes, held_out_before(contents)), trained.holds(hashes)
+    hashes, trained = contents.train.pieces.hash, trained_before(contents).key
+    was_held, was_trained = large.isin(hashes, held_out_before(contents)), large.isin(hashes, trained)
     history.require_related(bool(was_held.any() or was_trained.any()), options.after)
     leaves = hold_out(keys, examples, options.validation, options.seed, (was_held, was_trained))
     after = history.described(contents.manifest)
@@ -59,10 +59,13 @@ def _after(contents: Contents, keys: Ints, examples: Ints, options: SplitOptions
         raise VarprepError(f"{after}, no untrained example is left to hold out. Add data, or drop `split`.")
     if leaves.all():
         raise VarprepError(f"{after}, every example is one that was held out. Add data to train on.")
-    kept = len(np.unique(examples[leaves & was_held]))
+    kept = len(
+        large.unique(large.compute(lambda some, *marks: some[np.logical_and(*marks)], examples, leaves, was_held))
+    )
     contents = contents.noting(f"{after}: {words.counted(kept, 'validation example')} stay held out")
-    if (leaves | was_trained).all() and (held := len(np.unique(examples[leaves]))) < options.validation:
+    held = len(large.unique(large.compute(np.extract, leaves, examples)))
+    if held < options.validation and large.compute(np.logical_or, leaves, was_trained).all():
         contents = contents.warning(f"only {words.counted(held, 'example')} can be held out. The others were trained.")
-    if (earlier := contents.splits.get(VALIDATION)) and (leaked := int(trained.holds(earlier.pieces.hash).sum())):
+    if (earlier := contents.splits.get(VALIDATION)) and (leaked := int(large.isin(earlier.pieces.hash, trained).sum())):
         contents = contents.warning(f"the history trained {words.counted(leaked, 'example')} of the validation split.")
     return contents, leaves

@@ -1,5 +1,7 @@
 """What the summaries of several stages share."""
 
+from collections.abc import Iterator
+
 from varprep.base import large, words
 from varprep.base.arrays import total
 from varprep.data.contents import Contents, Split
@@ -25,15 +27,11 @@ def leaked_examples(contents: Contents) -> int:
 def with_passes(run: Contents) -> Contents:
     """With a line for each source on how often its tokens are seen, and the warnings about a run's repeats."""
     manifest = run.manifest
-    for source, passes in zip(manifest.sources, passes_of(run), strict=True):
-        shares = [f"{words.percent(share, 1)} {_SEEN[name]}" for name, share in passes.shares.items() if share]
-        whose = "with the history, its" if manifest.history else "its"
-        run = run.noting(
-            f"  {source.name}: {words.counted(source.epochs, 'epoch')}; {whose} tokens are seen {', '.join(shares)}"
-        )
-        if len(manifest.sources) > 1 and round(passes.mean, 2) > MANY_PASSES:
+    for source, (passes, how) in zip(manifest.sources, _passes(run), strict=True):
+        run = run.noting(f"  {source.name}: {words.counted(source.epochs, 'epoch')}{how}")
+        if len(manifest.sources) > 1 and round(passes, 2) > MANY_PASSES:
             run = run.warning(
-                f"{source.name} is trained {words.decimal(passes.mean)} times in all. "
+                f"{source.name} is trained {words.decimal(passes)} times in all. "
                 "Lower its weight, or shorten the run. `mix --max-passes` sets a limit."
             )
     held = large.unique(held_out_before(run))
@@ -43,3 +41,16 @@ def with_passes(run: Contents) -> Contents:
             "Pass --after to `split` too."
         )
     return run
+
+
+def _passes(run: Contents) -> Iterator[tuple[float, str]]:
+    """Matching a whole history again would take longer than planning did, so that is left to `join` and `stats`."""
+    manifest = run.manifest
+    if manifest.history and not (manifest.run and manifest.run.joined):
+        for number, source in enumerate(manifest.sources):
+            before = sum(pool.passes[number] for pool in manifest.pools)
+            yield source.epochs + before, f", after {words.decimal(before)} in earlier steps" * bool(before)
+        return
+    for passes in passes_of(run):
+        shares = [f"{words.percent(share, 1)} {_SEEN[name]}" for name, share in passes.shares.items() if share]
+        yield passes.mean, f"; {'with the history, ' * bool(manifest.history)}its tokens are seen {', '.join(shares)}"
