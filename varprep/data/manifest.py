@@ -1,6 +1,7 @@
 """`varprep.json`: all that is known about a dataset without reading a shard. docs/format.md describes each key."""
 
 import dataclasses
+import functools
 import json
 import types
 import typing
@@ -508,17 +509,27 @@ def _plain(value: Any, versions: set[int]) -> Any:
     return {key.name: _plain(getattr(value, key.name), versions) for key in keys}
 
 
+@functools.cache
+def _parts_of(kind: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any] | None]:
+    """A type's origin and arguments, and a dataclass's fields. A large manifest asks this a million times."""
+    is_dataclass = isinstance(kind, type) and dataclasses.is_dataclass(kind)
+    fields = {f.name: f.type for f in dataclasses.fields(kind)} if is_dataclass else None
+    return typing.get_origin(kind), typing.get_args(kind), fields
+
+
 def _build(kind: Any, value: Any) -> Any:
     """The value of type `kind` that this JSON stands for."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if type(value) is kind:
+        return value
+    origin, arguments, fields = _parts_of(kind)
+    if fields is not None:
+        return kind(**{name: _build(own, value[name]) for name, own in fields.items() if name in value})
     if origin in (types.UnionType, typing.Union):
         return None if value is None else _build(arguments[0], value)
     if origin is tuple:
         return tuple(_build(arguments[0], item) for item in value)
     if origin is Mapping:
         return {key: _build(arguments[1], item) for key, item in value.items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        return kind(**{f.name: _build(f.type, value[f.name]) for f in dataclasses.fields(kind) if f.name in value})
     if kind is not Any and not isinstance(value, int | float if kind is float else kind):
         raise TypeError(f"{value!r} is no {kind.__name__}")
     return value

@@ -100,8 +100,8 @@ def _of_phases(recipe: Recipe, models: Sequence[Model], resources: Resources) ->
     sums = {key: sum(figures[key] for figures in each) for key in ("tokens", "rows", "steps", "bytes")}
     examples, tokens = sum(model.examples for model in models), sum(model.tokens for model in models)
     if all(model.is_exact for model in models) and is_small(examples, max(tokens, sums["tokens"])):
-        run = build_phases(recipe.phases, [model.contents for model in models], resources)
-        return _figures(_planned(Model(run)), recipe.job.layout)
+        built = build_phases(recipe.phases, [model.contents for model in models], resources)
+        return _figures(_planned(Model(built)), recipe.job.layout)
     if recipe.job.layout == INDEXED:
         sums["bytes"] += round(sum(min(count, 1) * sizes.get(name, 0) for name, count in passes.items()))
     _warn_of_passes(passes, recipe.phases[-1].mix)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from varprep.base import digests, files
+from varprep.data.contents import HISTORY_FOLDER, SKIPPED_FILE
 from varprep.data.manifest import TRAIN, VALIDATION, Manifest
 from varprep.formats.folder import REFUSAL, content_hash
 from varprep.inspection.verify.problems import Problem
@@ -38,18 +39,22 @@ def nonsense(manifest: Manifest) -> str | None:
 
 
 def read_others(folder: str, manifest: Manifest) -> tuple[dict[str, bytes], list[Problem]]:
-    """The listed files that are no shards, as far as they are intact."""
+    """The listed files that are no shards, as far as they are intact. Those that grow with the data aren't kept."""
     intact, problems = {}, []
     for stored in manifest.other_files:
+        path, is_kept = files.join(folder, stored.path), not stored.path.startswith((HISTORY_FOLDER, SKIPPED_FILE))
         try:
-            data = files.read(files.join(folder, stored.path))
+            with files.reaching(path), files.open_read(path) as stream:
+                data = stream.read() if is_kept else b""
+                checksum = digests.of_bytes(data) if is_kept else digests.of_stream(stream)
+                is_intact = (stream.tell(), checksum) == (stored.size, stored.checksum)
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             problems.append(Problem("files", f"{stored.path} is missing"))
             continue
-        if len(data) == stored.size and digests.of_bytes(data) == stored.checksum:
-            intact[stored.path] = data
-        else:
+        if not is_intact:
             problems.append(Problem("checksum", f"{stored.path} does not match its checksum"))
+        elif is_kept:
+            intact[stored.path] = data
     return intact, problems
 
 
