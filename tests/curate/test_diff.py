@@ -54,6 +54,6 @@ def test_the_command_exits_with_1_if_anything_differs(shell, tmp_path):
     varprep.tokenize(tmp_path / "a.jsonl", tokenizer=tiny_tokenizer(), output=tmp_path / "a")
     assert shell("varprep diff a a").stdout == "no difference\n"
     said = shell("varprep filter a --where 'line <> 7' | varprep diff a -", status=1).stdout
-    assert "train: 1 example went\n" in said and "a.jsonl line 7\n" in said and "--where 'line <> 7'" in said
+    assert "train: 1 example removed\n" in said and "a.jsonl line 7\n" in said and "--where 'line <> 7'" in said
     result = json.loads(shell("varprep split a --validation 3 | varprep diff a - --json", status=1).stdout)
     assert changes(result)["went"] == changes(result, "validation")["came"]

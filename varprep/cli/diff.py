@@ -13,10 +13,10 @@ from varprep.cli.build import command
 from varprep.options.searching import DiffOptions
 
 _CHANGES = {
-    "came": "came",
-    "went": "went",
+    "came": "added",
+    "went": "removed",
     "cut": "cut differently",
-    "mask": "with another mask",
+    "mask": "with another loss mask",
     "values": "with other weights or token columns",
 }
 

@@ -186,8 +186,11 @@ class Contents:
         """With these changes to the manifest."""
         return self.replace(manifest=dataclasses.replace(self.manifest, **changes))
 
-    def noting(self, *lines: str) -> "Contents":
-        return self.replace(remarks=(*self.remarks, *((logging.INFO, line) for line in lines)))
+    def noting(self, *lines: str, at: int | None = None) -> "Contents":
+        """With these lines in its summary: at the end, or before the line whose index is `at`."""
+        at = len(self.remarks) if at is None else at
+        added = ((logging.INFO, line) for line in lines)
+        return self.replace(remarks=(*self.remarks[:at], *added, *self.remarks[at:]))
 
     def warning(self, *lines: str) -> "Contents":
         return self.replace(remarks=(*self.remarks, *((logging.WARNING, line) for line in lines)))

@@ -50,7 +50,11 @@ def overview(figures: Figures) -> list[tuple[str, str, str]]:
                 f"{figures['steps']:,}",
                 f"in {len(figures['phases']):,} phases" if has_phases(figures) else layout,
             ),
-            ("epochs", words.decimal(figures["epochs"]), f"order {figures['order']}"),
+            (
+                "epochs",
+                words.decimal(figures["epochs"]),
+                "in a fixed order" if figures["order"] == "keep" else "shuffled",
+            ),
         ]
     if history := figures["history"]:
         names = ", ".join(dict.fromkeys(steps["name"] for steps in history))
@@ -96,10 +100,8 @@ def _row_remark(figures: Figures) -> str:
     if above is None or above < 0:
         return remark
     if not above:
-        return f"{remark}; no packing has fewer"
-    return (
-        f"{remark}; {above:,} above a lower bound of {figures['lower_bound']:,}{' an epoch' * bool(figures['steps'])}"
-    )
+        return f"{remark}; no packing has fewer rows"
+    return f"{remark}; no packing has fewer than {figures['lower_bound']:,} rows{' an epoch' * bool(figures['steps'])}"
 
 
 def _fill(figures: Figures) -> str:

@@ -35,7 +35,7 @@ class FindOptions(ScanOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class DiffOptions(ScanOptions):
-    """Compare two datasets: which examples came, went or changed, and which options differ.
+    """Compare two datasets: which examples were added, removed or changed, and which options differ.
 
     Examples are matched by their tokens, so a new file name or layout changes none. The command exits with status 1 if
     anything differs; the function returns what --json prints, with "same" false.

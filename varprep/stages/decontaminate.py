@@ -64,10 +64,10 @@ def apply(contents: Contents, options: DecontaminateOptions, resources: Resource
                 f"{counts.max():,} examples of {name} hold {match['passage']!r}, from {match['file']} line "
                 f"{match['line']}. If that is no test question, pass --against-column or raise --words."
             )
-    contents = contents.noting(*_found_in_files(sources, records, is_found))
     remedy = "Check that --against is the test set, and name its questions with --against-column."
     return (
         removing.without(contents, removals, options, remedy)
+        .noting(*_found_in_files(sources, records, is_found))
         .warning(*warnings)
         .replace(read_from=(*contents.read_from, *(os.path.abspath(p) for p in paths if not files.is_url(p))))
         .declaring(fingerprint=digests.of_values(contents.manifest.fingerprint, records.digests))

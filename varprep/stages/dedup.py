@@ -33,6 +33,7 @@ def apply(contents: Contents, options: DedupOptions, resources: Resources) -> Co
 
     exact = exact_copies(compared, held_out, scanner, ids_only=options.by == "prompt")
     found = {SAME_PROMPT if options.by == "prompt" else DUPLICATE: exact}
+    notes = []
     if options.near:
         from varprep.curate.near import near_copies
         from varprep.curate.spelling import Spelling
@@ -41,7 +42,7 @@ def apply(contents: Contents, options: DedupOptions, resources: Resources) -> Co
         spelling = Spelling.of(contents.attachments, markup=False)
         found[NEAR_DUPLICATE], ignored = near_copies(compared, exact, options.near, spelling, scanner)
         if ignored:
-            contents = contents.noting(f"ignored {words.counted(ignored, 'five-word sequence')} that many share")
+            notes.append(f"--near ignored {words.counted(ignored, 'five-word sequence')} common to many examples")
 
     def removed(reason: str, pairs: Pairs, first_piece: int) -> removing.Removed:
         pairs = pairs.take(large.argsort(pairs.later))
@@ -61,4 +62,5 @@ def apply(contents: Contents, options: DedupOptions, resources: Resources) -> Co
         removals[TRAIN].append(removed(reason, pairs.where(lambda _, earlier: earlier >= held_out), held_pieces))
     leaked = Pairs.join(list(found.values())).where(lambda later, earlier: (earlier < held_out) & (later >= held_out))
     removals[TRAIN].append(removed(IN_VALIDATION, leaked, held_pieces))
-    return removing.without(contents, removals, options, "Validation holds them all. Give it other records.")
+    remedy = "They are all in the validation split too. Validate on other records."
+    return removing.without(contents, removals, options, remedy).noting(*notes)

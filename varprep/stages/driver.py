@@ -69,6 +69,9 @@ def apply(datasets: Sequence[Contents], options: StageOptions, resources: Resour
     for contents in datasets:
         check(contents.manifest, options)
     result = _module(options).apply(datasets if options.TAKES_SEVERAL else datasets[0], options, resources)
+    earlier = sum(len(contents.remarks) for contents in datasets)
+    own = sorted(result.remarks[earlier:], key=lambda remark: remark[0])  # the result first, then the warnings
+    result = result.replace(remarks=(*result.remarks[:earlier], *own))
     fingerprints = [contents.manifest.fingerprint for contents in datasets]
     fingerprints += [steps.trained for steps in result.manifest.history]
     fingerprints += [f"{c.chosen_steps.start}:{c.chosen_steps.stop}" for c in datasets if c.chosen_steps]

@@ -81,14 +81,15 @@ def fit(contents: Contents, limit: Limit) -> tuple[Contents, dict[str, Ledger]]:
 
 
 def losses(change: Ledger) -> str:
-    """What a stage did to the examples, as a line of its summary."""
+    """The examples that a stage split, cut or dropped, as a line of its summary. Empty if there were none."""
     parts = []
     if change.split:
         pieces = change.split.examples + change.extra_pieces
         parts.append(f"split {words.counted(change.split.examples, 'example')} into {pieces:,} pieces")
-    parts.append(f"cut {_amount(change.cut)}")
-    reasons = [f"{_amount(count)}: {reason}" for reason, count in change.dropped.items()]
-    return "; ".join([*parts, *(f"dropped {reason}" for reason in reasons or ["0"])])
+    if change.cut:
+        parts.append(f"cut {_amount(change.cut)}")
+    parts += [f"dropped {_amount(count)}: {reason}" for reason, count in change.dropped.items()]
+    return "; ".join(parts)
 
 
 def _amount(count: Count) -> str:

@@ -64,7 +64,7 @@ def apply(contents: Contents, options: PackOptions, resources: Resources) -> Con
         splits[name] = rows.in_rows(split, _end_to_end([packing.rows for packing in packings]), shape.width)
 
     excess = len(splits[TRAIN]) - bounds[TRAIN]
-    quality = f"; {excess:,} above a lower bound of {bounds[TRAIN]:,}" if excess else "; no packing has fewer"
+    quality = f"; no packing has fewer than {bounds[TRAIN]:,} rows" if excess else "; no packing has fewer rows"
     shape = dataclasses.replace(shape, lower_bound=bounds[TRAIN])
     done = rows.finish(contents, fitted.replace(splits=splits), shape, changes, quality)
     if shape.strategy == "ordered":

@@ -298,7 +298,7 @@ def _summary(joined: Contents, validated_by: str | None) -> Contents:
         again = f"; repeats {words.counted(count, 'token')}" * (count > 0)
         joined = joined.noting(f"  {phase.name}: {described(phase)}{again}")
     if validated_by:
-        joined = joined.noting(f"the validation split is that of {validated_by}")
+        joined = joined.noting(f"the validation split comes from {validated_by}")
     if leaked := leaked_examples(joined):
         joined = joined.warning(
             f"{words.counted(leaked, 'validation piece')} of {validated_by or phases[0].name} also in train. "

@@ -57,7 +57,7 @@ def apply(contents: Contents, options: RepeatEpochsOptions, resources: Resources
     manifest, splits = contents.manifest, {name: _remembering(split) for name, split in contents.splits.items()}
     train = splits[TRAIN]
     assert train.rows is not None
-    keeping = "the examples were sorted" if manifest.sort else "the pack was ordered" * (shape.strategy == "ordered")
+    keeping = "the examples were sorted" if manifest.sort else "`pack` kept the order" * (shape.strategy == "ordered")
     order = options.order or ("keep" if keeping else "shuffle")
     request = Request(
         epochs=options.epochs,
@@ -115,18 +115,17 @@ def apply(contents: Contents, options: RepeatEpochsOptions, resources: Resources
         ),
     )
     how = (
-        "kept in every epoch"
+        "rows keep their order in every epoch"
         if order == "keep"
-        else "shuffled and repacked in each epoch"
+        else "examples are shuffled and repacked in each epoch"
         if request.repack
-        else "shuffled in each epoch"
+        else "rows are shuffled in each epoch"
     )
+    planned = _summary(planned)
     if options.after:
-        left = "all rows are due" if rest is None else f"{words.percent(rest, once.tokens)} of the rows' tokens are due"
-        planned = planned.noting(f"{history.described(manifest)}: {left} in the first epoch")
-    planned = _summary(planned).noting(
-        f"order {order}: {how}{f', since {keeping}' if keeping and not options.order else ''}"
-    )
+        left = "all the rows" if rest is None else f"the {words.percent(rest, once.tokens)} of the tokens trained least"
+        planned = planned.noting(f"{history.described(manifest)}: the first epoch takes {left}")
+    planned = planned.noting(f"{how}{f', since {keeping}' if keeping and not options.order else ''}")
     if keeping and order == "shuffle":
         planned = planned.warning(f"--order shuffle undoes the order, although {keeping}. Drop it to keep the order.")
     return planned.noting(*run.notes).warning(*run.warnings)
@@ -190,7 +189,8 @@ def _summary(contents: Contents) -> Contents:
         f"planned {words.counted(run.epochs, 'epoch')} as {words.counted(run.steps, 'step')} of "
         f"{words.counted(run.step_rows, 'row')} (batch size {run.batch_size} x world size {run.world_size} x "
         f"accumulation {run.grad_accum})",
-        f"{words.counted(facts.rows, 'row')}, {words.counted(facts.tokens, 'token')}, {facts.trained_tokens:,} trained "
+        f"in all {words.counted(facts.rows, 'row')} and {words.counted(facts.tokens, 'token')}, "
+        f"of which {facts.trained_tokens:,} are trained "
         f"({fullness(contents.train, facts, manifest)})",
     )
     return with_passes(contents) if len(manifest.sources) > 1 or manifest.history else contents

@@ -89,15 +89,17 @@ def finish(given: Contents, made: Contents, rows: RowShape, changes: dict[str, L
             about(
                 name,
                 f"{'packed' if rows.packed else 'padded'} {words.counted(len(given.splits[name]), 'example')} into "
-                f"{words.counted(len(split), 'row')} of {rows.width:,} ({full}{quality if name == TRAIN else ''})",
-            ),
-            about(name, overflow.losses(changes[name])),
+                f"{words.counted(len(split), 'row')} of {rows.width:,} tokens "
+                f"({full}{quality if name == TRAIN else ''})",
+            )
         )
+        if lost := overflow.losses(changes[name]):
+            made = made.noting(about(name, lost))
     if rows.loss_weights:
         how = "each token's weight" + " over its example's trained tokens" * (rows.loss_weights == "example")
         made = made.noting(f"loss_weights holds {how}")
     if kept := given.manifest.kept_columns:
-        made = made.noting(f"left out the kept columns, which only examples have: {', '.join(kept)}")
+        made = made.noting(f"left out the --keep columns, which rows can't hold: {', '.join(kept)}")
     tokenizer = made.manifest.tokenizer
     if tokenizer.model_max_length and rows.seq_len > tokenizer.model_max_length:
         made = made.warning(

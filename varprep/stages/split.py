@@ -23,6 +23,7 @@ def apply(contents: Contents, options: SplitOptions, resources: Resources) -> Co
     train, pieces = contents.train, contents.train.pieces
     examples = large.compute(lambda some: (some.source.astype(np.int64) << _EXAMPLE_BITS) | some.example, pieces)
     keys = split_keys(pieces.hash, examples, pieces.sibling)
+    earlier_remarks = len(contents.remarks)
     if options.after:
         contents, leaves = _after(history.remembering(contents, options.after, resources), keys, examples, options)
     else:
@@ -39,13 +40,15 @@ def apply(contents: Contents, options: SplitOptions, resources: Resources) -> Co
     )
     validation = Split(pieces.take(held), train.tokens, Ledger(received=moved))
     count = len(large.unique(large.take(examples, held)))
-    line = f"held out {words.counted(count, 'example')} ({words.counted(moved.tokens, 'token')})"
+    line = f"held out {words.counted(count, 'example')} ({words.counted(moved.tokens, 'token')}) for validation"
     if earlier := contents.splits.get(VALIDATION):
         validation = join([earlier, validation], contents.manifest)
-        line += f", after the {len(earlier):,} that validation had"
+        line += f", besides the {len(earlier):,} that it had"
     if repeats:
         line += f"; left out the blend's {words.counted(repeats.examples, 'repeat')} of them"
-    return contents.replace(splits={TRAIN: rest, VALIDATION: validation}).noting(f"{line}; train keeps {len(rest):,}")
+    return contents.replace(splits={TRAIN: rest, VALIDATION: validation}).noting(
+        f"{line}; train keeps {len(rest):,}", at=earlier_remarks
+    )
 
 
 def _after(contents: Contents, keys: Ints, examples: Ints, options: SplitOptions) -> tuple[Contents, Bools]:
@@ -67,5 +70,7 @@ def _after(contents: Contents, keys: Ints, examples: Ints, options: SplitOptions
     if held < options.validation and large.compute(np.logical_or, leaves, was_trained).all():
         contents = contents.warning(f"only {words.counted(held, 'example')} can be held out. The others were trained.")
     if (earlier := contents.splits.get(VALIDATION)) and (leaked := int(large.isin(earlier.pieces.hash, trained).sum())):
-        contents = contents.warning(f"the history trained {words.counted(leaked, 'example')} of the validation split.")
+        contents = contents.warning(
+            f"an earlier run trained {words.counted(leaked, 'example')} of the validation split."
+        )
     return contents, leaves

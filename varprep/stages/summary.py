@@ -10,7 +10,7 @@ from varprep.data.manifest import VALIDATION, Manifest, SplitFacts
 from varprep.data.passes import passes_of
 
 MANY_PASSES = 4
-_SEEN = {"never": "never", "once": "once", "twice": "twice", "more": "more often"}
+_SEEN = {"never": "unseen", "once": "seen once", "twice": "seen twice", "more": "seen more often"}
 
 
 def fullness(split: Split, facts: SplitFacts, manifest: Manifest) -> str:
@@ -53,4 +53,4 @@ def _passes(run: Contents) -> Iterator[tuple[float, str]]:
         return
     for passes in passes_of(run):
         shares = [f"{words.percent(share, 1)} {_SEEN[name]}" for name, share in passes.shares.items() if share]
-        yield passes.mean, f"; {'with the history, ' * bool(manifest.history)}its tokens are seen {', '.join(shares)}"
+        yield passes.mean, f"; {'with earlier runs, ' * bool(manifest.history)}its tokens are {', '.join(shares)}"

@@ -18,6 +18,6 @@ def apply(contents: Contents, options: TruncateOptions, resources: Resources) ->
         contents, overflow.Limit(width, options.overflow, f"--max-length {width}", "truncate")
     )
     for name, split in contents.splits.items():
-        bounded = f"bounded {words.counted(len(split), 'example')} to {width:,} tokens"
-        fitted = fitted.noting(about(name, f"{bounded}: {overflow.losses(changes[name])}"))
+        limited = f"limited {words.counted(len(split), 'example')} to {width:,} tokens"
+        fitted = fitted.noting(about(name, f"{limited}: {overflow.losses(changes[name]) or 'none was longer'}"))
     return fitted

@@ -145,7 +145,7 @@ def test_rows_say_which_kept_columns_they_leave_out(tmp_path, caplog):
     path = samples.write_jsonl(tmp_path / "in.jsonl", samples.texts(5))
     with caplog.at_level("INFO", "varprep"):
         varprep.pad(varprep.tokenize(path, tokenizer=samples.tiny_tokenizer(), keep=["level"]), seq_len=64)
-    assert "left out the kept columns, which only examples have: level" in caplog.text
+    assert "left out the --keep columns, which rows can't hold: level" in caplog.text
 
 
 def test_an_export_of_ids_refuses_to_drop_a_column(blend, tmp_path):

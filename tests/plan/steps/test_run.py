@@ -230,7 +230,7 @@ def test_tokens_are_counted_as_given_and_not_by_the_room_they_take():
 def test_spreading_ends_each_epoch_on_a_step():
     run = packed(30, 3, epochs=2, batch_size=4).plan()
     assert (run.spread, run.steps, run.warnings) == (True, 16, [])
-    assert run.notes == ["spread each epoch from 30 rows over 32, so that it ends on a step"]
+    assert run.notes == ["spread each epoch over 32 rows instead of 30, to fill its last step"]
 
 
 def test_an_explicit_remainder_turns_spreading_off():

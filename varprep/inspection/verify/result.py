@@ -59,13 +59,15 @@ def summary(result: Mapping[str, Any]) -> list[str]:
             if result[name] is not None
         ]
         lines.append("; ".join([*([words.counted(result["steps"], "step")] if result["steps"] else []), *shares]))
-        rest = "" if result["hashed"] == 1 else "; the others are in examples that aren't whole, which --source checks"
-        lines.append(f"{words.percent(result['hashed'], 1)} of the tokens are covered by an example's hash{rest}")
+        rest = "" if result["hashed"] == 1 else "; the rest are in cut or split examples, which --source checks"
+        lines.append(
+            f"{words.percent(result['hashed'], 1)} of the tokens were checked against their example's hash{rest}"
+        )
     if leaked := result["in_both_splits"]:
-        lines.append(f"warning: {words.counted(leaked, 'validation example')} also in train. `varprep dedup` mends it.")
+        lines.append(f"warning: {words.counted(leaked, 'validation example')} also in train. See `varprep dedup`.")
     if source := result["source"]:
         lines.append(
-            f"tokenized {source['tokenized']:,} of {words.counted(source['records'], 'record')} again, "
+            f"tokenized {source['tokenized']:,} of {words.counted(source['records'], 'record')} again to compare, "
             f"from {source['files_read']:,} of {words.counted(source['files'], 'input')}"
         )
     failures = [f"FAILED {problem['check']}: {problem['message']}" for problem in result["problems"]]

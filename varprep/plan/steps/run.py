@@ -106,7 +106,7 @@ def plan_run(
     )
     if request.epochs is None and beyond:
         notes.append(
-            f"the run is {counted(full_epochs, 'full epoch')} and {beyond:,} of the next one's "
+            f"the run ends in epoch {full_epochs + 1:,}, after {beyond:,} of its "
             f"{sizes.rows(full_epochs + 1) - sizes.rows(full_epochs):,} rows"
         )
     if request.shuffle:
@@ -153,11 +153,11 @@ def _spread_to_steps(
     trained = large.total(lambda some: lengths[some] > 1, rows.order)
     if trained < wanted:
         notes.append(
-            f"epochs run on without a gap: ending each on a step takes {wanted:,} rows, "
+            f"a step may span two epochs: ending each epoch on a step takes {wanted:,} rows, "
             f"and there are only {counted(trained, 'piece')} to spread over them"
         )
         return rows, False
-    line = f"spread {which} from {len(rows):,} rows over {wanted:,}, so that it ends on a step"
+    line = f"spread {which} over {wanted:,} rows instead of {len(rows):,}, to fill its last step"
     if wanted > _COSTLY_SPREAD * len(rows):
         remedy = "--remainder repeat" if len(rows) >= request.step_rows else "A smaller step or a lower --seq-len"
         warnings.append(f"{line}: {wanted / len(rows) - 1:.0%} more rows to train. {remedy} keeps them full")

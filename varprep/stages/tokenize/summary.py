@@ -33,7 +33,6 @@ def without_records(contents: Contents, collector: Collector, named: Sequence[st
 
 
 def summarized(contents: Contents, collector: Collector, encoder: Encoder, preview: str) -> Contents:
-    contents = contents.noting(*encoder.notes)
     for name, split in contents.splits.items():
         ledger, trained = split.ledger, int(split.pieces.trained.sum(dtype=np.int64))
         share = "" if contents.manifest.kind == "text" else f" ({words.percent(trained, ledger.read.tokens)} trained)"
@@ -42,6 +41,7 @@ def summarized(contents: Contents, collector: Collector, encoder: Encoder, previ
             + f"{words.counted(ledger.read.examples, 'example')} of {words.counted(ledger.read.tokens, 'token')}{share}"
             + (f"; skipped {by_reason(ledger.skipped)}" if ledger.skipped else "")
         )
+    contents = contents.noting(*encoder.notes)
     if part := contents.manifest.part:
         empty = "" if contents.splits else ", which has no examples"
         contents = contents.noting(f"this is part {part.index}/{part.count}{empty}: give all parts to `varprep join`")
