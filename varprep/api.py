@@ -26,6 +26,9 @@ def _listed(given: Any) -> list[Any]:
 
 
 def _tokenize(inputs: PathLike | Iterable[Any], options: stages.TokenizeOptions) -> Dataset:
+    from varprep.encode.tokenizer import compiling
+
+    compiling.start(options.tokenizer)
     from varprep.publish.output import running
     from varprep.read import find_inputs
     from varprep.read.memory import as_inputs

@@ -16,8 +16,8 @@ if sys.argv[1] == "tokenize":
     from tokenizers import Tokenizer
 
     corpus, folder = sys.argv[2:4]
-    plain = Tokenizer.from_file(f"{folder}/tokenizer.json")
-    tokenizer, eos = plain.compile(), plain.token_to_id("<|endoftext|>")
+    tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json").compile()
+    eos = tokenizer.token_to_id("<|endoftext|>")
 
     def tokenize(batch):
         return {"input_ids": [[*encoding.ids, eos] for encoding in tokenizer.encode_batch(batch["text"])]}

@@ -59,6 +59,10 @@ def _run(recipe: PathLike, options: RunOptions) -> Dataset | dict[str, Any]:
 
 def _build(recipe: Recipe, found: list[Inputs | None], options: RunOptions, key: Callable[[], str | None]) -> None:
     """`key` is asked for once the inputs are read: if they changed meanwhile, the output is up to date with none."""
+    from varprep.encode.tokenizer import compiling
+
+    for name in {entry.tokenize.tokenizer for entry in recipe.inputs if entry.tokenize}:
+        compiling.start(name)
     from varprep.publish.output import running
     from varprep.recipes.build import build
     from varprep.stages.driver import deliver

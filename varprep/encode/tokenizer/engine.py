@@ -5,23 +5,22 @@ import functools
 import itertools
 import operator
 import os
-import re
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tokenizers
 
 from varprep.base.arrays import Ints, ends_of, total
+from varprep.encode.tokenizer import compiling
 
 VERSION: str = tokenizers.__version__
-IS_FAST = not VERSION.startswith("0.")
+IS_FAST = compiling.IS_FAST
 
 _OLD_BATCH = 1 << 18
 """Characters for each call on the 0.x line, which holds over 100 bytes for each."""
 _SHORT_TEXT = 400
 _JOINED = 256
-_DROPOUT = re.compile(rb'"dropout":\s*[01]\.\d+')
 _RARE_TEXT = "\U00013000 \U0001f9ff \U0002a6d6"
 _JOIN_PROBES = ("a", "b c", " d ", "", "\n\n", "é1", "2", "'s", "  ")
 
@@ -66,25 +65,10 @@ class Engine:
     """Only `encode` may start threads, so a process that has not called it can fork."""
 
     def __init__(self, definition: bytes, extra: Sequence[Added]) -> None:
-        # With dropout, the same text would get other ids on every run.
-        steady = _DROPOUT.sub(b'"dropout":null', definition, count=1)
-        editable: Any = tokenizers.Tokenizer.from_str(steady.decode("utf-8-sig"))
-        if extra:
-            editable.add_tokens([tokenizers.AddedToken(**token._asdict()) for token in extra])
-        self.normalizes = editable.normalizer is not None
-        self.continuation: str = getattr(editable.model, "continuing_subword_prefix", None) or ""
-        self.is_bpe = type(editable.model).__name__ == "BPE"
-        padding = editable.padding
-        self.saved_pad_token: str | None = padding and (padding.pad_token if IS_FAST else padding["pad_token"])
-        if IS_FAST:
-            editable.truncation = editable.padding = None
-            self._core = editable.compile()
-            added = self._core.added_tokens
-        else:
-            editable.no_truncation()
-            editable.no_padding()
-            self._core = editable
-            added = editable.get_added_tokens_decoder()
+        self._core, self.normalizes, self.continuation, self.is_bpe, self.saved_pad_token = compiling.compiled(
+            definition, extra
+        )
+        added = self._core.added_tokens if IS_FAST else self._core.get_added_tokens_decoder()
         self.added: dict[int, Added] = {
             index: Added(*operator.attrgetter(*Added._fields)(added[index])) for index in sorted(added)
         }

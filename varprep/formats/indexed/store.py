@@ -28,6 +28,7 @@ from varprep.runtime.resources import Resources
 
 _LARGEST_FILE = 128_000_000  # bytes
 _SORTING_BYTES = 32  # for each piece; `_distinct` holds many arrays at once
+_FILES, _SMALL_FILE = 64, 8_000_000  # a smaller store still has files enough for all workers
 _CHECKED_AT_ONCE = 32_000_000  # bytes; a store this small is read whole in less time than a command takes to start
 
 
@@ -137,7 +138,8 @@ def write_tokens(
     if not manifest.rows:
         stretches = stretches.replace(offset=1)
     widths = stretches.length if examples is None else examples.sums(stretches.length)
-    options = dataclasses.replace(output.options, shard_size=min(int(output.options.shard_size), _LARGEST_FILE))
+    size = max(total(widths) * bytes_per_token(manifest.channels) // _FILES, _SMALL_FILE)
+    options = dataclasses.replace(output.options, shard_size=min(int(output.options.shard_size), _LARGEST_FILE, size))
     written = shards.write_shards(
         name,
         Split(stretches, split.tokens, Ledger(), examples, widths),
