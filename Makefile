@@ -12,9 +12,15 @@ $(VENV)/.installed: pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
-demo: setup
-	PATH="$(abspath $(BIN)):$$PATH" sample_configs/pretrain.sh out/demo
-	$(BIN)/varprep stats out/demo
+# The product alone, without the developers' tools. It is editable, so that the demo runs the code as it is now.
+.venv-demo/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/python -m pip install --quiet --editable .
+	touch $@
+
+demo: .venv-demo/.installed
+	PATH="$(abspath .venv-demo/bin):$$PATH" sample_configs/pretrain.sh out/demo
+	.venv-demo/bin/varprep stats out/demo
 
 test: setup
 	$(BIN)/pytest -q -n auto

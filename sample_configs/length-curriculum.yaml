@@ -1,5 +1,5 @@
 # Short texts first, then longer ones in wider rows. Every step has as many rows, so `Trainer` can follow it.
-inputs: [{name: prose, path: ../docs/*.md, text-unit: paragraph}]
+inputs: [{name: prose, path: ../docs/**/*.md, text-unit: paragraph}]
 tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct
 
 batch-size: 4

@@ -3,7 +3,7 @@ tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct
 
 inputs:
   - {name: code, path: ../varprep/**/*.py, text-unit: file, weight: 0.7}
-  - {name: prose, path: ../docs/*.md, text-unit: paragraph, weight: 0.2}
+  - {name: prose, path: ../docs/**/*.md, text-unit: paragraph, weight: 0.2}
   - name: chats
     path: data/chats.jsonl
     weight: 0.1

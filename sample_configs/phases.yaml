@@ -3,7 +3,7 @@ tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct
 
 inputs:
   - {name: code, path: ../varprep/**/*.py, text-unit: file}
-  - {name: prose, path: ../docs/*.md, text-unit: file}
+  - {name: prose, path: ../docs/**/*.md, text-unit: file}
 
 # For every phase.
 world-size: 2

@@ -323,7 +323,7 @@ def test_a_missing_bucket_is_one_line_and_is_not_made(commands, bucket, tmp_path
 
 
 def test_the_commands_of_the_docs_run(bucket, shell):
-    (code,) = [code for _, code in snippets("docs/scale.md") if "s3://corpus" in code]
+    (code,) = [code for _, code in snippets("docs/guides/large-data.md") if "s3://corpus" in code]
     lines = "".join(json.dumps(record) + "\n" for record in texts(200)).encode()
     for part in (0, 1):
         bucket.put(f"corpus/part-{part}.jsonl.zst", pa.compress(lines, "zstd", asbytes=True))

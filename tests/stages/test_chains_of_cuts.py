@@ -1,6 +1,6 @@
 """After any chain of cuts, an example is what the last cut makes of the shortened example.
 
-The oracle cuts Python lists by the rules of docs/lengths.md, and remembers nothing from one cut to the next.
+The oracle cuts Python lists by the rules of docs/guides/lengths.md, and remembers nothing from one cut to the next.
 """
 
 import collections

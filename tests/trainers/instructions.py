@@ -1,4 +1,4 @@
-"""What a user is told to do: the settings on a dataset's card, the snippets of docs/trainers.md, the samples."""
+"""What a user is told to do: the settings on a dataset's card, the snippets of the docs, the samples."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.samples import card_settings, tiny_tokenizer
 
 ROOT = Path(__file__).parents[2].resolve()
-PAGE = ROOT / "docs" / "trainers.md"
+PAGES = [ROOT / "docs/guides/training.md", ROOT / "docs/reference/trainers.md"]
 SAMPLES = ROOT / "sample_configs" / "failures"
 
 
@@ -21,8 +21,9 @@ def settings(folder, written=None):
 
 
 def snippets(heading):
-    """The code blocks under a heading of the page."""
-    section = re.split(r"\n##+ ", re.split(rf"\n##+ {re.escape(heading)}\n", PAGE.read_text())[1])[0]
+    """The code blocks under a heading of either page."""
+    text = "".join(page.read_text() for page in PAGES)
+    section = re.split(r"\n##+ ", re.split(rf"\n##+ {re.escape(heading)}\n", text)[1])[0]
     return re.findall(r"^```\w+\n(.*?)^```$", section, re.DOTALL | re.MULTILINE)
 
 

@@ -122,4 +122,4 @@ def test_the_printed_line_loads_a_parquet_export(examples, tmp_path, monkeypatch
 def test_the_page_on_exports_runs(shell, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
-    assert len(follow_page("exports.md", shell, tmp_path)["documents"]) == 200
+    assert len(follow_page("reference/exports.md", shell, tmp_path)["documents"]) == 200

@@ -1,4 +1,4 @@
-"""The recipes of docs/trainers.md that no other test follows. Unsloth, torchtitan and verl are not installed."""
+"""The recipes for trainers that no other test follows. Unsloth, torchtitan and verl are not installed."""
 
 import sys
 import types

@@ -274,7 +274,9 @@ def test_at_least_99_percent_are_right_and_the_docs_give_the_count():
     right = sum(not any(kind.startswith("wrong") for kind in counts) for counts in loaded)
     total = sum(loaded, Counter())
     assert right >= 0.99 * len(SOURCES)
-    page = " ".join((Path(__file__).parents[2] / "docs" / "chat-templates.md").read_text(encoding="utf-8").split())
+    page = " ".join(
+        (Path(__file__).parents[2] / "docs/reference/chat-templates.md").read_text(encoding="utf-8").split()
+    )
     if f"TRL {version('trl')}" in page:
         for figure in (
             f"{right} of {len(SOURCES)} templates are right on all {len(CHATS)} chats",
@@ -348,5 +350,7 @@ def test_with_each_the_stored_ids_before_an_answer_are_transformers_prompt(tmp_p
 
 def test_the_docs_give_the_count_of_answers_that_follow_their_prompt():
     total = sum(map(each_outcome, SOURCES), Counter())
-    page = " ".join((Path(__file__).parents[2] / "docs" / "chat-templates.md").read_text(encoding="utf-8").split())
+    page = " ".join(
+        (Path(__file__).parents[2] / "docs/reference/chat-templates.md").read_text(encoding="utf-8").split()
+    )
     assert f"TRL {version('trl')}" not in page or f"{total[True]:,} of {total.total():,} answers" in page, total

@@ -1,4 +1,4 @@
-"""The row counts in docs/packing.md."""
+"""The row counts in docs/reference/packing.md."""
 
 import numpy as np
 import pytest

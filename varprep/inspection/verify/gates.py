@@ -28,7 +28,7 @@ class Share:
 
 
 def shares(manifest: Manifest, train: Counter[str], census: Census) -> dict[str, Share]:
-    """docs/verify.md defines each. Examples have no fill.
+    """docs/reference/verify.md defines each. Examples have no fill.
 
     The shards can't tell a loss from what a blend or a short run had no room for, so the ledger caps what they show.
     """

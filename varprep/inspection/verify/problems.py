@@ -13,7 +13,7 @@ from varprep.base.arrays import Bools, Ints
 @dataclass(frozen=True)
 class Problem:
     check: str
-    """One of the names that docs/verify.md lists."""
+    """One of the names that docs/reference/verify.md lists."""
     fault: str
     row: int | None = None
     """Counted through all splits."""

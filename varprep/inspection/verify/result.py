@@ -1,4 +1,4 @@
-"""The result as JSON and as text. docs/verify.md describes each key."""
+"""The result as JSON and as text. docs/reference/verify.md describes each key."""
 
 import bisect
 from collections.abc import Iterable, Mapping
