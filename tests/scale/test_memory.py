@@ -101,14 +101,17 @@ def two_sizes(tmp_path_factory):
     }
 
 
-def with_all_that_follows(data, workers, layout, shard_size, output):
-    continued(data, output)
+def with_what_follows(data, **job):
+    rows = pack(data, seq_len=64, workers=1)
+    main = repeat_epochs(rows, epochs=0.5, workers=1)
+    mix([data], weights=[1], after=main, workers=1)
+    varprep.join([main, repeat_epochs(rows, epochs=1, after=main, workers=1)], workers=1)
 
 
 @pytest.mark.parametrize(
     "stages",
     [
-        [with_all_that_follows],
+        [with_what_follows],
         [partial(pack, seq_len=64, loss_weights="example"), TWO_EPOCHS],
         [partial(pack, seq_len=64, strategy="concat"), partial(repeat_epochs, epochs=0.5)],
         [partial(sort, by="length"), partial(pack, seq_len=64)],
