@@ -145,7 +145,9 @@ def test_memory_does_not_grow_with_the_pieces(two_sizes, tmp_path, monkeypatch, 
         return peak_bytes(build)
 
     peak(FEW, "imports")
-    assert peak(MANY, "many") - peak(FEW, "few") < 2 * (MANY - FEW)  # bytes: half of the narrowest column
+    # Bytes: half of the narrowest column. A history's groups are a sixth smaller for FEW, so it is allowed a whole one.
+    allowed = 4 if with_what_follows in stages else 2
+    assert peak(MANY, "many") - peak(FEW, "few") < allowed * (MANY - FEW)
 
 
 def continued(data, home, **job):

@@ -120,6 +120,12 @@ def test_one_epoch_after_some_steps_is_exactly_the_rest(sources, tmp_path, seq_l
     assert len(left) - len(trained(rest)) < 10
 
 
+def test_verify_passes_a_run_whose_passes_hold_different_parts_of_an_example(sources, tmp_path):
+    main = run_of(sources / "web", tmp_path / "main", 8, epochs=0.5)
+    rows = varprep.pack(varprep.truncate(sources / "web", max_length=8, overflow="split"), seq_len=8)
+    assert_sound(varprep.repeat_epochs(rows, epochs=1.3, after=main, output=tmp_path / "rest"))
+
+
 def test_a_run_can_be_continued_from_its_own_rows_and_goes_on_with_whole_epochs(sources, tmp_path):
     main = run_of(sources / "web", tmp_path / "main", epochs=2, world_size=4)
     rest = varprep.repeat_epochs(main, epochs=2, world_size=3, after=f"{main}@17", output=tmp_path / "rest")

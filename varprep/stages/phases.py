@@ -168,6 +168,8 @@ class _Sources:
                 self.inputs += [dataclasses.replace(manifest.inputs[index], source=number) for index in own]
                 self.sizes.append(0)
                 self._keys.append(key)
+            elif len(manifest.sources) > 1:  # `mix` has named it as the user does, and not by its first file
+                self.sources[number] = dataclasses.replace(self.sources[number], name=source.name)
             numbers.append(number)
             self.sizes[number] = max(self.sizes[number], tokens[old] / source.epochs if source.epochs else 0)
             files[own] = [index for index, entry in enumerate(self.inputs) if entry.source == number]

@@ -49,7 +49,7 @@ def check_figures(
 def check_ledger(manifest: Manifest, counts: Mapping[str, Counter[str]], census: Census) -> Iterator[Problem]:
     """The ledger of a joined run adds up those of its phases, so it can't be set against the distinct examples."""
     is_joined = bool(manifest.run and manifest.run.joined)
-    for fault in (*_balances(manifest, counts), *(() if is_joined else _losses(whole_ledger(manifest), census))):
+    for fault in (*_balances(manifest, counts), *(() if is_joined else _losses(manifest, census))):
         yield Problem("ledger", fault)
 
 
@@ -74,8 +74,9 @@ def _balances(manifest: Manifest, counts: Mapping[str, Counter[str]]) -> Iterato
         yield f"the ledger holds out {_amount(whole.held_out)}, and validation received {_amount(whole.received)}"
 
 
-def _losses(ledger: Ledger, census: Census) -> Iterator[str]:
+def _losses(manifest: Manifest, census: Census) -> Iterator[str]:
     """A ledger can balance and still hide a loss, by understating what was read or by giving a loss the wrong name."""
+    ledger = whole_ledger(manifest)
     gone, missing = ledger.all_dropped + left_out(ledger), ledger.read.examples - census.examples
     if not 0 <= missing <= gone.examples:
         yield (
@@ -84,6 +85,8 @@ def _losses(ledger: Ledger, census: Census) -> Iterator[str]:
         )
     elif not missing <= ledger.read.tokens - census.full_tokens <= (ledger.read.tokens if missing else 0):
         yield f"the uncut examples have {census.full_tokens:,} tokens, and the ledger read {ledger.read.tokens:,}"
+    elif manifest.pools:  # after a history, different passes may hold different parts of an example
+        return
     elif census.incomplete + missing > ledger.cut.examples + gone.examples:
         yield f"{census.incomplete:,} examples lack tokens, and the ledger says that {ledger.cut.examples:,} were cut"
     elif (lost := ledger.read.tokens - census.held_tokens) > (named := ledger.cut.tokens + gone.tokens):
