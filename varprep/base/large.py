@@ -34,8 +34,9 @@ class _Place:
     memory: int
 
 
-_place = contextvars.ContextVar("place", default=_Place(tempfile.gettempdir, 2**62))  # noqa: B039
+_IN_MEMORY = _Place(tempfile.gettempdir, 2**62)
 """Outside a command, all arrays stay in memory."""
+_place = contextvars.ContextVar("place", default=_IN_MEMORY)
 
 
 @contextlib.contextmanager
@@ -59,7 +60,10 @@ def scratch_file() -> IO[bytes]:
     return tempfile.TemporaryFile(dir=folder)
 
 
-def free_space() -> int:
+def free_space() -> int | None:
+    """The bytes that are left for scratch files. None outside a command, where there are none."""
+    if _place.get() is _IN_MEMORY:
+        return None
     folder = _place.get().folder()
     os.makedirs(folder, exist_ok=True)
     return shutil.disk_usage(folder).free

@@ -6,7 +6,11 @@ from varprep.errors import VarprepError
 
 def require_scratch(size: int, what: str, remedy: str) -> None:
     """Raise unless the scratch folder has room for `size` bytes of large arrays."""
-    if not large.fits(size) and size > (free := large.free_space()):
+    if size <= large.SMALLEST_FILE:
+        return
+    if (free := large.free_space()) is None:
+        require_memory(size, what, remedy)
+    elif size > free and not large.fits(size):
         raise VarprepError(
             f"{what} takes about {words.size(size)} to plan, and the scratch folder has {words.size(free)} free. "
             f"{remedy} Or pass a --temp-dir with more room."
