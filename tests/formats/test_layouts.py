@@ -48,6 +48,7 @@ CASES = {
         [("split", {"validation": 7}), ("pad", {"seq_len": 32, "target": "trl"}), ("repeat_epochs", RUN)],
     ),
     "kto rows": (samples.unpaired, {}, [("pad", {"seq_len": 32, "target": "llama-factory"})]),
+    "weighted examples": (weighted, {"weight_column": "weight"}, []),
     "weights": (weighted, {"weight_column": "weight"}, [("pack", {"seq_len": 48}), ("repeat_epochs", RUN)]),
     "each answer": (samples.chats, {"train_on": "each"}, [("split", {"validation": 9}), ("pack", {"seq_len": 48})]),
     "weights by example": (

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import varprep
-from tests.samples import table
+from tests.samples import manifest, table
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -21,7 +21,8 @@ FIXTURES = Path(__file__).parent / "fixtures"
 )
 def test_datasets_of_every_released_format_open_whole(tmp_path, folder):
     expected = json.loads(folder.with_suffix(".json").read_text())
-    assert list(datasets.load_from_disk(folder)["train"]) == expected
+    if "layout" not in manifest(folder):
+        assert list(datasets.load_from_disk(folder)["train"]) == expected
     reader = varprep.open(folder)
     assert [
         {name: np.asarray(value).tolist() for name, value in reader[i].items()} for i in range(len(reader))

@@ -1,6 +1,7 @@
 """Gives every piece a place in a token file: in new files for `indexed`, or in those of the inputs for `linked`."""
 
 import dataclasses
+import functools
 import math
 import os
 import posixpath
@@ -135,8 +136,6 @@ def write_tokens(
 ) -> tuple[Split, list[TokenFile], list[shards.Written]]:
     """Write a split's token files, which follow `manifest.token_files`. Gives the split with its new addresses."""
     stretches, examples, pieces = distinct_tokens(split.pieces)
-    if not manifest.rows:
-        stretches = stretches.replace(offset=1)
     widths = stretches.length if examples is None else examples.sums(stretches.length)
     size = max(total(widths) * bytes_per_token(manifest.channels) // _FILES, _SMALL_FILE)
     options = dataclasses.replace(output.options, shard_size=min(int(output.options.shard_size), _LARGEST_FILE, size))
@@ -144,7 +143,7 @@ def write_tokens(
         name,
         Split(stretches, split.tokens, Ledger(), examples, widths),
         dataclasses.replace(manifest, rows=None, run=None),
-        _TOKEN_FILES,
+        shards.ShardFormat(_names, _write, _bytes, functools.partial(_one_batch, of_rows=bool(manifest.rows))),
         resources,
         dataclasses.replace(output, options=options),
     )
@@ -170,7 +169,7 @@ def _names(split: str, index: int, count: int) -> tuple[str, str]:
     return f"{name}.arrows", f"{name}.checksums"
 
 
-def _one_batch(split: Split, start: int, stop: int, unit: int) -> Iterator[Batch]:
+def _one_batch(split: Split, start: int, stop: int, unit: int, *, of_rows: bool) -> Iterator[Batch]:
     """One batch that has all the tokens, and in place of their pieces just the first one."""
     count, entries, done = total(split.cells[start:stop]), split.entries(start, stop), 0
     shapes = {channel: shape_of(channel, count) for channel in split.tokens.channels}
@@ -178,15 +177,17 @@ def _one_batch(split: Split, start: int, stop: int, unit: int) -> Iterator[Batch
     for chunk in large.chunks(entries.stop - entries.start):
         some = split.entry_pieces(slice(entries.start + chunk.start, entries.start + chunk.stop))
         size = total(some.length)
-        _forget_firsts(some, split.tokens.gather(*some.spans(), out=tokens[done : done + size]))
+        gathered = split.tokens.gather(*some.spans(), out=tokens[done : done + size])
+        if of_rows:
+            _forget_untrained(some, gathered)
         done += size
     yield split.part(start, start + 1).whole(tokens)
 
 
-def _forget_firsts(stretches: Pieces, tokens: TokenArrays) -> None:
+def _forget_untrained(stretches: Pieces, tokens: TokenArrays) -> None:
+    """Rendered rows keep neither the mark of a piece's first token nor an untrained token's weight, so nor do these."""
     channels, is_first = tokens.channels, stretches.offset == 0
     firsts = starts_of(stretches.length)[is_first]
-    # No row trains a piece's first token, and rendered rows keep neither its mark nor its weight.
     if MASK in channels:
         channels[MASK][firsts] = stretches.plain[is_first]
     if WEIGHTS.name in channels:
@@ -201,9 +202,6 @@ def _write(batches: Iterator[Batch], sinks: Sequence[CheckedWriter], manifest: M
 
 def _bytes(split: Split, manifest: Manifest) -> Ints:
     return shards.times(split.cells, bytes_per_token(manifest.channels))
-
-
-_TOKEN_FILES = shards.ShardFormat(_names, _write, _bytes, _one_batch)
 
 
 def is_stored(splits: Sequence[Split]) -> bool:
