@@ -101,25 +101,8 @@ def two_sizes(tmp_path_factory):
     }
 
 
-def with_what_follows(data, **job):
-    rows = pack(data, seq_len=64, workers=1)
-    main = repeat_epochs(rows, epochs=0.5, workers=1)
-    mix([data], weights=[1], after=main, workers=1)
-    varprep.join([main, repeat_epochs(rows, epochs=1, after=main, workers=1)], workers=1)
-
-
-@pytest.mark.parametrize(
-    "stages",
-    [
-        [with_what_follows],
-        [partial(pack, seq_len=64, loss_weights="example"), TWO_EPOCHS],
-        [partial(pack, seq_len=64, strategy="concat"), partial(repeat_epochs, epochs=0.5)],
-        [partial(sort, by="length"), partial(pack, seq_len=64)],
-        [partial(pad, seq_len=4), partial(TWO_EPOCHS, buckets=[3])],
-        [partial(with_itself, weights=[1, 2]), partial(split, validation=0.1), partial(truncate, max_length=4)],
-    ],
-)
-def test_memory_does_not_grow_with_the_pieces(two_sizes, tmp_path, monkeypatch, stages):
+@pytest.fixture
+def small_chunks(monkeypatch):
     chunked(monkeypatch, 4000)
     for module, *names in [
         (best, "_BLOCK"),
@@ -135,6 +118,32 @@ def test_memory_does_not_grow_with_the_pieces(two_sizes, tmp_path, monkeypatch, 
     monkeypatch.setattr(epochs, "_POOL_ROWS", 16)
     monkeypatch.setattr(arranging, "_BUCKET_STEPS", 64)
 
+
+def test_memory_does_not_grow_with_a_history(two_sizes, small_chunks):
+    def peaks(data):
+        rows = pack(data, seq_len=64, workers=1)
+        main, rest = repeat_epochs(rows, epochs=0.5, workers=1), []
+        return [
+            peak_bytes(lambda: mix([data], weights=[1], after=main, workers=1)),
+            peak_bytes(lambda: rest.append(repeat_epochs(rows, epochs=1, after=main, workers=1))),
+            peak_bytes(lambda: varprep.join([main, *rest], workers=1)),
+        ]
+
+    _, few, many = (peaks(two_sizes[count]) for count in (FEW, FEW, MANY))  # the first includes imports
+    assert (np.subtract(many, few) < 4 * (MANY - FEW)).all()  # bytes: one column
+
+
+@pytest.mark.parametrize(
+    "stages",
+    [
+        [partial(pack, seq_len=64, loss_weights="example"), TWO_EPOCHS],
+        [partial(pack, seq_len=64, strategy="concat"), partial(repeat_epochs, epochs=0.5)],
+        [partial(sort, by="length"), partial(pack, seq_len=64)],
+        [partial(pad, seq_len=4), partial(TWO_EPOCHS, buckets=[3])],
+        [partial(with_itself, weights=[1, 2]), partial(split, validation=0.1), partial(truncate, max_length=4)],
+    ],
+)
+def test_memory_does_not_grow_with_the_pieces(two_sizes, tmp_path, small_chunks, stages):
     def peak(count, name):
         def build():
             dataset = two_sizes[count]
@@ -145,9 +154,7 @@ def test_memory_does_not_grow_with_the_pieces(two_sizes, tmp_path, monkeypatch, 
         return peak_bytes(build)
 
     peak(FEW, "imports")
-    # Bytes: half of the narrowest column. A history's groups are a sixth smaller for FEW, so it is allowed a whole one.
-    allowed = 4 if with_what_follows in stages else 2
-    assert peak(MANY, "many") - peak(FEW, "few") < allowed * (MANY - FEW)
+    assert peak(MANY, "many") - peak(FEW, "few") < 2 * (MANY - FEW)  # bytes: half of the narrowest column
 
 
 def continued(data, home, **job):
