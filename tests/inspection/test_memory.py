@@ -21,7 +21,7 @@ LOOKS = {
 
 @pytest.fixture(scope="module")
 def sized(tmp_path_factory):
-    """Examples and two epochs of them, at two sizes. Most are split, so that their pieces must be matched up."""
+    """Examples and two epochs of them, at two sizes. Some are split, so that their pieces must be matched up."""
     folder = tmp_path_factory.mktemp("sized")
     for count in (SMALL, LARGE):
         path = write_jsonl(
