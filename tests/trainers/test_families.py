@@ -149,6 +149,11 @@ def test_a_model_that_counts_positions_for_itself_is_refused(home):
         trainer_inputs(home / "run", model, handing.arguments())
 
 
+def test_a_leak_that_begins_only_after_128_tokens_is_found(home):
+    with pytest.raises(varprep.VarprepError, match="crosses"):
+        trainer_inputs(varprep.pack(home / "EXAMPLES", seq_len=256), families.build("deepseek_v4"), handing.arguments())
+
+
 def test_attention_in_chunks_shorter_than_a_row_is_refused(home):
     model = families.build("llama4_text", attention_chunk_size=64, intermediate_size_mlp=32, num_local_experts=2)
     with pytest.raises(varprep.VarprepError, match="restarts every 64 positions"):

@@ -130,6 +130,7 @@ def phases(examples, second_batch_size):
 
 def test_phases_of_one_step_size_train_at_their_own_widths(examples, model_folder):
     run = phases(examples, second_batch_size=2)
+    assert "trainer_inputs" in samples.card_settings(run)[-1]
     trainer = handing.build("Trainer", run, tiny.load(model_folder))
     check_trainer(trainer, run)
     report = handing.train(trainer)

@@ -24,11 +24,6 @@ def trainer_inputs(dataset: DatasetLike, model: Any, args: Any = None) -> dict[s
     _check_rows(manifest)
     if isinstance(model, str):
         raise UsageError(f"{model!r} is a name, and the model itself is tested for leaks. Load it, and pass that.")
-    if not advice.takes_one_call(manifest):
-        raise UsageError(
-            f"these rows are for the target {advice.rows_of(manifest).target}. Make them with --target "
-            f"{'trl' if manifest.is_preference else 'hf'}."
-        )
     args = arguments.defaults(manifest, model) if args is None else args
     arguments.check_method(manifest, args)
     checks.check_model(model, args, manifest)
@@ -61,7 +56,7 @@ def check_trainer(trainer: Any, dataset: DatasetLike) -> None:
     """
     rows, model, args = reader.open(dataset), trainer.model, trainer.args
     manifest = rows._manifest
-    _check_rows(manifest)
+    _check_rows(manifest, other_targets=("axolotl", "llama-factory"))  # which have the columns of hf
     checks.check_model(model, args, manifest)
     ranks = arguments.data_parallel_ranks(args, model)
     with leaks.undisturbed(model):
@@ -82,9 +77,14 @@ def _check_running(trainer: Any, loader: Any, rows: reader.Reader, ranks: int, m
                 checks.check_weights(trainer, batch)
 
 
-def _check_rows(manifest: Manifest) -> None:
+def _check_rows(manifest: Manifest, other_targets: tuple[str, ...] = ()) -> None:
     if manifest.rows is None:
         raise UsageError("these are examples, and a trainer takes rows. Run `varprep pack` or `varprep pad` on them.")
+    if not advice.takes_one_call(manifest) and (manifest.is_preference or manifest.rows.target not in other_targets):
+        raise UsageError(
+            f"these rows are for the target {manifest.rows.target}. "
+            f"Make them with --target {'trl' if manifest.is_preference else 'hf'}."
+        )
 
 
 def _evaluation(rows: reader.Reader, args: Any) -> Any:

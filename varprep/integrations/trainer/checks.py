@@ -89,7 +89,8 @@ def check_batches(trainer: Any, loader: Any, reader: Reader, ranks: int) -> None
         for rows, batch in zip(itertools.islice(planned, _MICRO_BATCHES), batches, strict=False):
             _compare(trainer, batch, [reader[number] for number in range(rows.start, rows.stop)], rows.start)
     finally:
-        loader.end()  # or accelerate would take this loader for one that is still being read
+        if hasattr(loader, "end"):
+            loader.end()  # or accelerate would take this loader for one that is still being read
 
 
 def _compare(trainer: Any, batch: Mapping[str, Any], rows: list[dict[str, Any]], first: int) -> None:
@@ -128,11 +129,10 @@ def _sequences(rows: list[dict[str, Any]]) -> Iterator[tuple[Any, Any]]:
         for row in rows if answer in rows[0] else ():
             tokens = np.append(row["prompt_ids"], row[answer])
             yield tokens, np.arange(len(tokens)) >= max(1, len(row["prompt_ids"]))
-    for prefix in ("", "chosen_", "rejected_"):
-        for row in rows if f"{prefix}labels" in rows[0] else ():
-            mask = row[f"{prefix}labels"] != IGNORE
-            if used := int(np.flatnonzero(mask).max(initial=-1)) + 1:  # a collator may drop what comes after
-                yield row[f"{prefix}input_ids"][:used], mask[:used]
+    for row in rows if "labels" in rows[0] else ():
+        mask = row["labels"] != IGNORE
+        if used := int(np.flatnonzero(mask).max(initial=-1)) + 1:  # a collator may drop what comes after
+            yield row["input_ids"][:used], mask[:used]
 
 
 def _trained(batch: Mapping[str, Any]) -> Any:
@@ -146,8 +146,7 @@ def _trained(batch: Mapping[str, Any]) -> Any:
 
 def made_up_batch(trainer: Any, loader: Any, manifest: Manifest) -> tuple[dict[str, Any], list[int]]:
     """A tiny batch from the trainer's own collator, and the piece in it to watch."""
-    tokenizer, count = manifest.tokenizer, min(2, trainer.args.per_device_train_batch_size)
-    rows, piece = leaks.made_up_rows(tokenizer.vocab_size, tokenizer.pad_id, advice.rows_of(manifest).packed, count)
+    rows, piece = leaks.made_up_rows(manifest, min(2, trainer.args.per_device_train_batch_size))
     real = next(iter(loader.dataset))
     batch = dict(loader.collate_fn([{name: _like(value, row, name) for name, value in real.items()} for row in rows]))
     if arguments.method_of(trainer.args):

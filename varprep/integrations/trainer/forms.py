@@ -53,7 +53,7 @@ def _forms(model: Any) -> Iterator[Form]:
 
 def choose(model: Any, args: Any, manifest: Manifest) -> Form:
     """The first form in which this model keeps pieces apart. Raises `VarprepError` if there is none."""
-    rows, piece = leaks.made_up_rows(manifest.tokenizer.vocab_size, manifest.tokenizer.pad_id, packed=True)
+    rows, piece = leaks.made_up_rows(manifest)
     rows = [{name: row[name] for name in ("input_ids", "labels", "position_ids")} for row in rows]
     reason, cause = unseen_fault(model, args, manifest), None
     for form in () if reason else _forms(model):

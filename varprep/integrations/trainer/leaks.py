@@ -10,31 +10,35 @@ import numpy as np
 import torch
 
 from varprep.base.arrays import IGNORE, ramps
+from varprep.data.manifest import Manifest
+from varprep.formats.targets import advice
 
 Row = dict[str, Any]
 Collate = Callable[[list[Row]], Mapping[str, Any]]
 
-_WIDTH = 16
-_PACKED, _PADDED = ([4, 7, 5], [6, 7, 3]), ([12], [7])
-"""The lengths of the pieces in each of two made-up rows. The one that is watched has 7 tokens."""
+_NARROWEST, _WIDEST = 16, 160
+"""The width of made-up rows. The widest shows models such as DeepSeek-V4, which leak only after 128 tokens."""
 _WATCHED = 7
+"""The length of the piece whose logits are watched."""
 _ROUNDING = {torch.float32: 0.01, torch.float64: 0.01}
 _ROUNDING_IN_16_BITS = 0.2
 """How far, relative to their size, a piece's logits may be from those that it gets alone. Leaks are found exactly."""
 
 
-def made_up_rows(vocab_size: int, pad_id: int, packed: bool, count: int = 2) -> tuple[list[Row], list[int]]:
-    """Short rows with the columns of every target that `Trainer` reads, and the ids of the piece to watch."""
-    ordinary = vocab_size // 3 + np.arange(2 * _WIDTH) % max(1, vocab_size // 2)  # special tokens are at the ends
+def made_up_rows(manifest: Manifest, count: int = 2) -> tuple[list[Row], list[int]]:
+    """One or two short rows with the columns of every target that `Trainer` reads, and the piece to watch."""
+    shape, tokenizer = advice.rows_of(manifest), manifest.tokenizer
+    width = min(max(shape.width // 8 * 8, _NARROWEST), _WIDEST) if shape.packed else _NARROWEST
+    pieces = ([4, width - 9, 5], [width - _WATCHED - 3, _WATCHED, 3]) if shape.packed else ([12], [_WATCHED])
+    low, high = tokenizer.vocab_size // 4, 3 * tokenizer.vocab_size // 4 + 1  # special tokens are at the ends
     rows = []
-    for lengths, tokens in zip(_PACKED if packed else _PADDED, ordinary.reshape(2, _WIDTH), strict=True):
-        is_token, positions = np.arange(_WIDTH) < sum(lengths), ramps(np.array([*lengths, _WIDTH - sum(lengths)]))
+    for lengths, tokens in zip(pieces, np.random.default_rng(0).integers(low, high, (2, width)), strict=True):
+        is_token, positions = np.arange(width) < sum(lengths), ramps(np.array([*lengths, width - sum(lengths)]))
         numbers = np.cumsum(positions == 0) * is_token
-        ids = np.where(is_token, tokens, pad_id)
+        ids = np.where(is_token, tokens, tokenizer.pad_id)
         row = {"input_ids": ids, "labels": np.where(is_token & (positions > 0), ids, IGNORE), "attention_mask": numbers}
-        rows.append(row | {"position_ids": positions, "seq_lengths": np.array(lengths)} if packed else row)
-    watched = ids[numbers == 1 + lengths.index(_WATCHED)]
-    return rows[-count:], watched.tolist()
+        rows.append(row | {"position_ids": positions, "seq_lengths": np.array(lengths)} if shape.packed else row)
+    return rows[-count:], ids[numbers == 1 + lengths.index(_WATCHED)].tolist()
 
 
 def find(ids: Sequence[int] | Any, piece: Sequence[int] | Any, start: int = 0) -> int | None:
@@ -57,9 +61,9 @@ def fault(model: Any, args: Any, batch: Mapping[str, Any], piece: list[int]) -> 
     with undisturbed(model), autocast(args, device):
         with torch.no_grad():
             alone = _logits(model, {"input_ids": torch.tensor([piece], device=device), "use_cache": False})
-            together = _logits(model, inputs)[span]
+            together = _logits(model, inputs, span)
             # A backward pass would disturb a sharded model's engine, so there it is the last resort.
-            is_apart = is_sharded(args) and torch.equal(together, _logits(model, _others_changed(inputs, span))[span])
+            is_apart = is_sharded(args) and torch.equal(together, _logits(model, _others_changed(inputs, span), span))
         if not is_apart and _depends_on_others(model, inputs, span):
             return "attention or state crosses from one example to the next"
     dtype = torch.bfloat16 if args.bf16 or args.fp16 else model.dtype
@@ -70,7 +74,6 @@ def fault(model: Any, args: Any, batch: Mapping[str, Any], piece: list[int]) -> 
 
 def is_sharded(args: Any) -> bool:
     """Whether DeepSpeed or FSDP will take the model over. It is ready to run only once training begins."""
-
     uses_fsdp = args.fsdp or accelerate.utils.parse_flag_from_env("ACCELERATE_USE_FSDP")
     return bool(args.deepspeed_plugin or uses_fsdp)
 
@@ -96,9 +99,9 @@ def undisturbed(model: Any) -> Iterator[None]:
             module.training = mode
 
 
-def _logits(model: Any, inputs: Mapping[str, Any]) -> torch.Tensor:
-    """One line for each token of the batch, row after row."""
-    return model(**inputs).logits.flatten(0, 1).float()
+def _logits(model: Any, inputs: Mapping[str, Any], span: slice = slice(None)) -> torch.Tensor:
+    """Those of some tokens of the batch, counted row after row."""
+    return model(**inputs).logits.flatten(0, 1)[span].float()
 
 
 def _others_changed(inputs: Mapping[str, Any], span: slice) -> dict[str, Any]:
@@ -123,7 +126,7 @@ def _depends_on_others(model: Any, inputs: Mapping[str, Any], span: slice) -> bo
         return embeddings[-1].clone()  # some models scale it in place
 
     with model.get_input_embeddings().register_forward_hook(watch), torch.enable_grad():
-        gradient = torch.autograd.grad(_logits(model, inputs)[span].square().mean(), embeddings[0])[0].flatten(0, 1)
+        gradient = torch.autograd.grad(_logits(model, inputs, span).square().mean(), embeddings[0])[0].flatten(0, 1)
     gradient[span] = 0
     return bool(gradient.nan_to_num().any())
 
