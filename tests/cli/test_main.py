@@ -2,12 +2,14 @@ import fcntl
 import inspect
 import os
 import pty
+import re
 import struct
 import subprocess
 import sys
 import termios
 from pathlib import Path
 
+import click
 import pytest
 
 import varprep
@@ -58,8 +60,20 @@ def test_the_text_pipeline_imports_no_library_that_it_does_not_use(tmp_path):
 
 @pytest.mark.parametrize("name", list(all_commands()))
 def test_every_command_has_an_example_and_a_function(name):
-    assert f"varprep {name}" in all_commands()[name].epilog
+    command = all_commands()[name]
+    assert f"varprep {name}" in command.get_help(click.Context(command)).partition("Example:")[2]
     assert name == "completion" or inspect.getdoc(getattr(varprep, name.replace("-", "_")))
+
+
+def test_the_help_lists_every_command_once_under_a_heading(shell):
+    listed = shell("varprep --help").stdout.partition("Make and choose examples:")[2].partition("Example:")[0]
+    assert sorted(re.findall(r"^  ([a-z-]+)  ", listed, re.MULTILINE)) == sorted(all_commands())
+    assert listed.index("  mix") < listed.index("Make rows") < listed.index("  pack") < listed.index("Inspect")
+
+
+def test_a_commands_own_options_stand_apart_from_the_shared_ones(shell):
+    own, _, shared = shell("varprep pack --help").stdout.partition("Output and resources")
+    assert "--strategy" in own and "--workers" not in own and "--workers" in shared
 
 
 def test_every_stage_is_a_command():

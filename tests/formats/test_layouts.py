@@ -65,8 +65,9 @@ CASES = {
     "token columns": (scored, {"token_column": ["top"]}, [("pack", {"seq_len": 32})]),
     **{
         target: (samples.texts, {}, [("pack", {"seq_len": 32, "target": target})])
-        for target in ("llama-factory", "torchtune", "easycontext", "nanotron", "axolotl")
+        for target in ("llama-factory", "torchtune", "easycontext", "nanotron")
     },
+    "axolotl": (samples.texts, {}, [("pad", {"seq_len": 32, "target": "axolotl"})]),
 }
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import click
@@ -12,6 +12,9 @@ from click.shell_completion import CompletionItem
 from varprep.base import words
 from varprep.options.declare import SIZE, Kind, Options, flag_name, parse_size
 from varprep.options.job import JobOptions
+
+_REQUIRED = " Required."
+_SHARED = frozenset(field.name for field in dataclasses.fields(JobOptions))
 
 
 class _Text(click.ParamType):  # type: ignore[type-arg]
@@ -29,10 +32,30 @@ class _Text(click.ParamType):  # type: ignore[type-arg]
         return [CompletionItem(choice) for choice in self.kind.choices if choice.startswith(incomplete)]
 
 
+class _Command(click.Command):
+    """A command whose help gives the example first, then its own options, then those that all stages share."""
+
+    shared: Collection[str] = ()
+
+    def format_help(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        self.format_usage(ctx, formatter)
+        self.format_help_text(ctx, formatter)
+        with formatter.section("Example"):
+            for line in (self.epilog or "").splitlines()[2:]:
+                formatter.write(f"{line}\n")
+        records = [(param.name, param.get_help_record(ctx)) for param in self.get_params(ctx)]
+        own = [record for name, record in records if record and name not in self.shared]
+        shared = [record for name, record in records if record and name in self.shared]
+        own.sort(key=lambda record: not record[1].endswith(_REQUIRED))
+        for heading, listed in (("Options", own), ("Output and resources (the same for every stage)", shared)):
+            if listed:
+                with formatter.section(heading):
+                    formatter.write_dl(listed, col_max=24)
+
+
 def flags(options: type[Options]) -> list[click.Option]:
     """One flag for each option: the command's own first, then those that all stages share."""
-    shared = {field.name for field in dataclasses.fields(JobOptions)}
-    return [_flag(field) for field in sorted(dataclasses.fields(options), key=lambda field: field.name in shared)]
+    return [_flag(field) for field in sorted(dataclasses.fields(options), key=lambda field: field.name in _SHARED)]
 
 
 def _flag(field: dataclasses.Field[Any]) -> click.Option:
@@ -41,7 +64,7 @@ def _flag(field: dataclasses.Field[Any]) -> click.Option:
     if kind.is_flag:
         return click.Option(names, is_flag=True, help=help)
     if field.metadata["required"]:
-        help += " Required."
+        help += _REQUIRED
     elif field.default not in (None, ()):
         help += (
             f" Default: {words.size(parse_size(field.default)).replace(' ', '') if kind is SIZE else field.default}."
@@ -60,7 +83,7 @@ def command(
         return callback(**{k: v for k, v in values.items() if k in own or source(k) is ParameterSource.COMMANDLINE})
 
     help = inspect.cleandoc(options.__doc__ or "")
-    return click.Command(
+    made = _Command(
         name,
         callback=call,
         params=[*params, *flags(options)],
@@ -68,6 +91,9 @@ def command(
         short_help=help.partition("\n")[0],
         epilog=f"\b\nExample:\n  {example}",
     )
+    if issubclass(options, JobOptions):
+        made.shared = {*_SHARED, "help"}
+    return made
 
 
 def dataset_argument(metavar: str = "[IN]") -> click.Argument:

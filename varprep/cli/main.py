@@ -16,7 +16,14 @@ from varprep.errors import UsageError, VarprepError
 from varprep.options.stages import STAGES
 from varprep.version import __version__
 
-_OTHERS = ("convert", "export", "stats", "verify", "show", "find", "diff", "report", "run", "cache", "completion")
+# The commands that are not stages, under their headings in the help. A stage names its own heading.
+_OTHER_GROUPS = {
+    "Write for other tools": ("convert", "export"),
+    "Inspect and check": ("stats", "verify", "show", "find", "diff", "report"),
+    "Run a pipeline from a YAML recipe": ("run", "cache"),
+    "Set up your shell": ("completion",),
+}
+_OTHERS = tuple(name for names in _OTHER_GROUPS.values() for name in names)
 
 _EXAMPLE = """\b
 Example:
@@ -26,7 +33,16 @@ Example:
 
 
 class _Commands(click.Group):
-    """Lists the commands in the order of a pipeline, and imports only the one that is called."""
+    """Lists the commands by job, in the order of a pipeline, and imports only the one that is called."""
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        groups: dict[str, list[str]] = {}
+        for name, stage in STAGES.items():
+            groups.setdefault(stage.GROUP, []).append(name)
+        width = max(map(len, self.list_commands(ctx)))
+        for heading, names in (*groups.items(), *_OTHER_GROUPS.items()):
+            with formatter.section(heading):
+                formatter.write_dl([(name.ljust(width), _command(name).short_help or "") for name in names])
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return [*STAGES, *_OTHERS]
@@ -59,8 +75,8 @@ def all_commands() -> dict[str, click.Command]:
 def cli() -> None:
     """Tokenize, pack and repeat datasets into Arrow shards of uniform shape.
 
-    IN is a dataset's folder or URL, or else standard input. A stage writes a folder with -o, or else a stream for the
-    next stage.
+    Start with `tokenize`, and pipe each stage into the next. The last one writes a folder with -o. In place of a pipe,
+    a stage can read a dataset's folder or URL. `varprep COMMAND --help` has each command's options and an example.
     """
 
 
@@ -89,7 +105,8 @@ def _explain(error: click.UsageError) -> str:
     if isinstance(error, click.NoSuchOption) and error.option_name.startswith(("--model", "--base-model")):
         takes_one = error.ctx and any(param.name == "tokenizer" for param in error.ctx.command.params)
         return f"No such option '{error.option_name}'." + " Name the model with --tokenizer." * bool(takes_one)
-    return error.format_message()
+    message = error.format_message()
+    return message if message.endswith((".", "?", "?)")) else f"{message}."
 
 
 def _status() -> int:

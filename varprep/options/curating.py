@@ -23,7 +23,7 @@ class CuratingOptions(StageOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class FilterOptions(CuratingOptions):
-    """Keep the examples that an SQL expression allows.
+    """Keep the examples that meet an SQL condition.
 
     In a run, what is removed becomes padding, and every other row stays as it was.
     """
@@ -41,15 +41,15 @@ class FilterOptions(CuratingOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class DedupOptions(CuratingOptions):
-    """Keep the first of each set of equal, or nearly equal, examples.
+    """Remove duplicate and near-duplicate examples.
 
-    Where train and validation hold the same example, train loses it.
+    The first copy is kept. An example that is in both train and validation is removed from train.
     """
 
     NAME = "dedup"
     EXAMPLE = "varprep dedup examples --near 0.8 -o unique"
 
-    by: str = option(choice("example", "prompt"), "Compare whole examples, or all before the last answer.", "example")
+    by: str = option(choice("example", "prompt"), "Compare whole examples, or only their prompts.", "example")
     near: float | None = option(
         real("a similarity from 0.3 to 1, such as 0.8", lambda number: 0.3 <= number <= 1, "SIMILARITY"),
         "Also remove an example that shares this much of its five-word sequences with an earlier one.",
@@ -58,7 +58,7 @@ class DedupOptions(CuratingOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class DecontaminateOptions(CuratingOptions):
-    """Drop the examples that hold a passage of a test set.
+    """Remove the examples that overlap a test set.
 
     Case, accents, spacing and punctuation don't count. A test record that is shorter than a passage must match whole.
     """

@@ -18,7 +18,7 @@ class EncodeOptions(TokenizerOptions):
     prompt_column: str | None = option(text("COLUMN"), "The column that holds the prompt, which is not trained.")
     completion_column: str | None = option(text("COLUMN"), "The column that holds the answer.")
     messages_column: str | None = option(text("COLUMN"), "The column that holds a chat.")
-    keep: Sequence[str] = option(several(text("COLUMN")), "Carry a column along, to sort by. May be repeated.", ())
+    keep: Sequence[str] = option(several(text("COLUMN")), "Keep a column, to sort or filter by. May be repeated.", ())
     weight_column: str | None = option(
         text("COLUMN"), "The column that holds each example's weight in the loss. A record of weight 0 is left out."
     )

@@ -1,4 +1,7 @@
-"""Where a result goes and what may make it. Only `layout`, `shard_size` and `compression` change its bytes."""
+"""Where a result goes, and the resources that a stage may use.
+
+Of these options, only `layout`, `shard_size` and `compression` change the result's bytes.
+"""
 
 from dataclasses import dataclass
 
@@ -22,7 +25,7 @@ class JobOptions(Options):
         RENDERED,
     )
     shard_size: int | str = option(SIZE, "About how large a shard is, before compression.", 128_000_000)
-    compression: str = option(choice("none", "zstd"), "Compress the shards. They can then not be mapped.", "none")
+    compression: str = option(choice("none", "zstd"), "Compress the shards. This rules out memory-mapping.", "none")
     workers: int | None = option(whole(1, 4096), "Tasks to run at once. Default: the cores this process may use.")
     memory: int | str | None = option(
         SIZE, "Memory for tokens and plans; more goes to scratch files. Default: half the machine's."
@@ -41,7 +44,7 @@ class JobOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class ConvertOptions(JobOptions):
-    """Write a dataset in another layout.
+    """Store a dataset in another --layout.
 
     The rows stay the same, and the files are those that the dataset would have had in that layout from the start.
     """

@@ -66,7 +66,7 @@ class ReadOptions(Options):
     format: str | None = option(choice(*FORMATS), "The file format, where the name and content don't tell.")
     text_unit: str = option(choice("line", "paragraph", "file"), "What one document of a plain text file is.", "line")
     encoding: str | None = option(Kind("NAME", _encoding), "The encoding of text files that are not UTF-8 or UTF-16.")
-    csv_separator: str | None = option(Kind("CHAR", _separator), "What separates CSV cells. Default: found by looking.")
+    csv_separator: str | None = option(Kind("CHAR", _separator), "What separates CSV cells. Default: detected.")
     csv_quotes: str = option(
         choice("parse", "text"), "Whether quotes enclose a CSV cell or are part of its text.", "parse"
     )

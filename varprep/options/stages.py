@@ -42,12 +42,14 @@ def _part(value: Any) -> tuple[int, int]:
 
 
 def _seed() -> Any:
-    return option(whole(0), "The same seed gives the same bytes.", 0)
+    return option(whole(0), "The random seed. The same seed gives the same output.", 0)
 
 
 def _after(effect: str) -> Any:
     return option(several(STEP_RANGE), f"{effect} RUN@N is its first N steps. May be repeated.", ())
 
+
+MAKES_EXAMPLES, MAKES_ROWS = "Make and choose examples", "Make rows and training runs"
 
 STAGES: dict[str, type["StageOptions"]] = {}
 """Every stage by its name, in the order of a pipeline. The commands, the recipe keys and the card come from here."""
@@ -59,6 +61,8 @@ class StageOptions(JobOptions):
 
     NAME: ClassVar[str]
     EXAMPLE: ClassVar[str]
+    GROUP: ClassVar[str] = MAKES_EXAMPLES
+    """The heading under which `varprep --help` lists it."""
     BEFORE: ClassVar[str | None] = None
     """The stage that it is listed before. Left out, it follows those that were declared earlier."""
     TAKES_SEVERAL: ClassVar[bool] = False
@@ -97,7 +101,7 @@ def _plain(value: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizeOptions(ReadOptions, EncodeOptions, StageOptions):
-    """Turn records into examples.
+    """Tokenize text, chats or preference pairs into examples.
 
     Reads text, chats, preference pairs or token ids from files, folders, globs, URLs, standard input (-) or a dataset
     on the Hub. The format and the shape of the records are recognised; options override both.
@@ -124,9 +128,9 @@ class TokenizeOptions(ReadOptions, EncodeOptions, StageOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class TruncateOptions(StageOptions):
-    """Bound the length of every example.
+    """Cut or drop the examples that exceed a length.
 
-    A cut example gets no false EOS, and one with no trained token left is dropped. All of it is counted.
+    No EOS is added to a cut example. One with no trained token left is dropped. The summary counts both.
     """
 
     NAME = "truncate"
@@ -140,9 +144,9 @@ class TruncateOptions(StageOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class SortOptions(StageOptions):
-    """Order examples by length or by a kept column.
+    """Sort examples by length or by a column.
 
-    Ties keep their order, and later stages keep the result.
+    Ties keep their order, and later stages keep the sorted order.
     """
 
     NAME = "sort"
@@ -156,7 +160,7 @@ class SortOptions(StageOptions):
 class SplitOptions(StageOptions):
     """Hold out a validation split.
 
-    All pieces and all duplicates of an example fall on one side, so no training epoch sees what is held out.
+    An example and all its duplicates go to the same split, so nothing that is held out is trained on.
     """
 
     NAME = "split"
@@ -167,15 +171,15 @@ class SplitOptions(StageOptions):
         "How many examples to hold out.",
         required=True,
     )
-    after: Any = _after("Keep this run's validation examples held out, and hold out nothing that it trained.")
+    after: Any = _after("Keep an earlier run's validation examples held out, and hold out nothing that it trained.")
     seed: int = _seed()
 
 
 @dataclass(frozen=True, kw_only=True)
 class MixOptions(StageOptions):
-    """Blend datasets of examples, or join them.
+    """Blend datasets by weight, or concatenate them.
 
-    With weights, the shares hold in every stretch of the blend, and a small dataset is repeated to fill its share.
+    With weights, the datasets are interleaved evenly, and a small one is repeated to fill its share.
     """
 
     NAME = "mix"
@@ -189,9 +193,9 @@ class MixOptions(StageOptions):
     tokens: int | str | None = option(
         whole(scaled=True), "The blend's length, as in 2B. Default: the least that holds every dataset whole."
     )
-    after: Any = _after("Take each dataset's least-trained tokens first, given what this run trained.")
+    after: Any = _after("Take each dataset's least-trained tokens first, counting what an earlier run trained.")
     max_passes: float | None = option(
-        positive("P"), "Refuse a blend that, with what --after trained, passes over a dataset more often than this."
+        positive("P"), "Refuse a blend that trains a dataset more than P times, counting the runs given to --after."
     )
     seed: int = _seed()
 
@@ -207,14 +211,16 @@ class MixOptions(StageOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class RowOptions(StageOptions):
-    seq_len: int = option(WIDTH, "The width of a row.", required=True, alias="max_length")
+    GROUP = MAKES_ROWS
+
+    seq_len: int = option(WIDTH, "The tokens in a row.", required=True, alias="max_length")
     overflow: str | None = option(
         _OVERFLOW,
         "What happens to a longer example. Default: split for text, truncate for supervised examples, "
         "truncate-prompt for preference data.",
     )
     target: str = option(choice(*TARGET_NAMES), "The trainer whose columns are written.", "hf")
-    sequence_parallel: int = option(whole(), "The ranks that share one row. The width must divide among them.", 1)
+    sequence_parallel: int = option(whole(), "The ranks that share one row. They must divide --seq-len.", 1)
     loss_weights: str | None = option(
         choice("token", "example"),
         "Add the column loss_weights: each trained token's weight, or that divided by its example's trained tokens. "
@@ -227,7 +233,7 @@ class RowOptions(StageOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class PackOptions(RowOptions):
-    """Put several examples in each row.
+    """Pack several examples into each row of --seq-len tokens.
 
     `best` takes the fewest rows, `ordered` keeps the examples nearly in order, and `concat` joins all text and cuts it
     at the width.
@@ -239,8 +245,8 @@ class PackOptions(RowOptions):
     strategy: str | None = option(
         choice("best", "ordered", "concat"), "How rows are filled. Default: best; after a sort by column, ordered."
     )
-    max_per_row: int | None = option(whole(), "The most pieces in a row.")
-    align: int = option(whole(), "Start each piece at a multiple of N, as context parallelism needs.", 1)
+    max_per_row: int | None = option(whole(), "The most examples, or pieces of long texts, in a row.")
+    align: int = option(whole(), "Start each example at a multiple of N, as context parallelism needs.", 1)
     seed: int = _seed()
 
 
@@ -254,13 +260,14 @@ class PadOptions(RowOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class RepeatEpochsOptions(StageOptions):
-    """Write a whole training run, in order, as a whole number of steps.
+    """Lay out a whole training run: every epoch, step and batch, in order.
 
     Takes the rows of `pack` or `pad`. Each full epoch holds every example once. The trainer makes one pass, unshuffled.
     """
 
     NAME = "repeat-epochs"
     EXAMPLE = "varprep repeat-epochs rows --epochs 3 --batch-size 2 --world-size 8 -o run"
+    GROUP = MAKES_ROWS
     TAKES_ROWS = True
 
     epochs: float | None = option(positive("E"), "The run's length in epochs, as in 3 or 2.5.")
@@ -281,7 +288,7 @@ class RepeatEpochsOptions(StageOptions):
         comma_list(WIDTH, "N,N,..."), "Give each step of padded rows one of these widths.", ()
     )
     balance_steps: int = option(whole(0), "Even out the ranks' attention cost over this many steps; 0 for never.", 1)
-    after: Any = _after("Begin with what this run trained least: the first epoch finishes the pass that it had begun.")
+    after: Any = _after("Continue an earlier run: begin with the data that it trained least.")
     seed: int = _seed()
 
     def __post_init__(self) -> None:
@@ -292,14 +299,16 @@ class RepeatEpochsOptions(StageOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class JoinOptions(StageOptions):
-    """Join runs as the phases of one run, or tokenized parts as one source.
+    """Join runs end to end, or join datasets that were tokenized in parts.
 
     RUN@N is a run's first N steps, and RUN@A:B those from A up to B. Each phase keeps its width and its step size.
-    The folders of `tokenize --part`, or of old and new files tokenized alike, give what one `tokenize` would have.
+    Joining the folders of `tokenize --part`, or old and new files that were tokenized with the same options, gives
+    the same dataset as one `tokenize` of them all.
     """
 
     NAME = "join"
     EXAMPLE = "varprep join main@170 anneal -o run"
+    GROUP = MAKES_ROWS
     TAKES_PARTS = True
     TAKES_SEVERAL = True
     TAKES_ROWS = True
