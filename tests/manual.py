@@ -58,7 +58,7 @@ def blocks(page):
     found = [*FENCED.findall((ROOT / page).read_text()), ("", "")]
     for number, (language, code) in enumerate(found[:-1]):
         next_language, shown = found[number + 1]
-        if language in ("sh", "python", "yaml") and not re.match("pip install|make ", code):
+        if language in ("sh", "python", "yaml", "diff") and not re.match("pip install|make ", code):
             yield Block(ROOT / page, number, language, code, shown if next_language == "output" else None)
 
 
