@@ -67,7 +67,7 @@ class Dataset:
         return varprep.open(Dataset(self._held, self._scratch))
 
     def __len__(self) -> int:
-        """The rows, or the examples, of its train split."""
+        """The number of rows, or of examples, in the train split."""
         return len(self._reader)
 
     def __bool__(self) -> bool:

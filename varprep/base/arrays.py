@@ -31,7 +31,7 @@ def total(values: Ints) -> int:
 
 
 def ramps(lengths: Ints) -> Ints:
-    """0, 1, 2, ... within each run."""
+    """The index of each entry within its own run: 0, 1, 2, ... for every run."""
     places: Ints = np.arange(total(lengths)) - np.repeat(starts_of(lengths), lengths)
     return places
 

@@ -70,7 +70,7 @@ def free_space() -> int | None:
 
 
 def mapped(file: IO[bytes]) -> mmap.mmap:
-    """All that was written to a scratch file, which is closed."""
+    """Close a scratch file, and memory-map all that was written to it."""
     with file:
         file.flush()
         return mmap.mmap(file.fileno(), 0)
@@ -113,7 +113,7 @@ class Growing:
         return self._count
 
     def append(self, part: Array) -> None:
-        """`part` must not change afterwards."""
+        """Add `part` at the end. The caller must not change it afterwards."""
         if not self._count:
             self._dtype, self._parts = part.dtype, []
         elif not len(part):
@@ -249,7 +249,7 @@ def repeat(values: Array, counts: Array) -> Array:
 
 
 def tiled_range(count: int, times: int) -> Array:
-    """`arange(count)` in each of so many rows."""
+    """A matrix of `times` rows, each of which is `arange(count)`."""
     numbers = arange(count * times)
     if times > 1:
         numbers %= count

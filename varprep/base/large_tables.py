@@ -33,7 +33,7 @@ class GrowingTable:
         self._parts, self._size = [], 0
 
     def finish(self) -> pa.Table | None:
-        """None if nothing was appended."""
+        """The whole table, or None if nothing was appended."""
         if self._written is None:
             return pa.concat_tables(self._parts).combine_chunks() if self._parts else None
         self._flush()

@@ -40,7 +40,7 @@ def read(url: str, starts: list[int], stops: list[int]) -> list[bytes]:
 
 
 def _read_signed(url: str, starts: list[int], stops: list[int]) -> list[bytes | None]:
-    """The first try on S3, with None where it failed.
+    """Read ranges from S3 through one signed URL. A range that fails gives None, and is retried by the caller.
 
     botocore takes milliseconds of processor time to build and sign each request, which would hold a reader to a few
     hundred pieces a second. So the file's URL is signed once, and its ranges are plain HTTP requests.

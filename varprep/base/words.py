@@ -7,7 +7,7 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2
 
 
 def counted(number: float, noun: str) -> str:
-    """As in "1 row", "1,113 rows" or "2.5 epochs"."""
+    """A number with its noun, as in "1 row", "1,113 rows" or "2.5 epochs"."""
     shown = decimal(number)
     return f"{shown} {noun}{'' if shown == '1' else 's'}"
 

@@ -24,7 +24,7 @@ class Records:
     files: list[int] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)
     digests: list[str] = field(default_factory=list)
-    """Of all that was read."""
+    """The content hashes of the test files that were read."""
 
 
 @contextlib.contextmanager

@@ -94,7 +94,7 @@ class Condition:
 
 @functools.cache
 def _database() -> duckdb.DuckDBPyConnection:
-    """It starts no thread, so the process may still fork."""
+    """A DuckDB connection without file or network access. It starts no thread, so the process may still fork."""
     return duckdb.connect(config=_SEALED)
 
 

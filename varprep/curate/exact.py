@@ -40,7 +40,7 @@ def exact_copies(examples: Examples, held_out: int, scanner: Scanner, *, ids_onl
         )
 
     def is_another_record(later: Ints, first: Ints) -> Bools:
-        """`mix` repeats a record on purpose."""
+        """Whether two equal examples come from different records. Those that `mix` repeated on purpose don't."""
         return np.asarray(identities(examples.firsts.take(later)) != identities(examples.firsts.take(first)))
 
     pending, found = large.arange(count), []

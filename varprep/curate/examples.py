@@ -46,7 +46,7 @@ class Examples:
 
     @cached_property
     def firsts(self) -> Pieces:
-        """The piece that each example begins with."""
+        """The first piece of each example."""
         if self.groups is None:
             return self.pieces
         return self.pieces.take(large.concatenate(g.order[g.ends - g.counts] for g in self.groups.chunks()))

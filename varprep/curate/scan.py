@@ -30,7 +30,7 @@ class Batch:
     tokens: TokenArrays
     lengths: Ints
     first: int
-    """The place of its first example among those of its task."""
+    """The index of the batch's first example among the examples of its task."""
 
 
 Work = Callable[..., Ints]

@@ -25,7 +25,7 @@ _TABLE_BITS = 18
 class Shingler:
     spelling: Spelling
     boilerplate: Ints
-    """The shingles that don't count, sorted."""
+    """The shingles that so many examples share that they are ignored, sorted."""
 
     def all(self, batch: Batch) -> tuple[Ints, Ints]:
         """The 32-bit hash of every shingle, example after example, and how many each example has."""
@@ -37,7 +37,7 @@ class Shingler:
         return (hashes >> np.uint64(32)).astype(np.uint32), counts
 
     def telling(self, batch: Batch) -> tuple[Ints, Ints]:
-        """The same, without the boilerplate."""
+        """The shingles of `all`, without the boilerplate."""
         shingles, counts = self.all(batch)
         if not len(self.boilerplate):
             return shingles, counts

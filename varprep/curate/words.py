@@ -42,7 +42,7 @@ class Words:
 
     @classmethod
     def of(cls, text: str) -> "Words":
-        """`text` has `END` after each of the texts."""
+        """Split texts into words. In `text`, each of them is followed by `END`."""
         folded = _folded(text)
         is_letter = folded != 0
         places = np.flatnonzero(is_letter)

@@ -35,7 +35,7 @@ class Batch:
     tokens: TokenArrays
     first_row: int
     counts: Ints
-    """The pieces in each row."""
+    """The number of pieces in each row."""
     epochs: Ints
     widths: Ints
     """Each row's width; for examples, their lengths."""
@@ -100,7 +100,7 @@ class Split:
 
     @property
     def counts(self) -> Ints:
-        """The pieces in each row."""
+        """The number of pieces in each row."""
         return np.broadcast_to(np.int64(1), len(self)) if self.rows is None else self.rows.counts
 
     def entries(self, start: int, stop: int) -> slice:
@@ -183,7 +183,7 @@ class Contents:
         return dataclasses.replace(self, **changes)
 
     def declaring(self, **changes: Any) -> "Contents":
-        """With these changes to the manifest."""
+        """A copy whose manifest has these changes."""
         return self.replace(manifest=dataclasses.replace(self.manifest, **changes))
 
     def noting(self, *lines: str, at: int | None = None) -> "Contents":

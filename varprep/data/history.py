@@ -33,7 +33,7 @@ def spans_of(pieces: Pieces) -> Spans:
 
 
 def columns_of(pieces: Pieces) -> Columns:
-    """The pieces as a pool lists them."""
+    """The columns that a history file stores for these pieces."""
     spans = spans_of(pieces)
     others = {name: getattr(pieces, name) for name in ("length", "source", "example")}
     return {"hash": spans.key, "start": spans.start, "stop": spans.stop, **others}

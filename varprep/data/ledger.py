@@ -49,9 +49,9 @@ class Ledger:
     """Examples that were shortened, and the tokens that they lost."""
     dropped: Mapping[str, Count] = field(default_factory=dict)
     held_out: Count = Count()
-    """What `split` took from this split."""
+    """The examples and tokens that the `split` stage moved out of this split."""
     received: Count = Count()
-    """What `split` gave to this split."""
+    """The examples and tokens that the `split` stage moved into this split."""
     copied: Count = Count()
     """Second and later copies in a blend."""
     unused: Count = Count()

@@ -76,11 +76,11 @@ class Source:
     options: Mapping[str, Any]
     """The options of its `tokenize`."""
     stages: tuple[Stage, ...] = ()
-    """What it went through before it was mixed."""
+    """The stages that this source went through before it was mixed."""
     passes: float = 1
-    """How many times one epoch holds it."""
+    """How many times one epoch of the blend repeats this source."""
     epochs: float = 1
-    """How many times the train split holds it."""
+    """How many times the whole train split repeats this source."""
     tokens: int = 0
 
 
@@ -133,9 +133,9 @@ class Phase:
     origin: str
     """The fingerprint of the run that planned these steps."""
     origin_step: int
-    """The first one's number in that run."""
+    """The number that the phase's first step had in that run."""
     stages: tuple[Stage, ...] = ()
-    """What made that run, if it was joined to others."""
+    """The stages that made that run. Only a joined run records them."""
 
     @property
     def step_rows(self) -> int:
@@ -263,7 +263,7 @@ class Part:
     """A digest of the inputs' names and sizes, the tokenizer and the options, which all parts of one whole share."""
     files: tuple[PartOfFile, ...]
     ledger: Ledger = field(default_factory=Ledger)
-    """Of a part with no example, which has no split to hold it."""
+    """The counts of a part that has no example, and so no split to keep them in."""
 
 
 @dataclass(frozen=True)
@@ -308,7 +308,7 @@ class Manifest:
     """The plan of the pieces that a run of under one epoch leaves out. Rendered rows don't keep them."""
     part: Part | None = format_2(None)
     history: tuple[EarlierSteps, ...] = format_2(())
-    """What was trained before. No step is listed twice."""
+    """The steps of earlier runs that this dataset continues. No step is listed twice."""
     pools: tuple[Pool, ...] = format_2(())
 
     @property
@@ -326,7 +326,7 @@ class Manifest:
         return len({(phase.step_rows, phase.batch_size) for phase in self.phases}) > 1
 
     def phase_of_step(self, step: int) -> Phase:
-        """The step after the last counts as the last phase's."""
+        """The phase that a step belongs to. The step after the last one counts as the last phase's."""
         return next(phase for phase in reversed(self.phases) if phase.first_step <= step)
 
     def phase_of_row(self, row: int) -> Phase:

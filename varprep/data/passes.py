@@ -112,7 +112,7 @@ def _groups(contents: Contents) -> Iterator["_Group"]:
 
 @dataclass(frozen=True)
 class _Group:
-    """All that is known of some examples."""
+    """Some examples' pieces in the dataset and in its history: few enough to hold in memory."""
 
     columns: history.Columns
     times: Ints

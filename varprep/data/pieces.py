@@ -37,15 +37,15 @@ class Pieces:
     """
 
     length: Ints = _column("int32")
-    """All its tokens. A pair's prompt counts once."""
+    """The number of its tokens. A pair's prompt counts once."""
     trained: Ints = _column("int32")
-    """Its trained tokens, once its first is masked."""
+    """The number of its trained tokens. The first token of a piece is never trained."""
     head: Ints = _column("int32")
     offset: Ints = _column("int32")
     tail: Ints = _column("int32")
     tail_offset: Ints = _column("int32")
     prompt: Ints = _column("int32")
-    """Its tokens before the last answer."""
+    """The number of its tokens before the last answer."""
     plain: Ints = _column("int8", 1)
     """1 for text, which may be split; 0 for a supervised example."""
     label: Ints = _column("int8")
@@ -190,7 +190,7 @@ class GrowingPieces:
         self._columns = {name: large.Growing() for name in _DEFAULTS}
         self._extras = large_tables.GrowingTable()
         self._latest: Pieces | None = None
-        """Held back, so that a table alone is never copied."""
+        """The last table given. It is appended only when another follows, so a single table is never copied."""
         self._is_alone = True
 
     def append(self, pieces: Pieces) -> None:

@@ -59,7 +59,7 @@ class TokenArrays:
 
     @property
     def mask(self) -> Bools | None:
-        """None if all tokens are trained."""
+        """Which tokens are trained, or None if all are."""
         return self.channels.get(MASK)
 
     def __len__(self) -> int:
@@ -92,7 +92,7 @@ class ScratchTokens:
     """Tokens in raw files, one for each channel."""
 
     path: str
-    """Without the suffix that names the channel."""
+    """The files' path, without the suffix that names the channel."""
     count: int
     channels: tuple[Channel, ...]
 

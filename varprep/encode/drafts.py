@@ -1,4 +1,4 @@
-"""A record as the text to tokenize, with the places of its answers."""
+"""A draft is a record as the text to tokenize, with the places of its answers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Draft(NamedTuple):
     trained: list[bool]
     is_shielded: bool = False
     weights: Sequence[float] = ()
-    """Beside `trained`. Left out, all are 1."""
+    """The loss weight of each entry of `trained`. If it is empty, all are 1."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What a block of records becomes, and the tally that is kept on the way."""
+"""The examples that a block of records gives, with the counts of what was skipped or warned about."""
 
 from collections import Counter
 from dataclasses import dataclass, field

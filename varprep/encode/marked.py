@@ -24,7 +24,7 @@ class Marked:
     ids: Ints
     lengths: Ints
     owners: Ints
-    """The record of each text."""
+    """For each text, the index of the record that it came from."""
     turn_counts: Ints
     starts: Ints
     """Where each turn starts within its text."""

@@ -117,7 +117,7 @@ class GrowingPlaced:
 
 
 def gathered(parts: Iterable[PlacedPieces], manifest: Manifest) -> PlacedPieces:
-    """At least one part, end to end."""
+    """Concatenate the parts, of which there must be at least one."""
     return GrowingPlaced(manifest).extend(parts).finish()
 
 

@@ -47,11 +47,11 @@ class Written:
     stop: int
     files: Sequence[StoredFile]
     reused: bool
-    """An earlier try had finished them."""
+    """Whether an earlier, stopped run had already written these files."""
 
 
 def times(cells: Ints, size: int) -> Ints:
-    """The bytes of rows whose cells have this size."""
+    """The size in bytes of each row, from its number of cells and the bytes of one cell."""
     return large.compute(lambda some: some.astype(np.int64) * size, cells)
 
 

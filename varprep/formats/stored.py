@@ -25,7 +25,7 @@ class StoredRows:
 
     @cached_property
     def tokens(self) -> Tokens | None:
-        """Those of an indexed or linked dataset."""
+        """The token store of an indexed or linked dataset."""
         return open_store(self.location, self.manifest) if self.manifest.token_files else None
 
     def shards_with(self, split: str, rows: Ints) -> Iterator[Shard]:

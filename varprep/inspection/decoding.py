@@ -11,7 +11,7 @@ Decode = Callable[[list[int]], str]
 
 _BROKEN = "\ufffd"
 _LOOSE = 3
-"""The most tokens that part of one character can take."""
+"""The most tokens over which one character can be spread."""
 
 
 def decode_stretches(decode: Decode, ids: list[int], cuts: Sequence[int], before: Sequence[int] = ()) -> list[str]:

@@ -60,7 +60,7 @@ _Table = dict[str, Ints]
 
 
 def _table(contents: Contents, name: str, scanner: Scanner, roughly: bool) -> _Table:
-    """Of several copies of an example, it describes the fullest."""
+    """A split's examples as columns to compare. Of several copies of an example, the most complete is taken."""
     if name not in contents.splits:
         return dict.fromkeys(_COLUMNS, np.zeros(0, np.uint64))
     stored = stored_examples(contents.splits[name], name, contents.manifest)

@@ -6,7 +6,7 @@ from varprep.base import words
 
 GUTTER = "┃"
 MARK = re.compile("([↵⇥␣]|⟨[^⟩]*⟩)")
-"""What `visible` puts in."""
+"""Matches the marks that `visible` puts in place of invisible characters."""
 
 _HIDDEN = re.compile(f"[{GUTTER}↵⇥␣⟨⟩\u2329\u232a\u00ad\u200b\u2060-\u2064\ufeff\U000e0000-\U000e007f]")
 _UNUSUAL = re.compile("[^\n\t -~]")

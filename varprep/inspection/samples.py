@@ -47,7 +47,7 @@ class Sample:
     facts: list[str]
     passages: list[Passage]
     left_out: int
-    """Pieces after the last passage."""
+    """The number of pieces after the last passage, which are not shown."""
 
 
 def samples(opened: Opened, split: str, rows: Ints, most_pieces: int | None = None) -> Iterator[Sample]:

@@ -23,7 +23,7 @@ from varprep.inspection.opened import Opened
 @dataclass(frozen=True)
 class Survey:
     lengths: Lengths
-    """Of the stored pieces."""
+    """The lengths of the stored pieces."""
     examples: Lengths
     """Of the examples before they were cut or split. Each copy in a blend counts, and each epoch does not."""
     cells: int
@@ -31,9 +31,9 @@ class Survey:
     step_widths: Counter[int]
     source_trained: Ints
     phase_tokens: Ints
-    """By phase and source."""
+    """The number of tokens, by phase and source."""
     imbalance: NDArray[np.float64]
-    """For each step, if there are several ranks."""
+    """How uneven the ranks' work is in each step, if there are several ranks."""
 
 
 _SUMS = [field.name for field in dataclasses.fields(Survey) if field.name != "imbalance"]

@@ -7,7 +7,7 @@ import unicodedata
 
 
 def emit(text: str) -> None:
-    """What the locale can't encode is spelt out."""
+    """Print a text, with escapes for the characters that the locale can't encode."""
     sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "backslashreplace"))
 
 

@@ -30,14 +30,14 @@ _NONE = np.zeros(0, np.int32)
 
 
 def likely_widths(lengths: Lengths) -> list[int]:
-    """Powers of two, from the last that cuts most examples."""
+    """The widths worth comparing: powers of two, from the one just below the median length."""
     middle, longest = ((length - 1).bit_length() for length in (lengths.percentile(50), lengths.percentile(100)))
     return sorted({min(2**power, _WIDEST) for power in range(max(middle - 1, 1), min(middle + 4, longest + 1) + 1)})
 
 
 @dataclass(frozen=True)
 class _Fitted:
-    """Some examples at one width."""
+    """Some examples after they are cut to one width."""
 
     losses: dict[str, Count]
     padded: Count

@@ -106,7 +106,7 @@ class _Source:
     sizes: Ints
     opening: Opening
     whole: int
-    """The size of a whole pass."""
+    """The size of one full pass over the source."""
     period: float
     keeps_order: bool
 

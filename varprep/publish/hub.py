@@ -39,7 +39,7 @@ class HubDestination:
         check_empty(self.name, [name for name in files.listing(self._url) if name != ".gitattributes"])
 
     def protect(self, inputs: Iterable[str]) -> None:
-        """Nothing is ever replaced."""
+        """Does nothing: an output on the Hub never replaces an input."""
 
     def publish(self, written: Collection[str], last: dict[str, bytes]) -> None:
         from huggingface_hub import CommitOperationAdd, HfApi

@@ -22,7 +22,7 @@ _WORTH_KEEPING = 30  # seconds of work, after which even bad data leaves it for 
 class Output:
     options: JobOptions
     destination: Destination | None
-    """None for a pipe, and for a result that stays in memory."""
+    """The folder or store to write. None for a pipe, and for a result that stays in memory."""
 
     @property
     def is_pipe(self) -> bool:

@@ -80,7 +80,7 @@ class RemoteDestination:
             )
 
     def protect(self, inputs: Iterable[str]) -> None:
-        """Nothing is ever replaced."""
+        """Does nothing: an output in an object store never replaces an input."""
 
     def publish(self, written: Collection[str], last: dict[str, bytes]) -> None:
         self._check_vacant()

@@ -34,14 +34,14 @@ class Loaded(Protocol):
 
 
 class Block(Protocol):
-    """Picklable. A block may hold no record."""
+    """A stretch of an input that can be pickled and sent to a worker. It may hold no record."""
 
     @property
     def size(self) -> int:
         """The stored bytes that it covers."""
 
     def load(self) -> Loaded:
-        """Read the bytes, and make no record of them yet."""
+        """Read the block's bytes, without parsing them."""
 
 
 @dataclass(frozen=True)

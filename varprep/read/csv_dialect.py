@@ -33,7 +33,7 @@ class Dialect(NamedTuple):
     separator: str
     quoted: bool
     names: tuple[str, ...] = ()
-    """As written, without the empty ones at the end."""
+    """The column names as written, without the empty ones at the end."""
     spaced: bool = False
     """A space follows every separator, and is no part of the cell."""
 

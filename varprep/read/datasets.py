@@ -41,7 +41,7 @@ class Described:
 class Folder:
     path: str
     name: str
-    """As messages show it."""
+    """The dataset's name in messages."""
     sizes: Sizes
 
     def text(self, name: str) -> str:

@@ -146,7 +146,7 @@ def _in_memory(given: Any, number: str, options: ReadOptions) -> _Found:
 
 
 def _file(path: str, name: str, options: ReadOptions) -> Source | None:
-    """None for a folder, and for what isn't there."""
+    """The file at this path, or None if it is a folder or does not exist."""
     with reading(path, name):
         try:
             if files.is_url(path):

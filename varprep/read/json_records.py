@@ -53,7 +53,7 @@ def _load(text: bytes) -> Any:
 
 
 def _constant(written: str) -> float | None:
-    """NaN is how pandas writes an empty cell."""
+    """Read NaN as null, since that is how pandas writes an empty cell."""
     return None if written == "NaN" else float(written)
 
 

@@ -23,7 +23,7 @@ class Opened:
     name: str
     options: ReadOptions
     stream: Stream
-    """The content."""
+    """The file's content, decompressed and decoded."""
     stored: Stream
     """The bytes as they are stored."""
     size: int | None

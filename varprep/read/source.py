@@ -25,9 +25,9 @@ class Source:
     name: str
     """For messages and provenance: as the user wrote it, with no credentials."""
     path: str | None
-    """None for a stream."""
+    """The file's path or URL, or None for a stream."""
     size: int | None
-    """The stored bytes."""
+    """The file's size as stored, in bytes."""
     options: ReadOptions
 
     @property
@@ -50,7 +50,7 @@ class Source:
         return not self.is_stream and isinstance(formats.cut(*self._open()), Sequence)
 
     def digest(self) -> str:
-        """Changes whenever the content does. A stream has none."""
+        """A hash that changes whenever the content does. A stream has none."""
         assert self.path is not None
         with reading(self.path, self.name):
             return files.digest(self.path)

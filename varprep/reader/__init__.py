@@ -32,7 +32,7 @@ _WINDOWS_AHEAD = 2
 
 @dataclass(frozen=True)
 class _Facts:
-    """All that a reader is. It is what gets pickled."""
+    """The state of a reader that is pickled when it is sent to a loader's worker."""
 
     folder: str | None
     split: str

@@ -84,7 +84,7 @@ class _Search:
         self._too_few, self._enough = 0, math.inf
 
     def next_tokens(self, tried: int, blended: Contents, result: Contents, length: Length) -> int | None:
-        """None if this try will do."""
+        """The blend length to try next, or None if this try gave the length that was asked for."""
         rows, tokens, self._tries = len(result.train), total(blended.train.pieces.length), self._tries + 1
         steps = length.steps or rows * (length.tokens or 0) / total(result.train.pieces.length) / length.step_rows
         self._rows = max(self._rows, math.ceil(steps) * length.step_rows)

@@ -53,11 +53,11 @@ class LocalExecutor:
                 yield _result(running.popleft(), children)
 
     def close(self) -> None:
-        """Nothing outlives a `map`."""
+        """Does nothing: each `map` ends its own workers."""
 
 
 def _inherit(context: contextvars.Context) -> None:
-    """A thread keeps large arrays where its command does."""
+    """Give a new thread its command's context, so that it keeps large arrays in the same scratch folder."""
     for variable, value in context.items():
         variable.set(value)
 

@@ -15,7 +15,7 @@ from varprep.data.manifest import StoredFile
 @dataclass(frozen=True)
 class Outcome:
     value: Any
-    """JSON."""
+    """The task's result, which must be a JSON value."""
     written: Sequence[StoredFile]
     reused: bool = False
 

@@ -25,7 +25,7 @@ _COLUMNS = ("row", "length", "hash", "full_length", "head", "offset", "plain")
 class EarlierRun:
     manifest: Manifest
     files: history.Files
-    """Those of its own history."""
+    """The history files that the earlier run itself carries."""
     read_from: tuple[str, ...]
     held: str | Contents
 

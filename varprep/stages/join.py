@@ -1,4 +1,4 @@
-"""`join`: datasets one after another, as one."""
+"""`join`: concatenate runs, or the parts of a tokenized source."""
 
 from collections.abc import Sequence
 

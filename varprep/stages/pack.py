@@ -1,4 +1,4 @@
-"""Several pieces a row."""
+"""`pack`: put several examples in each row."""
 
 import dataclasses
 

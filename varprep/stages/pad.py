@@ -1,4 +1,4 @@
-"""One example a row."""
+"""`pad`: put one example in each row, and pad it to the width."""
 
 from varprep.data.contents import Contents
 from varprep.data.manifest import Manifest

@@ -146,7 +146,7 @@ class _Sources:
         self.sources: list[Source] = []
         self.inputs: list[InputFile] = []
         self.sizes: list[float] = []
-        """The tokens that each has, as far as a run tells."""
+        """The number of tokens in each source, as far as the runs record it."""
         self._keys: list[str] = []
 
     def add(self, run: Contents) -> tuple[Ints, Ints]:

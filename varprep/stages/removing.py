@@ -78,7 +78,7 @@ def origins(pieces: Pieces, manifest: Manifest) -> list[dict[str, Any]]:
 
 
 def write_rejects(contents: Contents, removals: Removals, options: CuratingOptions) -> Contents:
-    """Gives `contents` with any warning."""
+    """Write the removed examples to `--rejects`, if given. Returns `contents`, with any warning added."""
     if options.rejects is None:
         return contents
     with files.creating(str(options.rejects)) as stream:

@@ -1,4 +1,4 @@
-"""The whole run, in training order."""
+"""`repeat-epochs`: lay out every row of the whole run, in training order."""
 
 import dataclasses
 import functools

@@ -52,7 +52,7 @@ def apply(contents: Contents, options: SortOptions, resources: Resources) -> Con
 
 
 def _by_column(pieces: Pieces, name: str, descending: bool, manifest: Manifest) -> tuple[Ints, str]:
-    """Missing values go last."""
+    """The order by a kept column, with missing values last, and a note for the summary."""
     import pyarrow.compute as pc
 
     assert pieces.extras is not None

@@ -52,7 +52,7 @@ def apply(contents: Contents, options: SplitOptions, resources: Resources) -> Co
 
 
 def _after(contents: Contents, keys: Ints, examples: Ints, options: SplitOptions) -> tuple[Contents, Bools]:
-    """Which pieces leave train, given the history."""
+    """Choose the pieces to hold out, given what earlier runs trained and held out."""
     hashes, trained = contents.train.pieces.hash, trained_before(contents).key
     was_held, was_trained = large.isin(hashes, held_out_before(contents)), large.isin(hashes, trained)
     history.require_related(bool(was_held.any() or was_trained.any()), options.after)

@@ -1,4 +1,4 @@
-"""Bound the length of every example."""
+"""`truncate`: cut or drop the examples that exceed a length."""
 
 from varprep.base import words
 from varprep.data.contents import Contents, about

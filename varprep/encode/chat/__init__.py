@@ -34,7 +34,7 @@ class Template:
     """A probed template. It can be pickled, and shared by threads."""
 
     digest: str
-    """Of the source, the variables and the date."""
+    """A hash of the template's source, its variables and the date."""
     date: str | None
     """The day that `strftime_now` gives, if the template calls it."""
     stop: str

@@ -46,7 +46,7 @@ class Budget:
             raise OverBudget
 
     def loop(self, items: Any) -> list[Any]:
-        """The items of a loop, paid for in advance."""
+        """List the items of a template's loop, and charge them to the work budget before it runs."""
         listed = items if type(items) is list else list(items)
         self.left -= len(listed) + 1
         if self.left < 0:
@@ -97,13 +97,13 @@ class Budget:
         return self.built(self.pattern(left) % right) if isinstance(left, str) else left % right
 
     def pattern(self, value: Any) -> Any:
-        """A format string, which may hold widths."""
+        """Charge the budget for the widths in a format string, which could ask for a huge text."""
         if isinstance(value, str):
             self.spend(sum(map(int, _WIDTH.findall(value))) // CHARACTERS)
         return value
 
     def width(self, value: Any) -> Any:
-        """An argument that says how much to pad or fill."""
+        """Charge the budget for an argument that says how much to pad or fill, which could ask for a huge text."""
         if isinstance(value, int):
             self.spend(abs(value) // 8)
         return value

@@ -47,14 +47,14 @@ def learn_headers(probes: list[Probe], render: Prompter) -> dict[str, tuple[str,
 
 
 def _lead(probe: Probe, index: int, start: int, end: int) -> str:
-    """What a turn holds before the first thing said in it."""
+    """The text that the template writes in a turn before the message's own words."""
     turn = probe.text[start:end]
     said = [at for message in probe.messages[: index + 1] for word in words_of(message) if (at := turn.find(word)) >= 0]
     return turn[: min(said, default=0)]
 
 
 def _shared(prompt: str, turn: str) -> str:
-    """What both start with, short of a tag in which they part."""
+    """The common prefix of both texts. If they differ inside a tag, it stops before that tag."""
     if not turn.startswith(prompt):
         same = next((at for at, (a, b) in enumerate(zip(prompt, turn, strict=False)) if a != b), len(turn))
         return _OPEN_TAG.sub("", prompt[:same])

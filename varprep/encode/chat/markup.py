@@ -26,7 +26,7 @@ class Stops:
 class TurnMarkup:
     form: MessageForm
     loops: frozenset[int]
-    """The loops that write the turns."""
+    """The template's loops that write the turns."""
     headers: Mapping[str, tuple[str, ...]]
     """By the role of the message before: the ways an assistant turn starts that are not trained, longest first."""
     stops: Stops

@@ -23,7 +23,7 @@ def _namespace(*args: Any, **values: Any) -> Namespace:
 
 
 class _Dict:
-    """`dict` without the way to its type."""
+    """A stand-in for `dict`, from which a template can't reach Python's types."""
 
     def __call__(self, /, *args: Any, **values: Any) -> dict[Any, Any]:
         return dict(*args, **values)

@@ -61,7 +61,7 @@ class Shield:
         return load_engine(self._definition, (*aliases, *markers))
 
     def restore(self, ids: Ints) -> Ints:
-        """The ids of `engine` as the tokenizer's own."""
+        """Turn the ids that `engine` gave into the tokenizer's own."""
         restored: Ints = self._originals[ids]
         return restored
 

@@ -62,7 +62,7 @@ def _no_stop(marker: str) -> Unsure:
 
 
 def _after(probe: Probe, index: int, end: int) -> str:
-    """What a turn holds after its content."""
+    """The text that the template writes in a turn after the message's content."""
     _, found, tail = probe.text[:end].rpartition(words_of(probe.messages[index])[-1])
     return tail if found else ""
 

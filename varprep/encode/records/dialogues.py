@@ -67,7 +67,7 @@ class ChatReader:
     system: str | None
 
     def read(self, record: Record) -> list[Chat]:
-        """One side for each answer, or none if the record is empty."""
+        """The record as one chat for each of its answers: two for a pair, and none if the record is empty."""
         schema = self.schema
         extras = self._extras(record) if len(record) > 1 else {}
         if not self.as_chat and not schema.is_written_as_chat(record):

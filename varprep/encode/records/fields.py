@@ -37,7 +37,7 @@ def key_for(name: str, keys: Iterable[str]) -> str | None:
 
 
 def value_of(record: Record, name: str) -> Any:
-    """None if the field is missing or null."""
+    """A field's value, or None if it is missing or null."""
     if name in record:
         return record[name]
     key = key_for(name, record)

@@ -20,7 +20,7 @@ Field = str | FormatString
 
 _BESIDE_IDS = ("labels", "attention_mask", *dialects.LOSS_MASKS, *dialects.POSITIONS, *dialects.BOUNDARIES)
 _TELLING = frozenset([*(name for names in SHAPES.values() for name in names), *(side for _, side in dialects.SIDES)])
-"""The columns that tell a shape."""
+"""The columns by which each shape is recognised."""
 _ANSWERED = ("prompt-completion", "alpaca", "messages", "sharegpt")
 
 
@@ -34,7 +34,7 @@ class RecordSchema:
     form: str
     """The shape in which the text is written: for preference data, that of its prompt ("pairs" if it is implicit)."""
     first: Field | None
-    """The text, the ids, the chat or the prompt."""
+    """The main column: the text, the ids, the chat or the prompt."""
     answers: tuple[Field, ...] = ()
     label: str | None = None
     rivals: frozenset[str] | None = None

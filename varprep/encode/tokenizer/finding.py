@@ -36,7 +36,7 @@ CHATML = (
 class Fetched:
     files: Files
     warnings: tuple[str, ...] = ()
-    """That a cached copy could not be checked against the Hub."""
+    """Warnings that a cached copy could not be checked against the Hub."""
 
 
 def find_tokenizer(name: str, revision: str | None = None, meanwhile: Callable[[Path], object] = id) -> Fetched:

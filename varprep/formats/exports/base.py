@@ -24,7 +24,7 @@ class Exported:
     contents: Contents
     manifest: Manifest
     shards: Mapping[str, Sequence[Written]]
-    """By split."""
+    """The written shards, by the name of their split."""
 
     def path(self, *parts: str) -> str:
         return files.join(self.name, *parts)

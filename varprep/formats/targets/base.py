@@ -1,4 +1,4 @@
-"""What a target is."""
+"""The interface of a target: the columns that one trainer reads, and how pieces become them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

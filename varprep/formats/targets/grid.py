@@ -33,7 +33,7 @@ class Cells:
 
     @staticmethod
     def holding(placed: Batch | PlacedPieces, manifest: Manifest) -> "Cells":
-        """One sequence for each piece, or two for a packed pair."""
+        """The cells of these rows. A piece is one sequence, and a packed pair is two."""
         if manifest.packs_pairs:
             return Cells(sequences.side_lengths(placed.pieces).ravel(), 2 * placed.counts, placed.widths, manifest)
         return Cells(placed.pieces.length, placed.counts, placed.widths, manifest)
@@ -87,7 +87,7 @@ class Cells:
         return np.repeat(alternating, self._runs)
 
     def positions(self) -> Ints:
-        """From 0 in every sequence, and once more in the padding."""
+        """Position ids, which restart at 0 for every sequence and for the padding."""
         ramp = np.arange(self.segments.max(), dtype=np.int32)
         return take_spans(ramp, np.zeros(len(self.segments), np.int64), self.segments)
 
@@ -114,7 +114,7 @@ class Grid(Cells):
 
     @classmethod
     def of(cls, batch: Batch, manifest: Manifest) -> "Grid":
-        """The rows of anything but padded pairs."""
+        """Lay out a batch's tokens in its rows. Padded pairs have their own rendering."""
         cells, pieces, ids, mask = Cells.holding(batch, manifest), batch.pieces, batch.ids, batch.mask
         if manifest.packs_pairs:
             starts, chosen = starts_of(pieces.length), pieces.length - pieces.tail

@@ -13,7 +13,7 @@ _STAGES = {"pairs": "dpo", "unpaired": "kto"}
 
 
 def _no_media(batch: Batch) -> Columns:
-    """Its preference collators look these up in every row."""
+    """Empty image, video and audio columns. LLaMA-Factory's preference collators look them up in every row."""
     return {name: pa.nulls(len(batch)) for name in ("images", "videos", "audios")}
 
 

@@ -51,7 +51,7 @@ def mismatched(batch: Batch, manifest: Manifest) -> tuple[Ints, Ints]:
 
 
 def mismatched_rows(batch: Batch, manifest: Manifest) -> Grid:
-    """Each prompt, then another row's completion."""
+    """Each row's prompt with another row's completion, from which KTO estimates its KL term."""
     prompts, (starts, lengths) = batch.pieces.prompt, mismatched(batch, manifest)
     spans = np.stack([starts_of(batch.pieces.length), starts], axis=1), np.stack([prompts, lengths], axis=1)
     ids, lengths = take_spans(batch.ids, spans[0].ravel(), spans[1].ravel()), prompts + lengths

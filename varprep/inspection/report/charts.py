@@ -16,7 +16,7 @@ _POINTS = 200
 
 
 def histogram(lengths: Lengths, width: int | None) -> Chart:
-    """On a logarithmic axis, with a line at `width`."""
+    """A histogram of lengths on a logarithmic axis, with a line at `width`."""
     chart, bins = Chart(), lengths.bins(_BARS)
     first = math.floor(math.log2(min(bins[0][0], width or math.inf) - 0.5))
     last = math.ceil(math.log2(max(bins[-1][1], width or 0) + 0.5))
@@ -41,7 +41,7 @@ def histogram(lengths: Lengths, width: int | None) -> Chart:
 
 
 def fill(shares: NDArray[np.float64], width: int) -> Chart:
-    """By step, or before `repeat-epochs` by row."""
+    """A chart of how full the steps are or, before `repeat-epochs`, the rows."""
     step = round_step(lack := max(100 - shares.min(), 1), 5)
     return _series(shares, 100 - step * np.arange(math.ceil(lack / step) + 1)[::-1], "{:g}%", width)
 

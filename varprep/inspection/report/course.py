@@ -23,17 +23,17 @@ _MIXTURE_PIECES = 200
 
 @dataclass(frozen=True)
 class Course:
-    """Outside a run, each row or example counts as a step."""
+    """The figures of each step. In a dataset that is not a run, each row or example counts as a step."""
 
     fill: NDArray[np.float64]
-    """Of each step, in percent. Examples have none."""
+    """How full each step is, in percent. Empty for examples."""
     used_cells: int
     mixture: NDArray[np.float64]
     """The tokens of each colour, in each stretch of `mixture_edges`."""
     first_rows: dict[int, int]
     """For each colour, the first row that begins with it."""
     pictured: list[Split]
-    """Each of `chosen_rows`."""
+    """The rows of `chosen_rows`, which the picture draws."""
 
 
 def mixture_edges(manifest: Manifest) -> Ints:
@@ -43,7 +43,7 @@ def mixture_edges(manifest: Manifest) -> Ints:
 
 
 def course(opened: Opened, colors: Ints) -> Course:
-    """`colors` has one for each source."""
+    """Gather the figures of each step. `colors` gives each source its colour."""
     fill, used, mixture, first_rows, pictured = large.Growing(), 0, np.zeros(()), dict[int, int](), []
     for part in opened.map(TRAIN, functools.partial(_of_part, opened.manifest, colors)):
         fill.append(part.fill)

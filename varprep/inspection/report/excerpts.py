@@ -14,7 +14,7 @@ _SAMPLES = 4
 _PIECES = 3
 _STRETCHES = 24
 _CHARACTERS = 1400
-"""For one passage. A stretch gets at most half."""
+"""The most characters shown of one passage. One trained or masked stretch gets at most half."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -24,7 +24,7 @@ from varprep.inspection.tables import Entry
 from varprep.version import __version__
 
 _COLORS = 7
-"""Smaller sources share one more."""
+"""The largest sources get a colour each, and all others share one more."""
 _LISTED = 24
 _LONGEST_LINE = 300
 
@@ -93,7 +93,7 @@ def _line(text: str) -> str:
 
 
 def _marked(text: str) -> list[str]:
-    """Plain text and marks, by turns."""
+    """Split a text into a list that alternates plain text and marks for invisible characters."""
     return marks.MARK.split(marks.visible(text))
 
 

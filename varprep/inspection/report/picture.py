@@ -15,7 +15,7 @@ from varprep.inspection.report.drawing import LEFT, WHOLE_PAGE, Chart, Label, Sh
 _BARS = 32
 _BAR_HEIGHT = 9
 _BOXES = 150
-"""The pieces of a row that has more are drawn in groups."""
+"""The most boxes in a drawn row. A row with more pieces has them drawn in groups."""
 
 
 def chosen_rows(manifest: Manifest) -> Ints:
@@ -23,7 +23,7 @@ def chosen_rows(manifest: Manifest) -> Ints:
 
 
 def picture(pictured: list[Split], manifest: Manifest, colors: Ints) -> Chart:
-    """`pictured` has each of `chosen_rows`."""
+    """Draw some rows. `pictured` holds the rows of `chosen_rows`."""
     assert manifest.rows is not None
     rows, sides, width = chosen_rows(manifest), manifest.row_sides, manifest.rows.width
     bars = len(rows) * sides

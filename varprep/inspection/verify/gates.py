@@ -1,4 +1,4 @@
-"""What the user demands of a dataset that is sound."""
+"""The user's own conditions on a dataset, beyond its being undamaged."""
 
 from collections import Counter
 from collections.abc import Iterator

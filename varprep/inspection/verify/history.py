@@ -71,12 +71,12 @@ def _is_example(source: int, example: int, pieces: Pieces) -> Bools:
 
 @dataclass
 class _Tally:
-    """Of one source, with its history."""
+    """How often one source's tokens are trained, its history included."""
 
     tokens: Counter[int] = field(default_factory=Counter)
     """The tokens that could have been taken, by how often they are trained."""
     most: int = 0
-    """How often the most-trained of the taken tokens is."""
+    """The highest count of any token that the run takes."""
     example: int = 0
     """The first example that has such a token."""
 

@@ -1,4 +1,4 @@
-"""What a failed check leaves behind."""
+"""The record of a failed check: what is wrong, and where."""
 
 import math
 from collections.abc import Callable
@@ -16,7 +16,7 @@ class Problem:
     """One of the names that docs/reference/verify.md lists."""
     fault: str
     row: int | None = None
-    """Counted through all splits."""
+    """The row's number, counted through all splits."""
     shard: int | None = None
     """Its place among the shards of all splits. Given only where no row can be."""
     file: int | None = None

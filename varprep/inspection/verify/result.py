@@ -14,7 +14,7 @@ _PLACES = ("split", "shard", "row", "split_row", "file", "line")
 
 
 def result_of(problems: Iterable[Problem], manifest: Manifest | None, measured: Mapping[str, Any]) -> dict[str, Any]:
-    """Problems in shards come first, in stored order."""
+    """The result of `verify` as JSON values. Problems in shards come first, in stored order."""
     tasks = tasks_of(manifest) if manifest else []
     starts = [task.base + task.first_row for task in tasks]
 

@@ -32,7 +32,7 @@ class Task:
     split: str
     shard: Shard
     first_row: int
-    """Within its split."""
+    """The number of the shard's first row within its split."""
     base: int
     """The rows of the splits before its own."""
 
@@ -106,9 +106,9 @@ class ShardReader:
     folder: str
     manifest: Manifest
     scratch: str | None
-    """Needed where shards can't be mapped."""
+    """A folder for copies of shards that can't be memory-mapped."""
     tokens: Tokens | None
-    """Those of an indexed or linked dataset."""
+    """The token store of an indexed or linked dataset."""
     waiting_folder: str | None
 
     def __call__(self, task: Task) -> Reading:
@@ -228,7 +228,7 @@ def _digested(sheet: Sheet, seen: Seen, base: int) -> Found:
 
 
 def _first_problem(sheet: Sheet, found: Found, start: int) -> Problem | None:
-    """Within one row, the most specific."""
+    """The problem in the earliest row. Of several in one row, it is the most specific."""
     pieces = found.pieces
     changed = (pieces.length == pieces.full_length) & (found.ids != pieces.hash)
     problems = [Problem(check, fault, start + row) for row, check, fault in sheet.faults]

@@ -42,7 +42,7 @@ class _Fresh:
     span: int
     records: int
     lines: Ints
-    """Of the records that were tokenized, from the block's start."""
+    """The lines of the records that were tokenized, counted from the block's start."""
     encoded: Encoded
     hashes: Ints
 
@@ -234,7 +234,7 @@ def check_source(
 
 
 def _narrowest(manifest: Manifest, source: int) -> float:
-    """An example of this length was too long for no stage."""
+    """The smallest length limit of any stage that this source went through."""
     stages = (*manifest.sources[source].stages, *manifest.stages)
     stages += tuple(stage for phase in manifest.phases for stage in phase.stages)
     widths = [s.options[key] for s in stages for key in ("seq_len", "max_length") if key in s.options]

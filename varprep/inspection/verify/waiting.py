@@ -22,7 +22,7 @@ def write(path: str, found: Sequence[Found], visits: Sequence[Visits]) -> None:
 
 
 def take(path: str) -> tuple[list[Found], list[Visits]]:
-    """What `write` was given. The file is deleted."""
+    """Read back what `write` stored, and delete the file."""
     with files.open_read(path) as stream:
 
         def column(length: int | None = None) -> Ints:

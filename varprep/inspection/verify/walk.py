@@ -22,7 +22,7 @@ _SHORT_PIECE = 300  # tokens, under which hashing piece by piece in Python is mo
 
 @dataclass
 class Walk:
-    """With `problems`, the rest is incomplete."""
+    """What reading all shards found. If there are `problems`, the other fields are incomplete."""
 
     counts: dict[str, Counter[str]]
     problems: list[Problem] = field(default_factory=list)

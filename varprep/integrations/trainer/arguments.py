@@ -22,7 +22,7 @@ class Setting(NamedTuple):
     name: str
     value: Any
     otherwise: str
-    """What any other value would do."""
+    """What would go wrong with any other value, for the error message."""
 
 
 def method_of(args: Any) -> str | None:

@@ -100,7 +100,7 @@ def undisturbed(model: Any) -> Iterator[None]:
 
 
 def _logits(model: Any, inputs: Mapping[str, Any], span: slice = slice(None)) -> torch.Tensor:
-    """Those of some tokens of the batch, counted row after row."""
+    """The model's logits at a span of positions, counted row after row."""
     return model(**inputs).logits.flatten(0, 1)[span].float()
 
 

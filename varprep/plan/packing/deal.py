@@ -1,4 +1,4 @@
-"""From patterns to examples: the only part of `best` whose cost grows with the examples."""
+"""Assigns examples to the rows that the patterns describe. No other part of `best` grows with the examples."""
 
 from itertools import chain
 

@@ -12,7 +12,7 @@ Column = tuple[tuple[int, int], ...]
 
 
 def pricing_cost(histogram: Histogram) -> int:
-    """The units of work in one call of `dearest_rows`."""
+    """How much of the work budget one call of `dearest_rows` takes."""
     return 500 + histogram.width * (6 + len(histogram.lengths) * _layers(histogram) // 100)
 
 

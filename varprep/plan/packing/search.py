@@ -44,7 +44,7 @@ def search(histogram: Histogram, budget: Budget) -> tuple[list[Pattern], int]:
 
 
 def _greedy(histogram: Histogram, budget: Budget) -> Iterator[list[Pattern]]:
-    """Packings that cost little, the least crowded first."""
+    """Packings that are quick to find. Those with the fewest pieces in a row come first."""
     for share_from in dict.fromkeys([*(min(crowd, histogram.most) for crowd in _CROWDS), None]):
         if budget.left <= 0 or histogram.lengths[-1] > LONGEST:
             break

@@ -1,4 +1,4 @@
-"""Fresh companions: other rows of the same pieces, and just as many.
+"""Repack the same pieces into the same number of rows, so that each shares a row with different pieces.
 
 Tight rows have no room to take a piece, so they trade. Every row is shuffled and offers its head: its first piece, its
 first two, and so on. Sorting all offers by their tokens brings together those that can be swapped.

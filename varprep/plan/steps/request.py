@@ -1,4 +1,4 @@
-"""What is asked of a run."""
+"""The options of a run, as the planner takes them."""
 
 from dataclasses import dataclass
 

@@ -138,7 +138,7 @@ class _Epochs:
 
 
 def _once_each(opening: Iterable[Rows], lengths: Ints, width: int, request: Request) -> Iterator[RowPool]:
-    """One epoch of each, shuffled and repacked as any other."""
+    """One epoch of each of these sets of rows, shuffled and repacked like any other epoch."""
     for number, rows in enumerate(opening, 1):
         own = dataclasses.replace(request, seed=int(generator(request.seed, "opening", number).integers(2**62)))
         yield from pools_of(rows, lengths, width, own, len(rows))

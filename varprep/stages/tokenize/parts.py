@@ -19,7 +19,7 @@ class Share:
     file: int
     source: Source
     blocks: range | None = None
-    """None for all."""
+    """The blocks to read, or None for the whole file."""
 
     def work(self) -> Iterator[tuple[int, Block]]:
         chosen = (None,) if self.blocks is None else (self.blocks.start, self.blocks.stop)

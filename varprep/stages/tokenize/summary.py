@@ -1,4 +1,4 @@
-"""What `tokenize` tells of its work."""
+"""The summary that `tokenize` prints."""
 
 from collections.abc import Sequence
 
