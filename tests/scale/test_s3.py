@@ -216,7 +216,7 @@ def test_a_killed_upload_opens_as_no_dataset_and_resumes(method, text, scratch, 
     with pytest.raises(FileNotFoundError):
         datasets.load_from_disk(f"{bucket.url}/out")
     front.requests.clear()
-    assert "finished by an earlier try" in run(pack, tmp_path).said
+    assert "finished by an earlier attempt" in run(pack, tmp_path).said
     assert not [request for request in front.requests if request.startswith("PUT") and "data-00000" in request]
     assert bucket.contents("") == {f"out/{name}": data for name, data in packed.items()}
     assert not os.listdir(tmp_path / "temp")
@@ -272,7 +272,7 @@ def test_a_refused_request_is_one_line_without_credentials_and_the_work_is_kept(
     assert "AccessDenied" in line
     assert not bucket.shown("out/")
     again = run(pack, tmp_path)
-    assert "finished by an earlier try" in again.said
+    assert "finished by an earlier attempt" in again.said
     assert bucket.contents("out/") == packed
     assert not [secret for secret in (KEY_ID, SECRET, TOKEN) if secret in line + again.said]
 

@@ -214,7 +214,7 @@ def test_a_history_that_does_not_fit_is_refused(sources, tmp_path):
         (other, main, "another tokenizer"),
         (sources / "web", f"{main}@10", "has 9 steps"),
         (sources / "web", f"{main}@0", "holds no step"),
-        (sources / "web", sources / "web", "is no run"),
+        (sources / "web", sources / "web", "is not a run"),
     ]:
         for stage in stages:
             with pytest.raises(varprep.VarprepError, match=message):

@@ -184,5 +184,5 @@ def test_a_wrong_call_names_its_remedy(tmp_path, call, message):
 
 
 def test_chats_are_refused_where_packing_would_spoil_them(tmp_path):
-    with pytest.raises(varprep.UsageError, match="would part answers from their prompts"):
+    with pytest.raises(varprep.UsageError, match="would separate answers from their prompts"):
         varprep.pack(tokenized(tmp_path, chats(3)), seq_len=64, strategy="concat")

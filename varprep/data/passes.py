@@ -34,7 +34,7 @@ class Passes:
 
 
 def passes_of(contents: Contents) -> list[Passes]:
-    """For each source. A dataset that is no run counts as one epoch."""
+    """For each source. A dataset that is not a run counts as one epoch."""
     train, sources = contents.train, len(contents.manifest.sources)
     tokens = large.bincount(train.stored(train.pieces.source), sources, train.stored(train.pieces.length))
     return passes_from(contents.manifest, tokens.tolist(), lambda: contents)

@@ -9,7 +9,7 @@ from varprep.data.manifest import Manifest, Phase
 
 
 def step_edges(manifest: Manifest, rows: int) -> Ints:
-    """The first row of each step, and then the end. In a train split of `rows` rows that is no run, each is a step."""
+    """The first row of each step, and then the end. If the dataset is not a run, each of its `rows` is a step."""
     firsts = [np.arange(phase.rows.start, phase.rows.stop, phase.step_rows) for phase in manifest.phases]
     return np.append(np.concatenate(firsts) if firsts else np.arange(rows), rows)
 

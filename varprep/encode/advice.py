@@ -50,7 +50,7 @@ def engine_notes(schema: RecordSchema, accelerator: Accelerator | None) -> list[
     if accelerator:
         return [f"tokenized with {accelerator.name}, checked against tokenizers {VERSION} on a sample of every block"]
     return [
-        f"tokenizers {VERSION} is the slow line. For 1.x, install varprep by itself with `uv tool` or pipx; "
+        f"tokenizers {VERSION} is a slow version. For 1.x, install varprep by itself with `uv tool` or pipx; "
         "beside transformers, its [fast] extra speeds up most BPE tokenizers."
     ]
 

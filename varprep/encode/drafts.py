@@ -159,7 +159,7 @@ def _render(
             if blank:
                 continue
             remedy = "Its answers all have the weight 0" if spans and weights else "It has no answer by the assistant"
-            raise RecordError("no answer", f"this chat has nothing to train. {remedy}: mend or remove the record.")
+            raise RecordError("no answer", f"this chat has nothing to train. {remedy}: fix or remove the record.")
         if train_on == "last":
             last = max(turn for (turn, _, _), is_trained in zip(spans, trained, strict=True) if is_trained)
             trained = [turn == last for turn, _, _ in spans]

@@ -57,7 +57,7 @@ def _check_encodable(text: str, encode: Encode) -> None:
         raise
     except Exception as error:  # the engines raise several kinds, the plain one among them
         cause = " ".join(str(error).split())[:200]
-        raise RecordError("not encodable", f"the tokenizer rejects the text ({cause}). Mend the record.") from None
+        raise RecordError("not encodable", f"the tokenizer rejects the text ({cause}). Fix the record.") from None
 
 
 def with_specials(tokens: Tokens, tokenizer: Tokenizer) -> Ints:

@@ -36,7 +36,7 @@ def encode_tokenized(
 
     is_real = mask == 1
     refuse(mask > 1, mask, "already packed", "attention_mask holds the segment number {}: " + _UNPACK)
-    refuse(mask < 0, mask, "wrong mask", "attention_mask holds {}, not 0 or 1. Mend the record.")
+    refuse(mask < 0, mask, "wrong mask", "attention_mask holds {}, not 0 or 1. Fix the record.")
     refuse(
         is_real & ((ids < 0) | (ids >= vocab_size)),
         ids,
@@ -113,7 +113,7 @@ def _loss_mask(given: Record, ids: "array[int]") -> bytes:
     for name in filter(given.__contains__, LOSS_MASKS):
         mask = np.asarray(_beside(given, name, ids))
         if len(wrong := mask[(mask != 0) & (mask != 1)]):
-            raise RecordError("wrong mask", f"{name} holds {wrong[0]}, not 0 or 1. Mend the record.")
+            raise RecordError("wrong mask", f"{name} holds {wrong[0]}, not 0 or 1. Fix the record.")
         allowed = (np.frombuffer(allowed, bool) & (mask == 1)).tobytes()
     return allowed
 
@@ -152,7 +152,7 @@ def _integers(written: Any, name: str) -> "array[int]":
         if is_mask or not values or type(values[0]) is not bool:
             return array("i", values)
     except OverflowError:
-        raise RecordError("id out of range", f"{name!r} holds a number beyond 32 bits. Mend the record.") from None
+        raise RecordError("id out of range", f"{name!r} holds a number beyond 32 bits. Fix the record.") from None
     except TypeError:
         pass
     raise wrong_type(f"an entry of {name!r}", next(one for one in values if type(one) is not int), "a whole number")

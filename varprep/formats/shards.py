@@ -171,5 +171,5 @@ def _uncache(folder: str, written: Sequence[Written]) -> None:
 
 def summary(name: str, written: Sequence[Written], size: int) -> str:
     reused = sum(shard.reused for shard in written)
-    resumed = f"; {reused:,} were finished by an earlier try" if reused else ""
+    resumed = f"; {reused:,} were finished by an earlier attempt" if reused else ""
     return f"wrote {files.redact(name)}: {words.counted(len(written), 'shard')}, {words.size(size)}{resumed}"

@@ -167,7 +167,7 @@ def _inferred(folder: Folder, names: list[str], prefix: str, options: ReadOption
         return Described({"train": chosen.names}, chosen.are_documents, chosen.notes)
     notes = chosen.notes
     if unnamed and "train" in splits:
-        notes = [*notes, f"{folder.name}: left out {some(unnamed)} as in no split. Name a file to read it."]
+        notes = [*notes, f"{folder.name}: left out {some(unnamed)} as they belong to no split. Name a file to read it."]
     elif unnamed:
         splits["train"] = unnamed
     return Described(splits, chosen.are_documents, notes)

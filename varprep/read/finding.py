@@ -181,7 +181,7 @@ def _glob(pattern: str, name: str, options: ReadOptions) -> _Found:
         if source := (_file(path, shown, options) if size is None else Source(shown, path, size, options)):
             sources.append(source)
         elif not files.is_url(path) and not os.path.exists(path):
-            raise VarprepError(f"{shown}: the link leads nowhere. Mend or remove it.")
+            raise VarprepError(f"{shown}: the link leads nowhere. Fix or remove it.")
         elif not pattern.endswith(("**", "**/*")):  # these match the files within the folder too
             inner = _folder(Folder(path, shown, listing.below(path)), options.subset, options)
             sources += _train_split(inner, options)

@@ -34,7 +34,7 @@ def one_record(text: bytes) -> Record | RecordError:
     except RecursionError:
         return _nested_too_deeply()
     except ValueError as error:
-        return RecordError("broken JSON", f"broken JSON ({_cause(error)}). Mend the record.")
+        return RecordError("broken JSON", f"broken JSON ({_cause(error)}). Fix the record.")
     if isinstance(value, list) and set(map(type, value)) == {dict}:
         value = {"messages": value}
     if not isinstance(value, dict):

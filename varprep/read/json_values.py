@@ -121,7 +121,7 @@ def _newlines_before_value(held: bytearray, start: int) -> int:
 def _require_end(opened: Opened, rest: bytes, in_array: bool, line: int) -> None:
     """`rest` starts with a closing bracket. It must be the array's, and the last thing in the file."""
     if not in_array or not rest.startswith(b"]"):
-        raise VarprepError(f"{opened.name} line {line}: this {chr(rest[0])} closes nothing. Mend the JSON before it.")
+        raise VarprepError(f"{opened.name} line {line}: this {chr(rest[0])} closes nothing. Fix the JSON before it.")
     after = rest[1:].lstrip(_SPACE)
     line += rest.count(b"\n", 0, len(rest) - len(after)) + (0 if after else _skip_space(opened))
     if after or opened.stream.peek(1):

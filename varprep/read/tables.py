@@ -121,7 +121,7 @@ def _row(table: pa.Table) -> Record | RecordError:
     try:
         return _rows(table)[0]
     except (ValueError, OverflowError) as error:
-        return RecordError("unreadable value", f"a value can't be read ({error}). Mend the row.")
+        return RecordError("unreadable value", f"a value can't be read ({error}). Fix the row.")
 
 
 def _to_json(kind: pa.DataType) -> Callable[[Any], Any] | None:

@@ -172,8 +172,8 @@ class Reader:
         rows, (ranks, size) = len(self), _ranks_and_size(self._manifest.phases[-1:], world_size, batch_size)
         if ranks > 1 and rows % (ranks * size) and self._facts.split == TRAIN:
             raise UsageError(
-                f"{rows:,} rows are no whole number of steps of {ranks * size:,}, so some ranks would wait for ever. "
-                "Plan the run with `varprep repeat-epochs`."
+                f"{rows:,} rows are not a whole number of steps of {ranks * size:,}, so some ranks would wait "
+                "for ever. Plan the run with `varprep repeat-epochs`."
             )
         first = _whole("start_step", start_step, 0, -(-rows // (ranks * size))) * ranks * size
         starts = range(first + _whole("rank", rank, 0, ranks - 1) * size, rows, ranks * size)
@@ -193,7 +193,7 @@ class Reader:
                 whose = f"the step of phase {phase.name}," if phase.name else "this run's step"
                 raise UsageError(
                     f"world_size {ranks} x batch_size {size} does not divide {whose} of {phase.step_rows:,} rows. "
-                    "Choose a layout that does, or run `varprep repeat-epochs` again."
+                    "Choose values that do, or run `varprep repeat-epochs` again."
                 )
             first = phase.row_of(max(start_step, phase.first_step)) + _whole("rank", rank, 0, ranks - 1) * size
             parts.append((phase, size, range(first, phase.rows.stop, ranks * size)))

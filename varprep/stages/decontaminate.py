@@ -62,7 +62,7 @@ def apply(contents: Contents, options: DecontaminateOptions, resources: Resource
             match = described(*matches[firsts[counts.argmax()], 1:].tolist())
             warnings.append(
                 f"{counts.max():,} examples of {name} hold {match['passage']!r}, from {match['file']} line "
-                f"{match['line']}. If that is no test question, pass --against-column or raise --words."
+                f"{match['line']}. If that is not a test question, pass --against-column or raise --words."
             )
     remedy = "Check that --against is the test set, and name its questions with --against-column."
     return (

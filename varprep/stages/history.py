@@ -36,7 +36,7 @@ def remembering(contents: Contents, after: Sequence[StepRange], resources: Resou
 
 def _check(given: StepRange, manifest: Manifest, run: Manifest) -> None:
     if run.run is None:
-        raise UsageError(f"--after {given} is no run. Give it the output of `repeat-epochs` or `join`.")
+        raise UsageError(f"--after {given} is not a run. Give it the output of `repeat-epochs` or `join`.")
     given.within(run.run.steps)
     if run.tokenizer.digest != manifest.tokenizer.digest:
         raise VarprepError(

@@ -17,7 +17,7 @@ def apply(datasets: Sequence[Contents], options: JoinOptions, resources: Resourc
     has_steps = any(d.chosen_steps and (d.chosen_steps.start or d.chosen_steps.stop is not None) for d in others)
     if len(others) < len(datasets) or has_steps or any(dataset.manifest.rows for dataset in others):
         raise UsageError(
-            f"{others[0].location or 'an input'} is no run. Give `join` either runs, which `repeat-epochs` makes, "
+            f"{others[0].location or 'an input'} is not a run. Give `join` either runs, which `repeat-epochs` makes, "
             "or what `tokenize` wrote."
         )
     return join_sources(datasets)

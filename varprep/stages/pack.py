@@ -38,7 +38,7 @@ def _shape(manifest: Manifest, options: PackOptions) -> RowShape:
             f"{options.target} would train on the padding of --strategy {strategy}. Use --strategy concat."
         )
     if strategy == "concat" and (manifest.kind == "supervised" or manifest.is_preference):
-        raise UsageError("--strategy concat would part answers from their prompts. Use --strategy best or ordered.")
+        raise UsageError("--strategy concat would separate answers from their prompts. Use --strategy best or ordered.")
     if strategy == "concat" and (options.max_per_row or options.align > 1):
         flag = "--max-per-row" if options.max_per_row else "--align"
         raise UsageError(f"--strategy concat fills every row, whatever it takes. Drop {flag}, or use best.")

@@ -313,7 +313,7 @@ def test_a_second_try_keeps_the_finished_shards(text, tmp_path, monkeypatch, cap
     assert not (tmp_path / "out").exists()
     with caplog.at_level(logging.INFO, "varprep"):
         varprep.export(text, output=tmp_path / "out", **options)
-    assert "finished by an earlier try" in caplog.text
+    assert "finished by an earlier attempt" in caplog.text
     varprep.export(text, output=tmp_path / "fresh", **options)
     assert everything(tmp_path / "out") == everything(tmp_path / "fresh")
 

@@ -29,7 +29,7 @@ def learn_markup(program: Program, variables: dict[str, Any], added_tokens: Coll
             return Trace(program, variables | given)
         except RecordError as error:
             if error.reason == ENDLESS:
-                raise Unsure(error.message.partition("template ")[2].partition(". ")[0], "Mend it") from None
+                raise Unsure(error.message.partition("template ")[2].partition(". ")[0], "Fix it") from None
             raise
 
     form = _learn_form(render)
@@ -83,7 +83,7 @@ def _learn_form(render: _Render) -> MessageForm:
         except RecordError as error:
             cause = error.message.partition(": ")[2].rpartition(". ")[0]
             raise Unsure(f"rejects a plain chat: {cause}", "Give it what it needs with --template-arg") from None
-        raise Unsure("leaves turns of a plain chat out of the text", "Mend it")
+        raise Unsure("leaves turns of a plain chat out of the text", "Fix it")
     keyed = (replace(form, reasoning_key=key) for key in (None, "reasoning", "thought", "thoughts", "think"))
     form = next((each for each in keyed if shows("user reasoned", each, "Qz1mused")), form)
     forms = [

@@ -101,6 +101,6 @@ def _compiled(source: str) -> Program:
     try:
         return compile_template(source)
     except TemplateSyntaxError as error:
-        raise Unsure(f"has an error on line {error.lineno}: {str(error.message).rstrip('.')}", "Mend it") from None
+        raise Unsure(f"has an error on line {error.lineno}: {str(error.message).rstrip('.')}", "Fix it") from None
     except (SyntaxError, RecursionError, MemoryError) as error:
-        raise Unsure(f"can't be compiled: {getattr(error, 'msg', 'it is nested too deep')}", "Mend it") from None
+        raise Unsure(f"can't be compiled: {getattr(error, 'msg', 'it is nested too deep')}", "Fix it") from None

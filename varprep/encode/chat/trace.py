@@ -20,7 +20,7 @@ ENDLESS = "endless template"
 def untrusted(cause: str) -> RecordError:
     return RecordError(
         "no reliable mask",
-        f"can't tell which text to train on: {cause}. Mend the chat, or pass another --chat-template.",
+        f"can't tell which text to train on: {cause}. Fix the chat, or pass another --chat-template.",
     )
 
 
@@ -42,7 +42,7 @@ class Trace:
             raise RecordError(
                 ENDLESS,
                 f"the chat template renders without end (over {STEPS:,} steps, or calls nested too deep). "
-                "Mend it, or pass another --chat-template.",
+                "Fix it, or pass another --chat-template.",
             ) from None
         except Exception as error:
             # A template is a program, and can fail in any way that Python can.
@@ -50,7 +50,7 @@ class Trace:
             cause = " ".join(cause.split())[:300].rstrip(".")
             raise RecordError(
                 "rejected by the chat template",
-                f"the chat template rejects this chat: {cause}. Mend the chat, or pass another --chat-template.",
+                f"the chat template rejects this chat: {cause}. Fix the chat, or pass another --chat-template.",
             ) from None
         self.offsets = [0, *accumulate(map(len, self.pieces))]
 

@@ -46,7 +46,7 @@ _LINES = {
     LONG_JUDGED: "a judged answer has several turns in {}. Tool results between them count as part of it.",
     EARLIER_REASONING: "the chat template left out reasoning in {}. If it removes only that of earlier turns, "
     "--train-on each trains every answer with its own. Otherwise pass another --chat-template.",
-    OTHER_PROMPT: "an answer in {} can't follow the generation prompt, since only one of the two has a thought. It is "
+    OTHER_PROMPT: "an answer in {} can't follow the generation prompt, since only one of the two has reasoning. It is "
     "trained as the template writes it. Set the mode with a --template-arg such as enable_thinking, or write the "
     "thought into the content between <think> and </think>.",
     PADDING: "tokens with an attention_mask of 0 were removed from {} as padding.",

@@ -55,7 +55,8 @@ def read_plain(record: Record, schema: RecordSchema) -> list[Plain]:
     if end is None:
         raise RecordError(
             "no prompt",
-            "both sides share no text that ends in a line starting 'Assistant:'. Name the prompt with --prompt-column.",
+            "the two sides share no text that ends in a line starting 'Assistant:'. "
+            "Name the prompt with --prompt-column.",
         )
     return [Plain(answer[:end], answer[end:]) for answer in answers]
 
@@ -92,7 +93,7 @@ class ChatReader:
         elif schema.kind == "unpaired" and not answers:
             prompt, answers = prompt[:-1], [prompt[-1:]]
         if schema.kind != "supervised" and not all(answer and answer[0]["role"] == "assistant" for answer in answers):
-            raise RecordError("no answer", "the judged answer is not the assistant's turn. Mend or remove the record.")
+            raise RecordError("no answer", "the judged answer is not the assistant's turn. Fix or remove the record.")
         system = self._system(extras, prompt)
         arguments = _arguments(extras) if extras else None
         # Alpaca's history is a chat like any other, while a prompt is never trained.
@@ -158,7 +159,7 @@ def _history(written: Any) -> list[Message]:
     if not isinstance(rounds, list) or not all(
         isinstance(one, list) and list(map(type, one)) == [str, str] for one in rounds
     ):
-        raise RecordError("wrong type", "'history' is not a list of [question, answer] texts. Mend the record.")
+        raise RecordError("wrong type", "'history' is not a list of [question, answer] texts. Fix the record.")
     return [
         {"role": role, "content": text} for one in rounds for role, text in zip(("user", "assistant"), one, strict=True)
     ]
@@ -188,7 +189,7 @@ def _share_prompt(prompt: list[Message], sides: list[list[Message]]) -> tuple[li
         shared += 1
     if not shared or any(side[shared]["role"] != "assistant" for side in sides):
         raise RecordError(
-            "no prompt", "both sides don't answer the same turns. Mend the record, or name a --prompt-column."
+            "no prompt", "the two sides answer different turns. Fix the record, or name a --prompt-column."
         )
     return _before(prompt, chosen[:shared]) + chosen[:shared], [side[shared:] for side in sides]
 
@@ -198,7 +199,7 @@ def _before(prompt: list[Message], shared: list[Message]) -> list[Message]:
     contents = {message["content"].strip() for message in shared}
     lacking = list(itertools.takewhile(lambda message: message["content"].strip() not in contents, prompt))
     if lacking and (lacking[-1]["role"] == shared[0]["role"] or shared[0]["role"] == "system"):
-        raise RecordError("two prompts", "both sides start with another prompt than the record's. Mend the record.")
+        raise RecordError("two prompts", "both sides start with another prompt than the record's. Fix the record.")
     return lacking
 
 

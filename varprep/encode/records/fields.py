@@ -62,7 +62,7 @@ def text_of(record: Record, name: str) -> str:
 
 def wrong_type(what: str, value: Any, wanted: str) -> RecordError:
     kind = "null" if value is None else _KINDS.get(type(value), f"of type {type(value).__name__}")
-    return RecordError("wrong type", f"{what} is {kind}, not {wanted}. Mend or remove the record.")
+    return RecordError("wrong type", f"{what} is {kind}, not {wanted}. Fix or remove the record.")
 
 
 def listed(names: Iterable[str]) -> str:
@@ -86,7 +86,7 @@ def decoded(value: Any, what: str) -> Any:
             warnings.simplefilter("ignore")
             # pandas writes an array of objects with line breaks for commas. Going through JSON leaves only its types.
             return json.loads(json.dumps(ast.literal_eval(value.strip().replace("}\n {", "}, {"))))
-    raise RecordError("broken JSON", f"{what} is text that is not JSON ({cause}). Mend the record.")
+    raise RecordError("broken JSON", f"{what} is text that is not JSON ({cause}). Fix the record.")
 
 
 def truth_of(value: Any) -> bool | None:
@@ -113,7 +113,7 @@ def check_unicode(text: str) -> None:
         text.encode()
     except UnicodeEncodeError as error:
         half = f"U+{ord(text[error.start]):04X}"
-        raise RecordError("lone surrogate", f"the text holds {half}, half of a character. Mend the record.") from None
+        raise RecordError("lone surrogate", f"the text holds {half}, half of a character. Fix the record.") from None
 
 
 @dataclass(frozen=True)

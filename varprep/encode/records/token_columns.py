@@ -75,5 +75,5 @@ def _numbers(record: Record, name: str) -> Ints:
     except ValueError:
         raise RecordError("wrong width", f"the entries of {name!r} differ in width. Give each token as many.") from None
     if values.dtype.kind not in "biuf" or values.ndim not in (1, 2) or 0 in values.shape[1:]:
-        raise RecordError("wrong type", f"{name!r} is not {_WANTED}. Mend or remove the record.")
+        raise RecordError("wrong type", f"{name!r} is not {_WANTED}. Fix or remove the record.")
     return values

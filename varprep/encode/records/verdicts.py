@@ -34,5 +34,5 @@ def read_label(record: Record, name: str, neutral: tuple[str, ...]) -> bool:
     value = required(record, name)
     label = verdict_of(value)
     if label is None or (not label and fold(value) in neutral):
-        raise RecordError("wrong label", f"{name!r} is {str(value)[:40]!r}, not true or false. Mend the record.")
+        raise RecordError("wrong label", f"{name!r} is {str(value)[:40]!r}, not true or false. Fix the record.")
     return label

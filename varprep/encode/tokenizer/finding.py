@@ -101,7 +101,7 @@ def template_sources(files: Mapping[str, bytes], name: str) -> dict[str, str]:
         named = {"default": entry} if isinstance(entry, str) else named
         if all(isinstance(key, str) and isinstance(source, str) for key, source in named.items()):
             return dict(named)
-    raise VarprepError(f"{name}: can't read chat_template in {SETTINGS}. Mend it, or pass --chat-template.")
+    raise VarprepError(f"{name}: can't read chat_template in {SETTINGS}. Fix it, or pass --chat-template.")
 
 
 def with_template(files: Files, templates: Files, name: str) -> Files:
@@ -122,9 +122,9 @@ def read_settings(files: Mapping[str, bytes], file: str, name: str) -> dict[str,
     try:
         settings = json.loads(files.get(file, b"{}"))
     except ValueError as error:
-        raise VarprepError(f"{name}: {file} is not valid JSON ({error}). Mend it, or download it again.") from None
+        raise VarprepError(f"{name}: {file} is not valid JSON ({error}). Fix it, or download it again.") from None
     if not isinstance(settings, dict):
-        raise VarprepError(f"{name}: {file} is not a JSON object. Mend it, or download it again.")
+        raise VarprepError(f"{name}: {file} is not a JSON object. Fix it, or download it again.")
     return settings
 
 

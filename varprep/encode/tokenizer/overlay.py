@@ -41,7 +41,7 @@ def applied(files: Files, engine: Engine, name: str) -> Files:
     except (TypeError, ValueError, AttributeError, KeyError):
         raise VarprepError(
             f"{name}: a token in {SETTINGS}, {TOKEN_MAP} or {ADDED_TOKENS} is not written as transformers saves it. "
-            "Mend it, or download the files again."
+            "Fix it, or download the files again."
         ) from None
     # A token that comes twice keeps its first place and its last form.
     last = {token.content: token._replace(special=token.special or token.content in names) for token in tokens}

@@ -95,12 +95,12 @@ def yaml_lines(values: Mapping[str, object]) -> list[str]:
 
 
 def require_multiple(manifest: Manifest, factor: int, reason: str) -> None:
-    """Refuse a `--seq-len` or a bucket that is no multiple of `factor`, and name the nearest that are."""
+    """Refuse a `--seq-len` or a bucket that is not a multiple of `factor`, and name the nearest that are."""
     rows = rows_of(manifest)
     for flag, width in [("--seq-len", rows.seq_len), *(("the bucket", width) for width in rows.buckets)]:
         if over := width % factor:
             nearest = words.either(str(n) for n in (width - over, width - over + factor) if n)
-            raise UsageError(f"{reason}, and {flag} {width} is no multiple of {factor}. Use {nearest}.")
+            raise UsageError(f"{reason}, and {flag} {width} is not a multiple of {factor}. Use {nearest}.")
 
 
 def refuse_buckets(manifest: Manifest, trainer: str) -> None:

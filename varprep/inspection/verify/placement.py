@@ -35,7 +35,7 @@ def read_placement(table: pa.RecordBatch, first_row: int, rows: int, split: str,
     for name, by_row in {"epoch": placed.epochs, **({"width": placed.widths} if manifest.rows else {})}.items():
         require(arrow.numbers(table[name]) != by_row[row], _CHECK, lambda _: "its pieces differ in epoch or width", row)
     if split != TRAIN or not manifest.run:
-        require(placed.epochs != 0, "epochs", lambda _: "it belongs to a later epoch, and this split is no run")
+        require(placed.epochs != 0, "epochs", lambda _: "it belongs to a later epoch, and this split is not a run")
     row = np.repeat(np.arange(rows), placed.counts)
     for fault, bad in _impossible(placed.pieces, manifest):
         if bad.any():

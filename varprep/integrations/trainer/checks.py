@@ -25,7 +25,7 @@ _OR_THE_ONE_CALL = "or build the trainer from `trainer_inputs`."
 def check_model(model: Any, args: Any, manifest: Manifest) -> None:
     if arguments.method_of(args) != "Reward" and not arguments.is_language_model(model):
         raise VarprepError(
-            f"{type(model).__name__} is no decoder-only language model, and these rows are for one. "
+            f"{type(model).__name__} is not a decoder-only language model, and these rows are for one. "
             "Load the model with AutoModelForCausalLM."
         )
     table, needed = model.get_input_embeddings().weight, manifest.tokenizer.vocab_size

@@ -33,7 +33,7 @@ class Share:
 
 def shares(sources: Sequence[Source], index: int, count: int) -> Iterator[Share]:
     if stream := next((source for source in sources if source.is_stream), None):
-        raise UsageError(f"--part divides files among jobs, and {stream.name} is none. Save it to a file first.")
+        raise UsageError(f"--part divides files among jobs, and {stream.name} is not a file. Save it to a file first.")
     sizes = [max(source.size or 0, 1) for source in sources]
     whole = sum(sizes)
     for file, (source, size, start) in enumerate(

@@ -61,7 +61,7 @@ def summarized(contents: Contents, collector: Collector, encoder: Encoder, previ
     if leaked := leaked_examples(contents):
         contents = contents.warning(
             f"{leaked:,} of {words.counted(len(contents.splits[VALIDATION]), 'validation record')} are also in train, "
-            "which flatters the validation loss. `varprep dedup` removes them from train."
+            "so the validation loss will look too good. `varprep dedup` removes them from train."
         )
     return contents
 
