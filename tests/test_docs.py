@@ -70,7 +70,7 @@ def test_the_worked_examples_for_contributors_work(shell, tmp_path):
             path.write_text(path.read_text().replace(old, new))
         else:
             block.check(shell(f"set -eo pipefail; exec 2>&1; export PYTHONPATH='{tmp_path}'\n{block.code}").stdout)
-    shell("varprep verify shuffled")
+    shell(f"PYTHONPATH='{tmp_path}' varprep verify shuffled")
 
 
 @pytest.fixture(scope="module")
