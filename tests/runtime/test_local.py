@@ -1,4 +1,5 @@
 import contextlib
+import copyreg
 import multiprocessing
 import os
 import signal
@@ -37,7 +38,11 @@ def test_the_first_failing_task_raises_its_own_error(workers, holds_gil):
 
 
 @forks
-def test_an_error_that_cannot_be_pickled_still_says_what_happened():
+def test_an_error_that_cannot_be_pickled_still_says_what_happened(monkeypatch):
+    monkeypatch.delitem(
+        copyreg.dispatch_table, TypeError, raising=False
+    )  # importing Dask changes how errors are pickled
+
     def task(item):
         raise ValueError("stuck", threading.Lock())
 

@@ -81,7 +81,7 @@ def test_a_cluster_without_dask_names_the_extra(shelf, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("scheme", "extra"), [("s3", "s3"), ("gs", "gcs")])
 def test_a_url_without_its_package_names_the_extra(scheme, extra, monkeypatch):
-    def missing(url):
+    def missing(url, **settings):
         raise ImportError(url)
 
     monkeypatch.setattr("fsspec.core.url_to_fs", missing)

@@ -154,7 +154,8 @@ def test_memory_does_not_grow_with_the_pieces(two_sizes, tmp_path, small_chunks,
         return peak_bytes(build)
 
     peak(FEW, "imports")
-    assert peak(MANY, "many") - peak(FEW, "few") < 2 * (MANY - FEW)  # bytes: half of the narrowest column
+    # The narrowest column takes 4 bytes a piece. Python's small objects for each of these tiny chunks take about 2.
+    assert peak(MANY, "many") - peak(FEW, "few") < 3 * (MANY - FEW)
 
 
 def continued(data, home, **job):

@@ -243,7 +243,7 @@ def test_a_few_rows_spread_over_one_step_with_a_warning(step_rows):
     run = packed(2, 7, epochs=1, batch_size=step_rows).plan()
     assert (run.steps, sorted(run.rows.order.tolist())) == (1, list(range(14)))
     assert run.rows.counts.min() >= 1
-    assert f"from 2 rows over {step_rows}" in run.warnings[0]
+    assert f"over {step_rows} rows instead of 2" in run.warnings[0]
 
 
 def test_pieces_of_one_token_are_never_spread_into_a_row_of_their_own():
