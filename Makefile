@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH ?= .bench
 
+# The tests start hundreds of processes, and each would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup demo test test-old-engine test-trainers lint bench docs clean
 
 setup: $(VENV)/.installed
