@@ -63,7 +63,7 @@ def describe(counts: Mapping[str, int]) -> list[str]:
     for content, count in named(LOST).items():
         lines.append(
             f"the chat template left out {content} in {counted(count, 'record')}. "
-            "To keep it, pass another --chat-template."
+            "Pass a --chat-template that keeps such parts."
         )
     if keys := named(UNUSED_KEY):
         lines.append(
