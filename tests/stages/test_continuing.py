@@ -306,10 +306,10 @@ def test_a_join_holds_the_chosen_steps_and_says_what_it_repeats(sources, tmp_pat
 def test_a_join_keeps_the_last_validation_split_and_warns_if_it_was_trained(sources, tmp_path, caplog):
     web, math = (run_of(varprep.split(sources / n, validation=5), tmp_path / n, epochs=1) for n in ("web", "math"))
     joined = varprep.join([web, math], output=tmp_path / "joined")
-    assert table(joined, "validation") == table(math, "validation") and "also in train" not in caplog.text
+    assert table(joined, "validation") == table(math, "validation") and "validation piece" not in caplog.text
     assert_sound(joined)
     varprep.join([run_of(sources / "math", tmp_path / "all", epochs=1), math])
-    assert "also in train" in caplog.text
+    assert "validation piece" in caplog.text
 
 
 @pytest.mark.parametrize("layout", ["rendered", "indexed", "linked"])

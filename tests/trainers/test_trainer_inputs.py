@@ -198,7 +198,7 @@ def test_the_wrong_model_dataset_or_trainer_is_refused(run, examples, model_fold
     bert = transformers.BertForMaskedLM(transformers.BertConfig(hidden_size=12, num_hidden_layers=1, vocab_size=400))
     for dataset, other, message in [
         (run, families.build("llama", vocab_size=300), r"resize_token_embeddings\(306\)"),
-        (run, bert, "no decoder-only"),
+        (run, bert, "not a decoder-only"),
         (run, str(model_folder), "Load it"),
         (examples / "chats", model, "varprep pack"),
         (varprep.pack(examples / "chats", seq_len=64, target="torchtune", output="tune"), model, "--target hf"),

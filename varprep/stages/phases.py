@@ -303,7 +303,7 @@ def _summary(joined: Contents, validated_by: str | None) -> Contents:
         joined = joined.noting(f"the validation split comes from {validated_by}")
     if leaked := leaked_examples(joined):
         joined = joined.warning(
-            f"{words.counted(leaked, 'validation piece')} of {validated_by or phases[0].name} also in train. "
+            f"the run trains on {words.counted(leaked, 'validation piece')} of {validated_by or phases[0].name}. "
             "Hold out the same examples in every phase, with `split --after`."
         )
     return with_passes(joined)
