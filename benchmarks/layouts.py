@@ -18,11 +18,14 @@ def recipe(bench, name, inputs, layout, stages=STAGES, **keys):
     return f"varprep run {name}.yaml"
 
 
+def tokens_read(folder):
+    return json.loads((folder / "varprep.json").read_text())["splits"]["train"]["ledger"]["read"]["tokens"]
+
+
 def bytes_a_token(folder):
     """All its files but the tokenizer, over the tokens of one epoch."""
-    read = json.loads((folder / "varprep.json").read_text())["splits"]["train"]["ledger"]["read"]
     paths = (path for path in folder.rglob("*") if path.is_file() and ".tokenizer" not in path.parts)
-    return sum(path.stat().st_size for path in paths) / read["tokens"]
+    return sum(path.stat().st_size for path in paths) / tokens_read(folder)
 
 
 def sizes(bench):
@@ -46,19 +49,22 @@ def sizes(bench):
 def indexed(bench):
     print(TIMES)
     run = recipe(bench, "indexed", LARGE, "indexed", tokenizer="gpt2")
-    bench.time({"1 GB: the floor": f"python {HERE}/peers/floor.py {LARGE} gpt2 out", "1 GB: indexed run": run}, 3)
+    bench.time({"1 GB: the floor": f"python {HERE}/peers/floor.py {LARGE} gpt2 out", "1 GB: indexed run": run}, 5)
     bench.ratio("1 GB: indexed run", "1 GB: the floor", most=0.9)
 
     bench.once(f"split --number l/2 --additional-suffix .jsonl {LARGE} half-")
     halves = [f"half-a{letter}" for letter in "ab"]
     commands = (f"varprep tokenize {half}.jsonl --tokenizer gpt2 --layout indexed -o {half}" for half in halves)
-    bench.time({"1 GB: tokenize, as two sources": " && ".join(commands)})
-    slowest = 0
+    commands = {"1 GB: tokenize, as two sources": f"rm -rf {' '.join(halves)} && {' && '.join(commands)}"}
+    bench.once(*commands.values())
+    # Each epoch of a mixture has as many tokens as the corpus.
+    stages = [{"mix": {"tokens": sum(tokens_read(bench.work / half) for half in halves)}}, *STAGES]
     for weight in range(1, 11):
         inputs = [{"dataset": half, "weight": w} for half, w in zip(halves, (weight, 11 - weight), strict=True)]
-        slowest = max(slowest, bench.once(recipe(bench, "mixture", inputs, "linked")).seconds)
-    print(f"| the slowest of ten linked mixtures | {slowest:.2f} s | | |")
-    bench.compare("that ÷ tokenizing", slowest / bench.seconds("1 GB: tokenize, as two sources"), most=0.1)
+        commands[f"linked mixture {weight}:{11 - weight}"] = recipe(bench, f"mix-{weight}", inputs, "linked", stages)
+    bench.time(commands, 3)
+    tokenizing, *mixtures = commands
+    bench.ratio(max(mixtures, key=bench.seconds), tokenizing, most=0.1)
     clear(*(bench.work / f"{half}{suffix}" for half in halves for suffix in ("", ".jsonl")))
 
 

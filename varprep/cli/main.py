@@ -12,6 +12,7 @@ from typing import NoReturn
 import click
 
 from varprep.base import files, words
+from varprep.base.allocator import keep_freed_buffers
 from varprep.errors import UsageError, VarprepError
 from varprep.options.stages import STAGES
 from varprep.version import __version__
@@ -141,6 +142,7 @@ def main() -> NoReturn:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     gc.set_threshold(100_000)  # a command is mostly imports, which make many objects and no garbage
+    keep_freed_buffers()
     log = logging.getLogger("varprep")
     log.addHandler(_Summary())
     log.setLevel(logging.INFO)

@@ -123,6 +123,8 @@ class Pieces:
             extras = None if self.extras is None else self.extras[chosen]
             return Pieces(extras=extras, **{name: getattr(self, name)[chosen] for name in _DEFAULTS})
         extras = None if self.extras is None else large_tables.take(self.extras, chosen)
+        if chosen.dtype == np.int32 and large.fits(8 * len(chosen)):
+            chosen = chosen.astype(np.intp)  # or NumPy would do that for each column
         columns = {name: getattr(self, name) for name in _DEFAULTS if name != "length"}
         taken = {name: c[0] if large.is_uniform(c) else large.take(c, chosen) for name, c in columns.items()}
         return Pieces.of(large.take(self.length, chosen), extras, **taken)

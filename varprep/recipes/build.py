@@ -16,7 +16,6 @@ from varprep.recipes.recipe import Input, Recipe
 from varprep.runtime.resources import Resources
 from varprep.stages import driver
 from varprep.stages.shares import warning_of_moves
-from varprep.stages.tokenize import tokenize, try_first_records
 
 
 def stored(entry: Input, resources: Resources) -> Contents:
@@ -41,6 +40,9 @@ def build_inputs(
     recipe: Recipe, found: Sequence[Inputs | None], resources: Resources, cache: str | None
 ) -> list[Contents]:
     """Each input, after its own stages. The start of every input is tried before any is tokenized."""
+    if any(found):
+        from varprep.stages.tokenize import tokenize, try_first_records
+
     entries, parts = list(zip(recipe.inputs, found, strict=True)), []
     for entry, inputs in entries[1:]:
         if entry.tokenize and inputs:

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import ctypes
 import gc
 import itertools
 import os
@@ -13,9 +14,10 @@ from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
+from varprep.base.allocator import keep_freed_buffers
 from varprep.runtime import AHEAD, Item, Result, WorkerLostError
 
-_PR_SET_PDEATHSIG, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3
+_PR_SET_PDEATHSIG = 1
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _function: Callable[[Any], Any]  # in a forked worker, what it runs
 
@@ -105,18 +107,13 @@ def _forked_pool(function: Callable[[Any], Any], workers: int) -> Iterator[tuple
 
 
 def _start(function: Callable[[Any], Any], parent: int) -> None:
-    import ctypes
-
     global _function
-    _function, libc = function, ctypes.CDLL(None)
+    _function = function
     # A worker that outlived a killed parent would keep the next stage's pipe open.
-    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(0)
-    # Every block needs the same large buffers. By default glibc gives them back, and each page faults again.
-    if hasattr(libc, "mallopt"):
-        libc.mallopt(_M_MMAP_THRESHOLD, 16 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+    keep_freed_buffers()
     # A block is up to a million small objects and no cycle, which the collector would walk again and again.
     gc.freeze()
     gc.set_threshold(500_000)

@@ -36,12 +36,13 @@ def as_tasks(resources: Resources, pools: Iterator[RowPool]) -> Generator[Rows, 
 
 
 def _bundles(pools: Iterator[RowPool]) -> Iterator[list[RowPool]]:
-    bundle, pieces = [], 0
+    """The first bundles are smaller, so that a short run keeps all workers busy too."""
+    bundle, pieces, before = [], 0, 0
     for pool in pools:
         bundle.append(pool)
-        if (pieces := pieces + len(pool.rows.order)) >= TASK_PIECES:
+        if (pieces := pieces + len(pool.rows.order)) >= min(max(TASK_PIECES, before) // 8, TASK_PIECES):
             yield bundle
-            bundle, pieces = [], 0
+            bundle, pieces, before = [], 0, before + pieces
     if bundle:
         yield bundle
 

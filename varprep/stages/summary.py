@@ -10,7 +10,7 @@ from varprep.data.manifest import VALIDATION, Manifest, SplitFacts
 from varprep.data.passes import passes_of
 
 MANY_PASSES = 4
-_SEEN = {"never": "unseen", "once": "seen once", "twice": "seen twice", "more": "seen more often"}
+_SEEN = {"never": "unseen", "once": "seen once", "twice": "seen twice", "more": "seen three times or more"}
 
 
 def fullness(split: Split, facts: SplitFacts, manifest: Manifest) -> str:

@@ -51,6 +51,16 @@ def test_few_companions_meet_again_when_lengths_are_rare(width, median, max_per_
     assert repeated_share(lengths, width, max_per_row) < 0.1
 
 
+def test_a_large_epoch_repacks_its_shared_rows_and_keeps_every_piece(monkeypatch):
+    monkeypatch.setattr("varprep.plan.steps.epochs._POOL_PIECES", 2000)
+    texts = np.random.default_rng(0).lognormal(np.log(400), 1.2, 3000).astype(int)
+    assert repeated_share(texts, 256) < 0.1
+    for rests in (texts % 254 + 2, [7], []):
+        lengths = np.append(np.full(3000, 256), rests).astype(int)
+        for epoch in repacked_epochs(pack_best(lengths, 256, max_per_row=None, seed=0).rows, lengths, 256):
+            assert sorted(epoch.order.tolist()) == list(range(len(lengths)))
+
+
 def test_rows_of_tiny_pieces_are_broken_up():
     counts = np.array([256] * 20 + [4] * 2000)
     cuts = np.random.default_rng(0).integers(-50, 50, (2000, 3)) + np.array([128, 256, 384])

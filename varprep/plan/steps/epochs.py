@@ -38,7 +38,11 @@ class RowPool:
 
     def repacked(self) -> Rows:
         places = Rows(np.arange(len(self.rows.order)), self.rows.ends)
-        moved = self.repacker.repack(places, self.epochs, generator(self.seed, "repack", self.number))
+        rng = generator(self.seed, "repack", self.number)
+        if self.repacker.epoch_pieces > _POOL_PIECES:  # so the pool is a part of one epoch
+            moved = self.repacker.repack_shared(places, rng)
+        else:
+            moved = self.repacker.repack(places, self.epochs, rng)
         return Rows(self.rows.order[moved.order], moved.ends)
 
 

@@ -41,6 +41,20 @@ class Repacker:
     max_per_row: int | None
     epoch_pieces: int
 
+    def repack_shared(self, rows: Rows, rng: np.random.Generator) -> Rows:
+        """Repack one pool, but for the rows that one piece fills. In long texts, those are most of them."""
+        counts, is_short = rows.counts.copy(), self.lengths[rows.order] < self.width
+        is_shared = is_short[rows.ends - 1]
+        chosen = np.flatnonzero(is_shared)
+        if len(chosen) < 2:
+            return rows
+        moved = self.repack(Rows(rows.order[is_short], ends_of(counts[chosen])), 1, rng)
+        counts[chosen] = moved.counts
+        takes_short = np.repeat(is_shared, counts)
+        order = np.empty_like(rows.order)
+        order[takes_short], order[~takes_short] = moved.order, rows.order[~is_short]
+        return Rows(order, ends_of(counts))
+
     def repack(self, rows: Rows, pools: int, rng: np.random.Generator) -> Rows:
         """`rows` is `pools` stretches of equally many rows. No piece leaves its stretch."""
         pool = np.arange(len(rows)) // (len(rows) // pools)
