@@ -1,6 +1,6 @@
 """The files in which a dataset remembers what was trained before it. Each is an Arrow stream named by its digest."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from varprep.plan.coverage import Counts, Spans, Trained
 
 Files = Mapping[str, bytes]
 Columns = dict[str, Ints]
+_Counted = tuple[Ints | slice, Counts]
 
 _SPANS = {"hash": "uint64", "start": "int32", "stop": "int32"}
 TRAINED = {**_SPANS, "step": "int64"}
@@ -89,11 +90,18 @@ def trained_before(contents: Contents, earlier: Iterable[EarlierSteps] | None = 
     return trained_spans(contents.attachments, (steps.trained for steps in chosen))
 
 
-def counts_of(spans: Spans, trained: Spans, owners: Ints | None = None) -> Counts:
-    """`Trained(trained).counts(spans, owners)`, a group of examples at a time."""
+def counts_of(
+    spans: Spans, trained: Spans, owners: Ints | None, in_threads: Callable[..., Iterable[_Counted]]
+) -> Counts:
+    """`Trained(trained).counts(spans, owners)`, a group of examples at a time. `in_threads` works like `map`."""
+
+    def count(group: list[Ints | slice]) -> _Counted:
+        asked, earlier = group
+        own = None if owners is None else owners[asked]
+        return asked, Trained(trained.take(earlier)).counts(spans.take(asked), own)
+
     most, uneven = large.zeros(len(spans), np.int32), [large.Growing() for _ in range(4)]
-    for asked, earlier in by_hash(spans.key, trained.key):
-        counts = Trained(trained.take(earlier)).counts(spans.take(asked), None if owners is None else owners[asked])
+    for asked, counts in in_threads(count, by_hash(spans.key, trained.key)):
         if isinstance(asked, slice):
             return counts
         most[asked] = counts.most

@@ -1,6 +1,7 @@
 """Blending datasets so that each has its share of every stretch of the blend."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -137,7 +138,7 @@ def _until(time: float, sources: Sequence[_Source], seed: int, remedy: str) -> B
 
     def entries_of(number: int, source: _Source) -> Iterator[tuple[Ints, ...]]:
         rng = None if source.keeps_order else generator(seed, "mix", number)
-        for index, copy, middles in large.each(*_read(source, time / source.period, rng)):
+        for index, copy, middles in _read(source, time / source.period, rng):
             # No moment is negative, so their bits are in their order.
             yield np.full(len(index), number, np.int32), index, copy, (middles * source.period).view(np.int64)
 
@@ -146,8 +147,10 @@ def _until(time: float, sources: Sequence[_Source], seed: int, remedy: str) -> B
     return Blend(*(large.take(column, order) for column in columns))
 
 
-def _read(source: _Source, passes: float, rng: np.random.Generator | None) -> tuple[Ints, Ints, NDArray[np.float64]]:
-    """The examples of so many passes, the number of each one's pass, and where its middle lies, in passes."""
+def _read(
+    source: _Source, passes: float, rng: np.random.Generator | None
+) -> Iterator[tuple[Ints, Ints, NDArray[np.float64]]]:
+    """In chunks: the examples of so many passes, the number of each one's pass, and where its middle lies in passes."""
     read, left = [], passes * (1 - _ROUNDING)
     for entries in source.opening.passes:
         if left > 0:
@@ -159,8 +162,13 @@ def _read(source: _Source, passes: float, rng: np.random.Generator | None) -> tu
     if rng is not None:
         rng.permuted(order, axis=1, out=order)
     counts = np.append(np.array(list(map(len, read)), np.int64), np.full(len(order), source.opening.examples))
-    index = large.concatenate([*read, order.ravel()])
-    counted = large.take(source.sizes, index)
-    middles = large.compute(lambda end, size: (end - size / 2) / source.whole, large.cumsum(counted), counted)
-    stop = np.searchsorted(middles, passes * (1 + _ROUNDING), side="right")
-    return index[:stop], large.repeat(np.arange(len(counts), dtype=np.int32), counts)[:stop], middles[:stop]
+    pass_ends, entries_before, size_before = ends_of(counts), 0, 0
+    for (index,) in itertools.chain.from_iterable(map(large.each, [*read, order.ravel()])):
+        sizes = source.sizes[index]
+        middles = (ends_of(sizes) + size_before - sizes / 2) / source.whole
+        stop = int(np.searchsorted(middles, passes * (1 + _ROUNDING), side="right"))
+        copy = np.searchsorted(pass_ends, np.arange(stop) + entries_before, side="right").astype(np.int32)
+        yield index[:stop], copy, middles[:stop]
+        if stop < len(index):
+            return
+        entries_before, size_before = entries_before + len(index), size_before + total(sizes)

@@ -25,7 +25,7 @@ def apply(datasets: Sequence[Contents], options: MixOptions, resources: Resource
     if options.after:
         mixed = history.remembering(mixed, options.after, resources)
         trained, tables = trained_before(mixed), [dataset.train.pieces for dataset in datasets]
-        counts = [counts_of(spans_of(pieces), trained, pieces.source) for pieces in tables]
+        counts = [counts_of(spans_of(pieces), trained, pieces.source, resources.local.map) for pieces in tables]
         is_related = any(each.most.any() for each in counts) or large.isin(joined.pieces.hash, trained.key).any()
         history.require_related(bool(is_related), options.after)
         earlier = tuple(dataclasses.replace(steps, in_blend=True) for steps in mixed.manifest.history)

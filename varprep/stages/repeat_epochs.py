@@ -78,7 +78,7 @@ def apply(contents: Contents, options: RepeatEpochsOptions, resources: Resources
     continued, repack = None, functools.partial(repacking.as_tasks, resources)
     if counted:
         trained = trained_before(contents, counted)
-        counts = counts_of(spans_of(train.pieces), trained)
+        counts = counts_of(spans_of(train.pieces), trained, None, resources.local.map)
         is_related = len(counted) < len(manifest.history) or counts.most.any()
         history.require_related(bool(is_related or large.isin(train.pieces.hash, trained.key).any()), options.after)
         continued = continuing.plan_after(contents.replace(splits=splits), counts, request, repack)
