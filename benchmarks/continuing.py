@@ -5,7 +5,7 @@ The outputs are linked, so that no token is written and the time is that of the 
 
 import json
 
-from measure import clear
+from measure import clear, times_header
 
 CORPORA = {"long": "mixed-100mb.jsonl", "short": "short.jsonl"}
 WRITTEN = "--layout linked --memory 1GB --overwrite -o"
@@ -13,7 +13,7 @@ FOLDERS = ("continuing-examples", "continuing-rows", "continuing-main")
 
 
 def continuing(bench):
-    print("| program | time | largest process | all processes |\n|---|--:|--:|--:|")
+    times_header()
     examples, rows, main = FOLDERS
     for name, corpus in CORPORA.items():
         bench.once(f"varprep tokenize {corpus} --tokenizer gpt2 --layout indexed --overwrite -o {examples}")

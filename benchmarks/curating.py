@@ -6,7 +6,7 @@ import os
 import random
 from pathlib import Path
 
-from measure import clear
+from measure import clear, times_header
 
 PEER = Path(__file__).resolve().parent / "peers/datatrove_curating.py"
 TEXT, LARGE = "mixed-100mb.jsonl", "mixed-1gb.jsonl"
@@ -20,7 +20,7 @@ STAGES = {
 
 
 def curating(bench, text=TEXT, large=LARGE):
-    print("| program | time | largest process | all processes |\n|---|--:|--:|--:|")
+    times_header()
     _write_test_set(bench.work / text, bench.work / "test.jsonl")
     _deal(bench.work / text, bench.work / "dealt")
     tokenize = "varprep tokenize {} --tokenizer gpt2 --layout indexed -o {}"

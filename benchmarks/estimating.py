@@ -2,14 +2,14 @@
 
 import json
 
-from measure import clear
+from measure import clear, times_header
 
 CORPORA = {"mixed-100mb.jsonl": 9, "chats.jsonl": 1}
 STAGES = [{"pack": {"seq-len": 4096}}, {"repeat-epochs": {"epochs": 1, "batch-size": 4, "world-size": 64}}]
 
 
 def estimating(bench):
-    print("| program | time | largest process | all processes |\n|---|--:|--:|--:|")
+    times_header()
     for kind in ("files", "rendered", "indexed"):
         if kind == "files":
             recipe = {"tokenizer": "smollm", "inputs": [{"path": c, "weight": w} for c, w in CORPORA.items()]}

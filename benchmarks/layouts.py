@@ -3,13 +3,12 @@
 import json
 from pathlib import Path
 
-from measure import clear
+from measure import clear, times_header
 
 HERE = Path(__file__).resolve().parent
 TEXT, LARGE, CHATS = "mixed-100mb.jsonl", "mixed-1gb.jsonl", "chats.jsonl"
 RUN = {"epochs": 3, "batch-size": 2, "world-size": 8}
 STAGES = [{"pack": {"seq-len": 2048}}, {"repeat-epochs": RUN}]
-TIMES = "| program | time | largest process | all processes |\n|---|--:|--:|--:|"
 
 
 def recipe(bench, name, inputs, layout, stages=STAGES, **keys):
@@ -47,7 +46,7 @@ def sizes(bench):
 
 
 def indexed(bench):
-    print(TIMES)
+    times_header()
     run = recipe(bench, "indexed", LARGE, "indexed", tokenizer="gpt2")
     bench.time({"1 GB: the floor": f"python {HERE}/peers/floor.py {LARGE} gpt2 out", "1 GB: indexed run": run}, 5)
     bench.ratio("1 GB: indexed run", "1 GB: the floor", most=0.9)
@@ -69,7 +68,7 @@ def indexed(bench):
 
 
 def lasting(bench):
-    print(TIMES)
+    times_header()
     peer = f"{HERE}/peers/trl_text_fast.py"
     commands = {
         "datasets + TRL on 1.0": f"python {peer} tokenize {TEXT} gpt2 out && {bench.peers}/python {peer} pack out",

@@ -1,4 +1,4 @@
-"""Wall time and peak anonymous memory of a shell command and all its processes. Linux only."""
+"""Wall time and peak anonymous memory of a shell command and all its processes, as rows of a table. Linux only."""
 
 import contextlib
 import os
@@ -75,3 +75,16 @@ def median(results):
 def clear(*paths):
     for path in paths:
         shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+def row(*cells):
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def header(*cells):
+    row(*cells)
+    print("|---" + "|--:" * (len(cells) - 1) + "|")
+
+
+def times_header():
+    header("program", "time", "largest process", "all processes")

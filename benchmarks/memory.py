@@ -7,7 +7,7 @@ import json
 import re
 
 import numpy as np
-from measure import clear
+from measure import clear, times_header
 
 MILLIONS = (10, 17, 100)
 MOST_MB = 800
@@ -33,7 +33,7 @@ def write_examples(path, tokenizer, millions):
 
 
 def _measure(bench, commands):
-    print("| program | time | largest process | all processes |\n|---|--:|--:|--:|")
+    times_header()
     for millions in MILLIONS:
         clear(*(bench.work / folder for folder in ("out", "cache", "examples", "rows")))
         write_examples(bench.work / "tiny.jsonl", bench.work / "gpt2", millions)

@@ -18,7 +18,7 @@ from curating import curating
 from estimating import estimating
 from huggingface_hub import hf_hub_download
 from layouts import indexed, lasting, remote, sizes
-from measure import clear, measure, median
+from measure import clear, header, measure, median, row, times_header
 from memory import memory, memory_commands
 from tables import tables
 
@@ -63,15 +63,14 @@ class Bench:
         return self.results[name].seconds
 
     def compare(self, what, value, *, least=None, most=None):
+        shown = f"{value:,.0f}" if isinstance(value, int) or value >= 100 else f"{value:,.2f}"
         if least is None and most is None:
-            self.targets.append((what, f"{value:,.2f}", "none", ""))
+            self.targets.append((what, shown, "none", ""))
             return
         met = value >= least if most is None else value <= most
         self.missed += not met
         target = f"at least {least:,}" if most is None else f"at most {most:,}"
-        self.targets.append(
-            (what, f"{value:,.2f}" if value < 100 else f"{value:,.0f}", target, "met" if met else "MISSED")
-        )
+        self.targets.append((what, shown, target, "met" if met else "MISSED"))
 
     def ratio(self, slow, fast, **bound):
         self.compare(f"{slow} ÷ {fast}", self.seconds(slow) / self.seconds(fast), **bound)
@@ -93,19 +92,6 @@ class Bench:
         for target in self.targets:
             row(*target)
         clear(*(self.work / folder for folder in ("out", "cache", "examples", "rows")))
-
-
-def row(*cells):
-    print(f"| {' | '.join(cells)} |", flush=True)
-
-
-def header(*cells):
-    row(*cells)
-    print("|---" + "|--:" * (len(cells) - 1) + "|")
-
-
-def times_header():
-    header("program", "time", "largest process", "all processes")
 
 
 def pipeline(corpus, tokenizer="gpt2", *, varprep="varprep", first="", every="", then=()):
@@ -238,15 +224,9 @@ def short(bench):
     bench.ratio("short: run", "short: floor", most=2)
 
 
-SECTIONS = {section.__name__: section for section in (ours, text, chats, epochs, reading, planning, large, short)}
-SECTIONS |= {section.__name__: section for section in (sizes, indexed, lasting, remote)}
-SECTIONS["columns"] = columns
-SECTIONS["tables"] = tables
-SECTIONS["curating"] = curating
-SECTIONS["continuing"] = continuing
-SECTIONS["memory"] = memory
-SECTIONS["memory_commands"] = memory_commands
-SECTIONS["estimating"] = estimating
+_SPEED = (ours, text, lasting, chats, tables, short, large, indexed, sizes, epochs, columns, continuing, curating)
+_SCALE = (reading, remote, planning, memory, memory_commands, estimating)
+SECTIONS = {section.__name__: section for section in (*_SPEED, *_SCALE)}
 
 
 def main():
