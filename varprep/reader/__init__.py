@@ -196,8 +196,12 @@ class Reader:
                     "Choose values that do, or run `varprep repeat-epochs` again."
                 )
             first = phase.row_of(max(start_step, phase.first_step)) + _whole("rank", rank, 0, ranks - 1) * size
-            parts.append((phase, size, range(first, phase.rows.stop, ranks * size)))
-        return ((phase.place_of(row)[0], slice(row, row + size)) for phase, size, starts in parts for row in starts)
+            parts.append((phase, phase.step_rows // (ranks * size), size, range(first, phase.rows.stop, ranks * size)))
+        return (
+            (phase.first_step + number // per_step, slice(row, row + size))
+            for phase, per_step, size, starts in parts
+            for number, row in enumerate(starts, (starts.start - phase.first_row) // starts.step)
+        )
 
     def _read_ahead(self, spans: Iterable[slice]) -> Iterator[Columns]:
         """The rows of each of these ascending spans. Many are read at once; remote ones in the background."""
@@ -207,13 +211,14 @@ class Reader:
 
     def _windows(self, spans: Iterable[slice]) -> Iterator[list[slice]]:
         row_tokens = (self._figures.tokens + self._figures.padding) / self._figures.rows
-        window, rows, tokens = [], 0, _FIRST_WINDOW * self._source.reads_ahead
+        window, rows, tokens = [], 0, _FIRST_WINDOW
+        largest = scaled_down(_LARGEST_WINDOW, self._manifest.channels)
         for span in spans:
             window.append(span)
             rows += span.stop - span.start
             if rows * row_tokens >= tokens:
                 yield window
-                window, rows, tokens = [], 0, min(4 * tokens, scaled_down(_LARGEST_WINDOW, self._manifest.channels))
+                window, rows, tokens = [], 0, min(4 * tokens, largest)
         if window:
             yield window
 

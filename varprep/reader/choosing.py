@@ -46,7 +46,7 @@ class ChosenRows:
     """Some ascending rows of `whole`, numbered from 0."""
 
     def __init__(self, whole: Source, rows: Ints) -> None:
-        self._whole, self._rows, self.reads_ahead, self.is_remote = whole, rows, whole.reads_ahead, whole.is_remote
+        self._whole, self._rows, self.is_remote = whole, rows, whole.is_remote
 
     def read(self, spans: Sequence[slice]) -> Iterator[list[Columns]]:
         stretches = [_stretches(self._rows[span]) for span in spans]

@@ -27,8 +27,6 @@ _RENDER_CELLS = 2**18  # few enough to stay in the processor's cache
 
 
 class Source(Protocol):
-    reads_ahead: bool
-    """It is quicker when it is asked for many rows at once."""
     is_remote: bool
 
     def read(self, spans: Sequence[slice]) -> Iterator[list[Columns]]:
@@ -50,7 +48,7 @@ def _starts(counts: Sequence[int]) -> list[int]:
 
 
 class MappedRows:
-    reads_ahead = is_remote = False
+    is_remote = False
 
     def __init__(self, folder: str, manifest: Manifest, shards: Sequence[mapped.KnownShard]) -> None:
         self._starts, self._shard = _starts([shard.rows for shard in shards]), mapped.mapper(folder, shards)
@@ -65,12 +63,13 @@ class MappedRows:
         for number, start, stop in _pieces_of(self._starts, span):
             shard = self._shard(number)
             shard.check()
-            parts += [self._view(shard, i).rows(*rows) for i, *rows in _pieces_of(shard.starts, slice(start, stop))]
+            for index, low, high in _pieces_of(shard.starts, slice(start, stop)):
+                parts.append(self._view(shard, index).rows(low, high))
         return parts
 
 
 class RemoteRows:
-    reads_ahead = is_remote = True
+    is_remote = True
 
     def __init__(self, url: str, manifest: Manifest, split: str) -> None:
         shards, self._kept = manifest.splits[split].shards, manifest.kept_columns
@@ -95,8 +94,6 @@ class RemoteRows:
 
 
 class PlannedRows:
-    reads_ahead = True
-
     def __init__(
         self, manifest: Manifest, counts: Sequence[int], part: Callable[[int], Split], is_remote: bool
     ) -> None:
