@@ -6,7 +6,7 @@ BENCH ?= .bench
 # The tests start hundreds of processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-old-engine test-trainers lint bench docs clean
+.PHONY: setup demo test test-scale test-old-engine test-trainers lint bench docs clean
 
 setup: $(VENV)/.installed
 
@@ -26,7 +26,10 @@ demo: .venv-demo/.installed
 	.venv-demo/bin/varprep stats out/demo
 
 test: setup
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto --dist worksteal --ignore tests/scale
+
+test-scale: setup
+	$(BIN)/pytest -q -n auto tests/scale
 
 # The same package on the tokenizers line that transformers installs, with the accelerator.
 .venv-old-engine/.installed: pyproject.toml
