@@ -33,13 +33,13 @@ def _tokenize(inputs: PathLike | Iterable[Any], options: stages.TokenizeOptions)
     from varprep.read import find_inputs
     from varprep.read.memory import as_inputs
     from varprep.stages import driver
-    from varprep.stages.tokenize import has_stream, paths_read, tokenize
+    from varprep.stages.tokenize import tokenize
 
     if options.layout == LINKED and options.output not in (None, STANDARD_STREAM):
         raise UsageError("--layout linked stores no tokens, and `tokenize` makes new ones. Pass --layout indexed.")
     found = find_inputs(as_inputs(inputs), options)
-    with running(options, resumable=not has_stream(found)) as (resources, output):
-        output.protect(paths_read(found, options))
+    with running(options, resumable=not found.has_stream) as (resources, output):
+        output.protect(found.paths_read(options))
         contents = tokenize(found, options, resources, stream=output.is_pipe)
         done = driver.summarize(contents, output) if output.is_pipe else driver.deliver(contents, resources, output)
         return result(done, resources, output, [])

@@ -12,6 +12,7 @@ IGNORE = -100
 """The label of a token that is not trained."""
 
 _LONG_SPAN = 512
+_TINY_SPAN = 8
 _FEW_SPANS = 24
 
 
@@ -82,7 +83,12 @@ def copy_spans(source: Ints, starts: Ints, lengths: Ints, out: Ints, places: Int
 
 def take_spans(source: Ints, starts: Ints, lengths: Ints, dtype: Any = None) -> Ints:
     """The spans of `source`, end to end in a new array."""
-    out = np.empty((total(lengths), *source.shape[1:]), dtype or source.dtype)
+    count = total(lengths)
+    if count < _TINY_SPAN * len(lengths):  # such as the few pieces of each row: an index for each item costs less
+        indexes = np.repeat(starts.astype(np.int64) - starts_of(lengths), lengths)
+        indexes += np.arange(count)
+        return np.asarray(source[indexes], dtype)
+    out = np.empty((count, *source.shape[1:]), dtype or source.dtype)
     copy_spans(source, starts, lengths, out, starts_of(lengths))
     return out
 

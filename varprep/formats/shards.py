@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from varprep.base import digests, files, large, words
-from varprep.base.arrays import Ints, total
+from varprep.base.arrays import Ints
 from varprep.data import checked
 from varprep.data.contents import Batch, Split
 from varprep.data.manifest import TRAIN, Manifest, StoredFile
@@ -121,8 +121,6 @@ def write_shards(
         bounds = [(int(edges[first]), int(edges[last])) for first, last in steps]
     else:
         bounds = shard_bounds(sizes, shard_size, math.lcm(phases[0].step_rows if phases else 1, manifest.row_group))
-    # Left in the page cache, a large output would crowd out the tokens, and new pages cost more than reused ones.
-    is_large = total(sizes) > resources.memory // 4 and not resources.executor.is_cluster
     del sizes
     key = plan_key(split, manifest)
     ready = spill.sequential(split, resources, key)
@@ -141,7 +139,9 @@ def write_shards(
         for (start, stop), outcome in zip(bounds, outcomes, strict=True):
             written.append(Written(start, stop, outcome.written, outcome.reused))
             advance(stop - start)
-            if is_large:
+            # Left in the page cache, a large output would crowd out the tokens, and new pages cost more than reused.
+            expected = len(bounds) * sum(file.size for file in written[0].files)
+            if expected > resources.memory // 4 and not resources.executor.is_cluster:
                 _uncache(output.destination.folder, written)
     return written
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from varprep.base import files
 from varprep.errors import UsageError, VarprepError
+from varprep.options.encoding import EncodeOptions
 from varprep.options.reading import FORMATS, ReadOptions
 from varprep.read import formats, listing, outputs
 from varprep.read.datasets import Folder, describe
@@ -30,6 +31,19 @@ class Inputs:
     """What the summary should tell the user, such as the files of a folder that were left out."""
     named: tuple[str, ...] = ()
     """The inputs as the user gave them."""
+
+    @property
+    def sources(self) -> list[Source]:
+        return [*self.train, *self.validation]
+
+    @property
+    def has_stream(self) -> bool:
+        return any(source.is_stream for source in self.sources)
+
+    def paths_read(self, options: EncodeOptions) -> tuple[str, ...]:
+        """The local files and folders that an output must not replace."""
+        named = [*(source.path for source in self.sources), options.tokenizer, options.chat_template]
+        return tuple(os.path.abspath(path) for path in named if path and os.path.exists(path))
 
 
 @dataclass(frozen=True)

@@ -94,7 +94,7 @@ def _checksum(path: str) -> str:
 
 
 def _sources(found: Sequence[Inputs | None]) -> list[Source]:
-    return [source for inputs in found if inputs for source in (*inputs.train, *inputs.validation)]
+    return [source for inputs in found if inputs for source in inputs.sources]
 
 
 def _named(entry: Input) -> tuple[str, str | None, str | None]:

@@ -66,17 +66,16 @@ def _build(recipe: Recipe, found: list[Inputs | None], options: RunOptions, key:
     from varprep.publish.output import running
     from varprep.recipes.build import build
     from varprep.stages.driver import deliver
-    from varprep.stages.tokenize import has_stream, paths_read
 
     # A cluster's workers share the output's storage, but seldom the caller's home folder.
     is_cached = not options.no_cache and (options.cache_dir or not recipe.job.scheduler)
     cache = blocks_folder(options.cache_dir) if is_cached else None
     if cache:
         files.sweep(cache, older_than=_ABANDONED)
-    is_resumable = not any(inputs and has_stream(inputs) for inputs in found)
+    is_resumable = not any(inputs and inputs.has_stream for inputs in found)
     with running(recipe.job, resumable=is_resumable) as (resources, output):
         for entry, inputs in zip(recipe.inputs, found, strict=True):
-            output.protect(paths_read(inputs, entry.tokenize) if inputs and entry.tokenize else entry.paths)
+            output.protect(inputs.paths_read(entry.tokenize) if inputs and entry.tokenize else entry.paths)
         contents = build(recipe, found, resources, cache)
         deliver(contents.declaring(recipe_key=key()), resources, output)
 

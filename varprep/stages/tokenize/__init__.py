@@ -34,21 +34,10 @@ from varprep.version import __version__
 _TRIED = 20  # records
 
 
-def paths_read(inputs: Inputs, options: TokenizeOptions) -> tuple[str, ...]:
-    """The local files and folders that an output must not replace."""
-    paths = [source.path for source in (*inputs.train, *inputs.validation)]
-    named = [*paths, options.tokenizer, options.chat_template]
-    return tuple(os.path.abspath(path) for path in named if path and os.path.exists(path))
-
-
-def has_stream(inputs: Inputs) -> bool:
-    return any(source.is_stream for source in (*inputs.train, *inputs.validation))
-
-
 def try_first_records(inputs: Inputs, options: TokenizeOptions) -> None:
     """Raise what `tokenize` would raise about the options and the first block. A stream is left unread."""
     tokenizer, skip_bad = load_tokenizer(options), options.on_bad_record == "skip"
-    if not has_stream(inputs):
+    if not inputs.has_stream:
         blocks = reading.blocks_of(inputs.train, 0, options.limit)
         records, blocks = reading.sample(blocks, inputs.train, skip_bad=skip_bad)
         encoder = make_encoder(records, tokenizer, dataclasses.replace(options.only(EncodeOptions), accelerator="off"))
@@ -76,8 +65,8 @@ def tokenize(
     With `stream`, they go to standard output as they are made, and the result has none to gather. `blocks` stands in
     for all the blocks of the training inputs.
     """
-    sources = [*inputs.train, *inputs.validation]
-    read_from = paths_read(inputs, options)
+    sources = inputs.sources
+    read_from = inputs.paths_read(options)
     before, skip_bad = reading.stamps(sources), options.on_bad_record == "skip"
 
     tokenizer = load_tokenizer(options)
@@ -90,7 +79,7 @@ def tokenize(
     work: Iterator[reading.Work] = itertools.chain(
         blocks, reading.blocks_of(inputs.validation, len(inputs.train), None)
     )
-    if resources.executor.is_cluster and not has_stream(inputs) and options.limit is None:
+    if resources.executor.is_cluster and not inputs.has_stream and options.limit is None:
         work = reading.cluster_work(sources, 0)
     part = options.part if isinstance(options.part, tuple) else None
     shares = list(parts.shares(inputs.train, *part)) if part else []

@@ -35,7 +35,7 @@ class Collector:
     """Takes the parts in order, and gives their records the lines and numbers that they have in the whole."""
 
     def __init__(self, inputs: Inputs, head: Manifest, skip_bad: bool, shares: Sequence[Share] = ()) -> None:
-        self.sources, self._train_files = [*inputs.train, *inputs.validation], len(inputs.train)
+        self.sources, self._train_files = inputs.sources, len(inputs.train)
         self.tallies = {TRAIN: _Tally()} | ({VALIDATION: _Tally()} if inputs.validation else {})
         self.records, self.lines = [0] * len(self.sources), [0] * len(self.sources)
         self.digests: list[list[str]] = [[] for _ in self.sources]
