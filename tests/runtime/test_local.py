@@ -61,19 +61,34 @@ def test_closing_the_results_leaves_no_process_and_no_thread():
     assert set(threading.enumerate()) <= threads
 
 
+@pytest.fixture(params=[signal.SIG_DFL, signal.SIG_IGN], ids=["waited for", "reaped by the system"])
+def reaping(request):
+    before = signal.signal(signal.SIGCHLD, request.param)
+    yield
+    signal.signal(signal.SIGCHLD, before)
+
+
 @forks
-@pytest.mark.parametrize("reaping", [signal.SIG_DFL, signal.SIG_IGN])
 def test_a_worker_that_dies_is_an_error_and_not_a_hang(reaping):
-    before = signal.signal(signal.SIGCHLD, reaping)
-    try:
-        with pytest.raises(WorkerLostError):
-            list(LocalExecutor(2).map(lambda item: item == 5 and os._exit(0), range(20), holds_gil=True))
-    finally:
-        signal.signal(signal.SIGCHLD, before)
+    with pytest.raises(WorkerLostError):
+        list(LocalExecutor(2).map(lambda item: item == 5 and os._exit(0), range(20), holds_gil=True))
 
 
 @forks
-def test_a_worker_that_dies_halfway_through_a_result_is_an_error_and_not_a_hang():
+def test_a_worker_that_dies_while_tasks_wait_is_an_error_and_not_a_hang(reaping):
+    def items():
+        for item in range(20):
+            yield item
+            time.sleep(0.02)  # for the pool to fill its queue
+
+    with pytest.raises(WorkerLostError):
+        list(
+            LocalExecutor(2).map(lambda item: time.sleep(3600 if item else 0.5) or os._exit(0), items(), holds_gil=True)
+        )
+
+
+@forks
+def test_a_worker_that_dies_halfway_through_a_result_is_an_error_and_not_a_hang(reaping):
     def task(item):
         if item == 3:
             multiprocessing.connection.Connection._send_bytes = lambda self, _: (self._send(b"\1" * 9), os._exit(0))

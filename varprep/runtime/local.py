@@ -67,9 +67,23 @@ def _inherit(context: contextvars.Context) -> None:
 def _result(task: Future[Result], children: list[Any]) -> Result:
     # The pool doesn't notice a worker that dies halfway through sending a result.
     while not wait([task], timeout=1).done:
-        if not all(child.is_alive() for child in children):
+        if any(map(_has_ended, children)):
             raise BrokenExecutor
     return task.result()
+
+
+def _has_ended(child: Any) -> bool:
+    """If the caller ignores SIGCHLD, the system reaps a dead child, and `is_alive` stays true for ever."""
+    from multiprocessing import connection
+
+    return bool(connection.wait([child.sentinel], timeout=0))
+
+
+def _kill(child: Any) -> None:
+    child.kill()
+    child.join()
+    if child.is_alive():  # see `_has_ended`; the pool would try without end to tell it to stop
+        child._popen.returncode = -signal.SIGKILL
 
 
 def _can_fork() -> bool:
@@ -102,7 +116,7 @@ def _forked_pool(function: Callable[[Any], Any], workers: int) -> Iterator[tuple
         ) from error
     finally:
         for child in list(pool._processes.values()):  # `kill_workers` of Python 3.14
-            child.kill()
+            _kill(child)
         pool.shutdown()
 
 
