@@ -37,6 +37,13 @@ def ramps(lengths: Ints) -> Ints:
     return places
 
 
+def span_indexes(starts: Ints, lengths: Ints) -> Ints:
+    """Every index that these spans cover, span after span."""
+    indexes = np.repeat(starts.astype(np.int64) - starts_of(lengths), lengths)
+    indexes += np.arange(len(indexes))
+    return indexes
+
+
 def run_sums(values: NDArray[Any], lengths: Ints) -> Ints:
     """The sum of each run of `values`. An empty run gives 0."""
     sums = np.zeros(len(lengths), np.int64)
@@ -85,9 +92,7 @@ def take_spans(source: Ints, starts: Ints, lengths: Ints, dtype: Any = None) -> 
     """The spans of `source`, end to end in a new array."""
     count = total(lengths)
     if count < _TINY_SPAN * len(lengths):  # such as the few pieces of each row: an index for each item costs less
-        indexes = np.repeat(starts.astype(np.int64) - starts_of(lengths), lengths)
-        indexes += np.arange(count)
-        return np.asarray(source[indexes], dtype)
+        return np.asarray(source[span_indexes(starts, lengths)], dtype)
     out = np.empty((count, *source.shape[1:]), dtype or source.dtype)
     copy_spans(source, starts, lengths, out, starts_of(lengths))
     return out

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from varprep.base.arrays import Bools, Ints, ramps, run_sums
+from varprep.base.arrays import Bools, Ints, run_sums, span_indexes
 from varprep.curate.scan import Batch
 from varprep.curate.sorting import is_new, sorted_unique
 from varprep.curate.spelling import END, Spelling
@@ -146,7 +146,7 @@ def _between(keys: Ints, lows: Ints, highs: Ints) -> tuple[Ints, Ints]:
     """The entries of sorted `keys` in each of these closed ranges, end to end, and how many each range has."""
     firsts = np.searchsorted(keys, lows)
     counts = np.searchsorted(keys, highs, side="right") - firsts
-    return np.repeat(firsts, counts) + ramps(counts), counts
+    return span_indexes(firsts, counts), counts
 
 
 def _rows(examples: Ints, records: Ints, hashes: Ints) -> Ints:

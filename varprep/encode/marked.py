@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.base.arrays import Bools, Ints, ramps, starts_of, take_spans
+from varprep.base.arrays import Bools, Ints, span_indexes, starts_of, take_spans
 from varprep.encode.chat.shield import Shield
 from varprep.encode.drafts import Draft, Drafts
 from varprep.encode.encoded import Tally
@@ -45,7 +45,7 @@ class Marked:
 
     def take(self, texts: Ints) -> "Marked":
         lengths, counts = self.lengths[texts], self.turn_counts[texts]
-        turns = np.repeat(starts_of(self.turn_counts)[texts], counts) + ramps(counts)
+        turns = span_indexes(starts_of(self.turn_counts)[texts], counts)
         ids = take_spans(self.ids, starts_of(self.lengths)[texts], lengths)
         return Marked(
             ids,

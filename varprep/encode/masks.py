@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from varprep.base.arrays import IGNORE, Ints, ends_of, ramps, starts_of, take_spans
+from varprep.base.arrays import IGNORE, Ints, ends_of, ramps, span_indexes, starts_of, take_spans
 from varprep.data.channels import WEIGHTS
 from varprep.encode.encoded import Encoded
 from varprep.encode.marked import Marked
@@ -23,9 +23,7 @@ def supervised(marked: Marked, *, train_all: bool) -> Encoded:
     if len(scaled := np.flatnonzero(marked.trained & (marked.weights != 1))):
         weights = channels[WEIGHTS.name] = np.ones(len(labels), WEIGHTS.dtype)
         sizes = (marked.ends - marked.starts)[scaled]
-        weights[np.repeat((marked.starts + offsets)[scaled], sizes) + ramps(sizes)] = np.repeat(
-            marked.weights[scaled], sizes
-        )
+        weights[span_indexes((marked.starts + offsets)[scaled], sizes)] = np.repeat(marked.weights[scaled], sizes)
     return Encoded(marked.ids, marked.lengths, marked.owners, labels, prompt, turns=turns, channels=channels)
 
 

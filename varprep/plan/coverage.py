@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from varprep.base import large
-from varprep.base.arrays import Bools, Ints, ramps, run_sums, total
+from varprep.base.arrays import Bools, Ints, ramps, run_sums, span_indexes, total
 from varprep.plan.memory import require_memory
 
 _POSITION_BITS = 31
@@ -135,13 +135,13 @@ class Trained:
         is_first = _changes(asked.key)
         groups, asked = groups[is_first], Spans(np.cumsum(is_first) - 1, asked.start, asked.stop)
         sizes = self._sizes[groups]
-        entries = np.repeat(self._firsts[groups], sizes) + ramps(sizes)
+        entries = span_indexes(self._firsts[groups], sizes)
         trained = Spans(np.repeat(np.arange(len(groups)), sizes), self._spans.start[entries], self._spans.stop[entries])
         edges, (asked_ends, trained_ends) = _edges([asked, trained])
         (low, high), counts = asked_ends, _depths(*trained_ends, len(edges))
         spans = high - low
         require_memory(_CELL_BYTES * total(spans), "matching so many repeats", "Remove them with `varprep dedup`.")
-        owners, cells = np.repeat(np.arange(len(asked)), spans), np.repeat(low, spans) + ramps(spans)
+        owners, cells = np.repeat(np.arange(len(asked)), spans), span_indexes(low, spans)
         shares = counts[cells]
         if _depths(low, high, len(edges)).max(initial=0) > 1:
             # A span that was trained just as it stands is served first, so that its overlapping copies stay whole.

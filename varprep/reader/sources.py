@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from varprep.base import files
-from varprep.base.arrays import merge_ranges, ramps
+from varprep.base.arrays import merge_ranges, span_indexes
 from varprep.data.contents import Batch, Split
 from varprep.data.manifest import Manifest
 from varprep.data.tokens import scaled_down
@@ -116,7 +116,7 @@ class PlannedRows:
         starts, stops = np.array([span.start for span in spans]), np.array([span.stop for span in spans])
         ends = np.where(stops > last_group, count, -(-stops // group) * group)
         lows, highs = merge_ranges(np.minimum(starts // group * group, last_group), ends)
-        rows = np.repeat(lows, highs - lows) + ramps(highs - lows)
+        rows = span_indexes(lows, highs - lows)
         bounds = np.searchsorted(rows, self._starts)
         batches: list[Batch] = []
         for index in np.flatnonzero(np.diff(bounds)).tolist():

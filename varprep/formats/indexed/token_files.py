@@ -13,7 +13,7 @@ import pyarrow as pa
 import xxhash
 
 from varprep.base import arrow, digests, files
-from varprep.base.arrays import Ints, merge_ranges, ramps, starts_of, take_spans
+from varprep.base.arrays import Ints, merge_ranges, span_indexes, starts_of, take_spans
 from varprep.data.channels import Channel
 from varprep.data.checked import CheckedWriter
 from varprep.data.manifest import TokenFile
@@ -67,8 +67,7 @@ class _Column:
     def blocks(self, lows: Ints, highs: Ints) -> Ints:
         """The blocks that these byte ranges touch, each once and in order."""
         first, stop = merge_ranges(lows // BLOCK, -(-highs // BLOCK))
-        blocks: Ints = np.repeat(first, stop - first) + ramps(stop - first)
-        return blocks
+        return span_indexes(first, stop - first)
 
 
 def _is_bits(channel: Channel) -> bool:

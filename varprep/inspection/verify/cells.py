@@ -10,7 +10,18 @@ import numpy as np
 import pyarrow as pa
 
 from varprep.base import arrow
-from varprep.base.arrays import IGNORE, Bools, Ints, ends_of, ramps, run_sums, starts_of, take_spans, total
+from varprep.base.arrays import (
+    IGNORE,
+    Bools,
+    Ints,
+    ends_of,
+    ramps,
+    run_sums,
+    span_indexes,
+    starts_of,
+    take_spans,
+    total,
+)
 from varprep.data.manifest import Manifest
 from varprep.formats.provenance import PlacedPieces
 from varprep.inspection.verify.problems import UnreadableError, first, require
@@ -118,7 +129,7 @@ def _has_null(column: pa.Array) -> bool:
 def other_than(value: int, values: Ints, starts: Ints, lengths: Ints) -> int | None:
     """The first cell of these spans that doesn't hold `value`."""
     found = first(take_spans(values, starts, lengths) != value)
-    return None if found is None else int((np.repeat(starts, lengths) + ramps(lengths))[found])
+    return None if found is None else int(span_indexes(starts, lengths)[found])
 
 
 def check_ids(sheet: Sheet, name: str, spans: Spans, kind: pa.DataType) -> Ints:
@@ -187,7 +198,7 @@ def check_lengths(sheet: Sheet, name: str, spans: Spans, entries: int | None) ->
     layout = Spans(listed, np.ones_like(listed), listed if entries is None else np.full_like(listed, entries))
     values = sheet.cells(name, layout, LIST if entries is None else pa.list_(pa.int32(), entries))
     lengths = np.zeros(len(values), np.int64)
-    lengths[np.repeat(layout.starts, listed) + ramps(listed)] = np.diff(spans.boundaries, append=total(spans.widths))
+    lengths[span_indexes(layout.starts, listed)] = np.diff(spans.boundaries, append=total(spans.widths))
     fault = "which is not the length of that piece or of the padding"
     sheet.note_cell(first(values != lengths), layout, "boundaries", name, values, fault)
 

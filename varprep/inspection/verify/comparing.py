@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from varprep.base import large
-from varprep.base.arrays import IGNORE, Bools, Ints, ramps, run_sums, starts_of, take_spans
+from varprep.base.arrays import IGNORE, Bools, Ints, run_sums, span_indexes, starts_of, take_spans
 from varprep.data.channels import WEIGHTS
 from varprep.data.manifest import Manifest
 from varprep.data.pieces import Pieces
@@ -39,7 +39,7 @@ class _Index:
         """The entries that have each of these keys, end to end, and how many each key has."""
         low = np.searchsorted(self.keys, keys)
         counts = np.searchsorted(self.keys, keys, side="right") - low
-        return self.order[np.repeat(low, counts) + ramps(counts)], counts
+        return self.order[span_indexes(low, counts)], counts
 
 
 class Comparison:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from varprep.base import large
-from varprep.base.arrays import Bools, Ints, ramps, total
+from varprep.base.arrays import Bools, Ints, span_indexes, total
 from varprep.inspection.verify import hashes
 from varprep.inspection.verify.divided import Rereader
 from varprep.inspection.verify.found import Found
@@ -83,7 +83,7 @@ def _check_group(found: Found, train_rows: int, rereader: Rereader, has_counts: 
     divided = np.flatnonzero((held == full) & (sizes > 1))
     if not problems and len(divided):
         counts = sizes[divided]
-        problems = _check_divided(found, order[np.repeat(firsts[divided], counts) + ramps(counts)], counts, rereader)
+        problems = _check_divided(found, order[span_indexes(firsts[divided], counts)], counts, rereader)
     examples = np.flatnonzero(new_example[firsts])
     held, full = np.maximum.reduceat(held, examples), full[examples]
     census = Census(len(full), total(full), total(held), int(np.count_nonzero(held < full)), total(full[held == full]))

@@ -5,7 +5,7 @@ from itertools import chain
 import numpy as np
 
 from varprep.base import large
-from varprep.base.arrays import Ints, copy_spans, ends_of, ramps, starts_of
+from varprep.base.arrays import Ints, copy_spans, ends_of, span_indexes, starts_of
 from varprep.base.seeds import generator
 from varprep.plan.packing.histogram import Histogram, Pattern
 
@@ -41,7 +41,7 @@ def _hand_out(lengths: Ints, histogram: Histogram, places: Ints, rows: Ints) -> 
         firsts = np.flatnonzero(np.concatenate([[True], block[1:] != block[:-1]]))
         counts = np.diff(firsts, append=len(block))
         kinds = np.searchsorted(histogram.lengths, block[firsts].astype(np.int64))
-        rows[start : start + _BLOCK][order] = places[np.repeat(next_place[kinds], counts) + ramps(counts)]
+        rows[start : start + _BLOCK][order] = places[span_indexes(next_place[kinds], counts)]
         next_place[kinds] += counts
 
 

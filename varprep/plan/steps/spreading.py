@@ -3,7 +3,7 @@
 import numpy as np
 
 from varprep.base import large
-from varprep.base.arrays import Ints, ramps, starts_of
+from varprep.base.arrays import Ints, ramps, span_indexes, starts_of
 from varprep.plan.rows import Rows
 
 
@@ -20,7 +20,7 @@ def spread(rows: Rows, lengths: Ints, count: int) -> Rows:
     room = np.minimum(trained[crowded] - 1, extra)
     cuts = _share_out(extra, room)
     held, counts = trained[crowded], rows.counts[crowded]
-    entries = np.repeat(rows.ends[crowded] - counts, counts) + ramps(counts)
+    entries = span_indexes(rows.ends[crowded] - counts, counts)
     within = (ramps(cuts) + 1) * np.repeat(held, cuts) // np.repeat(cuts + 1, cuts)
     places = entries[lengths[rows.order[entries]] > 1][np.repeat(starts_of(held), cuts) + within]
     ends = large.concatenate([rows.ends, places])
