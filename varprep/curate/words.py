@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.base.arrays import Ints
+from varprep.base.arrays import Ints, span_indexes
 from varprep.curate.scan import Batch
 from varprep.curate.spelling import END, Spelling
 
@@ -85,8 +85,7 @@ class Words:
         """
         counts = self.counts
         runs = np.maximum(counts - size + 1, counts > 0)
-        firsts = np.repeat(self.ends - counts - np.cumsum(runs) + runs, runs)
-        firsts += np.arange(len(firsts))
+        firsts = span_indexes(self.ends - counts, runs)
         return self.edges.take(firsts), self.edges.take(firsts + np.repeat(np.minimum(counts, size), runs)), runs
 
 
