@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import varprep
-from tests.samples import IGNORE, chats, manifest, provenance, shard_bytes, table, tiny_tokenizer, write_jsonl
+from tests.samples import IGNORE, chats, provenance, shard_bytes, table, tiny_tokenizer, write_jsonl
 from varprep.encode.tokenizer.loading import load_tokenizer
 from varprep.options.encoding import EncodeOptions
 from varprep.plan.siblings import shared_hashes
@@ -97,7 +97,6 @@ def test_a_chats_examples_stay_on_one_side_even_if_all_chats_share_a_line(tmp_pa
     assert "30 records into 60 examples" in done.stderr
     train, validation = (table(tmp_path / "out", name)["score"].to_pylist() for name in ("train", "validation"))
     assert len(validation) == 18 and not {*train} & {*validation}
-    assert manifest(tmp_path / "out")["format_version"] == 2
     shell(f"{tokenize} --train-on each --keep score | varprep sort | varprep split --validation 0.3 -o piped")
     assert shard_bytes(tmp_path / "piped") == shard_bytes(tmp_path / "out")
 

@@ -143,11 +143,6 @@ def test_converting_gives_the_bytes_of_writing_directly(case, source, layout, tm
     assert stored_bytes(converted) == stored_bytes(case[1][layout])
 
 
-def test_only_the_new_layouts_need_format_2(tmp_path):
-    folders = build(tmp_path, samples.texts(30), {}, CASES["text run"][2])[1]
-    assert [samples.manifest(folder)["format_version"] for folder in folders.values()] == [1, 2, 2]
-
-
 @settings(max_examples=25)
 @given(st.sampled_from(["texts", "chats", "pairs"]), st.integers(0, 99), st.integers(10, 40), st.data())
 def test_any_pipeline_gives_the_same_rows_in_every_layout(kind, seed, width, data):

@@ -57,7 +57,7 @@ def assert_close(path):
     passes = {source["name"]: source["passes"] for source in figures["sources"]}
     assert passes == pytest.approx({source["name"]: source["epochs"] for source in real["sources"]}, rel=0.04)
     # The plan of a small dataset, with its small numbers, compresses up to twice as well as that of a large one.
-    least, most = (0.85, 1.15) if "layout" not in real else (1, 2.2)
+    least, most = (0.85, 1.15) if real["layout"] == "rendered" else (1, 2.2)
     assert least < figures["bytes"] / sum(file.stat().st_size for file in Path(out).rglob("*.*")) < most
 
 

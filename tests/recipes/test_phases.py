@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 import varprep
-from tests.samples import WORDS, chats, manifest, provenance, table, texts, tiny_tokenizer, write_jsonl
+from tests.samples import WORDS, chats, provenance, table, texts, tiny_tokenizer, write_jsonl
 
 INPUTS = [{"name": "web", "path": "web.jsonl"}, {"name": "math", "path": "math.jsonl"}]
 PHASES = [
@@ -48,7 +48,6 @@ def test_phases_have_their_lengths_and_shares_and_repeat_nothing(run):
 
 def test_changing_a_later_phase_leaves_the_earlier_rows(run):
     alone = run("alone", phases=PHASES[:1])
-    assert manifest(alone)["format_version"] == 1
     changes = {"phases.anneal.steps": 7, "phases.1.seq-len": 64, "phases.anneal.weights.math": 5}
     for out in (run(phases=PHASES), run("changed", {"set": changes}, phases=PHASES)):
         assert table(out)[:400].to_pydict() == table(alone).to_pydict()

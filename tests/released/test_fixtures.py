@@ -21,7 +21,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 )
 def test_datasets_of_every_released_format_open_whole(tmp_path, folder):
     expected = json.loads(folder.with_suffix(".json").read_text())
-    if "layout" not in manifest(folder):
+    if manifest(folder).get("layout", "rendered") == "rendered":
         assert list(datasets.load_from_disk(folder)["train"]) == expected
     reader = varprep.open(folder)
     assert [

@@ -83,7 +83,7 @@ def test_a_token_weighs_its_message_times_its_example(tmp_path):
 def test_weights_of_0_and_1_add_no_column(tmp_path):
     examples = tokenized(tmp_path, [chat(1, 0) | {"w": 1}, chat(1) | {"w": 0}], weight_column="w")
     out = varprep.pack(examples, seq_len=32, target="llama-factory", output=tmp_path / "rows")
-    assert "loss_weights" not in table(out).column_names and manifest(out)["format_version"] == 1
+    assert "loss_weights" not in table(out).column_names
 
 
 def test_a_target_that_would_ignore_weights_refuses_them(tmp_path):

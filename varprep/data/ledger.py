@@ -40,7 +40,7 @@ class Ledger:
     skipped: Mapping[str, int] = field(default_factory=dict)
     """Records that gave no example, by reason."""
     read: Count = Count()
-    extra_examples: int = field(default=0, metadata={"format": 2})
+    extra_examples: int = 0
     """Of those read, the second and later ones of a record, which `--train-on each` makes."""
     split: Count = Count()
     """Examples that became several pieces. They lost nothing."""

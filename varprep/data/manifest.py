@@ -18,8 +18,8 @@ from varprep.options.job import LAYOUTS, RENDERED
 from varprep.options.stages import SHIFTING_TARGETS, STAGES, TARGET_NAMES
 from varprep.version import __version__
 
-FORMAT_VERSION = 2
-"""The newest format. A dataset that uses nothing of it is written as format 1, so that older installs open it."""
+FORMAT_VERSION = 3
+"""The format that is written. A key that older formats lack has a default, so the same types read them."""
 MANIFEST = "varprep.json"
 DATASET_DICT = "dataset_dict.json"
 EXPORT_MANIFEST = ".varprep-export.json"
@@ -27,13 +27,6 @@ EXPORT_MANIFEST = ".varprep-export.json"
 TRAIN, VALIDATION = "train", "validation"
 UNSCHEDULED = "unscheduled"
 """In place of a split's name: the pieces of train that a run of under one epoch leaves out."""
-
-_FORMAT_1_STAGES = ("tokenize", "truncate", "sort", "split", "mix", "pack", "pad", "repeat-epochs")
-
-
-def format_2(default: Any) -> Any:
-    """Declare a key that format 1 lacks. It is written only if it differs from `default`."""
-    return field(default=default, metadata={"format": 2})
 
 
 @dataclass(frozen=True)
@@ -105,10 +98,10 @@ class RowShape:
     """The most pieces in any row of any split."""
     lower_bound: int | None = None
     """No packing of one epoch of `train` has fewer rows."""
-    align: int = format_2(1)
+    align: int = 1
     """Every sequence of a row starts at a multiple of this."""
-    loss_weights: str | None = format_2(None)
-    source_ids: bool = format_2(False)
+    loss_weights: str | None = None
+    source_ids: bool = False
     """The rows have that column, and each row of `validation` has one source."""
 
     @property
@@ -166,9 +159,9 @@ class RunShape:
     world_size: int
     grad_accum: int
     order: str
-    continued: bool = format_2(False)
+    continued: bool = False
     """Its first epochs leave out what its history has trained."""
-    joined: tuple[Phase, ...] = format_2(())
+    joined: tuple[Phase, ...] = ()
     """The phases that `join` made it of."""
 
     @property
@@ -279,7 +272,7 @@ class SplitFacts:
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION
     varprep_version: str = __version__
     kind: str
     """A key of `KINDS`."""
@@ -300,16 +293,16 @@ class Manifest:
     """A digest of the inputs, the stages and their options."""
     recipe_key: str | None = None
     """What `run` compares to find its output up to date."""
-    extra_channels: tuple[Channel, ...] = format_2(())
+    extra_channels: tuple[Channel, ...] = ()
     """What each token has besides its id and its mask."""
-    layout: str = format_2(RENDERED)
-    token_files: tuple[TokenFile, ...] = format_2(())
-    unscheduled: tuple[Shard, ...] = format_2(())
+    layout: str = RENDERED
+    token_files: tuple[TokenFile, ...] = ()
+    unscheduled: tuple[Shard, ...] = ()
     """The plan of the pieces that a run of under one epoch leaves out. Rendered rows don't keep them."""
-    part: Part | None = format_2(None)
-    history: tuple[EarlierSteps, ...] = format_2(())
+    part: Part | None = None
+    history: tuple[EarlierSteps, ...] = ()
     """The steps of earlier runs that this dataset continues. No step is listed twice."""
-    pools: tuple[Pool, ...] = format_2(())
+    pools: tuple[Pool, ...] = ()
 
     @property
     def phases(self) -> tuple[Phase, ...]:
@@ -398,10 +391,7 @@ class Manifest:
         return [*(stage for part in parts for stage in part.stages), *self.stages]
 
     def to_json(self) -> bytes:
-        versions = {1 if stage.name in _FORMAT_1_STAGES else 2 for stage in self.all_stages}
-        versions.add(2 if self.has_siblings or self.packs_pairs else 1)
-        values = _plain(self, versions)
-        return json.dumps(values | {"format_version": max(versions)}, indent=1).encode() + b"\n"
+        return json.dumps(_plain(self) | {"format_version": FORMAT_VERSION}, indent=1).encode() + b"\n"
 
     @classmethod
     def from_json(cls, text: bytes, where: str) -> "Manifest":
@@ -496,17 +486,15 @@ def _check_phases(manifest: Manifest) -> None:
             raise ValueError("its history names a source or a phase that it lacks")
 
 
-def _plain(value: Any, versions: set[int]) -> Any:
-    """`value` as JSON. The format version of each key that is written is added to `versions`."""
+def _plain(value: Any) -> Any:
+    """`value` as JSON."""
     if isinstance(value, tuple):
-        return [_plain(item, versions) for item in value]
+        return [_plain(item) for item in value]
     if isinstance(value, Mapping):
-        return {key: _plain(item, versions) for key, item in value.items()}
-    if not dataclasses.is_dataclass(value):
-        return value
-    keys = [f for f in dataclasses.fields(value) if "format" not in f.metadata or getattr(value, f.name) != f.default]
-    versions.update(key.metadata.get("format", 1) for key in keys)
-    return {key.name: _plain(getattr(value, key.name), versions) for key in keys}
+        return {key: _plain(item) for key, item in value.items()}
+    if dataclasses.is_dataclass(value):
+        return {key.name: _plain(getattr(value, key.name)) for key in dataclasses.fields(value)}
+    return value
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import varprep
 from tests import samples
-from tests.samples import EOS, IGNORE, manifest, provenance, shard_bytes, table
+from tests.samples import EOS, IGNORE, provenance, shard_bytes, table
 
 RUN = {"epochs": 2, "batch_size": 2}
 
@@ -82,14 +82,12 @@ def test_a_run_has_the_same_bytes_from_a_folder_as_from_its_plan(blend, tmp_path
     direct = varprep.repeat_epochs(rows, output=tmp_path / "direct", **RUN, **run)
     stored = varprep.repeat_epochs(rows.save(tmp_path / "rows"), output=tmp_path / "stored", **RUN, **run)
     assert shard_bytes(direct.path) == shard_bytes(stored.path)
-    assert manifest(direct)["format_version"] == 2
     assert varprep.verify(direct, source="all", workers=1)["problems"] == []
 
 
 def test_rows_that_carry_nothing_stay_in_the_first_format(blend, tmp_path):
     out = varprep.pack(blend, seq_len=32, output=tmp_path / "rows")
     assert table(out).column_names == ["input_ids", "labels", "position_ids"]
-    assert manifest(out)["format_version"] == 1
 
 
 @pytest.mark.parametrize("target", ["hf", "trl"])
@@ -108,7 +106,6 @@ def test_a_packed_pair_is_its_chosen_side_and_then_its_rejected_side(examples, t
     pairs = table(examples["pairs"]).to_pylist()
     expected = [(side(p["prompt_ids"], p["chosen_ids"]), side(p["prompt_ids"], p["rejected_ids"])) for p in pairs]
     assert sorted(found) == sorted(expected)
-    assert manifest(out)["format_version"] == 2
     cells = [source for row in table(out)["source_ids"].to_pylist() for source in row]
     assert varprep.stats(out)["fill"] == cells.count(0) / len(cells)
     assert varprep.verify(out, source="all", workers=1)["problems"] == []
