@@ -81,6 +81,27 @@ def pairs(count, most=20, seed=0):
     ]
 
 
+def long_answers(count, most=4, seed=0):
+    """Pairs whose answers have several turns. The assistant says words below w150, and the user the others."""
+    rng = random.Random(seed)
+
+    def turn(role, *first):
+        words = rng.choices(WORDS[2:150] if role == "assistant" else WORDS[150:], k=rng.randint(1, most))
+        return {"role": role, "content": " ".join([*first, *words])}
+
+    def answer(first):
+        return [turn("assistant", first), *map(turn, ["user", "assistant"] * rng.randint(0, 2))]
+
+    return [{"prompt": [turn("user")], "chosen": answer("w0"), "rejected": answer("w1")} for _ in range(count)]
+
+
+def long_completions(count, most=4, seed=0):
+    return [
+        {"prompt": pair["prompt"], "completion": pair["chosen"], "label": number % 3 > 0}
+        for number, pair in enumerate(long_answers(count, most, seed))
+    ]
+
+
 def unpaired(count, most=20, seed=0):
     rng = random.Random(seed)
     return [

@@ -111,7 +111,7 @@ def test_a_pair_is_read_as_its_trainer_reads_it(encode, name):
     result = encode([PAIRS[name]])
     prompt, *answers = result.sides()
     assert prompt == encode([{"messages": [*EARLIER, ASK, GOOD]}]).text().partition("Three")[0]
-    assert answers == [f"Three{END}", f"Nine{END}"] and not result.warnings
+    assert answers == [f"Three{END}\n", f"Nine{END}\n"] and not result.warnings
 
 
 def test_an_openai_pair_has_the_tools_of_its_request(encode):

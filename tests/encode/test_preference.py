@@ -12,8 +12,8 @@ def test_an_implicit_prompt_ends_at_the_turn_though_both_answers_start_alike(enc
     result = encode([pair])
     prompt, chosen, rejected = result.sides()
     assert prompt.endswith(f"same{END}\n<|im_start|>user\nr{END}\n<|im_start|>assistant\n")
-    assert (chosen, rejected) == (f"The answer is 4{END}", f"The answer is 5{END}")
-    assert result.trained() == [chosen + rejected]
+    assert (chosen, rejected) == (f"The answer is 4{END}\n", f"The answer is 5{END}\n")
+    assert result.trained() == [chosen.strip(), rejected.strip()]
 
 
 def test_every_way_to_write_a_pair_gives_the_same_ids(encode, pair):
@@ -57,7 +57,7 @@ def test_a_pair_stays_a_pair_when_one_side_is_bad_or_holds_a_special_token(encod
     records = [pair | {"rejected": chat("q", text)} for text in ("\ud800", END)]
     result = encode([*records, pair | {"rejected": chat("other", "b")}, pair])
     assert result.reasons == {0: "lone surrogate", 2: "no prompt"}
-    assert result.sides(0)[2] == END + END and result.ids[0].count(2) == 6
+    assert result.sides(0)[2] == f"{END}{END}\n" and result.ids[0].count(2) == 6
     assert result.sides(1) == encode([pair]).sides()
 
 
@@ -74,7 +74,7 @@ def test_an_unpaired_chat_is_judged_by_its_last_answer(encode, chat):
     result = encode([{"messages": chat("q", "one", "r", "two"), "label": label} for label in labels])
     assert result.encoded.label.tolist() == [1, 0, 1, 0]
     assert result.reasons.keys() == {4, 5}
-    assert result.trained() == [f"two{END}"] and result.text().endswith(f"two{END}")
+    assert result.trained() == [f"two{END}"] and result.text().endswith(f"two{END}\n")
 
 
 def test_an_unpaired_completion_is_plain_text(encode):

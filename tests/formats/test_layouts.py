@@ -41,9 +41,9 @@ CASES = {
         {},
         [("pad", {"seq_len": 64}), ("repeat_epochs", RUN), ("filter", {"where": "line <> 7"})],
     ),
-    "packed pairs": (samples.pairs, {}, [("pack", {"seq_len": 96, "align": 4, "source_ids": True})]),
+    "packed pairs": (samples.long_answers, {}, [("pack", {"seq_len": 96, "align": 4, "source_ids": True})]),
     "kto": (
-        samples.unpaired,
+        samples.long_completions,
         {},
         [("split", {"validation": 7}), ("pad", {"seq_len": 32, "target": "trl"}), ("repeat_epochs", RUN)],
     ),

@@ -137,7 +137,7 @@ def test_a_pair_is_what_the_last_cut_makes_of_the_shortened_pair(tmp_path_factor
         if all(sides):
             expected.append({"prompt_ids": prompt, "chosen_ids": sides[0], "rejected_ids": sides[1]})
     dataset = varprep.tokenize(write_jsonl(folder / "in.jsonl", records), tokenizer=tiny_tokenizer())
-    assert table(run_chain(dataset, chain, "truncate", folder)).to_pylist() == expected
+    assert table(run_chain(dataset, chain, "truncate", folder)).select(list(expected[0])).to_pylist() == expected
 
 
 @pytest.mark.parametrize(("text", "width", "lost"), [("w0 w1", 2, 0), ("w0", 2, 1), ("w0 w1", 3, 0)])

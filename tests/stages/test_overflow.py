@@ -96,17 +96,21 @@ def test_turns_keeps_the_whole_turns_that_fit(examples, truncated, train_on):
     assert ledger["dropped"] == {"no whole turn fits": {"examples": 1, "tokens": 36}}
 
 
+def parts_of(pair):
+    return pair["prompt_ids"], pair["chosen_ids"], pair["rejected_ids"]
+
+
 def test_a_pair_is_cut_together_and_dropped_when_its_sides_become_equal(examples, truncated):
     long_prompt = {"prompt": words(0, 20), "chosen": " " + words(50, 2), "rejected": " " + words(60, 9)}
     alike = {"prompt": "w0", "chosen": f" {words(50, 12)} w1", "rejected": f" {words(50, 12)} w2"}
     rows, ledger = truncated(examples(long_prompt, alike), 10)
-    assert rows == [{"prompt_ids": [BOS, *ids(16, 4)], "chosen_ids": [*ids(50, 2), EOS], "rejected_ids": ids(60, 5)}]
+    assert list(map(parts_of, rows)) == [([BOS, *ids(16, 4)], [*ids(50, 2), EOS], ids(60, 5))]
     assert ledger["dropped"] == {"equal sides": {"examples": 1, "tokens": 30}}
 
 
 def test_a_long_chosen_answer_is_cut_without_touching_the_rejected_one(examples, truncated):
     rows, _ = truncated(examples({"prompt": "w0", "chosen": " " + words(50, 20), "rejected": " w9"}), 6)
-    assert rows == [{"prompt_ids": [BOS, 6], "chosen_ids": ids(50, 4), "rejected_ids": [15, EOS]}]
+    assert list(map(parts_of, rows)) == [([BOS, 6], ids(50, 4), [15, EOS])]
 
 
 def test_drop_counts_what_it_drops_and_warns_of_a_large_share(examples, truncated, caplog):

@@ -79,7 +79,7 @@ def _compare(one: Batch, other: Batch) -> Ints:
 
 
 def _same_answers(examples: Examples, later: Ints, first: Ints) -> Bools:
-    """Preference data has no mask: its pieces say where the answers lie, and which is good."""
+    """The pieces of preference data say where the answers lie, and which is good."""
     pieces = examples.firsts
     columns = (pieces.trained, pieces.tail, pieces.label) if examples.groups is None else ()
     return np.asarray(np.all([column[later] == column[first] for column in columns], axis=0))

@@ -12,13 +12,18 @@ class ExampleKind:
     piece_columns: tuple[str, ...] = ()
     """The columns of `Pieces` that it needs, beyond those that all kinds have."""
     answers: tuple[str, ...] = ()
-    """For preference data, the names of the answers that follow the prompt. All of an answer is trained."""
+    """For preference data, the names of the answers that follow the prompt."""
     has_mask: bool = False
     """Each token is marked as trained or not."""
 
     @property
     def is_preference(self) -> bool:
         return bool(self.answers)
+
+    @property
+    def has_turns(self) -> bool:
+        """Whether its examples list where their turns end, so that they can be cut there."""
+        return "turns" in self.overflow_rules
 
     @property
     def sides(self) -> int:
@@ -39,9 +44,11 @@ KINDS = {
     "text": TEXT,
     "supervised": ExampleKind("supervised examples", _CHAT_RULES, ("plain", "prompt"), has_mask=True),
     "pairs": ExampleKind(
-        "preference pairs", _PREFERENCE_RULES, ("prompt", "tail", "tail_offset"), answers=("chosen", "rejected")
+        "preference pairs", _PREFERENCE_RULES, ("prompt", "tail", "tail_offset"), ("chosen", "rejected"), has_mask=True
     ),
-    "unpaired": ExampleKind("unpaired preferences", _PREFERENCE_RULES, ("prompt", "label"), answers=("completion",)),
+    "unpaired": ExampleKind(
+        "unpaired preferences", _PREFERENCE_RULES, ("prompt", "label"), ("completion",), has_mask=True
+    ),
     # Only at the start of a pipe. Once all the records are read, they turn out to be text or supervised examples.
     "tokenized": ExampleKind("tokenized records", ("split", *_CHAT_RULES), ("plain", "prompt"), has_mask=True),
 }

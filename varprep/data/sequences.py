@@ -3,7 +3,7 @@
 import numpy as np
 
 from varprep.base import large
-from varprep.base.arrays import Ints
+from varprep.base.arrays import Bools, Ints, run_sums, starts_of
 from varprep.data.manifest import Manifest
 from varprep.data.pieces import Pieces
 
@@ -16,6 +16,25 @@ def aligned(lengths: Ints, multiple: int) -> Ints:
 def side_lengths(pairs: Pieces) -> Ints:
     """The tokens of each pair's chosen and rejected side, in two columns."""
     return np.stack([pairs.length - pairs.tail, pairs.prompt + pairs.tail], axis=1)
+
+
+def answer_mask(pieces: Pieces, mask: Bools | None) -> Bools:
+    """Which tokens of these pieces of preference data are trained: those that `mask` marks, after the prompt.
+
+    Formats 1 and 2 stored no mask for such data, and so every token of it is marked.
+    """
+    lengths = np.stack([pieces.prompt, pieces.length - pieces.prompt], axis=1).ravel()
+    trained: Bools = np.repeat(np.tile([False, True], len(pieces)), lengths)
+    firsts = starts_of(pieces.length)  # nothing predicts the first token of a side
+    trained[firsts[pieces.length > 0]] = False
+    trained[(firsts + pieces.length - pieces.tail)[(pieces.prompt == 0) & (pieces.tail > 0)]] = False
+    return trained if mask is None else trained & mask
+
+
+def trained_by_side(pieces: Pieces, mask: Bools | None) -> Ints:
+    """The trained tokens of each piece's first answer and of its rejected one, in two columns."""
+    lengths = np.stack([pieces.length - pieces.tail, pieces.tail], axis=1).ravel()
+    return run_sums(answer_mask(pieces, mask), lengths).reshape(-1, 2)
 
 
 def room(pieces: Pieces, manifest: Manifest) -> Ints:

@@ -163,8 +163,6 @@ def _render(
         if train_on == "last":
             last = max(turn for (turn, _, _), is_trained in zip(spans, trained, strict=True) if is_trained)
             trained = [turn == last for turn, _, _ in spans]
-        elif train_on is None and sum(trained) > 1:
-            noticed.add(cautions.LONG_JUDGED)
         if lost:
             noticed.update(_loss_caution(content, train_on) for content in lost)
         if "tool calls" in lost and any(

@@ -118,7 +118,7 @@ class Encoder:
         else:
             marked = mark_plain(drafts, self.tokenizer, encode, literal, tally)
         if self.kind == "pairs":
-            return masks.pairs(marked)
+            return masks.pairs(marked, is_chat=bool(self.template))
         if self.kind == "unpaired":
             return masks.unpaired(marked, drafts.labels)
         return masks.supervised(marked, train_all=self.options.train_on == "all")

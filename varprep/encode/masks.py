@@ -1,5 +1,6 @@
 """Marked texts as examples with labels: supervised ones, pairs and unpaired preferences."""
 
+import dataclasses
 from collections.abc import Mapping
 
 import numpy as np
@@ -28,37 +29,40 @@ def supervised(marked: Marked, *, train_all: bool) -> Encoded:
 
 
 def unpaired(marked: Marked, verdicts: Mapping[int, bool]) -> Encoded:
-    prompt, lengths = _answers(marked)
-    ids = take_spans(marked.ids, starts_of(marked.lengths), lengths)
     label = np.array([verdicts[owner] for owner in marked.owners.tolist()], np.int64)
-    return Encoded(ids, lengths, marked.owners, _after(ids, lengths, prompt), prompt, label=label)
+    prompt = marked.starts[marked.trained_turns()[0]]
+    return Encoded(marked.ids, marked.lengths, marked.owners, _answer_labels(marked), prompt, label=label)
 
 
-def pairs(marked: Marked) -> Encoded:
-    """Both sides share the ids before either answer starts, up to the first one on which they differ."""
-    starts = starts_of(marked.lengths)
-    answers, ends = _answers(marked)
+def pairs(marked: Marked, *, is_chat: bool) -> Encoded:
+    """Both sides share the ids before either answer starts, up to the first one on which they differ.
+
+    In a chat, only the assistant's turns are trained. Plain text has no turns, so all that the sides don't share is.
+    """
+    starts, answers = starts_of(marked.lengths), marked.starts[marked.trained_turns()[0]]
     prompt = np.minimum(answers[0::2], answers[1::2])
     chosen, rejected = (take_spans(marked.ids, starts[side::2], prompt) for side in (0, 1))
     if len(differing := np.flatnonzero(chosen != rejected)):
         owners = np.searchsorted(ends_of(prompt), differing, "right")
         np.minimum.at(prompt, owners, ramps(prompt)[differing])
+    if not is_chat:
+        marked = dataclasses.replace(marked, starts=np.repeat(prompt, 2))
     skipped = np.zeros_like(starts)
     skipped[1::2] = prompt
-    ids = take_spans(marked.ids, starts + skipped, ends - skipped)
-    tail = ends[1::2] - prompt
-    lengths = ends[0::2] + tail
-    return Encoded(ids, lengths, marked.owners[0::2], _after(ids, lengths, prompt), prompt, tail)
+    stored = starts + skipped, marked.lengths - skipped
+    ids, labels = take_spans(marked.ids, *stored), take_spans(_answer_labels(marked), *stored)
+    tail = marked.lengths[1::2] - prompt
+    return Encoded(ids, marked.lengths[0::2] + tail, marked.owners[0::2], labels, prompt, tail)
 
 
-def _answers(marked: Marked) -> tuple[Ints, Ints]:
-    """Where each answer starts and ends. All of it is trained, so what follows its stop token is left out."""
-    first, last = marked.trained_turns()
-    return marked.starts[first], marked.ends[last]
-
-
-def _after(ids: Ints, lengths: Ints, prompt: Ints) -> Ints:
-    return _labels(ids, starts_of(lengths) + prompt, ends_of(lengths), inside=True)
+def _answer_labels(marked: Marked) -> Ints:
+    """The labels of the trained turns. Nothing predicts a text's first token, so that has none."""
+    firsts = starts_of(marked.lengths)
+    offsets = np.repeat(firsts, marked.turn_counts)
+    starts, ends = (marked.starts + offsets)[marked.trained], (marked.ends + offsets)[marked.trained]
+    labels = _labels(marked.ids, starts, ends, inside=True)
+    labels[firsts] = IGNORE
+    return labels
 
 
 def _labels(ids: Ints, starts: Ints, ends: Ints, *, inside: bool) -> Ints:

@@ -73,7 +73,7 @@ def read_shard(location: str, manifest: Manifest, shard: Shard, *, check: bool =
 
 def settled(split: Split, manifest: Manifest) -> Split:
     """The split with the channels of its final manifest. Ids that proved to be trained throughout lose their marks."""
-    if (TRAINED in split.tokens.channels) == manifest.has_mask:
+    if (TRAINED in split.tokens.channels) == manifest.has_mask or manifest.is_preference:
         return split.replace(tokens=split.tokens.with_channels(manifest.channels))
     extras = split.pieces.extras
     extras = extras.drop_columns(TURNS) if extras is not None and manifest.kept_columns else None

@@ -149,7 +149,7 @@ class PipeReader:
         ids, lengths = arrow.lists(record["input_ids"])
         if not np.array_equal(lengths, arrow.numbers(origin["length"])):
             raise self._cut()
-        mask = arrow.lists(record["labels"])[0] != IGNORE if self.manifest.has_mask else None
+        mask = arrow.lists(record["labels"])[0] != IGNORE if "labels" in record.schema.names else None
         extra = {
             channel.name: arrow.lists(record[_CHANNEL + channel.name])[0].reshape(shape_of(channel, len(ids)))
             for channel in self.manifest.token_columns

@@ -50,7 +50,7 @@ def only_pieces(table: pa.RecordBatch, manifest: Manifest) -> pa.RecordBatch:
 
 def to_arrow(batch: Batch, manifest: Manifest) -> pa.RecordBatch:
     columns = columns_of(batch, manifest, piece_columns(manifest))
-    if manifest.has_mask and not manifest.rows:
+    if manifest.examples.has_turns and not manifest.rows:
         assert batch.pieces.extras is not None
         columns["turns"] = arrow.fresh(batch.pieces.extras[TURNS])
     return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))

@@ -75,7 +75,7 @@ def _entries(examples: Examples, manifest: Manifest, scanner: Scanner, roughly: 
     firsts, (masks, values) = examples.firsts, (large.zeros(len(examples), np.uint64) for _ in range(2))
     lacking = large.compute(np.subtract, firsts.full_length, examples.lengths)
     if manifest.is_preference:
-        masks = large.compute(of_columns, firsts.prompt, firsts.tail, firsts.label)
+        masks = large.compute(of_columns, firsts.prompt, firsts.tail, firsts.label, firsts.trained)
     elif manifest.has_mask:
         masked = large.where(lambda some: some.trained < some.length - 1, firsts)
         large.put(masks, masked, scanner.each("masks", _Digest(TRAINED), np.uint64, examples, masked))

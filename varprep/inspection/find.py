@@ -113,7 +113,9 @@ def _described(
         examples, chosen = part.stored.examples, np.isin(part.identities, wanted)
         matches, owners = part.matches[chosen], part.identities[chosen]
         firsts = examples.firsts.take(matches[:, _EXAMPLE])
-        trained = matches[:, _STOP] > firsts.prompt if manifest.is_preference else matches[:, _TRAINED] > 0
+        trained = matches[:, _TRAINED] > 0
+        if manifest.is_preference:
+            trained &= matches[:, _STOP] > firsts.prompt
         for index in np.flatnonzero(is_new(owners)).tolist():
             origin = {"file": manifest.inputs[firsts.file[index]].name, "line": int(firsts.line[index])}
             excerpt = _excerpt(examples, matches[index], spelling)

@@ -73,10 +73,10 @@ class _Reader:
         facts, width = self._position(batch, place), int(batch.widths[place])
         width *= manifest.rows is not None and rendering_of(manifest).pads
         if manifest.row_sides > 1:
-            return Sample(facts + self._origin(pieces), list(self._sides(tokens.ids, pieces, width)), 0)
+            return Sample(facts + self._origin(pieces), list(self._sides(tokens, pieces, width)), 0)
         mask = np.ones(len(tokens), bool) if tokens.mask is None else tokens.mask.copy()
         if manifest.kind == "unpaired":
-            mask[: pieces.prompt[0]] = False
+            mask = sequences.answer_mask(pieces, mask)
             facts.append(f"label {'true' if pieces.label[0] else 'false'}")
         if manifest.rows is None:
             facts += self._origin(pieces) + self._values(tokens, mask, pieces)
@@ -88,7 +88,7 @@ class _Reader:
             piece = pieces.take(slice(index, index + 1))
             name = [f"piece {index + 1} of {len(pieces):,}"] * manifest.rows.packed + self._origin(piece)
             if manifest.packs_pairs:
-                passages += [Passage(name + s.facts, s.stretches) for s in self._sides(tokens.ids[span], piece, 0)]
+                passages += [Passage(name + s.facts, s.stretches) for s in self._sides(tokens[span], piece, 0)]
             else:
                 stretches = self._stretches(tokens.ids[span], mask[span], piece) + self._gap(int(piece.length[0]))
                 passages.append(Passage(name + self._values(tokens[span], mask[span], piece), stretches))
@@ -101,10 +101,10 @@ class _Reader:
         counts = f"{words.counted(used, 'token')}, {trained:,} trained, {max(width - used, 0):,} padding"
         return Sample([*facts, counts], passages, len(pieces) - shown)
 
-    def _sides(self, ids: Ints, pair: Pieces, width: int) -> Iterator[Passage]:
-        prompt, end = int(pair.prompt[0]), len(ids) - int(pair.tail[0])
-        for name, side in (("chosen", ids[:end]), ("rejected", np.append(ids[:prompt], ids[end:]))):
-            mask = np.arange(len(side)) >= max(prompt, self.manifest.rows is not None)
+    def _sides(self, tokens: TokenArrays, pair: Pieces, width: int) -> Iterator[Passage]:
+        prompt, end = int(pair.prompt[0]), len(tokens) - int(pair.tail[0])
+        for name, places in (("chosen", np.r_[:end]), ("rejected", np.r_[:prompt, end : len(tokens)])):
+            side, mask = tokens.ids[places], sequences.answer_mask(pair, tokens.mask)[places]
             stretches = self._stretches(side, mask, pair) + self._gap(len(side)) + self._padding(width - len(side))
             yield Passage([name, words.counted(len(side), "token")], stretches)
 

@@ -50,9 +50,35 @@ class _AsStored:
         _refuse_cut(max(longest), args.max_length)
         return dataset
 
+    def _set_signature_columns_if_needed(self) -> None:
+        super()._set_signature_columns_if_needed()  # type: ignore[misc]
+        masks = [name.replace("_ids", "_mask") for name in self._ANSWERS]
+        self._signature_columns: list[str] = list(dict.fromkeys([*self._signature_columns, _PROMPT, *masks]))
+
+    @property
+    def data_collator(self) -> Any:
+        return self._collator
+
+    @data_collator.setter
+    def data_collator(self, collator: Any) -> None:
+        self._collator: Any = functools.partial(_with_masks, collator)
+
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
         dataset = self.train_dataset if train_dataset is None else train_dataset
         return None if isinstance(dataset, datasets.IterableDataset) else SequentialSampler(dataset)
+
+
+def _with_masks(collate: Callable[[Any], Any], rows: Sequence[Mapping[str, Any]]) -> Any:
+    batch = collate(rows)
+    masks = {
+        "completion_mask": ("chosen_mask", "rejected_mask", "completion_mask"),
+        "KL_completion_mask": ("KL_completion_mask",),
+    }
+    for target, names in masks.items():
+        answers = [(row[_PROMPT], row[name]) for name in names for row in rows if name in row]
+        for place, (prompt, mask) in enumerate(answers if target in batch else ()):
+            batch[target][place, len(prompt) : len(prompt) + len(mask)] = torch.tensor(mask)
+    return batch
 
 
 def _checked_row(row: Mapping[str, Any], answers: Sequence[str], limit: int) -> Mapping[str, Any]:
@@ -113,7 +139,6 @@ class RewardTrainer(_AsStored, trl.RewardTrainer):  # type: ignore[misc]
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self.data_collator: Any = functools.partial(_with_prompts, self.data_collator)
-        self._signature_columns = [_PROMPT, *self._ANSWERS, "margin"]
 
 
 def _with_prompts(collate: Callable[[list[dict[str, Any]]], Any], rows: Sequence[Mapping[str, Any]]) -> Any:

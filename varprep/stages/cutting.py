@@ -6,6 +6,7 @@ import numpy as np
 
 from varprep.base import arrow, large
 from varprep.base.arrays import Bools, Ints, ramps, run_sums, starts_of, take_spans
+from varprep.data import sequences
 from varprep.data.contents import GATHER_TOKENS, stretches
 from varprep.data.ledger import Count, Ledger
 from varprep.data.manifest import Manifest
@@ -118,12 +119,13 @@ def _masks(pieces: Pieces, wanted: Bools | bool, tokens: Tokens) -> Iterator[tup
 
 
 def _trained(pieces: Pieces, tokens: Tokens, manifest: Manifest) -> Ints:
-    if manifest.is_preference:
-        answers = pieces.length - pieces.prompt
-        return np.asarray(np.maximum(answers - (pieces.prompt == 0) * (1 + (pieces.tail > 0)), 0))
     trained: Ints = np.maximum(pieces.length - 1, 0)
     for chosen, some, mask in _masks(pieces, True, tokens):
-        trained[chosen] = run_sums(mask, some.length) - mask[starts_of(some.length)]
+        if manifest.is_preference:  # a pair that has lost all the trained tokens of one side has no loss at all
+            by_side = sequences.trained_by_side(some, mask)[:, : manifest.examples.sides]
+            trained[chosen] = np.where(by_side.all(axis=1), by_side.sum(axis=1), 0)
+        else:
+            trained[chosen] = run_sums(mask, some.length) - mask[starts_of(some.length)]
     return trained
 
 
@@ -133,7 +135,7 @@ def untrained(pieces: Pieces, manifest: Manifest) -> Bools:
         none: Bools = pieces.trained <= 0
         return none
     shorter_answer = np.minimum(pieces.tail, pieces.length - pieces.prompt - pieces.tail)
-    either: Bools = shorter_answer <= (pieces.prompt == 0)
+    either: Bools = (shorter_answer <= (pieces.prompt == 0)) | (pieces.trained <= 0)
     return either
 
 

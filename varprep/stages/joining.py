@@ -36,7 +36,7 @@ def in_common(manifests: Sequence[Manifest], names: Sequence[str]) -> Manifest:
                 "Tokenize both with the same --token-column."
             )
     return Manifest(
-        kind="supervised" if any(other.has_mask for other in manifests) else first.kind,
+        kind="supervised" if any(other.kind == "supervised" for other in manifests) else first.kind,
         tokenizer=first.tokenizer,
         kept_columns={
             n: t for n, t in first.kept_columns.items() if all(m.kept_columns.get(n) == t for m in manifests)
@@ -89,7 +89,7 @@ def join(splits: Sequence[Split], manifest: Manifest) -> Split:
 def _extras(pieces: Pieces, manifest: Manifest) -> pa.Table | None:
     present = {} if pieces.extras is None else dict(zip(pieces.extras.column_names, pieces.extras.columns, strict=True))
     columns = {name: present[name] for name in manifest.kept_columns}
-    if manifest.has_mask:
+    if manifest.examples.has_turns:
         no_turns = arrow.ragged(np.zeros(0, np.int32), np.zeros(len(pieces), np.int32))
         columns[TURNS] = present.get(TURNS, no_turns)
     return pa.Table.from_arrays(list(columns.values()), list(columns)) if columns else None

@@ -99,7 +99,7 @@ def test_kto_completions_move_one_row_on_within_a_micro_batch(build, target, bat
         (other,) = rows[number - 1 if number % batch_size else number + batch_size - 1][1]
         prompt, others = example["prompt_ids"], other["completion_ids"]
         if target == "trl":
-            assert row == example | {"KL_completion_ids": others}
+            assert row == example | {"KL_completion_ids": others, "KL_completion_mask": [1] * len(others)}
         else:
             both = answered(prompt, example["completion_ids"]) | answered(prompt, others, "kl_")
             assert row == both | {"kto_tags": example["label"]} | NO_MEDIA

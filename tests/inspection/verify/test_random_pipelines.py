@@ -34,21 +34,13 @@ def completions(count, most, seed):
     return [{key: record[key] for key in ("prompt", "completion")} for record in samples.unpaired(count, most, seed)]
 
 
-def chat_pairs(count, most, seed):
-    return [
-        {"prompt": [{"role": "user", "content": pair["prompt"]}]}
-        | {side: [{"role": "assistant", "content": pair[side]}] for side in ("chosen", "rejected")}
-        for pair in samples.pairs(count, most, seed)
-    ]
-
-
 FAMILIES = [
     ("text", [samples.texts]),
     ("text", [samples.texts]),
     ("supervised", [samples.chats, completions, labelled]),
     ("supervised", [samples.chats, labelled, samples.texts]),
-    ("preference", [samples.pairs, chat_pairs]),
-    ("preference", [samples.unpaired]),
+    ("preference", [samples.pairs, samples.long_answers]),
+    ("preference", [samples.unpaired, samples.long_completions]),
 ]
 
 

@@ -18,7 +18,6 @@ BLANK_ANSWER = "blank answer"
 BLANK_JUDGED = "blank judged answer"
 BLANK_PROMPT = "blank prompt"
 TWO_ANSWERS = "two answers in a row"
-LONG_JUDGED = "judged answer of several turns"
 EARLIER_REASONING = "reasoning left out"
 OTHER_PROMPT = "answer after another prompt"
 PADDING = "padding removed"
@@ -43,7 +42,6 @@ _LINES = {
     BLANK_JUDGED: "a judged answer is blank in {}, so only its stop token is compared. Check the answers' columns.",
     BLANK_PROMPT: "the prompt or a user's message is blank in {}. Check that the right column holds it.",
     TWO_ANSWERS: "two answers follow each other in {}, and are trained as two turns. If they are one, join them.",
-    LONG_JUDGED: "a judged answer has several turns in {}. Tool results between them count as part of it.",
     EARLIER_REASONING: "the chat template left out reasoning in {}. If it removes only that of earlier turns, "
     "--train-on each trains every answer with its own. Otherwise pass another --chat-template.",
     OTHER_PROMPT: "an answer in {} can't follow the generation prompt, since only one of the two has reasoning. It is "

@@ -11,6 +11,7 @@ OWN_COLUMNS = frozenset(
     ["input_ids", "labels", "length", "attention_mask", "position_ids", "token_weights", "_turns", "_provenance"]
     + [f"{part}_ids" for part in ("prompt", "chosen", "rejected", "completion")]
 )
+_PREFERENCE_COLUMNS = {"pairs": ("chosen_mask", "rejected_mask"), "unpaired": ("label", "completion_mask")}
 _TYPES = {str: "string", bool: "bool", int: "float64", float: "float64"}
 _WANTED = {"string": "text", "bool": "true or false", "float64": "a number"}
 
@@ -19,7 +20,7 @@ def kept_types(names: Sequence[str], sample: Sequence[Record], kind: str) -> dic
     """The type of each kept column, from its first value."""
     types = {}
     for name in names:
-        if fold(name) in OWN_COLUMNS or (fold(name) == "label" and kind == "unpaired"):
+        if fold(name) in OWN_COLUMNS or fold(name) in _PREFERENCE_COLUMNS.get(kind, ()):
             raise UsageError(f"--keep {name}: varprep writes a column of that name itself. Rename it in the input.")
         first = next((value for record in sample if (value := value_of(record, name)) is not None), None)
         if first is None and any(key_for(name, record) for record in sample):

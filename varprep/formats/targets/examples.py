@@ -27,8 +27,8 @@ def _render(batch: Batch, manifest: Manifest) -> Columns:
         columns = preference.render_parts(batch, manifest)
     else:
         columns = {"input_ids": arrow.ragged(batch.ids.astype(np.int32), lengths), "length": arrow.flat(lengths.copy())}
-    if manifest.has_mask:
-        columns["labels"] = arrow.ragged(batch.labels, lengths)
+        if manifest.has_mask:
+            columns["labels"] = arrow.ragged(batch.labels, lengths)
     for channel in manifest.extra_channels:
         columns[channel.name] = arrow.ragged(batch.tokens.values(channel), lengths)
     if batch.pieces.extras is not None:

@@ -116,12 +116,13 @@ class Grid(Cells):
     def of(cls, batch: Batch, manifest: Manifest) -> "Grid":
         """Lay out a batch's tokens in its rows. Padded pairs have their own rendering."""
         cells, pieces, ids, mask = Cells.holding(batch, manifest), batch.pieces, batch.ids, batch.mask
-        if manifest.packs_pairs:
-            starts, chosen = starts_of(pieces.length), pieces.length - pieces.tail
-            spans = np.stack([starts, starts, starts + chosen], 1), np.stack([chosen, pieces.prompt, pieces.tail], 1)
-            ids = take_spans(ids, spans[0].ravel(), spans[1].ravel())
         if manifest.is_preference:
-            mask = after_prompt(cells.lengths, np.repeat(pieces.prompt, manifest.examples.sides))
+            mask = sequences.answer_mask(pieces, mask)
+        if manifest.packs_pairs:
+            assert mask is not None
+            starts, chosen = starts_of(pieces.length), pieces.length - pieces.tail
+            spans = in_turns(starts, starts, starts + chosen), in_turns(chosen, pieces.prompt, pieces.tail)
+            ids, mask = take_spans(ids, *spans), take_spans(mask, *spans)
         return cls(cells.lengths, cells.counts, cells.widths, manifest, ids, mask)
 
     def ids(self) -> Ints:
@@ -135,9 +136,9 @@ class Grid(Cells):
         return labels
 
 
-def after_prompt(lengths: Ints, prompts: Ints) -> Bools:
-    """The mask of sequences that are trained from the end of their prompt."""
-    return np.repeat(np.tile([False, True], len(lengths)), np.stack([prompts, lengths - prompts], axis=1).ravel())
+def in_turns(*columns: Ints) -> Ints:
+    """The first entry of each column, then the second of each, and so on."""
+    return np.stack(columns, axis=1).ravel()
 
 
 def unpadded(column: pa.Array, used: Ints, skip: Ints | int = 0) -> Ints:
@@ -155,7 +156,9 @@ def _read_rows(manifest: Manifest, ids: str, record: pa.RecordBatch, placed: Pla
     pieces, (values, widths) = placed.pieces, arrow.lists(record[ids])
     cells = dataclasses.replace(Cells.holding(placed, manifest), widths=widths)
     if manifest.packs_pairs:  # a pair holds its prompt once
-        repeated = np.stack([np.zeros_like(pieces.prompt), pieces.prompt], axis=1).ravel()
-        return TokenArrays.of(take_spans(values, cells.places + repeated, cells.lengths - repeated))
+        repeated = in_turns(np.zeros_like(pieces.prompt), pieces.prompt)
+        spans = cells.places + repeated, cells.lengths - repeated
+        labels = take_spans(arrow.lists(record["labels"])[0], *spans)
+        return TokenArrays.of(take_spans(values, *spans), labels != IGNORE)
     needs_mask = "labels" in record.schema.names and not pieces.plain.all()
     return TokenArrays.of(cells.collect(record[ids]), cells.collect(record["labels"]) != IGNORE if needs_mask else None)

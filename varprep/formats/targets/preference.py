@@ -4,36 +4,50 @@ import numpy as np
 import pyarrow as pa
 
 from varprep.base import arrow
-from varprep.base.arrays import Ints, copy_spans, starts_of, take_spans, total
+from varprep.base.arrays import IGNORE, Ints, copy_spans, starts_of, take_spans, total
+from varprep.data import sequences
 from varprep.data.contents import Batch
 from varprep.data.manifest import Manifest
 from varprep.data.pieces import Pieces
 from varprep.data.tokens import TokenArrays
 from varprep.formats.provenance import PlacedPieces
 from varprep.formats.targets.base import Columns
-from varprep.formats.targets.grid import Grid, after_prompt, unpadded
+from varprep.formats.targets.grid import Grid, in_turns, unpadded
+
+
+def mask_column(answer: str) -> str:
+    """Beside an answer's ids, the column that is 1 for each trained token and 0 for the others."""
+    return f"{answer}_mask"
 
 
 def sides(batch: Batch, manifest: Manifest) -> dict[str, Grid]:
     """The rows of each side of some pairs: the prompt, then that side's answer."""
-    pieces, starts = batch.pieces, starts_of(batch.pieces.length)
-    chosen = pieces.length - pieces.tail
-    spans = np.stack([starts, starts + chosen], axis=1).ravel(), np.stack([pieces.prompt, pieces.tail], axis=1).ravel()
+    pieces = batch.pieces
+    starts, chosen = starts_of(pieces.length), pieces.length - pieces.tail
     return {
-        side: Grid(lengths, batch.counts, batch.widths, manifest, ids, after_prompt(lengths, pieces.prompt))
-        for side, ids, lengths in (
-            ("chosen", take_spans(batch.ids, starts, chosen), chosen),
-            ("rejected", take_spans(batch.ids, *spans), pieces.prompt + pieces.tail),
-        )
+        "chosen": _after_prompts(batch, manifest, starts + pieces.prompt, chosen - pieces.prompt),
+        "rejected": _after_prompts(batch, manifest, starts + chosen, pieces.tail),
     }
 
 
+def _after_prompts(batch: Batch, manifest: Manifest, starts: Ints, lengths: Ints) -> Grid:
+    """Rows of each piece's prompt, followed by this span of the batch's tokens."""
+    pieces = batch.pieces
+    spans = in_turns(starts_of(pieces.length), starts), in_turns(pieces.prompt, lengths)
+    ids, mask = take_spans(batch.ids, *spans), take_spans(sequences.answer_mask(pieces, batch.mask), *spans)
+    return Grid(pieces.prompt + lengths, batch.counts, batch.widths, manifest, ids, mask)
+
+
 def read_sides(record: pa.RecordBatch, placed: PlacedPieces) -> TokenArrays:
-    """The inverse of `chosen_input_ids` and `rejected_input_ids`."""
+    """The inverse of the `input_ids` and `labels` of `sides`."""
     pieces = placed.pieces
     chosen = pieces.length - pieces.tail
-    rejected = unpadded(record["rejected_input_ids"], pieces.tail, pieces.prompt)
-    return _interleave([(unpadded(record["chosen_input_ids"], chosen), chosen), (rejected, pieces.tail)])
+
+    def both(name: str) -> Ints:
+        rejected = unpadded(record[f"rejected_{name}"], pieces.tail, pieces.prompt)
+        return _interleave([(unpadded(record[f"chosen_{name}"], chosen), chosen), (rejected, pieces.tail)])
+
+    return TokenArrays.of(both("input_ids"), both("labels") != IGNORE)
 
 
 def mismatched(batch: Batch, manifest: Manifest) -> tuple[Ints, Ints]:
@@ -52,10 +66,7 @@ def mismatched(batch: Batch, manifest: Manifest) -> tuple[Ints, Ints]:
 
 def mismatched_rows(batch: Batch, manifest: Manifest) -> Grid:
     """Each row's prompt with another row's completion, from which KTO estimates its KL term."""
-    prompts, (starts, lengths) = batch.pieces.prompt, mismatched(batch, manifest)
-    spans = np.stack([starts_of(batch.pieces.length), starts], axis=1), np.stack([prompts, lengths], axis=1)
-    ids, lengths = take_spans(batch.ids, spans[0].ravel(), spans[1].ravel()), prompts + lengths
-    return Grid(lengths, batch.counts, batch.widths, manifest, ids, after_prompt(lengths, prompts))
+    return _after_prompts(batch, manifest, *mismatched(batch, manifest))
 
 
 def _parts(pieces: Pieces) -> list[Ints]:
@@ -63,11 +74,20 @@ def _parts(pieces: Pieces) -> list[Ints]:
     return [pieces.prompt, pieces.length - pieces.prompt - pieces.tail, pieces.tail]
 
 
+def answer_columns(batch: Batch, answer: str, starts: Ints, lengths: Ints) -> Columns:
+    """The ids and the mask of these spans of the batch's tokens."""
+    ids = take_spans(batch.ids, starts, lengths, np.int32)
+    mask = take_spans(sequences.answer_mask(batch.pieces, batch.mask), starts, lengths).view(np.int8)
+    return {f"{answer}_ids": arrow.ragged(ids, lengths), mask_column(answer): arrow.ragged(mask, lengths)}
+
+
 def render_parts(batch: Batch, manifest: Manifest) -> Columns:
-    """The prompt and each answer as a ragged column of its own."""
-    columns, starts = {}, starts_of(batch.pieces.length)
-    for name, lengths in zip(("prompt", *manifest.examples.answers), _parts(batch.pieces), strict=False):
-        columns[f"{name}_ids"] = arrow.ragged(take_spans(batch.ids, starts, lengths, np.int32), lengths)
+    """The prompt and each answer in ragged columns of their own."""
+    starts, (prompts, *answers) = starts_of(batch.pieces.length), _parts(batch.pieces)
+    columns = {"prompt_ids": arrow.ragged(take_spans(batch.ids, starts, prompts, np.int32), prompts)}
+    starts = starts + prompts
+    for answer, lengths in zip(manifest.examples.answers, answers, strict=False):
+        columns |= answer_columns(batch, answer, starts, lengths)
         starts = starts + lengths
     if manifest.examples.has_label:
         columns["label"] = arrow.flat(batch.pieces.label.astype(bool))
@@ -75,16 +95,23 @@ def render_parts(batch: Batch, manifest: Manifest) -> Columns:
 
 
 def read_parts(record: pa.RecordBatch, placed: PlacedPieces) -> TokenArrays:
-    """The inverse of `render_parts`."""
-    answers = ["chosen_ids", "rejected_ids"] if "chosen_ids" in record.schema.names else ["completion_ids"]
-    parts = zip(["prompt_ids", *answers], _parts(placed.pieces), strict=False)
-    return _interleave([(unpadded(record[name], lengths), lengths) for name, lengths in parts])
+    """The inverse of `render_parts`. Formats 1 and 2 have no masks, and train all of an answer."""
+    names, (prompts, *answers) = record.schema.names, _parts(placed.pieces)
+    ids, masks = [(unpadded(record["prompt_ids"], prompts), prompts)], [(np.zeros(total(prompts), np.int8), prompts)]
+    for answer, lengths in zip(
+        ["chosen", "rejected"] if "chosen_ids" in names else ["completion"], answers, strict=False
+    ):
+        ids.append((unpadded(record[f"{answer}_ids"], lengths), lengths))
+        name = mask_column(answer)
+        masks.append((unpadded(record[name], lengths) if name in names else np.ones(total(lengths), np.int8), lengths))
+    return TokenArrays.of(_interleave(ids), _interleave(masks) != 0)
 
 
-def _interleave(parts: list[tuple[Ints, Ints]]) -> TokenArrays:
+def _interleave(parts: list[tuple[Ints, Ints]]) -> Ints:
+    """Each row's values of every part, end to end."""
     lengths = np.sum([part_lengths for _, part_lengths in parts], axis=0)
-    ids, places = np.empty(total(lengths), np.int32), starts_of(lengths)
+    joined, places = np.empty(total(lengths), parts[0][0].dtype), starts_of(lengths)
     for values, part_lengths in parts:
-        copy_spans(values, starts_of(part_lengths), part_lengths, ids, places)
+        copy_spans(values, starts_of(part_lengths), part_lengths, joined, places)
         places = places + part_lengths
-    return TokenArrays.of(ids, None)
+    return joined

@@ -3,7 +3,6 @@
 import numpy as np
 
 from varprep.base import arrow
-from varprep.base.arrays import take_spans
 from varprep.data.contents import Batch
 from varprep.data.manifest import Manifest
 from varprep.errors import UsageError
@@ -20,10 +19,8 @@ def _render_packed(batch: Batch, manifest: Manifest) -> Columns:
 
 
 def _render_unpaired(batch: Batch, manifest: Manifest) -> Columns:
-    columns, (starts, lengths) = preference.render_parts(batch, manifest), preference.mismatched(batch, manifest)
-    label = columns.pop("label")
-    others = arrow.ragged(take_spans(batch.ids, starts, lengths, np.int32), lengths)
-    return columns | {"KL_completion_ids": others, "label": label}
+    others = preference.answer_columns(batch, "KL_completion", *preference.mismatched(batch, manifest))
+    return preference.render_parts(batch, manifest) | others
 
 
 def rendering(manifest: Manifest) -> Rendering:

@@ -157,16 +157,19 @@ def check_labels(sheet: Sheet, name: str, ids: Ints, spans: Spans, kind: pa.Data
     return trained
 
 
-def check_answer(sheet: Sheet, name: str, trained: Bools, spans: Spans, prompts: Ints) -> None:
-    """In each sequence, exactly the tokens after the prompt are trained."""
-    masked = np.maximum(prompts, 1)
-    wrong = [
-        other_than(False, trained, spans.starts, masked),
-        other_than(True, trained, spans.starts + masked, spans.lengths - masked),
-    ]
-    labels = arrow.lists(sheet.record[name])[0]
-    for cell, fault in zip(wrong, ("which trains the prompt", "which masks the answer"), strict=True):
-        sheet.note_cell(cell, spans, "labels", name, labels, fault)
+def check_prompt(sheet: Sheet, name: str, trained: Bools, spans: Spans, prompts: Ints) -> None:
+    """No token of a sequence's prompt is trained."""
+    cell, labels = other_than(False, trained, spans.starts, prompts), arrow.lists(sheet.record[name])[0]
+    sheet.note_cell(cell, spans, "labels", name, labels, "which trains the prompt")
+
+
+def check_mask(sheet: Sheet, name: str, spans: Spans) -> Bools:
+    """Gives the trained tokens of an answer. Formats 1 and 2 have no such column, and train them all."""
+    if sheet.manifest.format_version < 3 and name not in sheet.record.schema.names:
+        return np.ones(total(spans.widths), bool)
+    mask = sheet.cells(name, spans, pa.list_(pa.int8()))
+    sheet.note_cell(first((mask != 0) & (mask != 1)), spans, "labels", name, mask, "neither 0 nor 1")
+    return np.asarray(mask != 0)
 
 
 def check_positions(sheet: Sheet, name: str, spans: Spans, kind: pa.DataType) -> None:

@@ -24,7 +24,7 @@ class Seen:
     ids: Ints
     starts: Ints
     trained: Bools | None = None
-    """Beside `ids`, for text and supervised examples that have labels."""
+    """Beside `ids`, where the columns have labels or masks."""
     cells: int = 0
     padding: int = 0
     spans: Spans | None = None
@@ -150,15 +150,15 @@ def _windows(sheet: Sheet) -> Seen:
     return _seen(cells.check_ids(sheet, "input_ids", spans, _row_type(sheet)), spans, None)
 
 
-def _answered(sheet: Sheet, prefix: str, lengths: Ints, *, attention: bool = True) -> tuple[Ints, Spans]:
+def _answered(sheet: Sheet, prefix: str, lengths: Ints, *, attention: bool = True) -> Seen:
     """Padded rows of a prompt and an answer."""
     spans, kind = _in_rows(sheet, lengths), _row_type(sheet)
     ids = cells.check_ids(sheet, f"{prefix}input_ids", spans, kind)
     trained = cells.check_labels(sheet, f"{prefix}labels", ids, spans, kind)
-    cells.check_answer(sheet, f"{prefix}labels", trained, spans, sheet.placed.pieces.prompt)
+    cells.check_prompt(sheet, f"{prefix}labels", trained, spans, sheet.placed.pieces.prompt)
     if attention:
         cells.check_attention(sheet, f"{prefix}attention_mask", spans, kind)
-    return ids, spans
+    return _seen(ids, spans, trained)
 
 
 def _differ(left: Ints, left_starts: Ints, right: Ints, right_starts: Ints, lengths: Ints) -> Bools:
@@ -169,7 +169,7 @@ def _differ(left: Ints, left_starts: Ints, right: Ints, right_starts: Ints, leng
 def _joined(parts: list[tuple[Ints, Ints, Ints]]) -> tuple[Ints, Ints]:
     """Each row's span of every part, end to end, and where each row begins."""
     lengths = np.sum([part[2] for part in parts], axis=0)
-    ids, starts = np.empty(total(lengths), np.int32), starts_of(lengths)
+    ids, starts = np.empty(total(lengths), parts[0][0].dtype), starts_of(lengths)
     places = starts
     for values, part_starts, part_lengths in parts:
         copy_spans(values, part_starts, part_lengths, ids, places)
@@ -190,48 +190,57 @@ def _packed_pairs(sheet: Sheet, listed: str | None = None) -> Seen:
     spans = _in_rows(sheet, np.stack([pieces.length - pieces.tail, pieces.prompt + pieces.tail], axis=1).ravel())
     values = cells.check_ids(sheet, "input_ids", spans, kind)
     trained = cells.check_labels(sheet, "labels", values, spans, kind)
-    cells.check_answer(sheet, "labels", trained, spans, np.repeat(pieces.prompt, 2))
+    cells.check_prompt(sheet, "labels", trained, spans, np.repeat(pieces.prompt, 2))
     cells.check_positions(sheet, "position_ids", spans, kind)
     if listed:
         cells.check_lengths(sheet, listed, spans, None)
     chosen, rejected = spans.starts[0::2], spans.starts[1::2]
     if (pair := first(_differ(values, chosen, values, rejected, pieces.prompt))) is not None:
         sheet.note(sheet.rows[pair], "tokens", "the two sides of a pair have different prompts")
-    ids, starts = _joined([(values, chosen, spans.lengths[0::2]), (values, rejected + pieces.prompt, pieces.tail)])
-    return Seen(ids, starts, None, len(values), len(values) - total(spans.lengths), spans)
+    left, right = (chosen, spans.lengths[0::2]), (rejected + pieces.prompt, pieces.tail)
+    ids, starts = _joined([(values, *left), (values, *right)])
+    mask = _joined([(trained, *left), (trained, *right)])[0]
+    return Seen(ids, starts, mask, len(values), len(values) - total(spans.lengths), spans)
 
 
 def _pairs(sheet: Sheet, *, attention: bool = True) -> Seen:
     _require_both_sides(sheet)
     pieces = sheet.placed.pieces
-    chosen, left = _answered(sheet, "chosen_", pieces.length - pieces.tail, attention=attention)
-    rejected, right = _answered(sheet, "rejected_", pieces.prompt + pieces.tail, attention=attention)
-    unlike = _differ(chosen, left.starts, rejected, right.starts, pieces.prompt)
+    chosen = _answered(sheet, "chosen_", pieces.length - pieces.tail, attention=attention)
+    rejected = _answered(sheet, "rejected_", pieces.prompt + pieces.tail, attention=attention)
+    unlike = _differ(chosen.ids, chosen.starts, rejected.ids, rejected.starts, pieces.prompt)
     sheet.note(first(unlike), "tokens", "its two sides have different prompts")
-    ids, starts = _joined([(chosen, left.starts, left.lengths), (rejected, right.starts + pieces.prompt, pieces.tail)])
-    return Seen(ids, starts, None, 2 * len(chosen), total(left.padding) + total(right.padding))
+    left, right = (chosen.starts, pieces.length - pieces.tail), (rejected.starts + pieces.prompt, pieces.tail)
+    ids, starts = _joined([(chosen.ids, *left), (rejected.ids, *right)])
+    assert chosen.trained is not None and rejected.trained is not None
+    mask = _joined([(chosen.trained, *left), (rejected.trained, *right)])[0]
+    return Seen(ids, starts, mask, chosen.cells + rejected.cells, chosen.padding + rejected.padding)
 
 
 def _unpaired(sheet: Sheet, verdicts: str = "label") -> Seen:
     cells.check_verdicts(sheet, verdicts)
-    return _seen(*_answered(sheet, "", sheet.placed.pieces.length), None)
+    return _answered(sheet, "", sheet.placed.pieces.length)
 
 
 def _parts(sheet: Sheet) -> Seen:
-    """The prompt and each answer in a ragged column of its own."""
-    pieces = sheet.placed.pieces
-    answer = pieces.length - pieces.prompt - pieces.tail
-    if sheet.manifest.kind == "pairs":
-        parts = {"prompt_ids": pieces.prompt, "chosen_ids": answer, "rejected_ids": pieces.tail}
-    else:
-        parts = {"prompt_ids": pieces.prompt, "completion_ids": answer}
+    """The prompt, and each answer with its mask, in ragged columns of their own."""
+    pieces, prompts = sheet.placed.pieces, sheet.placed.pieces.prompt
+    if sheet.manifest.examples.has_label:
         cells.check_verdicts(sheet, "label")
-    found = [(cells.check_ids(sheet, name, _ragged(n), LIST), starts_of(n), n) for name, n in parts.items()]
-    ids, starts = _joined(found)
-    return Seen(ids, starts, None, len(ids))
+    parts = [(cells.check_ids(sheet, "prompt_ids", _ragged(prompts), LIST), starts_of(prompts), prompts)]
+    masks = [(np.zeros(total(prompts), bool), starts_of(prompts), prompts)]
+    answers = pieces.length - prompts - pieces.tail, pieces.tail
+    for name, lengths in zip(sheet.manifest.examples.answers, answers, strict=False):
+        spans = _ragged(lengths)
+        parts.append((cells.check_ids(sheet, f"{name}_ids", spans, LIST), spans.starts, lengths))
+        mask = cells.check_mask(sheet, f"{name}_mask", spans)
+        mask[spans.starts[(prompts == 0) & (lengths > 0)]] = False  # nothing predicts a first token
+        masks.append((mask, spans.starts, lengths))
+    ids, starts = _joined(parts)
+    return Seen(ids, starts, _joined(masks)[0], len(ids))
 
 
-def _check_borrowed(sheet: Sheet, name: str, values: Ints, starts: Ints, lengths: Ints, seen: Seen) -> None:
+def _check_borrowed(sheet: Sheet, name: str, borrowed: Seen, lengths: Ints, seen: Seen) -> None:
     """KTO's second completion is a neighbour's, as far as it fits: the row's before, or its micro-batch's last."""
     placed, pieces, run = sheet.placed, sheet.placed.pieces, sheet.manifest.run
     rows, size = np.arange(len(pieces)), run.batch_size if run else 1
@@ -239,16 +248,22 @@ def _check_borrowed(sheet: Sheet, name: str, values: Ints, starts: Ints, lengths
     wrong = np.ones(len(rows), bool)
     group = sheet.manifest.row_group
     last_of_group = np.where(rows + 2 * group > len(rows), len(rows) - 1, rows + group - 1)
+    assert borrowed.trained is not None and seen.trained is not None
     for other in (rows - 1, np.where(last > rows, last, rows - 1), np.where(rows % group, rows - 1, last_of_group)):
         fits = lengths == np.minimum((pieces.length - pieces.prompt)[other], placed.widths - pieces.prompt)
-        wrong &= ~fits | _differ(values, starts, seen.ids, (seen.starts + pieces.prompt)[other], lengths * fits)
+        starts, compared = (seen.starts + pieces.prompt)[other], lengths * fits
+        differs = _differ(borrowed.ids, borrowed.starts, seen.ids, starts, compared)
+        # A first token is untrained where it has no prompt before it.
+        differs |= _differ(borrowed.trained, borrowed.starts + 1, seen.trained, starts + 1, np.maximum(compared - 1, 0))
+        wrong &= ~fits | differs
     sheet.note(first(wrong), "tokens", f"{name} doesn't hold the completion of a neighbouring row")
 
 
 def _trl_unpaired(sheet: Sheet) -> Seen:
     seen, name = _parts(sheet), "KL_completion_ids"
     values, lengths = arrow.lists(sheet.column(name, LIST))
-    _check_borrowed(sheet, name, values, starts_of(lengths), lengths, seen)
+    mask = cells.check_mask(sheet, "KL_completion_mask", _ragged(lengths))
+    _check_borrowed(sheet, name, Seen(values, starts_of(lengths), mask), lengths, seen)
     return seen
 
 
@@ -267,10 +282,12 @@ def _factory_unpaired(sheet: Sheet) -> Seen:
     seen, placed, prompts = _unpaired(sheet, "kto_tags"), sheet.placed, sheet.placed.pieces.prompt
     lengths = run_sums(sheet.cells("kl_attention_mask", _ragged(placed.widths), _row_type(sheet)) != 0, placed.widths)
     require(lengths <= prompts, "boundaries", lambda _: "kl_attention_mask covers no completion")
-    ids, spans = _answered(sheet, "kl_", lengths)
-    unlike = _differ(ids, spans.starts, seen.ids, seen.starts, prompts)
+    other = _answered(sheet, "kl_", lengths)
+    unlike = _differ(other.ids, other.starts, seen.ids, seen.starts, prompts)
     sheet.note(first(unlike), "tokens", "kl_input_ids has another prompt than input_ids")
-    _check_borrowed(sheet, "kl_input_ids", ids, spans.starts + prompts, lengths - prompts, seen)
+    _check_borrowed(
+        sheet, "kl_input_ids", Seen(other.ids, other.starts + prompts, other.trained), lengths - prompts, seen
+    )
     return seen
 
 

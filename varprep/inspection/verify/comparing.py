@@ -91,16 +91,16 @@ class Comparison:
         same_ids = hashes.of_spans(take_spans(encoded.ids, *spans, np.int32), starts, pieces.length) == found.ids
         trained = None if encoded.labels is None else take_spans(encoded.labels, *spans) != IGNORE
         masks = found.masks - hashes.of_values(self._values(encoded, spans, pieces, trained), starts, pieces.length)
-        same_mask = masks == 0
         if trained is not None:
-            counts = run_sums(trained, pieces.length)
-            if self._manifest.is_preference:
-                label = pieces.label if encoded.label is None else encoded.label[examples]
-                same_mask = masks == hashes.of_columns(pieces.length - counts, pieces.tail, label)
-                if encoded.tail is not None:
-                    same_mask &= pieces.tail_offset == (encoded.lengths - encoded.tail)[examples]
-            else:
-                same_mask = masks == hashes.of_masks(trained, starts, pieces.length, counts - trained[starts])
+            masks -= hashes.of_masks(trained, starts, pieces.length, run_sums(trained, pieces.length) - trained[starts])
+        if self._manifest.is_preference:
+            assert encoded.prompt is not None
+            kept_prompt = np.clip(encoded.prompt[examples] - pieces.offset, 0, None) + pieces.head
+            label = pieces.label if encoded.label is None else encoded.label[examples]
+            masks -= hashes.of_columns(np.minimum(kept_prompt, pieces.length - pieces.tail), pieces.tail, label)
+        same_mask = masks == 0
+        if encoded.tail is not None:
+            same_mask &= pieces.tail_offset == (encoded.lengths - encoded.tail)[examples]
         self._judge(stored[same_ids], _OTHER_MASK)
         self._judge(stored[same_ids & same_mask], _SAME)
 

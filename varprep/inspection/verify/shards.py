@@ -207,18 +207,18 @@ def _digested(sheet: Sheet, seen: Seen, base: int) -> Found:
     placed, pieces = sheet.placed, sheet.placed.pieces
     rows, masks = np.repeat(np.arange(len(placed.counts)), placed.counts), np.zeros(len(pieces), np.uint64)
     trained = pieces.length - 1
-    if sheet.manifest.is_preference:
-        sides = np.stack([pieces.length - pieces.tail, pieces.prompt + pieces.tail])
-        answers = np.maximum(sides - np.maximum(pieces.prompt, 1), 0)
-        trained, masks = answers.sum(axis=0), hashes.of_columns(pieces.prompt, pieces.tail, pieces.label)
-        if sheet.manifest.rows:
-            lacking = answers[: sheet.manifest.examples.sides].min(axis=0) == 0
-            sheet.note(
-                min(rows[lacking], default=None), "trained", "an answer has no trained token, so the loss is NaN"
-            )
-    elif seen.trained is not None and np.count_nonzero(seen.trained) != total(trained):
+    if seen.trained is not None and np.count_nonzero(seen.trained) != total(trained):
         trained = np.add.reduceat(seen.trained, seen.starts, dtype=np.int32)
         masks = hashes.of_masks(seen.trained, seen.starts, pieces.length, trained)
+    if sheet.manifest.is_preference:
+        assert seen.trained is not None
+        masks += hashes.of_columns(pieces.prompt, pieces.tail, pieces.label)
+        rejected = run_sums(
+            take_spans(seen.trained, seen.starts + pieces.length - pieces.tail, pieces.tail), pieces.tail
+        )
+        lacking = np.stack([trained - rejected, rejected])[: sheet.manifest.examples.sides].min(axis=0) == 0
+        if sheet.manifest.rows and lacking.any():
+            sheet.note(rows[lacking][0], "trained", "an answer has no trained token, so the loss is NaN")
     masks += hashes.of_values(seen.values, seen.starts, pieces.length)
     due = np.where(pieces.plain, pieces.length - 1, pieces.trained)
     if (piece := first((trained != due) | (trained != pieces.trained))) is not None:

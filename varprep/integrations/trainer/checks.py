@@ -128,7 +128,9 @@ def _sequences(rows: list[dict[str, Any]]) -> Iterator[tuple[Any, Any]]:
     for answer in ("chosen_ids", "rejected_ids", "completion_ids"):
         for row in rows if answer in rows[0] else ():
             tokens = np.append(row["prompt_ids"], row[answer])
-            yield tokens, np.arange(len(tokens)) >= max(1, len(row["prompt_ids"]))
+            mask = np.arange(len(tokens)) >= max(1, len(row["prompt_ids"]))
+            mask[len(row["prompt_ids"]) :] &= row.get(answer.replace("_ids", "_mask"), 1) != 0
+            yield tokens, mask
     for row in rows if "labels" in rows[0] else ():
         mask = row["labels"] != IGNORE
         if used := int(np.flatnonzero(mask).max(initial=-1)) + 1:  # a collator may drop what comes after

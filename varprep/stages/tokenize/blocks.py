@@ -19,7 +19,8 @@ import xxhash
 from varprep.base import arrow, digests, files
 from varprep.base.arrays import IGNORE, Bools, Ints, ends_of, run_sums, starts_of
 from varprep.data import checked
-from varprep.data.channels import TRAINED, WEIGHTS, Channel
+from varprep.data.channels import WEIGHTS, Channel
+from varprep.data.kinds import KINDS
 from varprep.data.ledger import EMPTY, ZERO_WEIGHT
 from varprep.data.manifest import StoredFile
 from varprep.data.pieces import DTYPES, TURNS, Pieces
@@ -149,7 +150,7 @@ class BlockEncoder:
         if self.encoder.options.train_on == "each":
             columns["sibling"] = np.arange(len(encoded.records)) - np.searchsorted(encoded.records, encoded.records)
         arrays = {key: arrow.flat(values.astype(DTYPES[key])) for key, values in columns.items()}
-        if mask is not None and TRAINED in self.channels:
+        if mask is not None and KINDS[self.encoder.kind].has_turns:
             turn_ends, turn_counts = encoded.turns or _trained_run_ends(mask, encoded.lengths)
             arrays[TURNS] = arrow.ragged(turn_ends.astype(np.int32), turn_counts)
         for column, kind in self.encoder.kept.items():
@@ -184,7 +185,6 @@ def _example_columns(encoded: Encoded, mask: Bools | None, kind: str) -> dict[st
     assert encoded.prompt is not None
     trained = run_sums(mask, lengths) - mask[starts_of(lengths)]
     if encoded.tail is not None:
-        trained -= (encoded.prompt == 0) & (encoded.tail > 0)  # the rejected answer begins a row too
         columns |= {"tail": encoded.tail, "tail_offset": lengths - encoded.tail}
     if encoded.label is not None:
         columns["label"] = encoded.label

@@ -85,7 +85,7 @@ def first_example(examples: Split, tokenizer: Tokenizer) -> str | None:
     first = examples.pieces.take(slice(1))
     tokens: TokenArrays = examples.tokens.gather(*first.spans())
     places = np.arange(len(tokens))
-    mask = places >= first.prompt[0] if tokens.mask is None else tokens.mask
+    mask = np.ones(len(tokens), bool) if tokens.mask is None else tokens.mask
     stretch = mask.astype(np.int8) + (places >= len(tokens) - first.tail[0])
     shown = []
     for indexes in np.split(places, np.flatnonzero(np.diff(stretch)) + 1)[:5]:
