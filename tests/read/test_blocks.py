@@ -37,7 +37,8 @@ def test_a_limit_counts_good_and_bad_records_in_their_order(read, count):
 
 def test_a_digest_follows_what_is_parsed_and_not_the_path(read):
     def digest(name, content, **options):
-        return read(name, content, **options).blocks[-1].load().digest
+        loaded = read(name, content, **options).blocks[-1].load()
+        return loaded.digest, loaded.parsing
 
     assert digest("a.jsonl", '{"a": 1}\n') == digest("b.jsonl.gz", gzip.compress(b'{"a": 1}\n'))
     different = [

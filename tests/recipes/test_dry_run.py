@@ -54,7 +54,7 @@ def assert_close(path):
     for key in ("tokens", "rows"):
         assert figures[key] == pytest.approx(real["splits"]["train"][key], rel=0.03)
     assert figures["steps"] == pytest.approx(real["run"]["steps"], rel=0.03)
-    passes = {source["name"]: source["passes"] for source in figures["sources"]}
+    passes = {Path(source["name"]).name: source["passes"] for source in figures["sources"]}
     assert passes == pytest.approx({source["name"]: source["epochs"] for source in real["sources"]}, rel=0.04)
     # The plan of a small dataset, with its small numbers, compresses up to twice as well as that of a large one.
     least, most = (0.85, 1.15) if real["layout"] == "rendered" else (1, 2.2)

@@ -34,7 +34,6 @@ def test_datasets_of_every_released_format_open_whole(tmp_path, folder):
 
 def test_a_changed_input_of_a_released_dataset_is_noticed(tmp_path):
     inputs = shutil.copytree(FIXTURES / "v1/inputs/formats", tmp_path / "inputs")
-    with (inputs / "comma.csv").open("a") as file:
-        file.write("\n")
-    (problem,) = varprep.verify(FIXTURES / "v1/formats", source="all", input=inputs)["problems"]
-    assert "has changed since it was tokenized" in problem["message"]
+    (inputs / "comma.csv").write_text((inputs / "comma.csv").read_text().replace("w27", "w28"))
+    (problem,) = varprep.verify(FIXTURES / "v1/formats", source=True, input=inputs)["problems"]
+    assert "comma.csv line 3: the record gives other ids" in problem["message"]

@@ -337,7 +337,7 @@ def test_every_reader_follows_phases_of_other_widths_and_step_sizes(sources, tmp
     assert "<h2>Phases</h2>" in varprep.report(run)
 
     listed = json.loads(varprep.show(run, step=8, json=True))
-    assert (listed["step"], listed["logged_step"], listed["phase"]) == (8, 9, long)
+    assert (listed["step"], listed["logged_step"], listed["phase"]) == (8, 9, "long")
     records = [json.loads(line)["input_ids"] for line in (sources / "web.jsonl").read_text().splitlines()]
     for rank in (0, 1):
         own = [piece for piece in listed["pieces"] if piece["rank"] == rank]

@@ -65,6 +65,14 @@ def test_a_bad_record_has_its_line_in_the_whole_file(inputs, tmp_path):
         tokenize(tmp_path / "a.jsonl", tmp_path / "out", part="1/2")
 
 
+def test_parts_of_a_file_that_was_shuffled_meanwhile_are_refused(tmp_path):
+    records = samples.texts(20_000, 8)
+    first = tokenize(samples.write_jsonl(tmp_path / "in.jsonl", records), tmp_path / "p0", part="0/2")
+    second = tokenize(samples.write_jsonl(tmp_path / "in.jsonl", records[::-1]), tmp_path / "p1", part="1/2")
+    with pytest.raises(varprep.VarprepError, match=r"in\.jsonl changed between .*p0 and .*p1"):
+        varprep.join([first, second])
+
+
 def test_a_missing_doubled_or_foreign_part_is_refused_by_name(inputs, tmp_path, shell):
     for index in range(3):
         tokenize(inputs, tmp_path / f"p{index}", part=(index, 3), on_bad_record="skip")

@@ -61,7 +61,7 @@ def read_test_sets(sources: Sequence[Source], columns: Sequence[str]) -> Records
                 found.texts.append(_telling(list(_strings({key: record[key] for key in chosen}))))
             found.files += [file] * len(records.values)
             found.lines += (records.lines + before).tolist()
-            found.digests.append(digests.of_values(file, loaded.digest))
+            found.digests.append(digests.of_values(file, loaded.digest, loaded.parsing))
             before += records.span
         if keys and columns and not any(key_for(column, keys) for column in columns):
             raise UsageError(f"--against-column {columns[0]}: {source.name} has no such column. It has {listed(keys)}.")

@@ -28,6 +28,7 @@ _SEALED: dict[str, Any] = {
 }
 _QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
 _CHANGING = re.compile(r"\b(random|\w*uuid\w*|now|today|\w*current_\w+)(?=\s*\()|\bcurrent_(date|time|timestamp)\b")
+_ABSOLUTE_PATH = re.compile(r"\b(file|source)\"?\s*(=|==|!=|<>|(not\s+)?(in|like|ilike|glob)\b)\s*\(?\s*'/")
 _UNKNOWN = re.compile(r'Referenced column "(.*)" (?:was )?not found')
 
 
@@ -42,6 +43,14 @@ class Condition:
             raise UsageError(
                 f"--where: {changing[0]} would keep other examples each time. Write out a date, or take a sample "
                 "with `hash(file, line) % 10 = 0`."
+            )
+        named = _ABSOLUTE_PATH.search(self.where.lower())
+        if named and named[1] not in hidden_columns(self.manifest):
+            first = (self.manifest.sources if named[1] == "source" else self.manifest.inputs)[:1]
+            raise UsageError(
+                f"--where: a dataset holds no absolute path. Write the {named[1]} as `varprep show` does"
+                + "".join(f", such as '{entry.name}'" for entry in first)
+                + "."
             )
         kept = {name: pa.nulls(0, pa.type_for_alias(kind)) for name, kind in self.manifest.kept_columns.items()}
         self((Pieces.of(np.zeros(0, np.int32), pa.Table.from_arrays(list(kept.values()), list(kept))), ""))

@@ -39,6 +39,8 @@ class TokenizerFacts:
     pad_id: int
     model_max_length: int | None = None
     architecture: str | None = None
+    is_renamed: bool = False
+    """`name` is only the end of an absolute path, so a trainer can't load the tokenizer by it."""
 
 
 @dataclass(frozen=True)
@@ -47,10 +49,22 @@ class InputFile:
 
     name: str
     path: str | None
+    """A URL, a path from `folder`, or None for a stream. Formats 1 and 2 have absolute paths."""
     digest: str
+    """Of the bytes that were read."""
     unit: str
     split: str
     source: int = 0
+    folder: str | None = None
+    """An id from `local_folders`."""
+    size: int | None = None
+    """None for a stream, and for a file that was read into format 1 or 2, whose `digest` can't be made again."""
+    format: str | None = None
+    """The format that it was read in, if that was not left to its name."""
+    lines: int | None = None
+    """How many lines or rows were read."""
+    prefixes: tuple[str, ...] = ()
+    """Digests of its first 1, 2, 4 and so on examples: see `overlap`."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +89,8 @@ class Source:
     epochs: float = 1
     """How many times the whole train split repeats this source."""
     tokens: int = 0
+    option_folders: Mapping[str, str] = field(default_factory=dict)
+    """For each of `options` that was an absolute path, an id from `local_folders`."""
 
 
 @dataclass(frozen=True)
@@ -244,6 +260,8 @@ class PartOfFile:
     file: int
     lines: int
     digests: tuple[str, ...]
+    sample: str | None = None
+    """If other parts read the file too, a digest of bytes from all over it."""
 
 
 @dataclass(frozen=True)

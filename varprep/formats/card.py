@@ -1,5 +1,6 @@
 """The README of a dataset's folder: what it holds, how it was made and how to train on it."""
 
+import re
 import shlex
 from typing import Any
 
@@ -45,8 +46,15 @@ def headline(manifest: Manifest) -> str:
     return f"{rows} They are a whole run in training order: {steps}, {words.counted(run.epochs, 'epoch')}."
 
 
+def tokenizer_line(manifest: Manifest) -> str:
+    """The name is a code span on one line, between more backticks than it holds, so that it stays text."""
+    name = words.printable(manifest.tokenizer.name)
+    fence = "`" * (1 + max(map(len, re.findall("`+", name)), default=0))
+    return f"The tokenizer is {fence} {name} {fence}." if "`" in name else f"The tokenizer is `{name}`."
+
+
 def card(manifest: Manifest) -> str:
-    lines = ["# A varprep dataset", "", headline(manifest), f"The tokenizer is `{manifest.tokenizer.name}`.", ""]
+    lines = ["# A varprep dataset", "", headline(manifest), tokenizer_line(manifest), ""]
     lines += [f"| split | {'rows' if manifest.rows else 'examples'} | tokens | trained | padding | cut | dropped |"]
     lines += ["|---" + "|--:" * 6 + "|"]
     for name, split in manifest.splits.items():
@@ -56,7 +64,7 @@ def card(manifest: Manifest) -> str:
     if manifest.layout != RENDERED:
         lines += ["", "## Opening it", "", *_opening(manifest)]
     if settings := trainer_settings(manifest):
-        lines += ["", "## Training on it", "", *(f"    {line}" for line in settings)]
+        lines += ["", "## Training on it", "", *(f"    {words.printable(line)}" for line in settings)]
     lines += ["", "## How it was made", ""]
     for source in manifest.sources if len(manifest.sources) > 1 else ():
         lines += [f"    # {words.printable(source.name)}", *_commands(source.stages), ""]

@@ -11,6 +11,7 @@ from varprep.base.arrays import Ints
 from varprep.data.contents import Batch, Contents, Split, stretches
 from varprep.data.ledger import Count
 from varprep.data.manifest import TRAIN, Manifest, Shard, read_manifest
+from varprep.data.privacy import public_manifest
 from varprep.dataset import DatasetLike, resolve
 from varprep.errors import VarprepError
 from varprep.formats.describe import describe
@@ -31,7 +32,7 @@ MEMORY = 512_000_000
 class Opened:
     def __init__(self, held: str | Contents, resources: Resources) -> None:
         self._held, self.resources = held, resources
-        self.manifest = read_manifest(held) if isinstance(held, str) else describe(held)
+        self.manifest = public_manifest(read_manifest(held) if isinstance(held, str) else describe(held))
 
     @cached_property
     def plan(self) -> Contents:

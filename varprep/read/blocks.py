@@ -2,32 +2,20 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from varprep.base import digests
 from varprep.read.records import Records
-
-_Parser = TypeVar("_Parser", bound=Callable[..., Records])
-
-
-def stored_as(*names: str) -> Callable[[_Parser], _Parser]:
-    """Give a parser the names that go into the digests of its blocks.
-
-    Datasets store those digests, and `verify --source` compares them. So the names never change, wherever the parser
-    lives, and nor does the `repr` of its settings.
-    """
-
-    def named(parser: _Parser) -> _Parser:
-        parser.__dict__["stored_as"] = names
-        return parser
-
-    return named
 
 
 class Loaded(Protocol):
     @property
     def digest(self) -> str:
-        """Of everything that decides what `parse` gives, and of neither the path nor the position."""
+        """Of the block's bytes. Datasets store it."""
+
+    @property
+    def parsing(self) -> str:
+        """All else that decides what `parse` gives. It keys caches, and is never stored."""
 
     def parse(self, columns: Collection[str] | None = None) -> Records:
         """Never raises for a bad record. `columns` is a hint: a format may leave the others out."""
@@ -58,8 +46,11 @@ class TextBlock:
 
     @property
     def digest(self) -> str:
-        reading = repr((*self.parser.__dict__["stored_as"], self.settings))
-        return digests.of_bytes(reading.encode(), self.data)
+        return digests.of_bytes(self.parsing.encode(), self.data)
+
+    @property
+    def parsing(self) -> str:
+        return repr((self.parser.__module__, self.parser.__qualname__, self.settings))
 
     def parse(self, columns: Collection[str] | None = None) -> Records:
         return self.parser(self.data, *self.settings)
@@ -77,6 +68,10 @@ class _FirstRecords:
     @property
     def digest(self) -> str:
         return digests.of_values(self.whole.digest, self.count)
+
+    @property
+    def parsing(self) -> str:
+        return self.whole.parsing
 
     def parse(self, columns: Collection[str] | None = None) -> Records:
         return self.whole.parse(columns).first(self.count)

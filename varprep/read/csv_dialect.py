@@ -28,8 +28,6 @@ USUAL_NAME = re.compile(
 
 
 class Dialect(NamedTuple):
-    """Its `repr` is part of stored digests: see `blocks.stored_as`."""
-
     separator: str
     quoted: bool
     names: tuple[str, ...] = ()

@@ -1,7 +1,7 @@
 """JSON whose records are not lines: the items of an array, or objects in a row however they are laid out.
 
 A streaming parser would stop at the first broken item and give no lines. So this only finds where items end, and
-`json_records` parses them. Those ends are part of stored digests.
+`json_records` parses them.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ import numpy as np
 
 from varprep.base.arrays import Ints
 from varprep.errors import VarprepError
-from varprep.read.blocks import Block, TextBlock, stored_as
+from varprep.read.blocks import Block, TextBlock
 from varprep.read.json_records import all_records, one_record
 from varprep.read.opening import Opened, too_large
 from varprep.read.records import Records, collect
@@ -87,7 +87,6 @@ def value_blocks(opened: Opened) -> Iterator[Block]:
         raise VarprepError(f"{name} line {line}: the JSON array has no closing bracket. The file may be cut off.")
 
 
-@stored_as("varprep.sources.json_values", "parse_values")
 def parse_values(data: bytes, ends: bytes, lines_before: int) -> Records:
     texts, starts = [], []
     for start, end in pairwise([0, *np.frombuffer(ends, np.int64).tolist()]):

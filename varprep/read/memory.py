@@ -16,7 +16,7 @@ import orjson
 
 from varprep.errors import RecordError, UsageError, VarprepError
 from varprep.options.reading import ReadOptions
-from varprep.read.blocks import Block, TextBlock, stored_as
+from varprep.read.blocks import Block, TextBlock
 from varprep.read.json_records import all_records, one_record
 from varprep.read.opening import STREAM_BLOCK, too_large
 from varprep.read.records import Records, collect, one_a_line
@@ -120,7 +120,6 @@ def _json_blocks(records: Iterable[Any], name: str, limit: int) -> Iterator[Bloc
     yield TextBlock(0, bytes(held), _parse)
 
 
-@stored_as("varprep.read.memory", "parse")
 def _parse(data: bytes) -> Records:
     if (values := all_records(io.BytesIO(data))) is not None:
         return one_a_line(values)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from varprep.base import files
+from varprep.base import digests, files
 from varprep.errors import UsageError
 from varprep.options.reading import FORMATS, ReadOptions
 from varprep.read import formats
@@ -16,6 +16,7 @@ from varprep.read.opening import Opened, open_stored, reading
 from varprep.read.stream import CHUNK, HEAD, Stream
 
 STDIN = "-"
+_SAMPLE_WINDOWS, _SAMPLE_WINDOW = 32, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,14 @@ class Source:
         assert self.path is not None
         with reading(self.path, self.name):
             return files.digest(self.path)
+
+    def sample_digest(self) -> str:
+        """A hash of the whole of a small file, or of 32 MiB from all over a large one."""
+        assert self.path is not None and self.size is not None
+        path, size = self.path, self.size
+        starts = range(0, size, max(size // _SAMPLE_WINDOWS, _SAMPLE_WINDOW))
+        with reading(path, self.name):
+            return digests.of_parts(files.read(path, start, min(start + _SAMPLE_WINDOW, size)) for start in starts)
 
     def blocks(self) -> Iterator[Block]:
         """Every record once, in order. The boundaries depend only on the content, its size and the options."""

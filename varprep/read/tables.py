@@ -25,7 +25,11 @@ class TableBlock:
 
     @property
     def digest(self) -> str:
-        return digests.of_bytes(b"table", self.data)
+        return digests.of_bytes(self.data)
+
+    @property
+    def parsing(self) -> str:
+        return "arrow"
 
     def parse(self, columns: Collection[str] | None = None) -> Records:
         table = pa.ipc.open_stream(self.data).read_all()

@@ -19,6 +19,8 @@ def source_number(manifest: Manifest, source: str | int) -> int:
     """The place in `Manifest.sources` of a source that is given by that place, or by its name."""
     names = [each.name for each in manifest.sources]
     found = [number for number, name in enumerate(names) if source in (number, name)]
+    if not found and str(source).startswith("/"):  # a source that was mixed by its absolute path has only the end of it
+        found = [number for number, name in enumerate(names) if str(source).endswith(f"/{name}")]
     if len(found) > 1:
         raise UsageError(f"several sources are named {source!r}. Give its number: {words.either(map(str, found))}.")
     if not found:

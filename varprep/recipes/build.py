@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from varprep.base import files
 from varprep.data.contents import Contents
+from varprep.data.privacy import upgraded
 from varprep.formats.load import load
 from varprep.options.stages import JoinOptions
 from varprep.read import Inputs
@@ -20,7 +21,7 @@ from varprep.stages.shares import warning_of_moves
 
 def stored(entry: Input, resources: Resources) -> Contents:
     """An input's `dataset`. Several are joined as one source."""
-    datasets = [load(path, resources).replace(location=files.redact(path)) for path in entry.paths]
+    datasets = [upgraded(load(path, resources)).replace(location=files.redact(path)) for path in entry.paths]
     if len(datasets) == 1 and not datasets[0].manifest.part:
         return datasets[0].replace(location=None)
     return driver.apply(datasets, JoinOptions(), resources)

@@ -16,7 +16,9 @@ from varprep.curate.scan import Scanner
 from varprep.curate.spelling import Spelling
 from varprep.data.contents import Contents
 from varprep.data.ledger import CONTAMINATED
+from varprep.data.local_folders import original_path
 from varprep.data.manifest import TRAIN, Manifest
+from varprep.data.privacy import public_name
 from varprep.options.curating import DecontaminateOptions
 from varprep.read import Source
 from varprep.runtime.resources import Resources
@@ -40,7 +42,7 @@ def apply(contents: Contents, options: DecontaminateOptions, resources: Resource
     spelt = functools.lru_cache(1024)(lambda record: passages_of(records.texts[record], options.words))
 
     def described(record: int, passage: int) -> dict[str, Any]:
-        file = sources[records.files[record]].name.encode(errors="replace").decode()
+        file = public_name(sources[records.files[record]].name).encode(errors="replace").decode()
         return {"file": file, "line": records.lines[record], "passage": spelt(record)[passage]}
 
     def removed(examples: Examples, matches: Ints) -> removing.Removed:
@@ -76,7 +78,9 @@ def apply(contents: Contents, options: DecontaminateOptions, resources: Resource
 
 def _files_at(manifest: Manifest, paths: Sequence[str]) -> list[int]:
     places = {os.path.realpath(files.redact(path)) for path in paths}
-    return [file for file, entry in enumerate(manifest.inputs) if entry.path and os.path.realpath(entry.path) in places]
+    # On another machine, an input is known only by its path from where `tokenize` ran.
+    inputs = (original_path(entry) or entry.path for entry in manifest.inputs)
+    return [file for file, path in enumerate(inputs) if path and os.path.realpath(path) in places]
 
 
 def _matches(split: str, examples: Examples, chosen: Ints, passages: Passages, scanner: Scanner, found: Bools) -> Ints:

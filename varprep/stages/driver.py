@@ -9,6 +9,7 @@ from types import ModuleType
 from varprep.base import digests, files
 from varprep.data.contents import Contents
 from varprep.data.manifest import Manifest, Stage, read_manifest
+from varprep.data.privacy import public_manifest, upgraded
 from varprep.errors import UsageError
 from varprep.formats import save
 from varprep.formats.indexed.store import not_linkable
@@ -59,7 +60,7 @@ def load_inputs(
         if isinstance(item, Contents):
             return item
         location = None if item == STANDARD_STREAM else files.redact(item)
-        return load(item, resources, check_head).replace(location=location)
+        return upgraded(load(item, resources, check_head)).replace(location=location)
 
     return list(map(loaded, inputs))
 
@@ -82,11 +83,12 @@ def recorded(contents: Contents, options: StageOptions, fingerprints: Sequence[s
     stage = Stage(options.NAME, options.recorded())
     if contents.manifest.fingerprint not in ("", *fingerprints):  # the stage read more than its datasets
         fingerprints = [*fingerprints, contents.manifest.fingerprint]
-    return contents.declaring(
+    result = contents.declaring(
         stages=(*contents.manifest.stages, stage),
         fingerprint=digests.of_values(fingerprints, dataclasses.asdict(stage)),
         recipe_key=None,
     )
+    return result.replace(manifest=public_manifest(result.manifest))
 
 
 def deliver(contents: Contents, resources: Resources, output: Output) -> Contents:

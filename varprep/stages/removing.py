@@ -14,8 +14,10 @@ from varprep.curate.examples import Examples
 from varprep.curate.scan import Scanner
 from varprep.data.contents import Contents, Split, about
 from varprep.data.ledger import Ledger
+from varprep.data.local_folders import original_path
 from varprep.data.manifest import Manifest
 from varprep.data.pieces import Pieces
+from varprep.data.privacy import public_name
 from varprep.errors import UsageError, VarprepError
 from varprep.options.curating import CuratingOptions
 from varprep.runtime.resources import Resources
@@ -52,7 +54,7 @@ def check_rejects(
         return
     if os.path.isdir(rejects):
         raise UsageError(f"--rejects {rejects} is a folder. Name a file.")
-    used = [*contents.read_from, *(entry.path for entry in contents.manifest.inputs), *also_read, resources.output]
+    used = [*contents.read_from, *map(original_path, contents.manifest.inputs), *also_read, resources.output]
     for path in (os.path.realpath(path) for path in used if path):
         if os.path.commonpath([path, os.path.realpath(rejects)]) == path:
             raise UsageError(f"--rejects {rejects} would write into {path}, an input or the output. Name another file.")
@@ -81,7 +83,13 @@ def write_rejects(contents: Contents, removals: Removals, options: CuratingOptio
     """Write the removed examples to `--rejects`, if given. Returns `contents`, with any warning added."""
     if options.rejects is None:
         return contents
-    with files.creating(str(options.rejects)) as stream:
+    path = str(options.rejects)
+    earlier = [
+        stage.name for stage in contents.manifest.all_stages if stage.options.get("rejects") == public_name(path)
+    ]
+    if earlier and files.size(path) is None:
+        earlier = []
+    with files.creating(path) as stream:
         for name, split in contents.splits.items():
             for removed in removals[name]:
                 for start in range(0, len(removed.pieces), _LINES):
@@ -92,7 +100,6 @@ def write_rejects(contents: Contents, removals: Removals, options: CuratingOptio
                         for place, matched in zip(places, removed.matched(some), strict=True)
                     )
                     stream.write(b"".join(orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE) for entry in entries))
-    earlier = [stage.name for stage in contents.manifest.all_stages if stage.options.get("rejects") == options.rejects]
     return contents.warning(
         *(
             f"--rejects {options.rejects} replaced the list of `{name}`. Name a file for each stage."

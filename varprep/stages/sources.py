@@ -13,6 +13,7 @@ from varprep.data.channels import WEIGHTS
 from varprep.data.contents import SKIPPED_FILE, Contents, Split
 from varprep.data.ledger import Ledger
 from varprep.data.manifest import TRAIN, VALIDATION, InputFile, Manifest, Part
+from varprep.data.overlap import with_prefix_digests
 from varprep.errors import UsageError, VarprepError
 from varprep.options.declare import flag_name
 from varprep.stages.joining import join
@@ -52,6 +53,7 @@ def join_sources(datasets: Sequence[Contents]) -> Contents:
             examples += len(renumbered[-1])
         if renumbered:
             splits[name] = join(renumbered, manifest)
+    manifest = dataclasses.replace(manifest, inputs=with_prefix_digests(inputs, [s.pieces for s in splits.values()]))
     of_empty_parts = sum((other.part.ledger for other in manifests if other.part), Ledger())
     splits[TRAIN] = splits[TRAIN].replace(ledger=splits[TRAIN].ledger + of_empty_parts)
     skipped = b"".join(map(_skipped, placed))
@@ -125,13 +127,23 @@ def _of_parts(datasets: Sequence[Contents]) -> tuple[list[_Placed], list[InputFi
         )
     inputs = list(datasets[0].manifest.inputs)
     placed, lines, blocks = [], np.zeros(len(inputs), np.int64), defaultdict[int, list[str]](list)
+    first_reader: dict[int, tuple[Contents, str | None]] = {}
     for _, (dataset, part) in sorted(by_index.items()):
         placed.append(_Placed(dataset, np.arange(len(inputs)), lines.copy()))
         for share in part.files:
+            earlier, sample = first_reader.setdefault(share.file, (dataset, share.sample))
+            if sample != share.sample:
+                raise VarprepError(
+                    f"{inputs[share.file].name} changed between {_name(earlier)} and {_name(dataset)}, so some records "
+                    "would be lost and others trained twice. Tokenize all the parts from one version of it."
+                )
             lines[share.file] += share.lines
             blocks[share.file] += share.digests
             inputs[share.file] = dataset.manifest.inputs[share.file]
-    return placed, [dataclasses.replace(entry, digest=digests.of_values(blocks[n])) for n, entry in enumerate(inputs)]
+    return placed, [
+        dataclasses.replace(entry, digest=digests.of_values(blocks[file]), lines=int(lines[file]))
+        for file, entry in enumerate(inputs)
+    ]
 
 
 def _of_wholes(datasets: Sequence[Contents]) -> tuple[list[_Placed], list[InputFile]]:

@@ -9,7 +9,7 @@ import numpy as np
 from varprep.base import words
 from varprep.base.arrays import Bools, starts_of
 from varprep.data.checked import CheckedWriter
-from varprep.data.contents import Batch
+from varprep.data.contents import TOKENIZER_FOLDER, Batch
 from varprep.data.manifest import TRAIN, VALIDATION, Manifest
 from varprep.data.pieces import Pieces
 from varprep.formats.exports import ids
@@ -53,7 +53,8 @@ def _blend(exported: Exported, split: str) -> str:
 
 def _settings(exported: Exported) -> list[str]:
     lines = [f"{_PATH_FLAGS[split]} {_blend(exported, split)}" for split in exported.shards]
-    tokenizer = shlex.quote(exported.manifest.tokenizer.name)
+    facts = exported.manifest.tokenizer
+    tokenizer = shlex.quote(exported.path(TOKENIZER_FOLDER.rstrip("/")) if facts.is_renamed else facts.name)
     return [*lines, f"--tokenizer-type HuggingFaceTokenizer --tokenizer-model {tokenizer}"]
 
 

@@ -10,7 +10,7 @@ from varprep.data.checked import CheckedWriter
 from varprep.data.contents import Batch
 from varprep.data.manifest import Manifest
 from varprep.formats import folder, save
-from varprep.formats.card import headline
+from varprep.formats.card import headline, tokenizer_line
 from varprep.formats.exports.base import Exported, ExportFormat, data_files, run_comment
 
 
@@ -34,7 +34,7 @@ def _card(exported: Exported) -> dict[str, bytes]:
     """`load_dataset` keys its cache on the card, which therefore holds a digest of the shards."""
     manifest = exported.manifest
     digest = digests.of_values([shard.files[0].checksum for split in exported.shards.values() for shard in split])
-    text = f"# A varprep export\n\n{headline(manifest)}\nThe tokenizer is `{manifest.tokenizer.name}`.\n"
+    text = f"# A varprep export\n\n{headline(manifest)}\n{tokenizer_line(manifest)}\n"
     return {"README.md": folder.readme(f"varprep export {digest}", manifest.splits, "parquet", text)}
 
 

@@ -16,7 +16,8 @@ def config(manifest: Manifest, folder: str, id_bytes: int | None = None) -> list
     """Keys of nanotron's YAML, for an export's train folder."""
     # Its default loader passes arguments that datatrove 0.10.1 doesn't take. The old one is nanotron's own.
     dataset = f"dataset_folder: {_quoted(folder)}, shuffle_files: false, use_old_brrr_dataloader: true"
-    if files.is_url(folder):  # it reads these from the metadata of a local folder only
+    # Otherwise it reads these from the metadata of a local folder, and loads the tokenizer by the name there.
+    if files.is_url(folder) or (id_bytes and manifest.tokenizer.is_renamed):
         name, size = _quoted(manifest.tokenizer.name), manifest.tokenizer.vocab_size
         dataset += f", tokenizer_name: {name}, vocab_size: {size}, token_size_in_bytes: {id_bytes}"
     lines = [

@@ -100,7 +100,7 @@ def _check(
     if options.source and tokens:
         from varprep.inspection.verify.source import check_source
 
-        measured["source"], differences = check_source(manifest, found, tokenizer, options, resources)
+        measured["source"], differences = check_source(location, manifest, found, tokenizer, options, resources)
         problems += differences
     return problems, measured
 

@@ -5,11 +5,13 @@ import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timezone
-from pathlib import PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from varprep.base import files
+from varprep.data import local_folders
 from varprep.data.manifest import InputFile, Manifest
+from varprep.data.manifest import Source as Origin
 from varprep.encode.encoder import Encoder, make_encoder
 from varprep.encode.tokenizer.loading import Tokenizer, load_tokenizer
 from varprep.errors import UsageError, VarprepError
@@ -24,14 +26,15 @@ _DATE = "SOURCE_DATE_EPOCH"
 
 
 class Whereabouts:
-    """Looks where `--input` says, then where a file was, then under the name that it was given."""
+    """Looks where `--input` says, then where a file was, then from the working directory and from near the dataset."""
 
-    def __init__(self, inputs: Sequence[InputFile], given: Sequence[str]) -> None:
+    def __init__(self, inputs: Sequence[InputFile], given: Sequence[str], dataset: str) -> None:
         for path in given:
             if not files.is_url(path) and not os.path.exists(path):
                 raise UsageError(f"--input {path}: no such file or folder. Check the path.")
         self._inputs, self._files = inputs, [path for path in given if _is_file(path)]
         self._folders = [path for path in given if path not in self._files]
+        self._above = [] if files.is_url(dataset) else list(map(str, Path(dataset).absolute().parents))
         names = {os.path.basename(entry.path) for entry in inputs if entry.path}
         spare = [path for path in self._files if os.path.basename(path) not in names]
         # Files that are named like no input stand, in order, for those that can't be found.
@@ -47,17 +50,14 @@ class Whereabouts:
     def _by_name(self, entry: InputFile) -> str | None:
         if entry.path is None:
             return None
-        parts = PurePosixPath(entry.path).parts[1:]
-        endings = [parts[start:] for start in range(len(parts))]
+        original = local_folders.original_path(entry)
+        parts = [part for part in (original or entry.path).split("/") if part]
+        endings = [tuple(parts[start:]) for start in range(len(parts))]
         places = [
-            *(
-                path
-                for ending in endings
-                for path in self._files
-                if PurePosixPath(path).parts[-len(ending) :] == ending
-            ),
+            *(path for ending in endings for path in self._files if Path(path).parts[-len(ending) :] == ending),
             *(files.join(folder, *ending) for ending in endings for folder in self._folders),
-            entry.path,
+            *([original] if original else []),
+            *(os.path.join(at, entry.path) for at in self._above if local_folders.folder_id(at) == entry.folder),
             os.path.expanduser(entry.name),
         ]
         return next(filter(_is_file, places), None)
@@ -76,12 +76,23 @@ def recorded_options(manifest: Manifest, source: int) -> TokenizeOptions:
     return TokenizeOptions(**{key: value for key, value in manifest.sources[source].options.items() if key in known})
 
 
-def readings(entry: InputFile, path: str, options: TokenizeOptions) -> list[Source]:
-    """The ways in which `tokenize` may have read a file. In a folder of documents, even JSON is plain text."""
-    ways = [options]
-    if options.text_unit == "file" and not options.format and formats.named_by(path) != "text":
-        ways.append(dataclasses.replace(options, format="text"))
-    return [Source(entry.name, path, files.size(path), way) for way in ways]
+def source_of(manifest: Manifest, file: int, path: str) -> Source:
+    """An input, now at `path`, to be read as `tokenize` read it."""
+    entry = manifest.inputs[file]
+    options = recorded_options(manifest, entry.source)
+    if entry.format:
+        options = dataclasses.replace(options, format=entry.format)
+    elif entry.path and entry.size is None and not options.format:
+        options = dataclasses.replace(options, format=_unrecorded_format(manifest, entry, options))
+    return Source(entry.name, path, files.size(path), options)
+
+
+def _unrecorded_format(manifest: Manifest, entry: InputFile, options: TokenizeOptions) -> str | None:
+    """Formats 1 and 2 don't say how a file was read, where its name doesn't tell."""
+    own = (other for other in manifest.inputs if other.source == entry.source)
+    if options.text_unit == "file" and any(formats.named_by(other.name) in (None, "text") for other in own):
+        return "text"  # in a folder of documents, even JSON is plain text
+    return None
 
 
 def encoder_of(
@@ -93,18 +104,14 @@ def encoder_of(
     executor: Executor,
 ) -> Encoder:
     """An encoder for the `chosen` files. `train` is the source's first training files, up to one that has records."""
-    options, origin = recorded_options(manifest, source), manifest.sources[source]
+    options, origin = _relocated(manifest, source), manifest.sources[source]
     records = reading.sample(reading.blocks_of(train, 0, options.limit), train, skip_bad=True)[0]
     tokenizer, failure = None, None
     # A mix carries the tokenizer of one source. The others have its vocabulary, but maybe not its template or EOS.
-    differing = {
-        key
-        for key in _TOKENIZER_OPTIONS
-        if any(other.options.get(key) != origin.options.get(key) for other in manifest.sources)
-    }
+    differing = {key for key in _TOKENIZER_OPTIONS for other in manifest.sources if _differ(other, origin, key)}
     if differing:
         try:
-            tokenizer = load_tokenizer(_relocated(options, [e for e in manifest.inputs if e.source == source]))
+            tokenizer = load_tokenizer(options)
         except VarprepError as error:
             if "eos_token" in differing:
                 raise
@@ -119,15 +126,25 @@ def encoder_of(
     return encoder
 
 
-def _relocated(options: TokenizeOptions, entries: Sequence[InputFile]) -> TokenizeOptions:
-    """Relative paths as seen from where `tokenize` ran, which an input's name and its full path give away."""
-    homes = [
-        e.path.removesuffix(tail) for e in entries if e.path and e.path.endswith(tail := "/" + os.path.normpath(e.name))
-    ]
+def _differ(first: Origin, second: Origin, option: str) -> bool:
+    return len({repr((each.options.get(option), each.option_folders.get(option))) for each in (first, second)}) > 1
+
+
+def _relocated(manifest: Manifest, source: int) -> TokenizeOptions:
+    """The source's options, with the files that they name at the paths where `tokenize` found them."""
+    options, folders = recorded_options(manifest, source), manifest.sources[source].option_folders
+    # A relative path starts where `tokenize` ran, which an input's relative name and its full path give away.
+    paths = ((local_folders.original_path(entry), entry.name) for entry in manifest.inputs if entry.source == source)
+    homes = (
+        path.removesuffix(tail) for path, name in paths if path and path.endswith(tail := "/" + os.path.normpath(name))
+    )
+    home = next(homes, None)
     found: dict[str, Any] = {}
-    for key in ("tokenizer", "chat_template"):
-        if homes and (name := getattr(options, key)) and os.path.exists(path := os.path.join(homes[0], name)):
-            found[key] = path
+    for key in ("tokenizer", "chat_template", *folders):
+        folder, name = local_folders.recall(folders.get(key)) or home, getattr(options, key, None)
+        is_known = key in folders and local_folders.recall(folders[key])
+        if folder and isinstance(name, str) and (is_known or os.path.exists(os.path.join(folder, name))):
+            found[key] = os.path.join(folder, name)
     return dataclasses.replace(options, **found)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from varprep.base import digests, large
 from varprep.base.arrays import Ints, starts_of, total
 from varprep.base.seeds import generator
+from varprep.data import local_folders
 from varprep.data.ledger import NO_WHOLE_TURN, TOO_LONG
 from varprep.data.manifest import TRAIN, Manifest
 from varprep.encode.encoder import Encoded, Encoder
@@ -129,7 +130,9 @@ class _Check:
         encoder = inputs.encoder_of(self.manifest, number, first, checked, self.tokenizer, self.resources.executor)
         examples = large.compute(lambda some: some.example[np.isin(some.file, chosen)], pieces)
         examples.sort()
-        stride = 1 if self.everything else max(1, len(large.run_ends(examples)) // SAMPLE_RECORDS)
+        # Without a digest to compare, only a file's tokens can show that it has changed.
+        has_digests = all(self.manifest.inputs[file].size is not None for file in chosen)
+        stride = 1 if self.everything or not has_digests else max(1, len(large.run_ends(examples)) // SAMPLE_RECORDS)
         self._read(number, checked, limit, encoder, stride)
 
     def _until_records(self, leading: list[int]) -> Iterator[int]:
@@ -154,16 +157,14 @@ class _Check:
         entry = self.manifest.inputs[file]
         if (path := self.whereabouts.find(file)) is None:
             if not quietly and not any(problem.line is None for problem in self.tally.problems):
-                fault = f"it is no longer at {entry.path}" if entry.path else _NO_FILE
+                fault = _NO_FILE
+                if entry.path:
+                    original = local_folders.original_path(entry)
+                    fault = f"it is no longer at {original}" if original else "it was not found on this machine"
                 remedy = "Pass --input with its new place" if entry.path else "Pass --input with a file of its records"
                 self.tally.problems.append(Problem("source", f"{fault}. {remedy}", file=file))
             return None
-        *likely, last = inputs.readings(entry, path, inputs.recorded_options(self.manifest, entry.source))
-        for source in likely:
-            with contextlib.suppress(VarprepError):
-                if not entry.path or digests.of_values([b.load().digest for b in source.blocks()]) == entry.digest:
-                    return source
-        return last
+        return inputs.source_of(self.manifest, file, path)
 
     def _read(self, number: int, sources: dict[int, Source], limit: int | None, encoder: Encoder, stride: int) -> None:
         tally, entries = self.tally, self.manifest.inputs
@@ -191,17 +192,20 @@ class _Check:
                 seen[fresh.file].append(fresh.digest)
                 advance(fresh.size)
         tally.read += sources
-        # A stream is cut into other blocks than a file of the same records.
-        changed = [
-            file for file in sources if entries[file].path and digests.of_values(seen[file]) != entries[file].digest
-        ]
+        with_digest = [file for file in sources if entries[file].size is not None]
+        changed = [file for file in with_digest if digests.of_values(seen[file]) != entries[file].digest]
         tally.problems += [
             Problem("source", "it has changed since it was tokenized", file=file) for file in changed[:1]
         ]
 
 
 def check_source(
-    manifest: Manifest, found: Found, tokenizer: dict[str, bytes], options: VerifyOptions, resources: Resources
+    location: str,
+    manifest: Manifest,
+    found: Found,
+    tokenizer: dict[str, bytes],
+    options: VerifyOptions,
+    resources: Resources,
 ) -> tuple[dict[str, int], list[Problem]]:
     assert isinstance(options.input, tuple)
     everything, comparison = options.source == "all", Comparison(found, manifest)
@@ -209,7 +213,7 @@ def check_source(
         manifest,
         found,
         tokenizer,
-        inputs.Whereabouts(manifest.inputs, options.input),
+        inputs.Whereabouts(manifest.inputs, options.input, location),
         everything,
         resources,
         comparison,

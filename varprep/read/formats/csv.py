@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from varprep.errors import RecordError, VarprepError
-from varprep.read.blocks import Block, TextBlock, stored_as
+from varprep.read.blocks import Block, TextBlock
 from varprep.read.csv_dialect import Dialect, find_dialect
 from varprep.read.encodings import undecodable
 from varprep.read.lines import whole_lines
@@ -19,7 +19,6 @@ _NUL = "\udc00"
 """Stands in for NUL, which the csv module of Python 3.10 refuses."""
 
 
-@stored_as("varprep.sources.formats.csv", "parse_rows")
 def parse_rows(data: bytes, dialect: Dialect, skipped: int) -> Records:
     """The rows after the first `skipped` lines."""
     plain = _plain_lines(data)

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable
 
-from varprep.read.blocks import Block, stored_as
+from varprep.read.blocks import Block
 from varprep.read.json_records import all_records, one_record
 from varprep.read.lines import cut_lines
 from varprep.read.opening import Opened
@@ -22,7 +22,6 @@ def cut(opened: Opened) -> Iterable[Block]:
     return value_blocks(opened)
 
 
-@stored_as("varprep.sources.formats.json", "parse_lines")
 def parse_lines(data: bytes) -> Records:
     # One call for each line: joined into an array, two broken halves could pass for a record.
     if (values := all_records(io.BytesIO(data))) is not None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from varprep.errors import RecordError
-from varprep.read.blocks import Block, TextBlock, stored_as
+from varprep.read.blocks import Block, TextBlock
 from varprep.read.encodings import undecodable, with_lf
 from varprep.read.lines import cut_lines, whole_lines
 from varprep.read.opening import Opened, too_large
@@ -20,7 +20,6 @@ def cut(opened: Opened) -> Iterable[Block]:
     return _paragraph_blocks(opened) if opened.options.text_unit == "paragraph" else _whole_file(opened)
 
 
-@stored_as("varprep.sources.formats.text", "parse_lines")
 def parse_lines(data: bytes) -> Records:
     lines = _lines(data)
     try:
@@ -31,13 +30,11 @@ def parse_lines(data: bytes) -> Records:
     return collect(((number, _record(line)) for number, line in enumerate(lines, 1) if line.strip()), len(lines))
 
 
-@stored_as("varprep.sources.formats.text", "parse_paragraphs")
 def parse_paragraphs(data: bytes) -> Records:
     lines = _lines(data)
     return collect(((number, _record(text)) for number, text in _paragraphs(lines)), len(lines))
 
 
-@stored_as("varprep.sources.formats.text", "parse_file")
 def parse_file(data: bytes) -> Records:
     return collect([(1, _record(with_lf(data)))], data.count(b"\n") + (not data.endswith(b"\n")))
 

@@ -6,12 +6,14 @@ import itertools
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from varprep.base import digests, files
+from varprep.data import privacy
 from varprep.data.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Contents
 from varprep.data.ledger import Ledger
 from varprep.data.manifest import TRAIN, InputFile, Manifest, Part, PartOfFile, Source, TokenizerFacts
+from varprep.data.overlap import with_prefix_digests
 from varprep.encode.encoder import Encoder, make_encoder
 from varprep.encode.tokenizer.engine import set_threads
 from varprep.encode.tokenizer.loading import Tokenizer, load_tokenizer
@@ -95,7 +97,7 @@ def tokenize(
     )
 
     collector, preview = Collector(inputs, head, skip_bad, shares), None
-    pipe = PipeWriter(sys.stdout.buffer, head, read_from) if stream else None
+    pipe = PipeWriter(sys.stdout.buffer, privacy.public_manifest(head), read_from) if stream else None
     first = list(itertools.islice(work, 2))
     threads = None if resources.executor.is_cluster else resources.workers if len(first) == 1 else 1
     is_local = not resources.executor.is_cluster and not files.is_url(resources.scratch)
@@ -120,7 +122,7 @@ def tokenize(
                 f"{source.name} changed while it was being read. Run the command again once it is whole."
             )
 
-    contents = _contents(collector, encoder, tokenizer, options).replace(read_from=read_from)
+    contents = _contents(collector, encoder, tokenizer, options, inputs.named).replace(read_from=read_from)
     contents = summarized(contents.noting(*inputs.notes), collector, encoder, preview or "")
     if options.limit is None and not part:
         contents = without_records(contents, collector, inputs.named)
@@ -129,7 +131,9 @@ def tokenize(
     return contents
 
 
-def _contents(collector: Collector, encoder: Encoder, tokenizer: Tokenizer, options: TokenizeOptions) -> Contents:
+def _contents(
+    collector: Collector, encoder: Encoder, tokenizer: Tokenizer, options: TokenizeOptions, named: Sequence[str]
+) -> Contents:
     part = _part(collector, encoder, *options.part) if isinstance(options.part, tuple) else None
     names = (
         list(collector.tallies) if not part or part.index == 0 else [TRAIN] * bool(collector.tallies[TRAIN].examples)
@@ -145,21 +149,26 @@ def _contents(collector: Collector, encoder: Encoder, tokenizer: Tokenizer, opti
             digests.of_values(read),
             source.unit if read or not part else "line",
             collector.split_of(file),
+            size=source.size,
+            format=source.options.format,
+            lines=collector.lines[file],
         )
         for file, (source, read) in enumerate(zip(collector.sources, collector.digests, strict=True))
     )
+    inputs = with_prefix_digests(inputs, [split.pieces for split in splits.values()])
     manifest = dataclasses.replace(collector.manifest, kind=kind, inputs=inputs, part=part)
     attachments = {TOKENIZER_FOLDER + name: data for name, data in tokenizer.files.items()}
     if collector.skipped:
         attachments[SKIPPED_FILE] = "".join(json.dumps(entry) + "\n" for entry in collector.skipped).encode()
     contents = Contents(manifest, {name: settled(split, manifest) for name, split in splits.items()}, attachments)
+    contents = privacy.public(contents, named)
     return driver.recorded(contents, options, [encoder.fingerprint, *(entry.digest + entry.split for entry in inputs)])
 
 
 def _part(collector: Collector, encoder: Encoder, index: int, count: int) -> Part:
     listed = [(source.name, source.size, collector.split_of(file)) for file, source in enumerate(collector.sources)]
     read = [
-        PartOfFile(file, collector.lines[file], tuple(blocks))
+        PartOfFile(file, collector.lines[file], tuple(blocks), collector.shares[file].sample)
         for file, blocks in enumerate(collector.digests)
         if blocks
     ]

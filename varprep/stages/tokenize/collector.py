@@ -41,7 +41,7 @@ class Collector:
         self.digests: list[list[str]] = [[] for _ in self.sources]
         self.counts: Counter[str] = Counter()
         self.skipped: list[dict[str, object]] = []
-        self.reused, self._shares = 0, {share.file: share for share in shares}
+        self.reused, self.shares = 0, {share.file: share for share in shares}
         self.manifest, self._skip_bad = head, skip_bad
         """The head, and the weights once a part has brought some."""
 
@@ -53,7 +53,7 @@ class Collector:
         source, tally, first_line = self.sources[file], self.tallies[self.split_of(file)], self.lines[file]
         for fault in part.bad:
             if not self._skip_bad:
-                before = self._shares[file].lines_before() if file in self._shares else 0
+                before = self.shares[file].lines_before() if file in self.shares else 0
                 raise reading.bad_record(source, before + first_line + fault.line, fault)
             self.skipped.append({"file": source.name, **dataclasses.asdict(fault), "line": first_line + fault.line})
         first_example = sum(each.examples for each in self.tallies.values())

@@ -20,6 +20,8 @@ class Share:
     source: Source
     blocks: range | None = None
     """The blocks to read, or None for the whole file."""
+    sample: str | None = None
+    """If other parts read the file too, a digest by which `join` tells that all saw the same content."""
 
     def work(self) -> Iterator[tuple[int, Block]]:
         chosen = (None,) if self.blocks is None else (self.blocks.start, self.blocks.stop)
@@ -44,6 +46,6 @@ def shares(sources: Sequence[Source], index: int, count: int) -> Iterator[Share]
             blocks = sum(1 for _ in source.blocks())
             mine = [k for k in range(blocks) if (start + size * k // blocks) * count // whole == index]
             if mine:
-                yield Share(file, source, range(mine[0], mine[-1] + 1))
+                yield Share(file, source, range(mine[0], mine[-1] + 1), source.sample_digest())
         elif first == index:
             yield Share(file, source)
