@@ -1,4 +1,5 @@
 import gc
+import json
 import os
 import pickle
 import shutil
@@ -232,3 +233,23 @@ def test_reading_imports_no_heavy_library(run):
         "print({'torch', 'datasets', 'pandas', 'tokenizers'} & sys.modules.keys())"
     )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "set()\n"
+
+
+@pytest.mark.parametrize("layout", ["rendered", "indexed"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda train: train.update(rows=train["rows"] + STEP),
+        lambda train: train.update(rows=train["rows"] - 1),
+        lambda train: train.pop("shards"),
+        lambda train: train.update(rows=0, shards=[]),
+        lambda train: train.update(rows=train["rows"] - train["shards"].pop()["rows"]),
+    ],
+)
+def test_a_manifest_that_miscounts_its_rows_is_refused_on_opening(examples, tmp_path, layout, change):
+    manifest = samples.manifest(run := write_run(examples, tmp_path / "run", layout=layout))
+    change(manifest["splits"]["train"])
+    Path(run, "varprep.json").write_text(json.dumps(manifest))
+    for location in (run, f"file://{run}"):
+        with pytest.raises(varprep.VarprepError, match="its manifest is damaged"):
+            varprep.open(location)

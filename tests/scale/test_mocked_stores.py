@@ -18,10 +18,12 @@ HUB_TOKEN = "hf_dummy0123456789"
 
 
 @contextlib.contextmanager
-def serving(answer):
+def serving(answer, protocol="HTTP/1.0"):
     """`answer` takes the method, path, query, headers and body, and gives a status, a body and maybe headers."""
 
     class Handler(BaseHTTPRequestHandler):
+        protocol_version = protocol
+
         def handle_any(self):
             url, body = urlsplit(self.path), self.rfile.read(int(self.headers.get("Content-Length", 0)))
             query = dict(parse_qsl(url.query))
@@ -54,6 +56,8 @@ class Hub:
 
     def __init__(self):
         self.files, self.commits, self.before_commit = {".gitattributes": b""}, 0, lambda: None
+        self.sent = 0
+        """The bytes of files that were downloaded."""
 
     @property
     def head(self):
@@ -76,7 +80,11 @@ class Hub:
         if action == "paths-info":
             return 200, self.entries(value for key, value in parse_qsl(body.decode()) if key == "paths")
         if action == "resolve":
-            return (200, self.files[name]) if name in self.files else missing
+            if name not in self.files:
+                return missing
+            first, last = re.findall(r"\d+", headers.get("Range", "")) or (0, len(self.files[name]))
+            self.sent += len(self.files[name][int(first) : int(last) + 1])
+            return 200, self.files[name]
         if action == "preupload":
             asked = json.loads(body)["files"]
             return 200, {"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in asked]}

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import signal
+import socket
 import threading
 import uuid
 from pathlib import Path
@@ -23,6 +24,15 @@ KILLED = -signal.SIGKILL
 KEY_ID, SECRET, TOKEN = "DUMMYKEYID0123456789", "dummy-secret-0123456789", "dummy-token-0123456789"
 
 
+RESET, CUT = "reset", "cut"
+"""Faults of a connection: it closes before the answer, or halfway through it."""
+
+
+def _cut_short(body, connection):
+    yield body[: len(body) // 2]
+    connection.shutdown(socket.SHUT_RDWR)
+
+
 class Front:
     """Notes each request as "METHOD PATH?QUERY". `rule` sees it first, and may give an error's status and code."""
 
@@ -36,6 +46,13 @@ class Front:
         self.requests.append(request)
         if fault := self.rule and self.rule(request):
             environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
+            if fault == RESET:
+                environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
+                raise ConnectionResetError
+            if fault == CUT:
+                with self._turn:
+                    body = b"".join(self._app(environ, respond))
+                return _cut_short(body, environ["werkzeug.socket"])
             status, code = fault
             respond(f"{status} Failed", [("Content-Type", "application/xml")])
             quoted = f"{environ.get('HTTP_AUTHORIZATION')} {environ.get('HTTP_X_AMZ_SECURITY_TOKEN')}"

@@ -1,30 +1,34 @@
 """Many small byte ranges of a remote file, in few and concurrent requests."""
 
+import os
 import threading
 from collections import OrderedDict
 
 import numpy as np
 
 from varprep.base import files
-from varprep.base.arrays import Ints, merge_ranges, starts_of, take_spans, total
+from varprep.base.arrays import Ints, starts_of, take_spans, total
 from varprep.base.ranges import read
 from varprep.data.manifest import StoredFile
 from varprep.formats import folder
 
-_FREE_GAP = 2 << 10  # bytes: about what a request's own headers take
-_MOST_EXTRA = 0.25  # of the wanted bytes, fetched besides them to save requests
+_WIDEST_GAP = 16 << 10  # bytes that are fetched for nothing, rather than make one more request
 _PAGE, _MOST_PAGES = 16 << 10, 4096
 
 _pages: OrderedDict[tuple[str, int], bytes] = OrderedDict()
 _lock = threading.Lock()
+# A fork made while another thread held the lock would wait for it for ever.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def ranges(url: str, lows: Ints, highs: Ints) -> tuple[Ints, Ints]:
-    """Bytes that hold these ranges of a file, and where each range starts in them."""
-    starts, stops = merge_ranges(lows, highs, _FREE_GAP)
-    gaps = np.sort(starts[1:] - stops[:-1])
-    if bridged := int(np.searchsorted(np.cumsum(gaps), _MOST_EXTRA * total(stops - starts), side="right")):
-        starts, stops = merge_ranges(starts, stops, int(gaps[bridged - 1]) - 1)
+    """Bytes that hold these ranges of a file, none of which lies within another, and where each starts in them."""
+    from fsspec.utils import merge_offset_ranges
+
+    urls, starts, stops = merge_offset_ranges([url] * len(lows), lows.tolist(), highs.tolist())
+    # Gaps below the mean size of a range add less than the bytes that are wanted.
+    gap = min(_WIDEST_GAP, int(0.9 * (sum(stops) - sum(starts)) / len(urls)))
+    starts, stops = map(np.array, merge_offset_ranges(urls, starts, stops, max_gap=gap)[1:])
     try:
         data = np.frombuffer(b"".join(read(url, starts.tolist(), stops.tolist())), np.uint8)
     except FileNotFoundError:

@@ -6,17 +6,30 @@ Arrow reads a batch in place. So it is given a buffer as large as the batch, in 
 import mmap
 import struct
 import threading
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from varprep.base import files
+from varprep.base import files, ranges
 from varprep.base.arrays import Ints, copy_spans
 from varprep.data.manifest import Shard
 from varprep.formats import fetching, folder, mapped
 
 _PREFIX = 8  # bytes before a message's header: a mark, and the header's length
 _USUAL_HEADER = 2048
+
+
+def known(location: str, shards: Sequence[Shard]) -> list[ranges.Version]:
+    """These shards as they are now. One that is missing or cut is an error here, not hours into a run."""
+    urls, found = [files.join(location, shard.data.path) for shard in shards], []
+    for shard, url, version in zip(shards, urls, ranges.versions(urls), strict=True):
+        if version is None:
+            raise folder.damaged(url, "is missing")
+        if version.size not in (None, shard.data.size):
+            raise folder.damaged(url, f"has {version.size:,} bytes, not {shard.data.size:,}")
+        found.append(version)
+    return found
 
 
 class RemoteShard:
@@ -48,8 +61,8 @@ class RemoteShard:
         data = np.frombuffer(mmap.mmap(-1, self._offsets[index + 1] - offset), np.uint8)
         data[: len(header)] = np.frombuffer(header, np.uint8)
 
-        def fill(ranges: list[Ints]) -> None:
-            lows, highs = np.concatenate([np.zeros((0, 2), np.int64), *ranges]).T
+        def fill(wanted: list[Ints]) -> None:
+            lows, highs = np.concatenate([np.zeros((0, 2), np.int64), *wanted]).T
             lows, highs = lows[highs > lows], highs[highs > lows]
             if len(lows):
                 copy_spans(*fetching.ranges(self._url, offset + lows, offset + highs), highs - lows, data, lows)
@@ -74,9 +87,8 @@ class RemoteShard:
     def _header_at(self, offset: int) -> bytes:
         size = _USUAL_HEADER
         while offset + _PREFIX < self._size:
-            data = fetching.ranges(self._url, np.array([offset]), np.array([min(offset + size, self._size)]))[
-                0
-            ].tobytes()
+            stop = min(offset + size, self._size)
+            data = fetching.ranges(self._url, np.array([offset]), np.array([stop]))[0].tobytes()
             size = _PREFIX + int.from_bytes(data[4:_PREFIX], "little")
             if not data.startswith(b"\xff" * 4) or offset + size > self._size:
                 break

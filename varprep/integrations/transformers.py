@@ -1,7 +1,10 @@
 """Hands a dataset to transformers' `Trainer` or to one of TRL's trainers, or checks a trainer that is built."""
 
+import dataclasses
 import functools
 from typing import Any
+
+import numpy as np
 
 from varprep import reader
 from varprep.data.manifest import VALIDATION, Manifest
@@ -95,7 +98,9 @@ def _evaluation(rows: reader.Reader, args: Any) -> Any:
     named = {}
     if args.metric_for_best_model in ("loss", "eval_loss"):  # which the trainer would no longer report
         named["all"], args.metric_for_best_model = LazyRows.of(rows), "eval_all_loss"
-    for number, chosen in (rows._by_source() or {}).items():
+    sources = rows._provenance.row_sources()
+    for number in sorted(set(() if sources is None else sources.tolist())):
+        chosen = reader.Reader(dataclasses.replace(rows._facts, chosen=np.flatnonzero(sources == number)))
         name = manifest.sources[number].name
         named[f"{name}_{number}" if name in named else name] = LazyRows.of(chosen)
     return named

@@ -12,18 +12,19 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from varprep.base import files, words
+from varprep.base import files, ranges, words
 from varprep.base.arrays import Ints
 from varprep.data.contents import Split
 from varprep.data.manifest import MANIFEST, TRAIN, VALIDATION, Manifest, Phase, read_manifest
 from varprep.data.tokens import scaled_down
 from varprep.dataset import DatasetLike, resolve
-from varprep.errors import UsageError
-from varprep.formats import mapped
+from varprep.errors import UsageError, VarprepError
+from varprep.formats import mapped, remote_shard
 from varprep.formats.describe import describe
 from varprep.options.job import RENDERED
 from varprep.reader import choosing
 from varprep.reader.columns import Columns, joined
+from varprep.reader.provenance import Provenance
 from varprep.reader.sources import MappedRows, PlannedRows, RemoteRows, Source
 
 _FIRST_WINDOW, _LARGEST_WINDOW = 2**16, 2**23  # tokens read together; the first micro-batch comes at once
@@ -38,6 +39,8 @@ class _Facts:
     split: str
     manifest: Manifest
     shards: Sequence[mapped.KnownShard] = ()
+    versions: Sequence[ranges.Version] = ()
+    """Of the shards of rendered rows at a URL."""
     unsaved: Split | None = None
     chosen: Ints | None = None
     """The rows of the split that are read, if not all are."""
@@ -51,7 +54,7 @@ class _Facts:
         if self.manifest.layout != RENDERED:
             return PlannedRows.stored(self.folder, self.manifest, self.split)
         if files.is_url(self.folder):
-            return RemoteRows(self.folder, self.manifest, self.split)
+            return RemoteRows(self.folder, self.manifest, self.split, self.versions)
         return MappedRows(self.folder, self.manifest, self.shards)
 
 
@@ -65,12 +68,12 @@ def open(path: DatasetLike, split: str = TRAIN, *, source: str | int | None = No
     if split != VALIDATION:
         raise UsageError(f"`source` chooses among validation rows. Pass split={VALIDATION!r} too.")
     whole = _open(path, split)
-    number, readers = choosing.source_number(whole._manifest, source), whole._by_source()
-    if readers is None:
+    number, sources = choosing.source_number(whole._manifest, source), whole._provenance.row_sources()
+    if sources is None:
         raise UsageError("these validation rows mix their sources. Pack them with --source-ids.")
-    if number not in readers:
+    if number not in sources:
         raise UsageError(f"the source {source!r} has no validation rows. Run `split` on it before `mix`.")
-    return readers[number]
+    return Reader(dataclasses.replace(whole._facts, chosen=np.flatnonzero(sources == number)), whole._owner)
 
 
 def _open(path: DatasetLike, split: str) -> "Reader":
@@ -79,14 +82,40 @@ def _open(path: DatasetLike, split: str) -> "Reader":
         manifest = _having(describe(held), split, "this dataset")
         return Reader(_Facts(None, split, manifest, unsaved=held.splits[split]), path)
     if files.is_url(held):
-        return Reader(_Facts(held, split, _having(read_manifest(held), split, files.redact(held))))
+        return _open_url(held, split)
     folder = os.path.realpath(held)
     before = mapped.identity(os.path.join(folder, MANIFEST))
-    manifest = _having(read_manifest(held), split, held)
+    manifest = _stored_manifest(held, split)
     reader = Reader(_Facts(folder, split, manifest, mapped.known(folder, manifest.splits[split].shards)))
     if mapped.identity(os.path.join(folder, MANIFEST)) != before or os.path.realpath(held) != folder:
         raise mapped.replaced(held)
     return reader
+
+
+def _open_url(url: str, split: str) -> "Reader":
+    manifest = _stored_manifest(url, split)
+    if manifest.layout != RENDERED:  # every block of it is checked as it is read
+        return Reader(_Facts(url, split, manifest))
+    versions = remote_shard.known(url, manifest.splits[split].shards)
+    if read_manifest(url) != manifest:
+        raise mapped.replaced(files.redact(url))
+    return Reader(_Facts(url, split, manifest, versions=versions))
+
+
+def _stored_manifest(location: str, split: str) -> Manifest:
+    """The manifest, if it counts the split's rows alike in every place."""
+    name = files.redact(location)
+    manifest = _having(read_manifest(location), split, name)
+    rows, counts = manifest.splits[split].rows, {"shards": sum(shard.rows for shard in manifest.splits[split].shards)}
+    if split == TRAIN and manifest.phases:
+        counts["steps"] = manifest.phases[-1].rows.stop
+    for place, count in counts.items():
+        if count != rows or not count:
+            raise VarprepError(
+                f"{name}: its manifest is damaged (it gives {split} {words.counted(rows, 'row')}, and its {place} have "
+                f"{count:,}). Copy the dataset or build it again."
+            )
+    return manifest
 
 
 def _having(manifest: Manifest, split: str, name: str) -> Manifest:
@@ -106,6 +135,9 @@ class Reader:
         """An unsaved dataset's tokens last as long as their `owner`."""
         self._facts, self._manifest, self._owner, self._source = facts, facts.manifest, owner, facts.source()
         self._figures = facts.manifest.splits[facts.split]
+        held = facts.folder or facts.unsaved
+        assert held is not None
+        self._provenance = Provenance(held, facts.manifest, facts.split)
         self._has_buckets = bool(facts.manifest.rows and facts.manifest.rows.buckets)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -117,18 +149,6 @@ class Reader:
 
     def __len__(self) -> int:
         return self._figures.rows if self._facts.chosen is None else len(self._facts.chosen)
-
-    def _by_source(self) -> dict[int, "Reader"] | None:
-        """For a whole validation split, a reader for each source that has rows in it. None if rows mix sources."""
-        facts = self._facts
-        held = facts.folder or facts.unsaved
-        assert held is not None
-        if (sources := choosing.validation_sources(held, self._manifest)) is None:
-            return None
-        return {
-            number: Reader(dataclasses.replace(facts, chosen=np.flatnonzero(sources == number)), self._owner)
-            for number in np.unique(sources).tolist()
-        }
 
     @property
     def steps(self) -> int | None:

@@ -5,12 +5,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from varprep.base import arrow, words
+from varprep.base import words
 from varprep.base.arrays import Ints
-from varprep.data.contents import Split
-from varprep.data.manifest import VALIDATION, Manifest
+from varprep.data.manifest import Manifest
 from varprep.errors import UsageError
-from varprep.formats import folder
 from varprep.reader.columns import Columns
 from varprep.reader.sources import Source
 
@@ -29,19 +27,6 @@ def source_number(manifest: Manifest, source: str | int) -> int:
             f"there is no source {source!r}. Give a number below {len(names)}, or a name such as {choices}."
         )
     return found[0]
-
-
-def validation_sources(held: str | Split, manifest: Manifest) -> Ints | None:
-    """The source of each validation row, of a folder or of an unsaved split. None if some row has several."""
-    if isinstance(held, Split):
-        rows, sources = np.repeat(np.arange(len(held)), held.counts), held.stored(held.pieces.source)
-    else:
-        shards = manifest.splits[VALIDATION].shards
-        tables = [table for shard in shards for table in folder.read_batches(held, shard.provenance)]
-        rows, sources = (np.concatenate([arrow.numbers(table[name]) for table in tables]) for name in ("row", "source"))
-    by_row = np.full(manifest.splits[VALIDATION].rows, -1, np.int32)
-    by_row[rows] = sources
-    return by_row if np.array_equal(by_row[rows], sources) else None
 
 
 class ChosenRows:

@@ -3,17 +3,19 @@
 import bisect
 import functools
 import itertools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 import numpy as np
 
-from varprep.base import files
+from varprep.base import files, ranges
 from varprep.base.arrays import merge_ranges, span_indexes
 from varprep.data.contents import Batch, Split
 from varprep.data.manifest import Manifest
 from varprep.data.tokens import scaled_down
+from varprep.errors import VarprepError
 from varprep.formats import mapped
 from varprep.formats.indexed import plan, store
 from varprep.formats.remote_shard import RemoteShard
@@ -69,16 +71,39 @@ class MappedRows:
 
 
 class RemoteRows:
+    """Rendered rows have no checksums of their parts. So after each read, its shards must be as they were at first."""
+
     is_remote = True
 
-    def __init__(self, url: str, manifest: Manifest, split: str) -> None:
-        shards, self._kept = manifest.splits[split].shards, manifest.kept_columns
-        self._starts = _starts([shard.rows for shard in shards])
-        self._shard = functools.lru_cache(_MOST_REMOTE_SHARDS)(
-            lambda index: RemoteShard(url, shards[index], is_compressed=bool(manifest.compression))
+    def __init__(self, url: str, manifest: Manifest, split: str, versions: Sequence[ranges.Version]) -> None:
+        self._url, self._shards, self._versions = url, manifest.splits[split].shards, versions
+        self._starts, self._kept = _starts([shard.rows for shard in self._shards]), manifest.kept_columns
+        self._opened = functools.lru_cache(_MOST_REMOTE_SHARDS)(
+            lambda index, process: RemoteShard(url, self._shards[index], is_compressed=bool(manifest.compression))
         )
 
+    def _shard(self, index: int) -> RemoteShard:
+        """A fork opens its own, since one of its parent's threads may have held a shard's lock."""
+        return self._opened(index, os.getpid())
+
     def read(self, spans: Sequence[slice]) -> Iterator[list[Columns]]:
+        try:
+            rows = self._fetch(spans)
+        except files.StoreError:
+            raise
+        except VarprepError:  # another dataset's bytes look like damage
+            self._check_unchanged(spans)
+            raise
+        self._check_unchanged(spans)
+        return rows
+
+    def _check_unchanged(self, spans: Sequence[slice]) -> None:
+        for index in {index for span in spans for index, _, _ in _pieces_of(self._starts, span)}:
+            if ranges.version(files.join(self._url, self._shards[index].data.path)) != self._versions[index]:
+                self._opened.cache_clear()
+                raise mapped.replaced(files.redact(self._url))
+
+    def _fetch(self, spans: Sequence[slice]) -> Iterator[list[Columns]]:
         places: list[list[tuple[tuple[int, int], int, int]]] = []
         wanted: dict[tuple[int, int], list[tuple[int, int]]] = {}
         for span in spans:

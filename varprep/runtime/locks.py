@@ -14,14 +14,16 @@ def acquire(folder: str, patience: float = 0) -> Callable[[bool], None] | None:
     """Make `folder` and lock it. Gives `release(delete_folder)`, or None if another process holds the lock."""
     import filelock
 
-    lock, owner = filelock.FileLock(os.path.join(folder, _LOCK), thread_local=False), os.getpid()
+    # A soft lock is only a file, so a killed job would keep its successor on another machine out for good.
+    lock = filelock.FileLock(os.path.join(folder, _LOCK), thread_local=False, fallback_to_soft=False)
+    owner = os.getpid()
     try:
         lock.acquire(patience)
     except filelock.Timeout:
         return None
     except OSError as error:
         # Some cluster file systems are mounted without locks. Working unguarded there beats not working.
-        if error.errno not in (errno.ENOLCK, errno.ENOTSUP):
+        if error.errno not in (errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS):
             raise
 
     def release(delete_folder: bool) -> None:
