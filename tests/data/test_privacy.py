@@ -48,6 +48,7 @@ def test_no_output_of_any_stage_holds_a_path_or_a_literal(shell, tmp_path, home)
     shell(
         f"""set -eo pipefail
         {tokenize} --validation-input file://{home}/held.jsonl --layout indexed -o {out}/store
+        {tokenize} > {out}/data-of-a-pipe.arrow
         varprep filter {out}/store --where "email is distinct from 'u3@x.org'" --rejects {out}/filtered.jsonl |
             varprep decontaminate --against {home}/test.jsonl --rejects {out}/found.jsonl -o {out}/clean"""
     )

@@ -80,8 +80,8 @@ def parquet():
 
 @pytest.mark.parametrize(
     "content",
-    [b'{"text": "a"}', b'[{"text": "a"}]', b"id,text\n1,a\n", b"a\n", gzip.compress(b'{"text": "a"}'), parquet()],
-    ids=["lines", "array", "csv", "text", "gzip", "parquet"],
+    [b'{"text": "a"}', b'[{"text": "a"}]', gzip.compress(b'{"text": "a"}'), parquet()],
+    ids=["lines", "array", "gzip", "parquet"],
 )
 def test_standard_input_is_known_by_its_content_and_read_once(content, monkeypatch, read_sources):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
@@ -91,6 +91,15 @@ def test_standard_input_is_known_by_its_content_and_read_once(content, monkeypat
     assert read_sources([source]).texts == ["a"]
     with pytest.raises(UsageError, match="only once"):
         source.blocks()
+
+
+@pytest.mark.parametrize(("content", "format"), [(b"id,text\n1,a\n", "csv"), (b"a\n", "text")])
+def test_other_text_on_standard_input_needs_its_format(content, format, monkeypatch, read_sources):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
+    with pytest.raises(VarprepError, match=r"standard input: it is not JSON.*--format json, csv or text"):
+        read_sources([source_of("-")])
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
+    assert read_sources([source_of("-", format=format)]).texts == ["a"]
 
 
 def test_a_named_pipe_is_a_stream(tmp_path, read_sources):

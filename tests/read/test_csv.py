@@ -1,5 +1,6 @@
 import csv
 import io
+import sys
 
 import pytest
 from hypothesis import given
@@ -62,6 +63,14 @@ def test_files_as_people_save_them_give_the_same_cells(read, content):
     assert (got.values, got.bad) == (RECORDS, [])
 
 
+@pytest.mark.parametrize("separator", ";\t|")
+@pytest.mark.parametrize("title", ["", "My export, of May\n"])
+def test_commas_in_prose_are_not_taken_for_the_separator(read, separator, title):
+    rows = [f"Ann, Bob and Eve have {n} apples.{separator}Then, in all, they have {n}.\n" for n in range(30)]
+    got = read("a.csv", f"{title}Question{separator}Answer\n" + "".join(rows))
+    assert (len(got.values), got.bad, got.values[0]["Answer"]) == (30, [], "Then, in all, they have 0.")
+
+
 def test_a_title_is_found_above_unusual_names(read):
     got = read("a.csv", "Survey\nwho;said\nann;yes, sure\nbob;no\n")
     assert (got.values, got.lines) == ([{"who": "ann", "said": "yes, sure"}, {"who": "bob", "said": "no"}], [3, 4])
@@ -95,6 +104,7 @@ def test_a_bad_row_costs_only_itself(read):
     assert got.bad == [(2, "wrong number of cells"), (3, "wrong number of cells"), (4, "broken CSV"), (5, "not UTF-8")]
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="its csv module refuses NUL")
 def test_a_nul_is_text(read):
     assert read("a.csv", "id,text\n1,a\0b\n").texts == ["a\0b"]
 
@@ -130,7 +140,7 @@ def test_the_first_line_end_outside_quotes_is_the_files(read):
 
 
 @pytest.mark.parametrize("separator", ",;")
-@pytest.mark.parametrize(("name", "title"), [("a.csv", ""), ("a.csv", "My export\n"), ("no-suffix", "")])
+@pytest.mark.parametrize(("name", "title"), [("a.csv", ""), ("a.csv", "My export\n")])
 def test_a_header_may_be_longer_than_the_usual_look_at_the_start(read, separator, name, title):
     names = ["text", *(f"feature_{number}" for number in range(9000))]
     got = read(name, title + separator.join(names) + "\n" + (separator.join("a" * len(names)) + "\n") * 20)

@@ -5,6 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from varprep.errors import VarprepError
+from varprep.options.stages import TokenizeOptions
+from varprep.read import find_inputs
 
 texts = st.text('ab \n\r"\\{}[],:é\u2028😀', max_size=12)
 values = st.recursive(
@@ -62,10 +64,11 @@ def test_any_bytes_give_records_bad_records_or_one_line(read, parts, block):
         (b'{"text": "cut', "broken JSON"),
         (b'{"text": "open"', "broken JSON"),
         (b"{'text': 1}", "broken JSON"),
+        (b'{"text": "\\ud83d"}', "broken JSON"),
         (b"[1, 2]", "not an object"),
         (b"null", "not an object"),
         (b'{"text": "caf\xe9"}', "not UTF-8"),
-        (b'{"a":' * 129 + b"1" + b"}" * 129, "nested too deeply"),
+        (b'{"a":' * 202 + b"1" + b"}" * 202, "nested too deeply"),
         (b'{"a":' + b"[" * 5000 + b"]" * 5000 + b"}", "nested too deeply"),
     ],
     ids=lambda value: str(value[:12]),
@@ -77,23 +80,29 @@ def test_a_bad_line_costs_only_itself(read, line, reason, place):
     assert (got.texts, got.bad) == (["a"] * 3, [(place + 1, reason)])
 
 
+def test_lines_may_end_in_a_carriage_return_alone(read):
+    got = read("a.jsonl", '{"text": "a"}\r{"text": "b"}\r')
+    assert (got.texts, got.lines) == (["a", "b"], [1, 2])
+
+
 def test_two_broken_lines_do_not_pass_for_a_record(read):
     got = read("a.jsonl", '{"a": 0}\n' * 3 + '{"a": [1\n2]}\n{"a": 3}, {"a": 4}\n')
     assert (len(got.values), [line for line, _ in got.bad]) == (3, [4, 5, 6])
 
 
-def test_a_bad_item_of_an_array_costs_only_itself(read):
-    got = read("a.json", '[\n{"text": "a"},\n{"text": oops},\n7,\n{"text": "b"}\n]')
-    assert (got.texts, got.lines, got.bad) == (["a", "b"], [2, 5], [(3, "broken JSON"), (4, "not an object")])
+def test_an_item_that_is_no_record_costs_only_itself(read):
+    got = read("a.json", b'[\n{"text": "a"},\n{"text": "caf\xe9"},\n7,\n{"text": "b"}\n]')
+    assert (got.texts, got.lines, got.bad) == (["a", "b"], [2, 5], [(3, "not UTF-8"), (4, "not an object")])
 
 
-def test_an_item_that_never_closes_is_named_by_its_first_line(read):
-    with pytest.raises(VarprepError, match="line 3: the JSON that starts here never ends"):
-        read("a.json", '{\n"text": "a"}\n{\n"text": "b"\n{\n"text": "c"}\n')
+@pytest.mark.parametrize("block", [1, None])
+def test_a_broken_item_stops_the_file_at_its_line(read, block):
+    with pytest.raises(VarprepError, match=r"line 4: broken JSON \(expecting value at 'oops"):
+        read("a.json", '[\n{"text": "a"},\n{"id": 1,\n"text": oops},\n{"text": "b"}\n]', block)
 
 
 @pytest.mark.parametrize("frame", ["%s\n%s", "[%s, %s]", "[\n%s,\n%s\n]\n"])
-@pytest.mark.parametrize("name", ["a.json", "no-suffix"])
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
 def test_a_record_that_is_an_array_of_objects_is_a_chat(read, frame, name):
     chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     assert read(name, frame % (json.dumps(chat), json.dumps(chat))).values == [{"messages": chat}] * 2
@@ -106,9 +115,9 @@ def test_a_second_array_of_records_is_refused(read):
 
 def test_odd_but_harmless_records_are_read_unchanged(read):
     deepest = '{"a":' * 128 + "1" + "}" * 128
-    got = read("a.jsonl", f'{{"x": "2024-01-05"}}\n{{"x": NaN}}\n\ufeff{{"x": [1]}}\n{{"x": "\\ud800"}}\n{deepest}')
+    got = read("a.jsonl", f'{{"x": "2024-01-05"}}\n{{"x": NaN}}\n\ufeff{{"x": [1]}}\n{{"x": {10**30}}}\n{deepest}')
     assert got.values.pop(1)["x"] is None
-    assert got.values == [{"x": "2024-01-05"}, {"x": [1]}, {"x": "\ud800"}, json.loads(deepest)]
+    assert got.values == [{"x": "2024-01-05"}, {"x": [1]}, {"x": 10**30}, json.loads(deepest)]
 
 
 @pytest.mark.parametrize("indent", [None, 2])
@@ -128,3 +137,76 @@ def test_public_files_equal_what_the_standard_library_reads(read, data):
 @pytest.mark.parametrize("around", ["{}\n", "[{}]"])
 def test_nan_is_a_missing_value(read, around):
     assert read("a.json", around.format('{"input": NaN, "text": "NaN"}')).values == [{"input": None, "text": "NaN"}]
+
+
+@given(
+    records.filter(bool),
+    st.dictionaries(texts.map("_{}".format), values, max_size=3),
+    blocks,
+    st.sampled_from([None, 1]),
+)
+def test_field_gives_the_list_under_a_key_whatever_lies_around_it(read, written, others, block, indent):
+    text = json.dumps({**others, "a": {"dätä": written, **others}, "z": written}, indent=indent, ensure_ascii=False)
+    got = read("a.json", text, block, field="a.dätä")
+    assert (got.values, got.bad) == (written, [])
+
+
+@pytest.mark.parametrize("block", [1, None])
+@pytest.mark.parametrize("key", ["data", "conversations", "Beispiele für"])
+def test_the_only_list_of_records_is_found_with_its_lines(read, key, block):
+    rows = [{"messages": [{"role": "user", "content": "a"}]}, {"messages": []}]
+    lines = [
+        '{"version": "1", "id": 3, "tags": ["x"],',
+        f'"{key}": [',
+        json.dumps(rows[0]) + ",",
+        json.dumps(rows[1]),
+        "]}",
+    ]
+    got = read("a.json", "\n".join(lines) + "\n", block)
+    assert (got.values, got.lines) == (rows, [3, 4])
+
+
+@pytest.mark.parametrize(
+    ("record", "options"),
+    [
+        ({"id": 1, "log": [{"role": "user", "content": "a"}]}, {}),
+        ({"schema_version": "ATIF-v1.6", "agent": {}, "steps": [{"step_id": 1, "source": "user", "message": "a"}]}, {}),
+        ({"conversation": [{"input": "a", "output": "b"}]}, {}),
+        ({"Text": "a", "entities": [{"text": "b"}]}, {}),
+        ({"abstract": "a", "authors": [{"name": "b"}]}, {"text_column": "abstract"}),
+        ({"abstract": "a", "authors": [{"name": "b"}]}, {"prompt_format": "Sum up: {abstract}"}),
+        ({"left": [{"a": 1}], "right": [{"a": 2}]}, {"field": "."}),
+    ],
+)
+def test_a_file_that_is_one_record_is_not_unwrapped(tmp_path, read_sources, record, options):
+    (tmp_path / "a.json").write_text(json.dumps(record, indent=1))
+    assert read_sources(find_inputs([tmp_path / "a.json"], TokenizeOptions(tokenizer="t", **options)).train).values == [
+        record
+    ]
+
+
+def test_only_a_file_of_one_object_is_unwrapped(read):
+    record = {"choices": [{"a": 1}]}
+    assert read("a.json", json.dumps(record, indent=1) * 2, 1).values == [record] * 2
+    assert read("a.jsonl", json.dumps(record) + "\n").values == [record]
+
+
+@pytest.mark.parametrize(
+    ("content", "field", "message"),
+    [
+        ('{"train": [{"a": 1}], "test": [{"a": 2}]}', None, "--field with one of: train, test"),
+        ('{"version": 1, "data": [{"a": 1}]}', "rows", "no list under 'rows'.*version, data"),
+        ('[{"a": 1}]', "data", "is an array"),
+        ('{"data": [{"a": 1}]', "data", "cut off"),
+    ],
+)
+def test_a_field_that_is_unclear_or_missing_is_refused(read, content, field, message):
+    with pytest.raises(VarprepError, match=message):
+        read("a.json", content, field=field)
+
+
+def test_a_wrapper_above_the_record_limit_needs_only_the_field_said(read):
+    content = json.dumps({"other": [{"text": "b"}] * 99, "data": [{"text": "a"}] * 99})
+    with pytest.raises(VarprepError, match="--field"):
+        read("a.json", content, 64, max_record_size=200)
+    assert read("a.json", content, 64, max_record_size=200, field="data").texts == ["a"] * 99

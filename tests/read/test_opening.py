@@ -95,9 +95,11 @@ def tar():
     [
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull"),
         ("a.txt", b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull"),
-        ("a.xlsx", b"PK\x03\x04...", "save it as CSV"),
+        ("a.xlsx", b"PK\x03\x04...", "as a workbook"),
+        ("a.csv", b"PK\x03\x04...", "--format excel"),
         ("a.tar.gz", tar(), "Unpack it"),
-        ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not text"),
+        ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "doesn't tell its format"),
+        ("a.txt", b"\x7fELF\x02\x01\x01\0", "not text"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -10,8 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from varprep.errors import VarprepError
-from varprep.read import first_records
-from varprep.read.formats import parquet
+from varprep.read import first_records, from_parquet
 
 KINDS = ["parquet", "parquet.gz", "arrow", "feather"]
 
@@ -72,7 +71,7 @@ def test_a_file_cut_anywhere_is_an_error(read, kind):
 
 
 def test_a_large_row_group_is_cut_into_blocks(read, monkeypatch):
-    monkeypatch.setattr(parquet, "_LARGEST_GROUP", 10_000)
+    monkeypatch.setattr(from_parquet, "_LARGEST_GROUP", 10_000)
     texts = [f"{number:0100}" for number in range(2000)]
     got = read("a.parquet", saved(pa.table({"text": texts}), "parquet", 2000), 20_000)
     assert got.texts == texts
@@ -88,10 +87,23 @@ def test_equal_rows_have_equal_digests_wherever_they_lie(read, kind):
     assert len(blocks) > len(digests) == len(set().union(*digests.values())) > 1
 
 
-def test_a_row_that_is_not_utf8_is_a_bad_record(read):
-    column = pa.array([b"a", b"\xff", b"c"]).view(pa.string())
-    got = read("a.parquet", saved(pa.table({"text": column}), "parquet"))
-    assert (got.texts, got.bad) == (["a", "c"], [(2, "unreadable value")])
+@pytest.mark.parametrize(
+    "odd",
+    [
+        pa.array([b"a", b"\xff", b"c"]).view(pa.string()),
+        pa.array([{"seen": 0}, {"seen": 2**62}, None], pa.struct({"seen": pa.timestamp("us")})),
+        pa.array([0, 2**31 - 1, 0], pa.date32()),
+        pa.array(["{}", "{", "1"], pa.json_()),
+    ],
+    ids=["utf8", "far time", "far day", "json"],
+)
+def test_a_value_that_cannot_be_decoded_spoils_its_row_only_if_it_is_needed(read, odd):
+    got = read("a.parquet", saved(pa.table({"text": list("abc"), "odd": odd}), "parquet", 9))
+    assert (got.texts, got.bad, type(got.values[1]["odd"])) == (list("abc"), [], bytes)
+    loaded = got.blocks[0].load()
+    assert loaded.parse({"text"}).bad == []
+    (bad,) = loaded.parse({"text", "odd"}).bad
+    assert (bad.line, bad.reason) == (2, "unreadable value") and "'odd'" in bad.message
 
 
 def test_arrow_streams_end_to_end_are_all_read(read):

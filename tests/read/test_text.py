@@ -31,9 +31,18 @@ def test_a_file_is_one_document_whatever_it_holds(read):
     assert read("a.py", b"caf\xe9", text_unit="file").bad == [(1, "not UTF-8")]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
 def test_unicode_encodings_need_no_flag(read, encoding):
     assert read("a.txt", "a café\r\nand 😀 too\r\n".encode(encoding)).texts == ["a café", "and 😀 too"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_with_no_mark_is_refused_until_it_is_named(read, encoding):
+    with pytest.raises(VarprepError, match=f"no byte-order mark.*--encoding {encoding}"):
+        read("a.txt", "a café\n".encode(encoding))
+    with pytest.raises(VarprepError, match="no byte-order mark"):
+        read("a.txt", "Привет мир".encode(encoding))
+    assert read("a.txt", "a café\n".encode(encoding), encoding=encoding).texts == ["a café"]
 
 
 def test_lines_may_end_in_a_carriage_return_alone(read):
@@ -43,8 +52,7 @@ def test_lines_may_end_in_a_carriage_return_alone(read):
 
 def test_another_encoding_is_refused_until_it_is_named(read):
     content = "plain\ncafé\nthé\nété\n".encode("cp1252")
-    with pytest.raises(VarprepError, match=r"a\.txt line 2: the file is not UTF-8.*--encoding"):
-        read("a.txt", content)
+    assert read("a.txt", content).bad == [(line, "not UTF-8") for line in (2, 3, 4)]
     assert read("a.txt", content, encoding="cp1252").texts == ["plain", "café", "thé", "été"]
     with pytest.raises(VarprepError, match="line 2: this is not ascii text"):
         read("a.txt", content, encoding="ascii")
@@ -60,10 +68,24 @@ def test_one_undecodable_line_is_a_bad_record(read):
 def test_records_named_as_text_need_the_format_said(read, content, format):
     with pytest.raises(VarprepError, match=f"--format {format} or --format text"):
         read("a.txt", content)
-    assert read("a.txt", content, format=format).texts == read("no-suffix", content).texts == ["a"]
+    assert read("a.txt", content, format=format).texts == ["a"]
     assert read("a.txt", content, format="text").texts == content.splitlines()
 
 
-@pytest.mark.parametrize("content", ["[1] A note\n", "Well, yes\nNo, never\n", "{curly} prose\n"])
+@pytest.mark.parametrize("content", ["[1] A note\n", "Well, yes\nNo, never\n", "{curly} prose\n", "Question, answer\n"])
 def test_prose_is_not_taken_for_records(read, content):
-    assert read("no-suffix", content).texts == content.splitlines()
+    assert read("a.txt", content).texts == content.splitlines()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("crawl.warc.wet", "WARC/1.0\nWARC-Type: conversion\n\nA text.\n"),
+        ("a.yaml", "- text: a\n"),
+        ("part", '{"text": "a"}'),
+    ],
+)
+def test_no_format_is_guessed_from_text(read, name, content):
+    with pytest.raises(VarprepError, match=f"{name}: its name doesn't tell its format.*--format"):
+        read(name, content)
+    assert read(name, content, text_unit="file").texts == [content]

@@ -46,6 +46,8 @@ class PipeWriter:
     def __init__(self, stream: IO[bytes], head: Manifest, read_from: Sequence[str]) -> None:
         _widen(stream)
         self._stream, self._head = stream, head
+        if stream.seekable():  # a file, which may be passed on, and which no stage is reading at the same time
+            read_from = ()
         self._metadata = {_MANIFEST: head.to_json(), _READ_FROM: json.dumps(read_from)}
         self._writer: pa.RecordBatchStreamWriter | None = None
 

@@ -11,6 +11,7 @@ from varprep.base.arrays import Ints, total
 from varprep.data.checked import CheckedWriter
 from varprep.data.contents import Batch, Contents, Split
 from varprep.data.manifest import MANIFEST, TRAIN, UNSCHEDULED, Manifest, Shard, StoredFile
+from varprep.data.privacy import public_manifest
 from varprep.data.tokens import bytes_per_token
 from varprep.formats import folder, provenance, shards, spill
 from varprep.formats.card import card
@@ -31,7 +32,7 @@ _BEST_COMPRESSION = 20  # a ratio that only rows of nearly all padding pass
 
 def to_pipe(contents: Contents, resources: Resources, output: Output) -> Contents:
     """Tokens that lie in an indexed dataset stay there, unless `--layout indexed` asks for them to be sent along."""
-    manifest, splits = describe(contents), list(contents.splits.values())
+    manifest, splits = public_manifest(describe(contents)), list(contents.splits.values())
     is_linked = output.options.layout != INDEXED and store.is_stored(splits)
     if is_linked:
         splits, token_files = store.link(splits, None)
@@ -88,7 +89,7 @@ def prepare(contents: Contents, output: Output, size: int) -> Manifest:
     )
     assert destination is not None
     check_room(destination.folder, size // (_BEST_COMPRESSION if compression else 1), destination.name)
-    return dataclasses.replace(describe(contents), compression=compression)
+    return dataclasses.replace(public_manifest(describe(contents)), compression=compression)
 
 
 def to_folder(contents: Contents, resources: Resources, output: Output) -> Contents:

@@ -1,6 +1,7 @@
 """Which records `tokenize` reads, and how."""
 
 import codecs
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +27,11 @@ class InputFormat:
     unit: str = "line"
     """What a record's position counts: "line", or "row" where a file has no lines."""
     magic: tuple[bytes, ...] = ()
-    """How a file of a binary format starts."""
+    """How its files start, if that tells them from all others."""
+
+    @property
+    def is_binary(self) -> bool:
+        return self.unit != "line"
 
 
 FORMATS = {
@@ -34,9 +39,27 @@ FORMATS = {
     "csv": InputFormat((".csv", ".tsv", ".tab")),
     "parquet": InputFormat((".parquet", ".parq", ".pq"), "row", (b"PAR1\x15",)),
     "arrow": InputFormat((".arrow", ".arrows", ".feather", ".ipc"), "row", (b"ARROW1\0\0", b"\xff\xff\xff\xff")),
+    "excel": InputFormat((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), "row"),
     "text": InputFormat((".txt", ".text")),
 }
-"""Every file format. Its reader is the module of the same name in `varprep.read.formats`."""
+"""Every file format. Its reader is the function `cut` of the module `varprep.read.from_NAME`."""
+COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+
+
+def suffix_of(name: str) -> str:
+    """The last suffix of a file's name before that of its compression, in lower case."""
+    stem, suffix = os.path.splitext(name.lower())
+    return os.path.splitext(stem)[1] if suffix in COMPRESSION_SUFFIXES else suffix
+
+
+def format_named_by(name: str) -> str | None:
+    suffix = suffix_of(name)
+    return next((format for format, known in FORMATS.items() if suffix in known.suffixes), None)
+
+
+def format_marked_by(head: bytes) -> str | None:
+    """The binary format whose files start like `head`."""
+    return next((format for format, known in FORMATS.items() if head.startswith(known.magic)), None)
 
 
 def _encoding(value: Any) -> str:
@@ -63,15 +86,30 @@ class ReadOptions(Options):
         several(path("FILE")), "Records that become the `validation` split. May be repeated.", ()
     )
     limit: int | None = option(whole(scaled=True), "Read only the first N training records.")
-    format: str | None = option(choice(*FORMATS), "The file format, where the name and content don't tell.")
+    format: str | None = option(choice(*FORMATS), "The file format, where the suffix doesn't tell.")
+    field: str | None = option(
+        text("KEY"), "The key of a JSON file under which its records are. Default: that of its only list of records."
+    )
+    sheet: str | None = option(text("NAME"), "The sheet of a workbook that has several.")
     text_unit: str = option(choice("line", "paragraph", "file"), "What one document of a plain text file is.", "line")
-    encoding: str | None = option(Kind("NAME", _encoding), "The encoding of text files that are not UTF-8 or UTF-16.")
+    encoding: str | None = option(Kind("NAME", _encoding), "The encoding of text files. Default: UTF-8.")
     csv_separator: str | None = option(Kind("CHAR", _separator), "What separates CSV cells. Default: detected.")
     csv_quotes: str = option(
         choice("parse", "text"), "Whether quotes enclose a CSV cell or are part of its text.", "parse"
     )
     csv_columns: Sequence[str] | None = option(
-        comma_list(text("NAME"), "NAME,..."), "The column names of a CSV file that has no header."
+        comma_list(text("NAME"), "NAME,..."), "The column names of a CSV file or a sheet that has no header."
     )
     max_record_size: int | str = option(SIZE, "Refuse a record that is larger.", 256_000_000)
     on_bad_record: str = option(choice("error", "skip"), "Stop at a bad record, or count it and go on.", "error")
+
+    @property
+    def implied_format(self) -> str | None:
+        """The format that one of its own options was given for. It holds where a file's suffix names none."""
+        if self.field:
+            return "json"
+        if self.sheet:
+            return "excel"
+        if self.csv_separator or self.csv_columns or self.csv_quotes != "parse":
+            return "csv"
+        return None if self.text_unit == "line" else "text"

@@ -1,12 +1,12 @@
-"""File formats to records.
+"""Files to records.
 
-`find_inputs` turns what the user named into sources. A source is cut into blocks, which any process can load and
+`discovery` turns what the user named into sources, with the help of `listing` and `folders`. A `source` is decompressed
+and decoded by `opening`, and the `from_*` module of its format cuts it into `blocks`, which any process can load and
 parse. Importing this package imports neither NumPy nor pyarrow.
 """
 
-from varprep.read.blocks import Block, Loaded, first_records
-from varprep.read.finding import Inputs, find_inputs
-from varprep.read.records import BadRecord, Records
+from varprep.read.blocks import BadRecord, Block, Loaded, Records, first_records
+from varprep.read.discovery import Inputs, find_inputs
 from varprep.read.source import Source
 
 __all__ = ["BadRecord", "Block", "Inputs", "Loaded", "Records", "Source", "find_inputs", "first_records"]

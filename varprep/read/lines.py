@@ -4,10 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from varprep.base import files
-from varprep.read.blocks import Block, TextBlock
-from varprep.read.opening import Opened, changed, reading, too_large
-from varprep.read.records import Records
-from varprep.read.stream import CHUNK, HEAD
+from varprep.read.blocks import Block, Records, TextBlock
+from varprep.read.opening import CHUNK, HEAD, Opened, changed, reading, too_large
 
 Parser = Callable[[bytes], Records]
 
@@ -34,6 +32,10 @@ def whole_lines(opened: Opened) -> Iterator[bytes]:
             raise too_large(opened.name, f"line {line}", opened.limit)
         line += data.count(b"\n")
         yield data
+
+
+def with_lf(data: bytes) -> bytes:
+    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
 
 
 def _overlong(data: bytes, limit: int) -> int | None:

@@ -16,10 +16,9 @@ import orjson
 
 from varprep.errors import RecordError, UsageError, VarprepError
 from varprep.options.reading import ReadOptions
-from varprep.read.blocks import Block, TextBlock
-from varprep.read.json_records import all_records, one_record
+from varprep.read.blocks import Block, Records, TextBlock, collect, one_a_line
+from varprep.read.from_json import all_records, one_record
 from varprep.read.opening import STREAM_BLOCK, too_large
-from varprep.read.records import Records, collect, one_a_line
 from varprep.read.source import Source
 
 _BATCH_ROWS = 1000
@@ -56,7 +55,7 @@ class InMemory(Source):
 
     @cached_property
     def _unread(self) -> Iterator[Block]:
-        from varprep.read.tables import table_blocks
+        from varprep.read.from_arrow import table_blocks
 
         given, limit = self._given, int(self.options.max_record_size)
         if (batches := _arrow_batches(given)) is not None:

@@ -1,21 +1,70 @@
-"""A file made ready for its format's reader: decompressed and, if it is text, in UTF-8."""
+"""A file's bytes, made ready for its format's reader: decompressed and, if they are text, in UTF-8."""
 
+import codecs
 import contextlib
+import io
+import json
 import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any
 
 from varprep.base import files
-from varprep.errors import VarprepError
-from varprep.options.reading import ReadOptions
-from varprep.read import compression, encodings
-from varprep.read.stream import CHUNK, Stream
+from varprep.errors import RecordError, VarprepError
+from varprep.options.reading import COMPRESSION_SUFFIXES, ReadOptions
 
+HEAD = 1 << 16
+"""How much of a file's start is looked at before it is read."""
+CHUNK = 1 << 20
 _SMALLEST_BLOCK, STREAM_BLOCK, _LARGEST_BLOCK = 1 << 18, 1 << 21, 1 << 22
-_FIRST_ROW = re.compile(rb'(?:[^"\r\n]+|"[^"]*"|")*')
-_BARE_CR = re.compile(rb"\r+[^\r\n]")
+_CODEC = re.compile(
+    rb"(?P<gzip>\x1f\x8b)|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
+    rb"|(?P<bz2>BZh[1-9](?:1AY&SY|\x17rE8P|.{0,5}\Z))|(?P<xz>\xfd7zXZ)"
+)
+_MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")
+_NAME_THE_ENCODING = "Name the file's encoding with --encoding, such as cp1252, gb18030 or utf-16-le."
+
+
+class Stream(io.BufferedIOBase):
+    """`read` and `peek` give fewer bytes than asked only at the end, so nothing depends on how the chunks fall."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = chunks
+        self._held = b""
+        self._start = 0
+        self.position = 0
+        self.tail = b""
+        """The last few bytes that were read."""
+
+    def readable(self) -> bool:
+        return True
+
+    def peek(self, size: int = HEAD) -> bytes:
+        missing = size - (len(self._held) - self._start)
+        if missing > 0:
+            parts = [self._held[self._start :]]
+            while missing > 0 and (chunk := next(self._chunks, None)) is not None:
+                parts.append(chunk)
+                missing -= len(chunk)
+            self._held, self._start = b"".join(filter(None, parts)), 0
+        return self._held[self._start : self._start + size]
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or size < 0:
+            return b"".join(self.chunks())
+        data = self.peek(size)
+        self._start += len(data)
+        self.position += len(data)
+        self.tail = (self.tail + data[-8:])[-8:]
+        return data
+
+    def chunks(self, size: int = CHUNK) -> Iterator[bytes]:
+        """All that is left. The first chunk is small, so that looking at the start reads little."""
+        chunk = self.read(min(size, HEAD))
+        while chunk:
+            yield chunk
+            chunk = self.read(size)
 
 
 @dataclass(eq=False)
@@ -42,20 +91,21 @@ class Opened:
         before, self._counted = self._counted, self.stored.position
         return self._counted - before
 
-    def convert(self, chunks: Iterator[bytes]) -> None:
-        self.stream, self.path = Stream(chunks), None
-
-    def as_text(self) -> None:
-        """From here on the stream is UTF-8, if it is text at all, and its lines end in LF or CRLF."""
-        encoding = encodings.encoding_of(self.stream.peek(), self.options.encoding)
-        if encoding == "utf-8-sig":
-            self.stream.read(3)
-        elif encoding != "utf-8":
-            self.convert(encodings.to_utf8(self.stream.chunks(), encoding, self.name))
-        # Old Macs end lines in CR. Spreadsheets there still write LF within a cell, so quoted text doesn't count.
-        head = self.stream.peek().replace(b'\\"', b"").lstrip(b"\n")
-        if _BARE_CR.match(_FIRST_ROW.sub(b"", head, count=1)):
-            self.convert(_ending_in_lf(self.stream))
+    def decode(self) -> None:
+        """From here on the stream is UTF-8. A byte-order mark outranks `--encoding`."""
+        head = self.stream.peek(1024)
+        marked = json.detect_encoding(head)
+        encoding = marked if marked in _MARKED_ENCODINGS else self.options.encoding
+        first_line, _, rest = head.partition(b"\n")
+        if encoding is None and b"\0" in first_line + rest[:1]:  # in UTF-16, a line's end has one
+            raise VarprepError(
+                f"{self.name}: this is not text, or it is UTF-16 with no byte-order mark. If it is text, pass "
+                f"--encoding {'utf-16-le' if marked == 'utf-8' else marked}; if its NUL bytes are meant, utf-8."
+            )
+        if marked == "utf-8-sig":
+            self.stream.read(len(codecs.BOM_UTF8))
+        elif encoding not in (None, "utf-8", "utf-8-sig"):
+            self.stream, self.path = Stream(_as_utf8(self.stream, str(encoding), self.name)), None
 
     @contextlib.contextmanager
     def seekable(self) -> Iterator[IO[bytes]]:
@@ -73,18 +123,24 @@ class Opened:
 
 
 def open_stored(name: str, stored: Stream, path: str | None, size: int | None, options: ReadOptions) -> Opened:
-    codec = compression.codec_of(stored.peek())
-    opened = Opened(name, options, stored, stored, size, path, _block_size(size and size * (4 if codec else 1)))
-    if codec:
-        opened.convert(compression.decompress(stored, codec, name))
-    elif len(stored.peek()) < 6 and name.lower().endswith(compression.SUFFIXES):
+    head = stored.peek(16)
+    if codec := codec_of(head):
+        content = Stream(_decompressed(stored, codec, name))
+        return Opened(name, options, content, stored, size, None, _block_size(size and 4 * size))
+    if len(head) < 6 and name.lower().endswith(COMPRESSION_SUFFIXES):
         raise VarprepError(f"{name}: the compressed file is cut off. Download or copy it again.")
-    head = opened.stream.peek()
-    if head.startswith(b"version https://git-lfs.github.com/spec/"):
-        raise VarprepError(f"{name}: this is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
-    if head.startswith(b"PK\x03\x04") or head[257:263] == b"ustar\0" or head[257:265] == b"ustar  \0":
-        raise VarprepError(f"{name}: this is an archive or a spreadsheet. Unpack it, or save it as CSV.")
-    return opened
+    return Opened(name, options, stored, stored, size, path, _block_size(size))
+
+
+def codec_of(head: bytes) -> str | None:
+    """The compression of a file that starts with `head`."""
+    match = _CODEC.match(head)
+    return match.lastgroup if match else None
+
+
+def is_binary(head: bytes) -> bool:
+    """Whether a file's start holds a NUL that no byte-order mark or compression explains."""
+    return b"\0" in head and json.detect_encoding(head) not in _MARKED_ENCODINGS and not codec_of(head)
 
 
 @contextlib.contextmanager
@@ -107,6 +163,10 @@ def too_large(name: str, place: str, limit: int, hint: str = "") -> VarprepError
     return VarprepError(f"{name} {place}: a record exceeds {limit:,} bytes. {hint}Raise --max-record-size to read it.")
 
 
+def not_utf8(error: UnicodeDecodeError) -> RecordError:
+    return RecordError("not UTF-8", f"byte 0x{error.object[error.start]:02x} is not UTF-8. {_NAME_THE_ENCODING}")
+
+
 def _block_size(size: int | None) -> int:
     """A power of two, so that a file that grows a little keeps its earlier blocks and their digests."""
     if size is None:
@@ -114,8 +174,46 @@ def _block_size(size: int | None) -> int:
     return min(max(1 << (size // 32).bit_length(), _SMALLEST_BLOCK), _LARGEST_BLOCK)
 
 
-def _ending_in_lf(stream: Stream) -> Iterator[bytes]:
-    for chunk in stream.chunks():
-        if chunk.endswith(b"\r") and stream.peek(1) == b"\n":
-            chunk = chunk[:-1]
-        yield encodings.with_lf(chunk)
+def _decompressed(stored: Stream, codec: str, name: str) -> Iterator[bytes]:
+    """Every member or frame, a chunk at a time. One that is cut off or damaged is an error."""
+    import bz2
+    import lzma
+
+    import pyarrow as pa
+
+    try:
+        if codec in ("bz2", "xz"):
+            yield from _members(stored, bz2.BZ2Decompressor if codec == "bz2" else lzma.LZMADecompressor)
+        else:
+            file = pa.input_stream(stored, compression=codec)
+            yield from iter(lambda: file.read(CHUNK), b"")
+    except (OSError, EOFError, lzma.LZMAError) as error:
+        raise VarprepError(
+            f"{name}: the {codec} data is cut off or damaged ({error}). Download or copy the file again."
+        ) from error
+
+
+def _members(stored: Stream, decompressor: Any) -> Iterator[bytes]:
+    # `lzma.open` and `bz2.open` take a damaged later member for trailing junk, and stop without a word. Arrow has no
+    # xz, and fails on an empty member of bz2.
+    data = b""
+    while data := data or stored.read(HEAD):
+        if data := data.lstrip(b"\0"):  # zeros may follow a member
+            member = decompressor()
+            while not member.eof:
+                if member.needs_input and not (data := data or stored.read(HEAD)):
+                    raise EOFError("it ends too early")
+                yield member.decompress(data, CHUNK)
+                data = member.unused_data
+
+
+def _as_utf8(stream: Stream, encoding: str, name: str) -> Iterator[bytes]:
+    line = 1
+    try:
+        for text in codecs.iterdecode(stream.chunks(), encoding):
+            yield text.encode(errors="surrogatepass")
+            line += text.count("\n")
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            line += error.object[: error.start].decode(encoding, "replace").count("\n")
+        raise VarprepError(f"{name} line {line}: this is not {encoding} text. {_NAME_THE_ENCODING}") from None

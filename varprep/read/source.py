@@ -1,22 +1,24 @@
-"""One input file or stream."""
+"""One input file or stream: its format, and its blocks."""
 
 import contextlib
+import importlib
 import itertools
+import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from varprep.base import digests, files
-from varprep.errors import UsageError
-from varprep.options.reading import FORMATS, ReadOptions
-from varprep.read import formats
+from varprep.base import digests, files, words
+from varprep.errors import UsageError, VarprepError
+from varprep.options.reading import FORMATS, ReadOptions, format_marked_by, format_named_by
 from varprep.read.blocks import Block
-from varprep.read.opening import Opened, open_stored, reading
-from varprep.read.stream import CHUNK, HEAD, Stream
+from varprep.read.header import Row
+from varprep.read.opening import CHUNK, HEAD, Opened, Stream, open_stored, reading
 
 STDIN = "-"
 _SAMPLE_WINDOWS, _SAMPLE_WINDOW = 32, 1 << 20
+_JSON_START = re.compile(rb'\s*(\[\s*){0,2}\{\s*"|\s*\[\s*\]\s*\Z')
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Source:
     @cached_property
     def splittable(self) -> bool:
         """Whether its blocks only name parts of the file, so that each worker can read its own."""
-        return not self.is_stream and isinstance(formats.cut(*self._open()), Sequence)
+        return not self.is_stream and isinstance(self._cut(), Sequence)
 
     def digest(self) -> str:
         """A hash that changes whenever the content does. A stream has none."""
@@ -78,7 +80,7 @@ class Source:
     def spread_blocks(self, count: int) -> list[Block]:
         """At most `count` blocks, evenly spaced. A file that must be read in order gives its first ones."""
         with reading(self.path or "", self.name):
-            blocks = formats.cut(*self._open()) if self.splittable else self.blocks()
+            blocks = self._cut() if self.splittable else self.blocks()
             if not isinstance(blocks, Sequence):
                 return list(itertools.islice(blocks, count))
         places = {int((point + 0.5) * len(blocks) / count) for point in range(count)} if blocks else ()
@@ -86,11 +88,18 @@ class Source:
 
     def _blocks(self) -> Iterator[Block]:
         with reading(self.path or "", self.name):
-            yield from formats.cut(*self._open())
+            yield from self._cut()
+
+    def _cut(self) -> Iterable[Block]:
+        """A list if the blocks only name parts of the file, and an iterator if they carry its bytes."""
+        opened, format = self._open()
+        self.__dict__["format"] = format
+        blocks: Iterable[Block] = importlib.import_module(f"varprep.read.from_{format}").cut(opened)
+        return blocks
 
     def _open(self) -> tuple[Opened, str]:
         opened = open_stored(self.name, Stream(self._chunks()), self.path, self.size, self.options)
-        return opened, formats.recognise(opened)
+        return opened, _choose_format(opened, self.is_stream)
 
     def _chunks(self) -> Iterator[bytes]:
         assert self.path is not None
@@ -126,3 +135,45 @@ class Piped(Source):
         ):
             while chunk := file.read(2 * HEAD):
                 yield chunk
+
+
+def _choose_format(opened: Opened, is_stream: bool) -> str:
+    """The format, by a binary one's mark, the options or the suffix. If it is text, the stream is decoded for it."""
+    options, head = opened.options, opened.stream.peek(1024)
+    if head.startswith(b"version https://git-lfs.github.com/spec/"):
+        raise VarprepError(
+            f"{opened.name}: this is a Git LFS pointer, not the data. Run `git lfs pull` in its repository."
+        )
+    format = format_marked_by(head) or options.format or format_named_by(opened.name) or options.implied_format
+    if format and FORMATS[format].is_binary:
+        return format
+    if head.startswith(b"PK\x03\x04") or head[257:263] == b"ustar\0" or head[257:265] == b"ustar  \0":
+        raise VarprepError(f"{opened.name}: this is an archive. Unpack it, or pass --format excel if it is a workbook.")
+    opened.decode()
+    if format == "text" and not options.format and options.text_unit == "line":
+        _refuse_records_as_text(opened)
+    if format:
+        return format
+    head = opened.stream.peek()
+    if not head.strip() or (is_stream and _JSON_START.match(head)):
+        return "json"
+    text_formats = words.either(name for name, known in FORMATS.items() if not known.is_binary)
+    cause = "it is not JSON, Parquet or Arrow" if is_stream else "its name doesn't tell its format"
+    raise VarprepError(f"{opened.name}: {cause}. If it holds nothing but records, pass --format {text_formats}.")
+
+
+def _refuse_records_as_text(opened: Opened) -> None:
+    """JSON that was saved as .txt would be trained as it stands, and so would a spreadsheet's "Unicode text"."""
+    head = opened.stream.peek()
+    first_line = head.lstrip().partition(b"\n")[0][:2000].decode(errors="replace")
+    first = Row(re.split(r"\t|[,;|](?! )", first_line.replace('"', "")), 1)
+    if _JSON_START.match(head):
+        likely = "json"
+    elif len(first.filled) > 1 and first.could_be_names and first.has_usual_name:
+        likely = "csv"
+    else:
+        return
+    raise VarprepError(
+        f"{opened.name}: named as plain text, but it starts like {likely.upper()}. "
+        f"Pass --format {likely} or --format text."
+    )

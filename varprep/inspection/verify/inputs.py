@@ -16,8 +16,9 @@ from varprep.encode.encoder import Encoder, make_encoder
 from varprep.encode.tokenizer.loading import Tokenizer, load_tokenizer
 from varprep.errors import UsageError, VarprepError
 from varprep.options.encoding import EncodeOptions
+from varprep.options.reading import format_named_by
 from varprep.options.stages import TokenizeOptions
-from varprep.read import Source, formats
+from varprep.read import Source
 from varprep.runtime import Executor
 from varprep.stages.tokenize import reading
 
@@ -82,17 +83,26 @@ def source_of(manifest: Manifest, file: int, path: str) -> Source:
     options = recorded_options(manifest, entry.source)
     if entry.format:
         options = dataclasses.replace(options, format=entry.format)
-    elif entry.path and entry.size is None and not options.format:
-        options = dataclasses.replace(options, format=_unrecorded_format(manifest, entry, options))
-    return Source(entry.name, path, files.size(path), options)
+    source = Source(entry.name, path, files.size(path), options)
+    if entry.size is None and not options.format:
+        options = dataclasses.replace(options, format=_unrecorded_format(manifest, entry, source))
+    return dataclasses.replace(source, options=options)
 
 
-def _unrecorded_format(manifest: Manifest, entry: InputFile, options: TokenizeOptions) -> str | None:
-    """Formats 1 and 2 don't say how a file was read, where its name doesn't tell."""
-    own = (other for other in manifest.inputs if other.source == entry.source)
-    if options.text_unit == "file" and any(formats.named_by(other.name) in (None, "text") for other in own):
+def _unrecorded_format(manifest: Manifest, entry: InputFile, source: Source) -> str | None:
+    """How a stream was read, or a file of formats 1 and 2, whose writer guessed where the suffix didn't tell."""
+    names = (other.name for other in manifest.inputs if other.source == entry.source)
+    if entry.path and source.options.text_unit == "file" and any(format_named_by(n) in (None, "text") for n in names):
         return "text"  # in a folder of documents, even JSON is plain text
-    return None
+    if format_named_by(entry.name) or source.options.implied_format:
+        return None
+    if by_suffix := format_named_by(source.path or ""):
+        return by_suffix
+    with contextlib.suppress(VarprepError, StopIteration):
+        as_json = dataclasses.replace(source, options=dataclasses.replace(source.options, format="json"))
+        if next(as_json.blocks()).load().parse(()).values:
+            return "json"
+    return "text" if manifest.sources[entry.source].encoder.get("columns") == ["text"] else "csv"
 
 
 def encoder_of(

@@ -12,7 +12,7 @@ from varprep.encode.encoder import Encoder
 from varprep.encode.records import cautions
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.errors import VarprepError
-from varprep.read.csv_dialect import USUAL_NAME
+from varprep.read.header import USUAL_NAME
 from varprep.stages.summary import leaked_examples
 from varprep.stages.tokenize.collector import Collector, by_reason
 

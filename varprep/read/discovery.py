@@ -13,10 +13,9 @@ from typing import Any
 from varprep.base import files
 from varprep.errors import UsageError, VarprepError
 from varprep.options.encoding import EncodeOptions
-from varprep.options.reading import FORMATS, ReadOptions
-from varprep.read import formats, listing, outputs
-from varprep.read.datasets import Folder, describe
-from varprep.read.folders import is_metadata, left_out_note, some
+from varprep.options.reading import FORMATS, ReadOptions, format_named_by, suffix_of
+from varprep.read import listing
+from varprep.read.folders import Folder, find_splits, is_metadata, left_out_note, some
 from varprep.read.opening import reading
 from varprep.read.source import STDIN, Piped, Source
 
@@ -96,9 +95,7 @@ def _surprises(sources: list[Source]) -> list[str]:
     notes = []
     if repeated := [name for name, count in Counter(source.name for source in sources).items() if count > 1]:
         notes.append(f"read {some(repeated)} more than once, as often as named.")
-    suffixes = {
-        source.name: formats.suffix_of(source.name) for source in sources if source.path and not source.options.format
-    }
+    suffixes = {source.name: suffix_of(source.name) for source in sources if source.path and not source.options.format}
     commonest = Counter(suffixes.values()).most_common(1)
     if others := [name for name, suffix in suffixes.items() if suffix != commonest[0][0]]:
         notes.append(f"the inputs are of several kinds: read {some(others)} as data too.")
@@ -135,7 +132,7 @@ def _find(written: str, subset: str | None, options: ReadOptions) -> _Found:
         return _Found("standard input", {None: [Piped(STDIN, options)]})
     name = files.redact(written)
     path = written if files.is_url(written) else os.path.expanduser(written)
-    outputs.refuse_token_store(name, path)
+    listing.refuse_token_store(name, path)
     if listing.is_glob(path) and not os.path.exists(path):
         return _glob(path, name, options)
     source = _file(path, name, options)
@@ -143,7 +140,7 @@ def _find(written: str, subset: str | None, options: ReadOptions) -> _Found:
         return _Found(name, {None: [source]})
     if os.path.isdir(path) or files.is_url(path):
         return _folder(Folder(path, name, listing.below(path)), subset, options)
-    if _HUB_NAME.fullmatch(path) and not formats.named_by(path) and not os.path.exists(path.partition("/")[0]):
+    if _HUB_NAME.fullmatch(path) and not format_named_by(path) and not os.path.exists(path.partition("/")[0]):
         return _folder(_hub_dataset(path), subset, options)
     raise VarprepError(f"{name}: no such file or folder. Check the path; a dataset on the Hub is named OWNER/NAME.")
 
@@ -180,16 +177,16 @@ def _file(path: str, name: str, options: ReadOptions) -> Source | None:
 
 
 def _glob(pattern: str, name: str, options: ReadOptions) -> _Found:
-    matches, passed = outputs.outside_glob(pattern, listing.matching(pattern))
+    matches, passed = listing.outside_glob(pattern, listing.matching(pattern))
     if passed and not matches:
-        raise outputs.own_output(files.redact(passed[0]), passed[0])
+        raise listing.own_output(files.redact(passed[0]), passed[0])
     metadata = list(filter(is_metadata, matches))
     if len(metadata) < len(matches):
         for path in metadata:
             del matches[path]
     sources: list[Source] = []
     notes = left_out_note(name, [files.redact(path) for path in metadata if path not in matches])
-    notes += outputs.note(name, list(map(files.redact, passed)))
+    notes += _outputs_note(name, list(map(files.redact, passed)))
     for path, size in matches.items():
         shown = files.redact(path)
         if source := (_file(path, shown, options) if size is None else Source(shown, path, size, options)):
@@ -222,12 +219,12 @@ def _hub_dataset(name: str) -> Folder:
 def _folder(folder: Folder, subset: str | None, options: ReadOptions) -> _Found:
     if not folder.sizes:
         raise VarprepError(f"{folder.name}: no such file, or an empty folder. Check the path.")
-    sizes, passed = outputs.outside_folder(folder.path, folder.sizes)
+    sizes, passed = listing.outside_folder(folder.path, folder.sizes)
     if passed and (not sizes or subset in passed):
-        raise outputs.own_output(*(files.join(root, subset or passed[0]) for root in (folder.name, folder.path)))
+        raise listing.own_output(*(files.join(root, subset or passed[0]) for root in (folder.name, folder.path)))
     folder = dataclasses.replace(folder, sizes=sizes)
-    dataset = describe(folder, subset, options)
-    if not any(dataset.splits.values()):
+    dataset = find_splits(folder, subset, options)
+    if not any(dataset.files.values()):
         raise VarprepError(
             f"{folder.name}: no data files among {some(list(folder.sizes))}. varprep reads {', '.join(FORMATS)}."
         )
@@ -236,6 +233,10 @@ def _folder(folder: Folder, subset: str | None, options: ReadOptions) -> _Found:
     root = folder.path if files.is_url(folder.path) else os.path.abspath(folder.path)
     splits: dict[str | None, list[Source]] = {
         split: [Source(files.join(folder.name, n), files.join(root, n), folder.sizes[n], options) for n in names]
-        for split, names in dataset.splits.items()
+        for split, names in dataset.files.items()
     }
-    return _Found(folder.name, splits, dataset.notes + outputs.note(folder.name, passed))
+    return _Found(folder.name, splits, dataset.notes + _outputs_note(folder.name, passed))
+
+
+def _outputs_note(name: str, passed: list[str]) -> list[str]:
+    return [f"{name}: passed over varprep's own output in {some(passed)}."] if passed else []

@@ -1,8 +1,8 @@
-"""Arrow tables to records, for the formats that store columns."""
+"""Arrow IPC, as a stream (which is what `datasets` saves) or as a file (Feather), and any Arrow table as records."""
 
 import contextlib
 import json
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +10,45 @@ import pyarrow as pa
 
 from varprep.base import digests
 from varprep.errors import RecordError, VarprepError
-from varprep.read.opening import too_large
-from varprep.read.records import Record, Records, collect, one_a_line
+from varprep.read.blocks import Block, Record, Records, collect, one_a_line
+from varprep.read.listing import own_output
+from varprep.read.opening import Opened, too_large
+
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+
+
+def cut(opened: Opened) -> Iterator[Block]:
+    batches = _file_batches(opened) if opened.stream.peek(6) == b"ARROW1" else _stream_batches(opened)
+    with decoding(opened.name, "Arrow"):
+        yield from table_blocks(batches, opened.name, opened.block_size, opened.limit)
+
+
+def _stream_batches(opened: Opened) -> Iterator[tuple[pa.RecordBatch, int]]:
+    while True:
+        reader = pa.ipc.open_stream(pa.PythonFile(opened.stream, mode="r"))
+        for batch in reader:
+            is_last = opened.stream.peek(len(_END_OF_STREAM) + 1) == _END_OF_STREAM
+            yield _checked(batch, opened), (is_last and opened.size) or opened.stored.position
+        # To pyarrow, a stream that is cut between two batches is whole.
+        if opened.stream.tail != _END_OF_STREAM:
+            raise VarprepError(f"{opened.name}: the Arrow stream is cut off. Download or write it again.")
+        if not opened.stream.peek(1):
+            return
+
+
+def _file_batches(opened: Opened) -> Iterator[tuple[pa.RecordBatch, int]]:
+    with opened.seekable() as stored:
+        file, size = pa.ipc.open_file(stored), opened.size or opened.stored.position
+        for index in range(file.num_record_batches):
+            yield _checked(file.get_batch(index), opened), size * (index + 1) // file.num_record_batches
+
+
+def _checked(batch: pa.RecordBatch, opened: Opened) -> pa.RecordBatch:
+    if any(key.startswith(b"varprep") for key in batch.schema.metadata or ()):
+        raise own_output(opened.name, opened.path)
+    # Arrow trusts a file's offsets, and a damaged one would crash the process.
+    batch.validate(full=True)
+    return batch
 
 
 @dataclass(frozen=True)
@@ -31,14 +68,22 @@ class TableBlock:
     def parsing(self) -> str:
         return "arrow"
 
-    def parse(self, columns: Collection[str] | None = None) -> Records:
+    def parse(self, columns: Container[str] | None = None) -> Records:
         table = pa.ipc.open_stream(self.data).read_all()
-        if columns is not None:
-            table = table.select([index for index, name in enumerate(table.schema.names) if name in columns])
-        try:
-            return one_a_line(_rows(table))
-        except (ValueError, OverflowError):
-            return collect(((row + 1, _row(table.slice(row, 1))) for row in range(len(table))), len(table))
+        rows: list[Record] = [{} for _ in range(len(table))]
+        faults: dict[int, RecordError] = {}
+        for name, column in zip(table.schema.names, table.columns, strict=True):
+            if columns is not None and name not in columns:
+                continue
+            values, failures = _decoded(column)
+            for row, value in zip(rows, values, strict=True):
+                row[name] = value
+            if columns is not None:
+                for index, cause in failures.items():
+                    faults[index] = RecordError("unreadable value", f"{name!r} can't be read ({cause}). Fix the row.")
+        if not faults:
+            return one_a_line(rows)
+        return collect(((index + 1, faults.get(index, row)) for index, row in enumerate(rows)), len(rows))
 
 
 def table_blocks(
@@ -108,24 +153,25 @@ def _sliceable(kind: pa.DataType) -> pa.DataType:
     return kind
 
 
-def _rows(table: pa.Table) -> list[Record]:
-    rows: list[Record] = [{} for _ in range(len(table))]
-    for name, column in zip(table.schema.names, table.columns, strict=True):
-        if pa.types.is_timestamp(column.type):  # Python's datetime can't hold nanoseconds
-            column = column.cast(pa.timestamp(column.type.unit)).cast(pa.string())
-        values, convert = column.to_pylist(), _to_json(column.type)
-        if pa.types.is_floating(column.type):  # NaN is how pandas writes an empty cell
-            values = [value if value == value else None for value in values]
-        for row, value in zip(rows, values if convert is None else _converted(values, convert), strict=True):
-            row[name] = value
-    return rows
-
-
-def _row(table: pa.Table) -> Record | RecordError:
+def _decoded(column: pa.ChunkedArray) -> tuple[list[Any], dict[int, str]]:
+    """A column's values, and by their index the cause for those that can't be decoded. Bytes stand in for them."""
     try:
-        return _rows(table)[0]
+        return _values(column), {}
     except (ValueError, OverflowError) as error:
-        return RecordError("unreadable value", f"a value can't be read ({error}). Fix the row.")
+        if len(column) == 1:
+            return [str(error).encode()], {0: str(error)}
+    cells = [_decoded(column.slice(index, 1)) for index in range(len(column))]
+    return [values[0] for values, _ in cells], {index: cause[0] for index, (_, cause) in enumerate(cells) if cause}
+
+
+def _values(column: pa.ChunkedArray) -> list[Any]:
+    if pa.types.is_timestamp(column.type):  # Python's datetime can't hold nanoseconds
+        column = column.cast(pa.timestamp(column.type.unit)).cast(pa.string())
+    values: list[Any] = column.to_pylist()
+    if pa.types.is_floating(column.type):  # NaN is how pandas writes an empty cell
+        return [value if value == value else None for value in values]
+    convert = _to_json(column.type)
+    return values if convert is None else _converted(values, convert)
 
 
 def _to_json(kind: pa.DataType) -> Callable[[Any], Any] | None:

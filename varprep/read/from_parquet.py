@@ -13,9 +13,8 @@ import pyarrow.parquet as pq
 from varprep.base import files
 from varprep.errors import VarprepError
 from varprep.read.blocks import Block
-from varprep.read.opening import Opened, changed, reading
-from varprep.read.stream import CHUNK
-from varprep.read.tables import TableBlock, decoding, serialized, table_blocks
+from varprep.read.from_arrow import TableBlock, decoding, serialized, table_blocks
+from varprep.read.opening import CHUNK, Opened, changed, reading
 
 _LARGEST_GROUP = 16 << 20
 _MOST_ROWS = 1 << 18

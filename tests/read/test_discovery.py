@@ -176,6 +176,21 @@ def test_a_repository_has_the_splits_that_datasets_finds(layout, subset, read_so
         assert [source.path for source in find("d", subset=subset, split=str(split)).train] == list(paths)
 
 
+@pytest.mark.parametrize("layout", [["Train.jsonl", "TEST.jsonl"], ["train/a.jsonl", "test.jsonl"]])
+def test_a_test_split_that_datasets_would_miss_is_not_trained(layout):
+    make(*layout, "out/varprep.json", "out/train/0.jsonl")
+    assert names(find("d", split="train").train) == [f"d/{layout[0]}"]
+    assert names(find("d", split="test").train) == [f"d/{layout[1]}"]
+
+
+def test_a_workbook_in_a_folder_is_data_only_if_nothing_else_is():
+    make("a.xlsx", "~$a.xlsx", "run.py")
+    assert names(find("d").train) == ["d/a.xlsx"]
+    make("b.jsonl")
+    assert names(find("d").train) == ["d/b.jsonl"] and "a.xlsx" in find("d").notes[0]
+    assert names(find("d", format="excel").train) == ["d/a.xlsx"]
+
+
 def test_several_subsets_need_a_choice():
     make(*REPOSITORY)
     Path("d/README.md").write_text(CARD)

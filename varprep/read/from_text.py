@@ -4,11 +4,9 @@ import re
 from collections.abc import Iterable, Iterator
 
 from varprep.errors import RecordError
-from varprep.read.blocks import Block, TextBlock
-from varprep.read.encodings import undecodable, with_lf
-from varprep.read.lines import cut_lines, whole_lines
-from varprep.read.opening import Opened, too_large
-from varprep.read.records import Record, Records, collect, one_a_line
+from varprep.read.blocks import Block, Record, Records, TextBlock, collect, one_a_line
+from varprep.read.lines import cut_lines, whole_lines, with_lf
+from varprep.read.opening import Opened, not_utf8, too_large
 
 _UP_TO_LAST_BLANK_LINE = re.compile(rb"(?s:.*\n)?[ \t\r\f\v]*\n")
 _HINT = "Check --text-unit. "
@@ -48,7 +46,7 @@ def _whole_file(opened: Opened) -> Iterator[Block]:
 
 def _paragraph_blocks(opened: Opened) -> Iterator[Block]:
     held, line = bytearray(), 1
-    for data in whole_lines(opened):
+    for data in map(with_lf, whole_lines(opened)):
         held += data
         if not opened.stream.peek(1):
             end = len(held)
@@ -90,4 +88,4 @@ def _record(data: bytes) -> Record | RecordError:
     try:
         return {"text": data.decode()}
     except UnicodeDecodeError as error:
-        return undecodable(error)
+        return not_utf8(error)
