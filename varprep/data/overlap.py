@@ -1,6 +1,7 @@
 """Telling from two manifests that a file of one is a file of the other, as it was or after it grew."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -17,8 +18,9 @@ def with_prefix_digests(inputs: Sequence[InputFile], splits: Iterable[Pieces]) -
     result = list(inputs)
     for pieces in splits:
         bounds = np.searchsorted(pieces.file, np.arange(len(inputs) + 1, dtype=pieces.file.dtype))
-        for file in np.flatnonzero(np.diff(bounds)).tolist():
-            start, stop = bounds[file : file + 2].tolist()
+        for file, (start, stop) in enumerate(itertools.pairwise(bounds.tolist())):
+            if start == stop:
+                continue
             hashes = np.ascontiguousarray(pieces.hash[start : min(stop, start + _PREFIX_LENGTHS[-1])], "<u8")
             prefixes = (digests.of_bytes(hashes[:length])[:16] for length in _PREFIX_LENGTHS if length <= len(hashes))
             result[file] = dataclasses.replace(inputs[file], prefixes=tuple(prefixes))

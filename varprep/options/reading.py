@@ -44,6 +44,7 @@ FORMATS = {
 }
 """Every file format. Its reader is the function `cut` of the module `varprep.read.from_NAME`."""
 COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+_FORMAT_OF_SUFFIX = {suffix: name for name, known in FORMATS.items() for suffix in known.suffixes}
 
 
 def suffix_of(name: str) -> str:
@@ -53,8 +54,7 @@ def suffix_of(name: str) -> str:
 
 
 def format_named_by(name: str) -> str | None:
-    suffix = suffix_of(name)
-    return next((format for format, known in FORMATS.items() if suffix in known.suffixes), None)
+    return _FORMAT_OF_SUFFIX.get(suffix_of(name))
 
 
 def format_marked_by(head: bytes) -> str | None:

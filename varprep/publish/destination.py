@@ -1,6 +1,7 @@
 """An output folder on a file system. It is built in a locked sibling, `.OUT.partial`, and appears by a rename."""
 
 import ctypes
+import functools
 import json
 import os
 from collections.abc import Collection, Iterable
@@ -93,10 +94,14 @@ class FolderDestination:
         return False
 
     def protect(self, inputs: Iterable[str]) -> None:
+        real_folder = functools.cache(os.path.realpath)  # there may be a million files in one
         for path in inputs:
             if files.is_url(path):
                 continue
-            given, output = os.path.realpath(path) + os.sep, self._path + os.sep
+            folder, name = os.path.split(path)
+            is_plain = name not in ("", os.curdir, os.pardir) and not os.path.islink(path)
+            given = (os.path.join(real_folder(folder), name) if is_plain else os.path.realpath(path)) + os.sep
+            output = self._path + os.sep
             if given.startswith(output):
                 raise UsageError(
                     f"{self.name} holds an input of this run, and is never replaced. Choose another output."

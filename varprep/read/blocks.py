@@ -63,6 +63,10 @@ def collect(numbered: Iterable[tuple[int, Record | RecordError]], span: int) -> 
 
 class Loaded(Protocol):
     @property
+    def held(self) -> int:
+        """The bytes that it holds in memory."""
+
+    @property
     def digest(self) -> str:
         """Of the block's bytes. Datasets store it."""
 
@@ -89,16 +93,30 @@ class Block(Protocol):
 
 
 @dataclass(frozen=True)
-class TextBlock:
-    """UTF-8 bytes, and the module-level function that parses them given `settings` as further arguments."""
+class BytesBlock(Loaded):
+    """A block that carries its bytes. A subclass says how they are parsed."""
 
     size: int
     data: bytes
+
+    def load(self) -> Loaded:
+        return self
+
+    @property
+    def held(self) -> int:
+        return len(self.data)
+
+    @property
+    def digest(self) -> str:
+        return digests.of_bytes(self.data)
+
+
+@dataclass(frozen=True)
+class TextBlock(BytesBlock):
+    """UTF-8 bytes, and the module-level function that parses them given `settings` as further arguments."""
+
     parser: Callable[..., Records]
     settings: tuple[Any, ...] = ()
-
-    def load(self) -> "TextBlock":
-        return self
 
     @property
     def digest(self) -> str:
@@ -120,6 +138,10 @@ class _FirstRecords:
 
     def load(self) -> "_FirstRecords":
         return self
+
+    @property
+    def held(self) -> int:
+        return self.whole.held
 
     @property
     def digest(self) -> str:

@@ -41,8 +41,9 @@ class Inputs:
 
     def paths_read(self, options: EncodeOptions) -> tuple[str, ...]:
         """The local files and folders that an output must not replace."""
-        named = [*(source.path for source in self.sources), options.tokenizer, options.chat_template]
-        return tuple(os.path.abspath(path) for path in named if path and os.path.exists(path))
+        named = (path for path in (options.tokenizer, options.chat_template) if path and os.path.exists(path))
+        local = (source.path for source in self.sources if source.path and not files.is_url(source.path))
+        return *local, *map(os.path.abspath, named)
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from varprep.base import digests
 from varprep.errors import RecordError, VarprepError
-from varprep.read.blocks import Block, Record, Records, collect, one_a_line
+from varprep.read.blocks import Block, BytesBlock, Record, Records, collect, one_a_line
 from varprep.read.listing import own_output
 from varprep.read.opening import Opened, too_large
 
@@ -52,17 +51,8 @@ def _checked(batch: pa.RecordBatch, opened: Opened) -> pa.RecordBatch:
 
 
 @dataclass(frozen=True)
-class TableBlock:
-    size: int
-    data: bytes
-    """An Arrow IPC stream."""
-
-    def load(self) -> "TableBlock":
-        return self
-
-    @property
-    def digest(self) -> str:
-        return digests.of_bytes(self.data)
+class TableBlock(BytesBlock):
+    """Its bytes are an Arrow IPC stream."""
 
     @property
     def parsing(self) -> str:

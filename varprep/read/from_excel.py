@@ -9,10 +9,9 @@ from typing import Any
 
 import orjson
 
-from varprep.base import digests
 from varprep.errors import RecordError, UsageError, VarprepError
 from varprep.read import header
-from varprep.read.blocks import Block, Record, Records, collect
+from varprep.read.blocks import Block, BytesBlock, Record, Records, collect
 from varprep.read.opening import Opened, too_large
 
 _WIDTH_REMEDY = "Give every column a name, or clear the cells beside the table."
@@ -22,20 +21,12 @@ Cells = tuple[list[str], list[int]]
 
 
 @dataclass(frozen=True)
-class SheetBlock:
-    size: int
-    data: bytes
-    """A line of JSON with the `Cells` of each row."""
+class SheetBlock(BytesBlock):
+    """Its bytes are a line of JSON with the `Cells` of each row."""
+
     names: tuple[str, ...]
     skipped: int
     """The rows at its start that hold the title and the header."""
-
-    def load(self) -> "SheetBlock":
-        return self
-
-    @property
-    def digest(self) -> str:
-        return digests.of_bytes(self.data)
 
     @property
     def parsing(self) -> str:

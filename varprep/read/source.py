@@ -40,7 +40,8 @@ class Source:
 
     @cached_property
     def format(self) -> str:
-        return self._open()[1]
+        """What the options or the suffix say. Only where neither does is the file opened."""
+        return self.options.format or format_named_by(self.name) or self.options.implied_format or self._open()[1]
 
     @property
     def unit(self) -> str:
@@ -93,7 +94,6 @@ class Source:
     def _cut(self) -> Iterable[Block]:
         """A list if the blocks only name parts of the file, and an iterator if they carry its bytes."""
         opened, format = self._open()
-        self.__dict__["format"] = format
         blocks: Iterable[Block] = importlib.import_module(f"varprep.read.from_{format}").cut(opened)
         return blocks
 

@@ -29,7 +29,7 @@ class Share:
 
     def lines_before(self) -> int:
         """It parses all that lies before the share, so it is only for an error's message."""
-        earlier = itertools.islice(self.source.blocks(), self.blocks.start if self.blocks else 0)
+        earlier = itertools.islice(self.source.blocks(), self.blocks.start) if self.blocks else ()
         return sum(int(block.load().parse().span) for block in earlier)
 
 
