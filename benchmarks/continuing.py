@@ -1,8 +1,9 @@
-"""The section `continuing`: planning after half an epoch, beside planning as much afresh.
+"""The sections `continuing`, which plans after half an epoch beside planning as much afresh, and `sources`.
 
 The outputs are linked, so that no token is written and the time is that of the plan.
 """
 
+import itertools
 import json
 
 from measure import clear, times_header
@@ -33,3 +34,25 @@ def continuing(bench):
                 f"{after}: MB in the largest process, with --memory 1GB", bench.results[after].largest_mb, most=1000
             )
     clear(*(bench.work / folder for folder in FOLDERS))
+
+
+def sources(bench):
+    """Ten times the sources, each as large, in three phases that are ten times as long."""
+    times_header()
+    with open(bench.work / CORPORA["short"]) as lines:
+        records = list(map(json.loads, itertools.islice(lines, 300 * 1000)))
+    commands = {}
+    for count in (30, 300):
+        own = (record | {"domain": f"d{number % count}"} for number, record in enumerate(records[: count * 1000]))
+        (bench.work / "sources.jsonl").write_text("".join(json.dumps(record) + "\n" for record in own))
+        store = f"sources-{count}"
+        options = "--tokenizer gpt2 --source-column domain --layout indexed --overwrite"
+        bench.once(f"varprep tokenize sources.jsonl {options} -o {store}")
+        weights = [{f"d{number}": 1 + (number + phase) % 5 for number in range(count)} for phase in range(3)]
+        phases = [{"weights": each, "seq-len": 2048, "steps": count, "world-size": 4} for each in weights]
+        values = {"inputs": [{"dataset": store}], "phases": phases, "layout": "linked", "output": "out"}
+        (bench.work / f"{store}.yaml").write_text(json.dumps(values))
+        commands[f"{count} sources in three phases"] = f"varprep run {store}.yaml"
+    bench.time(commands, 3)
+    bench.ratio(*reversed(commands), most=12)
+    clear(*(bench.work / name for name in ("sources.jsonl", "sources-30", "sources-300")))

@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from columns import columns
-from continuing import continuing
+from continuing import continuing, sources
 from curating import curating
 from estimating import estimating
 from huggingface_hub import hf_hub_download
@@ -224,7 +224,22 @@ def short(bench):
     bench.ratio("short: run", "short: floor", most=2)
 
 
-_SPEED = (ours, text, lasting, chats, tables, short, large, indexed, sizes, epochs, columns, continuing, curating)
+_SPEED = (
+    ours,
+    text,
+    lasting,
+    chats,
+    tables,
+    short,
+    large,
+    indexed,
+    sizes,
+    epochs,
+    columns,
+    continuing,
+    sources,
+    curating,
+)
 _SCALE = (reading, remote, planning, memory, memory_commands, estimating)
 SECTIONS = {section.__name__: section for section in (*_SPEED, *_SCALE)}
 

@@ -40,21 +40,20 @@ def _tokenize(inputs: PathLike | Iterable[Any], options: stages.TokenizeOptions)
     found = find_inputs(as_inputs(inputs), options)
     with running(options, resumable=not found.has_stream) as (resources, output):
         output.protect(found.paths_read(options))
-        contents = tokenize(found, options, resources, stream=output.is_pipe)
-        done = driver.summarize(contents, output) if output.is_pipe else driver.deliver(contents, resources, output)
+        streams = output.is_pipe and not options.source_column  # whose sources are known only at the end
+        contents = tokenize(found, options, resources, stream=streams)
+        done = driver.summarize(contents, output) if streams else driver.deliver(contents, resources, output)
         return result(done, resources, output, [])
 
 
 def _apply_all(datasets: DatasetLike | Sequence[DatasetLike], options: stages.StageOptions) -> Dataset:
     from varprep.stages import driver
-    from varprep.stages.shares import warning_of_moves
 
     given = _listed(datasets)
-    options.check_count(len(given))
     return transform(
         given,
         options,
-        lambda loaded, resources: warning_of_moves(loaded, driver.apply(loaded, options, resources)),
+        lambda loaded, resources: driver.apply(loaded, options, resources),
         lambda manifest: driver.check(manifest, options),
     )
 
@@ -84,11 +83,11 @@ def _join(datasets: DatasetLike | Sequence[DatasetLike], options: stages.JoinOpt
 
 def _export(dataset: DatasetLike, options: ExportOptions) -> None:
     from varprep.formats.exports import write
-    from varprep.stages.driver import summarize
+    from varprep.stages.driver import drawn, summarize
 
     with opening([dataset], options, lambda head: write.check(head, options)) as ((contents,), resources, output):
         output.protect(contents.read_from)
-        summarize(write.write(contents, options, resources, output), output)
+        summarize(write.write(drawn(contents, resources), options, resources, output), output)
 
 
 tokenize = public("tokenize", stages.TokenizeOptions, _tokenize)

@@ -103,7 +103,29 @@ DatasetLike = Dataset | PathLike
 
 
 def resolve(dataset: DatasetLike) -> "str | Contents":
-    """A dataset's location, or its contents if it has none."""
+    """For reading a dataset: its location, or its contents if it has none."""
+    held = _held_by(dataset)
+    if isinstance(held, str) or not held.manifest.is_undrawn:
+        return held
+    from varprep.publish.output import inspecting
+
+    with inspecting(JobOptions(quiet=True)) as resources:
+        return loaded(held, resources)
+
+
+def loaded(held: "str | Contents", resources: "Resources", *, tokens: bool = True) -> "Contents":
+    """What `resolve` gave, in memory."""
+    from varprep.formats.load import load
+
+    contents = load(held, resources, tokens=tokens) if isinstance(held, str) else held
+    if not contents.manifest.is_undrawn:
+        return contents
+    from varprep.stages.driver import drawn
+
+    return drawn(contents, resources)
+
+
+def _held_by(dataset: DatasetLike) -> "str | Contents":
     if isinstance(dataset, str | os.PathLike) and not isinstance(dataset, Dataset):
         return os.path.expanduser(dataset)
     if not isinstance(dataset, Dataset):
@@ -126,8 +148,8 @@ def transform(
     """Load the datasets, call `work` on them, and write its result where the options say."""
     from varprep.stages import driver
 
-    with opening(datasets, options, check) as (loaded, resources, output):
-        return result(driver.deliver(work(loaded, resources), resources, output), resources, output, datasets)
+    with opening(datasets, options, check) as (given, resources, output):
+        return result(driver.deliver(work(given, resources), resources, output), resources, output, datasets)
 
 
 @contextlib.contextmanager
@@ -138,7 +160,7 @@ def opening(
     from varprep.publish.output import running
     from varprep.stages import driver
 
-    given = [resolve(dataset) for dataset in datasets]
+    given = [_held_by(dataset) for dataset in datasets]
     has_pipe = any(isinstance(item, str) and is_pipe(item) for item in given)
     with running(options, resumable=not has_pipe) as (resources, output):
         yield driver.load_inputs(given, check, resources, output), resources, output

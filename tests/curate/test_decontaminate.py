@@ -146,4 +146,4 @@ def test_the_stages_work_in_a_pipe_and_against_takes_a_glob(shell, tmp_path):
     )
     assert provenance(tmp_path / "out")["line"].to_pylist() == [3, 5]
     ledger = shell("varprep stats out").stdout
-    assert all(f"dropped: {reason}" in ledger for reason in ("filtered out", "duplicate", "contaminated"))
+    assert all(f"removed: {reason}" in ledger for reason in ("filtered out", "duplicate", "contaminated"))

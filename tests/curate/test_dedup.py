@@ -86,7 +86,7 @@ def test_a_blends_own_repeats_stay(tokenized, curated, near):
     small = tokenized(as_texts([one, other, one, edited(other, 1, rng)]))
     blend = varprep.mix([small], weights=[1], tokens=202 * 4 * 3)
     kept = Counter(curated(varprep.dedup, blend, near=near).lines)
-    assert list(kept.values()) == [3] * (2 if near else 3) and len(kept.keys() & {1, 3}) == 1
+    assert list(kept.values()) == ([6, 6] if near else [4, 4, 4]) and len(kept.keys() & {1, 3}) == 1
 
 
 def test_by_prompt_keeps_one_answer_to_each(tokenized, curated):

@@ -24,7 +24,7 @@ def blend(tokenized, tmp_path):
     )
     write_jsonl(tmp_path / "test.jsonl", records[5:9])
     talk = varprep.truncate(tokenized(chats(20) + chats(10)), max_length=24, overflow="truncate-left")
-    return varprep.mix([text, talk], weights=[3, 1])
+    return varprep.mix([text, talk])
 
 
 def every_stage(dataset, folder, name, **options):

@@ -1,4 +1,3 @@
-import dataclasses
 import tempfile
 from pathlib import Path
 
@@ -37,7 +36,7 @@ def build(kind, seed, home):
     if kind == "curriculum":
         return varprep.sort(tokenized(texts, keep="level"), by="level")
     if kind == "mix":
-        return varprep.mix([tokenized(texts), tokenized(chats)], weights=[1, 2])
+        return varprep.mix([tokenized(texts), tokenized(chats)])
     if kind == "last turn":
         return tokenized(chats, train_on="last")
     if kind == "cut before":
@@ -79,7 +78,9 @@ def test_each_width_gives_what_pad_and_pack_give(kind, seed, widths):
         for told in varprep.stats(examples, widths=widths)["widths"]:
             padded, cut, dropped = really(varprep.pad, examples, told["width"])
             assert told["padded"] == padded
-            assert (told["cut"], told["dropped"]) == (dataclasses.asdict(cut), dataclasses.asdict(dropped))
+            assert (told["cut"], told["dropped"]) == tuple(
+                {"examples": c.examples, "tokens": c.tokens} for c in (cut, dropped)
+            )
             if kind is unpaired:
                 assert told["packed"] is None
             else:
@@ -97,7 +98,9 @@ def test_masks_are_found_in_any_shard(tmp_path):
 def test_the_tokens_beyond_a_width_are_what_truncating_text_would_cut(tmp_path):
     examples = varprep.tokenize(write_jsonl(tmp_path / "text.jsonl", texts(50)), tokenizer=tiny_tokenizer())
     cut = varprep.stats(varprep.truncate(examples, max_length=20))["splits"]["train"]["ledger"]["cut"]
-    assert varprep.stats(examples, widths="20")["widths"][0]["beyond"] == cut
+    assert varprep.stats(examples, widths="20")["widths"][0]["beyond"] == {
+        key: cut[key] for key in ("examples", "tokens")
+    }
 
 
 def test_the_default_widths_lie_on_both_sides_of_the_median(tmp_path):

@@ -70,12 +70,12 @@ def test_padded_phases_of_unrelated_inputs_and_epochs_after_them(run):
     phases = [{"weights": {"web": 1}, "steps": 500}, {"weights": {"math": 1}, "epochs": 0.5}, {"epochs": 1}]
     out = run(phases=phases, pad=True, seq_len=48, stages=[{"split": {"validation": 5}}])
     assert [source["seen"]["once"] for source in varprep.stats(out)["sources"]] == [1, 1]
-    assert len(table(out, "validation")) == 10 and varprep.verify(out)["ok"]
+    assert len(table(out, "validation")) == 5 and varprep.verify(out)["ok"]
 
 
 @pytest.mark.parametrize("most", [10**6, 100])
 def test_a_dry_run_counts_all_phases(run, monkeypatch, most):
-    monkeypatch.setattr("varprep.recipes.model.MOST_EXAMPLES", most // 10)
+    monkeypatch.setattr("varprep.recipes.estimate.MOST_EXAMPLES", most // 10)
     figures, built = run(options={"dry_run": True}, phases=PHASES), varprep.stats(run(phases=PHASES))
     assert figures["exact"] == (most > 100)
     for key in ("steps", "rows", "tokens"):
@@ -88,13 +88,13 @@ def test_a_dry_run_counts_all_phases(run, monkeypatch, most):
     ("change", "message"),
     [
         ({"weights": {"wbe": 1}}, r"line \d+: no input is named wbe. Did you mean web"),
-        ({"weights": [1, 2]}, "by the inputs' names"),
-        ({"weights": {"web": 0}}, "takes no input"),
+        ({"weights": [1, 2, 3]}, "3 numbers for 2 datasets"),
+        ({"weights": {"web": 0}}, "every weight is 0"),
         ({"epochs": 1}, "exactly one of"),
         ({"seq-length": 1}, "Did you mean seq-len"),
         ({"name": "main"}, "two phases are named main"),
         ({"pad": True, "strategy": "best"}, "is for packed rows"),
-        ({"max-passes": 0.5}, "phase anneal: this blend passes over"),
+        ({"max-passes": 0.5}, "phase anneal: math would be trained"),
         ({"target": "trl"}, "another --target"),
     ],
 )
@@ -123,6 +123,6 @@ def test_shares_hold_after_cuts_and_drops(run, tmp_path, stages, by):
     assert [held[source] / held.total() for source in range(3)] == pytest.approx([0.5, 0.3, 0.2], abs=0.005)
 
 
-def test_shares_that_no_weights_can_keep_get_a_warning(run, caplog):
-    run(inputs=[entry | {"weight": 1} for entry in INPUTS], stages=[{"filter": {"where": "source = 'web'"}}])
-    assert "not 50.0%, 50.0%" in caplog.text
+def test_a_source_that_a_stage_has_emptied_is_named(run):
+    with pytest.raises(varprep.VarprepError, match="math has nothing left"):
+        run(inputs=[entry | {"weight": 1} for entry in INPUTS], stages=[{"filter": {"where": "source = 'web'"}}])

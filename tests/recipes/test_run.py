@@ -12,8 +12,7 @@ import varprep
 from tests.samples import TEMPLATE, chats, manifest, shard_bytes, table, texts, tiny_tokenizer, write_jsonl
 from varprep.options.run import RunOptions
 from varprep.recipes import build as recipes_build
-from varprep.recipes import model as models
-from varprep.recipes import recipe, sampling
+from varprep.recipes import estimate, recipe, sampling
 from varprep.stages.tokenize.blocks import BlockEncoder
 
 RECIPE = """\
@@ -252,7 +251,7 @@ def test_a_file_in_the_current_folder_does_not_stand_in_for_one_beside_the_recip
 @pytest.mark.parametrize(("sample", "model", "tolerance"), [(10**9, 10**6, 0), (0, 10**6, 0.03), (0, 3000, 0.05)])
 def test_a_dry_run_writes_nothing_and_comes_close(project, monkeypatch, tmp_path, sample, model, tolerance):
     monkeypatch.setattr(sampling, "SAMPLE_BYTES", sample)
-    monkeypatch.setattr(models, "MOST_EXAMPLES", model)
+    monkeypatch.setattr(estimate, "MOST_EXAMPLES", model)
     for number in range(30):
         write_jsonl(project / f"data/{number}.jsonl", chats(300, seed=number))
     figures = varprep.run(project / "recipe.yaml", dry_run=True)
@@ -294,9 +293,9 @@ def test_the_sample_workflows_commands_run(shell, tmp_path):
 @pytest.mark.parametrize(("file", "old", "new"), [("data/b.jsonl", "w1", "w2"), ("template.jinja", "<s>", "<s><s>")])
 def test_a_change_during_a_run_that_is_undone_later_is_not_up_to_date(project, run, monkeypatch, file, old, new):
     run(output=project / "right")
-    original, build = (project / file).read_text(), recipes_build.build
+    original, build = (project / file).read_text(), recipes_build.build_inputs
     with monkeypatch.context() as patch:
-        patch.setattr(recipes_build, "build", lambda *given: edit(project / file, old, new) or build(*given))
+        patch.setattr(recipes_build, "build_inputs", lambda *given: edit(project / file, old, new) or build(*given))
         run()
     assert shard_bytes(project / "out") != shard_bytes(project / "right")
     (project / file).write_text(original)

@@ -60,10 +60,10 @@ def test_values_follow_their_tokens(tmp_path_factory, seed, overflow, rule, shap
     expected = np.vectorize(samples.scored_weight, otypes=[float])(ids) * trained
     if rule:
         pieces, totals = provenance(out).to_pylist(), {}
-        keys = [(p["epoch"], p["source"], p["example"], p["copy"]) for p in pieces]
+        keys = [(p["source"], p["example"], p["copy"]) for p in pieces]
         for key, piece in zip(keys, pieces, strict=True):
             totals[key] = totals.get(key, 0) + piece["trained"]
-        expected[real] /= np.repeat([totals[key] for key in keys], [p["length"] for p in pieces])
+        expected[real] /= np.repeat([totals[(*key[:2], 0)] for key in keys], [p["length"] for p in pieces])
     assert cells["loss_weights"] == pytest.approx(expected)
     assert varprep.verify(out, source="all", workers=1)["problems"] == []
 

@@ -41,7 +41,7 @@ def chat(*contents):
 def test_a_cut_text_gets_no_false_eos(examples, truncated):
     rows, ledger = truncated(examples({"text": words(0, 10)}, {"text": words(0, 3)}), 5)
     assert [row["input_ids"] for row in rows] == [[BOS, *ids(0, 4)], [BOS, *ids(0, 3), EOS]]
-    assert ledger["cut"] == {"examples": 1, "tokens": 7}
+    assert ledger["cut"] == {"examples": 1, "tokens": 7, "trained": 7}
 
 
 def test_truncate_left_keeps_bos_and_the_end(examples, truncated):
@@ -66,8 +66,8 @@ def test_an_example_cut_before_its_answer_is_dropped_and_not_trained_on_nothing(
     assert rows == [
         {"input_ids": [BOS, USER, 6, EOS, ASSISTANT, *ids(50, 3)], "length": 8, "labels": [IGNORE] * 5 + ids(50, 3)}
     ]
-    assert ledger["dropped"] == {"no trained token": {"examples": 1, "tokens": 27}}
-    assert ledger["cut"] == {"examples": 1, "tokens": 18}
+    assert ledger["dropped"] == {"no trained token": {"examples": 1, "tokens": 27, "trained": 3}}
+    assert ledger["cut"] == {"examples": 1, "tokens": 18, "trained": 18}
 
 
 def test_truncate_prompt_keeps_bos_the_prompts_end_and_the_answer(examples, truncated):
@@ -93,7 +93,9 @@ def test_turns_keeps_the_whole_turns_that_fit(examples, truncated, train_on):
     assert [row["input_ids"] for row in rows] == [
         [BOS, USER, 6, EOS, ASSISTANT, 7, EOS, USER, 8, EOS, ASSISTANT, 9, EOS]
     ]
-    assert ledger["dropped"] == {"no whole turn fits": {"examples": 1, "tokens": 36}}
+    assert ledger["dropped"] == {
+        "no whole turn fits": {"examples": 1, "tokens": 36, "trained": 35 if train_on == "all" else 31}
+    }
 
 
 def parts_of(pair):
@@ -105,7 +107,7 @@ def test_a_pair_is_cut_together_and_dropped_when_its_sides_become_equal(examples
     alike = {"prompt": "w0", "chosen": f" {words(50, 12)} w1", "rejected": f" {words(50, 12)} w2"}
     rows, ledger = truncated(examples(long_prompt, alike), 10)
     assert list(map(parts_of, rows)) == [([BOS, *ids(16, 4)], [*ids(50, 2), EOS], ids(60, 5))]
-    assert ledger["dropped"] == {"equal sides": {"examples": 1, "tokens": 30}}
+    assert ledger["dropped"] == {"equal sides": {"examples": 1, "tokens": 30, "trained": 28}}
 
 
 def test_a_long_chosen_answer_is_cut_without_touching_the_rejected_one(examples, truncated):
@@ -116,7 +118,7 @@ def test_a_long_chosen_answer_is_cut_without_touching_the_rejected_one(examples,
 def test_drop_counts_what_it_drops_and_warns_of_a_large_share(examples, truncated, caplog):
     rows, ledger = truncated(examples({"text": words(0, 10)}, {"text": "w1"}), 5, "drop")
     assert [row["input_ids"] for row in rows] == [[BOS, 7, EOS]]
-    assert ledger["dropped"] == {"too long": {"examples": 1, "tokens": 12}}
+    assert ledger["dropped"] == {"too long": {"examples": 1, "tokens": 12, "trained": 11}}
     assert "50.0% of the examples were cut or dropped" in caplog.text
     assert "--overflow split, truncate, truncate-left or error" in caplog.text
 
@@ -139,7 +141,7 @@ def test_a_rule_that_does_not_fit_the_data_is_refused(examples, record, overflow
 
 def test_the_ledger_counts_an_example_that_is_cut_twice_once(examples, truncated):
     once = varprep.truncate(examples({"text": words(0, 10)}, {"text": words(0, 5)}), max_length=8)
-    assert truncated(once, 5)[1]["cut"] == {"examples": 2, "tokens": 9}
+    assert truncated(once, 5)[1]["cut"] == {"examples": 2, "tokens": 9, "trained": 9}
 
 
 @pytest.mark.parametrize("overflow", [None, "split"])

@@ -343,10 +343,21 @@ def unique(values: Array) -> Array:
 
 
 def isin(values: Array, among: Array) -> Array:
-    if fits(8 * (len(values) + len(among))) or not len(among):
-        return compute(lambda some: np.isin(some, among), values)
+    """For numbers from 0 up. Most are ruled out by their low bits, before any is looked up."""
+    if not len(among):
+        return np.broadcast_to(False, len(values))
     known = unique(among)
-    return compute(lambda some: known[np.searchsorted(known[:-1], some)] == some, values)
+    slots = 1 << min(len(known).bit_length() + 4, 24)
+    is_possible = np.zeros(slots, bool)
+    for (some,) in each(known):
+        is_possible[(some & some.dtype.type(slots - 1)).astype(np.intp)] = True
+
+    def found(some: Array) -> Array:
+        marks = is_possible[(some & some.dtype.type(slots - 1)).astype(np.intp)]
+        marks[marks] = known[np.searchsorted(known[:-1], some[marks])] == some[marks]
+        return np.asarray(marks)
+
+    return compute(found, values)
 
 
 def stretches_of_equals(values: Array) -> Iterator[slice]:

@@ -1,7 +1,7 @@
 """Numbers and data as they appear in messages."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -39,6 +39,20 @@ def size(count: float) -> str:
 def either(names: Iterable[str]) -> str:
     *first, last = names
     return f"{', '.join(first)} or {last}" if first else last
+
+
+def some(names: Sequence[str], most: int = 3) -> str:
+    """A few names, as in "a, b and c" or "a, b and 7 more"."""
+    *first, last = names if len(names) <= most else [*names[: most - 1], f"{len(names) - most + 1:,} more"]
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def suggestion(given: str, known: Collection[str]) -> str:
+    import difflib
+
+    if close := difflib.get_close_matches(given.lower(), known, 1, 0.6):
+        return f"Did you mean {close[0]}?"
+    return f"Choose from: {', '.join(sorted(known)[:60])}{', ...' if len(known) > 60 else '.'}"
 
 
 def printable(text: str) -> str:

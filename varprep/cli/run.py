@@ -1,5 +1,6 @@
 """`varprep run`."""
 
+import json
 from typing import Any
 
 import click
@@ -13,6 +14,9 @@ from varprep.options.run import RunOptions
 def _run(recipe: str, **given: Any) -> None:
     figures = varprep.run(recipe, **given)
     if not isinstance(figures, dict):
+        return
+    if given.get("json"):
+        click.echo(json.dumps(figures, indent=2))
         return
     click.echo("dry run: the inputs were read whole" if figures["exact"] else "dry run: estimated from a sample")
     for name in ("examples", "tokens", "rows", "steps", "epochs"):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 IDS, MASK = "ids", "mask"
+ID_TYPES = ("uint8", "uint16", "int32")
 
 
 @dataclass(frozen=True)

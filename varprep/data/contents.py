@@ -11,7 +11,7 @@ import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import IGNORE, Bools, Ints, ends_of, total
-from varprep.data.ledger import Ledger
+from varprep.data.ledger import Count, Ledger
 from varprep.data.manifest import TRAIN, Manifest
 from varprep.data.pieces import Pieces
 from varprep.data.tokens import TokenArrays, Tokens, scaled_down
@@ -92,6 +92,10 @@ class Split:
     def stored_total(self, column: Ints) -> int:
         """The sum of `stored(column)`."""
         return total(column) if self.rows is None else large.total(column.__getitem__, self.rows.order)
+
+    def stored_counts(self) -> dict[int, Count]:
+        """What it stores of each source."""
+        return self.pieces.counts(slice(None) if self.rows is None else self.rows.order)
 
     @property
     def cells(self) -> Ints:

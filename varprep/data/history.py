@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from varprep.base import arrow, digests, large
 from varprep.base.arrays import Ints
 from varprep.data.contents import HISTORY_FOLDER, Contents
 from varprep.data.grouping import by_hash
-from varprep.data.ledger import Ledger
-from varprep.data.manifest import EarlierSteps, Manifest
+from varprep.data.manifest import Manifest
 from varprep.data.pieces import Pieces
 from varprep.errors import VarprepError
 from varprep.plan.coverage import Counts, Spans, Trained
@@ -33,6 +33,35 @@ def spans_of(pieces: Pieces) -> Spans:
     return Spans(pieces.hash, start, stop)
 
 
+def with_parts(pieces: Pieces, parts: Spans) -> Pieces:
+    """With each piece that is a key of `parts` cut down to that stretch of its text."""
+    if not len(parts):
+        return pieces
+    changed = {name: large.copy(getattr(pieces, name)) for name in ("length", "trained", "offset", "start")}
+    changed |= {name: large.copy(getattr(pieces, name)) for name in ("head", "skip") if getattr(pieces, name).any()}
+    for chunk in large.chunks(len(parts)):
+        cut = parts_of(pieces, parts.take(chunk))
+        for name, column in changed.items():
+            column[parts.key[chunk]] = getattr(cut, name)
+    return pieces.replace(**changed)
+
+
+def parts_of(pieces: Pieces, parts: Spans) -> Pieces:
+    """These stretches of text, each keyed by its piece."""
+    whole = pieces.take(parts.key)
+    shift = parts.start - whole.offset
+    is_later = shift > 0
+    head = np.where(is_later, 0, whole.head)
+    return whole.replace(
+        length=parts.lengths + head,
+        trained=parts.lengths + head - 1,
+        head=head,
+        offset=parts.start,
+        start=np.where(is_later, whole.start + whole.head + whole.skip + shift, whole.start),
+        skip=np.where(is_later, 0, whole.skip),
+    )
+
+
 def columns_of(pieces: Pieces) -> Columns:
     """The columns that a history file stores for these pieces."""
     spans = spans_of(pieces)
@@ -42,13 +71,6 @@ def columns_of(pieces: Pieces) -> Columns:
 
 def spans_in(columns: Columns) -> Spans:
     return Spans(columns["hash"], columns["start"], columns["stop"])
-
-
-def held_spans(columns: Columns) -> Spans:
-    """The spans of a pool by their example's number, with no more tokens than each piece has."""
-    return Spans(
-        columns["example"], columns["start"], np.minimum(columns["stop"], columns["start"] + columns["length"])
-    )
 
 
 def write(files: dict[str, bytes], types: Mapping[str, str], columns: Columns) -> str:
@@ -84,10 +106,9 @@ def trained_spans(files: Files, paths: Iterable[str]) -> Spans:
     return Spans.join([spans_in(read(files, _SPANS, path)) for path in paths])
 
 
-def trained_before(contents: Contents, earlier: Iterable[EarlierSteps] | None = None) -> Spans:
-    """What these steps of its history trained, or else all."""
-    chosen = contents.manifest.history if earlier is None else earlier
-    return trained_spans(contents.attachments, (steps.trained for steps in chosen))
+def trained_before(contents: Contents) -> Spans:
+    """What its history has spent."""
+    return trained_spans(contents.attachments, (steps.trained for steps in contents.manifest.history))
 
 
 def counts_of(
@@ -114,15 +135,16 @@ def counts_of(
     return Counts(most, Spans(key, start, stop), times)
 
 
-def trained_tokens(pieces: Pieces, counts: Counts, sources: int) -> Ints:
-    """For each source, the sum of its tokens' counts."""
-    sums = np.zeros(sources)
+def passes_made(pieces: Pieces, counts: Counts, sources: int) -> NDArray[np.float64]:
+    """For each source, how often its average token was trained."""
+    sums, sizes = np.zeros(sources), np.zeros(sources)
     for chunk, some in counts.chunks():
         held = pieces[chunk]
         stretches, times = some.stretches(spans_of(held))
-        tokens = np.minimum(stretches.lengths, held.length[stretches.key]).astype(np.int64) * times
-        sums += np.bincount(held.source[stretches.key], tokens, sources)
-    return sums.astype(np.int64)
+        tokens, source = np.minimum(stretches.lengths, held.length[stretches.key]), held.source[stretches.key]
+        sums += np.bincount(source, tokens.astype(np.int64) * times, sources)
+        sizes += np.bincount(source, tokens, sources)
+    return sums / np.maximum(sizes, 1)
 
 
 def held_out_before(contents: Contents) -> Ints:
@@ -143,8 +165,3 @@ def with_files(contents: Contents, files: Files) -> Contents:
     wanted, known = paths_of(contents.manifest), {**contents.attachments, **files}
     others = {path: data for path, data in contents.attachments.items() if not path.startswith(HISTORY_FOLDER)}
     return contents.replace(attachments=others | {path: known[path] for path in sorted(wanted & known.keys())})
-
-
-def lost_tokens(ledger: Ledger) -> int:
-    """The tokens that were chosen for training and then taken away."""
-    return ledger.cut.tokens + (ledger.all_dropped + ledger.held_out + ledger.unused).tokens

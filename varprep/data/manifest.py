@@ -1,5 +1,6 @@
 """`varprep.json`: all that is known about a dataset without reading a shard. docs/format.md describes each key."""
 
+import collections
 import dataclasses
 import functools
 import json
@@ -9,8 +10,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from varprep.base import files
-from varprep.data.channels import TRAINED, WEIGHTS, Channel, id_channel
+from varprep.base import digests, files
+from varprep.data.channels import ID_TYPES, IDS, TRAINED, WEIGHTS, Channel, id_channel
 from varprep.data.kinds import KINDS, ExampleKind
 from varprep.data.ledger import Ledger
 from varprep.errors import VarprepError
@@ -27,6 +28,9 @@ EXPORT_MANIFEST = ".varprep-export.json"
 TRAIN, VALIDATION = "train", "validation"
 UNSCHEDULED = "unscheduled"
 """In place of a split's name: the pieces of train that a run of under one epoch leaves out."""
+
+_NO_EFFECT_ON_IDS = ("tokenizer", "revision", "chat_template", "validation_input", "accelerator", "keep", "limit")
+"""Options of `tokenize` that only name files or choose records. What those files held is compared instead."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class Source:
-    """The result of one `tokenize`. A dataset has several after `mix`."""
+    """The result of one `tokenize`, or of one value of its `--source-column`. Its number is its place in the list."""
 
     name: str
     shape: str
@@ -91,6 +95,81 @@ class Source:
     tokens: int = 0
     option_folders: Mapping[str, str] = field(default_factory=dict)
     """For each of `options` that was an absolute path, an id from `local_folders`."""
+    key: str = ""
+    """A digest of its records and how they were tokenized, by which other datasets know it."""
+    value: str | None = None
+    """Its value of `--source-column`."""
+    shares_files: bool = False
+    """Some of its files are listed under another source."""
+    overlaps: bool = False
+    """Another source has a notable share of its examples too."""
+    groups: tuple[str, ...] = ()
+    """The groups of weights that it is in."""
+    passes_in_all: float | None = None
+    """How many times its average token is trained, by its content and with the history. None until it is planned."""
+
+    @property
+    def reading(self) -> str:
+        """A digest of how its records became examples."""
+        options = {name: value for name, value in self.options.items() if value and name not in _NO_EFFECT_ON_IDS}
+        return digests.of_values(self.shape, self.encoder, options)
+
+
+@dataclass(frozen=True)
+class Portion:
+    """A share of a mixture: some sources, which go by their size, or a group of portions."""
+
+    name: str
+    weight: float | None = None
+    passes: float | None = None
+    """In place of a weight. With neither, a group's portions go by their size."""
+    sources: tuple[int, ...] = ()
+    parts: "tuple[Portion, ...]" = ()
+
+    @property
+    def members(self) -> list[int]:
+        return [*self.sources, *(source for part in self.parts for source in part.members)]
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """What `mix` asked for. Pieces are drawn by it when a run is planned or the blend is saved."""
+
+    portions: tuple[Portion, ...] = ()
+    """Empty without weights."""
+    by: str = "tokens"
+    tokens: int | None = None
+    """The length of one epoch."""
+    max_passes: float | None = None
+    seed: int = 0
+    after: tuple[str, ...] = ()
+    """The files of the history that it begins after. Any other steps of the history are of its own first epoch."""
+    is_drawn: bool = False
+    """Train holds what was drawn. Otherwise it holds every example once, which only pipes and memory do."""
+
+
+@dataclass(frozen=True)
+class Draw:
+    """What a run took of one source."""
+
+    source: int
+    size: int
+    """The tokens that it chose among. A chat or a pair counts with its uncut length."""
+    share: float | None
+    """The share that it was to have, if the run was drawn by shares."""
+    ledger: Ledger = field(metadata={"sparse": True})
+
+
+@dataclass(frozen=True)
+class Selection:
+    """How a run chose its pieces. It lets `verify` check the choice."""
+
+    by: str
+    draws: tuple[Draw, ...]
+    is_drawn: bool = False
+    """It was drawn by shares, and a piece's `copy` is its pass. Otherwise each epoch is a pass."""
+    is_whole: bool = True
+    """All that was chosen is here: no `join` or `filter` has left any out."""
 
 
 @dataclass(frozen=True)
@@ -117,6 +196,8 @@ class RowShape:
     align: int = 1
     """Every sequence of a row starts at a multiple of this."""
     loss_weights: str | None = None
+    aligns_differ: bool = False
+    """The phases of a joined run differ in it, so each piece has its own. `align` divides them all."""
     source_ids: bool = False
     """The rows have that column, and each row of `validation` has one source."""
 
@@ -145,6 +226,9 @@ class Phase:
     """The number that the phase's first step had in that run."""
     stages: tuple[Stage, ...] = ()
     """The stages that made that run. Only a joined run records them."""
+    selection: Selection | None = None
+    after: tuple[tuple[Any, ...], ...] = ()
+    """The origin, start and stop of the steps that it was planned after. Only a joined run records them."""
 
     @property
     def step_rows(self) -> int:
@@ -179,6 +263,10 @@ class RunShape:
     """Its first epochs leave out what its history has trained."""
     joined: tuple[Phase, ...] = ()
     """The phases that `join` made it of."""
+    selection: Selection | None = None
+    """None for a joined run, whose phases have theirs, and in formats 1 and 2."""
+    origin: str | None = None
+    """After `filter`, the fingerprint of the run that planned its steps. They are still the same steps."""
 
     @property
     def step_rows(self) -> int:
@@ -187,7 +275,7 @@ class RunShape:
     @property
     def has_equal_epochs(self) -> bool:
         """Whether every epoch is a pass over the same pieces."""
-        return not (self.continued or self.joined)
+        return not (self.continued or self.joined or (self.selection and self.selection.is_drawn))
 
 
 @dataclass(frozen=True)
@@ -203,28 +291,21 @@ class EarlierSteps:
     """The file that lists their pieces."""
     held_out: str | None = None
     """The file that lists that run's validation examples."""
-    in_blend: bool = False
-    """`mix --after` has allowed for these steps, so `repeat-epochs --after` must not do so again."""
+    skipped: bool = False
+    """A `join` left these steps out. Their data counts as spent, though not as seen."""
 
 
 @dataclass(frozen=True)
-class Pool:
-    """The pieces among which a stage chose the least-trained. It lets `verify` check the choice."""
+class PoolFile:
+    """The pieces that a phase chose among and that its history had trained."""
 
-    stage: str
     pieces: str
     """The file that lists them."""
     sources: tuple[int, ...]
     """The place in `Manifest.sources` of each source number in that file."""
-    passes: tuple[float, ...]
-    """How many passes over each of those sources the earlier steps had made."""
     after: tuple[str, ...]
-    """The files of the earlier steps that the stage counted."""
-    lost_before: int
-    """The tokens that the ledger had lost when the stage chose."""
+    """The files of the earlier steps that were counted."""
     phase: int = 0
-    lost_since: int | None = None
-    """In a joined run, whose ledger is that of all phases, the tokens that this phase lost after the choice."""
 
 
 @dataclass(frozen=True)
@@ -320,7 +401,18 @@ class Manifest:
     part: Part | None = None
     history: tuple[EarlierSteps, ...] = ()
     """The steps of earlier runs that this dataset continues. No step is listed twice."""
-    pools: tuple[Pool, ...] = ()
+    pools: tuple[PoolFile, ...] = ()
+    earlier_sources: tuple[Source, ...] = ()
+    """The sources of its history, until the planner has given its own the same names and numbers."""
+    mixture: Mixture | None = None
+
+    @property
+    def is_weighted(self) -> bool:
+        return bool(self.mixture and self.mixture.portions)
+
+    @property
+    def is_undrawn(self) -> bool:
+        return bool(self.mixture and not self.mixture.is_drawn)
 
     @property
     def phases(self) -> tuple[Phase, ...]:
@@ -329,7 +421,7 @@ class Manifest:
         if run is None or rows is None:
             return ()
         shape = run.steps, run.batch_size, run.world_size, run.grad_accum, rows.seq_len, rows.buckets or (rows.width,)
-        return run.joined or (Phase("", 0, 0, *shape, self.fingerprint, 0),)
+        return run.joined or (Phase("", 0, 0, *shape, run.origin or self.fingerprint, 0, (), run.selection),)
 
     @property
     def changes_step_size(self) -> bool:
@@ -384,8 +476,12 @@ class Manifest:
     @property
     def piece_columns(self) -> tuple[str, ...]:
         """The columns of `Pieces` that it needs, beyond those that all datasets have."""
-        by_example = self.rows is not None and self.rows.loss_weights == "example"
-        return *self.examples.piece_columns, *["example_trained"] * by_example, *["sibling"] * self.has_siblings
+        needed = {
+            "example_trained": self.rows and self.rows.loss_weights == "example",
+            "align": self.rows and self.rows.aligns_differ,
+            "sibling": self.has_siblings,
+        }
+        return *self.examples.piece_columns, *(name for name, is_needed in needed.items() if is_needed)
 
     @property
     def channels(self) -> tuple[Channel, ...]:
@@ -408,6 +504,20 @@ class Manifest:
         parts: list[Source | Phase] = [*self.sources, *self.phases]
         return [*(stage for part in parts for stage in part.stages), *self.stages]
 
+    def with_source_keys(self) -> "Manifest":
+        """With a key for each source that lacks one. The sources of a `--source-column` share all the files."""
+        if all(source.key for source in self.sources):
+            return self
+        files = collections.defaultdict[int, list[str]](list)
+        for entry in self.inputs:
+            files[entry.source].append(entry.digest + entry.split)
+        sources = []
+        for number, source in enumerate(self.sources):
+            read = files[number if source.value is None else 0]
+            key = source.key or digests.of_values(read, source.value, source.reading, self.tokenizer.eos_id)
+            sources.append(dataclasses.replace(source, key=key))
+        return dataclasses.replace(self, sources=tuple(sources))
+
     def to_json(self) -> bytes:
         return json.dumps(_plain(self) | {"format_version": FORMAT_VERSION}, indent=1).encode() + b"\n"
 
@@ -424,7 +534,7 @@ class Manifest:
             _check(manifest)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise VarprepError(f"{where}: its manifest is damaged ({error}). Build the dataset again.") from error
-        return manifest
+        return manifest.with_source_keys() if manifest.inputs else manifest
 
 
 def read_manifest(folder: str, *, may_be_empty: bool = False) -> Manifest:
@@ -481,7 +591,7 @@ def _check(manifest: Manifest) -> None:
     if (manifest.layout == RENDERED) == bool(manifest.token_files):
         raise ValueError("its layout and its token files don't agree")
     for file in manifest.token_files:
-        if file.tokens < 1 or file.channels[:1] != manifest.channels[:1]:
+        if file.tokens < 1 or [c.name for c in file.channels[:1]] != [IDS] or file.channels[0].dtype not in ID_TYPES:
             raise ValueError(f"{file.data.path} holds no ids of this tokenizer")
     linked = [part for file in manifest.token_files for part in (file.data, file.checksums)]
     for stored in (*manifest.stored_files(), *linked):
@@ -498,28 +608,35 @@ def _check_phases(manifest: Manifest) -> None:
         step, row = step + phase.steps, phase.rows.stop
     if manifest.run and step != manifest.run.steps:
         raise ValueError("its phases and its steps don't agree")
+    named = [draw.source for phase in manifest.phases if phase.selection for draw in phase.selection.draws]
+    named += [
+        source for portion in (manifest.mixture.portions if manifest.mixture else ()) for source in portion.members
+    ]
+    if not all(0 <= source < len(manifest.sources) for source in named):
+        raise ValueError("its shares name a source that it lacks")
     for pool in manifest.pools:
         known = all(0 <= source < len(manifest.sources) for source in pool.sources)
         if not known or not 0 <= pool.phase < max(len(manifest.phases), 1):
             raise ValueError("its history names a source or a phase that it lacks")
 
 
-def _plain(value: Any) -> Any:
-    """`value` as JSON."""
+def _plain(value: Any, sparse: bool = False) -> Any:
+    """`value` as JSON. What is `sparse` leaves out the keys that have their default, or no entries."""
     if isinstance(value, tuple):
-        return [_plain(item) for item in value]
+        return [_plain(item, sparse) for item in value]
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if dataclasses.is_dataclass(value):
-        return {key.name: _plain(getattr(value, key.name)) for key in dataclasses.fields(value)}
-    return value
+        return {key: _plain(item, sparse) for key, item in value.items()}
+    if not dataclasses.is_dataclass(value):
+        return value
+    keys = [key for key in dataclasses.fields(value) if not sparse or getattr(value, key.name) not in (key.default, {})]
+    return {key.name: _plain(getattr(value, key.name), sparse or "sparse" in key.metadata) for key in keys}
 
 
 @functools.cache
 def _parts_of(kind: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any] | None]:
     """A type's origin and arguments, and a dataclass's fields. A large manifest asks this a million times."""
     is_dataclass = isinstance(kind, type) and dataclasses.is_dataclass(kind)
-    fields = {f.name: f.type for f in dataclasses.fields(kind)} if is_dataclass else None
+    fields = typing.get_type_hints(kind) if is_dataclass else None
     return typing.get_origin(kind), typing.get_args(kind), fields
 
 
@@ -535,7 +652,7 @@ def _build(kind: Any, value: Any) -> Any:
     if origin is tuple:
         return tuple(_build(arguments[0], item) for item in value)
     if origin is Mapping:
-        return {key: _build(arguments[1], item) for key, item in value.items()}
+        return {arguments[0](key): _build(arguments[1], item) for key, item in value.items()}
     if kind is not Any and not isinstance(value, int | float if kind is float else kind):
         raise TypeError(f"{value!r} is no {kind.__name__}")
     return value

@@ -51,6 +51,8 @@ class Pieces:
     label: Ints = _column("int8")
     example_trained: Ints = _column("int32")
     """With `--loss-weights example`, the trained tokens in all the pieces of its example."""
+    align: Ints = _column("int32")
+    """Where phases differ in `--align`, that of its phase. Otherwise 0."""
 
     example: Ints = _column("int64")
     sibling: Ints = _column("int32")
@@ -64,7 +66,7 @@ class Pieces:
     packed_row: Ints = _column("int64")
     """In a run, the row that `pack` or `pad` gave it."""
     packed_piece: Ints = _column("int64")
-    """In a run, its place in the output of `pack` or `pad`."""
+    """In a run or a saved blend, its place among the pieces that those were planned from."""
 
     start: Ints = _column("int64")
     """The address of its first token in the split's `Tokens`."""
@@ -98,13 +100,26 @@ class Pieces:
         return self if chunk == slice(0, len(self)) else self.take(chunk)
 
     def count(self, chosen: Bools | Ints | slice = slice(None)) -> Count:
+        return sum(self.counts(chosen).values(), Count())
+
+    def counts(self, chosen: Bools | Ints | slice = slice(None)) -> dict[int, Count]:
+        """The count of the chosen pieces of each source that has any. An index may occur several times."""
+        columns = self.source, self.length, self.trained
         if isinstance(chosen, slice):
-            lengths = self.length[chosen]
+            parts = large.each(*(column[chosen] for column in columns))
         elif chosen.dtype == np.bool_:
-            lengths = large.compute(np.extract, chosen, self.length)
+            parts = (tuple(column[marks] for column in some) for marks, *some in large.each(chosen, *columns))
         else:
-            lengths = large.take(self.length, chosen)
-        return Count(len(lengths), total(lengths))
+            parts = (tuple(column[some] for column in columns) for (some,) in large.each(chosen))
+        found: dict[int, Count] = {}
+        for source, length, trained in (part for part in parts if len(part[0])):
+            if large.is_uniform(self.source):
+                sums = {int(source[0]): Count(len(length), total(length), total(trained))}
+            else:
+                table = np.stack([np.bincount(source, weights) for weights in (None, length, trained)], axis=1)
+                sums = {number: Count(*row) for number, row in enumerate(table.astype(int).tolist()) if row[0]}
+            found |= {number: found.get(number, Count()) + count for number, count in sums.items()}
+        return found
 
     def replace(self, **columns: Ints | int) -> "Pieces":
         filled: dict[str, Any] = {name: _filled(name, value, len(self)) for name, value in columns.items()}

@@ -15,7 +15,7 @@ from typing import Any
 from varprep.base import files
 from varprep.data import local_folders
 from varprep.data.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Contents
-from varprep.data.manifest import InputFile, Manifest, Source, Stage
+from varprep.data.manifest import InputFile, Manifest, Portion, Source, Stage
 from varprep.options.stages import STAGES
 
 _SQL_QUOTING = re.compile(
@@ -63,9 +63,15 @@ def public_manifest(manifest: Manifest, named: Sequence[str] = ()) -> Manifest:
         run=run,
         stages=_public_stages(manifest.stages),
         sources=tuple(_public_source(source, renamed) for source in manifest.sources),
+        earlier_sources=tuple(_public_source(s, {s.name: public_name(s.name)}) for s in manifest.earlier_sources),
+        mixture=manifest.mixture and dataclasses.replace(manifest.mixture, portions=_public(manifest.mixture.portions)),
         inputs=inputs,
         history=tuple(dataclasses.replace(steps, name=public_name(steps.name)) for steps in manifest.history),
     )
+
+
+def _public(portions: Sequence[Portion]) -> tuple[Portion, ...]:
+    return tuple(dataclasses.replace(p, name=public_name(p.name), parts=_public(p.parts)) for p in portions)
 
 
 def public_name(name: str) -> str:
@@ -149,9 +155,18 @@ def _public_options(stage: str, options: Mapping[str, Any]) -> dict[str, Any]:
     result = dict(options)
     for option, value in _paths_among(stage, options).items():
         result[option] = public_name(value) if isinstance(value, str) else list(map(public_name, value))
+    if isinstance(options.get("weights"), dict):
+        result["weights"] = _public_keys(options["weights"])
     if options.get("where"):
         result["where"] = masked_sql(options["where"])
     return result
+
+
+def _public_keys(weights: Any) -> Any:
+    """Weights by name. A dataset may be named by its path."""
+    if not isinstance(weights, dict):
+        return weights
+    return {public_name(name): _public_keys(weight) for name, weight in weights.items()}
 
 
 def _paths_among(stage: str, options: Mapping[str, Any]) -> dict[str, str | list[str]]:

@@ -8,9 +8,16 @@ from varprep.data.manifest import Manifest
 from varprep.data.pieces import Pieces
 
 
-def aligned(lengths: Ints, multiple: int) -> Ints:
+def aligned(lengths: Ints, multiple: Ints | int) -> Ints:
     """Each length, rounded up to a multiple."""
-    return lengths if multiple == 1 else lengths + -lengths % multiple
+    return lengths if isinstance(multiple, int) and multiple == 1 else lengths + -lengths % multiple
+
+
+def alignment(pieces: Pieces, manifest: Manifest) -> Ints | int:
+    """The `--align` of each sequence of these pieces, or of all."""
+    if manifest.rows and manifest.rows.aligns_differ:
+        return np.repeat(pieces.align, 2 if manifest.packs_pairs else 1)
+    return manifest.rows.align if manifest.rows else 1
 
 
 def side_lengths(pairs: Pieces) -> Ints:
@@ -39,10 +46,16 @@ def trained_by_side(pieces: Pieces, mask: Bools | None) -> Ints:
 
 def room(pieces: Pieces, manifest: Manifest) -> Ints:
     """The positions of its row that each piece takes, with the padding that `--align` puts after it."""
-    multiple = manifest.rows.align if manifest.rows else 1
-    if manifest.packs_pairs:
-        return large.compute(lambda some: aligned(side_lengths(some), multiple).sum(axis=1, dtype=np.int32), pieces)
-    return pieces.room if multiple == 1 else large.compute(lambda some: aligned(some.room, multiple), pieces)
+    if not manifest.packs_pairs and (
+        manifest.rows is None or (manifest.rows.align, manifest.rows.aligns_differ) == (1, False)
+    ):
+        return pieces.room
+
+    def of(some: Pieces) -> Ints:
+        lengths = side_lengths(some).ravel() if manifest.packs_pairs else some.room
+        return np.asarray(aligned(lengths, alignment(some, manifest)).reshape(len(some), -1).sum(axis=1), np.int32)
+
+    return large.compute(of, pieces) if len(pieces) else pieces.length
 
 
 def longest_side(pieces: Pieces, manifest: Manifest, width: int) -> Ints | int:

@@ -111,8 +111,10 @@ class _OpenScratch:
         self._segment, self._mapped = segment, functools.cache(map_file)
 
     def spans(self, channel: Channel, starts: Ints, lengths: Ints) -> tuple[Ints, Ints] | None:
-        if channel not in self._segment.channels:
+        # Its ids may be narrower than those of a dataset whose vocabulary has grown.
+        if (own := next((c for c in self._segment.channels if c.name == channel.name), None)) is None:
             return None
+        channel = own
         path, size = self._segment.file_of(channel), bytes_per_token([channel])
         low, high = int(starts.min()) * size, int((starts + lengths).max()) * size
         with contextlib.suppress(FileNotFoundError):

@@ -23,6 +23,7 @@ from varprep.data.tokens import ScratchTokens, Segment, TokenArrays, Tokens, byt
 from varprep.errors import UsageError, VarprepError
 from varprep.formats import folder, provenance
 from varprep.formats.indexed import plan, store
+from varprep.formats.older import with_source_ledgers
 from varprep.formats.pipe import Arrival, PipeReader
 from varprep.formats.provenance import PlacedPieces
 from varprep.formats.targets import rendering_of
@@ -231,7 +232,8 @@ def _accounted(contents: Contents, name: str) -> Contents:
             pieces, bases = pieces.shifted(tokens.end), left.tokens.bases + tokens.end
             tokens = Tokens([*tokens.segments, *left.tokens.segments], tokens.channels, np.append(tokens.bases, bases))
         splits[TRAIN] = train.replace(pieces=Pieces.join([train.pieces, pieces]), tokens=tokens)
-    return contents.replace(splits=splits)
+    contents = contents.replace(splits=splits)
+    return with_source_ledgers(contents) if contents.manifest.format_version < 3 else contents
 
 
 def tokenizer_files(held: str | Contents, manifest: Manifest) -> dict[str, bytes]:

@@ -21,7 +21,8 @@ _OFTEN_UNIFORM = ("source", "copy", "file", "head", "offset", "plain")
 
 
 def piece_columns(manifest: Manifest) -> tuple[str, ...]:
-    return (*_ALWAYS, *manifest.piece_columns, *(("packed_row", "packed_piece") if manifest.run else ()))
+    is_blend = manifest.is_weighted and not manifest.is_undrawn
+    return (*_ALWAYS, *manifest.piece_columns, *(("packed_row", "packed_piece") if manifest.run or is_blend else ()))
 
 
 def columns_of(batch: Batch, manifest: Manifest, names: Sequence[str]) -> dict[str, pa.Array]:

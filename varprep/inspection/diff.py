@@ -18,10 +18,9 @@ from varprep.curate.stored import stored_examples
 from varprep.data.channels import TRAINED, WEIGHTS, Channel
 from varprep.data.contents import Contents, Split
 from varprep.data.manifest import Manifest, Stage
-from varprep.dataset import DatasetLike, resolve
+from varprep.dataset import DatasetLike, loaded, resolve
 from varprep.errors import UsageError
 from varprep.formats.card import command_line
-from varprep.formats.load import load
 from varprep.inspection.verify.hashes import of_columns
 from varprep.options.declare import flag_name
 from varprep.options.job import STANDARD_STREAM
@@ -41,7 +40,7 @@ def diff(dataset: DatasetLike, other: DatasetLike, **options: Any) -> dict[str, 
     if given == [STANDARD_STREAM] * 2:
         raise UsageError("standard input can be read only once. Write one of the datasets to a folder.")
     with inspecting(chosen.job) as resources:
-        both = [load(held, resources) if isinstance(held, str) else held for held in given]
+        both = [loaded(held, resources) for held in given]
         # Rows that weigh by example keep a weight only to its last bit.
         roughly = any(each.manifest.rows and each.manifest.rows.loss_weights == "example" for each in both)
         splits = {}

@@ -17,9 +17,8 @@ from varprep.curate.spelling import END, Spelling
 from varprep.curate.stored import Stored, stored_examples
 from varprep.data.contents import Contents
 from varprep.data.manifest import TRAIN
-from varprep.dataset import DatasetLike, resolve
+from varprep.dataset import DatasetLike, loaded, resolve
 from varprep.errors import UsageError
-from varprep.formats.load import load
 from varprep.options.searching import FindOptions
 from varprep.publish.output import inspecting
 
@@ -34,7 +33,7 @@ def find(dataset: DatasetLike, text: str, **options: Any) -> dict[str, Any]:
     if not isinstance(text, str) or not text.replace(END, " ").strip():
         raise UsageError("`find` needs a text to look for. Give it after the dataset, in quotes.")
     with inspecting(chosen.job) as resources:
-        contents = load(held, resources) if isinstance(held, str) else held
+        contents = loaded(held, resources)
         search = _Search(Spelling.of(contents.attachments, markup=True), _pattern(text.replace(END, " ")))
         scanner = Scanner(resources, digests.of_values(contents.manifest.fingerprint, text))
         count, matches = 0, list[dict[str, Any]]()

@@ -12,7 +12,7 @@ from varprep.data.contents import Batch, Contents, Split, stretches
 from varprep.data.ledger import Count
 from varprep.data.manifest import TRAIN, Manifest, Shard, read_manifest
 from varprep.data.privacy import public_manifest
-from varprep.dataset import DatasetLike, resolve
+from varprep.dataset import DatasetLike, loaded, resolve
 from varprep.errors import VarprepError
 from varprep.formats.describe import describe
 from varprep.formats.indexed.plan import read_rows
@@ -114,4 +114,4 @@ def _holders(ends: Ints, rows: Ints) -> list[int]:
 def opening(dataset: DatasetLike) -> Iterator[Opened]:
     held = resolve(dataset)
     with inspecting(JobOptions()) as resources, large.stored_in(resources.local_scratch, min(resources.memory, MEMORY)):
-        yield Opened(load(held, resources) if isinstance(held, str) and is_pipe(held) else held, resources)
+        yield Opened(loaded(held, resources) if isinstance(held, str) and is_pipe(held) else held, resources)

@@ -90,7 +90,9 @@ class _Reader:
             if manifest.packs_pairs:
                 passages += [Passage(name + s.facts, s.stretches) for s in self._sides(tokens[span], piece, 0)]
             else:
-                stretches = self._stretches(tokens.ids[span], mask[span], piece) + self._gap(int(piece.length[0]))
+                stretches = self._stretches(tokens.ids[span], mask[span], piece) + self._gap(
+                    int(piece.length[0]), piece
+                )
                 passages.append(Passage(name + self._values(tokens[span], mask[span], piece), stretches))
         passages = passages or [Passage(["no piece"], [])]
         if shown == len(pieces):
@@ -105,12 +107,14 @@ class _Reader:
         prompt, end = int(pair.prompt[0]), len(tokens) - int(pair.tail[0])
         for name, places in (("chosen", np.r_[:end]), ("rejected", np.r_[:prompt, end : len(tokens)])):
             side, mask = tokens.ids[places], sequences.answer_mask(pair, tokens.mask)[places]
-            stretches = self._stretches(side, mask, pair) + self._gap(len(side)) + self._padding(width - len(side))
+            stretches = (
+                self._stretches(side, mask, pair) + self._gap(len(side), pair) + self._padding(width - len(side))
+            )
             yield Passage([name, words.counted(len(side), "token")], stretches)
 
-    def _gap(self, length: int) -> list[Stretch]:
+    def _gap(self, length: int, piece: Pieces) -> list[Stretch]:
         """The padding that `--align` puts after a sequence."""
-        return self._padding(-length % self.manifest.rows.align) if self.manifest.rows else []
+        return self._padding(-length % int(np.max(sequences.alignment(piece, self.manifest))))
 
     def _values(self, tokens: TokenArrays, mask: Bools, piece: Pieces) -> list[str]:
         """Of one piece: the weights of its trained tokens in their order, and how each token column begins."""

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from varprep.base.arrays import Ints, total
+from varprep.data.ledger import Ledger
 from varprep.data.manifest import TRAIN, Manifest, Phase
 from varprep.data.passes import passes_from
 from varprep.dataset import DatasetLike
@@ -33,7 +34,7 @@ stats = public("stats", StatsOptions, _stats)
 
 def figures_of(opened: Opened, train: Survey, widths: Sequence[int] = ()) -> Figures:
     manifest, lengths = opened.manifest, train.lengths
-    shape, run = manifest.rows, manifest.run
+    shape, run, sources = manifest.rows, manifest.run, _sources(opened, train)
     splits = {
         name: _split(name, train if name == TRAIN else survey(opened, name), manifest) for name in manifest.splits
     }
@@ -49,9 +50,12 @@ def figures_of(opened: Opened, train: Survey, widths: Sequence[int] = ()) -> Fig
         **{key: getattr(run, key) if run else None for key in _RUN},
         **{key: _if_alike([getattr(phase, key) for phase in manifest.phases]) for key in _STEP},
         "phases": list(map(_phase, manifest.phases, train.phase_tokens)) if run else None,
-        "history": [{"name": steps.name, "start": steps.start, "stop": steps.stop} for steps in manifest.history],
+        "history": [
+            {key: getattr(steps, key) for key in ("name", "start", "stop", "skipped")} for steps in manifest.history
+        ],
         "balance": _balance(train),
-        "sources": _sources(opened, train),
+        "sources": sources,
+        "groups": _groups(sources),
         "splits": splits,
         "lengths": {
             **lengths.summary(),
@@ -78,7 +82,7 @@ def _split(name: str, split: Survey, manifest: Manifest) -> Figures:
     facts, cells = manifest.splits[name], split.cells * manifest.row_sides
     ledger = facts.ledger
     any_split = any(other.ledger.extra_pieces for other in manifest.splits.values())
-    any_split |= bool(manifest.run and not manifest.run.has_equal_epochs)
+    any_split |= manifest.is_weighted or bool(manifest.run and not manifest.run.has_equal_epochs)
     return {
         "examples": total(split.examples.counts) if any_split else ledger.kept.examples - ledger.unscheduled.examples,
         "pieces": facts.pieces,
@@ -87,12 +91,13 @@ def _split(name: str, split: Survey, manifest: Manifest) -> Figures:
         "trained_tokens": facts.trained_tokens,
         "padding": facts.padding if manifest.rows else None,
         "fill": (cells - facts.padding) / cells if manifest.rows else None,
-        "ledger": {
-            **dataclasses.asdict(ledger),
-            "kept": dataclasses.asdict(ledger.kept),
-            "stored": dataclasses.asdict(ledger.stored),
-        },
+        "ledger": _ledger(ledger),
     }
+
+
+def _ledger(ledger: Ledger) -> Figures:
+    sums = {name: dataclasses.asdict(getattr(ledger, name)) for name in ("removed", "lost", "kept", "stored")}
+    return {name: value for name, value in dataclasses.asdict(ledger.flat()).items() if name != "sources"} | sums
 
 
 def _above_bound(train: Survey, manifest: Manifest) -> int | None:
@@ -116,7 +121,8 @@ def _balance(train: Survey) -> Figures | None:
 
 def _sources(opened: Opened, train: Survey) -> list[Figures]:
     manifest = opened.manifest
-    seen = passes_from(manifest, [source.tokens for source in manifest.sources], lambda: opened.plan)
+    seen = passes_from(manifest, lambda: opened.plan)
+    ledgers = manifest.splits[TRAIN].ledger.by_source(len(manifest.sources))
     return [
         {
             "name": source.name,
@@ -125,6 +131,19 @@ def _sources(opened: Opened, train: Survey) -> list[Figures]:
             "epochs": float(source.epochs),
             "passes": passes.mean,
             "seen": passes.shares,
+            "groups": list(source.groups),
+            "lost": ledger.lost_share,
+            "ledger": _ledger(ledger),
         }
-        for source, count, passes in zip(manifest.sources, train.source_trained, seen, strict=True)
+        for source, count, passes, ledger in zip(manifest.sources, train.source_trained, seen, ledgers, strict=True)
+    ]
+
+
+def _groups(sources: list[Figures]) -> list[Figures]:
+    names = dict.fromkeys(group for source in sources for group in source["groups"])
+    members = {name: [source for source in sources if name in source["groups"]] for name in names}
+    return [
+        {"name": name, "sources": [source["name"] for source in own]}
+        | {key: sum(source[key] for source in own) for key in ("tokens", "trained_tokens")}
+        for name, own in members.items()
     ]

@@ -23,6 +23,8 @@ def _parts(figures: Figures) -> Iterator[list[str]]:
         yield aligned(tables.splits(figures))
     if tables.has_phases(figures):
         yield aligned(tables.phases(figures))
+    if figures["groups"]:
+        yield aligned(tables.groups(figures))
     if tables.has_sources(figures):
         yield aligned(tables.sources(figures))
     for name, split in figures["splits"].items():

@@ -66,7 +66,8 @@ def _of_part(manifest: Manifest, part: Split) -> tuple[Survey, list[Ints]]:
         is_alone[:] = False
     elif run and part.epochs is not None:
         counts = np.repeat(part.epochs == 0, part.counts)
-    undecided = [column[counts & ~is_alone] for column in (pieces.source, pieces.copy, pieces.example, lengths)]
+    copy = pieces.copy if run is None or run.has_equal_epochs else np.zeros_like(pieces.copy)
+    undecided = [column[counts & ~is_alone] for column in (pieces.source, copy, pieces.example, lengths)]
 
     trained = pieces.trained
     if manifest.rows and TARGETS[manifest.rows.target].trains_on_padding:

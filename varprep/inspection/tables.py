@@ -5,6 +5,7 @@ from typing import Any
 
 from varprep.base import words
 from varprep.data.kinds import KINDS
+from varprep.data.ledger import ON_REQUEST
 
 Figures = dict[str, Any]
 Table = list[list[str]]
@@ -26,6 +27,7 @@ class Entry:
     label: str
     examples: int
     tokens: int
+    trained: int = 0
     lost: bool = False
 
 
@@ -136,7 +138,9 @@ def has_sources(figures: Figures) -> bool:
 
 
 def sources(figures: Figures) -> Table:
-    return [["source", "tokens", "share", "trained tokens", "epochs", "never seen", "once", "twice", "more"]] + [
+    return [
+        ["source", "tokens", "share", "trained tokens", "epochs", "never seen", "once", "twice", "more", "lost"]
+    ] + [
         [
             source["name"],
             f"{source['tokens']:,}",
@@ -144,8 +148,22 @@ def sources(figures: Figures) -> Table:
             f"{source['trained_tokens']:,}",
             words.decimal(source["epochs"]),
             *(words.percent(share, 1) for share in source["seen"].values()),
+            words.percent(source["lost"], 1),
         ]
         for source in figures["sources"]
+    ]
+
+
+def groups(figures: Figures) -> Table:
+    return [["group", "sources", "tokens", "share", "trained tokens"]] + [
+        [
+            group["name"],
+            f"{len(group['sources']):,}",
+            f"{group['tokens']:,}",
+            words.percent(group["tokens"], figures["tokens"]),
+            f"{group['trained_tokens']:,}",
+        ]
+        for group in figures["groups"]
     ]
 
 
@@ -154,18 +172,22 @@ def entries(ledger: Figures) -> list[Entry]:
     split, cut = (words.counted(ledger[key]["examples"], "example") for key in ("split", "cut"))
     changes = [
         Entry("+", "read", **ledger["read"]),
+        Entry("+", "read for another source too", **ledger["listed_again"]),
         Entry("+", "received from train", **ledger["received"]),
         Entry("-", "held out for validation", **ledger["held_out"]),
         Entry("+", "copied in the blend", **ledger["copied"]),
         Entry("-", "left out of the blend", **ledger["unused"]),
         Entry("+", f"splitting {split}", ledger["extra_pieces"], 0),
         Entry("-", f"cut from {cut}", 0, ledger["cut"]["tokens"], lost=True),
-        *(Entry("-", f"dropped: {reason}", **count, lost=True) for reason, count in ledger["dropped"].items()),
+        *(
+            Entry("-", f"{'removed' if why in ON_REQUEST else 'dropped'}: {why}", **count, lost=why not in ON_REQUEST)
+            for why, count in ledger["dropped"].items()
+        ),
         Entry("=", "kept", **ledger["kept"]),
     ]
     if ledger["stored"] != ledger["kept"]:
         changes += [
-            Entry("+", "repeated in later epochs", **ledger["repeated"]),
+            Entry("+", "repeated in later passes", **ledger["repeated"]),
             Entry("-", "not reached by the run", **ledger["unscheduled"]),
             Entry("=", "stored", **ledger["stored"]),
         ]

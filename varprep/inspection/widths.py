@@ -89,7 +89,7 @@ class _Tally:
             rows = row_count(search(histogram, Budget.for_tokens(histogram.tokens))[0])
         return {
             "width": width,
-            **{name: dataclasses.asdict(count) for name, count in self._losses.items()},
+            **{name: {"examples": count.examples, "tokens": count.tokens} for name, count in self._losses.items()},
             "padded": _rows(padded.examples, padded.tokens, width * kind.sides),
             "packed": None if kind.has_label else _rows(rows, histogram.tokens, width),
         }

@@ -33,10 +33,11 @@ class RunOptions(JobOptions):
     output: PathLike | None = option(path("OUT"), "The folder or URL to write.", alias="o")
     set: Mapping[str, Any] | Sequence[str] = option(
         Kind("KEY=VALUE", _overrides, repeats=True),
-        "Override a value, as in pack.seq-len=4096 or inputs.0.weight=2. May be repeated.",
+        "Override a value, as in pack.seq-len=4096 or inputs.web.weight=2. May be repeated.",
         (),
     )
     dry_run: bool = option(SWITCH, "Estimate rows, steps and disk from a sample, and write nothing.", False)
+    json: bool = option(SWITCH, "Print one JSON object: every message, and the figures of `stats`.", False)
     cache_dir: PathLike | None = _cache_dir()
     no_cache: bool = option(SWITCH, "Neither read nor fill the cache.", False)
 

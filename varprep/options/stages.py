@@ -11,6 +11,7 @@ from varprep.errors import UsageError
 from varprep.options.declare import (
     SWITCH,
     WIDTH,
+    Declared,
     Kind,
     choice,
     comma_list,
@@ -25,6 +26,7 @@ from varprep.options.encoding import EncodeOptions
 from varprep.options.job import STANDARD_STREAM, JobOptions
 from varprep.options.reading import ReadOptions
 from varprep.options.steps import STEP_RANGE, StepRange
+from varprep.options.weights import WEIGHTS
 
 TARGET_NAMES = ("hf", "trl", "llama-factory", "torchtune", "easycontext", "nanotron", "axolotl")
 SHIFTING_TARGETS = ("easycontext", "nanotron")
@@ -80,15 +82,16 @@ class StageOptions(JobOptions):
             STAGES[cls.NAME] = cls
             STAGES.update({name: STAGES.pop(name) for name in later})
 
-    def check_count(self, inputs: int) -> None:
-        """Refuse options that don't suit this number of input datasets."""
-
     def recorded(self) -> dict[str, Any]:
         """The options that decide the stage's result, as the manifest stores them."""
         shared = {field.name for field in dataclasses.fields(JobOptions)}
         values = {f.name: _plain(getattr(self, f.name)) for f in dataclasses.fields(self) if f.name not in shared}
         # Unused, these leave a run the fingerprint by which later runs know its steps.
-        return {name: value for name, value in values.items() if value or name not in ("after", "max_passes")}
+        return {
+            name: value
+            for name, value in values.items()
+            if value or name not in ("after", "max_passes", "allow_repeats")
+        }
 
 
 def _plain(value: Any) -> Any:
@@ -114,6 +117,17 @@ class TokenizeOptions(ReadOptions, EncodeOptions, StageOptions):
         Kind("I/N", _part),
         "Tokenize only part I of N, counted from 0, as one job of an array. `join` unites the parts.",
     )
+
+    source_column: str | None = option(
+        text("COLUMN"), "Each value of this column is a source, with its own weight, validation set and loss."
+    )
+
+    def only(self, group: type[Declared]) -> Declared:
+        """The records are read with their source among the kept columns."""
+        own = super().only(group)
+        if isinstance(own, EncodeOptions) and self.source_column not in (None, *own.keep):
+            return dataclasses.replace(own, keep=(*own.keep, self.source_column))  # type: ignore[arg-type]
+        return own
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -179,23 +193,26 @@ class SplitOptions(StageOptions):
 class MixOptions(StageOptions):
     """Blend datasets by weight, or concatenate them.
 
-    With weights, the datasets are interleaved evenly, and a small one is repeated to fill its share.
+    The weights hold for what is trained, after any later cut. Each source is used up before any of it is repeated.
     """
 
     NAME = "mix"
     EXAMPLE = "varprep mix web code --weights 0.7,0.3 -o blend"
     TAKES_SEVERAL = True
 
-    weights: Sequence[float] | str = option(
-        comma_list(positive("W"), "W,W,..."), "Each dataset's share. Left out, they are joined end to end.", ()
+    weights: Any = option(
+        WEIGHTS,
+        "Each dataset's share, in order or as NAME=W,... for datasets and sources. 0 leaves one out, and 2x is two "
+        "passes over it. Left out, they are joined end to end.",
+        (),
     )
     by: str = option(choice("tokens", "trained-tokens", "examples"), "What the weights are shares of.", "tokens")
     tokens: int | str | None = option(
-        whole(scaled=True), "The blend's length, as in 2B. Default: the least that holds every dataset whole."
+        whole(scaled=True), "The length of an epoch, as in 2B. Default: the least that holds every dataset whole."
     )
     after: Any = _after("Take each dataset's least-trained tokens first, counting what an earlier run trained.")
     max_passes: float | None = option(
-        positive("P"), "Refuse a blend that trains a dataset more than P times, counting the runs given to --after."
+        positive("P"), "Refuse a run that trains a source more than P times, counting the runs given to --after."
     )
     seed: int = _seed()
 
@@ -203,10 +220,6 @@ class MixOptions(StageOptions):
         super().__post_init__()
         if self.tokens and not self.weights:
             raise UsageError("--tokens sets the length of a weighted blend. Pass --weights too.")
-
-    def check_count(self, inputs: int) -> None:
-        if self.weights and len(self.weights) != inputs:
-            raise UsageError(f"--weights has {len(self.weights)} numbers for {inputs} datasets. Give one for each.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -302,8 +315,8 @@ class JoinOptions(StageOptions):
     """Join runs end to end, or join datasets that were tokenized in parts.
 
     RUN@N is a run's first N steps, and RUN@A:B those from A up to B. Each phase keeps its width and its step size.
-    Joining the folders of `tokenize --part`, or old and new files that were tokenized with the same options, gives
-    the same dataset as one `tokenize` of them all.
+    Joining the folders of `tokenize --part` gives the same dataset as one `tokenize` of them all. New files that were
+    tokenized with the same options may join a store, also one that was curated.
     """
 
     NAME = "join"
@@ -312,3 +325,7 @@ class JoinOptions(StageOptions):
     TAKES_PARTS = True
     TAKES_SEVERAL = True
     TAKES_ROWS = True
+
+    allow_repeats: bool = option(
+        SWITCH, "Join runs even if a later one trains tokens again while others of their source still wait.", False
+    )

@@ -50,12 +50,17 @@ class Counts:
     """The spans whose tokens differ, cut where the count changes. The key is the span's index, and it rises."""
     uneven_counts: Ints
 
+    def part(self, chunk: slice) -> "Counts":
+        """The counts of some consecutive spans, keyed from 0."""
+        own = slice(*np.searchsorted(self.uneven.key, [chunk.start, chunk.stop]))
+        keys = large.compute(lambda key: key - chunk.start, self.uneven.key[own])
+        return Counts(
+            self.most[chunk], Spans(keys, self.uneven.start[own], self.uneven.stop[own]), self.uneven_counts[own]
+        )
+
     def chunks(self) -> Iterator[tuple[slice, "Counts"]]:
         """The counts of some spans at a time, keyed from 0 in each chunk."""
-        for chunk in large.chunks(len(self.most)):
-            own = slice(*np.searchsorted(self.uneven.key, [chunk.start, chunk.stop]))
-            uneven = Spans(self.uneven.key[own] - chunk.start, self.uneven.start[own], self.uneven.stop[own])
-            yield chunk, Counts(self.most[chunk], uneven, self.uneven_counts[own])
+        return ((chunk, self.part(chunk)) for chunk in large.chunks(len(self.most)))
 
     def stretches(self, spans: Spans) -> tuple[Spans, Ints]:
         """All of `spans` in stretches of one count, keyed like `uneven`, and those counts."""

@@ -1,174 +1,98 @@
-"""Blending datasets so that each has its share of every stretch of the blend."""
+"""How many entries each source gives, so that all have their shares, and in what order those come."""
 
-import functools
-import itertools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from varprep.base import large
-from varprep.base.arrays import Ints, ends_of, total
-from varprep.base.seeds import generator
-from varprep.errors import VarprepError
-from varprep.plan.memory import require_scratch
+from varprep.base.arrays import Bools, Ints
 
-_ENTRY_BYTES = 64
-_ROUNDING = 1e-12
+Amounts = NDArray[np.float64]
+"""A number for each source, in the unit that shares are counted in."""
 
-
-@dataclass(frozen=True)
-class Blend:
-    """Entry `i` is example `index[i]` of dataset `source[i]`, in that dataset's pass number `copy[i]`, from 0."""
-
-    source: Ints
-    index: Ints
-    copy: Ints
-
-    def places(self, firsts: Ints) -> Ints:
-        """Each entry's place among all the examples, if each dataset's begin at `firsts`."""
-        return large.compute(lambda source, index: firsts[source] + index, self.source, self.index)
-
-
-class TooManyPassesError(VarprepError):
-    """The blend takes more of a source than it may. Up to `tokens` it does not."""
-
-    def __init__(self, source: int, tokens: int) -> None:
-        super().__init__(f"input {source + 1} runs out after {tokens:,} tokens")
-        self.source, self.tokens = source, tokens
+_ROUNDING = 1 + 1e-12
+_HALVINGS = 64
+_MOMENTS = 2**40
 
 
 @dataclass(frozen=True)
-class Opening:
-    """The first passes over a source that was trained before. They hold only some of it.
+class Quotas:
+    """What each source should give: a fixed amount, or its rate times the length of the blend's flexible part."""
 
-    A source's first `examples` entries are its examples. Any after those are parts of them, which only these hold.
+    fixed: Amounts
+    rates: Amounts
+    """They sum to 1."""
+
+    def at(self, length: float) -> Amounts:
+        return self.fixed + self.rates * length
+
+
+@dataclass(frozen=True)
+class Queues:
+    """Each source's entries in the order in which it gives them. The queues lie end to end."""
+
+    edges: Ints
+    """Where each queue begins, and then where the last ends."""
+    sums: Ints
+    """The sum of the sizes before each entry, and then of all."""
+
+    def held(self, counts: Ints, sums: Ints | None = None) -> Ints:
+        """The size of the first `counts` entries of each queue, or their total by other running `sums`."""
+        sums, firsts = self.sums if sums is None else sums, self.edges[:-1]
+        return np.asarray(sums[firsts + counts] - sums[firsts])
+
+    def within(self, amounts: Amounts) -> tuple[Ints, Amounts, Ints]:
+        """How many entries of each queue fit in these amounts, what is left over, and the size of the next entry."""
+        firsts, stops = self.edges[:-1], self.edges[1:]
+        limits = self.sums[firsts] + np.floor(amounts * _ROUNDING).astype(np.int64)
+        places = np.where(amounts > 0, np.minimum(np.searchsorted(self.sums, limits, "right") - 1, stops), firsts)
+        following = self.sums[np.minimum(places + 1, stops)] - self.sums[places]
+        return places - firsts, np.maximum(amounts - self.held(places - firsts), 0), following
+
+    def apportion(self, amounts: Amounts, flexible: Bools, entries: int | None = None) -> Ints:
+        """Whole entries for these amounts, by the largest remainder. Each source comes within one entry of its own.
+
+        The total is the nearest to that of the amounts, or is `entries` if those are given. A source that is not
+        `flexible` is rounded by itself.
+        """
+        counts, rest, following = self.within(amounts)
+        counts += ~flexible & (following > 0) & (2 * rest >= following)
+        waiting = np.flatnonzero(flexible & (following > 0))
+        waiting = waiting[np.argsort(-rest[waiting] / following[waiting], kind="stable")]
+        if entries is None:
+            middles = np.cumsum(following[waiting]) - following[waiting] / 2
+            more = int(np.searchsorted(middles, rest[waiting].sum(), "right"))
+        else:
+            more = max(entries - int(counts.sum()), 0)
+        counts[waiting[:more]] += 1
+        return counts
+
+
+def boundary(holds: Callable[[float], bool], longest: float) -> tuple[float, float]:
+    """Two lengths next to each other, of which only the second is long enough for `holds`. `longest` must be."""
+    low, high = 0.0, longest
+    for _ in range(_HALVINGS):
+        if high - low < 1e-3:
+            break
+        middle = (low + high) / 2
+        low, high = (low, middle) if holds(middle) else (middle, high)
+    return low, high
+
+
+def interleaving(queues: Queues, counts: Ints, rng: np.random.Generator) -> Ints:
+    """The first `counts` entries of each queue, in an order that reads all queues at a steady rate.
+
+    Each has a random phase. Otherwise the sources that give one entry would all give it in the middle.
     """
+    firsts, sizes, phases = queues.edges[:-1], queues.held(counts), rng.random(len(counts))
 
-    examples: int
-    passes: Sequence[Ints] = ()
+    def moments(source: int, chunk: slice) -> tuple[Ints, Ints]:
+        entries = np.arange(firsts[source] + chunk.start, firsts[source] + chunk.stop)
+        sums = queues.sums[firsts[source] + chunk.start : firsts[source] + chunk.stop + 1] - queues.sums[firsts[source]]
+        return entries, ((sums[:-1] + np.diff(sums) * phases[source]) * (_MOMENTS / max(sizes[source], 1))).astype(int)
 
-
-def blend(
-    sizes: list[Ints],
-    lengths: list[Ints],
-    weights: Sequence[float],
-    *,
-    tokens: int | None,
-    seed: int,
-    keep_order: Sequence[bool],
-    openings: Sequence[Opening] | None = None,
-    most_tokens: Sequence[float] | None = None,
-) -> Blend:
-    """The shortest blend that holds `tokens`, or without them every source's first pass.
-
-    `sizes` is what each example counts towards its source's share, and `lengths` its tokens. A source is read in whole
-    passes, each shuffled anew unless its order is kept. At no point is a source more than an example off its share.
-    """
-    openings = openings or [Opening(len(size)) for size in sizes]
-    sources = []
-    for number, (size, opening, weight) in enumerate(zip(sizes, openings, weights, strict=True)):
-        if not (whole := total(size[: opening.examples])):
-            raise VarprepError(
-                f"input {number + 1} has nothing that counts towards its share. Leave it out, or change --by."
-            )
-        # Every source is read at a steady rate, along one clock. A period is the time of one whole pass.
-        sources.append(_Source(size, opening, whole, whole * (max(weights) / weight), keep_order[number]))
-    held = [total(length[: opening.examples]) for length, opening in zip(lengths, openings, strict=True)]
-    latest = math.inf
-    if most_tokens is not None:
-        latest = min(s.period * (max(most, 0) / n + 2) for s, most, n in zip(sources, most_tokens, held, strict=True))
-
-    if tokens is None:
-        remedy = "Set its length with --tokens, or bring --weights closer to the inputs' sizes."
-        time = max(source.period * source.first_pass for source in sources)
-    else:
-        remedy = "Lower --tokens."
-        time = 1.01 * tokens / sum(count / source.period for count, source in zip(held, sources, strict=True))
-    # A part of a pass can hold fewer tokens than its time suggests, so the estimate may have to grow.
-    while True:
-        found = _until(min(time, latest), sources, seed, remedy)
-        if tokens is None and most_tokens is None:
-            return found
-        taken = large.take(large.concatenate(lengths), found.places(ends_of(np.array([0, *map(len, lengths)]))))
-        ends = large.cumsum(taken)
-        stop = len(ends) if tokens is None else int(np.searchsorted(ends, tokens)) + 1
-        if most_tokens is not None:
-            _check_limits(found.source[:stop], taken[:stop], most_tokens)
-        if stop <= len(ends) and (tokens is not None or time <= latest):
-            return Blend(found.source[:stop], found.index[:stop], found.copy[:stop])
-        time, latest = time * (1 if tokens is None else 1.5), latest * 1.5
-
-
-@dataclass(frozen=True)
-class _Source:
-    sizes: Ints
-    opening: Opening
-    whole: int
-    """The size of one full pass over the source."""
-    period: float
-    keeps_order: bool
-
-    @property
-    def first_pass(self) -> float:
-        """Its size, in whole passes."""
-        return large.total(self.sizes.__getitem__, self.opening.passes[0]) / self.whole if self.opening.passes else 1
-
-
-def _check_limits(sources: Ints, lengths: Ints, most_tokens: Sequence[float]) -> None:
-    excesses = []
-    for source, most in enumerate(most_tokens):
-        entries = large.where(functools.partial(np.equal, source), sources)
-        fitting = np.searchsorted(
-            large.cumsum(large.take(lengths, entries)), math.floor(min(most * (1 + _ROUNDING), 2**62)), side="right"
-        )
-        excesses += [(int(entry), source) for entry in entries[fitting:][:1]]
-    if excesses:
-        entry, source = min(excesses)
-        raise TooManyPassesError(source, total(lengths[:entry]))
-
-
-def _until(time: float, sources: Sequence[_Source], seed: int, remedy: str) -> Blend:
-    """Every example whose middle is read by `time`, in the order of those moments."""
-    entries = sum(time / source.period * source.opening.examples for source in sources)
-    entries = int(entries) if entries < 1e30 else 10**30
-    require_scratch(entries * _ENTRY_BYTES, f"a blend of {entries:,} examples", remedy)
-
-    def entries_of(number: int, source: _Source) -> Iterator[tuple[Ints, ...]]:
-        rng = None if source.keeps_order else generator(seed, "mix", number)
-        for index, copy, middles in _read(source, time / source.period, rng):
-            # No moment is negative, so their bits are in their order.
-            yield np.full(len(index), number, np.int32), index, copy, (middles * source.period).view(np.int64)
-
-    *columns, moments = large.concatenate_all(part for each in enumerate(sources) for part in entries_of(*each))
-    order = large.argsort(moments)
-    return Blend(*(large.take(column, order) for column in columns))
-
-
-def _read(
-    source: _Source, passes: float, rng: np.random.Generator | None
-) -> Iterator[tuple[Ints, Ints, NDArray[np.float64]]]:
-    """In chunks: the examples of so many passes, the number of each one's pass, and where its middle lies in passes."""
-    read, left = [], passes * (1 - _ROUNDING)
-    for entries in source.opening.passes:
-        if left > 0:
-            read.append(entries if rng is None else large.copy(entries))
-            if rng is not None:
-                rng.shuffle(read[-1])
-            left -= large.total(source.sizes.__getitem__, entries) / source.whole
-    order = large.tiled_range(source.opening.examples, max(math.ceil(left), 0))
-    if rng is not None:
-        rng.permuted(order, axis=1, out=order)
-    counts = np.append(np.array(list(map(len, read)), np.int64), np.full(len(order), source.opening.examples))
-    pass_ends, entries_before, size_before = ends_of(counts), 0, 0
-    for (index,) in itertools.chain.from_iterable(map(large.each, [*read, order.ravel()])):
-        sizes = source.sizes[index]
-        middles = (ends_of(sizes) + size_before - sizes / 2) / source.whole
-        stop = int(np.searchsorted(middles, passes * (1 + _ROUNDING), side="right"))
-        copy = np.searchsorted(pass_ends, np.arange(stop) + entries_before, side="right").astype(np.int32)
-        yield index[:stop], copy, middles[:stop]
-        if stop < len(index):
-            return
-        entries_before, size_before = entries_before + len(index), size_before + total(sizes)
+    giving = np.flatnonzero(counts).tolist()
+    entries, times = large.concatenate_all(moments(s, chunk) for s in giving for chunk in large.chunks(int(counts[s])))
+    return entries if len(giving) == 1 else large.take(entries, large.argsort(times))

@@ -6,17 +6,18 @@ from collections.abc import Sequence
 
 from varprep.base import files
 from varprep.data.contents import Contents
-from varprep.data.privacy import upgraded
+from varprep.data.manifest import TRAIN, Portion
+from varprep.data.privacy import public_manifest, upgraded
 from varprep.formats.load import load
-from varprep.options.stages import JoinOptions
+from varprep.options.stages import JoinOptions, MixOptions, StageOptions
+from varprep.options.steps import StepRange
 from varprep.read import Inputs
-from varprep.recipes.blends import blend_through, through
-from varprep.recipes.messages import about, naming
-from varprep.recipes.phases import build_phases
-from varprep.recipes.recipe import Input, Recipe
+from varprep.recipes.recipe import Input, PhasePlan, Recipe
+from varprep.recipes.summary import Log, naming
 from varprep.runtime.resources import Resources
-from varprep.stages import driver
-from varprep.stages.shares import warning_of_moves
+from varprep.stages import driver, mix
+from varprep.stages.planning.history import add_history
+from varprep.stages.planning.pool import undrawn
 
 
 def stored(entry: Input, resources: Resources) -> Contents:
@@ -28,17 +29,21 @@ def stored(entry: Input, resources: Resources) -> Contents:
 
 
 def named(contents: Contents, entry: Input) -> Contents:
-    """With the name that the recipe gives it, unless it is itself a blend."""
+    """With the name that the recipe gives it. An input of several sources is a group of that name."""
     sources = contents.manifest.sources
-    return (
-        contents
-        if len(sources) > 1
-        else contents.declaring(sources=(dataclasses.replace(sources[0], name=entry.name),))
-    )
+    if len(sources) == 1 and sources[0].value is None:
+        contents = contents.declaring(sources=(dataclasses.replace(sources[0], name=entry.name),))
+    return contents.replace(manifest=public_manifest(contents.manifest))
+
+
+def through(contents: Contents, stages: Sequence[StageOptions], resources: Resources) -> Contents:
+    for stage in stages:
+        contents = driver.apply([contents], stage, resources)
+    return contents
 
 
 def build_inputs(
-    recipe: Recipe, found: Sequence[Inputs | None], resources: Resources, cache: str | None
+    recipe: Recipe, found: Sequence[Inputs | None], resources: Resources, cache: str | None, log: Log
 ) -> list[Contents]:
     """Each input, after its own stages. The start of every input is tried before any is tokenized."""
     if any(found):
@@ -56,23 +61,52 @@ def build_inputs(
             else:
                 contents = stored(entry, resources)
             contents = through(named(contents, entry), entry.stages, resources)
-        remarks = tuple((level, about(entry.name, line)) for level, line in contents.remarks)
-        parts.append(contents.replace(remarks=remarks) if len(entries) > 1 else contents)
+        parts.append(log.take(contents, "inputs", entry.name if len(entries) > 1 else None))
     return parts
 
 
-def build(recipe: Recipe, found: Sequence[Inputs | None], resources: Resources, cache: str | None) -> Contents:
-    return after_inputs(recipe, build_inputs(recipe, found, resources, cache), resources)
+def build(recipe: Recipe, parts: Sequence[Contents], resources: Resources, log: Log) -> Contents:
+    """The recipe's result, from its inputs."""
+    contents, inputs = mixed(recipe, parts, resources)
+    for stage in recipe.stages:
+        contents = driver.apply([log.take(contents, "stages")], stage, resources)
+    runs: list[Contents] = []
+    contents = log.take(contents, "stages" if recipe.phases else "result")
+    for phase in recipe.phases:
+        with naming(f"phase {phase.name}"):
+            after = [StepRange(runs[-1].location or "", held=runs[-1], may_be_unrelated=True)] if runs else []
+            pool = phase_pool(add_history(contents, after, resources), inputs, phase, resources)
+            run = through(pool, [phase.rows, phase.run], resources)
+        section = "phases" if len(recipe.phases) > 1 else "result"
+        runs.append(
+            log.take(run, section, f"phase {phase.name}" if section == "phases" else None).replace(location=phase.name)
+        )
+    if len(runs) > 1:
+        return log.take(driver.apply(runs, JoinOptions(), resources), "result")
+    return runs[0].replace(location=None) if runs else contents
 
 
-def after_inputs(recipe: Recipe, parts: list[Contents], resources: Resources) -> Contents:
-    if recipe.phases:
-        return build_phases(recipe.phases, parts, resources)
+def mixed(recipe: Recipe, parts: Sequence[Contents], resources: Resources) -> tuple[Contents, list[Portion]]:
+    """All inputs as one dataset. With phases, each of those sets its own weights, by the inputs that are given too."""
     if recipe.mix is None:
-        return through(parts.pop(), recipe.stages, resources)
-    names = [stage.NAME for stage in recipe.stages]
-    before_run = names.index("repeat-epochs") if "repeat-epochs" in names else len(names)
-    contents = blend_through(parts, recipe.mix, recipe.stages[:before_run], resources)
-    for stage in recipe.stages[before_run:]:
-        contents = warning_of_moves([contents], driver.apply([contents], stage, resources))
-    return contents
+        return parts[0], []
+    located = [part.replace(location=entry.name) for part, entry in zip(parts, recipe.inputs, strict=True)]
+    if not recipe.phases:
+        return driver.apply(located, recipe.mix, resources), []
+    for part in parts:
+        driver.check(part.manifest, recipe.mix)
+    contents, inputs = mix.together(list(map(undrawn, located)))
+    contents = add_history(contents, recipe.mix.after, resources)
+    fingerprints = [*(part.manifest.fingerprint for part in parts), *(s.trained for s in contents.manifest.history)]
+    return driver.recorded(contents, MixOptions(after=recipe.mix.after), fingerprints), inputs
+
+
+def phase_pool(contents: Contents, inputs: Sequence[Portion], phase: PhasePlan, resources: Resources) -> Contents:
+    """What a phase draws from, with its weights. Its own stages leave validation as it is."""
+    chosen = through(contents.replace(splits={TRAIN: contents.train}), phase.stages, resources)
+    chosen = mix.weighted(
+        chosen.replace(splits={**contents.splits, TRAIN: chosen.train}), inputs, phase.mix, by_phase=True
+    )
+    return driver.recorded(
+        chosen, phase.mix, [chosen.manifest.fingerprint, *(s.trained for s in chosen.manifest.history)]
+    )

@@ -1,6 +1,5 @@
 """A YAML file as a tree whose every value knows its line."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,13 +49,6 @@ class Node:
 
 def dashed(key: str) -> str:
     return key.replace("_", "-").removeprefix("--")
-
-
-def suggestion(key: str, known: Collection[str]) -> str:
-    import difflib
-
-    close = difflib.get_close_matches(key.lower(), known, 1, 0.6)
-    return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(sorted(known))}."
 
 
 def read(path: str, folder: str) -> Node:

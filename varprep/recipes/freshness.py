@@ -45,7 +45,7 @@ def recipe_key(recipe: Recipe, found: Sequence[Inputs | None]) -> tuple[str | No
         else:
             described += [dataclasses.asdict(read_manifest(path, may_be_empty=True)) for path in entry.paths]
     stages = _stages([*([recipe.mix] if recipe.mix else []), *recipe.stages])
-    described += [(phase.name, phase.inputs, _stages(phase.all_stages)) for phase in recipe.phases]
+    described += [(phase.name, _stages(phase.all_stages)) for phase in recipe.phases]
     stored = recipe.job.layout, recipe.job.shard_size, recipe.job.compression
     key = digests.of_values(__version__, contents, described, stages, stored, os.environ.get("SOURCE_DATE_EPOCH"))
     return key, [warning for answer in asked.values() for fetched in answer.result() for warning in fetched.warnings]

@@ -4,14 +4,15 @@ import dataclasses
 import os
 from typing import Any
 
+from varprep.base.words import suggestion
 from varprep.options.declare import ASSIGNMENTS, Options
 from varprep.options.stages import STAGES, TokenizeOptions
 from varprep.recipes import document
-from varprep.recipes.document import Node, dashed, suggestion
+from varprep.recipes.document import Node, dashed
 
 LENGTHS = {"epochs", "steps", "tokens"}
 _ARGUMENTS = "template-arg"
-_TEXT_KEYS = ("system", "prompt-format", "completion-format", "eos-token", "pad-token")  # "[SEP]" is no list
+_TEXT_KEYS = ("where", "system", "prompt-format", "completion-format", "eos-token", "pad-token")  # "[SEP]" is no list
 
 
 def keys_of(options: type[Options]) -> dict[str, dataclasses.Field[Any]]:
@@ -40,6 +41,13 @@ def override(root: Node, key: str, value: Any) -> None:
     parts = [dashed(part) for part in key.split(".")]
     new = _node(value, f"--set {key}", is_text=parts[-1] in _TEXT_KEYS or _ARGUMENTS in parts[:-1])
     top = root.mapping("a recipe")
+    if parts[0] == "inputs" and len(parts) > 2 and "inputs" in top:
+        parts[1:-1] = _input_number(top["inputs"], parts[1:-1], new)
+    if parts == ["after"]:
+        for _, node in map(stage_entry, top["stages"].items() if "stages" in top else []):
+            node.mapping("a stage").pop("after", None)
+        top["after"] = new
+        return
     if "phases" in top and (parts[0] in LENGTHS or (parts[0] == "phases" and len(parts) > 2)):
         owner, parts = (root, parts) if parts[0] in LENGTHS else (_phase(top["phases"], parts[1], new), parts[2:])
         for rival in _rivals("repeat-epochs", parts[0]):
@@ -72,6 +80,19 @@ def override(root: Node, key: str, value: Any) -> None:
         raise new.wrong(f"no such stage. {suggestion(parts[0], ['inputs', *(name for name, _ in stages)])}")
     else:
         _assign(root, parts, new)
+
+
+def _input_number(inputs: Node, parts: list[str], new: Node) -> list[str]:
+    """With an input's place from 0 for its name, which may have dots."""
+    entries = [input_entry(entry) for entry in inputs.items()]
+    named = (keys.get("name") or keys.get("path") or keys.get("dataset") for keys in entries)
+    names = [dashed(node.items()[0].written or "") if node and node.items() else "" for node in named]
+    for count in range(len(parts), 0, -1):
+        if (name := ".".join(parts[:count])) in names and not name.isdigit():
+            return [str(names.index(name)), *parts[count:]]
+    if not parts[0].isdigit():
+        raise new.wrong(f"no such input. {suggestion(parts[0], names)}")
+    return parts
 
 
 def _phase(phases: Node, wanted: str, new: Node) -> Node:
@@ -115,6 +136,8 @@ def _assign(node: Node, parts: list[str], new: Node, *, is_stages: bool = False)
             entry.mapping(name)
         if rest and not isinstance(entry.value, dict):  # an input that was written as its path alone
             entry.value = {"path": dataclasses.replace(entry)}
+        for rival in {"weight", "passes"} if rest in (["weight"], ["passes"]) else ():
+            entry.mapping("an input").pop(rival, None)
         _assign(entry, rest, new) if rest else entry.__dict__.update(new.__dict__)
     elif rest:
         _assign(node.mapping(new.place).setdefault(key, Node({}, new.place)), rest, new, is_stages=key == "stages")
@@ -127,7 +150,11 @@ def _node(value: Any, place: str, *, is_text: bool = False) -> Node:
         return Node([_node(item, place, is_text=is_text) for item in value], place)
     if isinstance(value, dict):
         return Node({key: _node(item, place, is_text=is_text) for key, item in value.items()}, place)
-    if isinstance(value, str) and not is_text and (value.lower() in ("true", "false", "null") or value.startswith("[")):
+    if (
+        isinstance(value, str)
+        and not is_text
+        and (value.lower() in ("true", "false", "null") or value.startswith(("[", "{")))
+    ):
         return document.parse(value, place, "", with_lines=False)
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     return Node(value, place, None if value is None else str(value))

@@ -3,29 +3,31 @@
 import dataclasses
 import glob
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 from varprep.base import files, words
+from varprep.base.words import suggestion
 from varprep.data.manifest import MANIFEST
 from varprep.errors import UsageError
-from varprep.options.declare import ASSIGNMENTS, SWITCH, Declared, Kind, path, positive
+from varprep.options.declare import ASSIGNMENTS, SWITCH, Declared, Kind, path, several
 from varprep.options.job import STANDARD_STREAM, JobOptions
 from varprep.options.run import RunOptions
 from varprep.options.stages import STAGES, MixOptions, RepeatEpochsOptions, RowOptions, StageOptions, TokenizeOptions
+from varprep.options.steps import STEP_RANGE, StepRange
+from varprep.options.weights import AMOUNT, WEIGHTS
 from varprep.recipes import document
-from varprep.recipes.document import Node, dashed, suggestion
+from varprep.recipes.document import Node, dashed
 from varprep.recipes.overrides import LENGTHS, input_entry, keys_of, override, stage_entry
 
 _JOB_KEYS = keys_of(JobOptions)
 _TOKENIZE_KEYS = {key: field for key, field in keys_of(TokenizeOptions).items() if key not in (*_JOB_KEYS, "part")}
-_INPUT_KEYS = ("path", "dataset", "name", "weight", "stages")
+_INPUT_KEYS = ("path", "dataset", "name", "weight", "passes", "stages")
 _FOR_ONE_INPUT = ("filter", "dedup", "decontaminate", "truncate", "sort", "split")
 _FIELDS = {f"{part}-column" for part in ("text", "prompt", "completion", "messages")}
 _FIELDS |= {"shape", "prompt-format", "completion-format"}
 """An input that names any of these names its fields itself, and takes none from the top."""
-_WEIGHT = positive("W")
 _FOR_ONE_PHASE = ("filter", "truncate", "sort")
 _PHASE_OPTIONS = {key for name in ("mix", "pack", "repeat-epochs") for key in keys_of(STAGES[name])} - _JOB_KEYS.keys()
 _PHASE_OPTIONS |= {"pad"}
@@ -44,10 +46,7 @@ class Input:
 @dataclass(frozen=True)
 class PhasePlan:
     name: str
-    inputs: tuple[int, ...]
-    """Their places in `Recipe.inputs`."""
     stages: tuple[StageOptions, ...]
-    """For each of those inputs."""
     mix: MixOptions
     rows: RowOptions
     run: RepeatEpochsOptions
@@ -65,7 +64,9 @@ class Recipe:
     stages: tuple[StageOptions, ...]
     job: JobOptions
     phases: tuple[PhasePlan, ...] = ()
-    """With these there is no `mix`, and the recipe's own stages are the last of each input."""
+    """Each draws from what `mix` and `stages` leave, by weights of its own."""
+    after: tuple[StepRange, ...] = ()
+    """The first stage that can take them has them too, and so has each input's `split`."""
 
 
 def load(location: str, options: RunOptions) -> Recipe:
@@ -75,7 +76,7 @@ def load(location: str, options: RunOptions) -> Recipe:
         override(root, key, value)
     top = root.mapping("a recipe")
     for_phases = _PHASE_OPTIONS if "phases" in top else ()
-    _refuse_unknown(top, ["inputs", "stages", "phases", *_TOKENIZE_KEYS, *_JOB_KEYS, *for_phases], "a recipe")
+    _refuse_unknown(top, ["inputs", "stages", "phases", "after", *_TOKENIZE_KEYS, *_JOB_KEYS, *for_phases], "a recipe")
     if "inputs" not in top or not (entries := top["inputs"].items()):
         raise UsageError(f"{location}: it names no input. Add a line such as `inputs: data/*.jsonl`.")
     if not any(isinstance(entry.value, dict) for entry in entries):
@@ -98,21 +99,39 @@ def load(location: str, options: RunOptions) -> Recipe:
     if job.output in (None, STANDARD_STREAM) and not options.dry_run:
         raise UsageError(f"{location}: it names no folder to write. Add a line such as `output: out`, or pass -o.")
     blend, own = _mix(mix, entries, top["inputs"]), tuple(_stage(*stage) for stage in stages)
-    if "phases" not in top:
-        return Recipe(folder, inputs, blend, own, job)
-    for name, node in stages:
-        if len(inputs) > 1 and (rejects := node.mapping(name).get("rejects")):
-            raise rejects.wrong(
-                "with phases this stage runs on each input. For a list, give it to the inputs themselves."
-            )
-    inputs = tuple(dataclasses.replace(entry, stages=entry.stages + own) for entry in inputs)
-    return Recipe(folder, inputs, None, (), job, _phases(top, inputs, blend))
+    phases = _phases(top, inputs, blend) if "phases" in top else ()
+    after = _converted(several(STEP_RANGE), "after", top["after"]) if "after" in top and top["after"].items() else ()
+    return _with_after(Recipe(folder, inputs, MixOptions() if phases else blend, own, job, phases), after)
 
 
-def _phases(top: Mapping[str, Node], inputs: tuple[Input, ...], blend: MixOptions | None) -> tuple[PhasePlan, ...]:
+def _with_after(recipe: Recipe, after: tuple[StepRange, ...]) -> Recipe:
+    """One `after` reaches every stage and phase, wherever the recipe names it. A dataset passes its history on."""
+    every = [*(stage for entry in recipe.inputs for stage in entry.stages), recipe.mix, *recipe.stages]
+    after = tuple(dict.fromkeys([*after, *(steps for stage in every for steps in getattr(stage, "after", ()))]))
+    if not after:
+        return recipe
+
+    def given(stages: Sequence[StageOptions], steps: tuple[StepRange, ...]) -> tuple[Any, ...]:
+        takers = [number for number, stage in enumerate(stages) if hasattr(stage, "after")]
+        own: dict[int, dict[str, Any]] = {number: {"after": steps if number == takers[0] else ()} for number in takers}
+        return tuple(dataclasses.replace(stage, **own.get(number, {})) for number, stage in enumerate(stages))
+
+    # An input may be new. It is enough that some input is known to the history.
+    lenient = tuple(dataclasses.replace(steps, may_be_unrelated=True) for steps in after)
+    inputs = tuple(dataclasses.replace(entry, stages=given(entry.stages, lenient)) for entry in recipe.inputs)
+    # Unless `mix` names them, the steps are of this recipe's own run, whose first epoch is then to be finished.
+    if not (recipe.phases or (recipe.mix and recipe.mix.after)) and any(hasattr(s, "after") for s in recipe.stages):
+        return dataclasses.replace(recipe, inputs=inputs, stages=given(recipe.stages, after), after=after)
+    mix, *own = given([recipe.mix or MixOptions(), *recipe.stages], after)
+    return dataclasses.replace(recipe, inputs=inputs, mix=mix, stages=tuple(own), after=after)
+
+
+def _phases(top: Mapping[str, Node], inputs: Sequence[Input], blend: MixOptions | None) -> tuple[PhasePlan, ...]:
     if not isinstance(top["phases"].value, list) or not top["phases"].value:
         raise top["phases"].wrong("phases are a list. Begin each with a dash, as in `- {seq-len: 2048, steps: 1000}`.")
     phases: list[PhasePlan] = []
+    is_plain = all(entry.tokenize and not entry.tokenize.source_column for entry in inputs)
+    names = [entry.name for entry in inputs] if is_plain else []
     for number, node in enumerate(top["phases"].items(), 1):
         own = node.mapping("a phase")
         if "after" in own:
@@ -123,13 +142,13 @@ def _phases(top: Mapping[str, Node], inputs: tuple[Input, ...], blend: MixOption
         name = (own["name"].written if "name" in own else None) or str(number)
         if name in (phase.name for phase in phases):
             raise node.wrong(f"two phases are named {name}. Rename one.")
-        phases.append(_phase(name, node, keys, inputs, blend))
+        phases.append(_phase(name, node, keys, blend, names))
     return tuple(phases)
 
 
-def _phase(
-    name: str, node: Node, keys: dict[str, Node], inputs: tuple[Input, ...], blend: MixOptions | None
-) -> PhasePlan:
+def _phase(name: str, node: Node, keys: dict[str, Node], blend: MixOptions | None, names: list[str]) -> PhasePlan:
+    """`names` are those of the sources, if they are known before the inputs are read."""
+
     def options(stage: str, without: set[str], given: Mapping[str, Any] | None = None) -> Any:
         known = keys_of(STAGES[stage]).keys() - without
         return _options(STAGES[stage], {key: value for key, value in keys.items() if key in known}, node, given)
@@ -138,33 +157,18 @@ def _phase(
     for key in keys.keys() & keys_of(STAGES["pack"]).keys() - keys_of(STAGES["pad"]).keys() - {"seed"}:
         if is_padded:
             raise keys[key].wrong(f"{key} is for packed rows, and this phase pads. Remove one.")
-    weights: dict[int, Any] = dict(enumerate(blend.weights)) if blend else {}
-    if "weights" in keys:
-        weights = _phase_weights(keys["weights"], [entry.name for entry in inputs])
+    weights = keys.get("weights")
+    for key, weight in weights.value.items() if weights and isinstance(weights.value, dict) and names else ():
+        is_group = isinstance(weight.value, dict) and "of" in weight.value
+        if not is_group and dashed(key) not in map(dashed, names):
+            raise weight.wrong(f"no input is named {key}. {suggestion(key, names)}")
     return PhasePlan(
         name,
-        tuple(weights or range(len(inputs))),
         tuple(_stage(*stage) for stage in _stages(keys.get("stages"), _FOR_ONE_PHASE)),
-        options("mix", {"weights", "tokens"}, {"weights": list(weights.values())}),
+        options("mix", {"tokens", "after"}, {"weights": blend.weights} if blend and "weights" not in keys else {}),
         options("pad" if is_padded else "pack", set()),
         options("repeat-epochs", {"after"}),
     )
-
-
-def _phase_weights(node: Node, names: list[str]) -> dict[int, float]:
-    """The weight of each input that a phase takes, by its place."""
-    if not isinstance(node.value, dict):
-        raise node.wrong(f"a phase's weights go by the inputs' names, as in {{{names[0]}: 1}}.")
-    weights, spelt = {}, [dashed(name) for name in names]
-    for name, weight in node.mapping("weights").items():
-        if spelt.count(name) != 1:
-            advice = "Give each a `name` of its own." if name in spelt else suggestion(name, names)
-            raise weight.wrong(f"{'several inputs are' if name in spelt else 'no input is'} named {name}. {advice}")
-        if weight.value != 0:
-            weights[spelt.index(name)] = _converted(_WEIGHT, "a weight", weight)
-    if not weights:
-        raise node.wrong("this phase takes no input. Give one a weight above 0.")
-    return dict(sorted(weights.items()))
 
 
 def _inherited(entries: list[Node], shared: Mapping[str, Node]) -> list[dict[str, Node]]:
@@ -240,26 +244,30 @@ def _datasets(pattern: str, where: Node) -> list[str]:
 
 
 def _mix(node: Node | None, entries: list[Node], inputs: Node) -> MixOptions | None:
-    weights = [entry.value.get("weight") if isinstance(entry.value, dict) else None for entry in entries]
-    if node is None and len(entries) == 1:
-        for weight in filter(None, weights):
-            _converted(_WEIGHT, "weight", weight)
+    weights = [_amount(entry) for entry in entries]
+    if node is None and len(entries) == 1 and not isinstance(weights[0], str):
         return None
     given = {}
-    if any(weights):
+    if any(weight is not None for weight in weights):
         if node and "weights" in node.mapping("mix"):
             raise node.wrong("the inputs have weights too. Give them in one place.")
         for entry, weight in zip(entries, weights, strict=True):
             if weight is None:
                 raise entry.wrong("this input has no weight, and others do. Give each one, or none.")
-        given = {"weights": [_converted(_WEIGHT, "weight", weight) for weight in weights if weight]}
+        given = {"weights": weights}
     mix = _stage("mix", node or Node(None, inputs.place), given)
     assert isinstance(mix, MixOptions)
-    if mix.weights and len(mix.weights) != len(entries):
-        raise (node or inputs).wrong(
-            f"{len(mix.weights)} weights for {len(entries)} inputs. Give each input a `path` entry."
-        )
     return mix
+
+
+def _amount(entry: Node) -> Any:
+    """An input's weight, or its passes, or None."""
+    keys = input_entry(entry)
+    if "weight" in keys and "passes" in keys:
+        raise keys["passes"].wrong("this input has a weight too. Give one of the two.")
+    if "passes" in keys:
+        return f"{_converted(AMOUNT, 'passes', keys['passes'])}".removesuffix("x") + "x"
+    return _converted(AMOUNT, "weight", keys["weight"]) if "weight" in keys else None
 
 
 def _stages(node: Node | None, allowed: tuple[str, ...]) -> list[tuple[str, Node]]:
@@ -315,7 +323,7 @@ def _converted(kind: Kind, key: str, node: Node) -> Any:
 
     value = [scalar(item) for item in node.value] if isinstance(node.value, list) else scalar(node)
     try:
-        return kind.convert(node.plain() if kind is ASSIGNMENTS else value)
+        return kind.convert(node.plain() if kind in (ASSIGNMENTS, WEIGHTS) else value)
     except ValueError as wanted:
         raise node.wrong(f"{key} takes {wanted}, not {node.plain()!r}.") from None
 

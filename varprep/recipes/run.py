@@ -47,25 +47,36 @@ def _run(recipe: PathLike, options: RunOptions) -> Dataset | dict[str, Any]:
                 else words.counted(there.splits["train"].tokens, "token")
             )
             _log.info(f"{files.redact(output)} is up to date ({size})")
-        return saved_at(output)
+        return _as_json(output, None) if options.json else saved_at(output)
     if there and not loaded.job.overwrite and not files.is_url(output):
         raise VarprepError(
             f"{output} {'is damaged' if is_current else 'was made from other inputs or options'}. To replace it, pass "
             "--overwrite or add `overwrite: true` to the recipe."
         )
-    _build(loaded, found, options, lambda: key if freshness.stamps(loaded, found) == stamps else None)
-    return saved_at(output)
+    messages = _build(loaded, found, options, lambda: key if freshness.stamps(loaded, found) == stamps else None)
+    return _as_json(output, messages) if options.json else saved_at(output)
 
 
-def _build(recipe: Recipe, found: list[Inputs | None], options: RunOptions, key: Callable[[], str | None]) -> None:
+def _as_json(output: str, messages: list[dict[str, str]] | None) -> dict[str, Any]:
+    import varprep
+
+    head = {"output": files.redact(output), "up_to_date": messages is None, "messages": messages or []}
+    return head | varprep.stats(output)
+
+
+def _build(
+    recipe: Recipe, found: list[Inputs | None], options: RunOptions, key: Callable[[], str | None]
+) -> list[dict[str, str]]:
     """`key` is asked for once the inputs are read: if they changed meanwhile, the output is up to date with none."""
     from varprep.encode.tokenizer import compiling
 
     for name in {entry.tokenize.tokenizer for entry in recipe.inputs if entry.tokenize}:
         compiling.start(name)
+    from varprep.formats.save import to_folder
     from varprep.publish.output import running
-    from varprep.recipes.build import build
-    from varprep.stages.driver import deliver
+    from varprep.recipes.build import build, build_inputs
+    from varprep.recipes.summary import Log
+    from varprep.stages.driver import drawn, summarize
 
     # A cluster's workers share the output's storage, but seldom the caller's home folder.
     is_cached = not options.no_cache and (options.cache_dir or not recipe.job.scheduler)
@@ -76,8 +87,13 @@ def _build(recipe: Recipe, found: list[Inputs | None], options: RunOptions, key:
     with running(recipe.job, resumable=is_resumable) as (resources, output):
         for entry, inputs in zip(recipe.inputs, found, strict=True):
             output.protect(inputs.paths_read(entry.tokenize) if inputs and entry.tokenize else entry.paths)
-        contents = build(recipe, found, resources, cache)
-        deliver(contents.declaring(recipe_key=key()), resources, output)
+        log = Log()
+        contents = build(recipe, build_inputs(recipe, found, resources, cache, log), resources, log)
+        contents = log.take(drawn(contents, resources), "result")
+        output.protect(contents.read_from)
+        contents = log.take(to_folder(contents.declaring(recipe_key=key()), resources, output), "output")
+        summarize(contents.replace(remarks=log.summary(contents, len(recipe.inputs))), output)
+    return [{"level": logging.getLevelName(each.level).lower(), "text": each.text} for each in log.messages]
 
 
 def _dry_run(recipe: Recipe, found: list[Inputs | None]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from varprep.base.arrays import Ints, ends_of, starts_of, total
 from varprep.data.contents import TOKENIZER_FOLDER, Batch, Contents, Split
-from varprep.data.ledger import Count, Ledger
+from varprep.data.ledger import Ledger
 from varprep.data.manifest import TRAIN, Manifest, read_manifest
 from varprep.data.pieces import Pieces
 from varprep.data.tokens import TokenArrays, Tokens
@@ -18,7 +18,6 @@ from varprep.options.stages import TokenizeOptions
 from varprep.plan.rows import Rows
 from varprep.read import Inputs
 from varprep.recipes.build import stored
-from varprep.recipes.model import Model
 from varprep.recipes.recipe import Input
 from varprep.runtime.resources import Resources
 from varprep.stages.tokenize import tokenize
@@ -31,11 +30,32 @@ _POINTS = 12
 _FIRST_RECORDS = 20_000
 
 
-def of_files(inputs: Inputs, options: TokenizeOptions, resources: Resources) -> Model:
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    contents: Contents
+    scale: float = 1
+    """The dataset is this many times as large as `contents`."""
+    is_exact: bool = True
+    """`contents` is the dataset itself."""
+
+
+def ledger_of(pieces: Pieces) -> Ledger:
+    """As if these pieces had been read just so."""
+    return Ledger.of_counts(pieces.counts(), lambda count: Ledger(read=count))
+
+
+def as_rows(run: Contents) -> Contents:
+    """A run's rows, as if `pack` had made them all."""
+    rows = run.train.part(0, len(run.train))
+    train = rows.replace(ledger=ledger_of(rows.pieces), epochs=None)
+    return run.replace(splits={TRAIN: train}).declaring(run=None, mixture=None, history=(), pools=())
+
+
+def of_files(inputs: Inputs, options: TokenizeOptions, resources: Resources) -> Sample:
     sizes = [source.size for source in inputs.train]
     size = sum(filter(None, sizes))
     if None in sizes or size <= SAMPLE_BYTES or (options.limit and options.limit <= _FIRST_RECORDS):
-        return Model(tokenize(inputs, options, resources))
+        return Sample(tokenize(inputs, options, resources))
     hits = _hits(np.array(sizes))
     files = sorted({0, *hits})  # the first file's shape is tried first on the others
     chosen = [(files.index(file), block) for file in hits for block in inputs.train[file].spread_blocks(hits[file])]
@@ -43,27 +63,29 @@ def of_files(inputs: Inputs, options: TokenizeOptions, resources: Resources) -> 
     # Lines can't be counted across the blocks that are passed over, so a bad record is counted and not named.
     sample = tokenize(some, dataclasses.replace(options, on_bad_record="skip"), resources, blocks=iter(chosen))
     scale = size / max(1, sum(block.size for _, block in chosen))
-    return Model(sample, min(scale, (options.limit or math.inf) / sample.train.ledger.records), False)
+    return Sample(sample, min(scale, (options.limit or math.inf) / sample.train.ledger.records), False)
 
 
-def of_datasets(entry: Input, resources: Resources) -> Model:
+def of_datasets(entry: Input, resources: Resources) -> Sample:
     """The sample's scale comes from the manifests, so the count of tokens is exact."""
     if is_pipe(entry.paths[0]):
-        return Model(stored(entry, resources))
+        return Sample(stored(entry, resources))
     parts = [StoredRows(path, read_manifest(path, may_be_empty=True)) for path in entry.paths]
     splits = [split for part in parts for split in part.manifest.splits.values()]
     if sum(split.tokens + split.ledger.unscheduled.tokens for split in splits) <= SAMPLE_TOKENS:
-        return Model(stored(entry, resources))
+        return Sample(stored(entry, resources))
     parts = [part for part in parts if part.manifest.splits]
     tokens = sum(part.manifest.splits[TRAIN].tokens for part in parts)
     largest = max(parts, key=lambda part: part.manifest.splits[TRAIN].tokens)
-    manifest = dataclasses.replace(largest.manifest, part=None)
+    manifest = dataclasses.replace(largest.manifest, part=None, mixture=None, history=(), pools=())
     alike = [p for p in parts if (p.manifest.kind, p.manifest.kept_columns) == (manifest.kind, manifest.kept_columns)]
     train = _split_of(list(_spread_rows(alike)), manifest)
     if len(parts) > 1:  # each part numbers its own files and examples
-        train = train.replace(pieces=train.pieces.replace(file=0, example=np.arange(len(train.pieces)), sibling=0))
+        sources = np.minimum(train.pieces.source, len(manifest.sources) - 1)
+        pieces = train.pieces.replace(file=0, source=sources, example=np.arange(len(train.pieces)), sibling=0)
+        train = train.replace(pieces=pieces, ledger=ledger_of(pieces))
     files = {TOKENIZER_FOLDER + name: data for name, data in tokenizer_files(largest.location, manifest).items()}
-    return Model(Contents(manifest, {TRAIN: train}, files), tokens / total(train.pieces.length), False)
+    return Sample(Contents(manifest, {TRAIN: train}, files), tokens / total(train.pieces.length), False)
 
 
 def _spread_rows(parts: list[StoredRows]) -> Iterator[Batch]:
@@ -87,13 +109,9 @@ def _hits(sizes: Ints) -> dict[int, int]:
 
 
 def _split_of(batches: list[Batch], manifest: Manifest) -> Split:
-    pieces, whole = Pieces.join(batch.pieces for batch in batches), manifest.splits[TRAIN].ledger
+    pieces = Pieces.join(batch.pieces for batch in batches)
     held = TokenArrays({c.name: np.concatenate([b.tokens.values(c) for b in batches]) for c in manifest.channels})
-    count, copies = pieces.count(), whole.copied.tokens / whole.kept.tokens
-    copied = Count(int(count.examples * copies), int(count.tokens * copies))
-    extra = int(count.examples * whole.extra_pieces / whole.kept.examples)
-    ledger = Ledger(read=count - copied - Count(extra), copied=copied, extra_pieces=extra)
-    split = Split(pieces.moved(starts_of(pieces.length)), Tokens([held], manifest.channels), ledger)
+    split = Split(pieces.moved(starts_of(pieces.length)), Tokens([held], manifest.channels), ledger_of(pieces))
     if not manifest.rows:
         return split
     counts, widths = (np.concatenate([getattr(batch, name) for batch in batches]) for name in ("counts", "widths"))

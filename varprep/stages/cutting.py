@@ -8,7 +8,7 @@ from varprep.base import arrow, large
 from varprep.base.arrays import Bools, Ints, ramps, run_sums, starts_of, take_spans
 from varprep.data import sequences
 from varprep.data.contents import GATHER_TOKENS, stretches
-from varprep.data.ledger import Count, Ledger
+from varprep.data.ledger import Ledger
 from varprep.data.manifest import Manifest
 from varprep.data.pieces import TURNS, Pieces
 from varprep.data.tokens import Tokens, scaled_down
@@ -22,7 +22,12 @@ def divide(pieces: Pieces, parts: Parts) -> tuple[Pieces, Ledger]:
     chunks = large.each(parts.parent, parts.position, parts.length)
     divided = Pieces.join(_parts_of(pieces, Parts(*chunk)) for chunk in chunks)
     were_split = large.compute(lambda count: count > 1, large.bincount(parts.parent, len(pieces)))
-    return divided, Ledger(split=pieces.count(were_split), extra_pieces=len(divided) - len(pieces))
+    before, after = pieces.counts(), divided.counts()
+    changes = {
+        source: Ledger(split=count, extra_pieces=after[source].examples - before[source].examples)
+        for source, count in pieces.counts(were_split).items()
+    }
+    return divided, Ledger.of_sources(changes)
 
 
 def _parts_of(pieces: Pieces, parts: Parts) -> Pieces:
@@ -149,7 +154,3 @@ def equal_sides(pieces: Pieces, tokens: Tokens) -> Bools:
         differ = take_spans(ids, chosen, some.tail) != take_spans(ids, chosen + some.tail, some.tail)
         equal[alike[low:high]] = run_sums(differ, some.tail) == 0
     return equal
-
-
-def dropping(reason: str, count: Count) -> Ledger:
-    return Ledger(dropped={reason: count} if count else {})

@@ -69,7 +69,8 @@ def apply(datasets: Sequence[Contents], options: StageOptions, resources: Resour
     """The result of any stage but `tokenize`."""
     for contents in datasets:
         check(contents.manifest, options)
-    result = _module(options).apply(datasets if options.TAKES_SEVERAL else datasets[0], options, resources)
+    given = [contents if _keeps_draw(contents.manifest, options) else _undrawn(contents) for contents in datasets]
+    result = _module(options).apply(given if options.TAKES_SEVERAL else given[0], options, resources)
     earlier = sum(len(contents.remarks) for contents in datasets)
     own = sorted(result.remarks[earlier:], key=lambda remark: remark[0])  # the result first, then the warnings
     result = result.replace(remarks=(*result.remarks[:earlier], *own))
@@ -77,6 +78,27 @@ def apply(datasets: Sequence[Contents], options: StageOptions, resources: Resour
     fingerprints += [steps.trained for steps in result.manifest.history]
     fingerprints += [f"{c.chosen_steps.start}:{c.chosen_steps.stop}" for c in datasets if c.chosen_steps]
     return recorded(result.replace(location=None), options, fingerprints)
+
+
+def _keeps_draw(manifest: Manifest, options: StageOptions) -> bool:
+    """A stage takes a saved blend's examples once each. But `filter` promises to leave the other rows as they are."""
+    is_blend = manifest.is_weighted and not manifest.is_undrawn and manifest.run is None
+    return not is_blend or (manifest.rows is not None and options.NAME == "filter")
+
+
+def _undrawn(contents: Contents) -> Contents:
+    from varprep.stages.planning.pool import undrawn
+
+    return undrawn(contents)
+
+
+def drawn(contents: Contents, resources: Resources) -> Contents:
+    """The dataset as it is saved or read. A mixture that is not planned into a run yet is one epoch of it."""
+    if not contents.manifest.is_undrawn:
+        return contents
+    from varprep.stages.planning.results import drawn_blend
+
+    return drawn_blend(contents, resources)
 
 
 def recorded(contents: Contents, options: StageOptions, fingerprints: Sequence[str]) -> Contents:
@@ -88,14 +110,14 @@ def recorded(contents: Contents, options: StageOptions, fingerprints: Sequence[s
         fingerprint=digests.of_values(fingerprints, dataclasses.asdict(stage)),
         recipe_key=None,
     )
-    return result.replace(manifest=public_manifest(result.manifest))
+    return result.replace(manifest=public_manifest(result.manifest).with_source_keys())
 
 
 def deliver(contents: Contents, resources: Resources, output: Output) -> Contents:
     """Write the result to the output, if there is one, and log its summary."""
     output.protect(contents.read_from)
     if output.destination:
-        contents = save.to_folder(contents, resources, output)
+        contents = save.to_folder(drawn(contents, resources), resources, output)
     elif output.is_pipe:
         contents = save.to_pipe(contents, resources, output)
     return summarize(contents, output)

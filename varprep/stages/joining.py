@@ -8,22 +8,30 @@ import pyarrow as pa
 from varprep.base import arrow, large
 from varprep.base.arrays import starts_of
 from varprep.data.channels import WEIGHTS
-from varprep.data.contents import SKIPPED_FILE, Contents, Split
+from varprep.data.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Contents, Split
 from varprep.data.ledger import Ledger
 from varprep.data.manifest import Manifest
 from varprep.data.pieces import TURNS, Pieces
 from varprep.data.tokens import Tokens
 from varprep.errors import VarprepError
+from varprep.stages.vocabularies import Vocabulary, both_named, ids_agree
 
 
-def in_common(manifests: Sequence[Manifest], names: Sequence[str]) -> Manifest:
-    """The kind, tokenizer and columns that these datasets have together. Raises if they can't be put together."""
+def in_common(datasets: Sequence[Contents], names: Sequence[str]) -> Contents:
+    """The kind, tokenizer and columns that these datasets have together. Raises if they can't be put together.
+
+    The tokenizer is the one with the most tokens, and of those one that has rendered a template.
+    """
+    manifests = [dataset.manifest for dataset in datasets]
     first = manifests[0]
-    for name, other in zip(names, manifests, strict=True):
-        if other.tokenizer.digest != first.tokenizer.digest:
+    ranks = [(other.tokenizer.vocab_size, other.kind != "text") for other in manifests]
+    widest = datasets[ranks.index(max(ranks))]
+    for name, dataset, other in zip(names, datasets, manifests, strict=True):
+        if not ids_agree(Vocabulary.of(dataset), Vocabulary.of(widest)):
+            both = both_named(widest.manifest.tokenizer, other.tokenizer)
             raise VarprepError(
-                f"{names[0]} and {name} were made with different tokenizers ({first.tokenizer.name} and "
-                f"{other.tokenizer.name}), so their ids mean different things. Tokenize both with one."
+                f"{names[ranks.index(max(ranks))]} and {name} were made with different tokenizers ({both}), so their "
+                "ids mean different things. Tokenize both with one."
             )
         if other.kind != first.kind and (other.is_preference or first.is_preference):
             raise VarprepError(
@@ -35,24 +43,24 @@ def in_common(manifests: Sequence[Manifest], names: Sequence[str]) -> Manifest:
                 f"{names[0]} and {name} don't both have the token column {odd[0].name} with one type and width. "
                 "Tokenize both with the same --token-column."
             )
-    return Manifest(
+    manifest = Manifest(
         kind="supervised" if any(other.kind == "supervised" for other in manifests) else first.kind,
-        tokenizer=first.tokenizer,
+        tokenizer=widest.manifest.tokenizer,
         kept_columns={
             n: t for n, t in first.kept_columns.items() if all(m.kept_columns.get(n) == t for m in manifests)
         },
         extra_channels=(*first.token_columns, *[WEIGHTS] * any(other.has_weights for other in manifests)),
     )
+    return Contents(manifest, {}, {n: data for n, data in widest.attachments.items() if n.startswith(TOKENIZER_FOLDER)})
 
 
-def gathered(datasets: Sequence[Contents], manifest: Manifest, splits: Mapping[str, Split]) -> Contents:
-    """A dataset of these splits, with the tokenizer, the skipped records and the summaries of those it was made of."""
+def gathered(datasets: Sequence[Contents], common: Contents, splits: Mapping[str, Split]) -> Contents:
+    """`common` with these splits, and with the skipped records and the summaries of those it was made of."""
     skipped = b"".join(dict.fromkeys(dataset.attachments.get(SKIPPED_FILE, b"") for dataset in datasets))
-    with_template = next((dataset for dataset in datasets if dataset.manifest.kind != "text"), datasets[0])
     return Contents(
-        manifest,
+        common.manifest,
         splits,
-        {**with_template.attachments, **({SKIPPED_FILE: skipped} if skipped else {})},
+        {**common.attachments, **({SKIPPED_FILE: skipped} if skipped else {})},
         tuple(path for dataset in datasets for path in dataset.read_from),
         tuple(remark for dataset in datasets for remark in dataset.remarks),
     )
@@ -83,7 +91,7 @@ def join(splits: Sequence[Split], manifest: Manifest) -> Split:
         for split, shift in zip(splits, shifts, strict=True)
         for (some,) in large.each(split.pieces)
     )
-    return Split(Pieces.join(pieces), tokens, sum((split.ledger for split in splits), Ledger()))
+    return Split(Pieces.join(pieces), tokens, Ledger.sum([split.ledger for split in splits]))
 
 
 def _extras(pieces: Pieces, manifest: Manifest) -> pa.Table | None:

@@ -1,71 +1,92 @@
-"""Blend datasets of examples, or join them."""
+"""`mix`: put datasets together and record their weights. The planner draws by those, once all cuts are made."""
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-import numpy as np
-
-from varprep.base import large, words
-from varprep.base.arrays import Ints, total
+from varprep.base import words
+from varprep.data import mixture
 from varprep.data.contents import Contents, Split
-from varprep.data.history import counts_of, spans_of, trained_before, trained_tokens, with_files
-from varprep.data.manifest import TRAIN, VALIDATION, InputFile, Manifest, Sort, Source
-from varprep.formats.describe import source_tokens
+from varprep.data.history import with_files
+from varprep.data.ledger import Count, Ledger
+from varprep.data.manifest import TRAIN, VALIDATION, Manifest, Mixture, Portion, Sort
+from varprep.data.sources import Numbering, SourceList
+from varprep.errors import UsageError
 from varprep.options.stages import MixOptions
+from varprep.options.weights import Amount, passes_in
+from varprep.plan.mixing import Amounts
 from varprep.runtime.resources import Resources
-from varprep.stages import blending, history
 from varprep.stages.joining import gathered, in_common, join
-from varprep.stages.summary import MANY_PASSES, leaked_examples
+from varprep.stages.planning import history
+from varprep.stages.summary import leaked_examples, source_lines
 
 
 def apply(datasets: Sequence[Contents], options: MixOptions, resources: Resources) -> Contents:
+    mixed, inputs = together(datasets)
+    mixed = history.add_history(mixed, options.after, resources)
+    return _summary(weighted(mixed, inputs, options), datasets, options)
+
+
+def together(datasets: Sequence[Contents]) -> tuple[Contents, list[Portion]]:
+    """The datasets end to end, and for each one its name and how it divides among the sources."""
     names = [dataset.location or dataset.manifest.sources[0].name for dataset in datasets]
-    mixed = _end_to_end(datasets, names)
-    manifest, joined, counts = mixed.manifest, mixed.train, None
-    if options.after:
-        mixed = history.remembering(mixed, options.after, resources)
-        trained, tables = trained_before(mixed), [dataset.train.pieces for dataset in datasets]
-        counts = [counts_of(spans_of(pieces), trained, pieces.source, resources.local.map) for pieces in tables]
-        is_related = any(each.most.any() for each in counts) or large.isin(joined.pieces.hash, trained.key).any()
-        history.require_related(bool(is_related), options.after)
-        earlier = tuple(dataclasses.replace(steps, in_blend=True) for steps in mixed.manifest.history)
-        mixed = mixed.declaring(history=earlier)
-    train = blending.blended(joined, datasets, names, counts, options, mixed.manifest)
-    available, taken = (source_tokens(split, len(manifest.sources)) for split in (joined, train))
-    passes = (taken / np.maximum(available, 1) * [source.passes for source in manifest.sources]).tolist()
-    sources = [dataclasses.replace(s, passes=n, epochs=n) for s, n in zip(manifest.sources, passes, strict=True)]
-    mixed = mixed.replace(splits={**mixed.splits, TRAIN: train}).declaring(sources=tuple(sources))
-    if counts:
-        each = zip(datasets, counts, strict=True)
-        before = np.concatenate([trained_tokens(d.train.pieces, own, len(d.manifest.sources)) for d, own in each])
-        passes_before = before / np.maximum(available, 1) * [source.passes for source in manifest.sources]
-        mixed = history.with_pool(mixed, options.NAME, joined.pieces, mixed.manifest.history, passes_before)
-    return _summary(mixed, datasets, options, taken)
-
-
-def _end_to_end(datasets: Sequence[Contents], names: Sequence[str]) -> Contents:
-    manifest, renumbered = _merged([dataset.manifest for dataset in datasets], names), _renumbered(datasets)
-    splits = {
-        name: join([each[name] for each in renumbered if name in each], manifest)
-        for name in (TRAIN, VALIDATION)
-        if any(name in each for each in renumbered)
-    }
-    files = {path: data for dataset in datasets for path, data in dataset.attachments.items()}
-    earlier = history.united((steps for dataset in datasets for steps in dataset.manifest.history), files)
-    return with_files(gathered(datasets, dataclasses.replace(manifest, history=earlier), splits), files)
-
-
-def _merged(manifests: Sequence[Manifest], names: Sequence[str]) -> Manifest:
-    sources: list[Source] = []
-    inputs: list[InputFile] = []
-    for name, other in zip(names, manifests, strict=True):
-        inputs += [dataclasses.replace(entry, source=entry.source + len(sources)) for entry in other.inputs]
-        sources += [
-            dataclasses.replace(s, name=name if len(other.sources) == 1 else s.name, stages=s.stages + other.stages)
-            for s in other.sources
+    common, known, earlier = in_common(datasets, names), SourceList(), SourceList()
+    inputs, splits = [], {TRAIN: list[Split](), VALIDATION: list[Split]()}
+    for name, dataset in zip(names, datasets, strict=True):
+        own = dataset.manifest
+        sources = [
+            dataclasses.replace(s, name=name if len(own.sources) == 1 else s.name, stages=s.stages + own.stages)
+            for s in own.sources
         ]
-    sort = _merged_sort([other.sort for other in manifests])
-    return dataclasses.replace(in_common(manifests, names), sort=sort, sources=tuple(sources), inputs=tuple(inputs))
+        are_known = list(map(known.has_records_of, sources))
+        numbering = known.extend(own, sources)
+        for split_name, split in dataset.splits.items():
+            splits[split_name].append(numbering.split(split.replace(ledger=_counted_once(split.ledger, are_known))))
+        inputs.append(_as_portion(dataset, known.sources[-1].name if len(sources) == 1 else name, numbering))
+        earlier.merge_sources(own.earlier_sources)
+    files = {path: data for dataset in datasets for path, data in dataset.attachments.items()}
+    manifest = dataclasses.replace(
+        common.manifest,
+        sort=_merged_sort([dataset.manifest.sort for dataset in datasets]),
+        sources=tuple(known.sources),
+        inputs=tuple(known.inputs),
+        history=history.united((steps for dataset in datasets for steps in dataset.manifest.history), files),
+        earlier_sources=tuple(earlier.sources),
+    )
+    joined = {name: join(parts, manifest) for name, parts in splits.items() if parts}
+    return with_files(gathered(datasets, common.replace(manifest=manifest), joined), files), inputs
+
+
+def _counted_once(ledger: Ledger, are_known: Sequence[bool]) -> Ledger:
+    """Records that another source has read already are not read again."""
+    if not any(are_known):
+        return ledger
+    unread = {"records": 0, "skipped": {}, "extra_examples": 0, "read": Count()}
+    own = [
+        dataclasses.replace(each, listed_again=each.listed_again + each.read, **unread) if is_known else each  # type: ignore[arg-type]
+        for each, is_known in zip(ledger.by_source(len(are_known)), are_known, strict=True)
+    ]
+    return Ledger.of_sources(dict(enumerate(own))) if all(are_known) else ledger.replace_sources(own)
+
+
+def _as_portion(dataset: Contents, name: str, numbering: Numbering) -> Portion:
+    """A dataset that has weights of its own is a group, in which each source has what one of its epochs gives it."""
+    manifest, numbers = dataset.manifest, numbering.sources.tolist()
+    if not manifest.is_weighted:
+        return Portion(name, sources=tuple(numbers))
+    amounts, sizes = _one_epoch(dataset)
+    each = zip(manifest.sources, amounts.tolist(), sizes.passes(amounts).tolist(), numbers, strict=True)
+    return Portion(name, parts=tuple(Portion(s.name, amount, passes, (n,)) for s, amount, passes, n in each))
+
+
+def _one_epoch(contents: Contents) -> tuple[Amounts, mixture.SourceSizes]:
+    """What an epoch takes of each source, before any cut and without a history."""
+    manifest, pieces = contents.manifest, contents.train.pieces
+    assert manifest.mixture is not None
+    sizes = mixture.SourceSizes.of(pieces, mixture.sizes_of(pieces, manifest.mixture.by), len(manifest.sources))
+    lacking = [bool(ledger.unused.tokens) for ledger in contents.train.ledger.by_source(len(manifest.sources))]
+    return mixture.epoch_amounts(manifest, sizes, lacking, first=False), sizes
 
 
 def _merged_sort(sorts: Sequence[Sort | None]) -> Sort | None:
@@ -75,49 +96,117 @@ def _merged_sort(sorts: Sequence[Sort | None]) -> Sort | None:
     return Sort(f"{' and '.join(sorted({sort.by for sort in sorts if sort}))} within sources")
 
 
-def _renumbered(datasets: Sequence[Contents]) -> list[dict[str, Split]]:
-    """Each dataset's splits, with sources and files numbered as in the merged manifest."""
-    found, sources, inputs = [], 0, 0
-    for dataset in datasets:
-        found.append(
-            {
-                name: split.replace(
-                    pieces=split.pieces.replace(
-                        source=_raised(split.pieces.source, sources), file=_raised(split.pieces.file, inputs)
-                    )
-                )
-                for name, split in dataset.splits.items()
-            }
+def weighted(contents: Contents, inputs: Sequence[Portion], options: MixOptions, *, by_phase: bool = False) -> Contents:
+    """With the mixture that the options ask for. A phase need not name the sources that it leaves out."""
+    manifest, weights = contents.manifest, options.weights
+    if isinstance(weights, Mapping):
+        portions = tuple(_named(weights, _Names(manifest, inputs)))
+        _check_members(portions, manifest, must_be_all=not by_phase)
+    elif weights:
+        portions = _in_order(weights, inputs, manifest)
+    else:
+        portions = _as_they_are(inputs) if any(each.parts for each in inputs) else ()
+    if portions and not any(portion.weight or portion.passes for portion in portions):
+        raise UsageError("every weight is 0, which leaves nothing to train. Raise one.")
+    if len(manifest.sources) == 1 and not options.tokens and not any(portion.passes for portion in portions):
+        portions = ()  # a lone source has it all
+    if not (portions or options.max_passes or manifest.history):
+        return contents.declaring(mixture=None)
+    tokens = int(options.tokens) if options.tokens else None
+    after = tuple(steps.trained for steps in manifest.history)
+    result = contents.declaring(mixture=Mixture(portions, options.by, tokens, options.max_passes, options.seed, after))
+    groups = [list(source.groups) for source in manifest.sources]
+    for group in _groups(portions):
+        for number in group.members:
+            groups[number] += [group.name] if group.name not in groups[number] else []
+    sources = tuple(dataclasses.replace(s, groups=tuple(own)) for s, own in zip(manifest.sources, groups, strict=True))
+    if portions:
+        amounts, sizes = _one_epoch(result)
+        each = zip(sources, sizes.passes(amounts).tolist(), strict=True)
+        sources = tuple(dataclasses.replace(source, passes=passes, epochs=passes) for source, passes in each)
+    return result.declaring(sources=sources)
+
+
+def _in_order(weights: Sequence[Any], inputs: Sequence[Portion], manifest: Manifest) -> tuple[Portion, ...]:
+    """A weight for each input, or else for each source."""
+    for portions in (inputs, _sources(manifest)):
+        if len(weights) == len(portions):
+            return tuple(map(_with_amount, portions, weights))
+    sources = f" with {len(manifest.sources)} sources" if len(manifest.sources) > len(inputs) else ""
+    raise UsageError(f"--weights has {len(weights)} numbers for {len(inputs)} datasets{sources}. Give one for each.")
+
+
+def _sources(manifest: Manifest) -> list[Portion]:
+    return [Portion(source.name, sources=(number,)) for number, source in enumerate(manifest.sources)]
+
+
+def _with_amount(portion: Portion, amount: Amount | None) -> Portion:
+    passes = passes_in(amount)
+    return dataclasses.replace(portion, weight=None if isinstance(amount, str) else amount, passes=passes)
+
+
+def _as_they_are(inputs: Sequence[Portion]) -> tuple[Portion, ...]:
+    """One pass over each input, which for a blend is one of its epochs."""
+    each = (part for portion in inputs for part in portion.parts or [dataclasses.replace(portion, passes=1)])
+    return tuple(dataclasses.replace(part, weight=None) for part in each)
+
+
+class _Names:
+    """The inputs and the sources by their names. In a recipe's keys, a dash and an underscore are the same."""
+
+    def __init__(self, manifest: Manifest, inputs: Sequence[Portion]) -> None:
+        self._exact = {portion.name: portion for portion in (*inputs, *_sources(manifest))}
+        self._dashed = {name.replace("_", "-"): portion for name, portion in self._exact.items()}
+
+    def __getitem__(self, name: str) -> Portion:
+        if found := self._exact.get(name) or self._dashed.get(name.replace("_", "-")):
+            return found
+        raise UsageError(f"the weights name {name}, which is no input or source. {words.suggestion(name, self._exact)}")
+
+
+def _named(weights: Mapping[str, Any], names: _Names) -> Iterator[Portion]:
+    for name, entry in weights.items():
+        if isinstance(entry, Mapping):
+            yield _with_amount(Portion(name, parts=tuple(_named(entry["of"], names))), entry["weight"])
+        else:
+            yield _with_amount(names[name], entry)
+
+
+def _check_members(portions: Sequence[Portion], manifest: Manifest, *, must_be_all: bool) -> None:
+    members = sorted(number for portion in portions for number in portion.members)
+    if twice := [number for number, following in itertools.pairwise(members) if number == following]:
+        raise UsageError(
+            f"the weights name {manifest.sources[twice[0]].name} twice, by itself or with others. Drop one."
         )
-        sources, inputs = sources + len(dataset.manifest.sources), inputs + len(dataset.manifest.inputs)
-    return found
+    missing = [manifest.sources[number].name for number in sorted({*range(len(manifest.sources))} - {*members})]
+    if missing and must_be_all:
+        raise UsageError(f"the weights leave out {words.some(missing)}. Give each a weight; 0 trains none of it.")
 
 
-def _raised(numbers: Ints, amount: int) -> Ints | int:
-    return int(numbers[0]) + amount if large.is_uniform(numbers) else large.compute(lambda some: some + amount, numbers)
+def _groups(portions: Sequence[Portion]) -> Iterator[Portion]:
+    for portion in portions:
+        if portion.parts or len(portion.sources) > 1:
+            yield portion
+        yield from _groups(portion.parts)
 
 
-def _summary(mixed: Contents, datasets: Sequence[Contents], options: MixOptions, taken: Ints) -> Contents:
-    train, sources = mixed.train, mixed.manifest.sources
+def _summary(mixed: Contents, datasets: Sequence[Contents], options: MixOptions) -> Contents:
+    manifest, held = mixed.manifest, mixed.train.pieces.count()
     mixed = mixed.noting(
-        f"{'blended' if options.weights else 'joined'} {words.counted(len(datasets), 'dataset')} into "
-        f"{words.counted(len(train), 'example')} of {words.counted(total(taken), 'token')}"
+        f"{'mixed' if manifest.is_weighted else 'joined'} {words.counted(len(datasets), 'dataset')}: "
+        f"{words.counted(held.examples, 'example')} of {words.counted(held.tokens, 'token')}"
     )
-    if options.after:
-        mixed = mixed.noting(f"{history.described(mixed.manifest)}: the least-trained tokens were taken first")
-    shares = large.bincount(train.pieces.source, len(sources), blending.sizes_of(train.pieces, options.by))
-    for source, share in zip(sources, shares.tolist(), strict=True):
-        passes = f"{words.decimal(source.passes)} pass{'' if source.passes == 1 else 'es'}"
-        portion = f"{words.percent(share, shares.sum())} of the {options.by.replace('-', ' ')}"
-        mixed = mixed.noting(f"  {source.name}: {portion}, {passes}")
-    for source in sources:
-        if source.passes > MANY_PASSES:
-            mixed = mixed.warning(
-                f"each epoch holds {source.name} {words.decimal(source.passes)} times. "
-                "Lower its weight, or shorten the blend with --tokens."
-            )
+    if manifest.history:
+        mixed = mixed.noting(f"{history.described(manifest)}: the least-trained tokens will be taken first")
+    if manifest.is_weighted:
+        amounts, passes = _one_epoch(mixed)[0], [source.passes for source in manifest.sources]
+        mixed = mixed.noting(*source_lines(manifest.sources, amounts.tolist(), passes, options.by, " an epoch"))
+    else:
+        counts = mixed.train.pieces.counts()
+        tokens = [counts.get(number, Count()).tokens for number in range(len(manifest.sources))]
+        mixed = mixed.noting(*source_lines(manifest.sources, tokens, None, "tokens"))
     kept = {name for dataset in datasets for name in dataset.manifest.kept_columns}
-    if lost := sorted(kept - set(mixed.manifest.kept_columns)):
+    if lost := sorted(kept - set(manifest.kept_columns)):
         mixed = mixed.warning(f"left out the columns that not every dataset keeps with one type: {', '.join(lost)}")
     if leaked := leaked_examples(mixed):
         mixed = mixed.warning(

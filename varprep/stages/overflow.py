@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from varprep.base import large, words
-from varprep.base.arrays import Ints, total
+from varprep.base.arrays import Ints
 from varprep.data import sequences
 from varprep.data.contents import Contents, Split
-from varprep.data.ledger import NO_TRAINED_TOKEN, NO_WHOLE_TURN, TOO_LONG, Count, Ledger
+from varprep.data.ledger import NO_TRAINED_TOKEN, NO_WHOLE_TURN, TOO_LONG, Count, Ledger, dropping
 from varprep.data.manifest import TRAIN, Manifest
 from varprep.data.pieces import Pieces
 from varprep.errors import UsageError, VarprepError
@@ -55,8 +55,8 @@ def fit(contents: Contents, limit: Limit) -> tuple[Contents, dict[str, Ledger]]:
     for name, split in contents.splits.items():
         pieces, changes[name], cut_again = _fit(split, limit, contents.manifest)
         # The ledger counts an example that two stages cut once. A short piece of a split one can't be told from it.
-        counted = Count(0 if any(each.ledger.split for each in contents.splits.values()) else -cut_again)
-        splits[name] = split.replace(pieces=pieces, ledger=split.ledger + changes[name] + Ledger(cut=counted))
+        counted = Ledger() if any(each.ledger.split for each in contents.splits.values()) else cut_again
+        splits[name] = split.replace(pieces=pieces, ledger=split.ledger + changes[name] + counted)
         if not len(pieces):
             room = sequences.room(split.pieces, contents.manifest)
             raise VarprepError(
@@ -66,18 +66,42 @@ def fit(contents: Contents, limit: Limit) -> tuple[Contents, dict[str, Ledger]]:
     fitted = contents.replace(splits=splits)
     if limit.width == 2 and any(change.split and change.all_dropped for change in changes.values()):
         fitted = fitted.warning(f"at {limit.flag}, each text of odd length loses a token. A width of 3 loses none.")
-    harmed, count = changes[TRAIN].cut.examples + changes[TRAIN].all_dropped.examples, len(contents.train)
-    if harmed > _WARN_ABOVE * count:
-        used = limit.rule(contents.manifest, plain=contents.manifest.kind == "text")
-        others = words.either(rule for rule in _CHOICES[contents.manifest.kind] if rule != used)
-        room = large.copy(sequences.room(contents.train.pieces, contents.manifest))
-        needed = int(np.quantile(room, 1 - _WARN_ABOVE, method="higher", overwrite_input=True))
+    return fitted.warning(*_loss_warning(contents, changes[TRAIN], limit)), changes
+
+
+def _loss_warning(given: Contents, change: Ledger, limit: Limit) -> list[str]:
+    """One line about the source that has lost the most, if that is much. A large source would hide a small one's."""
+    manifest, pieces, harms = given.manifest, given.train.pieces, []
+    if not (change.cut or change.dropped):
+        return []
+    held = pieces.counts()
+    for source, own in enumerate(change.by_source(len(manifest.sources))):
+        if had := held.get(source):
+            harmed = (own.cut + own.all_dropped).examples / had.examples, own.lost.trained / max(had.trained, 1)
+            harms += [(max(harmed), *harmed, source)] if max(harmed) > _WARN_ABOVE else []
+    if not harms:
+        return []
+    _, examples, trained, source = max(harms)
+    own_pieces = pieces.only("source", "plain", "prompt", "tail")
+    own_pieces = own_pieces.take(large.where(lambda number: number == source, pieces.source))
+    used = limit.rule(manifest, plain=bool(own_pieces.plain.all()) and not manifest.is_preference)
+    others = words.either(
+        rule for rule in _CHOICES["text" if own_pieces.plain.all() else manifest.kind] if rule != used
+    )
+    room = large.copy(sequences.room(own_pieces, manifest))
+    needed = int(np.quantile(room, 1 - _WARN_ABOVE, method="higher", overwrite_input=True))
+    if needed > limit.width:
         remedy = f"A width of {needed:,} holds 95% of them whole; or pass --overflow {others}."
-        fitted = fitted.warning(
-            f"{words.percent(harmed, count)} of the examples were cut or dropped at {limit.flag}. "
-            + (remedy if needed > limit.width else "Most of those fit; see why with `varprep show`.")
-        )
-    return fitted, changes
+    elif (longest := int(room.max())) > limit.width and trained > _WARN_ABOVE:
+        remedy = f"The longest has {longest:,} tokens. Raise the width, or pass --overflow {others}."
+    else:
+        remedy = "Most of those fit; see why with `varprep show`."
+    whose = f" of {manifest.sources[source].name}" if len(manifest.sources) > 1 else ""
+    more = f" {words.counted(len(harms) - 1, 'other source')} lost over 5% too." if len(harms) > 1 else ""
+    return [
+        f"{words.percent(examples, 1)} of the examples{whose} were cut or dropped at {limit.flag}, with "
+        f"{words.percent(trained, 1)} of the trained tokens. {remedy}{more}"
+    ]
 
 
 def losses(change: Ledger) -> str:
@@ -96,9 +120,9 @@ def _amount(count: Count) -> str:
     return f"{words.counted(count.examples, 'example')} ({words.counted(count.tokens, 'token')})" if count else "0"
 
 
-def _fit(split: Split, limit: Limit, manifest: Manifest) -> tuple[Pieces, Ledger, int]:
-    """The pieces that fit, what that changed, and how many of those cut were short of their example already."""
-    change, cut_again = Ledger(), 0
+def _fit(split: Split, limit: Limit, manifest: Manifest) -> tuple[Pieces, Ledger, Ledger]:
+    """The pieces that fit, what that changed, and the correction for those cut that an earlier stage had cut."""
+    change, cut_again = Ledger(), Ledger()
 
     def fitted(some: Pieces) -> Pieces:
         nonlocal change, cut_again
@@ -109,7 +133,7 @@ def _fit(split: Split, limit: Limit, manifest: Manifest) -> tuple[Pieces, Ledger
     return split.pieces.changed_by(fitted), change, cut_again
 
 
-def _fit_some(original: Pieces, split: Split, limit: Limit, manifest: Manifest) -> tuple[Pieces, Ledger, int]:
+def _fit_some(original: Pieces, split: Split, limit: Limit, manifest: Manifest) -> tuple[Pieces, Ledger, Ledger]:
     pieces = original
     too_long = np.flatnonzero(sequences.room(pieces, manifest) > limit.width)
     reasons, to_split = {}, np.zeros(len(pieces), bool)
@@ -132,20 +156,22 @@ def _fit_some(original: Pieces, split: Split, limit: Limit, manifest: Manifest) 
 
     change, kept = Ledger(), np.ones(len(pieces), bool)
     for reason, chosen in reasons.items():
-        change += cutting.dropping(reason, original.count(chosen[kept[chosen]]))
+        change += dropping(reason, original.counts(chosen[kept[chosen]]))
         kept[chosen] = False
-    lost = (original.length[too_long] - pieces.length[too_long])[kept[too_long]]
-    change += Ledger(cut=Count(int(np.count_nonzero(lost)), total(lost)))
-    were_short = (original.length[too_long] < original.full_length[too_long])[kept[too_long]]
+    cut = too_long[kept[too_long] & (pieces.length[too_long] < original.length[too_long])]
+    left = pieces.counts(cut)
+    lost = {source: count - left[source] + Count(count.examples) for source, count in original.counts(cut).items()}
+    change += Ledger.of_counts(lost, lambda count: Ledger(cut=count))
+    were_short = original.counts(cut[original.length[cut] < original.full_length[cut]])
     if not kept.all():
         pieces, to_split = pieces.take(np.flatnonzero(kept)), to_split[kept]
     if to_split.any():
         pieces, divided = cutting.divide(pieces, split_long(pieces.length, limit.width, to_split))
         change += divided
         if not pieces.trained.all():  # only at a width of 2, where an odd length must leave one token over
-            change += cutting.dropping(NO_TRAINED_TOKEN, pieces.count(pieces.trained == 0))
+            change += dropping(NO_TRAINED_TOKEN, pieces.counts(pieces.trained == 0))
             pieces = pieces.take(np.flatnonzero(pieces.trained))
-    return pieces, change, int(np.count_nonzero(lost[were_short]))
+    return pieces, change, Ledger.of_counts(were_short, lambda count: Ledger(cut=Count(-count.examples)))
 
 
 def _shortened(pieces: Pieces, rule: str, width: int, split: Split, manifest: Manifest) -> Pieces:

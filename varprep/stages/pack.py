@@ -4,11 +4,11 @@ import dataclasses
 
 import numpy as np
 
-from varprep.base import large, words
+from varprep.base import digests, large, words
 from varprep.base.arrays import ends_of, starts_of
 from varprep.data import sequences
-from varprep.data.contents import Contents
-from varprep.data.ledger import NO_TRAINED_TOKEN, Ledger
+from varprep.data.contents import Contents, Split
+from varprep.data.ledger import NO_TRAINED_TOKEN, Ledger, dropping
 from varprep.data.manifest import TRAIN, Manifest, RowShape
 from varprep.data.pieces import Pieces
 from varprep.errors import UsageError, VarprepError
@@ -56,16 +56,17 @@ def apply(contents: Contents, options: PackOptions, resources: Resources) -> Con
     fitted, changes = rows.fit(contents, options, shape)
     splits, bounds = {}, {}
     for name, split in fitted.splits.items():
-        groups = _by_source(split.pieces) if name != TRAIN and shape.source_ids else [split.pieces]
-        pieces, packings, losses = zip(*(packed(g, fitted.manifest, options.seed, name) for g in groups), strict=True)
-        change, bounds[name] = sum(losses, Ledger()), sum(int(packing.bound) for packing in packings)
+        splits[name], change, bounds[name] = arranged(split, fitted.manifest, options.seed, name)
         changes[name] += change
-        split = split.replace(pieces=Pieces.join(pieces), ledger=split.ledger + change)
-        splits[name] = rows.in_rows(split, _end_to_end([packing.rows for packing in packings]), shape.width)
+    if fitted.manifest.is_weighted:
+        mixture = fitted.manifest.mixture
+        assert mixture is not None
+        seed = int(digests.of_values(mixture.seed, options.seed)[:15], 16) if options.seed else mixture.seed
+        fitted = fitted.declaring(mixture=dataclasses.replace(mixture, seed=seed))
 
     excess = len(splits[TRAIN]) - bounds[TRAIN]
     quality = f"; no packing has fewer than {bounds[TRAIN]:,} rows" if excess else "; no packing has fewer rows"
-    shape = dataclasses.replace(shape, lower_bound=bounds[TRAIN])
+    shape = dataclasses.replace(shape, lower_bound=None if fitted.manifest.is_weighted else bounds[TRAIN])
     done = rows.finish(contents, fitted.replace(splits=splits), shape, changes, quality)
     if shape.strategy == "ordered":
         if excess > max(1, _COSTLY * bounds[TRAIN]):
@@ -80,6 +81,24 @@ def apply(contents: Contents, options: PackOptions, resources: Resources) -> Con
         undone = f"--strategy best undoes the sort by {sort.by}. Pass --strategy ordered to keep it."
         return done.declaring(sort=None).warning(undone)
     return done
+
+
+def arranged(split: Split, manifest: Manifest, seed: int, name: str) -> tuple[Split, Ledger, int]:
+    """Pieces that fit, in the manifest's rows if it has any, what that changed, and a lower bound on the rows.
+
+    The train pieces of a mixture stand alone until they are drawn.
+    """
+    shape = manifest.rows
+    if shape is None:
+        return split, Ledger(), 0
+    if not shape.packed or (name == TRAIN and manifest.is_weighted):
+        return rows.in_rows(split, Rows.singles(len(split.pieces)), shape.width), Ledger(), len(split.pieces)
+    groups = _by_source(split.pieces) if name != TRAIN and shape.source_ids else [split.pieces]
+    pieces, packings, losses = zip(*(packed(group, manifest, seed, name) for group in groups), strict=True)
+    change = Ledger.sum(list(losses))
+    split = Split(Pieces.join(pieces), split.tokens, split.ledger + change)
+    plan = _end_to_end([packing.rows for packing in packings])
+    return rows.in_rows(split, plan, shape.width), change, sum(int(packing.bound) for packing in packings)
 
 
 def _by_source(pieces: Pieces) -> list[Pieces]:
@@ -124,9 +143,8 @@ def _concatenated(pieces: Pieces, shape: RowShape, name: str) -> tuple[Pieces, P
             "with no padding. Lower --seq-len, or add data."
         )
     if not usable.all():
-        kept = pieces.take(large.where(np.asarray, large.repeat(usable, plan.counts)))
-        change += cutting.dropping(
-            "last row not full" if full_only else NO_TRAINED_TOKEN, pieces.count() - kept.count()
-        )
+        stays = large.repeat(usable, plan.counts)
+        kept, gone = pieces.take(large.where(np.asarray, stays)), large.where(np.logical_not, stays)
+        change += dropping("last row not full" if full_only else NO_TRAINED_TOKEN, pieces.counts(gone))
         pieces, plan = kept, Rows(large.arange(len(kept)), large.cumsum(large.compute(np.extract, usable, plan.counts)))
     return pieces, Packing(plan, len(plan)), change

@@ -13,7 +13,7 @@ from varprep.base.arrays import Ints
 from varprep.curate.examples import Examples
 from varprep.curate.scan import Scanner
 from varprep.data.contents import Contents, Split, about
-from varprep.data.ledger import Ledger
+from varprep.data.ledger import Ledger, dropping
 from varprep.data.local_folders import original_path
 from varprep.data.manifest import Manifest
 from varprep.data.pieces import Pieces
@@ -118,7 +118,7 @@ def without(contents: Contents, removals: Removals, options: CuratingOptions, re
             large.put(is_gone, removed.pieces, True)
         if is_gone.all():
             raise emptied(options, name, len(is_gone), remedy)
-        change = Ledger(dropped={r.reason: split.pieces.count(r.pieces) for r in removals[name] if len(r.pieces)})
+        change = Ledger.sum([dropping(each.reason, split.pieces.counts(each.pieces)) for each in removals[name]])
         pieces = split.pieces.take(large.where(np.logical_not, is_gone)) if is_gone.any() else split.pieces
         splits[name] = split.replace(pieces=pieces, ledger=split.ledger + change)
         contents = contents.noting(about(name, summary(split, change)))

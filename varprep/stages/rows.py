@@ -9,6 +9,7 @@ from varprep.base.arrays import run_sums
 from varprep.data.contents import TOKENIZER_FOLDER, Contents, Split, about
 from varprep.data.ledger import Ledger
 from varprep.data.manifest import TRAIN, Manifest, RowShape
+from varprep.data.mixture import left_out
 from varprep.data.pieces import Pieces
 from varprep.encode.tokenizer.finding import MODEL, read_settings
 from varprep.encode.tokenizer.model import carries_state
@@ -54,9 +55,19 @@ def fit(contents: Contents, options: RowOptions, rows: RowShape) -> tuple[Conten
     for_text, rule = "split", options.overflow
     if rows.strategy == "concat" and rule in (None, "split"):
         for_text, rule = "keep", None
-    return overflow.fit(
-        contents.declaring(rows=rows), overflow.Limit(rows.width, rule, f"--seq-len {options.seq_len}", for_text)
-    )
+    limit = overflow.Limit(rows.width, rule, f"--seq-len {options.seq_len}", for_text)
+    return overflow.fit(_without_weight_0(contents).declaring(rows=rows), limit)
+
+
+def _without_weight_0(contents: Contents) -> Contents:
+    """A source that is not trained needn't fit, and loses nothing."""
+    manifest, train = contents.manifest, contents.train
+    if not (manifest.mixture and (idle := left_out(manifest.mixture.portions, len(manifest.sources)))):
+        return contents
+    is_idle = large.isin(train.pieces.source, np.array(idle, np.int32))
+    change = Ledger.of_counts(train.pieces.counts(is_idle), lambda count: Ledger(unused=count))
+    rest = train.replace(pieces=train.pieces.take(large.where(np.logical_not, is_idle)), ledger=train.ledger + change)
+    return contents.replace(splits={**contents.splits, TRAIN: rest})
 
 
 def in_rows(split: Split, rows: Rows, width: int) -> Split:
@@ -65,14 +76,19 @@ def in_rows(split: Split, rows: Rows, width: int) -> Split:
     )
 
 
-def _with_example_totals(pieces: Pieces) -> Pieces:
-    """Each piece notes the trained tokens of its whole example, which only a split text has in several pieces."""
-    totals = large.copy(pieces.trained)
+def with_example_totals(pieces: Pieces, *, only_whole: bool = False) -> Pieces:
+    """Each piece notes the trained tokens of its whole example, which only a split text has in several pieces.
+
+    With `only_whole`, an example that lacks some of its tokens here keeps the number that it has.
+    """
+    totals = large.copy(pieces.example_trained if only_whole else pieces.trained)
     parts = large.where(lambda some: (some.plain != 0) & (some.length < some.full_length), pieces)
     keys = [large.take(key, parts) for key in (pieces.source, pieces.example, pieces.copy)]
     for group in large.groups(*keys) if len(parts) else ():
         counts = large.differences(large.run_ends(*(key[group] for key in keys)))
-        totals[parts[group]] = np.repeat(run_sums(totals[parts[group]], counts), counts)
+        own = parts[group]
+        lengths, trained = (np.repeat(run_sums(c[own], counts), counts) for c in (pieces.length, pieces.trained))
+        totals[own] = np.where(only_whole & (lengths < pieces.full_length[own]), totals[own], trained)
     return pieces.replace(example_trained=np.maximum(totals, 1, out=totals))
 
 
@@ -80,19 +96,17 @@ def finish(given: Contents, made: Contents, rows: RowShape, changes: dict[str, L
     """`made` with its shape declared and its summary. `quality` is said of the train split."""
     made = made.declaring(rows=rows, kept_columns={})
     if rows.loss_weights == "example":
-        made = made.replace(
-            splits={n: s.replace(pieces=_with_example_totals(s.pieces)) for n, s in made.splits.items()}
-        )
+        made = made.replace(splits={n: s.replace(pieces=with_example_totals(s.pieces)) for n, s in made.splits.items()})
     for name, split in made.splits.items():
-        full = fullness(split, split_facts(split, made.manifest), made.manifest)
-        made = made.noting(
-            about(
-                name,
-                f"{'packed' if rows.packed else 'padded'} {words.counted(len(given.splits[name]), 'example')} into "
-                f"{words.counted(len(split), 'row')} of {rows.width:,} tokens "
-                f"({full}{quality if name == TRAIN else ''})",
+        verb, examples = "packed" if rows.packed else "padded", words.counted(len(given.splits[name]), "example")
+        if name == TRAIN and made.manifest.is_weighted:
+            line = f"fitted {examples} to rows of {rows.width:,} tokens, which are {verb} as they are drawn by weight"
+        else:
+            full = fullness(split, split_facts(split, made.manifest), made.manifest) + (
+                quality if name == TRAIN else ""
             )
-        )
+            line = f"{verb} {examples} into {words.counted(len(split), 'row')} of {rows.width:,} tokens ({full})"
+        made = made.noting(about(name, line))
         if lost := overflow.losses(changes[name]):
             made = made.noting(about(name, lost))
     if rows.loss_weights:

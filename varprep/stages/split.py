@@ -13,8 +13,8 @@ from varprep.options.stages import SplitOptions
 from varprep.plan.holdout import earliest_copies, hold_out
 from varprep.plan.siblings import split_keys
 from varprep.runtime.resources import Resources
-from varprep.stages import history
 from varprep.stages.joining import join
+from varprep.stages.planning import history
 
 _EXAMPLE_BITS = 44
 
@@ -24,28 +24,28 @@ def apply(contents: Contents, options: SplitOptions, resources: Resources) -> Co
     examples = large.compute(lambda some: (some.source.astype(np.int64) << _EXAMPLE_BITS) | some.example, pieces)
     keys = split_keys(pieces.hash, examples, pieces.sibling)
     earlier_remarks = len(contents.remarks)
-    if options.after:
-        contents, leaves = _after(history.remembering(contents, options.after, resources), keys, examples, options)
+    contents = history.add_history(contents, options.after, resources)
+    if contents.manifest.history:
+        contents, leaves = _after(contents, keys, examples, options)
     else:
         leaves = hold_out(keys, examples, options.validation, options.seed)
     leaving = large.where(np.asarray, leaves)
     # What a blend repeated leaves train with its example, but would weigh on the validation loss once for each copy.
     is_first = earliest_copies(large.take(examples, leaving), large.take(pieces.copy, leaving))
     held = large.compute(np.extract, is_first, leaving)
-    moved = pieces.count(held)
-    repeats = pieces.count(leaving) - moved
-    rest = train.replace(
-        pieces=pieces.take(large.where(np.logical_not, leaves)),
-        ledger=train.ledger + Ledger(held_out=moved, unused=repeats),
-    )
-    validation = Split(pieces.take(held), train.tokens, Ledger(received=moved))
+    moved, each = pieces.count(held), pieces.counts(held)
+    repeats = pieces.counts(large.compute(lambda first, index: index[~first], is_first, leaving))
+    change = Ledger.of_counts(each, lambda count: Ledger(held_out=count))
+    change += Ledger.of_counts(repeats, lambda count: Ledger(unused=count))
+    rest = train.replace(pieces=pieces.take(large.where(np.logical_not, leaves)), ledger=train.ledger + change)
+    validation = Split(pieces.take(held), train.tokens, Ledger.of_counts(each, lambda count: Ledger(received=count)))
     count = len(large.unique(large.take(examples, held)))
     line = f"held out {words.counted(count, 'example')} ({words.counted(moved.tokens, 'token')}) for validation"
     if earlier := contents.splits.get(VALIDATION):
         validation = join([earlier, validation], contents.manifest)
         line += f", besides the {len(earlier):,} that it had"
     if repeats:
-        line += f"; left out the blend's {words.counted(repeats.examples, 'repeat')} of them"
+        line += f"; left out the blend's {words.counted(len(leaving) - len(held), 'repeat')} of them"
     return contents.replace(splits={TRAIN: rest, VALIDATION: validation}).noting(
         f"{line}; train keeps {len(rest):,}", at=earlier_remarks
     )
@@ -55,7 +55,6 @@ def _after(contents: Contents, keys: Ints, examples: Ints, options: SplitOptions
     """Choose the pieces to hold out, given what earlier runs trained and held out."""
     hashes, trained = contents.train.pieces.hash, trained_before(contents).key
     was_held, was_trained = large.isin(hashes, held_out_before(contents)), large.isin(hashes, trained)
-    history.require_related(bool(was_held.any() or was_trained.any()), options.after)
     leaves = hold_out(keys, examples, options.validation, options.seed, (was_held, was_trained))
     after = history.described(contents.manifest)
     if not leaves.any():
@@ -69,8 +68,4 @@ def _after(contents: Contents, keys: Ints, examples: Ints, options: SplitOptions
     held = len(large.unique(large.compute(np.extract, leaves, examples)))
     if held < options.validation and large.compute(np.logical_or, leaves, was_trained).all():
         contents = contents.warning(f"only {words.counted(held, 'example')} can be held out. The others were trained.")
-    if (earlier := contents.splits.get(VALIDATION)) and (leaked := int(large.isin(earlier.pieces.hash, trained).sum())):
-        contents = contents.warning(
-            f"an earlier run trained {words.counted(leaked, 'example')} of the validation split."
-        )
     return contents, leaves

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from varprep.base import digests, large, words
+from varprep.base import large, words
 from varprep.base.arrays import Bools, Ints
 from varprep.curate.sorting import sorted_unique
 from varprep.curate.stored import distinct_pieces
-from varprep.data import history
 from varprep.data.contents import Contents, Split, about
-from varprep.data.ledger import FILTERED, Count, Ledger
-from varprep.data.manifest import TRAIN, Manifest
+from varprep.data.distinct import each_token_once
+from varprep.data.ledger import FILTERED, Count, Ledger, dropping
+from varprep.data.manifest import TRAIN, Manifest, Selection
 from varprep.errors import VarprepError
 from varprep.formats.targets import TARGETS, rendering_of
 from varprep.options.curating import FilterOptions
@@ -30,16 +30,17 @@ def withdraw(contents: Contents, kept: Mapping[str, Bools], options: FilterOptio
         assert split.rows is not None
         if not split.stored(kept[name]).any():
             raise removing.emptied(options, name, split.ledger.kept.examples, remedy)
-        removed = sorted_unique(distinct_pieces(split.pieces, large.where(np.logical_not, kept[name]))[0])
+        gone = large.where(np.logical_not, kept[name])
+        removed = sorted_unique(distinct_pieces(split.pieces.replace(copy=0), gone)[0])
         removals[name] = [removing.Removed(FILTERED, removed)]
         splits[name] = _without(split, kept[name], removed, manifest, is_run=name == TRAIN and bool(manifest.run))
-        change = Ledger(dropped={FILTERED: split.pieces.count(removed)} if len(removed) else {})
+        change = dropping(FILTERED, split.pieces.counts(removed))
         contents = contents.noting(about(name, removing.summary(split, change)))
     contents = removing.write_rejects(contents, removals, options)
     if all(stays.all() for stays in kept.values()):
         contents = contents.warning("nothing was removed. `varprep find` gives a record's file and line.")
     result = contents.replace(splits=splits).declaring(rows=dataclasses.replace(manifest.rows, lower_bound=None))
-    return _with_run(result, contents.train, options.where) if manifest.run else result
+    return _with_run(result, contents.train) if manifest.run else result
 
 
 def _without(split: Split, kept: Bools, removed: Ints, manifest: Manifest, *, is_run: bool) -> Split:
@@ -51,7 +52,7 @@ def _without(split: Split, kept: Bools, removed: Ints, manifest: Manifest, *, is
     rows = large.arange(len(split)) if is_run else large.where(np.asarray, counts)
     pieces = split.pieces.take(large.where(np.asarray, kept))
     if manifest.run:
-        gaps = sorted_unique(large.copy(large.take(split.pieces.packed_piece, removed)))
+        gaps = sorted_unique(large.compute(lambda place, stays: place[~stays], split.pieces.packed_piece, kept))
         pieces = pieces.replace(packed_piece=large.compute(lambda n: n - np.searchsorted(gaps, n), pieces.packed_piece))
     order = large.compute(lambda some: places[some[kept[some]]], split.rows.order)
     result = split.replace(
@@ -59,22 +60,34 @@ def _without(split: Split, kept: Bools, removed: Ints, manifest: Manifest, *, is
         rows=Rows(order, large.cumsum(large.take(counts, rows))),
         widths=large.take(split.cells, rows),
         epochs=None if split.epochs is None else large.take(split.epochs, rows),
-        ledger=_ledger(split, kept, removed),
+        ledger=_ledger(split, kept, manifest, is_run=is_run),
     )
     _check(result, bool(large.total(np.less, result.counts, large.take(split.counts, rows))), manifest, is_run=is_run)
     return result
 
 
-def _ledger(split: Split, kept: Bools, removed: Ints) -> Ledger:
+def _ledger(split: Split, kept: Bools, manifest: Manifest, *, is_run: bool) -> Ledger:
+    """What is withdrawn counts once, however often it was stored."""
     assert split.rows is not None
-    ledger, entries = split.ledger, large.compute(lambda some: some[~kept[some]], split.rows.order)
-    dropped, scheduled = split.pieces.count(removed), split.pieces.count(distinct_pieces(split.pieces, entries)[0])
-    repeated = ledger.repeated - (split.pieces.count(entries) - scheduled)
-    unscheduled = ledger.unscheduled - (dropped - scheduled)
-    # The ledger of a joined run has only the difference of these two.
-    short = Count(max(0, -repeated.examples, -unscheduled.examples), max(0, -repeated.tokens, -unscheduled.tokens))
-    ledger = dataclasses.replace(ledger, repeated=repeated + short, unscheduled=unscheduled + short)
-    return ledger + Ledger(dropped={FILTERED: dropped})
+    entries = large.compute(lambda some: some[~kept[some]], split.rows.order)
+    gone = split.pieces.take(large.where(np.logical_not, kept))
+    dropped, scheduled = (each_token_once(pieces).counts() for pieces in (gone, split.pieces.take(entries)))
+    stored, none = split.pieces.counts(entries), Count()
+
+    def without(ledger: Ledger, lost: Count, held: Count, entries: Count) -> Ledger:
+        less = ledger + Ledger(dropped={FILTERED: lost.at_most(ledger.kept)})
+        if is_run:
+            return less.as_run(ledger.stored - entries, ledger.kept - ledger.unscheduled - held)
+        return less.as_blend(ledger.stored - entries, ledger.kept - ledger.copied - held)
+
+    if manifest.format_version < 3 and len(manifest.sources) > 1:  # its sources' ledgers are only estimates
+        return without(split.ledger.flat(), *(sum(each.values(), none) for each in (dropped, scheduled, stored)))
+    ledgers = split.ledger.by_source(len(manifest.sources))
+    for source in dropped:
+        ledgers[source] = without(
+            ledgers[source], dropped[source], scheduled.get(source, none), stored.get(source, none)
+        )
+    return split.ledger.replace_sources(ledgers)
 
 
 def _check(split: Split, has_new_padding: bool, manifest: Manifest, *, is_run: bool) -> None:
@@ -98,23 +111,25 @@ def _check(split: Split, has_new_padding: bool, manifest: Manifest, *, is_run: b
         raise VarprepError(f"{target} can't train on a row of {manifest.examples.noun} that is all padding. {_REMEDY}")
 
 
-def _with_run(result: Contents, before: Split, where: str) -> Contents:
+def _with_run(result: Contents, before: Split) -> Contents:
     """With the run's epochs counted anew, and a line on the steps that changed."""
     manifest, train, run = result.manifest, result.train, result.manifest.run
     assert run is not None and train.epochs is not None
     if train.ledger == before.ledger:
         return result
-    if run.joined:  # a history must not take these steps for the same ones before the filter
-        phases = tuple(dataclasses.replace(p, origin=digests.of_values(p.origin, where)) for p in run.joined)
-        run = dataclasses.replace(run, joined=phases)
-    else:
-        run = dataclasses.replace(run, epochs=train.ledger.stored.tokens / train.ledger.kept.tokens)
+    phases = tuple(dataclasses.replace(phase, selection=_partial(phase.selection)) for phase in run.joined)
+    origin = None if run.joined else manifest.phases[0].origin
+    run = dataclasses.replace(run, joined=phases, selection=_partial(run.selection), origin=origin)
     if run.has_equal_epochs:
         is_full = large.bincount(train.epochs, int(train.epochs.max()) + 1, train.counts) == train.ledger.kept.examples
-        run = dataclasses.replace(run, full_epochs=int(np.count_nonzero(is_full)))
-    # The run no longer shows that it took the least-trained tokens.
-    result = history.with_files(result.declaring(run=run, pools=()), {})
+        epochs = train.ledger.stored.tokens / train.ledger.kept.tokens
+        run = dataclasses.replace(run, epochs=epochs, full_epochs=int(np.count_nonzero(is_full)))
+    result = result.declaring(run=run)
     if not len(changed := large.where(np.not_equal, train.counts, before.counts)):
         return result
     step = manifest.phase_of_row(int(changed[0])).place_of(int(changed[0]))[0]
     return result.noting(f"changed {words.counted(len(changed), 'row')}, the first in step {step:,}; all others stay")
+
+
+def _partial(selection: Selection | None) -> Selection | None:
+    return selection and dataclasses.replace(selection, is_whole=False)

@@ -276,7 +276,10 @@ def test_what_a_reader_would_misread_is_refused_with_what_works(text, tmp_path):
 
 @pytest.mark.parametrize("to", ["megatron-bridge", "mds"])
 def test_a_trainer_with_one_step_size_is_not_given_a_run_with_two(text, tmp_path, to):
-    run = varprep.join([varprep.repeat_epochs(varprep.pack(text, seq_len=64), steps=2, batch_size=n) for n in (4, 2)])
+    run = varprep.join(
+        [varprep.repeat_epochs(varprep.pack(text, seq_len=64), steps=2, batch_size=n) for n in (4, 2)],
+        allow_repeats=True,
+    )
     with pytest.raises(varprep.UsageError, match="one step size"):
         varprep.export(run, to=to, output=tmp_path / "out")
 

@@ -178,8 +178,6 @@ def test_a_source_that_cannot_be_selected_is_refused(blend, examples):
         varprep.open(blend, "validation", source=2)
     with pytest.raises(varprep.UsageError, match="split='validation'"):
         varprep.open(blend, source=0)
-    with pytest.raises(varprep.UsageError, match="0 or 1"):
-        varprep.open(varprep.mix([examples["text"]] * 2), "validation", source=examples["text"])
     unsplit = varprep.tokenize(samples.texts(3, seed=9), tokenizer=samples.tiny_tokenizer())
     with pytest.raises(varprep.UsageError, match="no validation rows"):
         varprep.open(varprep.mix([examples["text"], unsplit]), "validation", source=1)

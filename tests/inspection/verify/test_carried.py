@@ -72,7 +72,7 @@ def test_a_validation_row_of_two_sources_is_found(build):
     copy = build(samples.texts(20, 5), ("split", {"validation": 3}), ("mix", {}), PACK)
 
     def move(pieces):
-        pieces[1].update(source=1, file=1)
+        pieces[1].update(source=1)
 
     copy.edit(move, split="validation", part="provenance")
     assert "several sources" in copy.problem()["message"]

@@ -157,7 +157,16 @@ def test_no_wrong_number_in_the_manifest_is_a_crash(build):
             holder[key] = wrong
             (copy.folder / "varprep.json").write_text(json.dumps(manifest))
             unnoticed |= {"split" if "split" in parents else key} if copy.verify()["ok"] else set()
-    assert unnoticed <= {"format_version", "sequence_parallel", "lower_bound", "passes", "split", "size", "lines"}
+    assert unnoticed <= {
+        "format_version",
+        "sequence_parallel",
+        "lower_bound",
+        "passes",
+        "split",
+        "size",
+        "lines",
+        "trained",
+    }
 
 
 def test_what_is_no_dataset_is_an_error(tmp_path):

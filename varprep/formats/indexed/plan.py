@@ -155,7 +155,7 @@ def batches(split: Split, start: int, stop: int, unit: int = 1) -> Iterator[Batc
 
 def unscheduled(split: Split) -> Split | None:
     """The pieces that a run of under one epoch leaves out, one to a row."""
-    if split.rows is None or not split.ledger.unscheduled:
+    if split.rows is None or not split.ledger.unscheduled or len(split.pieces) != split.ledger.kept.examples:
         return None
     pieces = split.pieces.take(split.rows.left_out(len(split.pieces)))
     if pieces.count() != split.ledger.unscheduled:  # the run came from rendered rows, which don't keep them

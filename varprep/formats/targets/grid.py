@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -30,17 +30,20 @@ class Cells:
     counts: Ints
     widths: Ints
     manifest: Manifest
+    align: Ints | int | None = field(default=None, kw_only=True)
+    """That of each sequence, where it is not the manifest's."""
 
     @staticmethod
     def holding(placed: Batch | PlacedPieces, manifest: Manifest) -> "Cells":
         """The cells of these rows. A piece is one sequence, and a packed pair is two."""
+        lengths, counts, align = placed.pieces.length, placed.counts, sequences.alignment(placed.pieces, manifest)
         if manifest.packs_pairs:
-            return Cells(sequences.side_lengths(placed.pieces).ravel(), 2 * placed.counts, placed.widths, manifest)
-        return Cells(placed.pieces.length, placed.counts, placed.widths, manifest)
+            lengths, counts = sequences.side_lengths(placed.pieces).ravel(), 2 * counts
+        return Cells(lengths, counts, placed.widths, manifest, align=align)
 
     @cached_property
     def _room(self) -> Ints:
-        return sequences.aligned(self.lengths, rows_of(self.manifest).align)
+        return sequences.aligned(self.lengths, rows_of(self.manifest).align if self.align is None else self.align)
 
     @cached_property
     def padding(self) -> Ints:
@@ -123,7 +126,7 @@ class Grid(Cells):
             starts, chosen = starts_of(pieces.length), pieces.length - pieces.tail
             spans = in_turns(starts, starts, starts + chosen), in_turns(chosen, pieces.prompt, pieces.tail)
             ids, mask = take_spans(ids, *spans), take_spans(mask, *spans)
-        return cls(cells.lengths, cells.counts, cells.widths, manifest, ids, mask)
+        return cls(cells.lengths, cells.counts, cells.widths, manifest, ids, mask, align=cells.align)
 
     def ids(self) -> Ints:
         return self.spread(self.tokens, self.manifest.tokenizer.pad_id)

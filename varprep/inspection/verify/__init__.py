@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from varprep.base import files
+from varprep.base import files, words
 from varprep.data.contents import TOKENIZER_FOLDER
 from varprep.data.manifest import MANIFEST, TRAIN, Manifest, read_manifest
 from varprep.dataset import Dataset, DatasetLike, resolve
@@ -14,7 +14,7 @@ from varprep.formats.load import is_pipe
 from varprep.inspection.verify import accounts, folder, gates, vocabulary
 from varprep.inspection.verify.divided import Rereader
 from varprep.inspection.verify.examples import check_examples, in_both_splits
-from varprep.inspection.verify.history import check_history
+from varprep.inspection.verify.planning import check_planning
 from varprep.inspection.verify.problems import Problem
 from varprep.inspection.verify.result import result_of
 from varprep.inspection.verify.shards import tasks_of
@@ -79,16 +79,19 @@ def _check(
 
     found, train = read.found.finish(), read.counts[TRAIN]
     shard_ends = np.cumsum([task.shard.rows for task in tasks_of(manifest)])
-    census, unsound = check_examples(found, train["rows"], Rereader(shard_ends, read.kept_at, resources.executor))
+    rereader = Rereader(shard_ends, read.kept_at, resources.executor)
+    census, unsound = check_examples(
+        found, train["rows"], rereader, is_joined=bool(manifest.run and manifest.run.joined)
+    )
     unsound += accounts.check_figures(manifest, read.counts, read.source_tokens)
     unsound += accounts.check_ledger(manifest, read.counts, census)
-    if not unsound and (manifest.history or manifest.pools):
-        unsound += check_history(location, resources)
+    if not unsound:
+        unsound += check_planning(location, manifest, resources)
     if unsound:
         return problems + unsound, {}
 
     shares = gates.shares(manifest, train, census)
-    problems += gates.check_shares(shares, options)
+    problems += gates.check_shares(shares, manifest, options)
     problems += gates.check_expected(manifest, int(found.pieces.room.max()), options)
     splits = {
         name: {"shards": len(manifest.splits[name].shards), **{figure: counts[figure] for figure in accounts.FIGURES}}
@@ -97,6 +100,11 @@ def _check(
     measured: dict[str, Any] = {"splits": splits, "steps": manifest.run and manifest.run.steps}
     measured |= {name: share.fraction for name, share in shares.items()}
     measured["in_both_splits"] = in_both_splits(found, train["rows"])
+    if (leaked := measured["in_both_splits"]) and manifest.run:
+        remedy = "Plan the run again, which leaves them out of train"
+        problems.append(
+            Problem("validation", f"the run trains {words.counted(leaked, 'validation example')}. {remedy}")
+        )
     if options.source and tokens:
         from varprep.inspection.verify.source import check_source
 

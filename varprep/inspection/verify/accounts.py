@@ -32,7 +32,11 @@ def check_figures(
                 yield Problem(
                     "ledger", f"{name} holds {held:,} {figure.replace('_', ' ')}, and the manifest says {said:,}"
                 )
+    ledgers = manifest.splits[TRAIN].ledger.by_source(len(manifest.sources))
     for number, source in enumerate(manifest.sources):
+        if manifest.splits[TRAIN].ledger.sources and source_tokens[number] != (said := ledgers[number].stored.tokens):
+            fault = f"train holds {source_tokens[number]:,} tokens of {source.name}, and its ledger leaves {said:,}"
+            yield Problem("ledger", fault)
         if (held := source_tokens[number]) != source.tokens:
             yield Problem(
                 "ledger", f"train holds {held:,} tokens of {source.name}, and the manifest says {source.tokens:,}"
@@ -41,13 +45,17 @@ def check_figures(
         last = manifest.phases[-1]
         if (steps := last.place_of(counts[TRAIN]["rows"])[0]) != run.steps:
             yield Problem("steps", f"train holds {steps:,} steps, and the manifest says {run.steps:,}")
-        epochs = counts[TRAIN]["tokens"] / max(manifest.splits[TRAIN].ledger.kept.tokens, 1)
-        if not run.joined and not math.isclose(epochs, run.epochs):
+        selection, epochs = run.selection, counts[TRAIN]["tokens"] / max(manifest.splits[TRAIN].ledger.kept.tokens, 1)
+        is_whole = selection is None or selection.is_whole
+        counts_passes = run.has_equal_epochs or (is_whole and not run.joined and not (selection and selection.is_drawn))
+        if counts_passes and not math.isclose(epochs, run.epochs):
             yield Problem("epochs", f"train holds {epochs:g} epochs, and the manifest says {run.epochs:g}")
+        if selection and is_whole and any(draw.ledger != ledgers[draw.source] for draw in selection.draws):
+            yield Problem("ledger", "the run's own ledger of a source differs from train's")
 
 
 def check_ledger(manifest: Manifest, counts: Mapping[str, Counter[str]], census: Census) -> Iterator[Problem]:
-    """The ledger of a joined run adds up those of its phases, so it can't be set against the distinct examples."""
+    """The phases of a joined run cut differently, so its ledger can't be set against the distinct examples."""
     is_joined = bool(manifest.run and manifest.run.joined)
     for fault in (*_balances(manifest, counts), *(() if is_joined else _losses(manifest, census))):
         yield Problem("ledger", fault)
@@ -56,7 +64,7 @@ def check_ledger(manifest: Manifest, counts: Mapping[str, Counter[str]], census:
 def _balances(manifest: Manifest, counts: Mapping[str, Counter[str]]) -> Iterator[str]:
     for name, split in manifest.splits.items():
         ledger, held = split.ledger, counts[name]
-        if min(_numbers(dataclasses.asdict(ledger))) < 0:
+        if min(_numbers(dataclasses.asdict(ledger.flat()))) < 0:
             yield f"the ledger of {name} has a negative entry"
         if any(count.examples > count.tokens for count in (ledger.cut, ledger.split, *ledger.dropped.values())):
             yield f"the ledger of {name} has an entry with more examples than tokens"
@@ -77,6 +85,7 @@ def _balances(manifest: Manifest, counts: Mapping[str, Counter[str]]) -> Iterato
 def _losses(manifest: Manifest, census: Census) -> Iterator[str]:
     """A ledger can balance and still hide a loss, by understating what was read or by giving a loss the wrong name."""
     ledger = whole_ledger(manifest)
+    ledger = dataclasses.replace(ledger, read=ledger.read + ledger.listed_again)
     gone, missing = ledger.all_dropped + left_out(ledger), ledger.read.examples - census.examples
     if not 0 <= missing <= gone.examples:
         yield (
@@ -85,9 +94,10 @@ def _losses(manifest: Manifest, census: Census) -> Iterator[str]:
         )
     elif not missing <= ledger.read.tokens - census.full_tokens <= (ledger.read.tokens if missing else 0):
         yield f"the uncut examples have {census.full_tokens:,} tokens, and the ledger read {ledger.read.tokens:,}"
-    elif manifest.pools:  # after a history, different passes may hold different parts of an example
+    elif manifest.history or (manifest.is_weighted and manifest.rows and manifest.rows.strategy == "concat"):
+        # Different passes may hold different parts of an example.
         return
-    elif census.incomplete + missing > ledger.cut.examples + gone.examples:
+    elif not manifest.is_weighted and census.incomplete + missing > ledger.cut.examples + gone.examples:
         yield f"{census.incomplete:,} examples lack tokens, and the ledger says that {ledger.cut.examples:,} were cut"
     elif (lost := ledger.read.tokens - census.held_tokens) > (named := ledger.cut.tokens + gone.tokens):
         yield f"{lost:,} tokens are lost, and the ledger gives a reason for {named:,}"

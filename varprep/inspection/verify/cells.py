@@ -36,7 +36,7 @@ class Spans:
     lengths: Ints
     counts: Ints
     widths: Ints
-    align: int = 1
+    align: Ints | int = 1
     """After each piece there is a gap of padding, up to the next multiple of this."""
 
     @cached_property
@@ -68,7 +68,7 @@ class Spans:
     @cached_property
     def empty(self) -> tuple[Ints, Ints]:
         """The start and length of every stretch of padding: the gaps, and the end of each row."""
-        if self.align == 1:
+        if not self.gaps.any():
             return self.padding_starts, self.padding
         starts = np.append(self.starts + self.lengths, self.padding_starts)
         order = np.argsort(starts, kind="stable")

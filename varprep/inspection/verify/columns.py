@@ -90,7 +90,9 @@ def _in_rows(sheet: Sheet, lengths: Ints) -> Spans:
     """Sequences of these lengths, of which a packed pair has two."""
     shape, placed = sheet.manifest.rows, sheet.placed
     assert shape is not None
-    return Spans(lengths, placed.counts * (1 + sheet.manifest.packs_pairs), placed.widths, shape.align)
+    sides = 2 if sheet.manifest.packs_pairs else 1
+    align = np.repeat(placed.pieces.align, sides) if shape.aligns_differ else shape.align
+    return Spans(lengths, placed.counts * sides, placed.widths, align)
 
 
 def _ragged(lengths: Ints) -> Spans:

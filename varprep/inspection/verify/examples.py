@@ -31,8 +31,15 @@ class Census:
         return Census(*map(operator.add, dataclasses.astuple(self), dataclasses.astuple(other)))
 
 
-def check_examples(found: Found, train_rows: int, rereader: Rereader) -> tuple[Census, list[Problem]]:
+def check_examples(
+    found: Found, train_rows: int, rereader: Rereader, *, is_joined: bool
+) -> tuple[Census, list[Problem]]:
     """A group of whole examples at a time. Each fault is reported once, at its first row."""
+    if is_joined:  # its runs may number the examples of a source that has grown differently
+        numbers = large.compute(
+            lambda some: hashes.of_columns(some.example, some.file, some.line) >> np.uint64(2), found.pieces
+        )
+        found = dataclasses.replace(found, pieces=found.pieces.replace(example=numbers))
     pieces, census, problems = found.pieces, Census(0, 0, 0, 0, 0), dict[str, Problem]()
     has_counts = bool(pieces.example_trained.any())
     groups = [found] if large.fits(8 * len(found)) else map(found.take, large.groups(pieces.source, pieces.example))

@@ -65,7 +65,12 @@ class Visits:
 
 
 def as_one_epoch(found: Found, placed: PlacedPieces, manifest: Manifest) -> Found:
-    """For a run whose epochs differ. What each epoch of each phase holds of an example counts as a copy of it."""
-    epochs = np.repeat(placed.epochs, placed.counts)
-    copies = hashes.of_columns(phase_numbers(manifest, found.rows), epochs, found.pieces.copy) >> np.uint64(33)
+    """For a run whose epochs differ. What each epoch of each phase holds of an example counts as a copy of it.
+
+    In a phase that was drawn by shares, the passes are the copies.
+    """
+    phases = phase_numbers(manifest, found.rows)
+    is_drawn = np.array([bool(phase.selection and phase.selection.is_drawn) for phase in manifest.phases])
+    epochs = np.where(is_drawn[phases], 0, np.repeat(placed.epochs, placed.counts))
+    copies = hashes.of_columns(phases, epochs, found.pieces.copy) >> np.uint64(33)
     return dataclasses.replace(found, pieces=found.pieces.replace(copy=copies))

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from varprep.base import words
-from varprep.data.ledger import HARMLESS
-from varprep.data.manifest import Manifest
+from varprep.data.ledger import HARMLESS, ON_REQUEST, Ledger
+from varprep.data.manifest import TRAIN, Manifest
 from varprep.inspection.verify.accounts import whole_ledger
 from varprep.inspection.verify.examples import Census
 from varprep.inspection.verify.problems import Problem
 from varprep.options.declare import flag_name
 from varprep.options.verify import VerifyOptions
+from varprep.stages.summary import phase_ledgers
 
 
 @dataclass(frozen=True)
@@ -33,28 +34,63 @@ def shares(manifest: Manifest, train: Counter[str], census: Census) -> dict[str,
     The shards can't tell a loss from what a blend or a short run had no room for, so the ledger caps what they show.
     """
     ledger = whole_ledger(manifest)
-    records = ledger.records + ledger.extra_examples - sum(ledger.skipped.get(reason, 0) for reason in HARMLESS)
-    dropped = min(ledger.read.examples - census.examples, ledger.all_dropped.examples)
+    records, lost = _dropped(ledger).whole, (ledger.all_dropped - ledger.removed).examples
+    dropped = min(max(ledger.wanted.examples - census.examples, 0), lost)
     return {
         **({"fill": Share(train["cells"] - train["padding"], train["cells"])} if manifest.rows else {}),
-        "dropped": Share(records - ledger.read.examples + dropped, records),
-        "cut": Share(
-            min(census.incomplete, ledger.cut.examples + ledger.all_dropped.examples - dropped), census.examples
-        ),
+        "dropped": Share(ledger.bad_records + dropped, records),
+        "cut": Share(min(census.incomplete, ledger.cut.examples + lost - dropped), census.examples),
         "hashed": Share(census.hashed_tokens, census.held_tokens),
     }
 
 
-def check_shares(measured: dict[str, Share], options: VerifyOptions) -> Iterator[Problem]:
+def _dropped(ledger: Ledger) -> Share:
+    """The bad records and the examples that were lost. What the user asked to remove is no loss."""
+    return Share(ledger.bad_records + ledger.lost.examples, ledger.bad_records + ledger.wanted.examples)
+
+
+def _cut(ledger: Ledger) -> Share:
+    return Share(ledger.cut.examples, ledger.wanted.examples - ledger.lost.examples)
+
+
+def _trained_cut(ledger: Ledger) -> Share:
+    return Share(ledger.cut.trained, ledger.wanted.trained)
+
+
+def _source_ledgers(manifest: Manifest) -> list[tuple[str, Ledger]]:
+    """Each source in all splits, or in each phase of a joined run."""
+    if manifest.run and manifest.run.joined:
+        return phase_ledgers(manifest, manifest.splits[TRAIN].ledger)
+    return phase_ledgers(manifest, whole_ledger(manifest))
+
+
+def check_shares(measured: dict[str, Share], manifest: Manifest, options: VerifyOptions) -> Iterator[Problem]:
     if options.min_fill is not None:
         if (fill := measured.get("fill")) is None:
             yield Problem("min-fill", "--min-fill needs rows, and these are examples. Run `pack` or `pad` first")
         elif fill.fraction < options.min_fill:
             yield Problem("min-fill", f"tokens fill {fill} cells of train, under --min-fill {options.min_fill}")
-    if options.max_dropped is not None and (dropped := measured["dropped"]).fraction > options.max_dropped:
-        yield Problem("max-dropped", f"{dropped} records were dropped, over --max-dropped {options.max_dropped}")
-    if options.max_cut is not None and (cut := measured["cut"]).fraction > options.max_cut:
-        yield Problem("max-cut", f"{cut} examples were cut, over --max-cut {options.max_cut}")
+    named = [(f" of {name}", ledger) for name, ledger in _source_ledgers(manifest)]
+    named = named if len(named) > 1 else []
+    if options.max_dropped is not None:
+        whole = whole_ledger(manifest)
+        found = [(measured["dropped"], "", whole), *((_dropped(ledger), whose, ledger) for whose, ledger in named)]
+        share, whose, ledger = max(found, key=lambda entry: entry[0].fraction)
+        reasons = {why: count for why, count in ledger.skipped.items() if why not in HARMLESS}
+        reasons |= {why: count.examples for why, count in ledger.dropped.items() if why not in ON_REQUEST}
+        if share.fraction > options.max_dropped:
+            listed = ", ".join(f"{count:,} ({why})" for why, count in reasons.items())
+            fault = f"{share} records{whose} were dropped, over --max-dropped {options.max_dropped}: {listed}"
+            yield Problem("max-dropped", fault)
+    if options.max_cut is not None:
+        cuts = (
+            [] if named else [(measured["cut"], "examples"), (_trained_cut(whole_ledger(manifest)), "trained tokens")]
+        )
+        cuts += [(_cut(ledger), f"examples{whose}") for whose, ledger in named]
+        cuts += [(_trained_cut(ledger), f"trained tokens{whose}") for whose, ledger in named]
+        share, what = max(cuts, key=lambda entry: entry[0].fraction)
+        if share.fraction > options.max_cut:
+            yield Problem("max-cut", f"{share} {what} were cut, over --max-cut {options.max_cut}")
 
 
 def check_expected(manifest: Manifest, longest: int, options: VerifyOptions) -> Iterator[Problem]:

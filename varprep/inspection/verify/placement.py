@@ -60,7 +60,11 @@ def _impossible(pieces: Pieces, manifest: Manifest) -> Iterator[tuple[str, Bools
     yield "a negative number", (numbers | pieces.head | pieces.offset | pieces.tail | pieces.prompt) < 0
     yield "an input that the manifest doesn't list", (pieces.file < 0) | (pieces.file >= len(manifest.inputs))
     sources = np.array([entry.source for entry in manifest.inputs])
-    yield "another source than its input's", pieces.source != sources[pieces.file]
+    yield "a source that the manifest doesn't list", (pieces.source < 0) | (pieces.source >= len(manifest.sources))
+    shares_files = np.array([source.shares_files for source in manifest.sources])
+    yield "another source than its input's", (pieces.source != sources[pieces.file]) & ~shares_files[pieces.source]
+    if manifest.rows and manifest.rows.aligns_differ:
+        yield "an impossible alignment", (pieces.align < 1) | (pieces.align % manifest.rows.align != 0)
     body = pieces.length.astype(np.int64) - pieces.head - pieces.tail
     yield "parts that exceed its length", (pieces.length < 1) | (body < 0) | (pieces.prompt > body + pieces.head)
     end = pieces.tail_offset if manifest.kind == "pairs" else pieces.full_length

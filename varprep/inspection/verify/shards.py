@@ -245,8 +245,13 @@ def _trained_in_rows(sheet: Sheet) -> Ints:
 
 def _count(reading: Reading, sheet: Sheet, seen: Seen) -> None:
     pieces = sheet.placed.pieces
+    cells, padding, manifest = seen.cells, seen.padding, sheet.manifest
+    # A trainer that pads preference data fills the width. Formats 1 and 2 don't count that.
+    if manifest.rows and manifest.is_preference and not manifest.packs_pairs and manifest.format_version >= 3:
+        cells = manifest.row_sides * total(sheet.placed.widths)
+        padding = cells - total(pieces.length) - (manifest.row_sides - 1) * total(pieces.prompt)
     reading.counts.update(
-        rows=len(sheet.record), pieces=len(pieces), tokens=total(pieces.length), padding=seen.padding, cells=seen.cells
+        rows=len(sheet.record), pieces=len(pieces), tokens=total(pieces.length), padding=padding, cells=cells
     )
     reading.source_tokens.update(dict(enumerate(np.bincount(pieces.source, pieces.length).astype(np.int64).tolist())))
 

@@ -111,10 +111,12 @@ class _Check:
 
     def source(self, number: int) -> None:
         own = [file for file, entry in enumerate(self.manifest.inputs) if entry.source == number]
+        if not own:  # its files are listed under another source, or only an earlier run had it
+            return
         train = [file for file in own if self.manifest.inputs[file].split == TRAIN]
         limit = inputs.recorded_options(self.manifest, number).limit
         pieces = self.found.pieces
-        stored = large.compute(lambda some: some.file[some.source == number], pieces)
+        stored = large.compute(lambda some: some.file[np.isin(some.file, own)], pieces)
         chosen = own if self.everything or limit else self._sample(own, stored)
         # The first records decide the shape of all.
         earliest = stored.min(initial=train[-1])
@@ -250,8 +252,11 @@ def _narrowest(manifest: Manifest, source: int) -> float:
 def _unaccounted(manifest: Manifest, tally: _Tally, everything: bool) -> Iterator[Problem]:
     ledger = whole_ledger(manifest)
     gone = (ledger.all_dropped + left_out(ledger)).examples
-    if manifest.run and manifest.run.joined:  # it keeps the validation split of one phase
+    if manifest.run and manifest.run.joined:  # it keeps each source's validation set of one phase
         gone += ledger.held_out.examples
+    if manifest.run and (manifest.run.joined or manifest.run.continued):
+        # The pieces of different passes can't be counted against each other, but no example has under two tokens.
+        gone += ledger.unscheduled.tokens // 2
     for_length = sum(count.examples for reason, count in ledger.dropped.items() if reason in _FOR_LENGTH)
     for absent, allowed in ((tally.fitting, gone - for_length), (tally.absent, gone)):
         if absent.count > allowed:
@@ -265,7 +270,7 @@ def _unaccounted(manifest: Manifest, tally: _Tally, everything: bool) -> Iterato
         totals = {"records": (tally.records, ledger.records)}
         if everything:
             totals |= {"examples": (tally.examples, ledger.read.examples), "tokens": (tally.tokens, ledger.read.tokens)}
-        # The ledger of a joined run counts a record once for each phase that read it.
+        # The phases of a joined run may have read different versions of a file.
         for noun, (given, said) in () if manifest.run and manifest.run.joined else totals.items():
             if given != said:
                 remedy = "" if everything else ". `--source all` finds the line"

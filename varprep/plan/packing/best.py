@@ -6,7 +6,7 @@ from varprep.base import large
 from varprep.base.arrays import Ints
 from varprep.plan.packing.budget import Budget
 from varprep.plan.packing.deal import deal
-from varprep.plan.packing.histogram import Histogram
+from varprep.plan.packing.histogram import Histogram, row_count
 from varprep.plan.packing.result import NOTHING, Packing
 from varprep.plan.packing.search import search
 from varprep.plan.rows import Rows
@@ -23,6 +23,19 @@ def pack_best(lengths: Ints, width: int, *, max_per_row: int | None, seed: int) 
         return NOTHING
     numbers, bound = best_rows(lengths, width, max_per_row, seed)
     return Packing(_grouped(numbers), bound)
+
+
+class BestFit:
+    """`pack_best` in two steps, for a caller who tries several sets of lengths before it keeps one."""
+
+    def __init__(self, lengths: Ints, width: int, max_per_row: int | None) -> None:
+        self._histogram = Histogram.of(lengths, width, max_per_row)
+        self._patterns, self.bound = search(self._histogram, Budget.for_tokens(self._histogram.tokens))
+        self.rows = row_count(self._patterns)
+
+    def in_turn(self, lengths: Ints, seed: int) -> Rows:
+        """Rows for the same lengths in any order. Early pieces get early rows."""
+        return _grouped(deal(lengths, self._histogram, self._patterns, seed, in_turn=True))
 
 
 def best_rows(lengths: Ints, width: int, max_per_row: int | None, seed: int) -> tuple[Ints, int]:

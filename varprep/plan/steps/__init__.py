@@ -3,6 +3,18 @@
 from varprep.plan.steps.balance import step_imbalance
 from varprep.plan.steps.epochs import Repack, RowPool
 from varprep.plan.steps.request import Request
-from varprep.plan.steps.run import MOST_EPOCHS, Run, plan_run
+from varprep.plan.steps.run import MOST_EPOCHS, Run, plan_run, run_of_rows, spread_to_steps
+from varprep.plan.steps.spreading import spread
 
-__all__ = ["MOST_EPOCHS", "Repack", "Request", "RowPool", "Run", "plan_run", "step_imbalance"]
+__all__ = [
+    "MOST_EPOCHS",
+    "Repack",
+    "Request",
+    "RowPool",
+    "Run",
+    "plan_run",
+    "run_of_rows",
+    "spread",
+    "spread_to_steps",
+    "step_imbalance",
+]

@@ -67,6 +67,15 @@ def pools_of(rows: Rows, lengths: Ints, width: int, request: Request, wanted: in
         wanted -= len(taken)
 
 
+def stretches_of(rows: Rows, lengths: Ints, width: int, request: Request, fewest: int) -> Iterator[RowPool]:
+    """The rows in order, as at least so many pools. No piece moves far."""
+    parts = max(fewest, min(len(rows.order) // _POOL_PIECES, len(rows) // _POOL_ROWS))
+    for number, (start, stop) in enumerate(pairwise(part * len(rows) // parts for part in range(parts + 1))):
+        some = rows.slice(start, stop)
+        repacker = Repacker(lengths[some.order], width, request.max_per_row, len(rows.order))
+        yield RowPool(Rows(np.array(some.order), np.array(some.ends)), repacker, 1, request.seed, number)
+
+
 def _row_numbers(rows: int, pieces: int, request: Request) -> Iterator[tuple[Ints, int]]:
     """Row numbers, and how many epochs they span: a part of one large epoch, or several small ones whole."""
     parts = max(1, min(pieces // _POOL_PIECES, rows // _POOL_ROWS))

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -19,12 +19,14 @@ from varprep.errors import VarprepError
 from varprep.plan.memory import require_scratch
 from varprep.plan.rows import Rows
 from varprep.plan.steps.arranging import arrange, step_widths
-from varprep.plan.steps.epochs import Repack, RowPool, one_by_one, pools_of
+from varprep.plan.steps.epochs import Repack, RowPool, one_by_one, pools_of, stretches_of
 from varprep.plan.steps.request import Request
 from varprep.plan.steps.spreading import spread
 
 MOST_EPOCHS = 10_000
 _COSTLY_SPREAD = 1.1
+_FEWEST_ROWS = 16
+"""Rows that trade pieces in a drawn run, at least."""
 _ENTRY_BYTES, _ROW_BYTES = 32, 48
 """What planning, describing and writing a run keep in scratch files, for each stored piece and each row."""
 
@@ -54,11 +56,14 @@ def plan_run(
     request: Request,
     opening: Sequence[Rows] = (),
     repack: Repack = one_by_one,
+    closing: Callable[[Rows, int], Rows | None] | None = None,
 ) -> Run:
     """Repeat `rows` for a whole number of steps, after the `opening` epochs, which each have rows of their own.
 
     `lengths` is the room that each piece takes in a row, and `tokens` what it counts towards `request.tokens`. The
     plan depends on the lengths as they stand in the rows, never on how the pieces are numbered.
+
+    A shuffled run that ends inside an epoch takes random rows of it, unless `closing` makes so many from its pieces.
     """
     notes: list[str] = []
     warnings: list[str] = []
@@ -67,9 +72,9 @@ def plan_run(
     if request.repack and request.shuffle and request.remainder is None:
         is_reached = request.epochs is None or request.epochs > len(opening)
         said = (notes, warnings) if is_reached else (list[str](), list[str]())
-        rows, is_spread = _spread_to_steps(rows, lengths, request, *said, "each epoch")
+        rows, is_spread = spread_to_steps(rows, lengths, request, *said, "each epoch")
         if opening:
-            first = _spread_to_steps(opening[0], lengths, request, notes, warnings, "the first epoch")[0]
+            first = spread_to_steps(opening[0], lengths, request, notes, warnings, "the first epoch")[0]
             opening = [first, *opening[1:]]
     if len(rows) < size:
         raise VarprepError(
@@ -100,6 +105,9 @@ def plan_run(
         run = _fill(run, parts, tokens, request)
 
     full_epochs, beyond = sizes.locate(len(run))
+    if beyond and closing and request.shuffle:
+        last = closing(opening[full_epochs] if full_epochs < len(opening) else rows, beyond)
+        run = _ending_with(run, last, tokens, request) if last else run
     ends = [*map(sizes.rows, range(full_epochs + 1)), len(run)]
     epochs = large.copy(
         large.concatenate(np.broadcast_to(np.int32(n), size) for n, size in enumerate(np.diff(ends).tolist()))
@@ -109,12 +117,59 @@ def plan_run(
             f"the run ends in epoch {full_epochs + 1:,}, after {beyond:,} of its "
             f"{sizes.rows(full_epochs + 1) - sizes.rows(full_epochs):,} rows"
         )
+    return _arranged(
+        Run(run, epochs, None, len(run) // size, full_epochs, is_spread, notes, warnings), lengths, request
+    )
+
+
+def run_of_rows(
+    rows: Rows,
+    lengths: Ints,
+    width: int,
+    request: Request,
+    repack: Repack,
+    epochs: float,
+    passes: float,
+    *,
+    in_turn: bool,
+) -> Run:
+    """The run whose steps these rows fill. They hold so many epochs, and up to so many passes over a source.
+
+    Rows that are `in_turn` are in a random order already, in which each pass follows the one before. Others are
+    shuffled within each epoch.
+    """
+    stretches = max(min(math.ceil(passes), len(rows) // _FEWEST_ROWS), 1)
+    if request.repack:
+        with contextlib.closing(repack(stretches_of(rows, lengths, width, request, stretches))) as parts:
+            empty = Rows(large.zeros(len(rows.order)), large.zeros(len(rows)))
+            rows = _fill(empty, parts, lengths, dataclasses.replace(request, tokens=None))
+    elif request.shuffle and not in_turn:
+        order, rng = large.arange(len(rows)), generator(request.seed, "rows")
+        for stretch in np.array_split(order, max(min(round(epochs), stretches), 1)):
+            rng.shuffle(stretch)
+        rows = rows.take(order)
+    rows = Rows(large.copy(rows.order), large.copy(rows.ends))  # they are arranged in place
+    per_row = round(epochs, 2) / len(rows)
+    numbers = large.compute(lambda row: (row * per_row).astype(np.int32), large.arange(len(rows)))
+    return _arranged(Run(rows, numbers, None, len(rows) // request.step_rows, 0, False, [], []), lengths, request)
+
+
+def _arranged(run: Run, lengths: Ints, request: Request) -> Run:
     if request.shuffle:
-        arrange(run, epochs, lengths, request)
+        arrange(run.rows, run.epochs, lengths, request)
     elif request.balance_steps > 1:
-        warnings.append(f"--balance-steps {request.balance_steps} does nothing while the order is kept")
-    widths = step_widths(run, lengths, request) if request.buckets else None
-    return Run(run, epochs, widths, len(run) // size, full_epochs, is_spread, notes, warnings)
+        run.warnings.append(f"--balance-steps {request.balance_steps} does nothing while the order is kept")
+    return dataclasses.replace(run, widths=step_widths(run.rows, lengths, request)) if request.buckets else run
+
+
+def _ending_with(run: Rows, last: Rows, tokens: Ints, request: Request) -> Rows:
+    """With these in place of its last rows, unless it would then fall short of its tokens."""
+    kept = len(run) - len(last)
+    before = int(run.ends[kept - 1]) if kept else 0
+    order = large.concatenate([run.order[:before], last.order])
+    if large.total(tokens.__getitem__, order) < (request.tokens or 0):
+        return run
+    return Rows(order, large.concatenate([run.ends[:kept], large.compute(lambda ends: ends + before, last.ends)]))
 
 
 @dataclass(frozen=True)
@@ -144,7 +199,7 @@ def _once_each(opening: Iterable[Rows], lengths: Ints, width: int, request: Requ
         yield from pools_of(rows, lengths, width, own, len(rows))
 
 
-def _spread_to_steps(
+def spread_to_steps(
     rows: Rows, lengths: Ints, request: Request, notes: list[str], warnings: list[str], which: str
 ) -> tuple[Rows, bool]:
     wanted = _round_up(len(rows), request.step_rows)

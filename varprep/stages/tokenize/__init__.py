@@ -30,6 +30,7 @@ from varprep.stages.tokenize import parts, reading
 from varprep.stages.tokenize.blocks import BlockEncoder, MemoryGate
 from varprep.stages.tokenize.collector import Collector
 from varprep.stages.tokenize.parts import Share
+from varprep.stages.tokenize.source_column import by_source_column
 from varprep.stages.tokenize.summary import first_example, summarized, without_records
 from varprep.version import __version__
 
@@ -126,6 +127,8 @@ def tokenize(
     contents = summarized(contents.noting(*inputs.notes), collector, encoder, preview or "")
     if options.limit is None and not part:
         contents = without_records(contents, collector, inputs.named)
+    if options.source_column:
+        contents = by_source_column(contents, options.source_column, keeps_it=options.source_column in options.keep)
     if pipe:
         pipe.finish(describe(contents), contents.attachments)
     return contents

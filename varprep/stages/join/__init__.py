@@ -6,18 +6,18 @@ from varprep.data.contents import Contents
 from varprep.errors import UsageError
 from varprep.options.stages import JoinOptions
 from varprep.runtime.resources import Resources
-from varprep.stages.phases import join_runs
-from varprep.stages.sources import join_sources
+from varprep.stages.join.examples import join_examples
+from varprep.stages.join.runs import join_runs
 
 
 def apply(datasets: Sequence[Contents], options: JoinOptions, resources: Resources) -> Contents:
     others = [dataset for dataset in datasets if dataset.manifest.run is None]
     if not others:
-        return join_runs(datasets)
+        return join_runs(datasets, options)
     has_steps = any(d.chosen_steps and (d.chosen_steps.start or d.chosen_steps.stop is not None) for d in others)
     if len(others) < len(datasets) or has_steps or any(dataset.manifest.rows for dataset in others):
         raise UsageError(
             f"{others[0].location or 'an input'} is not a run. Give `join` either runs, which `repeat-epochs` makes, "
-            "or what `tokenize` wrote."
+            "or examples."
         )
-    return join_sources(datasets)
+    return join_examples(datasets)

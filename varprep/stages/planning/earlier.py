@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -14,7 +14,7 @@ from varprep.data.contents import Contents
 from varprep.data.manifest import Manifest, Shard, read_manifest
 from varprep.data.pieces import Pieces
 from varprep.formats import folder
-from varprep.formats.load import is_pipe, load
+from varprep.formats.load import is_pipe, load, tokenizer_files
 from varprep.options.steps import StepRange
 from varprep.runtime.resources import Resources
 
@@ -39,6 +39,9 @@ class EarlierRun:
         check(manifest)
         location = given.location if files.is_url(given.location) else os.path.abspath(given.location)
         return cls(manifest, folder.history_files(location, manifest), (files.redact(location),), location)
+
+    def tokenizer(self) -> Mapping[str, bytes]:
+        return tokenizer_files(self.held, self.manifest)
 
     def spans(self, split: str, rows: range | None = None) -> list[Ints] | None:
         """The hash, start, stop and row of each piece in these rows of a split, or in all. None without that split."""

@@ -1,7 +1,9 @@
-"""`join` of examples: the parts of one `tokenize`, or a store and the new files for it, as one source."""
+"""`join` of examples: the parts of one `tokenize`, or a store and the new files for it, as one."""
 
 import dataclasses
+import itertools
 import json
+import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -13,7 +15,8 @@ from varprep.data.channels import WEIGHTS
 from varprep.data.contents import SKIPPED_FILE, Contents, Split
 from varprep.data.ledger import Ledger
 from varprep.data.manifest import TRAIN, VALIDATION, InputFile, Manifest, Part
-from varprep.data.overlap import with_prefix_digests
+from varprep.data.overlap import overlapping, with_prefix_digests
+from varprep.data.sources import Numbering
 from varprep.errors import UsageError, VarprepError
 from varprep.options.declare import flag_name
 from varprep.stages.joining import join
@@ -31,41 +34,63 @@ class _Placed:
     lines: Ints
 
 
-def join_sources(datasets: Sequence[Contents]) -> Contents:
-    """The examples that one `tokenize` of all the inputs would give."""
+def join_examples(datasets: Sequence[Contents]) -> Contents:
+    """The examples that one `tokenize` of all the inputs would give. A curated store keeps what it has."""
     for dataset in datasets:
         _check_alike(datasets[0], dataset)
     placed, inputs = _of_parts(datasets) if any(d.manifest.part for d in datasets) else _of_wholes(datasets)
     first, manifests = placed[0].dataset, [dataset.manifest for dataset in datasets]
+    is_raw = all(_is_raw(other) for other in manifests)
+    values = sorted({source.value for other in manifests for source in other.sources if source.value is not None})
+    if not is_raw:  # the sources that a store has keep their numbers
+        values = list(dict.fromkeys(s.value for other in manifests for s in other.sources if s.value is not None))
+    origin = dataclasses.replace(first.manifest.sources[0], key="")
+    sources = tuple(dataclasses.replace(origin, name=value, value=value, shares_files=True) for value in values)
+    later = [stage for other in manifests for stage in other.stages[1:] if stage.name != "join"]
     manifest = dataclasses.replace(
         first.manifest,
+        sources=sources or (origin,),
+        sort=None,
+        kept_columns=next(other.kept_columns for other in manifests if other.splits),
         kind=next((other.kind for other in manifests if other.has_mask and other.splits), first.manifest.kind),
         extra_channels=(*first.manifest.token_columns, *[WEIGHTS] * any(other.has_weights for other in manifests)),
-        stages=first.manifest.stages[:1],
+        stages=(*first.manifest.stages[:1], *later),
         inputs=tuple(inputs),
         part=None,
     )
     splits, examples = {}, 0
+    # A raw dataset's validation examples are numbered after all of train. A curated one's lie among its train's.
+    firsts = itertools.accumulate((_example_numbers(dataset) for dataset in datasets), initial=0)
+    shifts = dict(zip(map(id, datasets), firsts, strict=False))
     for name in (TRAIN, VALIDATION):
         renumbered = []
         for each in (each for each in placed if name in each.dataset.splits):
-            renumbered.append(_renumbered(each, name, examples))
-            examples += len(renumbered[-1])
+            own = each.dataset.splits[name].pieces
+            shift = examples - int(own.example[0]) if is_raw else shifts[id(each.dataset)]
+            renumbered.append(_renumbered(each, name, shift, values))
+            examples += len(own)
         if renumbered:
             splits[name] = join(renumbered, manifest)
-    manifest = dataclasses.replace(manifest, inputs=with_prefix_digests(inputs, [s.pieces for s in splits.values()]))
+    if is_raw:
+        manifest = dataclasses.replace(
+            manifest, inputs=with_prefix_digests(inputs, [s.pieces for s in splits.values()])
+        )
     of_empty_parts = sum((other.part.ledger for other in manifests if other.part), Ledger())
     splits[TRAIN] = splits[TRAIN].replace(ledger=splits[TRAIN].ledger + of_empty_parts)
     skipped = b"".join(map(_skipped, placed))
     joined = Contents(
         manifest,
         splits,
-        {**first.attachments, **({SKIPPED_FILE: skipped} if skipped else {})},
+        {
+            **{path: data for dataset in reversed(datasets) for path, data in dataset.attachments.items()},
+            **({SKIPPED_FILE: skipped} if skipped else {}),
+        },
         tuple(path for dataset in datasets for path in dataset.read_from),
     )
-    read = splits[TRAIN].ledger.read
+    read = splits[TRAIN].ledger.kept
     return joined.noting(
-        f"joined {words.counted(len(datasets), 'part' if manifests[0].part else 'dataset')} into one source: "
+        f"joined {words.counted(len(datasets), 'part' if manifests[0].part else 'dataset')} into "
+        f"{words.counted(len(values), 'source') if values else 'one source'}: "
         f"{words.counted(read.examples, 'example')} of {words.counted(read.tokens, 'token')}"
     )
 
@@ -74,11 +99,20 @@ def _name(dataset: Contents) -> str:
     return dataset.location or dataset.manifest.sources[0].name
 
 
+def _is_raw(manifest: Manifest) -> bool:
+    """Whether its examples are all that were read, in that order."""
+    return all(stage.name in ("tokenize", "join") for stage in manifest.stages)
+
+
+def _example_numbers(dataset: Contents) -> int:
+    return sum(split.ledger.read.examples for split in dataset.splits.values())
+
+
 def _check_alike(first: Contents, other: Contents) -> None:
-    if later := [stage.name for stage in other.manifest.stages if stage.name not in ("tokenize", "join")]:
+    if any(stage.name == "mix" for stage in other.manifest.stages):
         raise UsageError(
-            f"{_name(other)} has been through `{later[0]}`. `join` takes runs, or what `tokenize` wrote; "
-            "put other examples together with `varprep mix`."
+            f"{_name(other)} was mixed from several datasets. Join the new files to one of those and mix again, "
+            "or add them as a source of their own with `varprep mix`."
         )
     if difference := _difference(first.manifest, other.manifest):
         raise VarprepError(
@@ -94,7 +128,8 @@ def _difference(first: Manifest, other: Manifest) -> str | None:
     for name in ours.options.keys() & theirs.options.keys():
         if ours.options[name] != theirs.options[name] and name not in _MAY_DIFFER:
             return f"its {flag_name(name)} differs"
-    if (ours.shape, first.kept_columns, first.token_columns) != (theirs.shape, other.kept_columns, other.token_columns):
+    has_other_columns = first.kept_columns != other.kept_columns and bool(first.splits and other.splits)
+    if has_other_columns or (ours.shape, first.token_columns) != (theirs.shape, other.token_columns):
         return "its records have another shape or other columns"
     if ours.encoder != theirs.encoder or _special_ids(first) != _special_ids(other):
         return "its template or its special tokens differ"
@@ -156,6 +191,8 @@ def _of_wholes(datasets: Sequence[Contents]) -> tuple[list[_Placed], list[InputF
                 "twice. Tokenize only the new files."
             )
         holders |= dict.fromkeys(own, dataset)
+    for old, new in itertools.combinations(datasets, 2):
+        _check_not_grown(old, new)
     inputs = [entry for dataset in datasets for entry in dataset.manifest.inputs]
     order = np.argsort([entry.split != TRAIN for entry in inputs], kind="stable")
     numbers = np.split(np.argsort(order), np.cumsum([len(dataset.manifest.inputs) for dataset in datasets])[:-1])
@@ -163,16 +200,40 @@ def _of_wholes(datasets: Sequence[Contents]) -> tuple[list[_Placed], list[InputF
     return placed, [inputs[number] for number in order.tolist()]
 
 
-def _renumbered(placed: _Placed, name: str, first_example: int) -> Split:
-    split = placed.dataset.splits[name]
-    pieces, shift = split.pieces, first_example - int(split.pieces.example[0])
-    return split.replace(
-        pieces=pieces.replace(
-            example=large.compute(lambda example: example + shift, pieces.example),
-            file=large.take(placed.files.astype(np.int32), pieces.file),
-            line=large.compute(lambda line, file: line + placed.lines[file], pieces.line, pieces.file),
+def _check_not_grown(first: Contents, second: Contents) -> None:
+    """Refuse a file and its longer self, unless the lines that both have were filtered out of the longer."""
+    if not (pair := overlapping(*(_with_prefixes(dataset) for dataset in (first, second)))):
+        return
+    (old, earlier), (new, later) = sorted(zip((first, second), pair, strict=True), key=lambda each: each[1].lines or 0)
+    file = [entry.digest for entry in new.manifest.inputs].index(later.digest)
+    lines = earlier.lines or max(int(split.pieces.line.max()) for split in old.splits.values())
+    tables = (split.pieces for split in new.splits.values())
+    if any(large.total(lambda some: (some.file == file) & (some.line <= lines), pieces) for pieces in tables):
+        name = later.name.replace("'", "''")
+        condition = f"line > {lines}" + (f" or file != '{name}'" if len(new.manifest.inputs) > 1 else "")
+        raise VarprepError(
+            f"{later.name} in {_name(new)} begins with the records of {earlier.name} in {_name(old)}, which would be "
+            f"trained twice. Add only the new ones: varprep filter {shlex.quote(_name(new))} --where "
+            f"{shlex.quote(condition)} | varprep join {shlex.quote(_name(old))} - -o OUT"
         )
+
+
+def _with_prefixes(dataset: Contents) -> Sequence[InputFile]:
+    """Formats 1 and 2 don't record how each file begins."""
+    inputs = dataset.manifest.inputs
+    if any(entry.prefixes for entry in inputs) or not _is_raw(dataset.manifest):
+        return inputs
+    return with_prefix_digests(inputs, [split.pieces for split in dataset.splits.values()])
+
+
+def _renumbered(placed: _Placed, name: str, shift: int, values: Sequence[str]) -> Split:
+    split, sources = placed.dataset.splits[name], placed.dataset.manifest.sources
+    numbers = [values.index(source.value) if source.value is not None else 0 for source in sources]
+    pieces = split.pieces.replace(
+        example=large.compute(lambda example: example + shift, split.pieces.example),
+        line=large.compute(lambda line, file: line + placed.lines[file], split.pieces.line, split.pieces.file),
     )
+    return Numbering(np.array(numbers, np.int32), placed.files.astype(np.int32)).split(split.replace(pieces=pieces))
 
 
 def _skipped(placed: _Placed) -> bytes:

@@ -1,0 +1,305 @@
+"""Runs, or some of their steps, as the phases of one run."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from varprep.base import digests, large, words
+from varprep.base.arrays import total
+from varprep.data.contents import Contents, Split
+from varprep.data.history import with_files
+from varprep.data.ledger import IN_TRAINING, Ledger, dropping
+from varprep.data.manifest import TRAIN, VALIDATION, EarlierSteps, Manifest, Phase, PoolFile, RowShape, RunShape
+from varprep.data.passes import passes_of
+from varprep.data.pieces import Pieces
+from varprep.data.sources import Numbering, SourceList
+from varprep.errors import UsageError, VarprepError
+from varprep.formats.targets import rendering_of
+from varprep.options.stages import JoinOptions
+from varprep.options.steps import StepRange
+from varprep.plan.rows import Rows
+from varprep.stages import joining, pack
+from varprep.stages.join.accounts import joined_ledger, unplanned_phases
+from varprep.stages.planning import history
+from varprep.stages.planning.earlier import EarlierRun
+from varprep.stages.summary import repeat_warnings, run_source_lines
+
+_ANY_STEP_SIZE, _ANY_PACKED_WIDTH = ("hf",), ("hf", "trl")
+_MUST_AGREE = ("target", "loss_weights", "source_ids")
+_MOST_LINES = 6
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Some steps of one phase of a given run."""
+
+    run: Contents
+    number: int
+    """That phase's place in its run."""
+    phase: Phase
+    """The steps, as they stand in that run."""
+    numbering: Numbering
+
+    @property
+    def shape(self) -> RowShape:
+        assert self.run.manifest.rows is not None
+        return self.run.manifest.rows
+
+    def split(self, whole: RowShape) -> Split:
+        part = self.run.train.part(self.phase.rows.start, self.phase.rows.stop)
+        pieces = self.numbering.pieces(part.pieces)
+        if whole.aligns_differ and not self.shape.aligns_differ:
+            pieces = pieces.replace(align=self.shape.align)
+        return part.replace(pieces=pieces)
+
+
+def join_runs(runs: Sequence[Contents], options: JoinOptions) -> Contents:
+    """The steps that each run's `chosen_steps` names, or else all, in this order."""
+    given = [run.chosen_steps or StepRange(run.location or "") for run in runs]
+    names = [str(steps) or f"run {number}" for number, steps in enumerate(given, 1)]
+    common, known, parts = joining.in_common(runs, names), SourceList(), list[_Part]()
+    numberings = [known.merge(run.manifest) for run in runs]
+    for run, chosen, name, numbering in zip(runs, given, names, numberings, strict=True):
+        parts += [_Part(run, n, phase, numbering) for n, phase in _chosen(run.manifest, chosen, name, numbering)]
+    phases, first = _in_sequence([part.phase for part in parts]), parts[0].phase
+    order = "keep" if all(run.manifest.run and run.manifest.run.order == "keep" for run in runs) else "shuffle"
+    steps, validating = sum(phase.steps for phase in phases), _validating(parts, len(known.sources))
+    manifest = dataclasses.replace(
+        common.manifest,
+        rows=_row_shape(parts, [int(part.run.splits[VALIDATION].cells[0]) for part, _ in validating]),
+        run=RunShape(steps, 1, 0, first.batch_size, first.world_size, first.grad_accum, order, joined=phases),
+        sources=tuple(known.sources),
+        inputs=tuple(known.inputs),
+        pools=tuple(pool for number, part in enumerate(parts) for pool in _pools(part, number)),
+    )
+    _check_target(manifest)
+    train = _train(parts, manifest)
+    train = train.replace(ledger=joined_ledger(train, list(zip(runs, numberings, strict=True)), len(known.sources)))
+    joined = joining.gathered(runs, common.replace(manifest=manifest), {TRAIN: train})
+    joined = _with_passes(_with_validation(_with_history(joined, parts), validating))
+    if not options.allow_repeats:
+        _check_repeats(joined)
+    return _summary(joined)
+
+
+def _chosen(manifest: Manifest, given: StepRange, name: str, numbering: Numbering) -> Iterator[tuple[int, Phase]]:
+    steps = dataclasses.replace(given, location=given.location or name).within(sum(p.steps for p in manifest.phases))
+    for number, phase in enumerate(manifest.phases):
+        first, last = max(steps.start, phase.first_step), min(steps.stop, phase.first_step + phase.steps)
+        if first >= last:
+            continue
+        selection = phase.selection and dataclasses.replace(
+            phase.selection,
+            draws=tuple(dataclasses.replace(d, source=int(numbering.sources[d.source])) for d in phase.selection.draws),
+            is_whole=phase.selection.is_whole and last - first == phase.steps,
+        )
+        yield (
+            number,
+            dataclasses.replace(
+                phase,
+                name=phase.name or name,
+                first_step=first,
+                first_row=phase.row_of(first),
+                steps=last - first,
+                origin_step=phase.origin_step + first - phase.first_step,
+                stages=phase.stages or manifest.stages,
+                selection=selection,
+                after=phase.after if phase.name else tuple((s.origin, s.start, s.stop) for s in manifest.history),
+            ),
+        )
+
+
+def _in_sequence(phases: Sequence[Phase]) -> tuple[Phase, ...]:
+    """Steps that come a second time get an origin of their own, so that a history counts them twice."""
+    placed: list[Phase] = []
+    for phase in phases:
+        origin, start, stop = phase.origin, phase.origin_step, phase.origin_step + phase.steps
+        while any(p.origin == origin and p.origin_step < stop and start < p.origin_step + p.steps for p in placed):
+            origin = digests.of_values(origin, "again")
+        step, row = (placed[-1].first_step + placed[-1].steps, placed[-1].rows.stop) if placed else (0, 0)
+        placed.append(dataclasses.replace(phase, first_step=step, first_row=row, origin=origin))
+    return tuple(placed)
+
+
+def _train(parts: Sequence[_Part], manifest: Manifest) -> Split:
+    assert manifest.rows is not None
+    splits = [part.split(manifest.rows) for part in parts]
+    tokens, pieces = joining.sharing_tokens(splits, manifest)
+    ends = large.cumsum(large.concatenate([split.counts for split in splits]))
+    return Split(
+        Pieces.join(pieces),
+        tokens,
+        Ledger(),
+        Rows(large.arange(sum(map(len, pieces))), ends),
+        large.concatenate([split.cells for split in splits]),
+        large.concatenate([large.zeros(len(s), np.int32) if s.epochs is None else s.epochs for s in splits]),
+    )
+
+
+def _validating(parts: Sequence[_Part], sources: int) -> list[tuple[_Part, list[int]]]:
+    """Each source has the validation set of the last part that has one for it. Gives the parts with their sources."""
+    found, is_done = [], np.zeros(sources, bool)
+    for part in reversed(parts):
+        if validation := part.run.splits.get(VALIDATION):
+            own = part.numbering.sources[list(validation.pieces.counts())]
+            found += [(part, own[~is_done[own]].tolist())] if not is_done[own].all() else []
+            is_done[own] = True
+    return found
+
+
+def _with_validation(joined: Contents, validating: Sequence[tuple[_Part, list[int]]]) -> Contents:
+    """Less the examples that any phase trains. Rows stay as they were if they all come from one part."""
+    manifest, splits, leaked = joined.manifest, list[Split](), 0
+    assert manifest.rows is not None
+    for part, sources in validating:
+        split = part.numbering.split(part.run.splits[VALIDATION])
+        pieces, ledgers = split.entry_pieces(slice(None)), split.ledger.by_source(len(manifest.sources))
+        pieces = pieces.take(large.where(np.asarray, large.isin(pieces.source, np.array(sources, np.int32))))
+        trained = joined.train.pieces.hash
+        is_trained = large.isin(pieces.hash, large.compute(np.extract, large.isin(trained, pieces.hash), trained))
+        if len(validating) == 1 and not is_trained.any() and not manifest.rows.aligns_differ:
+            split = split.replace(tokens=split.tokens.with_channels(manifest.channels))
+            if part.shape.packed == manifest.rows.packed:
+                return joined.replace(splits={**joined.splits, VALIDATION: split})
+        ledger = Ledger.of_sources({n: ledgers[n] for n in sources}) + dropping(IN_TRAINING, pieces.counts(is_trained))
+        pieces = pieces.take(large.where(np.logical_not, is_trained))
+        splits.append(
+            Split(pieces.replace(align=part.shape.align if manifest.rows.aligns_differ else 0), split.tokens, ledger)
+        )
+        leaked += int(is_trained.sum())
+    if leaked:
+        joined = joined.warning(
+            f"left {words.counted(leaked, 'piece')} out of validation, which another phase trains. "
+            "To hold out the same examples in every phase, plan the later ones with --after."
+        )
+    if not any(len(split.pieces) for split in splits):
+        return joined
+    width = max(int(part.run.splits[VALIDATION].cells[0]) for part, _ in validating)
+    strategy = manifest.rows.strategy and ("concat" if manifest.rows.strategy == "concat" else "best")
+    shaped = dataclasses.replace(manifest, rows=dataclasses.replace(manifest.rows, width=width, strategy=strategy))
+    validation = pack.arranged(joining.join(splits, manifest), shaped, 0, VALIDATION)[0]
+    return joined.replace(splits={**joined.splits, VALIDATION: validation})
+
+
+def _row_shape(parts: Sequence[_Part], other_widths: Sequence[int]) -> RowShape:
+    """Padded rows beside packed ones are stored as packed rows of one piece."""
+    shapes, names = [part.shape for part in parts], [part.phase.name for part in parts]
+    first = next((shape for shape in shapes if shape.packed), shapes[0])
+    for name, shape in zip(names, shapes, strict=True):
+        if differing := [key for key in _MUST_AGREE if getattr(shape, key) != getattr(shapes[0], key)]:
+            flag = f"--{differing[0].replace('_', '-')}"
+            raise UsageError(
+                f"{names[0]} and {name} have different columns: they were made with another {flag}. Make both alike."
+            )
+        if shape.packed != first.packed and parts[0].run.manifest.is_preference:
+            raise UsageError(
+                f"{name} is padded, with columns for each answer, and another part is packed. Make both alike."
+            )
+    widths = sorted({*other_widths, *(width for part in parts for width in part.phase.widths)})
+    limits = [shape.max_per_row if shape.packed else 1 for shape in shapes]
+    return dataclasses.replace(
+        first,
+        seq_len=widths[-1] - (first.width - first.seq_len),
+        width=widths[-1],
+        buckets=tuple(widths) if len(widths) > 1 else (),
+        max_per_row=max(filter(None, limits)) if all(limits) else None,
+        lower_bound=None,
+        sequence_parallel=math.gcd(*(shape.sequence_parallel for shape in shapes)),
+        align=math.gcd(*(shape.align for shape in shapes)),
+        aligns_differ=any(shape.aligns_differ or shape.align != first.align for shape in shapes),
+    )
+
+
+def _check_target(manifest: Manifest) -> None:
+    assert manifest.rows is not None
+    target, remedy = manifest.rows.target, "Train them one after the other, or make them for --target hf."
+    if manifest.changes_step_size and manifest.examples.has_label:
+        raise UsageError("the loss on unpaired preferences compares a batch's rows, so give every phase one step size.")
+    if manifest.changes_step_size and target not in _ANY_STEP_SIZE:
+        raise UsageError(f"{target} can't change the size of a step or a batch within a run, as these do. {remedy}")
+    try:
+        rendering_of(manifest)
+        takes_widths = not (manifest.rows.packed and manifest.rows.buckets) or target in _ANY_PACKED_WIDTH
+    except UsageError:
+        takes_widths = False
+    if not takes_widths:
+        raise UsageError(f"{target} can't change the width of its rows within a run, as these do. {remedy}")
+
+
+def _pools(part: _Part, number: int) -> Iterator[PoolFile]:
+    for pool in part.run.manifest.pools:
+        if pool.phase == part.number:
+            sources = tuple(part.numbering.sources[list(pool.sources)].tolist())
+            yield dataclasses.replace(pool, sources=sources, phase=number)
+
+
+def _with_history(joined: Contents, parts: Sequence[_Part]) -> Contents:
+    """The steps that were skipped and what the runs remember, but for the steps that the joined run holds."""
+    files = {path: data for part in parts for path, data in part.run.attachments.items()}
+    held, skipped = collections.defaultdict[str, list[range]](list), list[EarlierSteps]()
+    for part in parts:
+        held[part.phase.origin].append(range(part.phase.origin_step, part.phase.origin_step + part.phase.steps))
+    for run in {id(part.run.splits): part.run for part in parts}.values():
+        taken = sorted((p.phase.first_step, p.phase.steps) for p in parts if p.run.splits is run.splits)
+        reached, earlier = 0, EarlierRun(run.manifest, run.attachments, (), run)
+        for first, count in taken:
+            gap = StepRange(run.location or "a run", reached, first)
+            skipped += history.steps_of(earlier, gap, files) if first > reached else ()
+            reached = max(reached, first + count)
+    skipped = [dataclasses.replace(steps, skipped=True) for steps in skipped]
+    remembered = history.united([*skipped, *(steps for part in parts for steps in part.run.manifest.history)], files)
+    left = [rest for steps in remembered for rest in history.without(steps, held[steps.origin], files)]
+    return with_files(joined.declaring(history=tuple(left)), files)
+
+
+def _with_passes(joined: Contents) -> Contents:
+    manifest, train = joined.manifest, joined.train
+    assert manifest.run is not None
+    ledgers = train.ledger.by_source(len(manifest.sources))
+    sources = tuple(
+        dataclasses.replace(
+            source, passes=1, epochs=own.stored.tokens / max(own.kept.tokens, 1), passes_in_all=seen.mean
+        )
+        for source, own, seen in zip(manifest.sources, ledgers, passes_of(joined), strict=True)
+    )
+    run = dataclasses.replace(manifest.run, epochs=train.ledger.stored.tokens / train.ledger.kept.tokens)
+    return joined.declaring(sources=sources, run=run)
+
+
+def _check_repeats(joined: Contents) -> None:
+    for phase, source in unplanned_phases(joined):
+        raise VarprepError(
+            f"{phase.name} trains tokens of {source.name} that an earlier part has trained, while others still wait. "
+            "Plan it with --after the earlier parts, or pass --allow-repeats if you mean it."
+        )
+
+
+def described(phase: Phase) -> str:
+    widths = words.either(f"{width:,}" for width in phase.widths)
+    last = phase.first_step + phase.steps - 1
+    return f"steps {phase.first_step:,} to {last:,}, each {words.counted(phase.step_rows, 'row')} of {widths}"
+
+
+def phase_lines(phases: Sequence[Phase]) -> list[str]:
+    lines = [f"  {phase.name}: {described(phase)}" for phase in phases]
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES - 2 : -1] = [f"  {len(lines) - _MOST_LINES + 1:,} more phases"]
+    return lines
+
+
+def _summary(joined: Contents) -> Contents:
+    manifest = joined.manifest
+    steps, tokens = sum(phase.steps for phase in manifest.phases), total(joined.train.pieces.length)
+    joined = joined.noting(
+        f"joined {words.counted(len(manifest.phases), 'phase')} into {words.counted(steps, 'step')} of "
+        f"{words.counted(tokens, 'token')}",
+        *phase_lines(manifest.phases),
+        *run_source_lines(joined),
+    )
+    if skipped := sum(steps.stop - steps.start for steps in manifest.history if steps.skipped):
+        joined = joined.noting(f"left out {words.counted(skipped, 'step')}, whose data --after will count as spent")
+    return repeat_warnings(joined)

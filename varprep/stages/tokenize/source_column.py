@@ -1,0 +1,73 @@
+"""`tokenize --source-column`: each value of a kept column becomes a source."""
+
+import dataclasses
+
+import numpy as np
+import pyarrow as pa
+
+from varprep.base import arrow, large, words
+from varprep.base.arrays import Ints
+from varprep.data.contents import Contents, Split
+from varprep.data.ledger import Ledger
+from varprep.data.manifest import Manifest
+from varprep.data.pieces import Pieces
+from varprep.errors import VarprepError
+from varprep.stages.summary import source_lines
+
+MOST_SOURCES = 10_000
+
+
+def by_source_column(contents: Contents, column: str, *, keeps_it: bool) -> Contents:
+    """The sources are in the order of their names, so the order of the records decides nothing."""
+    manifest, found = contents.manifest, set[str]()
+    for split in contents.splits.values():
+        for (some,) in large.each(split.pieces):
+            found |= set(_names(some, column, manifest).unique().to_pylist())
+            if len(found) > MOST_SOURCES:
+                raise VarprepError(
+                    f"--source-column {column} has over {MOST_SOURCES:,} different values, which is the limit. "
+                    "Name a column that says which dataset or domain a record is from."
+                )
+    if not found:
+        return contents
+    names, kept = sorted(found), {n: kind for n, kind in manifest.kept_columns.items() if n != column or keeps_it}
+    sources = tuple(
+        dataclasses.replace(manifest.sources[0], name=name, value=name, key="", shares_files=True) for name in names
+    )
+    splits = {name: _divided(split, column, names, manifest, keeps_it) for name, split in contents.splits.items()}
+    result = contents.replace(splits=splits).declaring(sources=sources, kept_columns=kept)
+    counts = sum((split.ledger for split in splits.values()), Ledger()).by_source(len(names))
+    return result.replace(manifest=result.manifest.with_source_keys()).noting(
+        f"{column} names {words.counted(len(names), 'source')}",
+        *source_lines(sources, [ledger.read.tokens for ledger in counts], None, "tokens"),
+    )
+
+
+def _names(pieces: Pieces, column: str, manifest: Manifest) -> pa.ChunkedArray:
+    import pyarrow.compute as pc
+
+    assert pieces.extras is not None
+    names = pc.utf8_trim_whitespace(pieces.extras[column].cast(pa.string()))
+    if (blank := pc.index(pc.equal(names.fill_null(""), ""), True).as_py()) >= 0:
+        entry = manifest.inputs[pieces.file[blank]]
+        raise VarprepError(
+            f"{entry.name} {entry.unit} {pieces.line[blank]}: {column} is empty, so it has no source. Fill it in."
+        )
+    return names
+
+
+def _divided(split: Split, column: str, names: list[str], manifest: Manifest, keeps_it: bool) -> Split:
+    import pyarrow.compute as pc
+
+    def numbers(some: Pieces) -> Ints:
+        return arrow.numbers(arrow.fresh(pc.index_in(_names(some, column, manifest), pa.array(names))))
+
+    pieces = split.pieces.replace(source=large.compute(numbers, split.pieces))
+    if not keeps_it and pieces.extras is not None:
+        pieces = pieces.with_extras(pieces.extras.drop_columns(column) if pieces.extras.num_columns > 1 else None)
+    later = large.bincount(pieces.source, len(names), large.compute(np.sign, pieces.sibling)).tolist()
+    own = {
+        source: Ledger(records=count.examples - later[source], read=count, extra_examples=later[source])
+        for source, count in pieces.counts().items()
+    }
+    return split.replace(pieces=pieces, ledger=dataclasses.replace(split.ledger, sources=own))
