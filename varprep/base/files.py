@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import os
+import posixpath
 import re
 import shutil
 import time
@@ -53,6 +54,16 @@ def without_secrets(text: str, url: str) -> str:
 
 def join(folder: str, *names: str) -> str:
     return "/".join([folder.rstrip("/"), *names]) if is_url(folder) else os.path.join(folder, *names)
+
+
+def resolve(folder: str, path: str) -> str:
+    """The absolute path or the URL that `path` leads to from `folder`."""
+    if is_url(path):
+        return path
+    if not is_url(folder):
+        return os.path.realpath(os.path.join(os.path.realpath(folder), path))
+    scheme, _, key = folder.partition("://")
+    return f"{scheme}://{posixpath.normpath(posixpath.join(key, path))}"
 
 
 def filesystem(url: str, *, fresh: bool = True) -> tuple[Any, str]:

@@ -39,11 +39,6 @@ def public(contents: Contents, named: Sequence[str] = ()) -> Contents:
     return contents.replace(manifest=manifest, attachments=attachments)
 
 
-def upgraded(contents: Contents) -> Contents:
-    """A dataset that was loaded. Formats 1 and 2 hold paths and literals."""
-    return public(contents) if contents.manifest.format_version < 3 else contents
-
-
 def public_manifest(manifest: Manifest, named: Sequence[str] = ()) -> Manifest:
     """Applying it again changes nothing."""
     inputs = _public_inputs(manifest.inputs, named)
@@ -88,6 +83,8 @@ def masked_sql(condition: str) -> str:
 
 def _absolute(name: str) -> str | None:
     """The absolute path that `name` spells, if it does."""
+    if not name.startswith(("/", "~", "file://", "local://")):
+        return None
     path = re.sub("^(file|local)://", "", name) if files.is_url(name) else os.path.expanduser(name)
     return os.path.normpath(path) if os.path.isabs(path) else None
 

@@ -19,6 +19,7 @@ from varprep.data.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Batch, Content
 from varprep.data.ledger import Ledger
 from varprep.data.manifest import TRAIN, UNSCHEDULED, Manifest, Shard, read_manifest
 from varprep.data.pieces import TURNS, Pieces
+from varprep.data.privacy import public
 from varprep.data.tokens import ScratchTokens, Segment, TokenArrays, Tokens, bytes_per_token, shape_of, write_segment
 from varprep.errors import UsageError, VarprepError
 from varprep.formats import folder, provenance
@@ -233,7 +234,7 @@ def _accounted(contents: Contents, name: str) -> Contents:
             tokens = Tokens([*tokens.segments, *left.tokens.segments], tokens.channels, np.append(tokens.bases, bases))
         splits[TRAIN] = train.replace(pieces=Pieces.join([train.pieces, pieces]), tokens=tokens)
     contents = contents.replace(splits=splits)
-    return with_source_ledgers(contents) if contents.manifest.format_version < 3 else contents
+    return with_source_ledgers(public(contents)) if contents.manifest.format_version < 3 else contents
 
 
 def tokenizer_files(held: str | Contents, manifest: Manifest) -> dict[str, bytes]:

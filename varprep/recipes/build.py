@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from varprep.base import files
 from varprep.data.contents import Contents
 from varprep.data.manifest import TRAIN, Portion
-from varprep.data.privacy import public_manifest, upgraded
+from varprep.data.privacy import public_manifest
 from varprep.formats.load import load
 from varprep.options.stages import JoinOptions, MixOptions, StageOptions
 from varprep.options.steps import StepRange
@@ -22,7 +22,7 @@ from varprep.stages.planning.pool import undrawn
 
 def stored(entry: Input, resources: Resources) -> Contents:
     """An input's `dataset`. Several are joined as one source."""
-    datasets = [upgraded(load(path, resources)).replace(location=files.redact(path)) for path in entry.paths]
+    datasets = [load(path, resources).replace(location=files.redact(path)) for path in entry.paths]
     if len(datasets) == 1 and not datasets[0].manifest.part:
         return datasets[0].replace(location=None)
     return driver.apply(datasets, JoinOptions(), resources)

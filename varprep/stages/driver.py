@@ -9,7 +9,7 @@ from types import ModuleType
 from varprep.base import digests, files
 from varprep.data.contents import Contents
 from varprep.data.manifest import Manifest, Stage, read_manifest
-from varprep.data.privacy import public_manifest, upgraded
+from varprep.data.privacy import public_manifest
 from varprep.errors import UsageError
 from varprep.formats import save
 from varprep.formats.indexed.store import not_linkable
@@ -60,7 +60,7 @@ def load_inputs(
         if isinstance(item, Contents):
             return item
         location = None if item == STANDARD_STREAM else files.redact(item)
-        return upgraded(load(item, resources, check_head)).replace(location=location)
+        return load(item, resources, check_head).replace(location=location)
 
     return list(map(loaded, inputs))
 

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 import os
-import posixpath
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -250,13 +249,7 @@ def _path_to(store: str, location: str | None) -> str:
 
 def folder_of(file: TokenFile, location: str) -> str:
     """The absolute path or the URL of the dataset that holds a token file of the one at `location`."""
-    path = file.folder or "."
-    if files.is_url(path):
-        return path
-    if not files.is_url(location):
-        return os.path.realpath(os.path.join(os.path.realpath(location), path))
-    scheme, _, key = location.partition("://")
-    return f"{scheme}://{posixpath.normpath(posixpath.join(key, path))}"
+    return files.resolve(location, file.folder or ".")
 
 
 def open_store(location: str, manifest: Manifest) -> Tokens:
