@@ -19,7 +19,7 @@ import varprep
 from tests.samples import WORDS, chats, ids_of, texts, tiny_tokenizer, write_jsonl
 from tests.scale.trial import Trial, contents, markers, run, until
 from varprep.plan.steps import epochs
-from varprep.stages import repacking
+from varprep.stages.planning import repacking
 
 distributed = pytest.importorskip("distributed")
 

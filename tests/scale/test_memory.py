@@ -15,7 +15,7 @@ from varprep.base import large
 from varprep.formats.indexed import plan
 from varprep.plan.packing import best, deal, histogram
 from varprep.plan.steps import RowPool, arranging, epochs
-from varprep.stages import repacking
+from varprep.stages.planning import repacking
 
 FEW, MANY = 20_000, 120_000
 TWO_EPOCHS = partial(repeat_epochs, epochs=2, batch_size=2, world_size=4)

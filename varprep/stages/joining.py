@@ -86,6 +86,8 @@ def join(splits: Sequence[Split], manifest: Manifest) -> Split:
         manifest.channels,
         np.concatenate([split.tokens.bases + shift for split, shift in zip(splits, shifts, strict=True)]),
     )
+    if len(splits) == 1 and not manifest.examples.has_turns and not manifest.kept_columns:
+        return Split(splits[0].pieces.with_extras(None), tokens, splits[0].ledger)
     pieces = (
         some.shifted(shift).with_extras(_extras(some, manifest))
         for split, shift in zip(splits, shifts, strict=True)

@@ -91,7 +91,7 @@ class Drawer:
 
     @cached_property
     def _tokens(self) -> Ints:
-        return _running(self._pieces.length)
+        return self._queues.sums if self._pool.by == "tokens" else _running(self._pieces.length)
 
     @cached_property
     def _room(self) -> Ints:

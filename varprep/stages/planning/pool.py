@@ -23,7 +23,6 @@ from varprep.stages import pack
 from varprep.stages.joining import join
 from varprep.stages.planning.queues import entries_of, partial_passes
 
-_SAMPLED_PIECES = 2**20
 _FINISHED = 0.001
 """An epoch of which no more than this is left counts as finished, since pieces are taken whole."""
 _OVERLAP = 0.001
@@ -132,7 +131,7 @@ class Pool:
         """The sources that have examples in common. A large pool is judged by the examples of some hashes."""
         if np.count_nonzero(self.sizes.pieces) < 2:
             return []
-        rarity = np.uint64(len(self.pieces) // _SAMPLED_PIECES + 1)
+        rarity = np.uint64(len(self.pieces) // (2 * large.CHUNK) + 1)
         some = self.pieces.only("hash", "source")
         some = some.take(large.where(lambda hashes: hashes % rarity == 0, some.hash)) if rarity > 1 else some
         ordered = np.sort(some.hash)

@@ -29,7 +29,9 @@ def draw_epochs(pool: Pool, epochs: float, seed: int, *, shuffle: bool = True) -
     flexible = np.where(quotas.rates > 0, amounts, 0)
     length = float(flexible.sum())
     _check_estimate(pool, amounts)
-    drawer = Drawer(pool, Quotas(amounts - flexible, flexible / length), length, _seed(pool, seed), shuffle=shuffle)
+    drawer = Drawer(
+        pool, Quotas(amounts - flexible, flexible / length), 1.01 * length, _seed(pool, seed), shuffle=shuffle
+    )
     if mixture and mixture.tokens and pool.sizes.tokens_in(amounts) >= epochs * mixture.tokens * (1 - 1e-9):
         return drawer, drawer.tokens(math.ceil(epochs * mixture.tokens))
     return drawer, drawer.amounts(length)
