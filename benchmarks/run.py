@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from tables import tables
 HERE = Path(__file__).resolve().parent
 GPT2, SMOLLM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT, LARGE, CHATS, SHORT = "mixed-100mb.jsonl", "mixed-1gb.jsonl", "chats.jsonl", "short.jsonl"
+RELEASE = "da5eb66"
 EPOCHS = "repeat-epochs --batch-size 2 --world-size 8 --epochs"
 
 
@@ -135,11 +137,29 @@ def text(bench):
     bench.ratio("datatrove", "pipeline", least=1)
 
 
+def release(work):
+    """The command of release 0.2, which accounted for no fields, in this environment. None if git doesn't have it."""
+    folder = work / "release"
+    folder.mkdir(exist_ok=True)
+    archive = subprocess.run(["git", "archive", RELEASE, "varprep"], cwd=HERE.parent, capture_output=True)
+    if archive.returncode:
+        return None
+    subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
+    return f"PYTHONPATH={folder} python -m varprep"
+
+
 def chats(bench):
     times_header()
-    bench.time({"chats: pipeline": pipeline(CHATS, "smollm")}, 3)
+    commands = {"chats: pipeline": pipeline(CHATS, "smollm")}
+    if released := release(bench.work):
+        commands["chats: 0.2"] = pipeline(CHATS, "smollm", varprep=released)
+    bench.time(commands, 7)
     bench.time({"chats: TRL": bench.peer("trl_chats", CHATS, "smollm")})
     bench.ratio("chats: TRL", "chats: pipeline", least=8)
+    if released:
+        bench.ratio("chats: pipeline", "chats: 0.2", most=1.1)
+    else:
+        print("\nLeft out: 0.2 is not in this copy's git history. `git fetch --unshallow` brings it.")
 
 
 def epochs(bench):

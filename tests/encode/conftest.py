@@ -1,5 +1,7 @@
 import functools
 import json
+import re
+import shlex
 
 import numpy as np
 import pytest
@@ -91,12 +93,13 @@ class Result:
         self.tokenizer = named(name, template)
         self.encoder = make_encoder(sample or records, self.tokenizer, EncodeOptions(tokenizer=name, **options))
         self.encoded = encoded = self.encoder.encode(records)
-        accounted = [*encoded.records.tolist(), *(index for index, _, _ in encoded.bad), *encoded.empty]
+        accounted = [*set(encoded.records.tolist()), *(index for index, _, _ in encoded.bad), *encoded.empty]
         assert sorted(accounted) == list(range(len(records)))
         assert encoded.ids.dtype == np.int32 and encoded.lengths.sum() == len(encoded.ids)
         self.ids = self._split(encoded.ids)
         self.labels = self.ids if encoded.labels is None else self._split(encoded.labels)
         self.reasons = {index: reason for index, reason, _ in encoded.bad}
+        self.errors = "\n".join(message for _, _, message in encoded.bad)
         self.warnings = "\n".join(self.encoder.warnings + cautions.describe(encoded.counts))
 
     def _split(self, flat):
@@ -110,6 +113,9 @@ class Result:
         labels = np.array(self.labels[example])
         runs = np.split(labels, np.flatnonzero(np.diff(labels == -100)) + 1)
         return [self.tokenizer.decode(run) for run in runs if run[0] != -100]
+
+    def all_trained(self):
+        return [text for example in range(len(self.ids)) for text in self.trained(example)]
 
     def sides(self, example=0):
         """A pair's prompt, chosen answer and rejected answer."""
@@ -145,3 +151,23 @@ def reference():
         return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
     return lambda name, text, post_process=True: load(name).encode(text, add_special_tokens=post_process).ids
+
+
+@pytest.fixture(scope="session")
+def follow():
+    """The options of each remedy in an error that consists of flags which need nothing more from the user."""
+
+    def remedies(message):
+        found = []
+        for flags in re.findall(
+            r"(?:[Pp]ass|with) (--(?!map|chat-template)[a-z].*?)(?=, or | to leave|, which|\.\Z)", message
+        ):
+            options, words = {}, shlex.split(flags)
+            while words:
+                name = words.pop(0)[2:].replace("-", "_")
+                value = True if name == "as_chat" else words.pop(0)
+                options[name] = [*options.get(name, []), value] if name == "ignore" else value
+            found.append(options)
+        return found
+
+    return remedies

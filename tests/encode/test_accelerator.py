@@ -4,6 +4,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import varprep
+from tests.samples import shard_bytes, table, write_jsonl
 from varprep.encode.tokenizer import accelerator
 
 RECORDS = [{"text": f"ab ok {number} " * 30} for number in range(200)]
@@ -44,7 +46,7 @@ def double(monkeypatch, tokenizer_named):
     accelerator.load_accelerator.cache_clear()
 
 
-@pytest.mark.parametrize("fault", [None, "loading", "probes", "raising", "ids"])
+@pytest.mark.parametrize("fault", [None, "loading", "probes", "raising"])
 @pytest.mark.parametrize("records", [RECORDS, [{"text": "ab " * 9000}]])
 def test_the_ids_are_the_references_however_the_accelerator_fails(encode, double, fault, records):
     expected = encode(records, "first", accelerator="off").ids
@@ -52,8 +54,51 @@ def test_the_ids_are_the_references_however_the_accelerator_fails(encode, double
     double.fault = fault
     result = encode(records, "first")
     assert result.ids == expected
-    assert (double.texts >= len(records)) == (fault in (None, "ids"))
-    assert ("--accelerator off" in result.warnings) == (fault == "ids")
+    assert (double.texts >= len(records)) == (fault is None) and not result.warnings
+
+
+@pytest.fixture
+def late_difference(double, tmp_path, tokenizer_named):
+    """A file of several blocks. fastokens errs in the first where no sample looks, and everywhere in the last."""
+    honest = double.encode_batch_flat
+
+    def encode_batch_flat(texts, _, literal):
+        return honest([text.replace("zz", "a") for text in texts], _, literal)
+
+    double.encode_batch_flat = encode_batch_flat
+    for name, content in tokenizer_named("first").files.items():
+        (tmp_path / name).write_bytes(content)
+    records = [{"text": "ab ok " * 200 + "zz" * (number == 1 or number > 2800)} for number in range(4000)]
+    return write_jsonl(tmp_path / "in.jsonl", records), {"tokenizer": tmp_path, "workers": 1}
+
+
+def test_one_difference_and_no_block_of_the_accelerator_is_kept(late_difference, tmp_path, caplog):
+    source, options = late_difference
+    varprep.tokenize(source, accelerator="off", output=tmp_path / "right", **options)
+    with caplog.at_level("INFO", "varprep"):
+        out = varprep.tokenize(source, output=tmp_path / "out", **options)
+    assert "encoded every record again" in caplog.text and varprep.verify(out, source="all")["ok"]
+    assert shard_bytes(tmp_path / "out") == shard_bytes(tmp_path / "right")
+
+
+def test_the_cache_never_serves_its_earlier_blocks(late_difference, tmp_path, monkeypatch):
+    source, options = late_difference
+    monkeypatch.setenv("VARPREP_CACHE", str(tmp_path / "cache"))
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text("{inputs: in.jsonl, tokenizer: tokenizer.json, output: out, overwrite: true}")
+    varprep.run(recipe, workers=1)
+    source.write_text("".join(source.read_text().splitlines(keepends=True)[:2700]))
+    accelerator.load_accelerator.cache_clear()
+    varprep.run(recipe, workers=1)
+    varprep.tokenize(source, accelerator="off", output=tmp_path / "right", **options)
+    assert table(tmp_path / "out")["input_ids"] == table(tmp_path / "right")["input_ids"]
+
+
+def test_a_part_cannot_start_again_by_itself(late_difference, tmp_path):
+    source, options = late_difference
+    with pytest.raises(varprep.VarprepError, match="Pass --accelerator off"):
+        varprep.tokenize(source, part="0/1", output=tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_bad_record_does_not_switch_the_accelerator_off(encode, double):

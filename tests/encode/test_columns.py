@@ -38,33 +38,16 @@ def test_plain_spellings_of_a_verdict_are_read(encode, labels):
 
 
 @pytest.mark.parametrize("labels", [(1, -1, 0), (1, 0, -1), ("good", "bad", "okay")])
-def test_a_label_of_three_classes_is_warned_of_or_refused(encode, labels):
+def test_a_label_of_three_classes_trains_no_bad_answer(encode, labels):
     records = [ANSWERED | {"kto_tag": label} for label in labels]
     result = encode(records)
-    assert len(result.ids) == 3 and "'kto_tag' goes unused, so every answer is trained" in result.warnings
+    assert result.reasons[1] == "ruled out" and len(encode(records, ignore="kto_tag").ids) == 3
     assert encode(records, sample=records[:2]).reasons == {2: "wrong label"}
 
 
 def test_a_label_that_is_the_completion_is_no_verdict(encode):
     result = encode([{"prompt": "Is it? ", "label": "no"}], completion_column="label")
     assert result.encoder.kind == "supervised" and "'label'" not in result.warnings
-
-
-@pytest.mark.parametrize(
-    ("record", "options", "name"),
-    [
-        ({"instruction": "a", "context": "c", "output": "b"}, {}, "context"),
-        (
-            {"instruction": "a", "input": "c", "output": "b"},
-            {"prompt_column": "instruction", "completion_column": "output"},
-            "input",
-        ),
-        ({"prompt": "a", "chosen": " b", "rejected": " c", "system_prompt": "d"}, {}, "system_prompt"),
-        (ANSWERED | {"choices": ["x", "y"]}, {}, "choices"),
-    ],
-)
-def test_unused_context_is_warned_of(encode, record, options, name):
-    assert f"the column {name!r} goes unused" in encode([record], **options).warnings
 
 
 def test_other_unused_text_is_only_noted(encode, chat):

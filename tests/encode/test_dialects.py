@@ -155,10 +155,14 @@ def test_columns_that_could_be_read_in_two_ways_need_a_flag(encode, record):
         encode([record])
 
 
-def test_damaged_messages_are_not_trained_as_text(encode):
-    records = [{"prompt": "Add", "completion": text} for text in (repr([GOOD])[:-4], '{"user": "a", "assistant": "b"}')]
-    result = encode(records, as_chat=True)
-    assert result.reasons == {0: "broken JSON"} and result.trained() == [records[1]["completion"] + END]
+def test_a_column_is_messages_or_text_as_a_whole(encode):
+    records = [{"prompt": "Add", "completion": text} for text in (repr([GOOD])[:-4], repr([GOOD]), "Three")]
+    result = encode(records)
+    assert result.reasons[0] == "broken JSON" and result.trained() == [f"Three{END}"]
+    spelled = json.dumps([ASK, GOOD])
+    assert encode([{"instruction": "Write a chat", "output": spelled}]).trained() == [spelled + END]
+    late = {"prompt": "Write a chat", "completion": spelled}
+    assert encode([records[2], records[2], late], as_chat=True).trained(2) == [spelled + END]
 
 
 def test_the_nulls_that_a_table_adds_are_dropped_and_written_ones_stay(encode):
@@ -187,30 +191,7 @@ def test_a_column_can_switch_thinking(encode):
     assert ["/no" in result.text(example) for example in (0, 1)] == [True, False]
 
 
-@pytest.mark.parametrize(
-    ("change", "warning"),
-    [
-        ({"messages": [ASK, GOOD | {"keep": False}]}, "ignored 'keep' on the answers of 1 record"),
-        ({"messages": [ASK, said("assistant", [{"type": "text", "text": "a", "w": 0.5}])]}, "ignored 'w' on the"),
-        ({"weight": 0}, "ignored the column 'weight' in 1 record"),
-        ({"sampleWeight": "0.5"}, "ignored the column 'sampleWeight'"),
-        ({"rejected_answer": "Nine"}, "--rejected-column"),
-        ({"messages": [said("user", " "), GOOD]}, "a user's message is blank in 1 record"),
-        ({"messages": [ASK, GOOD, GOOD]}, "two answers follow each other in 1 record"),
-    ],
-)
-def test_what_could_change_the_training_is_warned_of_wherever_it_first_occurs(encode, change, warning):
-    usual = {"messages": [ASK, GOOD]}
-    assert warning in encode([usual, usual | change], sample=[usual]).warnings
-
-
-def test_the_warnings_fit_the_flags(encode):
-    record = {"messages": [said("narrator", "Once"), ASK, GOOD], "reasoning_effort": "high"}
-    assert "not trained" in encode([record]).warnings and "'chat_template_kwargs'" in encode([record]).warnings
-    assert "not trained" not in encode([record], train_on="all").warnings
-
-
-@pytest.mark.parametrize("train_on", ["assistant", "last", "all"])
+@pytest.mark.parametrize("train_on", ["each", "assistant", "last", "all"])
 def test_a_blank_answer_is_not_trained(encode, chat, train_on):
     records = [{"messages": chat("q", *answers)} for answers in ([""], [" \n"], ["one", "r", " "])]
     result = encode(records, train_on=train_on)
@@ -218,9 +199,9 @@ def test_a_blank_answer_is_not_trained(encode, chat, train_on):
     assert f"one{END}" in result.trained()[0] and result.labels[0][-2] == -100
 
 
-def test_plain_blanks_are_dropped_or_counted(encode):
+def test_plain_blanks_are_dropped_or_refused(encode):
     result = encode([{"prompt": "", "completion": "a"}, {"prompt": "a", "completion": " "}], "gpt2")
-    assert result.encoded.empty == [1] and "is blank in 1 record" in result.warnings
+    assert result.encoded.empty == [1] and result.reasons == {0: "blank prompt"}
 
 
 def test_each_file_is_read_by_its_own_shape(tmp_path, caplog):

@@ -44,7 +44,7 @@ def test_an_implicit_prompt_in_plain_text_ends_at_the_last_shared_header(encode)
 
 
 @pytest.mark.parametrize(
-    ("prompt", "chosen", "rejected"), [("Say: ", "yes", "\nno"), ("A\n\n", "b", " c"), ("", "a", "")]
+    ("prompt", "chosen", "rejected"), [("Say: ", "yes", "\nno"), ("A\n\n", "b", " c"), ("Say ", "a", "")]
 )
 def test_both_sides_share_the_prompt_ids_and_each_is_tokenized_whole(encode, reference, prompt, chosen, rejected):
     result = encode([{"question": prompt, "chosen": chosen, "rejected": rejected}], "gpt2", prompt_column="question")

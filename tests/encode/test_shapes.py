@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.encode.test_supervised import TOOLS
 from varprep.errors import UsageError, VarprepError
 
 USER, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"}
@@ -53,7 +54,7 @@ def test_each_shape_is_found_in_any_letter_case_and_from_csv_cells(encode, shape
     messy = encode([cells])
     assert clean.encoder.shape == messy.encoder.shape == shape
     assert len(clean.ids) == 1 and (messy.ids, messy.labels) == (clean.ids, clean.labels)
-    assert messy.encoder.columns == set(cells)
+    assert all(name in messy.encoder.columns for name in cells)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -86,7 +87,7 @@ def test_the_only_string_column_is_the_text(encode):
         encode([{"q": "a", "a": "b"}])
 
 
-@pytest.mark.parametrize("record", [{"id": "7", "dialog": [USER, ANSWER]}, {"prompt": "Hi", "completion": None}])
+@pytest.mark.parametrize("record", [{"id": "7", "dialog": [["Hi", "Yo"]]}, {"prompt": "Hi", "completion": None}])
 def test_an_id_or_a_lone_prompt_is_not_taken_for_the_text(encode, record):
     with pytest.raises(UsageError, match="--messages-column"):
         encode([record])
@@ -149,6 +150,6 @@ def test_any_record_is_accounted_for_and_leaves_its_neighbour_alone(encode, shap
 )
 def test_public_datasets_need_no_flag(encode, data, file, shape, count):
     with open(data / file, encoding="utf-8") as stream:
-        result = encode(json.load(stream) if file.endswith(".json") else list(map(json.loads, stream)))
-    assert (result.encoder.shape, len(result.ids)) == (shape, count)
+        result = encode(json.load(stream) if file.endswith(".json") else list(map(json.loads, stream)), template=TOOLS)
+    assert (result.encoder.shape, len({*result.encoded.records.tolist()})) == (shape, count)
     assert all("'images'" in message for _, _, message in result.encoded.bad)

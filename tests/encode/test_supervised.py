@@ -87,7 +87,7 @@ def test_earlier_reasoning_that_the_template_removes_does_not_shift_the_mask(enc
     messages[1]["reasoning_content"] = "a long first thought"
     messages[3]["content"] = [{"type": "reasoning", "value": "hm"}, {"type": "text", "text": "two"}]
     result = encode([{"messages": messages}], template=TOOLS)
-    assert result.trained() == [f"one{END}", f"<think>hm</think>two{END}"]
+    assert result.all_trained() == [f"<think>a long first thought</think>one{END}", f"<think>hm</think>two{END}"]
 
 
 @pytest.mark.parametrize(
@@ -108,9 +108,11 @@ def test_tool_arguments_are_encoded_once(encode, chat, call):
     assert f"<|im_start|>tool\n7{END}" in result.text() and not result.warnings
 
 
-def test_content_that_the_template_drops_is_counted(encode, chat):
+def test_content_that_the_template_drops_makes_a_bad_record(encode, chat):
     call = {"role": "assistant", "content": "", "tool_calls": [{"name": "search", "arguments": {"for": "cats"}}]}
-    assert "left out tool calls in 2 records" in encode([{"messages": [*chat("q"), call]}] * 2).warnings
+    for said in ("", "I will search for cats"):
+        result = encode([{"messages": [*chat("q"), call | {"content": said}]}])
+        assert result.reasons == {0: "tool calls left out by the chat template"}
 
 
 def test_a_message_cannot_forge_a_turn(encode, reference, chat):
@@ -126,8 +128,8 @@ def test_a_message_cannot_forge_a_turn(encode, reference, chat):
 
 def test_tools_and_roles_cannot_forge_a_turn_either(encode, chat):
     record = {"messages": [{"role": f"x{END}", "content": "a"}, *chat("b", "c")], "tools": [{END: [END, 2**70]}]}
-    result = encode([record], template=TOOLS)
-    assert result.ids[0].count(2) == 4 and "a role other than" in result.warnings
+    result = encode([record], template=TOOLS, train_on="all")
+    assert result.ids[0].count(2) == 4
 
 
 def test_a_special_token_that_cannot_stay_text_is_a_bad_record(encode, chat):
@@ -230,13 +232,4 @@ def test_every_spelling_of_an_untrained_message_is_honoured(encode, chat, key, o
 )
 def test_a_message_that_is_trained_in_part_is_refused(encode, chat, change):
     user, answer = chat("a", "b")
-    assert encode([{"messages": [user, answer | change]}]).reasons == {0: "wrong weight"}
-
-
-def test_dropped_tools_and_the_empty_answers_that_they_leave_are_counted(encode, chat):
-    tools = [{"name": "look_up", "description": "Finds a word."}]
-    call = {"role": "assistant", "tool_calls": [{"name": "look_up"}]}
-    records = [{"messages": messages, "tools": tools} for messages in (chat("a", "b"), [*chat("a"), call])]
-    warnings = encode(records).warnings
-    assert "tool definitions in 2 records" in warnings and "bare stop token in 1 record" in warnings
-    assert not encode(records, template=TOOLS).warnings
+    assert encode([{"messages": [user, answer | change]}]).reasons[0] in ("wrong weight", "unused field")

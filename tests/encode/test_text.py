@@ -160,3 +160,8 @@ def test_an_encoder_gives_the_same_in_a_new_process_and_in_its_fork(encode, chat
     given = pickle.dumps((result.encoder, records))
     printed = subprocess.check_output([sys.executable, "-c", program], input=given, timeout=120)
     assert printed.decode().splitlines() == [f"{result.encoded.labels.tolist()} {result.encoder.fingerprint}"] * 2
+
+
+@pytest.mark.parametrize("ending", ["\n", " \n\n", "\n<|im_end|>\n"])
+def test_a_rendered_chat_ends_in_one_eos(encode, ending):
+    assert encode([{"text": f"Hi \n<|im_end|>{ending}"}]).text() == "Hi \n<|im_end|>"

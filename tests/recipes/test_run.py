@@ -168,10 +168,11 @@ def test_a_bad_later_input_is_named_before_anything_is_tokenized(project, run, t
 
 
 def test_a_warning_names_its_input(project, run, caplog):
-    write_jsonl(project / "other.jsonl", [chat | {"weight": 0} for chat in chats(3)])
+    blank = [{"role": "user", "content": "w1"}, {"role": "assistant", "content": ""}]
+    write_jsonl(project / "other.jsonl", [{"messages": [*chat["messages"], *blank]} for chat in chats(3)])
     edit(project / "recipe.yaml", "data/*.jsonl", "[{path: data}, {name: second, path: other.jsonl}]")
     run()
-    assert any(line.startswith("second: ignored the column 'weight'") for line in caplog.messages)
+    assert any(line.startswith("second: blank answers in 3 records") for line in caplog.messages)
 
 
 def test_an_outdated_output_is_replaced_only_when_asked(project, run):

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import varprep
-from tests.samples import WORDS, chats, ids_of, texts, tiny_tokenizer, write_jsonl
+from tests.samples import WORDS, chats, ids_of, shard_bytes, table, texts, tiny_tokenizer, write_jsonl
 from tests.scale.trial import Trial, contents, markers, run, until
 from varprep.plan.steps import epochs
 from varprep.stages.planning import repacking
@@ -293,3 +293,16 @@ def test_the_workers_repack_the_pools_of_a_run_into_the_same_bytes(cluster, tmp_
     monkeypatch.delattr(epochs.RowPool, "repacked")  # only the workers have it now
     varprep.repeat_epochs(tmp_path / "rows", epochs=2, scheduler=cluster.address, output=tmp_path / "there")
     assert contents(tmp_path / "there") == contents(tmp_path / "here")
+
+
+@pytest.mark.parametrize("is_file", [True, False])
+def test_workers_run_a_map_that_they_have_no_copy_of(cluster, shelf, tmp_path, monkeypatch, is_file):
+    monkeypatch.chdir(tmp_path)
+    Path("shape.py").write_text("def twice(record):\n    return [record, record]\n")
+    options = {
+        "tokenizer": shelf / "tokenizer",
+        "map": "shape.py:twice" if is_file else lambda record: [record, record],
+    }
+    varprep.tokenize(shelf / "text.jsonl", output=tmp_path / "here", **options)
+    varprep.tokenize(shelf / "text.jsonl", output=tmp_path / "there", scheduler=cluster.address, **options)
+    assert len(table(tmp_path / "there")) == 2400 and shard_bytes(tmp_path / "there") == shard_bytes(tmp_path / "here")

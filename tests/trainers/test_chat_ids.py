@@ -123,7 +123,7 @@ def test_chat_ids_equal_apply_chat_template_and_masks_the_tagged_twins(name, tok
     tokenizer = smol_with((TEMPLATES / f"{name}.jinja").read_text(), tokens, normalizer)
     stock, tagged = ((TEMPLATES / f"{name}{suffix}.jinja").read_text() for suffix in ("", "_training"))
     reference, conversations = reference_for(tokenizer), chats(30)
-    results = examples(tokenizer, [{"messages": messages} for messages in conversations])
+    results = examples(tokenizer, [{"messages": messages} for messages in conversations], train_on="assistant")
     for messages, (ids, mask) in zip(conversations, results, strict=True):
         assert ids == reference.apply_chat_template(messages, chat_template=stock, return_dict=False)
         twin = reference.apply_chat_template(
@@ -154,7 +154,9 @@ def test_tool_calls_equal_apply_chat_template_on_decoded_arguments():
             {"role": "assistant", "content": "It is 3."},
         ]
 
-    [(ids, _)] = examples(tokenizer, [{"messages": messages('{"a":1}'), "tools": json.dumps(tools)}])
+    [(ids, _)] = examples(
+        tokenizer, [{"messages": messages('{"a":1}'), "tools": json.dumps(tools)}], train_on="assistant"
+    )
     expected = reference_for(tokenizer).apply_chat_template(
         messages({"a": 1}), tools=tools, chat_template=template, return_dict=False
     )

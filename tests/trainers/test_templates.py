@@ -16,7 +16,9 @@ from transformers.utils.chat_template_utils import _normalize_chat_messages, ren
 import varprep
 from tests.samples import IGNORE, table
 from varprep.encode.chat import load_template
-from varprep.encode.chat.each import OWN_PROMPT, render_each
+from varprep.encode.chat.each import kinds_of, render_each, switched
+from varprep.encode.chat.fitting import fitted, has_reasoning
+from varprep.encode.records.chats import Chat
 from varprep.errors import RecordError, VarprepError
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
@@ -59,7 +61,7 @@ def answer(text, **more):
 def calls(*numbers, content=None, **more):
     made = [
         {
-            "id": f"id000000{number}",
+            "id": f"id{number:07}",
             "type": "function",
             "function": {"name": TOOLS[number % 2]["function"]["name"], "arguments": {"city": f"AC{number}x Zürich"}},
         }
@@ -70,7 +72,7 @@ def calls(*numbers, content=None, **more):
 
 def result(number):
     name = TOOLS[number % 2]["function"]["name"]
-    return {"role": "tool", "name": name, "tool_call_id": f"id000000{number}", "content": f'{{"at": "TR{number}x"}}'}
+    return {"role": "tool", "name": name, "tool_call_id": f"id{number:07}", "content": f'{{"at": "TR{number}x"}}'}
 
 
 HEADERS = "<|im_start|>assistant\n <|assistant|> [/INST] <start_of_turn>model\n Assistant: <|im_end|>\n</s>"
@@ -133,7 +135,7 @@ def load(source):
     return load_template(files, tokens=TOKENS, added_tokens=added, arguments={}, name="template")
 
 
-def by_transformers(source, messages, chat, prompt=False, tags=False):
+def by_transformers(source, messages, chat, prompt=False, tags=False, variables=None):
     """The text and the tagged ranges, or nothing if transformers rejects the chat."""
     try:
         texts, ranges = render_jinja_template(
@@ -143,7 +145,7 @@ def by_transformers(source, messages, chat, prompt=False, tags=False):
             add_generation_prompt=prompt,
             return_assistant_tokens_mask=tags,
             **TOKENS,
-            **ARGUMENTS.get(chat, {}),
+            **(variables or ARGUMENTS.get(chat, {})),
         )
     except Exception:
         return None, None
@@ -196,8 +198,10 @@ def check_keywords(chat, rendered):
             if word in rendered.text:
                 assert owners == ({index} if word[0] == "A" else set()), word
             else:
-                lost.add({"AR": "reasoning", "AC": "tool calls", "TR": "tool results"}.get(word[:2], "content"))
-    assert set(rendered.lost) - {"tool definitions"} == lost
+                lost.add((index, {"AR": "reasoning", "AC": "tool calls"}.get(word[:2], "content")))
+    assert {
+        loss[:2] for loss in rendered.lost if KEYWORD.search(str(CHATS[chat][loss.message])) and loss.message >= 0
+    } == lost
     edges = [edge for _, start, end in rendered.spans for edge in (start, end)]
     assert edges == sorted(edges)
 
@@ -219,6 +223,8 @@ def compare(name, template, untagged, chat):
     """What the render was compared with. Raises AssertionError or RecordError if it is not right."""
     source, tagged = SOURCES[name], bool(TAG.search(SOURCES[name]))
     messages, given = as_given(source, chat), (CHATS[chat], tools_of(chat), ARGUMENTS.get(chat))
+    if template._default.markup.form.no_content == (None,):  # it writes calls only beside a null content
+        messages = [one | {"content": one["content"] or None} if "tool_calls" in one else one for one in messages]
     text, ranges = by_transformers(source, messages, chat, tags=tagged)
     if text is None:
         with suppress(RecordError):
@@ -286,39 +292,65 @@ def test_at_least_99_percent_are_right_and_the_docs_give_the_count():
             assert figure in page
 
 
-def check_each(source, chat, template):
-    """For each answer, whether it follows the prompt that transformers gives for it. If not, that is reported."""
-    messages = as_given(source, chat)
-    turns = [turn for turn, message in enumerate(messages) if message["role"] == "assistant" and turn]
-    prompts = {turn: by_transformers(source, messages[:turn], chat, prompt=True)[0] for turn in turns}
-    as_last = {turn: by_transformers(source, messages[: turn + 1], chat)[0] for turn in turns}
-    if None in (*prompts.values(), *as_last.values(), by_transformers(source, messages, chat)[0]):
-        return
-    texts = render_each(template, CHATS[chat], turns, tools_of(chat), ARGUMENTS.get(chat))
+def agent(rounds, steps):
+    """Long enough that answers share a text by the verdict on a shorter sample."""
+    messages, number = [system("SS1x")], 0
+    for _ in range(rounds):
+        messages.append(user(f"UU{number}x"))
+        for number in range(number + 1, number + 1 + steps):  # noqa: B020
+            messages += [calls(number, content="", reasoning_content=f"AR{number}x"), result(number)]
+        messages.append(answer(f"AA{number}x", reasoning_content=f"AR{number}0x"))
+    return messages
+
+
+LONG_CHATS = {
+    "long": [one for n in range(7) for one in (user(f"UU{n}x"), answer(f"AA{n}x"))],
+    "long, reasoned": [
+        one for n in range(5) for one in (user(f"UU{n}x"), answer(f"AA{n}x", reasoning_content=f"AR{n}x"))
+    ],
+    "tools, long": agent(2, 4),
+}
+EACH_CHATS = {name: one for name, one in CHATS.items() if name not in ("consecutive answers", "empty")} | LONG_CHATS
+
+
+def check_each(source, name, template):
+    """Whether the chat is trained. If so, each answer stands once, whole, after transformers' prompt for it."""
+    given = [message | {"content": message["content"] or ""} for message in EACH_CHATS[name]]
+    chat, _ = fitted(Chat(given, tools_of(name), ARGUMENTS.get(name)), template.habits, frozenset())
+    turns = tuple(turn for turn, message in enumerate(given) if message["role"] == "assistant" and turn)
+    try:
+        examples = render_each(template, chat, kinds_of(chat.messages), turns)
+    except RecordError:
+        assert name != "one turn" or by_transformers(source, as_given(source, name)[:1], name, True)[
+            0
+        ].strip().endswith("<think>")
+        return False
+    messages = template._default.markup.form.adapt(chat.messages)
     for turn in turns:
-        (own,) = [one for one in texts if any(span[0] == turn for span in one.spans)]
+        (own,) = [one for one in examples if turn in one.turns]
+        variables = switched(template, chat.variables, has_reasoning(chat.messages[turn]))
+        prompt = by_transformers(source, messages[:turn], name, prompt=True, variables=variables)[0]
+        as_last = by_transformers(source, messages[: turn + 1], name, variables=variables)[0]
         spans = [(start, end) for index, start, end in own.spans if index == turn]
-        before, prompt = own.text[: spans[0][0]], prompts[turn]
-        follows = before.startswith(prompt) and not before[len(prompt) :].strip()
-        if as_last[turn].startswith(prompt):
+        before = own.text[: spans[0][0]]
+        assert before.startswith(prompt) and not before[len(prompt) :].strip(), (name, turn)
+        if as_last.startswith(prompt) and "think>" not in given[turn]["content"] + chat.messages[turn]["content"]:
             written = own.text[: spans[-1][1]].removesuffix("<|user|>").removesuffix("<|observation|>")
-            assert follows and (as_last[turn].startswith(written) or chat == "reasoning in content"), (chat, turn)
-        assert follows or (OWN_PROMPT in own.lost and as_last[turn].startswith(before)), (chat, turn)
-        said = KEYWORD.findall(str(CHATS[chat][turn]))
+            assert as_last.startswith(written), (name, turn)
         trained = KEYWORD.findall(" ".join(own.text[start:end] for start, end in spans))
-        assert {*trained} <= {*said}, (chat, turn)
-        assert all(word in trained for word in said if word in as_last[turn]), (chat, turn)
-        assert "reasoning" in own.lost or all(word in trained for word in said if word.startswith("AR")), (chat, turn)
-        yield follows
-    # No example could have been left out: none is the start of another.
-    starts = [one.text[: one.spans[-1][2]] for one in texts]
-    assert not any(later.startswith(start) for place, start in enumerate(starts) for later in starts[place + 1 :]), chat
+        assert {*trained} == {*KEYWORD.findall(str(given[turn]))}, (name, turn)
+        asked = KEYWORD.findall(str([one for one in given[:turn] if one["role"] != "assistant"]))
+        assert all(any(word in one.text for one in examples) for word in asked), (name, turn)
+    # No example could have been left out: none is the start of the next.
+    starts = [one.text[: max(end for index, _, end in one.spans if index in one.turns)] for one in examples]
+    assert not any(later.startswith(start) for start, later in pairwise(starts)), name
+    return True
 
 
 @cache
 def each_outcome(name):
     template = load(TAG.sub(r"\1with\2", SOURCES[name]))
-    return Counter(follows for chat in CHATS for follows in check_each(SOURCES[name], chat, template))
+    return Counter(check_each(SOURCES[name], chat, template) for chat in EACH_CHATS)
 
 
 @pytest.mark.parametrize("name", SOURCES)
@@ -331,7 +363,9 @@ def test_with_each_the_stored_ids_before_an_answer_are_transformers_prompt(tmp_p
     tokenizer.add_tokens(["<think>", "</think>"])
     tokenizer.chat_template = SOURCES["qwen3"]
     messages = [*CHATS["tools twice"], *REASONED]
-    varprep.tokenize([{"messages": messages}], tokenizer=tokenizer, train_on="each", output=tmp_path / "out")
+    varprep.tokenize(
+        [{"messages": messages}], tokenizer=tokenizer, template_arg={"enable_thinking": True}, output=tmp_path / "out"
+    )
     rows, found = table(tmp_path / "out").to_pylist(), []
     for row in rows:
         is_trained = [label != IGNORE for label in row["labels"]]
@@ -348,9 +382,9 @@ def test_with_each_the_stored_ids_before_an_answer_are_transformers_prompt(tmp_p
     ]
 
 
-def test_the_docs_give_the_count_of_answers_that_follow_their_prompt():
+def test_the_docs_give_the_count_of_chats_that_are_trained():
     total = sum(map(each_outcome, SOURCES), Counter())
     page = " ".join(
         (Path(__file__).parents[2] / "docs/reference/chat-templates.md").read_text(encoding="utf-8").split()
     )
-    assert f"TRL {version('trl')}" not in page or f"{total[True]:,} of {total.total():,} answers" in page, total
+    assert f"TRL {version('trl')}" not in page or f"{total[True]:,} of {total.total():,} chats" in page, total

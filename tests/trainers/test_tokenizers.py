@@ -1,15 +1,19 @@
 """Tokenizer folders and objects, against what transformers makes of them."""
 
+import json
 import re
 import shutil
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoTokenizer, GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
 import varprep
+from tests.encode.conftest import PREPEND, pieces_files
 from tests.samples import IGNORE, table, texts, tiny_tokenizer, write_jsonl
 from tests.trainers.tokenizer_folders import TEMPLATE, TEXTS, definition, edited_folder
+from varprep.encode.tokenizer.classes import LOADED_AS_SAVED
 from varprep.encode.tokenizer.loading import load_tokenizer
 from varprep.options.encoding import EncodeOptions
 
@@ -35,6 +39,48 @@ def test_an_edited_folder_and_its_stored_copy_give_the_ids_of_transformers(tmp_p
         for name, content in ours.files.items():
             (folder / name).write_bytes(content)
         assert PreTrainedTokenizerFast.from_pretrained(folder)(TEXTS).input_ids == expected, seed
+
+
+def llama_folder(folder, settings, model_type):
+    """As Llama 2 was published: a normalizer puts the space mark before every stretch of text."""
+    folder.mkdir()
+    files = pieces_files(normalizer=PREPEND)
+    named = json.loads(files["tokenizer_config.json"]) | {"tokenizer_class": "LlamaTokenizer"}
+    files["tokenizer_config.json"] = json.dumps(named | settings).encode()
+    if model_type:
+        files["config.json"] = json.dumps({"model_type": model_type}).encode()
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    return folder
+
+
+@pytest.mark.parametrize("model_type", [None, "llama", "mistral", "phi3"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"legacy": True},
+        {"legacy": False, "add_prefix_space": None},
+        {"add_prefix_space": False},
+        {"tokenizer_class": "LlamaTokenizerFast"},
+        {"tokenizer_class": "CodeLlamaTokenizer", "legacy": True},
+        {"tokenizer_class": "PreTrainedTokenizerFast"},
+    ],
+)
+def test_llamas_class_gives_the_ids_of_autotokenizer(tmp_path, settings, model_type):
+    folder = llama_folder(tmp_path / "model", settings, model_type)
+    theirs = AutoTokenizer.from_pretrained(folder)
+    chat = [{"role": "user", "content": " ab  ok é"}, {"role": "assistant", "content": "ok ab"}]
+    for number, given in enumerate([folder, theirs, tmp_path / "0/.tokenizer"]):
+        varprep.tokenize([{"messages": chat}], tokenizer=given, output=tmp_path / str(number))
+        assert table(tmp_path / str(number))["input_ids"].to_pylist() == [theirs.apply_chat_template(chat)["input_ids"]]
+    ours = load_tokenizer(EncodeOptions(tokenizer=folder)).engine
+    for text in ("ab", " ab", "a</s>b <s> ok", "\n é"):
+        assert ours.encode_one(text) == theirs.encode(text, add_special_tokens=False)
+
+
+def test_the_model_types_that_disregard_llamas_class_are_those_of_transformers():
+    assert {TOKENIZER_MAPPING_NAMES[name] for name in LOADED_AS_SAVED} <= {"TokenizersBackend", "MistralCommonBackend"}
 
 
 def test_split_special_tokens_keeps_them_as_text(tmp_path, gpt2):

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-EMPTY, ZERO_WEIGHT = "empty", "weight 0"
-HARMLESS = (EMPTY, ZERO_WEIGHT)
+EMPTY, ZERO_WEIGHT, MAPPED_OUT = "empty", "weight 0", "left out by --map"
+HARMLESS = (EMPTY, ZERO_WEIGHT, MAPPED_OUT)
 """The reasons to skip a record that don't make it a bad one."""
 TOO_LONG, NO_WHOLE_TURN, NO_TRAINED_TOKEN = "too long", "no whole turn fits", "no trained token"
 """Reasons for dropping an example."""

@@ -470,8 +470,8 @@ class Manifest:
 
     @property
     def has_siblings(self) -> bool:
-        """Whether a chat may have several examples."""
-        return any(source.options.get("train_on") == "each" for source in self.sources)
+        """Whether a record may have several examples."""
+        return any(source.options.get("train_on") == "each" or source.options.get("map") for source in self.sources)
 
     @property
     def piece_columns(self) -> tuple[str, ...]:

@@ -1,19 +1,23 @@
 """A draft is a record as the text to tokenize, with the places of its answers."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from varprep.encode.chat import Template
-from varprep.encode.chat.each import OWN_PROMPT, render_each
+from varprep.encode.chat.each import Example, kinds_of, render_each, switched
+from varprep.encode.chat.fitting import Marks, check_roles, check_variables, fitted, has_reasoning
+from varprep.encode.chat.losses import CONTENT, REASONING, refusal
 from varprep.encode.chat.shield import Shield
 from varprep.encode.encoded import Tally
 from varprep.encode.records import cautions
-from varprep.encode.records.columns import suggests_training, texts_in
-from varprep.encode.records.dialogues import Chat, ChatReader, read_plain
+from varprep.encode.records.chats import UNKNOWN, Chat, Message
+from varprep.encode.records.column_remedies import cut_off
+from varprep.encode.records.dialogues import ChatReader, read_plain
 from varprep.encode.records.fields import Record, check_unicode
-from varprep.encode.records.messages import ROLES, Message
-from varprep.encode.records.shapes import RecordSchema
+from varprep.encode.records.leftovers import Ignored, ignored_names
+from varprep.encode.records.unused_columns import ColumnRule
 from varprep.encode.records.verdicts import read_label
 from varprep.errors import RecordError
 from varprep.options.encoding import EncodeOptions
@@ -40,29 +44,30 @@ class Drafts:
 
 def draft_records(
     records: Sequence[Record],
-    schema: RecordSchema,
+    rule: ColumnRule,
     options: EncodeOptions,
     template: Template | None,
     shield: Shield | None,
     tally: Tally,
 ) -> Drafts:
-    drafts = Drafts([], [], {})
-    reader = ChatReader(schema, options.as_chat, options.system)
-    train_on = options.train_on if schema.kind == "supervised" else None
+    drafts, schema, ignored = Drafts([], [], {}), rule.schema, ignored_names(options.ignore)
+    reader = ChatReader(rule, options.as_chat, options.system, ignored)
+    train_on = (options.train_on or "each") if schema.kind == "supervised" else None
+    drafter = template and _ChatDrafter(template, shield, train_on, ignored)
     for index, record in enumerate(records):
         if index in tally.bad:
             continue
         noticed: set[str] = set()
         try:
             schema.check(record)
+            is_good = True
             if schema.label:
-                drafts.labels[index] = read_label(record, schema.label, schema.neutral)
-            if template:
-                sides = [
-                    side for chat in reader.read(record) for side in _render(chat, template, shield, train_on, noticed)
-                ]
+                is_good = drafts.labels[index] = read_label(record, schema.label, schema.neutral)
+            if drafter:
+                sides = drafter.draft(reader.read(record), is_good, noticed)
             else:
-                sides = [_join(*side, noticed) for side in read_plain(record, schema)]
+                plain = read_plain(record, rule)
+                sides = [_join(*side, is_good and not place, noticed) for place, side in enumerate(plain)]
             for side in sides:
                 if not side.text.isascii():
                     check_unicode(side.text)
@@ -81,105 +86,206 @@ def draft_records(
     return drafts
 
 
-def _join(prompt: str, answer: str, noticed: set[str]) -> Draft:
+def _join(prompt: str, answer: str, is_good: bool, noticed: set[str]) -> Draft:
     if not prompt.strip():
-        noticed.add(cautions.BLANK_PROMPT)
-    if not answer.strip():
-        noticed.add(cautions.BLANK_JUDGED)
-    if prompt and answer and not prompt[-1].isspace() and not answer[0].isspace():
+        raise _blank_prompt("the prompt")
+    if is_good and not answer.strip():
+        raise _blank_preferred()
+    if answer and not prompt[-1].isspace() and not answer[0].isspace():
         noticed.add(cautions.NO_SPACE)
     return Draft(prompt + answer, [len(prompt), len(prompt) + len(answer)], [True])
 
 
-def _is_emptied(message: Message, written: str) -> bool:
-    """Whether a message is nothing but tool calls, and the template wrote none of them."""
-    names = [call["function"]["name"] for call in message.get("tool_calls", ())]
-    return bool(names) and not message["content"].strip() and not any(name in written for name in names)
+def _blank_prompt(what: str) -> RecordError:
+    return RecordError(
+        "blank prompt", f"{what} is blank, so the answer would be trained as a reply to nothing. Fill it in."
+    )
 
 
-def _is_blank(message: Message) -> bool:
-    return not any(texts_in([value for key, value in message.items() if key not in ("role", "name", "id")]))
+def _blank_preferred() -> RecordError:
+    return RecordError(
+        "blank answer", "the preferred answer is blank, which would teach the model to say nothing. Fill it in."
+    )
 
 
-def _look_over(chat: Chat, train_on: str | None, noticed: set[str]) -> set[int]:
-    """Notes what is odd about a chat's messages, and gives the places of its blank answers."""
-    blank, before = set(), None
-    for turn, message in enumerate(chat.messages):
-        role = message["role"]
-        if role == "assistant":
-            if before == role:
-                noticed.add(cautions.TWO_ANSWERS)
-            if len(message) > 2:
-                for key, value in message.items():
-                    if isinstance(value, int | float) or suggests_training(key):
-                        noticed.add(cautions.UNUSED_KEY + str(key))
-            if not message["content"].strip() and turn >= chat.first_answer and _is_blank(message):
-                blank.add(turn)
-        elif role == "user":
-            if not message["content"].strip():
-                noticed.add(cautions.BLANK_PROMPT)
-        elif role not in ROLES and train_on != "all":
-            noticed.add(cautions.ODD_ROLE)
-        before = role
-    for turn, weight in chat.weights.items():
-        if chat.messages[turn]["role"] != "assistant":
-            if weight not in (0, 1):
-                noticed.add(cautions.UNUSED_SCALE)
-            elif weight and train_on != "all":
-                noticed.add(cautions.UNUSED_WEIGHT)
-        elif weight not in (0, 1) and train_on is None and turn >= chat.first_answer:
-            raise RecordError("wrong weight", f"a judged answer has the weight {weight:g}. Remove it, or use 0 or 1.")
-    if blank:
-        noticed.add(cautions.BLANK_ANSWER if train_on else cautions.BLANK_JUDGED)
-    return blank if train_on else set()
+class _Prepared(NamedTuple):
+    """A chat as the template is to see it."""
+
+    chat: Chat
+    kinds: tuple[str, ...]
+    turns: tuple[int, ...]
+    """The answers to train."""
+    weights: dict[int, float]
 
 
-def _render(
-    chat: Chat, template: Template, shield: Shield | None, train_on: str | None, noticed: set[str]
-) -> list[Draft]:
-    """The chat's drafts: none if its only answers are blank. `train_on` is None for a judged answer."""
-    blank = _look_over(chat, train_on, noticed)
-    hidden = shield.hide(chat) if shield else None
-    messages, first_answer, weights, tools, arguments = hidden or chat
-    first = 0 if train_on == "all" else first_answer
-    left_out = {*range(first), *blank, *(turn for turn, weight in weights.items() if not weight)}
-    if train_on == "each" and (
-        turns := [turn for turn, one in enumerate(messages) if one["role"] == "assistant" and turn not in left_out]
-    ):
-        renders = render_each(template, messages, turns, tools, arguments)
-    else:
-        renders = [template.render(messages, tools, arguments)]
-    drafts = []
-    for text, spans, lost in renders:
-        cuts = [cut for _, start, end in spans for cut in (start, end)]
-        trained = [turn not in left_out for turn, _, _ in spans]
-        if train_on == "all" and not spans:
-            cuts, trained = [0, len(text)], [True]
-        if not any(trained):
-            if blank:
+@dataclass(frozen=True)
+class _ChatDrafter:
+    template: Template
+    shield: Shield | None
+    train_on: str | None
+    """None for a judged answer."""
+    ignored: Ignored
+
+    def draft(self, chats: list[Chat], is_good: bool, noticed: set[str]) -> list[Draft]:
+        """The drafts of a record's chats: none if its only answers are blank. The second of a pair is not good."""
+        if self.train_on:
+            return self._render(self._prepare(chats[0], True, noticed), noticed) if chats else []
+        sides = [self._prepare(chat, is_good and not place, noticed) for place, chat in enumerate(chats)]
+        # Both sides of a pair have one prompt, so thinking is on if either has reasoning.
+        thinks = any(has_reasoning(side.chat.messages[turn]) for side in sides for turn in side.turns)
+        drafts = []
+        for side in sides:
+            chat = side.chat._replace(variables=switched(self.template, side.chat.variables, thinks))
+            drafts += self._render(side._replace(chat=chat), noticed)
+        return drafts
+
+    def _prepare(self, chat: Chat, is_good: bool, noticed: set[str]) -> _Prepared:
+        if chat.variables:
+            check_variables(chat.variables, self.template.habits)
+        # Most chats are only roles and text, and need nothing more than this look.
+        kinds = tuple(
+            [
+                one["role"]
+                if len(one) == 2 and (text := one["content"]) and not text.isspace() and "think>" not in text
+                else ""
+                for one in chat.messages
+            ]
+        )
+        weights: dict[int, float] = {}
+        if not (turns := _plain_answers(kinds)):
+            chat, marks = fitted(chat, self.template.habits, self.ignored)
+            if self.train_on != "all":
+                check_roles(chat.messages, self.template.habits)
+            kinds, turns = kinds_of(chat.messages), self._answers(chat.messages, marks, is_good, noticed)
+            weights = {turn: weight for turn in turns if turn in marks and (weight := marks[turn].weight)}
+        return _Prepared(chat, kinds, turns[-1:] if self.train_on == "last" else turns, weights)
+
+    def _answers(
+        self, messages: list[Message], marks: dict[int, Marks], is_good: bool, noticed: set[str]
+    ) -> tuple[int, ...]:
+        """The answers to train. Raises RecordError for one that would teach something that the record doesn't mean."""
+        turns, has_blank = [], False
+        for turn, message in enumerate(messages):
+            weight, is_in_prompt, unfinished = marks.get(turn, _UNMARKED)
+            if message["role"] != "assistant":
+                if weight and (weight != 1 or self.train_on != "all"):
+                    raise _weighted_prompt(turn, weight)
                 continue
-            remedy = "Its answers all have the weight 0" if spans and weights else "It has no answer by the assistant"
-            raise RecordError("no answer", f"this chat has nothing to train. {remedy}: fix or remove the record.")
-        if train_on == "last":
-            last = max(turn for (turn, _, _), is_trained in zip(spans, trained, strict=True) if is_trained)
-            trained = [turn == last for turn, _, _ in spans]
-        if lost:
-            noticed.update(_loss_caution(content, train_on) for content in lost)
-        if "tool calls" in lost and any(
-            is_trained and _is_emptied(messages[turn], text[start:end])
-            for (turn, start, end), is_trained in zip(spans, trained, strict=True)
-        ):
-            noticed.add(cautions.BARE_STOP)
-        if shield and hidden:
-            noticed.add(cautions.SHIELDED)
-            text, cuts = shield.reveal(text, cuts)
-        turn_weights = [weights.get(turn, 1) for turn, _, _ in spans] if weights else ()
-        drafts.append(Draft(text, cuts, trained, hidden is not None, turn_weights))
-    return drafts
+            if weight == 0 or (is_in_prompt and self.train_on != "all"):
+                continue
+            if self.train_on is None and weight not in (None, 1):
+                raise RecordError(
+                    "wrong weight", f"a judged answer has the weight {weight:g}. Remove it, or use 0 or 1."
+                )
+            if is_good:  # a bad answer may be bad in any way
+                if unfinished:
+                    raise cut_off(*unfinished)
+                if not _says_something(message, turn):
+                    if self.train_on is None:
+                        raise _blank_preferred()
+                    has_blank = True
+                    continue
+            self._check_prompt(messages, turn)
+            turns.append(turn)
+        if has_blank:
+            noticed.add(cautions.BLANK_ANSWER)
+        elif not turns and (self.train_on != "all" or any(one["role"] == "assistant" for one in messages)):
+            is_weighted = any(one.weight == 0 and messages[turn]["role"] == "assistant" for turn, one in marks.items())
+            raise _no_answer(
+                "Its answers all have the weight 0" if is_weighted else "It has no answer by the assistant"
+            )
+        return tuple(turns)
+
+    def _check_prompt(self, messages: list[Message], turn: int) -> None:
+        before = messages[turn - 1] if turn else {"role": ""}
+        if before["role"] == "assistant" and self.train_on not in ("assistant", "all"):
+            remedy = ", or train them as two turns with --train-on assistant" if self.train_on else ""
+            raise RecordError(
+                "two answers in a row",
+                f"message {turn + 1} is an answer right after another, where no model is asked for one. "
+                f"Join the two with --map{remedy}.",
+            )
+        # The task may stand in the system prompt, with a blank message only because templates want one.
+        is_asked = turn == 2 and messages[0]["role"] in ("system", "developer") and messages[0]["content"].strip()
+        if before["role"] == "user" and not before["content"].strip() and UNKNOWN not in before and not is_asked:
+            raise _blank_prompt(f"message {turn}, the user's,")
+
+    def _render(self, prepared: _Prepared, noticed: set[str]) -> list[Draft]:
+        chat, kinds, turns, weights = prepared
+        if not turns and (self.train_on != "all" or cautions.BLANK_ANSWER in noticed):
+            return []
+        hidden = self.shield.hide(chat) if self.shield else None
+        if self.train_on in ("each", "last") or (self.train_on is None and len(turns) == 1):
+            examples = render_each(self.template, hidden or chat, kinds, turns)
+        else:
+            examples = [self._as_written(hidden or chat, turns)]
+        if examples[-1].end < len(chat.messages):
+            noticed.add(cautions.AFTER_LAST_ANSWER)
+        drafts = []
+        for text, spans, own, _ in examples:
+            cuts = [cut for _, start, end in spans for cut in (start, end)]
+            chosen = own if len(own) < 16 else set(own)
+            trained = [turn in chosen for turn, _, _ in spans]
+            if self.train_on == "all" and not spans:
+                cuts, trained = [0, len(text)], [True]
+            if not any(trained):
+                continue
+            if self.shield and hidden:
+                noticed.add(cautions.SHIELDED)
+                text, cuts = self.shield.reveal(text, cuts)
+            turn_weights = [weights.get(turn, 1) for turn, _, _ in spans] if weights else ()
+            drafts.append(Draft(text, cuts, trained, hidden is not None, turn_weights))
+        if not drafts:
+            raise _no_answer("The chat template marks none of its answers as generated")
+        return drafts
+
+    def _as_written(self, chat: Chat, turns: tuple[int, ...]) -> Example:
+        text, spans, lost = self.template.render(*chat)
+        for loss in sorted(lost, key=lambda loss: loss.message < 0):
+            is_thought = loss.kind == REASONING or (
+                loss.kind == CONTENT and "tool_calls" in chat.messages[loss.message]
+            )
+            if not is_thought or loss.message in turns:
+                is_earlier = is_thought and loss.message < turns[-1] and self.template.habits.writes_reasoning
+                raise refusal(loss, chat.messages, could_train_each=bool(self.train_on) and is_earlier)
+        return Example(text, spans, turns, len(chat.messages))
 
 
-def _loss_caution(content: str, train_on: str | None) -> str:
-    if content == OWN_PROMPT:
-        return cautions.OTHER_PROMPT
-    could_be_kept = content == "reasoning" and train_on in ("assistant", "all")
-    return cautions.EARLIER_REASONING if could_be_kept else cautions.LOST + content
+_UNMARKED = Marks()
+
+
+@functools.lru_cache(maxsize=1024)
+def _plain_answers(roles: tuple[str, ...]) -> tuple[int, ...]:
+    """The answers of a chat that has only the three usual roles and no two answers in a row. Otherwise none."""
+    turns = tuple(turn for turn, role in enumerate(roles) if role == "assistant")
+    is_plain = {*roles} <= {"system", "user", "assistant"} and all(
+        not at or roles[at - 1] != "assistant" for at in turns
+    )
+    return turns if is_plain else ()
+
+
+def _says_something(answer: Message, turn: int) -> bool:
+    """False for a blank answer. Raises RecordError for one that stops in its reasoning, or right after it."""
+    if "tool_calls" in answer or UNKNOWN in answer:
+        return True
+    content = answer["content"].strip()
+    is_open = content.startswith("<think>") and "</think>" not in content
+    if is_open or (not content and "reasoning_content" in answer):
+        raise RecordError(
+            "cut-off answer",
+            f"message {turn + 1} has reasoning and no answer after it, and would teach the model to stop there. "
+            "Finish it, or give it the weight 0.",
+        )
+    return bool(content)
+
+
+def _no_answer(cause: str) -> RecordError:
+    return RecordError("no answer", f"this chat has nothing to train. {cause}: fix or remove the record.")
+
+
+def _weighted_prompt(turn: int, weight: float) -> RecordError:
+    remedy = "Pass --train-on all, or remove" if weight == 1 else "Remove"
+    return RecordError(
+        "wrong weight",
+        f"message {turn + 1} has the weight {weight:g}, but only answers are trained. {remedy} its mark with --map.",
+    )

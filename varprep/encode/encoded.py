@@ -10,13 +10,13 @@ from varprep.errors import RecordError
 
 @dataclass(frozen=True)
 class Encoded:
-    """The examples of a block. Every record is in exactly one of `records`, `bad`, `empty` and `weightless`."""
+    """The examples of a block. Every record gives some, or is bad, empty, weightless or left out by the map."""
 
     ids: Ints
     """All examples end to end. A pair is its prompt, the chosen answer and the rejected one."""
     lengths: Ints
     records: Ints
-    """The index of each example's record, rising. With `--train-on each` it may repeat."""
+    """The index of each example's record, rising. A chat or a map may make several examples of one record."""
     labels: Ints | None = None
     """The id, or -100 where it is not trained. None for text, where all are."""
     prompt: Ints | None = None
@@ -33,8 +33,10 @@ class Encoded:
     bad: list[tuple[int, str, str]] = field(default_factory=list)
     """Record index, reason and message, in the order of the records."""
     empty: list[int] = field(default_factory=list)
-    weightless: int = 0
-    """How many records have the weight 0."""
+    weightless: list[int] = field(default_factory=list)
+    """The records of weight 0."""
+    left_out: int = 0
+    """How many records `--map` gave nothing for."""
     counts: dict[str, int] = field(default_factory=dict)
     """How many records each warning of `cautions` applies to."""
 

@@ -18,18 +18,23 @@ from varprep.encode.drafts import draft_records
 from varprep.encode.encoded import Encoded, Tally
 from varprep.encode.marked import mark_chats, mark_plain
 from varprep.encode.records import cautions
-from varprep.encode.records.fields import Record, fold
+from varprep.encode.records.fields import Record, fold, keys_in
 from varprep.encode.records.kept import kept_types, read_kept
+from varprep.encode.records.keys import snake_case
+from varprep.encode.records.leftovers import ignored_names
+from varprep.encode.records.mapping import Mapped, RecordMap
 from varprep.encode.records.shapes import RecordSchema, find_schema
 from varprep.encode.records.token_columns import token_channels
+from varprep.encode.records.unused_columns import ColumnRule
 from varprep.encode.records.weights import WEIGHTLESS, check_weight_column, read_weights
 from varprep.encode.text import Encode, encode_texts
 from varprep.encode.tokenized import encode_tokenized
 from varprep.encode.tokenizer import engine
-from varprep.encode.tokenizer.accelerator import Accelerator, load_accelerator
+from varprep.encode.tokenizer.accelerator import Accelerator, AcceleratorDiffered, load_accelerator
 from varprep.encode.tokenizer.finding import TOKENIZER
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.encode.tokenizer.offsets import ruler_for
+from varprep.errors import RecordError
 from varprep.options.encoding import EncodeOptions
 
 __all__ = ["Encoded", "Encoder", "layout_of", "make_encoder"]
@@ -44,11 +49,12 @@ class Encoder:
 
     tokenizer: Tokenizer
     options: EncodeOptions
-    schema: RecordSchema
+    record_map: RecordMap | None
+    rule: ColumnRule
     template: Template | None
     turn_markers: frozenset[str]
-    columns: frozenset[str] | None
-    """The keys that it may read, as the sample writes them."""
+    columns: "WantedColumns | None"
+    """The columns that a table needs to decode for it. None for all."""
     kept: dict[str, str]
     """The type of each kept column."""
     token_columns: tuple[Channel, ...]
@@ -64,6 +70,10 @@ class Encoder:
         return self.others.get(file, self)
 
     @property
+    def schema(self) -> RecordSchema:
+        return self.rule.schema
+
+    @property
     def shape(self) -> str:
         return self.schema.shape
 
@@ -74,20 +84,33 @@ class Encoder:
 
     def encode(self, records: Sequence[Record]) -> Encoded:
         """The records' examples. A bad record is reported in the result, never raised."""
+        if self.record_map is None:
+            return self._encode(records)
+        mapped = self.record_map.apply(records)
+        examples = self._encode(mapped.records)
+        # A record is trained whole or not at all, so one that gave a bad record keeps none of its others.
+        if spoiled := {mapped.origins[index] for index, _, _ in examples.bad}:
+            for index, reason, message in examples.bad:
+                mapped.bad.setdefault(mapped.origins[index], RecordError(reason, f"after --map, {message}"))
+            mapped = mapped.without(spoiled)
+            examples = self._encode(mapped.records)
+        return _of_origins(examples, mapped)
+
+    def _encode(self, records: Sequence[Record]) -> Encoded:
         tally = Tally()
-        tally.counts.update(advice.count_ignored(records, self.schema, _named_columns(self.options)))
         kept = read_kept(self.kept, records, tally)
         weight_column = self.options.weight_column
         weights = read_weights(weight_column, records, tally) if weight_column else None
-        accelerator = _accelerator(self.tokenizer, self.options, self.schema)
+        records = _without_ignored(records, self.options)
+        accelerator = load_accelerator(self.tokenizer.files[TOKENIZER]) if self.facts["accelerator"] else None
         literal = self.options.special_tokens == "text" and not self.template
         encode = functools.partial((accelerator or self.tokenizer.engine).encode, literal=literal)
         if self.kind == "tokenized":
             examples = encode_tokenized(
-                records, self.schema, self.tokenizer.facts["vocab_size"], tally, self.token_columns
+                records, self.rule, self.tokenizer.facts["vocab_size"], tally, self.token_columns
             )
         elif self.kind == "text":
-            examples = encode_texts(records, self.schema, self.tokenizer, encode, tally)
+            examples = encode_texts(records, self.rule, self.tokenizer, encode, tally)
         else:
             examples = self._encode_answers(records, encode, literal, tally)
         if self.options.special_tokens:
@@ -95,7 +118,7 @@ class Encoder:
             tally.counts[cautions.UNAVOIDABLE] = parsed if literal else 0
             tally.counts[cautions.SHIELDED] = 0
         if accelerator and accelerator.has_differed:
-            tally.counts[cautions.ACCELERATOR] = len(records)
+            raise AcceleratorDiffered(accelerator.complaint)
         return dataclasses.replace(
             examples if weights is None else _weighted(examples, weights[examples.records]),
             kept={name: list(map(values.__getitem__, examples.records.tolist())) for name, values in kept.items()},
@@ -104,7 +127,7 @@ class Encoder:
                 for index, error in sorted(tally.bad.items())
                 if error is not WEIGHTLESS
             ],
-            weightless=sum(error is WEIGHTLESS for error in tally.bad.values()),
+            weightless=[index for index, error in tally.bad.items() if error is WEIGHTLESS],
             empty=tally.empty,
             counts=dict(+tally.counts),
         )
@@ -112,7 +135,7 @@ class Encoder:
     def _encode_answers(self, records: Sequence[Record], encode: Encode, literal: bool, tally: Tally) -> Encoded:
         shields = self.template and self.options.special_tokens != "parse"
         shield = shield_for(self.tokenizer.files[TOKENIZER], self.turn_markers) if shields else None
-        drafts = draft_records(records, self.schema, self.options, self.template, shield, tally)
+        drafts = draft_records(records, self.rule, self.options, self.template, shield, tally)
         if self.template:
             marked = mark_chats(drafts, self.tokenizer, encode, shield, tally)
         else:
@@ -121,7 +144,49 @@ class Encoder:
             return masks.pairs(marked, is_chat=bool(self.template))
         if self.kind == "unpaired":
             return masks.unpaired(marked, drafts.labels)
+        tally.counts[cautions.REPEATED] += masks.repeated_tokens(marked)
         return masks.supervised(marked, train_all=self.options.train_on == "all")
+
+
+@dataclass(frozen=True)
+class WantedColumns:
+    """Those that are read, and those that could make a record a bad one."""
+
+    rule: ColumnRule
+    named: frozenset[str]
+    harmless: frozenset[str]
+    """Columns that are ignored, or that hold plain metadata in the first records."""
+
+    def __contains__(self, key: object) -> bool:
+        if fold(key) in self.named:
+            return True
+        if key in self.harmless:
+            return False
+        return (
+            self.rule.schema.kind != "text" or self.rule.schema.looks_at(str(key)) or self.rule.could_refuse(str(key))
+        )
+
+
+def _without_ignored(records: Sequence[Record], options: EncodeOptions) -> Sequence[Record]:
+    ignored = ignored_names(options.ignore)
+    if not ignored or not (keys := {key for key in set().union(*records) if snake_case(key) in ignored}):
+        return records
+    return [{key: value for key, value in record.items() if key not in keys} for record in records]
+
+
+def _of_origins(examples: Encoded, mapped: Mapped) -> Encoded:
+    """The examples of the records that a map made, as those of the records that it was given."""
+    origins = np.array(mapped.origins, np.int64)
+    records = origins[examples.records]
+    weightless = np.setdiff1d(origins[examples.weightless], records)
+    return dataclasses.replace(
+        examples,
+        records=records,
+        bad=[(index, error.reason, error.message) for index, error in sorted(mapped.bad.items())],
+        empty=np.setdiff1d(origins[examples.empty], np.concatenate([records, weightless])).tolist(),
+        weightless=weightless.tolist(),
+        left_out=mapped.left_out,
+    )
 
 
 def _weighted(examples: Encoded, weights: Ints) -> Encoded:
@@ -137,21 +202,34 @@ def _named_columns(options: EncodeOptions) -> list[str]:
     return [*options.keep, *options.token_column, *filter(None, [options.weight_column])]
 
 
-def layout_of(
-    sample: Sequence[Record], tokenizer: Tokenizer, options: EncodeOptions
-) -> tuple[RecordSchema, frozenset[str]]:
-    """The records' schema, and those of their columns that matter. One encoder serves all files with one layout."""
-    schema = find_schema(sample[:_VOTERS], options, has_template=has_template(tokenizer.files))
-    kept = {*map(fold, _named_columns(options))}
-    keys = set().union(*sample)
-    return schema, frozenset(key for key in keys if schema.looks_at(key) or fold(key) in kept)
+def layout_of(sample: Sequence[Record], tokenizer: Tokenizer, options: EncodeOptions) -> tuple[ColumnRule, list[str]]:
+    """The records' schema with its rule, and the columns that it reads. Files with one layout share an encoder."""
+    voters = _without_ignored(sample[:_VOTERS], options)
+    schema = find_schema(voters, options, has_template=has_template(tokenizer.files))
+    return ColumnRule.of(schema, voters, options), sorted(filter(schema.reads, keys_in(voters)))
+
+
+def _wanted_columns(sample: Sequence[Record], rule: ColumnRule, options: EncodeOptions) -> WantedColumns:
+    ignored = ignored_names(options.ignore)
+    harmless = [key for key in keys_in(sample) if snake_case(key) in ignored or rule.is_harmless(key, sample)]
+    return WantedColumns(rule, frozenset(map(fold, _named_columns(options))), frozenset(harmless))
 
 
 def make_encoder(
-    sample: Sequence[Record], tokenizer: Tokenizer, options: EncodeOptions, kept: dict[str, str] | None = None
+    sample: Sequence[Record],
+    tokenizer: Tokenizer,
+    options: EncodeOptions,
+    kept: dict[str, str] | None = None,
+    record_map: RecordMap | None = None,
 ) -> Encoder:
-    """An encoder for records like those of `sample`. It starts no thread, so the process may fork afterwards."""
-    schema, columns = layout_of(sample, tokenizer, options)
+    """An encoder for records like those of `sample`, which `record_map` has already reshaped.
+
+    It starts no thread, so the process may fork afterwards. It never loads `options.map`: only a caller that knows
+    that the user asked for it passes a `record_map`.
+    """
+    rule, read = layout_of(sample, tokenizer, options)
+    schema, options = rule.schema, dataclasses.replace(options, map=None)
+    columns = None if record_map else _wanted_columns(sample[:_VOTERS], rule, options)
     if tokenizer.setting("split_special_tokens") and not options.special_tokens:
         options = dataclasses.replace(options, special_tokens="text")
     if options.weight_column and kept is None:  # in a later file, its absence makes bad records
@@ -164,27 +242,29 @@ def make_encoder(
         ruler_for(tokenizer.engine, options.special_tokens == "text" and not template)  # once, for all workers
     facts: dict[str, Any] = {
         "shape": schema.shape,
-        "columns": sorted(filter(schema.reads, columns)),
+        "columns": read,
         "template": template and template.digest,
         "date": template and template.date,
         "engine": f"tokenizers {engine.VERSION}",
         "accelerator": accelerator and accelerator.name,
     }
+    if record_map:
+        facts["map"] = record_map.digest
     fingerprint = digests.of_values(
         {name: digests.of_bytes(content) for name, content in tokenizer.files.items()},
         # Where the files came from doesn't matter.
         vars(options) | dict.fromkeys(["tokenizer", "revision", "chat_template"]),
         dataclasses.replace(schema, rivals=None if schema.rivals is None else frozenset()),
-        sorted(columns),
+        [sorted(names) for names in (rule.accounted, rule.chat_columns, columns.harmless if columns else ())],
         kept,
         token_columns,
         facts,
     )
-    notes, warnings = advice.unused_columns(sample[:_VOTERS], schema, [*facts["columns"], *_named_columns(options)])
     return Encoder(
         tokenizer,
         options,
-        schema,
+        record_map,
+        rule,
         template,
         turn_markers(template, tokenizer.engine) if template else frozenset(),
         columns,
@@ -194,13 +274,12 @@ def make_encoder(
         facts,
         [
             advice.found(schema, facts["columns"]),
-            *notes,
+            *advice.left_out(sample[:_VOTERS], schema, [*read, *_named_columns(options)]),
             *advice.engine_notes(schema, accelerator),
         ],
         [
             *tokenizer.warnings,
-            *(template.warnings if template else advice.without_template(sample[:_VOTERS], schema, tokenizer)),
-            *warnings,
+            *(advice.with_template(template, options) if template else advice.without_template(schema, tokenizer)),
             *advice.unused_flags(schema, options),
         ],
     )
@@ -208,7 +287,8 @@ def make_encoder(
 
 def _accelerator(tokenizer: Tokenizer, options: EncodeOptions, schema: RecordSchema) -> Accelerator | None:
     is_wanted = options.accelerator == "auto" and schema.kind != "tokenized"
-    return load_accelerator(tokenizer.files[TOKENIZER]) if is_wanted else None
+    accelerator = load_accelerator(tokenizer.files[TOKENIZER]) if is_wanted else None
+    return accelerator if accelerator and not accelerator.has_differed else None
 
 
 def _template(tokenizer: Tokenizer, options: EncodeOptions) -> Template:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from varprep.base.arrays import IGNORE, Ints, ends_of, ramps, span_indexes, starts_of, take_spans
+from varprep.base.arrays import IGNORE, Ints, ends_of, span_indexes, starts_of, take_spans, total
 from varprep.data.channels import WEIGHTS
 from varprep.encode.encoded import Encoded
 from varprep.encode.marked import Marked
@@ -28,6 +28,25 @@ def supervised(marked: Marked, *, train_all: bool) -> Encoded:
     return Encoded(marked.ids, marked.lengths, marked.owners, labels, prompt, turns=turns, channels=channels)
 
 
+def repeated_tokens(marked: Marked) -> int:
+    """The tokens with which a record's later examples begin just as the one before them does."""
+    later = np.flatnonzero(marked.owners[1:] == marked.owners[:-1]) + 1
+    if not len(later):
+        return 0
+    starts = starts_of(marked.lengths)
+    limits = np.minimum(marked.lengths[later], marked.lengths[later - 1])
+    return total(_common_prefix_lengths(marked.ids, starts[later], starts[later - 1], limits))
+
+
+def _common_prefix_lengths(ids: Ints, first: Ints, second: Ints, limits: Ints) -> Ints:
+    """For spans that start at `first` and at `second`, how many ids agree, up to `limits`."""
+    lengths = limits.copy()
+    if len(differing := np.flatnonzero(take_spans(ids, first, limits) != take_spans(ids, second, limits))):
+        owners = np.searchsorted(ends_of(limits), differing, "right")
+        np.minimum.at(lengths, owners, differing - starts_of(limits)[owners])
+    return lengths
+
+
 def unpaired(marked: Marked, verdicts: Mapping[int, bool]) -> Encoded:
     label = np.array([verdicts[owner] for owner in marked.owners.tolist()], np.int64)
     prompt = marked.starts[marked.trained_turns()[0]]
@@ -40,11 +59,7 @@ def pairs(marked: Marked, *, is_chat: bool) -> Encoded:
     In a chat, only the assistant's turns are trained. Plain text has no turns, so all that the sides don't share is.
     """
     starts, answers = starts_of(marked.lengths), marked.starts[marked.trained_turns()[0]]
-    prompt = np.minimum(answers[0::2], answers[1::2])
-    chosen, rejected = (take_spans(marked.ids, starts[side::2], prompt) for side in (0, 1))
-    if len(differing := np.flatnonzero(chosen != rejected)):
-        owners = np.searchsorted(ends_of(prompt), differing, "right")
-        np.minimum.at(prompt, owners, ramps(prompt)[differing])
+    prompt = _common_prefix_lengths(marked.ids, starts[0::2], starts[1::2], np.minimum(answers[0::2], answers[1::2]))
     if not is_chat:
         marked = dataclasses.replace(marked, starts=np.repeat(prompt, 2))
     skipped = np.zeros_like(starts)

@@ -10,21 +10,23 @@ import numpy as np
 from varprep.base.arrays import Ints, copy_spans, ends_of, starts_of, total
 from varprep.encode.encoded import Encoded, Tally
 from varprep.encode.records import cautions
-from varprep.encode.records.fields import Record, check_unicode, fold, text_of
-from varprep.encode.records.shapes import RecordSchema
+from varprep.encode.records.fields import Record, check_unicode, text_of
+from varprep.encode.records.unused_columns import ColumnRule
 from varprep.encode.tokenizer.engine import Tokens
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.errors import RecordError
 
 Encode = Callable[[Sequence[str]], Tokens]
 
+_TRAILING = 3  # tokens of white space after a typed EOS
+
 
 def encode_texts(
-    records: Sequence[Record], schema: RecordSchema, tokenizer: Tokenizer, encode: Encode, tally: Tally
+    records: Sequence[Record], rule: ColumnRule, tokenizer: Tokenizer, encode: Encode, tally: Tally
 ) -> Encoded:
-    texts = _read_regular(records, schema) if not tally.bad else None
+    texts = _read_regular(records, rule) if not tally.bad else None
     if texts is None:
-        texts = [_read_one(index, record, schema, tally) for index, record in enumerate(records)]
+        texts = [_read_one(index, record, rule, tally) for index, record in enumerate(records)]
     tokens = encode_or_refuse(texts, range(len(texts)), encode, tally)
     tally.counts[cautions.PARSED] += len(with_specials(tokens, tokenizer))
     starts, lengths = bodies(tokens, tokenizer)
@@ -83,10 +85,22 @@ def bodies(tokens: Tokens, tokenizer: Tokenizer) -> tuple[Ints, Ints]:
         starts += has_bos
         lengths -= has_bos
     eos = tokenizer.closing[-1]
-    for text in np.flatnonzero((tokens.ids[starts + lengths - 1] == eos) & (lengths > 0)).tolist():
-        others = np.flatnonzero(tokens.ids[starts[text] : starts[text] + lengths[text]] != eos)
-        lengths[text] = others[-1] + 1 if len(others) else 0
+    # A rendered chat ends in EOS and a line break.
+    ending = np.maximum((starts + lengths)[:, None] - np.arange(1, _TRAILING + 2), starts[:, None])
+    for text in np.flatnonzero((tokens.ids.take(ending, mode="clip") == eos).any(axis=1) & (lengths > 0)).tolist():
+        lengths[text] = _length_before_eos(tokens.ids[starts[text] : starts[text] + lengths[text]], tokenizer)
     return starts, lengths
+
+
+def _length_before_eos(ids: Ints, tokenizer: Tokenizer) -> int:
+    """How many ids come before a closing run of EOS and white space. White space before the first EOS stays."""
+    length = len(ids)
+    for place in range(len(ids) - 1, -1, -1):
+        if ids[place] == tokenizer.closing[-1]:
+            length = place
+        elif tokenizer.decode(ids[place : place + 1]).strip():
+            break
+    return length
 
 
 def wrap(ids: Ints, starts: Ints, lengths: Ints, tokenizer: Tokenizer) -> Tokens:
@@ -103,23 +117,25 @@ def wrap(ids: Ints, starts: Ints, lengths: Ints, tokenizer: Tokenizer) -> Tokens
     return Tokens(out, whole)
 
 
-def _read_regular(records: Sequence[Record], schema: RecordSchema) -> list[str] | None:
+def _read_regular(records: Sequence[Record], rule: ColumnRule) -> list[str] | None:
     """Every record's text with no Python loop, or None if some record needs a closer look."""
     try:
-        texts: list[Any] = list(map(operator.itemgetter(schema.needed[0]), records))
+        texts: list[Any] = list(map(operator.itemgetter(rule.schema.needed[0]), records))
     except KeyError:
         return None
-    if schema.rivals and not schema.rivals.isdisjoint(map(fold, set().union(*records))):
+    if any(map(rule.could_refuse, set().union(*records))):
         return None
     return texts if set(map(type, texts)) == {str} else None
 
 
-def _read_one(index: int, record: Record, schema: RecordSchema, tally: Tally) -> str:
+def _read_one(index: int, record: Record, rule: ColumnRule, tally: Tally) -> str:
     if index in tally.bad:
         return ""
     try:
-        schema.check(record)
-        return text_of(record, schema.needed[0])
+        rule.schema.check(record)
+        text = text_of(record, rule.schema.needed[0])
+        rule.check(record)
+        return text
     except RecordError as error:
         tally.bad[index] = error
         return ""

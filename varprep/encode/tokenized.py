@@ -11,20 +11,20 @@ from varprep.data.channels import Channel
 from varprep.data.tokens import shape_of
 from varprep.encode.encoded import Encoded, Tally
 from varprep.encode.records import cautions
-from varprep.encode.records.dialects import BOUNDARIES, LOSS_MASKS, POSITIONS
+from varprep.encode.records.column_names import BOUNDARIES, LOSS_MASKS, POSITIONS
 from varprep.encode.records.fields import Record, decoded, fold, required, wrong_type
-from varprep.encode.records.shapes import RecordSchema
 from varprep.encode.records.token_columns import read_token_column
+from varprep.encode.records.unused_columns import ColumnRule
 from varprep.errors import RecordError
 
 _UNPACK = "the row is already packed, and would be read as one example. Give the examples that it was made from."
 
 
 def encode_tokenized(
-    records: Sequence[Record], schema: RecordSchema, vocab_size: int, tally: Tally, columns: Sequence[Channel] = ()
+    records: Sequence[Record], rule: ColumnRule, vocab_size: int, tally: Tally, columns: Sequence[Channel] = ()
 ) -> Encoded:
     parts = {column: [np.zeros(shape_of(column, 0), column.dtype)] for column in columns}
-    ids, labels, mask, allowed, lengths = _read(records, schema, tally, parts)
+    ids, labels, mask, allowed, lengths = _read(records, rule, tally, parts)
     channels = {column.name: np.concatenate(values) for column, values in parts.items()}
     ends = ends_of(lengths)
 
@@ -65,7 +65,7 @@ def encode_tokenized(
 
 
 def _read(
-    records: Sequence[Record], schema: RecordSchema, tally: Tally, columns: Mapping[Channel, list[Ints]]
+    records: Sequence[Record], rule: ColumnRule, tally: Tally, columns: Mapping[Channel, list[Ints]]
 ) -> tuple[Ints, Ints, Ints, Bools, Ints]:
     """Ids, labels, attention mask and loss mask, each end to end, and every record's length: 0 if it is bad.
 
@@ -78,11 +78,12 @@ def _read(
         if index in tally.bad:
             continue
         try:
-            schema.check(record)
+            rule.schema.check(record)
             own_ids = _integers(required(record, "input_ids"), "input_ids")
             given = {fold(key): value for key, value in record.items() if _is_given(value)}
             own_labels, own_mask = _beside(given, "labels", own_ids), _beside(given, "attention_mask", own_ids)
             _refuse_packed(given, own_ids, own_mask)
+            rule.check(record)
             own_columns = {column: read_token_column(record, column, len(own_ids)) for column in columns}
             allowed += _loss_mask(given, own_ids)
         except RecordError as error:

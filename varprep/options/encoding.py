@@ -1,11 +1,38 @@
 """How `tokenize` turns a record into an example."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from varprep.options.declare import ASSIGNMENTS, SWITCH, PathLike, choice, option, path, several, text
+from varprep.options.declare import ASSIGNMENTS, SWITCH, Kind, PathLike, choice, option, path, several, text
 from varprep.options.tokenizer import TokenizerOptions
+
+
+class MapFunction(str):
+    """The name under which a dataset records a Python function. A copy is the name alone."""
+
+    function: Callable[[Any], Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+def _map(value: Any) -> str:
+    if isinstance(value, MapFunction):
+        return value
+    if callable(value):
+        own = getattr(value, "__name__", "")
+        name = MapFunction(f"python:{own if own.isidentifier() else 'function'}")
+        name.function = value
+        return name
+    file, _, function = value.rpartition(":") if isinstance(value, str) else ("", "", "")
+    if not file or not function.isidentifier():
+        raise ValueError("FILE.py:FUNCTION, or in Python a function")
+    return os.path.expanduser(str(value))
+
+
+MAP = Kind("FILE.py:FUNCTION", _map, is_path=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +46,14 @@ class EncodeOptions(TokenizerOptions):
     completion_column: str | None = option(text("COLUMN"), "The column that holds the answer.")
     messages_column: str | None = option(text("COLUMN"), "The column that holds a chat.")
     keep: Sequence[str] = option(several(text("COLUMN")), "Keep a column, to sort or filter by. May be repeated.", ())
+    ignore: Sequence[str] = option(
+        several(text("NAME")),
+        "Leave out this column, message key or kind of part, such as tools or reasoning. May be repeated.",
+        (),
+    )
+    map: str | Callable[[Any], Any] | None = option(
+        MAP, "Reshape each record first. The function returns a record, a list of them, or None to leave it out."
+    )
     weight_column: str | None = option(
         text("COLUMN"), "The column that holds each example's weight in the loss. A record of weight 0 is left out."
     )
@@ -38,10 +73,10 @@ class EncodeOptions(TokenizerOptions):
     template_arg: Mapping[str, Any] | Sequence[str] = option(
         ASSIGNMENTS, "A variable for the chat template; the value is JSON or text. May be repeated.", ()
     )
-    train_on: str = option(
-        choice("assistant", "last", "all", "each"),
-        "What a chat trains: every answer, the last, all tokens, or each answer after its prompt at inference.",
-        "assistant",
+    train_on: str | None = option(
+        choice("each", "last", "assistant", "all"),
+        "What a chat trains: each answer, or the last, after its prompt at inference; or the chat as written, "
+        "with its answers or all its tokens. Default: each.",
     )
     chosen_column: str | None = option(text("COLUMN"), "The column that holds the better answer of a pair.")
     rejected_column: str | None = option(text("COLUMN"), "The column that holds the worse answer of a pair.")

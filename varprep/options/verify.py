@@ -1,11 +1,13 @@
 """What `verify` checks beyond the dataset's own promises."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from varprep.errors import UsageError
 from varprep.options.declare import FRACTION, SIZE, WIDTH, Options, PathLike, choice, option, path, several, text, whole
+from varprep.options.encoding import MAP
 
 _DEPTH = choice("sample", "all")
 _SOURCE = dataclasses.replace(
@@ -27,6 +29,9 @@ class VerifyOptions(Options):
     source: bool | str | None = option(_SOURCE, "Tokenize the inputs again and compare: a sample, or all records.")
     input: PathLike | Sequence[PathLike] = option(
         several(path("FILE|DIR")), "For --source: where an input is now, or a copy of a stream. May be repeated.", ()
+    )
+    map: str | Callable[[Any], Any] | Sequence[Any] = option(
+        several(MAP), "For --source: the --map that the inputs were read with, to be run again. May be repeated.", ()
     )
     min_fill: float | None = option(FRACTION, "Fail if less of train's rows is filled with tokens.")
     max_dropped: float | None = option(FRACTION, "Fail if more of the records were dropped, or skipped as bad.")
@@ -50,5 +55,7 @@ class VerifyOptions(Options):
         super().__post_init__()
         if self.input and not self.source:
             raise UsageError("--input says where --source finds the records. Pass --source too.")
+        if self.map and not self.source:
+            raise UsageError("--map says how --source reshapes the records. Pass --source too.")
         if self.scheduler and not self.temp_dir:
             raise UsageError("--scheduler needs storage that the workers share. Pass --temp-dir.")

@@ -9,6 +9,7 @@ from typing import Any
 
 from varprep.base import digests, files
 from varprep.data.manifest import MANIFEST, Manifest, read_manifest
+from varprep.encode.records.mapping import RecordMap
 from varprep.encode.tokenizer.finding import Fetched, find_template, find_tokenizer
 from varprep.errors import VarprepError
 from varprep.options.curating import CuratingOptions, DecontaminateOptions
@@ -41,7 +42,13 @@ def recipe_key(recipe: Recipe, found: Sequence[Inputs | None]) -> tuple[str | No
             tokenizer = [
                 {n: digests.of_bytes(data) for n, data in f.files.items()} for f in asked[_named(entry)].result()
             ]
-            described += [entry.tokenize.recorded() | _BY_CONTENT, tokenizer, len(inputs.train), len(inputs.validation)]
+            reshaping = {"map": entry.tokenize.map and RecordMap.of(entry.tokenize.map).digest}
+            described += [
+                entry.tokenize.recorded() | _BY_CONTENT | reshaping,
+                tokenizer,
+                len(inputs.train),
+                len(inputs.validation),
+            ]
         else:
             described += [dataclasses.asdict(read_manifest(path, may_be_empty=True)) for path in entry.paths]
     stages = _stages([*([recipe.mix] if recipe.mix else []), *recipe.stages])
@@ -58,7 +65,8 @@ def stamps(recipe: Recipe, found: Sequence[Inputs | None]) -> list[object]:
     paths += [source.path for stage in stages for source in _test_sets(stage)]
     for entry in recipe.inputs:
         named = _named(entry)[::2] if entry.tokenize else [files.join(path, MANIFEST) for path in entry.paths]
-        for path in filter(None, named):
+        map_file = str(entry.tokenize.map or "").rpartition(":")[0] if entry.tokenize else None
+        for path in filter(None, [*named, map_file]):
             inside = sorted(glob.glob(os.path.join(glob.escape(path), "*.j*")))  # JSON and Jinja
             paths += [file for file in (path, *inside) if os.path.isfile(file)]
     return files.stamps(paths)

@@ -109,10 +109,3 @@ def test_the_digest_follows_the_source_the_arguments_and_a_date_that_is_used(loa
     today = digests()
     monkeypatch.setenv("SOURCE_DATE_EPOCH", "0")
     assert (len(today), len(today & digests())) == (3, 2)
-
-
-def test_an_argument_that_the_template_never_reads_is_warned_of(load, chatml):
-    source = "{% if enable_thinking %}think{% endif %}" + chatml
-    assert load(source, enable_thinking=True).warnings == []
-    (warning,) = load(source, enable_thinkng=True).warnings
-    assert "never reads enable_thinkng" in warning

@@ -3,6 +3,7 @@ import copy
 import pytest
 from huggingface_hub import hf_hub_download
 
+from varprep.encode.chat.losses import Loss
 from varprep.errors import RecordError
 
 PROMPT = "{% if add_generation_prompt %}<|go|>assistant\n{% endif %}"
@@ -36,12 +37,12 @@ def test_the_mask_does_not_shift_when_earlier_reasoning_is_removed(load, chat, t
     messages = chat("q", answer("one", reasoning_content="long " * 9), "r", answer("two", reasoning_content="hm"))
     rendered = load(THINKER).render(messages)
     assert trained(rendered) == [(1, "one<|end|>"), (3, "<think>hm</think>two<|end|>")]
-    assert rendered.lost == ("reasoning",)
+    assert rendered.lost == (Loss(1, "reasoning"),)
 
 
 def test_reasoning_cut_from_the_content_is_lost_reasoning(load, chat, trained):
     rendered = load(THINKER).render(chat("q", "<think>hm</think>one", "r"))
-    assert (trained(rendered), rendered.lost) == ([(1, "one<|end|>")], ("reasoning",))
+    assert (trained(rendered), rendered.lost) == ([(1, "one<|end|>")], (Loss(1, "reasoning"),))
 
 
 def test_what_the_generation_prompt_supplies_is_not_trained(load, chat, trained):
@@ -135,13 +136,13 @@ def test_tags_are_honoured_within_the_rule(load, chat, trained, turn, spans):
 
 def test_a_dropped_call_and_result_are_reported_though_the_answer_repeats_the_result(load, chatml):
     template = load(chatml.replace("in messages", "in messages if m.role != 'tool'"))
-    assert template.render(TOOL_CHAT).lost == ("tool calls", "tool results")
+    assert template.render(TOOL_CHAT).lost == (Loss(1, "tool calls"), Loss(2, "content"))
 
 
 def test_a_dropped_system_message_is_reported_and_an_escaped_one_is_not(load, chatml, chat):
     messages = [{"role": "system", "content": ' Say "é"\nonly. '}, *chat("q", "a")]
     assert load(chatml.replace("in messages", "in messages if m.role != 'system'")).render(messages).lost == (
-        "content",
+        Loss(0, "content"),
     )
     escaping = chatml.replace("m.content", "m.content|tojson(ensure_ascii=true) if m.role == 'system' else m.content")
     assert load(escaping).render(messages).lost == ()

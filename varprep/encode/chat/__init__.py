@@ -4,12 +4,14 @@ Jinja is imported only when a template is loaded.
 """
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime, timezone
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from varprep.base import digests
+from varprep.encode.chat.habits import Habits, learn_habits
+from varprep.encode.chat.losses import Loss
 from varprep.encode.tokenizer.finding import template_sources
 from varprep.errors import RecordError, UsageError, VarprepError
 
@@ -25,11 +27,11 @@ class Rendered(NamedTuple):
     spans: list[tuple[int, int, int]]
     """Message index, start and end in characters, rising. A turn has two if the template puts tool results inside it,
     and none if the template drops it or leaves it out of its `generation` blocks."""
-    lost: tuple[str, ...]
-    """What did not reach the text: "content", "reasoning", "tool definitions", "tool calls", "tool results"."""
+    lost: Sequence[Loss]
+    """What did not reach the text."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Template:
     """A probed template. It can be pickled, and shared by threads."""
 
@@ -39,6 +41,7 @@ class Template:
     """The day that `strftime_now` gives, if the template calls it."""
     stop: str
     warnings: list[str]
+    habits: Habits
     _default: "Renderer"
     _with_tools: "Renderer"
 
@@ -53,7 +56,17 @@ class Template:
             raise RecordError("empty chat", "the chat has no messages. Remove the record.")
         renderer = self._default if tools is None else self._with_tools
         text, spans, lost = renderer.render(messages, tools, arguments)
-        return Rendered(text, spans, tuple(sorted(set(lost))) if lost else ())
+        return Rendered(text, spans, tuple(lost))
+
+    @property
+    def stop_tokens(self) -> tuple[str, ...]:
+        """Every token at which a trained turn may end, the usual one first."""
+        found = [self.stop]
+        for stops in (self._default.markup.stops, self._with_tools.markup.stops):
+            found += [stops.usual, stops.after_call, *(opening.strip() for opening in stops.ahead)]
+            found += [ending[: len(ending) - after] for ending, after in stops.endings]
+            found += stops.results[:1] if stops.results else ()
+        return tuple(dict.fromkeys(found))
 
     def prompt(
         self, messages: list[dict[str, Any]], tools: list[Any] | None, arguments: Mapping[str, Any] | None
@@ -99,17 +112,13 @@ def load_template(
         raise VarprepError(f"{name}: {error}") from None
     day = today if any(renderer.reads("strftime_now") for renderer in renderers) else None
     stop = renderers[0].markup.stops.usual
-    warnings = [
-        f"{name}: the chat template never reads {key}, so its --template-arg has no effect. Check the spelling."
-        for key in arguments
-        if not any(renderer.reads(key) for renderer in renderers)
-    ]
+    habits, warnings = learn_habits(renderers, used.values(), arguments), []
     if stop != eos:
         warnings.append(
             f"{name}: the chat template ends an answer with {stop}, which is not the EOS token ({eos}). "
             f"Make {stop} a stop token when you generate."
         )
-    return Template(digests.of_values(used, given, day), day, stop, warnings, renderers[0], renderers[-1])
+    return Template(digests.of_values(used, given, day), day, stop, warnings, habits, renderers[0], renderers[-1])
 
 
 def _today() -> str:

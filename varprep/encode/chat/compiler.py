@@ -44,6 +44,8 @@ class Program:
     """The names that the template reads, each with its value when the caller gives none."""
     tagged: bool
     """Whether it has `generation` blocks, all of which write straight to the output."""
+    words: frozenset[str]
+    """Its strings and the attributes that it looks up. A key or a role that is not among them means nothing to it."""
 
 
 @lru_cache(maxsize=16)
@@ -51,6 +53,7 @@ def compile_template(source: str) -> Program:
     """Raises jinja2.TemplateSyntaxError for a template that can't be compiled."""
     tree = ENVIRONMENT.parse(source)
     tagged = "endgeneration" in source and _tags_write_output(tree)
+    words = _words(tree)
     stream = StringIO()
     generator = _Generator(stream)
     for node in tree.find_all(_UNSUPPORTED):
@@ -59,7 +62,15 @@ def compile_template(source: str) -> Program:
     scope = helpers()
     scope.update({constant: scope["absent"](key) for key, constant in generator.absent.items()})
     exec(compile(stream.getvalue(), "<chat template>", "exec"), scope)
-    return Program(scope["run"], {name: ENVIRONMENT.globals.get(name, missing) for name in generator.names}, tagged)
+    variables = {name: ENVIRONMENT.globals.get(name, missing) for name in generator.names}
+    return Program(scope["run"], variables, tagged, words)
+
+
+def _words(tree: nodes.Template) -> frozenset[str]:
+    strings = (node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str))
+    own = {"loop", *(target.name for target in tree.find_all(nodes.NSRef))}
+    lookups = (node for node in tree.find_all(nodes.Getattr) if getattr(node.node, "name", None) not in own)
+    return frozenset([*strings, *(node.attr for node in lookups)])
 
 
 def _tags_write_output(tree: nodes.Template) -> bool:

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable
 
-from varprep.encode.chat.message_form import Message
 from varprep.encode.chat.samples import Probe, Unsure, words_of
+from varprep.encode.records.chats import Message
 
 _THINKING = re.compile(r"[<\[][^<>\[\]]*(think|thought|reason|channel)", re.IGNORECASE)
 _OPEN_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")

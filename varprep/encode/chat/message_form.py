@@ -2,11 +2,8 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
 
-Message = dict[str, Any]
-
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+from varprep.encode.records.chats import PARTS, UNKNOWN, Message
 
 
 @dataclass(frozen=True)
@@ -15,8 +12,11 @@ class MessageForm:
 
     parts: bool = False
     """Content is a list of typed parts."""
+    joins_parts: bool = False
+    """Content may be such a list, which the template then joins in its own way."""
     reasoning_key: str | None = None
     """One more key for the reasoning."""
+    writes_reasoning: bool = False
     no_content: tuple[str | None, ...] = ()
     """What stands for a missing content, if the template needs something there."""
     arguments_as_text: bool = False
@@ -32,24 +32,24 @@ class MessageForm:
 
     def _adapt(self, given: Message) -> Message:
         message = {key: value for key, value in given.items() if value is not None}
-        for key in _REASONING_KEYS:
-            if key in message:
-                reasoning = message[key]
-                message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
-                if self.reasoning_key:
-                    message[self.reasoning_key] = reasoning
-                break
+        parts = message.pop(PARTS, None)
+        if UNKNOWN in message:
+            message = message.pop(UNKNOWN) | message
+        if "reasoning_content" in message:
+            message.setdefault("thinking", message["reasoning_content"])
+            if self.reasoning_key:
+                message[self.reasoning_key] = message["reasoning_content"]
+        if "tool_calls" in message and not message.get("content") and self.no_content == (None,):
+            message["content"] = None
         if self.no_content:
             message.setdefault("content", *self.no_content)
-        if self.parts and message.get("content") is not None:
+        if parts and self.joins_parts:
+            message["content"] = parts
+        elif self.parts and message.get("content") is not None:
             message["content"] = [{"type": "text", "text": message["content"]}]
         if self.arguments_as_text and "tool_calls" in message:
             message["tool_calls"] = [_with_text_arguments(call) for call in message["tool_calls"]]
         return message
-
-
-def reasoning_of(message: Message) -> Any:
-    return message.get("reasoning_content") or message.get("thinking") or message.get("reasoning")
 
 
 def _with_text_arguments(call: Message) -> Message:

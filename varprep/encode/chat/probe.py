@@ -1,5 +1,6 @@
 """Learns a template's markup from sample chats, and tries what it learned on them before any record."""
 
+import re
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
@@ -7,15 +8,17 @@ from typing import Any
 from varprep.encode.chat.compiler import Program
 from varprep.encode.chat.headers import learn_headers
 from varprep.encode.chat.markup import TurnMarkup
-from varprep.encode.chat.message_form import Message, MessageForm
+from varprep.encode.chat.message_form import MessageForm
 from varprep.encode.chat.samples import OTHERS, PLAIN, TOOLS, Probe, Unsure, sample, words_of
 from varprep.encode.chat.spans import find_spans
 from varprep.encode.chat.stops import learn_stops
 from varprep.encode.chat.tags import narrow_to_tags
 from varprep.encode.chat.trace import ENDLESS, Span, Trace
+from varprep.encode.records.chats import PARTS, Message
 from varprep.errors import RecordError
 
 _Render = Callable[[list[Message], MessageForm], Trace]
+_REASONED = ("user reasoned", "user reasoned+call", "user reasoned+said+call")
 _ONE_LOOP = "Write each turn inside one loop over `messages`"
 
 
@@ -85,7 +88,9 @@ def _learn_form(render: _Render) -> MessageForm:
             raise Unsure(f"rejects a plain chat: {cause}", "Give it what it needs with --template-arg") from None
         raise Unsure("leaves turns of a plain chat out of the text", "Fix it")
     keyed = (replace(form, reasoning_key=key) for key in (None, "reasoning", "thought", "thoughts", "think"))
-    form = next((each for each in keyed if shows("user reasoned", each, "Qz1mused")), form)
+    keyed = (each for each in keyed if any(shows(kinds, each, "Qz1mused") for kinds in _REASONED))
+    form = next((replace(each, writes_reasoning=True) for each in keyed), form)
+    form = replace(form, joins_parts=_joins_parts(render, replace(form, joins_parts=True)))
     forms = [
         replace(form, no_content=content, arguments_as_text=text)
         for text in (False, True)
@@ -97,6 +102,21 @@ def _learn_form(render: _Render) -> MessageForm:
         return form
     (asked,) = words_of(sample("user call")[1])
     return next((each for each in accepted if shows("user call", each, asked)), accepted[0])
+
+
+def _joins_parts(render: _Render, form: MessageForm) -> bool:
+    """Whether the parts of every role come out as their texts, with at most white space between them."""
+    for kinds in ("system user assistant", "user assistant"):
+        messages = sample(kinds)
+        if _attempt(render, messages, form):
+            halves = [(message["content"], f"{message['content']}too") for message in messages]
+            parted = [
+                message | {PARTS: [{"type": "text", "text": text} for text in two]}
+                for message, two in zip(messages, halves, strict=True)
+            ]
+            trace = _attempt(render, parted, form)
+            return trace is not None and all(re.search(rf"{one}\s*{other}", trace.text) for one, other in halves)
+    return False
 
 
 def _turns(trace: Trace, loops: Collection[int]) -> list[Span]:

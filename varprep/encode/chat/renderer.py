@@ -7,14 +7,14 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from varprep.encode.chat.compiler import Program, compile_template
-from varprep.encode.chat.losses import holds_tools
+from varprep.encode.chat.losses import VARIABLE, Loss, lost_from_tools, lost_variable
 from varprep.encode.chat.markup import TurnMarkup
-from varprep.encode.chat.message_form import Message
 from varprep.encode.chat.probe import learn_markup
 from varprep.encode.chat.samples import Unsure
 from varprep.encode.chat.spans import find_spans
 from varprep.encode.chat.tags import narrow_to_tags
 from varprep.encode.chat.trace import Span, Trace
+from varprep.encode.records.chats import Message
 from varprep.errors import RecordError
 
 _DEFAULTS = {"tools": None, "documents": None, "add_generation_prompt": False}
@@ -50,6 +50,14 @@ class Renderer:
     def reads(self, variable: str) -> bool:
         return variable in self._program.variables
 
+    @property
+    def variables(self) -> frozenset[str]:
+        return frozenset(self._program.variables)
+
+    @property
+    def words(self) -> frozenset[str]:
+        return self._program.words
+
     def _learn(self, arguments: Mapping[str, Any]) -> TurnMarkup:
         _, _, added_tokens, _, tools = self._state
         return learn_markup(self._program, {**self._variables, **arguments}, added_tokens, tools)
@@ -82,12 +90,14 @@ class Renderer:
 
     def render(
         self, messages: list[Message], tools: list[Any] | None, arguments: Mapping[str, Any] | None
-    ) -> tuple[str, list[Span], list[str]]:
+    ) -> tuple[str, list[Span], list[Loss]]:
         variables, markup = self._variables_for(messages, tools, arguments)
         trace = Trace(self._program, variables)
         text, spans, lost = find_spans(trace, messages, markup)
-        if tools and not holds_tools(text, tools, are_read=self.reads("tools")):
-            lost.append("tool definitions")
+        if tools:
+            lost += lost_from_tools(text, tools, are_read=self.reads("tools"))
+        if arguments:
+            lost += [Loss(-1, VARIABLE, name) for name, value in arguments.items() if lost_variable(text, value)]
         if markup.tagged:
             spans = narrow_to_tags(text, spans, trace.tagged(), markup.stops)
         return text, spans, lost

@@ -2,8 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from varprep.encode.chat.message_form import Message
-from varprep.encode.chat.trace import Span
+from varprep.encode.records.chats import Message
 
 PLAIN = "user assistant user assistant"
 OTHERS = (
@@ -45,7 +44,7 @@ class Probe(NamedTuple):
 
     messages: list[Message]
     text: str
-    turns: list[Span]
+    turns: list[tuple[int, int, int]]
 
 
 class Unsure(Exception):
@@ -59,16 +58,18 @@ def sample(kinds: str) -> list[Message]:
     messages: list[Message] = []
     unanswered: list[str] = []
     for index, kind in enumerate(kinds.split()):
-        message: Message = {"role": kind if kind in ("system", "user", "tool") else "assistant"}
+        message: Message = {"role": kind if kind in ("system", "developer", "user", "tool") else "assistant"}
         if "call" not in kind or "said" in kind:
             message["content"] = f"Qz{index}said"
+        if kind == "thought":
+            message["content"] = f"<think>\nQz{index}mused\n</think>\n\nQz{index}said"
         if "reasoned" in kind:
             message["reasoning_content"] = f"Qz{index}mused"
         if kind == "tool":
-            message.update(name="look_up", tool_call_id=unanswered.pop(0))
+            message.update(name="look_up", tool_call_id=unanswered.pop(0) if unanswered else "call00000")
         if "call" in kind:
             # Mistral's templates demand nine characters.
-            unanswered = [f"call{index}000{number}" for number in range(2 if kind == "calls" else 1)]
+            unanswered = [f"call{index}000{number}" for number in range(2 if "calls" in kind else 1)]
             message["tool_calls"] = [
                 {"id": id_, "type": "function", "function": {"name": "look_up", "arguments": {"word": f"Qz{id_}"}}}
                 for id_ in unanswered

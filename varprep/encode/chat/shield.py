@@ -17,7 +17,7 @@ import orjson
 
 from varprep.base.arrays import Ints
 from varprep.encode.chat import Template
-from varprep.encode.records.dialogues import Chat
+from varprep.encode.records.chats import Chat
 from varprep.encode.tokenizer.engine import Engine, load_engine
 from varprep.encode.tokenizer.offsets import any_of
 from varprep.errors import RecordError
@@ -38,14 +38,14 @@ class Shield:
 
     def hide(self, chat: Chat) -> Chat | None:
         """The chat with its special tokens hidden, or None if it has none."""
-        parts = [chat.messages, chat.tools, chat.arguments]
+        parts = [chat.messages, chat.tools, chat.variables]
         try:
             if not self._typed_in_json.search(orjson.dumps(parts)):
                 return None
         except TypeError:  # orjson refuses some values that a template takes, such as very large integers
             pass
-        messages, tools, arguments = hidden = self._hidden(parts)
-        return None if hidden == parts else chat._replace(messages=messages, tools=tools, arguments=arguments)
+        messages, tools, variables = hidden = self._hidden(parts)
+        return None if hidden == parts else Chat(messages, tools, variables)
 
     def reveal(self, text: str, cuts: Sequence[int]) -> tuple[str, list[int]]:
         """A hidden chat's rendered text, and its cuts, as `engine` reads them."""

@@ -1,16 +1,16 @@
 """Cuts each assistant turn down to its trained span, and checks the result."""
 
-from varprep.encode.chat.losses import holds, lost_from_turn
+from varprep.encode.chat.losses import CONTENT, Loss, holds, lost_from_turn, lost_keys
 from varprep.encode.chat.markup import TurnMarkup
-from varprep.encode.chat.message_form import Message
 from varprep.encode.chat.trace import Span, Trace, untrusted
+from varprep.encode.records.chats import Message
 
 
-def find_spans(trace: Trace, messages: list[Message], markup: TurnMarkup) -> tuple[str, list[Span], list[str]]:
-    """The text, its trained spans and the kinds of content lost. Raises RecordError rather than guess."""
+def find_spans(trace: Trace, messages: list[Message], markup: TurnMarkup) -> tuple[str, list[Span], list[Loss]]:
+    """The text, its trained spans and what it lacks. Raises RecordError rather than guess."""
     text = trace.text
     spans: list[Span] = []
-    lost: list[str] = []
+    lost: list[Loss] = []
     # Messages before `checked` have been found in text[:position].
     checked = position = 0
     for index, opening, end in trace.turns(markup.loops):
@@ -30,10 +30,11 @@ def find_spans(trace: Trace, messages: list[Message], markup: TurnMarkup) -> tup
             raise untrusted(f"message {index + 1} doesn't start with the template's assistant header")
         if start < position:
             raise untrusted("the template writes the turns out of order")
-        for other in messages[checked:first]:
+        for number in range(checked, first):
+            other = messages[number]
             said = other.get("content")
-            if not said or text.find(said, position, start) < 0 or other["role"] == "assistant":
-                lost += _lost_between(text, other, position, start)
+            if not said or len(other) > 2 or text.find(said, position, start) < 0 or other["role"] == "assistant":
+                lost += _lost_between(text, other, number, position, start)
         if len(message) > 2 or text.find(content, start, end) < 0:
             if not headers[-1] and content.startswith(header):
                 # What looked like a header is the content of a turn that has none.
@@ -47,8 +48,8 @@ def find_spans(trace: Trace, messages: list[Message], markup: TurnMarkup) -> tup
                 checked += 1
             called, resumed = _find_results(text, markup.stops.results, checked - index - 1, start, end)
             spans.append((index, start, called))
-            for other in messages[index + 1 : checked]:
-                lost += _lost_between(text, other, called, resumed)
+            for number in range(index + 1, checked):
+                lost += _lost_between(text, messages[number], number, called, resumed)
             start = position = resumed
             if not text[start:end].strip():
                 continue
@@ -61,8 +62,8 @@ def find_spans(trace: Trace, messages: list[Message], markup: TurnMarkup) -> tup
         if start < end:
             spans.append((index, start, end))
         position = end
-    for other in messages[checked:]:
-        lost += _lost_between(text, other, position, len(text))
+    for number in range(checked, len(messages)):
+        lost += _lost_between(text, messages[number], number, position, len(text))
     return text, spans, lost
 
 
@@ -71,7 +72,7 @@ def _role(messages: list[Message], index: int) -> str | None:
 
 
 def _split_joined(
-    text: str, messages: list[Message], first: int, last: int, start: int, end: int, spans: list[Span], lost: list[str]
+    text: str, messages: list[Message], first: int, last: int, start: int, end: int, spans: list[Span], lost: list[Loss]
 ) -> int:
     """Give each joined message but the last its own span, and return where the last starts."""
     for index in range(first, last):
@@ -79,39 +80,37 @@ def _split_joined(
         at = text.find(said, start, end)
         if at < 0 or not said or messages[index].get("tool_calls"):
             raise untrusted(f"the template joins message {index + 1} with the next")
-        lost += lost_from_turn(text, messages[index], start, end)
+        lost += lost_from_turn(text, messages[index], index, start, end)
         spans.append((index, start, at + len(said)))
         start = at + len(said)
     return start
 
 
-def _check_turn(text: str, message: Message, index: int, opening: int, start: int, end: int) -> list[str]:
-    lost = lost_from_turn(text, message, start, end)
+def _check_turn(text: str, message: Message, index: int, opening: int, start: int, end: int) -> list[Loss]:
+    lost = lost_from_turn(text, message, index, start, end)
     if lost:
         # The generation prompt may supply the first characters of the content, such as "<think>".
-        lost = lost_from_turn(text, message, opening, end)
-    if "content" in lost and not message.get("tool_calls") and holds(text, message["content"], 0, len(text)):
+        lost = lost_from_turn(text, message, index, opening, end)
+    if Loss(index, CONTENT) in lost and not message.get("tool_calls") and holds(text, message["content"], 0, len(text)):
         raise untrusted(f"the content of message {index + 1} is not in its turn")
     return lost
 
 
-def _lost_between(text: str, message: Message, start: int, end: int) -> list[str]:
-    """The kinds of content lost from a message that has no span, and belongs in text[start:end]."""
+def _lost_between(text: str, message: Message, index: int, start: int, end: int) -> list[Loss]:
+    """What is lost from a message that has no span, and belongs in text[start:end]."""
     role, said = message["role"], message.get("content")
     if role == "assistant":
         if said and said.strip() and text.find(said.strip(), start, end) >= 0:
             raise untrusted("the template writes an assistant turn outside its loop over the messages")
-        return lost_from_turn(text, message, start, end)
-    # Templates move system messages, as far as into the last user turn.
-    if (
-        not said
-        or holds(text, said, start, end)
-        or (role in ("system", "developer") and holds(text, said, 0, len(text)))
-    ):
-        return []
+        return lost_from_turn(text, message, index, start, end)
+    if role in ("system", "developer"):  # templates move these, as far as into the last user turn
+        start, end = 0, len(text)
+    lost = lost_keys(text, message, index, start, end) if len(message) > 2 else []
+    if not said or holds(text, said, start, end):
+        return lost
     if role == "user" and said.strip() in text:
         raise untrusted("a user's message is not between the turns around it")
-    return ["tool results" if role == "tool" else "content"]
+    return [*lost, Loss(index, CONTENT)]
 
 
 def _find_results(text: str, around: tuple[str, str], count: int, start: int, end: int) -> tuple[int, int]:

@@ -8,7 +8,7 @@ from jinja2 import TemplateError
 
 from varprep.encode.chat.budget import STEPS, Budget, OverBudget
 from varprep.encode.chat.compiler import Loops, Marks, Program, Tags
-from varprep.encode.chat.message_form import Message
+from varprep.encode.records.chats import Message
 from varprep.errors import RecordError
 
 Span = tuple[int, int, int]

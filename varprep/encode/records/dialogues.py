@@ -2,25 +2,17 @@
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from varprep.encode.records.dialects import MEDIA_COLUMNS
-from varprep.encode.records.fields import (
-    FormatString,
-    Record,
-    decoded,
-    fold,
-    required,
-    text_of,
-    truth_of,
-    value_of,
-    wrong_type,
-)
-from varprep.encode.records.messages import Message, holds_messages, not_text, read_messages
+from varprep.encode.records.chats import IN_PROMPT, UNKNOWN, Chat, Message, same_message
+from varprep.encode.records.fields import FormatString, Record, decoded, required, text_of, value_of
+from varprep.encode.records.keys import is_blank, snake_case, written
+from varprep.encode.records.leftovers import Ignored, unused_keys
+from varprep.encode.records.messages import SETTING_COLUMNS, MessageReader, holds_messages
 from varprep.encode.records.shapes import Field, RecordSchema
-from varprep.encode.records.tools import Tools, read_tools
+from varprep.encode.records.turns import tidied
+from varprep.encode.records.unused_columns import ColumnRule
 from varprep.errors import RecordError
 
 _ANSWER_HEADER = re.compile(r"(?:^|\n)(?:### ?)?(?:Assistant|ASSISTANT|Response):")
@@ -31,20 +23,13 @@ class Plain(NamedTuple):
     answer: str
 
 
-class Chat(NamedTuple):
-    messages: list[Message]
-    first_answer: int
-    """Messages before this one are the prompt, even the assistant's."""
-    weights: Mapping[int, float]
-    tools: list[Any] | None
-    arguments: Mapping[str, Any] | None
-
-
-def read_plain(record: Record, schema: RecordSchema) -> list[Plain]:
+def read_plain(record: Record, rule: ColumnRule) -> list[Plain]:
     """One side for each answer, or none if the record is empty."""
+    schema = rule.schema
     if schema.is_written_as_chat(record):
         raise _mixed("messages", "text")
     answers = [_text(record, source) for source in schema.answers]
+    rule.check(record)
     if schema.first is not None:
         prompt = _text(record, schema.first)
         is_empty = not any(map(str.strip, answers) if schema.kind == "supervised" else answers)
@@ -63,24 +48,23 @@ def read_plain(record: Record, schema: RecordSchema) -> list[Plain]:
 
 @dataclass(frozen=True)
 class ChatReader:
-    schema: RecordSchema
+    rule: ColumnRule
     as_chat: bool
     system: str | None
+    ignored: Ignored
 
     def read(self, record: Record) -> list[Chat]:
         """The record as one chat for each of its answers: two for a pair, and none if the record is empty."""
-        schema = self.schema
-        extras = self._extras(record) if len(record) > 1 else {}
+        schema, reader = self.rule.schema, MessageReader(self.ignored)
         if not self.as_chat and not schema.is_written_as_chat(record):
             for name in schema.needed:
                 required(record, name)
             raise _mixed("text", "messages")
-        tools = None
-        if "tools" in extras:
-            are_bare = schema.form in ("sharegpt", "alpaca") or value_of(record, "functions") is extras["tools"]
-            tools = read_tools(extras["tools"], wrap=are_bare)
-        prompt = self._prompt(record, extras, tools)
-        answers = [_turns(record, source, "assistant", tools) for source in schema.answers]
+        others = self._other_columns(record, reader) if len(record) > 1 else None
+        prompt = self._prompt(record, reader)
+        answers = [_turns(record, source, "assistant", schema, reader) for source in schema.answers]
+        if others:
+            self.rule.check(record, others, [prompt, answers, reader.system, reader.tools], answers or [prompt])
         if all(answer in ([], [{"role": "assistant", "content": ""}]) for answer in answers or [prompt]):
             return []
         if schema.kind == "pairs":
@@ -92,48 +76,62 @@ class ChatReader:
             prompt, answers = _share_prompt(prompt, answers)
         elif schema.kind == "unpaired" and not answers:
             prompt, answers = prompt[:-1], [prompt[-1:]]
+        elif answers and prompt and answers[0] and same_message(prompt[-1], answers[0][0]):
+            prompt = prompt[:-1]
         if schema.kind != "supervised" and not all(answer and answer[0]["role"] == "assistant" for answer in answers):
             raise RecordError("no answer", "the judged answer is not the assistant's turn. Fix or remove the record.")
-        system = self._system(extras, prompt)
-        arguments = _arguments(extras) if extras else None
-        # Alpaca's history is a chat like any other, while a prompt is never trained.
-        first_answer = len(system) + len(prompt) if answers and schema.shape != "alpaca" else 0
-        return [_chat(system + prompt + answer, first_answer, tools, arguments) for answer in answers or [[]]]
+        if reader.system or self.system:
+            prompt = self._with_system(prompt, reader.system)
+        tools, variables = reader.tools or None, reader.variables or None
+        if not answers:
+            return [Chat(prompt, tools, variables)]
+        # A chat's earlier answers are trained, as are those of Alpaca's history. A prompt's are not.
+        if schema.kind != "supervised" or schema.form == "prompt-completion":
+            prompt = [one | {IN_PROMPT: True} if one["role"] == "assistant" else one for one in prompt]
+        return [Chat(_followed(prompt, answer), tools, variables) for answer in answers]
 
-    def _extras(self, record: Record) -> dict[str, Any]:
-        """The record's optional columns, by what each is read as."""
-        given = {fold(key): value for key, value in record.items() if value is not None}
-        for name in filter(given.__contains__, MEDIA_COLUMNS):
-            if given[name] not in ("", "[]", []):
-                raise not_text(f"the column {name!r}")
-        if self.schema.first == "input" and holds_messages(request := given.get("input")):
-            # OpenAI's preference data has the whole request there, with its tools.
-            given |= request if isinstance(request := decoded(request, "'input'"), dict) else {}
-        optional = self.schema.optional
-        return {optional[name]: given[name] for name in reversed(optional) if given.get(name) not in (None, "", [])}
+    def _other_columns(self, record: Record, reader: MessageReader) -> Record:
+        """Has the reader take the system prompt, the tools and the variables. Gives the columns that remain."""
+        others = self.rule.unread(record)
+        if SETTING_COLUMNS.isdisjoint(map(snake_case, others)):
+            return others
+        return {written(key): value for key, value in reader.settings(others).items()}
 
-    def _prompt(self, record: Record, extras: Record, tools: Tools | None) -> list[Message]:
-        first = self.schema.first
-        if first is None:
+    def _prompt(self, record: Record, reader: MessageReader) -> list[Message]:
+        schema = self.rule.schema
+        if schema.first is None:
             return []
-        if self.schema.form == "prompt-completion":
-            return _turns(record, first, "user", tools)
-        name = str(first)
-        if self.schema.form != "alpaca":
-            return read_messages(required(record, name), name, tools)
-        parts = [text_of(record, name), "" if extras.get("input") is None else text_of(record, "input")]
-        return [*_history(extras.get("history")), {"role": "user", "content": "\n".join(filter(None, parts))}]
+        if schema.form == "prompt-completion":
+            return _turns(record, schema.first, "user", schema, reader)
+        name = str(schema.first)
+        if schema.form != "alpaca":
+            return reader.read(required(record, name), name)
+        parts = [text_of(record, name)]
+        if name != "input" and not is_blank(value_of(record, "input")):
+            parts.append(_text(record, "input"))
+        history = _history(value_of(record, "history"), reader)
+        return [*history, {"role": "user", "content": "\n".join(filter(None, parts))}]
 
-    def _system(self, extras: Record, prompt: Sequence[Message]) -> list[Message]:
-        own = extras.get("system")
-        if isinstance(own, list):  # Anthropic's text blocks
-            own = read_messages({"role": "system", "content": own}, "system")[0]["content"]
-        if not isinstance(own, str | None):
-            raise wrong_type("'system'", own, "text")
-        content = own or self.system
-        if not content or (prompt and prompt[0]["role"] in ("system", "developer")):
-            return []
-        return [{"role": "system", "content": content}]
+    def _with_system(self, prompt: list[Message], own: Message | None) -> list[Message]:
+        """`own` is the record's system prompt, if that stands outside its messages."""
+        if not prompt or prompt[0]["role"] not in ("system", "developer"):
+            return [own or {"role": "system", "content": self.system}, *prompt]
+        if not own or own["content"].strip() in prompt[0]["content"]:
+            return prompt
+        if not prompt[0]["content"].strip():
+            return [prompt[0] | {"content": own["content"]}, *prompt[1:]]
+        if prompt[0]["role"] == "developer":
+            return [own, *prompt]
+        raise RecordError(
+            "two prompts",
+            "the 'system' column differs from the chat's own system message. "
+            "Join them with --map, or pass --ignore system to leave the column out.",
+        )
+
+
+def _followed(prompt: list[Message], answer: list[Message]) -> list[Message]:
+    """An answer's column may start with the results of calls that end the prompt."""
+    return tidied(prompt + answer) if answer and answer[0]["role"] == "tool" else prompt + answer
 
 
 def _mixed(found: str, wanted: str) -> RecordError:
@@ -148,14 +146,18 @@ def _text(record: Record, source: Field) -> str:
     return str(value) if type(value) is int else text_of(record, source)
 
 
-def _turns(record: Record, source: Field, role: str, tools: Tools | None) -> list[Message]:
-    if isinstance(source, str) and holds_messages(value := required(record, source)):
-        return read_messages(value, source, tools)
+def _turns(record: Record, source: Field, role: str, schema: RecordSchema, reader: MessageReader) -> list[Message]:
+    if isinstance(source, str) and schema.has_messages(record, source):
+        return reader.read(required(record, source), source)
     return [{"role": role, "content": _text(record, source)}]
 
 
-def _history(written: Any) -> list[Message]:
-    rounds = decoded(written, "'history'") if written else []
+def _history(given: Any, reader: MessageReader) -> list[Message]:
+    if is_blank(given):
+        return []
+    if holds_messages(given):
+        return reader.read(given, "history")
+    rounds = decoded(given, "'history'")
     if not isinstance(rounds, list) or not all(
         isinstance(one, list) and list(map(type, one)) == [str, str] for one in rounds
     ):
@@ -165,28 +167,28 @@ def _history(written: Any) -> list[Message]:
     ]
 
 
-def _arguments(extras: Record) -> Mapping[str, Any] | None:
-    arguments = decoded(extras.get("chat_template_kwargs") or {}, "'chat_template_kwargs'")
-    if not isinstance(arguments, dict | None):
-        raise wrong_type("'chat_template_kwargs'", arguments, "an object")
-    if (thinks := truth_of(extras.get("enable_thinking"))) is None and "enable_thinking" in extras:
-        raise wrong_type("'enable_thinking'", extras["enable_thinking"], "true or false")
-    given = [("enable_thinking", thinks), *(arguments or {}).items()]
-    return {key: value for key, value in given if value is not None} or None
-
-
 def _share_prompt(prompt: list[Message], sides: list[list[Message]]) -> tuple[list[Message], list[list[Message]]]:
     """Sides that are whole chats hold the prompt themselves: it is the whole turns that they have in common."""
     if prompt and all(side and side[0]["role"] == "assistant" for side in sides):
-        return (prompt[:-1] if prompt[-1:] == sides[0] else prompt), sides
+        ends_in_chosen = len(sides[0]) == 1 and same_message(prompt[-1], sides[0][0])
+        return (prompt[:-1] if ends_in_chosen else prompt), sides
     chosen, rejected = sides
     asked = [index + 1 for index, message in enumerate(chosen) if message["role"] == "user"]
     if asked and rejected and all(message["role"] in ("assistant", "tool") for message in rejected):
         # As in ms-swift, a bare rejected answer stands for all that follows the last question.
         return _before(prompt, chosen[: asked[-1]]) + chosen[: asked[-1]], [chosen[asked[-1] :], rejected]
     shared = 0
-    while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
+    while shared < min(len(chosen), len(rejected)) - 1 and same_message(chosen[shared], rejected[shared]):
         shared += 1
+    if all(len(side) > shared for side in sides):
+        one, other = (side[shared].get(UNKNOWN, {}) for side in sides)
+        differing = [key for key in one | other if one.get(key) != other.get(key)]
+        if (
+            differing
+            and shared < min(len(chosen), len(rejected)) - 1
+            and chosen[shared]["content"] == rejected[shared]["content"]
+        ):
+            raise unused_keys("the prompt of one side", differing)
     if not shared or any(side[shared]["role"] != "assistant" for side in sides):
         raise RecordError(
             "no prompt", "the two sides answer different turns. Fix the record, or name a --prompt-column."
@@ -198,15 +200,13 @@ def _before(prompt: list[Message], shared: list[Message]) -> list[Message]:
     """The part of a prompt column that whole chats beside it lack. Usually it only repeats their start."""
     contents = {message["content"].strip() for message in shared}
     lacking = list(itertools.takewhile(lambda message: message["content"].strip() not in contents, prompt))
-    if lacking and (lacking[-1]["role"] == shared[0]["role"] or shared[0]["role"] == "system"):
-        raise RecordError("two prompts", "both sides start with another prompt than the record's. Fix the record.")
+    is_lost = any(
+        message["content"].strip() not in contents
+        for message in prompt[len(lacking) :]
+        if message["role"] != "assistant"
+    )
+    if is_lost or (lacking and (lacking[-1]["role"] == shared[0]["role"] or shared[0]["role"] == "system")):
+        raise RecordError(
+            "two prompts", "both sides hold another prompt than the record's own column. --ignore that column."
+        )
     return lacking
-
-
-def _chat(
-    messages: list[Message], first_answer: int, tools: list[Any] | None, arguments: Mapping[str, Any] | None
-) -> Chat:
-    weights = {index: message["weight"] for index, message in enumerate(messages) if "weight" in message}
-    for index in weights:
-        messages[index] = {key: value for key, value in messages[index].items() if key != "weight"}
-    return Chat(messages, first_answer, weights, tools, arguments)

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import json
 import math
 import re
@@ -11,6 +12,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from varprep.encode.records.keys import is_blank
 from varprep.errors import RecordError, UsageError
 
 Record = Mapping[str, Any]
@@ -40,8 +42,11 @@ def value_of(record: Record, name: str) -> Any:
     """A field's value, or None if it is missing or null."""
     if name in record:
         return record[name]
-    key = key_for(name, record)
+    key = _key_among(name, tuple(record))
     return None if key is None else record[key]
+
+
+_key_among = functools.lru_cache(maxsize=1024)(key_for)
 
 
 def required(record: Record, name: str) -> Any:
@@ -118,7 +123,7 @@ def check_unicode(text: str) -> None:
 
 @dataclass(frozen=True)
 class FormatString:
-    """Text with `{field}` in it."""
+    """Text with `{field}` in it. Where a `{field?}` is missing or blank, the text up to the next field is left out."""
 
     parts: tuple[tuple[str, str | None], ...]
     """Literal text, and the field that follows it."""
@@ -137,13 +142,31 @@ class FormatString:
 
     @property
     def names(self) -> list[str]:
-        return [name for _, name in self.parts if name is not None]
+        return [name.removesuffix("?") for _, name in self.parts if name is not None]
+
+    @property
+    def optional(self) -> list[str]:
+        return [name.removesuffix("?") for _, name in self.parts if name is not None and name.endswith("?")]
 
     def fill(self, record: Record) -> str:
-        pieces = []
+        pieces, is_skipped = [], False
         for literal, name in self.parts:
-            value = "" if name is None else required(record, name)
-            if type(value) not in (str, int, float):
-                raise wrong_type(repr(name), value, "text or a number")
-            pieces += [literal, str(value)]
+            if not is_skipped:
+                pieces.append(literal)
+            if name is not None:
+                is_skipped = name.endswith("?") and is_blank(value_of(record, name[:-1]))
+                if not is_skipped:
+                    pieces.append(_as_text(record, name.removesuffix("?")))
         return "".join(pieces)
+
+
+def fits_format(value: Any) -> bool:
+    """Whether a `FormatString` can write it: text, a number, or a list of those, which gets a line for each."""
+    return all(type(item) in (str, int, float) for item in (value if type(value) is list else [value]))
+
+
+def _as_text(record: Record, name: str) -> str:
+    value = required(record, name)
+    if not fits_format(value):
+        raise wrong_type(repr(name), value, "text, a number or a list of those")
+    return "\n".join(map(str, value)) if type(value) is list else str(value)

@@ -1,216 +1,388 @@
-"""Messages as people write them, in the one form that chat templates read.
+"""Reads a record's messages, their parts and the requests around them into the form of `chats.py`."""
 
-That form is OpenAI's: `role`, `content` as a string, `reasoning_content`, and `tool_calls` with decoded arguments.
-A message's weight stays on it as `weight` until `dialogues` takes it off.
-"""
-
+import contextlib
 import json
-import math
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from varprep.encode.records.dialects import (
-    CALL_ROLES,
-    MESSAGE_KEYS,
-    PARTIAL_MARKS,
-    PARTS,
-    ROLE_NAMES,
-    SWITCHES,
-    WEIGHTS,
+from varprep.encode import dialects
+from varprep.encode.dialects import trainers
+from varprep.encode.records.chats import CUT_OFF, METADATA, PARTS, ROLES, UNKNOWN, WEIGHT, Message, Tools
+from varprep.encode.records.fields import decoded, listed, truth_of, wrong_type
+from varprep.encode.records.keys import Fields, as_parts, fields_of, is_blank, rename, snake_case, written
+from varprep.encode.records.leftovers import (
+    Ignored,
+    ignore_flags,
+    is_bookkeeping,
+    is_ignored,
+    names_media,
+    names_setting,
+    not_text,
+    refuse_unread,
+    unread,
 )
-from varprep.encode.records.fields import decoded, fold, listed, truth_of, weight_of, wrong_type
-from varprep.encode.records.tools import Tools, read_calls
+from varprep.encode.records.tools import read_call, read_calls, read_tools
+from varprep.encode.records.turns import partly_trained, tidied
 from varprep.errors import RecordError
 
-Message = dict[str, Any]
+VARIABLE_COLUMNS = ("enable_thinking", "reasoning_effort", "thinking_budget", "documents")
+SETTING_COLUMNS = frozenset(["system", "tools", "chat_template_kwargs", *VARIABLE_COLUMNS, *dialects.COLUMNS])
+"""The columns that any chat may have beside its messages."""
 
-ROLES = frozenset(["system", "developer", "user", "assistant", "tool", "ipython"])
-_MEDIA = ("image", "audio", "video")
-_MARKS = frozenset([*WEIGHTS, *SWITCHES, *PARTIAL_MARKS])
-_KNOWN_KEYS = frozenset(["role", "content", "tool_calls", "function_call", "reasoning_content", *MESSAGE_KEYS, *_MARKS])
+_PLAIN_ROLES = ROLES - {"tool"}
+_NEVER_IGNORED = frozenset(
+    [
+        "role",
+        "from",
+        "content",
+        "value",
+        "type",
+        "text",
+        "name",
+        "arguments",
+        "output",
+        "id",
+        "tool_call_id",
+        "messages",
+    ]
+)
+"""`--ignore text` is about a column, and must not empty every message."""
+_UNFINISHED = re.compile(
+    r"length|incomplete|max_(output_|new_)?tokens|.*context.*|content_filter(ed)?|safety|recitation|blocklist"
+    r"|prohibited_content|spii|malformed_.*|guardrail_intervened|error|abort(ed)?|cancelled|timeout"
+)
+_NAMES_A_ROLE = re.compile(r"""(?i)['"]\s*(role|from)\s*['"]""")
 _OPENS_MESSAGES = re.compile(
     r"""\s*\[\s*\{\s*(['"])(role|from|content)\1\s*:(?=.*['"](content|value|role)['"])""", re.S
 )
-_CALL_TEXT = re.compile(r"\s*(?:<think>(.*?)</think>)?(?:(.*?)(<tool_call>.*</tool_call>)\s*|(.*))", re.S)
-_TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>(?=\s*(?:<tool_call>|\Z))", re.S)
 
 
-def read_messages(written: Any, name: str, tools: Tools | None = None) -> list[Message]:
-    """The messages of a list, of one message, of an API request that has `messages`, or of any of these as text."""
-    value = decoded(written, repr(name))
-    if isinstance(value, dict):
-        value = value.get("messages") or [value]
-    if not isinstance(value, list):
-        raise wrong_type(repr(name), value, "a list of messages")
-    messages: list[Message] = []
-    for one in value:
-        if not isinstance(one, dict):
-            raise wrong_type("a message", one, "an object with a role and content")
-        if len(one) == 2 and type(one.get("content")) is str and type(role := one.get("role")) is str and role in ROLES:
-            messages.append(one)
-        else:
-            _add(messages, one, tools)
-    return messages
+def is_unfinished(finish_reason: Any) -> bool:
+    return isinstance(finish_reason, str) and bool(_UNFINISHED.fullmatch(snake_case(finish_reason)))
 
 
-def holds_messages(value: Any) -> bool:
-    """Whether a prompt or an answer is meant as messages rather than text."""
-    return isinstance(value, list | dict) or is_chat(value)
+@dataclass
+class _Content:
+    """What some parts hold, up to a tool's result."""
+
+    texts: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    is_cited: bool = False
+    """Citations cut a text into parts, even within a sentence."""
 
 
-def is_chat(value: Any) -> bool:
-    """Whether a value is well-formed messages, or text that spells them, as a CSV cell does."""
-    if isinstance(value, str) and not value[:20].lstrip().startswith(("[", "{")):
-        return False
-    try:
-        messages = read_messages(value, "")
-    except RecordError as error:
-        # Damaged messages must become a bad record, and not be trained as text.
-        return error.reason == "not text" or (isinstance(value, str) and bool(_OPENS_MESSAGES.match(value)))
-    # As text, {"user": ..., "assistant": ...} or {"messages": ...} may well be an answer in JSON.
-    is_answer = isinstance(value, str) and not re.search(r"""(?i)['"]\s*(role|from)\s*['"]""", value)
-    return bool(messages) and not is_answer and all(message["role"] in ROLES for message in messages)
+class MessageReader:
+    """Reads one record. Tools, a system prompt and variables may stand in many places, and it gathers them."""
 
+    __slots__ = ("ignored", "system", "tools", "variables")
 
-def not_text(what: str) -> RecordError:
-    return RecordError("not text", f"this chat has {what}, and varprep prepares only text. Remove such records.")
+    def __init__(self, ignored: Ignored) -> None:
+        self.ignored = ignored
+        self.system: Message | None = None
+        self.tools: Tools = []
+        self.variables: dict[str, Any] = {}
 
+    def read(self, given: Any, name: str) -> list[Message]:
+        """The messages of a list, of one message, of a whole request or response, or of any of these as text."""
+        value = decoded(given, repr(name)) if type(given) is str else given
+        if isinstance(value, dict):
+            return self._request(value, name)
+        if not isinstance(value, list):
+            raise wrong_type(repr(name), value, "a list of messages")
+        messages: list[Message] = []
+        is_plain = True
+        for one in value:
+            if not isinstance(one, dict):
+                raise wrong_type("a message", one, "an object with a role and content")
+            role = one.get("role")
+            if len(one) == 2 and type(one.get("content")) is str and type(role) is str and role in _PLAIN_ROLES:
+                messages.append(one)
+            elif len(one) == 2 and (plain := trainers.plain_message(one)):
+                messages.append(plain)
+            else:
+                messages += self._message(one)
+                is_plain = False
+        return messages if is_plain else tidied(messages)
 
-def _add(messages: list[Message], written: Message, tools: Tools | None) -> None:
-    """Append the messages that `written` stands for. A call that is a message of its own joins the answer before it."""
-    # Parquet gives every message the keys of all the others, as nulls.
-    message = {_key(key): value for key, value in written.items() if value is not None}
-    if not isinstance(message.get("role"), str):
-        messages += _round(message, tools)
-        return
-    role = fold(message["role"])
-    is_call = role.replace("-", "_") in CALL_ROLES
-    message["role"] = ROLE_NAMES.get(role.replace("-", "_"), role)
-    content, results = message.get("content"), list[Message]()
-    calls = [
-        call
-        for key in ("tool_calls", "function_call")
-        if key in message
-        for call in read_calls(message.pop(key), tools)
-    ]
-    if is_call and content is not None:
-        content = _split_call(content, message, calls, tools)
-    elif message["role"] == "tool" and not isinstance(content, str | None) and not _are_parts(content):
-        content = json.dumps(content, ensure_ascii=False, default=str)
-    elif isinstance(content, dict | list):
-        content = _join_parts(content if isinstance(content, list) else [content], message, calls, results, tools)
-    elif content is None and not calls and "reasoning_content" not in message:
+    def settings(self, columns: Mapping[str, Any]) -> Fields:
+        """Take the system prompt, the tools and the variables from a request's keys. Gives the other keys."""
+        fields = self._kept(dialects.request(columns))
+        if not is_blank(system := fields.pop("system", None)):
+            self._set_system(system)
+        for name in VARIABLE_COLUMNS:
+            if not is_blank(value := fields.pop(name, None)):
+                if name == "enable_thinking" and (value := truth_of(given := value)) is None:
+                    raise wrong_type(repr(name), given, "true or false")
+                self._set_variables({name: decoded(value, repr(name)) if name == "documents" else value})
+        self._take_tools_and_variables(fields)
+        return fields
+
+    def _request(self, request: dict[str, Any], name: str) -> list[Message]:
+        if not _is_request(request):
+            return self.read([request], name)
+        fields = self.settings(request)
+        messages = self.read(fields.pop("messages", []), name)
+        reason = next((key for key in fields if key == "finish_reason"), None)
+        if messages and reason and is_unfinished(fields[reason]):
+            messages[-1] = messages[-1] | {CUT_OFF: (written(reason), fields[reason])}
+        refuse_unread({key: value for key, value in fields.items() if not names_setting(key)}, self.ignored, repr(name))
+        return messages
+
+    def _kept(self, fields: Fields) -> Fields:
+        if not self.ignored:
+            return fields
+        return {k: value for k, value in fields.items() if k in _NEVER_IGNORED or not is_ignored(k, self.ignored)}
+
+    def _has_ignored(self, given: Mapping[str, Any]) -> bool:
+        return any(snake_case(key) in self.ignored for key in given)
+
+    def _set_system(self, given: Any) -> None:
+        if not isinstance(given, str | list | dict):
+            raise wrong_type("'system'", given, "text")
+        is_message = isinstance(given, dict) and ("parts" in given or "role" in given)
+        message = dict(given) if isinstance(given, dict) and is_message else {"content": given}
+        messages = self._message(message | {"role": "system"})
+        if len(messages) > 1 or (messages and self.system and self.system["content"] != messages[0]["content"]):
+            raise RecordError("two prompts", "the record has two system prompts that differ. Keep one, with --map.")
+        self.system = messages[0] if messages else self.system
+
+    def _set_variables(self, variables: Mapping[str, Any]) -> None:
+        for name, value in variables.items():
+            if value is None or snake_case(name) in self.ignored:
+                continue
+            if self.variables.setdefault(name, value) != value:
+                raise RecordError("two prompts", f"the record sets {name!r} to two values. Keep one, with --map.")
+
+    def _take_tools_and_variables(self, fields: Fields) -> None:
+        if "tools" in fields and (tools := read_tools(fields.pop("tools"), self.ignored)):
+            if self.tools and self.tools != tools:
+                raise RecordError("two prompts", "the record has two lists of tools that differ. Keep one, with --map.")
+            self.tools = tools
+        if not is_blank(given := fields.pop("chat_template_kwargs", None)):
+            if not isinstance(variables := decoded(given, "'chat_template_kwargs'"), dict | None):
+                raise wrong_type("'chat_template_kwargs'", variables, "an object")
+            self._set_variables(variables or {})
+
+    def _message(self, given: Mapping[str, Any]) -> list[Message]:
+        """The messages that one stands for: several if it holds tools' results, or a question with its answer."""
+        # Before the dialects too, since they may turn a key into parts.
+        fields = self._kept(dialects.message(self._kept(fields_of(given)) if self.ignored else given))
+        role = fields.pop("role", None)
+        if not isinstance(role, str):
+            return self._round(given)
+        if role not in ROLES and snake_case(role) in self.ignored:
+            return []
+        weight = None if trainers.MARKS.isdisjoint(fields) else trainers.take_weight(fields)
+        content, reasoning = fields.pop("content", None), fields.pop("reasoning_content", "")
+        calls = read_calls(fields.pop("tool_calls"), self.tools, self.ignored) if "tool_calls" in fields else []
+        if role == "tool" and not isinstance(content, str | None) and not _are_parts(content):
+            content = json.dumps(content, ensure_ascii=False, default=str)
+        pieces = [_Content([content] if content else [])] if isinstance(content, str) else self._parts(content)
+        first = pieces[0]
+        assert isinstance(first, _Content)
+        if reasoning and "reasoning" not in self.ignored:
+            _add_thought(first, self._text(reasoning, "a message's reasoning"))
+        # LangChain lists a call both among the parts and in `tool_calls`.
+        first.calls += [call for call in calls if "id" not in call or call not in first.calls]
+        details = self._details(fields, role, content)
+        if content is None and not (calls or reasoning or UNKNOWN in details or self._has_ignored(given)):
+            raise RecordError(
+                "null field", f"a message of the role {role[:40]!r} has no content. Add it, or remove the message."
+            )
+        if weight is not None:
+            details[WEIGHT] = weight
+        messages = []
+        is_kept_blank = UNKNOWN in details or (len(pieces) == 1 and not _only_sets_up(role, content))
+        for piece in pieces:
+            if isinstance(piece, dict):
+                messages.append(piece)
+            elif _says_something(message := _assembled(role, piece)) or (piece is first and is_kept_blank):
+                messages.append(message | details)
+        return messages
+
+    def _details(self, fields: Fields, role: str, content: Any) -> Message:
+        """A message's keys beside what it says."""
+        details: Message = {}
+        if role == "tool":
+            rename(fields, "tool_call_id", "call_id")
+            if isinstance(fields.get("tool_call_id"), str | int):
+                details["tool_call_id"] = fields.pop("tool_call_id")
+        if not fields:
+            return details
+        if role == "assistant" and is_unfinished(fields.get("finish_reason")):
+            key = next(key for key in fields if key == "finish_reason")
+            details[CUT_OFF] = written(key), fields.pop(key)
+        if unknown := {written(k): value for k, value in unread(fields, self.ignored).items() if value != content}:
+            details[UNKNOWN] = unknown
+        if metadata := {written(key): value for key, value in fields.items() if is_bookkeeping(key, value)}:
+            details[METADATA] = metadata
+        return details
+
+    def _round(self, given: Mapping[str, Any]) -> list[Message]:
+        """The messages of an object whose keys are roles, such as {"human": ..., "assistant": ...}."""
+        said = {trainers.ROLES.get(snake_case(key), snake_case(key)): v for key, v in given.items() if v is not None}
+        is_round = {"user", "assistant"} <= said.keys() and said.keys().isdisjoint(["role", "content"])
+        if not is_round or len(said) < sum(value is not None for value in given.values()):
+            if isinstance(kind := given.get("type"), str):
+                return self._unknown("an item", kind)
+            raise RecordError("missing field", f"a message has no 'role' among {listed(given)}. Add one, with --map.")
+        turns = [{"role": role, "content": said.pop(role)} for role in ("system", "user", "assistant") if role in said]
+        # Its other keys, such as a weight, are the answer's.
+        return [message for turn in (*turns[:-1], said | turns[-1]) for message in self._message(turn)]
+
+    def _unknown(self, what: str, kind: str) -> list[Message]:
+        if snake_case(kind) in self.ignored:
+            return []
+        if kind == "media" or names_media(snake_case(kind)):
+            raise not_text(f"{what} of the type {kind[:40]!r}", [kind])
         raise RecordError(
-            "null field", f"a message of the role {role!r} has no content. Add it, or remove the message."
+            "unknown part",
+            f"{what} of the type {kind[:40]!r} would not reach the example. "
+            f"Reshape it with --map, or pass {ignore_flags([kind])}.",
         )
-    elif not isinstance(content, str | None):
-        raise wrong_type("a message's content", content, "text")
-    message["content"] = content or ""
-    if calls:
-        message["tool_calls"] = calls
-    if isinstance(message.get("reasoning"), str):
-        message.setdefault("reasoning_content", message["reasoning"])
-    if len(message) > 2 and not _MARKS.isdisjoint(message):
-        message["weight"] = _take_weight(message)
-    if is_call and messages and messages[-1]["role"] == "assistant":
-        message = _joined(messages.pop(), message)
-    messages += results if results and not content and not calls else [*results, message]
+
+    def _parts(self, content: Any) -> list[_Content | Message]:
+        """What the parts hold, in order: a content, and after each tool's result another."""
+        if not isinstance(content, list | dict | str | None):
+            raise wrong_type("a message's content", content, "text")
+        current = _Content()
+        pieces: list[_Content | Message] = [current]
+        for part in as_parts(content):
+            if isinstance(part, str):
+                current.texts.append(part)
+                continue
+            if not isinstance(part, dict):
+                raise wrong_type("a part of a message", part, "text or an object")
+            fields = self._kept(dialects.part(part))
+            kind = str(fields.pop("type", "text" if "text" in fields or not fields else written(next(iter(fields)))))
+            kind = snake_case(kind) if snake_case(kind) == "text" else kind
+            if kind != "text" and not self.ignored.isdisjoint(map(snake_case, (kind, str(part.get("type") or kind)))):
+                continue
+            if kind == "tool_call" and "tool_calls" in self.ignored:
+                continue
+            if not trainers.MARKS.isdisjoint(fields) and trainers.take_weight(fields) not in (None, 1):
+                raise partly_trained()
+            if kind == "tool_call" and "tool_calls" not in fields:
+                current.calls.append(read_call(fields, self.tools, self.ignored))
+                continue
+            if kind == "tool_call":
+                current.calls += read_calls(fields.pop("tool_calls"), self.tools, self.ignored)
+            elif kind == "tool_result":
+                rename(fields, "part_role", "role")
+                result = self._message({"content": "", **fields, "role": "tool"})
+                pieces += [*result, current := _Content()]
+                continue
+            elif kind == "text":
+                current.texts.append(self._text(fields.pop("text", ""), "a part's text"))
+                current.is_cited |= bool(fields.get("citations"))
+            elif kind == "reasoning":
+                current.thoughts.append(self._text(fields.pop("text", ""), "a part's reasoning"))
+            elif kind != "settings":
+                self._unknown("a part", kind)
+                continue
+            if fields:
+                self._take_tools_and_variables(fields)
+                refuse_unread(fields, self.ignored, "a part of a message")
+        return pieces
+
+    def _text(self, value: Any, what: str) -> str:
+        """Text, which may be written as parts in its turn."""
+        if isinstance(value, str):
+            return value
+        if isinstance(value, list):
+            first, *others = self._parts(value)
+            if isinstance(first, _Content) and not others and not first.calls:
+                return "\n\n".join(first.thoughts + first.texts)
+        raise wrong_type(what, value, "text")
 
 
-def _key(key: str) -> str:
-    name = key if key in _KNOWN_KEYS else fold(key)
-    return MESSAGE_KEYS.get(name, name) if name in _KNOWN_KEYS else key
+def _add_thought(content: _Content, reasoning: str) -> None:
+    """Servers often give the same reasoning twice: as one string, and as parts."""
+    if "".join(reasoning.split()) == "".join("".join(content.thoughts).split()):
+        content.thoughts.clear()
+    content.thoughts.insert(0, reasoning)
 
 
-def _round(written: Message, tools: Tools | None) -> list[Message]:
-    """The messages of an object whose keys are roles, such as {"human": ..., "assistant": ...}."""
-    said = {ROLE_NAMES.get(fold(key), fold(key)): value for key, value in written.items()}
-    roles = [role for role in ("system", "user", "assistant") if role in said]
-    if not {"user", "assistant"} <= said.keys() or len(said) < len(written):
-        raise RecordError("missing field", f"a message has no 'role' or 'from' among {listed(written)}. Add one.")
-    # Its other keys, such as a weight, are the answer's.
-    turns: list[Message] = [{"role": role, "content": said.pop(role)} for role in roles]
-    return read_messages([*turns[:-1], said | turns[-1]], "", tools)
+def _assembled(role: str, content: _Content) -> Message:
+    texts = [text for text in content.texts if text]
+    message: Message = {"role": role, "content": texts[0] if texts else ""}
+    if len(texts) > 1 and content.is_cited:
+        message["content"] = "".join(texts)
+    elif len(texts) > 1:
+        message["content"] = _joined(texts) if role == "assistant" else "\n".join(texts)
+        message[PARTS] = [{"type": "text", "text": text} for text in texts]
+    if thoughts := [thought for thought in content.thoughts if thought.strip()]:
+        message["reasoning_content"] = "\n\n".join(thoughts)
+    if content.calls:
+        message["tool_calls"] = content.calls
+    if role != "assistant" and (thoughts or content.calls):
+        what = "reasoning" if thoughts else "tool_calls"
+        raise RecordError(
+            "unused field",
+            f"a message of the role {role[:40]!r} has {what}, as only an answer can. "
+            f"Reshape it with --map, or pass --ignore {what}.",
+        )
+    return message
 
 
-def _split_call(content: Any, message: Message, calls: list[Any], tools: Tools | None) -> str:
-    """The text before a call. As LLaMA-Factory allows, it may have reasoning first, and <tool_call> tags."""
-    if not isinstance(content, str) or content.lstrip().startswith(("{", "[")):
-        calls += read_calls(content, tools)
-        return ""
-    match = _CALL_TEXT.fullmatch(content)
-    assert match is not None
-    thought, text, tagged, bare = match.groups()
-    if thought and thought.strip():
-        message["reasoning_content"] = thought.strip("\n")
-    for call in (_TAGGED_CALL.findall(tagged) or [tagged]) if tagged else [bare]:
-        calls += read_calls(call, tools)
-    return (text or "").strip()
+def _joined(texts: list[str]) -> str:
+    """An answer's parts may be the chunks of a stream, so a line break is added only where no space parts them."""
+    joined = [texts[0]]
+    for text in texts[1:]:
+        joined.append(text if text[0].isspace() or joined[-1][-1].isspace() else "\n" + text)
+    return "".join(joined)
 
 
-def _joined(answer: Message, call: Message) -> Message:
-    """One turn of an answer and the call that follows it. In ms-swift, the first call's mark holds for all calls."""
-    weight = answer.get("weight", 1)
-    if call.get("weight", weight if "tool_calls" in answer else 1) != weight:
-        raise _partly_trained()
-    both = {
-        key: answer[key] + call[key]
-        for key in ("content", "reasoning_content", "tool_calls")
-        if type(answer.get(key)) is type(call.get(key)) in (str, list)
-    }
-    return answer | call | both
+def _only_sets_up(role: str, content: Any) -> bool:
+    """A system message whose parts have no text is there for its tools or variables, and is no empty prompt."""
+    return role in ("system", "developer") and isinstance(content, list) and any("text" not in part for part in content)
+
+
+def _says_something(message: Message) -> bool:
+    return bool(message["content"] or "tool_calls" in message or "reasoning_content" in message)
 
 
 def _are_parts(content: Any) -> bool:
     """Whether a tool's result is typed parts, and not just any JSON."""
-    parts = content if isinstance(content, list) else [content]
-    kinds = [fold(part.get("type")) if isinstance(part, dict) else "" for part in parts]
-    return bool(kinds) and all(kind in PARTS or kind.startswith(_MEDIA) for kind in kinds)
+    parts = [dialects.part(part) if isinstance(part, dict) else {} for part in as_parts(content)]
+    kinds = [str(part.get("type")) for part in parts]
+    if any(kind == "media" or names_media(snake_case(kind)) for kind in kinds):
+        return True
+    return bool(kinds) and all(
+        kind == "tool_result" or (kind == "text" and "text" in part) for kind, part in zip(kinds, parts, strict=True)
+    )
 
 
-def _join_parts(
-    parts: list[Any], message: Message, calls: list[Any], results: list[Message], tools: Tools | None
-) -> str:
-    """The text parts end to end. Reasoning goes to `message`, and tool calls and their results to the two lists."""
-    texts = []
-    for part in parts:
-        if not isinstance(part, dict | str):
-            raise wrong_type("a part of a message", part, "text or an object")
-        fields = {"text": part} if isinstance(part, str) else {fold(k): v for k, v in part.items() if v is not None}
-        kind = fold(fields.get("type", next(iter(fields), "text")))
-        if any(medium in kind for medium in _MEDIA):
-            raise not_text(f"a part of the type {kind[:40]!r}")
-        if kind not in PARTS:
-            raise RecordError("unknown part", f"a message has a part of the type {kind[:40]!r}. Write it as text.")
-        if not _MARKS.isdisjoint(fields) and _take_weight(fields) != 1:
-            raise _partly_trained()
-        value = next((fields[key] for key in ("text", "value", "content", kind) if key in fields), None)
-        if PARTS[kind] == "call":
-            calls += read_calls(value or fields, tools)
-        elif PARTS[kind] == "result":
-            _add(results, {"role": "tool", "tool_call_id": fields.get("tool_use_id"), "content": value or ""}, tools)
-        elif not isinstance(value, str):
-            raise wrong_type(f"a part of the type {kind!r}", value, "text")
-        elif PARTS[kind] == "text":
-            texts.append(value)
-            # These may be marks that we don't know, which `drafts` warns of.
-            message |= {key: one for key, one in fields.items() if isinstance(one, int | float) and key not in message}
-        else:
-            message["reasoning_content"] = f"{message.get('reasoning_content', '')}{value}"
-    return "".join(texts)
+def _is_request(value: Mapping[str, Any]) -> bool:
+    return "role" not in value and "messages" in dialects.request(value)
 
 
-def _partly_trained() -> RecordError:
-    return RecordError("wrong weight", "only a part of one turn is marked as trained. Give the whole turn one mark.")
+def holds_messages(value: Any) -> bool:
+    """Whether a value is messages, or text that spells them as a CSV cell does. They need not be well-formed."""
+    if not isinstance(value, str):
+        return isinstance(value, list | dict) and bool(roles_in(value[:3] if isinstance(value, list) else value))
+    if not value[:20].lstrip().startswith(("[", "{")):
+        return False
+    # As text, {"user": ..., "assistant": ...} may well be an answer in JSON. But damaged messages must become a bad
+    # record, and not be trained as text.
+    return bool(_OPENS_MESSAGES.match(value) or (_NAMES_A_ROLE.search(value) and roles_in(value)))
 
 
-def _take_weight(message: Message) -> float:
-    """Remove a message's marks, and give the weight that they make together."""
-    if [key for key in PARTIAL_MARKS if message.pop(key, None)]:
-        raise _partly_trained()
-    weight = math.prod(weight_of(message.pop(key), f"a message's {key!r}") for key in WEIGHTS if key in message)
-    for key in sorted(SWITCHES.keys() & message.keys()):
-        if (truth := truth_of(written := message.pop(key))) is None:
-            raise RecordError("wrong weight", f"a message's {key!r} is {str(written)[:40]!r}. Write true or false.")
-        weight *= truth == SWITCHES[key]
-    return weight_of(weight, "the product of a message's weights")
+def roles_in(value: Any) -> list[str]:
+    """The known roles of the messages in a value, whatever else may be wrong with them."""
+    roles = []
+    with contextlib.suppress(RecordError, RecursionError):
+        value = decoded(value, "")
+        if isinstance(value, dict) and _is_request(value):
+            value = dialects.request(value)["messages"]
+        for one in as_parts(value):
+            if isinstance(one, dict):
+                fields = dialects.message(one)
+                if str(fields.get("role")) in ROLES and not {"content", "tool_calls"}.isdisjoint(fields):
+                    roles.append(fields["role"])
+                elif {"user", "assistant"} <= {trainers.ROLES.get(key, key) for key in map(snake_case, one)}:
+                    roles += ["user", "assistant"]
+    return roles

@@ -3,14 +3,15 @@
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from varprep.encode.records import dialects
-from varprep.encode.records.columns import only_text_column, suggests_context, suggests_training, texts_in
-from varprep.encode.records.dialects import SHAPES
+from varprep.encode.records import column_names
+from varprep.encode.records.column_names import SHAPES, Holds, suggested_by
 from varprep.encode.records.fields import FormatString, Record, fold, key_for, keys_in, listed, value_of
-from varprep.encode.records.messages import holds_messages, is_chat, read_messages
+from varprep.encode.records.keys import is_blank, snake_case, texts_in
+from varprep.encode.records.messages import SETTING_COLUMNS, holds_messages, roles_in
+from varprep.encode.records.text_column import only_text_column
 from varprep.encode.records.verdicts import LABELS, are_verdicts, neutral_spellings, verdict_of
 from varprep.errors import RecordError, UsageError, VarprepError
 from varprep.options.encoding import EncodeOptions
@@ -18,8 +19,10 @@ from varprep.options.encoding import EncodeOptions
 Field = str | FormatString
 """A column's name, or text built from columns."""
 
-_BESIDE_IDS = ("labels", "attention_mask", *dialects.LOSS_MASKS, *dialects.POSITIONS, *dialects.BOUNDARIES)
-_TELLING = frozenset([*(name for names in SHAPES.values() for name in names), *(side for _, side in dialects.SIDES)])
+_BESIDE_IDS = ("labels", "attention_mask", *column_names.LOSS_MASKS, *column_names.POSITIONS, *column_names.BOUNDARIES)
+_TELLING = frozenset(
+    [*(name for names in SHAPES.values() for name in names), *(side for _, side in column_names.SIDES)]
+)
 """The columns by which each shape is recognised."""
 _ANSWERED = ("prompt-completion", "alpaca", "messages", "sharegpt")
 
@@ -43,6 +46,8 @@ class RecordSchema:
     """Labels that are no verdict among these records, though they are among others."""
     is_chat: bool = False
     """Whether the chat template renders the records."""
+    message_columns: tuple[str, ...] = ()
+    """The prompt's and the answers' columns that hold messages in most of the first records."""
 
     @property
     def kind(self) -> str:
@@ -54,33 +59,32 @@ class RecordSchema:
         return [name for source in sources for name in names_in(source)]
 
     @functools.cached_property
-    def optional(self) -> dict[str, str]:
-        """The other columns that are read if they are there, and what each is read as."""
-        if not self.is_chat:
-            return {name: name for name in _BESIDE_IDS if self.form == "tokenized"}
-        columns = dict(dialects.CHAT_COLUMNS)
+    def columns(self) -> frozenset[str]:
+        """The columns that hold the example itself, folded. Some are read only if they are there."""
+        optional: Sequence[str] = _BESIDE_IDS if self.form == "tokenized" else ()
         if self.form == "alpaca":
-            is_usual = (self.first, *self.answers) == SHAPES["alpaca"] or self.shape == "pairs"
-            columns |= dialects.ALPACA_COLUMNS | ({} if is_usual else dialects.QUESTION_COLUMNS)
-        return {name: meaning for name, meaning in columns.items() if name not in map(fold, self.needed)}
+            optional = column_names.ALPACA_COLUMNS
+        return frozenset([*map(fold, self.needed), *optional])
 
     def reads(self, key: str) -> bool:
-        return fold(key) in self.optional or fold(key) in map(fold, self.needed)
+        return fold(key) in self.columns or (self.is_chat and snake_case(key) in SETTING_COLUMNS)
 
     def looks_at(self, key: str) -> bool:
-        """Whether a column is read, or could make a record a bad one or bring a warning."""
-        return (
-            self.reads(key)
-            or fold(key) in (*_TELLING, *LABELS, *dialects.MEDIA_COLUMNS)
-            or suggests_training(key)
-            or (self.kind not in ("text", "tokenized") and suggests_context(key))
-        )
+        """Whether a column is read, or could show that a record has another shape."""
+        return self.reads(key) or fold(key) in _TELLING or fold(key) in LABELS
+
+    def has_messages(self, record: Record, source: Field | None) -> bool:
+        """Whether a prompt or an answer is written as messages. Text that spells some is text, unless most of its
+        column does, as in a CSV file."""
+        if not isinstance(source, str):
+            return False
+        value = value_of(record, source)
+        return isinstance(value, list | dict) or (source in self.message_columns and holds_messages(value))
 
     def is_written_as_chat(self, record: Record) -> bool:
         if self.form in ("alpaca", "messages", "sharegpt"):
             return True
-        sources = (self.first, *self.answers)
-        return any(isinstance(source, str) and holds_messages(value_of(record, source)) for source in sources)
+        return any(self.has_messages(record, source) for source in (self.first, *self.answers))
 
     def check(self, record: Record) -> None:
         """Refuse a record that another shape fits, since reading it as this one could lose its meaning."""
@@ -98,7 +102,7 @@ class RecordSchema:
             raise RecordError(
                 "another shape",
                 f"this record fits the shape {others[0]}, but the first ones are {self.shape}. "
-                "Tokenize each shape by itself and join them with `varprep mix`, or pass --shape.",
+                "Tokenize each shape by itself and join them with `varprep mix`, or reshape them with --map.",
             )
 
 
@@ -114,16 +118,15 @@ def find_schema(sample: Sequence[Record], options: EncodeOptions, *, has_templat
     if form is not None:
         named = options.text_column or options.messages_column or prompt
         schema = _lay_out(form, named, answer, sample, options, is_free)
-    elif dialects.OTHER_CHAT in _present(sample) and any(map(is_chat, _values(sample, dialects.OTHER_CHAT))):
-        schema = _lay_out("sharegpt", dialects.OTHER_CHAT, None, sample, options, is_free)
-    elif guessed := _question_and_answer(sample, options, has_template):
+    elif guessed := _chat_or_question(sample, options, has_template):
         schema = _lay_out(*guessed, sample, options, is_free)
     elif options.shape:
         schema = _lay_out("prompt-completion", None, None, sample, options, is_free)
     else:
         schema = RecordSchema("text", "text", _text_column(sample, keys, options), rivals=_TELLING)
+    optional = [name for one in (prompt, answer) if isinstance(one, FormatString) for name in one.optional]
     for name in schema.needed:
-        if any(key_for(name, record) for record in records):
+        if name in optional or any(key_for(name, record) for record in records):
             continue
         fault = f"no column {name!r}: the records have {listed(keys)}."
         if (name, None) in (("prompt", prompt), ("completion", answer)) and (prompt or answer):
@@ -132,6 +135,7 @@ def find_schema(sample: Sequence[Record], options: EncodeOptions, *, has_templat
         raise VarprepError(f"{fault} Name the right one with {_flags_for(schema)}.")
     if schema.kind in ("text", "tokenized"):
         return schema
+    schema = dataclasses.replace(schema, message_columns=_message_columns(schema, sample))
     if options.as_chat or 2 * sum(map(schema.is_written_as_chat, sample)) >= len(sample):
         return dataclasses.replace(schema, is_chat=True)
     if options.system is not None:
@@ -139,22 +143,56 @@ def find_schema(sample: Sequence[Record], options: EncodeOptions, *, has_templat
     return schema
 
 
+def _message_columns(schema: RecordSchema, sample: Sequence[Record]) -> tuple[str, ...]:
+    if schema.form == "alpaca" and schema.kind != "pairs":
+        return ()
+    columns = [source for source in (schema.first, *schema.answers) if isinstance(source, str)]
+    return tuple(name for name in columns if _mostly_messages(_values(sample, name)))
+
+
+def _mostly_messages(values: Sequence[object]) -> bool:
+    some = [value for value in values[:: len(values) // 100 + 1] if not is_blank(value)]
+    return 2 * sum(map(holds_messages, some)) > len(some)
+
+
+def _chat_or_question(
+    sample: Sequence[Record], options: EncodeOptions, has_template: bool
+) -> tuple[str, Field, Field | None] | None:
+    """The form and the columns of records under names of no shape. A column that holds messages is a chat."""
+    kept = {*map(fold, options.keep)}
+    keys = {fold(key): key for key in reversed(keys_in(sample)) if fold(key) not in kept}
+    chats = [
+        key
+        for key in keys.values()
+        if snake_case(key) not in SETTING_COLUMNS and _mostly_messages(_values(sample, key))
+    ]
+    whole = [key for key in chats if {"user", "assistant"} <= {*_roles(sample, key)} and fold(key) != "history"]
+    if len(whole) == 1 and _ends_in_answer(sample, whole[0]):
+        return "messages", whole[0], None
+    if found := _question_and_answer(sample, options, has_template):
+        return found
+    asking = [key for key in chats if "user" in _roles(sample, key)]
+    return ("messages", asking[0], None) if len(asking) == 1 else None
+
+
 def _question_and_answer(
     sample: Sequence[Record], options: EncodeOptions, has_template: bool
 ) -> tuple[str, Field, Field] | None:
     """The form and the columns of records that have one question and one answer, under names of no shape."""
     present = _present(sample) - {*map(fold, options.keep)}
-    questions = [name for name in dialects.QUESTIONS if name in present]
-    answers = [name for name in dialects.ANSWERS if name in present]
+    questions = [name for name in column_names.QUESTIONS if name in present]
+    answers = [name for name in column_names.ANSWERS if name in present]
     # Beside a question, `input` is its second part, as in Alpaca.
     if len(answers) != 1 or not questions or questions[1:] not in ([], ["input"]):
         return None
-    if not all(any(isinstance(one, str) for one in _values(sample, name)) for name in (questions[0], *answers)):
+    both = [_values(sample, name) for name in (questions[0], *answers)]
+    if not all(any(isinstance(one, str) or holds_messages(one) for one in values) for values in both):
         return None
-    others = [name for name in (*dialects.ALPACA_COLUMNS, *dialects.CHAT_COLUMNS) if name != questions[0]]
+    if _mostly_messages(both[0]) or not any(isinstance(one, str) for one in both[1]):
+        return "prompt-completion", questions[0], answers[0]
+    others = [name for name in (*column_names.ALPACA_COLUMNS, "system", "tools") if name != questions[0]]
     if has_template or options.as_chat or any(any(_values(sample, name)) for name in others):
-        is_text = not any(holds_messages(one) for one in _values(sample, questions[0]))
-        return "alpaca" if is_text else "prompt-completion", questions[0], answers[0]
+        return "alpaca", questions[0], answers[0]
     return "prompt-completion", FormatString((("", questions[0]), ("\n", None))), answers[0]
 
 
@@ -196,12 +234,20 @@ def _asked_form(
     return options.shape
 
 
+def _roles(sample: Sequence[Record], column: str) -> list[str]:
+    """The roles of the first chat in a column."""
+    return next(_chats_roles(sample, column), [])
+
+
+def _chats_roles(sample: Sequence[Record], column: str) -> Iterator[list[str]]:
+    for value in _values(sample[:50], column):
+        if roles := roles_in(value):
+            yield roles
+
+
 def _ends_in_answer(sample: Sequence[Record], column: str) -> bool:
-    chats = (read_messages(value, column) for record in sample if is_chat(value := value_of(record, column)))
-    try:
-        return bool(next(chats)[-1]["role"] == "assistant")
-    except (StopIteration, RecordError):
-        return False
+    last = [roles[-1] == "assistant" for roles in _chats_roles(sample, column)]
+    return 2 * sum(last) > len(last)
 
 
 def _found_form(sample: Sequence[Record], options: EncodeOptions) -> str | None:
@@ -240,6 +286,8 @@ def _lay_out(
             # ms-swift's query may come with a history, like Alpaca's instruction.
             form = "alpaca" if "history" in _present(sample) or sides[0] == "response" else "prompt-completion"
     first = named or (None if form == "pairs" else SHAPES[form][0])
+    if shape in ("messages", "sharegpt") and not _ends_in_answer(sample, str(first)):
+        answers = _logged_answer(sample, str(first), options)
     schema = RecordSchema(shape, form, first, answers)
     if shape in _ANSWERED and (label := _label_column(sample, schema, options)):
         neutral = neutral_spellings(_values(sample, label))
@@ -250,21 +298,29 @@ def _lay_out(
     return dataclasses.replace(schema, rivals=rivals) if is_free else schema
 
 
+def _logged_answer(sample: Sequence[Record], chat: str, options: EncodeOptions) -> tuple[str, ...]:
+    """The one column that answers chats which end with the question, if there is one."""
+    free = _present(sample) - {*map(fold, (chat, *options.keep))}
+    names = [name for name in column_names.LOGGED_ANSWERS if name in free]
+    names = [name for name in names if suggested_by(name) == Holds.ANSWER or _mostly_messages(_values(sample, name))]
+    return tuple(names) if len(names) == 1 else ()
+
+
 def _sides(present: set[str]) -> tuple[str, ...] | None:
-    return next(filter(present.issuperset, dialects.SIDES), None)
+    return next(filter(present.issuperset, column_names.SIDES), None)
 
 
 def _question_column(sample: Sequence[Record], sides: Sequence[str]) -> str | None:
     """The column that holds the prompt of pairs under another name, unless their sides hold it themselves."""
     name = next(
-        (name for name in dialects.QUESTIONS if name in _present(sample) and name not in map(fold, sides)), None
+        (name for name in column_names.QUESTIONS if name in _present(sample) and name not in map(fold, sides)), None
     )
     if name is None or any(isinstance(side, list) and len(side) > 1 for side in _values(sample, sides[0])):
         return None
     lacking = sum(
         not all(any(asked.strip() in text for text in texts_in(value_of(record, side))) for side in sides)
         if isinstance(asked := value_of(record, name), str)
-        else is_chat(asked)
+        else holds_messages(asked)
         for record in sample
     )
     return name if 2 * lacking > len(sample) else None

@@ -6,30 +6,56 @@ stored as JSON text has only the nulls that its author wrote, and keeps them.
 
 from typing import Any
 
-from varprep.encode.records.dialects import ARGUMENTS, TOOL_KEYS
+from varprep.encode import dialects
+from varprep.encode.records.chats import Tools
 from varprep.encode.records.fields import decoded, wrong_type
+from varprep.encode.records.keys import Fields, drop, is_blank, rename, snake_case, written
+from varprep.encode.records.leftovers import Ignored, is_ignored, refuse_unread
 from varprep.errors import RecordError
 
-Tools = list[dict[str, Any]]
+FUNCTION_KEYS = ("name", "description", "parameters")
 
 
-def read_tools(written: Any, *, wrap: bool) -> Tools | None:
-    """A record's tools. With `wrap`, bare functions are put in OpenAI's envelope, as Anthropic's always are."""
-    tools = decoded(_without_nulls(written), "'tools'") if written != "" else None
-    tools = [tools] if isinstance(tools, dict) else tools
-    if not tools:
-        return None
-    if not isinstance(tools, list):
-        raise wrong_type("'tools'", tools, "a list")
-    return [_tool(decoded(tool, "a tool"), wrap) for tool in tools]
+def read_tools(given: Any, ignored: Ignored) -> Tools:
+    """The tools of a list, of one tool, of a group of them, or of any of these as JSON text."""
+    if "tools" in ignored or (isinstance(given, str) and is_blank(given)):
+        return []
+    value = decoded(_without_nulls(given), "'tools'")
+    if not isinstance(value, list | dict | None):
+        raise wrong_type("'tools'", value, "a list")
+    listed = [value] if isinstance(value, dict) else value or []
+    return [tool for one in listed for tool in _tools(decoded(one, "a tool"), ignored)]
 
 
-def _tool(tool: Any, wrap: bool) -> dict[str, Any]:
+def _tools(tool: Any, ignored: Ignored) -> Tools:
     if not isinstance(tool, dict):
         raise wrong_type("a tool", tool, "an object")
-    if "function" in tool or (not wrap and TOOL_KEYS.keys().isdisjoint(tool)):
-        return tool
-    return {"type": "function", "function": {TOOL_KEYS.get(key, key): value for key, value in tool.items()}}
+    function = tool.get("function")
+    if isinstance(function, dict) and tool.keys() == {"type", "function"} and function.keys() <= {*FUNCTION_KEYS}:
+        return [tool]
+    fields = dialects.tool(tool)
+    if "tools" in fields:
+        group = read_tools(fields.pop("tools"), ignored)
+        if fields.get("name") == "functions":  # harmony's namespace
+            del fields["name"]
+        others = {key: value for key, value in fields.items() if not is_ignored(key, ignored)}
+        return [*group, {written(key): value for key, value in others.items()}] if others else group
+    if "name" not in fields:  # a provider's built-in tool, which only a template can make sense of
+        return [tool] if fields else []
+    if isinstance(schema := fields.get("parameters"), str) and schema.lstrip().startswith("{"):
+        fields["parameters"] = decoded(schema, "a tool's 'parameters'")
+    function = {
+        str(key) if snake_case(written(key)) in FUNCTION_KEYS or key in FUNCTION_KEYS else written(key): value
+        for key, value in fields.items()
+        if key in FUNCTION_KEYS or not is_ignored(key, ignored)
+    }
+    return [{"type": "function", "function": function}]
+
+
+def holds_tools(value: Any) -> bool:
+    """Whether a list is of tool definitions."""
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and {"name", "parameters"} <= dialects.tool(first).keys()
 
 
 def _without_nulls(value: Any) -> Any:
@@ -38,34 +64,38 @@ def _without_nulls(value: Any) -> Any:
     return list(map(_without_nulls, value)) if type(value) is list else value
 
 
-def read_calls(written: Any, tools: Tools | None) -> list[dict[str, Any]]:
+def read_calls(given: Any, tools: Tools, ignored: Ignored) -> list[dict[str, Any]]:
     """The calls of a list, of one call, or of either as JSON text."""
-    value = decoded(written, "a tool call") if written else []
-    is_text = isinstance(written, str)
-    return [_call(one, tools, is_text or isinstance(one, str)) for one in (value if type(value) is list else [value])]
+    value = decoded(given, "a tool call") if given else []
+    calls = []
+    for one in value if type(value) is list else [value]:
+        call = decoded(one, "a tool call")
+        if not isinstance(call, dict):
+            raise wrong_type("a tool call", call, "an object")
+        fields = dialects.part(call)
+        if isinstance(kind := fields.get("type"), str) and " " not in kind:
+            drop(fields, "type")
+        calls.append(read_call(fields, tools, ignored, is_text=isinstance(given, str) or isinstance(one, str)))
+    return calls
 
 
-def _call(written: Any, tools: Tools | None, is_text: bool) -> dict[str, Any]:
-    call = decoded(written, "a tool call")
-    if not isinstance(call, dict):
-        raise wrong_type("a tool call", call, "an object")
-    call = {key: value for key, value in call.items() if value is not None}
-    if "function" not in call:
-        function = {key: value for key, value in call.items() if key not in ("id", "type")}
-        call = {**({"id": call["id"]} if "id" in call else {}), "type": "function", "function": function}
-    function = call["function"]
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+def read_call(fields: Fields, tools: Tools, ignored: Ignored, *, is_text: bool = False) -> dict[str, Any]:
+    rename(fields, "arguments", "parameters", "input", "args")
+    rename(fields, "id", "call_id", "tool_call_id")
+    name, given, call_id = fields.pop("name", None), fields.pop("arguments", ""), fields.pop("id", "")
+    refuse_unread(fields, ignored, "a tool call")
+    if not isinstance(name, str) or not name.strip():
         raise RecordError("missing field", "a tool call has no function name. Add it, or remove the call.")
-    given: Any = next((function[key] for key in ARGUMENTS if function.get(key) not in (None, "")), {})
-    arguments = decoded(given, "a tool call's 'arguments'")
+    arguments = {} if given == "" else decoded(given, "a tool call's 'arguments'")
     if not isinstance(arguments, dict):
         raise wrong_type("a tool call's 'arguments'", arguments, "an object")
+    if not isinstance(call_id, str | int):
+        raise wrong_type("a tool call's 'id'", call_id, "text")
     if arguments is given and not is_text:
-        functions = (tool.get("function", tool) for tool in tools or ())
-        declared = next((one for one in functions if _get(one, "name") == function["name"]), None)
+        declared = next((tool["function"] for tool in tools if _get(tool.get("function"), "name") == name), None)
         arguments = _without_undeclared_nulls(arguments, _get(declared, "parameters"))
-    others = {key: value for key, value in function.items() if value is not None and key not in ARGUMENTS[1:]}
-    return {**call, "function": {**others, "arguments": arguments}}
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    return call if call_id == "" else {"id": call_id, **call}
 
 
 def _without_undeclared_nulls(value: Any, schema: Any) -> Any:

@@ -10,6 +10,7 @@ LABELS = ("label", "kto_tag")
 _GOOD = ("true", "1", "1.0", "+1", "yes", "good", "desirable", "chosen", "accepted", "thumbs_up")
 _ZERO, _MINUS_ONE = ("0", "0.0"), ("-1", "-1.0")
 _BAD = ("false", *_ZERO, *_MINUS_ONE, "no", "bad", "undesirable", "rejected", "thumbs_down")
+_NEUTRAL = ("neutral", "okay", "ok", "tie", "unsure", "0.5", "")
 _VERDICTS = dict.fromkeys(_GOOD, True) | dict.fromkeys(_BAD, False)
 
 
@@ -28,6 +29,12 @@ def are_verdicts(values: Sequence[object]) -> bool:
     if not words.isdisjoint(["true", "false"]):
         return True
     return words <= _VERDICTS.keys() and words.isdisjoint(neutral_spellings(values))
+
+
+def are_classes(values: Sequence[object]) -> bool:
+    """Whether labels name topics or classes, and say nothing of how good an answer is."""
+    words = set(map(fold, values))
+    return words.isdisjoint(["true", "false", "good", "bad", "-1"]) and not words <= {*_VERDICTS, *_NEUTRAL}
 
 
 def read_label(record: Record, name: str, neutral: tuple[str, ...]) -> bool:

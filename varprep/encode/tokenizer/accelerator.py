@@ -11,6 +11,7 @@ import orjson
 
 from varprep.base.arrays import starts_of, take_spans
 from varprep.encode.tokenizer.engine import IS_FAST, Engine, Tokens, load_engine
+from varprep.errors import VarprepError
 
 _CHECKED_SHARE = 1 / 256
 _CHECKED_AT_LEAST = 4096
@@ -22,12 +23,20 @@ _PROBES = (
 )
 
 
+class AcceleratorDiffered(VarprepError):
+    """Nothing that fastokens encoded can be trusted, since only a sample of it was checked."""
+
+
 class Accelerator:
     def __init__(self, engine: Engine, core: Any, name: str) -> None:
         self.name = name
         self.has_differed = False
         self._engine = engine
         self._core = core
+
+    @property
+    def complaint(self) -> str:
+        return f"{self.name} gave other ids than tokenizers, so none of its work is kept. Pass --accelerator off."
 
     def encode(self, texts: Sequence[str], *, literal: bool = False) -> Tokens:
         """The ids of `Engine.encode`. A sample is compared; after one difference the engine does all the work."""

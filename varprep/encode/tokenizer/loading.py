@@ -11,10 +11,12 @@ from typing import Any
 from varprep.base import digests
 from varprep.encode.tokenizer import finding as stored
 from varprep.encode.tokenizer import overlay
+from varprep.encode.tokenizer.classes import as_its_class_builds_it
 from varprep.encode.tokenizer.engine import VERSION, Engine, load_engine
 from varprep.encode.tokenizer.model import architecture
 from varprep.errors import UsageError, VarprepError
 from varprep.options.encoding import EncodeOptions
+from varprep.options.tokenizer import SavedTokenizer
 
 _LONGEST_CONTEXT = 10**9
 """transformers writes 1e30 for a length that it doesn't know."""
@@ -121,7 +123,11 @@ def load_tokenizer(options: EncodeOptions) -> Tokenizer:
 def find_applied(name: str, revision: str | None = None) -> stored.Fetched:
     """A tokenizer's files, in which tokenizer.json alone gives the ids that transformers would."""
     found = stored.find_tokenizer(name, revision, meanwhile=_compile_ahead)
-    return stored.Fetched(overlay.applied(found.files, _compile(found.files, name), name), found.warnings)
+    files, engine = found.files, _compile(found.files, name)
+    # An object has already been built, and may have been changed since.
+    if not isinstance(name, SavedTokenizer) and (built := as_its_class_builds_it(files, name)) is not files:
+        files, engine = built, _compile(built, name)
+    return stored.Fetched(overlay.applied(files, engine, name), found.warnings)
 
 
 def _compile_ahead(cached: Path) -> None:

@@ -8,11 +8,12 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from varprep.base import files
+from varprep.base import files, words
 from varprep.data import local_folders
 from varprep.data.manifest import InputFile, Manifest
 from varprep.data.manifest import Source as Origin
 from varprep.encode.encoder import Encoder, make_encoder
+from varprep.encode.records.mapping import RecordMap
 from varprep.encode.tokenizer.loading import Tokenizer, load_tokenizer
 from varprep.errors import UsageError, VarprepError
 from varprep.options.encoding import EncodeOptions
@@ -112,10 +113,12 @@ def encoder_of(
     chosen: Mapping[int, Source],
     stored: dict[str, bytes],
     executor: Executor,
+    maps: Sequence[Any],
 ) -> Encoder:
     """An encoder for the `chosen` files. `train` is the source's first training files, up to one that has records."""
     options, origin = _relocated(manifest, source), manifest.sources[source]
-    records = reading.sample(reading.blocks_of(train, 0, options.limit), train, skip_bad=True)[0]
+    record_map = _map_of(origin, maps)
+    records = reading.sample(reading.blocks_of(train, 0, options.limit), train, skip_bad=True, record_map=record_map)[0]
     tokenizer, failure = None, None
     # A mix carries the tokenizer of one source. The others have its vocabulary, but maybe not its template or EOS.
     differing = {key for key in _TOKENIZER_OPTIONS for other in manifest.sources if _differ(other, origin, key)}
@@ -128,12 +131,27 @@ def encoder_of(
             failure = error
     tokenizer = tokenizer or Tokenizer.from_files(stored, manifest.tokenizer.name)
     with _dated(origin.encoder.get("date")):
-        encoder = make_encoder(records, tokenizer, options.only(EncodeOptions))
+        encoder = make_encoder(records, tokenizer, options.only(EncodeOptions), record_map=record_map)
         if "other_shapes" in origin.encoder:
             encoder = reading.with_other_shapes(encoder, chosen, executor)
     if failure and encoder.facts["template"] not in (None, origin.encoder.get("template")):
         raise failure
     return encoder
+
+
+def _map_of(origin: Origin, given: Sequence[Any]) -> RecordMap | None:
+    """The source's map, among those that the user has named. What a dataset names is never run."""
+    if not (name := origin.options.get("map")):
+        return None
+    maps = [RecordMap.of(one) for one in given]
+    same = [one for one in maps if one.digest == origin.encoder.get("map")]
+    alike = [one for one in maps if one.name == os.path.basename(name)]
+    if same or alike or len(maps) == 1:
+        return (same or alike or maps)[0]
+    raise VarprepError(
+        f"its records were reshaped by {words.printable(name)}, and verify runs no code unasked. "
+        "If you trust that function, name it with --map FILE.py:FUNCTION."
+    )
 
 
 def _differ(first: Origin, second: Origin, option: str) -> bool:

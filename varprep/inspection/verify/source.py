@@ -107,6 +107,7 @@ class _Check:
     everything: bool
     resources: Resources
     comparison: Comparison
+    maps: tuple[object, ...]
     tally: _Tally = field(default_factory=_Tally)
 
     def source(self, number: int) -> None:
@@ -129,7 +130,9 @@ class _Check:
             [sources[file] for file in leading if file in sources],
             {file: sources[file] for file in chosen},
         )
-        encoder = inputs.encoder_of(self.manifest, number, first, checked, self.tokenizer, self.resources.executor)
+        encoder = inputs.encoder_of(
+            self.manifest, number, first, checked, self.tokenizer, self.resources.executor, self.maps
+        )
         examples = large.compute(lambda some: some.example[np.isin(some.file, chosen)], pieces)
         examples.sort()
         # Without a digest to compare, only a file's tokens can show that it has changed.
@@ -209,7 +212,7 @@ def check_source(
     options: VerifyOptions,
     resources: Resources,
 ) -> tuple[dict[str, int], list[Problem]]:
-    assert isinstance(options.input, tuple)
+    assert isinstance(options.input, tuple) and isinstance(options.map, tuple)
     everything, comparison = options.source == "all", Comparison(found, manifest)
     check = _Check(
         manifest,
@@ -219,6 +222,7 @@ def check_source(
         everything,
         resources,
         comparison,
+        options.map,
     )
     tally = check.tally
     for number, source in enumerate(manifest.sources):

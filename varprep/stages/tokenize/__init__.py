@@ -15,6 +15,8 @@ from varprep.data.ledger import Ledger
 from varprep.data.manifest import TRAIN, InputFile, Manifest, Part, PartOfFile, Source, TokenizerFacts
 from varprep.data.overlap import with_prefix_digests
 from varprep.encode.encoder import Encoder, make_encoder
+from varprep.encode.records.mapping import RecordMap
+from varprep.encode.tokenizer.accelerator import AcceleratorDiffered
 from varprep.encode.tokenizer.engine import set_threads
 from varprep.encode.tokenizer.loading import Tokenizer, load_tokenizer
 from varprep.errors import VarprepError
@@ -27,7 +29,7 @@ from varprep.read import BadRecord, Block, Inputs
 from varprep.runtime.resources import Resources
 from varprep.stages import driver
 from varprep.stages.tokenize import parts, reading
-from varprep.stages.tokenize.blocks import BlockEncoder, MemoryGate
+from varprep.stages.tokenize.blocks import BlockEncoder, MemoryGate, has_differed_before
 from varprep.stages.tokenize.collector import Collector
 from varprep.stages.tokenize.parts import Share
 from varprep.stages.tokenize.source_column import by_source_column
@@ -42,8 +44,10 @@ def try_first_records(inputs: Inputs, options: TokenizeOptions) -> None:
     tokenizer, skip_bad = load_tokenizer(options), options.on_bad_record == "skip"
     if not inputs.has_stream:
         blocks = reading.blocks_of(inputs.train, 0, options.limit)
-        records, blocks = reading.sample(blocks, inputs.train, skip_bad=skip_bad)
-        encoder = make_encoder(records, tokenizer, dataclasses.replace(options.only(EncodeOptions), accelerator="off"))
+        record_map = RecordMap.of(options.map) if options.map else None
+        records, blocks = reading.sample(blocks, inputs.train, skip_bad=skip_bad, record_map=record_map)
+        encoding = dataclasses.replace(options.only(EncodeOptions), accelerator="off")
+        encoder = make_encoder(records, tokenizer, encoding, record_map=record_map)
         set_threads(1)  # this process may yet fork
         file, block = next(blocks)
         first = block.load().parse()
@@ -68,15 +72,38 @@ def tokenize(
     With `stream`, they go to standard output as they are made, and the result has none to gather. `blocks` stands in
     for all the blocks of the training inputs.
     """
+    try:
+        return _tokenize(inputs, options, resources, cache, stream, blocks)
+    except AcceleratorDiffered:
+        # What a pipe or the other parts have been given can't be taken back, and a stream can't be read twice.
+        if stream or blocks or options.part or inputs.has_stream:
+            raise
+    contents = _tokenize(inputs, dataclasses.replace(options, accelerator="off"), resources, cache, False, None)
+    return contents.noting("fastokens gave other ids than tokenizers, which then encoded every record again")
+
+
+def _tokenize(
+    inputs: Inputs,
+    options: TokenizeOptions,
+    resources: Resources,
+    cache: str | None,
+    stream: bool,
+    blocks: Iterator[tuple[int, Block]] | None,
+) -> Contents:
     sources = inputs.sources
     read_from = inputs.paths_read(options)
     before, skip_bad = reading.stamps(sources), options.on_bad_record == "skip"
 
-    tokenizer = load_tokenizer(options)
+    tokenizer, record_map = load_tokenizer(options), RecordMap.of(options.map) if options.map else None
     records, blocks = reading.sample(
-        blocks or reading.blocks_of(inputs.train, 0, options.limit), sources, skip_bad=skip_bad
+        blocks or reading.blocks_of(inputs.train, 0, options.limit), sources, skip_bad=skip_bad, record_map=record_map
     )
-    encoder = make_encoder(records, tokenizer, options.only(EncodeOptions))
+    encoder = make_encoder(records, tokenizer, options.only(EncodeOptions), record_map=record_map)
+    if has_differed_before(encoder, cache or resources.scratch):
+        options = dataclasses.replace(options, accelerator="off")
+        encoder = make_encoder(records, tokenizer, options.only(EncodeOptions), record_map=record_map)
+    if encoder.kind == "supervised":
+        options = dataclasses.replace(options, train_on=options.train_on or "each")
     del records
     encoder = reading.with_other_shapes(encoder, dict(enumerate(sources[1:], 1)), resources.executor)
     work: Iterator[reading.Work] = itertools.chain(
@@ -103,7 +130,8 @@ def tokenize(
     threads = None if resources.executor.is_cluster else resources.workers if len(first) == 1 else 1
     is_local = not resources.executor.is_cluster and not files.is_url(resources.scratch)
     gate = MemoryGate(resources.scratch, resources.memory // resources.workers) if is_local else None
-    task = BlockEncoder(encoder, cache or resources.scratch, head.channels, threads, shared=not stream, gate=gate)
+    is_shared = not stream and (record_map is None or record_map.is_repeatable)
+    task = BlockEncoder(encoder, cache or resources.scratch, head.channels, threads, shared=is_shared, gate=gate)
     results = resources.executor.map(task, itertools.chain(first, work), holds_gil=True)
     sizes = [source.size for source in sources]
     size = None if None in sizes or options.limit else sum(filter(None, sizes)) // (part[1] if part else 1)

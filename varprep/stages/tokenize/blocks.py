@@ -21,11 +21,12 @@ from varprep.base.arrays import IGNORE, Bools, Ints, ends_of, run_sums, starts_o
 from varprep.data import checked
 from varprep.data.channels import WEIGHTS, Channel
 from varprep.data.kinds import KINDS
-from varprep.data.ledger import EMPTY, ZERO_WEIGHT
+from varprep.data.ledger import EMPTY, MAPPED_OUT, ZERO_WEIGHT
 from varprep.data.manifest import StoredFile
 from varprep.data.pieces import DTYPES, TURNS, Pieces
 from varprep.data.tokens import ScratchTokens, TokenArrays, write_segment
 from varprep.encode.encoder import Encoded, Encoder
+from varprep.encode.tokenizer.accelerator import AcceleratorDiffered
 from varprep.encode.tokenizer.engine import set_threads
 from varprep.read import BadRecord, Block, Loaded, Source
 from varprep.read.blocks import TextBlock
@@ -115,7 +116,7 @@ class BlockEncoder:
 
     def _part(self, block: Block) -> Part:
         loaded = block.load()
-        name = digests.of_values(__version__, self.encoder.fingerprint, loaded.digest)
+        name = digests.of_values(__version__, self.encoder.fingerprint, loaded.digest, loaded.parsing)
         name = name if self.shared else uuid.uuid4().hex
         with self.gate.admit(loaded) if self.gate else contextlib.nullcontext():
             outcome = once(files.join(self.folder, f"{name}.json"), self.folder, lambda: self._encode(loaded, name))
@@ -137,7 +138,11 @@ class BlockEncoder:
 
     def _encode(self, loaded: Loaded, name: str) -> tuple[dict[str, Any], list[StoredFile]]:
         records = loaded.parse(self.encoder.columns)
-        encoded = self.encoder.encode(records.values)
+        try:
+            encoded = self.encoder.encode(records.values)
+        except AcceleratorDiffered:
+            files.write(_difference_marker(self.encoder, self.folder), b"")
+            raise
         lines = np.asarray(records.lines, np.int64)
         mask = None if encoded.labels is None else encoded.labels != IGNORE
         tokens, weighted = (
@@ -147,8 +152,9 @@ class BlockEncoder:
         written = write_segment(self.folder, name, [tokens], self._channels(weighted))[1]
 
         columns = _example_columns(encoded, mask, self.encoder.kind) | {"line": lines[encoded.records]}
-        if self.encoder.options.train_on == "each":
-            columns["sibling"] = np.arange(len(encoded.records)) - np.searchsorted(encoded.records, encoded.records)
+        siblings = np.arange(len(encoded.records)) - np.searchsorted(encoded.records, encoded.records)
+        if siblings.any():
+            columns["sibling"] = siblings
         arrays = {key: arrow.flat(values.astype(DTYPES[key])) for key, values in columns.items()}
         if mask is not None and KINDS[self.encoder.kind].has_turns:
             turn_ends, turn_counts = encoded.turns or _trained_run_ends(mask, encoded.lengths)
@@ -165,9 +171,19 @@ class BlockEncoder:
         counts = {key: int(count) for key, count in encoded.counts.items()}
         noted = {"tokens": len(encoded.ids), "span": int(records.span), "bad": sorted(bad), "weighted": weighted}
         return noted | {
-            "harmless": {EMPTY: len(encoded.empty), ZERO_WEIGHT: encoded.weightless},
+            "harmless": {EMPTY: len(encoded.empty), ZERO_WEIGHT: len(encoded.weightless), MAPPED_OUT: encoded.left_out},
             "counts": counts,
         }, written
+
+
+def has_differed_before(encoder: Encoder, folder: str) -> bool:
+    """Whether fastokens has gone wrong with this tokenizer. Its blocks in `folder` must then stay unused."""
+    return bool(encoder.facts["accelerator"]) and files.size(_difference_marker(encoder, folder)) is not None
+
+
+def _difference_marker(encoder: Encoder, folder: str) -> str:
+    name = digests.of_values(encoder.facts["accelerator"], encoder.tokenizer.facts["digest"])
+    return files.join(folder, f"{name}.differed")
 
 
 def example_hashes(ids: Ints, lengths: Ints) -> Ints:

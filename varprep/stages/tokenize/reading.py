@@ -8,8 +8,9 @@ from typing import Any
 
 from varprep.base import files, words
 from varprep.encode.encoder import Encoder, layout_of, make_encoder
+from varprep.encode.records.mapping import RecordMap
 from varprep.errors import VarprepError
-from varprep.read import BadRecord, Block, Source, first_records
+from varprep.read import BadRecord, Block, Records, Source, first_records
 from varprep.runtime import Executor
 
 _SAMPLE = 1000
@@ -46,25 +47,45 @@ def cluster_work(sources: Sequence[Source], first: int) -> Iterator[Work]:
 
 
 def sample(
-    blocks: Iterator[tuple[int, Block]], sources: Sequence[Source], *, skip_bad: bool
+    blocks: Iterator[tuple[int, Block]],
+    sources: Sequence[Source],
+    *,
+    skip_bad: bool,
+    record_map: RecordMap | None = None,
 ) -> tuple[list[dict[str, Any]], Iterator[tuple[int, Block]]]:
-    """The first records, and the same blocks from their start."""
+    """The first records, reshaped by the map if there is one, and the same blocks from their start."""
     seen: list[tuple[int, Block]] = []
-    lines, first_fault = [0] * len(sources), None
+    lines, first_fault, has_records = [0] * len(sources), None, False
     for file, block in blocks:
         seen.append((file, block))
         records = block.load().parse()
-        if records.values:
-            return records.values[:_SAMPLE], itertools.chain(iter(seen), blocks)
-        if records.bad and first_fault is None:
-            first_fault = sources[file], lines[file] + records.bad[0].line, records.bad[0]
+        values, bad = _first_mapped(records, record_map) if record_map else (records.values[:_SAMPLE], records.bad)
+        if values:
+            return values, itertools.chain(iter(seen), blocks)
+        has_records |= bool(records.values)
+        if bad and first_fault is None:
+            first_fault = sources[file], lines[file] + bad[0].line, bad[0]
             if not skip_bad:
                 raise bad_record(*first_fault)
         lines[file] += records.span
     if first_fault:
         source, line, fault = first_fault
         raise VarprepError(f"every record is bad. The first is {source.name} {source.unit} {line}: {fault.message}")
+    if has_records:
+        raise VarprepError(f"--map left out every record of {sources[0].name}. Check that its function returns them.")
     raise VarprepError(f"{sources[0].name} has no records. Check that it is the right file.")
+
+
+def _first_mapped(records: Records, record_map: RecordMap) -> tuple[list[dict[str, Any]], list[BadRecord]]:
+    values: list[dict[str, Any]] = []
+    bad = list(records.bad)
+    for start in range(0, len(records.values), _SAMPLE):
+        mapped = record_map.apply(records.values[start : start + _SAMPLE])
+        values += mapped.records
+        bad += [BadRecord(int(records.lines[start + at]), one.reason, one.message) for at, one in mapped.bad.items()]
+        if len(values) >= _SAMPLE:
+            break
+    return values[:_SAMPLE], sorted(bad, key=lambda fault: fault.line)
 
 
 def with_other_shapes(first: Encoder, sources: Mapping[int, Source], executor: Executor) -> Encoder:
@@ -77,12 +98,13 @@ def with_other_shapes(first: Encoder, sources: Mapping[int, Source], executor: E
     groups: dict[object, list[int]] = {}
     for file, source in sources.items():
         layout = layouts[file] if file in layouts else _layout(first, source)
-        if layout and layout != (first.schema, first.columns):
+        if layout and layout != (first.rule, tuple(first.facts["columns"])):
             groups.setdefault(layout, []).append(file)
     others: dict[int, Encoder] = {}
     notes, warnings, facts = list(first.notes), list(first.warnings), dict(first.facts)
     for group in groups.values():
-        encoder = make_encoder(_first_records(sources[group[0]]), first.tokenizer, first.options, first.kept)
+        records = _first_records(sources[group[0]], first.record_map)
+        encoder = make_encoder(records, first.tokenizer, first.options, first.kept, first.record_map)
         others |= dict.fromkeys(group, encoder)
         name = sources[group[0]].name + f" and {words.counted(len(group) - 1, 'other file')}" * (len(group) > 1)
         notes += [f"{name}: {line}" for line in encoder.notes if line not in first.notes]
@@ -92,17 +114,17 @@ def with_other_shapes(first: Encoder, sources: Mapping[int, Source], executor: E
     return dataclasses.replace(first, others=others, notes=notes, warnings=warnings, facts=facts)
 
 
-def _first_records(source: Source) -> list[dict[str, Any]]:
-    return sample(((0, block) for block in source.peek()), [source], skip_bad=True)[0]
+def _first_records(source: Source, record_map: RecordMap | None) -> list[dict[str, Any]]:
+    return sample(((0, block) for block in source.peek()), [source], skip_bad=True, record_map=record_map)[0]
 
 
 def _layout(first: Encoder, source: Source) -> object:
     """None if the file can't be read as examples of the same kind. Tokenizing it then names the line and the cause."""
     try:
-        layout = layout_of(_first_records(source), first.tokenizer, first.options)
+        rule, read = layout_of(_first_records(source, first.record_map), first.tokenizer, first.options)
     except VarprepError:
         return None
-    return layout if layout[0].kind == first.kind else None
+    return (rule, tuple(read)) if rule.schema.kind == first.kind else None
 
 
 def stamps(sources: Sequence[Source]) -> list[object]:

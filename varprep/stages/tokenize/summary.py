@@ -41,7 +41,8 @@ def summarized(contents: Contents, collector: Collector, encoder: Encoder, previ
             + f"{words.counted(ledger.read.examples, 'example')} of {words.counted(ledger.read.tokens, 'token')}{share}"
             + (f"; skipped {by_reason(ledger.skipped)}" if ledger.skipped else "")
         )
-    contents = contents.noting(*encoder.notes)
+    tokens = sum(split.ledger.read.tokens for split in contents.splits.values())
+    contents = contents.noting(*encoder.notes, *cautions.notes(collector.counts, tokens))
     if part := contents.manifest.part:
         empty = "" if contents.splits else ", which has no examples"
         contents = contents.noting(f"this is part {part.index}/{part.count}{empty}: give all parts to `varprep join`")

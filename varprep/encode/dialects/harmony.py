@@ -1,0 +1,52 @@
+"""Harmony, gpt-oss's format, as `openai_harmony` saves it. A message's channel and recipient say what it is."""
+
+from varprep.encode.records.keys import Fields, as_parts, drop, rename
+
+_FUNCTIONS = "functions."
+
+
+def message(fields: Fields) -> None:
+    role, recipient, channel = fields.get("role"), fields.get("recipient"), fields.get("channel")
+    if role == "tool" and isinstance(name := fields.get("name"), str):
+        fields["name"] = name.removeprefix(_FUNCTIONS)
+    if recipient in ("assistant", "all"):
+        drop(fields, "recipient")
+    if channel in ("analysis", "commentary", "final"):
+        drop(fields, "channel")
+    if role != "assistant":
+        return
+    if isinstance(recipient, str) and recipient.startswith(_FUNCTIONS):
+        arguments = _only_text(as_parts(fields.get("content")))
+        fields["content"] = [{"type": "tool_call", "name": recipient.removeprefix(_FUNCTIONS), "arguments": arguments}]
+        drop(fields, "recipient", "content_type")
+    elif channel == "analysis":
+        fields["content"] = [{"type": "reasoning", "text": fields.get("content")}]
+
+
+def _only_text(parts: list[object]) -> object:
+    """Anything but one text is left as it is, and is then refused as arguments."""
+    if len(parts) != 1:
+        return parts or None
+    (only,) = parts
+    if isinstance(only, dict):
+        return only["text"] if {key for key, value in only.items() if value} in ({"text"}, {"type", "text"}) else parts
+    return only
+
+
+def part(fields: Fields) -> None:
+    kind = fields.get("type")
+    if kind == "system_content":
+        variables = {key: fields.pop(key) for key in ("model_identity", "reasoning_effort") if key in fields}
+        if "reasoning_effort" in variables:
+            variables["reasoning_effort"] = str(variables["reasoning_effort"]).lower()
+        drop(fields, "knowledge_cutoff", "channel_config")  # the template writes its own
+        fields.update(type="settings", chat_template_kwargs=variables)
+    elif kind == "developer_content":
+        fields["type"] = "text"
+        rename(fields, "text", "instructions")
+    else:
+        return
+    if isinstance(namespaces := fields.get("tools"), dict):
+        # Built-in namespaces, such as the browser, have no place in a list of functions.
+        fields["tools"] = namespaces.get("functions")
+        fields.update({f"{name}_tools": one for name, one in namespaces.items() if name != "functions"})

@@ -1,0 +1,60 @@
+"""Which column is the text, when none has that name."""
+
+import re
+from collections.abc import Sequence
+
+from varprep.encode.records.column_names import OTHER_TEXT, Holds, suggested_by
+from varprep.encode.records.fields import Record, fold, keys_in, listed
+from varprep.encode.records.keys import snake_case, texts_in
+from varprep.encode.records.messages import holds_messages
+from varprep.errors import UsageError
+
+_ID = re.compile(r"(.*_)?(u?u?id|guid|ids|idx|index|key|hash|sha\d*|url|uri|path|filename|version)")
+_ANSWERS = (Holds.ANSWER, Holds.REJECTED)
+_PARTS = (*_ANSWERS, Holds.CONTEXT, Holds.OPTIONS, Holds.SYSTEM, Holds.REASONING, Holds.TOOLS, Holds.ROLE)
+
+
+def only_text_column(sample: Sequence[Record], telling: frozenset[str], keep: Sequence[str]) -> str:
+    """The one column of strings, unless something suggests that it is an id or only a part of the example."""
+    keys = keys_in(sample)
+    texts = {fold(key): key for record in sample for key, value in record.items() if isinstance(value, str)}
+    kept = set(map(fold, keep))
+    candidates = [key for name, key in texts.items() if len(texts) == 1 or name not in kept]
+    doubt = ""
+    # Beside `content`, other text is taken for metadata, such as a file's path, unless its name says otherwise.
+    if OTHER_TEXT in texts.keys() - kept and len(candidates) > 1:
+        others = [key for key in keys if fold(key) not in (OTHER_TEXT, *kept)]
+        parts = {*telling, "summary", "translation"}
+        if not any(fold(key) in parts or suggested_by(key) in _PARTS for key in others):
+            chats = [key for key in others if any(holds_messages(record.get(key)) for record in sample)]
+            if not _doubt(texts[OTHER_TEXT], chats, sample, telling):
+                return texts[OTHER_TEXT]
+    if len(candidates) == 1:
+        siblings = [key for key in keys if fold(key) not in texts and fold(key) not in kept]
+        doubt = _doubt(candidates[0], siblings, sample, telling)
+        if not doubt:
+            return candidates[0]
+    lists = [value for value in sample[0].values() if isinstance(value, list) and value]
+    is_wrapper = len(sample) == 1 and any(isinstance(value[0], dict) for value in lists)
+    raise UsageError(
+        f"can't tell what to tokenize among {listed(keys)}{doubt and ': '}{doubt}. Pass --text-column, "
+        "--messages-column, --prompt-column with --completion-column, "
+        "or --prompt-format with --completion-format; or reshape the records with --map."
+        + (" If one key holds the records, name it with --field." if is_wrapper else "")
+    )
+
+
+def _doubt(column: str, siblings: Sequence[str], sample: Sequence[Record], telling: frozenset[str]) -> str:
+    if _ID.fullmatch(snake_case(column)):
+        return f"the only text, {column!r}, is named like an id"
+    if suggested_by(column) in _ANSWERS:
+        return f"the only text, {column!r}, is named like an answer"
+    if any(holds_messages(record.get(column)) for record in sample):
+        return f"{column!r} holds messages"
+    for key in siblings:
+        values = [record.get(key) for record in sample]
+        if fold(key) in telling or suggested_by(key) in _ANSWERS:
+            return f"{key!r} looks like a part of the example"
+        if any(map(holds_messages, values)) or (suggested_by(key) != Holds.METADATA and any(texts_in(values))):
+            return f"{key!r} holds text too"
+    return ""
