@@ -18,7 +18,7 @@ from varprep.data.passes import passes_of
 from varprep.data.pieces import Pieces
 from varprep.data.sources import Numbering, SourceList
 from varprep.errors import UsageError, VarprepError
-from varprep.formats.targets import rendering_of
+from varprep.formats.targets import TARGETS, rendering_of
 from varprep.options.stages import JoinOptions
 from varprep.options.steps import StepRange
 from varprep.plan.rows import Rows
@@ -179,7 +179,7 @@ def _with_validation(joined: Contents, validating: Sequence[tuple[_Part, list[in
     if not any(len(split.pieces) for split in splits):
         return joined
     width = max(int(part.run.splits[VALIDATION].cells[0]) for part, _ in validating)
-    strategy = manifest.rows.strategy and ("concat" if manifest.rows.strategy == "concat" else "best")
+    strategy = manifest.rows.strategy and ("concat" if TARGETS[manifest.rows.target].trains_on_padding else "best")
     shaped = dataclasses.replace(manifest, rows=dataclasses.replace(manifest.rows, width=width, strategy=strategy))
     validation = pack.arranged(joining.join(splits, manifest), shaped, 0, VALIDATION)[0]
     return joined.replace(splits={**joined.splits, VALIDATION: validation})

@@ -114,7 +114,7 @@ class Drawer:
         shape = self._shape
         assert shape is not None
         if shape.strategy == "concat":
-            return self.tokens(wanted * shape.width)
+            return self.tokens(wanted * shape.width + 2)  # the last full row would give a token to a row of one
         return self._settled(lambda: self._filling(wanted) if shape.packed else self._of_entries(wanted))
 
     def _choice(self, length: float, entries: int | None = None) -> _Choice:
