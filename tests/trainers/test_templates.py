@@ -388,3 +388,11 @@ def test_the_docs_give_the_count_of_chats_that_are_trained():
         (Path(__file__).parents[2] / "docs/reference/chat-templates.md").read_text(encoding="utf-8").split()
     )
     assert f"TRL {version('trl')}" not in page or f"{total[True]:,} of {total.total():,} chats" in page, total
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens"),
+    [("gptoss", ("<|return|>", "<|end|>", "<|call|>")), ("gemma4", ("<turn|>", "<|tool_response>"))],
+)
+def test_a_template_names_every_token_at_which_a_turn_ends(name, tokens):
+    assert load(SOURCES[name]).stop_tokens == tokens
