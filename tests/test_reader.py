@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 import varprep
 from tests import samples
 from tests.samples import table, tiny_tokenizer, write_jsonl
-from varprep.data import contents
-from varprep.formats import mapped
+from varprep.model import contents
+from varprep.store import mapped
 
 STEP = 12
 

@@ -10,7 +10,12 @@ from varprep.errors import UsageError, VarprepError
 from varprep.version import __version__
 
 if TYPE_CHECKING:
-    from varprep.api import (
+    from varprep.inspection.diff import diff
+    from varprep.inspection.find import find
+    from varprep.inspection.report import report
+    from varprep.inspection.show import show
+    from varprep.inspection.stats import stats
+    from varprep.pipeline.api import (
         convert,
         decontaminate,
         dedup,
@@ -26,17 +31,12 @@ if TYPE_CHECKING:
         tokenize,
         truncate,
     )
-    from varprep.dataset import Dataset
-    from varprep.inspection.diff import diff
-    from varprep.inspection.find import find
-    from varprep.inspection.report import report
-    from varprep.inspection.show import show
-    from varprep.inspection.stats import stats
-    from varprep.inspection.verify import verify
+    from varprep.pipeline.dataset import Dataset
+    from varprep.pipeline.recipes.caching import cache
+    from varprep.pipeline.recipes.run import run
     from varprep.plan.packing import assign_rows
     from varprep.reader import open
-    from varprep.recipes.caching import cache
-    from varprep.recipes.run import run
+    from varprep.verification import verify
 
 # The modules of the names that are not in `api`.
 _HOMES = {

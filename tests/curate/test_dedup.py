@@ -12,7 +12,7 @@ from tests.samples import WORDS, texts
 from varprep.curate import exact
 from varprep.curate.examples import Pairs
 from varprep.curate.near import _keep_firsts
-from varprep.stages import removing
+from varprep.transforms import removing
 
 
 def chat(question, answer, system=None):

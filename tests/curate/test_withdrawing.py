@@ -6,7 +6,7 @@ import pytest
 
 import varprep
 from tests.samples import EOS, IGNORE, chats, pairs, provenance, table, texts
-from varprep.data import contents
+from varprep.model import contents
 
 STEPS = {"batch_size": 4, "world_size": 2}
 CASES = {

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import varprep
 from tests.samples import IGNORE, chats, pairs, texts, tiny_tokenizer, unpaired, write_jsonl
-from varprep.data.ledger import Count
-from varprep.dataset import resolve
+from varprep.model.ledger import Count
+from varprep.pipeline.dataset import resolve
 
 
 def labelled(count, seed):

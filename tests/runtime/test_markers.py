@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from varprep.data import checked
+from varprep.model import checked
 from varprep.runtime.markers import once
 
 VALUE = {"tokens": 1234, "counts": {"b": 1, "a": 2}}

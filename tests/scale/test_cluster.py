@@ -19,7 +19,7 @@ import varprep
 from tests.samples import WORDS, chats, ids_of, shard_bytes, table, texts, tiny_tokenizer, write_jsonl
 from tests.scale.trial import Trial, contents, markers, run, until
 from varprep.plan.steps import epochs
-from varprep.stages.planning import repacking
+from varprep.transforms.planner import repacking
 
 distributed = pytest.importorskip("distributed")
 
@@ -201,7 +201,7 @@ def test_a_bad_record_on_a_worker_is_named_and_nothing_is_left(cluster, commands
 def test_a_worker_with_another_version_is_refused(cluster, commands, tmp_path, monkeypatch):
     import varprep
 
-    monkeypatch.setattr("varprep.runtime.resident.__version__", "99.0")
+    monkeypatch.setattr("varprep.runtime.dask_worker.__version__", "99.0")
     with pytest.raises(varprep.VarprepError, match=rf"has varprep {varprep.__version__}, not 99\.0"):
         varprep.sort(commands["pack"].split()[1], by="length", output=tmp_path / "out", scheduler=cluster.address)
 

@@ -12,10 +12,10 @@ from tests.memory import peak_bytes
 from tests.samples import chats, pairs, provenance, texts, tiny_tokenizer, write_jsonl
 from varprep import mix, pack, pad, repeat_epochs, sort, split, truncate
 from varprep.base import large
-from varprep.formats.indexed import plan
 from varprep.plan.packing import best, deal, histogram
 from varprep.plan.steps import RowPool, arranging, epochs
-from varprep.stages.planning import repacking
+from varprep.store.indexed import plan
+from varprep.transforms.planner import repacking
 
 FEW, MANY = 20_000, 120_000
 TWO_EPOCHS = partial(repeat_epochs, epochs=2, batch_size=2, world_size=4)

@@ -193,7 +193,7 @@ def test_a_long_history_goes_through_a_pipe_in_parts_and_its_folder_can_be_repla
     main = run_of(sources / "web", tmp_path / "main", epochs=0.5)
     blend = varprep.mix([sources / "web"], after=main, output=tmp_path / "blend")
     with monkeypatch.context() as patch, open(tmp_path / "stream", "w") as stream:
-        patch.setattr("varprep.formats.pipe._FILE_PART", 1000)
+        patch.setattr("varprep.store.pipe._FILE_PART", 1000)
         patch.setattr("sys.stdout", stream)
         varprep.mix([sources / "web"], after=main, output="-")
     direct = shard_bytes(blend)

@@ -9,8 +9,8 @@ import click
 
 import varprep
 from varprep.cli.build import command, dataset_argument
-from varprep.data.manifest import MANIFEST
 from varprep.errors import UsageError
+from varprep.model.manifest import MANIFEST
 from varprep.options.job import STANDARD_STREAM
 from varprep.options.stages import STAGES
 

@@ -21,7 +21,7 @@ def _call(dataset: str, as_json: bool, **given: Any) -> None:
     if as_json:
         click.echo(json.dumps(result, indent=2))
     else:
-        from varprep.inspection.verify.result import summary
+        from varprep.verification.result import summary
 
         for line in summary(result):
             click.echo(words.printable(files.redact(line)))

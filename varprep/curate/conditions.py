@@ -11,9 +11,9 @@ import pyarrow as pa
 
 from varprep.base import arrow
 from varprep.base.arrays import Ints
-from varprep.data.manifest import Manifest
-from varprep.data.pieces import Pieces
 from varprep.errors import UsageError
+from varprep.model.manifest import Manifest
+from varprep.model.pieces import Pieces
 
 FALSE, TRUE, NULL = range(3)
 OWN_COLUMNS = ("length", "trained", "source", "file", "line", "split")

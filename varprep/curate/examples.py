@@ -8,8 +8,8 @@ import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Bools, Ints, run_sums
-from varprep.data.pieces import Pieces
-from varprep.data.tokens import Tokens
+from varprep.model.pieces import Pieces
+from varprep.model.tokens import Tokens
 from varprep.plan.rows import Rows
 
 _EXAMPLE_BITS = 44

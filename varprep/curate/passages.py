@@ -15,7 +15,7 @@ from varprep.curate.scan import Batch
 from varprep.curate.sorting import is_new, sorted_unique
 from varprep.curate.spelling import END, Spelling
 from varprep.curate.words import Words
-from varprep.data.contents import stretches
+from varprep.model.contents import stretches
 
 _ANCHORS = np.array([1, 4, 12, 32])
 """A passage is looked up by its first letters: as many as the largest of these that it has."""

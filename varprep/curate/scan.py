@@ -11,9 +11,9 @@ import numpy as np
 from varprep.base import digests, files, large
 from varprep.base.arrays import Ints, ends_of, total
 from varprep.curate.examples import Examples, Spans
-from varprep.data import checked
-from varprep.data.contents import stretches
-from varprep.data.tokens import TokenArrays, Tokens
+from varprep.model import checked
+from varprep.model.contents import stretches
+from varprep.model.tokens import TokenArrays, Tokens
 from varprep.runtime.markers import once
 from varprep.runtime.resources import Resources
 from varprep.version import __version__

@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from varprep.base import arrow
 from varprep.base.arrays import Ints, ends_of
-from varprep.data.contents import TOKENIZER_FOLDER
 from varprep.encode.tokenizer.engine import Engine
 from varprep.encode.tokenizer.loading import Tokenizer
+from varprep.model.contents import TOKENIZER_FOLDER
 
 END = "\0"
 """Follows each example. Where a text has this character itself, it is spelt as a space."""

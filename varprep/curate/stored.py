@@ -8,9 +8,9 @@ import numpy as np
 from varprep.base import large
 from varprep.base.arrays import Ints
 from varprep.curate.examples import Examples
-from varprep.data.contents import Split
-from varprep.data.manifest import TRAIN, Manifest
-from varprep.data.pieces import Pieces
+from varprep.model.contents import Split
+from varprep.model.manifest import TRAIN, Manifest
+from varprep.model.pieces import Pieces
 from varprep.plan.rows import Rows
 
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from varprep.base import digests
 from varprep.base.arrays import Ints
-from varprep.data.channels import WEIGHTS, Channel
 from varprep.encode import advice, masks
 from varprep.encode.chat import Template, has_template, load_template
 from varprep.encode.chat.shield import shield_for, turn_markers
@@ -35,6 +34,7 @@ from varprep.encode.tokenizer.finding import TOKENIZER
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.encode.tokenizer.offsets import ruler_for
 from varprep.errors import RecordError
+from varprep.model.channels import WEIGHTS, Channel
 from varprep.options.encoding import EncodeOptions
 
 __all__ = ["Encoded", "Encoder", "layout_of", "make_encoder"]

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from varprep.base.arrays import IGNORE, Ints, ends_of, span_indexes, starts_of, take_spans, total
-from varprep.data.channels import WEIGHTS
 from varprep.encode.encoded import Encoded
 from varprep.encode.marked import Marked
+from varprep.model.channels import WEIGHTS
 
 
 def supervised(marked: Marked, *, train_all: bool) -> Encoded:

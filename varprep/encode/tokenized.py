@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 
 from varprep.base.arrays import IGNORE, Bools, Ints, ends_of, run_sums, starts_of
-from varprep.data.channels import Channel
-from varprep.data.tokens import shape_of
 from varprep.encode.encoded import Encoded, Tally
 from varprep.encode.records import cautions
 from varprep.encode.records.column_names import BOUNDARIES, LOSS_MASKS, POSITIONS
@@ -16,6 +14,8 @@ from varprep.encode.records.fields import Record, decoded, fold, required, wrong
 from varprep.encode.records.token_columns import read_token_column
 from varprep.encode.records.unused_columns import ColumnRule
 from varprep.errors import RecordError
+from varprep.model.channels import Channel
+from varprep.model.tokens import shape_of
 
 _UNPACK = "the row is already packed, and would be read as one example. Give the examples that it was made from."
 

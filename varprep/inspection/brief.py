@@ -6,12 +6,12 @@ import numpy as np
 
 from varprep.base import words
 from varprep.base.arrays import Ints, starts_of
-from varprep.data.manifest import TRAIN, Manifest
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.inspection import marks
 from varprep.inspection.opened import Opened
 from varprep.inspection.stats_text import aligned
 from varprep.inspection.tables import Figures
+from varprep.model.manifest import TRAIN, Manifest
 
 _OPENING_TOKENS, _OPENING_CHARACTERS = 24, 48
 

@@ -15,18 +15,18 @@ from varprep.curate.examples import Examples, identities
 from varprep.curate.scan import Batch, Scanner
 from varprep.curate.sorting import is_among, is_new, sorted_unique
 from varprep.curate.stored import stored_examples
-from varprep.data.channels import TRAINED, WEIGHTS, Channel
-from varprep.data.contents import Contents, Split
-from varprep.data.manifest import Manifest, Stage
-from varprep.dataset import DatasetLike, loaded, resolve
 from varprep.errors import UsageError
-from varprep.formats.card import command_line
-from varprep.inspection.verify.hashes import of_columns
+from varprep.model.channels import TRAINED, WEIGHTS, Channel
+from varprep.model.contents import Contents, Split
+from varprep.model.manifest import Manifest, Stage
 from varprep.options.declare import flag_name
 from varprep.options.job import STANDARD_STREAM
 from varprep.options.searching import DiffOptions
 from varprep.options.stages import STAGES
-from varprep.publish.output import inspecting
+from varprep.pipeline.dataset import DatasetLike, loaded, resolve
+from varprep.store.card import command_line
+from varprep.store.publish.output import inspecting
+from varprep.verification.hashes import of_columns
 
 CHANGES = ("came", "went", "cut", "mask", "values")
 

@@ -15,12 +15,12 @@ from varprep.curate.scan import Batch, Scanner
 from varprep.curate.sorting import is_among, is_new, sorted_unique
 from varprep.curate.spelling import END, Spelling
 from varprep.curate.stored import Stored, stored_examples
-from varprep.data.contents import Contents
-from varprep.data.manifest import TRAIN
-from varprep.dataset import DatasetLike, loaded, resolve
 from varprep.errors import UsageError
+from varprep.model.contents import Contents
+from varprep.model.manifest import TRAIN
 from varprep.options.searching import FindOptions
-from varprep.publish.output import inspecting
+from varprep.pipeline.dataset import DatasetLike, loaded, resolve
+from varprep.store.publish.output import inspecting
 
 _CONTEXT, _LONGEST = 8, 48
 """The tokens that an excerpt shows on each side of a match, and of the match itself."""

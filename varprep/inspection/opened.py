@@ -8,20 +8,20 @@ import numpy as np
 
 from varprep.base import files, large
 from varprep.base.arrays import Ints
-from varprep.data.contents import Batch, Contents, Split, stretches
-from varprep.data.ledger import Count
-from varprep.data.manifest import TRAIN, Manifest, Shard, read_manifest
-from varprep.data.privacy import public_manifest
-from varprep.dataset import DatasetLike, loaded, resolve
 from varprep.errors import VarprepError
-from varprep.formats.describe import describe
-from varprep.formats.indexed.plan import read_rows
-from varprep.formats.load import is_pipe, load, read_shard, tokenizer_files
-from varprep.formats.stored import StoredRows
+from varprep.model.contents import Batch, Contents, Split, stretches
+from varprep.model.ledger import Count
+from varprep.model.manifest import TRAIN, Manifest, Shard, read_manifest
+from varprep.model.privacy import public_manifest
 from varprep.options.job import JobOptions
-from varprep.publish.output import inspecting
+from varprep.pipeline.dataset import DatasetLike, loaded, resolve
 from varprep.runtime import Result
 from varprep.runtime.resources import Resources
+from varprep.store.describe import describe
+from varprep.store.indexed.plan import read_rows
+from varprep.store.load import is_pipe, load, read_shard, tokenizer_files
+from varprep.store.publish.output import inspecting
+from varprep.store.stored import StoredRows
 
 _NEARBY_TOKENS = 2**16
 """Rows this close to a wanted one are gathered with it."""

@@ -9,16 +9,16 @@ import numpy as np
 
 from varprep.base import words
 from varprep.base.arrays import Bools, Ints, ends_of, total
-from varprep.data import sequences
-from varprep.data.channels import WEIGHTS
-from varprep.data.contents import Batch
-from varprep.data.manifest import TRAIN, Manifest
-from varprep.data.pieces import Pieces
-from varprep.data.tokens import TokenArrays
 from varprep.encode.tokenizer.loading import Tokenizer
-from varprep.formats.targets import TARGETS, rendering_of
 from varprep.inspection.decoding import decode_stretches
 from varprep.inspection.opened import Opened
+from varprep.model import sequences
+from varprep.model.channels import WEIGHTS
+from varprep.model.contents import Batch
+from varprep.model.manifest import TRAIN, Manifest
+from varprep.model.pieces import Pieces
+from varprep.model.tokens import TokenArrays
+from varprep.targets import TARGETS, rendering_of
 
 _KEPT_VALUE = 60
 

@@ -9,14 +9,14 @@ import numpy as np
 
 from varprep.base import words
 from varprep.base.arrays import Ints
-from varprep.data.manifest import Manifest
-from varprep.dataset import DatasetLike
 from varprep.errors import UsageError
 from varprep.inspection import brief, marks, terminal
 from varprep.inspection.opened import opening
 from varprep.inspection.samples import Sample, Stretch, samples
+from varprep.model.manifest import Manifest
 from varprep.options.function import public
 from varprep.options.show import ShowOptions
+from varprep.pipeline.dataset import DatasetLike
 
 _FEW = 3
 _NARROWEST = 20

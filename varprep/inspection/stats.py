@@ -4,18 +4,18 @@ import dataclasses
 from collections.abc import Sequence
 
 from varprep.base.arrays import Ints, total
-from varprep.data.ledger import Ledger
-from varprep.data.manifest import TRAIN, Manifest, Phase
-from varprep.data.passes import passes_from
-from varprep.dataset import DatasetLike
 from varprep.errors import UsageError
-from varprep.formats.targets import carried, trainer_settings
 from varprep.inspection.opened import Opened, opening
 from varprep.inspection.survey import Survey, survey
 from varprep.inspection.tables import Figures
 from varprep.inspection.widths import likely_widths, outcomes
+from varprep.model.ledger import Ledger
+from varprep.model.manifest import TRAIN, Manifest, Phase
+from varprep.model.passes import passes_from
 from varprep.options.function import public
 from varprep.options.stats import StatsOptions
+from varprep.pipeline.dataset import DatasetLike
+from varprep.targets import carried, trainer_settings
 
 _BINS = 18
 _RUN = ("steps", "epochs", "order")

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from varprep.base import large
 from varprep.base.arrays import Ints, starts_of, total
-from varprep.data.contents import Split
-from varprep.data.manifest import TRAIN, Manifest
-from varprep.data.steps import phases_within, steps_within
-from varprep.formats.targets import TARGETS
 from varprep.inspection import usage
 from varprep.inspection.lengths import Lengths
 from varprep.inspection.opened import Opened
+from varprep.model.contents import Split
+from varprep.model.manifest import TRAIN, Manifest
+from varprep.model.steps import phases_within, steps_within
+from varprep.targets import TARGETS
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from varprep.base import words
-from varprep.data.kinds import KINDS
-from varprep.data.ledger import ON_REQUEST
+from varprep.model.kinds import KINDS
+from varprep.model.ledger import ON_REQUEST
 
 Figures = dict[str, Any]
 Table = list[list[str]]

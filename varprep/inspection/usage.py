@@ -4,9 +4,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from varprep.base.arrays import Ints
-from varprep.data.contents import Split
-from varprep.data.manifest import Manifest
-from varprep.data.steps import phases_within
+from varprep.model.contents import Split
+from varprep.model.manifest import Manifest
+from varprep.model.steps import phases_within
 from varprep.plan.steps import step_imbalance
 
 

@@ -10,20 +10,20 @@ import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Bools, Ints, ramps, starts_of, take_spans, total
-from varprep.data import sequences
-from varprep.data.contents import Batch, Split
-from varprep.data.ledger import Count
-from varprep.data.manifest import TRAIN, Manifest, RowShape
-from varprep.data.pieces import Pieces
 from varprep.inspection.lengths import Lengths
 from varprep.inspection.opened import Opened
+from varprep.model import sequences
+from varprep.model.contents import Batch, Split
+from varprep.model.ledger import Count
+from varprep.model.manifest import TRAIN, Manifest, RowShape
+from varprep.model.pieces import Pieces
 from varprep.plan.overflow import shorten, split_long
 from varprep.plan.packing import pack_ordered
 from varprep.plan.packing.budget import Budget
 from varprep.plan.packing.histogram import Histogram, row_count
 from varprep.plan.packing.search import search
-from varprep.stages import cutting
 from varprep.stages.sort import LENGTH
+from varprep.transforms import cutting
 
 _WIDEST = 2**24
 _NONE = np.zeros(0, np.int32)

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from varprep import reader
 from varprep.base.arrays import IGNORE, ramps
-from varprep.data.manifest import TRAIN
-from varprep.dataset import DatasetLike
 from varprep.errors import UsageError
+from varprep.model.manifest import TRAIN
+from varprep.pipeline.dataset import DatasetLike
 
 Rows = Sequence[Mapping[str, Any]] | Mapping[str, Any]
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from varprep import reader
-from varprep.data.manifest import VALIDATION, Manifest
-from varprep.dataset import DatasetLike
 from varprep.errors import UsageError
-from varprep.formats.targets import advice
-from varprep.formats.targets.carried import LOSS_WEIGHTS
 from varprep.integrations.trainer import arguments, checks, forms, leaks, loss
 from varprep.integrations.trainer.datasets import LazyRows, tokenizer_of
+from varprep.model.manifest import VALIDATION, Manifest
+from varprep.pipeline.dataset import DatasetLike
+from varprep.targets import advice
+from varprep.targets.carried import LOSS_WEIGHTS
 
 
 def trainer_inputs(dataset: DatasetLike, model: Any, args: Any = None) -> dict[str, Any]:

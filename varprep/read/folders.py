@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from varprep.base import files
-from varprep.data.manifest import MANIFEST
 from varprep.errors import UsageError, VarprepError
+from varprep.model.manifest import MANIFEST
 from varprep.options.reading import COMPRESSION_SUFFIXES, ReadOptions, format_marked_by, format_named_by, suffix_of
 from varprep.read.listing import Sizes, own_output
 from varprep.read.opening import is_binary, reading

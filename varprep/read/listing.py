@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from varprep.base import files
-from varprep.data.manifest import EXPORT_MANIFEST, MANIFEST
 from varprep.errors import VarprepError
+from varprep.model.manifest import EXPORT_MANIFEST, MANIFEST
 from varprep.read.opening import reading
 
 Sizes = dict[str, int]

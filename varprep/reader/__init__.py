@@ -14,18 +14,18 @@ import numpy as np
 
 from varprep.base import files, ranges, words
 from varprep.base.arrays import Ints
-from varprep.data.contents import Split
-from varprep.data.manifest import MANIFEST, TRAIN, VALIDATION, Manifest, Phase, read_manifest
-from varprep.data.tokens import scaled_down
-from varprep.dataset import DatasetLike, resolve
 from varprep.errors import UsageError, VarprepError
-from varprep.formats import mapped, remote_shard
-from varprep.formats.describe import describe
+from varprep.model.contents import Split
+from varprep.model.manifest import MANIFEST, TRAIN, VALIDATION, Manifest, Phase, read_manifest
+from varprep.model.tokens import scaled_down
 from varprep.options.job import RENDERED
+from varprep.pipeline.dataset import DatasetLike, resolve
 from varprep.reader import choosing
 from varprep.reader.columns import Columns, joined
 from varprep.reader.provenance import Provenance
 from varprep.reader.sources import MappedRows, PlannedRows, RemoteRows, Source
+from varprep.store import mapped, remote_shard
+from varprep.store.describe import describe
 
 _FIRST_WINDOW, _LARGEST_WINDOW = 2**16, 2**23  # tokens read together; the first micro-batch comes at once
 _WINDOWS_AHEAD = 2

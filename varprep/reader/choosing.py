@@ -7,8 +7,8 @@ import numpy as np
 
 from varprep.base import words
 from varprep.base.arrays import Ints
-from varprep.data.manifest import Manifest
 from varprep.errors import UsageError
+from varprep.model.manifest import Manifest
 from varprep.reader.columns import Columns
 from varprep.reader.sources import Source
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from varprep.base import arrow
 from varprep.base.arrays import Ints
-from varprep.data.contents import Split
-from varprep.data.manifest import Manifest
-from varprep.formats import folder
+from varprep.model.contents import Split
+from varprep.model.manifest import Manifest
+from varprep.store import folder
 
 _COLUMNS = ("source", "hash", "offset", "length", "trained")
 _UNSAVED_ROWS = 2**16  # taken from an unsaved split at a time

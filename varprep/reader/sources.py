@@ -12,15 +12,15 @@ import numpy as np
 
 from varprep.base import files, ranges
 from varprep.base.arrays import merge_ranges, span_indexes
-from varprep.data.contents import Batch, Split
-from varprep.data.manifest import Manifest
-from varprep.data.tokens import scaled_down
 from varprep.errors import VarprepError
-from varprep.formats import mapped
-from varprep.formats.indexed import plan, store
-from varprep.formats.remote_shard import RemoteShard
-from varprep.formats.save import rendered
+from varprep.model.contents import Batch, Split
+from varprep.model.manifest import Manifest
+from varprep.model.tokens import scaled_down
 from varprep.reader.columns import Columns, View
+from varprep.store import mapped
+from varprep.store.indexed import placing, plan
+from varprep.store.remote_shard import RemoteShard
+from varprep.store.save import rendered
 
 _MOST_VIEWED, _MOST_DECOMPRESSED = 4096, 8  # Arrow batches; each of the second kind takes several megabytes
 _MOST_PLANS = 16  # shards; each takes a few megabytes
@@ -127,7 +127,7 @@ class PlannedRows:
 
     @classmethod
     def stored(cls, location: str, manifest: Manifest, split: str) -> "PlannedRows":
-        tokens, shards = store.open_store(location, manifest), manifest.splits[split].shards
+        tokens, shards = placing.open_store(location, manifest), manifest.splits[split].shards
         if not files.is_url(location):
             mapped.known(location, shards)
         part = functools.lru_cache(_MOST_PLANS)(

@@ -15,7 +15,7 @@ from typing import Any
 
 from varprep.base import files
 from varprep.errors import VarprepError
-from varprep.runtime import AHEAD, Item, Result, WorkerLostError, resident
+from varprep.runtime import AHEAD, Item, Result, WorkerLostError, dask_worker
 
 _PROBE = ".cluster-probe"
 
@@ -64,7 +64,7 @@ class ClusterExecutor:
         self, function: Callable[[Item], Result], items: Iterable[Item], *, holds_gil: bool = False, ahead: int = AHEAD
     ) -> Generator[Result, None, None]:
         key, rest = uuid.uuid4().hex, iter(items)
-        parcel = key, resident.versions(), self._probes, pickle.dumps((function, holds_gil))
+        parcel = key, dask_worker.versions(), self._probes, pickle.dumps((function, holds_gil))
         running: deque[_Task] = deque()
         try:
             with self._reaching():
@@ -97,7 +97,7 @@ class ClusterExecutor:
             from distributed import get_worker
 
             try:
-                from varprep.runtime.resident import run
+                from varprep.runtime.dask_worker import run
             except ImportError:
                 return str(get_worker().address)
             return run(key, item) or str(get_worker().address)
@@ -172,7 +172,7 @@ def _on_worker(name: str) -> Callable[..., Any]:
         import asyncio
         import importlib
 
-        module = await asyncio.to_thread(importlib.import_module, "varprep.runtime.resident")
+        module = await asyncio.to_thread(importlib.import_module, "varprep.runtime.dask_worker")
         return await asyncio.to_thread(getattr(module, name), *arguments)
 
     return call

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from varprep.base import digests, files
-from varprep.data import checked
-from varprep.data.manifest import StoredFile
+from varprep.model import checked
+from varprep.model.manifest import StoredFile
 
 
 @dataclass(frozen=True)

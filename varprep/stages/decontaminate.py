@@ -14,15 +14,15 @@ from varprep.curate.examples import Examples
 from varprep.curate.passages import Passages, passages_of
 from varprep.curate.scan import Scanner
 from varprep.curate.spelling import Spelling
-from varprep.data.contents import Contents
-from varprep.data.ledger import CONTAMINATED
-from varprep.data.local_folders import original_path
-from varprep.data.manifest import TRAIN, Manifest
-from varprep.data.privacy import public_name
+from varprep.model.contents import Contents
+from varprep.model.ledger import CONTAMINATED
+from varprep.model.local_folders import original_path
+from varprep.model.manifest import TRAIN, Manifest
+from varprep.model.privacy import public_name
 from varprep.options.curating import DecontaminateOptions
 from varprep.read import Source
 from varprep.runtime.resources import Resources
-from varprep.stages import removing
+from varprep.transforms import removing
 
 _SUSPICIOUS = 20
 """So many examples, and 1% of all, that hold one passage suggest that it is an instruction or a stock phrase."""

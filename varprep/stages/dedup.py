@@ -5,14 +5,14 @@ from typing import Any
 from varprep.base import large, words
 from varprep.curate.exact import exact_copies
 from varprep.curate.examples import Examples, Pairs
-from varprep.data.contents import Contents
-from varprep.data.ledger import DUPLICATE, IN_VALIDATION, NEAR_DUPLICATE, SAME_PROMPT
-from varprep.data.manifest import TRAIN, VALIDATION, Manifest
 from varprep.errors import UsageError
+from varprep.model.contents import Contents
+from varprep.model.ledger import DUPLICATE, IN_VALIDATION, NEAR_DUPLICATE, SAME_PROMPT
+from varprep.model.manifest import TRAIN, VALIDATION, Manifest
 from varprep.options.curating import DedupOptions
 from varprep.runtime.resources import Resources
-from varprep.stages import removing
-from varprep.stages.joining import join
+from varprep.transforms import removing
+from varprep.transforms.merging import join
 
 
 def check(manifest: Manifest, options: DedupOptions) -> None:

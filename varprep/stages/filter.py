@@ -8,13 +8,13 @@ import numpy as np
 from varprep.base import large, words
 from varprep.base.arrays import Ints
 from varprep.curate.conditions import NULL, TRUE, Condition, hidden_columns
-from varprep.data.contents import Contents
-from varprep.data.ledger import FILTERED
-from varprep.data.manifest import TRAIN, Manifest
+from varprep.model.contents import Contents
+from varprep.model.ledger import FILTERED
+from varprep.model.manifest import TRAIN, Manifest
 from varprep.options.curating import FilterOptions
 from varprep.runtime.resources import Resources
-from varprep.stages import removing
 from varprep.stages.withdrawing import withdraw
+from varprep.transforms import removing
 
 _TASK_PIECES = 2**18
 

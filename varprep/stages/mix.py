@@ -6,20 +6,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from varprep.base import words
-from varprep.data import mixture
-from varprep.data.contents import Contents, Split
-from varprep.data.history import with_files
-from varprep.data.ledger import Count, Ledger
-from varprep.data.manifest import TRAIN, VALIDATION, Manifest, Mixture, Portion, Sort
-from varprep.data.sources import Numbering, SourceList
 from varprep.errors import UsageError
+from varprep.model import mixture
+from varprep.model.contents import Contents, Split
+from varprep.model.history import with_files
+from varprep.model.ledger import Count, Ledger
+from varprep.model.manifest import TRAIN, VALIDATION, Manifest, Mixture, Portion, Sort
+from varprep.model.sources import Numbering, SourceList
 from varprep.options.stages import MixOptions
 from varprep.options.weights import Amount, passes_in
 from varprep.plan.mixing import Amounts
 from varprep.runtime.resources import Resources
-from varprep.stages.joining import gathered, in_common, join
-from varprep.stages.planning import history
-from varprep.stages.summary import leaked_examples, source_lines
+from varprep.transforms.merging import gathered, in_common, join
+from varprep.transforms.planner import history
+from varprep.transforms.summary import leaked_examples, source_lines
 
 
 def apply(datasets: Sequence[Contents], options: MixOptions, resources: Resources) -> Contents:

@@ -6,20 +6,20 @@ import numpy as np
 
 from varprep.base import digests, large, words
 from varprep.base.arrays import ends_of, starts_of
-from varprep.data import sequences
-from varprep.data.contents import Contents, Split
-from varprep.data.ledger import NO_TRAINED_TOKEN, Ledger, dropping
-from varprep.data.manifest import TRAIN, Manifest, RowShape
-from varprep.data.pieces import Pieces
 from varprep.errors import UsageError, VarprepError
-from varprep.formats.targets import TARGETS
+from varprep.model import sequences
+from varprep.model.contents import Contents, Split
+from varprep.model.ledger import NO_TRAINED_TOKEN, Ledger, dropping
+from varprep.model.manifest import TRAIN, Manifest, RowShape
+from varprep.model.pieces import Pieces
 from varprep.options.stages import PackOptions
 from varprep.plan.overflow import concatenate
 from varprep.plan.packing import ORDERED_REACH, Packing, by_longest, pack_best, pack_ordered
 from varprep.plan.rows import Rows
 from varprep.runtime.resources import Resources
-from varprep.stages import cutting, rows
 from varprep.stages.sort import LENGTH
+from varprep.targets import TARGETS
+from varprep.transforms import cutting, rows
 
 _COSTLY = 0.1
 

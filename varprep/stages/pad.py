@@ -1,11 +1,11 @@
 """`pad`: put one example in each row, and pad it to the width."""
 
-from varprep.data.contents import Contents
-from varprep.data.manifest import Manifest
+from varprep.model.contents import Contents
+from varprep.model.manifest import Manifest
 from varprep.options.stages import PadOptions
 from varprep.plan.rows import Rows
 from varprep.runtime.resources import Resources
-from varprep.stages import rows
+from varprep.transforms import rows
 
 
 def check(manifest: Manifest, options: PadOptions) -> None:

@@ -3,21 +3,21 @@
 import dataclasses
 
 from varprep.base import large, words
-from varprep.data.contents import Contents, Split
-from varprep.data.ledger import Count
-from varprep.data.manifest import TRAIN, Manifest, RowShape
 from varprep.errors import UsageError, VarprepError
-from varprep.formats.describe import split_facts
-from varprep.formats.targets import rendering_of
+from varprep.model.contents import Contents, Split
+from varprep.model.ledger import Count
+from varprep.model.manifest import TRAIN, Manifest, RowShape
 from varprep.options.stages import RepeatEpochsOptions
 from varprep.plan.rows import Rows
 from varprep.plan.steps import Request
 from varprep.runtime.resources import Resources
-from varprep.stages import rows
-from varprep.stages.planning import history
-from varprep.stages.planning.pool import undrawn
-from varprep.stages.planning.results import planned_run
-from varprep.stages.summary import fullness, run_source_lines
+from varprep.store.describe import split_facts
+from varprep.targets import rendering_of
+from varprep.transforms import rows
+from varprep.transforms.planner import history
+from varprep.transforms.planner.pool import undrawn
+from varprep.transforms.planner.results import planned_run
+from varprep.transforms.summary import fullness, run_source_lines
 
 
 def _shape(manifest: Manifest, options: RepeatEpochsOptions) -> RowShape:

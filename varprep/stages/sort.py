@@ -5,10 +5,10 @@ import pyarrow as pa
 
 from varprep.base import arrow, large, words
 from varprep.base.arrays import Ints
-from varprep.data.contents import Contents
-from varprep.data.manifest import Manifest, Sort
-from varprep.data.pieces import Pieces
 from varprep.errors import UsageError, VarprepError
+from varprep.model.contents import Contents
+from varprep.model.manifest import Manifest, Sort
+from varprep.model.pieces import Pieces
 from varprep.options.stages import SortOptions
 from varprep.runtime.resources import Resources
 

@@ -4,17 +4,17 @@ import numpy as np
 
 from varprep.base import large, words
 from varprep.base.arrays import Bools, Ints
-from varprep.data.contents import Contents, Split
-from varprep.data.history import held_out_before, trained_before
-from varprep.data.ledger import Ledger
-from varprep.data.manifest import TRAIN, VALIDATION
 from varprep.errors import VarprepError
+from varprep.model.contents import Contents, Split
+from varprep.model.history import held_out_before, trained_before
+from varprep.model.ledger import Ledger
+from varprep.model.manifest import TRAIN, VALIDATION
 from varprep.options.stages import SplitOptions
 from varprep.plan.holdout import earliest_copies, hold_out
 from varprep.plan.siblings import split_keys
 from varprep.runtime.resources import Resources
-from varprep.stages.joining import join
-from varprep.stages.planning import history
+from varprep.transforms.merging import join
+from varprep.transforms.planner import history
 
 _EXAMPLE_BITS = 44
 

@@ -1,11 +1,11 @@
 """`truncate`: cut or drop the examples that exceed a length."""
 
 from varprep.base import words
-from varprep.data.contents import Contents, about
-from varprep.data.manifest import Manifest
+from varprep.model.contents import Contents, about
+from varprep.model.manifest import Manifest
 from varprep.options.stages import TruncateOptions
 from varprep.runtime.resources import Resources
-from varprep.stages import overflow
+from varprep.transforms import overflow
 
 
 def check(manifest: Manifest, options: TruncateOptions) -> None:

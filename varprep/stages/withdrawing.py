@@ -9,15 +9,15 @@ from varprep.base import large, words
 from varprep.base.arrays import Bools, Ints
 from varprep.curate.sorting import sorted_unique
 from varprep.curate.stored import distinct_pieces
-from varprep.data.contents import Contents, Split, about
-from varprep.data.distinct import each_token_once
-from varprep.data.ledger import FILTERED, Count, Ledger, dropping
-from varprep.data.manifest import TRAIN, Manifest, Selection
 from varprep.errors import VarprepError
-from varprep.formats.targets import TARGETS, rendering_of
+from varprep.model.contents import Contents, Split, about
+from varprep.model.distinct import each_token_once
+from varprep.model.ledger import FILTERED, Count, Ledger, dropping
+from varprep.model.manifest import TRAIN, Manifest, Selection
 from varprep.options.curating import FilterOptions
 from varprep.plan.rows import Rows
-from varprep.stages import removing
+from varprep.targets import TARGETS, rendering_of
+from varprep.transforms import removing
 
 _REMEDY = "Filter the examples instead, and plan again. `--after RUN@STEP` continues a run that has begun."
 

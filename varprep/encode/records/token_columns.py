@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from varprep.base.arrays import Ints
-from varprep.data.channels import IDS, MASK, Channel
 from varprep.encode.records.fields import Record, decoded, fold, key_for, listed, required, wrong_type
 from varprep.encode.records.kept import OWN_COLUMNS
 from varprep.errors import RecordError, UsageError
+from varprep.model.channels import IDS, MASK, Channel
 
 _RESERVED = OWN_COLUMNS | {IDS, MASK, "loss_weights", "source_ids", "seq_lengths", "label", "shift_labels"}
 _WANTED = "a list with a number, or a list of numbers, for each token"

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from varprep.base.arrays import Ints
-from varprep.data.ledger import ZERO_WEIGHT
 from varprep.encode.encoded import Tally
 from varprep.encode.records.fields import Record, key_for, listed, required, weight_of
 from varprep.errors import RecordError, UsageError
+from varprep.model.ledger import ZERO_WEIGHT
 
 WEIGHTLESS = RecordError(ZERO_WEIGHT, "")
 """Keeps a record from being encoded. It is left out as an empty record is, and is no fault."""

@@ -5,13 +5,13 @@ import os
 import sys
 
 from varprep.base import files, words
-from varprep.dataset import DatasetLike, resolve
 from varprep.errors import UsageError
 from varprep.inspection.opened import opening
 from varprep.inspection.report.page import page
 from varprep.options.function import public
 from varprep.options.job import STANDARD_STREAM
 from varprep.options.report import ReportOptions
+from varprep.pipeline.dataset import DatasetLike, resolve
 
 
 def _report(dataset: DatasetLike, options: ReportOptions) -> str:

@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from varprep.base import words
 from varprep.base.arrays import Ints
-from varprep.data.manifest import Manifest
 from varprep.inspection.lengths import Lengths
 from varprep.inspection.report.drawing import HALF_PAGE, Chart, Label, Shape, brief, count_ticks, even_edges, round_step
+from varprep.model.manifest import Manifest
 
 _BARS = 56
 _POINTS = 200

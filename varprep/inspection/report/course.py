@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 
 from varprep.base import large
 from varprep.base.arrays import Ints, starts_of, total
-from varprep.data.contents import Split
-from varprep.data.manifest import TRAIN, Manifest
-from varprep.data.steps import steps_within
 from varprep.inspection import usage
 from varprep.inspection.opened import Opened
 from varprep.inspection.report.drawing import even_edges
 from varprep.inspection.report.picture import chosen_rows
+from varprep.model.contents import Split
+from varprep.model.manifest import TRAIN, Manifest
+from varprep.model.steps import steps_within
 
 _MIXTURE_POINTS = 60
 _MIXTURE_PIECES = 200

@@ -5,10 +5,10 @@ import dataclasses
 import numpy as np
 
 from varprep.base.arrays import Ints
-from varprep.data.manifest import TRAIN
 from varprep.inspection.opened import Opened
 from varprep.inspection.report.drawing import even_edges
 from varprep.inspection.samples import Passage, Sample, Stretch, samples
+from varprep.model.manifest import TRAIN
 
 _SAMPLES = 4
 _PIECES = 3

@@ -8,9 +8,6 @@ import numpy as np
 
 from varprep.base import words
 from varprep.base.arrays import Ints
-from varprep.data.manifest import TRAIN, Manifest
-from varprep.formats.card import command_line
-from varprep.formats.targets import rendering_of
 from varprep.inspection import marks, tables
 from varprep.inspection.opened import Opened
 from varprep.inspection.report import charts
@@ -21,6 +18,9 @@ from varprep.inspection.report.picture import chosen_rows, picture
 from varprep.inspection.stats import figures_of
 from varprep.inspection.survey import survey
 from varprep.inspection.tables import Entry
+from varprep.model.manifest import TRAIN, Manifest
+from varprep.store.card import command_line
+from varprep.targets import rendering_of
 from varprep.version import __version__
 
 _COLORS = 7

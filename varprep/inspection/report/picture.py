@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from varprep.base.arrays import Ints, starts_of
-from varprep.data import sequences
-from varprep.data.contents import Split
-from varprep.data.manifest import TRAIN, Manifest
-from varprep.data.pieces import Pieces
 from varprep.inspection.report.drawing import LEFT, WHOLE_PAGE, Chart, Label, Shape, even_edges
+from varprep.model import sequences
+from varprep.model.contents import Split
+from varprep.model.manifest import TRAIN, Manifest
+from varprep.model.pieces import Pieces
 
 _BARS = 32
 _BAR_HEIGHT = 9

@@ -9,9 +9,9 @@ import accelerate
 import transformers
 
 from varprep.base import words
-from varprep.data.manifest import Manifest
 from varprep.errors import UsageError
-from varprep.formats.targets import advice
+from varprep.model.manifest import Manifest
+from varprep.targets import advice
 
 _METHODS = {"SFTConfig": "SFT", "DPOConfig": "DPO", "KTOConfig": "KTO", "RewardConfig": "Reward"}
 _KINDS = {"DPO": "pairs", "Reward": "pairs", "KTO": "unpaired"}

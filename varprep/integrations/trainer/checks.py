@@ -10,12 +10,12 @@ import torch
 
 from varprep.base import words
 from varprep.base.arrays import IGNORE
-from varprep.data.manifest import Manifest
 from varprep.errors import VarprepError
-from varprep.formats.targets import advice
-from varprep.formats.targets.carried import LOSS_WEIGHTS
 from varprep.integrations.trainer import arguments, forms, leaks
+from varprep.model.manifest import Manifest
 from varprep.reader import Reader
+from varprep.targets import advice
+from varprep.targets.carried import LOSS_WEIGHTS
 
 _MICRO_BATCHES = 32
 """How many of the loader's first micro-batches are compared with the plan."""

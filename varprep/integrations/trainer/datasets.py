@@ -13,13 +13,13 @@ import pyarrow as pa
 import transformers
 
 from varprep.base.arrays import IGNORE
-from varprep.data.manifest import Manifest
-from varprep.dataset import DatasetLike, resolve
 from varprep.errors import UsageError
-from varprep.formats.load import tokenizer_files
-from varprep.formats.targets.carried import LOSS_WEIGHTS
+from varprep.model.manifest import Manifest
+from varprep.pipeline.dataset import DatasetLike, resolve
 from varprep.reader import Reader
 from varprep.reader.columns import Columns
+from varprep.store.load import tokenizer_files
+from varprep.targets.carried import LOSS_WEIGHTS
 
 _NUMBER = "row"
 

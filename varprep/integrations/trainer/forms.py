@@ -8,12 +8,12 @@ from typing import Any
 import torch
 import transformers
 
-from varprep.data.manifest import Manifest, Stage
 from varprep.errors import UsageError, VarprepError
-from varprep.formats.card import command_line
-from varprep.formats.targets import advice
 from varprep.integrations.torch import Rows, collate, collate_flat
 from varprep.integrations.trainer import arguments, leaks
+from varprep.model.manifest import Manifest, Stage
+from varprep.store.card import command_line
+from varprep.targets import advice
 
 
 @dataclass(frozen=True)

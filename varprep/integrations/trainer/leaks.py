@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from varprep.base.arrays import IGNORE, ramps
-from varprep.data.manifest import Manifest
-from varprep.formats.targets import advice
+from varprep.model.manifest import Manifest
+from varprep.targets import advice
 
 Row = dict[str, Any]
 Collate = Callable[[list[Row]], Mapping[str, Any]]

@@ -8,7 +8,7 @@ import transformers
 
 from varprep.base.arrays import IGNORE
 from varprep.errors import UsageError
-from varprep.formats.targets.carried import LOSS_WEIGHTS
+from varprep.targets.carried import LOSS_WEIGHTS
 
 _OTHER_LOSSES = {"label_smoothing_factor": 0.0, "loss_type": "nll"}
 

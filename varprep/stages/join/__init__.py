@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from varprep.data.contents import Contents
 from varprep.errors import UsageError
+from varprep.model.contents import Contents
 from varprep.options.stages import JoinOptions
 from varprep.runtime.resources import Resources
 from varprep.stages.join.examples import join_examples

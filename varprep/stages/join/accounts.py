@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from varprep.base import large
-from varprep.data.contents import Contents, Split
-from varprep.data.distinct import each_token_once
-from varprep.data.ledger import FILTERED, Count, Ledger
-from varprep.data.manifest import Phase, Source
-from varprep.data.passes import passes_of
-from varprep.data.sources import Numbering
+from varprep.model.contents import Contents, Split
+from varprep.model.distinct import each_token_once
+from varprep.model.ledger import FILTERED, Count, Ledger
+from varprep.model.manifest import Phase, Source
+from varprep.model.passes import passes_of
+from varprep.model.sources import Numbering
 
 
 def joined_ledger(train: Split, runs: Sequence[tuple[Contents, Numbering]], sources: int) -> Ledger:

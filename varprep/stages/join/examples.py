@@ -11,15 +11,15 @@ import numpy as np
 
 from varprep.base import digests, large, words
 from varprep.base.arrays import Ints
-from varprep.data.channels import WEIGHTS
-from varprep.data.contents import SKIPPED_FILE, Contents, Split
-from varprep.data.ledger import Ledger
-from varprep.data.manifest import TRAIN, VALIDATION, InputFile, Manifest, Part
-from varprep.data.overlap import overlapping, with_prefix_digests
-from varprep.data.sources import Numbering
 from varprep.errors import UsageError, VarprepError
+from varprep.model.channels import WEIGHTS
+from varprep.model.contents import SKIPPED_FILE, Contents, Split
+from varprep.model.ledger import Ledger
+from varprep.model.manifest import TRAIN, VALIDATION, InputFile, Manifest, Part
+from varprep.model.overlap import overlapping, with_prefix_digests
+from varprep.model.sources import Numbering
 from varprep.options.declare import flag_name
-from varprep.stages.joining import join
+from varprep.transforms.merging import join
 
 _MAY_DIFFER = ("tokenizer", "revision", "chat_template", "validation_input", "accelerator")
 """Options that name files, or change no id. What those files held is compared instead."""

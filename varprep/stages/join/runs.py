@@ -10,23 +10,24 @@ import numpy as np
 
 from varprep.base import digests, large, words
 from varprep.base.arrays import total
-from varprep.data.contents import Contents, Split
-from varprep.data.history import with_files
-from varprep.data.ledger import IN_TRAINING, Ledger, dropping
-from varprep.data.manifest import TRAIN, VALIDATION, EarlierSteps, Manifest, Phase, PoolFile, RowShape, RunShape
-from varprep.data.passes import passes_of
-from varprep.data.pieces import Pieces
-from varprep.data.sources import Numbering, SourceList
 from varprep.errors import UsageError, VarprepError
-from varprep.formats.targets import TARGETS, rendering_of
+from varprep.model.contents import Contents, Split
+from varprep.model.history import with_files
+from varprep.model.ledger import IN_TRAINING, Ledger, dropping
+from varprep.model.manifest import TRAIN, VALIDATION, EarlierSteps, Manifest, Phase, PoolFile, RowShape, RunShape
+from varprep.model.passes import passes_of
+from varprep.model.pieces import Pieces
+from varprep.model.sources import Numbering, SourceList
 from varprep.options.stages import JoinOptions
 from varprep.options.steps import StepRange
 from varprep.plan.rows import Rows
-from varprep.stages import joining, pack
+from varprep.stages import pack
 from varprep.stages.join.accounts import joined_ledger, unplanned_phases
-from varprep.stages.planning import history
-from varprep.stages.planning.earlier import EarlierRun
-from varprep.stages.summary import repeat_warnings, run_source_lines
+from varprep.targets import TARGETS, rendering_of
+from varprep.transforms import merging
+from varprep.transforms.planner import history
+from varprep.transforms.planner.earlier import EarlierRun
+from varprep.transforms.summary import repeat_warnings, run_source_lines
 
 _ANY_STEP_SIZE, _ANY_PACKED_WIDTH = ("hf",), ("hf", "trl")
 _MUST_AGREE = ("target", "loss_weights", "source_ids")
@@ -61,7 +62,7 @@ def join_runs(runs: Sequence[Contents], options: JoinOptions) -> Contents:
     """The steps that each run's `chosen_steps` names, or else all, in this order."""
     given = [run.chosen_steps or StepRange(run.location or "") for run in runs]
     names = [str(steps) or f"run {number}" for number, steps in enumerate(given, 1)]
-    common, known, parts = joining.in_common(runs, names), SourceList(), list[_Part]()
+    common, known, parts = merging.in_common(runs, names), SourceList(), list[_Part]()
     numberings = [known.merge(run.manifest) for run in runs]
     for run, chosen, name, numbering in zip(runs, given, names, numberings, strict=True):
         parts += [_Part(run, n, phase, numbering) for n, phase in _chosen(run.manifest, chosen, name, numbering)]
@@ -79,7 +80,7 @@ def join_runs(runs: Sequence[Contents], options: JoinOptions) -> Contents:
     _check_target(manifest)
     train = _train(parts, manifest)
     train = train.replace(ledger=joined_ledger(train, list(zip(runs, numberings, strict=True)), len(known.sources)))
-    joined = joining.gathered(runs, common.replace(manifest=manifest), {TRAIN: train})
+    joined = merging.gathered(runs, common.replace(manifest=manifest), {TRAIN: train})
     joined = _with_passes(_with_validation(_with_history(joined, parts), validating))
     if not options.allow_repeats:
         _check_repeats(joined)
@@ -128,7 +129,7 @@ def _in_sequence(phases: Sequence[Phase]) -> tuple[Phase, ...]:
 def _train(parts: Sequence[_Part], manifest: Manifest) -> Split:
     assert manifest.rows is not None
     splits = [part.split(manifest.rows) for part in parts]
-    tokens, pieces = joining.sharing_tokens(splits, manifest)
+    tokens, pieces = merging.sharing_tokens(splits, manifest)
     ends = large.cumsum(large.concatenate([split.counts for split in splits]))
     return Split(
         Pieces.join(pieces),
@@ -181,7 +182,7 @@ def _with_validation(joined: Contents, validating: Sequence[tuple[_Part, list[in
     width = max(int(part.run.splits[VALIDATION].cells[0]) for part, _ in validating)
     strategy = manifest.rows.strategy and ("concat" if TARGETS[manifest.rows.target].trains_on_padding else "best")
     shaped = dataclasses.replace(manifest, rows=dataclasses.replace(manifest.rows, width=width, strategy=strategy))
-    validation = pack.arranged(joining.join(splits, manifest), shaped, 0, VALIDATION)[0]
+    validation = pack.arranged(merging.join(splits, manifest), shaped, 0, VALIDATION)[0]
     return joined.replace(splits={**joined.splits, VALIDATION: validation})
 
 

@@ -9,31 +9,31 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from varprep.base import digests, files
-from varprep.data import privacy
-from varprep.data.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Contents
-from varprep.data.ledger import Ledger
-from varprep.data.manifest import TRAIN, InputFile, Manifest, Part, PartOfFile, Source, TokenizerFacts
-from varprep.data.overlap import with_prefix_digests
 from varprep.encode.encoder import Encoder, make_encoder
 from varprep.encode.records.mapping import RecordMap
 from varprep.encode.tokenizer.accelerator import AcceleratorDiffered
 from varprep.encode.tokenizer.engine import set_threads
 from varprep.encode.tokenizer.loading import Tokenizer, load_tokenizer
 from varprep.errors import VarprepError
-from varprep.formats.describe import describe
-from varprep.formats.load import settled
-from varprep.formats.pipe import PipeWriter
+from varprep.model import privacy
+from varprep.model.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Contents
+from varprep.model.ledger import Ledger
+from varprep.model.manifest import TRAIN, InputFile, Manifest, Part, PartOfFile, Source, TokenizerFacts
+from varprep.model.overlap import with_prefix_digests
 from varprep.options.encoding import EncodeOptions
 from varprep.options.stages import TokenizeOptions
+from varprep.pipeline import driver
 from varprep.read import BadRecord, Block, Inputs
 from varprep.runtime.resources import Resources
-from varprep.stages import driver
 from varprep.stages.tokenize import parts, reading
 from varprep.stages.tokenize.blocks import BlockEncoder, MemoryGate, has_differed_before
 from varprep.stages.tokenize.collector import Collector
 from varprep.stages.tokenize.parts import Share
 from varprep.stages.tokenize.source_column import by_source_column
 from varprep.stages.tokenize.summary import first_example, summarized, without_records
+from varprep.store.describe import describe
+from varprep.store.load import settled
+from varprep.store.pipe import PipeWriter
 from varprep.version import __version__
 
 _TRIED = 20  # records

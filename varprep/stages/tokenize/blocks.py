@@ -18,16 +18,16 @@ import xxhash
 
 from varprep.base import arrow, digests, files
 from varprep.base.arrays import IGNORE, Bools, Ints, ends_of, run_sums, starts_of
-from varprep.data import checked
-from varprep.data.channels import WEIGHTS, Channel
-from varprep.data.kinds import KINDS
-from varprep.data.ledger import EMPTY, MAPPED_OUT, ZERO_WEIGHT
-from varprep.data.manifest import StoredFile
-from varprep.data.pieces import DTYPES, TURNS, Pieces
-from varprep.data.tokens import ScratchTokens, TokenArrays, write_segment
 from varprep.encode.encoder import Encoded, Encoder
 from varprep.encode.tokenizer.accelerator import AcceleratorDiffered
 from varprep.encode.tokenizer.engine import set_threads
+from varprep.model import checked
+from varprep.model.channels import WEIGHTS, Channel
+from varprep.model.kinds import KINDS
+from varprep.model.ledger import EMPTY, MAPPED_OUT, ZERO_WEIGHT
+from varprep.model.manifest import StoredFile
+from varprep.model.pieces import DTYPES, TURNS, Pieces
+from varprep.model.tokens import ScratchTokens, TokenArrays, write_segment
 from varprep.read import BadRecord, Block, Loaded, Source
 from varprep.read.blocks import TextBlock
 from varprep.runtime.markers import once

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from varprep.data.channels import WEIGHTS
-from varprep.data.contents import Split
-from varprep.data.ledger import Ledger
-from varprep.data.manifest import TRAIN, VALIDATION, Manifest
-from varprep.data.pieces import GrowingPieces
-from varprep.data.tokens import ScratchTokens, Tokens
 from varprep.errors import VarprepError
+from varprep.model.channels import WEIGHTS
+from varprep.model.contents import Split
+from varprep.model.ledger import Ledger
+from varprep.model.manifest import TRAIN, VALIDATION, Manifest
+from varprep.model.pieces import GrowingPieces
+from varprep.model.tokens import ScratchTokens, Tokens
 from varprep.read import Inputs
 from varprep.stages.tokenize import reading
 from varprep.stages.tokenize.blocks import Part

@@ -7,12 +7,12 @@ import pyarrow as pa
 
 from varprep.base import arrow, large, words
 from varprep.base.arrays import Ints
-from varprep.data.contents import Contents, Split
-from varprep.data.ledger import Ledger
-from varprep.data.manifest import Manifest
-from varprep.data.pieces import Pieces
 from varprep.errors import VarprepError
-from varprep.stages.summary import source_lines
+from varprep.model.contents import Contents, Split
+from varprep.model.ledger import Ledger
+from varprep.model.manifest import Manifest
+from varprep.model.pieces import Pieces
+from varprep.transforms.summary import source_lines
 
 MOST_SOURCES = 10_000
 

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from varprep.base import words
-from varprep.data.contents import SKIPPED_FILE, Contents, Split, about
-from varprep.data.manifest import VALIDATION
-from varprep.data.tokens import TokenArrays
 from varprep.encode.encoder import Encoder
 from varprep.encode.records import cautions
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.errors import VarprepError
+from varprep.model.contents import SKIPPED_FILE, Contents, Split, about
+from varprep.model.manifest import VALIDATION
+from varprep.model.tokens import TokenArrays
 from varprep.read.header import USUAL_NAME
-from varprep.stages.summary import leaked_examples
 from varprep.stages.tokenize.collector import Collector, by_reason
+from varprep.transforms.summary import leaked_examples
 
 _PREVIEW = 70  # characters at each end of a stretch
 

@@ -1,0 +1,217 @@
+"""A dataset while a stage works on it: a plan over tokens that stay where they are."""
+
+import dataclasses
+import itertools
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from varprep.base import large
+from varprep.base.arrays import IGNORE, Bools, Ints, ends_of, total
+from varprep.model.ledger import Count, Ledger
+from varprep.model.manifest import TRAIN, Manifest
+from varprep.model.pieces import Pieces
+from varprep.model.tokens import TokenArrays, Tokens, scaled_down
+from varprep.options.steps import StepRange
+from varprep.plan.rows import Rows
+
+BATCH_TOKENS = 2**19
+"""The size of an Arrow batch. It is part of the stored format: another value gives other shard bytes."""
+GATHER_TOKENS = 2**23
+
+TOKENIZER_FOLDER = ".tokenizer/"
+HISTORY_FOLDER = ".history/"
+SKIPPED_FILE = ".provenance/skipped.jsonl"
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some consecutive rows, or examples, as unpadded pieces with their tokens end to end."""
+
+    pieces: Pieces
+    tokens: TokenArrays
+    first_row: int
+    counts: Ints
+    """The number of pieces in each row."""
+    epochs: Ints
+    widths: Ints
+    """Each row's width; for examples, their lengths."""
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    @property
+    def ids(self) -> Ints:
+        return self.tokens.ids
+
+    @property
+    def mask(self) -> Bools | None:
+        """Which tokens are trained, where `Manifest.has_mask`. A piece's first token may still be marked."""
+        return self.tokens.mask
+
+    @property
+    def labels(self) -> Ints:
+        ids = self.ids.astype(np.int32)
+        return ids if self.mask is None else np.where(self.mask, ids, np.int32(IGNORE))
+
+    def divided(self, cells: int, unit: int = 1) -> Iterator["Batch"]:
+        """Batches of about this many cells, which share this one's arrays."""
+        entries, ends = np.append(0, ends_of(self.counts)), np.append(0, ends_of(self.pieces.length))
+        for first, last in stretches(self.widths, cells, unit):
+            low, high, rows = int(entries[first]), int(entries[last]), slice(first, last)
+            pieces, tokens = self.pieces.take(slice(low, high)), self.tokens[ends[low] : ends[high]]
+            yield Batch(pieces, tokens, self.first_row + first, self.counts[rows], self.epochs[rows], self.widths[rows])
+
+
+@dataclass(frozen=True)
+class Split:
+    pieces: Pieces
+    tokens: Tokens
+    ledger: Ledger
+    rows: Rows | None = None
+    """None for examples, which are stored in the order of `pieces`."""
+    widths: Ints | None = None
+    epochs: Ints | None = None
+    addresses: Ints | None = None
+    """After a spill, where each entry of the stored order lies, in place of `pieces.start`."""
+    first_row: int = 0
+
+    def __len__(self) -> int:
+        return len(self.pieces if self.rows is None else self.rows)
+
+    def replace(self, **changes: Any) -> "Split":
+        return dataclasses.replace(self, **changes)
+
+    def stored(self, column: Ints) -> Ints:
+        """A column of `pieces` in stored order, with an entry for every time that a piece is stored."""
+        return column if self.rows is None else large.take(column, self.rows.order)
+
+    def stored_total(self, column: Ints) -> int:
+        """The sum of `stored(column)`."""
+        return total(column) if self.rows is None else large.total(column.__getitem__, self.rows.order)
+
+    def stored_counts(self) -> dict[int, Count]:
+        """What it stores of each source."""
+        return self.pieces.counts(slice(None) if self.rows is None else self.rows.order)
+
+    @property
+    def cells(self) -> Ints:
+        """The width of each row, or the length of each example."""
+        return self.pieces.length if self.widths is None else self.widths
+
+    @property
+    def counts(self) -> Ints:
+        """The number of pieces in each row."""
+        return np.broadcast_to(np.int64(1), len(self)) if self.rows is None else self.rows.counts
+
+    def entries(self, start: int, stop: int) -> slice:
+        """The entries of the stored order that rows `start` to `stop` hold."""
+        if self.rows is None:
+            return slice(start, stop)
+        return slice(int(self.rows.ends[start - 1]) if start else 0, int(self.rows.ends[stop - 1]))
+
+    def entry_pieces(self, entries: Ints | slice) -> Pieces:
+        def chosen(values: Ints) -> Ints:
+            return values[entries] if isinstance(entries, slice) else large.take(values, entries)
+
+        pieces = self.pieces.take(entries if self.rows is None else chosen(self.rows.order))
+        return pieces if self.addresses is None else pieces.moved(chosen(self.addresses))
+
+    def part(self, start: int, stop: int) -> "Split":
+        """Rows `start` to `stop` as a split that has only their pieces, in stored order."""
+        pieces = self.entry_pieces(self.entries(start, stop))
+        return Split(
+            pieces,
+            self.tokens,
+            Ledger(),
+            None if self.rows is None else Rows(large.arange(len(pieces)), self.rows.slice(start, stop).ends),
+            None if self.widths is None else self.widths[start:stop],
+            None if self.epochs is None else self.epochs[start:stop],
+            first_row=self.first_row + start,
+        )
+
+    def take(self, rows: Ints) -> "Split":
+        """These rows as a split that has only their pieces, in stored order."""
+        plan = None if self.rows is None else self.rows.take(rows)
+        pieces = self.pieces.take(rows if plan is None else plan.order)
+        return Split(
+            pieces,
+            self.tokens,
+            Ledger(),
+            None if plan is None else Rows(np.arange(len(pieces)), plan.ends),
+            None if self.widths is None else self.widths[rows],
+            None if self.epochs is None else self.epochs[rows],
+        )
+
+    def whole(self, tokens: TokenArrays | None = None) -> Batch:
+        """The result of `part` or `take` as one batch. Its tokens are gathered, unless they are given."""
+        tokens = self.tokens.gather(*self.pieces.spans()) if tokens is None else tokens
+        epochs = np.zeros(len(self), np.int32) if self.epochs is None else self.epochs
+        return Batch(self.pieces, tokens, self.first_row, self.counts, epochs, self.cells)
+
+    def batches(self, start: int = 0, stop: int | None = None, unit: int = 1) -> Iterator[Batch]:
+        """Gather rows `start` to `stop`, in batches of whole groups of `unit` rows.
+
+        Many batches share one gather, which visits every segment of the store.
+        """
+        gathered, batched = (scaled_down(size, self.tokens.channels) for size in (GATHER_TOKENS, BATCH_TOKENS))
+        for low, high in stretches(self.cells[start:stop], gathered, unit):
+            yield from self.part(start + low, start + high).whole().divided(batched, unit)
+
+
+@dataclass(frozen=True)
+class Contents:
+    """`manifest.splits` is out of date between stages; `formats.describe` fills it in from `splits`."""
+
+    manifest: Manifest
+    splits: Mapping[str, Split]
+    attachments: Mapping[str, bytes] = field(default_factory=dict)
+    """The tokenizer's files and the list of skipped records, by their path in a folder."""
+    read_from: tuple[str, ...] = ()
+    """The files and folders that it was made from in this run, which its output must not replace."""
+    remarks: tuple[tuple[int, str], ...] = ()
+    """The summary so far: lines with their logging level."""
+    location: str | None = None
+    """The folder or file that it was loaded from, as the user named it."""
+    chosen_steps: StepRange | None = None
+    """The steps of this run that `join` is to take."""
+
+    @property
+    def train(self) -> Split:
+        return self.splits[TRAIN]
+
+    def replace(self, **changes: Any) -> "Contents":
+        return dataclasses.replace(self, **changes)
+
+    def declaring(self, **changes: Any) -> "Contents":
+        """A copy whose manifest has these changes."""
+        return self.replace(manifest=dataclasses.replace(self.manifest, **changes))
+
+    def noting(self, *lines: str, at: int | None = None) -> "Contents":
+        """With these lines in its summary: at the end, or before the line whose index is `at`."""
+        at = len(self.remarks) if at is None else at
+        added = ((logging.INFO, line) for line in lines)
+        return self.replace(remarks=(*self.remarks[:at], *added, *self.remarks[at:]))
+
+    def warning(self, *lines: str) -> "Contents":
+        return self.replace(remarks=(*self.remarks, *((logging.WARNING, line) for line in lines)))
+
+
+def about(split: str, line: str) -> str:
+    """A line of a summary, with the split's name before it unless that is train."""
+    return line if split == TRAIN else f"{split}: {line}"
+
+
+def stretches(sizes: Ints, limit: int, unit: int = 1) -> list[tuple[int, int]]:
+    """Cut a sequence into stretches of about `limit` in size. Each has whole groups of `unit` items, at least one.
+
+    Items that fill no group join the last stretch.
+    """
+    if not len(sizes):
+        return []
+    ends = large.cumsum(sizes)
+    cuts = np.searchsorted(ends, np.arange(limit, ends[-1], limit), side="right") // unit * unit
+    return list(itertools.pairwise(sorted({0, *cuts[cuts <= len(sizes) - unit].tolist(), len(sizes)})))

@@ -1,0 +1,74 @@
+"""The tokens of some pieces, each once, however often the pieces repeat them."""
+
+import numpy as np
+
+from varprep.base import large
+from varprep.base.arrays import Ints
+from varprep.model.history import spans_of, with_parts
+from varprep.model.ledger import Count
+from varprep.model.pieces import Pieces
+from varprep.plan.coverage import Spans
+
+
+def _distinct(pieces: Pieces) -> tuple[Ints, Spans]:
+    """Which pieces to keep, by source and example, and the stretches that some of those must be cut down to.
+
+    The stretches are keyed by their place among those kept. Of a chat or a pair, the longest piece is kept.
+    """
+    keys = pieces.source, pieces.example
+    if not len(pieces):
+        return np.zeros(0, np.int64), Spans.join([])
+    kept, parts, done = large.Growing(), [large.Growing() for _ in range(3)], 0
+    light = pieces.only("source", "example", "hash", "copy", "plain", "offset", "head", "full_length")
+    for group in large.groups(*keys):
+        chosen, cut = _of_whole_examples(light.take(group))
+        kept.append(group[chosen])
+        for column, values in zip(parts, (cut.key + done, cut.start, cut.stop), strict=True):
+            column.append(values)
+        done += len(chosen)
+    return kept.finish(), Spans(*(column.finish() for column in parts))
+
+
+def each_token_once(pieces: Pieces) -> Pieces:
+    kept, parts = _distinct(pieces)
+    return with_parts(pieces.take(kept), parts)
+
+
+def counts_held(given: Pieces, taken: Pieces) -> dict[int, Count]:
+    """For each source, how much of the given pieces was taken, whose `packed_piece` is their place among those.
+
+    A given piece counts as an example once all of it was taken.
+    """
+    is_whole = large.zeros(len(given), bool)
+    whole = large.compute(lambda place, length: place[length == given.length[place]], taken.packed_piece, taken.length)
+    large.put(is_whole, whole, True)
+    parts = each_token_once(taken.take(large.where(lambda place: ~is_whole[place], taken.packed_piece)))
+    if len(parts):
+        held = large.bincount(parts.packed_piece, len(given), parts.length)
+        is_whole = large.compute(lambda marks, some, length: marks | (some == length), is_whole, held, given.length)
+    counts = given.counts(is_whole)
+    for source, count in parts.counts(large.compute(lambda place: ~is_whole[place], parts.packed_piece)).items():
+        counts[source] = counts.get(source, Count()) + Count(0, count.tokens, count.trained)
+    return counts
+
+
+def _of_whole_examples(pieces: Pieces) -> tuple[Ints, Spans]:
+    """`_distinct` for pieces that are sorted by source and example."""
+    spans = spans_of(pieces)
+    example = np.cumsum((np.diff(pieces.example, prepend=-1) != 0) | (np.diff(pieces.source, prepend=-1) != 0))
+    if (np.diff(pieces.hash) != 0)[np.diff(example) == 0].any():  # runs that were joined may number examples alike
+        example = np.unique(np.stack([example, pieces.hash.view(np.int64)]), axis=1, return_inverse=True)[1].ravel()
+    # A first copy that is whole is kept as it is. Copies that were cut at other places would only chop it up.
+    is_first_copy = pieces.copy == 0
+    has_whole_copy = (np.bincount(example, spans.lengths * is_first_copy)[example] == pieces.full_length) & (
+        pieces.plain != 0
+    )
+    candidates = np.flatnonzero(is_first_copy | ~has_whole_copy)
+    order = candidates[np.lexsort((-pieces.length[candidates], spans.start[candidates], example[candidates]))]
+    base = example[order].astype(np.int64) << 31
+    start, stop = base + spans.start[order], base + spans.stop[order]
+    begins = np.maximum(start, np.append(0, np.maximum.accumulate(stop)[:-1]))
+    is_new = begins < stop
+    cut = np.flatnonzero((begins > start)[is_new])
+    within = ((edge - base)[is_new][cut].astype(np.int32) for edge in (begins, stop))
+    return order[is_new], Spans(cut, *within)

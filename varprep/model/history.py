@@ -1,0 +1,167 @@
+"""The files in which a dataset remembers what was trained before it. Each is an Arrow stream named by its digest."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from varprep.base import arrow, digests, large
+from varprep.base.arrays import Ints
+from varprep.errors import VarprepError
+from varprep.model.contents import HISTORY_FOLDER, Contents
+from varprep.model.grouping import by_hash
+from varprep.model.manifest import Manifest
+from varprep.model.pieces import Pieces
+from varprep.plan.coverage import Counts, Spans, Trained
+
+Files = Mapping[str, bytes]
+Columns = dict[str, Ints]
+_Counted = tuple[Ints | slice, Counts]
+
+_SPANS = {"hash": "uint64", "start": "int32", "stop": "int32"}
+TRAINED = {**_SPANS, "step": "int64"}
+HELD_OUT = {"hash": "uint64"}
+POOL = {**_SPANS, "length": "int32", "source": "int32", "example": "int64"}
+
+
+def spans_of(pieces: Pieces) -> Spans:
+    """What each piece holds of its example. Only text can be taken in parts, so any other piece stands for all."""
+    start = pieces.offset if pieces.plain.all() else large.compute(np.multiply, pieces.offset, pieces.plain)
+    stop = large.compute(lambda p: np.where(p.plain, p.offset + p.length - p.head, p.full_length), pieces)
+    return Spans(pieces.hash, start, stop)
+
+
+def with_parts(pieces: Pieces, parts: Spans) -> Pieces:
+    """With each piece that is a key of `parts` cut down to that stretch of its text."""
+    if not len(parts):
+        return pieces
+    changed = {name: large.copy(getattr(pieces, name)) for name in ("length", "trained", "offset", "start")}
+    changed |= {name: large.copy(getattr(pieces, name)) for name in ("head", "skip") if getattr(pieces, name).any()}
+    for chunk in large.chunks(len(parts)):
+        cut = parts_of(pieces, parts.take(chunk))
+        for name, column in changed.items():
+            column[parts.key[chunk]] = getattr(cut, name)
+    return pieces.replace(**changed)
+
+
+def parts_of(pieces: Pieces, parts: Spans) -> Pieces:
+    """These stretches of text, each keyed by its piece."""
+    whole = pieces.take(parts.key)
+    shift = parts.start - whole.offset
+    is_later = shift > 0
+    head = np.where(is_later, 0, whole.head)
+    return whole.replace(
+        length=parts.lengths + head,
+        trained=parts.lengths + head - 1,
+        head=head,
+        offset=parts.start,
+        start=np.where(is_later, whole.start + whole.head + whole.skip + shift, whole.start),
+        skip=np.where(is_later, 0, whole.skip),
+    )
+
+
+def columns_of(pieces: Pieces) -> Columns:
+    """The columns that a history file stores for these pieces."""
+    spans = spans_of(pieces)
+    others = {name: getattr(pieces, name) for name in ("length", "source", "example")}
+    return {"hash": spans.key, "start": spans.start, "stop": spans.stop, **others}
+
+
+def spans_in(columns: Columns) -> Spans:
+    return Spans(columns["hash"], columns["start"], columns["stop"])
+
+
+def write(files: dict[str, bytes], types: Mapping[str, str], columns: Columns) -> str:
+    """Add a table to `files`, and give its path. Each column takes the narrowest unsigned type that holds it."""
+    narrow = (_as_type(columns[name], np.min_scalar_type(columns[name].max(initial=0))) for name in types)
+    record = pa.RecordBatch.from_arrays([arrow.flat(column) for column in narrow], list(types))
+
+    def write_to(sink: pa.NativeFile) -> int:
+        with pa.ipc.new_stream(sink, record.schema) as writer:
+            writer.write_batch(record)
+        return int(sink.tell())
+
+    data = large.zeros(write_to(pa.MockOutputStream()), np.uint8)
+    write_to(pa.FixedSizeBufferWriter(pa.py_buffer(data)))
+    path = f"{HISTORY_FOLDER}{digests.of_bytes(data)}.arrow"
+    files[path] = arrow.as_bytes(data)
+    return path
+
+
+def read(files: Files, types: Mapping[str, str], path: str) -> Columns:
+    try:
+        record = pa.ipc.open_stream(pa.py_buffer(files[path])).read_next_batch()
+        return {name: _as_type(arrow.numbers(record[name]), np.dtype(dtype)) for name, dtype in types.items()}
+    except (KeyError, StopIteration, OSError, pa.ArrowException) as error:
+        raise VarprepError(f"the history in {path} is missing or damaged. Build the dataset again.") from error
+
+
+def _as_type(column: Ints, dtype: np.dtype[Any]) -> Ints:
+    return column if column.dtype == dtype and column.flags.c_contiguous else large.copy(column, dtype)
+
+
+def trained_spans(files: Files, paths: Iterable[str]) -> Spans:
+    return Spans.join([spans_in(read(files, _SPANS, path)) for path in paths])
+
+
+def trained_before(contents: Contents) -> Spans:
+    """What its history has spent."""
+    return trained_spans(contents.attachments, (steps.trained for steps in contents.manifest.history))
+
+
+def counts_of(
+    spans: Spans, trained: Spans, owners: Ints | None, in_threads: Callable[..., Iterable[_Counted]]
+) -> Counts:
+    """`Trained(trained).counts(spans, owners)`, a group of examples at a time. `in_threads` works like `map`."""
+
+    def count(group: list[Ints | slice]) -> _Counted:
+        asked, earlier = group
+        own = None if owners is None else owners[asked]
+        return asked, Trained(trained.take(earlier)).counts(spans.take(asked), own)
+
+    most, uneven = large.zeros(len(spans), np.int32), [large.Growing() for _ in range(4)]
+    for asked, counts in in_threads(count, by_hash(spans.key, trained.key)):
+        if isinstance(asked, slice):
+            return counts
+        most[asked] = counts.most
+        found = asked[counts.uneven.key], counts.uneven.start, counts.uneven.stop, counts.uneven_counts
+        for column, part in zip(uneven, found, strict=True):
+            column.append(part)
+    columns = [column.finish() for column in uneven]
+    order = large.argsort(columns[0])
+    key, start, stop, times = (large.take(column, order) for column in columns)
+    return Counts(most, Spans(key, start, stop), times)
+
+
+def passes_made(pieces: Pieces, counts: Counts, sources: int) -> NDArray[np.float64]:
+    """For each source, how often its average token was trained."""
+    sums, sizes = np.zeros(sources), np.zeros(sources)
+    for chunk, some in counts.chunks():
+        held = pieces[chunk]
+        stretches, times = some.stretches(spans_of(held))
+        tokens, source = np.minimum(stretches.lengths, held.length[stretches.key]), held.source[stretches.key]
+        sums += np.bincount(source, tokens.astype(np.int64) * times, sources)
+        sizes += np.bincount(source, tokens, sources)
+    return sums / np.maximum(sizes, 1)
+
+
+def held_out_before(contents: Contents) -> Ints:
+    """The hashes of the earlier runs' validation examples."""
+    paths = sorted({steps.held_out for steps in contents.manifest.history if steps.held_out})
+    tables = (read(contents.attachments, HELD_OUT, path) for path in paths)
+    return large.concatenate([np.zeros(0, np.uint64), *(table["hash"] for table in tables)])
+
+
+def paths_of(manifest: Manifest) -> set[str]:
+    """The files that a manifest refers to."""
+    paths = {path for steps in manifest.history for path in (steps.trained, steps.held_out) if path}
+    return paths | {path for pool in manifest.pools for path in (pool.pieces, *pool.after)}
+
+
+def with_files(contents: Contents, files: Files) -> Contents:
+    """With those of `files` and of its own history files that its manifest refers to, and no others."""
+    wanted, known = paths_of(contents.manifest), {**contents.attachments, **files}
+    others = {path: data for path, data in contents.attachments.items() if not path.startswith(HISTORY_FOLDER)}
+    return contents.replace(attachments=others | {path: known[path] for path in sorted(wanted & known.keys())})

@@ -1,0 +1,116 @@
+"""How many times a dataset and its history train the tokens of each source. Tokens are known by their content."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from varprep.base import large
+from varprep.base.arrays import Ints, span_indexes
+from varprep.model import history
+from varprep.model.contents import Contents
+from varprep.model.grouping import by_hash
+from varprep.model.manifest import TRAIN, Manifest
+from varprep.plan.coverage import Spans, overlay, sorting_order
+
+SEEN = ("never", "once", "twice", "more")
+_NEGLIGIBLE = 0.001
+
+
+@dataclass(frozen=True)
+class Passes:
+    tokens: Ints
+    """`tokens[n]` of the source are seen `n` times."""
+
+    @property
+    def mean(self) -> float:
+        """How many times the source's average token is seen."""
+        return float(self.tokens @ np.arange(len(self.tokens)) / self.tokens.sum())
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """The share of its tokens for each of `SEEN`."""
+        shares = np.pad(self.tokens / self.tokens.sum(), (0, len(SEEN)))
+        return dict(zip(SEEN, [*shares[:3].tolist(), float(shares[3:].sum())], strict=True))
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether some tokens were trained again while a notable share of the others waited."""
+        waiting = np.searchsorted(np.cumsum(self.tokens), _NEGLIGIBLE * self.tokens.sum(), "right")
+        return bool(np.flatnonzero(self.tokens)[-1] > waiting + 1)
+
+
+def passes_from(manifest: Manifest, plan: Callable[[], Contents]) -> list[Passes]:
+    """For each source. `plan` is asked for only if the manifest can't tell. What is no run counts as one epoch."""
+    is_old_blend = manifest.mixture is None and bool(manifest.splits[TRAIN].ledger.copied)
+    overlaps = any(source.overlaps for source in manifest.sources)
+    if manifest.history or overlaps or is_old_blend or (manifest.run and manifest.run.joined):
+        return passes_of(plan())
+    # No token comes again while another waits, so a source's mean says it all.
+    parts = (math.modf(source.epochs) for source in manifest.sources)
+    return [Passes(np.array([*[0] * int(whole), 1 - part, part])) for part, whole in parts]
+
+
+def passes_of(contents: Contents, *, with_skipped: bool = False) -> list[Passes]:
+    """For each source, counted from the pieces. `with_skipped` counts the steps that a `join` left out too."""
+    manifest, train = contents.manifest, contents.train
+    seen = np.zeros((len(manifest.sources), 1))
+    for source, times, tokens in _stretches(contents, with_skipped):
+        seen = np.pad(seen, ((0, 0), (0, max(int(times.max(initial=0)) + 1 - seen.shape[1], 0))))
+        np.add.at(seen, (source, times), tokens)
+    for number, ledger in enumerate(train.ledger.by_source(len(seen))):
+        size = (ledger.kept - ledger.copied + ledger.unused).tokens
+        seen[number, 0] = max(size - seen[number, 1:].sum(), seen[number, 0], 0 if seen[number].any() else 1)
+    return list(map(Passes, seen))
+
+
+def _stretches(contents: Contents, with_skipped: bool) -> Iterator[tuple[Ints, Ints, Ints]]:
+    """A group of examples at a time: the source of each stretch, how often it is seen, and its tokens."""
+    manifest, train, files = contents.manifest, contents.train, contents.attachments
+    pieces = train.pieces
+    times = np.broadcast_to(1, len(pieces)) if train.rows is None else large.bincount(train.rows.order, len(pieces))
+    counted = (steps for steps in manifest.history if with_skipped or not steps.skipped)
+    before = [history.read(files, history.TRAINED, steps.trained) for steps in counted]
+    listed = [history.read(files, history.POOL, pool.pieces) for pool in manifest.pools]
+    for own, *others in by_hash(pieces.hash, *(table["hash"] for table in (*before, *listed))):
+        held = history.columns_of(pieces.take(own))
+        known = [held]
+        for pool, table, chosen in zip(manifest.pools, listed, others[len(before) :], strict=True):
+            known.append({name: column[chosen] for name, column in table.items()})
+            known[-1]["source"] = np.array(pool.sources, np.int32)[known[-1]["source"]]
+        earlier = [history.spans_in(table).take(chosen) for table, chosen in zip(before, others, strict=False)]
+        trained = Spans.join([history.spans_in(held), *earlier])
+        weights = np.append(times[own], np.ones(len(trained) - len(held["hash"]), np.int64))
+        if any(len(table["hash"]) for table in known):
+            yield from _of_group(known, trained, weights)
+
+
+def _of_group(known: list[history.Columns], trained: Spans, weights: Ints) -> Iterator[tuple[Ints, Ints, Ints]]:
+    """`known` are tables of pieces that belong to the sources. Equal examples of a source share their count."""
+    columns = {name: np.concatenate([table[name] for table in known]) for name in known[0]}
+    columns["table"] = np.repeat(np.arange(len(known)), [len(table["hash"]) for table in known])
+    keys = [columns[name] for name in ("example", "table", "source", "hash")]
+    order = functools.reduce(lambda order, key: order[sorting_order(key[order])], keys, np.arange(len(keys[0])))
+    new_example, new_table, new_source, new_hash = (np.append(True, np.diff(key[order]) != 0) for key in keys)
+    is_first = new_source | new_hash
+    firsts, table_firsts = np.flatnonzero(is_first), np.flatnonzero(is_first | new_table)
+    in_table = np.add.reduceat(is_first | new_table | new_example, table_firsts, dtype=np.int64)
+    holders = np.maximum.reduceat(in_table, np.flatnonzero(is_first[table_firsts]))
+    start, stop, length = (columns[name][order] for name in ("start", "stop", "length"))
+    # A chat's span is the whole chat, however much of it was cut.
+    extents = Spans(
+        np.arange(len(firsts)),
+        np.minimum.reduceat(start, firsts),
+        np.maximum.reduceat(np.minimum(stop, start + length), firsts),
+    )
+    hashes, by_key = columns["hash"][order[firsts]], sorting_order(trained.key)
+    low, high = (np.searchsorted(trained.key[by_key], hashes, side) for side in ("left", "right"))
+    matches = by_key[span_indexes(low, high - low)]
+    matched = Spans(np.repeat(extents.key, high - low), trained.start[matches], trained.stop[matches])
+    cells, (is_known, counts) = overlay([(extents, None), (matched, weights[matches])])
+    cells, counts = cells.take(is_known > 0), counts[is_known > 0]
+    source, (each, more) = columns["source"][order[firsts]][cells.key], np.divmod(counts, holders[cells.key])
+    yield source, each, cells.lengths * (holders[cells.key] - more)
+    yield source[more > 0], each[more > 0] + 1, (cells.lengths * more)[more > 0]

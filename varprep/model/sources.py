@@ -1,0 +1,129 @@
+"""The sources of several datasets as one list, in which each has one name and one number."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from varprep.base import large
+from varprep.base.arrays import Ints
+from varprep.model.contents import Split
+from varprep.model.ledger import Ledger
+from varprep.model.manifest import InputFile, Manifest, Portion, Source
+from varprep.model.pieces import Pieces
+
+
+@dataclass(frozen=True)
+class Numbering:
+    """The new number of each of a dataset's sources and files."""
+
+    sources: Ints
+    files: Ints
+
+    def pieces(self, pieces: Pieces) -> Pieces:
+        return pieces.replace(source=_mapped(self.sources, pieces.source), file=_mapped(self.files, pieces.file))
+
+    def ledger(self, ledger: Ledger) -> Ledger:
+        own = dict(zip(self.sources.tolist(), ledger.by_source(len(self.sources)), strict=True))
+        return dataclasses.replace(ledger, sources={n: each for n, each in sorted(own.items()) if each != Ledger()})
+
+    def split(self, split: Split) -> Split:
+        return split.replace(pieces=self.pieces(split.pieces), ledger=self.ledger(split.ledger))
+
+    def portion(self, portion: Portion) -> Portion:
+        sources = tuple(self.sources[list(portion.sources)].tolist())
+        return dataclasses.replace(portion, sources=sources, parts=tuple(map(self.portion, portion.parts)))
+
+
+def _mapped(numbers: Ints, column: Ints) -> Ints | int:
+    if large.is_uniform(column):
+        return int(numbers[column[0]])
+    return column if np.array_equal(numbers, np.arange(len(numbers))) else large.take(numbers, column)
+
+
+class SourceList:
+    """A source is known by its records and how they were tokenized, or else by its name."""
+
+    def __init__(self) -> None:
+        self.sources: list[Source] = []
+        self.inputs: list[InputFile] = []
+        self._by_key = collections.defaultdict[str, list[int]](list)
+        self._by_name: dict[str, int] = {}
+        self._files: dict[tuple[object, ...], int] = {}
+
+    @classmethod
+    def of(cls, sources: Iterable[Source]) -> "SourceList":
+        known = cls()
+        for source in sources:
+            known._append(source)
+        return known
+
+    def has_records_of(self, source: Source) -> bool:
+        return bool(self._by_key[source.key])
+
+    def extend(self, manifest: Manifest, sources: Sequence[Source]) -> Numbering:
+        """Add `sources`, which stand for those of `manifest`, as new ones. Files that are here stay listed once."""
+        numbers = [self._append(source) for source in sources]
+        return self._with_files(manifest, numbers, [source.key for source in sources])
+
+    def merge(self, manifest: Manifest) -> Numbering:
+        """Add those of a dataset's sources that are not here yet. The others keep their names and numbers."""
+        return self._with_files(manifest, self.merge_sources(manifest.sources), [s.reading for s in manifest.sources])
+
+    def merge_sources(self, sources: Sequence[Source]) -> list[int]:
+        found: dict[int, int] = {}
+        taken: set[int] = set()
+        for candidates in (self._by_key_and_name, lambda s: self._by_key[s.key], self._by_name_alone):
+            for old, source in enumerate(sources):
+                if old not in found and (free := [n for n in candidates(source) if n not in taken]):
+                    found[old] = free[0]
+                    taken.add(free[0])
+        for old, source in enumerate(sources):
+            if old not in found:
+                found[old] = self._append(source)
+                continue
+            known = self.sources[number := found[old]]
+            groups = tuple(dict.fromkeys(known.groups + source.groups))
+            self.sources[number] = dataclasses.replace(
+                known if known.tokens else source, name=known.name, groups=groups
+            )
+            if number not in self._by_key[source.key]:
+                self._by_key[source.key].append(number)
+        return [found[old] for old in range(len(sources))]
+
+    def _by_key_and_name(self, source: Source) -> list[int]:
+        return [number for number in self._by_key[source.key] if self.sources[number].name == source.name]
+
+    def _by_name_alone(self, source: Source) -> list[int]:
+        """A source that has gained or lost files."""
+        number = self._by_name.get(source.name)
+        return [] if number is None or self.sources[number].reading != source.reading else [number]
+
+    def _append(self, source: Source) -> int:
+        names = (source.name if count == 1 else f"{source.name} ({count})" for count in range(1, len(self.sources) + 2))
+        name, number = next(name for name in names if name not in self._by_name), len(self.sources)
+        self.sources.append(dataclasses.replace(source, name=name))
+        self._by_name[name] = number
+        self._by_key[source.key].append(number)
+        return number
+
+    def _with_files(self, manifest: Manifest, numbers: Sequence[int], marks: Sequence[str]) -> Numbering:
+        """Two files are one if they have the same content and their sources the same mark."""
+        files, seen = [], collections.Counter[tuple[object, ...]]()
+        for entry in manifest.inputs:
+            seen[identity := (entry.digest, entry.split, marks[entry.source])] += 1
+            file = self._files.setdefault((*identity, seen[identity]), len(self.inputs))
+            if file == len(self.inputs):
+                self.inputs.append(dataclasses.replace(entry, source=numbers[entry.source]))
+            if self.inputs[file].source != numbers[entry.source]:
+                self._shares_files(numbers[entry.source])
+            files.append(file)
+        for number, source in zip(numbers, manifest.sources, strict=True):
+            if source.shares_files:
+                self._shares_files(number)
+        return Numbering(np.array(numbers, np.int32), np.array(files, np.int32))
+
+    def _shares_files(self, number: int) -> None:
+        self.sources[number] = dataclasses.replace(self.sources[number], shares_files=True)

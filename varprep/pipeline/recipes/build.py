@@ -1,0 +1,113 @@
+"""A recipe's stages, composed in memory: only the last one's result is written."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+
+from varprep.base import files
+from varprep.model.contents import Contents
+from varprep.model.manifest import TRAIN, Portion
+from varprep.model.privacy import public_manifest
+from varprep.options.stages import JoinOptions, MixOptions, StageOptions
+from varprep.options.steps import StepRange
+from varprep.pipeline import driver
+from varprep.pipeline.recipes.recipe import Input, PhasePlan, Recipe
+from varprep.pipeline.recipes.summary import Log, naming
+from varprep.read import Inputs
+from varprep.runtime.resources import Resources
+from varprep.stages import mix
+from varprep.store.load import load
+from varprep.transforms.planner.history import add_history
+from varprep.transforms.planner.pool import undrawn
+
+
+def stored(entry: Input, resources: Resources) -> Contents:
+    """An input's `dataset`. Several are joined as one source."""
+    datasets = [load(path, resources).replace(location=files.redact(path)) for path in entry.paths]
+    if len(datasets) == 1 and not datasets[0].manifest.part:
+        return datasets[0].replace(location=None)
+    return driver.apply(datasets, JoinOptions(), resources)
+
+
+def named(contents: Contents, entry: Input) -> Contents:
+    """With the name that the recipe gives it. An input of several sources is a group of that name."""
+    sources = contents.manifest.sources
+    if len(sources) == 1 and sources[0].value is None:
+        contents = contents.declaring(sources=(dataclasses.replace(sources[0], name=entry.name),))
+    return contents.replace(manifest=public_manifest(contents.manifest))
+
+
+def through(contents: Contents, stages: Sequence[StageOptions], resources: Resources) -> Contents:
+    for stage in stages:
+        contents = driver.apply([contents], stage, resources)
+    return contents
+
+
+def build_inputs(
+    recipe: Recipe, found: Sequence[Inputs | None], resources: Resources, cache: str | None, log: Log
+) -> list[Contents]:
+    """Each input, after its own stages. The start of every input is tried before any is tokenized."""
+    if any(found):
+        from varprep.stages.tokenize import tokenize, try_first_records
+
+    entries, parts = list(zip(recipe.inputs, found, strict=True)), []
+    for entry, inputs in entries[1:]:
+        if entry.tokenize and inputs:
+            with naming(entry.name):
+                try_first_records(inputs, entry.tokenize)
+    for entry, inputs in entries:
+        with naming(entry.name) if len(entries) > 1 else contextlib.nullcontext():
+            if entry.tokenize and inputs:
+                contents = tokenize(inputs, entry.tokenize, resources, cache=cache)
+            else:
+                contents = stored(entry, resources)
+            contents = through(named(contents, entry), entry.stages, resources)
+        parts.append(log.take(contents, "inputs", entry.name if len(entries) > 1 else None))
+    return parts
+
+
+def build(recipe: Recipe, parts: Sequence[Contents], resources: Resources, log: Log) -> Contents:
+    """The recipe's result, from its inputs."""
+    contents, inputs = mixed(recipe, parts, resources)
+    for stage in recipe.stages:
+        contents = driver.apply([log.take(contents, "stages")], stage, resources)
+    runs: list[Contents] = []
+    contents = log.take(contents, "stages" if recipe.phases else "result")
+    for phase in recipe.phases:
+        with naming(f"phase {phase.name}"):
+            after = [StepRange(runs[-1].location or "", held=runs[-1], may_be_unrelated=True)] if runs else []
+            pool = phase_pool(add_history(contents, after, resources), inputs, phase, resources)
+            run = through(pool, [phase.rows, phase.run], resources)
+        section = "phases" if len(recipe.phases) > 1 else "result"
+        runs.append(
+            log.take(run, section, f"phase {phase.name}" if section == "phases" else None).replace(location=phase.name)
+        )
+    if len(runs) > 1:
+        return log.take(driver.apply(runs, JoinOptions(), resources), "result")
+    return runs[0].replace(location=None) if runs else contents
+
+
+def mixed(recipe: Recipe, parts: Sequence[Contents], resources: Resources) -> tuple[Contents, list[Portion]]:
+    """All inputs as one dataset. With phases, each of those sets its own weights, by the inputs that are given too."""
+    if recipe.mix is None:
+        return parts[0], []
+    located = [part.replace(location=entry.name) for part, entry in zip(parts, recipe.inputs, strict=True)]
+    if not recipe.phases:
+        return driver.apply(located, recipe.mix, resources), []
+    for part in parts:
+        driver.check(part.manifest, recipe.mix)
+    contents, inputs = mix.together(list(map(undrawn, located)))
+    contents = add_history(contents, recipe.mix.after, resources)
+    fingerprints = [*(part.manifest.fingerprint for part in parts), *(s.trained for s in contents.manifest.history)]
+    return driver.recorded(contents, MixOptions(after=recipe.mix.after), fingerprints), inputs
+
+
+def phase_pool(contents: Contents, inputs: Sequence[Portion], phase: PhasePlan, resources: Resources) -> Contents:
+    """What a phase draws from, with its weights. Its own stages leave validation as it is."""
+    chosen = through(contents.replace(splits={TRAIN: contents.train}), phase.stages, resources)
+    chosen = mix.weighted(
+        chosen.replace(splits={**contents.splits, TRAIN: chosen.train}), inputs, phase.mix, by_phase=True
+    )
+    return driver.recorded(
+        chosen, phase.mix, [chosen.manifest.fingerprint, *(s.trained for s in chosen.manifest.history)]
+    )

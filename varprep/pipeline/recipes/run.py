@@ -1,0 +1,107 @@
+"""`varprep.run`."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Callable
+from typing import Any
+
+from varprep.base import files, words
+from varprep.errors import UsageError, VarprepError
+from varprep.options.declare import PathLike
+from varprep.options.function import public
+from varprep.options.job import LINKED
+from varprep.options.run import RunOptions
+from varprep.pipeline.dataset import Dataset, saved_at
+from varprep.pipeline.recipes import freshness
+from varprep.pipeline.recipes.caching import blocks_folder
+from varprep.pipeline.recipes.recipe import Recipe, load
+from varprep.read import Inputs, find_inputs
+from varprep.store.publish.staging import tidy
+
+_log = logging.getLogger("varprep")
+_ABANDONED = 600  # seconds, after which a half-written file in the cache can't be that of a run that is still going
+
+
+def _run(recipe: PathLike, options: RunOptions) -> Dataset | dict[str, Any]:
+    loaded = load(os.fspath(recipe), options)
+    found = [find_inputs(entry.paths, entry.tokenize) if entry.tokenize else None for entry in loaded.inputs]
+    if loaded.job.layout == LINKED and any(found):
+        raise UsageError(
+            f"{recipe}: `layout: linked` stores no tokens, and this recipe tokenizes files. Use `layout: indexed`, "
+            "or give each input as the `dataset` that `tokenize --layout indexed` wrote."
+        )
+    if options.dry_run:
+        return _dry_run(loaded, found)
+    output, stamps = str(loaded.job.output), freshness.stamps(loaded, found)
+    (key, warnings), there = freshness.recipe_key(loaded, found), freshness.existing(output)
+    is_current = there is not None and key is not None and there.recipe_key == key
+    if there and is_current and freshness.is_whole(output, there, read_all=options.overwrite or options.no_cache):
+        tidy(output, None if loaded.job.temp_dir is None else str(loaded.job.temp_dir))
+        for warning in warnings:
+            _log.warning(warning)
+        if not loaded.job.quiet:
+            size = (
+                words.counted(there.run.steps, "step")
+                if there.run
+                else words.counted(there.splits["train"].tokens, "token")
+            )
+            _log.info(f"{files.redact(output)} is up to date ({size})")
+        return _as_json(output, None) if options.json else saved_at(output)
+    if there and not loaded.job.overwrite and not files.is_url(output):
+        raise VarprepError(
+            f"{output} {'is damaged' if is_current else 'was made from other inputs or options'}. To replace it, pass "
+            "--overwrite or add `overwrite: true` to the recipe."
+        )
+    messages = _build(loaded, found, options, lambda: key if freshness.stamps(loaded, found) == stamps else None)
+    return _as_json(output, messages) if options.json else saved_at(output)
+
+
+def _as_json(output: str, messages: list[dict[str, str]] | None) -> dict[str, Any]:
+    import varprep
+
+    head = {"output": files.redact(output), "up_to_date": messages is None, "messages": messages or []}
+    return head | varprep.stats(output)
+
+
+def _build(
+    recipe: Recipe, found: list[Inputs | None], options: RunOptions, key: Callable[[], str | None]
+) -> list[dict[str, str]]:
+    """`key` is asked for once the inputs are read: if they changed meanwhile, the output is up to date with none."""
+    from varprep.encode.tokenizer import compiling
+
+    for name in {entry.tokenize.tokenizer for entry in recipe.inputs if entry.tokenize}:
+        compiling.start(name)
+    from varprep.pipeline.driver import drawn, summarize
+    from varprep.pipeline.recipes.build import build, build_inputs
+    from varprep.pipeline.recipes.summary import Log
+    from varprep.store.publish.output import running
+    from varprep.store.save import to_folder
+
+    # A cluster's workers share the output's storage, but seldom the caller's home folder.
+    is_cached = not options.no_cache and (options.cache_dir or not recipe.job.scheduler)
+    cache = blocks_folder(options.cache_dir) if is_cached else None
+    if cache:
+        files.sweep(cache, older_than=_ABANDONED)
+    is_resumable = not any(inputs and inputs.has_stream for inputs in found)
+    with running(recipe.job, resumable=is_resumable) as (resources, output):
+        for entry, inputs in zip(recipe.inputs, found, strict=True):
+            output.protect(inputs.paths_read(entry.tokenize) if inputs and entry.tokenize else entry.paths)
+        log = Log()
+        contents = build(recipe, build_inputs(recipe, found, resources, cache, log), resources, log)
+        contents = log.take(drawn(contents, resources), "result")
+        output.protect(contents.read_from)
+        contents = log.take(to_folder(contents.declaring(recipe_key=key()), resources, output), "output")
+        summarize(contents.replace(remarks=log.summary(contents, len(recipe.inputs))), output)
+    return [{"level": logging.getLevelName(each.level).lower(), "text": each.text} for each in log.messages]
+
+
+def _dry_run(recipe: Recipe, found: list[Inputs | None]) -> dict[str, Any]:
+    from varprep.pipeline.recipes.estimate import estimate
+    from varprep.store.publish.output import inspecting
+
+    with inspecting(dataclasses.replace(recipe.job, output=None, scheduler=None, temp_dir=None)) as resources:
+        return estimate(recipe, found, resources)
+
+
+run = public("run", RunOptions, _run)

@@ -1,0 +1,56 @@
+"""The manifest's figures, taken from the plan."""
+
+import dataclasses
+
+import numpy as np
+
+from varprep.base import large
+from varprep.base.arrays import Ints, total
+from varprep.model.contents import Contents, Split
+from varprep.model.ledger import Count
+from varprep.model.manifest import Manifest, SplitFacts
+from varprep.options.job import RENDERED
+from varprep.targets import TARGETS, rendering_of
+
+
+def describe(contents: Contents) -> Manifest:
+    """The manifest with every split's counts brought up to date, and with no files yet."""
+    manifest = contents.manifest
+    if manifest.rows:
+        most = max(int(split.rows.counts.max()) for split in contents.splits.values() if split.rows)
+        manifest = dataclasses.replace(manifest, rows=dataclasses.replace(manifest.rows, most_pieces=most))
+    tokens = source_tokens(contents.train, len(manifest.sources)).tolist()
+    return dataclasses.replace(
+        manifest,
+        splits={name: split_facts(split, manifest) for name, split in contents.splits.items()},
+        sources=tuple(dataclasses.replace(s, tokens=count) for s, count in zip(manifest.sources, tokens, strict=True)),
+        other_files=(),
+        compression=None,
+        layout=RENDERED,
+        token_files=(),
+        unscheduled=(),
+    )
+
+
+def source_tokens(split: Split, sources: int) -> Ints:
+    """The tokens that a split stores from each source."""
+    pieces = split.pieces
+    if sources == 1:
+        return np.array([split.stored_total(pieces.length)])
+    return large.bincount(split.stored(pieces.source), sources, split.stored(pieces.length))
+
+
+def split_facts(split: Split, manifest: Manifest) -> SplitFacts:
+    stored = Count(
+        len(split.pieces if split.rows is None else split.rows.order), split.stored_total(split.pieces.length)
+    )
+    if stored != split.ledger.stored:
+        raise AssertionError(f"the plan holds {stored}, and the ledger says {split.ledger.stored}")
+    trained, padding = split.stored_total(split.pieces.trained), 0
+    if manifest.rows and (rendering_of(manifest).pads or manifest.is_preference):  # TRL pads those to the width
+        repeated_prompts = split.stored_total(split.pieces.prompt) if manifest.examples.sides > 1 else 0
+        padding = manifest.row_sides * total(split.cells) - stored.tokens - repeated_prompts
+        if TARGETS[manifest.rows.target].trains_on_padding:  # such a trainer knows no boundaries either
+            trained = len(split) * manifest.rows.seq_len
+    ledger = split.ledger.flat() if len(manifest.sources) == 1 else split.ledger
+    return SplitFacts(len(split), stored.examples, stored.tokens, trained, padding, ledger)

@@ -1,0 +1,280 @@
+"""Gives every piece a place in a token file: in new files for `indexed`, or in those of the inputs for `linked`."""
+
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from varprep.base import files, large, machine
+from varprep.base.arrays import Ints, ends_of, starts_of, total
+from varprep.errors import UsageError, VarprepError
+from varprep.model.channels import MASK, TRAINED, WEIGHTS
+from varprep.model.checked import CheckedWriter
+from varprep.model.contents import Batch, Split
+from varprep.model.ledger import Ledger
+from varprep.model.manifest import MANIFEST, Manifest, TokenFile, read_manifest
+from varprep.model.pieces import PLACE, GrowingPieces, Pieces
+from varprep.model.tokens import TokenArrays, Tokens, bytes_per_token, shape_of
+from varprep.plan.rows import Rows
+from varprep.runtime.resources import Resources
+from varprep.store import folder, shards
+from varprep.store.indexed import token_files
+from varprep.store.indexed.plan import address
+from varprep.store.indexed.token_files import StoredTokens
+from varprep.store.publish.output import Output
+
+_LARGEST_FILE = 128_000_000  # bytes
+_SORTING_BYTES = 32  # for each piece; `_distinct` holds many arrays at once
+_FILES, _SMALL_FILE = 64, 8_000_000  # a smaller store still has files enough for all workers
+_CHECKED_AT_ONCE = 32_000_000  # bytes; a store this small is read whole in less time than a command takes to start
+
+
+def distinct_tokens(pieces: Pieces) -> tuple[Pieces, Rows | None, Pieces]:
+    """The stretches that hold each token of these pieces once, grouped by example, and the pieces moved onto them.
+
+    They lie end to end from address 0, by source, example and place in the example. That order depends only on what
+    the pieces hold, so every way to a dataset gives the same token files. A stretch's `offset` is its place in the
+    piece that it is taken from. There are no groups if each example has one stretch.
+    """
+    needed = pieces.only(*PLACE, "offset", "tail_offset", "source", "example", "hash", "plain")
+    stretches, counts, tokens = GrowingPieces(), large.Growing(), 0
+    moved = {"start": large.zeros(len(pieces))}
+    for chosen in _whole_examples(needed):
+        new, ends, placed = _distinct(needed.take(chosen))
+        moved["start"][chosen] = placed.start + tokens
+        for name in ("skip", "tail_skip"):
+            if getattr(placed, name).any():
+                moved[name] = moved[name] if name in moved else large.zeros(len(pieces), np.int32)
+                moved[name][chosen] = getattr(placed, name)
+        stretches.append(new)
+        counts.append(np.broadcast_to(np.int64(1), len(new)) if len(ends) == len(new) else np.diff(ends, prepend=0))
+        tokens += total(new.length)
+    distinct = stretches.finish()
+    examples = (
+        None if len(counts) == len(distinct) else Rows(large.arange(len(distinct)), large.cumsum(counts.finish()))
+    )
+    return distinct, examples, pieces.replace(skip=0, tail_skip=0).replace(**moved)
+
+
+def _whole_examples(pieces: Pieces) -> Iterable[Ints | slice]:
+    """The pieces, those of a few examples at a time, by source and example."""
+    if large.fits(_SORTING_BYTES * len(pieces)):
+        return [slice(None)]
+    if large.is_uniform(pieces.source) and large.is_sorted(pieces.example):
+        return large.stretches_of_equals(pieces.example)
+    return large.groups(pieces.source, pieces.example)
+
+
+def _distinct(pieces: Pieces) -> tuple[Pieces, Ints, Pieces]:
+    """`distinct_tokens` in memory. It gives where each example's stretches end."""
+    body = pieces.length - pieces.head - pieces.tail
+    parts = [  # the length, the place in the example, in the piece, and in the old tokens
+        (pieces.head, np.zeros_like(body), np.zeros_like(body), pieces.start),
+        (body, pieces.offset, pieces.head, pieces.start + pieces.head + pieces.skip),
+        (pieces.tail, pieces.tail_offset, pieces.head + body, pieces.start + pieces.head + pieces.skip + body),
+    ]
+    chosen = [np.flatnonzero(part[0]) for part in parts]
+    length, place, offset, start = (
+        np.concatenate([part[column][some] for part, some in zip(parts, chosen, strict=True)]) for column in range(4)
+    )
+    start[len(start) - len(chosen[2]) :] += pieces.tail_skip[chosen[2]]
+    piece = np.concatenate(chosen)
+
+    position = (_example_numbers(pieces)[piece] << 31) + place
+    order = np.argsort(2 * position + (offset == 0), kind="stable")
+    position, length = position[order], length[order]
+    overlap = np.maximum(np.append(0, np.maximum.accumulate(position + length)[:-1]) - position, 0)
+    new = np.maximum(length - overlap, 0)
+    moved = np.empty(len(order), np.int64)
+    moved[order] = starts_of(new) - overlap
+
+    kept = np.flatnonzero(new)
+    taken, overlap = order[kept], overlap[kept]
+    offset = offset[taken] + overlap
+    stretches = Pieces.of(
+        new[kept],
+        start=start[taken] + overlap,
+        offset=offset if offset.any() else 0,
+        plain=pieces.plain[piece[taken]],
+        hash=pieces.hash[piece[taken]],
+    )
+    ends = np.flatnonzero(np.diff(position[kept] >> 31, append=-1)) + 1
+    return stretches, ends, _at(pieces, chosen, np.split(moved, ends_of(np.array(list(map(len, chosen))))[:2]))
+
+
+def _example_numbers(pieces: Pieces) -> Ints:
+    """A number for each piece's example, which rises with its source and its number there."""
+    key = (pieces.source.astype(np.int64) << 44) + pieces.example
+    order = np.argsort(key, kind="stable")
+    is_new = np.diff(key[order], prepend=-1) != 0
+    if (np.diff(pieces.hash[order]) != 0)[~is_new[1:]].any():  # runs that were joined may number examples alike
+        order = np.lexsort((pieces.hash, key))
+        is_new[1:] |= np.diff(pieces.hash[order]) != 0
+    numbers = np.empty(len(key), np.int64)
+    numbers[order] = np.cumsum(is_new)
+    return numbers
+
+
+def _at(pieces: Pieces, chosen: Sequence[Ints], addresses: Sequence[Ints]) -> Pieces:
+    """The pieces with their heads, bodies and tails at these addresses."""
+    body = pieces.length - pieces.head - pieces.tail
+    start = np.empty(len(pieces), np.int64)
+    for some, at in reversed(list(zip(chosen, addresses, strict=True))):
+        start[some] = at
+    skip, tail_skip = np.zeros((2, len(pieces)), np.int32)
+    skip[chosen[1]] = addresses[1] - (start + pieces.head)[chosen[1]]
+    tail_skip[chosen[2]] = addresses[2] - (start + pieces.head + skip + body)[chosen[2]]
+    return pieces.replace(start=start, skip=skip if skip.any() else 0, tail_skip=tail_skip if tail_skip.any() else 0)
+
+
+def write_tokens(
+    name: str, split: Split, manifest: Manifest, resources: Resources, output: Output
+) -> tuple[Split, list[TokenFile], list[shards.Written]]:
+    """Write a split's token files, which follow `manifest.token_files`. Gives the split with its new addresses."""
+    stretches, examples, pieces = distinct_tokens(split.pieces)
+    widths = stretches.length if examples is None else examples.sums(stretches.length)
+    size = max(total(widths) * bytes_per_token(manifest.channels) // _FILES, _SMALL_FILE)
+    options = dataclasses.replace(output.options, shard_size=min(int(output.options.shard_size), _LARGEST_FILE, size))
+    written = shards.write_shards(
+        name,
+        Split(stretches, split.tokens, Ledger(), examples, widths),
+        dataclasses.replace(manifest, rows=None, run=None),
+        shards.ShardFormat(_names, _write, _bytes, functools.partial(_one_batch, of_rows=bool(manifest.rows))),
+        resources,
+        dataclasses.replace(output, options=options),
+    )
+    counts = np.array([total(widths[file.start : file.stop]) for file in written])
+    made = [TokenFile(int(n), manifest.channels, f.files[0], f.files[1]) for n, f in zip(counts, written, strict=True)]
+    start = _addresses(pieces.start, starts_of(counts), len(manifest.token_files) + np.arange(len(counts)))
+    return split.replace(pieces=pieces.replace(start=start), tokens=Tokens([], ())), made, written
+
+
+def _addresses(starts: Ints, bases: Ints, numbers: Ints) -> Ints:
+    """Addresses as a plan has them, where the token files of these numbers begin at `bases`."""
+
+    def of(some: Ints) -> Ints:
+        index = np.searchsorted(bases, some, side="right") - 1
+        return address(numbers[index], some - bases[index])
+
+    return large.compute(of, starts)
+
+
+def _names(split: str, index: int, count: int) -> tuple[str, str]:
+    """`datasets` doesn't know these suffixes, so it takes none of the files for data."""
+    name = f"tokens/{split}-{index:05d}-of-{count:05d}"
+    return f"{name}.arrows", f"{name}.checksums"
+
+
+def _one_batch(split: Split, start: int, stop: int, unit: int, *, of_rows: bool) -> Iterator[Batch]:
+    """One batch that has all the tokens, and in place of their pieces just the first one."""
+    count, entries, done = total(split.cells[start:stop]), split.entries(start, stop), 0
+    shapes = {channel: shape_of(channel, count) for channel in split.tokens.channels}
+    tokens = TokenArrays({c.name: large.zeros(math.prod(s), c.dtype).reshape(s) for c, s in shapes.items()})
+    for chunk in large.chunks(entries.stop - entries.start):
+        some = split.entry_pieces(slice(entries.start + chunk.start, entries.start + chunk.stop))
+        size = total(some.length)
+        gathered = split.tokens.gather(*some.spans(), out=tokens[done : done + size])
+        if of_rows:
+            _forget_untrained(some, gathered)
+        done += size
+    yield split.part(start, start + 1).whole(tokens)
+
+
+def _forget_untrained(stretches: Pieces, tokens: TokenArrays) -> None:
+    """Rendered rows keep neither the mark of a piece's first token nor an untrained token's weight, so nor do these."""
+    channels, is_first = tokens.channels, stretches.offset == 0
+    firsts = starts_of(stretches.length)[is_first]
+    if MASK in channels:
+        channels[MASK][firsts] = stretches.plain[is_first]
+    if WEIGHTS.name in channels:
+        channels[WEIGHTS.name][firsts] = 0
+        channels[WEIGHTS.name][~tokens.values(TRAINED)] = 0
+
+
+def _write(batches: Iterator[Batch], sinks: Sequence[CheckedWriter], manifest: Manifest) -> None:
+    (batch,) = batches
+    token_files.write(batch.tokens, manifest.channels, *sinks)
+
+
+def _bytes(split: Split, manifest: Manifest) -> Ints:
+    return shards.times(split.cells, bytes_per_token(manifest.channels))
+
+
+def is_stored(splits: Sequence[Split]) -> bool:
+    """Whether all the tokens lie in token files, so that a plan can point to them."""
+    return all(isinstance(segment, StoredTokens) for split in splits for segment in split.tokens.segments)
+
+
+def link(splits: Sequence[Split], location: str | None) -> tuple[list[Split], tuple[TokenFile, ...]]:
+    """The splits with addresses in their inputs' token files, and those files as seen from `location`."""
+    if not is_stored(splits):
+        raise not_linkable()
+    used: dict[str, TokenFile] = {}
+    for split in splits:
+        for index in split.tokens.segments_used(split.pieces.start).tolist():
+            stored = split.tokens.segments[index]
+            assert isinstance(stored, StoredTokens)
+            seen_from_here = dataclasses.replace(stored.file, folder=_path_to(stored.folder, location))
+            used.setdefault(stored.file.data.checksum, seen_from_here)
+    numbers = {checksum: number for number, checksum in enumerate(sorted(used))}
+    linked = []
+    for split in splits:
+        checksums = [segment.file.data.checksum for segment in split.tokens.segments]  # type: ignore[attr-defined]
+        number = np.array([numbers.get(checksum, -1) for checksum in checksums])
+        start = _addresses(split.pieces.start, split.tokens.bases, number)
+        linked.append(split.replace(pieces=split.pieces.replace(start=start), tokens=Tokens([], ())))
+    return linked, tuple(used[checksum] for checksum in numbers)
+
+
+def not_linkable() -> UsageError:
+    return UsageError(
+        "--layout linked stores no tokens, and those of this input are in no indexed dataset. Write the input with "
+        "--layout indexed first, or pass --layout indexed here."
+    )
+
+
+def _path_to(store: str, location: str | None) -> str:
+    if files.is_url(store) or location is None:
+        return files.redact(store)
+    if files.is_url(location):
+        raise UsageError(
+            f"{files.redact(location)} can't link to {store}, which is on this machine. Upload that first, or pass "
+            "--layout indexed."
+        )
+    return os.path.relpath(store, os.path.realpath(location))
+
+
+def folder_of(file: TokenFile, location: str) -> str:
+    """The absolute path or the URL of the dataset that holds a token file of the one at `location`."""
+    return files.resolve(location, file.folder or ".")
+
+
+def open_store(location: str, manifest: Manifest) -> Tokens:
+    """A dataset's tokens, at the addresses of its plan. What a look at the folders can show to be wrong is refused."""
+    size = sum(file.data.size for file in manifest.token_files)
+    homes = {path: folder_of(file, location) for path, file in {f.folder: f for f in manifest.token_files}.items()}
+    stays_cached = size < machine.memory() // 4
+    segments = [StoredTokens(homes[file.folder], file, stays_cached) for file in manifest.token_files]
+    held = {home: _held_by(home, location) for path, home in homes.items() if path}
+    for segment in segments:
+        if segment.file.folder and segment.file.data not in held[segment.folder]:
+            raise VarprepError(
+                f"{files.redact(location)} takes its tokens from {files.redact(segment.folder)}, which now holds "
+                "other tokens. Put the original back, or build the linked dataset again."
+            )
+        if not files.is_url(segment.folder):
+            folder.read_stored(segment.folder, segment.file.data, check=size <= _CHECKED_AT_ONCE)
+            folder.read_stored(segment.folder, segment.file.checksums, check=size <= _CHECKED_AT_ONCE)
+    return Tokens(segments, manifest.channels)
+
+
+def _held_by(home: str, location: str) -> set[object]:
+    if files.size(files.join(home, MANIFEST)) is None:
+        raise VarprepError(
+            f"{files.redact(location)} takes its tokens from {files.redact(home)}, which is missing. "
+            "Put it there: a linked dataset moves only together with its tokens."
+        )
+    return {file.data for file in read_manifest(home).token_files if file.folder is None}

@@ -1,0 +1,181 @@
+"""A dataset as one Arrow IPC stream of unpadded pieces, or of a plan over the tokens of indexed datasets.
+
+A stream that is cut between two batches still reads as valid. So ours ends in a trailer, an empty batch that carries
+the final manifest, and a reader that doesn't get it fails.
+"""
+
+import collections
+import contextlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+
+from varprep.base import arrow, large
+from varprep.base.arrays import IGNORE
+from varprep.errors import VarprepError
+from varprep.model.channels import WEIGHTS
+from varprep.model.contents import HISTORY_FOLDER, Batch
+from varprep.model.manifest import Manifest
+from varprep.model.tokens import TokenArrays, shape_of
+from varprep.options.job import LINKED
+from varprep.store import provenance
+from varprep.store.indexed import placing, plan
+
+_PROVENANCE, _PLAN, _CHANNEL = "_provenance", "_plan", "_channel:"
+_MANIFEST, _READ_FROM, _SPLIT, _FILE = b"varprep.manifest", b"varprep.read_from", b"varprep.split", b"varprep.file:"
+_FILE_PART = 2**23
+"""A batch's metadata holds under 2 GB, so all but the end of a longer file, such as a history, goes ahead in parts."""
+_ARROW_MARK = b"\xff\xff\xff\xff"
+
+
+def _widen(stream: IO[bytes]) -> None:
+    """Raise a pipe's buffer from 64 kB, at which the two processes mostly wake each other."""
+    with contextlib.suppress(ImportError, AttributeError, OSError, ValueError):
+        import fcntl
+
+        fcntl.fcntl(stream.fileno(), fcntl.F_SETPIPE_SZ, 1 << 20)
+
+
+class PipeWriter:
+    """`head` is the manifest as far as it is known before any data, and fixes the schema."""
+
+    def __init__(self, stream: IO[bytes], head: Manifest, read_from: Sequence[str]) -> None:
+        _widen(stream)
+        self._stream, self._head = stream, head
+        if stream.seekable():  # a file, which may be passed on, and which no stage is reading at the same time
+            read_from = ()
+        self._metadata = {_MANIFEST: head.to_json(), _READ_FROM: json.dumps(read_from)}
+        self._writer: pa.RecordBatchStreamWriter | None = None
+
+    def write(self, split: str, batch: Batch) -> None:
+        is_linked = self._head.layout == LINKED
+        columns = {_PLAN: plan.to_arrow(batch, self._head).to_struct_array()} if is_linked else self._columns(batch)
+        columns[_PROVENANCE] = provenance.to_arrow(batch, self._head).to_struct_array()
+        record = pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
+        if self._writer is None:
+            self._schema = record.schema.with_metadata(self._metadata)
+            self._writer = pa.ipc.new_stream(self._stream, self._schema)
+        self._writer.write_batch(record, custom_metadata={_SPLIT: split})
+
+    def _columns(self, batch: Batch) -> dict[str, pa.Array]:
+        lengths = arrow.numbers(provenance.column_of(batch, batch.pieces.length))
+        columns = {"input_ids": arrow.ragged(batch.ids, lengths)}
+        if self._head.has_mask:
+            columns["labels"] = arrow.ragged(batch.labels, lengths)
+        # Weights may first turn up late in an input, so every batch has their column. It is empty if all are 1.
+        weights = batch.tokens.channels.get(WEIGHTS.name, np.zeros(0, WEIGHTS.dtype))
+        columns[_CHANNEL + WEIGHTS.name] = arrow.ragged(weights, lengths * bool(len(weights)))
+        for channel in self._head.token_columns:
+            values = batch.tokens.values(channel).reshape(-1)
+            columns[_CHANNEL + channel.name] = arrow.ragged(values, lengths * (channel.size or 1))
+        if batch.pieces.extras is not None:
+            columns |= {name: arrow.fresh(batch.pieces.extras[name]) for name in self._head.kept_columns}
+        return columns
+
+    def finish(self, manifest: Manifest, attachments: Mapping[str, bytes]) -> None:
+        assert self._writer is not None, "a dataset is never empty"
+        empty = pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in self._schema], schema=self._schema)
+        carried = {}
+        for name, data in attachments.items():
+            key, last = _FILE + name.encode(), max(len(data) - 1, 0) // _FILE_PART * _FILE_PART
+            for start in range(0, last, _FILE_PART):
+                self._writer.write_batch(empty, custom_metadata={key: bytes(data[start : start + _FILE_PART])})
+            carried[key] = bytes(data[last:])
+        self._writer.write_batch(empty, custom_metadata={_MANIFEST: manifest.to_json(), **carried})
+        self._writer.close()
+        self._stream.flush()
+
+
+@dataclass(frozen=True)
+class Arrival:
+    split: str
+    placed: provenance.PlacedPieces
+    tokens: TokenArrays
+
+
+class PipeReader:
+    """`manifest` is the head until `arrivals` has run out, and the final one after."""
+
+    def __init__(self, stream: IO[bytes], name: str) -> None:
+        _widen(stream)
+        self._stream, self._name = stream, name
+        self.attachments: dict[str, bytes] = {}
+        first = stream.peek(4)[:4]  # type: ignore[attr-defined]
+        if not first:
+            raise VarprepError(f"{name} is empty: the stage before this one failed or is missing. Nothing was written.")
+        if not _ARROW_MARK.startswith(first):
+            raise self._foreign()
+        with self._reading():
+            self._reader = pa.ipc.open_stream(stream)
+        metadata = self._reader.schema.metadata or {}
+        if _MANIFEST not in metadata:
+            raise self._foreign()
+        self.manifest = Manifest.from_json(metadata[_MANIFEST], name)
+        self.read_from = tuple(json.loads(metadata[_READ_FROM]))
+        self.store = placing.open_store(name, self.manifest) if self.manifest.layout == LINKED else None
+        """The tokens, if the pipe brings only a plan."""
+
+    def arrivals(self) -> Iterator[Arrival]:
+        parts = collections.defaultdict[str, large.Growing](large.Growing)
+        while True:
+            with self._reading():
+                record, metadata = self._reader.read_next_batch_with_custom_metadata()
+                for key in filter(lambda key: key.startswith(_FILE), metadata):
+                    parts[key[len(_FILE) :].decode()].append(np.frombuffer(metadata[key], np.uint8))
+                if _MANIFEST in metadata:
+                    break
+                if _SPLIT not in metadata:
+                    continue
+                arrival = Arrival(metadata[_SPLIT].decode(), *self._contents_of(record))
+            yield arrival
+        self.manifest = Manifest.from_json(metadata[_MANIFEST], self._name)
+        self.attachments = {
+            name: (arrow.as_bytes if name.startswith(HISTORY_FOLDER) else bytes)(data.finish())
+            for name, data in parts.items()
+        }
+        if any(name.startswith("/") or ".." in name.split("/") for name in self.attachments):
+            raise self._foreign()
+        if len(self._stream.read(9)) > 8:  # Arrow's end mark is 8 bytes
+            raise VarprepError(f"{self._name} goes on after the dataset's end. Join datasets with `varprep mix`.")
+
+    def _contents_of(self, record: pa.RecordBatch) -> tuple[provenance.PlacedPieces, TokenArrays]:
+        origin = pa.RecordBatch.from_struct_array(record[_PROVENANCE])
+        if self.store is not None:
+            places = pa.RecordBatch.from_struct_array(record[_PLAN])
+            return plan.from_arrow(places, origin, self.manifest, self.store), TokenArrays({})
+        placed = provenance.from_arrow(origin, self.manifest, record)
+        ids, lengths = arrow.lists(record["input_ids"])
+        if not np.array_equal(lengths, arrow.numbers(origin["length"])):
+            raise self._cut()
+        mask = arrow.lists(record["labels"])[0] != IGNORE if "labels" in record.schema.names else None
+        extra = {
+            channel.name: arrow.lists(record[_CHANNEL + channel.name])[0].reshape(shape_of(channel, len(ids)))
+            for channel in self.manifest.token_columns
+        }
+        name = _CHANNEL + WEIGHTS.name  # which a pipe that an older version saved lacks
+        if name in record.schema.names and len(weights := arrow.lists(record[name])[0]):
+            extra[WEIGHTS.name] = weights
+        return placed, TokenArrays({**TokenArrays.of(ids, mask).channels, **extra})
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (StopIteration, OSError, pa.ArrowException, KeyError, TypeError, ValueError, IndexError) as error:
+            raise self._cut() from error
+
+    def _cut(self) -> VarprepError:
+        return VarprepError(
+            f"{self._name} ended before the dataset did: the stage before this one failed, or the pipe was cut. "
+            "Nothing was written."
+        )
+
+    def _foreign(self) -> VarprepError:
+        return VarprepError(
+            f"{self._name} is not a varprep dataset. Records go through `varprep tokenize` first; "
+            "later stages take its output or a dataset's folder."
+        )

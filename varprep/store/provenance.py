@@ -1,0 +1,142 @@
+"""Provenance as Arrow: one entry for each stored piece, the same in a folder and in a pipe."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from varprep.base import arrow, large
+from varprep.base.arrays import Ints, run_sums, starts_of
+from varprep.model.contents import Batch, Split
+from varprep.model.ledger import Ledger
+from varprep.model.manifest import Manifest
+from varprep.model.pieces import TURNS, GrowingPieces, Pieces
+from varprep.model.tokens import TokenArrays, Tokens
+from varprep.plan.rows import Rows
+
+_ALWAYS = ("example", "source", "copy", "file", "line", "hash", "full_length", "head", "offset", "length", "trained")
+_OFTEN_UNIFORM = ("source", "copy", "file", "head", "offset", "plain")
+
+
+def piece_columns(manifest: Manifest) -> tuple[str, ...]:
+    is_blend = manifest.is_weighted and not manifest.is_undrawn
+    return (*_ALWAYS, *manifest.piece_columns, *(("packed_row", "packed_piece") if manifest.run or is_blend else ()))
+
+
+def columns_of(batch: Batch, manifest: Manifest, names: Sequence[str]) -> dict[str, pa.Array]:
+    """Each piece's row, and these of its own columns."""
+    by_row: dict[str, Ints] = {
+        "row": batch.first_row + np.arange(len(batch), dtype=np.int64),
+        "epoch": batch.epochs.astype(np.int32),
+    }
+    if manifest.rows:
+        by_row["width"] = batch.widths.astype(np.int32)
+    columns = {name: arrow.flat(np.repeat(values, np.maximum(batch.counts, 1))) for name, values in by_row.items()}
+    return columns | {name: column_of(batch, getattr(batch.pieces, name)) for name in names}
+
+
+def column_of(batch: Batch, values: Ints) -> pa.Array:
+    """A value for each piece. A row that is all padding gets an entry of zeros, which its length tells from a piece."""
+    empty = np.flatnonzero(batch.counts == 0)
+    return arrow.flat(np.insert(values, starts_of(batch.counts)[empty], 0) if len(empty) else values)
+
+
+def only_pieces(table: pa.RecordBatch, manifest: Manifest) -> pa.RecordBatch:
+    """Without the entries of rows that are all padding. Only a run has such rows."""
+    is_piece = arrow.numbers(table["length"]) != 0
+    return table if not manifest.run or is_piece.all() else table.filter(arrow.flat(is_piece))
+
+
+def to_arrow(batch: Batch, manifest: Manifest) -> pa.RecordBatch:
+    columns = columns_of(batch, manifest, piece_columns(manifest))
+    if manifest.examples.has_turns and not manifest.rows:
+        assert batch.pieces.extras is not None
+        columns["turns"] = arrow.fresh(batch.pieces.extras[TURNS])
+    return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
+
+
+@dataclass(frozen=True)
+class PlacedPieces:
+    """Pieces, and the consecutive rows that they fill: a `Batch` without its tokens."""
+
+    pieces: Pieces
+    first_row: int
+    counts: Ints
+    epochs: Ints
+    widths: Ints
+
+    def with_tokens(self, tokens: TokenArrays) -> Batch:
+        return Batch(self.pieces, tokens, self.first_row, self.counts, self.epochs, self.widths)
+
+
+def from_arrow(
+    table: pa.RecordBatch, manifest: Manifest, data: pa.RecordBatch | None = None, names: Sequence[str] | None = None
+) -> PlacedPieces:
+    """The inverse of `to_arrow`. Kept columns are taken from `data`. Nothing in the result points into either."""
+    columns: dict[str, Ints | int] = {"plain": 0} if manifest.is_preference else {}
+    entries = only_pieces(table, manifest)
+    for name in names or piece_columns(manifest):
+        values = arrow.numbers(entries[name])
+        is_uniform = name in _OFTEN_UNIFORM and len(values) and (values == values[0]).all()
+        columns[name] = int(values[0]) if is_uniform else values.copy()
+    extras = {TURNS: table["turns"]} if "turns" in table.schema.names else {}
+    if data is not None:
+        extras |= {name: data[name] for name in manifest.kept_columns}
+    copies = pa.Table.from_arrays([arrow.fresh(column) for column in extras.values()], list(extras)) if extras else None
+    pieces = Pieces.of(np.asarray(columns.pop("length")), copies, **columns)
+    rows = arrow.numbers(table["row"])
+    firsts = np.flatnonzero(np.diff(rows, prepend=-1))
+    widths = arrow.numbers(table["width"])[firsts] if manifest.rows else pieces.length
+    counts = np.diff(firsts, append=len(rows)) if manifest.rows else np.broadcast_to(1, len(rows))
+    if len(entries) < len(table):
+        counts = run_sums(arrow.numbers(table["length"]) != 0, counts)
+    epochs = arrow.numbers(table["epoch"])[firsts] if manifest.rows else np.broadcast_to(0, len(rows))
+    return PlacedPieces(pieces, int(rows[0]), counts, epochs, widths)
+
+
+class GrowingPlaced:
+    """The pieces and rows of a split, built from front to back."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._pieces, self._first_row = GrowingPieces(), -1
+        self._by_row = [large.Growing() for _ in range(3 if manifest.rows else 0)]
+
+    def extend(self, parts: Iterable[PlacedPieces]) -> "GrowingPlaced":
+        for part in parts:
+            self._first_row = part.first_row if self._first_row < 0 else self._first_row
+            self._pieces.append(part.pieces)
+            for column, values in zip(self._by_row, (part.counts, part.epochs, part.widths), strict=False):
+                column.append(values)
+        return self
+
+    def finish(self) -> PlacedPieces:
+        pieces = self._pieces.finish()
+        of_examples = [np.broadcast_to(1, len(pieces)), np.broadcast_to(0, len(pieces)), pieces.length]
+        return PlacedPieces(pieces, self._first_row, *([column.finish() for column in self._by_row] or of_examples))
+
+
+def gathered(parts: Iterable[PlacedPieces], manifest: Manifest) -> PlacedPieces:
+    """Concatenate the parts, of which there must be at least one."""
+    return GrowingPlaced(manifest).extend(parts).finish()
+
+
+def joined(parts: Iterable[PlacedPieces], tokens: Tokens, ledger: Ledger, manifest: Manifest) -> Split:
+    """The split whose pieces are `parts`, which have their addresses in `tokens`."""
+    whole = gathered(parts, manifest)
+    if not manifest.rows:
+        return Split(whole.pieces, tokens, ledger)
+    rows = Rows(large.arange(len(whole.pieces)), large.cumsum(whole.counts))
+    return Split(whole.pieces, tokens, ledger, rows, whole.widths, whole.epochs)
+
+
+def assemble(parts: Iterable[PlacedPieces], tokens: Tokens, ledger: Ledger, manifest: Manifest) -> Split:
+    """Like `joined`, for pieces whose tokens lie in their own order in `tokens`."""
+    split = joined(parts, tokens, ledger, manifest)
+    start = large.cumsum(split.pieces.length, before=True)
+    # Each segment begins one address later than its tokens alone would make it.
+    firsts = np.searchsorted(start, tokens.bases[1:] - np.arange(1, len(tokens.bases))).tolist()
+    for shift, (first, stop) in enumerate(itertools.pairwise([*firsts, len(start)]), 1):
+        start[first:stop] += shift
+    return split.replace(pieces=split.pieces.moved(start))

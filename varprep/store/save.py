@@ -1,0 +1,149 @@
+"""From `Contents` to a folder or a pipe. Targets are rendered here and nowhere else."""
+
+import dataclasses
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+
+import pyarrow as pa
+
+from varprep.base import digests, files, words
+from varprep.base.arrays import Ints, total
+from varprep.model.checked import CheckedWriter
+from varprep.model.contents import Batch, Contents, Split
+from varprep.model.manifest import MANIFEST, TRAIN, UNSCHEDULED, Manifest, Shard, StoredFile
+from varprep.model.privacy import public_manifest
+from varprep.model.tokens import bytes_per_token
+from varprep.options.job import INDEXED, LINKED, RENDERED
+from varprep.runtime.resources import Resources
+from varprep.store import folder, provenance, shards, spill
+from varprep.store.card import card
+from varprep.store.describe import describe
+from varprep.store.indexed import placing, plan
+from varprep.store.pipe import PipeWriter
+from varprep.store.publish.destination import check_room
+from varprep.store.publish.output import Output
+from varprep.store.shards import ShardFormat
+from varprep.targets import rendering_of, short_settings
+
+_PROVENANCE_BYTES, _PLAN_BYTES = 80, 35  # for each piece; a plan and its provenance are compressed
+_LARGE = 1_000_000_000  # bytes
+_BEST_COMPRESSION = 20  # a ratio that only rows of nearly all padding pass
+
+
+def to_pipe(contents: Contents, resources: Resources, output: Output) -> Contents:
+    """Tokens that lie in an indexed dataset stay there, unless `--layout indexed` asks for them to be sent along."""
+    manifest, splits = public_manifest(describe(contents)), list(contents.splits.values())
+    is_linked = output.options.layout != INDEXED and placing.is_stored(splits)
+    if is_linked:
+        splits, token_files = placing.link(splits, None)
+        manifest = dataclasses.replace(manifest, layout=LINKED, token_files=token_files)
+    writer = PipeWriter(sys.stdout.buffer, manifest, contents.read_from)
+    for name, split in _with_unscheduled(dict(zip(contents.splits, splits, strict=True))).items():
+        ready = split if is_linked else spill.sequential(split, resources, shards.plan_key(split, manifest))
+        for batch in plan.batches(split, 0, len(split)) if is_linked else ready.batches():
+            writer.write(name, batch)
+    writer.finish(manifest, contents.attachments)
+    return contents.replace(manifest=manifest)
+
+
+def _with_unscheduled(splits: dict[str, Split]) -> dict[str, Split]:
+    left = plan.unscheduled(splits[TRAIN])
+    return splits if left is None else splits | {UNSCHEDULED: left}
+
+
+def rendered(batch: Batch, manifest: Manifest) -> pa.RecordBatch:
+    columns = rendering_of(manifest).render(batch, manifest)
+    return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
+
+
+def rendered_bytes(split: Split, manifest: Manifest) -> Ints:
+    return shards.times(split.cells, 4 * rendering_of(manifest).token_columns)
+
+
+def _write_arrow(batches: Iterator[Batch], sinks: Sequence[CheckedWriter], manifest: Manifest) -> None:
+    records = ([rendered(batch, manifest), provenance.to_arrow(batch, manifest)] for batch in batches)
+    shards.write_streams(records, sinks, manifest.compression)
+
+
+_ARROW = ShardFormat(folder.shard_names, _write_arrow, rendered_bytes)
+
+
+def stored_size(contents: Contents, layout: str = RENDERED, times: float = 1) -> int:
+    """About how many bytes the dataset's folder takes, uncompressed, if its train split is stored this many times."""
+    manifest, size = contents.manifest, 0.0
+    token = bytes_per_token(manifest.channels) - 7 / 8 * manifest.has_mask
+    for name, split in contents.splits.items():
+        repeats, pieces = times if name == TRAIN else 1, split.ledger.stored.examples
+        if layout == RENDERED:
+            size += repeats * (total(split.cells) * 4 * rendering_of(manifest).token_columns)
+        size += repeats * pieces * (_PROVENANCE_BYTES if layout == RENDERED else _PLAN_BYTES)
+        size += (layout == INDEXED) * token * (split.ledger.kept - split.ledger.copied).tokens
+    return round(size)
+
+
+def prepare(contents: Contents, output: Output, size: int) -> Manifest:
+    """The manifest to write shards under, once it is clear that the destination has room for `size` bytes."""
+    destination, compression = (
+        output.destination,
+        None if output.options.compression == "none" else output.options.compression,
+    )
+    assert destination is not None
+    check_room(destination.folder, size // (_BEST_COMPRESSION if compression else 1), destination.name)
+    return dataclasses.replace(public_manifest(describe(contents)), compression=compression)
+
+
+def to_folder(contents: Contents, resources: Resources, output: Output) -> Contents:
+    assert output.destination is not None
+    layout, name = output.options.layout, output.destination.name
+    if not contents.splits:  # an empty part
+        others = dict(contents.attachments)
+        manifest = dataclasses.replace(contents.manifest, other_files=listed(others))
+        output.destination.publish([], others | {MANIFEST: manifest.to_json()})
+        return contents
+    manifest = dataclasses.replace(prepare(contents, output, stored_size(contents, layout)), layout=layout)
+    splits = dict(contents.splits)
+    written: list[shards.Written] = []
+    if layout == LINKED:
+        linked, token_files = placing.link(list(splits.values()), str(output.options.output))
+        splits, manifest = (
+            dict(zip(splits, linked, strict=True)),
+            dataclasses.replace(manifest, token_files=token_files),
+        )
+    for key in splits if layout == INDEXED else ():
+        splits[key], new_files, made = placing.write_tokens(key, splits[key], manifest, resources, output)
+        manifest, written = (
+            dataclasses.replace(manifest, token_files=(*manifest.token_files, *new_files)),
+            written + made,
+        )
+
+    stored = {}
+    for key, split in (splits if layout == RENDERED else _with_unscheduled(splits)).items():
+        made = shards.write_shards(
+            key, split, manifest, _ARROW if layout == RENDERED else plan.FORMAT, resources, output
+        )
+        stored[key], written = tuple(Shard(shard.stop - shard.start, *shard.files) for shard in made), written + made
+    facts = {key: dataclasses.replace(split, shards=stored[key]) for key, split in manifest.splits.items()}
+    manifest = dataclasses.replace(manifest, splits=facts, unscheduled=stored.get(UNSCHEDULED, ()))
+
+    others = {**dict(sorted(contents.attachments.items())), **folder.loader_files(manifest, card(manifest))}
+    manifest = dataclasses.replace(manifest, other_files=listed(others))
+    shard_files = [file.path for shard in written for file in shard.files]
+    output.destination.publish(shard_files, others | {MANIFEST: manifest.to_json()})
+
+    size = sum(file.size for file in manifest.stored_files())
+    done = contents.replace(manifest=manifest).noting(shards.summary(name, written, size))
+    if layout == RENDERED and size > _LARGE:
+        done = done.noting(f"with --layout indexed it would take about {words.size(stored_size(contents, INDEXED))}")
+    if layout == LINKED:
+        homes = sorted({str(file.folder) for file in manifest.token_files})
+        more = f" and {words.counted(len(homes) - 3, 'other folder')}" if len(homes) > 3 else ""
+        done = done.noting(f"its tokens stay in {', '.join(homes[:3])}{more}: keep and move them together")
+    return with_settings(done, short_settings(manifest, files.redact(name)))
+
+
+def listed(small_files: Mapping[str, bytes]) -> tuple[StoredFile, ...]:
+    return tuple(StoredFile(name, len(data), digests.of_bytes(data)) for name, data in small_files.items())
+
+
+def with_settings(contents: Contents, settings: Sequence[str]) -> Contents:
+    return contents.noting("train with:", *(f"  {line}" for line in settings)) if settings else contents

@@ -1,0 +1,116 @@
+"""What the targets' settings and refusals share."""
+
+from collections.abc import Mapping
+
+from varprep.base import words
+from varprep.errors import UsageError
+from varprep.model.manifest import VALIDATION, Manifest, RowShape
+
+
+def rows_of(manifest: Manifest) -> RowShape:
+    assert manifest.rows is not None
+    return manifest.rows
+
+
+def has_order(manifest: Manifest) -> bool:
+    """Whether a trainer that shuffled the rows would undo something."""
+    return bool(manifest.run or manifest.sort or rows_of(manifest).strategy == "ordered")
+
+
+def has_validation(manifest: Manifest) -> bool:
+    return VALIDATION in manifest.splits
+
+
+def step_sizes(manifest: Manifest) -> list[int]:
+    """The different numbers of rows that the steps of a run have."""
+    return list(dict.fromkeys(phase.step_rows for phase in manifest.phases))
+
+
+def trl_method(manifest: Manifest) -> str:
+    return {"pairs": "DPO", "unpaired": "KTO"}.get(manifest.kind, "SFT")
+
+
+def takes_one_call(manifest: Manifest) -> bool:
+    """Whether `trainer_inputs` serves rows of this target and kind."""
+    target = rows_of(manifest).target
+    return target == "trl" or (target == "hf" and (manifest.packs_pairs or not manifest.is_preference))
+
+
+def one_call(manifest: Manifest, folder: str) -> list[str]:
+    """Python that trains through `trainer_inputs`. `folder` is source code."""
+    lines, trainer, config = (
+        ["from varprep.integrations.transformers import trainer_inputs"],
+        "Trainer",
+        "TrainingArguments",
+    )
+    if rows_of(manifest).target == "trl" or manifest.is_preference:
+        trainer, config = f"{trl_method(manifest)}Trainer", f"{trl_method(manifest)}Config"
+    if manifest.is_preference:
+        lines.append(f"from varprep.integrations.trl import {trainer}")
+    return [*lines, f"{trainer}(**trainer_inputs({folder}, model, {config}())).train()"]
+
+
+def phase_shapes(manifest: Manifest) -> list[str]:
+    return [
+        f"{words.counted(phase.steps, 'step')} at batch size {phase.batch_size}, world size {phase.world_size} "
+        f"and accumulation {phase.grad_accum}"
+        for phase in manifest.phases
+    ]
+
+
+def own_loop(manifest: Manifest) -> list[str]:
+    """For a run whose step size changes, which no trainer's settings can say."""
+    return [
+        "# in a loop of your own, since the size of a step changes:",
+        *(f"# {line}" for line in phase_shapes(manifest)),
+        "from varprep.integrations.torch import loader",
+        "batches = loader(FOLDER)",
+    ]
+
+
+def ranks(manifest: Manifest) -> list[str]:
+    """The world size, as a comment: launchers set it, not the trainer's own settings."""
+    return [f"# launch on {words.counted(manifest.run.world_size, 'data-parallel rank')}"] if manifest.run else []
+
+
+def run_arguments(manifest: Manifest) -> dict[str, object]:
+    """The run, in the names of transformers' `TrainingArguments`. Left alone, `Trainer` makes 3 passes."""
+    if not (run := manifest.run):
+        return {}
+    return {
+        "max_steps": run.steps,
+        "num_train_epochs": 1,
+        "per_device_train_batch_size": run.batch_size,
+        "gradient_accumulation_steps": run.grad_accum,
+    }
+
+
+def call(name: str, arguments: Mapping[str, object]) -> str:
+    """A call in Python. Each value is written as it is, so a string is source code."""
+    return f"{name}({', '.join(f'{key}={value}' for key, value in arguments.items())})"
+
+
+def yaml_lines(values: Mapping[str, object]) -> list[str]:
+    return [f"{key}: {str(value).lower() if isinstance(value, bool) else value}" for key, value in values.items()]
+
+
+def require_multiple(manifest: Manifest, factor: int, reason: str) -> None:
+    """Refuse a `--seq-len` or a bucket that is not a multiple of `factor`, and name the nearest that are."""
+    rows = rows_of(manifest)
+    for flag, width in [("--seq-len", rows.seq_len), *(("the bucket", width) for width in rows.buckets)]:
+        if over := width % factor:
+            nearest = words.either(str(n) for n in (width - over, width - over + factor) if n)
+            raise UsageError(f"{reason}, and {flag} {width} is not a multiple of {factor}. Use {nearest}.")
+
+
+def refuse_buckets(manifest: Manifest, trainer: str) -> None:
+    if rows_of(manifest).buckets:
+        raise UsageError(
+            f"{trainer} pads for itself, so it would ignore --buckets. "
+            "Drop it, or pad for --target hf, llama-factory or torchtune."
+        )
+
+
+def refuse_packed_pairs(manifest: Manifest, trainer: str) -> None:
+    if manifest.packs_pairs:
+        raise UsageError(f"{trainer} takes each pair in a row of its own. Use `varprep pad`, or --target hf or trl.")

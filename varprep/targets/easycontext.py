@@ -1,0 +1,37 @@
+"""EasyContext's `train.py`."""
+
+from varprep.base import words
+from varprep.errors import UsageError
+from varprep.model.manifest import Manifest
+from varprep.targets import advice, windows
+from varprep.targets.base import Rendering, Target
+
+
+def rendering(manifest: Manifest) -> Rendering:
+    found = windows.rendering(manifest, "EasyContext")
+    sharing = advice.rows_of(manifest).sequence_parallel
+    advice.require_multiple(manifest, 2 * sharing, "EasyContext gives each sequence-parallel rank two chunks of a row")
+    if sharing > 1 and manifest.run and manifest.run.world_size > 1:
+        raise UsageError(
+            f"with --sequence-parallel {sharing}, all of EasyContext's GPUs read the same rows and count as one rank. "
+            "Pass --world-size 1, and raise --grad-accum for larger steps."
+        )
+    return found
+
+
+def settings(manifest: Manifest) -> list[str]:
+    rows, run = advice.rows_of(manifest), manifest.run
+    mode = "zigzag_ring_attn" if rows.sequence_parallel > 1 else "data_parallel"
+    lines = [f"train.py --dataset FOLDER --seq-length {rows.seq_len} --parallel_mode {mode}"]
+    if run:
+        lines[0] += (
+            f" --batch-size {run.batch_size} --gradient-accumulate-every {run.grad_accum} --max-train-steps {run.steps}"
+        )
+    if run or rows.sequence_parallel > 1:
+        lines.append(f"# launch on {words.counted(rows.sequence_parallel * (run.world_size if run else 1), 'GPU')}")
+    if advice.has_order(manifest):
+        lines.append("# train.py always shuffles: to keep the order, remove its .shuffle(...) and shuffle=True")
+    return lines
+
+
+TARGET = Target(rendering, settings, trains_on_padding=True)

@@ -1,0 +1,105 @@
+"""What `mix` and `join` share: several datasets as one."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from varprep.base import arrow, large
+from varprep.base.arrays import starts_of
+from varprep.errors import VarprepError
+from varprep.model.channels import WEIGHTS
+from varprep.model.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Contents, Split
+from varprep.model.ledger import Ledger
+from varprep.model.manifest import Manifest
+from varprep.model.pieces import TURNS, Pieces
+from varprep.model.tokens import Tokens
+from varprep.transforms.vocabularies import Vocabulary, both_named, ids_agree
+
+
+def in_common(datasets: Sequence[Contents], names: Sequence[str]) -> Contents:
+    """The kind, tokenizer and columns that these datasets have together. Raises if they can't be put together.
+
+    The tokenizer is the one with the most tokens, and of those one that has rendered a template.
+    """
+    manifests = [dataset.manifest for dataset in datasets]
+    first = manifests[0]
+    ranks = [(other.tokenizer.vocab_size, other.kind != "text") for other in manifests]
+    widest = datasets[ranks.index(max(ranks))]
+    for name, dataset, other in zip(names, datasets, manifests, strict=True):
+        if not ids_agree(Vocabulary.of(dataset), Vocabulary.of(widest)):
+            both = both_named(widest.manifest.tokenizer, other.tokenizer)
+            raise VarprepError(
+                f"{names[ranks.index(max(ranks))]} and {name} were made with different tokenizers ({both}), so their "
+                "ids mean different things. Tokenize both with one."
+            )
+        if other.kind != first.kind and (other.is_preference or first.is_preference):
+            raise VarprepError(
+                f"{names[0]} ({first.kind}) and {name} ({other.kind}) need different columns, and can't be mixed. "
+                "Train on them one after the other."
+            )
+        if odd := sorted({*first.token_columns} ^ {*other.token_columns}, key=lambda column: column.name):
+            raise VarprepError(
+                f"{names[0]} and {name} don't both have the token column {odd[0].name} with one type and width. "
+                "Tokenize both with the same --token-column."
+            )
+    manifest = Manifest(
+        kind="supervised" if any(other.kind == "supervised" for other in manifests) else first.kind,
+        tokenizer=widest.manifest.tokenizer,
+        kept_columns={
+            n: t for n, t in first.kept_columns.items() if all(m.kept_columns.get(n) == t for m in manifests)
+        },
+        extra_channels=(*first.token_columns, *[WEIGHTS] * any(other.has_weights for other in manifests)),
+    )
+    return Contents(manifest, {}, {n: data for n, data in widest.attachments.items() if n.startswith(TOKENIZER_FOLDER)})
+
+
+def gathered(datasets: Sequence[Contents], common: Contents, splits: Mapping[str, Split]) -> Contents:
+    """`common` with these splits, and with the skipped records and the summaries of those it was made of."""
+    skipped = b"".join(dict.fromkeys(dataset.attachments.get(SKIPPED_FILE, b"") for dataset in datasets))
+    return Contents(
+        common.manifest,
+        splits,
+        {**common.attachments, **({SKIPPED_FILE: skipped} if skipped else {})},
+        tuple(path for dataset in datasets for path in dataset.read_from),
+        tuple(remark for dataset in datasets for remark in dataset.remarks),
+    )
+
+
+def sharing_tokens(splits: Sequence[Split], manifest: Manifest) -> tuple[Tokens, list[Pieces]]:
+    """One store for these splits, which has a segment once however many use it, and their pieces in it."""
+    segments = {id(segment): segment for split in splits for segment in split.tokens.segments}
+    tokens = Tokens(list(segments.values()), manifest.channels)
+    bases, moved = dict(zip(segments, tokens.bases.tolist(), strict=True)), []
+    for split in splits:
+        shifts = np.array([bases[id(segment)] for segment in split.tokens.segments]) - split.tokens.bases
+        starts = (start + shifts[split.tokens.segment_of(start)] for (start,) in large.each(split.pieces.start))
+        moved.append(split.pieces.replace(start=large.concatenate(starts)))
+    return tokens, moved
+
+
+def join(splits: Sequence[Split], manifest: Manifest) -> Split:
+    """The splits end to end, with the columns that `manifest` says the whole has."""
+    shifts = starts_of(np.array([split.tokens.end for split in splits]))
+    tokens = Tokens(
+        [segment for split in splits for segment in split.tokens.segments],
+        manifest.channels,
+        np.concatenate([split.tokens.bases + shift for split, shift in zip(splits, shifts, strict=True)]),
+    )
+    if len(splits) == 1 and not manifest.examples.has_turns and not manifest.kept_columns:
+        return Split(splits[0].pieces.with_extras(None), tokens, splits[0].ledger)
+    pieces = (
+        some.shifted(shift).with_extras(_extras(some, manifest))
+        for split, shift in zip(splits, shifts, strict=True)
+        for (some,) in large.each(split.pieces)
+    )
+    return Split(Pieces.join(pieces), tokens, Ledger.sum([split.ledger for split in splits]))
+
+
+def _extras(pieces: Pieces, manifest: Manifest) -> pa.Table | None:
+    present = {} if pieces.extras is None else dict(zip(pieces.extras.column_names, pieces.extras.columns, strict=True))
+    columns = {name: present[name] for name in manifest.kept_columns}
+    if manifest.examples.has_turns:
+        no_turns = arrow.ragged(np.zeros(0, np.int32), np.zeros(len(pieces), np.int32))
+        columns[TURNS] = present.get(TURNS, no_turns)
+    return pa.Table.from_arrays(list(columns.values()), list(columns)) if columns else None

@@ -1,0 +1,131 @@
+"""A run without weights: whole passes over the given rows, after those that finish what an earlier run began."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from varprep.base import large
+from varprep.base.arrays import Ints, total
+from varprep.errors import VarprepError
+from varprep.model import sequences
+from varprep.model.contents import Split
+from varprep.model.distinct import counts_held
+from varprep.model.ledger import Count
+from varprep.model.manifest import TRAIN, Manifest
+from varprep.model.mixture import quotas_of
+from varprep.model.pieces import Pieces
+from varprep.plan.coverage import Counts
+from varprep.plan.rows import Rows
+from varprep.plan.steps import MOST_EPOCHS, Repack, Request, Run, plan_run, spread
+from varprep.runtime.resources import Resources
+from varprep.stages import pack
+from varprep.transforms.planner.drawing import Drawer
+from varprep.transforms.planner.pool import Pool
+from varprep.transforms.planner.queues import Pass, partial_passes
+
+
+def plan_epochs(
+    pool: Pool, request: Request, repack: Repack, resources: Resources
+) -> tuple[Run, Pieces, dict[int, Count], bool]:
+    """The run, the pieces that its rows refer to, how much of each source it holds, and whether its epochs are equal.
+
+    With a history, the pool's pieces stand in the order of their rows.
+    """
+    manifest, train = pool.manifest, pool.contents.train
+    assert manifest.rows is not None and train.rows is not None
+    tables, opening = _opening_epochs(pool, request)
+    pieces = Pieces.join(tables)
+    closing = _in_shares(pool, pieces, request.seed, resources) if np.count_nonzero(pool.sizes.pieces) > 1 else None
+    room = sequences.room(pieces, manifest)
+    run = plan_run(train.rows, room, pieces.length, manifest.rows.width, request, opening, repack, closing)
+    is_used = large.zeros(len(pieces), bool)
+    large.put(is_used, run.rows.order, True)
+    if not opening:
+        return run, pieces, pieces.counts(is_used), True
+
+    numbers = large.cumsum(is_used, before=True)
+    for (order,) in large.each(run.rows.order):
+        order[:] = numbers[order]
+    pieces = pieces.take(large.where(np.asarray, is_used))
+    return run, pieces, counts_held(train.pieces, pieces), False
+
+
+def _opening_epochs(pool: Pool, request: Request) -> tuple[list[Pieces], list[Rows]]:
+    """The given pieces and those of each opening epoch, and those epochs' rows over all the tables end to end."""
+    train = pool.contents.train
+    tables, opening, sizes = [train.pieces], list[Rows](), list[int]()
+    for due, times in partial_passes(_above_least(pool.counts, train.pieces.source)) if pool.counts else ():
+        if _is_enough(request, list(map(len, opening)), sizes):
+            break
+        if found := _in_rows(due, train, pool.manifest, request.seed):
+            (pieces, rows), times = found, min(times, MOST_EPOCHS + 1)
+            shifted = large.compute(functools.partial(np.add, np.int64(sum(map(len, tables)))), rows.order)
+            opening += [Rows(shifted, rows.ends)] * times
+            sizes += [total(pieces.length)] * times
+            tables.append(pieces)
+    return tables, opening
+
+
+def _above_least(counts: Counts, sources: Ints) -> Counts:
+    """Each count less the lowest of its source, so that an epoch holds the next pass of every source."""
+    if large.is_uniform(sources):
+        return counts
+    uneven = counts.uneven
+    least = np.full(int(sources.max()) + 1, np.iinfo(np.int32).max, np.int32)
+    for source, most in large.each(sources, counts.most):
+        np.minimum.at(least, source, most)
+    for key, start, stop, times in large.each(uneven.key, uneven.start, uneven.stop, counts.uneven_counts):
+        np.minimum.at(least, sources[key[stop - start > 1]], times[stop - start > 1])
+    most = large.compute(lambda times, source: times - least[source], counts.most, sources)
+    within = large.compute(
+        lambda times, key: np.maximum(times - least[sources[key]], 0), counts.uneven_counts, uneven.key
+    )
+    return Counts(most, uneven, within)
+
+
+def _is_enough(request: Request, rows: list[int], tokens: list[int]) -> bool:
+    """Whether opening epochs of these sizes hold the whole run, with its last step."""
+    if request.steps is not None:
+        return sum(rows) >= request.steps * request.step_rows
+    needed = math.ceil(request.epochs or np.searchsorted(np.cumsum(tokens), request.tokens or 0) + 1)
+    return len(rows) >= needed and sum(rows[needed:]) >= request.step_rows - 1
+
+
+def _in_rows(due: Pass, train: Split, manifest: Manifest, seed: int) -> tuple[Pieces, Rows] | None:
+    """A pass in rows of the same kind as the given ones. None if it is too short for one."""
+    assert manifest.rows is not None and train.rows is not None
+    pieces = due.pieces(train.pieces)
+    if not manifest.rows.packed:
+        return pieces, Rows.singles(len(pieces))
+    is_due = large.zeros(len(train.pieces), bool)
+    large.put(is_due, due.parent, True)
+    held = train.rows.sums(is_due)
+    if not len(due.parts) and not large.total(lambda some, whole: (some > 0) & (some < whole), held, train.rows.counts):
+        return pieces, Rows(large.arange(len(pieces)), large.cumsum(large.compute(lambda some: some[some > 0], held)))
+    try:
+        pieces, packing, _ = pack.packed(pieces, manifest, seed, TRAIN)
+    except VarprepError:
+        return None
+    return pieces, packing.rows
+
+
+def _in_shares(
+    pool: Pool, pieces: Pieces, seed: int, resources: Resources
+) -> Callable[[Rows, int], Rows | None] | None:
+    """How a last epoch that is not whole is chosen, so that each source has the share that it has in a whole one."""
+    if pool.manifest.rows is None or pool.manifest.rows.strategy == "concat":
+        return None
+
+    def part_of(epoch: Rows, rows: int) -> Rows | None:
+        own = Pool.by_source(pool.contents.declaring(history=(), mixture=None), pieces.take(epoch.order), resources)
+        own.overlapping = []
+        longest = own.sizes.size.sum() * min(1.1 * rows / len(epoch), 1)
+        drawn = Drawer(own, quotas_of(own.manifest, own.sizes), longest, seed).rows(rows)
+        if drawn.rows is None or drawn.entries.copy.any() or len(drawn.pieces) == len(own.pieces):
+            return None  # the rows have room for nearly all of the epoch, so any choice has the shares
+        filled = spread(drawn.rows, drawn.pieces.length, rows)
+        return Rows(large.take(epoch.order, large.take(drawn.pieces.packed_piece, filled.order)), filled.ends)
+
+    return part_of

@@ -1,0 +1,266 @@
+"""The pieces that a blend or a run may take: each token once, and none that validation holds."""
+
+import dataclasses
+from functools import cached_property
+
+import numpy as np
+
+from varprep.base import large, words
+from varprep.base.arrays import Bools, Ints, ends_of
+from varprep.errors import VarprepError
+from varprep.model import history, mixture
+from varprep.model.contents import Contents, Split
+from varprep.model.distinct import each_token_once
+from varprep.model.ledger import IN_TRAINING, IN_VALIDATION, Count, Ledger, dropping
+from varprep.model.manifest import TRAIN, VALIDATION, Manifest
+from varprep.model.pieces import Pieces
+from varprep.model.sources import SourceList
+from varprep.plan.coverage import Counts, Spans
+from varprep.plan.mixing import Amounts
+from varprep.plan.rows import Rows
+from varprep.runtime.resources import Resources
+from varprep.stages import pack
+from varprep.transforms.merging import join
+from varprep.transforms.planner.queues import entries_of, partial_passes
+
+_FINISHED = 0.001
+"""An epoch of which no more than this is left counts as finished, since pieces are taken whole."""
+_OVERLAP = 0.001
+"""Sources overlap if this share of one's tokens is in another too. Any large corpora share a few texts."""
+
+
+class Pool:
+    """A dataset's train pieces and what the planner knows of each source. `packed_piece` is a piece's given place."""
+
+    def __init__(self, contents: Contents, pieces: Pieces, resources: Resources) -> None:
+        self.contents, self.manifest, self.pieces, self._resources = contents, contents.manifest, pieces, resources
+        self.by = self.manifest.mixture.by if self.manifest.mixture else "tokens"
+        self._sources = len(self.manifest.sources)
+
+    @classmethod
+    def by_source(cls, contents: Contents, pieces: Pieces, resources: Resources) -> "Pool":
+        """With each source's pieces together, as the queues need them."""
+        pieces = pieces.replace(packed_piece=large.arange(len(pieces)))
+        in_order = large.is_uniform(pieces.source) or large.is_sorted(pieces.source)
+        return cls(contents, pieces if in_order else pieces.take(large.argsort(pieces.source)), resources)
+
+    @cached_property
+    def _edges(self) -> Ints:
+        return np.append(0, ends_of(large.bincount(self.pieces.source, self._sources)))
+
+    def pieces_of(self, source: int) -> slice:
+        return slice(int(self._edges[source]), int(self._edges[source + 1]))
+
+    @cached_property
+    def piece_sizes(self) -> Ints:
+        return mixture.sizes_of(self.pieces, self.by)
+
+    @cached_property
+    def sizes(self) -> mixture.SourceSizes:
+        return mixture.SourceSizes.of(self.pieces, self.piece_sizes, self._sources)
+
+    @cached_property
+    def _trained(self) -> Spans:
+        return history.trained_before(self.contents)
+
+    @cached_property
+    def counts(self) -> Counts | None:
+        """How often the history has trained each piece's tokens."""
+        if not self.manifest.history:
+            return None
+        spans = history.spans_of(self.pieces)
+        return history.counts_of(spans, self._trained, self.pieces.source, self._resources.local.map)
+
+    def counts_of(self, source: int, also_trained: Spans | None = None) -> Counts | None:
+        own = self.pieces_of(source)
+        if not also_trained:
+            return self.counts.part(own) if self.counts else None
+        trained = Spans.join([self._trained, also_trained])
+        return history.counts_of(history.spans_of(self.pieces[own]), trained, None, self._resources.local.map)
+
+    @cached_property
+    def passes_before(self) -> Amounts:
+        return history.passes_made(self.pieces, self.counts, self._sources) if self.counts else np.zeros(self._sources)
+
+    def epoch_amounts(self, *, first: bool) -> Amounts:
+        """What an epoch takes of each source. The first one finishes what the history has begun."""
+        if first and (begun := self._begun) is not None:
+            return self._rest_of_epoch(begun)
+        sizes = dataclasses.replace(self.sizes, first_pass=self._first_pass) if first else self.sizes
+        lacking = [bool(ledger.unused.tokens) for ledger in self.contents.train.ledger.by_source(self._sources)]
+        return mixture.epoch_amounts(self.manifest, sizes, lacking, first=first)
+
+    @cached_property
+    def _begun(self) -> Amounts | None:
+        """What earlier steps have trained of this very mixture, if `--after` came later than `mix`."""
+        mixed, every = self.manifest.mixture, self.manifest.history
+        own = tuple(steps for steps in every if mixed and mixed.portions and steps.trained not in mixed.after)
+        if not own:
+            return None
+        pool = self if own == every else Pool(self.contents.declaring(history=own), self.pieces, self._resources)
+        return pool.passes_before * self.sizes.size
+
+    def _rest_of_epoch(self, begun: Amounts) -> Amounts:
+        epoch = self.epoch_amounts(first=False)
+        done = begun[epoch > 0].sum() / epoch.sum()
+        rest = 1 - done % 1 if 1 - done % 1 > _FINISHED else 1
+        # The source that sets the epoch's length must come to the end of its pass.
+        slowest = np.isclose(self.sizes.passes(epoch), 1) & (self._first_pass < self.sizes.size)
+        return epoch * (float((self._first_pass[slowest] / epoch[slowest]).max()) if slowest.any() else rest)
+
+    @cached_property
+    def _first_pass(self) -> Amounts:
+        """The size of each source's least-trained tokens."""
+        sizes = self.sizes.size.copy()
+        for source in np.flatnonzero(sizes).tolist() if self.counts else ():
+            own, counts = self.pieces_of(source), self.counts_of(source)
+            if counts and (first := next(partial_passes(counts), None)):
+                sizes[source] = entries_of(first[0], self.pieces.length[own], self.piece_sizes[own]).size.sum(dtype=int)
+        return sizes
+
+    @cached_property
+    def is_sorted_as_a_whole(self) -> bool:
+        return self.manifest.sort is not None and any(stage.name == "sort" for stage in self.manifest.stages)
+
+    def is_sorted(self, source: int) -> bool:
+        own = any(stage.name == "sort" for stage in self.manifest.sources[source].stages)
+        return self.is_sorted_as_a_whole or (own and self.manifest.sort is not None)
+
+    @cached_property
+    def overlapping(self) -> list[int]:
+        """The sources that have examples in common. A large pool is judged by the examples of some hashes."""
+        if np.count_nonzero(self.sizes.pieces) < 2:
+            return []
+        rarity = np.uint64(len(self.pieces) // (2 * large.CHUNK) + 1)
+        some = self.pieces.only("hash", "source")
+        some = some.take(large.where(lambda hashes: hashes % rarity == 0, some.hash)) if rarity > 1 else some
+        ordered = np.sort(some.hash)
+        if (ordered[1:] != ordered[:-1]).all():
+            return []
+        order = np.argsort(some.hash)
+        source, length = some.source[order], some.length[order]
+        firsts = np.flatnonzero(np.append(True, ordered[1:] != ordered[:-1]))
+        is_mixed = np.minimum.reduceat(source, firsts) != np.maximum.reduceat(source, firsts)
+        copies = np.diff(firsts, append=len(order))
+        shared = np.bincount(source, length * np.repeat(is_mixed, copies), self._sources)
+        is_notable = shared > _OVERLAP * np.bincount(source, length, self._sources)
+        # A large source may hold all of a small one, and hardly notice.
+        touches = np.repeat(is_mixed & np.logical_or.reduceat(is_notable[source], firsts), copies)
+        return [int(number) for number in np.unique(source[touches])]
+
+
+def undrawn(contents: Contents) -> Contents:
+    """A saved blend, or a run of one, as the pieces that it was drawn from, as far as it holds them."""
+    manifest, train = contents.manifest, contents.train
+    if manifest.mixture is None or not (manifest.is_weighted and manifest.mixture.is_drawn):
+        return contents
+    held = train.pieces if train.rows is None else train.pieces.take(train.rows.order)
+    pieces = each_token_once(held)
+    if manifest.rows and manifest.rows.strategy == "concat":
+        pieces = _rejoined(pieces)
+    if manifest.rows:
+        pieces = pieces.take(large.where(np.asarray, pieces.trained))
+    pieces = pieces.take(large.argsort(pieces.packed_piece)).replace(copy=0, packed_piece=0, packed_row=0)
+    stored, kept, sources = held.counts(), pieces.counts(), list(manifest.sources)
+    ledgers = train.ledger.by_source(len(sources))
+    for number, source in enumerate(sources):
+        count = kept.get(number, Count())
+        ledgers[number] = ledgers[number].as_blend(count, count)
+        passes = stored[number].tokens / count.tokens if count and not manifest.run else source.passes
+        sources[number] = dataclasses.replace(source, passes=passes, epochs=passes)
+    contents = contents.declaring(sources=tuple(sources), mixture=dataclasses.replace(manifest.mixture, is_drawn=False))
+    split = Split(pieces, train.tokens, train.ledger.replace_sources(ledgers))
+    return contents.replace(splits={**contents.splits, TRAIN: pack.arranged(split, contents.manifest, 0, TRAIN)[0]})
+
+
+def _rejoined(pieces: Pieces) -> Pieces:
+    """Texts that were cut at the ends of rows, whole again where their tokens still lie end to end."""
+
+    def begins(before: Pieces, after: Pieces) -> Bools:
+        same = (before.example == after.example) & (before.source == after.source)
+        follows = after.offset == before.offset + before.length - before.head
+        return np.asarray(~(same & follows & (after.start == before.start + before.skip + before.length)))
+
+    firsts = large.where(
+        np.asarray, large.concatenate([np.ones(1, bool), large.compute(begins, pieces[:-1], pieces[1:])])
+    )
+    ends = large.concatenate([firsts[1:], np.array([len(pieces)])])
+    lengths = Rows(large.arange(len(pieces)), ends).sums(pieces.length)
+    return pieces.take(firsts).replace(length=lengths, trained=large.compute(lambda length: length - 1, lengths))
+
+
+def in_line_with_history(contents: Contents) -> Contents:
+    """With the names and numbers that earlier runs gave the sources, and with train and validation apart."""
+    return _apart(_renumbered(contents))
+
+
+def _renumbered(contents: Contents) -> Contents:
+    manifest = contents.manifest
+    if not manifest.earlier_sources:
+        return contents
+    known = SourceList.of(manifest.earlier_sources)
+    numbering, mixed = known.merge(manifest), manifest.mixture
+    if mixed:
+        mixed = dataclasses.replace(mixed, portions=tuple(map(numbering.portion, mixed.portions)))
+    splits = {name: numbering.split(split) for name, split in contents.splits.items()}
+    changes = {"sources": tuple(known.sources), "inputs": tuple(known.inputs), "mixture": mixed, "earlier_sources": ()}
+    return contents.replace(splits=splits).declaring(**changes)
+
+
+def _apart(contents: Contents) -> Contents:
+    """What an earlier run trained can't validate. What validates, now or in an earlier run, is not trained."""
+    manifest, train, validation = contents.manifest, contents.train, contents.splits.get(VALIDATION)
+    held_before = history.held_out_before(contents)
+    if validation is None and not len(held_before):
+        return contents
+    trained = history.trained_before(contents).key
+    if validation and len(trained) and (is_spent := _among(validation.pieces.hash, trained)).any():
+        change = dropping(IN_TRAINING, validation.pieces.counts(is_spent))
+        contents = contents.warning(
+            f"left {_examples(validation.pieces, is_spent)} out of validation, which an earlier run has trained. "
+            "To hold out others in their place, pass --after to `split` too."
+        )
+        validation = _without(validation, is_spent, change, manifest, VALIDATION)
+    is_copy = large.isin(train.pieces.hash, validation.pieces.hash if validation else held_before[:0])
+    held_before = large.compute(lambda hashes, spent: hashes[~spent], held_before, _among(held_before, trained))
+    is_moved = large.compute(lambda held, copy: held & ~copy, large.isin(train.pieces.hash, held_before), is_copy)
+    change = dropping(IN_VALIDATION, train.pieces.counts(is_copy))
+    if is_copy.any():
+        contents = contents.noting(f"left {_examples(train.pieces, is_copy)} out of train, which validation has too")
+    if is_moved.any():
+        moved = train.pieces.take(large.where(np.asarray, is_moved))
+        change += Ledger.of_counts(moved.counts(), lambda count: Ledger(held_out=count))
+        received = Split(moved, train.tokens, Ledger.of_counts(moved.counts(), lambda count: Ledger(received=count)))
+        joined = join([*filter(None, [validation and _in_stored_order(validation)]), received], manifest)
+        validation = pack.arranged(joined, manifest, 0, VALIDATION)[0]
+        contents = contents.noting(f"held out {_examples(train.pieces, is_moved)}, as an earlier run did")
+    rest = _without(train, large.compute(np.logical_or, is_copy, is_moved), change, manifest, TRAIN)
+    if rest is None:
+        raise VarprepError("every example of train is held out for validation too. Validate on other records.")
+    return contents.replace(splits={TRAIN: rest} | ({VALIDATION: validation} if validation else {}))
+
+
+def _among(few: Ints, many: Ints) -> Bools:
+    """`isin`, without sorting the many."""
+    return large.isin(few, large.compute(np.extract, large.isin(many, few), many))
+
+
+def _examples(pieces: Pieces, chosen: Bools) -> str:
+    indexes = large.where(np.asarray, chosen)
+    keys = large.take(pieces.source, indexes), large.take(pieces.example, indexes)
+    return words.counted(len(large.first_of_each(*keys)), "example")
+
+
+def _in_stored_order(split: Split) -> Split:
+    return split if split.rows is None else Split(split.pieces.take(split.rows.order), split.tokens, split.ledger)
+
+
+def _without(split: Split, is_gone: Bools, change: Ledger, manifest: Manifest, name: str) -> Split | None:
+    """The other pieces, in rows again if they were. None if there are no others."""
+    if not is_gone.any():
+        return split
+    stays = large.where(np.logical_not, split.stored(is_gone))
+    if not len(stays):
+        return None
+    rest = Split(split.entry_pieces(stays), split.tokens, split.ledger + change)
+    return pack.arranged(rest, manifest, 0, name)[0]

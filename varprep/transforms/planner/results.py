@@ -1,0 +1,150 @@
+"""The planner's two results, a run and a saved blend, with their accounts."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+
+from varprep.base import large, words
+from varprep.base.arrays import Ints, total
+from varprep.model import history
+from varprep.model.contents import Contents, Split
+from varprep.model.distinct import counts_held
+from varprep.model.ledger import Count
+from varprep.model.manifest import TRAIN, Draw, PoolFile, RunShape, Selection
+from varprep.model.mixture import by_source
+from varprep.model.passes import passes_of
+from varprep.plan.mixing import Amounts
+from varprep.plan.rows import Rows
+from varprep.plan.steps import Request
+from varprep.runtime.resources import Resources
+from varprep.transforms import rows
+from varprep.transforms.planner import repacking
+from varprep.transforms.planner.drawing import in_rows
+from varprep.transforms.planner.epochs import plan_epochs
+from varprep.transforms.planner.history import seed_after
+from varprep.transforms.planner.pool import Pool, in_line_with_history
+from varprep.transforms.planner.weighted import check_passes, draw_epochs, plan_weighted
+from varprep.transforms.summary import repeat_warnings
+
+
+def planned_run(contents: Contents, request: Request, resources: Resources) -> Contents:
+    """Every row of the run, in training order. `contents` is rows, of which those of a mixture are not drawn yet."""
+    contents = in_line_with_history(contents)
+    manifest, repack = contents.manifest, functools.partial(repacking.as_tasks, resources)
+    shape, amounts = manifest.rows, None
+    assert shape is not None
+    # What is left of the sources' passes says nothing of the shares that a run of a given length should have.
+    goes_by_size = request.epochs is None and bool(manifest.history) and request.shuffle and shape.strategy != "concat"
+    if manifest.is_weighted or (goes_by_size and len(contents.train.pieces.counts()) > 1):
+        given = contents.train.entry_pieces(slice(None))
+        pool = Pool.by_source(contents, given, resources)
+        run, drawn, epochs = plan_weighted(pool, request, repack)
+        pieces, distinct, amounts, has_equal_epochs = (
+            drawn.pieces,
+            counts_held(given, drawn.pieces),
+            drawn.amounts,
+            False,
+        )
+    else:
+        contents = _with_places(contents)
+        pool = Pool(contents, contents.train.pieces, resources)
+        seeded = dataclasses.replace(request, seed=seed_after(request.seed, manifest))
+        run, pieces, distinct, has_equal_epochs = plan_epochs(pool, seeded, repack, resources)
+        epochs = large.total(pieces.length.__getitem__, run.rows.order) / total(pool.pieces.length)
+
+    widths = np.broadcast_to(np.int32(shape.width), len(run.rows)) if run.widths is None else run.widths
+    train = contents.train.replace(pieces=pieces, rows=run.rows, epochs=run.epochs, widths=widths)
+    stored, ledgers = train.stored_counts(), train.ledger.by_source(len(manifest.sources))
+    ledgers = [each.as_run(stored.get(n, Count()), distinct.get(n, Count())) for n, each in enumerate(ledgers)]
+    spans = history.spans_of(pool.pieces)
+    sizes = by_source(pool.pieces, large.compute(np.subtract, spans.stop, spans.start), len(ledgers))
+    draws = tuple(
+        Draw(number, int(sizes[number]), None if amounts is None else float(amounts[number] / amounts.sum()), ledger)
+        for number, ledger in enumerate(ledgers)
+        if sizes[number]
+    )
+    shape_of_run = RunShape(
+        steps=int(run.steps),
+        epochs=epochs,
+        full_epochs=int(run.full_epochs),
+        batch_size=request.batch_size,
+        world_size=request.world_size,
+        grad_accum=request.grad_accum,
+        order="shuffle" if request.shuffle else "keep",
+        continued=bool(manifest.history) and not has_equal_epochs,
+        selection=Selection(pool.by, draws, is_drawn=amounts is not None),
+    )
+    train = train.replace(ledger=train.ledger.replace_sources(ledgers))
+    result = _finished(contents.declaring(run=shape_of_run), train, pool, stored, amounts)
+    return repeat_warnings(result).noting(*run.notes).warning(*run.warnings)
+
+
+def drawn_blend(contents: Contents, resources: Resources) -> Contents:
+    """One epoch of a mixture, for whatever takes the dataset as it stands: a folder, an export or a reader."""
+    if not contents.manifest.is_undrawn:
+        return contents
+    contents = in_line_with_history(contents)
+    manifest, given = contents.manifest, contents.train
+    pieces = given.entry_pieces(slice(None))
+    pool = Pool.by_source(contents, pieces, resources)
+    drawn = draw_epochs(pool, 1, 0, shuffle=manifest.is_weighted)[1]
+    drawn = in_rows(drawn, pool) if manifest.rows else drawn
+    train = Split(drawn.pieces, given.tokens, given.ledger)
+    if manifest.rows and drawn.rows:
+        train = rows.in_rows(train, drawn.rows, manifest.rows.width)
+    stored, distinct, ledgers = train.stored_counts(), counts_held(pieces, drawn.pieces), []
+    for number, ledger in enumerate(given.ledger.by_source(len(manifest.sources))):
+        ledgers.append(ledger.as_blend(stored.get(number, Count()), distinct.get(number, Count())))
+    train = train.replace(ledger=given.ledger.replace_sources(ledgers))
+    result = _finished(contents, train, pool, stored, drawn.amounts)
+    sources = tuple(dataclasses.replace(source, passes=source.epochs) for source in result.manifest.sources)
+    size = words.counted(len(train), "row" if manifest.rows else "example")
+    line = f"one epoch of the blend is {size} of {words.counted(total(train.pieces.length), 'token')}"
+    return repeat_warnings(result.declaring(sources=sources).noting(line))
+
+
+def _with_places(contents: Contents) -> Contents:
+    """Each piece notes its place in the given rows, so that the run can be planned again from its first epoch.
+
+    With a history they are put in that order too, so that their numbering decides nothing.
+    """
+    splits = dict(contents.splits)
+    for name, split in splits.items():
+        assert split.rows is not None
+        if contents.manifest.history and not large.is_sorted(split.rows.order):
+            in_order = Rows(large.arange(len(split.pieces)), split.rows.ends)
+            split = split.replace(pieces=split.pieces.take(split.rows.order), rows=in_order)
+        assert split.rows is not None
+        place = large.zeros(len(split.pieces))
+        large.put(place, split.rows.order, large.arange(len(place)))
+        row = large.take(large.repeat(large.arange(len(split)), split.rows.counts), place)
+        splits[name] = split.replace(pieces=split.pieces.replace(packed_row=row, packed_piece=place))
+    return contents.replace(splits=splits)
+
+
+def _finished(
+    contents: Contents, train: Split, pool: Pool, stored: Mapping[int, Count], amounts: Amounts | None
+) -> Contents:
+    """With this train split, each source's passes, and the list of the pool's pieces that the history has trained."""
+    manifest, files = contents.manifest, dict[str, bytes]()
+    tokens: Ints = np.array([stored.get(number, Count()).tokens for number in range(len(manifest.sources))])
+    epochs = (tokens / np.maximum(pool.sizes.tokens, 1)).tolist()
+    sources = tuple(
+        dataclasses.replace(s, epochs=n, passes_in_all=n + float(before), overlaps=number in pool.overlapping)
+        for number, (s, n, before) in enumerate(zip(manifest.sources, epochs, pool.passes_before, strict=True))
+    )
+    pools: tuple[PoolFile, ...] = ()
+    if pool.counts:
+        touched = pool.pieces.take(large.where(np.asarray, pool.counts.most))
+        path = history.write(files, history.POOL, history.columns_of(touched))
+        pools = (PoolFile(path, tuple(range(len(sources))), tuple(steps.trained for steps in manifest.history)),)
+    mixture = manifest.mixture and dataclasses.replace(manifest.mixture, is_drawn=True)
+    result = contents.replace(splits={**contents.splits, TRAIN: train})
+    result = history.with_files(result.declaring(sources=sources, pools=pools, mixture=mixture), files)
+    if pool.overlapping:
+        counted = zip(sources, passes_of(result), strict=True)
+        result = result.declaring(sources=tuple(dataclasses.replace(s, passes_in_all=p.mean) for s, p in counted))
+    check_passes(pool, [source.passes_in_all or 0 for source in result.manifest.sources], amounts, np.array(epochs) > 0)
+    return result
