@@ -40,17 +40,17 @@ if TYPE_CHECKING:
 
 # The modules of the names that are not in `api`.
 _HOMES = {
-    "Dataset": "dataset",
+    "Dataset": "pipeline.dataset",
     "assign_rows": "plan.packing",
-    "cache": "recipes.caching",
+    "cache": "pipeline.recipes.caching",
     "diff": "inspection.diff",
     "find": "inspection.find",
     "open": "reader",
     "report": "inspection.report",
-    "run": "recipes.run",
+    "run": "pipeline.recipes.run",
     "show": "inspection.show",
     "stats": "inspection.stats",
-    "verify": "inspection.verify",
+    "verify": "verification",
 }
 
 __all__ = [
@@ -88,7 +88,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'varprep' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"varprep.{_HOMES.get(name, 'api')}"), name)
+    return getattr(importlib.import_module(f"varprep.{_HOMES.get(name, 'pipeline.api')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -13,10 +13,10 @@ import pytest
 
 import varprep
 from tests import samples
-from tests.formats.test_layouts import CASES, LAYOUTS, build, plain
 from tests.scale.test_mocked_stores import hub, serving  # noqa: F401
 from tests.scale.test_s3 import CUT, RESET, bucket, front, server  # noqa: F401
 from tests.scale.trial import contents
+from tests.store.test_layouts import CASES, LAYOUTS, build, plain
 from varprep.base import ranges
 
 # ruff: noqa: F811

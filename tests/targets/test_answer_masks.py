@@ -10,7 +10,7 @@ from tests import samples
 from tests.samples import BOS, IGNORE
 
 USER, ASSISTANT, TRAILING = 4, 5, 305
-UNMASKED = Path(__file__).parents[2] / "released" / "fixtures" / "unmasked"
+UNMASKED = Path(__file__).parents[1] / "released" / "fixtures" / "unmasked"
 """What 0.2 made of `long_answers(4)` and `long_completions(4)`."""
 
 

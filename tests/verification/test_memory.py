@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.inspection.verify import test_accounting
-from tests.inspection.verify.conftest import Copy
+from tests.verification import test_accounting
+from tests.verification.conftest import Copy
 
 pytestmark = pytest.mark.usefixtures("tiny_chunks")
 

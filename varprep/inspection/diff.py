@@ -16,6 +16,7 @@ from varprep.curate.scan import Batch, Scanner
 from varprep.curate.sorting import is_among, is_new, sorted_unique
 from varprep.curate.stored import stored_examples
 from varprep.errors import UsageError
+from varprep.inspection.hashes import of_columns
 from varprep.model.channels import TRAINED, WEIGHTS, Channel
 from varprep.model.contents import Contents, Split
 from varprep.model.manifest import Manifest, Stage
@@ -26,7 +27,6 @@ from varprep.options.stages import STAGES
 from varprep.pipeline.dataset import DatasetLike, loaded, resolve
 from varprep.store.card import command_line
 from varprep.store.publish.output import inspecting
-from varprep.verification.hashes import of_columns
 
 CHANGES = ("came", "went", "cut", "mask", "values")
 

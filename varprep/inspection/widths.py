@@ -15,14 +15,13 @@ from varprep.inspection.opened import Opened
 from varprep.model import sequences
 from varprep.model.contents import Batch, Split
 from varprep.model.ledger import Count
-from varprep.model.manifest import TRAIN, Manifest, RowShape
+from varprep.model.manifest import LENGTH, TRAIN, Manifest, RowShape
 from varprep.model.pieces import Pieces
 from varprep.plan.overflow import shorten, split_long
 from varprep.plan.packing import pack_ordered
 from varprep.plan.packing.budget import Budget
 from varprep.plan.packing.histogram import Histogram, row_count
 from varprep.plan.packing.search import search
-from varprep.stages.sort import LENGTH
 from varprep.transforms import cutting
 
 _WIDEST = 2**24

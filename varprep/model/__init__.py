@@ -1,1 +1,1 @@
-"""What a dataset is while a stage works on it: tokens, pieces, the manifest and the ledger."""
+"""The data model: examples and their kinds, tokens, rows, runs, sources, the manifest and the ledger."""

@@ -67,6 +67,20 @@ class Batch:
 
 
 @dataclass(frozen=True)
+class PlacedPieces:
+    """Pieces, and the consecutive rows that they fill: a `Batch` without its tokens."""
+
+    pieces: Pieces
+    first_row: int
+    counts: Ints
+    epochs: Ints
+    widths: Ints
+
+    def with_tokens(self, tokens: TokenArrays) -> Batch:
+        return Batch(self.pieces, tokens, self.first_row, self.counts, self.epochs, self.widths)
+
+
+@dataclass(frozen=True)
 class Split:
     pieces: Pieces
     tokens: Tokens

@@ -28,6 +28,8 @@ EXPORT_MANIFEST = ".varprep-export.json"
 TRAIN, VALIDATION = "train", "validation"
 UNSCHEDULED = "unscheduled"
 """In place of a split's name: the pieces of train that a run of under one epoch leaves out."""
+LENGTH = "length"
+"""What examples can be sorted by, besides a kept column."""
 
 _NO_EFFECT_ON_IDS = ("tokenizer", "revision", "chat_template", "validation_input", "accelerator", "keep", "limit")
 """Options of `tokenize` that only name files or choose records. What those files held is compared instead."""

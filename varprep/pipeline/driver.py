@@ -1,16 +1,14 @@
 """Runs a stage from its input to its output."""
 
-import dataclasses
 import importlib
 import logging
 from collections.abc import Callable, Sequence
 from types import ModuleType
 
-from varprep.base import digests, files
+from varprep.base import files
 from varprep.errors import UsageError
 from varprep.model.contents import Contents
-from varprep.model.manifest import Manifest, Stage, read_manifest
-from varprep.model.privacy import public_manifest
+from varprep.model.manifest import Manifest, read_manifest
 from varprep.options.job import LINKED, RENDERED, STANDARD_STREAM
 from varprep.options.stages import StageOptions
 from varprep.runtime.resources import Resources
@@ -18,6 +16,7 @@ from varprep.store import save
 from varprep.store.indexed.placing import not_linkable
 from varprep.store.load import load
 from varprep.store.publish.output import Output
+from varprep.transforms.recording import recorded
 
 _log = logging.getLogger("varprep")
 
@@ -99,18 +98,6 @@ def drawn(contents: Contents, resources: Resources) -> Contents:
     from varprep.transforms.planner.results import drawn_blend
 
     return drawn_blend(contents, resources)
-
-
-def recorded(contents: Contents, options: StageOptions, fingerprints: Sequence[str]) -> Contents:
-    stage = Stage(options.NAME, options.recorded())
-    if contents.manifest.fingerprint not in ("", *fingerprints):  # the stage read more than its datasets
-        fingerprints = [*fingerprints, contents.manifest.fingerprint]
-    result = contents.declaring(
-        stages=(*contents.manifest.stages, stage),
-        fingerprint=digests.of_values(fingerprints, dataclasses.asdict(stage)),
-        recipe_key=None,
-    )
-    return result.replace(manifest=public_manifest(result.manifest).with_source_keys())
 
 
 def deliver(contents: Contents, resources: Resources, output: Output) -> Contents:

@@ -2,24 +2,16 @@
 
 import dataclasses
 
-import numpy as np
-
-from varprep.base import digests, large, words
-from varprep.base.arrays import ends_of, starts_of
-from varprep.errors import UsageError, VarprepError
-from varprep.model import sequences
-from varprep.model.contents import Contents, Split
-from varprep.model.ledger import NO_TRAINED_TOKEN, Ledger, dropping
-from varprep.model.manifest import TRAIN, Manifest, RowShape
-from varprep.model.pieces import Pieces
+from varprep.base import digests, words
+from varprep.errors import UsageError
+from varprep.model.contents import Contents
+from varprep.model.manifest import LENGTH, TRAIN, Manifest, RowShape
 from varprep.options.stages import PackOptions
-from varprep.plan.overflow import concatenate
-from varprep.plan.packing import ORDERED_REACH, Packing, by_longest, pack_best, pack_ordered
-from varprep.plan.rows import Rows
+from varprep.plan.packing import ORDERED_REACH
 from varprep.runtime.resources import Resources
-from varprep.stages.sort import LENGTH
 from varprep.targets import TARGETS
-from varprep.transforms import cutting, rows
+from varprep.transforms import rows
+from varprep.transforms.packing import arranged
 
 _COSTLY = 0.1
 
@@ -81,70 +73,3 @@ def apply(contents: Contents, options: PackOptions, resources: Resources) -> Con
         undone = f"--strategy best undoes the sort by {sort.by}. Pass --strategy ordered to keep it."
         return done.declaring(sort=None).warning(undone)
     return done
-
-
-def arranged(split: Split, manifest: Manifest, seed: int, name: str) -> tuple[Split, Ledger, int]:
-    """Pieces that fit, in the manifest's rows if it has any, what that changed, and a lower bound on the rows.
-
-    The train pieces of a mixture stand alone until they are drawn.
-    """
-    shape = manifest.rows
-    if shape is None:
-        return split, Ledger(), 0
-    if not shape.packed or (name == TRAIN and manifest.is_weighted):
-        return rows.in_rows(split, Rows.singles(len(split.pieces)), shape.width), Ledger(), len(split.pieces)
-    groups = _by_source(split.pieces) if name != TRAIN and shape.source_ids else [split.pieces]
-    pieces, packings, losses = zip(*(packed(group, manifest, seed, name) for group in groups), strict=True)
-    change = Ledger.sum(list(losses))
-    split = Split(Pieces.join(pieces), split.tokens, split.ledger + change)
-    plan = _end_to_end([packing.rows for packing in packings])
-    return rows.in_rows(split, plan, shape.width), change, sum(int(packing.bound) for packing in packings)
-
-
-def _by_source(pieces: Pieces) -> list[Pieces]:
-    order, counts = large.argsort(pieces.source), large.bincount(pieces.source, int(pieces.source.max()) + 1)
-    return [pieces.take(chosen) for chosen in np.split(order, ends_of(counts[counts > 0])[:-1])]
-
-
-def _end_to_end(plans: list[Rows]) -> Rows:
-    """The rows of several tables of pieces, as rows of the joined table."""
-    if len(plans) == 1:
-        return plans[0]
-    shifted = list(zip(plans, starts_of(np.array([len(plan.order) for plan in plans])), strict=True))
-    order = large.concatenate(some + first for plan, first in shifted for (some,) in large.each(plan.order))
-    return Rows(order, large.concatenate(some + first for plan, first in shifted for (some,) in large.each(plan.ends)))
-
-
-def packed(pieces: Pieces, manifest: Manifest, seed: int, name: str) -> tuple[Pieces, Packing, Ledger]:
-    """The pieces in rows. Only `concat` changes the pieces, and the ledger says how."""
-    shape, sort = manifest.rows, manifest.sort
-    assert shape is not None
-    if shape.strategy == "concat":
-        return _concatenated(pieces, shape, name)
-    lengths = sequences.room(pieces, manifest)
-    if shape.strategy == "ordered":
-        return pieces, pack_ordered(lengths, shape.width, max_per_row=shape.max_per_row), Ledger()
-    packing = pack_best(lengths, shape.width, max_per_row=shape.max_per_row, seed=seed)
-    if sort and sort.by == LENGTH:
-        packing = Packing(by_longest(packing.rows, pieces.room, descending=sort.descending), packing.bound)
-    return pieces, packing, Ledger()
-
-
-def _concatenated(pieces: Pieces, shape: RowShape, name: str) -> tuple[Pieces, Packing, Ledger]:
-    full_only = TARGETS[shape.target].trains_on_padding
-    parts, ends = concatenate(pieces.length, shape.width, may_end_early=not full_only)
-    pieces, change = cutting.divide(pieces, parts)
-    plan = Rows(large.arange(len(pieces)), ends)
-    column, least = (pieces.length, shape.width) if full_only else (pieces.trained, 1)
-    usable = large.compute(lambda held: held >= least, plan.sums(column))
-    if not usable.any():
-        raise VarprepError(
-            f"{name} has {words.counted(pieces.count().tokens, 'token')}, too few for one row of {shape.width:,} "
-            "with no padding. Lower --seq-len, or add data."
-        )
-    if not usable.all():
-        stays = large.repeat(usable, plan.counts)
-        kept, gone = pieces.take(large.where(np.asarray, stays)), large.where(np.logical_not, stays)
-        change += dropping("last row not full" if full_only else NO_TRAINED_TOKEN, pieces.counts(gone))
-        pieces, plan = kept, Rows(large.arange(len(kept)), large.cumsum(large.compute(np.extract, usable, plan.counts)))
-    return pieces, Packing(plan, len(plan)), change

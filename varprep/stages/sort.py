@@ -7,12 +7,10 @@ from varprep.base import arrow, large, words
 from varprep.base.arrays import Ints
 from varprep.errors import UsageError, VarprepError
 from varprep.model.contents import Contents
-from varprep.model.manifest import Manifest, Sort
+from varprep.model.manifest import LENGTH, Manifest, Sort
 from varprep.model.pieces import Pieces
 from varprep.options.stages import SortOptions
 from varprep.runtime.resources import Resources
-
-LENGTH = "length"
 
 _LAST = 2**63 - 1
 _NO_VALUE = r"^(|-|n/?a|nan|null|none|#[a-z/0]+[!?]?)$"

@@ -1,1 +1,1 @@
-"""Datasets as files: the three layouts, the pipe, each trainer's columns, and exports."""
+"""The one way to write and read a dataset, in any layout, in a folder, an object store or a pipe."""

@@ -16,7 +16,7 @@ import numpy as np
 from varprep.base import digests, files
 from varprep.errors import UsageError, VarprepError
 from varprep.model.channels import TRAINED, WEIGHTS, Channel
-from varprep.model.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Batch, Contents, Split
+from varprep.model.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Batch, Contents, PlacedPieces, Split
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import TRAIN, UNSCHEDULED, Manifest, Shard, read_manifest
 from varprep.model.pieces import TURNS, Pieces
@@ -29,7 +29,6 @@ from varprep.store import folder, provenance
 from varprep.store.indexed import placing, plan
 from varprep.store.older import with_source_ledgers
 from varprep.store.pipe import Arrival, PipeReader
-from varprep.store.provenance import PlacedPieces
 from varprep.targets import rendering_of
 from varprep.version import __version__
 

@@ -18,7 +18,7 @@ from varprep.base import arrow, large
 from varprep.base.arrays import IGNORE
 from varprep.errors import VarprepError
 from varprep.model.channels import WEIGHTS
-from varprep.model.contents import HISTORY_FOLDER, Batch
+from varprep.model.contents import HISTORY_FOLDER, Batch, PlacedPieces
 from varprep.model.manifest import Manifest
 from varprep.model.tokens import TokenArrays, shape_of
 from varprep.options.job import LINKED
@@ -93,7 +93,7 @@ class PipeWriter:
 @dataclass(frozen=True)
 class Arrival:
     split: str
-    placed: provenance.PlacedPieces
+    placed: PlacedPieces
     tokens: TokenArrays
 
 
@@ -142,7 +142,7 @@ class PipeReader:
         if len(self._stream.read(9)) > 8:  # Arrow's end mark is 8 bytes
             raise VarprepError(f"{self._name} goes on after the dataset's end. Join datasets with `varprep mix`.")
 
-    def _contents_of(self, record: pa.RecordBatch) -> tuple[provenance.PlacedPieces, TokenArrays]:
+    def _contents_of(self, record: pa.RecordBatch) -> tuple[PlacedPieces, TokenArrays]:
         origin = pa.RecordBatch.from_struct_array(record[_PROVENANCE])
         if self.store is not None:
             places = pa.RecordBatch.from_struct_array(record[_PLAN])

@@ -2,18 +2,17 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from varprep.base import arrow, large
 from varprep.base.arrays import Ints, run_sums, starts_of
-from varprep.model.contents import Batch, Split
+from varprep.model.contents import Batch, PlacedPieces, Split
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import Manifest
 from varprep.model.pieces import TURNS, GrowingPieces, Pieces
-from varprep.model.tokens import TokenArrays, Tokens
+from varprep.model.tokens import Tokens
 from varprep.plan.rows import Rows
 
 _ALWAYS = ("example", "source", "copy", "file", "line", "hash", "full_length", "head", "offset", "length", "trained")
@@ -55,20 +54,6 @@ def to_arrow(batch: Batch, manifest: Manifest) -> pa.RecordBatch:
         assert batch.pieces.extras is not None
         columns["turns"] = arrow.fresh(batch.pieces.extras[TURNS])
     return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
-
-
-@dataclass(frozen=True)
-class PlacedPieces:
-    """Pieces, and the consecutive rows that they fill: a `Batch` without its tokens."""
-
-    pieces: Pieces
-    first_row: int
-    counts: Ints
-    epochs: Ints
-    widths: Ints
-
-    def with_tokens(self, tokens: TokenArrays) -> Batch:
-        return Batch(self.pieces, tokens, self.first_row, self.counts, self.epochs, self.widths)
 
 
 def from_arrow(

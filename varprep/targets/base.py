@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from varprep.model.contents import Batch
+from varprep.model.contents import Batch, PlacedPieces
 from varprep.model.manifest import Manifest
 from varprep.model.tokens import TokenArrays
-from varprep.store.provenance import PlacedPieces
 
 Columns = dict[str, pa.Array]
 

@@ -10,10 +10,9 @@ from varprep.base import arrow
 from varprep.base.arrays import IGNORE, Ints
 from varprep.errors import UsageError
 from varprep.model.channels import WEIGHTS, Channel
-from varprep.model.contents import Batch
+from varprep.model.contents import Batch, PlacedPieces
 from varprep.model.manifest import Manifest
 from varprep.model.tokens import TokenArrays
-from varprep.store.provenance import PlacedPieces
 from varprep.targets import advice
 from varprep.targets.base import Columns, Rendering, Target
 from varprep.targets.grid import Cells

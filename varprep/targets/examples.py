@@ -7,10 +7,9 @@ import pyarrow as pa
 
 from varprep.base import arrow
 from varprep.base.arrays import IGNORE
-from varprep.model.contents import Batch
+from varprep.model.contents import Batch, PlacedPieces
 from varprep.model.manifest import Manifest
 from varprep.model.tokens import TokenArrays
-from varprep.store.provenance import PlacedPieces
 from varprep.targets import preference
 from varprep.targets.base import Columns, Rendering
 

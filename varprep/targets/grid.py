@@ -12,10 +12,9 @@ import pyarrow as pa
 from varprep.base import arrow
 from varprep.base.arrays import IGNORE, Bools, Ints, copy_spans, ends_of, ramps, run_sums, starts_of, take_spans, total
 from varprep.model import sequences
-from varprep.model.contents import Batch
+from varprep.model.contents import Batch, PlacedPieces
 from varprep.model.manifest import Manifest
 from varprep.model.tokens import TokenArrays
-from varprep.store.provenance import PlacedPieces
 from varprep.targets.advice import rows_of
 
 

@@ -6,11 +6,10 @@ import pyarrow as pa
 from varprep.base import arrow
 from varprep.base.arrays import IGNORE, Ints, copy_spans, starts_of, take_spans, total
 from varprep.model import sequences
-from varprep.model.contents import Batch
+from varprep.model.contents import Batch, PlacedPieces
 from varprep.model.manifest import Manifest
 from varprep.model.pieces import Pieces
 from varprep.model.tokens import TokenArrays
-from varprep.store.provenance import PlacedPieces
 from varprep.targets.base import Columns
 from varprep.targets.grid import Grid, in_turns, unpadded
 

@@ -22,8 +22,8 @@ from varprep.base.arrays import (
     take_spans,
     total,
 )
+from varprep.model.contents import PlacedPieces
 from varprep.model.manifest import Manifest
-from varprep.store.provenance import PlacedPieces
 from varprep.verification.problems import UnreadableError, first, require
 
 LIST = pa.list_(pa.int32())

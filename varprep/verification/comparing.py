@@ -9,10 +9,10 @@ import numpy as np
 from varprep.base import large
 from varprep.base.arrays import IGNORE, Bools, Ints, run_sums, span_indexes, starts_of, take_spans
 from varprep.encode.encoded import Encoded
+from varprep.inspection import hashes
 from varprep.model.channels import WEIGHTS
 from varprep.model.manifest import Manifest
 from varprep.model.pieces import Pieces
-from varprep.verification import hashes
 from varprep.verification.found import Found
 from varprep.verification.problems import Problem
 

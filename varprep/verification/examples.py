@@ -9,7 +9,7 @@ import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Bools, Ints, span_indexes, total
-from varprep.verification import hashes
+from varprep.inspection import hashes
 from varprep.verification.divided import Rereader
 from varprep.verification.found import Found
 from varprep.verification.problems import Problem

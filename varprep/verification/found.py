@@ -7,11 +7,11 @@ import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Bools, Ints
+from varprep.inspection import hashes
+from varprep.model.contents import PlacedPieces
 from varprep.model.manifest import Manifest
 from varprep.model.pieces import GrowingPieces, Pieces
 from varprep.model.steps import phase_numbers
-from varprep.store.provenance import PlacedPieces
-from varprep.verification import hashes
 from varprep.verification.problems import Problem, earliest
 
 

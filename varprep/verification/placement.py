@@ -7,10 +7,10 @@ import pyarrow as pa
 
 from varprep.base import arrow
 from varprep.base.arrays import Bools, Ints
+from varprep.model.contents import PlacedPieces
 from varprep.model.manifest import TRAIN, Manifest
 from varprep.model.pieces import DTYPES, Pieces
 from varprep.store import provenance
-from varprep.store.provenance import PlacedPieces
 from varprep.verification.problems import UnreadableError, require
 
 _CHECK = "provenance"

@@ -15,10 +15,11 @@ import xxhash
 
 from varprep.base import files
 from varprep.base.arrays import Ints, run_sums, starts_of, take_spans, total
+from varprep.inspection import hashes
 from varprep.model.manifest import TRAIN, Manifest, Shard, StoredFile
 from varprep.model.pieces import Pieces
 from varprep.model.tokens import Tokens
-from varprep.verification import hashes, planned, waiting
+from varprep.verification import planned, waiting
 from varprep.verification.cells import Sheet
 from varprep.verification.columns import RULES, Seen, check_columns
 from varprep.verification.found import Found, Visits, as_one_epoch

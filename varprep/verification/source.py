@@ -13,6 +13,7 @@ from varprep.base.seeds import generator
 from varprep.encode.encoder import Encoded, Encoder
 from varprep.encode.tokenizer.engine import set_threads
 from varprep.errors import VarprepError
+from varprep.inspection import hashes
 from varprep.model import local_folders
 from varprep.model.ledger import NO_WHOLE_TURN, TOO_LONG
 from varprep.model.manifest import TRAIN, Manifest
@@ -21,7 +22,7 @@ from varprep.read import Block, Source
 from varprep.runtime import WorkerLostError
 from varprep.runtime.resources import Resources
 from varprep.stages.tokenize import reading
-from varprep.verification import hashes, inputs
+from varprep.verification import inputs
 from varprep.verification.accounts import left_out, whole_ledger
 from varprep.verification.comparing import Comparison
 from varprep.verification.found import Found

@@ -19,6 +19,7 @@ from varprep.stages import mix
 from varprep.store.load import load
 from varprep.transforms.planner.history import add_history
 from varprep.transforms.planner.pool import undrawn
+from varprep.transforms.recording import recorded
 
 
 def stored(entry: Input, resources: Resources) -> Contents:
@@ -99,7 +100,7 @@ def mixed(recipe: Recipe, parts: Sequence[Contents], resources: Resources) -> tu
     contents, inputs = mix.together(list(map(undrawn, located)))
     contents = add_history(contents, recipe.mix.after, resources)
     fingerprints = [*(part.manifest.fingerprint for part in parts), *(s.trained for s in contents.manifest.history)]
-    return driver.recorded(contents, MixOptions(after=recipe.mix.after), fingerprints), inputs
+    return recorded(contents, MixOptions(after=recipe.mix.after), fingerprints), inputs
 
 
 def phase_pool(contents: Contents, inputs: Sequence[Portion], phase: PhasePlan, resources: Resources) -> Contents:
@@ -108,6 +109,4 @@ def phase_pool(contents: Contents, inputs: Sequence[Portion], phase: PhasePlan, 
     chosen = mix.weighted(
         chosen.replace(splits={**contents.splits, TRAIN: chosen.train}), inputs, phase.mix, by_phase=True
     )
-    return driver.recorded(
-        chosen, phase.mix, [chosen.manifest.fingerprint, *(s.trained for s in chosen.manifest.history)]
-    )
+    return recorded(chosen, phase.mix, [chosen.manifest.fingerprint, *(s.trained for s in chosen.manifest.history)])

@@ -21,10 +21,9 @@ from varprep.model.sources import Numbering, SourceList
 from varprep.options.stages import JoinOptions
 from varprep.options.steps import StepRange
 from varprep.plan.rows import Rows
-from varprep.stages import pack
 from varprep.stages.join.accounts import joined_ledger, unplanned_phases
 from varprep.targets import TARGETS, rendering_of
-from varprep.transforms import merging
+from varprep.transforms import merging, packing
 from varprep.transforms.planner import history
 from varprep.transforms.planner.earlier import EarlierRun
 from varprep.transforms.summary import repeat_warnings, run_source_lines
@@ -182,7 +181,7 @@ def _with_validation(joined: Contents, validating: Sequence[tuple[_Part, list[in
     width = max(int(part.run.splits[VALIDATION].cells[0]) for part, _ in validating)
     strategy = manifest.rows.strategy and ("concat" if TARGETS[manifest.rows.target].trains_on_padding else "best")
     shaped = dataclasses.replace(manifest, rows=dataclasses.replace(manifest.rows, width=width, strategy=strategy))
-    validation = pack.arranged(merging.join(splits, manifest), shaped, 0, VALIDATION)[0]
+    validation = packing.arranged(merging.join(splits, manifest), shaped, 0, VALIDATION)[0]
     return joined.replace(splits={**joined.splits, VALIDATION: validation})
 
 

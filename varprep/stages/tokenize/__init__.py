@@ -22,7 +22,6 @@ from varprep.model.manifest import TRAIN, InputFile, Manifest, Part, PartOfFile,
 from varprep.model.overlap import with_prefix_digests
 from varprep.options.encoding import EncodeOptions
 from varprep.options.stages import TokenizeOptions
-from varprep.pipeline import driver
 from varprep.read import BadRecord, Block, Inputs
 from varprep.runtime.resources import Resources
 from varprep.stages.tokenize import parts, reading
@@ -34,6 +33,7 @@ from varprep.stages.tokenize.summary import first_example, summarized, without_r
 from varprep.store.describe import describe
 from varprep.store.load import settled
 from varprep.store.pipe import PipeWriter
+from varprep.transforms.recording import recorded
 from varprep.version import __version__
 
 _TRIED = 20  # records
@@ -193,7 +193,7 @@ def _contents(
         attachments[SKIPPED_FILE] = "".join(json.dumps(entry) + "\n" for entry in collector.skipped).encode()
     contents = Contents(manifest, {name: settled(split, manifest) for name, split in splits.items()}, attachments)
     contents = privacy.public(contents, named)
-    return driver.recorded(contents, options, [encoder.fingerprint, *(entry.digest + entry.split for entry in inputs)])
+    return recorded(contents, options, [encoder.fingerprint, *(entry.digest + entry.split for entry in inputs)])
 
 
 def _part(collector: Collector, encoder: Encoder, index: int, count: int) -> Part:

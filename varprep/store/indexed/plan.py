@@ -14,13 +14,12 @@ import pyarrow as pa
 from varprep.base import arrow, digests, files, large
 from varprep.base.arrays import Ints
 from varprep.model.checked import CheckedWriter
-from varprep.model.contents import Batch, Split, stretches
+from varprep.model.contents import Batch, PlacedPieces, Split, stretches
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import Manifest, Shard
 from varprep.model.tokens import TokenArrays, Tokens
 from varprep.plan.rows import Rows
 from varprep.store import folder, provenance, shards
-from varprep.store.provenance import PlacedPieces
 
 _ORIGIN = ("example", "copy", "file", "line", "hash", "full_length", "offset", "packed_row", "packed_piece")
 """The columns that only the provenance has."""

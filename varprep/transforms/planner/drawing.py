@@ -14,6 +14,7 @@ from varprep.base.seeds import generator
 from varprep.errors import VarprepError
 from varprep.model import sequences
 from varprep.model.history import spans_of
+from varprep.model.manifest import LENGTH
 from varprep.model.pieces import Pieces
 from varprep.plan.coverage import Spans
 from varprep.plan.memory import require_scratch
@@ -21,8 +22,7 @@ from varprep.plan.mixing import Amounts, Queues, Quotas, boundary, interleaving
 from varprep.plan.packing import BestFit, by_longest, pack_ordered
 from varprep.plan.rows import Rows
 from varprep.plan.steps import MOST_EPOCHS
-from varprep.stages import pack
-from varprep.stages.sort import LENGTH
+from varprep.transforms.packing import packed
 from varprep.transforms.planner.pool import Pool
 from varprep.transforms.planner.queues import Entries, queue
 from varprep.transforms.rows import with_example_totals
@@ -269,7 +269,7 @@ def in_rows(drawn: Drawn, pool: Pool, most: int | None = None) -> Drawn:
     """With `concat`, the drawn text cut into rows. What is beyond the last row is the end of each queue, and waits."""
     if drawn.rows is not None:
         return drawn
-    pieces, packing, _ = pack.packed(drawn.pieces, pool.manifest, 0, "train")
+    pieces, packing, _ = packed(drawn.pieces, pool.manifest, 0, "train")
     rows = packing.rows.slice(0, min(len(packing.rows), most or len(packing.rows)))
     pieces = pieces[: len(rows.order)]
     if pool.manifest.rows and pool.manifest.rows.loss_weights == "example":

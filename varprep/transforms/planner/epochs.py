@@ -20,7 +20,7 @@ from varprep.plan.coverage import Counts
 from varprep.plan.rows import Rows
 from varprep.plan.steps import MOST_EPOCHS, Repack, Request, Run, plan_run, spread
 from varprep.runtime.resources import Resources
-from varprep.stages import pack
+from varprep.transforms.packing import packed
 from varprep.transforms.planner.drawing import Drawer
 from varprep.transforms.planner.pool import Pool
 from varprep.transforms.planner.queues import Pass, partial_passes
@@ -105,7 +105,7 @@ def _in_rows(due: Pass, train: Split, manifest: Manifest, seed: int) -> tuple[Pi
     if not len(due.parts) and not large.total(lambda some, whole: (some > 0) & (some < whole), held, train.rows.counts):
         return pieces, Rows(large.arange(len(pieces)), large.cumsum(large.compute(lambda some: some[some > 0], held)))
     try:
-        pieces, packing, _ = pack.packed(pieces, manifest, seed, TRAIN)
+        pieces, packing, _ = packed(pieces, manifest, seed, TRAIN)
     except VarprepError:
         return None
     return pieces, packing.rows

@@ -19,7 +19,7 @@ from varprep.plan.coverage import Counts, Spans
 from varprep.plan.mixing import Amounts
 from varprep.plan.rows import Rows
 from varprep.runtime.resources import Resources
-from varprep.stages import pack
+from varprep.transforms import packing
 from varprep.transforms.merging import join
 from varprep.transforms.planner.queues import entries_of, partial_passes
 
@@ -170,7 +170,7 @@ def undrawn(contents: Contents) -> Contents:
         sources[number] = dataclasses.replace(source, passes=passes, epochs=passes)
     contents = contents.declaring(sources=tuple(sources), mixture=dataclasses.replace(manifest.mixture, is_drawn=False))
     split = Split(pieces, train.tokens, train.ledger.replace_sources(ledgers))
-    return contents.replace(splits={**contents.splits, TRAIN: pack.arranged(split, contents.manifest, 0, TRAIN)[0]})
+    return contents.replace(splits={**contents.splits, TRAIN: packing.arranged(split, contents.manifest, 0, TRAIN)[0]})
 
 
 def _rejoined(pieces: Pieces) -> Pieces:
@@ -232,7 +232,7 @@ def _apart(contents: Contents) -> Contents:
         change += Ledger.of_counts(moved.counts(), lambda count: Ledger(held_out=count))
         received = Split(moved, train.tokens, Ledger.of_counts(moved.counts(), lambda count: Ledger(received=count)))
         joined = join([*filter(None, [validation and _in_stored_order(validation)]), received], manifest)
-        validation = pack.arranged(joined, manifest, 0, VALIDATION)[0]
+        validation = packing.arranged(joined, manifest, 0, VALIDATION)[0]
         contents = contents.noting(f"held out {_examples(train.pieces, is_moved)}, as an earlier run did")
     rest = _without(train, large.compute(np.logical_or, is_copy, is_moved), change, manifest, TRAIN)
     if rest is None:
@@ -263,4 +263,4 @@ def _without(split: Split, is_gone: Bools, change: Ledger, manifest: Manifest, n
     if not len(stays):
         return None
     rest = Split(split.entry_pieces(stays), split.tokens, split.ledger + change)
-    return pack.arranged(rest, manifest, 0, name)[0]
+    return packing.arranged(rest, manifest, 0, name)[0]

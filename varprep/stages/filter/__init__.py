@@ -13,7 +13,7 @@ from varprep.model.ledger import FILTERED
 from varprep.model.manifest import TRAIN, Manifest
 from varprep.options.curating import FilterOptions
 from varprep.runtime.resources import Resources
-from varprep.stages.withdrawing import withdraw
+from varprep.stages.filter.from_rows import withdraw
 from varprep.transforms import removing
 
 _TASK_PIECES = 2**18

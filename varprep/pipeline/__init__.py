@@ -1,0 +1,1 @@
+"""What a user composes: the stages as functions, the handle that they pass on, and recipes."""

@@ -1,0 +1,1 @@
+"""Changes to a dataset that several stages make: cutting, packing, merging, removing and planning a run."""
