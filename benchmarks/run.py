@@ -19,6 +19,7 @@ from curating import curating
 from estimating import estimating
 from huggingface_hub import hf_hub_download
 from layouts import indexed, lasting, remote, sizes
+from many_files import many_files
 from measure import clear, header, measure, median, row, times_header
 from memory import memory, memory_commands
 from tables import tables
@@ -251,6 +252,7 @@ _SPEED = (
     chats,
     tables,
     short,
+    many_files,
     large,
     indexed,
     sizes,

@@ -62,6 +62,7 @@ def test_any_bytes_give_records_bad_records_or_one_line(read, parts, block):
     ("line", "reason"),
     [
         (b'{"text": "cut', "broken JSON"),
+        (b'{"text": "a",', "broken JSON"),
         (b'{"text": "open"', "broken JSON"),
         (b"{'text': 1}", "broken JSON"),
         (b'{"text": "\\ud83d"}', "broken JSON"),
@@ -78,6 +79,10 @@ def test_a_bad_line_costs_only_itself(read, line, reason, place):
     lines.insert(place, line)
     got = read("a.jsonl", b"\n".join(lines) + b"\n")
     assert (got.texts, got.bad) == (["a"] * 3, [(place + 1, reason)])
+
+
+def test_a_file_of_broken_lines_is_bad_records(read):
+    assert read("a.jsonl", "{broken\n" * 2).bad == [(1, "broken JSON"), (2, "broken JSON")]
 
 
 def test_lines_may_end_in_a_carriage_return_alone(read):

@@ -6,7 +6,7 @@ import functools
 import json
 import types
 import typing
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -318,6 +318,19 @@ class StoredFile:
 
 
 @dataclass(frozen=True)
+class InputList:
+    """Consecutive inputs of one source that a file of their own lists, so that a linked dataset needn't copy them."""
+
+    start: int
+    """The place of the first among all the inputs."""
+    count: int
+    source: int
+    data: StoredFile
+    folder: str | None = None
+    """The indexed dataset that holds the file, as in `TokenFile`. None for this one."""
+
+
+@dataclass(frozen=True)
 class Shard:
     rows: int
     data: StoredFile
@@ -386,7 +399,9 @@ class Manifest:
     """None before `repeat-epochs`."""
     stages: tuple[Stage, ...] = ()
     sources: tuple[Source, ...] = ()
-    inputs: tuple[InputFile, ...] = ()
+    inputs: Sequence[InputFile] = ()
+    input_lists: tuple[InputList, ...] = ()
+    """Only in a folder's own JSON, whose `inputs` then lacks these. `read_manifest` puts them back."""
     splits: Mapping[str, SplitFacts] = field(default_factory=dict)
     other_files: tuple[StoredFile, ...] = ()
     compression: str | None = None
@@ -532,7 +547,7 @@ class Manifest:
                     f"{where} has format version {version}, and varprep {__version__} reads up to {FORMAT_VERSION}. "
                     "Upgrade varprep."
                 )
-            manifest: Manifest = _build(cls, values)
+            manifest: Manifest = from_plain(cls, values)
             _check(manifest)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise VarprepError(f"{where}: its manifest is damaged ({error}). Build the dataset again.") from error
@@ -551,6 +566,10 @@ def read_manifest(folder: str, *, may_be_empty: bool = False) -> Manifest:
         raise VarprepError(f"{name}: no such dataset. Check the path.") from None
     if manifest.part and not manifest.splits and not may_be_empty:
         raise VarprepError(f"{name} is a part with no examples. Give it to `varprep join` with the other parts.")
+    if manifest.input_lists:
+        from varprep.model.input_lists import StoredInputs
+
+        return dataclasses.replace(manifest, inputs=StoredInputs(folder, manifest), input_lists=())
     return manifest
 
 
@@ -573,7 +592,8 @@ def _check(manifest: Manifest) -> None:
         raise ValueError("it has no train split")
     if any(shard.rows < 1 for split in manifest.splits.values() for shard in split.shards):
         raise ValueError("it lists a shard with no rows")
-    if any(not 0 <= entry.source < len(manifest.sources) for entry in manifest.inputs):
+    inputs: list[InputFile | InputList] = [*manifest.inputs, *manifest.input_lists]
+    if any(not 0 <= entry.source < len(manifest.sources) for entry in inputs):
         raise ValueError("its inputs and its sources don't agree")
     if not all(
         0 <= token < tokenizer.vocab_size for token in (tokenizer.bos_id or 0, tokenizer.eos_id, tokenizer.pad_id)
@@ -596,7 +616,7 @@ def _check(manifest: Manifest) -> None:
         if file.tokens < 1 or [c.name for c in file.channels[:1]] != [IDS] or file.channels[0].dtype not in ID_TYPES:
             raise ValueError(f"{file.data.path} holds no ids of this tokenizer")
     linked = [part for file in manifest.token_files for part in (file.data, file.checksums)]
-    for stored in (*manifest.stored_files(), *linked):
+    for stored in (*manifest.stored_files(), *linked, *(each.data for each in manifest.input_lists)):
         if stored.path.startswith("/") or ".." in stored.path.split("/"):
             raise ValueError(f"{stored.path} lies outside the dataset")
 
@@ -624,7 +644,7 @@ def _check_phases(manifest: Manifest) -> None:
 
 def _plain(value: Any, sparse: bool = False) -> Any:
     """`value` as JSON. What is `sparse` leaves out the keys that have their default, or no entries."""
-    if isinstance(value, tuple):
+    if isinstance(value, Sequence) and not isinstance(value, str):
         return [_plain(item, sparse) for item in value]
     if isinstance(value, Mapping):
         return {key: _plain(item, sparse) for key, item in value.items()}
@@ -642,19 +662,19 @@ def _parts_of(kind: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any] | None]:
     return typing.get_origin(kind), typing.get_args(kind), fields
 
 
-def _build(kind: Any, value: Any) -> Any:
+def from_plain(kind: Any, value: Any) -> Any:
     """The value of type `kind` that this JSON stands for."""
     if type(value) is kind:
         return value
     origin, arguments, fields = _parts_of(kind)
     if fields is not None:
-        return kind(**{name: _build(own, value[name]) for name, own in fields.items() if name in value})
+        return kind(**{name: from_plain(own, value[name]) for name, own in fields.items() if name in value})
     if origin in (types.UnionType, typing.Union):
-        return None if value is None else _build(arguments[0], value)
-    if origin is tuple:
-        return tuple(_build(arguments[0], item) for item in value)
+        return None if value is None else from_plain(arguments[0], value)
+    if origin in (tuple, Sequence):
+        return tuple(from_plain(arguments[0], item) for item in value)
     if origin is Mapping:
-        return {arguments[0](key): _build(arguments[1], item) for key, item in value.items()}
+        return {arguments[0](key): from_plain(arguments[1], item) for key, item in value.items()}
     if kind is not Any and not isinstance(value, int | float if kind is float else kind):
         raise TypeError(f"{value!r} is no {kind.__name__}")
     return value

@@ -1,6 +1,7 @@
 """Which records `tokenize` reads, and how."""
 
 import codecs
+import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -47,6 +48,7 @@ COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 _FORMAT_OF_SUFFIX = {suffix: name for name, known in FORMATS.items() for suffix in known.suffixes}
 
 
+@functools.lru_cache(maxsize=2**16)
 def suffix_of(name: str) -> str:
     """The last suffix of a file's name before that of its compression, in lower case."""
     stem, suffix = os.path.splitext(name.lower())

@@ -1,6 +1,6 @@
 """The unit of reading: a stretch of whole records that any process can load and parse, and what parsing gives."""
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -32,6 +32,8 @@ class Records:
     bad: list[BadRecord]
     span: int
     """The lines that the block covers. A file's line is the sum of the earlier blocks' spans and a block's line."""
+    members: Sequence[tuple[int, int]] = ()
+    """For a block that several files share, the span and the number of records of each member."""
 
     def first(self, count: int) -> "Records":
         """The first `count` records, good or bad."""
@@ -117,10 +119,6 @@ class TextBlock(BytesBlock):
 
     parser: Callable[..., Records]
     settings: tuple[Any, ...] = ()
-
-    @property
-    def digest(self) -> str:
-        return digests.of_bytes(self.parsing.encode(), self.data)
 
     @property
     def parsing(self) -> str:

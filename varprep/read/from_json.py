@@ -17,7 +17,7 @@ from varprep.options.reading import suffix_of
 from varprep.read.blocks import Block, Record, Records, TextBlock, collect, one_a_line
 from varprep.read.json_documents import Document
 from varprep.read.lines import cut_lines, with_lf
-from varprep.read.opening import HEAD, Opened, not_utf8
+from varprep.read.opening import Opened, not_utf8
 
 _LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".ldjson")
 _KINDS = {list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
@@ -101,19 +101,18 @@ def _unparsable(text: bytes, complaint: str) -> RecordError:
 
 
 def _has_a_record_a_line(opened: Opened) -> bool:
-    """Whether at least half of the first lines could be whole values. Where there is one line, the suffix tells."""
-    head = opened.stream.peek()
-    lines = [line.strip() for line in head.splitlines() if line.strip()]
-    is_array = bool(lines) and lines[0].startswith(b"[")
-    if len(head) == HEAD and len(lines) > 1:
-        lines.pop()  # it is cut short
-    elif len(lines) < 2:
-        return not is_array and suffix_of(opened.name) in _LINES_SUFFIXES
-    if is_array and not lines[0].endswith(b"]"):
+    """Whether the first line ends a value, sound or broken. Where that is unclear, the suffix tells."""
+    lines = [line for line in map(bytes.strip, opened.stream.peek().splitlines()) if line]
+    is_named_so = suffix_of(opened.name) in _LINES_SUFFIXES
+    if lines and lines[0].startswith(b"["):  # one array, unless each line is a chat's messages
+        return len(lines) > 1 and lines[0].endswith(b"]")
+    if len(lines) < 2:
+        return is_named_so
+    if lines[0].endswith(b"},"):  # objects with commas between them
         return False
-    whole = [line[:1] + line[-1:] in (b"{}", b"[]") for line in lines]
-    goes_on = not whole[0] and lines[0].endswith((b"[", b"{", b","))
-    return not goes_on and 2 * sum(whole) >= len(lines)
+    if lines[0].endswith((b"{", b"[", b",", b":")):  # the value goes on, or the line was cut there
+        return is_named_so and all(line.startswith(b"{") for line in lines)
+    return True
 
 
 def _document_blocks(opened: Opened) -> Iterator[Block]:

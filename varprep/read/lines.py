@@ -14,8 +14,8 @@ def cut_lines(opened: Opened, parser: Parser) -> Iterable[Block]:
     """Blocks for a format that has one record a line."""
     if opened.path is None or opened.size is None:
         return (TextBlock(opened.advance(), data, parser) for data in whole_lines(opened))
-    if opened.size <= min(HEAD, opened.block_size):  # it has been read already
-        return [TextBlock(opened.size, b"".join(whole_lines(opened)), parser)] if opened.size else []
+    if opened.size <= min(HEAD, opened.block_size, opened.limit):  # it has been read already
+        return [TextBlock(opened.size, opened.stream.read(opened.size), parser)] if opened.size else []
     file = _File(opened.name, opened.path, opened.stored.position, opened.size, opened.limit, parser)
     return _Ranges(file, range(0, file.size, opened.block_size))
 

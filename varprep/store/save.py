@@ -10,6 +10,7 @@ from varprep.base import digests, files, words
 from varprep.base.arrays import Ints, total
 from varprep.model.checked import CheckedWriter
 from varprep.model.contents import Batch, Contents, Split
+from varprep.model.input_lists import set_inputs_apart, with_lists
 from varprep.model.manifest import MANIFEST, TRAIN, UNSCHEDULED, Manifest, Shard, StoredFile
 from varprep.model.privacy import public_manifest
 from varprep.model.tokens import bytes_per_token
@@ -126,9 +127,11 @@ def to_folder(contents: Contents, resources: Resources, output: Output) -> Conte
     manifest = dataclasses.replace(manifest, splits=facts, unscheduled=stored.get(UNSCHEDULED, ()))
 
     others = {**dict(sorted(contents.attachments.items())), **folder.loader_files(manifest, card(manifest))}
+    input_lists, list_files = set_inputs_apart(manifest, str(output.options.output))
+    others = list_files | others
     manifest = dataclasses.replace(manifest, other_files=listed(others))
     shard_files = [file.path for shard in written for file in shard.files]
-    output.destination.publish(shard_files, others | {MANIFEST: manifest.to_json()})
+    output.destination.publish(shard_files, others | {MANIFEST: with_lists(manifest, input_lists).to_json()})
 
     size = sum(file.size for file in manifest.stored_files())
     done = contents.replace(manifest=manifest).noting(shards.summary(name, written, size))

@@ -1,5 +1,6 @@
 """`verify`: reads a dataset's files themselves, and takes nothing that its writer says on trust."""
 
+import dataclasses
 import os
 from typing import Any
 
@@ -35,6 +36,7 @@ def _verify(dataset: DatasetLike, options: VerifyOptions) -> dict[str, Any]:
         location = _folder_of(dataset, resources)
         try:
             manifest = read_manifest(location)
+            manifest = dataclasses.replace(manifest, inputs=tuple(manifest.inputs))  # reads any list of them
         except VarprepError as error:
             if files.size(files.join(location, MANIFEST)) is None:
                 raise

@@ -22,7 +22,7 @@ from varprep.model.manifest import TRAIN, InputFile, Manifest, Part, PartOfFile,
 from varprep.model.overlap import with_prefix_digests
 from varprep.options.encoding import EncodeOptions
 from varprep.options.stages import TokenizeOptions
-from varprep.read import BadRecord, Block, Inputs
+from varprep.read import BadRecord, Block, Inputs, small_files
 from varprep.runtime.resources import Resources
 from varprep.stages.tokenize import parts, reading
 from varprep.stages.tokenize.blocks import BlockEncoder, MemoryGate, has_differed_before
@@ -90,7 +90,7 @@ def _tokenize(
     stream: bool,
     blocks: Iterator[tuple[int, Block]] | None,
 ) -> Contents:
-    sources = inputs.sources
+    sources, is_sampled = inputs.sources, blocks is not None
     read_from = inputs.paths_read(options)
     before, skip_bad = reading.stamps(sources), options.on_bad_record == "skip"
 
@@ -106,16 +106,18 @@ def _tokenize(
         options = dataclasses.replace(options, train_on=options.train_on or "each")
     del records
     encoder = reading.with_other_shapes(encoder, dict(enumerate(sources[1:], 1)), resources.executor)
-    work: Iterator[reading.Work] = itertools.chain(
-        blocks, reading.blocks_of(inputs.validation, len(inputs.train), None)
-    )
-    if resources.executor.is_cluster and not inputs.has_stream and options.limit is None:
-        work = reading.cluster_work(sources, 0)
     part = options.part if isinstance(options.part, tuple) else None
-    shares = list(parts.shares(inputs.train, *part)) if part else []
+    shares = [Share(file, source) for file, source in enumerate(sources)]
     if part:
-        shares += [Share(file, source) for file, source in enumerate(sources) if part[0] == 0][len(inputs.train) :]
-        work = itertools.chain.from_iterable(share.work() for share in shares)
+        validation = shares[len(inputs.train) :] if part[0] == 0 else []
+        shares = [*parts.shares(inputs.train, *part), *validation]
+    is_cluster, can_start_again = resources.executor.is_cluster, not (is_sampled or options.limit or inputs.has_stream)
+    has_small_files = sum(map(small_files.is_small, sources)) >= small_files.FEWEST
+    if can_start_again and (part or is_cluster or has_small_files):
+        work = reading.work_of(shares, encoder, len(inputs.train), is_cluster=is_cluster)
+    else:  # go on from the blocks that were looked at
+        work = itertools.chain(blocks, reading.blocks_of(inputs.validation, len(inputs.train), None))
+    del blocks
     head = Manifest(
         sources=(Source(sources[0].name, encoder.shape, encoder.facts, options.recorded()),),
         kind=encoder.kind,
@@ -127,8 +129,8 @@ def _tokenize(
     collector, preview = Collector(inputs, head, skip_bad, shares), None
     pipe = PipeWriter(sys.stdout.buffer, privacy.public_manifest(head), read_from) if stream else None
     first = list(itertools.islice(work, 2))
-    threads = None if resources.executor.is_cluster else resources.workers if len(first) == 1 else 1
-    is_local = not resources.executor.is_cluster and not files.is_url(resources.scratch)
+    threads = None if is_cluster else resources.workers if len(first) == 1 else 1
+    is_local = not is_cluster and not files.is_url(resources.scratch)
     gate = MemoryGate(resources.scratch, resources.memory // resources.workers) if is_local else None
     is_shared = not stream and (record_map is None or record_map.is_repeatable)
     task = BlockEncoder(encoder, cache or resources.scratch, head.channels, threads, shared=is_shared, gate=gate)

@@ -8,9 +8,9 @@ import contextlib
 import fcntl
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -29,7 +29,7 @@ from varprep.model.manifest import StoredFile
 from varprep.model.pieces import DTYPES, TURNS, Pieces
 from varprep.model.tokens import ScratchTokens, TokenArrays, write_segment
 from varprep.read import BadRecord, Block, Loaded, Source
-from varprep.read.blocks import TextBlock
+from varprep.read.small_files import SharedBlock, SmallFiles
 from varprep.runtime.markers import once
 from varprep.version import __version__
 
@@ -37,31 +37,40 @@ _KEPT = "kept:"
 _BYTES_PER_BYTE = 20  # the memory that tokenizing takes, over the size of the text
 
 
+class Member(NamedTuple):
+    """What one file has in a block."""
+
+    file: int
+    """Counted from the task's first file."""
+    digest: str
+    span: int
+    records: int
+
+
 @dataclass(frozen=True)
 class Part:
     """A tokenized block. Its lines count from the block's start."""
 
     segment: ScratchTokens
-    digest: str
+    members: list[Member]
     size: int
-    span: int
     bad: list[BadRecord]
     harmless: dict[str, int]
     """The records that give no example and are not bad, by reason."""
     counts: dict[str, int]
     reused: bool
 
-    def pieces(self, *, first_line: int, first_example: int, file: int) -> Pieces:
-        """Its examples, numbered on from those before it, at addresses from 0."""
+    def pieces(self, first_example: int, place_of: Callable[[Ints], tuple[Ints | int, Ints]]) -> Pieces:
+        """Its examples, numbered on from those before, at addresses from 0. `place_of` gives their files and lines."""
         record = pa.ipc.open_stream(files.read(f"{self.segment.path}.arrow")).read_next_batch()
         names = record.schema.names
         columns = {name: arrow.numbers(record[name]).copy() for name in names if name in DTYPES}
         extras = {name.removeprefix(_KEPT): record[name] for name in names if name not in DTYPES}
-        length = columns.pop("length")
+        length, (file, line) = columns.pop("length"), place_of(columns.pop("line"))
         return Pieces.of(
             length,
             pa.Table.from_arrays(list(extras.values()), list(extras)) if extras else None,
-            line=columns.pop("line") + first_line,
+            line=line,
             example=first_example + np.arange(len(length)),
             file=file,
             full_length=length,
@@ -85,7 +94,7 @@ class MemoryGate:
 
     @contextlib.contextmanager
     def admit(self, loaded: Loaded) -> Iterator[None]:
-        is_large = isinstance(loaded, TextBlock) and len(loaded.data) * _BYTES_PER_BYTE > self.share
+        is_large = loaded.held * _BYTES_PER_BYTE > self.share
         os.makedirs(self.folder, exist_ok=True)
         descriptor = os.open(self.folder, os.O_RDONLY)
         try:
@@ -107,12 +116,13 @@ class BlockEncoder:
     """Whether equal blocks share their files. Parts that are deleted after use must not."""
     gate: MemoryGate | None = None
 
-    def __call__(self, work: tuple[int, Block | Source]) -> tuple[int, list[Part]]:
+    def __call__(self, work: tuple[int, Block | Source | SmallFiles]) -> tuple[int, list[Part]]:
         file, given = work
         if self.threads:
             set_threads(self.threads)
         task = replace(self, encoder=self.encoder.for_file(file))
-        return file, [task._part(block) for block in (given.blocks() if isinstance(given, Source) else [given])]
+        blocks: Iterable[Block] = given.blocks() if isinstance(given, Source | SmallFiles) else [given]
+        return file, [task._part(block) for block in blocks]
 
     def _part(self, block: Block) -> Part:
         loaded = block.load()
@@ -121,11 +131,11 @@ class BlockEncoder:
         with self.gate.admit(loaded) if self.gate else contextlib.nullcontext():
             outcome = once(files.join(self.folder, f"{name}.json"), self.folder, lambda: self._encode(loaded, name))
         noted = outcome.value
+        own = zip(loaded.files, loaded.members, strict=True) if isinstance(loaded, SharedBlock) else [(0, loaded)]
         return Part(
             ScratchTokens(files.join(self.folder, name), noted["tokens"], self._channels(noted["weighted"])),
-            loaded.digest,
+            [Member(file, each.digest, *counts) for (file, each), counts in zip(own, noted["members"], strict=True)],
             block.size,
-            noted["span"],
             [BadRecord(*bad) for bad in noted["bad"]],
             noted["harmless"],
             noted["counts"],
@@ -169,7 +179,8 @@ class BlockEncoder:
         bad = [(int(fault.line), fault.reason, fault.message) for fault in records.bad]
         bad += [(int(lines[index]), reason, message) for index, reason, message in encoded.bad]
         counts = {key: int(count) for key, count in encoded.counts.items()}
-        noted = {"tokens": len(encoded.ids), "span": int(records.span), "bad": sorted(bad), "weighted": weighted}
+        members = list(records.members) or [(int(records.span), len(records.values) + len(records.bad))]
+        noted = {"tokens": len(encoded.ids), "members": members, "bad": sorted(bad), "weighted": weighted}
         return noted | {
             "harmless": {EMPTY: len(encoded.empty), ZERO_WEIGHT: len(encoded.weightless), MAPPED_OUT: encoded.left_out},
             "counts": counts,

@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from varprep.base.arrays import Ints, starts_of
 from varprep.errors import VarprepError
 from varprep.model.channels import WEIGHTS
 from varprep.model.contents import Split
@@ -16,7 +17,7 @@ from varprep.model.pieces import GrowingPieces
 from varprep.model.tokens import ScratchTokens, Tokens
 from varprep.read import Inputs
 from varprep.stages.tokenize import reading
-from varprep.stages.tokenize.blocks import Part
+from varprep.stages.tokenize.blocks import Member, Part
 from varprep.stages.tokenize.parts import Share
 
 
@@ -41,7 +42,8 @@ class Collector:
         self.digests: list[list[str]] = [[] for _ in self.sources]
         self.counts: Counter[str] = Counter()
         self.skipped: list[dict[str, object]] = []
-        self.reused, self.shares = 0, {share.file: share for share in shares}
+        self.blocks = self.reused = 0
+        self.shares = {share.file: share for share in shares}
         self.manifest, self._skip_bad = head, skip_bad
         """The head, and the weights once a part has brought some."""
 
@@ -50,14 +52,14 @@ class Collector:
 
     def add(self, file: int, part: Part) -> Split:
         """Gives the part's examples as a split of their own."""
-        source, tally, first_line = self.sources[file], self.tallies[self.split_of(file)], self.lines[file]
-        for fault in part.bad:
+        tally, place_of = self.tallies[self.split_of(file)], self._placing(file, part.members)
+        bad_files, bad_lines = np.broadcast_arrays(*place_of(np.array([fault.line for fault in part.bad], np.int64)))
+        for fault, own, line in zip(part.bad, bad_files.tolist(), bad_lines.tolist(), strict=True):
             if not self._skip_bad:
-                before = self.shares[file].lines_before() if file in self.shares else 0
-                raise reading.bad_record(source, before + first_line + fault.line, fault)
-            self.skipped.append({"file": source.name, **dataclasses.asdict(fault), "line": first_line + fault.line})
-        first_example = sum(each.examples for each in self.tallies.values())
-        pieces = part.pieces(first_line=first_line, first_example=first_example, file=file)
+                before = self.shares[own].lines_before() if own in self.shares else 0
+                raise reading.bad_record(self.sources[own], before + line, fault)
+            self.skipped.append({"file": self.sources[own].name, **dataclasses.asdict(fault), "line": line})
+        pieces = part.pieces(sum(each.examples for each in self.tallies.values()), place_of)
         alone = Split(pieces, Tokens([part.segment], part.segment.channels), Ledger(), first_row=tally.examples)
         tally.pieces.append(pieces.shifted(tally.address))
         tally.segments.append(part.segment)
@@ -66,14 +68,29 @@ class Collector:
         tally.skipped += Counter(fault.reason for fault in part.bad) + Counter(part.harmless)
         tally.examples += len(pieces)
         tally.address += alone.tokens.end
-        self.records[file] += (
-            len(pieces) - int(np.count_nonzero(pieces.sibling)) + len(part.bad) + sum(part.harmless.values())
-        )
-        self.lines[file] += part.span
-        self.digests[file].append(part.digest)
         self.counts.update(part.counts)
+        self.blocks += 1
         self.reused += part.reused
         return alone
+
+    def _placing(self, first_file: int, members: Sequence[Member]) -> Callable[[Ints], tuple[Ints | int, Ints]]:
+        """Count a block's members in their files. The result gives the file and the line for lines of the block."""
+        files, lines_before = [first_file + member.file for member in members], []
+        for file, member in zip(files, members, strict=True):
+            lines_before.append(self.lines[file])
+            self.lines[file] += member.span
+            self.records[file] += member.records
+            self.digests[file].append(member.digest)
+        starts = starts_of(np.array([member.span for member in members]))
+        shifts, numbers = np.array(lines_before) - starts, np.array(files)
+
+        def place_of(lines: Ints) -> tuple[Ints | int, Ints]:
+            if len(files) == 1:
+                return files[0], lines + lines_before[0]
+            member = np.searchsorted(starts, lines) - 1
+            return numbers[member], lines + shifts[member]
+
+        return place_of
 
     def split(self, name: str) -> Split:
         tally = self.tallies[name]

@@ -3,19 +3,22 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from varprep.base import files, words
 from varprep.encode.encoder import Encoder, layout_of, make_encoder
 from varprep.encode.records.mapping import RecordMap
 from varprep.errors import VarprepError
-from varprep.read import BadRecord, Block, Records, Source, first_records
+from varprep.read import BadRecord, Block, Records, Source, first_records, small_files
+from varprep.read.small_files import SmallFiles
 from varprep.runtime import Executor
+from varprep.stages.tokenize.parts import Share
 
 _SAMPLE = 1000
 
-Work = tuple[int, Block | Source]
+Work = tuple[int, Block | Source | SmallFiles]
+"""The number of a file, or of the first of several, and what one task reads."""
 
 
 def bad_record(source: Source, line: int, fault: BadRecord) -> VarprepError:
@@ -37,13 +40,27 @@ def blocks_of(sources: Sequence[Source], first: int, limit: int | None) -> Itera
                 return
 
 
-def cluster_work(sources: Sequence[Source], first: int) -> Iterator[Work]:
-    """Work that names its data: a file that can be read only from its start goes to one worker whole."""
-    for file, source in enumerate(sources, first):
-        if source.splittable or source.is_stream:
-            yield from blocks_of([source], file, None)
-        else:
-            yield file, source
+def work_of(shares: Iterable[Share], encoder: Encoder, train_files: int, *, is_cluster: bool) -> Iterator[Work]:
+    """The tasks for these files. Small neighbours of one split and one shape share a task."""
+
+    def sharing(numbered: tuple[int, Share]) -> object:
+        place, share = numbered
+        if share.blocks is not None or not small_files.is_small(share.source):
+            return None
+        return share.file - place, share.file < train_files, id(encoder.others.get(share.file))
+
+    for key, numbered in itertools.groupby(enumerate(shares), sharing):
+        alike = [share for _, share in numbered]
+        if key is not None and len(alike) >= small_files.FEWEST:
+            file = alike[0].file
+            for group in small_files.grouped(share.source for share in alike):
+                yield file, group
+                file += len(group.sources)
+            continue
+        for share in alike:
+            # On a cluster, work names its data: a file that can be read only from its start goes to one worker whole.
+            is_whole = is_cluster and not share.source.splittable
+            yield from [(share.file, share.source)] if is_whole else share.work()
 
 
 def sample(
@@ -93,11 +110,14 @@ def with_other_shapes(first: Encoder, sources: Mapping[int, Source], executor: E
     if first.kind not in ("supervised", "pairs"):
         return first
     stored = {file: source for file, source in sources.items() if not source.is_stream}
-    found = list(executor.map(functools.partial(_layout, first), stored.values(), holds_gil=True)) if stored else []
-    layouts = dict(zip(stored, found, strict=True))
+    tasks: list[Sequence[Source]] = []
+    for are_small, some in itertools.groupby(stored.values(), small_files.is_small):
+        tasks += [group.sources for group in small_files.grouped(some)] if are_small else [[source] for source in some]
+    found = executor.map(functools.partial(_layouts, first), tasks, holds_gil=True)
+    layouts = dict(zip(stored, itertools.chain.from_iterable(found), strict=True))
     groups: dict[object, list[int]] = {}
     for file, source in sources.items():
-        layout = layouts[file] if file in layouts else _layout(first, source)
+        layout = layouts[file] if file in layouts else _layouts(first, [source])[0]
         if layout and layout != (first.rule, tuple(first.facts["columns"])):
             groups.setdefault(layout, []).append(file)
     others: dict[int, Encoder] = {}
@@ -118,13 +138,32 @@ def _first_records(source: Source, record_map: RecordMap | None) -> list[dict[st
     return sample(((0, block) for block in source.peek()), [source], skip_bad=True, record_map=record_map)[0]
 
 
-def _layout(first: Encoder, source: Source) -> object:
-    """None if the file can't be read as examples of the same kind. Tokenizing it then names the line and the cause."""
-    try:
-        rule, read = layout_of(_first_records(source, first.record_map), first.tokenizer, first.options)
-    except VarprepError:
-        return None
-    return (rule, tuple(read)) if rule.schema.kind == first.kind else None
+def _layouts(first: Encoder, sources: Sequence[Source]) -> list[object]:
+    """None for a file that gives no examples of the same kind. Tokenizing it then names the line and the cause."""
+    layouts: list[object] = []
+    known: dict[frozenset[Hashable], object] = {}
+    for source in sources:
+        try:
+            records = _first_records(source, first.record_map)
+            outline = frozenset(map(_outline, records))
+            if outline not in known:
+                rule, read = layout_of(records, first.tokenizer, first.options)
+                known[outline] = (rule, tuple(read)) if rule.schema.kind == first.kind else None
+            layouts.append(known[outline])
+        except VarprepError:
+            layouts.append(None)
+    return layouts
+
+
+def _outline(value: Any, depth: int = 3) -> Hashable:
+    """A record's keys and types, down to those of its first message. Small files with one outline have one layout."""
+    if isinstance(value, dict) and depth:
+        return tuple((key, _outline(item, depth - 1)) for key, item in value.items())
+    if isinstance(value, list) and value and depth:
+        return list, _outline(value[0], depth - 1)
+    if isinstance(value, str):  # it may be empty, or spell JSON
+        return str, bool(value), value.lstrip()[:1] in ("[", "{")
+    return type(value).__name__
 
 
 def stamps(sources: Sequence[Source]) -> list[object]:

@@ -47,8 +47,9 @@ def summarized(contents: Contents, collector: Collector, encoder: Encoder, previ
         empty = "" if contents.splits else ", which has no examples"
         contents = contents.noting(f"this is part {part.index}/{part.count}{empty}: give all parts to `varprep join`")
     if collector.reused:
-        blocks = sum(map(len, collector.digests))
-        contents = contents.noting(f"reused {collector.reused:,} of {words.counted(blocks, 'tokenized block')}")
+        contents = contents.noting(
+            f"reused {collector.reused:,} of {words.counted(collector.blocks, 'tokenized block')}"
+        )
     contents = contents.noting(preview).warning(
         *_guessed_header(collector, encoder), *encoder.warnings, *cautions.describe(collector.counts)
     )
