@@ -1,6 +1,7 @@
 """The README and the manual: their snippets run, they show real output, and their links lead somewhere."""
 
 import gzip
+import json
 import re
 import shlex
 import shutil
@@ -18,9 +19,9 @@ EVERY_PAGE = sorted(str(path.relative_to(ROOT)) for path in [*ROOT.glob("*.md"),
 # These run as written. tests/trainers/test_tutorials.py also runs the blocks that train.
 WALKTHROUGHS = ["README.md", "docs/tutorials/fine-tuning.md", "docs/tutorials/pretraining.md"]
 
-# The datasets that each page takes for granted. The trainers' pages run in tests/trainers, and URLs in tests/scale.
+# The datasets that each page takes for granted.
 PAGES = {
-    "format.md": {"out": "run"},
+    "format.md": {"out": "run", "indexed": "indexed"},
     "guides/checking.md": {"run": "run", "examples": "examples", "clean": "other"},
     "guides/columns.md": {},
     "guides/curating.md": {},
@@ -39,7 +40,16 @@ PAGES = {
     "reference/tokenizers.md": {},
     "reference/verify.md": {"out": "run"},
 }
-NEEDS_MORE = re.compile("VARPREP_TEST_DATA|^dask |token_files")  # public data, a cluster, or test_layouts.py
+# These need a trainer, so their snippets run in tests/trainers.
+TRAINERS_PAGES = [
+    "guides/trainer-errors.md",
+    "guides/training.md",
+    "reference/exports.md",
+    "reference/reader.md",
+    "reference/trainers.md",
+]
+# What can't run as written. tests/scale does the like with a mock of the Hub and a local cluster.
+NEEDS_MORE = re.compile("VARPREP_TEST_DATA|^dask |hf://datasets/OWNER|#SBATCH")
 SMALLER = {"--tokens 2B": "--tokens 20k", "--tokens 100k": "--tokens 20k", "-o both": "-o both --overwrite"}
 
 
@@ -86,6 +96,7 @@ def datasets(tmp_path_factory):
     tokenize("other", texts(100, most=100, seed=1))
     tokenize("pairs", pairs(20))
     varprep.pack(examples, seq_len=128, output=home / "rows")
+    varprep.convert(examples, layout="indexed", output=home / "indexed")
     rows = varprep.pack(varprep.split(examples, validation=9), seq_len=2048)
     varprep.repeat_epochs(rows, epochs=4, batch_size=2, world_size=8, output=home / "run")
     return home
@@ -113,6 +124,41 @@ def test_a_pages_snippets_run(page, datasets, smollm, shell, tmp_path):
     if python:  # in one process, since importing `datasets` is slow
         program = "\n".join(["import varprep", *python])
         shell(f"{sys.executable} -c {shlex.quote(program)}")
+
+
+def test_each_commands_example_runs(shell, tmp_path):
+    """They stand in `--help` too. Each begins with the same inputs, under the names that the examples use."""
+    inputs, tokenizer = tmp_path / "inputs", tiny_tokenizer()
+    inputs.mkdir()
+    write_inputs(inputs)
+    records = [record | {"score": n % 5, "difficulty": n % 7} for n, record in enumerate(texts(3000, most=200))]
+    write_jsonl(inputs / "scored.jsonl", records)
+    write_jsonl(inputs / "test.jsonl", [{"question": records[0]["text"]}])
+    kept = ["score", "difficulty"]
+    examples = varprep.tokenize(inputs / "scored.jsonl", tokenizer=tokenizer, keep=kept, output=inputs / "examples")
+    for name, file in {"web": "data/a.jsonl", "code": "data/b.jsonl", "clean": "new.jsonl"}.items():
+        varprep.tokenize(inputs / file, tokenizer=tokenizer, output=inputs / name)
+    rows = varprep.pack(examples, seq_len=2048, output=inputs / "rows")
+    for name in ("run", "out"):
+        varprep.repeat_epochs(rows, steps=10, world_size=8, output=inputs / name)
+    main = varprep.repeat_epochs(varprep.pack(examples, seq_len=128), steps=200, output=inputs / "main")
+    varprep.repeat_epochs(
+        varprep.pack(examples, seq_len=128), steps=9, after=f"{main.path}@170", output=inputs / "anneal"
+    )
+    recipe = {"tokenizer": tokenizer, "inputs": ["new.jsonl"], "stages": [{"pack": {"seq-len": 64}}], "output": "made"}
+    (inputs / "recipe.yaml").write_text(json.dumps(recipe))
+
+    for block in manual.blocks("docs/commands.md"):
+        outputs = " ".join(re.findall(r"-o (\S+)", block.code))
+        code = block.code.replace("openai-community/gpt2", tokenizer)
+        status = 1 if code.startswith("varprep diff") else 0  # the two differ
+        shell(f"set -eo pipefail; rm -rf copy; cp -r inputs copy; cd copy; rm -rf {outputs}; {code}", status=status)
+
+
+def test_no_page_has_snippets_that_no_test_runs():
+    tested = {"CONTRIBUTING.md", "docs/commands.md", *WALKTHROUGHS, *(f"docs/{p}" for p in [*PAGES, *TRAINERS_PAGES])}
+    runnable = {page for page in EVERY_PAGE for block in manual.blocks(page) if not NEEDS_MORE.search(block.code)}
+    assert runnable - {"CHANGELOG.md"} == tested
 
 
 def write_inputs(folder):

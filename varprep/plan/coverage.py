@@ -177,13 +177,6 @@ def merged(spans: Spans) -> Spans:
     return Spans(spans.key[begins], spans.start[begins], spans.stop[np.roll(begins, -1)])
 
 
-def ranks_among_equals(keys: Ints) -> Ints:
-    """For each key, how many equal ones come before it."""
-    order, ranks = sorting_order(keys), np.empty(len(keys), np.int64)
-    ranks[order] = ramps(_runs(keys[order])[1])
-    return ranks
-
-
 def sorting_order(keys: Ints) -> Ints:
     """The stable order of keys from 0 up, of up to 64 bits.
 
