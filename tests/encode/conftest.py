@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from varprep.encode.encoder import make_encoder
-from varprep.encode.records import cautions
+from varprep.encode.records import counted_warnings
 from varprep.encode.tokenizer.finding import find_tokenizer, with_template
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.options.encoding import EncodeOptions
@@ -100,7 +100,7 @@ class Result:
         self.labels = self.ids if encoded.labels is None else self._split(encoded.labels)
         self.reasons = {index: reason for index, reason, _ in encoded.bad}
         self.errors = "\n".join(message for _, _, message in encoded.bad)
-        self.warnings = "\n".join(self.encoder.warnings + cautions.describe(encoded.counts))
+        self.warnings = "\n".join(self.encoder.warnings + counted_warnings.describe(encoded.counts))
 
     def _split(self, flat):
         return [part.tolist() for part in np.split(flat, np.cumsum(self.encoded.lengths))[:-1]]

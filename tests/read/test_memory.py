@@ -15,7 +15,7 @@ import varprep
 from tests.samples import chats, table, tiny_tokenizer, write_jsonl
 from varprep.errors import UsageError, VarprepError
 from varprep.options.reading import ReadOptions
-from varprep.read import find_inputs, memory
+from varprep.read import find_inputs, from_memory
 
 Dataset = datasets.Dataset
 HOLDERS = {
@@ -40,7 +40,9 @@ TEXTS = [{"text": text} for text in ("a b", "café\n😀", "007")]
 
 @pytest.fixture(scope="session")
 def records_of(read_sources):
-    return lambda given, **options: read_sources(find_inputs(memory.as_inputs(given), ReadOptions(**options)).train)
+    return lambda given, **options: read_sources(
+        find_inputs(from_memory.as_inputs(given), ReadOptions(**options)).train
+    )
 
 
 @pytest.mark.parametrize("holder", HOLDERS)
@@ -54,7 +56,7 @@ def test_every_holder_gives_its_records(records_of, holder, rows):
 
 @pytest.mark.parametrize("holder", ["generator", "DataFrame", "Dataset with indices"])
 def test_the_ids_are_those_of_the_same_records_in_a_file(holder, smollm, tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "STREAM_BLOCK", 2000)
+    monkeypatch.setattr(from_memory, "STREAM_BLOCK", 2000)
     rows, options = chats(40), {"tokenizer": smollm, "workers": 2}
     expected = varprep.tokenize(write_jsonl(tmp_path / "a.jsonl", rows), output=tmp_path / "file", **options)
     got = varprep.tokenize(HOLDERS[holder](rows), output=tmp_path / "memory", **options)

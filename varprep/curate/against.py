@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from varprep.base import digests
-from varprep.encode.records.fields import key_for, listed
+from varprep.encode.records.field_values import key_for, listed
 from varprep.errors import UsageError, VarprepError
 from varprep.options.reading import ReadOptions
 from varprep.read import Source, find_inputs

@@ -11,14 +11,14 @@ from varprep.encode.chat.fitting import Marks, check_roles, check_variables, fit
 from varprep.encode.chat.losses import CONTENT, REASONING, refusal
 from varprep.encode.chat.shield import Shield
 from varprep.encode.encoded import Tally
-from varprep.encode.records import cautions
+from varprep.encode.records import counted_warnings
 from varprep.encode.records.chats import UNKNOWN, Chat, Message
 from varprep.encode.records.column_remedies import cut_off
-from varprep.encode.records.dialogues import ChatReader, read_plain
-from varprep.encode.records.fields import Record, check_unicode
-from varprep.encode.records.leftovers import Ignored, ignored_names
+from varprep.encode.records.field_values import Record, check_unicode
+from varprep.encode.records.prompts_and_answers import ChatReader, read_plain
+from varprep.encode.records.unpaired_labels import read_label
 from varprep.encode.records.unused_columns import ColumnRule
-from varprep.encode.records.verdicts import read_label
+from varprep.encode.records.unused_keys import Ignored, ignored_names
 from varprep.errors import RecordError
 from varprep.options.encoding import EncodeOptions
 
@@ -92,7 +92,7 @@ def _join(prompt: str, answer: str, is_good: bool, noticed: set[str]) -> Draft:
     if is_good and not answer.strip():
         raise _blank_preferred()
     if answer and not prompt[-1].isspace() and not answer[0].isspace():
-        noticed.add(cautions.NO_SPACE)
+        noticed.add(counted_warnings.NO_SPACE)
     return Draft(prompt + answer, [len(prompt), len(prompt) + len(answer)], [True])
 
 
@@ -188,7 +188,7 @@ class _ChatDrafter:
             self._check_prompt(messages, turn)
             turns.append(turn)
         if has_blank:
-            noticed.add(cautions.BLANK_ANSWER)
+            noticed.add(counted_warnings.BLANK_ANSWER)
         elif not turns and (self.train_on != "all" or any(one["role"] == "assistant" for one in messages)):
             is_weighted = any(one.weight == 0 and messages[turn]["role"] == "assistant" for turn, one in marks.items())
             raise _no_answer(
@@ -212,7 +212,7 @@ class _ChatDrafter:
 
     def _render(self, prepared: _Prepared, noticed: set[str]) -> list[Draft]:
         chat, kinds, turns, weights = prepared
-        if not turns and (self.train_on != "all" or cautions.BLANK_ANSWER in noticed):
+        if not turns and (self.train_on != "all" or counted_warnings.BLANK_ANSWER in noticed):
             return []
         hidden = self.shield.hide(chat) if self.shield else None
         if self.train_on in ("each", "last") or (self.train_on is None and len(turns) == 1):
@@ -220,7 +220,7 @@ class _ChatDrafter:
         else:
             examples = [self._as_written(hidden or chat, turns)]
         if examples[-1].end < len(chat.messages):
-            noticed.add(cautions.AFTER_LAST_ANSWER)
+            noticed.add(counted_warnings.AFTER_LAST_ANSWER)
         drafts = []
         for text, spans, own, _ in examples:
             cuts = [cut for _, start, end in spans for cut in (start, end)]
@@ -231,7 +231,7 @@ class _ChatDrafter:
             if not any(trained):
                 continue
             if self.shield and hidden:
-                noticed.add(cautions.SHIELDED)
+                noticed.add(counted_warnings.SHIELDED)
                 text, cuts = self.shield.reveal(text, cuts)
             turn_weights = [weights.get(turn, 1) for turn, _, _ in spans] if weights else ()
             drafts.append(Draft(text, cuts, trained, hidden is not None, turn_weights))

@@ -10,22 +10,22 @@ import numpy as np
 
 from varprep.base import digests
 from varprep.base.arrays import Ints
-from varprep.encode import advice, masks
+from varprep.encode import masks, summary_lines
 from varprep.encode.chat import Template, has_template, load_template
 from varprep.encode.chat.shield import shield_for, turn_markers
 from varprep.encode.drafts import draft_records
 from varprep.encode.encoded import Encoded, Tally
 from varprep.encode.marked import mark_chats, mark_plain
-from varprep.encode.records import cautions
-from varprep.encode.records.fields import Record, fold, keys_in
-from varprep.encode.records.kept import kept_types, read_kept
+from varprep.encode.records import counted_warnings
+from varprep.encode.records.field_values import Record, fold, keys_in
+from varprep.encode.records.kept_columns import kept_types, read_kept
 from varprep.encode.records.keys import snake_case
-from varprep.encode.records.leftovers import ignored_names
 from varprep.encode.records.mapping import Mapped, RecordMap
 from varprep.encode.records.shapes import RecordSchema, find_schema
 from varprep.encode.records.token_columns import token_channels
 from varprep.encode.records.unused_columns import ColumnRule
-from varprep.encode.records.weights import WEIGHTLESS, check_weight_column, read_weights
+from varprep.encode.records.unused_keys import ignored_names
+from varprep.encode.records.weight_column import WEIGHTLESS, check_weight_column, read_weights
 from varprep.encode.text import Encode, encode_texts
 from varprep.encode.tokenized import encode_tokenized
 from varprep.encode.tokenizer import engine
@@ -114,9 +114,9 @@ class Encoder:
         else:
             examples = self._encode_answers(records, encode, literal, tally)
         if self.options.special_tokens:
-            parsed = tally.counts.pop(cautions.PARSED, 0)
-            tally.counts[cautions.UNAVOIDABLE] = parsed if literal else 0
-            tally.counts[cautions.SHIELDED] = 0
+            parsed = tally.counts.pop(counted_warnings.PARSED, 0)
+            tally.counts[counted_warnings.UNAVOIDABLE] = parsed if literal else 0
+            tally.counts[counted_warnings.SHIELDED] = 0
         if accelerator and accelerator.has_differed:
             raise AcceleratorDiffered(accelerator.complaint)
         return dataclasses.replace(
@@ -144,7 +144,7 @@ class Encoder:
             return masks.pairs(marked, is_chat=bool(self.template))
         if self.kind == "unpaired":
             return masks.unpaired(marked, drafts.labels)
-        tally.counts[cautions.REPEATED] += masks.repeated_tokens(marked)
+        tally.counts[counted_warnings.REPEATED] += masks.repeated_tokens(marked)
         return masks.supervised(marked, train_all=self.options.train_on == "all")
 
 
@@ -273,14 +273,18 @@ def make_encoder(
         fingerprint,
         facts,
         [
-            advice.found(schema, facts["columns"]),
-            *advice.left_out(sample[:_VOTERS], schema, [*read, *_named_columns(options)]),
-            *advice.engine_notes(schema, accelerator),
+            summary_lines.found(schema, facts["columns"]),
+            *summary_lines.left_out(sample[:_VOTERS], schema, [*read, *_named_columns(options)]),
+            *summary_lines.engine_notes(schema, accelerator),
         ],
         [
             *tokenizer.warnings,
-            *(advice.with_template(template, options) if template else advice.without_template(schema, tokenizer)),
-            *advice.unused_flags(schema, options),
+            *(
+                summary_lines.with_template(template, options)
+                if template
+                else summary_lines.without_template(schema, tokenizer)
+            ),
+            *summary_lines.unused_flags(schema, options),
         ],
     )
 

@@ -11,7 +11,7 @@ from varprep.base.arrays import Bools, Ints, span_indexes, starts_of, take_spans
 from varprep.encode.chat.shield import Shield
 from varprep.encode.drafts import Draft, Drafts
 from varprep.encode.encoded import Tally
-from varprep.encode.records import cautions
+from varprep.encode.records import counted_warnings
 from varprep.encode.text import Encode, bodies, encode_or_refuse, with_specials, wrap
 from varprep.encode.tokenizer.engine import Tokens
 from varprep.encode.tokenizer.loading import Tokenizer
@@ -63,7 +63,7 @@ def mark_plain(drafts: Drafts, tokenizer: Tokenizer, encode: Encode, literal: bo
     """Prompts and answers between the tokenizer's BOS and EOS."""
     bare = _mark(drafts.sides, drafts.owners, ruler_for(tokenizer.engine, literal), encode, tally)
     bare = _without_bad(bare, tally)
-    tally.counts[cautions.PARSED] += len(set(bare.owners[with_specials(bare.tokens, tokenizer)].tolist()))
+    tally.counts[counted_warnings.PARSED] += len(set(bare.owners[with_specials(bare.tokens, tokenizer)].tolist()))
     starts, lengths = bodies(bare.tokens, tokenizer)
     ids, whole = wrap(bare.ids, starts, lengths, tokenizer)
     answers = np.clip(bare.starts - (starts - starts_of(bare.lengths)), 0, lengths) + len(tokenizer.opening)

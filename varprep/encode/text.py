@@ -9,8 +9,8 @@ import numpy as np
 
 from varprep.base.arrays import Ints, copy_spans, ends_of, starts_of, total
 from varprep.encode.encoded import Encoded, Tally
-from varprep.encode.records import cautions
-from varprep.encode.records.fields import Record, check_unicode, text_of
+from varprep.encode.records import counted_warnings
+from varprep.encode.records.field_values import Record, check_unicode, text_of
 from varprep.encode.records.unused_columns import ColumnRule
 from varprep.encode.tokenizer.engine import Tokens
 from varprep.encode.tokenizer.loading import Tokenizer
@@ -28,7 +28,7 @@ def encode_texts(
     if texts is None:
         texts = [_read_one(index, record, rule, tally) for index, record in enumerate(records)]
     tokens = encode_or_refuse(texts, range(len(texts)), encode, tally)
-    tally.counts[cautions.PARSED] += len(with_specials(tokens, tokenizer))
+    tally.counts[counted_warnings.PARSED] += len(with_specials(tokens, tokenizer))
     starts, lengths = bodies(tokens, tokenizer)
     filled = np.flatnonzero(lengths)
     if len(filled) < len(lengths):

@@ -8,9 +8,9 @@ import numpy as np
 
 from varprep.base.arrays import IGNORE, Bools, Ints, ends_of, run_sums, starts_of
 from varprep.encode.encoded import Encoded, Tally
-from varprep.encode.records import cautions
+from varprep.encode.records import counted_warnings
 from varprep.encode.records.column_names import BOUNDARIES, LOSS_MASKS, POSITIONS
-from varprep.encode.records.fields import Record, decoded, fold, required, wrong_type
+from varprep.encode.records.field_values import Record, decoded, fold, required, wrong_type
 from varprep.encode.records.token_columns import read_token_column
 from varprep.encode.records.unused_columns import ColumnRule
 from varprep.errors import RecordError
@@ -56,7 +56,7 @@ def encode_tokenized(
         is_real &= np.repeat(is_good, lengths)
         ids, labels, whole, lengths = ids[is_real], labels[is_real], lengths, run_sums(is_real, lengths)
         channels = {name: values[is_real] for name, values in channels.items()}
-        tally.counts[cautions.PADDING] += int(np.count_nonzero((lengths > 0) & (lengths < whole)))
+        tally.counts[counted_warnings.PADDING] += int(np.count_nonzero((lengths > 0) & (lengths < whole)))
     tally.empty.extend(np.flatnonzero(is_good & (lengths == 0)).tolist())
     filled = np.flatnonzero(lengths)
     return Encoded(

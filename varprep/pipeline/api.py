@@ -31,7 +31,7 @@ def _tokenize(inputs: PathLike | Iterable[Any], options: stages.TokenizeOptions)
     compiling.start(options.tokenizer)
     from varprep.pipeline import driver
     from varprep.read import find_inputs
-    from varprep.read.memory import as_inputs
+    from varprep.read.from_memory import as_inputs
     from varprep.stages.tokenize import tokenize
     from varprep.store.publish.output import running
 

@@ -7,6 +7,6 @@ parse. Importing this package imports neither NumPy nor pyarrow.
 
 from varprep.read.blocks import BadRecord, Block, Loaded, Records, first_records
 from varprep.read.discovery import Inputs, find_inputs
-from varprep.read.source import Source
+from varprep.read.input_source import Source
 
 __all__ = ["BadRecord", "Block", "Inputs", "Loaded", "Records", "Source", "find_inputs", "first_records"]

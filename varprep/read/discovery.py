@@ -16,8 +16,8 @@ from varprep.options.encoding import EncodeOptions
 from varprep.options.reading import FORMATS, ReadOptions, format_named_by, suffix_of
 from varprep.read import listing
 from varprep.read.folders import Folder, find_splits, is_metadata, left_out_note, some
+from varprep.read.input_source import STDIN, Piped, Source
 from varprep.read.opening import reading
-from varprep.read.source import STDIN, Piped, Source
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w.%-]+)?")
 
@@ -147,7 +147,7 @@ def _find(written: str, subset: str | None, options: ReadOptions) -> _Found:
 
 
 def _in_memory(given: Any, number: str, options: ReadOptions) -> _Found:
-    from varprep.read.memory import InMemory, is_table
+    from varprep.read.from_memory import InMemory, is_table
 
     name = f"<{type(given).__name__}{number}>"
     if options.subset:

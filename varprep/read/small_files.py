@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from varprep.base import digests
 from varprep.read.blocks import BadRecord, Loaded, Record, Records
-from varprep.read.source import Source
+from varprep.read.input_source import Source
 
 SMALL = 1 << 16
 """The bytes of a file that may share a block."""

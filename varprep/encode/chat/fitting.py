@@ -19,8 +19,8 @@ from varprep.encode.records.chats import (
     Tools,
 )
 from varprep.encode.records.keys import is_blank, snake_case
-from varprep.encode.records.leftovers import Ignored, ignore_flags, unused_keys
 from varprep.encode.records.tools import read_tools
+from varprep.encode.records.unused_keys import Ignored, ignore_flags, unused_keys
 from varprep.errors import RecordError
 
 _STAND_INS = {"developer": "system", "ipython": "tool", "environment": "tool"}

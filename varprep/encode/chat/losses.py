@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from varprep.encode.records.chats import UNKNOWN, Message
 from varprep.encode.records.keys import texts_in
-from varprep.encode.records.leftovers import count_words, ignore_flags, quoted, unused_keys
 from varprep.encode.records.tools import FUNCTION_KEYS
+from varprep.encode.records.unused_keys import count_words, ignore_flags, quoted, unused_keys
 from varprep.errors import RecordError
 
 START_OF_THOUGHT = re.compile(r"<think>|<\|channel>thought|\[THINK\]")

@@ -2,7 +2,7 @@
 
 A dialect is a module with any of the four functions below. Each gets one object as `Fields`, changes it in place if it
 recognises it, and leaves alone every key that it doesn't know. So dialects may be mixed, as when a LangChain message
-holds Anthropic's parts, and none can lose a key unseen: `records/leftovers.py` judges whatever remains.
+holds Anthropic's parts, and none can lose a key unseen: `records/unused_keys.py` judges whatever remains.
 
 | function | turns | into |
 |---|---|---|

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from varprep.encode.records.fields import decoded, truth_of, weight_of
+from varprep.encode.records.field_values import decoded, truth_of, weight_of
 from varprep.encode.records.keys import Fields, is_blank, put, rename, snake_case
 from varprep.errors import RecordError
 

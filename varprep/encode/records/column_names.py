@@ -5,8 +5,8 @@ import functools
 import re
 
 from varprep.encode.records.keys import snake_case
-from varprep.encode.records.leftovers import names_bookkeeping, names_media, names_setting
-from varprep.encode.records.verdicts import LABELS
+from varprep.encode.records.unpaired_labels import LABELS
+from varprep.encode.records.unused_keys import names_bookkeeping, names_media, names_setting
 
 SHAPES = {
     "text": ("text",),

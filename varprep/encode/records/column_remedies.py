@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from varprep.encode.records.column_names import Holds, suggested_by
-from varprep.encode.records.fields import FormatString, Record, fits_format, value_of
+from varprep.encode.records.field_values import FormatString, Record, fits_format, value_of
 from varprep.encode.records.keys import snake_case
-from varprep.encode.records.leftovers import ignore_flags, not_text, quoted
 from varprep.encode.records.shapes import Field, RecordSchema
+from varprep.encode.records.unused_keys import ignore_flags, not_text, quoted
 from varprep.errors import RecordError
 
 _OF_THE_PROMPT = (Holds.CONTEXT, Holds.OPTIONS, Holds.UNKNOWN)

@@ -1,6 +1,6 @@
 """The keys of a message, a part, a call or a request, in one spelling, and the moves that dialects make on them.
 
-No move overwrites or drops a value. What can't be moved stays, and `leftovers` then refuses the record by its name.
+No move overwrites or drops a value. What can't be moved stays, and `unused_keys` then refuses the record by its name.
 """
 
 import functools

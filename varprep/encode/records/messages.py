@@ -10,9 +10,11 @@ from typing import Any
 from varprep.encode import dialects
 from varprep.encode.dialects import trainers
 from varprep.encode.records.chats import CUT_OFF, METADATA, PARTS, ROLES, UNKNOWN, WEIGHT, Message, Tools
-from varprep.encode.records.fields import decoded, listed, truth_of, wrong_type
+from varprep.encode.records.field_values import decoded, listed, truth_of, wrong_type
 from varprep.encode.records.keys import Fields, as_parts, fields_of, is_blank, rename, snake_case, written
-from varprep.encode.records.leftovers import (
+from varprep.encode.records.tools import read_call, read_calls, read_tools
+from varprep.encode.records.turns import partly_trained, tidied
+from varprep.encode.records.unused_keys import (
     Ignored,
     ignore_flags,
     is_bookkeeping,
@@ -23,8 +25,6 @@ from varprep.encode.records.leftovers import (
     refuse_unread,
     unread,
 )
-from varprep.encode.records.tools import read_call, read_calls, read_tools
-from varprep.encode.records.turns import partly_trained, tidied
 from varprep.errors import RecordError
 
 VARIABLE_COLUMNS = ("enable_thinking", "reasoning_effort", "thinking_budget", "documents")

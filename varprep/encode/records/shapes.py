@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from varprep.encode.records import column_names
 from varprep.encode.records.column_names import SHAPES, Holds, suggested_by
-from varprep.encode.records.fields import FormatString, Record, fold, key_for, keys_in, listed, value_of
+from varprep.encode.records.field_values import FormatString, Record, fold, key_for, keys_in, listed, value_of
 from varprep.encode.records.keys import is_blank, snake_case, texts_in
 from varprep.encode.records.messages import SETTING_COLUMNS, holds_messages, roles_in
 from varprep.encode.records.text_column import only_text_column
-from varprep.encode.records.verdicts import LABELS, are_verdicts, neutral_spellings, verdict_of
+from varprep.encode.records.unpaired_labels import LABELS, are_verdicts, neutral_spellings, verdict_of
 from varprep.errors import RecordError, UsageError, VarprepError
 from varprep.options.encoding import EncodeOptions
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from varprep.encode.records.column_names import OTHER_TEXT, Holds, suggested_by
-from varprep.encode.records.fields import Record, fold, keys_in, listed
+from varprep.encode.records.field_values import Record, fold, keys_in, listed
 from varprep.encode.records.keys import snake_case, texts_in
 from varprep.encode.records.messages import holds_messages
 from varprep.errors import UsageError

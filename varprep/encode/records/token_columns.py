@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from varprep.base.arrays import Ints
-from varprep.encode.records.fields import Record, decoded, fold, key_for, listed, required, wrong_type
-from varprep.encode.records.kept import OWN_COLUMNS
+from varprep.encode.records.field_values import Record, decoded, fold, key_for, listed, required, wrong_type
+from varprep.encode.records.kept_columns import OWN_COLUMNS
 from varprep.errors import RecordError, UsageError
 from varprep.model.channels import IDS, MASK, Channel
 

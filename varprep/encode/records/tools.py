@@ -8,9 +8,9 @@ from typing import Any
 
 from varprep.encode import dialects
 from varprep.encode.records.chats import Tools
-from varprep.encode.records.fields import decoded, wrong_type
+from varprep.encode.records.field_values import decoded, wrong_type
 from varprep.encode.records.keys import Fields, drop, is_blank, rename, snake_case, written
-from varprep.encode.records.leftovers import Ignored, is_ignored, refuse_unread
+from varprep.encode.records.unused_keys import Ignored, is_ignored, refuse_unread
 from varprep.errors import RecordError
 
 FUNCTION_KEYS = ("name", "description", "parameters")

@@ -16,13 +16,13 @@ from varprep.encode.dialects.trainers import ROLES as ROLE_NAMES
 from varprep.encode.records.chats import ROLES, Message
 from varprep.encode.records.column_names import LOSS_MASKS, SIDES, Holds, suggested_by
 from varprep.encode.records.column_remedies import refusal
-from varprep.encode.records.fields import Record, decoded, fold, keys_in, truth_of, value_of
+from varprep.encode.records.field_values import Record, decoded, fold, keys_in, truth_of, value_of
 from varprep.encode.records.keys import is_blank, leaves, snake_case, texts_in
-from varprep.encode.records.leftovers import count_words
 from varprep.encode.records.messages import MessageReader, holds_messages, is_unfinished
 from varprep.encode.records.shapes import RecordSchema
 from varprep.encode.records.tools import holds_tools
-from varprep.encode.records.verdicts import LABELS, are_classes, verdict_of
+from varprep.encode.records.unpaired_labels import LABELS, are_classes, verdict_of
+from varprep.encode.records.unused_keys import count_words
 from varprep.errors import RecordError
 from varprep.options.encoding import EncodeOptions
 

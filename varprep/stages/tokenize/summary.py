@@ -6,7 +6,7 @@ import numpy as np
 
 from varprep.base import words
 from varprep.encode.encoder import Encoder
-from varprep.encode.records import cautions
+from varprep.encode.records import counted_warnings
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.errors import VarprepError
 from varprep.model.contents import SKIPPED_FILE, Contents, Split, about
@@ -42,7 +42,7 @@ def summarized(contents: Contents, collector: Collector, encoder: Encoder, previ
             + (f"; skipped {by_reason(ledger.skipped)}" if ledger.skipped else "")
         )
     tokens = sum(split.ledger.read.tokens for split in contents.splits.values())
-    contents = contents.noting(*encoder.notes, *cautions.notes(collector.counts, tokens))
+    contents = contents.noting(*encoder.notes, *counted_warnings.notes(collector.counts, tokens))
     if part := contents.manifest.part:
         empty = "" if contents.splits else ", which has no examples"
         contents = contents.noting(f"this is part {part.index}/{part.count}{empty}: give all parts to `varprep join`")
@@ -51,7 +51,7 @@ def summarized(contents: Contents, collector: Collector, encoder: Encoder, previ
             f"reused {collector.reused:,} of {words.counted(collector.blocks, 'tokenized block')}"
         )
     contents = contents.noting(preview).warning(
-        *_guessed_header(collector, encoder), *encoder.warnings, *cautions.describe(collector.counts)
+        *_guessed_header(collector, encoder), *encoder.warnings, *counted_warnings.describe(collector.counts)
     )
     if collector.skipped:
         first = collector.skipped[0]

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from varprep.encode.records.chats import IN_PROMPT, UNKNOWN, Chat, Message, same_message
-from varprep.encode.records.fields import FormatString, Record, decoded, required, text_of, value_of
+from varprep.encode.records.field_values import FormatString, Record, decoded, required, text_of, value_of
 from varprep.encode.records.keys import is_blank, snake_case, written
-from varprep.encode.records.leftovers import Ignored, unused_keys
 from varprep.encode.records.messages import SETTING_COLUMNS, MessageReader, holds_messages
 from varprep.encode.records.shapes import Field, RecordSchema
 from varprep.encode.records.turns import tidied
 from varprep.encode.records.unused_columns import ColumnRule
+from varprep.encode.records.unused_keys import Ignored, unused_keys
 from varprep.errors import RecordError
 
 _ANSWER_HEADER = re.compile(r"(?:^|\n)(?:### ?)?(?:Assistant|ASSISTANT|Response):")

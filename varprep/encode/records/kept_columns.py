@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from varprep.encode.encoded import Tally
-from varprep.encode.records.fields import Record, check_unicode, fold, key_for, listed, value_of, wrong_type
+from varprep.encode.records.field_values import Record, check_unicode, fold, key_for, listed, value_of, wrong_type
 from varprep.errors import RecordError, UsageError
 
 OWN_COLUMNS = frozenset(

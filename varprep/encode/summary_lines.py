@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from varprep.encode.chat import Template, has_template
 from varprep.encode.records.column_names import OTHER_TEXT, SHAPES
-from varprep.encode.records.fields import Record, fold, keys_in, listed
+from varprep.encode.records.field_values import Record, fold, keys_in, listed
 from varprep.encode.records.keys import texts_in
 from varprep.encode.records.shapes import RecordSchema, names_in
 from varprep.encode.tokenizer.accelerator import Accelerator

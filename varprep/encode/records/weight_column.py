@@ -6,7 +6,7 @@ import numpy as np
 
 from varprep.base.arrays import Ints
 from varprep.encode.encoded import Tally
-from varprep.encode.records.fields import Record, key_for, listed, required, weight_of
+from varprep.encode.records.field_values import Record, key_for, listed, required, weight_of
 from varprep.errors import RecordError, UsageError
 from varprep.model.ledger import ZERO_WEIGHT
 

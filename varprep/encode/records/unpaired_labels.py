@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from varprep.encode.records.fields import Record, fold, required
+from varprep.encode.records.field_values import Record, fold, required
 from varprep.errors import RecordError
 
 LABELS = ("label", "kto_tag")
