@@ -6,7 +6,7 @@ BENCH ?= .bench
 # The tests start hundreds of processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-scale test-old-engine test-trainers lint bench docs clean
+.PHONY: setup demo test test-scale test-old-engine test-trainers test-least lint bench docs clean
 
 setup: $(VENV)/.installed
 
@@ -42,6 +42,9 @@ test-old-engine: .venv-old-engine/.installed
 
 test-trainers:
 	PYTHON="$(PYTHON)" tests/trainers/run
+
+test-least:
+	PYTHON="$(PYTHON)" tests/least
 
 lint: setup
 	$(BIN)/ruff check

@@ -59,6 +59,7 @@ def hub(tmp_path, monkeypatch):
         "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
     }.items():
         monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+        monkeypatch.setattr(f"huggingface_hub.file_download.{name}", value, raising=False)  # 0.x keeps a copy
     yield server
     server.shutdown()
     server.server_close()

@@ -89,7 +89,7 @@ def test_nanotron_windows_are_the_rows_of_the_run(text, tmp_path_factory, seq_le
         ids = np.fromfile(path, "<u2")
         assert len(ids) % (batch * (seq_len + 1)) == 0
         assert Path(f"{path}.metadata").read_text().split("\n")[:2] == [
-            f"{Path(tiny_tokenizer()).name}|2",
+            "2",
             str(len(ids)),
         ]
         windows += ids.reshape(-1, seq_len + 1).tolist()

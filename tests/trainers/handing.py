@@ -42,6 +42,11 @@ def descend(trainer):
     return trainer.train().training_loss, before - weights_of(trainer.model)
 
 
+def count_labels(prediction):
+    """A `compute_metrics`."""
+    return {"labels": int((prediction.label_ids != IGNORE).sum())}
+
+
 def weights_of(model):
     return torch.cat([weight.detach().flatten() for weight in model.parameters()])
 

@@ -25,6 +25,7 @@ def run(python, program, jobs, *, ranks=1, cwd):
     (home / "jobs.json").write_text(json.dumps(jobs, default=str))
     launcher = _torchrun(ranks) if ranks > 1 else ()
     variables = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HOME": str(home), "HF_HUB_OFFLINE": "1"}
+    variables["DS_ACCELERATOR"] = "cpu"
     with subprocess.Popen(
         [python, *launcher, "-m", f"tests.trainers.programs.{program}", home],
         cwd=cwd,

@@ -11,7 +11,7 @@ from unittest.mock import MagicMock
 FOLDER = Path(sys.prefix, "readers")
 
 _UNUSED = (
-    *("boto3", "botocore", "google.api_core", "google.auth", "google.cloud"),  # cached_path's cloud clients
+    *("google.api_core", "google.auth", "google.cloud"),  # cached_path's cloud clients
     *("brotli", "snappy", "zstd", "streaming.multimodal", "streaming.text", "streaming.vision"),
     *("megatron.bridge.training", "megatron.bridge.utils.common_utils"),  # ranks and logging
 )
@@ -52,5 +52,5 @@ def importable():
         yield
     finally:
         sys.meta_path.remove(finder)
-        for name in ("boto3", "botocore", "brotli", "snappy", "zstd"):
+        for name in ("brotli", "snappy", "zstd"):
             sys.modules.pop(name, None)

@@ -14,6 +14,8 @@ from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegat
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 from megatron.core.datasets.utils import get_blend_from_list
+from megatron.core.tokenizers.text.libraries.huggingface_tokenizer import HuggingFaceTokenizer
+from transformers import AutoTokenizer
 
 import varprep
 from tests import samples
@@ -101,6 +103,22 @@ def test_datatrove_serves_exactly_the_planned_steps_with_the_printed_settings(co
     assert torch.cat([window["positions"] for window in read]).tolist() == [n for size in lengths for n in range(size)]
     held_out = DatatroveFolderDataset(str(tmp_path / "out/validation"), 32, token_size=corpus.size)
     assert [held_out[n]["input_ids"].tolist() for n in range(len(held_out))] == table(run, "validation")[0].to_pylist()
+
+
+@pytest.mark.parametrize("options", [{"add_tokens": ["<new>"]}, {"eos_token": "!"}], ids=str)
+def test_the_printed_tokenizer_has_the_datasets_vocabulary_and_end_of_document(tmp_path, options):
+    examples = varprep.tokenize([{"text": "a <new> b"}], tokenizer="openai-community/gpt2", **options)
+    ids = varprep.open(examples)[0]["input_ids"].tolist()
+    words = shlex.split(" ".join(exported(examples, to="megatron", output=tmp_path / "megatron")))
+    megatron = HuggingFaceTokenizer(words[words.index("--tokenizer-model") + 1])
+    assert (megatron.vocab_size, megatron.eod) == (50257 + len(options.get("add_tokens", ())), ids[-1])
+
+    printed = yaml.safe_load("\n".join(exported(examples, to="nanotron", output=tmp_path / "nanotron")))["dataset"]
+    nanotron = AutoTokenizer.from_pretrained(printed["tokenizer_name"])
+    assert (len(nanotron), nanotron.eos_token_id) == (printed["vocab_size"], ids[-1])
+    assert (
+        "|" not in next(tmp_path.glob("nanotron/train/*.metadata")).read_text()
+    )  # or nanotron would insist on that one
 
 
 def test_datatrove_reads_examples_end_to_end(corpus, tmp_path):

@@ -162,7 +162,7 @@ def test_attention_in_chunks_shorter_than_a_row_is_refused(home):
 
 @pytest.mark.parametrize("family", ["llama", "mixtral", "mamba"])
 def test_a_model_that_is_not_ready_is_tested_when_training_begins(home, monkeypatch, family):
-    """As under DeepSpeed or FSDP, which need GPUs."""
+    """As under DeepSpeed or FSDP."""
     monkeypatch.setattr("varprep.integrations.trainer.leaks.is_sharded", lambda args: True)
     model = families.build(family)
     inputs = trainer_inputs(home / "run", model, handing.arguments(learning_rate=0))

@@ -1,5 +1,6 @@
 """`varprep.integrations.torch.loader`, alone and as real ranks that are killed and resumed."""
 
+import itertools
 import json
 import sys
 
@@ -8,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import varprep
-from tests.samples import table
+from tests.samples import IGNORE, table
 from tests.trainers import processes
 from varprep.integrations.torch import collate_flat, loader
 
@@ -67,6 +68,33 @@ def test_rows_that_are_no_run_resume_with_another_batch_size(examples, tmp_path)
     assert [row for batch in before + ids(second) for row in batch] == table(rows)["input_ids"].to_pylist()
 
 
+def test_steps_follow_a_ramp_of_batch_sizes_and_say_what_all_ranks_train(examples, tmp_path):
+    rows = varprep.pack(examples / "chats", seq_len=64)
+    ramp = [varprep.repeat_epochs(rows, steps=2, batch_size=1, world_size=2, grad_accum=size) for size in (1, 3)]
+    run = varprep.join(ramp, output=tmp_path / "run", shard_size=4000)
+    stored, bounds = table(run), [0, 2, 4, 10, 16]
+    steps = list(loader(run, rank=1, num_workers=2).steps())
+    assert [(step.number, len(step.batches)) for step in steps] == [(0, 1), (1, 1), (2, 3), (3, 3)]
+    for step, (start, stop) in zip(steps, itertools.pairwise(bounds), strict=True):
+        assert ids(step.batches) == dealt(stored["input_ids"].to_pylist()[start:stop], 1, 2, 1)
+        labels = torch.tensor(stored["labels"].to_pylist()[start:stop])
+        assert step.trained_tokens == (labels != IGNORE).sum()
+
+    first, second = loader(run, rank=1), loader(run, rank=0, world_size=1, batch_size=2)
+    list(itertools.islice(first.steps(), 3))
+    second.load_state_dict(first.state_dict())
+    (last,) = second.steps()
+    assert (last.number, len(last.batches), last.trained_tokens) == (3, 3, steps[3].trained_tokens)
+
+
+def test_without_a_plan_a_step_is_one_micro_batch_a_rank(examples):
+    rows = varprep.pad(examples / "chats", seq_len=64)
+    for step in loader(rows, batch_size=7).steps():
+        (batch,) = step.batches
+        assert step.trained_tokens == (batch["labels"] != IGNORE).sum()
+    assert step.number == (len(varprep.open(rows)) - 1) // 7
+
+
 def test_it_takes_another_collator_and_split(run):
     (batch,) = loader(run, split="validation", batch_size=64, collate_fn=collate_flat)
     assert (
@@ -79,7 +107,7 @@ def test_what_would_lose_or_repeat_rows_is_refused(run, examples):
     next(iter(within_a_step))
     with pytest.raises(varprep.UsageError, match="after an optimizer step"):
         loader(run, rank=0, world_size=4).load_state_dict(within_a_step.state_dict())
-    with pytest.raises(varprep.UsageError, match="another dataset"):
+    with pytest.raises(varprep.UsageError, match="trained on other rows"):
         loader(examples / "text").load_state_dict(within_a_step.state_dict())
     with pytest.raises(varprep.UsageError, match="Pass `rank` too"):
         loader(run, world_size=2)

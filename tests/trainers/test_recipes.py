@@ -19,7 +19,7 @@ def _in_tmp_path(tmp_path, monkeypatch):
 def test_the_one_call_trains_and_passes_the_check(examples, model_folder, tmp_path):
     (code,) = instructions.follow("One call", examples, tmp_path)
     (check,) = instructions.snippets("Checking a trainer that you built")
-    report = hugging.train(code.replace("trainer.train()", check), model_folder, names={})
+    report = hugging.train(code.partition("trainer.train()")[0] + check, model_folder, names={})
     assert [row for batch in report["batches"] for row in batch] == table("run")["input_ids"].to_pylist()
 
 

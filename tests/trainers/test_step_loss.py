@@ -96,36 +96,19 @@ def test_the_experts_balancing_loss_is_kept(runs):
     assert loss(0.5) - loss(0.0) == pytest.approx(0.5 * 2, rel=0.2)  # 2 experts a token, evenly used
 
 
-@pytest.mark.parametrize("name", ["Trainer", "SFT"])
-def test_evaluation_is_weighted_too(runs, model_folder, name):
-    inputs = trainer_inputs(runs / "token", tiny.load(model_folder), handing.arguments(name))
-    trainer = handing.TRAINERS[name][0](**inputs)
-    expected, _ = weighted_step(tiny.load(model_folder), "token")
-    assert trainer.evaluate(inputs["train_dataset"])["eval_loss"] == pytest.approx(expected, abs=tiny.TOLERANCE)
+def test_weights_hold_on_rows_that_are_no_run(model_folder):
+    weighted = varprep.tokenize(weighted_records(), tokenizer=samples.tiny_tokenizer(), weight_column="weight")
+    layout = {"per_device_train_batch_size": 5, "gradient_accumulation_steps": 5, "num_train_epochs": 1}
+    trainer = handing.build(
+        "Trainer", varprep.pad(weighted, seq_len=24), tiny.load(model_folder), **PLAIN_DESCENT, **layout
+    )
+    assert_same_step(handing.descend(trainer), weighted_step(tiny.load(model_folder), "token"))
 
 
-@pytest.mark.parametrize("name", ["Trainer", "SFT"])
-def test_each_source_gets_its_own_evaluation_loss(examples, model_folder, name):
-    rows = varprep.pack(varprep.mix([examples / "text", examples / "chats"]), seq_len=128, source_ids=True)
-    run, model = varprep.repeat_epochs(rows, steps=1), tiny.load(model_folder)
-    held_out = {kind: table(examples / kind, "validation").to_pylist() for kind in ("text", "chats")}
-    names = [source["name"] for source in varprep.stats(run)["sources"]]
-    expected = dict(zip(names, held_out.values(), strict=True)) | {"all": held_out["text"] + held_out["chats"]}
-    trainer = handing.build(name, run, model, metric_for_best_model="loss")
-    found = {key: value for key, value in trainer.evaluate().items() if key.endswith("_loss")}
-    losses = {f"eval_{source}_loss": handing.one_by_one(model, records)[0] for source, records in expected.items()}
-    assert found == pytest.approx(losses, abs=tiny.TOLERANCE)
-    assert trainer.args.metric_for_best_model in found
-
-
-def test_what_would_ignore_the_weights_is_refused(runs, examples, model_folder):
+def test_what_would_ignore_the_weights_is_refused(runs, model_folder):
     model = tiny.load(model_folder)
     with pytest.raises(varprep.UsageError, match="label_smoothing_factor"):
         handing.build("Trainer", runs / "token", model, label_smoothing_factor=0.1)
-    with pytest.raises(varprep.UsageError, match="repeat-epochs"):
-        handing.build(
-            "Trainer", varprep.pad(examples / "text", seq_len=64, loss_weights="example", output="rows"), model
-        )
     with pytest.raises(varprep.UsageError, match="Keep the `callbacks`"):
         transformers.Trainer(**trainer_inputs(runs / "token", model, handing.arguments()) | {"callbacks": []}).train()
 
@@ -169,7 +152,9 @@ def test_packed_pairs_run_packed_with_an_adapter_as_their_own_reference(runs, mo
     adapter = {"peft_config": LoraConfig(init_lora_weights=False)}
     padded, packed = (dpo(runs / run, model_folder, adapter) for run in ("padded pairs", "packed pairs"))
     shapes = set()
-    packed.model.get_input_embeddings().register_forward_pre_hook(lambda module, ids: shapes.add(ids[0].shape))
+    packed.model.get_input_embeddings().register_forward_pre_hook(
+        lambda module, ids: shapes.add(ids[0].shape) if module.training else None
+    )
     assert_same_step(handing.descend(packed), handing.descend(padded))
     assert shapes == {(2, 256)}
 

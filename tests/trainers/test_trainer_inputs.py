@@ -3,18 +3,21 @@
 import math
 
 import pytest
+import tomllib
 import torch
 import transformers
 import trl
 from datasets import Dataset
 from hypothesis import given
 from hypothesis import strategies as st
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
 import varprep
 from tests import samples
 from tests.samples import table
 from tests.trainers import families, handing, tiny
+from tests.trainers.instructions import ROOT
+from varprep.integrations import versions
 from varprep.integrations.torch import loader
 from varprep.integrations.trainer.datasets import LazyRows
 from varprep.integrations.transformers import check_trainer, trainer_inputs
@@ -191,6 +194,45 @@ def test_a_peft_model_trains_its_adapter(examples, model_folder, name):
 def test_a_setting_that_contradicts_the_plan_is_refused(run, model_folder, name, settings, message):
     with pytest.raises(varprep.UsageError, match=message):
         handing.build(name, run, tiny.load(model_folder), **settings)
+
+
+def test_a_prompt_that_the_trainer_adds_is_tested_with_the_model(examples, model_folder):
+    """PEFT drops the positions that keep examples apart."""
+    adapter = {"peft_config": PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)}
+    with pytest.raises(varprep.VarprepError, match=r"crosses from one example.*varprep pad"):
+        handing.build("SFT", tiny.one_batch("pack", examples / "chats", "hf", "run"), tiny.load(model_folder), adapter)
+    padded = tiny.one_batch("pad", examples / "chats", "hf", "padded")
+    assert math.isfinite(handing.build("SFT", padded, tiny.load(model_folder), adapter).train().training_loss)
+
+
+def test_a_model_spread_over_two_gpus_is_taken_and_two_gpus_with_a_copy_each_are_not(run, model_folder):
+    """A stand-in: what `from_pretrained(device_map="auto")` and `TrainingArguments` record on such a machine."""
+    spread, args = tiny.load(model_folder), handing.arguments()
+    spread.hf_device_map, args._n_gpu = {"model": 0, "lm_head": 1}, 2
+    report = handing.train(transformers.Trainer(**trainer_inputs(run, spread, args)))
+    assert rows_seen(report) == table(run)["input_ids"].to_pylist()
+    with pytest.raises(varprep.UsageError, match="one process sees 2 GPUs"):
+        transformers.Trainer(**trainer_inputs(run, tiny.load(model_folder), args))
+
+
+def test_a_trainer_that_deals_out_other_rows_is_stopped_before_its_first_step(run, model_folder):
+    class EveryOther(transformers.Trainer):
+        def _get_train_sampler(self, dataset):
+            return range(0, len(dataset), 2)
+
+    trainer = EveryOther(**trainer_inputs(run, tiny.load(model_folder), handing.arguments()))
+    with pytest.raises(varprep.VarprepError, match="did not get the 8 rows of step 0"):
+        trainer.train()
+    assert torch.equal(handing.weights_of(trainer.model), handing.weights_of(tiny.load(model_folder)))
+
+
+def test_an_old_library_is_refused_in_one_line(run, model_folder, monkeypatch):
+    extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["trainers"]
+    assert sorted(extra) == sorted(f"{name}>={version}" for name, version in versions.LEAST.items())
+    model, args = tiny.load(model_folder), handing.arguments("SFT")
+    monkeypatch.setattr("importlib.metadata.version", {"trl": "1.9.0"}.get)
+    with pytest.raises(varprep.VarprepError, match=r"needs trl [\d.]+ or later.* 1\.9\.0 is installed"):
+        trainer_inputs(run, model, args)
 
 
 def test_the_wrong_model_dataset_or_trainer_is_refused(run, examples, model_folder):

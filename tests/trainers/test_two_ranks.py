@@ -7,6 +7,9 @@ import pytest
 import varprep
 from tests.samples import manifest, table
 from tests.trainers import handing, instructions, processes, tiny
+from tests.trainers.test_evaluation import expected_losses, held_out, losses_in  # noqa: F401
+
+# ruff: noqa: F811
 
 BATCH, WORLD, ACCUMULATION, STEPS = 2, 2, 2, 9
 DISPATCH = {"accelerator_config": {"dispatch_batches": True}}
@@ -27,6 +30,8 @@ def runs(examples, tmp_path_factory):
         varprep.repeat_epochs(rows, **layout, shard_size=20_000, output=home / target)
     rows = varprep.pad(examples / "text", seq_len=48)
     varprep.repeat_epochs(rows, **layout, buckets="16,32", shard_size=10_000, output=home / "buckets")
+    rows = varprep.pad(examples / "pairs", seq_len=64, target="trl")
+    varprep.repeat_epochs(rows, **layout | {"steps": 2}, output=home / "pairs")
     return home
 
 
@@ -43,10 +48,24 @@ JOBS = {
     "Trainer, buckets, streaming": ("buckets", {"streaming": True, "arguments": DISPATCH}),
     "SFTTrainer": ("trl", {}),
 }
+EVALUATIONS = {
+    f"evaluation by {trainer} of {run} rows in batches of {size}": (
+        trainer,
+        run,
+        {"arguments": {"per_device_eval_batch_size": size}, **options},
+    )
+    for trainer, run, size, options in [
+        ("Trainer", "packed", 1, {}),
+        ("Trainer", "packed", 20, {"count_labels": True}),
+        ("SFT", "padded", 4, {}),
+        ("DPO", "padded pairs", 3, {"reference": "llama"}),
+        ("DPO", "packed pairs", 2, {"reference": "llama"}),
+    ]
+}
 
 
 @pytest.fixture(scope="module")
-def ranks(runs, model_folder):
+def ranks(runs, held_out, model_folder):
     """Every job in one launch, since starting a rank takes longer than any of them."""
     jobs = {}
     for name, (run, options) in {
@@ -64,6 +83,11 @@ def ranks(runs, model_folder):
             }
     saving = {"save_strategy": "steps", "save_steps": 4, "output_dir": runs / "saved", "learning_rate": 1e-3}
     jobs["one call"] = {"trainer": "Trainer", "folder": runs / "hf", "model": model_folder, "arguments": saving}
+    for name, run in [("SFT", "trl"), ("DPO", "pairs")]:
+        jobs[f"multimodal {name}"] = {"trainer": name, "folder": runs / run, "family": "llava", "reference": "llava"}
+    del jobs["multimodal SFT"]["reference"]
+    for name, (trainer, run, options) in EVALUATIONS.items():
+        jobs[name] = {"trainer": trainer, "folder": held_out / run, "model": model_folder, "evaluate": True, **options}
     return processes.reports(sys.executable, "two_ranks", jobs, ranks=WORLD, cwd=runs)
 
 
@@ -89,6 +113,21 @@ def test_a_checkpoint_of_two_ranks_resumes_on_one_with_the_remaining_rows_and_th
     remaining = table(runs / "hf")["input_ids"].to_pylist()[4 * BATCH * WORLD * ACCUMULATION :]
     assert [row for batch in report["batches"] for row in batch] == remaining
     assert report["losses"] == pytest.approx(ranks[0]["one call"]["losses"][4:], abs=tiny.TOLERANCE)
+
+
+@pytest.mark.parametrize("name", EVALUATIONS)
+def test_evaluation_counts_each_row_once_though_the_ranks_last_batches_repeat_some(held_out, ranks, model_folder, name):
+    run, options = EVALUATIONS[name][1:]
+    expected = expected_losses(held_out, run, tiny.load(model_folder))
+    for rank in ranks:
+        assert losses_in(rank[name]) == pytest.approx(expected, abs=tiny.TOLERANCE)
+        if "count_labels" in options:
+            assert rank[name]["eval_labels"] == manifest(held_out / run)["splits"]["validation"]["trained_tokens"]
+
+
+@pytest.mark.parametrize(("name", "steps"), [("SFT", STEPS), ("DPO", 2)])
+def test_text_trains_a_multimodal_checkpoint_whose_image_model_gets_no_gradients(ranks, name, steps):
+    assert [rank[f"multimodal {name}"]["steps"] for rank in ranks] == [steps] * WORLD
 
 
 def test_the_reader_deals_rows_as_accelerate_does(runs, ranks):

@@ -6,6 +6,7 @@ import os
 import posixpath
 import re
 import shutil
+import sys
 import time
 import uuid
 from collections.abc import Iterator, Sequence
@@ -24,6 +25,15 @@ CONNECTIONS = 64
 
 # A fork that let its parent's file systems be collected would close connections that the parent still uses.
 _in_use: dict[int, Any] = {}
+
+
+def _forget_event_loop() -> None:
+    """A fork lacks the thread that runs fsspec's loop. The fsspec that `datasets` 4.0 pins would wait for it."""
+    if fsspec_async := sys.modules.get("fsspec.asyn"):
+        fsspec_async.loop[0] = fsspec_async.iothread[0] = None
+
+
+os.register_at_fork(after_in_child=_forget_event_loop)
 
 
 class StoreError(VarprepError):

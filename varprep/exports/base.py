@@ -10,7 +10,7 @@ from varprep.base.arrays import total
 from varprep.errors import UsageError
 from varprep.exports import ids
 from varprep.model.checked import CheckedWriter
-from varprep.model.contents import Batch, Contents
+from varprep.model.contents import TOKENIZER_FOLDER, Batch, Contents
 from varprep.model.manifest import Manifest
 from varprep.store.shards import Written
 from varprep.targets import advice
@@ -28,6 +28,12 @@ class Exported:
 
     def path(self, *parts: str) -> str:
         return files.join(self.name, *parts)
+
+    @property
+    def tokenizer(self) -> str:
+        """What a trainer loads the dataset's tokenizer by."""
+        is_own = advice.has_own_tokenizer(self.manifest)
+        return self.path(TOKENIZER_FOLDER.rstrip("/")) if is_own else self.manifest.tokenizer.name
 
     def shard_tokens(self, split: str) -> list[int]:
         tokens = ids.row_tokens(self.contents.splits[split])

@@ -11,7 +11,7 @@ from varprep.base.arrays import Bools, starts_of
 from varprep.exports import ids
 from varprep.exports.base import Exported, ExportFormat, data_files, lost_sort
 from varprep.model.checked import CheckedWriter
-from varprep.model.contents import TOKENIZER_FOLDER, Batch
+from varprep.model.contents import Batch
 from varprep.model.manifest import TRAIN, VALIDATION, Manifest
 from varprep.model.pieces import Pieces
 
@@ -53,9 +53,7 @@ def _blend(exported: Exported, split: str) -> str:
 
 def _settings(exported: Exported) -> list[str]:
     lines = [f"{_PATH_FLAGS[split]} {_blend(exported, split)}" for split in exported.shards]
-    facts = exported.manifest.tokenizer
-    tokenizer = shlex.quote(exported.path(TOKENIZER_FOLDER.rstrip("/")) if facts.is_renamed else facts.name)
-    return [*lines, f"--tokenizer-type HuggingFaceTokenizer --tokenizer-model {tokenizer}"]
+    return [*lines, f"--tokenizer-type HuggingFaceTokenizer --tokenizer-model {shlex.quote(exported.tokenizer)}"]
 
 
 def _warnings(exported: Exported) -> list[str]:

@@ -10,7 +10,7 @@ from varprep.exports.base import Exported, ExportFormat, data_files
 from varprep.model.checked import CheckedWriter
 from varprep.model.contents import Batch
 from varprep.model.manifest import TRAIN, Manifest
-from varprep.targets import nanotron
+from varprep.targets import advice, nanotron
 
 
 def _check(manifest: Manifest) -> None:
@@ -28,13 +28,15 @@ def _write(batches: Iterator[Batch], sinks: Sequence[CheckedWriter], manifest: M
         data.write(ids.stored_ids(batch, manifest))
         index.write((count + ends_of(batch.pieces.length)).astype("<u8"))
         count += len(batch.ids)
-    lines = f"{manifest.tokenizer.name}|{ids.id_bytes(manifest)}\n{count}\n{words.counted(count, 'token')}"
+    # nanotron loads the tokenizer that is named before a "|", and lets no setting name another.
+    named = "" if advice.has_own_tokenizer(manifest) else f"{manifest.tokenizer.name}|"
+    lines = f"{named}{ids.id_bytes(manifest)}\n{count}\n{words.counted(count, 'token')}"
     metadata.write(lines.encode("utf-8", "surrogateescape"))
 
 
 def _settings(exported: Exported) -> list[str]:
     """Its reader searches subfolders, so it is given one split's folder."""
-    return nanotron.config(exported.manifest, exported.path(TRAIN), ids.id_bytes(exported.manifest))
+    return nanotron.config(exported.manifest, exported.path(TRAIN), exported.tokenizer, ids.id_bytes(exported.manifest))
 
 
 def _warnings(exported: Exported) -> list[str]:

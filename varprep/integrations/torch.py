@@ -6,6 +6,7 @@ A collator takes a list of rows, from `varprep.open` or `datasets`, or one micro
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from varprep.base.arrays import IGNORE, ramps
 from varprep.errors import UsageError
 from varprep.model.manifest import TRAIN
 from varprep.pipeline.dataset import DatasetLike
+from varprep.reader.progress import Progress
+from varprep.targets import TARGETS
 
 Rows = Sequence[Mapping[str, Any]] | Mapping[str, Any]
 
@@ -86,12 +89,12 @@ def loader(
     split: str = TRAIN,
     collate_fn: Callable[[Rows], Any] = collate,
     pin_memory: bool = False,
-) -> torch.utils.data.DataLoader:
+) -> "_Loader":
     """A `DataLoader` of one rank's collated micro-batches, in the order of the plan, from the start of a step.
 
     `rank` and `world_size` default to those of `torch.distributed`. Without it, a loader given neither has all the
     rows, and one given only `rank` is one of the planned ranks. Its `state_dict` is the same on every rank, and
-    `load_state_dict` takes it on any number of ranks.
+    `load_state_dict` takes it on any number of ranks. `steps()` gives the same micro-batches a step at a time.
     """
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         if rank is None and world_size not in (None, 1, torch.distributed.get_world_size()):
@@ -106,6 +109,18 @@ def loader(
     return _Loader(batches, batch_size=None, num_workers=num_workers, collate_fn=collate_fn, pin_memory=pin_memory)
 
 
+@dataclass(frozen=True)
+class Step:
+    """One optimizer step, as one rank sees it."""
+
+    number: int
+    """Counted from 0, through all phases."""
+    batches: list[Any]
+    """This rank's micro-batches."""
+    trained_tokens: int
+    """On all ranks together: what the sum of the step's token losses is divided by."""
+
+
 class _MicroBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
     """One rank's micro-batches from a place in the plan: a step, and the first row in it that no rank has had."""
 
@@ -114,26 +129,30 @@ class _MicroBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
     ) -> None:
         self._micro_batches = functools.partial(rows._micro_batches, world_size=world_size, batch_size=batch_size)
         self._micro_batches(rank, start_step)  # checks the arguments
-        self._rows, self._rank, self.fingerprint = rows, rank, rows._manifest.fingerprint
+        self.rows, self._rank = rows, rank
         self.first = self.start = next(self.places((start_step, 0)))
 
     def _from(self, place: tuple[int, int], rank: int) -> Iterator[tuple[int, slice]]:
         step, row = place
         return itertools.dropwhile(lambda entry: entry[1].start < row, self._micro_batches(rank, step))
 
+    def remaining(self) -> Iterator[tuple[int, slice]]:
+        """The step and the rows of each micro-batch that the next pass gives."""
+        return self._from(self.start, self._rank)
+
     def places(self, place: tuple[int, int]) -> Iterator[tuple[int, int]]:
         """The place before each micro-batch, and then the end."""
         # Where no steps were planned, their numbers depend on the ranks and the batch size.
-        steps = self._rows.steps or 0
+        steps = self.rows.steps or 0
         yield from ((step if steps else 0, rows.start) for step, rows in self._from(place, 0))
-        yield steps, len(self._rows)
+        yield steps, len(self.rows)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """A loader asks its workers in turn, so each reads ahead along its own share."""
-        spans = (rows for _, rows in self._from(self.start, self._rank))
+        spans = (rows for _, rows in self.remaining())
         if worker := torch.utils.data.get_worker_info():
-            return self._rows._read_ahead(itertools.islice(spans, worker.id, None, worker.num_workers))
-        return self._rows._read_ahead(spans)
+            return self.rows._read_ahead(itertools.islice(spans, worker.id, None, worker.num_workers))
+        return self.rows._read_ahead(spans)
 
     @functools.cached_property
     def _length(self) -> int:
@@ -158,15 +177,28 @@ class _Loader(torch.utils.data.DataLoader):  # type: ignore[misc]
             self._place = next(places)
             yield batch
 
+    def steps(self) -> Iterator[Step]:
+        """The micro-batches of each optimizer step together. Steps may differ in size, as in a ramp of batch sizes."""
+        rows, first = self.dataset.rows, self.dataset.start[1]
+        planned, batches = self.dataset.remaining(), iter(self)
+        for number, group in itertools.groupby(planned, key=lambda entry: entry[0]):
+            taken = [next(batches) for _ in group]
+            if rows.steps:  # a state may have been saved within the step
+                first = rows._manifest.phase_of_step(number).row_of(number)
+            assert self._place is not None
+            yield Step(number, taken, _trained_tokens(rows, first, self._place[1]))
+            first = self._place[1]
+
+    @functools.cached_property
+    def _progress(self) -> Progress:
+        return Progress(self.dataset.rows)
+
     def state_dict(self) -> dict[str, Any]:
-        step, row = self._place or self.dataset.start
-        return {"dataset": self.dataset.fingerprint, "step": step, "row": row}
+        return self._progress.state((self._place or self.dataset.start)[1])
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["dataset"] != self.dataset.fingerprint:
-            raise UsageError(
-                "this loader state is of another dataset. Open that one, or leave the state out and pass `start_step`."
-            )
+        """Go on from a state of this dataset, or of one that had the same rows up to there."""
+        self._progress.resume(state)
         place = state["step"], state["row"]
         if next(self.dataset.places(place)) != place:
             raise UsageError(
@@ -174,6 +206,13 @@ class _Loader(torch.utils.data.DataLoader):  # type: ignore[misc]
                 "size begin. Resume with those that saved it, or from a state saved after an optimizer step."
             )
         self.dataset.start = self._place = place
+
+
+def _trained_tokens(rows: reader.Reader, start: int, stop: int) -> int:
+    shape = rows._manifest.rows
+    if shape and TARGETS[shape.target].trains_on_padding:  # such rows have no labels, and no boundaries
+        return (stop - start) * shape.seq_len
+    return rows._provenance.total("trained", start, stop)
 
 
 def _by_column(rows: Rows) -> Mapping[str, Any]:

@@ -1,7 +1,7 @@
 """TRL's preference trainers, for rows of tokenized preference data. TRL's own tokenize again, and shuffle."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import datasets
@@ -10,11 +10,20 @@ import torch
 import trl
 from torch.utils.data import SequentialSampler
 
+from varprep.base import digests
 from varprep.errors import UsageError
+from varprep.integrations import versions
 from varprep.integrations.trainer import pairs
 from varprep.integrations.trainer.datasets import LazyRows
+from varprep.targets.preference import mask_column
+
+versions.require("trl")
 
 _PROMPT = "prompt_ids"
+_MASKS = {"completion_mask": ("chosen", "rejected", "completion"), "KL_completion_mask": ("KL_completion",)}
+"""Each mask in a batch of TRL's, and the answers whose rows it has, in order."""
+
+Rows = Sequence[Mapping[str, Any]]
 
 
 class _AsStored:
@@ -23,10 +32,40 @@ class _AsStored:
     _ANSWERS: ClassVar[tuple[str, ...]]
     _LABELS: ClassVar[tuple[str, ...]] = ()
     train_dataset: Any
+    processing_class: Any
+    _signature_columns: list[str]
+
+    @property
+    def data_collator(self) -> Callable[[Rows], Any]:
+        """TRL makes its collator and may use it before `__init__` returns, so it is adjusted as it is set."""
+        return self._collator
+
+    @data_collator.setter
+    def data_collator(self, collator: Callable[[Rows], Any]) -> None:
+        self._collator = functools.partial(_with_masks, collator)
+
+    def _set_signature_columns_if_needed(self) -> None:
+        super()._set_signature_columns_if_needed()  # type: ignore[misc]
+        masks = [mask_column(name.removesuffix("_ids")) for name in self._ANSWERS]
+        self._signature_columns = list(dict.fromkeys([*self._signature_columns, _PROMPT, *masks]))
+
+    def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
+        """A run holds each pair once in every epoch, and the reference model scores it only once."""
+        places: dict[str, int] = {}
+        keys = [digests.of_values(row) for row in dataset]
+        order = [places.setdefault(key, len(places)) for key in keys]
+        # The fingerprint names its folder in the cache of `datasets`, which all ranks of a machine then share.
+        distinct = datasets.Dataset.from_generator(
+            functools.partial(_first_appearances, dataset, order), fingerprint=digests.of_values(list(places))
+        )
+        scored = super()._precompute_ref_logps(distinct, name, batch_size)  # type: ignore[misc]
+        scored = scored.select(order, keep_in_memory=True)
+        scored.reader = getattr(dataset, "reader", None)
+        return scored
 
     def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
         if isinstance(dataset, LazyRows):  # `trainer_inputs` has checked it
-            return dataset.stored() if getattr(args, "precompute_ref_log_probs", False) else dataset
+            return dataset
         # TRL joins prompt and answer with `+`, which would add tensors up.
         dataset, wanted = dataset.with_format(None), (_PROMPT, *self._ANSWERS, *self._LABELS)
         if missing := [name for name in wanted if name not in next(iter(dataset))]:
@@ -50,35 +89,28 @@ class _AsStored:
         _refuse_cut(max(longest), args.max_length)
         return dataset
 
-    def _set_signature_columns_if_needed(self) -> None:
-        super()._set_signature_columns_if_needed()  # type: ignore[misc]
-        masks = [name.replace("_ids", "_mask") for name in self._ANSWERS]
-        self._signature_columns: list[str] = list(dict.fromkeys([*self._signature_columns, _PROMPT, *masks]))
-
-    @property
-    def data_collator(self) -> Any:
-        return self._collator
-
-    @data_collator.setter
-    def data_collator(self, collator: Any) -> None:
-        self._collator: Any = functools.partial(_with_masks, collator)
-
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
         dataset = self.train_dataset if train_dataset is None else train_dataset
         return None if isinstance(dataset, datasets.IterableDataset) else SequentialSampler(dataset)
 
 
-def _with_masks(collate: Callable[[Any], Any], rows: Sequence[Mapping[str, Any]]) -> Any:
+def _with_masks(collate: Callable[[Rows], Any], rows: Rows) -> Any:
+    """TRL's collators mark all of an answer as trained. Rows that varprep 0.2 wrote have no masks, and mean that."""
     batch = collate(rows)
-    masks = {
-        "completion_mask": ("chosen_mask", "rejected_mask", "completion_mask"),
-        "KL_completion_mask": ("KL_completion_mask",),
-    }
-    for target, names in masks.items():
-        answers = [(row[_PROMPT], row[name]) for name in names for row in rows if name in row]
-        for place, (prompt, mask) in enumerate(answers if target in batch else ()):
-            batch[target][place, len(prompt) : len(prompt) + len(mask)] = torch.tensor(mask)
+    for target, answers in _MASKS.items():
+        masks = [(len(row[_PROMPT]), row[name]) for name in map(mask_column, answers) for row in rows if name in row]
+        for place, (start, mask) in enumerate(masks):
+            if target in batch:
+                batch[target][place, start : start + len(mask)] = torch.tensor(mask)
     return batch
+
+
+def _first_appearances(dataset: Any, order: list[int]) -> Iterator[Mapping[str, Any]]:
+    given = 0
+    for row, place in zip(dataset, order, strict=True):
+        if place == given:
+            given += 1
+            yield row
 
 
 def _checked_row(row: Mapping[str, Any], answers: Sequence[str], limit: int) -> Mapping[str, Any]:
@@ -98,13 +130,6 @@ class DPOTrainer(_AsStored, trl.DPOTrainer):  # type: ignore[misc]
 
     _ANSWERS = ("chosen_ids", "rejected_ids")
 
-    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> tuple[list[Any], Any]:
-        """A step's micro-batches. For packed ones, the count is that of its pairs, on all ranks."""
-        batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
-        if batches and pairs.is_packed(batches[0]):
-            count = self.accelerator.reduce(torch.tensor(sum(map(pairs.count, batches)), device=device), "sum")
-        return batches, count
-
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
@@ -116,12 +141,7 @@ class DPOTrainer(_AsStored, trl.DPOTrainer):  # type: ignore[misc]
             if scorer is not None:
                 pairs.run_packed(scorer)
         with pairs.uneven_gathering(self.accelerator):
-            loss = super().compute_loss(model, pairs.as_padded(inputs))
-        if num_items_in_batch is None:
-            return loss
-        # The trainer averages over micro-batches, and each pair of a step is to count the same.
-        micro_batches = self.current_gradient_accumulation_steps * self.accelerator.num_processes
-        return loss * (pairs.count(inputs) * micro_batches / num_items_in_batch)
+            return super().compute_loss(model, pairs.as_padded(inputs))
 
 
 class KTOTrainer(_AsStored, trl.KTOTrainer):  # type: ignore[misc]
@@ -138,8 +158,25 @@ class RewardTrainer(_AsStored, trl.RewardTrainer):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
-        self.data_collator: Any = functools.partial(_with_prompts, self.data_collator)
+        unwritten = _unwritten_stops(self.processing_class)
+        self.data_collator = functools.partial(_whole_texts, self.data_collator, unwritten)
 
 
-def _with_prompts(collate: Callable[[list[dict[str, Any]]], Any], rows: Sequence[Mapping[str, Any]]) -> Any:
-    return collate([{**row, **{name: row[_PROMPT] + row[name] for name in RewardTrainer._ANSWERS}} for row in rows])
+def _whole_texts(collate: Callable[[Rows], Any], unwritten_stops: set[int], rows: Rows) -> Any:
+    """Each side as the text that is scored at inference."""
+
+    def whole(row: Mapping[str, Any], name: str) -> list[int]:
+        ids: list[int] = row[_PROMPT] + row[name]
+        return ids[:-1] if ids[-1] in unwritten_stops else ids
+
+    return collate([{**row, **{name: whole(row, name) for name in RewardTrainer._ANSWERS}} for row in rows])
+
+
+def _unwritten_stops(tokenizer: Any) -> set[int]:
+    """A template such as GLM's ends a turn only by opening the next, so `tokenize` adds that token to a chat's end."""
+    chat = [{"role": "user", "content": "question"}, {"role": "assistant", "content": "answer"}]
+    text = tokenizer.apply_chat_template(chat, tokenize=False) if tokenizer.chat_template else ""
+    if not text.rstrip().endswith("answer"):
+        return set()
+    markup = text + tokenizer.get_chat_template()
+    return {number for token, number in tokenizer.get_added_vocab().items() if token in markup}

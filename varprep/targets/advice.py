@@ -26,6 +26,13 @@ def step_sizes(manifest: Manifest) -> list[int]:
     return list(dict.fromkeys(phase.step_rows for phase in manifest.phases))
 
 
+def has_own_tokenizer(manifest: Manifest) -> bool:
+    """Whether a trainer must load the tokenizer from the dataset's folder, as its name gives another or none."""
+    changes = ("add_tokens", "chat_template", "eos_token", "pad_token", "revision")
+    is_changed = any(source.options.get(option) for source in manifest.sources for option in changes)
+    return is_changed or manifest.tokenizer.is_renamed
+
+
 def trl_method(manifest: Manifest) -> str:
     return {"pairs": "DPO", "unpaired": "KTO"}.get(manifest.kind, "SFT")
 

@@ -4,7 +4,7 @@ import json
 
 from varprep.base import files
 from varprep.model.manifest import Manifest
-from varprep.targets import windows
+from varprep.targets import advice, windows
 from varprep.targets.base import Rendering, Target
 
 
@@ -12,13 +12,13 @@ def rendering(manifest: Manifest) -> Rendering:
     return windows.rendering(manifest, "nanotron")
 
 
-def config(manifest: Manifest, folder: str, id_bytes: int | None = None) -> list[str]:
-    """Keys of nanotron's YAML, for an export's train folder."""
+def config(manifest: Manifest, folder: str, tokenizer: str | None = None, id_bytes: int | None = None) -> list[str]:
+    """Keys of nanotron's YAML, for an export's train folder. Only the export itself knows the last two arguments."""
     # Its default loader passes arguments that datatrove 0.10.1 doesn't take. The old one is nanotron's own.
     dataset = f"dataset_folder: {_quoted(folder)}, shuffle_files: false, use_old_brrr_dataloader: true"
     # Otherwise it reads these from the metadata of a local folder, and loads the tokenizer by the name there.
-    if files.is_url(folder) or (id_bytes and manifest.tokenizer.is_renamed):
-        name, size = _quoted(manifest.tokenizer.name), manifest.tokenizer.vocab_size
+    if tokenizer and (files.is_url(folder) or advice.has_own_tokenizer(manifest)):
+        name, size = _quoted(tokenizer), manifest.tokenizer.vocab_size
         dataset += f", tokenizer_name: {name}, vocab_size: {size}, token_size_in_bytes: {id_bytes}"
     lines = [
         '# for nanotron c737f00: later commits fail after one step, unless the folder\'s path contains "s3"',
@@ -40,7 +40,10 @@ def _quoted(text: str) -> str:
 
 
 def settings(manifest: Manifest) -> list[str]:
-    return ["# first: varprep export FOLDER --to nanotron -o EXPORT", *config(manifest, "EXPORT/train")]
+    lines = ["# first: varprep export FOLDER --to nanotron -o EXPORT", *config(manifest, "EXPORT/train")]
+    if advice.has_own_tokenizer(manifest):
+        lines.append("# add the keys of this dataset's tokenizer to `dataset`, as the export prints them")
+    return lines
 
 
 TARGET = Target(rendering, settings, trains_on_padding=True)

@@ -43,6 +43,8 @@ def settings(manifest: Manifest) -> list[str]:
     else:
         arguments = {"max_length": None, "packing": False, "dataset_kwargs": '{"skip_prepare_dataset": True}'}
     lines = hf.trainer_lines(manifest, f"{method}Config", arguments, f"{method}Trainer", processing_class="tokenizer")
+    if advice.rows_of(manifest).packed:
+        lines.append("# with TRL 1.20 or later: earlier ones let the examples of a row attend to each other")
     streaming = "# do not stream: TRL turns dispatch_batches off, and whole shards are then dealt to the ranks"
     return imports + lines + [streaming] * bool(manifest.run and manifest.run.world_size > 1)
 

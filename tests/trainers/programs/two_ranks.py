@@ -4,7 +4,7 @@ import datasets
 from accelerate import Accelerator, DataLoaderConfiguration
 from torch.utils.data import DataLoader
 
-from tests.trainers import handing, hugging, tiny
+from tests.trainers import families, handing, hugging, tiny
 from tests.trainers.programs.jobs import serve
 from varprep.integrations.transformers import check_trainer
 
@@ -15,7 +15,13 @@ def stream(folder):
 
 def in_one_call(job):
     """Train through `trainer_inputs`. With `descend`, report the one step's loss and gradients."""
-    trainer = handing.build(job["trainer"], job["folder"], tiny.load(job["model"]), **job.get("arguments", {}))
+    model = families.build(job["family"]) if "family" in job else tiny.load(job["model"])
+    parts = {"ref_model": families.build(job["reference"])} if "reference" in job else {}
+    if "count_labels" in job:
+        parts["compute_metrics"] = handing.count_labels
+    trainer = handing.build(job["trainer"], job["folder"], model, parts, **job.get("arguments", {}))
+    if "evaluate" in job:
+        return trainer.evaluate()
     check_trainer(trainer, job["folder"])
     if "descend" not in job:
         return handing.train(trainer)

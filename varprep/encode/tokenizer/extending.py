@@ -40,7 +40,9 @@ def extended(files: Files, name: str, options: EncodeOptions) -> Tokenizer:
     added: dict[str, Added] = {token.content: token for token in tokenizer.engine.added.values()}
     named = [added.get(text, overlay.added_token(text, special=True))._replace(special=True) for text in names.values()]
     files = overlay.with_tokens(files, tokenizer.engine, named)
-    changed = Tokenizer.from_files(overlay.with_names(files, names, name), name)
+    changed = Tokenizer.from_files(
+        overlay.with_names(files, names, name), name, names.get("eos_token"), names.get("pad_token")
+    )
     grown = changed.facts["vocab_size"] - len(engine.vocabulary)
     return dataclasses.replace(changed, warnings=(_how_to_load(changed, grown, getattr(options, "output", None)),))
 

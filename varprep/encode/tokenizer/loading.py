@@ -43,10 +43,12 @@ class Tokenizer:
         place = name or "the tokenizer"
         engine = _compile(files, place)
         chosen = {role: token for role, token in (("eos_token", eos_token), ("pad_token", pad_token)) if token}
+        chosen_ids = {}
         for role, token in chosen.items():
-            if engine.id_of(token) is None:
+            if (number := engine.id_of(token)) is None:
                 raise UsageError(f"--{role.replace('_', '-')} {token!r} is not a token of {place}. {_hint(engine)}")
-        files = overlay.with_names(files, chosen, place)
+            chosen_ids[role] = number
+        files = overlay.with_special_ids(overlay.with_names(files, chosen, place), chosen_ids, place)
         settings, model = (stored.read_settings(files, file, place) for file in (stored.SETTINGS, stored.MODEL))
         opening, closing = _post_processing(engine, place)
         added = (("bos_token", opening[:1]), ("eos_token", closing[-1:]))

@@ -93,6 +93,19 @@ def with_names(files: Files, names: Mapping[str, str], name: str) -> Files:
     return files
 
 
+def with_special_ids(files: Files, ids: Mapping[str, int], name: str) -> Files:
+    """`files` with the ids of these roles in the model's configs. Generating stops at the old EOS too."""
+    for file in (finding.MODEL, finding.GENERATION):
+        if ids and file in files:
+            settings = read_settings(files, file, name)
+            changes: dict[str, Any] = {f"{role}_id": number for role, number in ids.items()}
+            if file == finding.GENERATION and "eos_token" in ids and (old := settings.get("eos_token_id")) is not None:
+                stops = [ids["eos_token"], *(old if isinstance(old, list) else [old])]
+                changes["eos_token_id"] = list(dict.fromkeys(stops))
+            files = finding.with_settings(files, settings | changes, file)
+    return files
+
+
 def _text(token: Any) -> Any:
     return token.get("content") if isinstance(token, dict) else token
 

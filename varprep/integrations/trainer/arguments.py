@@ -1,7 +1,6 @@
 """A trainer's arguments, brought in line with a dataset's plan."""
 
 import copy
-import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,12 +9,14 @@ import transformers
 
 from varprep.base import words
 from varprep.errors import UsageError
+from varprep.integrations import versions
 from varprep.model.manifest import Manifest
 from varprep.targets import advice
 
 _METHODS = {"SFTConfig": "SFT", "DPOConfig": "DPO", "KTOConfig": "KTO", "RewardConfig": "Reward"}
 _KINDS = {"DPO": "pairs", "Reward": "pairs", "KTO": "unpaired"}
 _SIZE, _ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_steps"
+_EVALUATION_SIZE = "per_device_eval_batch_size"
 
 
 class Setting(NamedTuple):
@@ -34,6 +35,7 @@ def defaults(manifest: Manifest, model: Any) -> Any:
     """The arguments for a caller who gave none."""
     if advice.rows_of(manifest).target != "trl" and not manifest.is_preference:
         return transformers.TrainingArguments()
+    versions.require("trl")
     import trl
 
     method = advice.trl_method(manifest) if is_language_model(model) else "Reward"
@@ -46,6 +48,8 @@ def is_language_model(model: Any) -> bool:
 
 def check_method(manifest: Manifest, args: Any) -> None:
     """Refuse the arguments of a trainer for another kind of data."""
+    if method_of(args):
+        versions.require("trl")
     if _KINDS.get(method_of(args) or "") != (manifest.kind if manifest.is_preference else None):
         fitting = [f"{method}Config" for method, kind in _KINDS.items() if kind == manifest.kind]
         raise UsageError(
@@ -56,20 +60,12 @@ def check_method(manifest: Manifest, args: Any) -> None:
         raise UsageError("a reward model scores one answer a row, and these pairs are packed. Use `varprep pad`.")
 
 
-def data_parallel_ranks(args: Any, model: Any) -> int:
-    """The processes that get different rows. Those that share a model or a row count as one."""
-    if args.n_gpu > 1:
-        raise UsageError(
-            f"one process sees {args.n_gpu} GPUs, so Trainer would multiply the batch size and cut batches apart. "
-            "Launch with torchrun or `accelerate launch`, or set CUDA_VISIBLE_DEVICES to one GPU."
-        )
-    sizes = parallelism(args)
-    sharing = (getattr(model, "tp_size", None) or sizes.tp_size) * sizes.cp_size * sizes.sp_size
-    return int(args.world_size // sharing)
-
-
-def parallelism(args: Any) -> Any:
-    return args.parallelism_config or accelerate.ParallelismConfig()  # which reads what `accelerate launch` set
+def row_splitting(args: Any) -> str | None:
+    """The kind of parallelism by which ranks divide each row among themselves, if any."""
+    sizes = args.parallelism_config or accelerate.ParallelismConfig()  # which reads what `accelerate launch` set
+    if sizes.cp_size > 1:
+        return "context parallelism"
+    return "sequence parallelism" if sizes.sp_size > 1 else None
 
 
 def step_rows(manifest: Manifest) -> int:
@@ -82,10 +78,10 @@ def step_rows(manifest: Manifest) -> int:
     return sizes[0]
 
 
-def planned(args: Any, manifest: Manifest, ranks: int) -> Any:
+def planned(args: Any, manifest: Manifest, model: Any) -> Any:
     """A copy of `args` that follows the plan. A value that differs from its default and from the plan is refused."""
     changes: dict[str, Any] = {"remove_unused_columns": False}
-    for name, value, otherwise in _settings(args, manifest, ranks):
+    for name, value, otherwise in _settings(args, manifest):
         if _is_set(args, name) and getattr(args, name) != value:
             raise UsageError(f"{name}={getattr(args, name)!r} {otherwise}. Leave it out, or set it to {value!r}.")
         changes[name] = value
@@ -95,15 +91,50 @@ def planned(args: Any, manifest: Manifest, ranks: int) -> Any:
                 f"{name}=True would cut batches apart between the ranks. Take it out of accelerator_config."
             )
     if manifest.run:
-        given = {name: getattr(args, name) for name in (_SIZE, _ACCUMULATION) if _is_set(args, name)}
-        changes |= step_layout(given, manifest, ranks)
+        changes["dataloader_drop_last"] = False  # it could only drop validation rows
+        try:
+            changes |= step_layout(given_layout(args), manifest, args.world_size)
+        except UsageError:
+            if args.world_size == 1:  # of several processes, fewer may be data-parallel: `follow_ranks` will know
+                raise
     if method := method_of(args):
         changes |= _lengths(args, manifest, method)
-    if args.deepspeed:  # its "auto" values are derived when the arguments are made
-        return dataclasses.replace(args, **changes)
+    if _has_unused_weights(model, args):
+        changes["ddp_find_unused_parameters"] = True
     completed = copy.copy(args)  # making them anew would reset accelerate's state
     vars(completed).update(changes)
     return completed
+
+
+def _has_unused_weights(model: Any, args: Any) -> bool:
+    """Text never reaches the image model of a multimodal checkpoint, and DDP would wait for its gradients.
+
+    DDP can't look for such weights under reentrant checkpointing, so there the user must freeze them.
+    """
+    is_reentrant = (args.gradient_checkpointing_kwargs or {}).get("use_reentrant")
+    is_multimodal = model.config.get_text_config() is not model.config
+    return is_multimodal and args.ddp_find_unused_parameters is None and not is_reentrant
+
+
+def given_layout(args: Any) -> dict[str, int]:
+    return {name: getattr(args, name) for name in (_SIZE, _ACCUMULATION, _EVALUATION_SIZE) if _is_set(args, name)}
+
+
+def follow_ranks(trainer: Any, given: dict[str, int], manifest: Manifest, ranks: int) -> None:
+    """Give a trainer that is built the batch sizes and the accumulation for its data-parallel ranks."""
+    args = trainer.args
+    if manifest.run:
+        vars(args).update(step_layout(given, manifest, ranks))
+        trainer._train_batch_size = args.train_batch_size
+    if _EVALUATION_SIZE not in given:
+        args.per_device_eval_batch_size = args.per_device_train_batch_size
+    if manifest.run and trainer.is_deepspeed_enabled:  # it has a copy of them, as transformers derives it
+        size, accumulation = args.per_device_train_batch_size, args.gradient_accumulation_steps
+        trainer.accelerator.state.deepspeed_plugin.hf_ds_config.config.update(
+            train_micro_batch_size_per_gpu=size,
+            gradient_accumulation_steps=accumulation,
+            train_batch_size=size * accumulation * args.world_size,
+        )
 
 
 def order_settings(manifest: Manifest, ranks: int) -> Iterator[Setting]:
@@ -117,8 +148,8 @@ def order_settings(manifest: Manifest, ranks: int) -> Iterator[Setting]:
         yield Setting("average_tokens_across_devices", True, "would weigh a token by the rank that it falls on")
 
 
-def _settings(args: Any, manifest: Manifest, ranks: int) -> Iterator[Setting]:
-    yield from order_settings(manifest, ranks)
+def _settings(args: Any, manifest: Manifest) -> Iterator[Setting]:
+    yield from order_settings(manifest, args.world_size)
     if advice.has_order(manifest) or manifest.is_preference:
         yield Setting("train_sampling_strategy", "sequential", "would lose the planned order")
     if run := manifest.run:
@@ -149,7 +180,7 @@ def step_layout(given: dict[str, int], manifest: Manifest, ranks: int) -> dict[s
             f"a step of {words.counted(rows, 'row')} does not divide among {ranks} ranks. Launch a number that divides "
             f"it, or run `varprep repeat-epochs` again with --world-size {ranks}."
         )
-    share = rows // ranks
+    share, given = rows // ranks, {name: value for name, value in given.items() if name != _EVALUATION_SIZE}
     layouts = [{_SIZE: size, _ACCUMULATION: share // size} for size in range(share, 0, -1) if share % size == 0]
     fitting = [layout for layout in layouts if given.items() <= layout.items()]
     if not fitting:
@@ -173,5 +204,4 @@ def _lengths(args: Any, manifest: Manifest, method: str) -> dict[str, Any]:
         )
     if method == "SFT":
         return {"max_length": None, "dataset_kwargs": {**(args.dataset_kwargs or {}), "skip_prepare_dataset": True}}
-    # TRL pads preference data for itself. Unless the user chose otherwise, all its batches get one shape.
-    return {"max_length": None} | ({} if _is_set(args, "pad_to_multiple_of") else {"pad_to_multiple_of": width})
+    return {"max_length": None}

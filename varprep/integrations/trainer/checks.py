@@ -11,7 +11,7 @@ import torch
 from varprep.base import words
 from varprep.base.arrays import IGNORE
 from varprep.errors import VarprepError
-from varprep.integrations.trainer import arguments, forms, leaks
+from varprep.integrations.trainer import arguments, forms, leaks, tokenizer
 from varprep.model.manifest import Manifest
 from varprep.reader import Reader
 from varprep.targets import advice
@@ -22,17 +22,34 @@ _MICRO_BATCHES = 32
 _OR_THE_ONE_CALL = "or build the trainer from `trainer_inputs`."
 
 
-def check_model(model: Any, args: Any, manifest: Manifest) -> None:
+def check_model(model: Any, args: Any, manifest: Manifest, used: Any, *, new_tokenizer: bool) -> dict[int, str] | None:
+    """`used` is the dataset's tokenizer. Gives the vocabulary of the model's own, where that can be found."""
     if arguments.method_of(args) != "Reward" and not arguments.is_language_model(model):
         raise VarprepError(
             f"{type(model).__name__} is not a decoder-only language model, and these rows are for one. "
             "Load the model with AutoModelForCausalLM."
         )
+    own = tokenizer.own_vocabulary(model)
+    if own and not new_tokenizer:
+        tokenizer.check_meanings(own, tokenizer.vocabulary(used), f"{model.config.name_or_path}'s tokenizer", manifest)
     table, needed = model.get_input_embeddings().weight, manifest.tokenizer.vocab_size
     if (size := getattr(table, "ds_shape", table.shape)[0]) < needed:  # DeepSpeed keeps a sharded shape apart
         raise VarprepError(
             f"the model has {size:,} embeddings, and the dataset's tokenizer has {needed:,} tokens. "
             f"If that is this model's tokenizer, call model.resize_token_embeddings({needed}) first."
+        )
+    return own
+
+
+def check_tokenizers(trainer: Any, used: Any, manifest: Manifest, new_tokenizer: bool) -> None:
+    """The model can learn the dataset's ids, and the tokenizer that is saved with it has them."""
+    if own := check_model(trainer.model, trainer.args, manifest, used, new_tokenizer=new_tokenizer):
+        tokenizer.check_new_tokens_train(trainer.model, own, tokenizer.vocabulary(used))
+    saved = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)  # a processor holds one
+    if hasattr(saved, "get_vocab") and not used.get_vocab().items() <= saved.get_vocab().items():
+        raise VarprepError(
+            "the trainer would save a tokenizer that lacks some of the dataset's ids. Load processing_class from the "
+            f"dataset's folder .tokenizer, {_OR_THE_ONE_CALL}"
         )
 
 
@@ -97,6 +114,8 @@ def _compare(trainer: Any, batch: Mapping[str, Any], rows: list[dict[str, Any]],
     ids, trained, place, count = batch["input_ids"].cpu().flatten().numpy(), _trained(batch), 0, 0
     collator = getattr(trainer.data_collator, "__name__", type(trainer.data_collator).__name__)
     for tokens, mask in _sequences(rows):
+        if trained is None:  # `RewardTrainer` may leave out a stop token that the template didn't write
+            tokens = tokens[:-1]
         found = leaks.find(ids, tokens, place)
         if found is None:
             raise VarprepError(f"the loader does not give the planned rows from row {first:,} on. {_remedy(trainer)}")
@@ -167,6 +186,8 @@ def _like(real: Any, row: leaks.Row, name: str) -> Any:
 
 def check_leaks(model: Any, args: Any, batch: Mapping[str, Any], piece: list[int], manifest: Manifest) -> None:
     is_packed = advice.rows_of(manifest).packed
+    if not is_packed and arguments.row_splitting(args):  # the model now takes only its part of a row
+        return
     fault = (is_packed and forms.unseen_fault(model, args, manifest)) or leaks.fault(model, args, batch, piece)
     if not fault:
         return

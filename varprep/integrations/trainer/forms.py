@@ -1,12 +1,11 @@
 """The forms in which a model can be told where the pieces of a packed row begin, and the choice among them."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
 
 from varprep.errors import UsageError, VarprepError
 from varprep.integrations.torch import Rows, collate, collate_flat
@@ -26,10 +25,15 @@ class Form:
     """Qwen-VL takes its boundaries from the first of four sets of positions."""
     mask_dtype: torch.dtype | None = None
     """The type of a 4-D mask, for models that look at no positions."""
+    adds_positions: bool = False
+    """Padded rows have none, and a rank that gets only a part of a row needs them."""
 
     def __call__(self, rows: Rows) -> dict[str, Any]:
         batch = collate_flat(rows, seq_idx=True) if self.flat else collate(rows)
         batch.pop("seq_lengths", None)
+        if self.adds_positions:
+            count, width = batch["input_ids"].shape
+            batch["position_ids"] = torch.arange(width).repeat(count, 1)
         if self.mask_dtype:
             pieces = (batch["position_ids"] == 0).cumsum(-1)
             sees = (pieces[:, :, None] == pieces[:, None, :]).tril()[:, None]
@@ -73,8 +77,8 @@ def choose(model: Any, args: Any, manifest: Manifest) -> Form:
 
 def unseen_fault(model: Any, args: Any, manifest: Manifest) -> str | None:
     """What is wrong with packed rows that a short test in one process can't show."""
-    if arguments.parallelism(args).cp_size > 1:
-        return "context parallelism drops the mask between examples"
+    if name := arguments.row_splitting(args):
+        return f"{name} drops the mask between examples"
     chunk = getattr(model.config.get_text_config(), "attention_chunk_size", None)
     if chunk and chunk < advice.rows_of(manifest).width:
         return f"its attention restarts every {chunk:,} positions of a row, in the middle of examples"
@@ -95,14 +99,24 @@ def pad_instead(manifest: Manifest) -> str:
 
 
 class Collator:
-    """Collates packed rows in the form that `fit` found for the model."""
+    """Collates rows in the form that `fit` found for the model."""
 
     def __init__(self, manifest: Manifest) -> None:
-        self._manifest = manifest
+        self._manifest, self._model_id = manifest, 0
         self.form: Form | None = None
 
     def fit(self, model: Any, args: Any) -> None:
-        self.form = choose(model, args, self._manifest)
+        if advice.rows_of(self._manifest).packed:
+            self.form = choose(model, args, self._manifest)
+        else:
+            self.form = Form(adds_positions=bool(arguments.row_splitting(args)))
+        self._model_id = id(model)
+
+    def fit_if_ready(self, model: Any, args: Any) -> None:
+        """So that a refusal comes early, and a trainer can evaluate before it trains."""
+        needs_model = advice.rows_of(self._manifest).packed and not unseen_fault(model, args, self._manifest)
+        if id(model) != self._model_id and (not needs_model or is_ready(model, args)):
+            self.fit(model, args)
 
     def __call__(self, rows: Rows) -> dict[str, Any]:
         if self.form is None:
@@ -113,30 +127,6 @@ class Collator:
         return self.form(rows)
 
 
-def when_ready(model: Any, args: Any, test: Callable[[Any, Any], None]) -> list[Any]:
-    """Run a test of the model now, or give the callbacks that run it once the trainer has put the model in place.
-
-    Flash attention and other kernels run only on their device, and a sharded model only within its engine.
-    """
-    if not _is_ready(model, args):
-        return [_Later(test)]
-    test(model, args)
-    return []
-
-
-def _is_ready(model: Any, args: Any) -> bool:
+def is_ready(model: Any, args: Any) -> bool:
+    """Flash attention and other kernels run only on their device, and a sharded model only within its engine."""
     return bool(model.device.type == args.device.type) and not leaks.is_sharded(args)
-
-
-class _Later(transformers.TrainerCallback):  # type: ignore[misc]
-    def __init__(self, test: Callable[[Any, Any], None]) -> None:
-        self._waiting = [test]
-
-    def on_init_end(self, args: Any, state: Any, control: Any, model: Any, **others: Any) -> None:
-        if _is_ready(model, args):
-            self.on_train_begin(args, state, control, model)
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **others: Any) -> None:
-        if self._waiting:
-            self._waiting[0](model, args)
-            self._waiting.clear()

@@ -101,7 +101,8 @@ def undisturbed(model: Any) -> Iterator[None]:
 
 def _logits(model: Any, inputs: Mapping[str, Any], span: slice = slice(None)) -> torch.Tensor:
     """The model's logits at a span of positions, counted row after row."""
-    return model(**inputs).logits.flatten(0, 1)[span].float()
+    width = inputs["input_ids"].shape[1]  # prompt tuning puts tokens of its own first
+    return model(**inputs).logits[:, -width:].flatten(0, 1)[span].float()
 
 
 def _others_changed(inputs: Mapping[str, Any], span: slice) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Shows packed pairs to TRL's DPO loss as the padded rows that it expects, while the model runs on the packed ones."""
 
 import contextlib
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -74,17 +73,18 @@ def _give_padded(model: Any, positional: Any, inputs: dict[str, Any], outputs: A
 
 @contextlib.contextmanager
 def uneven_gathering(accelerator: Any) -> Iterator[None]:
-    """TRL gathers a figure for each pair, which fails if the ranks have different numbers of pairs."""
+    """TRL gathers a figure for each example, which fails if the ranks have different numbers of them."""
     gather = accelerator.gather
 
     def gather_any_length(values: torch.Tensor) -> torch.Tensor:
-        if values.ndim != 1:
+        if not values.ndim:
             return gather(values)
-        gathered = gather(accelerator.pad_across_processes(values.detach(), pad_index=math.inf))
-        return gathered[gathered != math.inf]
+        lengths = gather(torch.tensor(len(values), device=values.device)).reshape(-1).tolist()
+        padded = gather(accelerator.pad_across_processes(values.detach())).split(max(lengths))
+        return torch.cat([part[:length] for part, length in zip(padded, lengths, strict=True)])
 
     accelerator.gather = gather_any_length
     try:
         yield
     finally:
-        del accelerator.gather
+        accelerator.gather = gather

@@ -1,5 +1,6 @@
 """An output in a repository on the Hugging Face Hub. It is built on disk, and appears in one commit."""
 
+import contextlib
 import os
 from collections.abc import Collection, Iterable
 
@@ -36,7 +37,8 @@ class HubDestination:
             raise
 
     def _check_vacant(self) -> None:
-        check_empty(self.name, [name for name in files.listing(self._url) if name != ".gitattributes"])
+        with contextlib.suppress(FileNotFoundError):  # a folder that the repository doesn't have yet
+            check_empty(self.name, [name for name in files.listing(self._url) if name != ".gitattributes"])
 
     def protect(self, inputs: Iterable[str]) -> None:
         """Does nothing: an output on the Hub never replaces an input."""

@@ -1,0 +1,139 @@
+"""Preference training scores what inference scores, and the reference model scores each pair once."""
+
+import shutil
+
+import pytest
+import torch
+import transformers
+from datasets import load_from_disk
+
+import varprep
+from tests import samples
+from tests.formats.targets.test_answer_masks import UNMASKED, tokenized, written
+from tests.samples import IGNORE, table
+from tests.trainers import families, handing, tiny
+from varprep.integrations import trl as ours
+from varprep.integrations.transformers import check_trainer
+
+ONE_STEP = {"epochs": 1, "batch_size": 4, "grad_accum": 2}
+OPEN_ENDED = (
+    "<s>{% for message in messages %}<{{ message.role }}> {{ message.content }} {% endfor %}"
+    "{% if add_generation_prompt %}<assistant> {% endif %}"
+)
+"""As in GLM's template, only the next turn ends a turn."""
+
+
+@pytest.fixture(autouse=True)
+def _in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+
+
+@torch.no_grad()
+def log_ratio(model, reference, ids, labels):
+    ids, labels = torch.tensor([ids]), torch.tensor(labels[1:])
+    losses = [
+        torch.nn.functional.cross_entropy(each(ids).logits[0, :-1].double(), labels, reduction="sum")
+        for each in (model, reference)
+    ]
+    return losses[1] - losses[0]
+
+
+def loss_of_sides(model, reference, pairs):
+    margins = [
+        log_ratio(model, reference, *chosen) - log_ratio(model, reference, *rejected) for chosen, rejected in pairs
+    ]
+    return -torch.nn.functional.logsigmoid(0.1 * torch.stack(margins)).mean().item()
+
+
+def dpo_loss(model, reference, rows):
+    """Of stored pairs, one by one. An answer with no mask is trained whole."""
+
+    def side(row, name):
+        prompt, answer = row["prompt_ids"], row[f"{name}_ids"]
+        mask = row.get(f"{name}_mask", [1] * len(answer))
+        labels = [token if is_trained else IGNORE for token, is_trained in zip(answer, mask, strict=True)]
+        return prompt + answer, [IGNORE] * len(prompt) + labels
+
+    return loss_of_sides(model, reference, [(side(row, "chosen"), side(row, "rejected")) for row in rows])
+
+
+@pytest.mark.parametrize("way", ["padded", "packed", "precomputed", "from disk"])
+def test_dpo_scores_only_the_assistants_tokens(model_folder, tmp_path, way):
+    records, model, reference = samples.long_answers(8), tiny.load(model_folder), families.build("llama")
+    pairs = [[written(pair["prompt"], pair[name]) for name in ("chosen", "rejected")] for pair in records]
+    expected = loss_of_sides(model, reference, pairs)
+    if way == "packed":
+        rows = varprep.pack(tokenized(records, tmp_path), seq_len=256)
+        run = varprep.repeat_epochs(rows, epochs=1, grad_accum=len(varprep.open(rows)), output="run")
+    else:
+        rows = varprep.pad(tokenized(records, tmp_path), seq_len=64, target="trl")
+        run = varprep.repeat_epochs(rows, **ONE_STEP, output="run")
+    if way == "from disk":
+        args = handing.arguments("DPO", max_steps=1, per_device_train_batch_size=4, gradient_accumulation_steps=2)
+        trainer = ours.DPOTrainer(model, reference, args, None, load_from_disk("run")["train"], None, tiny.tokenizer())
+    else:
+        settings = {"precompute_ref_log_probs": way == "precomputed"}
+        trainer = handing.build("DPO", run, model, {"ref_model": reference}, **settings)
+    check_trainer(trainer, run)
+    assert trainer.train().training_loss == pytest.approx(expected, abs=tiny.TOLERANCE)
+
+
+def test_kto_scores_only_the_assistants_tokens_of_both_completions(model_folder, tmp_path):
+    records = samples.long_completions(4)
+    rows = varprep.pad(tokenized(records, tmp_path), seq_len=64, target="trl")
+    run = varprep.repeat_epochs(rows, epochs=1, batch_size=4, order="keep")
+    (batch,) = handing.build("KTO", run, tiny.load(model_folder)).get_train_dataloader()
+    for prefix, shift in (("", 0), ("KL_", 1)):
+        labels = batch[f"{prefix}input_ids"].masked_fill(batch[f"{prefix}completion_mask"] == 0, IGNORE).tolist()
+        for number, record in enumerate(records):
+            expected = written(record["prompt"], records[number - shift]["completion"])[1]
+            assert labels[number] == expected + [IGNORE] * (len(labels[number]) - len(expected))
+
+
+def test_pairs_that_a_release_stored_without_masks_train_as_they_did(model_folder):
+    rows = load_from_disk(shutil.copytree(UNMASKED / "pairs", "pairs"))["train"]
+    model, reference = tiny.load(model_folder), families.build("llama")
+    expected = dpo_loss(model, reference, table("pairs").to_pylist())
+    trainer = ours.DPOTrainer(
+        model, reference, handing.arguments("DPO", max_steps=1), None, rows, None, tiny.tokenizer()
+    )
+    assert trainer.train().training_loss == pytest.approx(expected, abs=tiny.TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    "template", [samples.TEMPLATE.replace("</s>", "</s> w299 "), OPEN_ENDED], ids=["ended", "open"]
+)
+def test_a_reward_is_trained_where_the_saved_model_reads_it(model_folder, tmp_path, template):
+    records = samples.long_answers(8)
+    (tmp_path / "template.jinja").write_text(template)
+    examples = varprep.tokenize(records, tokenizer=samples.tiny_tokenizer(), chat_template="template.jinja")
+    run = varprep.repeat_epochs(varprep.pad(examples, seq_len=64, target="trl"), **ONE_STEP)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(model_folder, num_labels=1)
+    trainer = handing.build("Reward", run, model, learning_rate=0)
+    check_trainer(trainer, run)
+    loss = trainer.train().training_loss
+    trainer.save_model("saved")
+
+    scorer = transformers.pipeline("text-classification", "saved", function_to_apply="none")
+
+    def score(pair, name):
+        text = scorer.tokenizer.apply_chat_template(pair["prompt"] + pair[name], tokenize=False)
+        return scorer(text, add_special_tokens=False)[0]["score"]
+
+    margins = torch.tensor([score(pair, "chosen") - score(pair, "rejected") for pair in records])
+    assert loss == pytest.approx(-torch.nn.functional.logsigmoid(margins).mean().item(), abs=tiny.TOLERANCE)
+
+
+def test_the_reference_scores_a_pair_once_however_many_epochs_hold_it(model_folder):
+    examples = varprep.tokenize(samples.pairs(8), tokenizer=samples.tiny_tokenizer())
+    run = varprep.repeat_epochs(varprep.pad(examples, seq_len=64, target="trl"), epochs=3, batch_size=4)
+    losses, scored = {}, {}
+    for precompute in (False, True):
+        reference, sides = families.build("llama"), scored.setdefault(precompute, [])
+        reference.get_input_embeddings().register_forward_pre_hook(lambda _, ids, sides=sides: sides.extend(ids[0]))
+        settings = {"precompute_ref_log_probs": precompute, "learning_rate": 1e-3}
+        trainer = handing.build("DPO", run, tiny.load(model_folder), {"ref_model": reference}, **settings)
+        losses[precompute] = handing.train(trainer)["losses"]
+    assert (len(scored[False]), len(scored[True])) == (3 * 2 * 8, 2 * 8)
+    assert losses[True] == pytest.approx(losses[False], abs=tiny.TOLERANCE)
