@@ -71,7 +71,7 @@ def test_rows_that_are_no_run_resume_with_another_batch_size(examples, tmp_path)
 def test_steps_follow_a_ramp_of_batch_sizes_and_say_what_all_ranks_train(examples, tmp_path):
     rows = varprep.pack(examples / "chats", seq_len=64)
     ramp = [varprep.repeat_epochs(rows, steps=2, batch_size=1, world_size=2, grad_accum=size) for size in (1, 3)]
-    run = varprep.join(ramp, output=tmp_path / "run", shard_size=4000)
+    run = varprep.join(ramp, allow_repeats=True, output=tmp_path / "run", shard_size=4000)
     stored, bounds = table(run), [0, 2, 4, 10, 16]
     steps = list(loader(run, rank=1, num_workers=2).steps())
     assert [(step.number, len(step.batches)) for step in steps] == [(0, 1), (1, 1), (2, 3), (3, 3)]

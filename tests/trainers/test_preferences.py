@@ -9,8 +9,8 @@ from datasets import load_from_disk
 
 import varprep
 from tests import samples
-from tests.formats.targets.test_answer_masks import UNMASKED, tokenized, written
 from tests.samples import IGNORE, table
+from tests.targets.test_answer_masks import UNMASKED, tokenized, written
 from tests.trainers import families, handing, tiny
 from varprep.integrations import trl as ours
 from varprep.integrations.transformers import check_trainer

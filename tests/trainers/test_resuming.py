@@ -76,14 +76,14 @@ SAME = {
     "in another layout": lambda run: varprep.convert(run, layout="indexed", output="indexed"),
     "a trained record withdrawn": lambda run: varprep.filter(run, where=f"line <> {line_in(run, 1)}"),
     "a later record withdrawn": lambda run: varprep.filter(run, where=f"line <> {line_in(run, STEP * STEP_ROWS)}"),
-    "other later steps": lambda run: varprep.join([f"{run}@{STEP}", planned(seed=1)]),
+    "other later steps": lambda run: varprep.join([f"{run}@{STEP}", planned(seed=1)], allow_repeats=True),
 }
 OTHER = {
     "one record less": lambda run: planned(RECORDS[1:]),
     "one word changed": with_a_word_changed,
     "another seed": lambda run: planned(seed=1),
     "steps of another size": lambda run: planned(batch_size=STEP_ROWS // 2),
-    "an earlier step replaced": lambda run: varprep.join([f"{run}@{STEP - 1}", planned(seed=1)]),
+    "an earlier step replaced": lambda run: varprep.join([f"{run}@{STEP - 1}", planned(seed=1)], allow_repeats=True),
     "a shorter run": lambda run: varprep.join([f"{run}@{STEP - 1}"]),
 }
 

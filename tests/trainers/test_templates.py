@@ -392,7 +392,7 @@ def test_the_docs_give_the_count_of_chats_that_are_trained():
 
 @pytest.mark.parametrize(
     ("name", "tokens"),
-    [("gptoss", ("<|return|>", "<|end|>", "<|call|>")), ("gemma4", ("<turn|>", "<|tool_response>"))],
+    [("gptoss", ("<|return|>", "<|call|>")), ("gemma4", ("<turn|>", "<|tool_response>"))],
 )
-def test_a_template_names_every_token_at_which_a_turn_ends(name, tokens):
+def test_a_template_names_the_tokens_at_which_generating_stops(name, tokens):
     assert load(SOURCES[name]).stop_tokens == tokens

@@ -128,7 +128,7 @@ def phases(examples, second_batch_size):
     narrow, wide = (varprep.pack(examples / "chats", seq_len=width) for width in (64, 128))
     first = varprep.repeat_epochs(narrow, steps=2, batch_size=4)
     second = varprep.repeat_epochs(wide, steps=3, batch_size=second_batch_size, grad_accum=2)
-    return varprep.join([first, second], output="run").path
+    return varprep.join([first, second], allow_repeats=True, output="run").path
 
 
 def test_phases_of_one_step_size_train_at_their_own_widths(examples, model_folder):

@@ -60,11 +60,14 @@ class Template:
 
     @property
     def stop_tokens(self) -> tuple[str, ...]:
-        """Every token at which a trained turn may end, the usual one first."""
+        """The tokens at which generating must stop, the usual one first.
+
+        One that ends only a chat's earlier answers is not among them: gpt-oss also writes its <|end|> after reasoning.
+        """
         found = [self.stop]
         for stops in (self._default.markup.stops, self._with_tools.markup.stops):
             found += [stops.usual, stops.after_call, *(opening.strip() for opening in stops.ahead)]
-            found += [ending[: len(ending) - after] for ending, after in stops.endings]
+            found += stops.of_calls
             found += stops.results[:1] if stops.results else ()
         return tuple(dict.fromkeys(found))
 

@@ -20,6 +20,8 @@ class Stops:
     """Whether an assistant turn runs on into another with no stop token between them."""
     results: tuple[str, str] | None
     """The tokens around a tool's result, for a template that writes results inside the turn that asked for them."""
+    of_calls: tuple[str, ...]
+    """The tokens that end only turns with tool calls."""
 
 
 @dataclass(frozen=True)

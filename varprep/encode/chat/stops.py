@@ -19,6 +19,7 @@ def learn_stops(probes: list[Probe], added_tokens: Collection[str], eos: object)
     usual = after_call = ""
     endings: dict[str, int] = {}
     ahead: list[str] = []
+    of_calls: list[str] = []
     continues = False
     results = _learn_results(probes, token)
     for probe in probes:
@@ -37,6 +38,8 @@ def learn_stops(probes: list[Probe], added_tokens: Collection[str], eos: object)
                 endings[stop[0] + stop.string[stop.end() :]] = len(stop.string) - stop.end()
                 endings[stop[0]] = 0
                 usual = stop[0] if probe is plain else usual
+                if calls:
+                    of_calls.append(stop[0])
             elif roles[index + 1] == "assistant":
                 continues = True
             elif not closes and (calls or not tail.strip()):
@@ -48,7 +51,8 @@ def learn_stops(probes: list[Probe], added_tokens: Collection[str], eos: object)
             if probe is plain and not usual:
                 raise _no_stop(tail.strip() or probe.text[end:].partition("Qz")[0].strip())
     # The whole ending is tried before the bare token, and the commonest first.
-    return Stops(usual, after_call or usual, tuple(endings.items()), tuple(dict.fromkeys(ahead)), continues, results)
+    openings = tuple(dict.fromkeys(ahead))
+    return Stops(usual, after_call or usual, tuple(endings.items()), openings, continues, results, tuple(of_calls))
 
 
 def _no_stop(marker: str) -> Unsure:

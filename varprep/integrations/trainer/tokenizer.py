@@ -1,5 +1,6 @@
 """A dataset's tokenizer, and whether a model can learn its ids."""
 
+import logging
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from varprep.errors import VarprepError
 from varprep.model.manifest import Manifest
 from varprep.pipeline.dataset import DatasetLike, resolve
 from varprep.store.load import tokenizer_files
+
+_LOG = logging.getLogger("varprep")
 
 
 @dataclass(frozen=True)
@@ -33,19 +36,29 @@ class DatasetTokenizer:
                 Path(folder, name).write_bytes(content)
             tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
         tokenizer.pad_token_id, stops = manifest.tokenizer.pad_id, []
-        chats = [source for source in manifest.sources if source.encoder.get("template")]
-        given = [source.options.get("template_arg") or {} for source in chats]
-        if given and tokenizer.chat_template:
-            stops = tokenizer.convert_tokens_to_ids(_stop_tokens(files, given[0], manifest.tokenizer.name))
-            shared = {name: value for name, value in given[0].items() if all(own.get(name) == value for own in given)}
-            tokenizer.chat_template = _with_defaults(tokenizer.chat_template, shared)
+        if tokenizer.chat_template and manifest.kind != "text":  # records of ids may be chats too
+            arguments = _shared_arguments(manifest)
+            stops = tokenizer.convert_tokens_to_ids(_stop_tokens(files, arguments, manifest.tokenizer.name))
+            tokenizer.chat_template = _with_defaults(tokenizer.chat_template, arguments)
         return cls(tokenizer, list(dict.fromkeys([*stops, manifest.tokenizer.eos_id])))
 
 
+def _shared_arguments(manifest: Manifest) -> dict[str, Any]:
+    """The values of `--template-arg` that all chats were rendered with."""
+    given = [source.options.get("template_arg") or {} for source in manifest.sources if source.encoder.get("template")]
+    first = given[0] if given else {}
+    return {name: value for name, value in first.items() if all(own.get(name) == value for own in given)}
+
+
 def _stop_tokens(files: dict[str, bytes], arguments: Mapping[str, Any], name: str) -> list[str]:
-    tokenizer = Tokenizer.from_files(files, name)
-    added = [token.content for token in tokenizer.engine.added.values()]
-    return [load_template(files, tokens=tokenizer.roles, added_tokens=added, arguments=arguments, name=name).stop]
+    try:
+        tokenizer = Tokenizer.from_files(files, name)
+        added = [token.content for token in tokenizer.engine.added.values()]
+        template = load_template(files, tokens=tokenizer.roles, added_tokens=added, arguments=arguments, name=name)
+    except VarprepError as error:  # the rows may never have gone through it
+        _LOG.warning(f"the model gets no stop token from the chat template. {error}")
+        return []
+    return list(template.stop_tokens)
 
 
 def _with_defaults(template: Any, arguments: Mapping[str, Any]) -> Any:
