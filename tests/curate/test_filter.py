@@ -37,7 +37,17 @@ def test_a_missing_value_removes_its_example_with_a_warning(tokenized, curated, 
         ("length", "not true or false"),
         ("length > avg(length)", "aggregates"),
         ("row_number() over () < 5", "window"),
-        ("random() < 0.5", "other examples each time"),
+        ("random() < 0.5", "random could keep other examples each time"),
+        ('"random"() < 0.5', "each time"),
+        ("main.RANDOM/**/() < 0.5 -- half", "each time"),
+        ("list_filter([1], lambda x: random() < 0.5) = [1]", "each time"),
+        ("line in (select * from range(9) using sample 3)", "a sample could"),
+        ("line in (select * from range(9) tablesample 50%)", "a sample could"),
+        ("(select * from query('select ran' || 'dom()')) < 0.5", "query could"),
+        ("year(current_date) > level", "each time"),
+        ("hour(localtime) > level", "each time"),
+        ("second(get_current_timestamp()) > level", "each time"),
+        ("age(date '2020-01-01') > to_days(level::int)", "each time"),
         ("tag > 3", "try_cast"),
         ("tag = 3", "Could not convert"),
         ("line in (select 1 from read_csv('{file}'))", "can't read files"),
@@ -49,6 +59,20 @@ def test_a_bad_condition_gets_one_line(tokenized, tmp_path, where, said):
     with pytest.raises(varprep.VarprepError, match=said) as raised:
         varprep.filter(examples, where=where.format(file=tmp_path / "data-0.jsonl"), output=tmp_path / "out")
     assert "\n" not in str(raised.value) and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        "line < 3 /* not random() */ and tag <> 'now()'",
+        "line < pi() - 1 and year(date '2020-01-01' + level::int) > 0",
+        "line in (select * from range(3)) and nullif(tag, 'it''s') = 'x'",
+        "age(date '2020-01-03', date '2020-01-01') >= to_days(line::int) and localtime = 1",
+    ],
+)
+def test_a_condition_that_only_looks_random_is_allowed(tokenized, curated, where):
+    examples = tokenized([r | {"tag": "x", "localtime": 1} for r in texts(5)], keep=["level", "tag", "localtime"])
+    assert curated(varprep.filter, examples, where=where).lines == [1, 2]
 
 
 def test_validation_is_filtered_too_and_never_emptied(tokenized, curated):

@@ -1,7 +1,9 @@
 """An SQL condition on pieces. DuckDB evaluates it, with no access to files or the network."""
 
 import functools
+import json
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,8 +28,8 @@ _SEALED: dict[str, Any] = {
     "threads": 1,
     "lock_configuration": True,
 }
-_QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
-_CHANGING = re.compile(r"\b(random|\w*uuid\w*|now|today|\w*current_\w+)(?=\s*\()|\bcurrent_(date|time|timestamp)\b")
+_CLOCK = ("current_date", "current_time", "current_timestamp", "localtime", "localtimestamp")
+_PLAIN_TABLES = ("range", "generate_series", "unnest")
 _ABSOLUTE_PATH = re.compile(r"\b(file|source)\"?\s*(=|==|!=|<>|(not\s+)?(in|like|ilike|glob)\b)\s*\(?\s*'/")
 _UNKNOWN = re.compile(r'Referenced column "(.*)" (?:was )?not found')
 
@@ -39,11 +41,6 @@ class Condition:
 
     def check(self) -> None:
         """Refuse a condition that can't be evaluated, before any data is read."""
-        if changing := _CHANGING.search(_QUOTED.sub("", self.where.lower())):
-            raise UsageError(
-                f"--where: {changing[0]} would keep other examples each time. Write out a date, or take a sample "
-                "with `hash(file, line) % 10 = 0`."
-            )
         named = _ABSOLUTE_PATH.search(self.where.lower())
         if named and named[1] not in hidden_columns(self.manifest):
             first = (self.manifest.sources if named[1] == "source" else self.manifest.inputs)[:1]
@@ -54,6 +51,11 @@ class Condition:
             )
         kept = {name: pa.nulls(0, pa.type_for_alias(kind)) for name, kind in self.manifest.kept_columns.items()}
         self((Pieces.of(np.zeros(0, np.int32), pa.Table.from_arrays(list(kept.values()), list(kept))), ""))
+        if changing := next(_changing_parts(self.where, [name.lower() for name in kept]), None):
+            raise UsageError(
+                f"--where: {changing} could keep other examples each time. Write out a date or a list, or take a "
+                "sample with `hash(file, line) % 10 = 0`."
+            )
 
     def __call__(self, given: tuple[Pieces, str]) -> Ints:
         """`TRUE`, `FALSE` or `NULL` for each of these pieces of this split."""
@@ -105,6 +107,59 @@ class Condition:
 def _database() -> duckdb.DuckDBPyConnection:
     """A DuckDB connection without file or network access. It starts no thread, so the process may still fork."""
     return duckdb.connect(config=_SEALED)
+
+
+def _changing_parts(expression: str, columns: Sequence[str] = ()) -> Iterator[str]:
+    """The parts of an expression whose value may differ between two runs, as DuckDB itself parses it."""
+    ((parsed,),) = _rows(f"select json_serialize_sql({_literal(f'select {expression}')})")
+    try:
+        tree = json.loads(parsed)
+    except RecursionError:
+        raise UsageError("--where is nested too deeply. List many values with `in (...)`.") from None
+    for node in _nodes(tree):
+        if node.get("sample"):
+            yield "a sample"
+        elif node.get("type") == "TABLE_FUNCTION":
+            if (name := node["function"]["function_name"].lower()) not in _PLAIN_TABLES:
+                yield name
+        elif node.get("class") == "COLUMN_REF":
+            if (name := node["column_names"][-1].lower()) in _CLOCK and name not in columns:
+                yield name
+        elif node.get("class") == "FUNCTION" and not node["is_operator"]:
+            name = node["function_name"].lower()
+            if _is_changing(name, len(node.get("arguments") or node.get("children") or ())):
+                yield name
+
+
+@functools.cache
+def _is_changing(function: str, arguments: int) -> bool:
+    """DuckDB marks what is random as volatile. It marks the clock only as it marks all that a time zone bears on."""
+    query = "select stability, macro_definition from duckdb_functions() where function_name = "
+    stabilities, macros = zip(*_rows(query + _literal(function)), (None, None), strict=True)
+    reads_clock = not arguments and ("CONSISTENT_WITHIN_QUERY" in stabilities or function.startswith("current_"))
+    if reads_clock or (function, arguments) == ("age", 1) or ("VOLATILE" in stabilities and function != "error"):
+        return True
+    return any(any(_changing_parts(macro)) for macro in macros if macro and f"{function}(" not in macro)
+
+
+def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
+    waiting = [tree]
+    while waiting:
+        if isinstance(value := waiting.pop(), dict):
+            yield value
+            waiting += value.values()
+        elif isinstance(value, list):
+            waiting += value
+
+
+def _rows(query: str) -> list[tuple[Any, ...]]:
+    with _database().cursor() as connection:
+        return connection.execute(query).fetchall()
+
+
+def _literal(text: str) -> str:
+    """Given a parameter, DuckDB would import pandas."""
+    return "'" + text.replace("'", "''") + "'"
 
 
 def hidden_columns(manifest: Manifest) -> list[str]:
