@@ -18,8 +18,8 @@ import pytest
 import varprep
 from tests.samples import WORDS, chats, ids_of, shard_bytes, table, texts, tiny_tokenizer, write_jsonl
 from tests.scale.trial import Trial, contents, markers, run, until
-from varprep.plan.steps import epochs
-from varprep.transforms.planner import repacking
+from varprep.plan.steps import row_pools
+from varprep.transforms.planner import repack_tasks
 
 distributed = pytest.importorskip("distributed")
 
@@ -284,13 +284,13 @@ def test_an_address_where_no_scheduler_answers_is_one_line(address, commands, tm
 
 
 def test_the_workers_repack_the_pools_of_a_run_into_the_same_bytes(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(epochs, "_POOL_PIECES", 100)
-    monkeypatch.setattr(epochs, "_POOL_ROWS", 4)
-    monkeypatch.setattr(repacking, "TASK_PIECES", 300)
+    monkeypatch.setattr(row_pools, "_POOL_PIECES", 100)
+    monkeypatch.setattr(row_pools, "_POOL_ROWS", 4)
+    monkeypatch.setattr(repack_tasks, "TASK_PIECES", 300)
     examples = varprep.tokenize(write_jsonl(tmp_path / "in.jsonl", texts(900)), tokenizer=tiny_tokenizer())
     varprep.pack(examples, seq_len=128, output=tmp_path / "rows")
     varprep.repeat_epochs(tmp_path / "rows", epochs=2, output=tmp_path / "here")
-    monkeypatch.delattr(epochs.RowPool, "repacked")  # only the workers have it now
+    monkeypatch.delattr(row_pools.RowPool, "repacked")  # only the workers have it now
     varprep.repeat_epochs(tmp_path / "rows", epochs=2, scheduler=cluster.address, output=tmp_path / "there")
     assert contents(tmp_path / "there") == contents(tmp_path / "here")
 

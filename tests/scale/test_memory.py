@@ -13,9 +13,9 @@ from tests.samples import chats, pairs, provenance, texts, tiny_tokenizer, write
 from varprep import mix, pack, pad, repeat_epochs, sort, split, truncate
 from varprep.base import large
 from varprep.plan.packing import best, deal, histogram
-from varprep.plan.steps import RowPool, arranging, epochs
+from varprep.plan.steps import RowPool, arranging, row_pools
 from varprep.store.indexed import plan
-from varprep.transforms.planner import repacking
+from varprep.transforms.planner import repack_tasks
 
 FEW, MANY = 20_000, 120_000
 TWO_EPOCHS = partial(repeat_epochs, epochs=2, batch_size=2, world_size=4)
@@ -67,8 +67,8 @@ def files_of(folder):
 )
 def test_chunks_in_files_give_the_bytes_of_arrays_in_memory(tmp_path, monkeypatch, records, layout, stages):
     path = write_jsonl(tmp_path / "in.jsonl", records(150))
-    monkeypatch.setattr(epochs, "_POOL_PIECES", 40)
-    monkeypatch.setattr(epochs, "_POOL_ROWS", 10)
+    monkeypatch.setattr(row_pools, "_POOL_PIECES", 40)
+    monkeypatch.setattr(row_pools, "_POOL_ROWS", 10)
 
     def build(name, **job):
         job |= {"layout": layout, "shard_size": "20kB"}
@@ -81,7 +81,7 @@ def test_chunks_in_files_give_the_bytes_of_arrays_in_memory(tmp_path, monkeypatc
 
     whole = build("whole")
     chunked(monkeypatch, 23)
-    monkeypatch.setattr(repacking, "TASK_PIECES", 60)
+    monkeypatch.setattr(repack_tasks, "TASK_PIECES", 60)
     assert build("chunked", memory=3000) == whole
 
 
@@ -108,14 +108,14 @@ def small_chunks(monkeypatch):
         (best, "_BLOCK"),
         (deal, "_BLOCK", "_MANY"),
         (histogram, "_BLOCK"),
-        (epochs, "_POOL_PIECES"),
+        (row_pools, "_POOL_PIECES"),
         (arranging, "_BLOCK_PIECES"),
-        (repacking, "TASK_PIECES"),
+        (repack_tasks, "TASK_PIECES"),
         (plan, "_BATCH_PIECES"),
     ]:
         for name in names:
             monkeypatch.setattr(module, name, 4000)
-    monkeypatch.setattr(epochs, "_POOL_ROWS", 16)
+    monkeypatch.setattr(row_pools, "_POOL_ROWS", 16)
     monkeypatch.setattr(arranging, "_BUCKET_STEPS", 64)
 
 
@@ -182,9 +182,9 @@ def test_a_history_in_files_gives_the_bytes_of_one_in_memory(tmp_path, monkeypat
 def test_a_step_of_sorted_input_is_a_fair_sample_of_the_whole(tmp_path, monkeypatch):
     count = 20_000
     chunked(monkeypatch, 1000)
-    monkeypatch.setattr(epochs, "_POOL_PIECES", 1000)
-    monkeypatch.setattr(epochs, "_POOL_ROWS", 16)
-    monkeypatch.setattr(repacking, "TASK_PIECES", 2000)
+    monkeypatch.setattr(row_pools, "_POOL_PIECES", 1000)
+    monkeypatch.setattr(row_pools, "_POOL_ROWS", 16)
+    monkeypatch.setattr(repack_tasks, "TASK_PIECES", 2000)
     examples = varprep.tokenize(short_examples(count, np.repeat([2, 3, 4, 5], count // 4)), tokenizer=tiny_tokenizer())
     repeat_epochs(pack(examples, seq_len=64), epochs=2, batch_size=32, output=tmp_path / "run")
     stored = provenance(tmp_path / "run")
@@ -198,9 +198,9 @@ def test_a_step_of_sorted_input_is_a_fair_sample_of_the_whole(tmp_path, monkeypa
 
 
 def test_a_second_try_repacks_only_the_pools_that_the_first_left(tmp_path, monkeypatch):
-    monkeypatch.setattr(epochs, "_POOL_PIECES", 100)
-    monkeypatch.setattr(epochs, "_POOL_ROWS", 4)
-    monkeypatch.setattr(repacking, "TASK_PIECES", 1)
+    monkeypatch.setattr(row_pools, "_POOL_PIECES", 100)
+    monkeypatch.setattr(row_pools, "_POOL_ROWS", 4)
+    monkeypatch.setattr(repack_tasks, "TASK_PIECES", 1)
     rows = pack(varprep.tokenize(short_examples(1000), tokenizer=tiny_tokenizer()), seq_len=32)
     done, repacked, limit = [], RowPool.repacked, 7
 

@@ -18,13 +18,13 @@ from varprep.options.weights import Amount, passes_in
 from varprep.plan.mixing import Amounts
 from varprep.runtime.resources import Resources
 from varprep.transforms.merging import gathered, in_common, join
-from varprep.transforms.planner import history
+from varprep.transforms.planner import continuing
 from varprep.transforms.summary import leaked_examples, source_lines
 
 
 def apply(datasets: Sequence[Contents], options: MixOptions, resources: Resources) -> Contents:
     mixed, inputs = together(datasets)
-    mixed = history.add_history(mixed, options.after, resources)
+    mixed = continuing.add_history(mixed, options.after, resources)
     return _summary(weighted(mixed, inputs, options), datasets, options)
 
 
@@ -51,7 +51,7 @@ def together(datasets: Sequence[Contents]) -> tuple[Contents, list[Portion]]:
         sort=_merged_sort([dataset.manifest.sort for dataset in datasets]),
         sources=tuple(known.sources),
         inputs=tuple(known.inputs),
-        history=history.united((steps for dataset in datasets for steps in dataset.manifest.history), files),
+        history=continuing.united((steps for dataset in datasets for steps in dataset.manifest.history), files),
         earlier_sources=tuple(earlier.sources),
     )
     joined = {name: join(parts, manifest) for name, parts in splits.items() if parts}
@@ -197,7 +197,7 @@ def _summary(mixed: Contents, datasets: Sequence[Contents], options: MixOptions)
         f"{words.counted(held.examples, 'example')} of {words.counted(held.tokens, 'token')}"
     )
     if manifest.history:
-        mixed = mixed.noting(f"{history.described(manifest)}: the least-trained tokens will be taken first")
+        mixed = mixed.noting(f"{continuing.described(manifest)}: the least-trained tokens will be taken first")
     if manifest.is_weighted:
         amounts, passes = _one_epoch(mixed)[0], [source.passes for source in manifest.sources]
         mixed = mixed.noting(*source_lines(manifest.sources, amounts.tolist(), passes, options.by, " an epoch"))

@@ -14,7 +14,7 @@ from varprep.runtime.resources import Resources
 from varprep.store.describe import split_facts
 from varprep.targets import rendering_of
 from varprep.transforms import rows
-from varprep.transforms.planner import history
+from varprep.transforms.planner import continuing
 from varprep.transforms.planner.pool import undrawn
 from varprep.transforms.planner.results import planned_run
 from varprep.transforms.summary import fullness, run_source_lines
@@ -78,7 +78,7 @@ def _why_kept(manifest: Manifest) -> str | None:
 def apply(contents: Contents, options: RepeatEpochsOptions, resources: Resources) -> Contents:
     shape, request = _shape(contents.manifest, options), request_of(contents.manifest, options)
     contents = _before_its_run(contents, shape.width) if contents.manifest.run else contents
-    contents = history.add_history(contents, options.after, resources)
+    contents = continuing.add_history(contents, options.after, resources)
     said, kept = len(contents.remarks), _why_kept(contents.manifest)
     run = planned_run(contents.declaring(rows=shape), request, resources)
     if not request.shuffle:
@@ -132,5 +132,5 @@ def _summary(planned: Contents) -> list[str]:
         *run_source_lines(planned),
     ]
     if manifest.history:
-        lines.append(f"{history.described(manifest)}: the least-trained tokens come first")
+        lines.append(f"{continuing.described(manifest)}: the least-trained tokens come first")
     return lines

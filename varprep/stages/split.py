@@ -14,7 +14,7 @@ from varprep.plan.holdout import earliest_copies, hold_out
 from varprep.plan.siblings import split_keys
 from varprep.runtime.resources import Resources
 from varprep.transforms.merging import join
-from varprep.transforms.planner import history
+from varprep.transforms.planner import continuing
 
 _EXAMPLE_BITS = 44
 
@@ -24,7 +24,7 @@ def apply(contents: Contents, options: SplitOptions, resources: Resources) -> Co
     examples = large.compute(lambda some: (some.source.astype(np.int64) << _EXAMPLE_BITS) | some.example, pieces)
     keys = split_keys(pieces.hash, examples, pieces.sibling)
     earlier_remarks = len(contents.remarks)
-    contents = history.add_history(contents, options.after, resources)
+    contents = continuing.add_history(contents, options.after, resources)
     if contents.manifest.history:
         contents, leaves = _after(contents, keys, examples, options)
     else:
@@ -56,7 +56,7 @@ def _after(contents: Contents, keys: Ints, examples: Ints, options: SplitOptions
     hashes, trained = contents.train.pieces.hash, trained_before(contents).key
     was_held, was_trained = large.isin(hashes, held_out_before(contents)), large.isin(hashes, trained)
     leaves = hold_out(keys, examples, options.validation, options.seed, (was_held, was_trained))
-    after = history.described(contents.manifest)
+    after = continuing.described(contents.manifest)
     if not leaves.any():
         raise VarprepError(f"{after}, no untrained example is left to hold out. Add data, or drop `split`.")
     if leaves.all():

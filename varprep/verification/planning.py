@@ -16,7 +16,7 @@ from varprep.model.manifest import VALIDATION, Manifest, Phase, PoolFile, Select
 from varprep.model.pieces import Pieces
 from varprep.plan.coverage import Spans, overlay
 from varprep.runtime.resources import Resources
-from varprep.stages.join.accounts import unplanned_phases
+from varprep.stages.join.ledgers import unplanned_phases
 from varprep.store.load import load
 from varprep.verification.problems import Problem
 

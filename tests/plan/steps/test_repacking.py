@@ -52,7 +52,7 @@ def test_few_companions_meet_again_when_lengths_are_rare(width, median, max_per_
 
 
 def test_a_large_epoch_repacks_its_shared_rows_and_keeps_every_piece(monkeypatch):
-    monkeypatch.setattr("varprep.plan.steps.epochs._POOL_PIECES", 2000)
+    monkeypatch.setattr("varprep.plan.steps.row_pools._POOL_PIECES", 2000)
     texts = np.random.default_rng(0).lognormal(np.log(400), 1.2, 3000).astype(int)
     assert repeated_share(texts, 256) < 0.1
     for rests in (texts % 254 + 2, [7], []):

@@ -11,13 +11,13 @@ from varprep.model.privacy import public_manifest
 from varprep.options.stages import JoinOptions, MixOptions, StageOptions
 from varprep.options.steps import StepRange
 from varprep.pipeline import driver
+from varprep.pipeline.recipes.build_log import Log, naming
 from varprep.pipeline.recipes.recipe import Input, PhasePlan, Recipe
-from varprep.pipeline.recipes.summary import Log, naming
 from varprep.read import Inputs
 from varprep.runtime.resources import Resources
 from varprep.stages import mix
 from varprep.store.load import load
-from varprep.transforms.planner.history import add_history
+from varprep.transforms.planner.continuing import add_history
 from varprep.transforms.planner.pool import undrawn
 from varprep.transforms.recording import recorded
 

@@ -22,9 +22,9 @@ from varprep.options.job import INDEXED, LINKED
 from varprep.options.stages import RepeatEpochsOptions, SplitOptions, StageOptions
 from varprep.pipeline import driver
 from varprep.pipeline.recipes import build, sampling
+from varprep.pipeline.recipes.build_log import Log
 from varprep.pipeline.recipes.recipe import Recipe
 from varprep.pipeline.recipes.sampling import Sample
-from varprep.pipeline.recipes.summary import Log
 from varprep.plan.mixing import Amounts
 from varprep.plan.steps import MOST_EPOCHS, Request
 from varprep.read import Inputs

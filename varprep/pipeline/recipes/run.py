@@ -74,7 +74,7 @@ def _build(
         compiling.start(name)
     from varprep.pipeline.driver import drawn, summarize
     from varprep.pipeline.recipes.build import build, build_inputs
-    from varprep.pipeline.recipes.summary import Log
+    from varprep.pipeline.recipes.build_log import Log
     from varprep.store.publish.output import running
     from varprep.store.save import to_folder
 

@@ -14,9 +14,9 @@ from varprep.base.arrays import Ints
 from varprep.errors import UsageError, VarprepError
 from varprep.model.channels import WEIGHTS
 from varprep.model.contents import SKIPPED_FILE, Contents, Split
+from varprep.model.grown_files import overlapping, with_prefix_digests
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import TRAIN, VALIDATION, InputFile, Manifest, Part
-from varprep.model.overlap import overlapping, with_prefix_digests
 from varprep.model.sources import Numbering
 from varprep.options.declare import flag_name
 from varprep.transforms.merging import join

@@ -21,10 +21,10 @@ from varprep.model.sources import Numbering, SourceList
 from varprep.options.stages import JoinOptions
 from varprep.options.steps import StepRange
 from varprep.plan.rows import Rows
-from varprep.stages.join.accounts import joined_ledger, unplanned_phases
+from varprep.stages.join.ledgers import joined_ledger, unplanned_phases
 from varprep.targets import TARGETS, rendering_of
 from varprep.transforms import merging, packing
-from varprep.transforms.planner import history
+from varprep.transforms.planner import continuing
 from varprep.transforms.planner.earlier import EarlierRun
 from varprep.transforms.summary import repeat_warnings, run_source_lines
 
@@ -248,11 +248,11 @@ def _with_history(joined: Contents, parts: Sequence[_Part]) -> Contents:
         reached, earlier = 0, EarlierRun(run.manifest, run.attachments, (), run)
         for first, count in taken:
             gap = StepRange(run.location or "a run", reached, first)
-            skipped += history.steps_of(earlier, gap, files) if first > reached else ()
+            skipped += continuing.steps_of(earlier, gap, files) if first > reached else ()
             reached = max(reached, first + count)
     skipped = [dataclasses.replace(steps, skipped=True) for steps in skipped]
-    remembered = history.united([*skipped, *(steps for part in parts for steps in part.run.manifest.history)], files)
-    left = [rest for steps in remembered for rest in history.without(steps, held[steps.origin], files)]
+    remembered = continuing.united([*skipped, *(steps for part in parts for steps in part.run.manifest.history)], files)
+    left = [rest for steps in remembered for rest in continuing.without(steps, held[steps.origin], files)]
     return with_files(joined.declaring(history=tuple(left)), files)
 
 

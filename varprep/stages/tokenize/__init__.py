@@ -17,9 +17,9 @@ from varprep.encode.tokenizer.loading import Tokenizer, load_tokenizer
 from varprep.errors import VarprepError
 from varprep.model import privacy
 from varprep.model.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Contents
+from varprep.model.grown_files import with_prefix_digests
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import TRAIN, InputFile, Manifest, Part, PartOfFile, Source, TokenizerFacts
-from varprep.model.overlap import with_prefix_digests
 from varprep.options.encoding import EncodeOptions
 from varprep.options.stages import TokenizeOptions
 from varprep.read import BadRecord, Block, Inputs, small_files

@@ -20,11 +20,11 @@ from varprep.plan.rows import Rows
 from varprep.plan.steps import Request
 from varprep.runtime.resources import Resources
 from varprep.transforms import rows
-from varprep.transforms.planner import repacking
+from varprep.transforms.planner import repack_tasks
+from varprep.transforms.planner.continuing import seed_after
 from varprep.transforms.planner.drawing import in_rows
-from varprep.transforms.planner.epochs import plan_epochs
-from varprep.transforms.planner.history import seed_after
 from varprep.transforms.planner.pool import Pool, in_line_with_history
+from varprep.transforms.planner.unweighted import plan_epochs
 from varprep.transforms.planner.weighted import check_passes, draw_epochs, plan_weighted
 from varprep.transforms.summary import repeat_warnings
 
@@ -32,7 +32,7 @@ from varprep.transforms.summary import repeat_warnings
 def planned_run(contents: Contents, request: Request, resources: Resources) -> Contents:
     """Every row of the run, in training order. `contents` is rows, of which those of a mixture are not drawn yet."""
     contents = in_line_with_history(contents)
-    manifest, repack = contents.manifest, functools.partial(repacking.as_tasks, resources)
+    manifest, repack = contents.manifest, functools.partial(repack_tasks.as_tasks, resources)
     shape, amounts = manifest.rows, None
     assert shape is not None
     # What is left of the sources' passes says nothing of the shares that a run of a given length should have.

@@ -13,8 +13,8 @@ from varprep.model import sequences
 from varprep.model.mixture import length_for, quotas_of
 from varprep.plan.mixing import Amounts, Quotas
 from varprep.plan.steps import Repack, Request, Run, run_of_rows, spread, spread_to_steps
+from varprep.transforms.planner.continuing import seed_after
 from varprep.transforms.planner.drawing import Drawer, Drawn, in_rows
-from varprep.transforms.planner.history import seed_after
 from varprep.transforms.planner.pool import Pool
 
 _MARGIN = 1.05

@@ -19,8 +19,8 @@ from varprep.errors import VarprepError
 from varprep.plan.memory import require_scratch
 from varprep.plan.rows import Rows
 from varprep.plan.steps.arranging import arrange, step_widths
-from varprep.plan.steps.epochs import Repack, RowPool, one_by_one, pools_of, stretches_of
 from varprep.plan.steps.request import Request
+from varprep.plan.steps.row_pools import Repack, RowPool, one_by_one, pools_of, stretches_of
 from varprep.plan.steps.spreading import spread
 
 MOST_EPOCHS = 10_000

@@ -5,8 +5,8 @@ import pytest
 
 import varprep
 from tests.samples import texts, tiny_tokenizer, write_jsonl
+from varprep.model.grown_files import overlapping
 from varprep.model.manifest import read_manifest
-from varprep.model.overlap import overlapping
 
 
 def inputs_of(paths, output):
