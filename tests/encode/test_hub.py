@@ -19,9 +19,13 @@ class Hub(BaseHTTPRequestHandler):
         status, body, code = 404, b"", "RepoNotFound"
         if self.server.is_down:
             status = 503
-        elif self.path.startswith("/api/") and self.server.is_limited:
-            status = 429
-        elif self.path.removesuffix(f"/revision/{commit}") == "/api/models/org/model":
+        elif self.path.startswith(f"/api/models/org/model/tree/{commit}"):
+            tree = [
+                {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+                for name, data in files.items()
+            ]
+            status, body = 200, json.dumps(tree).encode()
+        elif self.path.removesuffix(f"/revision/{commit}").removesuffix("/revision/main") == "/api/models/org/model":
             listing = {"id": "org/model", "sha": commit, "siblings": [{"rfilename": one} for one in files]}
             status, body = 200, json.dumps(listing).encode()
         elif self.path.startswith(("/org/model/resolve/main/", f"/org/model/resolve/{commit}/")):
@@ -47,7 +51,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.files = {"tokenizer.json": b"one", "additional_chat_templates/rag.jinja": b"rag", "model.bin": b"large"}
-    server.asked, server.is_down, server.is_limited = [], False, False
+    server.asked, server.is_down = [], False
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     address = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the library's retries
@@ -84,11 +88,10 @@ def test_a_partly_cached_model_is_completed(hub):
     assert find_tokenizer("org/model").files["tokenizer.json"] == b"one"
 
 
-def test_without_the_hub_a_cached_copy_is_used_with_a_warning(hub):
+def test_without_the_hub_a_cached_copy_is_used(hub):
     find_tokenizer("org/model")
     hub.is_down = True
-    found = find_tokenizer("org/model")
-    assert found.files["tokenizer.json"] == b"one" and "may be out of date" in found.warnings[0]
+    assert find_tokenizer("org/model").files["tokenizer.json"] == b"one"
 
 
 def test_without_the_hub_or_a_copy_there_is_one_line(hub):
@@ -96,11 +99,6 @@ def test_without_the_hub_or_a_copy_there_is_one_line(hub):
     hub.server_close()
     with pytest.raises(VarprepError, match=r"download failed .* no copy is cached"):
         find_tokenizer("org/model")
-
-
-def test_files_are_downloaded_though_the_hub_refuses_to_list_them(hub):
-    hub.is_limited = True
-    assert find_tokenizer("org/model").files == {"tokenizer.json": b"one"}
 
 
 def test_a_commit_that_was_first_fetched_by_its_hash_is_later_found_offline(hub, monkeypatch):
@@ -114,7 +112,7 @@ def test_offline_mode_asks_nothing(hub, monkeypatch):
     find_tokenizer("org/model")
     hub.asked.clear()
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    assert not find_tokenizer("org/model").warnings
+    assert find_tokenizer("org/model").files["tokenizer.json"] == b"one"
     with pytest.raises(VarprepError, match="HF_HUB_OFFLINE"):
         find_tokenizer("org/other")
     assert hub.asked == []

@@ -138,8 +138,7 @@ def _find(
         raise VarprepError(f"{name}: no such file or folder. Check the path, or name a model on the Hub.")
     from varprep.encode.tokenizer.hub import fetch_model
 
-    folder, warnings = fetch_model(name, revision, patterns, meanwhile)
-    return Fetched(_read_folder(folder, patterns) if folder else {}, warnings)
+    return Fetched(_read_folder(fetch_model(name, revision, patterns, meanwhile), patterns))
 
 
 def _read_folder(folder: Path, patterns: Sequence[str]) -> Files:

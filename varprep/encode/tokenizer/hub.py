@@ -1,58 +1,44 @@
 """A model's small files from the Hugging Face Hub. huggingface_hub does the requests, the retries and the cache."""
 
-import functools
+import contextlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import HfApi, constants, errors
+from huggingface_hub import constants, errors, snapshot_download, try_to_load_from_cache
+from huggingface_hub.utils.tqdm import tqdm
 
 from varprep.base.files import redact
 from varprep.errors import VarprepError
 
-_LISTING_TIMEOUT = 5
+
+class _NoBar(tqdm):
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings | {"disable": True})  # type: ignore[no-untyped-call]
 
 
-def fetch_model(
-    name: str, revision: str | None, patterns: Sequence[str], meanwhile: Callable[[Path], object]
-) -> tuple[Path | None, tuple[str, ...]]:
-    """The folder in the cache with the model's files that match `patterns`, if it has any, and warnings.
+def fetch_model(name: str, revision: str | None, patterns: Sequence[str], meanwhile: Callable[[Path], object]) -> Path:
+    """The folder in the cache with the model's files that match `patterns`.
 
-    A cached copy counts if it has the first of `patterns`. `meanwhile` gets its folder while the Hub is being asked.
+    If a copy of the first of `patterns` is cached, `meanwhile` gets its folder while the Hub is being asked.
     """
-    api = HfApi()
-    try:
-        cached = Path(api.snapshot_download(name, revision=revision, allow_patterns=patterns[0], local_files_only=True))
-    except (OSError, ValueError):
-        cached = None
-    cached = cached if cached and (cached / patterns[0]).is_file() else None
-    with ThreadPoolExecutor(8) as pool:
-        asked = pool.submit(api.model_info, name, revision=revision, timeout=_LISTING_TIMEOUT)
-        if cached:
-            meanwhile(cached)
-        if not asked.exception():
-            listed = [file.rfilename for file in asked.result().siblings or ()]
-            # Asking by commit needs no request for a cached file, but doesn't record which commit a branch names.
-            revision = cached.name if cached and cached.name == asked.result().sha else revision
-        elif cached:
-            stale = f"{name}: can't reach the Hub, so the cached copy is used. It may be out of date."
-            return cached, () if constants.HF_HUB_OFFLINE else (stale,)
-        else:  # the Hub limits its listings more tightly than its downloads
-            listed = [pattern.replace("*", "tool_use") for pattern in patterns]
-        wanted = [file for file in listed if any(fnmatchcase(file, pattern) for pattern in patterns)]
-        folders = list(pool.map(functools.partial(_download, api, name, revision), wanted))
-    return next(filter(None, folders), None), ()
-
-
-def _download(api: HfApi, name: str, revision: str | None, file: str) -> Path | None:
-    """The folder that the file was put under, or None if the model has no such file."""
-    try:
-        return Path(api.hf_hub_download(name, file, revision=revision)).parents[file.count("/")]
-    except Exception as error:  # the library lets the errors of its HTTP client through
-        if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
-            return None
-        raise VarprepError(redact(f"{name}: {_explain(error, revision)}")) from error
+    with ThreadPoolExecutor(1) as pool:
+        asked = pool.submit(
+            snapshot_download,
+            name,
+            revision=revision,
+            allow_patterns=list(patterns),
+            local_files_only=constants.HF_HUB_OFFLINE,
+            tqdm_class=_NoBar,
+        )
+        with contextlib.suppress(OSError, ValueError):
+            if isinstance(cached := try_to_load_from_cache(name, patterns[0], revision=revision), str):
+                meanwhile(Path(cached).parent)
+        try:
+            return Path(str(asked.result()))
+        except Exception as error:  # the library lets the errors of its HTTP client through
+            raise VarprepError(redact(f"{name}: {_explain(error, revision)}")) from error
 
 
 def _explain(error: Exception, revision: str | None) -> str:
