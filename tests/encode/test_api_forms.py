@@ -5,6 +5,7 @@ import json
 import pyarrow as pa
 import pytest
 
+from tests.encode.remedies import remedies_in
 from tests.encode.test_dialects import ASK, FUNCTION, GOOD, OFFERED, SCHEMA, said
 from tests.encode.test_supervised import END, TOOLS
 
@@ -38,6 +39,12 @@ RESPONSES_ITEMS = [
 ]
 RESPONSES_REQUEST = {"instructions": "Be brief", "tools": [{"type": "function", **FUNCTION}], "input": RESPONSES_ITEMS}
 RESPONSES_OUTPUT = [said("assistant", texts("Three", "output_text"), type="message", status="completed")]
+RESPONSES_SETTINGS = {
+    "text": {"format": {"type": "text"}, "verbosity": "low"},
+    "reasoning": {"effort": "low", "summary": "auto", "context": "auto"},
+    "previous_response_id": None,
+    "truncation": "disabled",
+}
 ANTHROPIC = {
     "model": "m",
     "max_tokens": 99,
@@ -117,7 +124,7 @@ COMPLETION = {
 }
 DETAILS = [{"type": "reasoning.text", "text": "Hm", "format": "unknown", "index": 0}]
 
-WHOLE = {
+FORMS = {
     "OpenAI's batch": {"custom_id": "1", "method": "POST", "url": "/v1", "body": REFERENCE | {"temperature": 0}},
     "OpenAI's log": {"tools": OFFERED, "messages": HISTORY, "response": COMPLETION},
     "OpenRouter": {
@@ -187,8 +194,63 @@ WHOLE = {
         ],
     },
     "tools on the system message": {"trajectory": [HISTORY[0] | {"tools": OFFERED}, *HISTORY[1:], GOOD]},
-}
-LAST_ANSWER = {
+    "Responses' dump": RESPONSES_REQUEST | RESPONSES_SETTINGS | {"object": "response", "output": RESPONSES_OUTPUT},
+    "Responses' settings": {
+        "request": RESPONSES_REQUEST | RESPONSES_SETTINGS | {"include": ["reasoning.encrypted_content"]},
+        "response": {"status": "completed", "output": RESPONSES_OUTPUT, "output_text": "Three"},
+    },
+    "Bedrock's batch": {"recordId": "1", "modelInput": ANTHROPIC, "modelOutput": said("assistant", texts("Three"))},
+    "Gemini's SDK": {
+        "contents": [*GEMINI["contents"], GEMINI_ANSWER],
+        "config": {"system_instruction": "Be brief", "tools": GEMINI["tools"], "temperature": 1},
+    },
+    "Ollama": {
+        "request": {
+            "tools": OFFERED,
+            "messages": [*HISTORY[:3], said("tool", RESULT, tool_name="sum")],
+            "options": {"num_ctx": 2048},
+            "think": True,
+            "keep_alive": "5m",
+        },
+        "response": {"model": "m", "message": GOOD, "done": True, "done_reason": "stop", "eval_count": 2},
+    },
+    "vendors' repeats and signatures": {
+        "tools": OFFERED,
+        "messages": [
+            *HISTORY[:2],
+            HISTORY[2]
+            | {
+                "tool_calls": [
+                    CALL
+                    | {
+                        "function": CALL["function"] | {"parsed_arguments": {"a": 1}},
+                        "extra_content": {"google": {"thought_signature": "Cg=="}},
+                    }
+                ],
+                "provider_specific_fields": {"thinking_blocks": [{"type": "thinking", "thinking": "Hm"}]},
+            },
+            HISTORY[3] | {"parsed": {"output": 3}},
+            GOOD | {"feedback": "up", "provider_specific_fields": {"native_finish_reason": "end_turn"}},
+        ],
+    },
+    "LangChain's stream": {
+        "tools": OFFERED,
+        "messages": [
+            *LANGCHAIN[:2],
+            LANGCHAIN[2]
+            | {
+                "type": "AIMessageChunk",
+                "tool_call_chunks": [{"name": "sum", "args": ARGUMENTS, "index": 0, "type": "tool_call_chunk"}],
+                "additional_kwargs": {
+                    "reasoning_content": "Hm",
+                    "function_call": CALL["function"],
+                    "__gemini_function_call_thought_signatures__": {"c1": "Cg=="},
+                },
+            },
+            LANGCHAIN[3],
+            langchain("AIMessageChunk", "Three", chunk_position="last"),
+        ],
+    },
     "request and response": {"request": {"model": "m", "tools": OFFERED, "messages": HISTORY}, "response": COMPLETION},
     "Responses' log": RESPONSES_REQUEST | {"model": "m", "output": RESPONSES_OUTPUT},
     "Responses' request and response": {
@@ -198,10 +260,11 @@ LAST_ANSWER = {
 }
 
 
-@pytest.mark.parametrize("name", WHOLE | LAST_ANSWER)
-def test_a_form_gives_the_ids_of_the_same_chat(encode, name):
-    result = encode([(WHOLE | LAST_ANSWER)[name]], template=TOOLS)
-    expected = encode([REFERENCE], template=TOOLS, train_on="each" if name in WHOLE else "last")
+@pytest.mark.parametrize("train_on", ["each", "last"])
+@pytest.mark.parametrize("name", FORMS)
+def test_a_form_gives_the_ids_of_the_same_chat(encode, name, train_on):
+    result = encode([FORMS[name]], template=TOOLS, train_on=train_on)
+    expected = encode([REFERENCE], template=TOOLS, train_on=train_on)
     assert (result.errors, result.warnings) == ("", "")
     assert [result.text(example) for example in range(len(result.ids))] == list(
         map(expected.text, range(len(expected.ids)))
@@ -211,7 +274,7 @@ def test_a_form_gives_the_ids_of_the_same_chat(encode, name):
 
 @pytest.mark.parametrize("name", ["Gemini", "Bedrock", "harmony", "LangChain's model_dump"])
 def test_the_nulls_of_a_table_change_nothing(encode, name):
-    (padded,) = pa.Table.from_pylist([WHOLE[name]]).to_pylist()
+    (padded,) = pa.Table.from_pylist([FORMS[name]]).to_pylist()
     assert encode([padded], template=TOOLS).labels == encode([REFERENCE], template=TOOLS).labels
 
 
@@ -222,6 +285,9 @@ def test_the_nulls_of_a_table_change_nothing(encode, name):
         {"messages": [ASK, GOOD], "finish_reason": "length"},
         {"messages": [ASK], "response": GOOD | {"stop_reason": "max_tokens"}},
         {"messages": [ASK], "response": {"object": "response", "status": "incomplete", "output": RESPONSES_OUTPUT}},
+        {"input": "Add", "output": RESPONSES_OUTPUT, "status": "incomplete", "incomplete_details": {"reason": "max"}},
+        {"input": [ASK], "output": RESPONSES_OUTPUT, "status": "failed"},
+        {"request": {"messages": [ASK]}, "response": {"status": "cancelled", "output": RESPONSES_OUTPUT}},
         {"messages": [ASK, RESPONSES_OUTPUT[0] | {"status": "incomplete"}]},
         {"messages": [ASK], "candidates": [{"content": GEMINI_ANSWER, "finishReason": "MAX_TOKENS"}]},
         {"messages": [ASK, langchain("ai", "Three", response_metadata={"finish_reason": "length"})]},
@@ -229,11 +295,65 @@ def test_the_nulls_of_a_table_change_nothing(encode, name):
         {"messages": [ASK, said("assistant", "", reasoning_content="First we")]},
     ],
 )
-def test_an_unfinished_answer_is_not_trained_to_stop(encode, follow, record):
+def test_an_unfinished_answer_is_not_trained_to_stop(encode, record):
     result = encode([record], template=TOOLS)
     assert result.reasons == {0: "cut-off answer"}
-    for options in follow(result.errors):
+    for options in remedies_in(result.errors):
         assert encode([record], template=TOOLS, **options).trained() == [f"Three{END}"]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"previous_response_id": "r0", "input": "Add", "output": RESPONSES_OUTPUT},
+        {"request": {"previous_response_id": "r0", "input": "Add"}, "response": GOOD},
+        {"object": "response", "conversation": {"id": "conv_1"}, "input": [ASK], "output": RESPONSES_OUTPUT},
+        {"request": {"model": "m", "prompt": {"id": "p1"}, "input": "Add"}, "response": GOOD},
+        {"contents": [{"parts": [{"text": "Add"}]}, GEMINI_ANSWER], "config": {"cached_content": "cachedContents/1"}},
+    ],
+)
+def test_a_request_whose_history_the_provider_keeps_is_refused(encode, record):
+    result = encode([record])
+    assert result.reasons == {0: "missing history"}
+    (options,) = remedies_in(result.errors)
+    assert encode([record], **options).trained() == [f"Three{END}"]
+
+
+@pytest.mark.parametrize(
+    ("record", "reason"),
+    [
+        ({"input": RESPONSES_ITEMS[-1:], "output": RESPONSES_OUTPUT}, "unmatched result"),
+        ({"messages": [ASK], "choices": COMPLETION["choices"] * 2}, "several answers"),
+        ({"request": {"messages": [ASK]}, "response": {"choices": COMPLETION["choices"] * 2}}, "several answers"),
+        ({"messages": [ASK], "candidates": [{"content": GEMINI_ANSWER}] * 2}, "several answers"),
+        ({"request": {"messages": [ASK, said("assistant", "It is")]}, "response": GOOD}, "two answers in a row"),
+        ({"messages": [ASK, *(langchain("AIMessageChunk", text) for text in ("Th", "ree"))]}, "two answers in a row"),
+        ({"messages": [{"author": {"role": role}, "content": [{}]} for role in ("user", "assistant")]}, "null field"),
+    ],
+)
+def test_a_log_that_is_not_one_whole_chat_is_refused_with_no_flag_to_train_it(encode, record, reason):
+    result = encode([record], template=TOOLS)
+    assert (result.reasons, remedies_in(result.errors)) == ({0: reason}, [])
+
+
+@pytest.mark.parametrize("mark", [{"is_error": True}, {"status": "error"}])
+def test_a_failure_that_only_a_flag_of_the_result_tells_is_not_dropped(encode, mark):
+    def record(text):
+        return {"tools": OFFERED, "messages": [*HISTORY[:3], said("tool", text, **mark), GOOD]}
+
+    assert repr(*mark) in encode([record("")], template=TOOLS).errors
+    assert encode([record("No such tool")], template=TOOLS).errors == ""
+
+
+def test_harmony_keeps_its_date_and_needs_no_flag_for_its_usual_identity(encode):
+    settings = {
+        "model_identity": "You are ChatGPT, a large language model trained by OpenAI.",
+        "conversation_start_date": "2021-03-04",
+    }
+    turns = {"system": settings, "user": {"text": "Add"}, "assistant": {"text": "Three"}}
+    record = {"messages": [{"author": {"role": role}, "content": [part]} for role, part in turns.items()]}
+    assert encode([record], template=TOOLS).labels == encode([{"messages": [ASK, GOOD]}], template=TOOLS).labels
+    assert encode([record], template="{{ strftime_now('%d %b %Y') }}" + TOOLS).text().startswith("04 Mar 2021<")
 
 
 def test_a_step_that_was_copied_for_context_is_not_trained(encode):

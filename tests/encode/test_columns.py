@@ -52,7 +52,7 @@ def test_a_label_that_is_the_completion_is_no_verdict(encode):
 
 def test_other_unused_text_is_only_noted(encode, chat):
     result = encode([{"prompt": "Hi", "prompt_id": "x", "level": "a", "messages": chat("Hi", "Yo")}], keep=["level"])
-    assert "left out the text in 'prompt', 'prompt_id'" in result.encoder.notes and not result.warnings
+    assert "left out the text in 'prompt'" in result.encoder.notes and not result.warnings
 
 
 def test_a_question_is_the_prompt_of_pairs_that_lack_it(encode):

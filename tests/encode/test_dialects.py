@@ -143,7 +143,7 @@ def test_a_question_and_its_answer_are_plain_text_without_a_template(encode):
 
 def test_content_is_the_text_beside_the_metadata_of_a_file(encode):
     result = encode([{"path": "a.py", "lang": "Python", "licenses": ["MIT"], "content": "pass"}])
-    assert result.text() == f"pass{END}" and "left out the text in 'path', 'lang', 'licenses'" in result.encoder.notes
+    assert result.text() == f"pass{END}" and "left out the text in 'path', 'licenses'" in result.encoder.notes
 
 
 @pytest.mark.parametrize(

@@ -10,15 +10,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import varprep
-from tests.encode.test_api_forms import LAST_ANSWER, REFERENCE, WHOLE
+from tests.encode.remedies import remedies_in
+from tests.encode.test_api_forms import FORMS, REFERENCE
 from tests.encode.test_dialects import ASK, CHATS, GOOD, OFFERED, PAIRS, said
-from tests.encode.test_supervised import TOOLS
+from tests.encode.test_supervised import END, TOOLS
 from tests.samples import tiny_tokenizer
 
-RECORDS = [REFERENCE, *WHOLE.values(), *LAST_ANSWER.values(), *PAIRS.values(), *(one for one, _ in CHATS.values())]
+RECORDS = [REFERENCE, *FORMS.values(), *PAIRS.values(), *(one for one, _ in CHATS.values())]
 SECRET = "Zebras graze beside the old lighthouse"
 BOOKKEEPING = {"usage", "token_usage", "usage_metadata", "metrics", "cache_control", "cachePoint", "artifact", "agent"}
 SETTINGS = {"thinking", "tool_choice", "toolChoice", "generationConfig", "toolConfig", "functionCallingConfig"}
+SETTINGS |= {"options", "config", "text", "reasoning", "__gemini_function_call_thought_signatures__"}
 LIKELY = (
     "text value content data note body summary message output input args kwargs payload result reason thought "
     "caption title label details source model name metadata status refusal parts tools description"
@@ -44,7 +46,7 @@ def places_in(record):
 
 @settings(max_examples=400)
 @given(data=st.data(), key=KEYS, value=VALUES)
-def test_text_under_any_key_at_any_depth_is_trained_or_refused(encode, follow, data, key, value):
+def test_text_under_any_key_at_any_depth_is_trained_or_refused(encode, data, key, value):
     clean = data.draw(st.sampled_from([record for record in RECORDS if places_in(record)]))
     record = json.loads(json.dumps(clean))
     place = data.draw(st.sampled_from(places_in(record)))
@@ -55,7 +57,7 @@ def test_text_under_any_key_at_any_depth_is_trained_or_refused(encode, follow, d
     if result.ids:
         assert any(SECRET in result.text(example) for example in range(len(result.ids)))
     elif key.startswith("q"):
-        remedies = follow(result.errors)
+        remedies = remedies_in(result.errors)
         assert remedies or result.reasons[0] in ("two prompts", "wrong type"), result.errors
         for options in remedies:
             assert encode([record], template=TOOLS, sample=[clean], **options).ids, result.errors
@@ -73,6 +75,13 @@ NEEDED = [
     (QA, {"choices": [SECRET, "Two"]}),
     (QA, {"Complex_CoT": SECRET}),
     (QA, {"rejected_answer": SECRET}),
+    (QA, {"source": SECRET + STORY}),
+    (QA, {"code": SECRET}),
+    (QA, {"task_prefix": SECRET}),
+    (QA, {"metadata": {"context": SECRET + STORY}}),
+    (CHAT, {"metadata": json.dumps({"retrieved_passages": [SECRET + STORY]})}),
+    (CHAT, {"transcript": SECRET}),
+    (CHAT, {"source": SECRET + STORY}),
     (QA, {"extras": {"context": SECRET}}),
     ({"instruction": "Add", "input": "1 2", "output": "3"}, {"context": SECRET}),
     (PLAIN, {"system": SECRET}),
@@ -102,19 +111,19 @@ NEEDED = [
 
 
 @pytest.mark.parametrize(("usual", "more"), NEEDED)
-def test_a_column_that_the_example_needs_is_refused_wherever_it_first_comes(encode, follow, usual, more):
+def test_a_column_that_the_example_needs_is_refused_wherever_it_first_comes(encode, usual, more):
     result = encode([usual, usual | more], template=TOOLS, sample=[usual])
     assert list(result.reasons) == [1] and all(repr(name) in result.errors for name in more)
-    remedies = follow(result.errors)
+    remedies = remedies_in(result.errors)
     assert remedies[-1] == {"ignore": list(more)}
     for options in remedies:
         fixed = encode([usual | more], template=TOOLS, **options)
         assert fixed.ids and (SECRET in fixed.text()) == ("ignore" not in options and SECRET in str(more)), options
 
 
-def test_the_remedy_for_a_late_context_suits_the_records_without_one(encode, follow):
+def test_the_remedy_for_a_late_context_suits_the_records_without_one(encode):
     records = [QA, QA | {"context": SECRET}]
-    fixed = encode(records, sample=[QA], **follow(encode(records, sample=[QA]).errors)[0])
+    fixed = encode(records, sample=[QA], **remedies_in(encode(records, sample=[QA]).errors)[0])
     assert fixed.text(0) == encode([QA]).text() and f"{SECRET}\n\nWhen?" in fixed.text(1)
 
 
@@ -133,6 +142,11 @@ METADATA = {
     "tags": ["a", "b"],
     "metadata": {"context": "seed", "origin": STORY},
     "notes": STORY,
+    "description": STORY,
+    "code": "B-17",
+    "country_code": "NO",
+    "status": "in_progress",
+    "options": {"temperature": 0.5, "num_ctx": 2048},
     "license": "CC BY 4.0",
     "embedding": [0.1, 0.2],
     "response_model": "m",
@@ -183,17 +197,29 @@ def test_bookkeeping_on_messages_and_columns_that_repeat_the_chat_need_no_flag(e
         ([said("user", ["Add", {"inlineData": {"data": "AA"}}]), GOOD], "not text"),
         ([ASK | {"image_path": "a.png"}, GOOD], "not text"),
         ([said("narrator", "Once"), ASK, GOOD], "unknown role"),
+        ([ASK, GOOD | {"feedback": "down"}], "unused field"),
+        ([ASK | {"file": {"id": "f1", "name": "a.pdf"}}, GOOD], "unused field"),
+        ([ASK, GOOD | {"parsed": {"sum": 3}}], "unused field"),
+        ([ASK, GOOD | {"provider_specific_fields": {"native_finish_reason": "max_tokens"}}], "unused field"),
+        ([ASK | {"name": "Ann"}, ASK | {"name": "Ben"}, GOOD], "unused field"),
         ([ASK, GOOD, GOOD], "two answers in a row"),
         ([ASK | {"reasoning": "Hm"}, GOOD], "unused field"),
         ([said("user", " "), GOOD], "blank prompt"),
         ([ASK | {"weight": 1}, GOOD], "wrong weight"),
     ],
 )
-def test_a_chat_that_would_teach_something_else_is_refused(encode, follow, messages, reason):
+def test_a_chat_that_would_teach_something_else_is_refused(encode, messages, reason):
     result = encode([{"messages": messages}])
     assert result.reasons == {0: reason}
-    for options in follow(result.errors):
+    for options in remedies_in(result.errors):
         assert encode([{"messages": messages}], **options).ids, options
+
+
+def test_the_names_of_several_speakers_reach_a_template_that_writes_them(encode):
+    record = {"messages": [ASK | {"name": "Ann"}, ASK | {"name": "Ben"}, GOOD]}
+    naming = TOOLS.replace("{{ m.content }}", "{{ m.name + ': ' if m.name }}{{ m.content }}")
+    assert f"Ann: Add{END}\n<|im_start|>user\nBen: Add" in encode([record], template=naming).text()
+    assert encode([record], template=TOOLS).reasons == {0: "unused field"}
 
 
 def test_sides_that_flags_name_cannot_overrule_a_preference(encode):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.encode.remedies import remedies_in
 from tests.encode.test_dialects import ASK, GOOD, OFFERED, ONE, RESULT, calling, said
 from tests.encode.test_supervised import END, TOOLS
 
@@ -22,6 +23,16 @@ def test_a_thought_in_the_content_takes_the_templates_own_form(encode):
         assert encode([record], template=own).trained() == [f"[analysis]Hm[final]Three{END}"]
         assert encode([record]).trained() == [content + END]
         assert encode([record], ignore="reasoning").trained() == [f"Three{END}"]
+
+
+@pytest.mark.parametrize("train_on", ["each", "assistant"])
+@pytest.mark.parametrize("answer", ["End it with `</think>`.", "Use <think> and </think>."])
+def test_an_answer_that_mentions_the_closing_tag_is_whole_or_refused(encode, answer, train_on):
+    cutting = TOOLS.replace(TEXT, "{{ m.content if m.reasoning_content else m.content.split('</think>')[-1] }}")
+    record = {"messages": [ASK, said("assistant", answer)]}
+    assert encode([record], train_on=train_on).trained() == [answer + END]
+    result = encode([record], template=cutting, train_on=train_on)
+    assert (result.reasons, remedies_in(result.errors)) == ({0: "stray tag"}, [])
 
 
 def test_a_result_is_wrapped_once(encode):
@@ -83,12 +94,12 @@ FULL = {
         ("suffix if m.role == 'user'", "suffix if m.role == 'nobody'", "'suffix'"),
     ],
 )
-def test_whatever_a_template_drops_makes_a_bad_record(encode, follow, train_on, old, new, named):
+def test_whatever_a_template_drops_makes_a_bad_record(encode, train_on, old, new, named):
     assert encode([FULL], template=TOOLS, train_on=train_on).ids
     dropping = TOOLS.replace(old, new)
     result = encode([FULL], template=dropping, train_on=train_on)
     assert not result.ids and named in result.errors
-    for options in follow(result.errors):
+    for options in remedies_in(result.errors):
         assert encode([FULL], template=dropping, train_on=train_on, **options).ids
 
 

@@ -13,9 +13,9 @@ from varprep.encode.chat.shield import Shield
 from varprep.encode.encoded import Tally
 from varprep.encode.records import counted_warnings
 from varprep.encode.records.chats import UNKNOWN, Chat, Message
-from varprep.encode.records.column_remedies import cut_off
 from varprep.encode.records.field_values import Record, check_unicode
 from varprep.encode.records.prompts_and_answers import ChatReader, read_plain
+from varprep.encode.records.refusals import Refusal, Remedy, cut_off
 from varprep.encode.records.unpaired_labels import read_label
 from varprep.encode.records.unused_columns import ColumnRule
 from varprep.encode.records.unused_keys import Ignored, ignored_names
@@ -199,11 +199,11 @@ class _ChatDrafter:
     def _check_prompt(self, messages: list[Message], turn: int) -> None:
         before = messages[turn - 1] if turn else {"role": ""}
         if before["role"] == "assistant" and self.train_on not in ("assistant", "all"):
-            remedy = ", or train them as two turns with --train-on assistant" if self.train_on else ""
-            raise RecordError(
+            raise Refusal(
                 "two answers in a row",
-                f"message {turn + 1} is an answer right after another, where no model is asked for one. "
-                f"Join the two with --map{remedy}.",
+                f"message {turn + 1} is an answer right after another, where no model is asked for one",
+                "join the two with --map",
+                Remedy({"train_on": "assistant"}, "to train them as two turns"),
             )
         # The task may stand in the system prompt, with a blank message only because templates want one.
         is_asked = turn == 2 and messages[0]["role"] in ("system", "developer") and messages[0]["content"].strip()
@@ -284,8 +284,5 @@ def _no_answer(cause: str) -> RecordError:
 
 
 def _weighted_prompt(turn: int, weight: float) -> RecordError:
-    remedy = "Pass --train-on all, or remove" if weight == 1 else "Remove"
-    return RecordError(
-        "wrong weight",
-        f"message {turn + 1} has the weight {weight:g}, but only answers are trained. {remedy} its mark with --map.",
-    )
+    cause = f"message {turn + 1} has the weight {weight:g}, but only answers are trained"
+    return Refusal("wrong weight", cause, Remedy({"train_on": "all"}), "remove its mark with --map")

@@ -26,6 +26,7 @@ from varprep.encode.records.token_columns import token_channels
 from varprep.encode.records.unused_columns import ColumnRule
 from varprep.encode.records.unused_keys import ignored_names
 from varprep.encode.records.weight_column import WEIGHTLESS, check_weight_column, read_weights
+from varprep.encode.remedy_check import RemedyCheck, representatives
 from varprep.encode.text import Encode, encode_texts
 from varprep.encode.tokenized import encode_tokenized
 from varprep.encode.tokenizer import engine
@@ -63,6 +64,8 @@ class Encoder:
     facts: dict[str, Any]
     notes: list[str]
     warnings: list[str]
+    first_records: tuple[Record, ...]
+    """A few like those that it was made from, on which remedies are tried."""
     others: Mapping[int, "Encoder"] = dataclasses.field(default_factory=dict)
     """The encoders of the input files that have another shape or other columns, by the file's number."""
 
@@ -96,8 +99,23 @@ class Encoder:
             examples = self._encode(mapped.records)
         return _of_origins(examples, mapped)
 
+    def faults(self, records: Sequence[Record]) -> dict[int, RecordError]:
+        """The error of each record that would not be trained, by its index."""
+        self._examples(records, tally := Tally())
+        empty = dict.fromkeys(tally.empty, RecordError("empty", ""))
+        return empty | {index: error for index, error in tally.bad.items() if error is not WEIGHTLESS}
+
+    def _with_options(self, sample: Sequence[Record], options: EncodeOptions) -> "Encoder":
+        options = dataclasses.replace(options, accelerator="off")
+        return make_encoder(sample, self.tokenizer, options, self.kept or None, template=self.template)
+
     def _encode(self, records: Sequence[Record]) -> Encoded:
-        tally = Tally()
+        examples = self._examples(records, tally := Tally())
+        RemedyCheck(self.options, self.first_records, self._with_options).add_remedies(tally.bad, records)
+        bad = [(at, error.reason, error.message) for at, error in sorted(tally.bad.items()) if error is not WEIGHTLESS]
+        return dataclasses.replace(examples, bad=bad)
+
+    def _examples(self, records: Sequence[Record], tally: Tally) -> Encoded:
         kept = read_kept(self.kept, records, tally)
         weight_column = self.options.weight_column
         weights = read_weights(weight_column, records, tally) if weight_column else None
@@ -122,11 +140,6 @@ class Encoder:
         return dataclasses.replace(
             examples if weights is None else _weighted(examples, weights[examples.records]),
             kept={name: list(map(values.__getitem__, examples.records.tolist())) for name, values in kept.items()},
-            bad=[
-                (index, error.reason, error.message)
-                for index, error in sorted(tally.bad.items())
-                if error is not WEIGHTLESS
-            ],
             weightless=[index for index, error in tally.bad.items() if error is WEIGHTLESS],
             empty=tally.empty,
             counts=dict(+tally.counts),
@@ -205,8 +218,9 @@ def _named_columns(options: EncodeOptions) -> list[str]:
 def layout_of(sample: Sequence[Record], tokenizer: Tokenizer, options: EncodeOptions) -> tuple[ColumnRule, list[str]]:
     """The records' schema with its rule, and the columns that it reads. Files with one layout share an encoder."""
     voters = _without_ignored(sample[:_VOTERS], options)
-    schema = find_schema(voters, options, has_template=has_template(tokenizer.files))
-    return ColumnRule.of(schema, voters, options), sorted(filter(schema.reads, keys_in(voters)))
+    can_chat = has_template(tokenizer.files)
+    schema = find_schema(voters, options, has_template=can_chat)
+    return ColumnRule.of(schema, voters, options, can_chat), sorted(filter(schema.reads, keys_in(voters)))
 
 
 def _wanted_columns(sample: Sequence[Record], rule: ColumnRule, options: EncodeOptions) -> WantedColumns:
@@ -221,11 +235,12 @@ def make_encoder(
     options: EncodeOptions,
     kept: dict[str, str] | None = None,
     record_map: RecordMap | None = None,
+    template: Template | None = None,
 ) -> Encoder:
     """An encoder for records like those of `sample`, which `record_map` has already reshaped.
 
     It starts no thread, so the process may fork afterwards. It never loads `options.map`: only a caller that knows
-    that the user asked for it passes a `record_map`.
+    that the user asked for it passes a `record_map`. A `template` that these options gave before saves loading it.
     """
     rule, read = layout_of(sample, tokenizer, options)
     schema, options = rule.schema, dataclasses.replace(options, map=None)
@@ -236,7 +251,7 @@ def make_encoder(
         check_weight_column(options.weight_column, sample, schema.kind)
     kept = kept_types(options.keep, sample, schema.kind) if kept is None else kept
     token_columns = token_channels(options.token_column, sample[:_VOTERS], schema.kind)
-    template = _template(tokenizer, options) if schema.is_chat else None
+    template = (template or _template(tokenizer, options)) if schema.is_chat else None
     accelerator = _accelerator(tokenizer, options, schema)
     if schema.answers or template:
         ruler_for(tokenizer.engine, options.special_tokens == "text" and not template)  # once, for all workers
@@ -286,6 +301,7 @@ def make_encoder(
             ),
             *summary_lines.unused_flags(schema, options),
         ],
+        representatives(sample[:_VOTERS]),
     )
 
 

@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 
+from varprep.encode import dialects
 from varprep.encode.chat import Template, has_template
 from varprep.encode.records.column_names import OTHER_TEXT, SHAPES
 from varprep.encode.records.field_values import Record, fold, keys_in, listed
-from varprep.encode.records.keys import texts_in
-from varprep.encode.records.shapes import RecordSchema, names_in
+from varprep.encode.records.format_strings import names_in
+from varprep.encode.records.keys import snake_case, texts_in, written
+from varprep.encode.records.messages import SETTING_COLUMNS
+from varprep.encode.records.shapes import RecordSchema
+from varprep.encode.records.unused_keys import is_bookkeeping, names_setting
 from varprep.encode.tokenizer.accelerator import Accelerator
 from varprep.encode.tokenizer.engine import IS_FAST, VERSION
 from varprep.encode.tokenizer.finding import SETTINGS, TOKENIZER
@@ -29,8 +33,9 @@ _NAMES = {
 def found(schema: RecordSchema, columns: Sequence[str]) -> str:
     """How the records are read. Columns with other names than the usual ones are explained."""
     usual = {name for names in SHAPES.values() for name in names}
-    line = f"found {_NAMES[schema.shape]} in {listed(columns)}"
-    if schema.answers and not usual.issuperset(map(fold, schema.needed[: len(schema.answers) + bool(schema.first)])):
+    line = f"found {'requests and responses' if schema.is_log else _NAMES[schema.shape]} in {listed(columns)}"
+    read = [name for source in (schema.first, *schema.answers) if source for name in names_in(source)]
+    if schema.answers and not schema.is_log and not usual.issuperset(map(fold, read)):
         parts = zip(
             ("prompt", "chosen", "rejected") if schema.kind == "pairs" else ("prompt", "answer"),
             (schema.first, *schema.answers),
@@ -38,9 +43,9 @@ def found(schema: RecordSchema, columns: Sequence[str]) -> str:
         )
         line = line.replace(_NAMES["alpaca"], "questions and answers", 1)
         line += f" ({', '.join(f'{part}: {listed(names_in(source))}' for part, source in parts if source)})"
-    return line + (
-        ", rendered with the chat template" if schema.is_chat else ", joined as plain text" * bool(schema.answers)
-    )
+    if schema.is_chat:
+        return line + ", rendered with the chat template"
+    return line + ", joined as plain text" if schema.answers else line
 
 
 def engine_notes(schema: RecordSchema, accelerator: Accelerator | None) -> list[str]:
@@ -80,13 +85,29 @@ def without_template(schema: RecordSchema, tokenizer: Tokenizer) -> list[str]:
 
 
 def left_out(sample: Sequence[Record], schema: RecordSchema, used: Sequence[str]) -> list[str]:
-    """A note on the columns of text that the first records have as metadata."""
+    """A note on the columns of text that the first records have as metadata. Ids, times and the like are not named."""
     is_guess = schema.rivals is not None and fold(schema.first) == OTHER_TEXT
     if schema.kind in ("text", "tokenized") and not is_guess:
         return []
     known = {*map(fold, used)}
-    others = [key for key in keys_in(sample) if fold(key) not in known and any(texts_in([r.get(key) for r in sample]))]
+    unread = [{key: value for key, value in record.items() if fold(key) not in known} for record in sample]
+    if schema.is_chat and not dialects.SIGNS_OF_A_REQUEST.isdisjoint(map(snake_case, keys_in(unread))):
+        unread = [
+            {written(key): value for key, value in dialects.request(columns).items() if _is_unused(key)}
+            for columns in unread
+        ]
+    others = [key for key in keys_in(unread) if not names_setting(snake_case(key)) and _holds_text(key, unread)]
     return [f"left out the text in {listed(others)}"] if others else []
+
+
+def _is_unused(key: str) -> bool:
+    """Whether a key of a request, as the dialects name it, is neither read nor a setting."""
+    return key not in SETTING_COLUMNS and not names_setting(key)
+
+
+def _holds_text(column: str, sample: Sequence[Record]) -> bool:
+    values = (record.get(column) for record in sample)
+    return any(any(texts_in(value)) and not is_bookkeeping(snake_case(column), value) for value in values)
 
 
 def unused_flags(schema: RecordSchema, options: EncodeOptions) -> list[str]:

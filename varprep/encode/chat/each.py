@@ -27,6 +27,7 @@ from varprep.encode.chat.losses import (
 )
 from varprep.encode.chat.samples import TOOLS, sample
 from varprep.encode.records.chats import Chat, Message
+from varprep.encode.records.refusals import Refusal, Remedy, ignoring
 from varprep.errors import RecordError
 
 Variables = Mapping[str, Any] | None
@@ -269,22 +270,18 @@ def _as_last_turn(template: Template, chat: Chat) -> tuple[Example, Sequence[Los
 
 
 def _other_prompt(turn: int, has_thought: bool, is_opened: bool) -> RecordError:
+    without_prompt = Remedy({"train_on": "assistant"}, "to train it without that prompt")
+    ways_out: list[str | Remedy]
     if has_thought == is_opened:
-        message = (
-            f"the chat template writes message {turn + 1} in a way that can't follow its own generation prompt. "
-            "Pass another --chat-template, or train it without that prompt with --train-on assistant."
-        )
+        cause = f"the chat template writes message {turn + 1} in a way that can't follow its own generation prompt"
+        ways_out = ["pass another --chat-template", without_prompt]
     elif has_thought:
-        message = (
-            f"message {turn + 1} has reasoning, but its prompt switches thinking off. "
-            "Leave the switch unset, so that it follows each record, or pass --ignore reasoning."
-        )
+        cause = f"message {turn + 1} has reasoning, but its prompt switches thinking off"
+        ways_out = ["leave the switch unset, so that it follows each record", ignoring(["reasoning"])]
     else:
-        message = (
-            f"message {turn + 1} has no reasoning, but the chat template's prompt always opens a thought. "
-            "Add reasoning, pass another --chat-template, or train it without that prompt with --train-on assistant."
-        )
-    return RecordError("answer can't follow its prompt", message)
+        cause = f"message {turn + 1} has no reasoning, but the chat template's prompt always opens a thought"
+        ways_out = ["add reasoning", "pass another --chat-template", without_prompt]
+    return Refusal("answer can't follow its prompt", cause, *ways_out)
 
 
 def _with_thought(prompt: str, answer: str, message: Message) -> list[str]:

@@ -8,6 +8,7 @@ from varprep.encode.chat.habits import THINKING_VARIABLES, Habits
 from varprep.encode.chat.losses import VARIABLE, Loss, refusal
 from varprep.encode.records.chats import (
     CUT_OFF,
+    DATE,
     IN_PROMPT,
     METADATA,
     PARTS,
@@ -19,8 +20,9 @@ from varprep.encode.records.chats import (
     Tools,
 )
 from varprep.encode.records.keys import is_blank, snake_case
+from varprep.encode.records.refusals import Refusal, Remedy, ignoring
 from varprep.encode.records.tools import read_tools
-from varprep.encode.records.unused_keys import Ignored, ignore_flags, unused_keys
+from varprep.encode.records.unused_keys import Ignored, unused_keys_error
 from varprep.errors import RecordError
 
 _STAND_INS = {"developer": "system", "ipython": "tool", "environment": "tool"}
@@ -61,6 +63,12 @@ def fitted(chat: Chat, habits: Habits, ignored: Ignored) -> tuple[Chat, dict[int
             message["role"] = role = _STAND_INS.get(role, role)
         if role == "assistant":
             _fit_reasoning(message, habits, ignored)
+            if habits.cuts_at_think_tag and _mentions_closing_tag(message):
+                raise RecordError(
+                    "stray tag",
+                    f"message {number + 1} has </think> within its answer, where the chat template would cut it. "
+                    "If the tag ends reasoning, put <think> before that; otherwise reword or remove the record.",
+                )
         if own != Marks():
             marks[len(messages)] = own
         messages += _unwrapped(message) if role == "tool" and habits.wraps_results else [message]
@@ -77,16 +85,18 @@ def _follows_system(message: Message, before: list[Message]) -> bool:
 def check_roles(messages: list[Message], habits: Habits) -> None:
     for message in messages:
         if (role := message["role"]) not in ROLES and role not in habits.words:
-            raise RecordError(
+            raise Refusal(
                 "unknown role",
-                f"neither varprep nor the chat template knows the role {role[:40]!r}, so it may be an answer. "
-                f"Rename it with --map, train every token with --train-on all, or pass {ignore_flags([role])}.",
+                f"neither varprep nor the chat template knows the role {role[:40]!r}, so it may be an answer",
+                "rename it with --map",
+                Remedy({"train_on": "all"}, "to train every token"),
+                ignoring([role], "to leave out its messages"),
             )
 
 
 def check_variables(variables: Mapping[str, Any], habits: Habits) -> None:
     for name, value in variables.items():
-        if name not in habits.variables and name not in THINKING_VARIABLES and not is_blank(value):
+        if name not in habits.variables and name not in THINKING_VARIABLES and name != DATE and not is_blank(value):
             raise refusal(Loss(-1, VARIABLE, name), [])
 
 
@@ -103,7 +113,7 @@ def _fit_unknown_keys(
     if "tools" in ignored:
         unknown.pop("functions", None)
     if unused := [key for key in unknown if key not in habits.words]:
-        raise unused_keys(f"message {number + 1}", unused)
+        raise unused_keys_error(f"message {number + 1}", unused)
     if unknown:
         message[UNKNOWN] = unknown
     return tools
@@ -123,6 +133,15 @@ def _fit_reasoning(message: Message, habits: Habits, ignored: Ignored) -> None:
     elif "reasoning_content" in message and not habits.writes_reasoning and habits.knows_think_tags and not match:
         message["content"] = f"<think>\n{message.pop('reasoning_content').strip()}\n</think>\n\n{content}"
         message.pop(PARTS, None)
+
+
+def _mentions_closing_tag(message: Message) -> bool:
+    """Templates look for the tag only in a message that has no reasoning under its own key."""
+    content = message["content"]
+    if "</think>" not in content or "reasoning_content" in message:
+        return False
+    match = _THOUGHT.fullmatch(content)
+    return not match or content.count("</think>") > 1
 
 
 def has_reasoning(message: Message) -> bool:

@@ -24,6 +24,8 @@ class Habits:
     writes_reasoning: bool
     """It has a form of its own for `reasoning_content`."""
     knows_think_tags: bool
+    cuts_at_think_tag: bool
+    """It takes all that comes before a </think> in an answer's content for reasoning."""
     wraps_results: bool
     """It puts <tool_response> around a result."""
     writes_both_instructions: bool
@@ -46,6 +48,7 @@ def learn_habits(renderers: Sequence["Renderer"], sources: Collection[str], argu
         variables,
         first.markup.form.writes_reasoning,
         any("think>" in source for source in sources),
+        any("</think>" in source for source in sources) and _cuts_at_think_tag(first),
         any("<tool_response>" in source for source in sources),
         "developer" in words and _writes_both_instructions(first),
         first.reads("add_generation_prompt") and not first.markup.tagged,
@@ -64,6 +67,14 @@ def _writes_both_instructions(renderer: "Renderer") -> bool:
     with contextlib.suppress(RecordError):
         return not renderer.render([{"role": role, "content": f"Qz{role}"} for role in roles], None, None)[2]
     return False
+
+
+def _cuts_at_think_tag(renderer: "Renderer") -> bool:
+    answer = "Qzbefore `</think>` Qzafter"
+    messages = [{"role": "user", "content": "Qzasked"}, {"role": "assistant", "content": answer}]
+    with contextlib.suppress(RecordError):
+        return renderer.render(messages * 2, None, None)[0].count(answer) < 2
+    return True
 
 
 def _find_switch(renderer: "Renderer") -> tuple[Mapping[str, Any], Mapping[str, Any]] | None:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from varprep.encode.records.chats import UNKNOWN, Message
 from varprep.encode.records.keys import texts_in
+from varprep.encode.records.refusals import Refusal, Remedy, ignoring, quoted
 from varprep.encode.records.tools import FUNCTION_KEYS
-from varprep.encode.records.unused_keys import count_words, ignore_flags, quoted, unused_keys
+from varprep.encode.records.unused_keys import count_words, unused_keys_error
 from varprep.errors import RecordError
 
 START_OF_THOUGHT = re.compile(r"<think>|<\|channel>thought|\[THINK\]")
@@ -126,22 +127,21 @@ def _holds_calls(text: str, calls: list[Any], prose: str, start: int, end: int) 
 def refusal(loss: Loss, messages: list[Message], *, could_train_each: bool = False) -> RecordError:
     """With `could_train_each`, the loss may come only of the template's rewriting of earlier turns."""
     if loss.kind == KEY:
-        return unused_keys("a tool" if loss.message < 0 else f"message {loss.message + 1}", [loss.key])
-    what, ignoring = "the tools", "tools"
+        return unused_keys_error("a tool" if loss.message < 0 else f"message {loss.message + 1}", [loss.key])
+    what, name = "the tools", "tools"
     if loss.kind == VARIABLE:
-        what, ignoring = f"the variable {quoted([loss.key])}", loss.key
+        what, name = f"the variable {quoted([loss.key])}", loss.key
     elif loss.kind == REASONING:
-        what, ignoring = f"the reasoning of message {loss.message + 1}", "reasoning"
+        what, name = f"the reasoning of message {loss.message + 1}", "reasoning"
     elif loss.kind == CALLS:
-        what, ignoring = f"tool calls of message {loss.message + 1}", ""
+        what, name = f"tool calls of message {loss.message + 1}", ""
     elif loss.kind == CONTENT:
         role = messages[loss.message]["role"]
         what = f"the {'tool result' if role == 'tool' else role[:40] + ' text'} of message {loss.message + 1}"
-        ignoring = ""
-    remedy = "Pass a --chat-template that writes such parts"
+        name = ""
+    ways_out: list[str | Remedy] = ["pass a --chat-template that writes such parts"]
     if could_train_each:
-        remedy = "Pass --train-on each, which trains every answer as the last turn"
-    return RecordError(
-        f"{loss.kind} left out by the chat template",
-        f"the chat template leaves out {what}. {remedy}{f', or pass {ignore_flags([ignoring])}' if ignoring else ''}.",
-    )
+        ways_out = [Remedy({"train_on": "each"}, "to train every answer as the last turn")]
+    if name:
+        ways_out.append(ignoring([name]))
+    return Refusal(f"{loss.kind} left out by the chat template", f"the chat template leaves out {what}", *ways_out)

@@ -14,7 +14,7 @@ from varprep.encode.chat.samples import Unsure
 from varprep.encode.chat.spans import find_spans
 from varprep.encode.chat.tags import narrow_to_tags
 from varprep.encode.chat.trace import Span, Trace
-from varprep.encode.records.chats import Message
+from varprep.encode.records.chats import DATE, Message
 from varprep.errors import RecordError
 
 _DEFAULTS = {"tools": None, "documents": None, "add_generation_prompt": False}
@@ -34,10 +34,7 @@ class Renderer:
     def _compile(self) -> None:
         source, given, _, date, _ = self._state
         self._program = _compiled(source)
-        moment = datetime.fromisoformat(date)
-        # A function of our own, since a bound method would lead a template to the datetime.
-        clock = {"strftime_now": lambda form: moment.strftime(form)}
-        self._variables = self._program.variables | _DEFAULTS | clock | given
+        self._variables = self._program.variables | _DEFAULTS | _clock(date) | given
         self._markups: dict[str, TurnMarkup] = {}
 
     def __getstate__(self) -> tuple[Any, TurnMarkup]:
@@ -83,6 +80,8 @@ class Renderer:
         if arguments and (read := {key: value for key, value in arguments.items() if self.reads(key)}):
             markup = self._markup_with(read)
             variables.update(read)
+        if arguments and DATE in arguments:
+            variables.update(_clock(arguments[DATE]))
         variables["messages"] = markup.form.adapt(messages)
         if tools is not None:
             variables["tools"] = tools
@@ -105,6 +104,15 @@ class Renderer:
     def prompt(self, messages: list[Message], tools: list[Any] | None, arguments: Mapping[str, Any] | None) -> str:
         variables = self._variables_for(messages, tools, arguments)[0]
         return Trace(self._program, variables | {"add_generation_prompt": True}).text
+
+
+def _clock(date: str) -> dict[str, Any]:
+    try:
+        moment = datetime.fromisoformat(date)
+    except (TypeError, ValueError):
+        raise RecordError("wrong type", f"{DATE!r} is {str(date)[:40]!r}. Write it as 2025-06-28.") from None
+    # A function of our own, since a bound method would lead a template to the datetime.
+    return {"strftime_now": lambda form: moment.strftime(form)}
 
 
 def _compiled(source: str) -> Program:

@@ -6,7 +6,7 @@ holds Anthropic's parts, and none can lose a key unseen: `records/unused_keys.py
 
 | function | turns | into |
 |---|---|---|
-| `request` | the other columns, or a whole request | `messages`, `system`, `tools`, `chat_template_kwargs` |
+| `request` | a request, or other columns | `messages`, `system`, `tools`, `chat_template_kwargs`, `stored_prompt` |
 | `message` | a message | `role`, `content`, `reasoning_content`, `tool_calls` and so on |
 | `part` | an item of a content, or of `tool_calls` | a `type` and its keys, as below |
 | `tool` | an item of `tools` | `name`, `description`, `parameters`; or `tools`, for a group of them |
@@ -18,7 +18,10 @@ holds Anthropic's parts, and none can lose a key unseen: `records/unused_keys.py
 | `tool_result` | `content`, `tool_call_id`, `name` |
 | `settings` | `tools`, `chat_template_kwargs`; with neither, it is a part that holds only bookkeeping |
 
-A module with a `request` lists the columns that it reads in `COLUMNS`.
+`stored_prompt` names a part of the prompt that only the provider has, and makes the record a bad one.
+
+A module with a `request` lists in `COLUMNS` the columns whose text it reads, and in `SIGNS_OF_A_REQUEST` any other
+columns that it must see.
 """
 
 from collections.abc import Callable, Mapping
@@ -41,6 +44,7 @@ DIALECTS = (
 )
 
 COLUMNS = frozenset(name for dialect in DIALECTS for name in getattr(dialect, "COLUMNS", ()))
+SIGNS_OF_A_REQUEST = frozenset(name for dialect in DIALECTS for name in getattr(dialect, "SIGNS_OF_A_REQUEST", ()))
 
 
 def _translator(function: str) -> Callable[[Mapping[Any, Any]], Fields]:

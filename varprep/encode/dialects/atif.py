@@ -2,7 +2,8 @@
 
 from varprep.encode.records.keys import Fields, as_parts, drop, lift, put, rename
 
-COLUMNS = ("agent", "schema_version", "notes", "extra")
+COLUMNS = ("agent",)
+SIGNS_OF_A_REQUEST = ("schema_version",)
 _ROLES = {"system": "system", "user": "user", "agent": "assistant"}
 
 

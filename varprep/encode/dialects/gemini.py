@@ -3,16 +3,32 @@
 import json
 from typing import Any
 
-from varprep.encode.records.keys import Fields, drop, drop_setting, lift, rename
+from varprep.encode.records.keys import Fields, as_parts, drop, drop_setting, fields_of, lift, put, rename
 
 COLUMNS = ("system_instruction",)
+SIGNS_OF_A_REQUEST = ("config", "cached_content")
+_OF_THE_PROMPT = ("system_instruction", "tools", "cached_content")
 
 
 def request(fields: Fields) -> None:
+    if isinstance(fields.get("config"), dict):  # the SDK keeps parts of the prompt among its settings
+        config = fields_of(fields["config"])
+        if "contents" in fields or _is_of_the_sdk(config):
+            for key in [key for key in config if key in _OF_THE_PROMPT]:
+                put(fields, key, config.pop(key))
+            fields["config"] = config
+            rename(fields, "generation_config", "config")
     rename(fields, "messages", "contents", "candidates")
+    rename(fields, "stored_prompt", "cached_content")
     drop(fields, "prompt_feedback")
     drop_setting(fields, "tool_config", "function_calling_config")
     rename(fields, "system", "system_instruction")
+
+
+def _is_of_the_sdk(config: Fields) -> bool:
+    tools = [fields_of(tool) for tool in as_parts(config.get("tools")) if isinstance(tool, dict)]
+    has_functions = any("function_declarations" in tool for tool in tools)
+    return has_functions or "system_instruction" in config or "cached_content" in config
 
 
 def message(fields: Fields) -> None:

@@ -9,8 +9,14 @@ def request(fields: Fields) -> None:
     if "custom_id" in fields or "status_code" in fields:  # a line of a batch
         lift(fields, "body")
     rename(fields, "tools", "functions")
-    if str(fields.get("object")) == "chat.completion":
+    choices = fields.get("choices")
+    has_several = isinstance(choices, list) and len(choices) > 1 and all(map(_is_a_choice, choices))
+    if has_several or str(fields.get("object")) == "chat.completion":
         rename(fields, "messages", "choices")
+
+
+def _is_a_choice(item: object) -> bool:
+    return isinstance(item, dict) and isinstance(item.get("message"), dict)
 
 
 def message(fields: Fields) -> None:
@@ -19,6 +25,11 @@ def message(fields: Fields) -> None:
             fields["choices"] = choices[0]
             lift(fields, "choices")
         lift(fields, "message")
+    if fields.get("done") is True:  # Ollama
+        drop(fields, "done")
+        rename(fields, "finish_reason", "done_reason")
+    if fields.get("role") == "tool":
+        rename(fields, "name", "tool_name")  # Ollama
     if fields.get("role") == "function":
         fields["role"] = "tool"
     rename(fields, "tool_calls", "function_call")

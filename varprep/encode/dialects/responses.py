@@ -3,20 +3,31 @@
 from varprep.encode.records.keys import Fields, drop, drop_setting, is_blank, rename
 
 COLUMNS = ("instructions",)
+SIGNS_OF_A_REQUEST = ("previous_response_id", "object", "text", "reasoning")
+_UNFINISHED = ("incomplete", "failed", "cancelled", "in_progress", "queued")
 
 
 def request(fields: Fields) -> None:
+    is_request = "input" in fields and not fields.keys().isdisjoint(["model", "instructions", "previous_response_id"])
+    is_response = fields.get("object") == "response" or ("status" in fields and isinstance(fields.get("output"), list))
     rename(fields, "system", "instructions")
+    rename(fields, "stored_prompt", "previous_response_id")
     drop_setting(fields, "text", "format", "verbosity")
-    drop_setting(fields, "reasoning", "effort", "summary", "generate_summary")
-    if fields.get("object") == "response":
+    drop_setting(fields, "reasoning", "effort", "summary", "generate_summary", "context", "mode", "experimental")
+    if is_request or is_response:
+        rename(fields, "stored_prompt", *(key for key in ("conversation", "prompt") if _is_an_id(fields.get(key))))
+    if is_response:
         rename(fields, "messages", "output")
         _cut_off(fields)
         drop(fields, "incomplete_details")
-    elif "model" in fields and not {"messages", "contents"} & fields.keys():
+    elif is_request and not {"messages", "contents"} & fields.keys():
         rename(fields, "messages", "input")
         if isinstance(question := fields.get("messages"), str):
             fields["messages"] = [{"role": "user", "content": question}]
+
+
+def _is_an_id(value: object) -> bool:
+    return (isinstance(value, dict) and "id" in value) or (isinstance(value, str) and value.startswith("conv_"))
 
 
 def message(fields: Fields) -> None:
@@ -44,7 +55,7 @@ def message(fields: Fields) -> None:
 
 
 def _cut_off(fields: Fields) -> None:
-    if fields.get("status") == "incomplete":
+    if fields.get("status") in _UNFINISHED:
         rename(fields, "finish_reason", "status")
 
 

@@ -33,6 +33,9 @@ METADATA = "_metadata"
 UNKNOWN = "_unknown"
 """The keys that no dialect knows. Unless the template writes them, the record is bad."""
 
+DATE = "conversation_start_date"
+"""The variable for the day of a chat, in ISO form. A template that writes today's date gets this one instead."""
+
 
 class Chat(NamedTuple):
     messages: list[Message]

@@ -3,10 +3,11 @@
 import enum
 import functools
 import re
+from typing import Any
 
-from varprep.encode.records.keys import snake_case
+from varprep.encode.records.keys import snake_case, texts_in
 from varprep.encode.records.unpaired_labels import LABELS
-from varprep.encode.records.unused_keys import names_bookkeeping, names_media, names_setting
+from varprep.encode.records.unused_keys import count_words, names_bookkeeping, names_media, names_setting
 
 SHAPES = {
     "text": ("text",),
@@ -42,7 +43,7 @@ POSITIONS = ("position_ids", "input_pos")
 BOUNDARIES = ("seq_lengths", "seq_lens", "cu_seqlens")
 
 
-class Holds(enum.Enum):
+class ColumnKind(enum.Enum):
     """What a column holds. The values are for messages."""
 
     METADATA = "metadata"
@@ -73,35 +74,40 @@ _FORM = (
     r"|defs?|definitions?|specs?|schemas?|message|key))*"
 )
 _NUMBER = r"(_?\d+|_[a-j])?"
+_SAMPLING = re.compile(r"temperature|seed|(top|min)_[pk]|num_.*|.*_penalty")
 _ABOUT_THE_RECORD = re.compile(
     r"(original|orig|seed|reference|ref|gold|expected|ground|judge|grader|critic|annotator|reviewer|generation)_.*"
     r"|(.*_)?(info|attributes|stats|tags?|keywords?|categor(y|ies)|licen[cs]es?|authors?|titles?|notes?|comments?"
     r"|description|feedback|critique|review|remarks?|source|topics?|domain|subject|url|uri|citation|copyright|type)"
 )
+_PASSAGES = (
+    r"(context|passage|paragraph|document|transcript|excerpt|fact|premise|snippet)s?|article|evidence|story|ctxs?"
+)
+"""Text that a question is about, and that may well hold its answer."""
 _NAMES = {
-    Holds.FINISH: r"finish_reason|stop_reason|done_reason",
-    Holds.PROMPT_LENGTH: r"(.*_)?(prompt|answer|response|completion|input|output|context|prefix|source|src"
+    ColumnKind.FINISH: r"finish_reason|stop_reason|done_reason",
+    ColumnKind.PROMPT_LENGTH: r"(.*_)?(prompt|answer|response|completion|input|output|context|prefix|source|src"
     r"|target|label|loss|question|instruction|assistant)s?(_tokens?|_ids)?"
     r"_(len|lens|length|start|begin|end|offset|idx|index|size|pos|position|boundary|span)s?(_.*)?"
     r"|(n|num)_(prompt|prefix|context|input)_tokens|(prompt|prefix)_tokens|(len|length)_(of_)?(prompt|prefix)",
-    Holds.WEIGHT: r"((sample|sampling|example|record|instance|loss|train|training|importance|token|turn)_)*weights?"
-    r"|loss_scale",
-    Holds.MASK: r"(.*_)?masks?",
-    Holds.TRAIN: r"(is_|do_|should_)?(train|trainable|learn)(_on_.*)?",
-    Holds.EXCLUDE: r"(is_)?(deleted|removed|masked|excluded?|skip)",
-    Holds.PREFERENCE: r"(.*_)?(preference|preferred|winner|better)(_.*)?",
-    Holds.ROLE: r"role|from|speaker",
+    ColumnKind.WEIGHT: r"((sample|sampling|example|record|instance|loss|train|training|importance|token|turn)_)*"
+    r"weights?|loss_scale",
+    ColumnKind.MASK: r"(.*_)?masks?",
+    ColumnKind.TRAIN: r"(is_|do_|should_)?(train|trainable|learn)(_on_.*)?",
+    ColumnKind.EXCLUDE: r"(is_)?(deleted|removed|masked|excluded?|skip)",
+    ColumnKind.PREFERENCE: r"(.*_)?(preference|preferred|winner|better)(_.*)?",
+    ColumnKind.ROLE: r"role|from|speaker",
 }
 _PARTS = {
-    Holds.REJECTED: r"(rejected|dispreferred|(non|not)_preferred|negative|bad|worse)"
+    ColumnKind.REJECTED: r"(rejected|dispreferred|(non|not)_preferred|negative|bad|worse)"
     r"_(answer|response|completion|output|message)s?|rejected",
-    Holds.TOOLS: r"tools|functions|apis|toolset|(tool|function)(?=_)|(tool|function)_calls?",
-    Holds.SYSTEM: r"system|sys_prompt|system_(prompt|instruction)s?|developer_prompt",
-    Holds.REASONING: r"reasoning|rationale|thinking|think|thoughts?|cot|scratchpad|^explanation|^analysis",
-    Holds.OPTIONS: r"(options?|choices?|distractors?|endings?|alternatives|candidates)|^op[a-e]|^[a-j]",
-    Holds.ANSWER: r"(answer|response|completion|output|solution)s?|reply|replies|chosen|^target|^assistant",
-    Holds.CONTEXT: r"(context|input|instruction|prompt|question|passage|paragraph|document|hint|fact|premise|snippet)s?"
-    r"|article|query|problem|history|schema|evidence|story|background|table|docs|ctxs?",
+    ColumnKind.TOOLS: r"tools|functions|apis|toolset|(tool|function)(?=_)|(tool|function)_calls?",
+    ColumnKind.SYSTEM: r"system|sys_prompt|system_(prompt|instruction)s?|developer_prompt",
+    ColumnKind.REASONING: r"reasoning|rationale|thinking|think|thoughts?|cot|scratchpad|^explanation|^analysis",
+    ColumnKind.OPTIONS: r"(options?|choices?|distractors?|endings?|alternatives|candidates)|^op[a-e]|^[a-j]",
+    ColumnKind.ANSWER: r"(answer|response|completion|output|solution)s?|reply|replies|chosen|^target|^assistant",
+    ColumnKind.CONTEXT: _PASSAGES + r"|(input|instruction|prompt|question|hint|attachment)s?"
+    r"|query|problem|history|schema|background|table|docs|^code|(source|starter|buggy)_code|(task|prompt)_prefix",
 }
 _PATTERNS = [
     *((holds, re.compile(pattern)) for holds, pattern in _NAMES.items()),
@@ -109,14 +115,43 @@ _PATTERNS = [
 ]
 
 
+_PASSAGE_NAME = re.compile(rf"(.*_)?({_PASSAGES}){_FORM}{_NUMBER}")
+
+
 @functools.lru_cache(maxsize=4096)
-def suggested_by(column: str) -> Holds:
+def names_passage(column: str) -> bool:
+    return bool(_PASSAGE_NAME.fullmatch(snake_case(column))) and suggested_by(column) is ColumnKind.CONTEXT
+
+
+def is_setting(key: str, value: Any) -> bool:
+    """Whether a key of a request says how to answer, and is no part of the chat.
+
+    APIs keep adding such keys, so one that holds no running text counts, unless its name suggests a part.
+    """
+    if names_setting(key) or are_sampling_options(value):
+        return True
+    texts = list(texts_in(value))
+    if suggested_by(key) is ColumnKind.REASONING:
+        return not texts
+    is_free_name = suggested_by(key) in (ColumnKind.METADATA, ColumnKind.UNKNOWN)
+    return is_free_name and all(text.isascii() and " " not in text for text in texts)
+
+
+def are_sampling_options(value: Any) -> bool:
+    """Whether it is an object such as Ollama's `options`, which has a temperature or the like."""
+    if not isinstance(value, dict) or any(count_words(text) > 2 for text in texts_in(value)):
+        return False
+    return any(_SAMPLING.fullmatch(snake_case(key)) for key in value)
+
+
+@functools.lru_cache(maxsize=4096)
+def suggested_by(column: str) -> ColumnKind:
     name = snake_case(column)
     if names_media(name):
-        return Holds.MEDIA
+        return ColumnKind.MEDIA
     if name in LABELS:
-        return Holds.VERDICT
+        return ColumnKind.VERDICT
     if names_setting(name) or _ABOUT_THE_RECORD.fullmatch(name):
-        return Holds.METADATA
+        return ColumnKind.METADATA
     found = next((holds for holds, pattern in _PATTERNS if pattern.fullmatch(name)), None)
-    return found or (Holds.METADATA if names_bookkeeping(name) else Holds.UNKNOWN)
+    return found or (ColumnKind.METADATA if names_bookkeeping(name) else ColumnKind.UNKNOWN)

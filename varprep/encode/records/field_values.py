@@ -6,18 +6,14 @@ import functools
 import json
 import math
 import re
-import string
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from varprep.encode.records.keys import is_blank
-from varprep.errors import RecordError, UsageError
+from varprep.errors import RecordError
 
 Record = Mapping[str, Any]
 
-_ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 _OPENS_REPR = re.compile(r"""\s*[\[{][\s\[{(]*['"]""")
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _KINDS = {str: "text", bool: "true or false", int: "a number", float: "a number", list: "a list", dict: "an object"}
@@ -72,7 +68,9 @@ def wrong_type(what: str, value: Any, wanted: str) -> RecordError:
 
 def listed(names: Iterable[str]) -> str:
     shown = [repr(str(name)[:40]) for name in names]
-    return ", ".join(shown[:12] + ["..."] * (len(shown) > 12)) or "no fields"
+    if len(shown) > 12:
+        shown[12:] = ["..."]
+    return ", ".join(shown) or "no fields"
 
 
 def decoded(value: Any, what: str) -> Any:
@@ -119,54 +117,3 @@ def check_unicode(text: str) -> None:
     except UnicodeEncodeError as error:
         half = f"U+{ord(text[error.start]):04X}"
         raise RecordError("lone surrogate", f"the text holds {half}, half of a character. Fix the record.") from None
-
-
-@dataclass(frozen=True)
-class FormatString:
-    """Text with `{field}` in it. Where a `{field?}` is missing or blank, the text up to the next field is left out."""
-
-    parts: tuple[tuple[str, str | None], ...]
-    """Literal text, and the field that follows it."""
-
-    @classmethod
-    def parse(cls, written: str, flag: str) -> "FormatString":
-        text = re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], written)
-        remedy = "Write a field as {name}, and a brace as {{ or }}."
-        try:
-            parsed = list(string.Formatter().parse(text))
-        except ValueError:
-            raise UsageError(f"{flag} has a brace with no partner. {remedy}") from None
-        if any(name == "" or style or conversion for _, name, style, conversion in parsed):
-            raise UsageError(f"{flag} has braces that hold more or less than a field's name. {remedy}")
-        return cls(tuple((literal, name) for literal, name, _, _ in parsed))
-
-    @property
-    def names(self) -> list[str]:
-        return [name.removesuffix("?") for _, name in self.parts if name is not None]
-
-    @property
-    def optional(self) -> list[str]:
-        return [name.removesuffix("?") for _, name in self.parts if name is not None and name.endswith("?")]
-
-    def fill(self, record: Record) -> str:
-        pieces, is_skipped = [], False
-        for literal, name in self.parts:
-            if not is_skipped:
-                pieces.append(literal)
-            if name is not None:
-                is_skipped = name.endswith("?") and is_blank(value_of(record, name[:-1]))
-                if not is_skipped:
-                    pieces.append(_as_text(record, name.removesuffix("?")))
-        return "".join(pieces)
-
-
-def fits_format(value: Any) -> bool:
-    """Whether a `FormatString` can write it: text, a number, or a list of those, which gets a line for each."""
-    return all(type(item) in (str, int, float) for item in (value if type(value) is list else [value]))
-
-
-def _as_text(record: Record, name: str) -> str:
-    value = required(record, name)
-    if not fits_format(value):
-        raise wrong_type(repr(name), value, "text, a number or a list of those")
-    return "\n".join(map(str, value)) if type(value) is list else str(value)

@@ -38,6 +38,11 @@ def written(key: str) -> str:
     return key.written if isinstance(key, Key) else key
 
 
+def written_key(fields: Fields, name: str) -> str:
+    """How the record wrote the key that is now `name`."""
+    return next(written(key) for key in fields if key == name)
+
+
 def fields_of(value: Mapping[Any, Any]) -> Fields:
     # A table gives every object the keys of all the others in its column, as nulls.
     fields: Fields = {}
@@ -65,8 +70,7 @@ def rename(fields: Fields, new: str, *old: str) -> None:
     """Move the value of each of the `old` keys to `new`."""
     for name in old:
         if name in fields:
-            as_written = next(written(key) for key in fields if key == name)
-            put(fields, _key(new, as_written), fields.pop(name))
+            put(fields, _key(new, written_key(fields, name)), fields.pop(name))
 
 
 def lift(fields: Fields, name: str) -> bool:

@@ -10,18 +10,18 @@ from typing import Any
 from varprep.encode import dialects
 from varprep.encode.dialects import trainers
 from varprep.encode.records.chats import CUT_OFF, METADATA, PARTS, ROLES, UNKNOWN, WEIGHT, Message, Tools
+from varprep.encode.records.column_names import is_setting
 from varprep.encode.records.field_values import decoded, listed, truth_of, wrong_type
-from varprep.encode.records.keys import Fields, as_parts, fields_of, is_blank, rename, snake_case, written
-from varprep.encode.records.tools import read_call, read_calls, read_tools
-from varprep.encode.records.turns import partly_trained, tidied
+from varprep.encode.records.keys import Fields, as_parts, fields_of, is_blank, rename, snake_case, written, written_key
+from varprep.encode.records.refusals import RESHAPE, Refusal, ignoring, not_text, quoted
+from varprep.encode.records.tools import read_call, read_calls, read_tools, same_call
+from varprep.encode.records.turns import check_first_result, partly_trained, tidied, with_speakers
 from varprep.encode.records.unused_keys import (
     Ignored,
-    ignore_flags,
     is_bookkeeping,
     is_ignored,
+    is_unfinished,
     names_media,
-    names_setting,
-    not_text,
     refuse_unread,
     unread,
 )
@@ -49,18 +49,11 @@ _NEVER_IGNORED = frozenset(
     ]
 )
 """`--ignore text` is about a column, and must not empty every message."""
-_UNFINISHED = re.compile(
-    r"length|incomplete|max_(output_|new_)?tokens|.*context.*|content_filter(ed)?|safety|recitation|blocklist"
-    r"|prohibited_content|spii|malformed_.*|guardrail_intervened|error|abort(ed)?|cancelled|timeout"
-)
+_FAILURES = (("is_error", True), ("status", "error"))
 _NAMES_A_ROLE = re.compile(r"""(?i)['"]\s*(role|from)\s*['"]""")
 _OPENS_MESSAGES = re.compile(
     r"""\s*\[\s*\{\s*(['"])(role|from|content)\1\s*:(?=.*['"](content|value|role)['"])""", re.S
 )
-
-
-def is_unfinished(finish_reason: Any) -> bool:
-    return isinstance(finish_reason, str) and bool(_UNFINISHED.fullmatch(snake_case(finish_reason)))
 
 
 @dataclass
@@ -85,11 +78,17 @@ class MessageReader:
         self.tools: Tools = []
         self.variables: dict[str, Any] = {}
 
-    def read(self, given: Any, name: str) -> list[Message]:
+    def read_column(self, given: Any, name: str, *, is_answer: bool) -> list[Message]:
+        """The messages of a prompt's or an answer's column."""
+        if is_answer:
+            _refuse_alternatives(name, decoded(given, repr(name)))
+        return self.read(given, name, is_answer=is_answer)
+
+    def read(self, given: Any, name: str, *, is_answer: bool = False) -> list[Message]:
         """The messages of a list, of one message, of a whole request or response, or of any of these as text."""
         value = decoded(given, repr(name)) if type(given) is str else given
         if isinstance(value, dict):
-            return self._request(value, name)
+            return self._request(value, name, is_answer)
         if not isinstance(value, list):
             raise wrong_type(repr(name), value, "a list of messages")
         messages: list[Message] = []
@@ -105,11 +104,23 @@ class MessageReader:
             else:
                 messages += self._message(one)
                 is_plain = False
-        return messages if is_plain else tidied(messages)
+        if is_plain:
+            return messages
+        if not is_answer:
+            check_first_result(messages)
+        return tidied(messages if "name" in self.ignored else with_speakers(messages))
 
     def settings(self, columns: Mapping[str, Any]) -> Fields:
         """Take the system prompt, the tools and the variables from a request's keys. Gives the other keys."""
         fields = self._kept(dialects.request(columns))
+        if not is_blank(fields.get("stored_prompt")):
+            key = written_key(fields, "stored_prompt")
+            raise Refusal(
+                "missing history",
+                f"{quoted([key])} names a part of the prompt that the provider keeps, and that the record lacks",
+                "add that part with --map",
+                ignoring([key], "if the record holds all of it"),
+            )
         if not is_blank(system := fields.pop("system", None)):
             self._set_system(system)
         for name in VARIABLE_COLUMNS:
@@ -120,15 +131,17 @@ class MessageReader:
         self._take_tools_and_variables(fields)
         return fields
 
-    def _request(self, request: dict[str, Any], name: str) -> list[Message]:
+    def _request(self, request: dict[str, Any], name: str, is_answer: bool) -> list[Message]:
         if not _is_request(request):
-            return self.read([request], name)
+            return self.read([request], name, is_answer=is_answer)
         fields = self.settings(request)
-        messages = self.read(fields.pop("messages", []), name)
-        reason = next((key for key in fields if key == "finish_reason"), None)
-        if messages and reason and is_unfinished(fields[reason]):
-            messages[-1] = messages[-1] | {CUT_OFF: (written(reason), fields[reason])}
-        refuse_unread({key: value for key, value in fields.items() if not names_setting(key)}, self.ignored, repr(name))
+        _refuse_alternatives(written_key(fields, "messages"), fields["messages"])
+        messages = self.read(fields.pop("messages"), name, is_answer=is_answer)
+        if messages and is_unfinished(reason := fields.get("finish_reason")):
+            messages[-1] = messages[-1] | {CUT_OFF: (written_key(fields, "finish_reason"), reason)}
+        texts = [message["content"] for message in messages]
+        others = {key: value for key, value in fields.items() if not is_setting(key, value)}
+        refuse_unread(others, self.ignored, repr(name), texts.__contains__)
         return messages
 
     def _kept(self, fields: Fields) -> Fields:
@@ -187,7 +200,7 @@ class MessageReader:
             _add_thought(first, self._text(reasoning, "a message's reasoning"))
         # LangChain lists a call both among the parts and in `tool_calls`.
         first.calls += [call for call in calls if "id" not in call or call not in first.calls]
-        details = self._details(fields, role, content)
+        details = self._details(fields, role, content, first)
         if content is None and not (calls or reasoning or UNKNOWN in details or self._has_ignored(given)):
             raise RecordError(
                 "null field", f"a message of the role {role[:40]!r} has no content. Add it, or remove the message."
@@ -203,8 +216,8 @@ class MessageReader:
                 messages.append(message | details)
         return messages
 
-    def _details(self, fields: Fields, role: str, content: Any) -> Message:
-        """A message's keys beside what it says."""
+    def _details(self, fields: Fields, role: str, content: Any, said: _Content) -> Message:
+        """A message's keys beside what it says. `content` is as the record wrote it, and `said` as it was read."""
         details: Message = {}
         if role == "tool":
             rename(fields, "tool_call_id", "call_id")
@@ -213,9 +226,11 @@ class MessageReader:
         if not fields:
             return details
         if role == "assistant" and is_unfinished(fields.get("finish_reason")):
-            key = next(key for key in fields if key == "finish_reason")
-            details[CUT_OFF] = written(key), fields.pop(key)
-        if unknown := {written(k): value for k, value in unread(fields, self.ignored).items() if value != content}:
+            details[CUT_OFF] = written_key(fields, "finish_reason"), fields.pop("finish_reason")
+        lost = unread(fields, self.ignored, lambda value: value == content or _repeats(value, said))
+        if role == "tool" and not any(map(str.strip, said.texts)):  # only these say what became of the call
+            lost |= {key: value for key, value in fields.items() if (key, value) in _FAILURES}
+        if unknown := {written(key): value for key, value in lost.items()}:
             details[UNKNOWN] = unknown
         if metadata := {written(key): value for key, value in fields.items() if is_bookkeeping(key, value)}:
             details[METADATA] = metadata
@@ -226,7 +241,10 @@ class MessageReader:
         said = {trainers.ROLES.get(snake_case(key), snake_case(key)): v for key, v in given.items() if v is not None}
         is_round = {"user", "assistant"} <= said.keys() and said.keys().isdisjoint(["role", "content"])
         if not is_round or len(said) < sum(value is not None for value in given.values()):
-            if isinstance(kind := given.get("type"), str):
+            # An item that has text may be a turn of the chat, which nothing should leave out.
+            if isinstance(kind := given.get("type"), str) and (
+                is_blank(given.get("content")) or snake_case(kind) in self.ignored
+            ):
                 return self._unknown("an item", kind)
             raise RecordError("missing field", f"a message has no 'role' among {listed(given)}. Add one, with --map.")
         turns = [{"role": role, "content": said.pop(role)} for role in ("system", "user", "assistant") if role in said]
@@ -238,11 +256,8 @@ class MessageReader:
             return []
         if kind == "media" or names_media(snake_case(kind)):
             raise not_text(f"{what} of the type {kind[:40]!r}", [kind])
-        raise RecordError(
-            "unknown part",
-            f"{what} of the type {kind[:40]!r} would not reach the example. "
-            f"Reshape it with --map, or pass {ignore_flags([kind])}.",
-        )
+        cause = f"{what} of the type {kind[:40]!r} would not reach the example"
+        raise Refusal("unknown part", cause, RESHAPE, ignoring([kind]))
 
     def _parts(self, content: Any) -> list[_Content | Message]:
         """What the parts hold, in order: a content, and after each tool's result another."""
@@ -299,6 +314,33 @@ class MessageReader:
         raise wrong_type(what, value, "text")
 
 
+def _refuse_alternatives(name: str, answers: Any) -> None:
+    if isinstance(answers, list) and len(answers) > 1 and snake_case(name) in ("choices", "candidates"):
+        cause = f"{quoted([name])} has {len(answers)} answers to one request"
+        raise Refusal("several answers", cause, "make a record of each with --map")
+
+
+def _repeats(value: Any, said: _Content) -> bool:
+    """Whether a key's value is another spelling of the message's text, its reasoning or its calls."""
+    text = "".join(said.texts)
+    if isinstance(value, str):
+        return value.strip() in (text.strip(), "\n\n".join(said.thoughts).strip())
+    if not isinstance(value, list | dict):
+        return False
+    with contextlib.suppress(RecordError):
+        if text.lstrip().startswith(("{", "[")) and decoded(text, "") == value:
+            return True
+    with contextlib.suppress(RecordError):
+        if all(any(same_call(one, call) for call in said.calls) for one in read_calls(value, [], frozenset())):
+            return True
+    with contextlib.suppress(RecordError):
+        reader = MessageReader(frozenset())
+        again, *results = reader._parts(value)
+        if isinstance(again, _Content) and not (results or again.calls or reader.tools or reader.variables):
+            return {*again.texts, *again.thoughts} <= {*said.texts, *said.thoughts}
+    return False
+
+
 def _add_thought(content: _Content, reasoning: str) -> None:
     """Servers often give the same reasoning twice: as one string, and as parts."""
     if "".join(reasoning.split()) == "".join("".join(content.thoughts).split()):
@@ -320,11 +362,8 @@ def _assembled(role: str, content: _Content) -> Message:
         message["tool_calls"] = content.calls
     if role != "assistant" and (thoughts or content.calls):
         what = "reasoning" if thoughts else "tool_calls"
-        raise RecordError(
-            "unused field",
-            f"a message of the role {role[:40]!r} has {what}, as only an answer can. "
-            f"Reshape it with --map, or pass --ignore {what}.",
-        )
+        cause = f"a message of the role {role[:40]!r} has {what}, as only an answer can"
+        raise Refusal("unused field", cause, RESHAPE, ignoring([what]))
     return message
 
 

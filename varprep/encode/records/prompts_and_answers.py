@@ -5,35 +5,39 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from varprep.encode import dialects
 from varprep.encode.records.chats import IN_PROMPT, UNKNOWN, Chat, Message, same_message
-from varprep.encode.records.field_values import FormatString, Record, decoded, required, text_of, value_of
+from varprep.encode.records.field_values import Record, decoded, required, text_of, value_of
+from varprep.encode.records.format_strings import ColumnOrFormat, text_from
 from varprep.encode.records.keys import is_blank, snake_case, written
 from varprep.encode.records.messages import SETTING_COLUMNS, MessageReader, holds_messages
-from varprep.encode.records.shapes import Field, RecordSchema
+from varprep.encode.records.refusals import Refusal, ignoring, prefilled
+from varprep.encode.records.shapes import RecordSchema
 from varprep.encode.records.turns import tidied
 from varprep.encode.records.unused_columns import ColumnRule
-from varprep.encode.records.unused_keys import Ignored, unused_keys
+from varprep.encode.records.unused_keys import Ignored, unused_keys_error
 from varprep.errors import RecordError
 
+_REQUEST_COLUMNS = SETTING_COLUMNS | dialects.SIGNS_OF_A_REQUEST
 _ANSWER_HEADER = re.compile(r"(?:^|\n)(?:### ?)?(?:Assistant|ASSISTANT|Response):")
 
 
-class Plain(NamedTuple):
+class PromptAndAnswer(NamedTuple):
     prompt: str
     answer: str
 
 
-def read_plain(record: Record, rule: ColumnRule) -> list[Plain]:
+def read_plain(record: Record, rule: ColumnRule) -> list[PromptAndAnswer]:
     """One side for each answer, or none if the record is empty."""
     schema = rule.schema
     if schema.is_written_as_chat(record):
         raise _mixed("messages", "text")
-    answers = [_text(record, source) for source in schema.answers]
+    answers = [text_from(record, source) for source in schema.answers]
     rule.check(record)
     if schema.first is not None:
-        prompt = _text(record, schema.first)
+        prompt = text_from(record, schema.first)
         is_empty = not any(map(str.strip, answers) if schema.kind == "supervised" else answers)
-        return [] if is_empty else [Plain(prompt, answer) for answer in answers]
+        return [] if is_empty else [PromptAndAnswer(prompt, answer) for answer in answers]
     chosen, rejected = answers
     ends = [header.end() for header in _ANSWER_HEADER.finditer(chosen)]
     end = next((end for end in reversed(ends) if rejected.startswith(chosen[:end])), None)
@@ -43,7 +47,7 @@ def read_plain(record: Record, rule: ColumnRule) -> list[Plain]:
             "the two sides share no text that ends in a line starting 'Assistant:'. "
             "Name the prompt with --prompt-column.",
         )
-    return [Plain(answer[:end], answer[end:]) for answer in answers]
+    return [PromptAndAnswer(answer[:end], answer[end:]) for answer in answers]
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,8 @@ class ChatReader:
             prompt, answers = prompt[:-1], [prompt[-1:]]
         elif answers and prompt and answers[0] and same_message(prompt[-1], answers[0][0]):
             prompt = prompt[:-1]
+        elif answers and schema.is_log and prompt and answers[0] and _are_answers(prompt[-1], answers[0][0]):
+            raise prefilled(str(schema.answers[0]))
         if schema.kind != "supervised" and not all(answer and answer[0]["role"] == "assistant" for answer in answers):
             raise RecordError("no answer", "the judged answer is not the assistant's turn. Fix or remove the record.")
         if reader.system or self.system:
@@ -85,15 +91,15 @@ class ChatReader:
         tools, variables = reader.tools or None, reader.variables or None
         if not answers:
             return [Chat(prompt, tools, variables)]
-        # A chat's earlier answers are trained, as are those of Alpaca's history. A prompt's are not.
-        if schema.kind != "supervised" or schema.form == "prompt-completion":
+        # The earlier answers of a chat, a request and Alpaca's history are trained. A prompt's are not.
+        if schema.kind != "supervised" or schema.shape == "prompt-completion":
             prompt = [one | {IN_PROMPT: True} if one["role"] == "assistant" else one for one in prompt]
         return [Chat(_followed(prompt, answer), tools, variables) for answer in answers]
 
     def _other_columns(self, record: Record, reader: MessageReader) -> Record:
         """Has the reader take the system prompt, the tools and the variables. Gives the columns that remain."""
         others = self.rule.unread(record)
-        if SETTING_COLUMNS.isdisjoint(map(snake_case, others)):
+        if _REQUEST_COLUMNS.isdisjoint(map(snake_case, others)):
             return others
         return {written(key): value for key, value in reader.settings(others).items()}
 
@@ -108,7 +114,7 @@ class ChatReader:
             return reader.read(required(record, name), name)
         parts = [text_of(record, name)]
         if name != "input" and not is_blank(value_of(record, "input")):
-            parts.append(_text(record, "input"))
+            parts.append(text_from(record, "input"))
         history = _history(value_of(record, "history"), reader)
         return [*history, {"role": "user", "content": "\n".join(filter(None, parts))}]
 
@@ -122,11 +128,12 @@ class ChatReader:
             return [prompt[0] | {"content": own["content"]}, *prompt[1:]]
         if prompt[0]["role"] == "developer":
             return [own, *prompt]
-        raise RecordError(
-            "two prompts",
-            "the 'system' column differs from the chat's own system message. "
-            "Join them with --map, or pass --ignore system to leave the column out.",
-        )
+        cause = "the 'system' column differs from the chat's own system message"
+        raise Refusal("two prompts", cause, "join them with --map", ignoring(["system"], "to leave the column out"))
+
+
+def _are_answers(*messages: Message) -> bool:
+    return all(message["role"] == "assistant" for message in messages)
 
 
 def _followed(prompt: list[Message], answer: list[Message]) -> list[Message]:
@@ -139,17 +146,12 @@ def _mixed(found: str, wanted: str) -> RecordError:
     return RecordError("another shape", message)
 
 
-def _text(record: Record, source: Field) -> str:
-    if isinstance(source, FormatString):
-        return source.fill(record)
-    value = required(record, source)
-    return str(value) if type(value) is int else text_of(record, source)
-
-
-def _turns(record: Record, source: Field, role: str, schema: RecordSchema, reader: MessageReader) -> list[Message]:
+def _turns(
+    record: Record, source: ColumnOrFormat, role: str, schema: RecordSchema, reader: MessageReader
+) -> list[Message]:
     if isinstance(source, str) and schema.has_messages(record, source):
-        return reader.read(required(record, source), source)
-    return [{"role": role, "content": _text(record, source)}]
+        return reader.read_column(required(record, source), source, is_answer=role == "assistant")
+    return [{"role": role, "content": text_from(record, source)}]
 
 
 def _history(given: Any, reader: MessageReader) -> list[Message]:
@@ -188,7 +190,7 @@ def _share_prompt(prompt: list[Message], sides: list[list[Message]]) -> tuple[li
             and shared < min(len(chosen), len(rejected)) - 1
             and chosen[shared]["content"] == rejected[shared]["content"]
         ):
-            raise unused_keys("the prompt of one side", differing)
+            raise unused_keys_error("the prompt of one side", differing)
     if not shared or any(side[shared]["role"] != "assistant" for side in sides):
         raise RecordError(
             "no prompt", "the two sides answer different turns. Fix the record, or name a --prompt-column."

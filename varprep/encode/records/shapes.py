@@ -7,17 +7,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from varprep.encode.records import column_names
-from varprep.encode.records.column_names import SHAPES, Holds, suggested_by
-from varprep.encode.records.field_values import FormatString, Record, fold, key_for, keys_in, listed, value_of
+from varprep.encode.records.column_names import SHAPES, ColumnKind, suggested_by
+from varprep.encode.records.field_values import Record, fold, key_for, keys_in, listed, value_of
+from varprep.encode.records.format_strings import ColumnOrFormat, FormatString, names_in
 from varprep.encode.records.keys import is_blank, snake_case, texts_in
 from varprep.encode.records.messages import SETTING_COLUMNS, holds_messages, roles_in
 from varprep.encode.records.text_column import only_text_column
 from varprep.encode.records.unpaired_labels import LABELS, are_verdicts, neutral_spellings, verdict_of
 from varprep.errors import RecordError, UsageError, VarprepError
 from varprep.options.encoding import EncodeOptions
-
-Field = str | FormatString
-"""A column's name, or text built from columns."""
 
 _BESIDE_IDS = ("labels", "attention_mask", *column_names.LOSS_MASKS, *column_names.POSITIONS, *column_names.BOUNDARIES)
 _TELLING = frozenset(
@@ -27,18 +25,14 @@ _TELLING = frozenset(
 _ANSWERED = ("prompt-completion", "alpaca", "messages", "sharegpt")
 
 
-def names_in(source: Field) -> list[str]:
-    return [source] if isinstance(source, str) else source.names
-
-
 @dataclass(frozen=True)
 class RecordSchema:
     shape: str
     form: str
     """The shape in which the text is written: for preference data, that of its prompt ("pairs" if it is implicit)."""
-    first: Field | None
+    first: ColumnOrFormat | None
     """The main column: the text, the ids, the chat or the prompt."""
-    answers: tuple[Field, ...] = ()
+    answers: tuple[ColumnOrFormat, ...] = ()
     label: str | None = None
     rivals: frozenset[str] | None = None
     """Columns that would make a record another shape's. None when flags chose the columns."""
@@ -52,6 +46,11 @@ class RecordSchema:
     @property
     def kind(self) -> str:
         return "supervised" if self.shape in _ANSWERED else self.shape
+
+    @property
+    def is_log(self) -> bool:
+        """Whether the records are requests with their responses. The two are one chat, whatever their columns."""
+        return self.shape in ("messages", "sharegpt") and bool(self.answers)
 
     @property
     def needed(self) -> list[str]:
@@ -73,7 +72,7 @@ class RecordSchema:
         """Whether a column is read, or could show that a record has another shape."""
         return self.reads(key) or fold(key) in _TELLING or fold(key) in LABELS
 
-    def has_messages(self, record: Record, source: Field | None) -> bool:
+    def has_messages(self, record: Record, source: ColumnOrFormat | None) -> bool:
         """Whether a prompt or an answer is written as messages. Text that spells some is text, unless most of its
         column does, as in a CSV file."""
         if not isinstance(source, str):
@@ -108,7 +107,7 @@ class RecordSchema:
 
 def find_schema(sample: Sequence[Record], options: EncodeOptions, *, has_template: bool) -> RecordSchema:
     """The schema that the flags ask for, or else the one that most of the sample has."""
-    records = list({_signature(record): record for record in reversed(sample)}.values())[::-1]
+    records = list({keys_and_types(record): record for record in reversed(sample)}.values())[::-1]
     keys = keys_in(records)
     prompt = _source(options.prompt_column, options.prompt_format, "prompt")
     answer = _source(options.completion_column, options.completion_format, "completion")
@@ -120,6 +119,8 @@ def find_schema(sample: Sequence[Record], options: EncodeOptions, *, has_templat
         schema = _lay_out(form, named, answer, sample, options, is_free)
     elif guessed := _chat_or_question(sample, options, has_template):
         schema = _lay_out(*guessed, sample, options, is_free)
+        if schema.shape == "prompt-completion" and isinstance(schema.first, str) and schema.first != "prompt":
+            schema = dataclasses.replace(schema, shape="messages")
     elif options.shape:
         schema = _lay_out("prompt-completion", None, None, sample, options, is_free)
     else:
@@ -130,7 +131,7 @@ def find_schema(sample: Sequence[Record], options: EncodeOptions, *, has_templat
             continue
         fault = f"no column {name!r}: the records have {listed(keys)}."
         if (name, None) in (("prompt", prompt), ("completion", answer)) and (prompt or answer):
-            whole = " To train on all of one column, pass --text-column instead." * (name == "completion")
+            whole = " To train on all of one column, pass --text-column instead." if name == "completion" else ""
             raise UsageError(f"{fault} Say what the {name} is with --{name}-format or --{name}-column.{whole}")
         raise VarprepError(f"{fault} Name the right one with {_flags_for(schema)}.")
     if schema.kind in ("text", "tokenized"):
@@ -157,7 +158,7 @@ def _mostly_messages(values: Sequence[object]) -> bool:
 
 def _chat_or_question(
     sample: Sequence[Record], options: EncodeOptions, has_template: bool
-) -> tuple[str, Field, Field | None] | None:
+) -> tuple[str, ColumnOrFormat, ColumnOrFormat | None] | None:
     """The form and the columns of records under names of no shape. A column that holds messages is a chat."""
     kept = {*map(fold, options.keep)}
     keys = {fold(key): key for key in reversed(keys_in(sample)) if fold(key) not in kept}
@@ -177,7 +178,7 @@ def _chat_or_question(
 
 def _question_and_answer(
     sample: Sequence[Record], options: EncodeOptions, has_template: bool
-) -> tuple[str, Field, Field] | None:
+) -> tuple[str, ColumnOrFormat, ColumnOrFormat] | None:
     """The form and the columns of records that have one question and one answer, under names of no shape."""
     present = _present(sample) - {*map(fold, options.keep)}
     questions = [name for name in column_names.QUESTIONS if name in present]
@@ -193,17 +194,17 @@ def _question_and_answer(
     others = [name for name in (*column_names.ALPACA_COLUMNS, "system", "tools") if name != questions[0]]
     if has_template or options.as_chat or any(any(_values(sample, name)) for name in others):
         return "alpaca", questions[0], answers[0]
-    return "prompt-completion", FormatString((("", questions[0]), ("\n", None))), answers[0]
+    return "prompt-completion", FormatString(rf"{{{questions[0]}}}\n"), answers[0]
 
 
-def _source(column: str | None, written: str | None, part: str) -> Field | None:
+def _source(column: str | None, written: str | None, part: str) -> ColumnOrFormat | None:
     if column is not None and written is not None:
         raise UsageError(f"--{part}-column and --{part}-format don't go together. Use {{{column}}} in the format.")
     return column if written is None else FormatString.parse(written, f"--{part}-format")
 
 
 def _asked_form(
-    options: EncodeOptions, prompt: Field | None, answer: Field | None, sample: Sequence[Record]
+    options: EncodeOptions, prompt: ColumnOrFormat | None, answer: ColumnOrFormat | None, sample: Sequence[Record]
 ) -> str | None:
     sides = _sides(_present(sample))
     has_pairs = sides is not None and fold(options.messages_column) not in sides
@@ -222,7 +223,7 @@ def _asked_form(
             raise UsageError(
                 "--chosen-column and --rejected-column are for pairs, and the other flags for another shape."
             )
-        asked = [("pairs",)] * max(len(asked), 1)
+        asked = [("pairs",) for _ in asked] or [("pairs",)]
     if len(asked) > 1:
         raise UsageError("Choose one of --text-column, --messages-column, and the prompt and completion flags.")
     if options.shape in (None, "unpaired"):
@@ -252,8 +253,8 @@ def _ends_in_answer(sample: Sequence[Record], column: str) -> bool:
 
 def _found_form(sample: Sequence[Record], options: EncodeOptions) -> str | None:
     votes: Counter[str] = Counter()
-    examples = {_signature(record): record for record in sample}
-    for signature, count in Counter(map(_signature, sample)).items():
+    examples = {keys_and_types(record): record for record in sample}
+    for signature, count in Counter(map(keys_and_types, sample)).items():
         shapes = [shape for shape in _fitting(examples[signature]) if not options.shape or shape in _ANSWERED]
         votes[" and ".join(shapes)] += count if shapes else 0
     if not +votes:
@@ -268,14 +269,14 @@ def _found_form(sample: Sequence[Record], options: EncodeOptions) -> str | None:
 
 def _lay_out(
     form: str,
-    named: Field | None,
-    answer: Field | None,
+    named: ColumnOrFormat | None,
+    answer: ColumnOrFormat | None,
     sample: Sequence[Record],
     options: EncodeOptions,
     is_free: bool,
 ) -> RecordSchema:
     shape = form
-    answers: tuple[Field, ...] = (answer,) if answer else SHAPES[form][1:]
+    answers: tuple[ColumnOrFormat, ...] = (answer,) if answer else SHAPES[form][1:]
     if form == "pairs":
         chosen, rejected = _sides(_present(sample)) or SHAPES["pairs"]
         answers = sides = options.chosen_column or chosen, options.rejected_column or rejected
@@ -302,7 +303,12 @@ def _logged_answer(sample: Sequence[Record], chat: str, options: EncodeOptions) 
     """The one column that answers chats which end with the question, if there is one."""
     free = _present(sample) - {*map(fold, (chat, *options.keep))}
     names = [name for name in column_names.LOGGED_ANSWERS if name in free]
-    names = [name for name in names if suggested_by(name) == Holds.ANSWER or _mostly_messages(_values(sample, name))]
+    names = [
+        name for name in names if suggested_by(name) == ColumnKind.ANSWER or _mostly_messages(_values(sample, name))
+    ]
+    if not names:  # a response under another name, such as Bedrock's `modelOutput`
+        others = [key for key in keys_in(sample) if fold(key) in free and suggested_by(key) == ColumnKind.ANSWER]
+        names = [key for key in others if _mostly_messages(_values(sample, key))]
     return tuple(names) if len(names) == 1 else ()
 
 
@@ -326,7 +332,7 @@ def _question_column(sample: Sequence[Record], sides: Sequence[str]) -> str | No
     return name if 2 * lacking > len(sample) else None
 
 
-def _prompt_form(sample: Sequence[Record], sides: Sequence[Field]) -> str:
+def _prompt_form(sample: Sequence[Record], sides: Sequence[ColumnOrFormat]) -> str:
     present = _present(sample) - {*map(fold, sides)}
     forms = ("sharegpt", "prompt-completion", "messages", "alpaca")
     return next((form for form in forms if SHAPES[form][0] in present), "pairs")
@@ -365,7 +371,7 @@ def _folded(keys: tuple[str, ...]) -> frozenset[str]:
     return frozenset(map(fold, keys))
 
 
-def _signature(record: Record) -> tuple[object, ...]:
+def keys_and_types(record: Record) -> tuple[object, ...]:
     return (*record, *map(type, record.values()))
 
 
@@ -375,6 +381,8 @@ def _present(records: Sequence[Record]) -> set[str]:
 
 def _fitting(record: Record) -> list[str]:
     present = _present([record])
+    if isinstance(value_of(record, "text"), dict):  # the format that a request to OpenAI's Responses asks for
+        present.remove("text")
     shapes = [
         shape for shape, names in SHAPES.items() if (_sides(present) if shape == "pairs" else present >= {*names})
     ]

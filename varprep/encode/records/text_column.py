@@ -3,21 +3,30 @@
 import re
 from collections.abc import Sequence
 
-from varprep.encode.records.column_names import OTHER_TEXT, Holds, suggested_by
+from varprep.encode.records.column_names import ANSWERS, OTHER_TEXT, QUESTIONS, ColumnKind, suggested_by
 from varprep.encode.records.field_values import Record, fold, keys_in, listed
 from varprep.encode.records.keys import snake_case, texts_in
 from varprep.encode.records.messages import holds_messages
 from varprep.errors import UsageError
 
 _ID = re.compile(r"(.*_)?(u?u?id|guid|ids|idx|index|key|hash|sha\d*|url|uri|path|filename|version)")
-_ANSWERS = (Holds.ANSWER, Holds.REJECTED)
-_PARTS = (*_ANSWERS, Holds.CONTEXT, Holds.OPTIONS, Holds.SYSTEM, Holds.REASONING, Holds.TOOLS, Holds.ROLE)
+_ANSWERS = (ColumnKind.ANSWER, ColumnKind.REJECTED)
+_PARTS = (
+    *_ANSWERS,
+    ColumnKind.CONTEXT,
+    ColumnKind.OPTIONS,
+    ColumnKind.SYSTEM,
+    ColumnKind.REASONING,
+    ColumnKind.TOOLS,
+    ColumnKind.ROLE,
+)
 
 
 def only_text_column(sample: Sequence[Record], telling: frozenset[str], keep: Sequence[str]) -> str:
     """The one column of strings, unless something suggests that it is an id or only a part of the example."""
     keys = keys_in(sample)
     texts = {fold(key): key for record in sample for key, value in record.items() if isinstance(value, str)}
+    texts = {name: key for name, key in texts.items() if not _describes_the_file(key, sample)} or texts
     kept = set(map(fold, keep))
     candidates = [key for name, key in texts.items() if len(texts) == 1 or name not in kept]
     doubt = ""
@@ -34,6 +43,8 @@ def only_text_column(sample: Sequence[Record], telling: frozenset[str], keep: Se
         doubt = _doubt(candidates[0], siblings, sample, telling)
         if not doubt:
             return candidates[0]
+    if answers := [key for key in keys if fold(key) in ANSWERS and type(sample[0].get(key)) is int]:
+        raise UsageError(_about_numbers(keys, answers[0]))
     lists = [value for value in sample[0].values() if isinstance(value, list) and value]
     is_wrapper = len(sample) == 1 and any(isinstance(value[0], dict) for value in lists)
     raise UsageError(
@@ -41,6 +52,28 @@ def only_text_column(sample: Sequence[Record], telling: frozenset[str], keep: Se
         "--messages-column, --prompt-column with --completion-column, "
         "or --prompt-format with --completion-format; or reshape the records with --map."
         + (" If one key holds the records, name it with --field." if is_wrapper else "")
+    )
+
+
+def _describes_the_file(column: str, sample: Sequence[Record]) -> bool:
+    """Whether it is metadata that every record has alike, as the other keys of a JSON wrapper are."""
+    first = sample[0].get(column)
+    is_named_so = suggested_by(column) is ColumnKind.METADATA
+    return is_named_so and len(sample) > 1 and all(record.get(column) == first for record in sample)
+
+
+def _about_numbers(keys: Sequence[str], answer: str) -> str:
+    question = next((key for key in keys if fold(key) in QUESTIONS), "QUESTION")
+    cause = f"can't tell what to tokenize among {listed(keys)}: {answer!r} holds numbers"
+    if options := [key for key in keys if suggested_by(key) is ColumnKind.OPTIONS]:
+        return (
+            f"{cause}, which seem to count the options in {listed(options)}. Number those alike in --prompt-format, "
+            f"as in {{{options[0]}:0}} or {{{options[0]}:1}}, and pass --completion-column {answer}; "
+            "or reshape the records with --map."
+        )
+    return (
+        f"{cause}, which may stand for classes. If they are the answers, pass --prompt-column {question} "
+        f"--completion-column {answer}; to train one column as plain text, pass --text-column."
     )
 
 
@@ -55,6 +88,6 @@ def _doubt(column: str, siblings: Sequence[str], sample: Sequence[Record], telli
         values = [record.get(key) for record in sample]
         if fold(key) in telling or suggested_by(key) in _ANSWERS:
             return f"{key!r} looks like a part of the example"
-        if any(map(holds_messages, values)) or (suggested_by(key) != Holds.METADATA and any(texts_in(values))):
+        if any(map(holds_messages, values)) or (suggested_by(key) != ColumnKind.METADATA and any(texts_in(values))):
             return f"{key!r} holds text too"
     return ""

@@ -83,10 +83,10 @@ def read_call(fields: Fields, tools: Tools, ignored: Ignored, *, is_text: bool =
     rename(fields, "arguments", "parameters", "input", "args")
     rename(fields, "id", "call_id", "tool_call_id")
     name, given, call_id = fields.pop("name", None), fields.pop("arguments", ""), fields.pop("id", "")
-    refuse_unread(fields, ignored, "a tool call")
     if not isinstance(name, str) or not name.strip():
         raise RecordError("missing field", "a tool call has no function name. Add it, or remove the call.")
     arguments = {} if given == "" else decoded(given, "a tool call's 'arguments'")
+    refuse_unread(fields, ignored, "a tool call", lambda value: value == arguments)
     if not isinstance(arguments, dict):
         raise wrong_type("a tool call's 'arguments'", arguments, "an object")
     if not isinstance(call_id, str | int):
@@ -96,6 +96,11 @@ def read_call(fields: Fields, tools: Tools, ignored: Ignored, *, is_text: bool =
         arguments = _without_undeclared_nulls(arguments, _get(declared, "parameters"))
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}
     return call if call_id == "" else {"id": call_id, **call}
+
+
+def same_call(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Whether two calls that have been read name one function with the same arguments, nulls aside."""
+    return bool(_without_nulls(one["function"]) == _without_nulls(other["function"]))
 
 
 def _without_undeclared_nulls(value: Any, schema: Any) -> Any:

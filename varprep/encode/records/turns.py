@@ -24,12 +24,43 @@ def tidied(messages: list[Message]) -> list[Message]:
     return turns
 
 
+def with_speakers(messages: list[Message]) -> list[Message]:
+    """Where several speakers share a role, their names are a part of the chat, which the template must write."""
+    named = [(message["role"], name) for message in messages if (name := _speaker(message))]
+    roles = [role for role, _ in set(named)]
+    if len(roles) == len(set(roles)):
+        return messages
+    marked = []
+    for message in messages:
+        name = _speaker(message)
+        if name and roles.count(message["role"]) > 1 and not message["content"].lstrip("[*< ").startswith(name):
+            message = message | {UNKNOWN: {**message.get(UNKNOWN, {}), "name": name}}
+        marked.append(message)
+    return marked
+
+
+def _speaker(message: Message) -> str | None:
+    name = message[METADATA].get("name") if METADATA in message else None
+    return name if isinstance(name, str) and message["role"] in ("user", "assistant") else None
+
+
+def check_first_result(messages: list[Message]) -> None:
+    """Refuse a chat that has the result of a call before any answer."""
+    for message in messages:
+        if message["role"] == "assistant":
+            return
+        if "tool_call_id" in message:
+            raise _unmatched("a tool's result comes before any call, so the start of the chat is missing")
+
+
 def partly_trained() -> RecordError:
     return RecordError("wrong weight", "only a part of one turn is marked as trained. Give the whole turn one mark.")
 
 
 def _goes_on(answer: Message, following: Message) -> bool:
     """A turn is reasoning, then text, then calls. Two texts are one turn only if they carry one id."""
+    if all("is_chunk" in message.get(METADATA, {}) for message in (answer, following)):
+        raise RecordError("two answers in a row", "an answer is in the chunks of a stream. Add them up with --map.")
     if not answer["content"] and "tool_calls" not in answer:
         return True
     if "tool_calls" in following and not following["content"] and "reasoning_content" not in following:

@@ -6,7 +6,7 @@ Any other column is metadata. So is one that only repeats what the example says,
 import contextlib
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,21 +14,38 @@ import numpy as np
 
 from varprep.encode.dialects.trainers import ROLES as ROLE_NAMES
 from varprep.encode.records.chats import ROLES, Message
-from varprep.encode.records.column_names import LOSS_MASKS, SIDES, Holds, suggested_by
-from varprep.encode.records.column_remedies import refusal
+from varprep.encode.records.column_names import (
+    LOSS_MASKS,
+    SIDES,
+    ColumnKind,
+    are_sampling_options,
+    names_passage,
+    suggested_by,
+)
+from varprep.encode.records.column_remedies import column_refusal
 from varprep.encode.records.field_values import Record, decoded, fold, keys_in, truth_of, value_of
 from varprep.encode.records.keys import is_blank, leaves, snake_case, texts_in
-from varprep.encode.records.messages import MessageReader, holds_messages, is_unfinished
+from varprep.encode.records.messages import MessageReader, holds_messages
 from varprep.encode.records.shapes import RecordSchema
 from varprep.encode.records.tools import holds_tools
 from varprep.encode.records.unpaired_labels import LABELS, are_classes, verdict_of
-from varprep.encode.records.unused_keys import count_words
+from varprep.encode.records.unused_keys import count_words, is_unfinished
 from varprep.errors import RecordError
 from varprep.options.encoding import EncodeOptions
 
 _PASSAGE = 15  # words. Beside a question and its answer, a longer text under any name may be what they are about.
-_MARKS = (Holds.WEIGHT, Holds.MASK, Holds.TRAIN, Holds.EXCLUDE)
-_BESIDE_TEXT = (*_MARKS, Holds.ANSWER, Holds.REJECTED, Holds.ROLE, Holds.PROMPT_LENGTH, Holds.MEDIA, Holds.MESSAGES)
+_TEMPLATE_WORDS = 50  # the most that a rendering of the example adds to it
+_MARKS = (ColumnKind.WEIGHT, ColumnKind.MASK, ColumnKind.TRAIN, ColumnKind.EXCLUDE)
+_BESIDE_TEXT = (
+    *_MARKS,
+    ColumnKind.ANSWER,
+    ColumnKind.REJECTED,
+    ColumnKind.ROLE,
+    ColumnKind.PROMPT_LENGTH,
+    ColumnKind.MEDIA,
+    ColumnKind.MESSAGES,
+)
+_GROUP_OF_METADATA = re.compile(r"(.*_)?(meta|metadata|info|attributes)")
 _SWITCH_VALUES = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high", "think", "no_think")
 _PLACEHOLDER = re.compile(r"<\|?(image|img|audio|video)")
 _MEDIA_FILE = re.compile(r"(?i)\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp3|flac|mp4|webm)\Z")
@@ -44,9 +61,12 @@ class ColumnRule:
     """Beside plain text, those that hold messages in the first records."""
     is_answer_named: bool
     """Whether flags chose what to train. The user then knows of the answers that were not chosen."""
+    has_template: bool
 
     @classmethod
-    def of(cls, schema: RecordSchema, sample: Sequence[Record], options: EncodeOptions) -> "ColumnRule":
+    def of(
+        cls, schema: RecordSchema, sample: Sequence[Record], options: EncodeOptions, has_template: bool
+    ) -> "ColumnRule":
         accounted = {*map(fold, [*options.keep, *options.token_column, *filter(None, [options.weight_column])])}
         for name in LABELS:
             if are_classes([value for record in sample if (value := value_of(record, name)) is not None]):
@@ -58,7 +78,7 @@ class ColumnRule:
         chats = [key for key in beside_text if any(holds_messages(record.get(key)) for record in sample)]
         flags = ("text_column", "messages_column", "completion_column", "completion_format", "chosen_column")
         is_named = options.shape == "text" or any(getattr(options, flag) for flag in flags)
-        return cls(schema, frozenset(accounted), frozenset(chats), is_named)
+        return cls(schema, frozenset(accounted), frozenset(chats), is_named, has_template)
 
     @functools.cached_property
     def _is_unread(self) -> dict[str, bool]:
@@ -84,7 +104,7 @@ class ColumnRule:
 
     def is_harmless(self, key: str, sample: Sequence[Record]) -> bool:
         """Whether a table's column can go undecoded: by its name and its type, no value of it could matter."""
-        if self.schema.looks_at(key) or suggested_by(key) not in (Holds.METADATA, Holds.UNKNOWN):
+        if self.schema.looks_at(key) or suggested_by(key) not in (ColumnKind.METADATA, ColumnKind.UNKNOWN):
             return False
         values = [value for record in sample if (value := record.get(key)) is not None][:20]
         # Beside ids, a list of numbers may be a mask.
@@ -100,16 +120,16 @@ class ColumnRule:
                 return
             columns = self.unread(record)
             example = [value for key, value in record.items() if key not in columns]
-        judge = _Judge(self, record, example, all(side and side[-1]["role"] == "assistant" for side in sides))
+        check = _RecordCheck(self, record, example, all(side and side[-1]["role"] == "assistant" for side in sides))
         needed = {}
         for key, value in columns.items():
-            if (holds := judge.needed_as(key, value)) and fold(key) not in self.accounted:
+            if (holds := check.needed_as(key, value)) and fold(key) not in self.accounted:
                 needed[key] = holds
         if needed:
-            raise refusal(needed, record, self.schema)
+            raise column_refusal(needed, record, self.schema, self.has_template)
 
 
-class _Judge:
+class _RecordCheck:
     """Says, for one record, what its example needs an unused column as."""
 
     def __init__(self, rule: ColumnRule, record: Record, example: Any, is_answered: bool) -> None:
@@ -127,107 +147,160 @@ class _Judge:
                 value = [[one["content"], one.get("reasoning_content"), one.get("tool_calls")] for one in messages]
         return all(" ".join(str(leaf).split()) in self._said for leaf in leaves(value))
 
-    def needed_as(self, key: str, value: Any) -> Holds | None:
+    def needed_as(self, key: str, value: Any) -> ColumnKind | None:
         kind, holds = self._schema.kind, suggested_by(key)
         if kind == "tokenized":
             return self._beside_ids(key, value, holds)
         if kind == "text":
             return self._beside_text(key, value, holds) if self._rule.could_refuse(key) else None
-        if holds is Holds.METADATA and not isinstance(value, list):
-            return Holds.MEDIA if isinstance(value, str) and self._is_missing_image(value) else None
+        if holds is ColumnKind.METADATA and not isinstance(value, list):
+            return self._as_metadata(key, value) if isinstance(value, str | dict) else None
         if is_blank(value):
             return None
         if holds in _MARKS:
             return holds if _changes_training(holds, value) else None
-        if holds is Holds.MEDIA or (isinstance(value, str) and self._is_missing_image(value)):
-            return None if isinstance(value, int | float) else Holds.MEDIA
-        if holds is Holds.FINISH:
+        if holds is ColumnKind.MEDIA or (isinstance(value, str) and self._is_missing_image(value)):
+            return None if isinstance(value, int | float) else ColumnKind.MEDIA
+        if holds is ColumnKind.FINISH:
             return holds if is_unfinished(value) else None
-        if holds is Holds.VERDICT:
+        if holds is ColumnKind.VERDICT:
             return holds if kind == "supervised" and verdict_of(value) is False else None
-        if holds is Holds.PREFERENCE:
+        if holds is ColumnKind.PREFERENCE:
             sides = tuple(map(fold, self._schema.answers))
             return holds if kind == "pairs" and sides not in SIDES else None
         found = self._as_part(key, value, holds)
-        return found if found and not self._repeats(value) else None
+        return found if found and not self._repeats(value) and not self._is_rendering(key, value) else None
+
+    def _as_metadata(self, key: str, value: str | dict[str, Any]) -> ColumnKind | None:
+        """What a column holds though its name is that of metadata."""
+        if isinstance(value, str):
+            if self._is_missing_image(value):
+                return ColumnKind.MEDIA
+            if len(value) < 2 * _PASSAGE:  # too short for so many words
+                return ColumnKind.FINISH if key == "status" and is_unfinished(value) and self._is_response() else None
+            if fold(key) == "source":
+                return ColumnKind.UNKNOWN if self._is_new_passage(value) else None
+        if not _GROUP_OF_METADATA.fullmatch(snake_case(key)):
+            return None
+        with contextlib.suppress(RecordError):
+            inner = decoded(value, "") if isinstance(value, str) and value.startswith("{") else value
+            if isinstance(inner, dict) and any(names_passage(k) and self._is_new_passage(v) for k, v in inner.items()):
+                return ColumnKind.CONTEXT
+        return None
+
+    def _is_response(self) -> bool:
+        """Whether the record has an API's response. Any other record's status is that of a task or a review."""
+        return self._schema.is_log or "incomplete_details" in self._record
+
+    def _is_new_passage(self, value: Any) -> bool:
+        return sum(map(count_words, texts_in(value))) >= _PASSAGE and not self._repeats(value)
+
+    def _is_rendering(self, key: str, value: Any) -> bool:
+        """Whether a column is the whole example in some template, as the `text` of Alpaca's own data is."""
+        if not isinstance(value, str) or names_passage(key):
+            return False
+        turns = [" ".join(text.split()) for text in _turn_texts(self._example) if text.strip()]
+        rest = " ".join(value.split())
+        if not _without_closing(rest).endswith(tuple(map(_without_closing, turns))):
+            return False
+        for turn in sorted(turns, key=len, reverse=True):
+            if turn not in rest:
+                return False
+            rest = rest.replace(turn, " ", 1)
+        return count_words(rest) <= _TEMPLATE_WORDS
 
     def _is_missing_image(self, value: str) -> bool:
         return bool(_MEDIA_FILE.search(value[-6:]) and _PLACEHOLDER.search(self._said))
 
-    def _as_part(self, key: str, value: Any, holds: Holds) -> Holds | None:
+    def _as_part(self, key: str, value: Any, holds: ColumnKind) -> ColumnKind | None:
         is_passed_over = self._rule.is_answer_named and self._is_answered
-        if holds is Holds.ANSWER:
+        if holds is ColumnKind.ANSWER:
             # Beside a worked answer, a number or a few words are its result, kept for grading.
             is_result = self._is_answered and sum(map(len, map(str.split, texts_in(value)))) <= 3
             is_reply = re.search("response|completion|reply|output", snake_case(key)) and any(texts_in(value))
             return None if is_passed_over or (is_result and not is_reply) else holds
-        if holds is Holds.OPTIONS:
+        if holds is ColumnKind.OPTIONS:
+            if are_sampling_options(value):
+                return None
             is_letter = len(snake_case(key)) == 1
             return holds if not is_letter or {"a", "b"} <= {*map(snake_case, self._record)} else None
-        if holds is Holds.REJECTED:
+        if holds is ColumnKind.REJECTED:
             return holds if value is True or any(texts_in(value)) else None
         if isinstance(value, int | float):
             return None
-        if holds is Holds.REASONING:
+        if holds is ColumnKind.REASONING:
             return holds if any(fold(text) not in _SWITCH_VALUES for text in texts_in(value)) else None
-        if holds in (Holds.CONTEXT, Holds.SYSTEM, Holds.TOOLS):
+        if fold(key) == "code" and isinstance(value, str) and not any(map(str.isspace, value.strip())):
+            return None  # an identifier, not a program
+        if holds in (ColumnKind.CONTEXT, ColumnKind.SYSTEM, ColumnKind.TOOLS):
             return holds if any(texts_in(value)) else None
         if holds_messages(value):
-            return None if is_passed_over or holds is Holds.METADATA else Holds.MESSAGES
+            return None if is_passed_over or holds is ColumnKind.METADATA else ColumnKind.MESSAGES
         if _spells_tools(value):
-            return Holds.TOOLS
-        if holds is Holds.METADATA:
+            return ColumnKind.TOOLS
+        if holds is ColumnKind.METADATA:
             return None
         if isinstance(value, dict):
             return next(filter(None, (self.needed_as(str(name), one) for name, one in value.items())), None)
         is_question = self._schema.form in ("alpaca", "prompt-completion") and not self._schema.message_columns
         if is_question and not is_passed_over and sum(map(count_words, texts_in(value))) >= _PASSAGE:
-            return Holds.UNKNOWN
+            return ColumnKind.UNKNOWN
         return None
 
-    def _beside_text(self, key: str, value: Any, holds: Holds) -> Holds | None:
+    def _beside_text(self, key: str, value: Any, holds: ColumnKind) -> ColumnKind | None:
         """A document is whole by itself, unless it is a question, a message or a prompt with its answer."""
         if is_blank(value):
             return None
         if holds in _MARKS:
             return holds if _changes_training(holds, value) else None
         if holds_messages(value):
-            return None if self._repeats(value) else Holds.MESSAGES
-        if holds is Holds.ROLE:
+            return None if self._repeats(value) else ColumnKind.MESSAGES
+        if holds is ColumnKind.ROLE:
             return holds if ROLE_NAMES.get(fold(value), fold(value)) in ROLES else None
-        if holds is Holds.PROMPT_LENGTH:
+        if holds is ColumnKind.PROMPT_LENGTH:
             return holds if value not in (0, "0") and re.search("prompt_(?!tokens)|start", snake_case(key)) else None
-        if holds is Holds.MEDIA:
+        if holds is ColumnKind.MEDIA:
             return holds if _PLACEHOLDER.search(self._said) else None
-        if holds not in (Holds.ANSWER, Holds.REJECTED) or (fold(key) == "target" and count_words(str(value)) < 2):
+        if holds not in (ColumnKind.ANSWER, ColumnKind.REJECTED) or (
+            fold(key) == "target" and count_words(str(value)) < 2
+        ):
             return None
         if "_" in snake_case(key) and not any(texts_in(value)):  # a count or a score, such as `num_answers`
             return None
         answers = [_without_closing(" ".join(str(leaf).split())) for leaf in leaves(value)]
         return None if _without_closing(self._said).endswith(tuple(answers)) else holds
 
-    def _beside_ids(self, key: str, value: Any, holds: Holds) -> Holds | None:
+    def _beside_ids(self, key: str, value: Any, holds: ColumnKind) -> ColumnKind | None:
         """Unless the record has labels or a mask, all its ids are trained, which nothing else may contradict."""
-        if holds in _MARKS and holds is not Holds.MASK:
+        if holds in _MARKS and holds is not ColumnKind.MASK:
             return holds if _changes_training(holds, value) else None
-        if holds is Holds.MEDIA or snake_case(key) == "pixel_values":
-            return None if is_blank(value) else Holds.MEDIA
+        if holds is ColumnKind.MEDIA or snake_case(key) == "pixel_values":
+            return None if is_blank(value) else ColumnKind.MEDIA
         if re.fullmatch(
             r"(.*_)?(output|target|response|answer|completion|decoder_input|chosen|rejected)(_input)?_ids",
             snake_case(key),
         ):
-            return Holds.ANSWER
+            return ColumnKind.ANSWER
         if any(value_of(self._record, name) is not None for name in ("labels", *LOSS_MASKS)):
             return None
         length = len(decoded(value_of(self._record, "input_ids"), "'input_ids'"))
-        if holds is Holds.PROMPT_LENGTH:
+        if holds is ColumnKind.PROMPT_LENGTH:
             return holds if str(value) not in ("0", str(length), "") else None
         with contextlib.suppress(RecordError):
             values = decoded(value, "") if isinstance(value, str) and value.startswith("[") else value
             if isinstance(values, list | np.ndarray) and len(values) == length and fold(key) != "special_tokens_mask":
                 is_binary = all(isinstance(one, int | float | np.number) and one in (0, 1) for one in values)
-                return Holds.MASK if (is_binary and len(set(values)) == 2) or -100 in list(values) else None
+                return ColumnKind.MASK if (is_binary and len(set(values)) == 2) or -100 in list(values) else None
         return None
+
+
+def _turn_texts(example: Any) -> Iterator[str]:
+    """The texts in nested lists of texts and messages."""
+    if isinstance(example, list):
+        for item in example:
+            yield from _turn_texts(item)
+    elif isinstance(text := example.get("content") if isinstance(example, dict) else example, str):
+        yield text
 
 
 def _without_closing(text: str) -> str:
@@ -244,10 +317,10 @@ def _spells_tools(value: Any) -> bool:
     return holds_tools(value)
 
 
-def _changes_training(holds: Holds, value: Any) -> bool:
-    if holds is Holds.EXCLUDE:
+def _changes_training(holds: ColumnKind, value: Any) -> bool:
+    if holds is ColumnKind.EXCLUDE:
         return truth_of(value) is True
-    if holds is Holds.TRAIN:
+    if holds is ColumnKind.TRAIN:
         return truth_of(value) is False
     if isinstance(value, str) and truth_of(value) is None and not re.match(r"\s*[-\[\d.]", value):
         return False  # a word, such as a font's weight

@@ -2,12 +2,11 @@
 
 import functools
 import re
-import shlex
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from varprep.encode.records.keys import Fields, is_blank, snake_case, texts_in, written
-from varprep.errors import RecordError
+from varprep.encode.records.keys import Fields, fields_of, is_blank, snake_case, texts_in, written
+from varprep.encode.records.refusals import RESHAPE, Refusal, ignoring, not_text, quoted
 
 Ignored = frozenset[str]
 """The names that `--ignore` gave, in snake_case."""
@@ -19,17 +18,26 @@ _LABEL = re.compile(
         |tokens|count|length|cost|finish_reason|stop_reason|stop_sequence|status                # usage and outcome
         |model|model_name|provider|author|lang|language|country|tier                            # who wrote it
         |score|rating|rank|meta|metadata
-    )|name|source|object|format|turn|step|state|tags|toxic|redacted|is_error|caller""",
+    )|name|source|object|format|turn|step|state|tags|toxic|redacted|is_error|is_chunk|caller""",
     re.VERBOSE,
 )
 _OPAQUE = re.compile(
-    r"(.*_)?(usage|usage_metadata|metrics|signature|logprobs|logprobs_result|encrypted_content|safety_ratings"
+    r"(.*_)?(usage|usage_metadata|metrics|signatures?|logprobs|logprobs_result|encrypted_content|safety_ratings"
     r"|moderation|filter_results|cache_control|cache_breakpoint|annotations|citations|citation_metadata)|headers?"
 )
 _SETTING = re.compile(
     r"temperature|top_[pk]|n|seed|stop(_sequences)?|stream(_options)?|store|user|verbosity|truncation|background"
     r"|.*_penalty|logit_bias|tool_choice|parallel_tool_calls|max_tool_calls|prompt_cache_.*|method|url|status_code"
     r"|(generation|inference|performance|guardrail)_config|safety_settings"
+)
+_EXTENSION = re.compile(r"extras?(_.*)?|(provider|vendor|additional)_.*")
+"""Where a provider or a library puts keys of its own, such as `provider_specific_fields`."""
+_VOTE = re.compile(r"(.*_)?(feedback|vote|thumbs|reaction)")
+_APPROVALS = frozenset(["up", "thumbs_up", "upvote", "like", "liked", "good", "positive", "helpful", "true", "1"])
+_UNFINISHED = re.compile(
+    r"length|incomplete|max_(output_|new_)?tokens|.*context.*|content_filter(ed)?|safety|recitation|blocklist"
+    r"|prohibited_content|spii|malformed_.*|guardrail_intervened|error|abort(ed)?|cancelled|timeout"
+    r"|failed|in_progress|queued"
 )
 _NEVER_METADATA = re.compile(r"reasoning(_content)?|thinking|tool_calls|function_call|refusal")
 _MEDIA = re.compile(
@@ -69,6 +77,10 @@ def names_media(key: str) -> bool:
     return bool(_MEDIA.fullmatch(key))
 
 
+def is_unfinished(finish_reason: Any) -> bool:
+    return isinstance(finish_reason, str) and bool(_UNFINISHED.fullmatch(snake_case(finish_reason)))
+
+
 def is_bookkeeping(key: str, value: Any) -> bool:
     """Ids, times, usage, signatures and their like. A name alone isn't enough: a sentence is no id."""
     if not names_bookkeeping(key):
@@ -84,43 +96,35 @@ def is_bookkeeping(key: str, value: Any) -> bool:
     return all(count_words(text) < 5 for text in texts_in(value))
 
 
-def unread(fields: Fields, ignored: Ignored) -> Fields:
-    """Those of the remaining keys that hold something which would be lost."""
-    return {
-        key: value
-        for key, value in fields.items()
-        if not (is_bookkeeping(key, value) or is_blank(value) or is_ignored(key, ignored))
-    }
+def unread(fields: Fields, ignored: Ignored, is_repeat: Callable[[Any], bool] | None = None) -> Fields:
+    """Those of the remaining keys that hold something which would be lost.
+
+    `is_repeat` says whether a value only repeats what has been read.
+    """
+    return {key: value for key, value in fields.items() if not _may_be_left_out(key, value, ignored, is_repeat)}
 
 
-def refuse_unread(fields: Fields, ignored: Ignored, owner: str) -> None:
-    if fields and (names := list(map(written, unread(fields, ignored)))):
-        raise unused_keys(owner, names)
+def _may_be_left_out(
+    key: str, value: Any, ignored: Ignored, is_repeat: Callable[[Any], bool] | None, in_extension: bool = False
+) -> bool:
+    if in_extension and key.endswith("finish_reason") and is_unfinished(value):
+        return is_ignored(key, ignored)
+    if is_bookkeeping(key, value) or is_blank(value) or is_ignored(key, ignored) or (is_repeat and is_repeat(value)):
+        return True
+    if not isinstance(value, dict):
+        return bool(_VOTE.fullmatch(key)) and str(value).lower() in _APPROVALS
+    # Elsewhere, an object that has only an id or a name stands for something missing, such as a file.
+    return (in_extension or bool(_EXTENSION.fullmatch(key))) and all(
+        _may_be_left_out(name, inner, ignored, is_repeat, True) for name, inner in fields_of(value).items()
+    )
 
 
-def unused_keys(owner: str, names: list[str]) -> RecordError:
+def refuse_unread(fields: Fields, ignored: Ignored, owner: str, is_repeat: Callable[[Any], bool] | None = None) -> None:
+    if fields and (names := list(map(written, unread(fields, ignored, is_repeat)))):
+        raise unused_keys_error(owner, names)
+
+
+def unused_keys_error(owner: str, names: list[str]) -> Refusal:
     if media := [name for name in names if names_media(snake_case(name))]:
         return not_text(f"{quoted(media)} in {owner}", media)
-    return RecordError(
-        "unused field",
-        f"{quoted(names)} in {owner} would not reach the example. "
-        f"Reshape it with --map, or pass {ignore_flags(names)}.",
-    )
-
-
-def not_text(what: str, names: list[str]) -> RecordError:
-    return RecordError(
-        "not text",
-        f"this record has {what}, and varprep prepares only text. "
-        f"If the text stands alone, pass {ignore_flags(names)}.",
-    )
-
-
-def quoted(names: Iterable[str]) -> str:
-    return ", ".join(repr(name[:80]) for name in list(names)[:12])
-
-
-def ignore_flags(names: Iterable[str]) -> str:
-    # The snake_case of a name matches it too, and is safe in a terminal.
-    shown = (name if name.isprintable() and name[:1] != "-" else snake_case(name) for name in list(names)[:12])
-    return " ".join(f"--ignore {shlex.quote(name[:200])}" for name in dict.fromkeys(shown))
+    return Refusal("unused field", f"{quoted(names)} in {owner} would not reach the example", RESHAPE, ignoring(names))
