@@ -30,6 +30,10 @@ def test_metadata_beside_the_only_string_is_no_doubt(encode):
     assert encode([record]).text() == "Hi<|im_end|>"
 
 
+def test_metadata_that_every_record_has_alike_is_no_doubt(encode):
+    assert encode([{"version": "1.1", "sentence": text} for text in ("Hi", "Yo")]).text() == "Hi<|im_end|>"
+
+
 @pytest.mark.parametrize("labels", [(1, -1), ("1", "-1"), ("Yes", "no"), ("good", "bad"), ("desirable", "undesirable")])
 def test_plain_spellings_of_a_verdict_are_read(encode, labels):
     records = [ANSWERED | {"label": label} for label in labels]

@@ -49,6 +49,8 @@ def test_any_bytes_give_records_bad_records_or_one_line(read, parts, block):
         CLEAN.encode("utf-16"),
         "My export\n" + CLEAN,
         "My export,\n,\n" + CLEAN,
+        "# made by a tool,v2\n" + CLEAN,
+        "Made by a tool, v2\n" + CLEAN,
         "Exported,2024-01-05\n\n" + CLEAN,
         "\n\n" + CLEAN + ",\n\n",
         'sep=;\nid;text\n007;NA\n8;"a, ""b""\nc"\n9;2024-01-05',
@@ -69,6 +71,27 @@ def test_commas_in_prose_are_not_taken_for_the_separator(read, separator, title)
     rows = [f"Ann, Bob and Eve have {n} apples.{separator}Then, in all, they have {n}.\n" for n in range(30)]
     got = read("a.csv", f"{title}Question{separator}Answer\n" + "".join(rows))
     assert (len(got.values), got.bad, got.values[0]["Answer"]) == (30, [], "Then, in all, they have 0.")
+
+
+def test_text_in_a_column_with_no_name_is_a_column_unless_it_labels_the_rows(read):
+    got = read("a.csv", ",question,,answer\nr1,Who?,Ida sails.,Ida\nRead this first,Why?,,So\n")
+    assert got.values == [
+        {"question": "Who?", "column_3": "Ida sails.", "answer": "Ida"},
+        {"column_1": "Read this first", "question": "Why?", "answer": "So"},
+    ]
+
+
+@pytest.mark.parametrize("separator", "^~:\x01")
+def test_a_header_with_a_rare_separator_names_the_flag(read, separator):
+    content = f"question{separator}answer\nWho?{separator}Ida\n"
+    with pytest.raises(VarprepError, match=r"line 1: .*--csv-separator"):
+        read("a.csv", content)
+    assert read("a.csv", content, csv_separator=separator).values == [{"question": "Who?", "answer": "Ida"}]
+
+
+def test_a_stray_quote_in_a_single_column_gives_a_message_that_can_be_printed(read):
+    (message,) = read("a.csv", 'text\n"a" b\n').messages
+    assert "--csv-separator" in message and message.isprintable()
 
 
 def test_a_title_is_found_above_unusual_names(read):

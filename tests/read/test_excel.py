@@ -1,5 +1,7 @@
 import datetime
 import io
+import re
+import zipfile
 
 import openpyxl
 import pytest
@@ -52,6 +54,28 @@ def test_an_error_or_a_cell_beside_the_table_is_a_bad_record(read):
     records = loaded.parse({"text"})
     assert [record["text"] for record in records.values] == ["a"]
     assert [(bad.line, bad.reason) for bad in records.bad] == [(2, "unreadable value"), (4, "wrong number of cells")]
+
+
+@pytest.mark.parametrize("margin", [[], [None]])
+def test_a_formula_with_no_saved_value_is_a_bad_record_in_a_column_that_is_needed(read, margin):
+    rows = ["text", "size"], ["=Z1", 1], ["a", "=LEN(A3)"], ["=Z1", None]
+    content = workbook(*([*margin, *row] for row in rows), edit=lambda book: book.create_sheet("Empty", 0))
+    for columns in ({"text"}, None):
+        records = read("a.xlsx", content).blocks[0].load().parse(columns)
+        assert [record["text"] for record in records.values] == ["a"]
+        assert [(bad.line, "formula with no saved value" in bad.message) for bad in records.bad] == [
+            (2, True),
+            (4, True),
+        ]
+
+
+@pytest.mark.parametrize(("saved", "text"), [(b"><f>Z1</f><v>7</v>", "7"), (b' t="str"><f>Z1</f><v></v>', "")])
+def test_a_formula_gives_its_saved_value(read, saved, text):
+    edited = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(workbook(["id", "text"], [1, "=Z1"]))) as old, zipfile.ZipFile(edited, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, re.sub(rb"><f>Z1</f><v(></v| ?/)>", saved, old.read(name)))
+    assert read("a.xlsx", edited.getvalue()).texts == [text]
 
 
 def test_several_sheets_need_a_choice_and_notes_or_hidden_ones_do_not_count(read):

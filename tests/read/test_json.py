@@ -1,4 +1,6 @@
+import io
 import json
+import sys
 
 import pytest
 from hypothesis import given
@@ -153,7 +155,30 @@ def test_nan_is_a_missing_value(read, around):
 def test_field_gives_the_list_under_a_key_whatever_lies_around_it(read, written, others, block, indent):
     text = json.dumps({**others, "a": {"dätä": written, **others}, "z": written}, indent=indent, ensure_ascii=False)
     got = read("a.json", text, block, field="a.dätä")
-    assert (got.values, got.bad) == (written, [])
+    assert [{key: one[key] for key in own} for one, own in zip(got.values, written, strict=True)] == written
+    texts_around = {key: value for key, value in others.items() if isinstance(value, str)}
+    assert not got.bad and all(texts_around.items() <= one.items() for one in got.values)
+
+
+@pytest.mark.parametrize("block", [1, None])
+@pytest.mark.parametrize("is_piped", [False, True])
+@pytest.mark.parametrize("field", [None, "data"])
+def test_the_other_keys_of_a_wrapper_are_columns_of_each_record(read, monkeypatch, field, is_piped, block):
+    tools = [{"name": "sum", "parameters": {}}]
+    rows = [{"q": "a"}, {"q": "b", "system": "Own"}, {"q": "c", "system": None}]
+    text = json.dumps({"tools": tools, "data": rows, "system": "Sé", "sizes": [1] * 101}, indent=1, ensure_ascii=False)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+    got = read("-", None, block, field=field) if is_piped else read("a.json", text, block, field=field)
+    assert got.values == [
+        {"q": q, "system": own, "tools": tools} for q, own in zip("abc", ["Sé", "Own", "Sé"], strict=True)
+    ]
+
+
+@pytest.mark.parametrize("block", [1, None])
+def test_each_wrapper_of_a_file_gives_its_own_keys_and_no_other_list_of_records(read, block):
+    wrappers = [{"data": [{"q": 1}], "test": [{"q": 0}], "context": "a"}, {"data": [{"q": 2}], "all": {"x": [{}]}}]
+    got = read("a.jsonl", "\n".join(map(json.dumps, wrappers)), block, field="data")
+    assert (got.values, got.lines) == ([{"q": 1, "context": "a"}, {"q": 2}], [1, 2])
 
 
 @pytest.mark.parametrize("block", [1, None])
@@ -168,7 +193,7 @@ def test_the_only_list_of_records_is_found_with_its_lines(read, key, block):
         "]}",
     ]
     got = read("a.json", "\n".join(lines) + "\n", block)
-    assert (got.values, got.lines) == (rows, [3, 4])
+    assert (got.values, got.lines) == ([row | {"version": "1", "id": 3, "tags": ["x"]} for row in rows], [3, 4])
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from varprep.encode.records import counted_warnings
 from varprep.encode.records.field_values import Record, fold, keys_in
 from varprep.encode.records.kept_columns import kept_types, read_kept
 from varprep.encode.records.keys import snake_case
-from varprep.encode.records.mapping import Mapped, RecordMap
+from varprep.encode.records.mapping import MappedRecords, RecordMap
 from varprep.encode.records.shapes import RecordSchema, find_schema
 from varprep.encode.records.token_columns import token_channels
 from varprep.encode.records.unused_columns import ColumnRule
@@ -187,7 +187,7 @@ def _without_ignored(records: Sequence[Record], options: EncodeOptions) -> Seque
     return [{key: value for key, value in record.items() if key not in keys} for record in records]
 
 
-def _of_origins(examples: Encoded, mapped: Mapped) -> Encoded:
+def _of_origins(examples: Encoded, mapped: MappedRecords) -> Encoded:
     """The examples of the records that a map made, as those of the records that it was given."""
     origins = np.array(mapped.origins, np.int64)
     records = origins[examples.records]
@@ -269,7 +269,7 @@ def make_encoder(
         {name: digests.of_bytes(content) for name, content in tokenizer.files.items()},
         # Where the files came from doesn't matter.
         vars(options) | dict.fromkeys(["tokenizer", "revision", "chat_template"]),
-        dataclasses.replace(schema, rivals=None if schema.rivals is None else frozenset()),
+        dataclasses.replace(schema, other_shapes_columns=None if schema.other_shapes_columns is None else frozenset()),
         [sorted(names) for names in (rule.accounted, rule.chat_columns, columns.harmless if columns else ())],
         kept,
         token_columns,

@@ -86,7 +86,7 @@ def without_template(schema: RecordSchema, tokenizer: Tokenizer) -> list[str]:
 
 def left_out(sample: Sequence[Record], schema: RecordSchema, used: Sequence[str]) -> list[str]:
     """A note on the columns of text that the first records have as metadata. Ids, times and the like are not named."""
-    is_guess = schema.rivals is not None and fold(schema.first) == OTHER_TEXT
+    is_guess = schema.other_shapes_columns is not None and fold(schema.first) == OTHER_TEXT
     if schema.kind in ("text", "tokenized") and not is_guess:
         return []
     known = {*map(fold, used)}

@@ -1,12 +1,12 @@
 """Files to records.
 
-`discovery` turns what the user named into sources, with the help of `listing` and `folders`. A `source` is decompressed
+`discovery` turns what the user named into sources, with the help of `listing` and `folders`. Each is decompressed
 and decoded by `opening`, and the `from_*` module of its format cuts it into `blocks`, which any process can load and
 parse. Importing this package imports neither NumPy nor pyarrow.
 """
 
-from varprep.read.blocks import BadRecord, Block, Loaded, Records, first_records
+from varprep.read.blocks import BadRecord, Block, Loaded, ParsedRecords, first_records
 from varprep.read.discovery import Inputs, find_inputs
 from varprep.read.input_source import Source
 
-__all__ = ["BadRecord", "Block", "Inputs", "Loaded", "Records", "Source", "find_inputs", "first_records"]
+__all__ = ["BadRecord", "Block", "Inputs", "Loaded", "ParsedRecords", "Source", "find_inputs", "first_records"]

@@ -25,7 +25,7 @@ class BadRecord:
 
 
 @dataclass(frozen=True)
-class Records:
+class ParsedRecords:
     values: list[Record]
     lines: "Ints"
     """Each value's first line, from 1 at the block's own start."""
@@ -35,20 +35,20 @@ class Records:
     members: Sequence[tuple[int, int]] = ()
     """For a block that several files share, the span and the number of records of each member."""
 
-    def first(self, count: int) -> "Records":
+    def first(self, count: int) -> "ParsedRecords":
         """The first `count` records, good or bad."""
         bad = [record for earlier, record in enumerate(self.bad) if record.after + earlier < count]
         good = count - len(bad)
-        return Records(self.values[:good], self.lines[:good], bad, self.span)
+        return ParsedRecords(self.values[:good], self.lines[:good], bad, self.span)
 
 
-def one_a_line(values: list[Record]) -> Records:
+def one_a_line(values: list[Record]) -> ParsedRecords:
     import numpy as np
 
-    return Records(values, np.arange(1, len(values) + 1), [], len(values))
+    return ParsedRecords(values, np.arange(1, len(values) + 1), [], len(values))
 
 
-def collect(numbered: Iterable[tuple[int, Record | RecordError]], span: int) -> Records:
+def collect(numbered: Iterable[tuple[int, Record | RecordError]], span: int) -> ParsedRecords:
     """Sort records, each given with its line, into good and bad."""
     import numpy as np
 
@@ -60,7 +60,7 @@ def collect(numbered: Iterable[tuple[int, Record | RecordError]], span: int) -> 
         else:
             values.append(value)
             lines.append(line)
-    return Records(values, np.array(lines, np.int64), bad, span)
+    return ParsedRecords(values, np.array(lines, np.int64), bad, span)
 
 
 class Loaded(Protocol):
@@ -76,7 +76,7 @@ class Loaded(Protocol):
     def parsing(self) -> str:
         """All else that decides what `parse` gives. It keys caches, and is never stored."""
 
-    def parse(self, columns: Container[str] | None = None) -> Records:
+    def parse(self, columns: Container[str] | None = None) -> ParsedRecords:
         """Never raises for a bad record. `columns` are those that are needed: a format may leave the others out.
 
         A value that can't be decoded makes its record bad if it is in one of `columns`. Otherwise it comes as bytes.
@@ -117,14 +117,14 @@ class BytesBlock(Loaded):
 class TextBlock(BytesBlock):
     """UTF-8 bytes, and the module-level function that parses them given `settings` as further arguments."""
 
-    parser: Callable[..., Records]
+    parser: Callable[..., ParsedRecords]
     settings: tuple[Any, ...] = ()
 
     @property
     def parsing(self) -> str:
         return repr((self.parser.__module__, self.parser.__qualname__, self.settings))
 
-    def parse(self, columns: Container[str] | None = None) -> Records:
+    def parse(self, columns: Container[str] | None = None) -> ParsedRecords:
         return self.parser(self.data, *self.settings)
 
 
@@ -149,7 +149,7 @@ class _FirstRecords:
     def parsing(self) -> str:
         return self.whole.parsing
 
-    def parse(self, columns: Container[str] | None = None) -> Records:
+    def parse(self, columns: Container[str] | None = None) -> ParsedRecords:
         return self.whole.parse(columns).first(self.count)
 
 

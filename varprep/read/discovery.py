@@ -15,8 +15,8 @@ from varprep.errors import UsageError, VarprepError
 from varprep.options.encoding import EncodeOptions
 from varprep.options.reading import FORMATS, ReadOptions, format_named_by, suffix_of
 from varprep.read import listing
-from varprep.read.folders import Folder, find_splits, is_metadata, left_out_note, some
-from varprep.read.input_source import STDIN, Piped, Source
+from varprep.read.folders import Folder, find_splits, is_metadata, left_out_note, some_names
+from varprep.read.input_source import STDIN, PipedInput, Source
 from varprep.read.opening import reading
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w.%-]+)?")
@@ -47,7 +47,7 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class _Found:
+class _FoundInput:
     """One input. Loose files have no splits, and come under the name None."""
 
     name: str
@@ -69,7 +69,7 @@ def find_inputs(inputs: Sequence[Any], options: ReadOptions) -> Inputs:
     found = [
         _find(os.fspath(given), options.subset, options)
         if isinstance(given, str | os.PathLike)
-        else _in_memory(given, f" {number}" * (len(inputs) > 1), options)
+        else _in_memory(given, f" {number}" if len(inputs) > 1 else "", options)
         for number, given in enumerate(inputs, 1)
     ]
     if all(None in one.splits for one in found):
@@ -88,22 +88,22 @@ def find_inputs(inputs: Sequence[Any], options: ReadOptions) -> Inputs:
         only = len(one.splits) == 1
         validation += _split(one, next(iter(one.splits)) if only else "validation", "--validation-input")
     notes = [note for one in found for note in one.notes]
-    return Inputs(train, validation, notes + _surprises(train), (*names, *held_out))
+    return Inputs(train, validation, notes + _notes_on_odd_inputs(train), (*names, *held_out))
 
 
-def _surprises(sources: list[Source]) -> list[str]:
+def _notes_on_odd_inputs(sources: list[Source]) -> list[str]:
     """What a shell's wildcard or a crowded folder may have brought along."""
     notes = []
     if repeated := [name for name, count in Counter(source.name for source in sources).items() if count > 1]:
-        notes.append(f"read {some(repeated)} more than once, as often as named.")
+        notes.append(f"read {some_names(repeated)} more than once, as often as named.")
     suffixes = {source.name: suffix_of(source.name) for source in sources if source.path and not source.options.format}
     commonest = Counter(suffixes.values()).most_common(1)
     if others := [name for name, suffix in suffixes.items() if suffix != commonest[0][0]]:
-        notes.append(f"the inputs are of several kinds: read {some(others)} as data too.")
+        notes.append(f"the inputs are of several kinds: read {some_names(others)} as data too.")
     return notes
 
 
-def _train_split(found: _Found, options: ReadOptions) -> list[Source]:
+def _train_split(found: _FoundInput, options: ReadOptions) -> list[Source]:
     if None in found.splits:
         return found.splits[None]
     others = [name for name in found.splits if name != options.validation_split]
@@ -117,7 +117,7 @@ def _train_split(found: _Found, options: ReadOptions) -> list[Source]:
     return _split(found, options.split or others[0], "--split")
 
 
-def _split(found: _Found, name: str | None, flag: str) -> list[Source]:
+def _split(found: _FoundInput, name: str | None, flag: str) -> list[Source]:
     if name not in found.splits:
         listed = ", ".join(map(str, found.splits))
         raise UsageError(f"{found.name} has no split {name!r} for {flag}. Its splits are: {listed}.")
@@ -126,11 +126,11 @@ def _split(found: _Found, name: str | None, flag: str) -> list[Source]:
     return found.splits[name]
 
 
-def _find(written: str, subset: str | None, options: ReadOptions) -> _Found:
+def _find(written: str, subset: str | None, options: ReadOptions) -> _FoundInput:
     if written == STDIN:
         if sys.stdin is None or sys.stdin.isatty():
             raise UsageError("nothing is piped to standard input. Pipe records in, or name a file.")
-        return _Found("standard input", {None: [Piped(STDIN, options)]})
+        return _FoundInput("standard input", {None: [PipedInput(STDIN, options)]})
     name = files.redact(written)
     path = written if files.is_url(written) else os.path.expanduser(written)
     listing.refuse_token_store(name, path)
@@ -138,7 +138,7 @@ def _find(written: str, subset: str | None, options: ReadOptions) -> _Found:
         return _glob(path, name, options)
     source = _file(path, name, options)
     if source:
-        return _Found(name, {None: [source]})
+        return _FoundInput(name, {None: [source]})
     if os.path.isdir(path) or files.is_url(path):
         return _folder(Folder(path, name, listing.below(path)), subset, options)
     if _HUB_NAME.fullmatch(path) and not format_named_by(path) and not os.path.exists(path.partition("/")[0]):
@@ -146,15 +146,17 @@ def _find(written: str, subset: str | None, options: ReadOptions) -> _Found:
     raise VarprepError(f"{name}: no such file or folder. Check the path; a dataset on the Hub is named OWNER/NAME.")
 
 
-def _in_memory(given: Any, number: str, options: ReadOptions) -> _Found:
-    from varprep.read.from_memory import InMemory, is_table
+def _in_memory(given: Any, number: str, options: ReadOptions) -> _FoundInput:
+    from varprep.read.from_memory import InMemoryInput, is_table
 
     name = f"<{type(given).__name__}{number}>"
     if options.subset:
         raise UsageError(f"{name} has no subsets. Leave out --subset.")
     if isinstance(given, Mapping) and given and all(map(is_table, given.values())):
-        return _Found(name, {str(key): [InMemory(f"{name}[{key}]", table, options)] for key, table in given.items()})
-    return _Found(name, {None: [InMemory(name, given, options)]})
+        return _FoundInput(
+            name, {str(key): [InMemoryInput(f"{name}[{key}]", table, options)] for key, table in given.items()}
+        )
+    return _FoundInput(name, {None: [InMemoryInput(name, given, options)]})
 
 
 def _file(path: str, name: str, options: ReadOptions) -> Source | None:
@@ -173,14 +175,14 @@ def _file(path: str, name: str, options: ReadOptions) -> Source | None:
         return None
     # /dev/stdin may lead to a regular file, but not in a worker process.
     if not stat.S_ISREG(status.st_mode) or path.startswith(("/dev/stdin", "/dev/fd/", "/proc/self/")):
-        return Piped(path, options)
+        return PipedInput(path, options)
     return Source(name, os.path.abspath(path), status.st_size, options)
 
 
-def _glob(pattern: str, name: str, options: ReadOptions) -> _Found:
-    matches, passed = listing.outside_glob(pattern, listing.matching(pattern))
+def _glob(pattern: str, name: str, options: ReadOptions) -> _FoundInput:
+    matches, passed = listing.glob_without_outputs(pattern, listing.matching(pattern))
     if passed and not matches:
-        raise listing.own_output(files.redact(passed[0]), passed[0])
+        raise listing.own_output_error(files.redact(passed[0]), passed[0])
     metadata = list(filter(is_metadata, matches))
     if len(metadata) < len(matches):
         for path in metadata:
@@ -200,7 +202,7 @@ def _glob(pattern: str, name: str, options: ReadOptions) -> _Found:
             notes += inner.notes
     if not sources:
         raise VarprepError(f"{name}: no file matches. Check the pattern and the working directory.")
-    return _Found(name, {None: sources}, notes)
+    return _FoundInput(name, {None: sources}, notes)
 
 
 def _hub_dataset(name: str) -> Folder:
@@ -217,17 +219,17 @@ def _hub_dataset(name: str) -> Folder:
     )
 
 
-def _folder(folder: Folder, subset: str | None, options: ReadOptions) -> _Found:
+def _folder(folder: Folder, subset: str | None, options: ReadOptions) -> _FoundInput:
     if not folder.sizes:
         raise VarprepError(f"{folder.name}: no such file, or an empty folder. Check the path.")
-    sizes, passed = listing.outside_folder(folder.path, folder.sizes)
+    sizes, passed = listing.folder_without_outputs(folder.path, folder.sizes)
     if passed and (not sizes or subset in passed):
-        raise listing.own_output(*(files.join(root, subset or passed[0]) for root in (folder.name, folder.path)))
+        raise listing.own_output_error(*(files.join(root, subset or passed[0]) for root in (folder.name, folder.path)))
     folder = dataclasses.replace(folder, sizes=sizes)
     dataset = find_splits(folder, subset, options)
     if not any(dataset.files.values()):
         raise VarprepError(
-            f"{folder.name}: no data files among {some(list(folder.sizes))}. varprep reads {', '.join(FORMATS)}."
+            f"{folder.name}: no data files among {some_names(list(folder.sizes))}. varprep reads {', '.join(FORMATS)}."
         )
     if dataset.are_documents:
         options = dataclasses.replace(options, format="text")
@@ -236,8 +238,8 @@ def _folder(folder: Folder, subset: str | None, options: ReadOptions) -> _Found:
         split: [Source(files.join(folder.name, n), files.join(root, n), folder.sizes[n], options) for n in names]
         for split, names in dataset.files.items()
     }
-    return _Found(folder.name, splits, dataset.notes + _outputs_note(folder.name, passed))
+    return _FoundInput(folder.name, splits, dataset.notes + _outputs_note(folder.name, passed))
 
 
 def _outputs_note(name: str, passed: list[str]) -> list[str]:
-    return [f"{name}: passed over varprep's own output in {some(passed)}."] if passed else []
+    return [f"{name}: passed over varprep's own output in {some_names(passed)}."] if passed else []

@@ -16,7 +16,7 @@ from varprep.base import files
 from varprep.errors import UsageError, VarprepError
 from varprep.model.manifest import MANIFEST
 from varprep.options.reading import COMPRESSION_SUFFIXES, ReadOptions, format_marked_by, format_named_by, suffix_of
-from varprep.read.listing import Sizes, own_output
+from varprep.read.listing import Sizes, own_output_error
 from varprep.read.opening import is_binary, reading
 
 _METADATA = re.compile(
@@ -61,7 +61,7 @@ def find_splits(folder: Folder, subset: str | None, options: ReadOptions) -> Spl
 def _find_splits(folder: Folder, subset: str | None, options: ReadOptions) -> Splits:
     is_split = _is_saved(folder, "") and os.path.exists(os.path.join(folder.path, os.pardir, MANIFEST))
     if MANIFEST in folder.sizes or is_split:
-        raise own_output(folder.name, folder.path)
+        raise own_output_error(folder.name, folder.path)
     if not _is_saved(folder, "") and (configs := _card_configs(folder)):
         by_name, default = {str(name): config for name, config in configs.items()}, configs.get_default_config_name()
         name = _choose_subset(folder, list(by_name), subset or (None if default is None else str(default)))
@@ -108,7 +108,7 @@ def _saved(folder: Folder, prefix: str) -> Splits:
 def _saved_files(folder: Folder, prefix: str) -> list[str]:
     names = [prefix + entry["filename"] for entry in json.loads(folder.text(f"{prefix}state.json"))["_data_files"]]
     if missing := [name for name in names if name not in folder.sizes]:
-        raise VarprepError(f"{folder.name}: the saved dataset lacks {some(missing)}. Copy or save it again.")
+        raise VarprepError(f"{folder.name}: the saved dataset lacks {some_names(missing)}. Copy or save it again.")
     return names
 
 
@@ -161,7 +161,10 @@ def _inferred(folder: Folder, names: list[str], prefix: str, options: ReadOption
         return all_train
     notes = chosen.notes
     if unnamed and "train" in splits:
-        notes = [*notes, f"{folder.name}: left out {some(unnamed)} as they belong to no split. Name a file to read it."]
+        notes = [
+            *notes,
+            f"{folder.name}: left out {some_names(unnamed)} as they belong to no split. Name a file to read it.",
+        ]
     elif unnamed:
         splits["train"] = unnamed
     return Splits(splits, chosen.are_documents, notes)
@@ -197,14 +200,14 @@ def _regex(globs: Iterable[str]) -> re.Pattern[str]:
 
 
 @dataclass(frozen=True)
-class _Chosen:
+class _DataFiles:
     names: list[str]
     are_documents: bool
     """They are loose text files, to be read as text whatever their suffix, and their names say nothing of splits."""
     notes: list[str]
 
 
-def _choose_files(folder: Folder, names: Collection[str], options: ReadOptions) -> _Chosen:
+def _choose_files(folder: Folder, names: Collection[str], options: ReadOptions) -> _DataFiles:
     """The data among `names`. A note names what is left out."""
     formats = {name: format_named_by(name) for name in names if not is_metadata(name)}
     as_documents = options.format == "text" or (options.format is None and options.text_unit == "file")
@@ -222,8 +225,8 @@ def _choose_files(folder: Folder, names: Collection[str], options: ReadOptions) 
     left_out = sorted(set(names) - set(data), key=lambda name: (is_metadata(name), name))
     notes = left_out_note(folder.name, left_out)
     if are_documents and records and not options.format:
-        notes.append(f"{folder.name}: read {some(records)} as plain text, because of --text-unit file.")
-    return _Chosen(data, are_documents, notes)
+        notes.append(f"{folder.name}: read {some_names(records)} as plain text, because of --text-unit file.")
+    return _DataFiles(data, are_documents, notes)
 
 
 def is_metadata(path: str) -> bool:
@@ -231,10 +234,10 @@ def is_metadata(path: str) -> bool:
 
 
 def left_out_note(shown: str, names: list[str]) -> list[str]:
-    return [f"{shown}: left out {some(names)} as not data. Name a file to read it."] if names else []
+    return [f"{shown}: left out {some_names(names)} as not data. Name a file to read it."] if names else []
 
 
-def some(names: list[str]) -> str:
+def some_names(names: list[str]) -> str:
     """A few of the names, and how many more there are."""
     return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 

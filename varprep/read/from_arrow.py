@@ -9,20 +9,20 @@ from typing import Any
 import pyarrow as pa
 
 from varprep.errors import RecordError, VarprepError
-from varprep.read.blocks import Block, BytesBlock, Record, Records, collect, one_a_line
-from varprep.read.listing import own_output
-from varprep.read.opening import Opened, too_large
+from varprep.read.blocks import Block, BytesBlock, ParsedRecords, Record, collect, one_a_line
+from varprep.read.listing import own_output_error
+from varprep.read.opening import OpenedFile, too_large
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
-def cut(opened: Opened) -> Iterator[Block]:
+def cut(opened: OpenedFile) -> Iterator[Block]:
     batches = _file_batches(opened) if opened.stream.peek(6) == b"ARROW1" else _stream_batches(opened)
     with decoding(opened.name, "Arrow"):
         yield from table_blocks(batches, opened.name, opened.block_size, opened.limit)
 
 
-def _stream_batches(opened: Opened) -> Iterator[tuple[pa.RecordBatch, int]]:
+def _stream_batches(opened: OpenedFile) -> Iterator[tuple[pa.RecordBatch, int]]:
     while True:
         reader = pa.ipc.open_stream(pa.PythonFile(opened.stream, mode="r"))
         for batch in reader:
@@ -35,16 +35,16 @@ def _stream_batches(opened: Opened) -> Iterator[tuple[pa.RecordBatch, int]]:
             return
 
 
-def _file_batches(opened: Opened) -> Iterator[tuple[pa.RecordBatch, int]]:
+def _file_batches(opened: OpenedFile) -> Iterator[tuple[pa.RecordBatch, int]]:
     with opened.seekable() as stored:
         file, size = pa.ipc.open_file(stored), opened.size or opened.stored.position
         for index in range(file.num_record_batches):
             yield _checked(file.get_batch(index), opened), size * (index + 1) // file.num_record_batches
 
 
-def _checked(batch: pa.RecordBatch, opened: Opened) -> pa.RecordBatch:
+def _checked(batch: pa.RecordBatch, opened: OpenedFile) -> pa.RecordBatch:
     if any(key.startswith(b"varprep") for key in batch.schema.metadata or ()):
-        raise own_output(opened.name, opened.path)
+        raise own_output_error(opened.name, opened.path)
     # Arrow trusts a file's offsets, and a damaged one would crash the process.
     batch.validate(full=True)
     return batch
@@ -58,7 +58,7 @@ class TableBlock(BytesBlock):
     def parsing(self) -> str:
         return "arrow"
 
-    def parse(self, columns: Container[str] | None = None) -> Records:
+    def parse(self, columns: Container[str] | None = None) -> ParsedRecords:
         table = pa.ipc.open_stream(self.data).read_all()
         rows: list[Record] = [{} for _ in range(len(table))]
         faults: dict[int, RecordError] = {}

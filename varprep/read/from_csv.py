@@ -4,25 +4,27 @@ import contextlib
 import csv
 import io
 import re
+import shlex
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
 
 from varprep.errors import RecordError, VarprepError
 from varprep.read import header
-from varprep.read.blocks import Block, Record, Records, TextBlock, collect
-from varprep.read.header import Row
+from varprep.read.blocks import Block, ParsedRecords, Record, TextBlock, collect
+from varprep.read.header import TableRow
 from varprep.read.lines import whole_lines
-from varprep.read.opening import HEAD, Opened, not_utf8, too_large
+from varprep.read.opening import HEAD, OpenedFile, not_utf8, too_large
 
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\ud800"  # for a file of one column, where a comma is text; no decoded file holds this character
+_OTHER_SEPARATOR = re.compile(r"""[\w "]+([\^~:#@*$!=¦§¬\x01-\x08\x0e-\x1f])[\w"][\w "]*(?:\1[\w "]+)*""")
 _BARE_CR = re.compile(rb"\r(?!\n)")
 _QUOTES_REMEDY = "Write a quote within a cell as two, or pass --csv-quotes text if no cell is enclosed in quotes."
 _WIDTH_REMEDY = "Enclose in quotes a cell that holds a separator or a line break, or check --csv-separator."
 
 
-class Dialect(NamedTuple):
+class CsvDialect(NamedTuple):
     separator: str
     is_quoted: bool
     names: tuple[str, ...] = ()
@@ -37,7 +39,7 @@ class Dialect(NamedTuple):
         )
 
 
-def cut(opened: Opened) -> Iterator[Block]:
+def cut(opened: OpenedFile) -> Iterator[Block]:
     found = _find_dialect(opened)
     if found is None:
         if any(data.strip(b' \t\r\n,;"') for data in opened.stream.chunks()):
@@ -80,7 +82,7 @@ def cut(opened: Opened) -> Iterator[Block]:
             held.clear()
 
 
-def parse_rows(data: bytes, dialect: Dialect, skipped: int) -> Records:
+def parse_rows(data: bytes, dialect: CsvDialect, skipped: int) -> ParsedRecords:
     """The rows after the first `skipped` lines."""
     lines, is_utf8 = _lines(data), _is_utf8(data)
 
@@ -92,7 +94,7 @@ def parse_rows(data: bytes, dialect: Dialect, skipped: int) -> Records:
                 if not is_utf8:
                     cells = [cell.encode(errors="surrogateescape").decode() for cell in cells]
             except csv.Error as error:
-                yield line, RecordError("broken CSV", f"broken CSV ({error}). {_QUOTES_REMEDY}")
+                yield line, _broken(error, dialect)
             except UnicodeDecodeError as error:
                 yield line, not_utf8(error)
             else:
@@ -100,6 +102,13 @@ def parse_rows(data: bytes, dialect: Dialect, skipped: int) -> Records:
                     yield line, record
 
     return collect(numbered(), len(lines))
+
+
+def _broken(error: csv.Error, dialect: CsvDialect) -> RecordError:
+    if dialect.separator != _NO_SEPARATOR:
+        return RecordError("broken CSV", f"broken CSV ({error}). {_QUOTES_REMEDY}")
+    cause = "broken CSV (text follows a closing quote, in a file that seems to have one column)"
+    return RecordError("broken CSV", f"{cause}. If it has several, pass --csv-separator. {_QUOTES_REMEDY}")
 
 
 def _lines(data: bytes) -> list[str]:
@@ -117,7 +126,7 @@ def _is_utf8(data: bytes) -> bool:
     return True
 
 
-def _find_dialect(opened: Opened) -> tuple[Dialect, int] | None:
+def _find_dialect(opened: OpenedFile) -> tuple[CsvDialect, int] | None:
     """The dialect, and how many lines come before the first record. None for a file of blank lines."""
     lines, options, is_quoted = _first_lines(opened), opened.options, opened.options.csv_quotes == "parse"
     if lines and lines[0].startswith("```"):
@@ -129,10 +138,10 @@ def _find_dialect(opened: Opened) -> tuple[Dialect, int] | None:
     if names := tuple(options.csv_columns or ()):
 
         def fitting_rows(separator: str) -> int:
-            return sum(len(row.cells) == len(names) for row in _rows(lines, Dialect(separator, is_quoted)))
+            return sum(len(row.cells) == len(names) for row in _rows(lines, CsvDialect(separator, is_quoted)))
 
         separator = given or (max(_SEPARATORS, key=fitting_rows) if len(names) > 1 else _NO_SEPARATOR)
-        return Dialect(separator, is_quoted, names), 1 if stated else 0
+        return CsvDialect(separator, is_quoted, names), 1 if stated else 0
     if (table := _from_header_on(lines, given, is_quoted)) is None:
         return None
     separator, rows = table
@@ -141,11 +150,17 @@ def _find_dialect(opened: Opened) -> tuple[Dialect, int] | None:
         "".join(rows[0].cells).encode(errors="surrogateescape").decode()
     except UnicodeDecodeError as error:
         raise VarprepError(f"{place}: {not_utf8(error).message}") from None
+    if separator == _NO_SEPARATOR and (other := _OTHER_SEPARATOR.fullmatch(rows[0].cells[0].strip())):
+        shown = shlex.quote(other[1]) if other[1].isprintable() else f"$'\\x{ord(other[1]):02x}'"
+        raise VarprepError(
+            f"{place}: the header's names seem to be parted by {other[1]!r}. Pass --csv-separator {shown}, "
+            "or --csv-separator , if it is one name."
+        )
     names = header.column_names(rows[0], place)
-    return Dialect(separator, is_quoted, names, _is_spaced(rows, separator, "".join(lines))), rows[0].line
+    return CsvDialect(separator, is_quoted, names, _is_spaced(rows, separator, "".join(lines))), rows[0].line
 
 
-def _first_lines(opened: Opened) -> list[str]:
+def _first_lines(opened: OpenedFile) -> list[str]:
     """Enough of the start to hold a title and a header of any width."""
     size = HEAD
     while len(head := opened.stream.peek(size)) == size < opened.limit and len(head.splitlines()) <= header.TITLE_ROWS:
@@ -153,7 +168,7 @@ def _first_lines(opened: Opened) -> list[str]:
     return _lines(head)
 
 
-def _from_header_on(lines: list[str], given: str | None, is_quoted: bool) -> tuple[str, list[Row]] | None:
+def _from_header_on(lines: list[str], given: str | None, is_quoted: bool) -> tuple[str, list[TableRow]] | None:
     """The separator, and the first rows without those of a title."""
     filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip(_SEPARATORS + ' "\r\n')]
     best, best_score = None, -1
@@ -161,7 +176,7 @@ def _from_header_on(lines: list[str], given: str | None, is_quoted: bool) -> tup
         if best and not all(header.could_be_name(part.strip()) for part in re.split(f'["{_SEPARATORS}]', line)):
             continue
         separator = given or _separator_of(line)
-        rows = _rows(lines, Dialect(separator, is_quoted))
+        rows = _rows(lines, CsvDialect(separator, is_quoted))
         index = next((index for index, row in enumerate(rows) if row.line >= number), None)
         if index is not None and (score := header.header_score(rows, index)) > best_score:
             best, best_score = (separator, rows[index:]), score
@@ -181,7 +196,7 @@ def _separator_of(line: str) -> str:
     return (dialect.delimiter if dialect else None) or _NO_SEPARATOR
 
 
-def _rows(lines: list[str], dialect: Dialect) -> list[Row]:
+def _rows(lines: list[str], dialect: CsvDialect) -> list[TableRow]:
     reader, numbered = dialect.reader(lines, strict=False), []
     with contextlib.suppress(csv.Error):
         for cells in islice(reader, header.SAMPLE_ROWS):
@@ -189,7 +204,7 @@ def _rows(lines: list[str], dialect: Dialect) -> list[Row]:
     return header.rows_of(numbered)
 
 
-def _is_spaced(rows: list[Row], separator: str, text: str) -> bool:
+def _is_spaced(rows: list[TableRow], separator: str, text: str) -> bool:
     """Whether a space follows the first separator in the header, and in every row that has no quote there."""
     seconds = [row.cells[1] for row in rows if len(row.cells) > 1]
     if len(seconds) < 2 or not seconds[0].startswith(" "):

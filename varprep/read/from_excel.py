@@ -3,21 +3,25 @@
 import contextlib
 import itertools
 import math
+import zipfile
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any
+from xml.etree import ElementTree
 
 import orjson
 
 from varprep.errors import RecordError, UsageError, VarprepError
 from varprep.read import header
-from varprep.read.blocks import Block, BytesBlock, Record, Records, collect
-from varprep.read.opening import Opened, too_large
+from varprep.read.blocks import Block, BytesBlock, ParsedRecords, Record, collect
+from varprep.read.excel_formulas import unsaved_formulas
+from varprep.read.opening import OpenedFile, too_large
 
 _WIDTH_REMEDY = "Give every column a name, or clear the cells beside the table."
+_UNSAVED = "#UNSAVED"
 
 Cells = tuple[list[str], list[int]]
-"""A row's cells, and the places of those that hold an error such as #N/A."""
+"""A row's cells, and the places of those that hold an error such as #N/A, or a formula with no value."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class SheetBlock(BytesBlock):
     def parsing(self) -> str:
         return repr(("excel", self.names, self.skipped))
 
-    def parse(self, columns: Container[str] | None = None) -> Records:
+    def parse(self, columns: Container[str] | None = None) -> ParsedRecords:
         rows = list(map(orjson.loads, self.data.splitlines()))
         below_header = itertools.islice(enumerate(rows, 1), self.skipped, None)
         records = ((number, self._record(cells, errors, columns)) for number, (cells, errors) in below_header)
@@ -44,16 +48,34 @@ class SheetBlock(BytesBlock):
         if not cells:
             return None
         record = header.record_of(cells + [""] * (len(self.names) - len(cells)), self.names, _WIDTH_REMEDY)
-        if isinstance(record, dict):
-            for name in filter(None, (self.names[place] for place in errors)):
-                if columns is not None and name in columns:
-                    return RecordError("unreadable value", f"{name!r} holds the error {record[name]}. Fix its formula.")
-                record[name] = record[name].encode()
+        if not isinstance(record, dict):
+            return record
+        for place in errors:
+            name = header.name_of_column(self.names, place)
+            if name not in record:
+                continue
+            if cells[place] == _UNSAVED and _is_needed(name, columns):
+                return RecordError(
+                    "unreadable value",
+                    f"{name!r} holds a formula with no saved value. Open the workbook in a spreadsheet program and "
+                    "save it.",
+                )
+            if columns is not None and name in columns:
+                return RecordError("unreadable value", f"{name!r} holds the error {record[name]}. Fix its formula.")
+            record[name] = record[name].encode()
         return record
 
 
-def cut(opened: Opened) -> Iterator[Block]:
-    if (sheet := _load_sheet(opened)) is None:
+def _is_needed(name: str, columns: Container[str] | None) -> bool:
+    """Before the columns are chosen, the usual ones count: a whole column of formulas would hide the records' shape."""
+    if columns is None:
+        return bool(header.USUAL_NAME.fullmatch(name.strip())) and name.strip().lower() != "id"
+    return name in columns
+
+
+def cut(opened: OpenedFile) -> Iterator[Block]:
+    sheet, formulas = _load_sheet(opened)
+    if sheet is None:
         return
     if opened.options.csv_columns:
         names, skipped = tuple(opened.options.csv_columns), 0
@@ -64,8 +86,8 @@ def cut(opened: Opened) -> Iterator[Block]:
             raise VarprepError(f"{opened.name}: no column names at the start. Put them in the first row.")
         top = rows[max(range(min(len(rows), header.TITLE_ROWS)), key=lambda index: header.header_score(rows, index))]
         names, skipped = header.column_names(top, f"{opened.name} row {top.line}"), top.line
-    held, counted, last = bytearray(), 0, sheet.end[0] + 1
-    for number, cells in enumerate(_rows(sheet, skipped), 1):
+    held, counted, last = bytearray(), 0, max([sheet.end[0], *formulas]) + 1
+    for number, cells in enumerate(_with_formulas(_rows(sheet, skipped), formulas, sheet.start[1], last), 1):
         line = orjson.dumps(cells, option=orjson.OPT_APPEND_NEWLINE)
         if len(line) > opened.limit:
             raise too_large(opened.name, f"row {number}", opened.limit)
@@ -76,8 +98,22 @@ def cut(opened: Opened) -> Iterator[Block]:
             held, counted, skipped = bytearray(), reached, 0
 
 
-def _load_sheet(opened: Opened) -> Any:
-    """The sheet that `--sheet` names, or the only visible one that holds a table. None if all are empty."""
+def _with_formulas(rows: Iterator[Cells], formulas: dict[int, list[int]], margin: int, count: int) -> Iterator[Cells]:
+    """`count` rows, with a mark in each cell whose formula has no value. `margin` columns lie left of the table."""
+    for index in range(count):
+        cells, errors = next(rows, ([], []))
+        for place in (column - margin for column in formulas.get(index, ()) if column >= margin):
+            cells += [""] * (place + 1 - len(cells))
+            cells[place] = _UNSAVED
+            errors.append(place)
+        yield cells, errors
+
+
+def _load_sheet(opened: OpenedFile) -> tuple[Any, dict[int, list[int]]]:
+    """The sheet that `--sheet` names or the only visible one that holds a table, and its `unsaved_formulas`.
+
+    The sheet is None if all are empty.
+    """
     try:
         import python_calamine as calamine
     except ImportError:
@@ -96,16 +132,16 @@ def _load_sheet(opened: Opened) -> Any:
                     f"{opened.name} has no sheet {wanted!r}. Pass --sheet with one of: {', '.join(names)}."
                 )
             sheets = [sheet for name in chosen if (sheet := _with_merged_cells(workbook, name)).start is not None]
+            sheets = [sheet for sheet in sheets if not _is_notes(sheet)] or sheets
+            if len(sheets) > 1:
+                filled = ", ".join(sheet.name for sheet in sheets)
+                raise UsageError(f"{opened.name} has several sheets. Pass --sheet with one of: {filled}.")
+            return (sheets[0], unsaved_formulas(file, sheets[0].name)) if sheets else (None, {})
     except calamine.PasswordError:
         raise VarprepError(f"{opened.name}: the workbook has a password. Save a copy without one.") from None
-    except calamine.CalamineError as error:
+    except (calamine.CalamineError, zipfile.BadZipFile, ElementTree.ParseError) as error:
         cause = " ".join(str(error).split())[:200]
         raise VarprepError(f"{opened.name}: can't be read as a workbook ({cause}). Save it again, or as CSV.") from None
-    sheets = [sheet for sheet in sheets if not _is_notes(sheet)] or sheets
-    if len(sheets) > 1:
-        filled = ", ".join(sheet.name for sheet in sheets)
-        raise UsageError(f"{opened.name} has several sheets. Pass --sheet with one of: {filled}.")
-    return sheets[0] if sheets else None
 
 
 def _is_notes(sheet: Any) -> bool:

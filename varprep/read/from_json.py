@@ -14,23 +14,24 @@ import jiter
 
 from varprep.errors import RecordError
 from varprep.options.reading import suffix_of
-from varprep.read.blocks import Block, Record, Records, TextBlock, collect, one_a_line
-from varprep.read.json_documents import Document
+from varprep.read.blocks import Block, ParsedRecords, Record, TextBlock, collect, one_a_line
+from varprep.read.json_documents import NO_KEYS, JsonDocument
 from varprep.read.lines import cut_lines, with_lf
-from varprep.read.opening import Opened, not_utf8
+from varprep.read.opening import OpenedFile, not_utf8
 
 _LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".ldjson")
+_NO_LINE = 0
 _KINDS = {list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
 _parse_finite = functools.partial(jiter.from_json, allow_inf_nan=False)
 
 
-def cut(opened: Opened) -> Iterable[Block]:
+def cut(opened: OpenedFile) -> Iterable[Block]:
     if opened.options.field is None and _has_a_record_a_line(opened):
         return cut_lines(opened, parse_lines)
     return _document_blocks(opened)
 
 
-def parse_lines(data: bytes) -> Records:
+def parse_lines(data: bytes) -> ParsedRecords:
     if data.find(b"\n", 0, -1) < 0:  # its lines may end in CR alone
         data = with_lf(data)
     # One call for each line: joined into an array, two broken halves could pass for a record.
@@ -40,15 +41,33 @@ def parse_lines(data: bytes) -> Records:
     return collect(((number, one_record(line)) for number, line in enumerate(lines, 1) if line.strip()), len(lines))
 
 
-def parse_items(data: bytes, sizes: bytes, lines: bytes, span: int) -> Records:
-    """JSON texts end to end. `sizes` and `lines` are arrays of int64, with an entry for each."""
+def parse_items(data: bytes, sizes: bytes, lines: bytes, span: int) -> ParsedRecords:
+    """JSON texts end to end. `sizes` and `lines` are arrays of int64, with an entry for each.
+
+    A text whose line is `_NO_LINE` has the other keys of the wrapper of the records that follow it.
+    """
     import numpy as np
 
     bounds = itertools.pairwise(itertools.accumulate(array("q", sizes), initial=0))
     texts = [data[start:stop] for start, stop in bounds]
-    if (values := all_records(texts)) is not None:
-        return Records(values, np.frombuffer(lines, np.int64), [], span)
-    return collect(zip(array("q", lines), map(one_record, texts), strict=True), span)
+    numbers, values = array("q", lines), all_records(texts)
+    if values is not None and _NO_LINE not in numbers:
+        return ParsedRecords(values, np.frombuffer(lines, np.int64), [], span)
+    return collect(_with_wrapper_keys(zip(numbers, values or map(one_record, texts), strict=True)), span)
+
+
+def _with_wrapper_keys(
+    numbered: Iterable[tuple[int, Record | RecordError]],
+) -> Iterator[tuple[int, Record | RecordError]]:
+    """A record's own value outranks its wrapper's."""
+    shared: Record | RecordError = {}
+    for line, value in numbered:
+        if line == _NO_LINE:
+            shared = value
+        elif isinstance(shared, RecordError) or isinstance(value, RecordError):
+            yield line, value if isinstance(value, RecordError) else shared
+        else:
+            yield line, value | {key: one for key, one in shared.items() if value.get(key) is None}
 
 
 def all_records(texts: Iterable[bytes]) -> list[Record] | None:
@@ -100,7 +119,7 @@ def _unparsable(text: bytes, complaint: str) -> RecordError:
     return RecordError("broken JSON", f"broken JSON ({cause} at {place}). Fix the record.")
 
 
-def _has_a_record_a_line(opened: Opened) -> bool:
+def _has_a_record_a_line(opened: OpenedFile) -> bool:
     """Whether the first line ends a value, sound or broken. Where that is unclear, the suffix tells."""
     lines = [line for line in map(bytes.strip, opened.stream.peek().splitlines()) if line]
     is_named_so = suffix_of(opened.name) in _LINES_SUFFIXES
@@ -115,10 +134,10 @@ def _has_a_record_a_line(opened: Opened) -> bool:
     return True
 
 
-def _document_blocks(opened: Opened) -> Iterator[Block]:
-    document, before = Document(opened), 0
+def _document_blocks(opened: OpenedFile) -> Iterator[Block]:
+    document, before = JsonDocument(opened), 0
     texts: list[str] = []
-    lines, size = array("q"), 0
+    lines, size, wrapper_keys = array("q"), 0, NO_KEYS
 
     def block(span: int) -> Block:
         settings = array("q", map(len, texts)).tobytes(), lines.tobytes(), span
@@ -128,6 +147,10 @@ def _document_blocks(opened: Opened) -> Iterator[Block]:
         if size >= opened.block_size:
             yield block(line - 1 - before)
             texts, lines, size, before = [], array("q"), 0, line - 1
+            wrapper_keys = NO_KEYS
+        if document.wrapper_keys != wrapper_keys:
+            texts.append(wrapper_keys := document.wrapper_keys)
+            lines.append(_NO_LINE)
         texts.append(text)
         lines.append(line - before)
         size += len(text)

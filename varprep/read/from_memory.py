@@ -16,7 +16,7 @@ import orjson
 
 from varprep.errors import RecordError, UsageError, VarprepError
 from varprep.options.reading import ReadOptions
-from varprep.read.blocks import Block, Records, TextBlock, collect, one_a_line
+from varprep.read.blocks import Block, ParsedRecords, TextBlock, collect, one_a_line
 from varprep.read.from_json import all_records, one_record
 from varprep.read.input_source import Source
 from varprep.read.opening import STREAM_BLOCK, too_large
@@ -25,7 +25,7 @@ _BATCH_ROWS = 1000
 _BAD = b"!"  # starts a line that holds, in place of JSON, what is wrong with the record
 
 
-class InMemory(Source):
+class InMemoryInput(Source):
     format, unit = "memory", "row"
 
     def __init__(self, name: str, given: Any, options: ReadOptions) -> None:
@@ -119,7 +119,7 @@ def _json_blocks(records: Iterable[Any], name: str, limit: int) -> Iterator[Bloc
     yield TextBlock(0, bytes(held), _parse)
 
 
-def _parse(data: bytes) -> Records:
+def _parse(data: bytes) -> ParsedRecords:
     if (values := all_records(io.BytesIO(data))) is not None:
         return one_a_line(values)
     records = [

@@ -14,13 +14,13 @@ from varprep.base import files
 from varprep.errors import VarprepError
 from varprep.read.blocks import Block
 from varprep.read.from_arrow import TableBlock, decoding, serialized, table_blocks
-from varprep.read.opening import CHUNK, Opened, changed, reading
+from varprep.read.opening import CHUNK, OpenedFile, changed, reading
 
 _LARGEST_GROUP = 16 << 20
 _MOST_ROWS = 1 << 18
 
 
-def cut(opened: Opened) -> Iterable[Block]:
+def cut(opened: OpenedFile) -> Iterable[Block]:
     if opened.path is None or opened.size is None:
         return _streamed(opened)
     with reading(opened.path, opened.name), opened.seekable() as stored, decoding(opened.name, "Parquet"):
@@ -49,12 +49,12 @@ def _require_rows(found: int, stated: int, name: str) -> None:
         )
 
 
-def _streamed(opened: Opened) -> Iterator[Block]:
+def _streamed(opened: OpenedFile) -> Iterator[Block]:
     with opened.seekable() as stored, decoding(opened.name, "Parquet"):
         yield from table_blocks(_batches(_open(stored), opened), opened.name, opened.block_size, opened.limit)
 
 
-def _batches(file: pq.ParquetFile, opened: Opened) -> Iterator[tuple[pa.RecordBatch, int]]:
+def _batches(file: pq.ParquetFile, opened: OpenedFile) -> Iterator[tuple[pa.RecordBatch, int]]:
     done, size = 0, opened.size or opened.stored.position
     # One group at a time: across groups, the reader keeps all that it has read.
     for index, group in enumerate(_groups(file, opened.name)):
@@ -65,19 +65,19 @@ def _batches(file: pq.ParquetFile, opened: Opened) -> Iterator[tuple[pa.RecordBa
     _require_rows(done, file.metadata.num_rows, opened.name)
 
 
-def _references(opened: Opened, path: str, size: int, groups: list[Any]) -> Iterator[Block]:
+def _references(opened: OpenedFile, path: str, size: int, groups: list[Any]) -> Iterator[Block]:
     total = sum(group.num_rows for group in groups)
     first = held = done = counted = 0
     for index, group in enumerate(groups):
         held, done = held + group.total_byte_size, done + group.num_rows
         if group.num_rows and (held >= opened.block_size // 2 or done == total):
             reached = size * done // total
-            yield _Groups(reached - counted, opened.name, path, size, range(first, index + 1))
+            yield _RowGroups(reached - counted, opened.name, path, size, range(first, index + 1))
             first, held, counted = index + 1, 0, reached
 
 
 @dataclass(frozen=True)
-class _Groups:
+class _RowGroups:
     """Neighbouring row groups."""
 
     size: int

@@ -4,21 +4,21 @@ import re
 from collections.abc import Iterable, Iterator
 
 from varprep.errors import RecordError
-from varprep.read.blocks import Block, Record, Records, TextBlock, collect, one_a_line
+from varprep.read.blocks import Block, ParsedRecords, Record, TextBlock, collect, one_a_line
 from varprep.read.lines import cut_lines, whole_lines, with_lf
-from varprep.read.opening import Opened, not_utf8, too_large
+from varprep.read.opening import OpenedFile, not_utf8, too_large
 
 _UP_TO_LAST_BLANK_LINE = re.compile(rb"(?s:.*\n)?[ \t\r\f\v]*\n")
 _HINT = "Check --text-unit. "
 
 
-def cut(opened: Opened) -> Iterable[Block]:
+def cut(opened: OpenedFile) -> Iterable[Block]:
     if opened.options.text_unit == "line":
         return cut_lines(opened, parse_lines)
     return _paragraph_blocks(opened) if opened.options.text_unit == "paragraph" else _whole_file(opened)
 
 
-def parse_lines(data: bytes) -> Records:
+def parse_lines(data: bytes) -> ParsedRecords:
     lines = _lines(data)
     try:
         if all(map(bytes.strip, lines)):
@@ -28,23 +28,23 @@ def parse_lines(data: bytes) -> Records:
     return collect(((number, _record(line)) for number, line in enumerate(lines, 1) if line.strip()), len(lines))
 
 
-def parse_paragraphs(data: bytes) -> Records:
+def parse_paragraphs(data: bytes) -> ParsedRecords:
     lines = _lines(data)
     return collect(((number, _record(text)) for number, text in _paragraphs(lines)), len(lines))
 
 
-def parse_file(data: bytes) -> Records:
+def parse_file(data: bytes) -> ParsedRecords:
     return collect([(1, _record(with_lf(data)))], data.count(b"\n") + (not data.endswith(b"\n")))
 
 
-def _whole_file(opened: Opened) -> Iterator[Block]:
+def _whole_file(opened: OpenedFile) -> Iterator[Block]:
     data = opened.stream.read(opened.limit + 1)
     if len(data) > opened.limit:
         raise too_large(opened.name, "line 1", opened.limit, _HINT)
     yield TextBlock(opened.advance(), data, parse_file)
 
 
-def _paragraph_blocks(opened: Opened) -> Iterator[Block]:
+def _paragraph_blocks(opened: OpenedFile) -> Iterator[Block]:
     held, line = bytearray(), 1
     for data in map(with_lf, whole_lines(opened)):
         held += data
@@ -62,7 +62,7 @@ def _paragraph_blocks(opened: Opened) -> Iterator[Block]:
             del held[:end]
 
 
-def _check_sizes(opened: Opened, data: bytes, line: int) -> None:
+def _check_sizes(opened: OpenedFile, data: bytes, line: int) -> None:
     start = 0
     for end, after in [*(gap.span() for gap in re.finditer(rb"(?:\A|\n)\s*(?:\n|\Z)", data)), (len(data), 0)]:
         if end - start > opened.limit:

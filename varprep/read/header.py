@@ -20,7 +20,7 @@ NOT_A_HEADER, POSSIBLE_HEADER, CERTAIN_HEADER = range(3)
 
 
 @dataclass
-class Row:
+class TableRow:
     """A row that is not blank."""
 
     cells: list[str]
@@ -40,11 +40,11 @@ class Row:
         return any(map(USUAL_NAME.fullmatch, self.filled))
 
 
-def rows_of(numbered: Iterable[tuple[int, list[str]]]) -> list[Row]:
-    rows: list[Row] = []
+def rows_of(numbered: Iterable[tuple[int, list[str]]]) -> list[TableRow]:
+    rows: list[TableRow] = []
     for line, cells in numbered:
         if any(map(str.strip, cells)):
-            rows.append(Row(cells, line))
+            rows.append(TableRow(cells, line))
         elif rows:
             rows[-1].is_before_blank = True
     return rows
@@ -56,7 +56,7 @@ def could_be_name(cell: str) -> bool:
     return len(cell) <= 64 and len(cell.split()) <= 6 and not (is_sentence or re.fullmatch(r"[-+]?\d[\d.,:/ -]*", cell))
 
 
-def header_score(rows: Sequence[Row], index: int) -> int:
+def header_score(rows: Sequence[TableRow], index: int) -> int:
     """How surely this row is the header, with nothing but a title above it."""
     row = rows[index]
     if not row.could_be_names:
@@ -71,13 +71,21 @@ def header_score(rows: Sequence[Row], index: int) -> int:
     return POSSIBLE_HEADER if has_columns and is_below_title else NOT_A_HEADER
 
 
-def _is_title(row: Row, header: Row) -> bool:
+def _is_title(row: TableRow, header: TableRow) -> bool:
     if len(header.filled) == len(row.filled) == 1:
         return " " in row.filled[0]
-    return len(row.filled) < len(header.filled) or not row.could_be_names
+    return len(row.filled) < len(header.filled) or not row.could_be_names or _is_a_remark(row, header)
 
 
-def column_names(header: Row, place: str) -> tuple[str, ...]:
+def _is_a_remark(row: TableRow, header: TableRow) -> bool:
+    """A comment, or words with a comma and a space in them, above a header that has no such space."""
+    if row.has_usual_name:
+        return False
+    is_spaced, is_header_spaced = (any(cell.startswith(" ") for cell in one.cells[1:]) for one in (row, header))
+    return row.cells[0].startswith(("# ", "//")) or (is_spaced and not is_header_spaced)
+
+
+def column_names(header: TableRow, place: str) -> tuple[str, ...]:
     """The names as written, without the empty ones at the end. `place` is for errors."""
     if not header.could_be_names and not header.has_usual_name:
         raise VarprepError(
@@ -100,5 +108,14 @@ def record_of(cells: list[str], names: tuple[str, ...], remedy: str) -> Record |
     if len(names) > 1 and cells[1] == names[1] and (cells[0].lstrip("\ufeff"), *cells[1 : len(names)]) == names:
         return None
     record = dict(zip(names, cells, strict=False))
-    record.pop("", None)
+    if record.pop("", None) is not None:
+        for place, name in enumerate(names):
+            # A first column with no name holds the rows' labels, as pandas and R write them.
+            if not name and (" " in cells[place].strip() if place == 0 else cells[place].strip()):
+                record.setdefault(name_of_column(names, place), cells[place])
     return record
+
+
+def name_of_column(names: tuple[str, ...], place: int) -> str:
+    """A column with no header is named by its number."""
+    return names[place] if place < len(names) and names[place] else f"column_{place + 1}"

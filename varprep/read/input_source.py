@@ -13,8 +13,8 @@ from varprep.base import digests, files, words
 from varprep.errors import UsageError, VarprepError
 from varprep.options.reading import FORMATS, ReadOptions, format_marked_by, format_named_by
 from varprep.read.blocks import Block
-from varprep.read.header import Row
-from varprep.read.opening import CHUNK, HEAD, Opened, Stream, open_stored, reading
+from varprep.read.header import TableRow
+from varprep.read.opening import CHUNK, HEAD, ByteStream, OpenedFile, open_stored, reading
 
 STDIN = "-"
 _SAMPLE_WINDOWS, _SAMPLE_WINDOW = 32, 1 << 20
@@ -94,11 +94,13 @@ class Source:
     def _cut(self) -> Iterable[Block]:
         """A list if the blocks only name parts of the file, and an iterator if they carry its bytes."""
         opened, format = self._open()
+        if not self.is_stream:
+            opened.reopen = lambda: self._open()[0]
         blocks: Iterable[Block] = importlib.import_module(f"varprep.read.from_{format}").cut(opened)
         return blocks
 
-    def _open(self) -> tuple[Opened, str]:
-        opened = open_stored(self.name, Stream(self._chunks()), self.path, self.size, self.options)
+    def _open(self) -> tuple[OpenedFile, str]:
+        opened = open_stored(self.name, ByteStream(self._chunks()), self.path, self.size, self.options)
         return opened, _choose_format(opened, self.is_stream)
 
     def _chunks(self) -> Iterator[bytes]:
@@ -114,18 +116,18 @@ class Source:
                         yield chunk
 
 
-class Piped(Source):
+class PipedInput(Source):
     """Standard input, or a path that can't be read twice, such as a shell's `<(...)`."""
 
     def __init__(self, origin: str, options: ReadOptions) -> None:
         super().__init__("standard input" if origin == STDIN else origin, None, None, options)
         self._origin = origin
 
-    def _open(self) -> tuple[Opened, str]:
+    def _open(self) -> tuple[OpenedFile, str]:
         return self._opened
 
     @cached_property
-    def _opened(self) -> tuple[Opened, str]:
+    def _opened(self) -> tuple[OpenedFile, str]:
         return super()._open()
 
     def _chunks(self) -> Iterator[bytes]:
@@ -137,7 +139,7 @@ class Piped(Source):
                 yield chunk
 
 
-def _choose_format(opened: Opened, is_stream: bool) -> str:
+def _choose_format(opened: OpenedFile, is_stream: bool) -> str:
     """The format, by a binary one's mark, the options or the suffix. If it is text, the stream is decoded for it."""
     options, head = opened.options, opened.stream.peek(1024)
     if head.startswith(b"version https://git-lfs.github.com/spec/"):
@@ -162,11 +164,11 @@ def _choose_format(opened: Opened, is_stream: bool) -> str:
     raise VarprepError(f"{opened.name}: {cause}. If it holds nothing but records, pass --format {text_formats}.")
 
 
-def _refuse_records_as_text(opened: Opened) -> None:
+def _refuse_records_as_text(opened: OpenedFile) -> None:
     """JSON that was saved as .txt would be trained as it stands, and so would a spreadsheet's "Unicode text"."""
     head = opened.stream.peek()
     first_line = head.lstrip().partition(b"\n")[0][:2000].decode(errors="replace")
-    first = Row(re.split(r"\t|[,;|](?! )", first_line.replace('"', "")), 1)
+    first = TableRow(re.split(r"\t|[,;|](?! )", first_line.replace('"', "")), 1)
     if _JSON_START.match(head):
         likely = "json"
     elif len(first.filled) > 1 and first.could_be_names and first.has_usual_name:

@@ -5,6 +5,8 @@ then parse those texts as they do lines. ijson gives no lines, refuses NaN, and 
 """
 
 import contextlib
+import copy
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -13,9 +15,10 @@ from typing import Any
 from varprep.errors import UsageError, VarprepError
 from varprep.options.reading import ReadOptions
 from varprep.read.header import USUAL_NAME
-from varprep.read.opening import Opened, too_large
+from varprep.read.opening import OpenedFile, too_large
 
 WHOLE_OBJECT = "."
+NO_KEYS = "{}"
 _BETWEEN = re.compile(r"[ \t\r\n,]*(?:\xef\xbb\xbf[ \t\r\n,]*)*")  # also the byte-order marks of joined files
 _BEFORE_OBJECT = re.compile(r",\s*(?=\{)", re.ASCII)
 _LONGEST_WORD = 16
@@ -23,16 +26,21 @@ _LONGEST_WORD = 16
 _CHAT_KEY = re.compile(
     "messages|conversations?|turns|history|dialog(ue)?|chat|contents|steps|trajectory", re.IGNORECASE
 )
+_TOOL_KEYS = frozenset(["function", "parameters", "input_schema", "functionDeclarations", "function_declarations"])
+_LONGEST_SHARED = 100
+"""A wrapper's list or object with more entries is a table of its own, and no part of each record."""
 _MESSAGE_KEYS = ({"role"}, {"from", "value"}, {"speaker"}, {"source", "message"})
 _parse = json.JSONDecoder(strict=False).raw_decode
 
 
-class Document:
+class JsonDocument:
     """Its text is the file's bytes read as Latin-1, so that bad UTF-8 spoils only the record that holds it."""
 
-    def __init__(self, opened: Opened) -> None:
+    def __init__(self, opened: OpenedFile) -> None:
         self._opened, self._text, self._at, self._has_ended = opened, "", 0, False
         self.line = 1
+        self.wrapper_keys = NO_KEYS
+        """As a JSON object, the other keys of the object whose list is being read."""
 
     def records(self) -> Iterator[tuple[int, str]]:
         """Each record's first line and its text."""
@@ -47,13 +55,29 @@ class Document:
                     'if each is one record, write it as an object, such as {"messages": [...]}'
                 )
             return
-        if field is None and self._next() == "{":
-            field = self._field_of_wrapper()
+        # A wrapper's keys may follow its list, so a second reader goes ahead to find them.
+        reopen = self._opened.reopen
+        ahead = JsonDocument(reopen()) if reopen and field != WHOLE_OBJECT else self
+        if field is None and ahead._next() == "{":
+            field = ahead._field_of_wrapper()
         while self._next():
             if field in (None, WHOLE_OBJECT):
                 yield self.line, self._take()
             else:
+                self.wrapper_keys = (ahead if reopen else self._held_in_memory())._keys_beside(str(field))
                 yield from self._items_under(str(field))
+
+    def _held_in_memory(self) -> "JsonDocument":
+        """A second reader of the value that starts here, for a pipe."""
+        self._peek()
+        return copy.copy(self)
+
+    def _keys_beside(self, field: str) -> str:
+        """Pass over the wrapper that starts here, and give its other keys as a JSON object."""
+        members: dict[str, str] = {}
+        for _ in self._items_under(field, members):
+            pass
+        return "{" + ",".join(members.values()) + "}"
 
     def _field_of_wrapper(self) -> str | None:
         """The key of the records, if the file is one object that only wraps them."""
@@ -78,10 +102,10 @@ class Document:
             if not character:
                 raise self._error("the JSON array has no closing bracket. The file may be cut off")
             yield self.line, self._take()
-            yield from self._items_at_hand()
+            yield from self._buffered_items()
         self._at += 1
 
-    def _items_at_hand(self) -> Iterator[tuple[int, str]]:
+    def _buffered_items(self) -> Iterator[tuple[int, str]]:
         """The next objects of an array that lie whole in what was read. It is the common case, without the checks."""
         text, limit = self._text, self._opened.limit
         with contextlib.suppress(ValueError, RecursionError):
@@ -95,15 +119,19 @@ class Document:
                 self._at, self.line = end, line + item.count("\n")
                 yield line, item
 
-    def _items_under(self, field: str) -> Iterator[tuple[int, str]]:
-        """Of the list that the object here has under `field`. A dot leads into an inner object."""
-        line, keys, was_found = self.line, [], False
+    def _items_under(self, field: str, others: dict[str, str] | None = None) -> Iterator[tuple[int, str]]:
+        """Of the list that the object here has under `field`. A dot leads into an inner object.
+
+        `others` gets the text of each other member, by its key, unless it holds records too. Inner ones outrank outer.
+        """
+        others = {} if others is None else others
         if self._next() != "{":
             raise self._error(f"this is not an object, so it has no key {field!r}. Check --field")
+        line, keys, was_found = self.line, [], False
         self._at += 1
         while (character := self._next()) == '"':
             keys.append(key := _decoded(self._peek()[0]))
-            self._take()
+            key_text = self._take()
             if self._next() != ":":
                 break
             self._at += 1
@@ -113,12 +141,11 @@ class Document:
                 yield from self._items()
             elif field.startswith(f"{key}.") and opener == "{":
                 was_found = True
-                yield from self._items_under(field[len(key) + 1 :])
-            elif opener == "[":
-                for _ in self._items():  # another list may be as long as the one that is wanted
-                    pass
-            else:
-                self._take()
+                inner: dict[str, str] = {}
+                yield from self._items_under(field[len(key) + 1 :], inner)
+                others.update(inner)
+            elif (text := self._take_unless_a_table(key)) is not None:
+                others.setdefault(key, f"{key_text}:{text}")
         if character != "}":
             raise self._error("the JSON object is broken or cut off here. Fix it, or copy the file again")
         self._at += 1
@@ -127,6 +154,24 @@ class Document:
                 f"{self._opened.name} line {line}: there is no list under {field!r}. Check --field; the keys are "
                 f"{', '.join(keys[:20]) or 'none'}."
             )
+
+    def _take_unless_a_table(self, key: str) -> str | None:
+        """Pass over a member's value, and give its text if it belongs to each record."""
+        if self._next() != "[":
+            value, text = self._peek()[0], self._take()
+            members = value if isinstance(value, dict) else {}
+            is_table = len(members) > _LONGEST_SHARED or any(itertools.starmap(_are_records, members.items()))
+            return None if is_table else text
+        items = (text for _, text in self._items())  # another list may be as long as the one that is wanted
+        first = list(itertools.islice(items, _LONGEST_SHARED + 1))
+        opening = [_parse(text)[0] for text in first[:1]]
+        if _is_of_every_prompt(key, opening):
+            first += items
+        elif len(first) > _LONGEST_SHARED or _are_records(key, opening):
+            for _ in items:
+                pass
+            return None
+        return "[" + ",".join(first) + "]"
 
     def _next(self) -> str:
         """Go to the next character that is not space or a comma, and give it. At the file's end, give ""."""
@@ -174,7 +219,7 @@ class Document:
 
     def _check_size(self, size: int) -> None:
         if size > self._opened.limit:
-            hint = "If it wraps a list of records, name that with --field. "
+            hint = "If it wraps a list of records, name that with --field, in a file and not a pipe. "
             raise too_large(self._opened.name, f"line {self.line}", self._opened.limit, hint)
 
     def _broken(self, error: json.JSONDecodeError) -> VarprepError:
@@ -192,18 +237,29 @@ class Document:
 
 def _lists_of_records(value: dict[str, Any], options: ReadOptions) -> list[str]:
     """The keys under which an object has records. None, if it has a record's own fields or a chat's messages."""
-    lists = {key: items for key, items in value.items() if isinstance(items, list) and items and _is_record(items[0])}
+    lists = {key: items for key, items in value.items() if _are_records(key, items)}
     settings = (str(given) for name, given in vars(options).items() if given and name.endswith(("_column", "_format")))
     named = " ".join(settings).lower()
     for key in map(_decoded, value):
         if re.search(rf"(?<!\w){re.escape(key.lower())}(?!\w)", named) and key:
             return []
     for key in value.keys() - lists.keys():
-        if (USUAL_NAME.fullmatch(key) and key.lower() not in ("id", "label")) or key.lower() == "system":
+        if USUAL_NAME.fullmatch(key) and key.lower() not in ("id", "label"):
             return []
     if any(_are_messages(key, items) for key, items in lists.items()):
         return []
     return list(map(_decoded, lists))
+
+
+def _are_records(key: str, value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and _is_record(value[0]) and not _is_of_every_prompt(key, value)
+
+
+def _is_of_every_prompt(key: str, items: list[Any]) -> bool:
+    """Whether a list of objects is tools, or the parts of a system prompt."""
+    if key.lower() in ("tools", "functions"):
+        return bool(items) and isinstance(items[0], dict) and not _TOOL_KEYS.isdisjoint(items[0])
+    return key.lower() in ("system", "parts")
 
 
 def _is_record(item: Any) -> bool:

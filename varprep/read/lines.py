@@ -4,23 +4,23 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from varprep.base import files
-from varprep.read.blocks import Block, Records, TextBlock
-from varprep.read.opening import CHUNK, HEAD, Opened, changed, reading, too_large
+from varprep.read.blocks import Block, ParsedRecords, TextBlock
+from varprep.read.opening import CHUNK, HEAD, OpenedFile, changed, reading, too_large
 
-Parser = Callable[[bytes], Records]
+Parser = Callable[[bytes], ParsedRecords]
 
 
-def cut_lines(opened: Opened, parser: Parser) -> Iterable[Block]:
+def cut_lines(opened: OpenedFile, parser: Parser) -> Iterable[Block]:
     """Blocks for a format that has one record a line."""
     if opened.path is None or opened.size is None:
         return (TextBlock(opened.advance(), data, parser) for data in whole_lines(opened))
     if opened.size <= min(HEAD, opened.block_size, opened.limit):  # it has been read already
         return [TextBlock(opened.size, opened.stream.read(opened.size), parser)] if opened.size else []
-    file = _File(opened.name, opened.path, opened.stored.position, opened.size, opened.limit, parser)
-    return _Ranges(file, range(0, file.size, opened.block_size))
+    file = _FileOfLines(opened.name, opened.path, opened.stored.position, opened.size, opened.limit, parser)
+    return _ByteRanges(file, range(0, file.size, opened.block_size))
 
 
-def whole_lines(opened: Opened) -> Iterator[bytes]:
+def whole_lines(opened: OpenedFile) -> Iterator[bytes]:
     """The stream in pieces of about a block that end where a line does."""
     stream, line = opened.stream, 1
     while data := stream.read(opened.block_size):
@@ -29,7 +29,7 @@ def whole_lines(opened: Opened) -> Iterator[bytes]:
             parts.append(stream.read(ahead.find(b"\n") + 1 or len(ahead)))
             beyond += len(parts[-1])
         data = b"".join(parts)
-        if (start := _overlong(data, opened.limit)) is not None:
+        if (start := _start_of_overlong_line(data, opened.limit)) is not None:
             line += data.count(b"\n", 0, start)
             raise too_large(opened.name, f"line {line}", opened.limit)
         line += data.count(b"\n")
@@ -40,7 +40,7 @@ def with_lf(data: bytes) -> bytes:
     return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
 
 
-def _overlong(data: bytes, limit: int) -> int | None:
+def _start_of_overlong_line(data: bytes, limit: int) -> int | None:
     """Where the first line of more than `limit` bytes starts."""
     start = 0
     while len(data) - start > limit:
@@ -52,7 +52,7 @@ def _overlong(data: bytes, limit: int) -> int | None:
 
 
 @dataclass(frozen=True)
-class _File:
+class _FileOfLines:
     name: str
     path: str
     first: int
@@ -73,10 +73,10 @@ class _File:
 
 
 @dataclass(frozen=True)
-class _Range:
+class _ByteRange:
     """The lines that start within a range of bytes. Whoever loads it finds them, so cutting reads nothing."""
 
-    file: _File
+    file: _FileOfLines
     start: int
     stop: int
 
@@ -95,16 +95,16 @@ class _Range:
         while (end := data.find(b"\n", last)) < 0 and origin + len(data) < file.size and len(data) - last <= file.limit:
             data += file.read(origin + len(data), origin + min(2 * len(data), last + file.limit + 1))
         data = data[first : end + 1 or None]
-        if (start := _overlong(data, file.limit)) is not None:
+        if (start := _start_of_overlong_line(data, file.limit)) is not None:
             raise too_large(file.name, f"line {file.line_at(origin + first + start)}", file.limit)
         return TextBlock(self.size, data, file.parser)
 
 
 @dataclass(frozen=True)
-class _Ranges(Sequence[Block]):
+class _ByteRanges(Sequence[Block]):
     """A file's blocks, each made when it is asked for: a large file has millions."""
 
-    file: _File
+    file: _FileOfLines
     starts: range
 
     def __len__(self) -> int:
@@ -112,4 +112,4 @@ class _Ranges(Sequence[Block]):
 
     def __getitem__(self, index: int) -> Block:  # type: ignore[override]
         start = self.starts[index]
-        return _Range(self.file, start, min(start + self.starts.step, self.file.size))
+        return _ByteRange(self.file, start, min(start + self.starts.step, self.file.size))

@@ -18,7 +18,7 @@ Sizes = dict[str, int]
 """Files in sorted order, each with its size in bytes."""
 
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
-_MARKS = (MANIFEST, EXPORT_MANIFEST)
+_MANIFESTS = (MANIFEST, EXPORT_MANIFEST)
 _Size = TypeVar("_Size")
 
 
@@ -90,44 +90,44 @@ def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str
             yield prefix + entry.name, 1
 
 
-def outside_folder(folder: str, sizes: Sizes) -> tuple[Sizes, list[str]]:
+def folder_without_outputs(folder: str, sizes: Sizes) -> tuple[Sizes, list[str]]:
     """The files that lie in no output below `folder`, and those outputs."""
 
     def is_output(inner: str) -> bool:
         if files.is_url(folder):  # the listing has the manifests, and asking costs a request for each folder
             return f"{inner}/{MANIFEST}" in sizes
-        return _is_marked(os.path.join(folder, inner))
+        return _has_manifest(os.path.join(folder, inner))
 
-    return _outside(sizes, lambda name: _beginnings(name)[:-1], is_output)
+    return _outside_outputs(sizes, lambda name: _path_prefixes(name)[:-1], is_output)
 
 
-def outside_glob(pattern: str, matches: dict[str, int | None]) -> tuple[dict[str, int | None], list[str]]:
+def glob_without_outputs(pattern: str, matches: dict[str, int | None]) -> tuple[dict[str, int | None], list[str]]:
     """The matches that neither are nor lie in an output that a wildcard led to, and those outputs."""
     fixed = fixed_folder(pattern)
 
     def folders(path: str) -> list[str]:
-        found = [fixed + inner for inner in _beginnings(path[len(fixed) :]) if inner]
+        found = [fixed + inner for inner in _path_prefixes(path[len(fixed) :]) if inner]
         is_folder = matches[path] is None if files.is_url(path) else os.path.isdir(path)
         return found if is_folder else found[:-1]
 
-    return _outside(matches, folders, _is_marked)
+    return _outside_outputs(matches, folders, _has_manifest)
 
 
-def own_output(name: str, path: str | None) -> VarprepError:
+def own_output_error(name: str, path: str | None) -> VarprepError:
     """The error for an input that is, or lies in, a dataset that varprep wrote."""
-    return _tokens_and_plan(name, path or "") or VarprepError(
+    return _token_store_error(name, path or "") or VarprepError(
         f"{name}: this is varprep's own output. Pass it to a later stage, such as pack or repeat-epochs."
     )
 
 
 def refuse_token_store(name: str, path: str) -> None:
     """The Arrow files of an indexed or linked dataset would read as records, and are none."""
-    if (not files.is_url(path) or "/tokens" in path) and (error := _tokens_and_plan(name, path)):
+    if (not files.is_url(path) or "/tokens" in path) and (error := _token_store_error(name, path)):
         raise error
 
 
-def _tokens_and_plan(name: str, path: str) -> VarprepError | None:
-    for folder in _beginnings(path if files.is_url(path) else os.path.abspath(path))[-3:]:
+def _token_store_error(name: str, path: str) -> VarprepError | None:
+    for folder in _path_prefixes(path if files.is_url(path) else os.path.abspath(path))[-3:]:
         with contextlib.suppress(OSError, ValueError, AttributeError, VarprepError):
             if (layout := json.loads(files.read(f"{folder}/{MANIFEST}")).get("layout")) in ("indexed", "linked"):
                 return VarprepError(
@@ -138,7 +138,7 @@ def _tokens_and_plan(name: str, path: str) -> VarprepError | None:
     return None
 
 
-def _outside(
+def _outside_outputs(
     sizes: Mapping[str, _Size], folders: Callable[[str], Iterable[str]], is_output: Callable[[str], bool]
 ) -> tuple[dict[str, _Size], list[str]]:
     is_output = functools.cache(is_output)
@@ -146,10 +146,10 @@ def _outside(
     return {name: sizes[name] for name in sizes if not owners[name]}, sorted(set(filter(None, owners.values())))
 
 
-def _beginnings(path: str) -> list[str]:
+def _path_prefixes(path: str) -> list[str]:
     return list(itertools.accumulate(path.rstrip("/").split("/"), "{}/{}".format))
 
 
-def _is_marked(folder: str) -> bool:
-    marks = [files.join(folder, mark) for mark in _MARKS]
+def _has_manifest(folder: str) -> bool:
+    marks = [files.join(folder, mark) for mark in _MANIFESTS]
     return any(files.size(mark) is not None if files.is_url(mark) else os.path.isfile(mark) for mark in marks)

@@ -6,7 +6,7 @@ import io
 import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -26,7 +26,7 @@ _MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")
 _NAME_THE_ENCODING = "Name the file's encoding with --encoding, such as cp1252, gb18030 or utf-16-le."
 
 
-class Stream(io.BufferedIOBase):
+class ByteStream(io.BufferedIOBase):
     """`read` and `peek` give fewer bytes than asked only at the end, so nothing depends on how the chunks fall."""
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
@@ -68,17 +68,19 @@ class Stream(io.BufferedIOBase):
 
 
 @dataclass(eq=False)
-class Opened:
+class OpenedFile:
     name: str
     options: ReadOptions
-    stream: Stream
+    stream: ByteStream
     """The file's content, decompressed and decoded."""
-    stored: Stream
+    stored: ByteStream
     """The bytes as they are stored."""
     size: int | None
     path: str | None
     """Where the content lies byte for byte, from `stored.position` on. None if it is streamed or converted."""
     block_size: int
+    reopen: "Callable[[], OpenedFile] | None" = None
+    """Opens the same content again, to look ahead in it. None for a pipe."""
     _counted: int = 0
 
     @property
@@ -105,7 +107,7 @@ class Opened:
         if marked == "utf-8-sig":
             self.stream.read(len(codecs.BOM_UTF8))
         elif encoding not in (None, "utf-8", "utf-8-sig"):
-            self.stream, self.path = Stream(_as_utf8(self.stream, str(encoding), self.name)), None
+            self.stream, self.path = ByteStream(_as_utf8(self.stream, str(encoding), self.name)), None
 
     @contextlib.contextmanager
     def seekable(self) -> Iterator[IO[bytes]]:
@@ -122,14 +124,14 @@ class Opened:
             yield copy
 
 
-def open_stored(name: str, stored: Stream, path: str | None, size: int | None, options: ReadOptions) -> Opened:
+def open_stored(name: str, stored: ByteStream, path: str | None, size: int | None, options: ReadOptions) -> OpenedFile:
     head = stored.peek(16)
     if codec := codec_of(head):
-        content = Stream(_decompressed(stored, codec, name))
-        return Opened(name, options, content, stored, size, None, _block_size(size and 4 * size))
+        content = ByteStream(_decompressed(stored, codec, name))
+        return OpenedFile(name, options, content, stored, size, None, _block_size(size and 4 * size))
     if len(head) < 6 and name.lower().endswith(COMPRESSION_SUFFIXES):
         raise VarprepError(f"{name}: the compressed file is cut off. Download or copy it again.")
-    return Opened(name, options, stored, stored, size, path, _block_size(size))
+    return OpenedFile(name, options, stored, stored, size, path, _block_size(size))
 
 
 def codec_of(head: bytes) -> str | None:
@@ -174,7 +176,7 @@ def _block_size(size: int | None) -> int:
     return min(max(1 << (size // 32).bit_length(), _SMALLEST_BLOCK), _LARGEST_BLOCK)
 
 
-def _decompressed(stored: Stream, codec: str, name: str) -> Iterator[bytes]:
+def _decompressed(stored: ByteStream, codec: str, name: str) -> Iterator[bytes]:
     """Every member or frame, a chunk at a time. One that is cut off or damaged is an error."""
     import bz2
     import lzma
@@ -193,7 +195,7 @@ def _decompressed(stored: Stream, codec: str, name: str) -> Iterator[bytes]:
         ) from error
 
 
-def _members(stored: Stream, decompressor: Any) -> Iterator[bytes]:
+def _members(stored: ByteStream, decompressor: Any) -> Iterator[bytes]:
     # `lzma.open` and `bz2.open` take a damaged later member for trailing junk, and stop without a word. Arrow has no
     # xz, and fails on an empty member of bz2.
     data = b""
@@ -207,7 +209,7 @@ def _members(stored: Stream, decompressor: Any) -> Iterator[bytes]:
                 data = member.unused_data
 
 
-def _as_utf8(stream: Stream, encoding: str, name: str) -> Iterator[bytes]:
+def _as_utf8(stream: ByteStream, encoding: str, name: str) -> Iterator[bytes]:
     line = 1
     try:
         for text in codecs.iterdecode(stream.chunks(), encoding):

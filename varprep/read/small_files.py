@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
 from varprep.base import digests
-from varprep.read.blocks import BadRecord, Loaded, Record, Records
+from varprep.read.blocks import BadRecord, Loaded, ParsedRecords, Record
 from varprep.read.input_source import Source
 
 SMALL = 1 << 16
@@ -42,7 +42,7 @@ class SharedBlock:
     def parsing(self) -> str:
         return "\n".join(member.parsing for member in self.members)
 
-    def parse(self, columns: Container[str] | None = None) -> Records:
+    def parse(self, columns: Container[str] | None = None) -> ParsedRecords:
         import numpy as np
 
         values: list[Record] = []
@@ -55,7 +55,7 @@ class SharedBlock:
             lines += [line + span for line in records.lines.tolist()]
             members.append((records.span, len(records.values) + len(records.bad)))
             span += records.span
-        return Records(values, np.array(lines, np.int64), bad, span, members)
+        return ParsedRecords(values, np.array(lines, np.int64), bad, span, members)
 
 
 @dataclass(frozen=True)

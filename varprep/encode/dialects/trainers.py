@@ -99,5 +99,6 @@ def take_weight(fields: Fields) -> float | None:
     for key in sorted(_SWITCHES.keys() & marks.keys()):
         if (truth := truth_of(marks[key])) is None:
             raise RecordError("wrong weight", f"a message's {key!r} is {str(marks[key])[:40]!r}. Write true or false.")
-        weight *= truth == _SWITCHES[key]
+        if truth != _SWITCHES[key]:
+            weight = 0.0
     return weight_of(weight, "the product of a message's weights")

@@ -1,4 +1,4 @@
-"""The one form of a chat. Every dialect is read into it, and `chat/fitting.py` puts it as one template wants it.
+"""The one form of a chat. Every dialect is read into it, and `chat/fitting.py` adapts it to a template.
 
 A message is a dict in the form that transformers passes to templates, so a plain one needs no copy:
 
@@ -30,7 +30,7 @@ CUT_OFF = "_cut_off"
 """The key and the value which say that the model didn't finish the answer."""
 METADATA = "_metadata"
 """Its bookkeeping. A template may write that, and need not."""
-UNKNOWN = "_unknown"
+UNKNOWN = "_skip_or_refuse"
 """The keys that no dialect knows. Unless the template writes them, the record is bad."""
 
 DATE = "conversation_start_date"

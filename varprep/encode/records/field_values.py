@@ -20,6 +20,7 @@ _KINDS = {str: "text", bool: "true or false", int: "a number", float: "a number"
 
 
 def fold(name: object) -> str:
+    """A name or a cell as it is compared: in lower case, with no spaces around it."""
     return str(name).strip().lower()
 
 

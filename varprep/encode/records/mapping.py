@@ -24,16 +24,18 @@ _printing = threading.RLock()
 
 
 @dataclass
-class Mapped:
+class MappedRecords:
     records: list[dict[str, Any]] = field(default_factory=list)
     origins: list[int] = field(default_factory=list)
     """For each record, the index of the one that it was made from."""
     bad: dict[int, RecordError] = field(default_factory=dict)
     left_out: int = 0
 
-    def without(self, origins: set[int]) -> "Mapped":
+    def without(self, origins: set[int]) -> "MappedRecords":
         places = [place for place, origin in enumerate(self.origins) if origin not in origins]
-        return Mapped([self.records[at] for at in places], [self.origins[at] for at in places], self.bad, self.left_out)
+        return MappedRecords(
+            [self.records[at] for at in places], [self.origins[at] for at in places], self.bad, self.left_out
+        )
 
 
 @dataclass(frozen=True)
@@ -78,8 +80,8 @@ class RecordMap:
 
         return _unpickled, (self.name, self.digest, self.path, cloudpickle.dumps(self.given))
 
-    def apply(self, records: Sequence[Mapping[str, Any]]) -> Mapped:
-        mapped = Mapped()
+    def apply(self, records: Sequence[Mapping[str, Any]]) -> MappedRecords:
+        mapped = MappedRecords()
         # Standard output may be the pipe that carries the examples.
         with _printing, contextlib.redirect_stdout(sys.stderr):
             function = self.given or _load(self.path, self.name.rpartition(":")[2], self.source)
@@ -91,7 +93,8 @@ class RecordMap:
                     continue
                 mapped.records += made
                 mapped.origins += [index] * len(made)
-                mapped.left_out += not made
+                if not made:
+                    mapped.left_out += 1
         return mapped
 
     def _records(self, function: _Function, record: Mapping[str, Any]) -> list[dict[str, Any]]:

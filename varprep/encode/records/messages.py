@@ -15,7 +15,7 @@ from varprep.encode.records.field_values import decoded, listed, truth_of, wrong
 from varprep.encode.records.keys import Fields, as_parts, fields_of, is_blank, rename, snake_case, written, written_key
 from varprep.encode.records.refusals import RESHAPE, Refusal, ignoring, not_text, quoted
 from varprep.encode.records.tools import read_call, read_calls, read_tools, same_call
-from varprep.encode.records.turns import check_first_result, partly_trained, tidied, with_speakers
+from varprep.encode.records.turns import check_first_result, partly_trained, with_speakers, with_whole_turns
 from varprep.encode.records.unused_keys import (
     Ignored,
     is_bookkeeping,
@@ -108,11 +108,11 @@ class MessageReader:
             return messages
         if not is_answer:
             check_first_result(messages)
-        return tidied(messages if "name" in self.ignored else with_speakers(messages))
+        return with_whole_turns(messages if "name" in self.ignored else with_speakers(messages))
 
     def settings(self, columns: Mapping[str, Any]) -> Fields:
         """Take the system prompt, the tools and the variables from a request's keys. Gives the other keys."""
-        fields = self._kept(dialects.request(columns))
+        fields = self._without_ignored(dialects.request(columns))
         if not is_blank(fields.get("stored_prompt")):
             key = written_key(fields, "stored_prompt")
             raise Refusal(
@@ -144,7 +144,7 @@ class MessageReader:
         refuse_unread(others, self.ignored, repr(name), texts.__contains__)
         return messages
 
-    def _kept(self, fields: Fields) -> Fields:
+    def _without_ignored(self, fields: Fields) -> Fields:
         if not self.ignored:
             return fields
         return {k: value for k, value in fields.items() if k in _NEVER_IGNORED or not is_ignored(k, self.ignored)}
@@ -182,10 +182,12 @@ class MessageReader:
     def _message(self, given: Mapping[str, Any]) -> list[Message]:
         """The messages that one stands for: several if it holds tools' results, or a question with its answer."""
         # Before the dialects too, since they may turn a key into parts.
-        fields = self._kept(dialects.message(self._kept(fields_of(given)) if self.ignored else given))
+        fields = self._without_ignored(
+            dialects.message(self._without_ignored(fields_of(given)) if self.ignored else given)
+        )
         role = fields.pop("role", None)
         if not isinstance(role, str):
-            return self._round(given)
+            return self._from_role_keys(given)
         if role not in ROLES and snake_case(role) in self.ignored:
             return []
         weight = None if trainers.MARKS.isdisjoint(fields) else trainers.take_weight(fields)
@@ -200,7 +202,7 @@ class MessageReader:
             _add_thought(first, self._text(reasoning, "a message's reasoning"))
         # LangChain lists a call both among the parts and in `tool_calls`.
         first.calls += [call for call in calls if "id" not in call or call not in first.calls]
-        details = self._details(fields, role, content, first)
+        details = self._other_keys(fields, role, content, first)
         if content is None and not (calls or reasoning or UNKNOWN in details or self._has_ignored(given)):
             raise RecordError(
                 "null field", f"a message of the role {role[:40]!r} has no content. Add it, or remove the message."
@@ -208,15 +210,15 @@ class MessageReader:
         if weight is not None:
             details[WEIGHT] = weight
         messages = []
-        is_kept_blank = UNKNOWN in details or (len(pieces) == 1 and not _only_sets_up(role, content))
+        is_kept_blank = UNKNOWN in details or (len(pieces) == 1 and not _holds_only_settings(role, content))
         for piece in pieces:
             if isinstance(piece, dict):
                 messages.append(piece)
-            elif _says_something(message := _assembled(role, piece)) or (piece is first and is_kept_blank):
+            elif _says_something(message := _message_from(role, piece)) or (piece is first and is_kept_blank):
                 messages.append(message | details)
         return messages
 
-    def _details(self, fields: Fields, role: str, content: Any, said: _Content) -> Message:
+    def _other_keys(self, fields: Fields, role: str, content: Any, said: _Content) -> Message:
         """A message's keys beside what it says. `content` is as the record wrote it, and `said` as it was read."""
         details: Message = {}
         if role == "tool":
@@ -236,7 +238,7 @@ class MessageReader:
             details[METADATA] = metadata
         return details
 
-    def _round(self, given: Mapping[str, Any]) -> list[Message]:
+    def _from_role_keys(self, given: Mapping[str, Any]) -> list[Message]:
         """The messages of an object whose keys are roles, such as {"human": ..., "assistant": ...}."""
         said = {trainers.ROLES.get(snake_case(key), snake_case(key)): v for key, v in given.items() if v is not None}
         is_round = {"user", "assistant"} <= said.keys() and said.keys().isdisjoint(["role", "content"])
@@ -245,13 +247,13 @@ class MessageReader:
             if isinstance(kind := given.get("type"), str) and (
                 is_blank(given.get("content")) or snake_case(kind) in self.ignored
             ):
-                return self._unknown("an item", kind)
+                return self._skip_or_refuse("an item", kind)
             raise RecordError("missing field", f"a message has no 'role' among {listed(given)}. Add one, with --map.")
         turns = [{"role": role, "content": said.pop(role)} for role in ("system", "user", "assistant") if role in said]
         # Its other keys, such as a weight, are the answer's.
         return [message for turn in (*turns[:-1], said | turns[-1]) for message in self._message(turn)]
 
-    def _unknown(self, what: str, kind: str) -> list[Message]:
+    def _skip_or_refuse(self, what: str, kind: str) -> list[Message]:
         if snake_case(kind) in self.ignored:
             return []
         if kind == "media" or names_media(snake_case(kind)):
@@ -271,7 +273,7 @@ class MessageReader:
                 continue
             if not isinstance(part, dict):
                 raise wrong_type("a part of a message", part, "text or an object")
-            fields = self._kept(dialects.part(part))
+            fields = self._without_ignored(dialects.part(part))
             kind = str(fields.pop("type", "text" if "text" in fields or not fields else written(next(iter(fields)))))
             kind = snake_case(kind) if snake_case(kind) == "text" else kind
             if kind != "text" and not self.ignored.isdisjoint(map(snake_case, (kind, str(part.get("type") or kind)))):
@@ -296,7 +298,7 @@ class MessageReader:
             elif kind == "reasoning":
                 current.thoughts.append(self._text(fields.pop("text", ""), "a part's reasoning"))
             elif kind != "settings":
-                self._unknown("a part", kind)
+                self._skip_or_refuse("a part", kind)
                 continue
             if fields:
                 self._take_tools_and_variables(fields)
@@ -348,7 +350,7 @@ def _add_thought(content: _Content, reasoning: str) -> None:
     content.thoughts.insert(0, reasoning)
 
 
-def _assembled(role: str, content: _Content) -> Message:
+def _message_from(role: str, content: _Content) -> Message:
     texts = [text for text in content.texts if text]
     message: Message = {"role": role, "content": texts[0] if texts else ""}
     if len(texts) > 1 and content.is_cited:
@@ -375,7 +377,7 @@ def _joined(texts: list[str]) -> str:
     return "".join(joined)
 
 
-def _only_sets_up(role: str, content: Any) -> bool:
+def _holds_only_settings(role: str, content: Any) -> bool:
     """A system message whose parts have no text is there for its tools or variables, and is no empty prompt."""
     return role in ("system", "developer") and isinstance(content, list) and any("text" not in part for part in content)
 

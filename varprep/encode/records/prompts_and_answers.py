@@ -13,7 +13,7 @@ from varprep.encode.records.keys import is_blank, snake_case, written
 from varprep.encode.records.messages import SETTING_COLUMNS, MessageReader, holds_messages
 from varprep.encode.records.refusals import Refusal, ignoring, prefilled
 from varprep.encode.records.shapes import RecordSchema
-from varprep.encode.records.turns import tidied
+from varprep.encode.records.turns import with_whole_turns
 from varprep.encode.records.unused_columns import ColumnRule
 from varprep.encode.records.unused_keys import Ignored, unused_keys_error
 from varprep.errors import RecordError
@@ -31,7 +31,7 @@ def read_plain(record: Record, rule: ColumnRule) -> list[PromptAndAnswer]:
     """One side for each answer, or none if the record is empty."""
     schema = rule.schema
     if schema.is_written_as_chat(record):
-        raise _mixed("messages", "text")
+        raise _mixed_shapes_error("messages", "text")
     answers = [text_from(record, source) for source in schema.answers]
     rule.check(record)
     if schema.first is not None:
@@ -63,7 +63,7 @@ class ChatReader:
         if not self.as_chat and not schema.is_written_as_chat(record):
             for name in schema.needed:
                 required(record, name)
-            raise _mixed("text", "messages")
+            raise _mixed_shapes_error("text", "messages")
         others = self._other_columns(record, reader) if len(record) > 1 else None
         prompt = self._prompt(record, reader)
         answers = [_turns(record, source, "assistant", schema, reader) for source in schema.answers]
@@ -94,7 +94,7 @@ class ChatReader:
         # The earlier answers of a chat, a request and Alpaca's history are trained. A prompt's are not.
         if schema.kind != "supervised" or schema.shape == "prompt-completion":
             prompt = [one | {IN_PROMPT: True} if one["role"] == "assistant" else one for one in prompt]
-        return [Chat(_followed(prompt, answer), tools, variables) for answer in answers]
+        return [Chat(_with_answer(prompt, answer), tools, variables) for answer in answers]
 
     def _other_columns(self, record: Record, reader: MessageReader) -> Record:
         """Has the reader take the system prompt, the tools and the variables. Gives the columns that remain."""
@@ -136,12 +136,12 @@ def _are_answers(*messages: Message) -> bool:
     return all(message["role"] == "assistant" for message in messages)
 
 
-def _followed(prompt: list[Message], answer: list[Message]) -> list[Message]:
+def _with_answer(prompt: list[Message], answer: list[Message]) -> list[Message]:
     """An answer's column may start with the results of calls that end the prompt."""
-    return tidied(prompt + answer) if answer and answer[0]["role"] == "tool" else prompt + answer
+    return with_whole_turns(prompt + answer) if answer and answer[0]["role"] == "tool" else prompt + answer
 
 
-def _mixed(found: str, wanted: str) -> RecordError:
+def _mixed_shapes_error(found: str, wanted: str) -> RecordError:
     message = f"this record is written as {found}, but the first ones as {wanted}. Pass --as-chat, or split the file."
     return RecordError("another shape", message)
 
@@ -178,7 +178,10 @@ def _share_prompt(prompt: list[Message], sides: list[list[Message]]) -> tuple[li
     asked = [index + 1 for index, message in enumerate(chosen) if message["role"] == "user"]
     if asked and rejected and all(message["role"] in ("assistant", "tool") for message in rejected):
         # As in ms-swift, a bare rejected answer stands for all that follows the last question.
-        return _before(prompt, chosen[: asked[-1]]) + chosen[: asked[-1]], [chosen[asked[-1] :], rejected]
+        return _prompt_missing_from_sides(prompt, chosen[: asked[-1]]) + chosen[: asked[-1]], [
+            chosen[asked[-1] :],
+            rejected,
+        ]
     shared = 0
     while shared < min(len(chosen), len(rejected)) - 1 and same_message(chosen[shared], rejected[shared]):
         shared += 1
@@ -195,10 +198,10 @@ def _share_prompt(prompt: list[Message], sides: list[list[Message]]) -> tuple[li
         raise RecordError(
             "no prompt", "the two sides answer different turns. Fix the record, or name a --prompt-column."
         )
-    return _before(prompt, chosen[:shared]) + chosen[:shared], [side[shared:] for side in sides]
+    return _prompt_missing_from_sides(prompt, chosen[:shared]) + chosen[:shared], [side[shared:] for side in sides]
 
 
-def _before(prompt: list[Message], shared: list[Message]) -> list[Message]:
+def _prompt_missing_from_sides(prompt: list[Message], shared: list[Message]) -> list[Message]:
     """The part of a prompt column that whole chats beside it lack. Usually it only repeats their start."""
     contents = {message["content"].strip() for message in shared}
     lacking = list(itertools.takewhile(lambda message: message["content"].strip() not in contents, prompt))

@@ -18,11 +18,11 @@ from varprep.errors import RecordError, UsageError, VarprepError
 from varprep.options.encoding import EncodeOptions
 
 _BESIDE_IDS = ("labels", "attention_mask", *column_names.LOSS_MASKS, *column_names.POSITIONS, *column_names.BOUNDARIES)
-_TELLING = frozenset(
+_SHAPE_COLUMNS = frozenset(
     [*(name for names in SHAPES.values() for name in names), *(side for _, side in column_names.SIDES)]
 )
 """The columns by which each shape is recognised."""
-_ANSWERED = ("prompt-completion", "alpaca", "messages", "sharegpt")
+_SUPERVISED_SHAPES = ("prompt-completion", "alpaca", "messages", "sharegpt")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class RecordSchema:
     """The main column: the text, the ids, the chat or the prompt."""
     answers: tuple[ColumnOrFormat, ...] = ()
     label: str | None = None
-    rivals: frozenset[str] | None = None
+    other_shapes_columns: frozenset[str] | None = None
     """Columns that would make a record another shape's. None when flags chose the columns."""
     neutral: tuple[str, ...] = ()
     """Labels that are no verdict among these records, though they are among others."""
@@ -45,7 +45,7 @@ class RecordSchema:
 
     @property
     def kind(self) -> str:
-        return "supervised" if self.shape in _ANSWERED else self.shape
+        return "supervised" if self.shape in _SUPERVISED_SHAPES else self.shape
 
     @property
     def is_log(self) -> bool:
@@ -70,7 +70,7 @@ class RecordSchema:
 
     def looks_at(self, key: str) -> bool:
         """Whether a column is read, or could show that a record has another shape."""
-        return self.reads(key) or fold(key) in _TELLING or fold(key) in LABELS
+        return self.reads(key) or fold(key) in _SHAPE_COLUMNS or fold(key) in LABELS
 
     def has_messages(self, record: Record, source: ColumnOrFormat | None) -> bool:
         """Whether a prompt or an answer is written as messages. Text that spells some is text, unless most of its
@@ -87,12 +87,12 @@ class RecordSchema:
 
     def check(self, record: Record) -> None:
         """Refuse a record that another shape fits, since reading it as this one could lose its meaning."""
-        if self.rivals is None or self.rivals.isdisjoint(_folded(tuple(record))):
+        if self.other_shapes_columns is None or self.other_shapes_columns.isdisjoint(_folded(tuple(record))):
             return
-        others = [shape for shape in _fitting(record) if shape not in (self.shape, self.form)]
+        others = [shape for shape in _shapes_that_fit(record) if shape not in (self.shape, self.form)]
         if self.shape == "pairs":
-            others = [shape for shape in others if shape not in _ANSWERED]
-        labels = (value_of(record, name) for name in LABELS if name in self.rivals)
+            others = [shape for shape in others if shape not in _SUPERVISED_SHAPES]
+        labels = (value_of(record, name) for name in LABELS if name in self.other_shapes_columns)
         if self.kind == "supervised" and any(verdict_of(label) is not None for label in labels):
             others.append("unpaired")
         if self.shape == "pairs" and self.first is None and _prompt_form([record], self.answers) != "pairs":
@@ -112,19 +112,19 @@ def find_schema(sample: Sequence[Record], options: EncodeOptions, *, has_templat
     prompt = _source(options.prompt_column, options.prompt_format, "prompt")
     answer = _source(options.completion_column, options.completion_format, "completion")
     form = _asked_form(options, prompt, answer, sample)
-    is_free = form is None and options.shape is None
+    is_detected = form is None and options.shape is None
     form = form or _found_form(sample, options)
     if form is not None:
         named = options.text_column or options.messages_column or prompt
-        schema = _lay_out(form, named, answer, sample, options, is_free)
+        schema = _schema_for(form, named, answer, sample, options, is_detected)
     elif guessed := _chat_or_question(sample, options, has_template):
-        schema = _lay_out(*guessed, sample, options, is_free)
+        schema = _schema_for(*guessed, sample, options, is_detected)
         if schema.shape == "prompt-completion" and isinstance(schema.first, str) and schema.first != "prompt":
             schema = dataclasses.replace(schema, shape="messages")
     elif options.shape:
-        schema = _lay_out("prompt-completion", None, None, sample, options, is_free)
+        schema = _schema_for("prompt-completion", None, None, sample, options, is_detected)
     else:
-        schema = RecordSchema("text", "text", _text_column(sample, keys, options), rivals=_TELLING)
+        schema = RecordSchema("text", "text", _text_column(sample, keys, options), other_shapes_columns=_SHAPE_COLUMNS)
     optional = [name for one in (prompt, answer) if isinstance(one, FormatString) for name in one.optional]
     for name in schema.needed:
         if name in optional or any(key_for(name, record) for record in records):
@@ -180,7 +180,7 @@ def _question_and_answer(
     sample: Sequence[Record], options: EncodeOptions, has_template: bool
 ) -> tuple[str, ColumnOrFormat, ColumnOrFormat] | None:
     """The form and the columns of records that have one question and one answer, under names of no shape."""
-    present = _present(sample) - {*map(fold, options.keep)}
+    present = _filled_columns(sample) - {*map(fold, options.keep)}
     questions = [name for name in column_names.QUESTIONS if name in present]
     answers = [name for name in column_names.ANSWERS if name in present]
     # Beside a question, `input` is its second part, as in Alpaca.
@@ -206,7 +206,7 @@ def _source(column: str | None, written: str | None, part: str) -> ColumnOrForma
 def _asked_form(
     options: EncodeOptions, prompt: ColumnOrFormat | None, answer: ColumnOrFormat | None, sample: Sequence[Record]
 ) -> str | None:
-    sides = _sides(_present(sample))
+    sides = _sides(_filled_columns(sample))
     has_pairs = sides is not None and fold(options.messages_column) not in sides
     asked: list[tuple[str, ...]] = []
     if options.text_column is not None:
@@ -255,7 +255,9 @@ def _found_form(sample: Sequence[Record], options: EncodeOptions) -> str | None:
     votes: Counter[str] = Counter()
     examples = {keys_and_types(record): record for record in sample}
     for signature, count in Counter(map(keys_and_types, sample)).items():
-        shapes = [shape for shape in _fitting(examples[signature]) if not options.shape or shape in _ANSWERED]
+        shapes = [
+            shape for shape in _shapes_that_fit(examples[signature]) if not options.shape or shape in _SUPERVISED_SHAPES
+        ]
         votes[" and ".join(shapes)] += count if shapes else 0
     if not +votes:
         return None
@@ -267,41 +269,41 @@ def _found_form(sample: Sequence[Record], options: EncodeOptions) -> str | None:
     return shapes[0]
 
 
-def _lay_out(
+def _schema_for(
     form: str,
     named: ColumnOrFormat | None,
     answer: ColumnOrFormat | None,
     sample: Sequence[Record],
     options: EncodeOptions,
-    is_free: bool,
+    is_detected: bool,
 ) -> RecordSchema:
     shape = form
     answers: tuple[ColumnOrFormat, ...] = (answer,) if answer else SHAPES[form][1:]
     if form == "pairs":
-        chosen, rejected = _sides(_present(sample)) or SHAPES["pairs"]
+        chosen, rejected = _sides(_filled_columns(sample)) or SHAPES["pairs"]
         answers = sides = options.chosen_column or chosen, options.rejected_column or rejected
         if fold(sides[0]) == fold(sides[1]):
             raise UsageError(f"both sides of a pair would be the column {sides[0]!r}. Name two columns.")
         form = "messages" if options.messages_column else "prompt-completion" if named else _prompt_form(sample, sides)
         if form == "pairs" and (named := _question_column(sample, sides)):
             # ms-swift's query may come with a history, like Alpaca's instruction.
-            form = "alpaca" if "history" in _present(sample) or sides[0] == "response" else "prompt-completion"
+            form = "alpaca" if "history" in _filled_columns(sample) or sides[0] == "response" else "prompt-completion"
     first = named or (None if form == "pairs" else SHAPES[form][0])
     if shape in ("messages", "sharegpt") and not _ends_in_answer(sample, str(first)):
         answers = _logged_answer(sample, str(first), options)
     schema = RecordSchema(shape, form, first, answers)
-    if shape in _ANSWERED and (label := _label_column(sample, schema, options)):
+    if shape in _SUPERVISED_SHAPES and (label := _label_column(sample, schema, options)):
         neutral = neutral_spellings(_values(sample, label))
         schema = dataclasses.replace(schema, shape="unpaired", label=label, neutral=neutral)
     # A label that the sample has is either read or warned of. One that comes only later would pass unseen.
-    unseen = {*LABELS} - _present(sample) if shape in _ANSWERED else set()
-    rivals = (_TELLING | unseen) - {*map(fold, schema.needed)}
-    return dataclasses.replace(schema, rivals=rivals) if is_free else schema
+    unseen = {*LABELS} - _filled_columns(sample) if shape in _SUPERVISED_SHAPES else set()
+    other_shapes_columns = (_SHAPE_COLUMNS | unseen) - {*map(fold, schema.needed)}
+    return dataclasses.replace(schema, other_shapes_columns=other_shapes_columns) if is_detected else schema
 
 
 def _logged_answer(sample: Sequence[Record], chat: str, options: EncodeOptions) -> tuple[str, ...]:
     """The one column that answers chats which end with the question, if there is one."""
-    free = _present(sample) - {*map(fold, (chat, *options.keep))}
+    free = _filled_columns(sample) - {*map(fold, (chat, *options.keep))}
     names = [name for name in column_names.LOGGED_ANSWERS if name in free]
     names = [
         name for name in names if suggested_by(name) == ColumnKind.ANSWER or _mostly_messages(_values(sample, name))
@@ -319,7 +321,8 @@ def _sides(present: set[str]) -> tuple[str, ...] | None:
 def _question_column(sample: Sequence[Record], sides: Sequence[str]) -> str | None:
     """The column that holds the prompt of pairs under another name, unless their sides hold it themselves."""
     name = next(
-        (name for name in column_names.QUESTIONS if name in _present(sample) and name not in map(fold, sides)), None
+        (name for name in column_names.QUESTIONS if name in _filled_columns(sample) and name not in map(fold, sides)),
+        None,
     )
     if name is None or any(isinstance(side, list) and len(side) > 1 for side in _values(sample, sides[0])):
         return None
@@ -333,7 +336,7 @@ def _question_column(sample: Sequence[Record], sides: Sequence[str]) -> str | No
 
 
 def _prompt_form(sample: Sequence[Record], sides: Sequence[ColumnOrFormat]) -> str:
-    present = _present(sample) - {*map(fold, sides)}
+    present = _filled_columns(sample) - {*map(fold, sides)}
     forms = ("sharegpt", "prompt-completion", "messages", "alpaca")
     return next((form for form in forms if SHAPES[form][0] in present), "pairs")
 
@@ -341,7 +344,7 @@ def _prompt_form(sample: Sequence[Record], sides: Sequence[ColumnOrFormat]) -> s
 def _label_column(sample: Sequence[Record], schema: RecordSchema, options: EncodeOptions) -> str | None:
     if options.shape not in (None, "unpaired"):
         return None
-    free = _present(sample) - {*map(fold, schema.needed)}
+    free = _filled_columns(sample) - {*map(fold, schema.needed)}
     names = [name for name in LABELS if name in free]
     found = next((name for name in names if are_verdicts(_values(sample, name))), None)
     return found or (next(iter(names), "label") if options.shape else None)
@@ -353,9 +356,9 @@ def _values(sample: Sequence[Record], name: str) -> list[object]:
 
 def _text_column(sample: Sequence[Record], keys: Sequence[str], options: EncodeOptions) -> str:
     for name in ("text", "input_ids", "messages", "conversations"):
-        if name in map(fold, keys) and name not in _present(sample):
+        if name in map(fold, keys) and name not in _filled_columns(sample):
             raise VarprepError(f"the column {name!r} is null in the first records. Fill it in, or name another.")
-    return only_text_column(sample, _TELLING, options.keep)
+    return only_text_column(sample, _SHAPE_COLUMNS, options.keep)
 
 
 def _flags_for(schema: RecordSchema) -> str:
@@ -375,16 +378,16 @@ def keys_and_types(record: Record) -> tuple[object, ...]:
     return (*record, *map(type, record.values()))
 
 
-def _present(records: Sequence[Record]) -> set[str]:
+def _filled_columns(records: Sequence[Record]) -> set[str]:
     return set(map(fold, {key for record in records for key, value in record.items() if value is not None}))
 
 
-def _fitting(record: Record) -> list[str]:
-    present = _present([record])
+def _shapes_that_fit(record: Record) -> list[str]:
+    present = _filled_columns([record])
     if isinstance(value_of(record, "text"), dict):  # the format that a request to OpenAI's Responses asks for
         present.remove("text")
     shapes = [
         shape for shape, names in SHAPES.items() if (_sides(present) if shape == "pairs" else present >= {*names})
     ]
     # A pair's prompt may be written in any of the shapes that have an answer.
-    return [shape for shape in shapes if "pairs" not in shapes or shape not in _ANSWERED]
+    return [shape for shape in shapes if "pairs" not in shapes or shape not in _SUPERVISED_SHAPES]

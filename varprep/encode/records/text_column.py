@@ -22,7 +22,7 @@ _PARTS = (
 )
 
 
-def only_text_column(sample: Sequence[Record], telling: frozenset[str], keep: Sequence[str]) -> str:
+def only_text_column(sample: Sequence[Record], shape_columns: frozenset[str], keep: Sequence[str]) -> str:
     """The one column of strings, unless something suggests that it is an id or only a part of the example."""
     keys = keys_in(sample)
     texts = {fold(key): key for record in sample for key, value in record.items() if isinstance(value, str)}
@@ -33,14 +33,14 @@ def only_text_column(sample: Sequence[Record], telling: frozenset[str], keep: Se
     # Beside `content`, other text is taken for metadata, such as a file's path, unless its name says otherwise.
     if OTHER_TEXT in texts.keys() - kept and len(candidates) > 1:
         others = [key for key in keys if fold(key) not in (OTHER_TEXT, *kept)]
-        parts = {*telling, "summary", "translation"}
+        parts = {*shape_columns, "summary", "translation"}
         if not any(fold(key) in parts or suggested_by(key) in _PARTS for key in others):
             chats = [key for key in others if any(holds_messages(record.get(key)) for record in sample)]
-            if not _doubt(texts[OTHER_TEXT], chats, sample, telling):
+            if not _reason_for_doubt(texts[OTHER_TEXT], chats, sample, shape_columns):
                 return texts[OTHER_TEXT]
     if len(candidates) == 1:
         siblings = [key for key in keys if fold(key) not in texts and fold(key) not in kept]
-        doubt = _doubt(candidates[0], siblings, sample, telling)
+        doubt = _reason_for_doubt(candidates[0], siblings, sample, shape_columns)
         if not doubt:
             return candidates[0]
     if answers := [key for key in keys if fold(key) in ANSWERS and type(sample[0].get(key)) is int]:
@@ -77,7 +77,9 @@ def _about_numbers(keys: Sequence[str], answer: str) -> str:
     )
 
 
-def _doubt(column: str, siblings: Sequence[str], sample: Sequence[Record], telling: frozenset[str]) -> str:
+def _reason_for_doubt(
+    column: str, siblings: Sequence[str], sample: Sequence[Record], shape_columns: frozenset[str]
+) -> str:
     if _ID.fullmatch(snake_case(column)):
         return f"the only text, {column!r}, is named like an id"
     if suggested_by(column) in _ANSWERS:
@@ -86,7 +88,7 @@ def _doubt(column: str, siblings: Sequence[str], sample: Sequence[Record], telli
         return f"{column!r} holds messages"
     for key in siblings:
         values = [record.get(key) for record in sample]
-        if fold(key) in telling or suggested_by(key) in _ANSWERS:
+        if fold(key) in shape_columns or suggested_by(key) in _ANSWERS:
             return f"{key!r} looks like a part of the example"
         if any(map(holds_messages, values)) or (suggested_by(key) != ColumnKind.METADATA and any(texts_in(values))):
             return f"{key!r} holds text too"

@@ -6,11 +6,11 @@ from varprep.encode.records.chats import METADATA, PARTS, UNKNOWN, WEIGHT, Messa
 from varprep.errors import RecordError
 
 
-def tidied(messages: list[Message]) -> list[Message]:
+def with_whole_turns(messages: list[Message]) -> list[Message]:
     """The messages as a model would have seen and written them. Those given are never changed."""
     turns: list[Message] = []
     for message in messages:
-        if turns and message["role"] == "assistant" == turns[-1]["role"] and _goes_on(turns[-1], message):
+        if turns and message["role"] == "assistant" == turns[-1]["role"] and _is_continued_by(turns[-1], message):
             turns[-1] = _joined(turns[-1], message)
         else:
             turns.append(message)
@@ -20,7 +20,9 @@ def tidied(messages: list[Message]) -> list[Message]:
             while end < len(turns) and turns[end]["role"] == "tool":
                 end += 1
             if end > index + 1:
-                turns[index:end] = _matched(message, turns[index + 1 : end], index, is_last=end == len(turns))
+                turns[index:end] = _with_results_in_call_order(
+                    message, turns[index + 1 : end], index, is_last=end == len(turns)
+                )
     return turns
 
 
@@ -50,14 +52,14 @@ def check_first_result(messages: list[Message]) -> None:
         if message["role"] == "assistant":
             return
         if "tool_call_id" in message:
-            raise _unmatched("a tool's result comes before any call, so the start of the chat is missing")
+            raise _unmatched_error("a tool's result comes before any call, so the start of the chat is missing")
 
 
 def partly_trained() -> RecordError:
     return RecordError("wrong weight", "only a part of one turn is marked as trained. Give the whole turn one mark.")
 
 
-def _goes_on(answer: Message, following: Message) -> bool:
+def _is_continued_by(answer: Message, following: Message) -> bool:
     """A turn is reasoning, then text, then calls. Two texts are one turn only if they carry one id."""
     if all("is_chunk" in message.get(METADATA, {}) for message in (answer, following)):
         raise RecordError("two answers in a row", "an answer is in the chunks of a stream. Add them up with --map.")
@@ -89,7 +91,9 @@ def _joined(answer: Message, following: Message) -> Message:
     return turn
 
 
-def _matched(answer: Message, results: list[Message], number: int, *, is_last: bool) -> list[Message]:
+def _with_results_in_call_order(
+    answer: Message, results: list[Message], number: int, *, is_last: bool
+) -> list[Message]:
     """The answer and its results in the order of its calls, since most templates tie them by place, and with the
     same ids, since the others tie them by id."""
     calls: list[dict[str, Any]] = answer["tool_calls"]
@@ -97,10 +101,12 @@ def _matched(answer: Message, results: list[Message], number: int, *, is_last: b
     has_ids = None not in ids and len(set(map(str, ids))) == len(ids)
     if has_ids and ids == [result.get("tool_call_id") for result in results]:
         return [answer, *results]
-    places = _places(calls, results, has_ids)
+    places = _call_of_each_result(calls, results, has_ids)
     if not is_last and (skipped := set(range(max(places))) - set(places)):
         name = calls[min(skipped)]["function"]["name"]
-        raise _unmatched(f"the call of {name[:40]!r} has no result, so the next result would be taken for its own")
+        raise _unmatched_error(
+            f"the call of {name[:40]!r} has no result, so the next result would be taken for its own"
+        )
     if not has_ids and (len(calls) > 1 or "tool_call_id" in results[0]):
         given = {place: result.get("tool_call_id") for place, result in zip(places, results, strict=True)}
         is_usable = None not in given.values() and len(set(given.values())) == len(calls)
@@ -111,14 +117,14 @@ def _matched(answer: Message, results: list[Message], number: int, *, is_last: b
     return [answer, *(one if ids[place] is None else one | {"tool_call_id": ids[place]} for place, one in ordered)]
 
 
-def _places(calls: list[dict[str, Any]], results: list[Message], has_ids: bool) -> list[int]:
+def _call_of_each_result(calls: list[dict[str, Any]], results: list[Message], has_ids: bool) -> list[int]:
     """The call that each result answers: by its id, or else by its name, or else by its place."""
     by_id = {str(call["id"]): place for place, call in enumerate(calls)} if has_ids else {}
     found: dict[int, int] = {}
     for index, result in enumerate(results):
         if has_ids and (call_id := str(result.get("tool_call_id", ""))):
             if call_id not in by_id:
-                raise _unmatched(f"a result has the id {call_id[:40]!r}, which no call just before it has")
+                raise _unmatched_error(f"a result has the id {call_id[:40]!r}, which no call just before it has")
             found[index] = by_id[call_id]
     taken = set(found.values())
     free = [place for place in range(len(calls)) if place not in taken]
@@ -126,7 +132,9 @@ def _places(calls: list[dict[str, Any]], results: list[Message], has_ids: bool) 
         if index in found:
             continue
         if not free and len(calls) > 1:
-            raise _unmatched(f"{len(results)} results follow {len(calls)} calls, and no id says which belongs to which")
+            raise _unmatched_error(
+                f"{len(results)} results follow {len(calls)} calls, and no id says which belongs to which"
+            )
         name = result.get(METADATA, {}).get("name")
         found[index] = next((at for at in free if calls[at]["function"]["name"] == name), free[0] if free else 0)
         if free:
@@ -134,5 +142,5 @@ def _places(calls: list[dict[str, Any]], results: list[Message], has_ids: bool) 
     return [found[index] for index in range(len(results))]
 
 
-def _unmatched(cause: str) -> RecordError:
+def _unmatched_error(cause: str) -> RecordError:
     return RecordError("unmatched result", f"{cause}. Fix the record, or reshape it with --map.")

@@ -35,9 +35,9 @@ from varprep.options.encoding import EncodeOptions
 
 _PASSAGE = 15  # words. Beside a question and its answer, a longer text under any name may be what they are about.
 _TEMPLATE_WORDS = 50  # the most that a rendering of the example adds to it
-_MARKS = (ColumnKind.WEIGHT, ColumnKind.MASK, ColumnKind.TRAIN, ColumnKind.EXCLUDE)
+_TRAINING_MARKS = (ColumnKind.WEIGHT, ColumnKind.MASK, ColumnKind.TRAIN, ColumnKind.EXCLUDE)
 _BESIDE_TEXT = (
-    *_MARKS,
+    *_TRAINING_MARKS,
     ColumnKind.ANSWER,
     ColumnKind.REJECTED,
     ColumnKind.ROLE,
@@ -45,7 +45,7 @@ _BESIDE_TEXT = (
     ColumnKind.MEDIA,
     ColumnKind.MESSAGES,
 )
-_GROUP_OF_METADATA = re.compile(r"(.*_)?(meta|metadata|info|attributes)")
+_DOUBTFUL_METADATA = re.compile(r"status|source|(.*_)?(meta|metadata|info|attributes)")
 _SWITCH_VALUES = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high", "think", "no_think")
 _PLACEHOLDER = re.compile(r"<\|?(image|img|audio|video)")
 _MEDIA_FILE = re.compile(r"(?i)\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp3|flac|mp4|webm)\Z")
@@ -97,10 +97,12 @@ class ColumnRule:
 
     def could_refuse(self, key: str) -> bool:
         """Whether some value of this column, beside plain text, would make a bad record."""
-        if fold(key) in (self.schema.rivals or ()) and fold(key) not in self.schema.columns:
+        if fold(key) in (self.schema.other_shapes_columns or ()) and fold(key) not in self.schema.columns:
             return True
-        is_free = fold(key) not in self.accounted and fold(key) not in self.schema.columns
-        return is_free and not self.is_answer_named and (key in self.chat_columns or suggested_by(key) in _BESIDE_TEXT)
+        is_unused = fold(key) not in self.accounted and fold(key) not in self.schema.columns
+        return (
+            is_unused and not self.is_answer_named and (key in self.chat_columns or suggested_by(key) in _BESIDE_TEXT)
+        )
 
     def is_harmless(self, key: str, sample: Sequence[Record]) -> bool:
         """Whether a table's column can go undecoded: by its name and its type, no value of it could matter."""
@@ -137,7 +139,7 @@ class _RecordCheck:
         self._example, self._is_answered = example, is_answered
 
     @functools.cached_property
-    def _said(self) -> str:
+    def _example_text(self) -> str:
         return " ".join(" ".join(texts_in(self._example)).split())
 
     def _repeats(self, value: Any) -> bool:
@@ -145,7 +147,7 @@ class _RecordCheck:
             with contextlib.suppress(RecordError):
                 messages = MessageReader(frozenset()).read(value, "")
                 value = [[one["content"], one.get("reasoning_content"), one.get("tool_calls")] for one in messages]
-        return all(" ".join(str(leaf).split()) in self._said for leaf in leaves(value))
+        return all(" ".join(str(leaf).split()) in self._example_text for leaf in leaves(value))
 
     def needed_as(self, key: str, value: Any) -> ColumnKind | None:
         kind, holds = self._schema.kind, suggested_by(key)
@@ -154,10 +156,12 @@ class _RecordCheck:
         if kind == "text":
             return self._beside_text(key, value, holds) if self._rule.could_refuse(key) else None
         if holds is ColumnKind.METADATA and not isinstance(value, list):
-            return self._as_metadata(key, value) if isinstance(value, str | dict) else None
+            if isinstance(value, str) and self._is_missing_image(value):
+                return ColumnKind.MEDIA
+            return self._as_metadata(fold(key), value) if _may_not_be_metadata(key) else None
         if is_blank(value):
             return None
-        if holds in _MARKS:
+        if holds in _TRAINING_MARKS:
             return holds if _changes_training(holds, value) else None
         if holds is ColumnKind.MEDIA or (isinstance(value, str) and self._is_missing_image(value)):
             return None if isinstance(value, int | float) else ColumnKind.MEDIA
@@ -171,17 +175,13 @@ class _RecordCheck:
         found = self._as_part(key, value, holds)
         return found if found and not self._repeats(value) and not self._is_rendering(key, value) else None
 
-    def _as_metadata(self, key: str, value: str | dict[str, Any]) -> ColumnKind | None:
+    def _as_metadata(self, name: str, value: Any) -> ColumnKind | None:
         """What a column holds though its name is that of metadata."""
-        if isinstance(value, str):
-            if self._is_missing_image(value):
-                return ColumnKind.MEDIA
-            if len(value) < 2 * _PASSAGE:  # too short for so many words
-                return ColumnKind.FINISH if key == "status" and is_unfinished(value) and self._is_response() else None
-            if fold(key) == "source":
-                return ColumnKind.UNKNOWN if self._is_new_passage(value) else None
-        if not _GROUP_OF_METADATA.fullmatch(snake_case(key)):
-            return None
+        if name == "status":
+            return ColumnKind.FINISH if self._is_response() and is_unfinished(value) else None
+        if name == "source":
+            is_long = isinstance(value, str) and len(value) >= 2 * _PASSAGE
+            return ColumnKind.UNKNOWN if is_long and self._is_new_passage(value) else None
         with contextlib.suppress(RecordError):
             inner = decoded(value, "") if isinstance(value, str) and value.startswith("{") else value
             if isinstance(inner, dict) and any(names_passage(k) and self._is_new_passage(v) for k, v in inner.items()):
@@ -201,7 +201,7 @@ class _RecordCheck:
             return False
         turns = [" ".join(text.split()) for text in _turn_texts(self._example) if text.strip()]
         rest = " ".join(value.split())
-        if not _without_closing(rest).endswith(tuple(map(_without_closing, turns))):
+        if not _without_end_markup(rest).endswith(tuple(map(_without_end_markup, turns))):
             return False
         for turn in sorted(turns, key=len, reverse=True):
             if turn not in rest:
@@ -210,15 +210,15 @@ class _RecordCheck:
         return count_words(rest) <= _TEMPLATE_WORDS
 
     def _is_missing_image(self, value: str) -> bool:
-        return bool(_MEDIA_FILE.search(value[-6:]) and _PLACEHOLDER.search(self._said))
+        return bool(_MEDIA_FILE.search(value[-6:]) and _PLACEHOLDER.search(self._example_text))
 
     def _as_part(self, key: str, value: Any, holds: ColumnKind) -> ColumnKind | None:
-        is_passed_over = self._rule.is_answer_named and self._is_answered
+        is_other_answer_chosen = self._rule.is_answer_named and self._is_answered
         if holds is ColumnKind.ANSWER:
             # Beside a worked answer, a number or a few words are its result, kept for grading.
             is_result = self._is_answered and sum(map(len, map(str.split, texts_in(value)))) <= 3
             is_reply = re.search("response|completion|reply|output", snake_case(key)) and any(texts_in(value))
-            return None if is_passed_over or (is_result and not is_reply) else holds
+            return None if is_other_answer_chosen or (is_result and not is_reply) else holds
         if holds is ColumnKind.OPTIONS:
             if are_sampling_options(value):
                 return None
@@ -235,7 +235,7 @@ class _RecordCheck:
         if holds in (ColumnKind.CONTEXT, ColumnKind.SYSTEM, ColumnKind.TOOLS):
             return holds if any(texts_in(value)) else None
         if holds_messages(value):
-            return None if is_passed_over or holds is ColumnKind.METADATA else ColumnKind.MESSAGES
+            return None if is_other_answer_chosen or holds is ColumnKind.METADATA else ColumnKind.MESSAGES
         if _spells_tools(value):
             return ColumnKind.TOOLS
         if holds is ColumnKind.METADATA:
@@ -243,7 +243,7 @@ class _RecordCheck:
         if isinstance(value, dict):
             return next(filter(None, (self.needed_as(str(name), one) for name, one in value.items())), None)
         is_question = self._schema.form in ("alpaca", "prompt-completion") and not self._schema.message_columns
-        if is_question and not is_passed_over and sum(map(count_words, texts_in(value))) >= _PASSAGE:
+        if is_question and not is_other_answer_chosen and sum(map(count_words, texts_in(value))) >= _PASSAGE:
             return ColumnKind.UNKNOWN
         return None
 
@@ -251,7 +251,7 @@ class _RecordCheck:
         """A document is whole by itself, unless it is a question, a message or a prompt with its answer."""
         if is_blank(value):
             return None
-        if holds in _MARKS:
+        if holds in _TRAINING_MARKS:
             return holds if _changes_training(holds, value) else None
         if holds_messages(value):
             return None if self._repeats(value) else ColumnKind.MESSAGES
@@ -260,19 +260,19 @@ class _RecordCheck:
         if holds is ColumnKind.PROMPT_LENGTH:
             return holds if value not in (0, "0") and re.search("prompt_(?!tokens)|start", snake_case(key)) else None
         if holds is ColumnKind.MEDIA:
-            return holds if _PLACEHOLDER.search(self._said) else None
+            return holds if _PLACEHOLDER.search(self._example_text) else None
         if holds not in (ColumnKind.ANSWER, ColumnKind.REJECTED) or (
             fold(key) == "target" and count_words(str(value)) < 2
         ):
             return None
         if "_" in snake_case(key) and not any(texts_in(value)):  # a count or a score, such as `num_answers`
             return None
-        answers = [_without_closing(" ".join(str(leaf).split())) for leaf in leaves(value)]
-        return None if _without_closing(self._said).endswith(tuple(answers)) else holds
+        answers = [_without_end_markup(" ".join(str(leaf).split())) for leaf in leaves(value)]
+        return None if _without_end_markup(self._example_text).endswith(tuple(answers)) else holds
 
     def _beside_ids(self, key: str, value: Any, holds: ColumnKind) -> ColumnKind | None:
         """Unless the record has labels or a mask, all its ids are trained, which nothing else may contradict."""
-        if holds in _MARKS and holds is not ColumnKind.MASK:
+        if holds in _TRAINING_MARKS and holds is not ColumnKind.MASK:
             return holds if _changes_training(holds, value) else None
         if holds is ColumnKind.MEDIA or snake_case(key) == "pixel_values":
             return None if is_blank(value) else ColumnKind.MEDIA
@@ -294,6 +294,11 @@ class _RecordCheck:
         return None
 
 
+@functools.lru_cache(maxsize=4096)
+def _may_not_be_metadata(column: str) -> bool:
+    return bool(_DOUBTFUL_METADATA.fullmatch(snake_case(column)))
+
+
 def _turn_texts(example: Any) -> Iterator[str]:
     """The texts in nested lists of texts and messages."""
     if isinstance(example, list):
@@ -303,7 +308,7 @@ def _turn_texts(example: Any) -> Iterator[str]:
         yield text
 
 
-def _without_closing(text: str) -> str:
+def _without_end_markup(text: str) -> str:
     tail = text[-200:]
     return text[: len(text) - len(tail)] + _CLOSING_MARKUP.sub("", tail, count=1)
 

@@ -10,7 +10,7 @@ from varprep.base import files, words
 from varprep.encode.encoder import Encoder, layout_of, make_encoder
 from varprep.encode.records.mapping import RecordMap
 from varprep.errors import VarprepError
-from varprep.read import BadRecord, Block, Records, Source, first_records, small_files
+from varprep.read import BadRecord, Block, ParsedRecords, Source, first_records, small_files
 from varprep.read.small_files import SmallFiles
 from varprep.runtime import Executor
 from varprep.stages.tokenize.parts import Share
@@ -93,7 +93,7 @@ def sample(
     raise VarprepError(f"{sources[0].name} has no records. Check that it is the right file.")
 
 
-def _first_mapped(records: Records, record_map: RecordMap) -> tuple[list[dict[str, Any]], list[BadRecord]]:
+def _first_mapped(records: ParsedRecords, record_map: RecordMap) -> tuple[list[dict[str, Any]], list[BadRecord]]:
     values: list[dict[str, Any]] = []
     bad = list(records.bad)
     for start in range(0, len(records.values), _SAMPLE):
