@@ -45,8 +45,11 @@ def base_model(model_folder, run):
 
 
 def reply(folder):
+    """All that the model says before its last token, special tokens too."""
     chat = transformers.pipeline("text-generation", str(folder))
-    return chat(QUESTION, max_new_tokens=12, do_sample=False)[0]["generated_text"][-1]["content"].strip()
+    options = {"max_new_tokens": 12, "do_sample": False, "skip_special_tokens": False}
+    *words, _stop = chat(QUESTION, **options)[0]["generated_text"][-1]["content"].split()
+    return " ".join(words)
 
 
 @pytest.mark.parametrize("template", ["chatml", OTHER_STOP], ids=["chatml", "another stop token"])
