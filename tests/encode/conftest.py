@@ -10,6 +10,7 @@ from varprep.encode.encoder import make_encoder
 from varprep.encode.records import counted_warnings
 from varprep.encode.tokenizer.finding import find_tokenizer, with_template
 from varprep.encode.tokenizer.loading import Tokenizer
+from varprep.model.sequences import Sequences
 from varprep.options.encoding import EncodeOptions
 
 MODELS = {
@@ -120,7 +121,7 @@ class Result:
     def sides(self, example=0):
         """A pair's prompt, chosen answer and rejected answer."""
         ids, prompt = self.ids[example], self.encoded.prompt[example]
-        middle = len(ids) - self.encoded.tail[example]
+        middle = Sequences.of(self.encoded.segments).own[2 * example]
         return [self.tokenizer.decode(part) for part in (ids[:prompt], ids[prompt:middle], ids[middle:])]
 
 

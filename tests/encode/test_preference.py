@@ -1,5 +1,7 @@
 import pytest
 
+from varprep.model.sequences import Sequences
+
 END = "<|im_end|>"
 
 
@@ -48,7 +50,7 @@ def test_an_implicit_prompt_in_plain_text_ends_at_the_last_shared_header(encode)
 )
 def test_both_sides_share_the_prompt_ids_and_each_is_tokenized_whole(encode, reference, prompt, chosen, rejected):
     result = encode([{"question": prompt, "chosen": chosen, "rejected": rejected}], "gpt2", prompt_column="question")
-    ids, shared, tail = result.ids[0], result.encoded.prompt[0], result.encoded.tail[0]
+    ids, shared, tail = result.ids[0], result.encoded.prompt[0], Sequences.of(result.encoded.segments).own[1]
     assert ids[:-tail] == [*reference("gpt2", prompt + chosen), 50256]
     assert ids[:shared] + ids[-tail:] == [*reference("gpt2", prompt + rejected), 50256]
 

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from varprep.errors import VarprepError
+from varprep.model.segments import Role
 
 END = "<|im_end|>"
 # Like Qwen3's, it shows reasoning only in the last turn.
@@ -24,8 +25,9 @@ def test_only_answers_and_their_stop_tokens_are_trained_though_the_template_has_
     result = encode([{"messages": chat("Hi", "Hello", "Bye", "See you")}])
     assert result.trained() == [f"Hello{END}", f"See you{END}"]
     assert result.text().endswith(f"<|im_start|>user\nBye{END}\n<|im_start|>assistant\nSee you{END}\n")
-    ends, counts = result.encoded.turns
-    assert counts.tolist() == [2] and ends[1] == len(result.ids[0]) - 1
+    segments = result.encoded.segments
+    ends = (segments.starts + segments.length)[segments.role == Role.STOP]
+    assert len(ends) == 2 and ends[1] == len(result.ids[0]) - 1
     assert result.tokenizer.decode(result.ids[0][: ends[0]]).endswith(f"Hello{END}")
     assert result.tokenizer.decode(result.ids[0][result.encoded.prompt[0] :]) == f"See you{END}\n"
 

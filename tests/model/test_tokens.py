@@ -8,7 +8,7 @@ from varprep.model.channels import TRAINED, id_channel
 from varprep.model.contents import Split
 from varprep.model.ledger import Ledger
 from varprep.model.pieces import Pieces
-from varprep.model.tokens import ScratchTokens, TokenArrays, Tokens, write_segment
+from varprep.model.tokens import ScratchTokens, TokenArrays, Tokens, write_buffer
 from varprep.plan.packing import pack_best
 
 
@@ -19,7 +19,7 @@ def test_gather_equals_slicing(tmp_path_factory, seed, longest, count):
         TokenArrays.of(random.integers(0, 2**16, 2000).astype("uint16"), random.random(2000) < 0.5) for _ in range(3)
     ]
     held[1] = TokenArrays.of(held[1].ids.astype("int32"), None)
-    filed, _ = write_segment(str(tmp_path_factory.mktemp("tokens")), "last", held[2:], (id_channel(2**16), TRAINED))
+    filed, _ = write_buffer(str(tmp_path_factory.mktemp("tokens")), "last", held[2:], (id_channel(2**16), TRAINED))
     tokens = Tokens([*held[:2], filed], (id_channel(2**16), TRAINED))
     which, lengths = random.integers(0, 3, count), random.integers(1, longest, count)
     places = random.integers(0, 2001 - lengths)

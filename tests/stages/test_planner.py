@@ -49,7 +49,8 @@ def pieces_of(folder, split="train"):
 def tokens_of(piece):
     """A text's tokens by their place. A chat is one thing, however it is cut."""
     if piece.get("plain", 1):
-        return [(piece["hash"], piece["offset"] + n) for n in range(piece["length"] - piece["head"])]
+        *bos, last = piece["segments"] or [{"gap": 0, "length": piece["length"]}]
+        return [(piece["hash"], piece["offset"] + len(bos) + last["gap"] + n) for n in range(last["length"])]
     return [(piece["hash"], -1)]
 
 

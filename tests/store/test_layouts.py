@@ -274,7 +274,7 @@ def test_a_write_into_an_open_store_is_noticed(linked):
         reader[:]
 
 
-@pytest.mark.parametrize(("column", "value"), [("start", 10**6), ("token_file", 1), ("token_file", -1), ("skip", -1)])
+@pytest.mark.parametrize(("column", "value"), [("start", 10**6), ("token_file", 1), ("token_file", -1)])
 def test_a_plan_that_points_outside_its_tokens_is_refused(linked, column, value):
     import xxhash
 

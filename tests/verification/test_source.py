@@ -29,7 +29,7 @@ def messages(dataset, **options):
 @pytest.mark.parametrize("depth", [True, "all"])
 def test_a_changed_id_in_a_cut_example_names_its_row_file_and_line(build, depth):
     copy = build(TEXT, ("pad", {"seq_len": 3, "overflow": "truncate-left"}))
-    piece = next(piece for piece in copy.pieces()[9:] if piece["head"])
+    piece = next(piece for piece in copy.pieces()[9:] if piece["segments"])
     copy.set(piece["row"], 1, input_ids=5, labels=5)
     assert copy.verify()["ok"]
     problem = copy.problem(source=depth)

@@ -31,6 +31,11 @@ def total(values: Ints) -> int:
     return int(values.sum(dtype=np.int64))
 
 
+def aligned(lengths: Ints, multiple: Ints | int) -> Ints:
+    """Each length, rounded up to a multiple."""
+    return lengths if isinstance(multiple, int) and multiple == 1 else lengths + -lengths % multiple
+
+
 def ramps(lengths: Ints) -> Ints:
     """The index of each entry within its own run: 0, 1, 2, ... for every run."""
     places: Ints = np.arange(total(lengths)) - np.repeat(starts_of(lengths), lengths)

@@ -22,13 +22,13 @@ def flat(values: NDArray[Any]) -> pa.Array:
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(data)])
 
 
-def ragged(values: NDArray[Any], lengths: Ints) -> pa.Array:
+def ragged(values: NDArray[Any] | pa.Array, lengths: Ints) -> pa.Array:
     """A `List` column whose entries have these lengths."""
     if len(values) >= 2**31:
         raise OverflowError("an Arrow batch holds fewer than 2**31 values")
     offsets = np.zeros(len(lengths) + 1, np.int32)
     np.cumsum(lengths, out=offsets[1:])
-    child = flat(values)
+    child = values if isinstance(values, pa.Array) else flat(values)
     return pa.Array.from_buffers(pa.list_(child.type), len(lengths), [None, pa.py_buffer(offsets)], children=[child])
 
 

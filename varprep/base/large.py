@@ -375,3 +375,15 @@ def groups(*keys: Array) -> Iterator[Array]:
     order = argsort(*keys)
     for _, entries in run_chunks(run_ends(*(take(key, order) for key in keys))):
         yield order[entries]
+
+
+def stretches(sizes: Array, limit: int, unit: int = 1) -> list[tuple[int, int]]:
+    """Cut a sequence into stretches of about `limit` in size. Each has whole groups of `unit` items, at least one.
+
+    Items that fill no group join the last stretch.
+    """
+    if not len(sizes):
+        return []
+    ends = cumsum(sizes)
+    cuts = np.searchsorted(ends, np.arange(limit, ends[-1], limit), side="right") // unit * unit
+    return list(itertools.pairwise(sorted({0, *cuts[cuts <= len(sizes) - unit].tolist(), len(sizes)})))

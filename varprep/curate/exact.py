@@ -80,6 +80,9 @@ def _compare(one: Batch, other: Batch) -> Ints:
 
 def _same_answers(examples: Examples, later: Ints, first: Ints) -> Bools:
     """The pieces of preference data say where the answers lie, and which is good."""
-    pieces = examples.firsts
-    columns = (pieces.trained, pieces.tail, pieces.label) if examples.groups is None else ()
-    return np.asarray(np.all([column[later] == column[first] for column in columns], axis=0))
+    if examples.groups is not None:
+        return np.ones(len(later), bool)
+    one, other = examples.firsts.take(later), examples.firsts.take(first)
+    return np.asarray(
+        (one.trained == other.trained) & (one.label == other.label) & (one.fork_hashes() == other.fork_hashes())
+    )

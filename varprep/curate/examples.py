@@ -67,7 +67,7 @@ class Examples:
         """The same examples, each cut before its last answer. Those with no prompt stay whole."""
         pieces = self.pieces
         length = large.compute(lambda some: np.where(has_prompt(some), some.prompt, some.length), pieces)
-        return Examples(pieces.replace(length=length, tail=0, tail_skip=0), self.tokens, self.groups)
+        return Examples(Pieces.join(pieces[c].keep((0, length[c])) for c in pieces.chunks()), self.tokens, self.groups)
 
 
 @dataclass(frozen=True)

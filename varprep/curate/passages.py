@@ -11,11 +11,11 @@ from functools import cached_property
 import numpy as np
 
 from varprep.base.arrays import Bools, Ints, run_sums, span_indexes
+from varprep.base.large import stretches
 from varprep.curate.scan import Batch
 from varprep.curate.sorting import is_new, sorted_unique
 from varprep.curate.spelling import END, Spelling
 from varprep.curate.words import Words
-from varprep.model.contents import stretches
 
 _ANCHORS = np.array([1, 4, 12, 32])
 """A passage is looked up by its first letters: as many as the largest of these that it has."""

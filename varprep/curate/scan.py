@@ -10,9 +10,9 @@ import numpy as np
 
 from varprep.base import digests, files, large
 from varprep.base.arrays import Ints, ends_of, total
+from varprep.base.large import stretches
 from varprep.curate.examples import Examples, Spans
 from varprep.model import checked
-from varprep.model.contents import stretches
 from varprep.model.tokens import TokenArrays, Tokens
 from varprep.runtime.markers import once
 from varprep.runtime.resources import Resources

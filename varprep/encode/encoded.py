@@ -6,6 +6,7 @@ from typing import Any
 
 from varprep.base.arrays import Ints
 from varprep.errors import RecordError
+from varprep.model.segments import Segments
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,10 @@ class Encoded:
     """The id, or -100 where it is not trained. None for text, where all are."""
     prompt: Ints | None = None
     """The tokens before the last trained answer; for preference data, before the answer that is judged."""
-    tail: Ints | None = None
-    """The length of a pair's rejected answer."""
+    segments: Segments | None = None
+    """None for text."""
     label: Ints | None = None
     """Whether an unpaired answer is a good one."""
-    turns: tuple[Ints, Ints] | None = None
-    """Where each assistant turn ends within its example, and how many turns each example has."""
     channels: dict[str, Ints] = field(default_factory=dict)
     """Beside `ids`, by name: the token columns, and the weights if any trained token's differs from 1."""
     kept: dict[str, list[Any]] = field(default_factory=dict)

@@ -9,6 +9,7 @@ from varprep.base.arrays import IGNORE, Ints, ends_of, span_indexes, starts_of, 
 from varprep.encode.encoded import Encoded
 from varprep.encode.marked import Marked
 from varprep.model.channels import WEIGHTS
+from varprep.model.segments import Segments
 
 
 def supervised(marked: Marked, *, train_all: bool) -> Encoded:
@@ -17,15 +18,12 @@ def supervised(marked: Marked, *, train_all: bool) -> Encoded:
     apart = marked.trained != train_all
     labels = _labels(marked.ids, (marked.starts + offsets)[apart], (marked.ends + offsets)[apart], inside=not train_all)
     prompt = marked.starts[marked.trained_turns()[1]]
-    turns = marked.ends, marked.turn_counts
-    if train_all:
-        turns = np.stack([-marked.starts * marked.trained, marked.ends], axis=1).ravel(), 2 * marked.turn_counts
     channels = {}
     if len(scaled := np.flatnonzero(marked.trained & (marked.weights != 1))):
         weights = channels[WEIGHTS.name] = np.ones(len(labels), WEIGHTS.dtype)
         sizes = (marked.ends - marked.starts)[scaled]
         weights[span_indexes((marked.starts + offsets)[scaled], sizes)] = np.repeat(marked.weights[scaled], sizes)
-    return Encoded(marked.ids, marked.lengths, marked.owners, labels, prompt, turns=turns, channels=channels)
+    return Encoded(marked.ids, marked.lengths, marked.owners, labels, prompt, _segments(marked), channels=channels)
 
 
 def repeated_tokens(marked: Marked) -> int:
@@ -50,7 +48,7 @@ def _common_prefix_lengths(ids: Ints, first: Ints, second: Ints, limits: Ints) -
 def unpaired(marked: Marked, verdicts: Mapping[int, bool]) -> Encoded:
     label = np.array([verdicts[owner] for owner in marked.owners.tolist()], np.int64)
     prompt = marked.starts[marked.trained_turns()[0]]
-    return Encoded(marked.ids, marked.lengths, marked.owners, _answer_labels(marked), prompt, label=label)
+    return Encoded(marked.ids, marked.lengths, marked.owners, _answer_labels(marked), prompt, _segments(marked), label)
 
 
 def pairs(marked: Marked, *, is_chat: bool) -> Encoded:
@@ -66,8 +64,12 @@ def pairs(marked: Marked, *, is_chat: bool) -> Encoded:
     skipped[1::2] = prompt
     stored = starts + skipped, marked.lengths - skipped
     ids, labels = take_spans(marked.ids, *stored), take_spans(_answer_labels(marked), *stored)
-    tail = marked.lengths[1::2] - prompt
-    return Encoded(ids, marked.lengths[0::2] + tail, marked.owners[0::2], labels, prompt, tail)
+    lengths = marked.lengths[0::2] + marked.lengths[1::2] - prompt
+    return Encoded(ids, lengths, marked.owners[0::2], labels, prompt, _segments(marked).forked(2, prompt))
+
+
+def _segments(marked: Marked) -> Segments:
+    return Segments.around_answers(marked.lengths, marked.turn_counts, marked.starts, marked.ends)
 
 
 def _answer_labels(marked: Marked) -> Ints:

@@ -15,6 +15,7 @@ from varprep.encode.records.token_columns import read_token_column
 from varprep.encode.records.unused_columns import ColumnRule
 from varprep.errors import RecordError
 from varprep.model.channels import Channel
+from varprep.model.segments import Segments
 from varprep.model.tokens import shape_of
 
 _UNPACK = "the row is already packed, and would be read as one example. Give the examples that it was made from."
@@ -59,9 +60,9 @@ def encode_tokenized(
         tally.counts[counted_warnings.PADDING] += int(np.count_nonzero((lengths > 0) & (lengths < whole)))
     tally.empty.extend(np.flatnonzero(is_good & (lengths == 0)).tolist())
     filled = np.flatnonzero(lengths)
-    return Encoded(
-        ids, lengths[filled], filled, labels, _last_runs(labels != IGNORE, lengths[filled]), channels=channels
-    )
+    is_trained, lengths = labels != IGNORE, lengths[filled]
+    prompt, segments = _last_runs(is_trained, lengths), _runs_as_answers(is_trained, lengths)
+    return Encoded(ids, lengths, filled, labels, prompt, segments, channels=channels)
 
 
 def _read(
@@ -157,6 +158,16 @@ def _integers(written: Any, name: str) -> "array[int]":
     except TypeError:
         pass
     raise wrong_type(f"an entry of {name!r}", next(one for one in values if type(one) is not int), "a whole number")
+
+
+def _runs_as_answers(is_trained: Bools, lengths: Ints) -> Segments:
+    """Each run of trained tokens stands for an answer."""
+    firsts, lasts = starts_of(lengths), ends_of(lengths) - 1
+    opens, closes = is_trained & ~np.roll(is_trained, 1), is_trained & ~np.roll(is_trained, -1)
+    opens[firsts], closes[lasts] = is_trained[firsts], is_trained[lasts]
+    counts = run_sums(opens, lengths)
+    shift = np.repeat(firsts, counts)
+    return Segments.around_answers(lengths, counts, np.flatnonzero(opens) - shift, np.flatnonzero(closes) + 1 - shift)
 
 
 def _last_runs(is_trained: Bools, lengths: Ints) -> Ints:

@@ -22,7 +22,7 @@ _PATH_FLAGS = {TRAIN: "--train-data-path", VALIDATION: "--valid-data-path"}
 
 def _continues(pieces: Pieces) -> Bools:
     """Which pieces go on where the one before them ends, in the same example."""
-    follows = pieces.offset[1:] == (pieces.offset + pieces.length - pieces.head)[:-1]
+    follows = pieces.offset[1:] == pieces.last_span()[1][:-1]
     for column in (pieces.example, pieces.source, pieces.copy):
         follows &= column[1:] == column[:-1]
     return np.append(False, follows)

@@ -9,6 +9,7 @@ from varprep.base.arrays import Ints, starts_of
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.inspection import marks
 from varprep.inspection.opened import Opened
+from varprep.inspection.samples import resumes_at
 from varprep.inspection.stats_text import aligned
 from varprep.inspection.tables import Figures
 from varprep.model.manifest import TRAIN, Manifest
@@ -60,7 +61,7 @@ def _pieces(opened: Opened, split: str, rows: Ints) -> Iterator[tuple[int, Figur
                         "source": manifest.sources[source].name,
                         "file": file.name,
                         "line": int(pieces.line[index]),
-                        "offset": int(pieces.offset[index]),
+                        "offset": resumes_at(pieces[index : index + 1]),
                         "tokens": int(pieces.length[index]),
                         "trained_tokens": int(pieces.trained[index]),
                         "example_tokens": int(pieces.full_length[index]),

@@ -10,13 +10,13 @@ import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Ints, ramps, run_sums, starts_of
+from varprep.base.hashes import of_columns
 from varprep.curate.exact import hash_spans
 from varprep.curate.examples import Examples, identities
 from varprep.curate.scan import Batch, Scanner
 from varprep.curate.sorting import is_among, is_new, sorted_unique
 from varprep.curate.stored import stored_examples
 from varprep.errors import UsageError
-from varprep.inspection.hashes import of_columns
 from varprep.model.channels import TRAINED, WEIGHTS, Channel
 from varprep.model.contents import Contents, Split
 from varprep.model.manifest import Manifest, Stage
@@ -74,14 +74,23 @@ def _entries(examples: Examples, manifest: Manifest, scanner: Scanner, roughly: 
     firsts, (masks, values) = examples.firsts, (large.zeros(len(examples), np.uint64) for _ in range(2))
     lacking = large.compute(np.subtract, firsts.full_length, examples.lengths)
     if manifest.is_preference:
-        masks = large.compute(of_columns, firsts.prompt, firsts.tail, firsts.label, firsts.trained)
+        masks = large.compute(
+            lambda some: of_columns(some.prompt, some.fork_hashes(), some.label, some.trained), firsts
+        )
     elif manifest.has_mask:
         masked = large.where(lambda some: some.trained < some.length - 1, firsts)
         large.put(masks, masked, scanner.each("masks", _Digest(TRAINED), np.uint64, examples, masked))
     for channel in manifest.extra_channels:
         digest, everything = _Digest(channel, roughly), large.arange(len(examples))
         values += scanner.each(channel.name, digest, np.uint64, examples, everything)
-    cut = large.compute(lambda some, lost: of_columns(lost, some.offset, some.tail) * (lost != 0), firsts, lacking)
+    cut = large.compute(
+        lambda some, lost: (
+            of_columns(lost, np.where(some.plain, some.last_span()[0].astype(np.uint64), some.cut_hashes()))
+            * (lost != 0)
+        ),
+        firsts,
+        lacking,
+    )
     table = dict(zip(_COLUMNS, (firsts.hash, cut, masks, values, firsts.line, firsts.file), strict=True))
     return table | {"owner": large.compute(identities, firsts), "lacking": lacking}
 
@@ -154,7 +163,7 @@ def _first_different_row(one: Split | None, other: Split | None) -> int | None:
 
 
 def _row_digests(split: Split) -> Ints:
-    digests = large.compute(lambda some: of_columns(some.hash, some.offset, some.length, some.tail), split.pieces)
+    digests = large.compute(lambda some: of_columns(some.hash, some.cut_hashes()), split.pieces)
     if split.rows is None:
         return digests
     sums = large.concatenate(

@@ -8,8 +8,9 @@ import numpy as np
 
 from varprep.base import files, large
 from varprep.base.arrays import Ints
+from varprep.base.large import stretches
 from varprep.errors import VarprepError
-from varprep.model.contents import Batch, Contents, Split, stretches
+from varprep.model.contents import Batch, Contents, Split
 from varprep.model.ledger import Count
 from varprep.model.manifest import TRAIN, Manifest, Shard, read_manifest
 from varprep.model.privacy import public_manifest

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from varprep.base import words
-from varprep.base.arrays import Bools, Ints, ends_of, total
+from varprep.base.arrays import Bools, Ints, ends_of, span_indexes, total
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.inspection.decoding import decode_stretches
 from varprep.inspection.opened import Opened
-from varprep.model import sequences
+from varprep.model import row_costs
 from varprep.model.channels import WEIGHTS
 from varprep.model.contents import Batch
 from varprep.model.manifest import TRAIN, Manifest
@@ -75,8 +75,9 @@ class _Reader:
         if manifest.row_sides > 1:
             return Sample(facts + self._origin(pieces), list(self._sides(tokens, pieces, width)), 0)
         mask = np.ones(len(tokens), bool) if tokens.mask is None else tokens.mask.copy()
-        if manifest.kind == "unpaired":
-            mask = sequences.answer_mask(pieces, mask)
+        if manifest.is_preference:
+            mask = manifest.examples.trained_tokens(pieces, mask)
+        if manifest.examples.has_label:
             facts.append(f"label {'true' if pieces.label[0] else 'false'}")
         if manifest.rows is None:
             facts += self._origin(pieces) + self._values(tokens, mask, pieces)
@@ -87,7 +88,7 @@ class _Reader:
         for index, span in enumerate(itertools.starmap(slice, itertools.pairwise(edges[: shown + 1].tolist()))):
             piece = pieces.take(slice(index, index + 1))
             name = [f"piece {index + 1} of {len(pieces):,}"] * manifest.rows.packed + self._origin(piece)
-            if manifest.packs_pairs:
+            if manifest.sides_in_row > 1:
                 passages += [Passage(name + s.facts, s.stretches) for s in self._sides(tokens[span], piece, 0)]
             else:
                 stretches = self._stretches(tokens.ids[span], mask[span], piece) + self._gap(
@@ -96,17 +97,16 @@ class _Reader:
                 passages.append(Passage(name + self._values(tokens[span], mask[span], piece), stretches))
         passages = passages or [Passage(["no piece"], [])]
         if shown == len(pieces):
-            passages[-1].stretches.extend(self._padding(width - total(sequences.room(pieces, manifest))))
-        used, trained = len(tokens), total(mask)
-        if manifest.packs_pairs:
-            used, trained = total(sequences.side_lengths(pieces)), total(pieces.trained)
+            passages[-1].stretches.extend(self._padding(width - total(row_costs.required_width(pieces, manifest))))
+        used, trained = total(pieces.sequence_tokens), total(mask)
         counts = f"{words.counted(used, 'token')}, {trained:,} trained, {max(width - used, 0):,} padding"
         return Sample([*facts, counts], passages, len(pieces) - shown)
 
     def _sides(self, tokens: TokenArrays, pair: Pieces, width: int) -> Iterator[Passage]:
-        prompt, end = int(pair.prompt[0]), len(tokens) - int(pair.tail[0])
-        for name, places in (("chosen", np.r_[:end]), ("rejected", np.r_[:prompt, end : len(tokens)])):
-            side, mask = tokens.ids[places], sequences.answer_mask(pair, tokens.mask)[places]
+        kind = self.manifest.examples
+        for number, name in enumerate(kind.sides):
+            places = span_indexes(*pair.sequences.spans(slice(number, number + 1)))
+            side, mask = tokens.ids[places], kind.trained_tokens(pair, tokens.mask)[places]
             stretches = (
                 self._stretches(side, mask, pair) + self._gap(len(side), pair) + self._padding(width - len(side))
             )
@@ -114,7 +114,7 @@ class _Reader:
 
     def _gap(self, length: int, piece: Pieces) -> list[Stretch]:
         """The padding that `--align` puts after a sequence."""
-        return self._padding(-length % int(np.max(sequences.alignment(piece, self.manifest))))
+        return self._padding(-length % int(np.max(row_costs.alignment(piece, self.manifest))))
 
     def _values(self, tokens: TokenArrays, mask: Bools, piece: Pieces) -> list[str]:
         """Of one piece: the weights of its trained tokens in their order, and how each token column begins."""
@@ -129,7 +129,7 @@ class _Reader:
 
     def _stretches(self, ids: Ints, mask: Bools, piece: Pieces) -> list[Stretch]:
         cuts = (np.flatnonzero(mask[1:] != mask[:-1]) + 1).tolist()
-        before = [self.manifest.tokenizer.eos_id] if piece.offset[0] and not piece.head[0] else []
+        before = [self.manifest.tokenizer.eos_id] if piece.offset[0] else []
         texts = decode_stretches(self.tokenizer.engine.decode, ids.tolist(), cuts, before)
         return [
             Stretch("trained" if mask[start] else "masked", stop - start, text)
@@ -162,14 +162,21 @@ class _Reader:
         """Of one piece: its record, how much of it this is, and its kept columns."""
         source, length, whole = self.manifest.inputs[piece.file[0]], int(piece.length[0]), int(piece.full_length[0])
         size = words.counted(length, "token") if length == whole else f"{length:,} of {whole:,} tokens"
-        if piece.offset[0]:
-            size += f", {'BOS and then ' * int(piece.head[0])}from token {piece.offset[0]:,}"
+        if place := resumes_at(piece):
+            size += f", from token {place:,}" if piece.offset[0] else f", BOS and then from token {place:,}"
         facts = [f"{source.name} {source.unit} {piece.line[0]}", size]
         if self.manifest.rows and self.manifest.rows.source_ids:
             facts.append(f"source {piece.source[0]} ({self.manifest.sources[piece.source[0]].name})")
         if piece.extras is not None:
             facts += [f"{name}={_short(piece.extras[name][0].as_py())}" for name in self.manifest.kept_columns]
         return facts
+
+
+def resumes_at(piece: Pieces) -> int:
+    """Where one piece begins in its example, not counting a BOS that outlived a cut."""
+    stretches = piece.segments.stretches()
+    has_lone_bos = len(stretches) > 1 and stretches.length[0] == 1 and not piece.offset[0]
+    return int(stretches.offsets[1] if has_lone_bos else piece.offset[0])
 
 
 def _short(value: Any) -> str:

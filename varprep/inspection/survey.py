@@ -60,7 +60,9 @@ def _of_part(manifest: Manifest, part: Split) -> tuple[Survey, list[Ints]]:
     """Also gives the identity and the length of each piece that may share its example with another."""
     pieces, run, sources = part.pieces, manifest.run, len(manifest.sources)
     # Provenance has no uncut length for a pair's sides.
-    lengths = pieces.room if manifest.rows is None or manifest.kind == "pairs" else pieces.full_length
+    lengths = (
+        pieces.longest_sequence if manifest.rows is None or len(manifest.examples.sides) > 1 else pieces.full_length
+    )
     is_alone, counts = pieces.length == pieces.full_length, np.ones(len(pieces), bool)
     if run and not run.has_equal_epochs:
         is_alone[:] = False
@@ -79,7 +81,7 @@ def _of_part(manifest: Manifest, part: Split) -> tuple[Survey, list[Ints]]:
         phase_tokens[number] = np.bincount(pieces.source[held], pieces.length[held], sources)
     widths = Lengths.of(part.cells[steps_within(manifest, part.first_row, len(part))[1]]) if run else None
     found = Survey(
-        Lengths.of(pieces.room),
+        Lengths.of(pieces.longest_sequence),
         Lengths.of(lengths[counts & is_alone]),
         total(part.cells),
         len(part) if part.epochs is None else total(part.epochs == 0),

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from varprep.base import words
-from varprep.model.kinds import KINDS
+from varprep.model.kinds import kind_named
 from varprep.model.ledger import ON_REQUEST
 
 Figures = dict[str, Any]
@@ -32,7 +32,7 @@ class Entry:
 
 
 def title(figures: Figures) -> str:
-    kind, count = KINDS[figures["kind"]].noun, len(figures["sources"])
+    kind, count = kind_named(figures["kind"]).noun, len(figures["sources"])
     if count > 1:  # a mix of text and chats is stored as supervised
         kind = f"{kind.removeprefix('supervised ')} from {count:,} sources"
     if figures["rows"] is None:

@@ -1,6 +1,5 @@
 """What `pad` and `pack` would give at a width, with their default options. No row is built."""
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,17 +11,17 @@ from varprep.base import large
 from varprep.base.arrays import Bools, Ints, ramps, starts_of, take_spans, total
 from varprep.inspection.lengths import Lengths
 from varprep.inspection.opened import Opened
-from varprep.model import sequences
 from varprep.model.contents import Batch, Split
+from varprep.model.kinds.preference import Preference
+from varprep.model.kinds.supervised import prompt_first_cuts
 from varprep.model.ledger import Count
-from varprep.model.manifest import LENGTH, TRAIN, Manifest, RowShape
+from varprep.model.manifest import LENGTH, TRAIN, Manifest
 from varprep.model.pieces import Pieces
-from varprep.plan.overflow import shorten, split_long
+from varprep.plan.overflow import split_long
 from varprep.plan.packing import pack_ordered
 from varprep.plan.packing.budget import Budget
 from varprep.plan.packing.histogram import Histogram, row_count
 from varprep.plan.packing.search import search
-from varprep.transforms import cutting
 
 _WIDEST = 2**24
 _NONE = np.zeros(0, np.int32)
@@ -53,7 +52,8 @@ def outcomes(opened: Opened, widths: Sequence[int]) -> list[dict[str, Any]]:
 
     def fit(part: Split) -> list[_Fitted]:
         if manifest.is_preference:
-            shared = _shared_openings(opened, part, widths)
+            part = part.replace(pieces=part.pieces.without_roles())
+            shared = _common_prefix_lengths(opened, part, widths)
             return [_for_preferences(part.pieces, width, shared, manifest) for width in widths]
         first_trained = _first_trained(opened, part, widths[0])
         return [_for_sequences(part.pieces, width, first_trained, manifest) for width in widths]
@@ -89,8 +89,8 @@ class _Tally:
         return {
             "width": width,
             **{name: {"examples": count.examples, "tokens": count.tokens} for name, count in self._losses.items()},
-            "padded": _rows(padded.examples, padded.tokens, width * kind.sides),
-            "packed": None if kind.has_label else _rows(rows, histogram.tokens, width),
+            "padded": _rows(padded.examples, padded.tokens, width * len(kind.sides)),
+            "packed": None if kind.why_not_packed else _rows(rows, histogram.tokens, width),
         }
 
 
@@ -119,9 +119,11 @@ def _for_preferences(pieces: Pieces, width: int, shared: Ints, manifest: Manifes
     lengths, cells = [], []
     for side in _side_limits(pieces, width, manifest):
         cut = _prompt_first(pieces, side)
-        kept = ~cutting.untrained(cut, manifest) & ~(_alike(cut) & (shared >= cut.tail))
+        shorter, longer = _answer_lengths(cut)
+        kept = (cut.sequences.counts == len(manifest.examples.sides)) & (shorter > (cut.prompt == 0))
+        kept &= ~(_alike(cut) & (shared >= longer))
         lengths.append((cut.length, kept))
-        cells.append((cut.length + cut.prompt * (manifest.examples.sides - 1))[kept])
+        cells.append(cut.sequence_tokens[kept])
     padded, packed = Count(len(cells[0]), total(cells[0])), cells[1] if cells[1:] else _NONE
     in_order = packed if _is_ordered(manifest) else _NONE
     return _Fitted(_losses(pieces, *lengths[0], width), padded, Lengths.of(packed), in_order)
@@ -129,24 +131,31 @@ def _for_preferences(pieces: Pieces, width: int, shared: Ints, manifest: Manifes
 
 def _side_limits(pieces: Pieces, width: int, manifest: Manifest) -> list[Ints | int]:
     """How long a side may be in `pad` and, for pairs, in `pack`."""
-    packed = dataclasses.replace(manifest, rows=RowShape("hf", width, width, "best"))
-    return [width, sequences.longest_side(pieces, packed, width)] if packed.packs_pairs else [width]
+    kind = manifest.examples
+    assert isinstance(kind, Preference)
+    return [width] if kind.why_not_packed else [width, kind.longest_side(pieces, width, 1)]
 
 
 def _prompt_first(pieces: Pieces, width: Ints | int) -> Pieces:
-    """The sizes of preference examples after `--overflow truncate-prompt`."""
-    cuts = shorten(pieces.length, pieces.prompt, pieces.tail, width, width // 2)
-    length, prompt = pieces.length - cuts.front - cuts.back - cuts.tail, pieces.prompt - cuts.front
-    return Pieces.of(length, prompt=prompt, tail=pieces.tail - cuts.tail, trained=length - np.maximum(prompt, 1))
+    """Preference examples after `--overflow truncate-prompt`, as far as their sizes go."""
+    excess, ends = prompt_first_cuts(pieces, width, width // 2)
+    return pieces.without((0, excess), *ends)
+
+
+def _answer_lengths(pieces: Pieces) -> tuple[Ints, Ints]:
+    """The tokens of each piece's shortest and longest answer."""
+    sequences = pieces.sequences
+    return sequences.by_example(sequences.lengths, np.minimum) - pieces.prompt, pieces.longest_sequence - pieces.prompt
 
 
 def _alike(pieces: Pieces) -> Bools:
-    alike: Bools = (pieces.tail > 0) & (2 * pieces.tail == pieces.length - pieces.prompt)
-    return alike
+    """The pairs whose answers are equally long."""
+    shorter, longer = _answer_lengths(pieces)
+    return np.asarray((pieces.sequences.counts > 1) & (shorter > 0) & (shorter == longer))
 
 
 def _losses(pieces: Pieces, lengths: Ints, kept: Bools, width: int) -> dict[str, Count]:
-    over = pieces.room[pieces.room > width]
+    over = pieces.longest_sequence[pieces.longest_sequence > width]
     lost = (pieces.length - lengths)[kept]
     return {
         "beyond": Count(len(over), total(over) - width * len(over)),
@@ -162,7 +171,7 @@ def _rows(rows: int, tokens: int, cells: int) -> dict[str, Any]:
 def _first_trained(opened: Opened, part: Split, narrowest: int) -> Ints:
     """Where each example is first trained, after its first token. It is 0 where no width could cut that off."""
     pieces = part.pieces
-    answered_early = (pieces.prompt > pieces.head) & (pieces.prompt < narrowest)
+    answered_early = (pieces.prompt > 1) & (pieces.prompt < narrowest)
     doubtful = (pieces.plain == 0) & (pieces.length - pieces.trained >= narrowest) & ~answered_early
 
     def measure(batch: Batch, chosen: Ints) -> Ints:
@@ -174,16 +183,16 @@ def _first_trained(opened: Opened, part: Split, narrowest: int) -> Ints:
     return _from_tokens(opened, part.first_row, doubtful, measure)
 
 
-def _shared_openings(opened: Opened, part: Split, widths: Sequence[int]) -> Ints:
-    """How many tokens a pair's answers begin alike with. It is 0 where no width makes them equally long."""
+def _common_prefix_lengths(opened: Opened, part: Split, widths: Sequence[int]) -> Ints:
+    """The length of the common prefix of chosen and rejected. It is 0 where no width makes them equally long."""
     pieces = part.pieces
     limits = (side for width in widths for side in _side_limits(pieces, width, opened.manifest))
     doubtful = np.any([_alike(_prompt_first(pieces, side)) for side in limits], axis=0)
 
     def measure(batch: Batch, chosen: Ints) -> Ints:
         some, starts = batch.pieces.take(chosen), starts_of(batch.pieces.length)[chosen]
-        both = np.minimum(some.tail, some.length - some.prompt - some.tail)
-        first, second = (take_spans(batch.ids, starts + at, both) for at in (some.prompt, some.length - some.tail))
+        both, rejected = _answer_lengths(some)[0], some.sequences.own[0::2]
+        first, second = (take_spans(batch.ids, starts + at, both) for at in (some.prompt, rejected))
         return np.minimum.reduceat(np.where(first != second, ramps(both), np.repeat(both, both)), starts_of(both))
 
     return _from_tokens(opened, part.first_row, doubtful, measure)

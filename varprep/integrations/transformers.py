@@ -53,7 +53,7 @@ def trainer_inputs(
     if advice.rows_of(manifest).loss_weights:
         loss.check_weights_apply(args)
         inputs["compute_loss_func"] = weighted = loss.WeightedLoss()
-    if manifest.packs_pairs or not manifest.is_preference:  # TRL pads preference data for itself
+    if manifest.sides_in_row > 1 or not manifest.is_preference:  # TRL pads preference data for itself
         inputs["data_collator"] = collator = forms.Collator(manifest)
         collator.fit_if_ready(model, args)
     handoff = _Handoff(rows, arguments.given_layout(args), used, own_vocabulary, new_tokenizer, collator, weighted)
@@ -119,7 +119,7 @@ def _check_running(trainer: Any, loader: Any, rows: reader.Reader, ranks: int) -
     manifest, model, args = rows._manifest, trainer.model, trainer.args
     with leaks.undisturbed(model):
         checks.check_batches(trainer, loader, rows, ranks)
-        if manifest.packs_pairs or not manifest.is_preference:  # or else each answer has a row to itself
+        if manifest.sides_in_row > 1 or not manifest.is_preference:  # or else each answer has a row to itself
             batch, piece = checks.made_up_batch(trainer, loader, manifest)
             checks.check_leaks(model, args, batch, piece, manifest)
             if advice.rows_of(manifest).loss_weights:

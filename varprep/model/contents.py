@@ -1,7 +1,6 @@
 """A dataset while a stage works on it: a plan over tokens that stay where they are."""
 
 import dataclasses
-import itertools
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,16 +10,16 @@ import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import IGNORE, Bools, Ints, ends_of, total
+from varprep.base.large import stretches
 from varprep.model.ledger import Count, Ledger
 from varprep.model.manifest import TRAIN, Manifest
 from varprep.model.pieces import Pieces
-from varprep.model.tokens import TokenArrays, Tokens, scaled_down
+from varprep.model.tokens import GATHER_TOKENS, TokenArrays, Tokens, scaled_down
 from varprep.options.steps import StepRange
 from varprep.plan.rows import Rows
 
 BATCH_TOKENS = 2**19
 """The size of an Arrow batch. It is part of the stored format: another value gives other shard bytes."""
-GATHER_TOKENS = 2**23
 
 TOKENIZER_FOLDER = ".tokenizer/"
 HISTORY_FOLDER = ".history/"
@@ -169,7 +168,7 @@ class Split:
     def batches(self, start: int = 0, stop: int | None = None, unit: int = 1) -> Iterator[Batch]:
         """Gather rows `start` to `stop`, in batches of whole groups of `unit` rows.
 
-        Many batches share one gather, which visits every segment of the store.
+        Many batches share one gather, which visits every buffer of the store.
         """
         gathered, batched = (scaled_down(size, self.tokens.channels) for size in (GATHER_TOKENS, BATCH_TOKENS))
         for low, high in stretches(self.cells[start:stop], gathered, unit):
@@ -217,15 +216,3 @@ class Contents:
 def about(split: str, line: str) -> str:
     """A line of a summary, with the split's name before it unless that is train."""
     return line if split == TRAIN else f"{split}: {line}"
-
-
-def stretches(sizes: Ints, limit: int, unit: int = 1) -> list[tuple[int, int]]:
-    """Cut a sequence into stretches of about `limit` in size. Each has whole groups of `unit` items, at least one.
-
-    Items that fill no group join the last stretch.
-    """
-    if not len(sizes):
-        return []
-    ends = large.cumsum(sizes)
-    cuts = np.searchsorted(ends, np.arange(limit, ends[-1], limit), side="right") // unit * unit
-    return list(itertools.pairwise(sorted({0, *cuts[cuts <= len(sizes) - unit].tolist(), len(sizes)})))

@@ -19,7 +19,7 @@ def _distinct(pieces: Pieces) -> tuple[Ints, Spans]:
     if not len(pieces):
         return np.zeros(0, np.int64), Spans.join([])
     kept, parts, done = large.Growing(), [large.Growing() for _ in range(3)], 0
-    light = pieces.only("source", "example", "hash", "copy", "plain", "offset", "head", "full_length")
+    light = pieces.only("source", "example", "hash", "copy", "plain", "offset", "full_length")
     for group in large.groups(*keys):
         chosen, cut = _of_whole_examples(light.take(group))
         kept.append(group[chosen])

@@ -28,38 +28,31 @@ POOL = {**_SPANS, "length": "int32", "source": "int32", "example": "int64"}
 
 def spans_of(pieces: Pieces) -> Spans:
     """What each piece holds of its example. Only text can be taken in parts, so any other piece stands for all."""
-    start = pieces.offset if pieces.plain.all() else large.compute(np.multiply, pieces.offset, pieces.plain)
-    stop = large.compute(lambda p: np.where(p.plain, p.offset + p.length - p.head, p.full_length), pieces)
-    return Spans(pieces.hash, start, stop)
+    if pieces.plain.all() and not pieces.lists_segments:
+        return Spans(pieces.hash, pieces.offset, large.compute(np.add, pieces.offset, pieces.length))
+
+    def of(some: Pieces) -> tuple[Ints, Ints]:
+        start, stop = some.last_span() if some.plain.any() else (some.offset, some.offset)
+        return start * some.plain, np.where(some.plain, stop, some.full_length)
+
+    light = pieces.only("offset", "plain", "full_length")
+    return Spans(pieces.hash, *large.concatenate_all(of(light[chunk]) for chunk in light.chunks()))
 
 
 def with_parts(pieces: Pieces, parts: Spans) -> Pieces:
     """With each piece that is a key of `parts` cut down to that stretch of its text."""
     if not len(parts):
         return pieces
-    changed = {name: large.copy(getattr(pieces, name)) for name in ("length", "trained", "offset", "start")}
-    changed |= {name: large.copy(getattr(pieces, name)) for name in ("head", "skip") if getattr(pieces, name).any()}
-    for chunk in large.chunks(len(parts)):
-        cut = parts_of(pieces, parts.take(chunk))
-        for name, column in changed.items():
-            column[parts.key[chunk]] = getattr(cut, name)
-    return pieces.replace(**changed)
+    return pieces.patch(parts.key, Pieces.join(parts_of(pieces, parts.take(c)) for c in large.chunks(len(parts))))
 
 
 def parts_of(pieces: Pieces, parts: Spans) -> Pieces:
-    """These stretches of text, each keyed by its piece."""
+    """These stretches of text, each keyed by its piece. A BOS that outlived a cut stays with the stretch after it."""
     whole = pieces.take(parts.key)
-    shift = parts.start - whole.offset
-    is_later = shift > 0
-    head = np.where(is_later, 0, whole.head)
-    return whole.replace(
-        length=parts.lengths + head,
-        trained=parts.lengths + head - 1,
-        head=head,
-        offset=parts.start,
-        start=np.where(is_later, whole.start + whole.head + whole.skip + shift, whole.start),
-        skip=np.where(is_later, 0, whole.skip),
-    )
+    start, stop = whole.last_span()
+    shift = whole.length - stop
+    cut = whole.keep((np.where(parts.start > start, parts.start + shift, 0), parts.stop + shift))
+    return cut.replace(trained=cut.length - 1)
 
 
 def columns_of(pieces: Pieces) -> Columns:

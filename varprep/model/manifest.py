@@ -8,16 +8,19 @@ import types
 import typing
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from varprep.base import digests, files
 from varprep.errors import VarprepError
 from varprep.model.channels import ID_TYPES, IDS, TRAINED, WEIGHTS, Channel, id_channel
-from varprep.model.kinds import KINDS, ExampleKind
+from varprep.model.kinds import KINDS, kind_named
 from varprep.model.ledger import Ledger
 from varprep.options.job import LAYOUTS, RENDERED
 from varprep.options.stages import SHIFTING_TARGETS, STAGES, TARGET_NAMES
 from varprep.version import __version__
+
+if TYPE_CHECKING:
+    from varprep.model.kinds.base import ExampleKind
 
 FORMAT_VERSION = 3
 """The format that is written. A key that older formats lack has a default, so the same types read them."""
@@ -453,8 +456,8 @@ class Manifest:
         return next(phase for phase in reversed(self.phases) if phase.first_row <= row)
 
     @property
-    def examples(self) -> ExampleKind:
-        return KINDS[self.kind]
+    def examples(self) -> "ExampleKind":
+        return kind_named(self.kind)
 
     @property
     def is_preference(self) -> bool:
@@ -477,13 +480,14 @@ class Manifest:
         return tuple(channel for channel in self.extra_channels if channel != WEIGHTS)
 
     @property
-    def packs_pairs(self) -> bool:
-        return self.examples.sides > 1 and self.rows is not None and self.rows.packed
+    def sides_in_row(self) -> int:
+        """How many sequences of one piece lie beside each other in a row: two for a packed pair."""
+        return len(self.examples.sides) if self.rows and self.rows.packed else 1
 
     @property
     def row_sides(self) -> int:
         """How many times a row has its width: twice for a padded pair, which has columns for each side."""
-        return 1 if self.packs_pairs else self.examples.sides
+        return len(self.examples.sides) // self.sides_in_row
 
     @property
     def has_siblings(self) -> bool:

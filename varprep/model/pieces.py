@@ -1,25 +1,22 @@
 """The table of pieces: where each one's tokens lie, and where it came from."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from varprep.base import large, large_tables
-from varprep.base.arrays import Bools, Ints, total
+from varprep.base import hashes, large, large_tables
+from varprep.base.arrays import Bools, Ints, ends_of, ramps, run_sums, span_indexes, starts_of, total
 from varprep.model.ledger import Count
+from varprep.model.segments import SEGMENT_DTYPES, Role, Segments
+from varprep.model.sequences import Sequences
 
-TURNS = "_turns"
-"""The column of `Pieces.extras` that lists where each assistant turn ends in the uncut example.
-
-With `--train-on all` the labels don't show where an answer starts, so it lists those places too, negated.
-"""
-
-PLACE = ("start", "head", "skip", "tail", "tail_skip")
-"""With `length`, the columns that say where a piece's tokens lie."""
+Span = tuple[Ints | int, Ints | int]
+"""A start and a stop within each of some pieces."""
 
 _Item = TypeVar("_Item")
 
@@ -32,18 +29,16 @@ def _column(dtype: str, default: int = 0) -> Any:
 class Pieces:
     """One array entry for each piece. A column of one value is a broadcast view and takes no memory.
 
-    A piece is up to three spans of its uncut example: the `head` (a BOS that outlived a cut on the left), the body,
-    which begins at `offset`, and the `tail` (a pair's rejected answer), which begins at `tail_offset`.
+    A piece is an example, or what a cut or a split has left of one. Most are one segment of text, which the columns
+    describe in full. Only the others list their `segments`.
     """
 
     length: Ints = _column("int32")
     """The number of its tokens. A pair's prompt counts once."""
     trained: Ints = _column("int32")
     """The number of its trained tokens. The first token of a piece is never trained."""
-    head: Ints = _column("int32")
     offset: Ints = _column("int32")
-    tail: Ints = _column("int32")
-    tail_offset: Ints = _column("int32")
+    """Where its first token lies in the uncut example."""
     prompt: Ints = _column("int32")
     """The number of its tokens before the last answer."""
     plain: Ints = _column("int8", 1)
@@ -70,19 +65,24 @@ class Pieces:
 
     start: Ints = _column("int64")
     """The address of its first token in the split's `Tokens`."""
-    skip: Ints = _column("int32")
-    """Stored tokens to pass over between head and body."""
-    tail_skip: Ints = _column("int32")
-    """Stored tokens to pass over between body and tail."""
+    first_segment: Ints = _column("int64")
+    segment_count: Ints = _column("int32")
+    """With `first_segment`, its entries in `segment_table`. 0 for one segment of text."""
 
     extras: pa.Table | None = None
-    """Kept columns and `TURNS`. Only examples have them."""
+    """The kept columns. Only examples have them."""
+    segment_table: Mapping[str, Ints] | None = None
+    """The columns of `Segments`. It never changes, so that `take` can share it and move no segment."""
 
     @classmethod
     def of(cls, length: Ints, extras: pa.Table | None = None, **columns: Ints | int) -> "Pieces":
         """Pieces of these lengths. A column may be one number; those left out take their default."""
         given = {**_DEFAULTS, **columns, "length": length}
-        return cls(extras=extras, **{name: _filled(name, value, len(length)) for name, value in given.items()})
+        return cls(
+            extras=extras,
+            segment_table=None,
+            **{name: _filled(name, value, len(length)) for name, value in given.items()},
+        )
 
     @classmethod
     def join(cls, tables: Iterable["Pieces"]) -> "Pieces":
@@ -98,6 +98,13 @@ class Pieces:
     def __getitem__(self, chunk: slice) -> "Pieces":
         """So that the functions of `large` take pieces as they take arrays."""
         return self if chunk == slice(0, len(self)) else self.take(chunk)
+
+    def chunks(self) -> Iterator[slice]:
+        """Slices that cover the pieces in order, each with few enough pieces and segments for plain NumPy."""
+        if not self.lists_segments:
+            return large.chunks(len(self))
+        ends = large.cumsum(large.compute(lambda count: count + 1, self.segment_count))
+        return (pieces for pieces, _ in large.run_chunks(ends))
 
     def count(self, chosen: Bools | Ints | slice = slice(None)) -> Count:
         return sum(self.counts(chosen).values(), Count())
@@ -126,8 +133,9 @@ class Pieces:
         return dataclasses.replace(self, **filled)
 
     def only(self, *names: str) -> "Pieces":
-        """With the default in every other column but `length`, so that `take` has less to move."""
-        return Pieces.of(self.length, **{name: getattr(self, name) for name in names})
+        """With the default in every other column but `length` and the segments, so that `take` has less to move."""
+        columns = {name: getattr(self, name) for name in (*names, "first_segment", "segment_count")}
+        return dataclasses.replace(Pieces.of(self.length, **columns), segment_table=self.segment_table)
 
     def with_extras(self, extras: pa.Table | None) -> "Pieces":
         return dataclasses.replace(self, extras=extras)
@@ -136,27 +144,37 @@ class Pieces:
         """The pieces at these indexes. A slice gives views."""
         if isinstance(chosen, slice):
             extras = None if self.extras is None else self.extras[chosen]
-            return Pieces(extras=extras, **{name: getattr(self, name)[chosen] for name in _DEFAULTS})
+            views = {name: getattr(self, name)[chosen] for name in _DEFAULTS}
+            return Pieces(extras=extras, segment_table=self.segment_table, **views)
         extras = None if self.extras is None else large_tables.take(self.extras, chosen)
         if chosen.dtype == np.int32 and large.fits(8 * len(chosen)):
             chosen = chosen.astype(np.intp)  # or NumPy would do that for each column
-        columns = {name: getattr(self, name) for name in _DEFAULTS if name != "length"}
-        taken = {name: c[0] if large.is_uniform(c) else large.take(c, chosen) for name, c in columns.items()}
-        return Pieces.of(large.take(self.length, chosen), extras, **taken)
+        columns = {name: getattr(self, name) for name in _DEFAULTS}
+        taken = {
+            name: _filled(name, column[0], len(chosen)) if large.is_uniform(column) else large.take(column, chosen)
+            for name, column in columns.items()
+        }
+        taken["length"] = large.take(self.length, chosen)
+        return Pieces(extras=extras, segment_table=self.segment_table, **taken)
 
     def patch(self, chosen: Ints, changed: "Pieces") -> "Pieces":
         """These pieces, with those at `chosen` replaced. Columns that don't change are shared."""
-        columns = {}
+        table, columns = self.segment_table, {}
+        if changed.segment_table is not None and changed.segment_table is not table:
+            both = Pieces.join([self.only(), changed.only()])
+            table, columns["first_segment"] = both.segment_table, large.copy(both.first_segment[: len(self)])
+            changed = changed.replace(first_segment=both.first_segment[len(self) :])
         for name in _DEFAULTS:
-            if not np.array_equal(getattr(self, name)[chosen], getattr(changed, name)):
-                columns[name] = large.copy(getattr(self, name))
-                columns[name][chosen] = getattr(changed, name)
-        return self.replace(**columns)
+            values = columns.get(name, getattr(self, name))
+            if large.total(np.not_equal, large.take(values, chosen), getattr(changed, name)):
+                columns[name] = large.copy(values)
+                large.put(columns[name], chosen, getattr(changed, name))
+        return dataclasses.replace(self.replace(**columns), segment_table=table)
 
     def changed_by(self, function: Callable[["Pieces"], "Pieces"]) -> "Pieces":
         """`function(self)`, a chunk at a time. If it gives every chunk back as it was, nothing is copied."""
         growing = None
-        for chunk in large.chunks(len(self)):
+        for chunk in self.chunks():
             changed = function(given := self[chunk])
             if growing is None and changed is not given:
                 growing = GrowingPieces()
@@ -167,24 +185,139 @@ class Pieces:
         return self if growing is None else growing.finish()
 
     @property
-    def room(self) -> Ints:
-        """The width that each piece needs: its length, or for a pair that of its longer side."""
-        if not _any(self.tail):
+    def lists_segments(self) -> bool:
+        """Whether any piece is more than one segment of text."""
+        return self.segment_table is not None and _any(self.segment_count)
+
+    def _may_have(self, column: str, usual: int) -> bool:
+        """False if no segment has another value than the usual one in this column."""
+        if self.segment_table is None:
+            return False
+        values = self.segment_table[column]
+        return not (large.is_uniform(values) and values[0] == usual) and _any(self.segment_count)
+
+    def listed_segments(self) -> Segments:
+        """The segments that are listed, so none for a piece that is one segment of text."""
+        counts, table = self.segment_count, self.segment_table
+        if table is None or not _any(counts):
+            return Segments.of(counts, np.zeros(0, np.int32))
+        chosen = span_indexes(self.first_segment, counts)
+        columns = {name: c[0] if large.is_uniform(c) else c[chosen] for name, c in table.items() if name != "length"}
+        return Segments.of(counts, table["length"][chosen], **columns)
+
+    @cached_property
+    def segments(self) -> Segments:
+        """The segments of every piece, in memory. Of a large table, ask a chunk at a time."""
+        listed = self.listed_segments()
+        if not len(listed):
+            return Segments.whole(self.length)
+        if not len(simple := np.flatnonzero(listed.counts == 0)):
+            return listed
+        places, added = listed.firsts[simple], Segments.whole(self.length[simple]).columns
+        columns = {name: np.insert(values, places, added[name]) for name, values in listed.columns.items()}
+        return Segments.of(np.maximum(listed.counts, 1), **columns)
+
+    def with_segments(self, segments: Segments) -> "Pieces":
+        """With these segments, which add up to each piece's length. A piece may have none if it is plain text."""
+        counts, columns = segments.counts, segments.columns
+        if (is_simple := segments.repeated(counts == 1) & (segments.role == Role.TEXT)).any():
+            counts = run_sums(~is_simple, counts)
+            columns = Segments.of(counts, **{name: values[~is_simple] for name, values in columns.items()}).columns
+        if not counts.any():
+            return dataclasses.replace(self.replace(first_segment=0, segment_count=0), segment_table=None)
+        listed = self.replace(first_segment=starts_of(counts), segment_count=counts)
+        return dataclasses.replace(listed, segment_table=columns)
+
+    def without_roles(self) -> "Pieces":
+        """As rows hold them: only where a piece was cut, or forks, does it list any segment."""
+        if not self.lists_segments:
+            return self
+        return self.changed_by(lambda some: some.with_segments(some.segments.without_roles()))
+
+    def keep(self, *spans: Span) -> "Pieces":
+        """Only these spans of each piece, which are in rising order. `trained` is left as it was."""
+        starts, stops = (
+            np.stack([np.minimum(edge, self.length) for edge in edges], axis=1) for edges in zip(*spans, strict=True)
+        )
+        stops = np.maximum(starts, stops)
+        prompt = np.clip(self.prompt[:, None] - starts, 0, stops - starts).sum(axis=1) if _any(self.prompt) else 0
+        shorter = self.replace(length=(stops - starts).sum(axis=1), prompt=prompt)
+        gap = skip = starts[:, 0]
+        if len(spans) > 1 or self.lists_segments:
+            segments, gap, skip = self.segments.keep(starts, stops)
+            shorter = shorter.with_segments(segments)
+        return shorter.replace(offset=self.offset + gap, start=self.start + skip)
+
+    def without(self, *spans: Span) -> "Pieces":
+        """The opposite of `keep`."""
+        edges: list[Ints | int] = [0, *(edge for span in spans for edge in span), self.length]
+        return self.keep(*zip(edges[0::2], edges[1::2], strict=True))
+
+    def extended(self, lengths: Ints) -> "Pieces":
+        """Longer, by the tokens that are stored right after each piece and follow it in its example."""
+        if not self.lists_segments:
+            return self.replace(length=lengths)
+        grown = np.array(self.segments.length)
+        grown[ends_of(self.segments.counts) - 1] += lengths - self.length
+        return self.replace(length=lengths).with_segments(self.segments.replace(length=grown))
+
+    def last_span(self) -> tuple[Ints, Ints]:
+        """Where each piece's tokens start and stop in the uncut example, from its last gap on."""
+        if not self._may_have("gap", 0):
+            return self.offset, self.offset + self.length
+        stretches = self.segments.stretches()
+        last = ends_of(stretches.counts) - 1
+        start = (self.offset + stretches.offsets[last]).astype(np.int32)
+        return start, start + stretches.length[last]
+
+    @cached_property
+    def sequences(self) -> Sequences:
+        """What the model sees of these pieces. Of a large table, ask a chunk at a time."""
+        return Sequences.of(self.segments) if self._may_have("parent", 1) else Sequences.single(self.length)
+
+    @property
+    def longest_sequence(self) -> Ints:
+        """Each piece's length, or for a pair that of its longer side."""
+        return self._over_sequences(np.maximum)
+
+    @property
+    def sequence_tokens(self) -> Ints:
+        """The tokens of all of each piece's sequences, so with a pair's prompt twice."""
+        return self._over_sequences(np.add)
+
+    def _over_sequences(self, reduce: np.ufunc) -> Ints:
+        if not self._may_have("parent", 1):
             return self.length
-        return large.compute(lambda some: np.maximum(some.length - some.tail, some.prompt + some.tail), self)
+        of_each = (self.only()[chunk].sequences for chunk in self.chunks())
+        return large.concatenate(each.by_example(each.lengths, reduce).astype(np.int32) for each in of_each)
+
+    def fork_hashes(self) -> Ints:
+        """A hash of how each piece's tokens divide into sequences."""
+        sequences = self.sequences
+        each = hashes.of_columns(ramps(sequences.counts), sequences.shared, sequences.own)
+        return sequences.by_example(each)
+
+    def cut_hashes(self) -> Ints:
+        """A hash of which tokens of its example each piece holds, and of where it forks."""
+        numbers = hashes.of_columns(self.offset, self.length)
+        if self.lists_segments:
+            listed = self.without_roles().listed_segments()
+            each = hashes.of_columns(ramps(listed.counts), listed.length, listed.gap, listed.parent)
+            numbers += run_sums(each.view(np.int64), listed.counts).view(np.uint64)
+        return numbers
 
     def spans(self) -> tuple[Ints, Ints]:
         """The address and length of every stretch of stored tokens that makes up these pieces, in order."""
-        if not (_any(self.skip) or _any(self.tail_skip)):
+        if not self._may_have("skip", 0):
             return self.start, self.length
-        starts, lengths = large.compute_all(Pieces._three_spans, self)
-        return starts, lengths
 
-    def _three_spans(self) -> tuple[Ints, Ints]:
-        body, body_start = self.length - self.head - self.tail, self.start + self.head + self.skip
-        starts = np.stack([self.start, body_start, body_start + body + self.tail_skip], axis=1).ravel()
-        lengths = np.stack([self.head, body, self.tail], axis=1).ravel()
-        return starts[lengths > 0], lengths[lengths > 0]
+        def of(some: Pieces) -> tuple[Ints, Ints]:
+            stretches = some.segments.stretches()
+            is_filled = stretches.length > 0
+            return (stretches.repeated(some.start) + stretches.addresses)[is_filled], stretches.length[is_filled]
+
+        starts, lengths = large.concatenate_all(of(self.only("start")[chunk]) for chunk in self.chunks())
+        return starts, lengths
 
     def shifted(self, distance: int) -> "Pieces":
         """These pieces, once all the addresses of their tokens have risen by this much."""
@@ -192,7 +325,32 @@ class Pieces:
 
     def moved(self, start: Ints) -> "Pieces":
         """These pieces, once their tokens have been gathered to these addresses."""
-        return self.replace(start=start, skip=0, tail_skip=0)
+        return self.replace(start=start).with_skips(0)
+
+    def with_skips(self, skip: Ints | int) -> "Pieces":
+        """With this `skip` column in its `segment_table`."""
+        if (table := self.segment_table) is None:
+            return self
+        skips = np.broadcast_to(np.int32(skip), len(table["skip"])) if isinstance(skip, int) else skip
+        return dataclasses.replace(self, segment_table={**table, "skip": skips})
+
+    def with_own_segments(self) -> "Pieces":
+        """With a `segment_table` that lists just the segments of these pieces, in order."""
+        return self if self.segment_table is None else Pieces.join([self, self[:0]])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A task takes along only its own segments, and one value of a column that has no other."""
+        own = self.with_own_segments()
+        columns = {name: getattr(own, name) for name in _DEFAULTS}
+        short = {name: column[0] if large.is_uniform(column) else column for name, column in columns.items()}
+        listed = own.listed_segments().columns if own.lists_segments else None
+        return _unpickled, (len(self), short, own.extras, listed)
+
+
+def _unpickled(count: int, columns: dict[str, Any], extras: pa.Table | None, table: dict[str, Ints] | None) -> Pieces:
+    filled = {name: _filled(name, value, count) for name, value in columns.items()}
+    compact = table and Segments.of(filled["segment_count"], **table).columns
+    return Pieces(extras=extras, segment_table=compact, **filled)
 
 
 _FIELDS = [field for field in dataclasses.fields(Pieces) if field.metadata]
@@ -206,6 +364,7 @@ class GrowingPieces:
     def __init__(self) -> None:
         self._columns = {name: large.Growing() for name in _DEFAULTS}
         self._extras = large_tables.GrowingTable()
+        self._segments = {name: large.Growing() for name in SEGMENT_DTYPES}
         self._latest: Pieces | None = None
         """The last table given. It is appended only when another follows, so a single table is never copied."""
         self._is_alone = True
@@ -217,10 +376,22 @@ class GrowingPieces:
         self._latest = pieces
 
     def _add(self, pieces: Pieces) -> None:
+        pieces = pieces.replace(first_segment=self._add_segments(pieces))
         for name, column in self._columns.items():
             column.append(getattr(pieces, name))
         if pieces.extras is not None:
             self._extras.append(pieces.extras)
+
+    def _add_segments(self, pieces: Pieces) -> Ints | int:
+        """Gives where each piece's segments now begin."""
+        if not pieces.lists_segments:
+            return 0
+        firsts = large.cumsum(pieces.segment_count, before=True)
+        firsts += len(self._segments["length"])
+        for chunk in pieces.chunks():
+            for name, values in pieces.only()[chunk].listed_segments().columns.items():
+                self._segments[name].append(values)
+        return firsts
 
     def finish(self) -> Pieces:
         """The tables end to end, of which there was at least one. It can be called once."""
@@ -229,7 +400,9 @@ class GrowingPieces:
         if self._is_alone:
             return latest
         self._add(latest)
-        return Pieces(extras=self._extras.finish(), **{name: c.finish() for name, c in self._columns.items()})
+        table = {name: c.finish() for name, c in self._segments.items()} if len(self._segments["length"]) else None
+        columns = {name: column.finish() for name, column in self._columns.items()}
+        return Pieces(extras=self._extras.finish(), segment_table=table, **columns)
 
 
 def drain(items: list[_Item]) -> Iterator[_Item]:

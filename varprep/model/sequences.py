@@ -1,70 +1,72 @@
-"""How pieces lie in a row. The model sees a piece as one sequence, and a pair as two, each with the prompt."""
+"""What the model sees of an example: one sequence for each leaf of its segments, from the root down.
+
+A text or a chat is one sequence. A pair is two, which both begin with the prompt.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from varprep.base import large
-from varprep.base.arrays import Bools, Ints, run_sums, starts_of
-from varprep.model.manifest import Manifest
-from varprep.model.pieces import Pieces
+from varprep.base.arrays import Ints, ramps, run_sums, starts_of
+from varprep.model.segments import Segments
 
 
-def aligned(lengths: Ints, multiple: Ints | int) -> Ints:
-    """Each length, rounded up to a multiple."""
-    return lengths if isinstance(multiple, int) and multiple == 1 else lengths + -lengths % multiple
+@dataclass(frozen=True)
+class Sequences:
+    """The sequences of some examples, whose tokens lie end to end.
 
-
-def alignment(pieces: Pieces, manifest: Manifest) -> Ints | int:
-    """The `--align` of each sequence of these pieces, or of all."""
-    if manifest.rows and manifest.rows.aligns_differ:
-        return np.repeat(pieces.align, 2 if manifest.packs_pairs else 1)
-    return manifest.rows.align if manifest.rows else 1
-
-
-def side_lengths(pairs: Pieces) -> Ints:
-    """The tokens of each pair's chosen and rejected side, in two columns."""
-    return np.stack([pairs.length - pairs.tail, pairs.prompt + pairs.tail], axis=1)
-
-
-def answer_mask(pieces: Pieces, mask: Bools | None) -> Bools:
-    """Which tokens of these pieces of preference data are trained: those that `mask` marks, after the prompt.
-
-    Formats 1 and 2 stored no mask for such data, and so every token of it is marked.
+    A sequence is its `shared` first tokens, which it has in common with the one before it, and then its `own`.
     """
-    lengths = np.stack([pieces.prompt, pieces.length - pieces.prompt], axis=1).ravel()
-    trained: Bools = np.repeat(np.tile([False, True], len(pieces)), lengths)
-    firsts = starts_of(pieces.length)  # nothing predicts the first token of a side
-    trained[firsts[pieces.length > 0]] = False
-    trained[(firsts + pieces.length - pieces.tail)[(pieces.prompt == 0) & (pieces.tail > 0)]] = False
-    return trained if mask is None else trained & mask
 
+    counts: Ints
+    """How many sequences each example has."""
+    shared: Ints
+    own: Ints
 
-def trained_by_side(pieces: Pieces, mask: Bools | None) -> Ints:
-    """The trained tokens of each piece's first answer and of its rejected one, in two columns."""
-    lengths = np.stack([pieces.length - pieces.tail, pieces.tail], axis=1).ravel()
-    return run_sums(answer_mask(pieces, mask), lengths).reshape(-1, 2)
+    @classmethod
+    def single(cls, lengths: Ints) -> "Sequences":
+        return cls(np.broadcast_to(np.int64(1), len(lengths)), np.broadcast_to(np.int32(0), len(lengths)), lengths)
 
+    @classmethod
+    def of(cls, segments: Segments) -> "Sequences":
+        begins = segments.is_first | (segments.parent != 1)
+        firsts, numbers = np.flatnonzero(begins), np.cumsum(begins) - 1
+        own = run_sums(segments.length, np.diff(firsts, append=len(segments)))
+        has_parent = segments.parent[firsts] <= ramps(segments.counts)[firsts]
+        parents = (firsts - segments.parent[firsts])[has_parent]
+        from_parent = segments.starts[parents] + segments.length[parents] - segments.starts[firsts[numbers[parents]]]
+        shared = np.zeros(len(firsts), np.int64)
+        # Each round settles one more level of forks.
+        while not np.array_equal(deeper := shared[numbers[parents]] + from_parent, shared[has_parent]):
+            shared[has_parent] = deeper
+        return cls(run_sums(begins, segments.counts), shared, own)
 
-def room(pieces: Pieces, manifest: Manifest) -> Ints:
-    """The positions of its row that each piece takes, with the padding that `--align` puts after it."""
-    if not manifest.packs_pairs and (
-        manifest.rows is None or (manifest.rows.align, manifest.rows.aligns_differ) == (1, False)
-    ):
-        return pieces.room
+    @cached_property
+    def lengths(self) -> Ints:
+        return self.own if self.are_single else np.asarray(self.shared + self.own)
 
-    def of(some: Pieces) -> Ints:
-        lengths = side_lengths(some).ravel() if manifest.packs_pairs else some.room
-        return np.asarray(aligned(lengths, alignment(some, manifest)).reshape(len(some), -1).sum(axis=1), np.int32)
+    @property
+    def are_single(self) -> bool:
+        return len(self.own) == len(self.counts)
 
-    return large.compute(of, pieces) if len(pieces) else pieces.length
+    @cached_property
+    def starts(self) -> Ints:
+        """Where each sequence's own tokens start."""
+        return starts_of(self.own)
 
+    def by_example(self, values: Ints, reduce: np.ufunc = np.add) -> Ints:
+        """A value for each sequence, summed or otherwise reduced to one for each example."""
+        return values if self.are_single else np.asarray(reduce.reduceat(values, starts_of(self.counts)))
 
-def longest_side(pieces: Pieces, manifest: Manifest, width: int) -> Ints | int:
-    """The most tokens that one sequence of each piece may keep, if the piece is to fit in `width`.
-
-    In a packed pair, a side gets half of the row, and whatever the other side leaves of its half.
-    """
-    if not (manifest.rows and manifest.packs_pairs):
-        return width
-    multiple = manifest.rows.align
-    shorter = aligned(side_lengths(pieces).min(axis=1), multiple)
-    return np.asarray(np.maximum(width - shorter, width // (2 * multiple) * multiple))
+    def spans(self, chosen: Ints | slice = slice(None)) -> tuple[Ints, Ints]:
+        """The start and length of the spans that, end to end, are the chosen sequences. Some may be empty."""
+        at = np.arange(len(self.own))[chosen]
+        starts, lengths, wanted = [self.starts[at]], [self.own[at]], self.shared[at]
+        while wanted.any():
+            at = at - (wanted > 0)
+            taken = np.maximum(wanted - self.shared[at], 0)
+            starts.insert(0, self.starts[at])
+            lengths.insert(0, taken)
+            wanted = wanted - taken
+        return np.stack(starts, axis=1).ravel(), np.stack(lengths, axis=1).ravel()

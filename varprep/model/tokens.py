@@ -19,11 +19,13 @@ from varprep.model import checked
 from varprep.model.channels import IDS, MASK, Channel
 from varprep.model.manifest import StoredFile
 
-_OPEN_SEGMENTS = 8192  # well under the 65,530 mappings that Linux allows a process
-_REMOTE_SEGMENTS = 32  # read at once
+GATHER_TOKENS = 2**23
+"""How many usual tokens are gathered at once."""
+_OPEN_BUFFERS = 8192  # well under the 65,530 mappings that Linux allows a process
+_REMOTE_BUFFERS = 32  # read at once
 
 
-class OpenSegment(Protocol):
+class OpenBuffer(Protocol):
     def spans(self, channel: Channel, starts: Ints, lengths: Ints) -> tuple[Ints, Ints] | None:
         """An array that holds these spans of a channel, and where each starts in it. None without the channel."""
 
@@ -31,7 +33,7 @@ class OpenSegment(Protocol):
         """A hint that these spans will be wanted soon."""
 
 
-class Segment(Protocol):
+class TokenBuffer(Protocol):
     """Consecutive tokens in one place: in memory, in scratch files, or in a token file of an indexed dataset."""
 
     @property
@@ -39,7 +41,7 @@ class Segment(Protocol):
 
     def __len__(self) -> int: ...
 
-    def open(self) -> OpenSegment: ...
+    def open(self) -> OpenBuffer: ...
 
 
 @dataclass(frozen=True)
@@ -107,15 +109,15 @@ class ScratchTokens:
 
 
 class _OpenScratch:
-    def __init__(self, segment: ScratchTokens) -> None:
-        self._segment, self._mapped = segment, functools.cache(map_file)
+    def __init__(self, buffer: ScratchTokens) -> None:
+        self._buffer, self._mapped = buffer, functools.cache(map_file)
 
     def spans(self, channel: Channel, starts: Ints, lengths: Ints) -> tuple[Ints, Ints] | None:
         # Its ids may be narrower than those of a dataset whose vocabulary has grown.
-        if (own := next((c for c in self._segment.channels if c.name == channel.name), None)) is None:
+        if (own := next((c for c in self._buffer.channels if c.name == channel.name), None)) is None:
             return None
         channel = own
-        path, size = self._segment.file_of(channel), bytes_per_token([channel])
+        path, size = self._buffer.file_of(channel), bytes_per_token([channel])
         low, high = int(starts.min()) * size, int((starts + lengths).max()) * size
         with contextlib.suppress(FileNotFoundError):
             data = files.read(path, low, high) if files.is_url(path) else self._mapped(path)[low:high]
@@ -127,10 +129,10 @@ class _OpenScratch:
         pass
 
 
-def write_segment(
+def write_buffer(
     folder: str, name: str, parts: Iterable[TokenArrays], channels: tuple[Channel, ...]
 ) -> tuple[ScratchTokens, list[StoredFile]]:
-    """Write `parts` end to end as one segment."""
+    """Write `parts` end to end as one buffer."""
     count = 0
     with contextlib.ExitStack() as stack:
         sinks = [stack.enter_context(checked.creating(folder, name + _suffix(channels, c))) for c in channels]
@@ -142,49 +144,51 @@ def write_segment(
 
 
 class Tokens:
-    """Segments under one range of addresses. A gap between segments keeps a span from running over their edge."""
+    """Buffers under one range of addresses. A gap between buffers keeps a span from running over their edge."""
 
-    def __init__(self, segments: Sequence[Segment], channels: tuple[Channel, ...], bases: Ints | None = None) -> None:
-        self.segments, self.channels = tuple(segments), channels
-        sizes = np.array([len(segment) + 1 for segment in segments], np.int64)
+    def __init__(
+        self, buffers: Sequence[TokenBuffer], channels: tuple[Channel, ...], bases: Ints | None = None
+    ) -> None:
+        self.buffers, self.channels = tuple(buffers), channels
+        sizes = np.array([len(buffer) + 1 for buffer in buffers], np.int64)
         self.bases = starts_of(sizes) if bases is None else bases
-        """The address of each segment's first token."""
+        """The address of each buffer's first token."""
         self.end = int(self.bases[-1] + sizes[-1]) if len(sizes) else 0
-        self._open = functools.lru_cache(_OPEN_SEGMENTS)(functools.partial(_open_at, self.segments))
+        self._open = functools.lru_cache(_OPEN_BUFFERS)(functools.partial(_open_at, self.buffers))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tokens, (self.segments, self.channels, self.bases)
+        return Tokens, (self.buffers, self.channels, self.bases)
 
     @property
     def bytes_in_files(self) -> int:
-        return bytes_per_token(self.channels) * sum(len(segment) for segment in self.segments if segment.path)
+        return bytes_per_token(self.channels) * sum(len(buffer) for buffer in self.buffers if buffer.path)
 
     @functools.cached_property
     def is_remote(self) -> bool:
-        return any(files.is_url(segment.path or "") for segment in self.segments)
+        return any(files.is_url(buffer.path or "") for buffer in self.buffers)
 
     def with_channels(self, channels: tuple[Channel, ...]) -> "Tokens":
-        return Tokens(self.segments, channels, self.bases)
+        return Tokens(self.buffers, channels, self.bases)
 
     def covering(self, starts: Ints) -> "Tokens":
-        """Only the segments that hold these addresses, at the same addresses."""
-        if not self.segments:
+        """Only the buffers that hold these addresses, at the same addresses."""
+        if not self.buffers:
             return self
-        used = self.segments_used(starts)
-        return Tokens([self.segments[index] for index in used], self.channels, self.bases[used])
+        used = self.buffers_used(starts)
+        return Tokens([self.buffers[index] for index in used], self.channels, self.bases[used])
 
-    def segments_used(self, starts: Ints) -> Ints:
-        """The indexes of the segments that hold these addresses."""
-        is_used = np.zeros(len(self.segments), bool)
+    def buffers_used(self, starts: Ints) -> Ints:
+        """The indexes of the buffers that hold these addresses."""
+        is_used = np.zeros(len(self.buffers), bool)
         for (some,) in large.each(starts):
-            is_used[self.segment_of(some)] = True
+            is_used[self.buffer_of(some)] = True
         return np.flatnonzero(is_used)
 
     def in_memory(self, starts: Ints, lengths: Ints) -> "Tokens":
-        """The part of each segment around these spans, read from front to back, at the same addresses."""
-        lows, highs = np.full(len(self.segments), self.end), np.zeros(len(self.segments), np.int64)
+        """The part of each buffer around these spans, read from front to back, at the same addresses."""
+        lows, highs = np.full(len(self.buffers), self.end), np.zeros(len(self.buffers), np.int64)
         for some, counts in large.each(starts, lengths):
-            np.minimum.at(lows, which := self.segment_of(some), some)
+            np.minimum.at(lows, which := self.buffer_of(some), some)
             np.maximum.at(highs, which, some + counts)
         lows, sizes = lows[highs > 0], (highs - lows)[highs > 0]
         return Tokens([self.gather(lows[[i]], sizes[[i]]) for i in range(len(lows))], self.channels, lows)
@@ -207,34 +211,34 @@ class Tokens:
         places = starts_of(lengths)
 
         def copy(index: int, chosen: Ints | slice) -> None:
-            segment, within, sizes = self._open(index), starts[chosen] - self.bases[index], lengths[chosen]
+            buffer, within, sizes = self._open(index), starts[chosen] - self.bases[index], lengths[chosen]
             for channel in self.channels:
-                if found := segment.spans(channel, within, sizes):
+                if found := buffer.spans(channel, within, sizes):
                     spans = (found[1], sizes, places[chosen])
                     first, size, place = (part * np.int64(channel.size) for part in spans) if channel.size else spans
                     copy_spans(found[0].reshape(-1), first, size, arrays[channel.name].reshape(-1), place)
 
         if self.is_remote:
-            with ThreadPoolExecutor(_REMOTE_SEGMENTS) as pool:
-                list(pool.map(lambda group: copy(*group), self._by_segment(starts)))
+            with ThreadPoolExecutor(_REMOTE_BUFFERS) as pool:
+                list(pool.map(lambda group: copy(*group), self._by_buffer(starts)))
         else:
-            list(itertools.starmap(copy, self._by_segment(starts)))
+            list(itertools.starmap(copy, self._by_buffer(starts)))
 
     def read_ahead(self, starts: Ints, lengths: Ints) -> None:
         """Have the disk fetch these spans together. One by one, a gather from a cold disk is 100 times slower."""
-        for index, chosen in self._by_segment(starts):
+        for index, chosen in self._by_buffer(starts):
             self._open(index).read_ahead(starts[chosen] - self.bases[index], lengths[chosen])
 
-    def segment_of(self, starts: Ints) -> Ints:
+    def buffer_of(self, starts: Ints) -> Ints:
         return np.searchsorted(self.bases, starts, side="right") - 1
 
-    def _by_segment(self, starts: Ints) -> Iterator[tuple[int, Ints | slice]]:
-        """The index of each segment in which spans start, and which spans those are."""
+    def _by_buffer(self, starts: Ints) -> Iterator[tuple[int, Ints | slice]]:
+        """The index of each buffer in which spans start, and which spans those are."""
         if len(self.bases) == 1:
             yield from [(0, slice(None))] * bool(len(starts))
             return
         # NumPy sorts 16-bit keys by radix.
-        which = self.segment_of(starts).astype(np.uint16 if len(self.bases) <= 2**16 else np.int64)
+        which = self.buffer_of(starts).astype(np.uint16 if len(self.bases) <= 2**16 else np.int64)
         order, counts = np.argsort(which, kind="stable"), np.bincount(which)
         used = np.flatnonzero(counts)
         yield from zip(used.tolist(), np.split(order, starts_of(counts[used])[1:]), strict=False)
@@ -259,8 +263,8 @@ def map_file(path: str) -> memoryview:
         return memoryview(mapped.read_buffer())
 
 
-def _open_at(segments: Sequence[Segment], index: int) -> OpenSegment:
-    return segments[index].open()
+def _open_at(buffers: Sequence[TokenBuffer], index: int) -> OpenBuffer:
+    return buffers[index].open()
 
 
 def _suffix(channels: tuple[Channel, ...], channel: Channel) -> str:

@@ -1,11 +1,11 @@
-"""What becomes of examples that are longer than a row."""
+"""Where text is split that is longer than a row."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from varprep.base import large
-from varprep.base.arrays import Bools, Ints, ends_of, ramps, starts_of
+from varprep.base.arrays import Bools, Ints, ends_of, ramps
 
 
 @dataclass(frozen=True)
@@ -15,15 +15,6 @@ class Parts:
     parent: Ints
     position: Ints
     length: Ints
-
-
-@dataclass(frozen=True)
-class Cuts:
-    """The tokens that each example loses: at its start (after BOS), at its end, and at a rejected answer's end."""
-
-    front: Ints
-    back: Ints
-    tail: Ints
 
 
 def split_long(lengths: Ints, width: int, chosen: Bools) -> Parts:
@@ -60,19 +51,3 @@ def concatenate(lengths: Ints, width: int, *, may_end_early: bool) -> tuple[Part
 
     *parts, stops = large.concatenate_all(map(parts_of, large.chunks(len(lengths))))
     return Parts(*parts), large.compute(lambda cuts: stops.searchsorted(np.asarray(cuts)) + 1, row_ends)
-
-
-def shorten(lengths: Ints, prompts: Ints, tails: Ints, width: Ints | int, least_prompt: Ints | int) -> Cuts:
-    """Shorten the prompt from its start, to no less than `least_prompt`, and then each answer from its end."""
-    answers = lengths - prompts - tails
-    excess = prompts + np.maximum(answers, tails) - width
-    front = np.clip(np.minimum(excess, prompts - least_prompt), 0, None)
-    room = width - (prompts - front)
-    return Cuts(front, np.maximum(answers - room, 0), np.clip(tails - room, 0, tails))
-
-
-def last_within(places: Ints, counts: Ints, limits: Ints | int) -> Ints:
-    """The largest of each example's `counts` places that is not above its limit, or 0 if there is none."""
-    fits = places <= np.repeat(np.broadcast_to(limits, len(counts)), counts)
-    fitting = np.append(np.maximum(places, 0) * fits, 0)
-    return np.where(counts > 0, np.maximum.reduceat(fitting, starts_of(counts)), 0)

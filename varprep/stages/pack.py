@@ -17,8 +17,8 @@ _COSTLY = 0.1
 
 
 def _shape(manifest: Manifest, options: PackOptions) -> RowShape:
-    if manifest.examples.has_label:
-        raise UsageError("unpaired preferences can't be packed, since their loss compares rows. Use `varprep pad`.")
+    if reason := manifest.examples.why_not_packed:
+        raise UsageError(f"{manifest.examples.noun} can't be packed, since {reason}. Use `varprep pad`.")
     needs_concat, has_curriculum = (
         TARGETS[options.target].trains_on_padding,
         manifest.sort and manifest.sort.by != LENGTH,
@@ -29,12 +29,12 @@ def _shape(manifest: Manifest, options: PackOptions) -> RowShape:
         raise UsageError(
             f"{options.target} would train on the padding of --strategy {strategy}. Use --strategy concat."
         )
-    if strategy == "concat" and (manifest.kind == "supervised" or manifest.is_preference):
+    if strategy == "concat" and "split" not in manifest.examples.overflow_rules:
         raise UsageError("--strategy concat would separate answers from their prompts. Use --strategy best or ordered.")
     if strategy == "concat" and (options.max_per_row or options.align > 1):
         flag = "--max-per-row" if options.max_per_row else "--align"
         raise UsageError(f"--strategy concat fills every row, whatever it takes. Drop {flag}, or use best.")
-    if shape.width < (least := manifest.examples.sides * shape.align):
+    if shape.width < (least := len(manifest.examples.sides) * shape.align):
         raise UsageError(f"--seq-len {shape.seq_len} has no room for both sides of a pair. Use at least {least}.")
     return shape
 

@@ -35,9 +35,8 @@ def apply(contents: Contents, options: SortOptions, resources: Resources) -> Con
     by, splits, how = _column(contents.manifest, options.by), {}, ""
     for name, split in reversed(list(contents.splits.items())):  # train last, so that the summary is about it
         if by == LENGTH:
-            order = large.argsort(
-                large.compute(np.negative, split.pieces.room) if options.descending else split.pieces.room
-            )
+            lengths = split.pieces.longest_sequence
+            order = large.argsort(large.compute(np.negative, lengths) if options.descending else lengths)
         else:
             order, how = _by_column(split.pieces, by, options.descending, contents.manifest)
         splits[name] = split.replace(pieces=split.pieces.take(order))

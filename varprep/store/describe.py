@@ -48,8 +48,7 @@ def split_facts(split: Split, manifest: Manifest) -> SplitFacts:
         raise AssertionError(f"the plan holds {stored}, and the ledger says {split.ledger.stored}")
     trained, padding = split.stored_total(split.pieces.trained), 0
     if manifest.rows and (rendering_of(manifest).pads or manifest.is_preference):  # TRL pads those to the width
-        repeated_prompts = split.stored_total(split.pieces.prompt) if manifest.examples.sides > 1 else 0
-        padding = manifest.row_sides * total(split.cells) - stored.tokens - repeated_prompts
+        padding = manifest.row_sides * total(split.cells) - split.stored_total(split.pieces.sequence_tokens)
         if TARGETS[manifest.rows.target].trains_on_padding:  # such a trainer knows no boundaries either
             trained = len(split) * manifest.rows.seq_len
     ledger = split.ledger.flat() if len(manifest.sources) == 1 else split.ledger

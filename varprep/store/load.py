@@ -19,9 +19,17 @@ from varprep.model.channels import TRAINED, WEIGHTS, Channel
 from varprep.model.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Batch, Contents, PlacedPieces, Split
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import TRAIN, UNSCHEDULED, Manifest, Shard, read_manifest
-from varprep.model.pieces import TURNS, Pieces
+from varprep.model.pieces import Pieces
 from varprep.model.privacy import public
-from varprep.model.tokens import ScratchTokens, Segment, TokenArrays, Tokens, bytes_per_token, shape_of, write_segment
+from varprep.model.tokens import (
+    ScratchTokens,
+    TokenArrays,
+    TokenBuffer,
+    Tokens,
+    bytes_per_token,
+    shape_of,
+    write_buffer,
+)
 from varprep.options.job import RENDERED, STANDARD_STREAM
 from varprep.runtime.markers import once
 from varprep.runtime.resources import Resources
@@ -73,13 +81,8 @@ def read_shard(location: str, manifest: Manifest, shard: Shard, *, check: bool =
 
 
 def settled(split: Split, manifest: Manifest) -> Split:
-    """The split with the channels of its final manifest. Ids that proved to be trained throughout lose their marks."""
-    if (TRAINED in split.tokens.channels) == manifest.has_mask or manifest.is_preference:
-        return split.replace(tokens=split.tokens.with_channels(manifest.channels))
-    extras = split.pieces.extras
-    extras = extras.drop_columns(TURNS) if extras is not None and manifest.kept_columns else None
-    pieces = split.pieces.replace(prompt=0).with_extras(extras)
-    return split.replace(pieces=pieces, tokens=split.tokens.with_channels(manifest.channels))
+    """The split with the channels of its final manifest. Ids that proved to be trained throughout lose their mask."""
+    return split.replace(tokens=split.tokens.with_channels(manifest.channels))
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,7 @@ class _ShardReader:
     """Where the tokens are put. None keeps them in memory."""
     tokens: bool
 
-    def __call__(self, shard: Shard) -> tuple[PlacedPieces, list[Segment]]:
+    def __call__(self, shard: Shard) -> tuple[PlacedPieces, list[TokenBuffer]]:
         manifest, channels = self.manifest, self.manifest.channels
         tables = folder.read_batches(self.location, shard.provenance)
         if manifest.kept_columns and self.tokens:
@@ -109,7 +112,7 @@ class _ShardReader:
         once(
             files.join(scratch, f"{name}.json"),
             scratch,
-            lambda: (None, write_segment(scratch, name, parts, channels)[1]),
+            lambda: (None, write_buffer(scratch, name, parts, channels)[1]),
         )
         return placed, [ScratchTokens(files.join(scratch, name), count, channels)]
 
@@ -121,7 +124,7 @@ def _load_folder(location: str, resources: Resources, check: Check, tokens: bool
     read_from = (location, *(placing.folder_of(file, location) for file in homes))
     check(manifest, read_from)
     stored = None if manifest.layout == RENDERED else placing.open_store(location, manifest)
-    reader: Callable[[Shard], tuple[PlacedPieces, list[Segment]]]
+    reader: Callable[[Shard], tuple[PlacedPieces, list[TokenBuffer]]]
     if stored is None:
         needed = tokens * bytes_per_token(manifest.channels) * sum(split.tokens for split in manifest.splits.values())
         scratch = None if resources.token_memory.reserve(needed) else resources.scratch
@@ -133,15 +136,15 @@ def _load_folder(location: str, resources: Resources, check: Check, tokens: bool
     splits = {}
     with resources.progress("reading", sum(s.rows for shards in listed.values() for s in shards), "row") as advance:
         for name, shards in listed.items():
-            growing, segments = provenance.GrowingPlaced(manifest), []
+            growing, buffers = provenance.GrowingPlaced(manifest), []
             with contextlib.closing(resources.executor.map(reader, shards, ahead=2)) as results:
-                for shard, (shard_placed, shard_segments) in zip(shards, results, strict=True):
+                for shard, (shard_placed, shard_buffers) in zip(shards, results, strict=True):
                     growing.extend([shard_placed])
-                    segments += shard_segments
+                    buffers += shard_buffers
                     advance(shard.rows)
             placed = [growing.finish()]
             if stored is None:
-                splits[name] = provenance.assemble(placed, Tokens(segments, manifest.channels), Ledger(), manifest)
+                splits[name] = provenance.assemble(placed, Tokens(buffers, manifest.channels), Ledger(), manifest)
             else:
                 splits[name] = provenance.joined(placed, stored, Ledger(), manifest)
     attachments = {
@@ -153,7 +156,9 @@ def _load_folder(location: str, resources: Resources, check: Check, tokens: bool
     return _accounted(contents, files.redact(location))
 
 
-def _read_plan(location: str, manifest: Manifest, tokens: Tokens, shard: Shard) -> tuple[PlacedPieces, list[Segment]]:
+def _read_plan(
+    location: str, manifest: Manifest, tokens: Tokens, shard: Shard
+) -> tuple[PlacedPieces, list[TokenBuffer]]:
     return provenance.gathered(plan.parts(location, manifest, shard, tokens), manifest), []
 
 
@@ -189,21 +194,21 @@ def _spool(arrivals: Iterator[Arrival], head: Manifest, resources: Resources, to
         head = head.with_weights() if WEIGHTS.name in part.channels else head
         return head.channels
 
-    segments: list[Segment] = []
+    buffers: list[TokenBuffer] = []
     for channels, alike in itertools.groupby(parts(), channels_so_far):
         size = bytes_per_token(channels)
         held, rest = _hold(alike, resources.token_memory.left // size, channels)
         resources.token_memory.reserve(len(held) * size)
-        segments.append(held)
+        buffers.append(held)
         if rest is not None:
-            segments.append(write_segment(resources.scratch, uuid.uuid4().hex, rest, channels)[0])
-    return provenance.assemble([placed.finish()], Tokens(segments, head.channels), Ledger(), head)
+            buffers.append(write_buffer(resources.scratch, uuid.uuid4().hex, rest, channels)[0])
+    return provenance.assemble([placed.finish()], Tokens(buffers, head.channels), Ledger(), head)
 
 
 def _hold(
     parts: Iterator[TokenArrays], room: int, channels: Sequence[Channel]
 ) -> tuple[TokenArrays, Iterator[TokenArrays] | None]:
-    """As many parts as fit in `room` tokens, as one segment, and those left over. Unused room costs nothing."""
+    """As many parts as fit in `room` tokens, as one buffer, and those left over. Unused room costs nothing."""
     held, used = TokenArrays({c.name: np.empty(shape_of(c, room), c.dtype) for c in channels}), 0
     for part in parts:
         if used + len(part) > room:
@@ -230,7 +235,7 @@ def _accounted(contents: Contents, name: str) -> Contents:
         train, tokens, pieces = splits[TRAIN], splits[TRAIN].tokens, left.pieces
         if not contents.manifest.token_files:
             pieces, bases = pieces.shifted(tokens.end), left.tokens.bases + tokens.end
-            tokens = Tokens([*tokens.segments, *left.tokens.segments], tokens.channels, np.append(tokens.bases, bases))
+            tokens = Tokens([*tokens.buffers, *left.tokens.buffers], tokens.channels, np.append(tokens.bases, bases))
         splits[TRAIN] = train.replace(pieces=Pieces.join([train.pieces, pieces]), tokens=tokens)
     contents = contents.replace(splits=splits)
     return with_source_ledgers(public(contents)) if contents.manifest.format_version < 3 else contents

@@ -2,9 +2,63 @@
 
 import dataclasses
 
+import numpy as np
+import pyarrow as pa
+
+from varprep.base import arrow
+from varprep.base.arrays import Ints, run_sums
 from varprep.model.contents import Contents, Split
 from varprep.model.ledger import Count, Ledger
 from varprep.model.manifest import TRAIN, Manifest, Mixture, Portion
+from varprep.model.pieces import Pieces
+from varprep.model.segments import Role, Segments
+from varprep.store.segment_column import ImpossibleSegments
+
+
+def with_segments(pieces: Pieces, table: pa.RecordBatch) -> Pieces:
+    """The pieces of such a provenance or plan, with their segments.
+
+    A piece there is up to three spans: its example's first `head` tokens, a body from `offset` on, and the last `tail`
+    tokens, which are a pair's rejected answer and lie at `tail_offset`. A plan has `skip` and `tail_skip` in place of
+    the offsets: the stored tokens to pass over before the body and before the tail.
+    """
+    names = table.schema.names
+    head, tail, skip, tail_skip = (
+        arrow.numbers(table[name]) if name in names else np.zeros(len(table), np.int32)
+        for name in ("head", "tail", "skip", "tail_skip")
+    )
+    if not ("tail" in names or "turns" in names or head.any() or skip.any()):
+        return pieces
+    body = pieces.length - head - tail
+    if "skip" in names:
+        offset, tail_offset = head + skip, head + skip + body + tail_skip
+    else:
+        offset = pieces.offset
+        tail_offset = arrow.numbers(table["tail_offset"]) if "tail_offset" in names else offset + body
+    lengths = np.maximum(tail_offset + tail, pieces.full_length)
+    fork = offset + pieces.prompt - head
+    if (is_wrong := (head | body | tail | tail_skip | offset - head | tail_offset - offset - body) < 0).any():
+        raise ImpossibleSegments(int(is_wrong.argmax()))
+    if "tail" in names:
+        sizes = np.stack([fork, tail_offset - fork, lengths - tail_offset], axis=1).ravel()
+        segments = Segments.of(np.full(len(pieces), 3), sizes, parent=np.tile([1, 1, 2], len(pieces)))
+    elif "turns" in names:
+        segments = _segments_of_turns(lengths, pieces.plain, *arrow.lists(table["turns"]))
+    else:
+        segments = Segments.whole(lengths)
+    whole = pieces.replace(length=lengths, offset=0).with_segments(segments)
+    return whole.keep((0, head), (offset, offset + body), (tail_offset, tail_offset + tail)).replace(
+        prompt=pieces.prompt
+    )
+
+
+def _segments_of_turns(lengths: Ints, plain: Ints, turns: Ints, counts: Ints) -> Segments:
+    """`turns` lists where each answer ends. Only with `--train-on all` does it list the starts too, negated."""
+    is_end = (turns > 0) & np.repeat(plain == 0, counts)
+    is_first = np.repeat(np.cumsum(counts) - counts, counts) == np.arange(len(turns))
+    before = np.where(is_first, 0, np.roll(turns, 1))
+    segments = Segments.around_answers(lengths, run_sums(is_end, counts), abs(before[is_end]), turns[is_end], Role.TEXT)
+    return segments.replace(role=np.where(segments.repeated(plain != 0), Role.TEXT, segments.role))
 
 
 def with_source_ledgers(contents: Contents) -> Contents:

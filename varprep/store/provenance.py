@@ -11,12 +11,13 @@ from varprep.base.arrays import Ints, run_sums, starts_of
 from varprep.model.contents import Batch, PlacedPieces, Split
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import Manifest
-from varprep.model.pieces import TURNS, GrowingPieces, Pieces
+from varprep.model.pieces import GrowingPieces, Pieces
 from varprep.model.tokens import Tokens
 from varprep.plan.rows import Rows
+from varprep.store import older, segment_column
 
-_ALWAYS = ("example", "source", "copy", "file", "line", "hash", "full_length", "head", "offset", "length", "trained")
-_OFTEN_UNIFORM = ("source", "copy", "file", "head", "offset", "plain")
+_ALWAYS = ("example", "source", "copy", "file", "line", "hash", "full_length", "offset", "length", "trained")
+_OFTEN_UNIFORM = ("source", "copy", "file", "offset", "plain")
 
 
 def piece_columns(manifest: Manifest) -> tuple[str, ...]:
@@ -42,6 +43,18 @@ def column_of(batch: Batch, values: Ints) -> pa.Array:
     return arrow.flat(np.insert(values, starts_of(batch.counts)[empty], 0) if len(empty) else values)
 
 
+def segments_of(batch: Batch, pieces: Pieces, fields: Sequence[str]) -> pa.Array:
+    segments = pieces.listed_segments()
+    return segment_column.to_arrow(segments, fields, arrow.numbers(column_of(batch, segments.counts)))
+
+
+def with_segments(pieces: Pieces, entries: pa.RecordBatch, manifest: Manifest) -> Pieces:
+    """The pieces of these entries of a provenance or a plan, with the segments that those list."""
+    if manifest.format_version < 3:
+        return older.with_segments(pieces, entries)
+    return segment_column.from_arrow(entries[segment_column.NAME], pieces, len(manifest.examples.sides))
+
+
 def only_pieces(table: pa.RecordBatch, manifest: Manifest) -> pa.RecordBatch:
     """Without the entries of rows that are all padding. Only a run has such rows."""
     is_piece = arrow.numbers(table["length"]) != 0
@@ -50,9 +63,7 @@ def only_pieces(table: pa.RecordBatch, manifest: Manifest) -> pa.RecordBatch:
 
 def to_arrow(batch: Batch, manifest: Manifest) -> pa.RecordBatch:
     columns = columns_of(batch, manifest, piece_columns(manifest))
-    if manifest.examples.has_turns and not manifest.rows:
-        assert batch.pieces.extras is not None
-        columns["turns"] = arrow.fresh(batch.pieces.extras[TURNS])
+    columns[segment_column.NAME] = segments_of(batch, batch.pieces, segment_column.IN_EXAMPLE)
     return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
 
 
@@ -60,17 +71,15 @@ def from_arrow(
     table: pa.RecordBatch, manifest: Manifest, data: pa.RecordBatch | None = None, names: Sequence[str] | None = None
 ) -> PlacedPieces:
     """The inverse of `to_arrow`. Kept columns are taken from `data`. Nothing in the result points into either."""
-    columns: dict[str, Ints | int] = {"plain": 0} if manifest.is_preference else {}
+    columns: dict[str, Ints | int] = {"plain": int(manifest.examples.is_plain)}
     entries = only_pieces(table, manifest)
     for name in names or piece_columns(manifest):
         values = arrow.numbers(entries[name])
         is_uniform = name in _OFTEN_UNIFORM and len(values) and (values == values[0]).all()
         columns[name] = int(values[0]) if is_uniform else values.copy()
-    extras = {TURNS: table["turns"]} if "turns" in table.schema.names else {}
-    if data is not None:
-        extras |= {name: data[name] for name in manifest.kept_columns}
+    extras = {} if data is None else {name: data[name] for name in manifest.kept_columns}
     copies = pa.Table.from_arrays([arrow.fresh(column) for column in extras.values()], list(extras)) if extras else None
-    pieces = Pieces.of(np.asarray(columns.pop("length")), copies, **columns)
+    pieces = with_segments(Pieces.of(np.asarray(columns.pop("length")), copies, **columns), entries, manifest)
     rows = arrow.numbers(table["row"])
     firsts = np.flatnonzero(np.diff(rows, prepend=-1))
     widths = arrow.numbers(table["width"])[firsts] if manifest.rows else pieces.length
@@ -120,7 +129,7 @@ def assemble(parts: Iterable[PlacedPieces], tokens: Tokens, ledger: Ledger, mani
     """Like `joined`, for pieces whose tokens lie in their own order in `tokens`."""
     split = joined(parts, tokens, ledger, manifest)
     start = large.cumsum(split.pieces.length, before=True)
-    # Each segment begins one address later than its tokens alone would make it.
+    # Each buffer begins one address later than its tokens alone would make it.
     firsts = np.searchsorted(start, tokens.bases[1:] - np.arange(1, len(tokens.bases))).tolist()
     for shift, (first, stop) in enumerate(itertools.pairwise([*firsts, len(start)]), 1):
         start[first:stop] += shift

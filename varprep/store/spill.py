@@ -13,9 +13,17 @@ import numpy as np
 
 from varprep.base import digests, files, large
 from varprep.base.arrays import Ints, total
-from varprep.model.contents import GATHER_TOKENS, Split, stretches
-from varprep.model.pieces import PLACE
-from varprep.model.tokens import ScratchTokens, TokenArrays, Tokens, bytes_per_token, scaled_down, write_segment
+from varprep.base.large import stretches
+from varprep.model.contents import Split
+from varprep.model.tokens import (
+    GATHER_TOKENS,
+    ScratchTokens,
+    TokenArrays,
+    Tokens,
+    bytes_per_token,
+    scaled_down,
+    write_buffer,
+)
 from varprep.runtime.markers import once
 from varprep.runtime.resources import Resources
 
@@ -42,7 +50,7 @@ def _rewrite(window: _Window) -> ScratchTokens:
     once(
         files.join(window.folder, f"{window.name}.json"),
         window.folder,
-        lambda: (None, write_segment(window.folder, window.name, parts(), tokens.channels)[1]),
+        lambda: (None, write_buffer(window.folder, window.name, parts(), tokens.channels)[1]),
     )
     return ScratchTokens(files.join(window.folder, window.name), total(window.lengths), tokens.channels)
 
@@ -64,20 +72,20 @@ def sequential(split: Split, resources: Resources, key: str) -> Split:
     counts = large.bincount(window, tokens.end // size + 1)
     groups = np.split(large.argsort(window), np.cumsum(counts[counts > 0])[:-1])
     del starts, window
-    places = split.replace(pieces=split.pieces.only(*PLACE))
+    places = split.replace(pieces=split.pieces.only("start"))
 
     def windows() -> Iterator[_Window]:
         for index, entries in enumerate(groups):
             spans = places.entry_pieces(entries).spans()
             yield _Window(resources.scratch, digests.of_values(key, size, index), tokens.covering(spans[0]), *spans)
 
-    segments = []
+    buffers = []
     results = resources.executor.map(_rewrite, windows(), ahead=2)
     with contextlib.closing(results), resources.progress("spilling", total(lengths), "token") as advance:
-        for segment in results:
-            segments.append(segment)
-            advance(len(segment))
-    spilled, addresses = Tokens(segments, tokens.channels), large.zeros(len(lengths))
+        for buffer in results:
+            buffers.append(buffer)
+            advance(len(buffer))
+    spilled, addresses = Tokens(buffers, tokens.channels), large.zeros(len(lengths))
     for base, entries in zip(spilled.bases, groups, strict=True):
         within = large.cumsum(large.take(lengths, entries), before=True)
         within += base

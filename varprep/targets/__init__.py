@@ -44,7 +44,9 @@ def trainer_settings(manifest: Manifest) -> list[str]:
     if len(advice.step_sizes(manifest)) > 1:
         return advice.own_loop(manifest)
     batch_sizes = {phase.batch_size for phase in manifest.phases}
-    is_plain = manifest.layout == RENDERED and not (rows.loss_weights or manifest.packs_pairs or len(batch_sizes) > 1)
+    is_plain = manifest.layout == RENDERED and not (
+        rows.loss_weights or manifest.sides_in_row > 1 or len(batch_sizes) > 1
+    )
     if advice.takes_one_call(manifest) and not is_plain:
         return advice.one_call(manifest, "FOLDER")
     settings = TARGETS[rows.target].settings(manifest)

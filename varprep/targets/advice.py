@@ -40,7 +40,7 @@ def trl_method(manifest: Manifest) -> str:
 def takes_one_call(manifest: Manifest) -> bool:
     """Whether `trainer_inputs` serves rows of this target and kind."""
     target = rows_of(manifest).target
-    return target == "trl" or (target == "hf" and (manifest.packs_pairs or not manifest.is_preference))
+    return target == "trl" or (target == "hf" and (manifest.sides_in_row > 1 or not manifest.is_preference))
 
 
 def one_call(manifest: Manifest, folder: str) -> list[str]:
@@ -119,5 +119,5 @@ def refuse_buckets(manifest: Manifest, trainer: str) -> None:
 
 
 def refuse_packed_pairs(manifest: Manifest, trainer: str) -> None:
-    if manifest.packs_pairs:
+    if manifest.sides_in_row > 1:
         raise UsageError(f"{trainer} takes each pair in a row of its own. Use `varprep pad`, or --target hf or trl.")

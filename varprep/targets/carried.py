@@ -66,7 +66,7 @@ def _render(own: Rendering, batch: Batch, manifest: Manifest) -> Columns:
     if rows.loss_weights:
         found[LOSS_WEIGHTS] = cells.column(_loss_weights(batch, cells, arrow.lists(found["labels"])[0]))
     if rows.source_ids:
-        sources = np.repeat(batch.pieces.source, manifest.examples.sides)
+        sources = np.repeat(batch.pieces.source, len(manifest.examples.sides))
         found[SOURCE_IDS] = cells.column(cells.repeat(sources, NO_SOURCE))
     for channel in manifest.token_columns:
         found[channel.name] = cells.column(cells.spread(batch.tokens.values(channel), 0, channel.dtype))

@@ -10,8 +10,20 @@ import numpy as np
 import pyarrow as pa
 
 from varprep.base import arrow
-from varprep.base.arrays import IGNORE, Bools, Ints, copy_spans, ends_of, ramps, run_sums, starts_of, take_spans, total
-from varprep.model import sequences
+from varprep.base.arrays import (
+    IGNORE,
+    Bools,
+    Ints,
+    aligned,
+    copy_spans,
+    ends_of,
+    ramps,
+    run_sums,
+    starts_of,
+    take_spans,
+    total,
+)
+from varprep.model import row_costs
 from varprep.model.contents import Batch, PlacedPieces
 from varprep.model.manifest import Manifest
 from varprep.model.tokens import TokenArrays
@@ -35,14 +47,13 @@ class Cells:
     @staticmethod
     def holding(placed: Batch | PlacedPieces, manifest: Manifest) -> "Cells":
         """The cells of these rows. A piece is one sequence, and a packed pair is two."""
-        lengths, counts, align = placed.pieces.length, placed.counts, sequences.alignment(placed.pieces, manifest)
-        if manifest.packs_pairs:
-            lengths, counts = sequences.side_lengths(placed.pieces).ravel(), 2 * counts
+        lengths, counts = placed.pieces.sequences.lengths, placed.counts * manifest.sides_in_row
+        align = row_costs.alignment(placed.pieces, manifest)
         return Cells(lengths, counts, placed.widths, manifest, align=align)
 
     @cached_property
     def _room(self) -> Ints:
-        return sequences.aligned(self.lengths, rows_of(self.manifest).align if self.align is None else self.align)
+        return aligned(self.lengths, rows_of(self.manifest).align if self.align is None else self.align)
 
     @cached_property
     def padding(self) -> Ints:
@@ -55,7 +66,7 @@ class Cells:
         return np.asarray(starts_of(self._room) + np.repeat(starts_of(self.padding), self.counts))
 
     @cached_property
-    def segments(self) -> Ints:
+    def parts(self) -> Ints:
         """Row after row, the length of each sequence with its gap, and then of the padding, which may be 0."""
         return np.insert(self._room.astype(np.int64), ends_of(self.counts), self.padding)
 
@@ -90,8 +101,8 @@ class Cells:
 
     def positions(self) -> Ints:
         """Position ids, which restart at 0 for every sequence and for the padding."""
-        ramp = np.arange(self.segments.max(), dtype=np.int32)
-        return take_spans(ramp, np.zeros(len(self.segments), np.int64), self.segments)
+        ramp = np.arange(self.parts.max(), dtype=np.int32)
+        return take_spans(ramp, np.zeros(len(self.parts), np.int64), self.parts)
 
     def attention_mask(self) -> Ints:
         return self.repeat(np.ones(len(self.lengths), np.int32), 0)
@@ -99,7 +110,7 @@ class Cells:
     def piece_numbers(self) -> Ints:
         """1 in a row's first piece, 2 in its second, and so on; 0 in the padding."""
         numbers = np.insert((ramps(self.counts) + 1).astype(np.int32), ends_of(self.counts), 0)
-        return np.repeat(numbers, self.segments)
+        return np.repeat(numbers, self.parts)
 
     def column(self, cells: Ints) -> pa.Array:
         """`datasets` can't load several fixed widths, so with buckets the type is a plain list."""
@@ -119,11 +130,10 @@ class Grid(Cells):
         """Lay out a batch's tokens in its rows. Padded pairs have their own rendering."""
         cells, pieces, ids, mask = Cells.holding(batch, manifest), batch.pieces, batch.ids, batch.mask
         if manifest.is_preference:
-            mask = sequences.answer_mask(pieces, mask)
-        if manifest.packs_pairs:
+            mask = manifest.examples.trained_tokens(pieces, mask)
+        if not pieces.sequences.are_single:
             assert mask is not None
-            starts, chosen = starts_of(pieces.length), pieces.length - pieces.tail
-            spans = in_turns(starts, starts, starts + chosen), in_turns(chosen, pieces.prompt, pieces.tail)
+            spans = pieces.sequences.spans()
             ids, mask = take_spans(ids, *spans), take_spans(mask, *spans)
         return cls(cells.lengths, cells.counts, cells.widths, manifest, ids, mask, align=cells.align)
 
@@ -157,9 +167,8 @@ def row_reader(manifest: Manifest, ids: str = "input_ids") -> Callable[[pa.Recor
 def _read_rows(manifest: Manifest, ids: str, record: pa.RecordBatch, placed: PlacedPieces) -> TokenArrays:
     pieces, (values, widths) = placed.pieces, arrow.lists(record[ids])
     cells = dataclasses.replace(Cells.holding(placed, manifest), widths=widths)
-    if manifest.packs_pairs:  # a pair holds its prompt once
-        repeated = in_turns(np.zeros_like(pieces.prompt), pieces.prompt)
-        spans = cells.places + repeated, cells.lengths - repeated
+    if not pieces.sequences.are_single:  # a pair holds its prompt once
+        spans = cells.places + pieces.sequences.shared, pieces.sequences.own
         labels = take_spans(arrow.lists(record["labels"])[0], *spans)
         return TokenArrays.of(take_spans(values, *spans), labels != IGNORE)
     needs_mask = "labels" in record.schema.names and not pieces.plain.all()

@@ -5,8 +5,8 @@ import pyarrow as pa
 
 from varprep.base import arrow
 from varprep.base.arrays import IGNORE, Ints, copy_spans, starts_of, take_spans, total
-from varprep.model import sequences
 from varprep.model.contents import Batch, PlacedPieces
+from varprep.model.kinds.preference import Preference
 from varprep.model.manifest import Manifest
 from varprep.model.pieces import Pieces
 from varprep.model.tokens import TokenArrays
@@ -22,10 +22,10 @@ def mask_column(answer: str) -> str:
 def sides(batch: Batch, manifest: Manifest) -> dict[str, Grid]:
     """The rows of each side of some pairs: the prompt, then that side's answer."""
     pieces = batch.pieces
-    starts, chosen = starts_of(pieces.length), pieces.length - pieces.tail
+    starts, chosen = starts_of(pieces.length), pieces.sequences.own[0::2]
     return {
         "chosen": _after_prompts(batch, manifest, starts + pieces.prompt, chosen - pieces.prompt),
-        "rejected": _after_prompts(batch, manifest, starts + chosen, pieces.tail),
+        "rejected": _after_prompts(batch, manifest, starts + chosen, pieces.sequences.own[1::2]),
     }
 
 
@@ -33,18 +33,20 @@ def _after_prompts(batch: Batch, manifest: Manifest, starts: Ints, lengths: Ints
     """Rows of each piece's prompt, followed by this span of the batch's tokens."""
     pieces = batch.pieces
     spans = in_turns(starts_of(pieces.length), starts), in_turns(pieces.prompt, lengths)
-    ids, mask = take_spans(batch.ids, *spans), take_spans(sequences.answer_mask(pieces, batch.mask), *spans)
+    ids, mask = take_spans(batch.ids, *spans), take_spans(manifest.examples.trained_tokens(pieces, batch.mask), *spans)
     return Grid(pieces.prompt + lengths, batch.counts, batch.widths, manifest, ids, mask)
 
 
 def read_sides(record: pa.RecordBatch, placed: PlacedPieces) -> TokenArrays:
     """The inverse of the `input_ids` and `labels` of `sides`."""
     pieces = placed.pieces
-    chosen = pieces.length - pieces.tail
+    chosen = pieces.sequences.own[0::2]
 
     def both(name: str) -> Ints:
-        rejected = unpadded(record[f"rejected_{name}"], pieces.tail, pieces.prompt)
-        return _interleave([(unpadded(record[f"chosen_{name}"], chosen), chosen), (rejected, pieces.tail)])
+        rejected = unpadded(record[f"rejected_{name}"], pieces.sequences.own[1::2], pieces.prompt)
+        return _interleave(
+            [(unpadded(record[f"chosen_{name}"], chosen), chosen), (rejected, pieces.sequences.own[1::2])]
+        )
 
     return TokenArrays.of(both("input_ids"), both("labels") != IGNORE)
 
@@ -70,13 +72,13 @@ def mismatched_rows(batch: Batch, manifest: Manifest) -> Grid:
 
 def _parts(pieces: Pieces) -> list[Ints]:
     """The lengths of the prompt, of the first answer, and of the second if there is one."""
-    return [pieces.prompt, pieces.length - pieces.prompt - pieces.tail, pieces.tail]
+    return [pieces.prompt, *(pieces.sequences.lengths.reshape(len(pieces), -1) - pieces.prompt[:, None]).T]
 
 
 def answer_columns(batch: Batch, answer: str, starts: Ints, lengths: Ints) -> Columns:
     """The ids and the mask of these spans of the batch's tokens."""
     ids = take_spans(batch.ids, starts, lengths, np.int32)
-    mask = take_spans(sequences.answer_mask(batch.pieces, batch.mask), starts, lengths).view(np.int8)
+    mask = take_spans(Preference().trained_tokens(batch.pieces, batch.mask), starts, lengths).view(np.int8)
     return {f"{answer}_ids": arrow.ragged(ids, lengths), mask_column(answer): arrow.ragged(mask, lengths)}
 
 
@@ -85,7 +87,7 @@ def render_parts(batch: Batch, manifest: Manifest) -> Columns:
     starts, (prompts, *answers) = starts_of(batch.pieces.length), _parts(batch.pieces)
     columns = {"prompt_ids": arrow.ragged(take_spans(batch.ids, starts, prompts, np.int32), prompts)}
     starts = starts + prompts
-    for answer, lengths in zip(manifest.examples.answers, answers, strict=False):
+    for answer, lengths in zip(manifest.examples.sides, answers, strict=False):
         columns |= answer_columns(batch, answer, starts, lengths)
         starts = starts + lengths
     if manifest.examples.has_label:

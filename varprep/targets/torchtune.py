@@ -19,7 +19,7 @@ def _render(batch: Batch, manifest: Manifest) -> Columns:
         return columns
     # One width in every row of every split, or `default_collate` can't stack them. The padding is an entry too.
     seq_lens, entries = np.zeros((len(batch), rows.most_pieces + 1), np.int32), grid.counts + 1
-    seq_lens[np.repeat(np.arange(len(batch)), entries), ramps(entries)] = grid.segments
+    seq_lens[np.repeat(np.arange(len(batch)), entries), ramps(entries)] = grid.parts
     return columns | {"input_pos": grid.column(grid.positions()), "seq_lens": arrow.flat(seq_lens)}
 
 

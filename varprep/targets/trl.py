@@ -14,7 +14,7 @@ from varprep.targets.grid import Grid, row_reader
 def _render_packed(batch: Batch, manifest: Manifest) -> Columns:
     """TRL drops `position_ids` and makes its own from `seq_lengths`, where a zero would shift them."""
     grid = Grid.of(batch, manifest)
-    lengths = grid.segments[grid.segments > 0].astype(np.int32)
+    lengths = grid.parts[grid.parts > 0].astype(np.int32)
     return hf.packed_columns(grid) | {"seq_lengths": arrow.ragged(lengths, grid.counts + (grid.padding > 0))}
 
 
@@ -24,7 +24,7 @@ def _render_unpaired(batch: Batch, manifest: Manifest) -> Columns:
 
 
 def rendering(manifest: Manifest) -> Rendering:
-    if manifest.packs_pairs or not manifest.is_preference:
+    if manifest.sides_in_row > 1 or not manifest.is_preference:
         return Rendering(_render_packed if advice.rows_of(manifest).packed else hf.render, row_reader(manifest), 3)
     advice.refuse_buckets(manifest, "on preference data, TRL")
     if manifest.kind == "pairs":

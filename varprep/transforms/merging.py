@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from varprep.base import arrow, large
+from varprep.base import large
 from varprep.base.arrays import starts_of
 from varprep.errors import VarprepError
 from varprep.model.channels import WEIGHTS
 from varprep.model.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Contents, Split
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import Manifest
-from varprep.model.pieces import TURNS, Pieces
+from varprep.model.pieces import Pieces
 from varprep.model.tokens import Tokens
 from varprep.transforms.vocabularies import Vocabulary, both_named, ids_agree
 
@@ -33,7 +33,7 @@ def in_common(datasets: Sequence[Contents], names: Sequence[str]) -> Contents:
                 f"{names[ranks.index(max(ranks))]} and {name} were made with different tokenizers ({both}), so their "
                 "ids mean different things. Tokenize both with one."
             )
-        if other.kind != first.kind and (other.is_preference or first.is_preference):
+        if other.kind != first.kind and not (other.examples.mixes_with_text and first.examples.mixes_with_text):
             raise VarprepError(
                 f"{names[0]} ({first.kind}) and {name} ({other.kind}) need different columns, and can't be mixed. "
                 "Train on them one after the other."
@@ -44,7 +44,7 @@ def in_common(datasets: Sequence[Contents], names: Sequence[str]) -> Contents:
                 "Tokenize both with the same --token-column."
             )
     manifest = Manifest(
-        kind="supervised" if any(other.kind == "supervised" for other in manifests) else first.kind,
+        kind=next((other.kind for other in manifests if not other.examples.is_plain), first.kind),
         tokenizer=widest.manifest.tokenizer,
         kept_columns={
             n: t for n, t in first.kept_columns.items() if all(m.kept_columns.get(n) == t for m in manifests)
@@ -67,13 +67,13 @@ def gathered(datasets: Sequence[Contents], common: Contents, splits: Mapping[str
 
 
 def sharing_tokens(splits: Sequence[Split], manifest: Manifest) -> tuple[Tokens, list[Pieces]]:
-    """One store for these splits, which has a segment once however many use it, and their pieces in it."""
-    segments = {id(segment): segment for split in splits for segment in split.tokens.segments}
-    tokens = Tokens(list(segments.values()), manifest.channels)
-    bases, moved = dict(zip(segments, tokens.bases.tolist(), strict=True)), []
+    """One store for these splits, which has a buffer once however many use it, and their pieces in it."""
+    buffers = {id(buffer): buffer for split in splits for buffer in split.tokens.buffers}
+    tokens = Tokens(list(buffers.values()), manifest.channels)
+    bases, moved = dict(zip(buffers, tokens.bases.tolist(), strict=True)), []
     for split in splits:
-        shifts = np.array([bases[id(segment)] for segment in split.tokens.segments]) - split.tokens.bases
-        starts = (start + shifts[split.tokens.segment_of(start)] for (start,) in large.each(split.pieces.start))
+        shifts = np.array([bases[id(buffer)] for buffer in split.tokens.buffers]) - split.tokens.bases
+        starts = (start + shifts[split.tokens.buffer_of(start)] for (start,) in large.each(split.pieces.start))
         moved.append(split.pieces.replace(start=large.concatenate(starts)))
     return tokens, moved
 
@@ -82,11 +82,11 @@ def join(splits: Sequence[Split], manifest: Manifest) -> Split:
     """The splits end to end, with the columns that `manifest` says the whole has."""
     shifts = starts_of(np.array([split.tokens.end for split in splits]))
     tokens = Tokens(
-        [segment for split in splits for segment in split.tokens.segments],
+        [buffer for split in splits for buffer in split.tokens.buffers],
         manifest.channels,
         np.concatenate([split.tokens.bases + shift for split, shift in zip(splits, shifts, strict=True)]),
     )
-    if len(splits) == 1 and not manifest.examples.has_turns and not manifest.kept_columns:
+    if len(splits) == 1 and not manifest.kept_columns:
         return Split(splits[0].pieces.with_extras(None), tokens, splits[0].ledger)
     pieces = (
         some.shifted(shift).with_extras(_extras(some, manifest))
@@ -97,9 +97,6 @@ def join(splits: Sequence[Split], manifest: Manifest) -> Split:
 
 
 def _extras(pieces: Pieces, manifest: Manifest) -> pa.Table | None:
-    present = {} if pieces.extras is None else dict(zip(pieces.extras.column_names, pieces.extras.columns, strict=True))
-    columns = {name: present[name] for name in manifest.kept_columns}
-    if manifest.examples.has_turns:
-        no_turns = arrow.ragged(np.zeros(0, np.int32), np.zeros(len(pieces), np.int32))
-        columns[TURNS] = present.get(TURNS, no_turns)
-    return pa.Table.from_arrays(list(columns.values()), list(columns)) if columns else None
+    if pieces.extras is None or not manifest.kept_columns:
+        return None
+    return pieces.extras.select(list(manifest.kept_columns))

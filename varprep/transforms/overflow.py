@@ -7,23 +7,16 @@ import numpy as np
 from varprep.base import large, words
 from varprep.base.arrays import Ints
 from varprep.errors import UsageError, VarprepError
-from varprep.model import sequences
+from varprep.model import row_costs
 from varprep.model.contents import Contents, Split
+from varprep.model.kinds import kind_named
+from varprep.model.kinds.base import Cut, ExampleKind
 from varprep.model.ledger import NO_TRAINED_TOKEN, NO_WHOLE_TURN, TOO_LONG, Count, Ledger, dropping
 from varprep.model.manifest import TRAIN, Manifest
 from varprep.model.pieces import Pieces
-from varprep.plan.overflow import Cuts, last_within, shorten, split_long
-from varprep.transforms import cutting
+from varprep.plan.overflow import Parts, split_long
 
 _WARN_ABOVE = 0.05
-_FOR_PREFERENCES = ("truncate-prompt", "truncate", "truncate-left", "drop", "error")
-_CHOICES = {
-    "text": ("split", "truncate", "truncate-left", "drop", "error"),
-    "supervised": ("truncate", "truncate-prompt", "turns", "truncate-left", "drop", "error"),
-    "pairs": _FOR_PREFERENCES,
-    "unpaired": _FOR_PREFERENCES,
-}
-_KINDS = {"text": "plain text", "supervised": "supervised examples"}
 
 
 @dataclass(frozen=True)
@@ -35,18 +28,23 @@ class Limit:
     for_text: str
     """What happens to plain text when `overflow` is None or is meant for chats. "keep" leaves it whole."""
 
-    def rule(self, manifest: Manifest, *, plain: bool) -> str:
-        if plain:
-            return self.overflow if self.overflow in _CHOICES["text"] else self.for_text
-        return self.overflow if self.overflow in _CHOICES[manifest.kind] else _CHOICES[manifest.kind][0]
+    def rule(self, kind: ExampleKind) -> str:
+        if self.overflow in kind.overflow_rules:
+            return self.overflow
+        return self.for_text if kind.is_plain else kind.overflow_rules[0]
+
+
+def _kind_of(manifest: Manifest, *, plain: bool) -> ExampleKind:
+    """Text that was mixed with other examples is still cut as text."""
+    return kind_named("text") if plain else manifest.examples
 
 
 def check(manifest: Manifest, overflow: str | None) -> None:
-    choices = _CHOICES.get(manifest.kind)
+    kind = manifest.examples
     splits_its_text = overflow == "split" and any(source.shape == "text" for source in manifest.sources)
-    if overflow and choices and overflow not in choices and not splits_its_text:
-        kind = _KINDS.get(manifest.kind, "preference data")
-        raise UsageError(f"--overflow {overflow} does not apply to {kind}. Choose {words.either(choices)}.")
+    if overflow and overflow not in kind.overflow_rules and not splits_its_text:
+        choices = words.either(kind.overflow_rules)
+        raise UsageError(f"--overflow {overflow} does not apply to {kind.noun}. Choose {choices}.")
 
 
 def fit(contents: Contents, limit: Limit) -> tuple[Contents, dict[str, Ledger]]:
@@ -58,7 +56,7 @@ def fit(contents: Contents, limit: Limit) -> tuple[Contents, dict[str, Ledger]]:
         counted = Ledger() if any(each.ledger.split for each in contents.splits.values()) else cut_again
         splits[name] = split.replace(pieces=pieces, ledger=split.ledger + changes[name] + counted)
         if not len(pieces):
-            room = sequences.room(split.pieces, contents.manifest)
+            room = row_costs.required_width(split.pieces, contents.manifest)
             raise VarprepError(
                 f"{limit.flag} leaves no {name} example: {losses(changes[name])}. Their lengths are "
                 f"{room.min():,} to {room.max():,}. Raise the width, or change --overflow."
@@ -82,13 +80,11 @@ def _loss_warning(given: Contents, change: Ledger, limit: Limit) -> list[str]:
     if not harms:
         return []
     _, examples, trained, source = max(harms)
-    own_pieces = pieces.only("source", "plain", "prompt", "tail")
+    own_pieces = pieces.only("source", "plain", "prompt")
     own_pieces = own_pieces.take(large.where(lambda number: number == source, pieces.source))
-    used = limit.rule(manifest, plain=bool(own_pieces.plain.all()) and not manifest.is_preference)
-    others = words.either(
-        rule for rule in _CHOICES["text" if own_pieces.plain.all() else manifest.kind] if rule != used
-    )
-    room = large.copy(sequences.room(own_pieces, manifest))
+    kind = _kind_of(manifest, plain=bool(own_pieces.plain.all()))
+    others = words.either(rule for rule in kind.overflow_rules if rule != limit.rule(kind))
+    room = large.copy(row_costs.required_width(own_pieces, manifest))
     needed = int(np.quantile(room, 1 - _WARN_ABOVE, method="higher", overwrite_input=True))
     if needed > limit.width:
         remedy = f"A width of {needed:,} holds 95% of them whole; or pass --overflow {others}."
@@ -135,11 +131,11 @@ def _fit(split: Split, limit: Limit, manifest: Manifest) -> tuple[Pieces, Ledger
 
 def _fit_some(original: Pieces, split: Split, limit: Limit, manifest: Manifest) -> tuple[Pieces, Ledger, Ledger]:
     pieces = original
-    too_long = np.flatnonzero(sequences.room(pieces, manifest) > limit.width)
+    too_long = np.flatnonzero(row_costs.required_width(pieces, manifest) > limit.width)
     reasons, to_split = {}, np.zeros(len(pieces), bool)
     for plain in (True, False):
-        chosen = too_long[pieces.plain[too_long] == plain]
-        if not len(chosen) or (rule := limit.rule(manifest, plain=plain)) == "keep":
+        chosen, kind = too_long[pieces.plain[too_long] == plain], _kind_of(manifest, plain=plain)
+        if not len(chosen) or (rule := limit.rule(kind)) == "keep":
             continue
         if rule == "error":
             raise _too_long(split.pieces, limit, manifest)
@@ -148,11 +144,12 @@ def _fit_some(original: Pieces, split: Split, limit: Limit, manifest: Manifest) 
         elif rule == "drop":
             reasons[TOO_LONG] = too_long
         else:
-            pieces = pieces.patch(chosen, _shortened(pieces.take(chosen), rule, limit.width, split, manifest))
+            shared_row = manifest.rows.align if manifest.rows and manifest.sides_in_row > 1 else None
+            request = Cut(rule, limit.width, split.tokens, manifest.tokenizer.bos_id, shared_row)
+            pieces = pieces.patch(chosen, kind.shorten(pieces.take(chosen), request))
     reasons[NO_WHOLE_TURN] = np.flatnonzero(pieces.length == 0)
-    reasons[NO_TRAINED_TOKEN] = np.flatnonzero(cutting.untrained(pieces, manifest))
-    if manifest.kind == "pairs":
-        reasons["equal sides"] = np.flatnonzero(cutting.equal_sides(pieces, split.tokens))
+    for reason, marks in manifest.examples.unusable(pieces, split.tokens).items():
+        reasons[reason] = np.flatnonzero(marks)
 
     change, kept = Ledger(), np.ones(len(pieces), bool)
     for reason, chosen in reasons.items():
@@ -166,7 +163,7 @@ def _fit_some(original: Pieces, split: Split, limit: Limit, manifest: Manifest) 
     if not kept.all():
         pieces, to_split = pieces.take(np.flatnonzero(kept)), to_split[kept]
     if to_split.any():
-        pieces, divided = cutting.divide(pieces, split_long(pieces.length, limit.width, to_split))
+        pieces, divided = divide(pieces, split_long(pieces.length, limit.width, to_split))
         change += divided
         if not pieces.trained.all():  # only at a width of 2, where an odd length must leave one token over
             change += dropping(NO_TRAINED_TOKEN, pieces.counts(pieces.trained == 0))
@@ -174,27 +171,31 @@ def _fit_some(original: Pieces, split: Split, limit: Limit, manifest: Manifest) 
     return pieces, change, Ledger.of_counts(were_short, lambda count: Ledger(cut=Count(-count.examples)))
 
 
-def _shortened(pieces: Pieces, rule: str, width: int, split: Split, manifest: Manifest) -> Pieces:
-    pieces = cutting.with_last_answer(pieces, split.tokens, manifest)  # older versions stored that of a removed one
-    none: Ints = np.zeros(len(pieces), np.int32)
-    bos = cutting.leading_bos(pieces, split.tokens, manifest) if rule.startswith("truncate-") else none
-    if rule == "turns":
-        cuts = Cuts(none, pieces.length - last_within(*cutting.turn_ends(pieces), width), none)
-    elif rule == "truncate-left" and not manifest.is_preference:
-        cuts = Cuts(pieces.length - width, none, none)
-    else:
-        side = sequences.longest_side(pieces, manifest, width)
-        least_prompt = {"truncate": pieces.prompt, "truncate-prompt": none + side // 2, "truncate-left": bos + 1}[rule]
-        cuts = shorten(pieces.length, pieces.prompt, pieces.tail, side, least_prompt)
-    cuts = cutting.past_bos(pieces, cuts, bos, split.tokens, manifest)
-    return cutting.cut(pieces, cuts, bos, split.tokens, manifest)
+def divide(pieces: Pieces, parts: Parts) -> tuple[Pieces, Ledger]:
+    """The pieces that `parts` makes of text."""
+    if len(parts.parent) == len(pieces):
+        return pieces, Ledger()
+
+    def of(parents: Ints, starts: Ints, lengths: Ints) -> Pieces:
+        whole = pieces.take(parents)
+        trained = np.where(lengths < whole.length, lengths - 1, whole.trained)
+        return whole.keep((starts, starts + lengths)).replace(trained=trained)
+
+    divided = Pieces.join(of(*chunk) for chunk in large.each(parts.parent, parts.position, parts.length))
+    were_split = large.compute(lambda count: count > 1, large.bincount(parts.parent, len(pieces)))
+    before, after = pieces.counts(), divided.counts()
+    changes = {
+        source: Ledger(split=count, extra_pieces=after[source].examples - before[source].examples)
+        for source, count in pieces.counts(were_split).items()
+    }
+    return divided, Ledger.of_sources(changes)
 
 
 def _too_long(pieces: Pieces, limit: Limit, manifest: Manifest) -> VarprepError:
-    pieces = pieces.take(large.where(lambda room: room > limit.width, sequences.room(pieces, manifest)))
-    source, room = manifest.inputs[pieces.file[0]], sequences.room(pieces, manifest)
+    pieces = pieces.take(large.where(lambda room: room > limit.width, row_costs.required_width(pieces, manifest)))
+    source, room = manifest.inputs[pieces.file[0]], row_costs.required_width(pieces, manifest)
     others = f", as do {len(pieces) - 1:,} more (the longest has {room.max():,})" if len(pieces) > 1 else ""
     return VarprepError(
         f"{source.name} {source.unit} {pieces.line[0]}: {room[0]:,} tokens exceed {limit.flag}{others}. "
-        f"Raise it, or pass --overflow {_CHOICES[manifest.kind][0]}."
+        f"Raise it, or pass --overflow {manifest.examples.overflow_rules[0]}."
     )

@@ -5,7 +5,7 @@ import numpy as np
 from varprep.base import large, words
 from varprep.base.arrays import ends_of, starts_of
 from varprep.errors import VarprepError
-from varprep.model import sequences
+from varprep.model import row_costs
 from varprep.model.contents import Split
 from varprep.model.ledger import NO_TRAINED_TOKEN, Ledger, dropping
 from varprep.model.manifest import LENGTH, TRAIN, Manifest, RowShape
@@ -14,7 +14,7 @@ from varprep.plan.overflow import concatenate
 from varprep.plan.packing import Packing, by_longest, pack_best, pack_ordered
 from varprep.plan.rows import Rows
 from varprep.targets import TARGETS
-from varprep.transforms import cutting, rows
+from varprep.transforms import overflow, rows
 
 
 def arranged(split: Split, manifest: Manifest, seed: int, name: str) -> tuple[Split, Ledger, int]:
@@ -55,19 +55,19 @@ def packed(pieces: Pieces, manifest: Manifest, seed: int, name: str) -> tuple[Pi
     assert shape is not None
     if shape.strategy == "concat":
         return _concatenated(pieces, shape, name)
-    lengths = sequences.room(pieces, manifest)
+    lengths = row_costs.required_width(pieces, manifest)
     if shape.strategy == "ordered":
         return pieces, pack_ordered(lengths, shape.width, max_per_row=shape.max_per_row), Ledger()
     packing = pack_best(lengths, shape.width, max_per_row=shape.max_per_row, seed=seed)
     if sort and sort.by == LENGTH:
-        packing = Packing(by_longest(packing.rows, pieces.room, descending=sort.descending), packing.bound)
+        packing = Packing(by_longest(packing.rows, pieces.longest_sequence, descending=sort.descending), packing.bound)
     return pieces, packing, Ledger()
 
 
 def _concatenated(pieces: Pieces, shape: RowShape, name: str) -> tuple[Pieces, Packing, Ledger]:
     full_only = TARGETS[shape.target].trains_on_padding
     parts, ends = concatenate(pieces.length, shape.width, may_end_early=not full_only)
-    pieces, change = cutting.divide(pieces, parts)
+    pieces, change = overflow.divide(pieces, parts)
     plan = Rows(large.arange(len(pieces)), ends)
     column, least = (pieces.length, shape.width) if full_only else (pieces.trained, 1)
     usable = large.compute(lambda held: held >= least, plan.sums(column))

@@ -72,7 +72,9 @@ def _without_weight_0(contents: Contents) -> Contents:
 
 def in_rows(split: Split, rows: Rows, width: int) -> Split:
     return split.replace(
-        pieces=split.pieces.with_extras(None), rows=rows, widths=np.broadcast_to(np.int32(width), len(rows))
+        pieces=split.pieces.with_extras(None).without_roles(),
+        rows=rows,
+        widths=np.broadcast_to(np.int32(width), len(rows)),
     )
 
 

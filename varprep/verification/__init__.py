@@ -94,7 +94,7 @@ def _check(
 
     shares = gates.shares(manifest, train, census)
     problems += gates.check_shares(shares, manifest, options)
-    problems += gates.check_expected(manifest, int(found.pieces.room.max()), options)
+    problems += gates.check_expected(manifest, int(found.pieces.longest_sequence.max()), options)
     splits = {
         name: {"shards": len(manifest.splits[name].shards), **{figure: counts[figure] for figure in accounts.FIGURES}}
         for name, counts in read.counts.items()

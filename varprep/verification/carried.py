@@ -49,7 +49,7 @@ def _by_cell(values: Ints, spans: Spans, padding: int) -> Ints:
 
 def _check_sources(sheet: Sheet, spans: Spans) -> None:
     found = _values(sheet, Channel("source_ids", "int32"), spans)
-    due = _by_cell(np.repeat(sheet.placed.pieces.source, sheet.manifest.examples.sides), spans, -1)
+    due = _by_cell(np.repeat(sheet.placed.pieces.source, len(sheet.manifest.examples.sides)), spans, -1)
     fault = "which is not its piece's source, or -1 for padding"
     sheet.note_cell(first(found != due), spans, "sources", "source_ids", found, fault)
 

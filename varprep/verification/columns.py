@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from varprep.base import arrow
 from varprep.base.arrays import Bools, Ints, copy_spans, run_sums, starts_of, take_spans, total
-from varprep.model import sequences
+from varprep.model import row_costs
 from varprep.model.manifest import RowShape
 from varprep.verification import cells
 from varprep.verification.carried import check_carried
@@ -57,7 +57,7 @@ def check_columns(sheet: Sheet) -> Seen:
     else:
         _check_rows(sheet, shape)
         form = manifest.kind if manifest.is_preference else "packed" if shape.packed else "padded"
-        form = "packed_pairs" if manifest.packs_pairs else form
+        form = "packed_pairs" if manifest.sides_in_row > 1 else form
         check: Callable[[Sheet], Seen] | None = getattr(RULES[shape.target], form)
         if check is None:
             raise UnreadableError("shape", f"{shape.target} can't train on {form.replace('_', ' ')} data")
@@ -71,7 +71,7 @@ def check_columns(sheet: Sheet) -> Seen:
 
 def _check_rows(sheet: Sheet, shape: RowShape) -> None:
     placed, allowed = sheet.placed, shape.buckets or (shape.width,)
-    widths, used = placed.widths, run_sums(sequences.room(placed.pieces, sheet.manifest), placed.counts)
+    widths, used = placed.widths, run_sums(row_costs.required_width(placed.pieces, sheet.manifest), placed.counts)
     require(~np.isin(widths, allowed), "shape", lambda i: f"it is {widths[i]:,} wide, not as the manifest says")
     require(used > widths, "shape", lambda i: f"its pieces have {used[i]:,} tokens, and it is {widths[i]:,} wide")
     most = min(shape.most_pieces, shape.max_per_row or shape.most_pieces)
@@ -90,7 +90,7 @@ def _in_rows(sheet: Sheet, lengths: Ints) -> Spans:
     """Sequences of these lengths, of which a packed pair has two."""
     shape, placed = sheet.manifest.rows, sheet.placed
     assert shape is not None
-    sides = 2 if sheet.manifest.packs_pairs else 1
+    sides = 2 if sheet.manifest.sides_in_row > 1 else 1
     align = np.repeat(placed.pieces.align, sides) if shape.aligns_differ else shape.align
     return Spans(lengths, placed.counts * sides, placed.widths, align)
 
@@ -181,15 +181,19 @@ def _joined(parts: list[tuple[Ints, Ints, Ints]]) -> tuple[Ints, Ints]:
 
 def _require_both_sides(sheet: Sheet) -> None:
     pieces = sheet.placed.pieces
-    require(pieces.prompt + pieces.tail < 1, "labels", lambda _: "its rejected side is empty", sheet.rows)
-    require(pieces.length - pieces.tail < 1, "labels", lambda _: "its chosen side is empty", sheet.rows)
+    require(
+        pieces.prompt + pieces.sequences.own[1::2] < 1, "labels", lambda _: "its rejected side is empty", sheet.rows
+    )
+    require(pieces.sequences.own[0::2] < 1, "labels", lambda _: "its chosen side is empty", sheet.rows)
 
 
 def _packed_pairs(sheet: Sheet, listed: str | None = None) -> Seen:
     """Each pair is two sequences: the prompt with the chosen answer, then the prompt with the rejected one."""
     _require_both_sides(sheet)
     pieces, kind = sheet.placed.pieces, _row_type(sheet)
-    spans = _in_rows(sheet, np.stack([pieces.length - pieces.tail, pieces.prompt + pieces.tail], axis=1).ravel())
+    spans = _in_rows(
+        sheet, np.stack([pieces.sequences.own[0::2], pieces.prompt + pieces.sequences.own[1::2]], axis=1).ravel()
+    )
     values = cells.check_ids(sheet, "input_ids", spans, kind)
     trained = cells.check_labels(sheet, "labels", values, spans, kind)
     cells.check_prompt(sheet, "labels", trained, spans, np.repeat(pieces.prompt, 2))
@@ -199,7 +203,7 @@ def _packed_pairs(sheet: Sheet, listed: str | None = None) -> Seen:
     chosen, rejected = spans.starts[0::2], spans.starts[1::2]
     if (pair := first(_differ(values, chosen, values, rejected, pieces.prompt))) is not None:
         sheet.note(sheet.rows[pair], "tokens", "the two sides of a pair have different prompts")
-    left, right = (chosen, spans.lengths[0::2]), (rejected + pieces.prompt, pieces.tail)
+    left, right = (chosen, spans.lengths[0::2]), (rejected + pieces.prompt, pieces.sequences.own[1::2])
     ids, starts = _joined([(values, *left), (values, *right)])
     mask = _joined([(trained, *left), (trained, *right)])[0]
     return Seen(ids, starts, mask, len(values), len(values) - total(spans.lengths), spans)
@@ -208,11 +212,14 @@ def _packed_pairs(sheet: Sheet, listed: str | None = None) -> Seen:
 def _pairs(sheet: Sheet, *, attention: bool = True) -> Seen:
     _require_both_sides(sheet)
     pieces = sheet.placed.pieces
-    chosen = _answered(sheet, "chosen_", pieces.length - pieces.tail, attention=attention)
-    rejected = _answered(sheet, "rejected_", pieces.prompt + pieces.tail, attention=attention)
+    chosen = _answered(sheet, "chosen_", pieces.sequences.own[0::2], attention=attention)
+    rejected = _answered(sheet, "rejected_", pieces.prompt + pieces.sequences.own[1::2], attention=attention)
     unlike = _differ(chosen.ids, chosen.starts, rejected.ids, rejected.starts, pieces.prompt)
     sheet.note(first(unlike), "tokens", "its two sides have different prompts")
-    left, right = (chosen.starts, pieces.length - pieces.tail), (rejected.starts + pieces.prompt, pieces.tail)
+    left, right = (
+        (chosen.starts, pieces.sequences.own[0::2]),
+        (rejected.starts + pieces.prompt, pieces.sequences.own[1::2]),
+    )
     ids, starts = _joined([(chosen.ids, *left), (rejected.ids, *right)])
     assert chosen.trained is not None and rejected.trained is not None
     mask = _joined([(chosen.trained, *left), (rejected.trained, *right)])[0]
@@ -231,8 +238,8 @@ def _parts(sheet: Sheet) -> Seen:
         cells.check_verdicts(sheet, "label")
     parts = [(cells.check_ids(sheet, "prompt_ids", _ragged(prompts), LIST), starts_of(prompts), prompts)]
     masks = [(np.zeros(total(prompts), bool), starts_of(prompts), prompts)]
-    answers = pieces.length - prompts - pieces.tail, pieces.tail
-    for name, lengths in zip(sheet.manifest.examples.answers, answers, strict=False):
+    answers = pieces.sequences.lengths.reshape(len(pieces), -1).T - prompts
+    for name, lengths in zip(sheet.manifest.examples.sides, answers, strict=False):
         spans = _ragged(lengths)
         parts.append((cells.check_ids(sheet, f"{name}_ids", spans, LIST), spans.starts, lengths))
         mask = cells.check_mask(sheet, f"{name}_mask", spans)

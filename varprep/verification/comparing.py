@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.base import large
+from varprep.base import hashes, large
 from varprep.base.arrays import IGNORE, Bools, Ints, run_sums, span_indexes, starts_of, take_spans
 from varprep.encode.encoded import Encoded
-from varprep.inspection import hashes
 from varprep.model.channels import WEIGHTS
 from varprep.model.manifest import Manifest
 from varprep.model.pieces import Pieces
@@ -83,10 +82,8 @@ class Comparison:
     def _compare(self, stored: Ints, examples: Ints, encoded: Encoded) -> None:
         found = self._found.take(stored)
         pieces, begins = found.pieces, starts_of(encoded.lengths)[examples]
-        spans = (
-            np.stack([begins, begins + pieces.offset, begins + pieces.tail_offset], axis=1).ravel(),
-            np.stack([pieces.head, pieces.length - pieces.head - pieces.tail, pieces.tail], axis=1).ravel(),
-        )
+        held = pieces.segments.stretches()
+        spans = held.repeated(begins + pieces.offset) + held.offsets, held.length
         starts = starts_of(pieces.length)
         same_ids = hashes.of_spans(take_spans(encoded.ids, *spans, np.int32), starts, pieces.length) == found.ids
         trained = None if encoded.labels is None else take_spans(encoded.labels, *spans) != IGNORE
@@ -94,13 +91,12 @@ class Comparison:
         if trained is not None:
             masks -= hashes.of_masks(trained, starts, pieces.length, run_sums(trained, pieces.length) - trained[starts])
         if self._manifest.is_preference:
-            assert encoded.prompt is not None
-            kept_prompt = np.clip(encoded.prompt[examples] - pieces.offset, 0, None) + pieces.head
+            assert encoded.prompt is not None and encoded.segments is not None
             label = pieces.label if encoded.label is None else encoded.label[examples]
-            masks -= hashes.of_columns(np.minimum(kept_prompt, pieces.length - pieces.tail), pieces.tail, label)
+            whole = Pieces.of(encoded.lengths, prompt=encoded.prompt).with_segments(encoded.segments).take(examples)
+            due = whole.keep(*_spans_held(pieces))
+            masks -= hashes.of_columns(due.prompt, due.fork_hashes(), label)
         same_mask = masks == 0
-        if encoded.tail is not None:
-            same_mask &= pieces.tail_offset == (encoded.lengths - encoded.tail)[examples]
         self._judge(stored[same_ids], _OTHER_MASK)
         self._judge(stored[same_ids & same_mask], _SAME)
 
@@ -117,3 +113,12 @@ class Comparison:
             yield weights if trained is None else weights * trained
         for column in manifest.token_columns:
             yield take_spans(encoded.channels[column.name], *spans)
+
+
+def _spans_held(pieces: Pieces) -> Iterator[tuple[Ints, Ints]]:
+    """Where each piece's first stretch starts and stops in its example, then its second, and so on."""
+    held = pieces.segments.stretches()
+    for number in range(int(held.counts.max())):
+        chosen = held.firsts + np.minimum(number, held.counts - 1)
+        start = pieces.offset + held.offsets[chosen]
+        yield start, start + held.length[chosen] * (number < held.counts)

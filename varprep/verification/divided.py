@@ -11,7 +11,7 @@ import xxhash
 
 from varprep.base import files
 from varprep.base.arrays import Ints, ends_of, run_sums
-from varprep.model.contents import stretches
+from varprep.base.large import stretches
 from varprep.model.pieces import Pieces
 from varprep.runtime import Executor
 

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.base import large
+from varprep.base import hashes, large
 from varprep.base.arrays import Bools, Ints, span_indexes, total
-from varprep.inspection import hashes
 from varprep.verification.divided import Rereader
 from varprep.verification.found import Found
 from varprep.verification.problems import Problem
@@ -54,7 +53,7 @@ def check_examples(
 def _check_group(found: Found, train_rows: int, rereader: Rereader, has_counts: bool) -> tuple[Census, list[Problem]]:
     """No token is held twice by one copy of an example, copies are alike, and split examples match their hashes."""
     pieces = found.pieces
-    order = _sorted_by(pieces.source, pieces.example, pieces.copy, pieces.offset - pieces.head)
+    order = _sorted_by(pieces.source, pieces.example, pieces.copy, pieces.offset)
     earlier, later = order[:-1], order[1:]
     same = (pieces.example[earlier] == pieces.example[later]) & (pieces.source[earlier] == pieces.source[later])
     new_example, new_copy = np.append(True, ~same), np.append(True, ~same)
@@ -68,8 +67,7 @@ def _check_group(found: Found, train_rows: int, rereader: Rereader, has_counts: 
 
     other_copy = differ(pieces.copy)
     new_copy[1:][same] = other_copy
-    body_end = pieces.offset[earlier] + pieces.length[earlier] - pieces.head[earlier] - pieces.tail[earlier]
-    twice = ~other_copy & ((body_end > pieces.offset[later]) | (pieces.head[later] > 0))
+    twice = ~other_copy & (pieces.last_span()[1][earlier] > pieces.offset[later])
     apart = (found.rows[earlier] < train_rows) != (found.rows[later] < train_rows)
     unlike = differ(pieces.hash, pieces.full_length, pieces.file, pieces.line)
     problems = [
@@ -132,9 +130,7 @@ def _sorted_by(*keys: Ints) -> Ints:
 
 def _check_copies(found: Found) -> list[Problem]:
     pieces = found.pieces
-    spans = hashes.of_columns(
-        pieces.source, pieces.example, pieces.head, pieces.offset, pieces.length, pieces.tail, pieces.example_trained
-    )
+    spans = hashes.of_columns(pieces.source, pieces.example, pieces.cut_hashes(), pieces.example_trained)
     order = np.argsort(spans, kind="stable")
     earlier, later = order[:-1], order[1:]
     unlike = (found.ids[earlier] != found.ids[later]) | (found.masks[earlier] != found.masks[later])

@@ -30,7 +30,7 @@ def nonsense(manifest: Manifest) -> str | None:
         return "it lacks a split, or a split's shards"
     if not manifest.inputs:
         return "it lists no inputs"
-    if shape and shape.packed and manifest.examples.has_label:
+    if shape and shape.packed and manifest.examples.why_not_packed:
         return "its rows have an impossible shape"
     ledger, rows = splits[TRAIN].ledger, sum(shard.rows for shard in splits[TRAIN].shards)
     if run and shape and not 0 < ledger.kept.examples <= ledger.unscheduled.examples + rows * shape.width:

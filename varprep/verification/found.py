@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.base import large
+from varprep.base import hashes, large
 from varprep.base.arrays import Bools, Ints
-from varprep.inspection import hashes
 from varprep.model.contents import PlacedPieces
 from varprep.model.manifest import Manifest
 from varprep.model.pieces import GrowingPieces, Pieces

@@ -6,11 +6,12 @@ import numpy as np
 import pyarrow as pa
 
 from varprep.base import arrow
-from varprep.base.arrays import Bools, Ints
+from varprep.base.arrays import Bools, Ints, run_sums
 from varprep.model.contents import PlacedPieces
 from varprep.model.manifest import TRAIN, Manifest
 from varprep.model.pieces import DTYPES, Pieces
 from varprep.store import provenance
+from varprep.store.segment_column import ImpossibleSegments
 from varprep.verification.problems import UnreadableError, require
 
 _CHECK = "provenance"
@@ -20,8 +21,8 @@ _BY_ROW = {"row": np.dtype("int64"), "epoch": np.dtype("int32"), "width": np.dty
 def read_placement(table: pa.RecordBatch, first_row: int, rows: int, split: str, manifest: Manifest) -> PlacedPieces:
     """The pieces of the `rows` rows from `first_row` on. Each lies within its example and has a known origin."""
     types = _BY_ROW | DTYPES
-    table = table.select([name for name in table.schema.names if name in types])
-    for name, column in zip(table.schema.names, table.columns, strict=True):
+    numbers = table.select([name for name in table.schema.names if name in types])
+    for name, column in zip(numbers.schema.names, numbers.columns, strict=True):
         if column.type != pa.from_numpy_dtype(types[name]) or column.null_count:
             raise UnreadableError(_CHECK, f"the provenance column {name} is not {types[name]} throughout")
     if not len(table) or not rows:
@@ -30,6 +31,9 @@ def read_placement(table: pa.RecordBatch, first_row: int, rows: int, split: str,
         row = arrow.numbers(table["row"]) - first_row
         _check_rows(row, rows, several=bool(manifest.rows and manifest.rows.packed))
         placed = provenance.from_arrow(table, manifest)
+    except ImpossibleSegments as error:
+        fault = "the provenance gives a piece segments that can't be its own"
+        raise UnreadableError(_CHECK, fault, int(row[arrow.numbers(table["length"]) != 0][error.piece])) from None
     except KeyError as error:
         raise UnreadableError(_CHECK, f"the provenance lacks a column ({error})") from None
     for name, by_row in {"epoch": placed.epochs, **({"width": placed.widths} if manifest.rows else {})}.items():
@@ -57,7 +61,7 @@ def _check_rows(row: Ints, rows: int, *, several: bool) -> None:
 
 def _impossible(pieces: Pieces, manifest: Manifest) -> Iterator[tuple[str, Bools]]:
     numbers = pieces.example | pieces.copy | pieces.line | pieces.packed_piece
-    yield "a negative number", (numbers | pieces.head | pieces.offset | pieces.tail | pieces.prompt) < 0
+    yield "a negative number", (numbers | pieces.offset | pieces.prompt) < 0
     yield "an input that the manifest doesn't list", (pieces.file < 0) | (pieces.file >= len(manifest.inputs))
     sources = np.array([entry.source for entry in manifest.inputs])
     yield "a source that the manifest doesn't list", (pieces.source < 0) | (pieces.source >= len(manifest.sources))
@@ -65,8 +69,11 @@ def _impossible(pieces: Pieces, manifest: Manifest) -> Iterator[tuple[str, Bools
     yield "another source than its input's", (pieces.source != sources[pieces.file]) & ~shares_files[pieces.source]
     if manifest.rows and manifest.rows.aligns_differ:
         yield "an impossible alignment", (pieces.align < 1) | (pieces.align % manifest.rows.align != 0)
-    body = pieces.length.astype(np.int64) - pieces.head - pieces.tail
-    yield "parts that exceed its length", (pieces.length < 1) | (body < 0) | (pieces.prompt > body + pieces.head)
-    end = pieces.tail_offset if manifest.kind == "pairs" else pieces.full_length
-    outside = (pieces.offset < pieces.head) | (pieces.offset + body > end)
-    yield "tokens outside its example", outside | (pieces.tail_offset > pieces.full_length - pieces.tail)
+    sequences = pieces.sequences
+    shortest = sequences.by_example(sequences.lengths, np.minimum)
+    yield "parts that exceed its length", (pieces.length < 1) | (pieces.prompt > shortest)
+    if not sequences.are_single:
+        yield "another prompt than its sides share", sequences.by_example(sequences.shared, np.maximum) != pieces.prompt
+    listed = pieces.listed_segments()
+    end = pieces.offset.astype(np.int64) + pieces.length + run_sums(listed.gap, listed.counts)
+    yield "tokens outside its example", end > pieces.full_length

@@ -25,7 +25,7 @@ def check_store(location: str, manifest: Manifest, resources: Resources) -> tupl
         return None, []
     try:
         tokens = placing.open_store(location, manifest)
-        faults = list(resources.executor.map(_fault_of, [s for s in tokens.segments if isinstance(s, StoredTokens)]))
+        faults = list(resources.executor.map(_fault_of, [s for s in tokens.buffers if isinstance(s, StoredTokens)]))
         left = [p.pieces.count() for s in manifest.unscheduled for p in plan.read(location, manifest, s, tokens)]
     except files.StoreError:
         raise

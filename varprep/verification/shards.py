@@ -13,9 +13,8 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from varprep.base import files
+from varprep.base import files, hashes
 from varprep.base.arrays import Ints, run_sums, starts_of, take_spans, total
-from varprep.inspection import hashes
 from varprep.model.manifest import TRAIN, Manifest, Shard, StoredFile
 from varprep.model.pieces import Pieces
 from varprep.model.tokens import Tokens
@@ -213,11 +212,10 @@ def _digested(sheet: Sheet, seen: Seen, base: int) -> Found:
         masks = hashes.of_masks(seen.trained, seen.starts, pieces.length, trained)
     if sheet.manifest.is_preference:
         assert seen.trained is not None
-        masks += hashes.of_columns(pieces.prompt, pieces.tail, pieces.label)
-        rejected = run_sums(
-            take_spans(seen.trained, seen.starts + pieces.length - pieces.tail, pieces.tail), pieces.tail
-        )
-        lacking = np.stack([trained - rejected, rejected])[: sheet.manifest.examples.sides].min(axis=0) == 0
+        masks += hashes.of_columns(pieces.prompt, pieces.fork_hashes(), pieces.label)
+        sequences = pieces.sequences
+        by_side = run_sums(take_spans(seen.trained, seen.starts, pieces.length), sequences.own)
+        lacking = sequences.by_example(by_side, np.minimum) == 0
         if sheet.manifest.rows and lacking.any():
             sheet.note(rows[lacking][0], "trained", "an answer has no trained token, so the loss is NaN")
     masks += hashes.of_values(seen.values, seen.starts, pieces.length)
@@ -248,9 +246,9 @@ def _count(reading: Reading, sheet: Sheet, seen: Seen) -> None:
     pieces = sheet.placed.pieces
     cells, padding, manifest = seen.cells, seen.padding, sheet.manifest
     # A trainer that pads preference data fills the width. Formats 1 and 2 don't count that.
-    if manifest.rows and manifest.is_preference and not manifest.packs_pairs and manifest.format_version >= 3:
+    if manifest.rows and manifest.is_preference and manifest.sides_in_row == 1 and manifest.format_version >= 3:
         cells = manifest.row_sides * total(sheet.placed.widths)
-        padding = cells - total(pieces.length) - (manifest.row_sides - 1) * total(pieces.prompt)
+        padding = cells - total(pieces.sequence_tokens)
     reading.counts.update(
         rows=len(sheet.record), pieces=len(pieces), tokens=total(pieces.length), padding=padding, cells=cells
     )
@@ -259,7 +257,7 @@ def _count(reading: Reading, sheet: Sheet, seen: Seen) -> None:
 
 def _identity(pieces: Pieces) -> list[Ints]:
     origin = [pieces.example, pieces.copy, pieces.file, pieces.line, pieces.hash, pieces.full_length]
-    return [*origin, pieces.head, pieces.offset, pieces.tail_offset]
+    return [*origin, pieces.cut_hashes()]
 
 
 def _keep(
@@ -276,7 +274,7 @@ def _keep(
         if not len(chosen := np.flatnonzero(epochs == 0)):
             return
         found, starts = found.take(chosen), starts[chosen]
-    pieces = found.pieces.replace(trained=0, packed_row=0, packed_piece=0)
+    pieces = found.pieces.without_roles().replace(trained=0, packed_row=0, packed_piece=0)
     lengths = pieces.length * ((pieces.length < pieces.full_length) & (pieces.plain != 0))
     if lengths.any():
         if spool:

@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from varprep.base import digests, large
+from varprep.base import digests, hashes, large
 from varprep.base.arrays import Ints, starts_of, total
 from varprep.base.seeds import generator
 from varprep.encode.encoder import Encoded, Encoder
 from varprep.encode.tokenizer.engine import set_threads
 from varprep.errors import VarprepError
-from varprep.inspection import hashes
 from varprep.model import local_folders
 from varprep.model.ledger import NO_WHOLE_TURN, TOO_LONG
 from varprep.model.manifest import TRAIN, Manifest
@@ -66,7 +65,7 @@ class _BlockEncoder:
         chosen = (np.arange(len(lines)) + int(digest[:8], 16)) % self.stride == 0
         chosen |= (np.diff(lines, prepend=lines[:1]) == 0) | (np.diff(lines, append=lines[-1:]) == 0)
         encoded = encoder.encode([records.values[index] for index in np.flatnonzero(chosen).tolist()])
-        encoded = dataclasses.replace(encoded, ids=np.ascontiguousarray(encoded.ids, np.int32), kept={}, turns=None)
+        encoded = dataclasses.replace(encoded, ids=np.ascontiguousarray(encoded.ids, np.int32), kept={})
         found = hashes.of_spans(encoded.ids, starts_of(encoded.lengths), encoded.lengths)
         return _Fresh(
             file, block.size, digest, int(records.span), len(lines) + len(records.bad), lines[chosen], encoded, found
@@ -249,7 +248,7 @@ def _narrowest(manifest: Manifest, source: int) -> float:
     stages = (*manifest.sources[source].stages, *manifest.stages)
     stages += tuple(stage for phase in manifest.phases for stage in phase.stages)
     widths = [s.options[key] for s in stages for key in ("seq_len", "max_length") if key in s.options]
-    if manifest.rows and manifest.packs_pairs:
+    if manifest.rows and manifest.sides_in_row > 1:
         widths.append(manifest.rows.width // 2 - manifest.rows.align + 1)
     return min(widths, default=np.inf)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from varprep.base.arrays import Ints, starts_of
 from varprep.inspection.report.drawing import LEFT, WHOLE_PAGE, Chart, Label, Shape, even_edges
-from varprep.model import sequences
+from varprep.model import row_costs
 from varprep.model.contents import Split
 from varprep.model.manifest import TRAIN, Manifest
 from varprep.model.pieces import Pieces
@@ -50,8 +50,8 @@ def picture(pictured: list[Split], manifest: Manifest, colors: Ints) -> Chart:
 def _boxes(pieces: Pieces, manifest: Manifest) -> Iterator[tuple[Ints, Ints, Ints]]:
     """For each side of a row, the tokens, the trained tokens and the source of each box."""
     if manifest.row_sides > 1:
-        for answer in (pieces.length - pieces.prompt - pieces.tail, pieces.tail):
-            yield pieces.prompt + answer, answer, pieces.source
+        for lengths in pieces.sequences.lengths.reshape(len(pieces), -1).T:
+            yield lengths, lengths - pieces.prompt, pieces.source
     else:
-        firsts, lengths = even_edges(len(pieces), _BOXES)[:-1], sequences.room(pieces, manifest)
+        firsts, lengths = even_edges(len(pieces), _BOXES)[:-1], row_costs.required_width(pieces, manifest)
         yield np.add.reduceat(lengths, firsts), np.add.reduceat(pieces.trained, firsts), pieces.source[firsts]

@@ -56,7 +56,7 @@ def check_method(manifest: Manifest, args: Any) -> None:
             f"{type(args).__name__} is not for {manifest.examples.noun}. "
             f"Pass {words.either(fitting or ['TrainingArguments', 'SFTConfig'])}."
         )
-    if manifest.packs_pairs and method_of(args) == "Reward":
+    if manifest.sides_in_row > 1 and method_of(args) == "Reward":
         raise UsageError("a reward model scores one answer a row, and these pairs are packed. Use `varprep pad`.")
 
 
@@ -158,7 +158,7 @@ def _settings(args: Any, manifest: Manifest) -> Iterator[Setting]:
         yield Setting("num_train_epochs", 1, f"would not be one pass over {length}")
     if hasattr(args, "chat_template_path"):
         yield Setting("chat_template_path", None, "would not be the template that the rows were tokenized with")
-    if manifest.packs_pairs:
+    if manifest.sides_in_row > 1:
         yield Setting("precompute_ref_log_probs", False, "stores one pair's scores for each row, and these are packed")
     if method_of(args) == "SFT":
         yield Setting("packing", False, "would pack rows that are ready")

@@ -19,7 +19,7 @@ def weight_of(batch: Mapping[str, Any], manifest: Manifest) -> torch.Tensor:
     """What the loss of this batch is a mean over: the number of its trained tokens or examples, or their weight."""
     ids = batch["input_ids"]
     if manifest.is_preference:
-        count = pairs.count(batch) if manifest.packs_pairs else len(ids) // manifest.examples.sides
+        count = pairs.count(batch) if manifest.sides_in_row > 1 else len(ids) // len(manifest.examples.sides)
         return torch.tensor(float(count), device=ids.device)
     if LOSS_WEIGHTS in batch:
         return batch[LOSS_WEIGHTS].sum()
@@ -47,7 +47,7 @@ class _StepMean:
         self._factors = []
         if batches and LOSS_WEIGHTS in batches[0]:
             count = self._weights(batches).sum() / self._processes_per_rank()
-        elif batches and (count is None or self._manifest.packs_pairs):
+        elif batches and (count is None or self._manifest.sides_in_row > 1):
             weights = self._weights(batches)
             own = weights[self._trainer.args.process_index // self._processes_per_rank()]
             self._factors = list(own / weights.mean().clamp(min=torch.finfo().tiny))

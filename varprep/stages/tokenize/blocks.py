@@ -1,4 +1,4 @@
-"""The task of `tokenize`: one block of an input becomes a segment of tokens and a table of its examples.
+"""The task of `tokenize`: one block of an input becomes a buffer of tokens and a table of its examples.
 
 The files are named by a digest of the block's content and of the encoder. So a block is tokenized once, whether the
 next call resumes a killed run, runs a changed recipe, or finds that an input has grown.
@@ -14,23 +14,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
-from varprep.base import arrow, digests, files
-from varprep.base.arrays import IGNORE, Bools, Ints, ends_of, run_sums, starts_of
+from varprep.base import arrow, digests, files, hashes
+from varprep.base.arrays import IGNORE, Bools, Ints, run_sums, starts_of
 from varprep.encode.encoder import Encoded, Encoder
 from varprep.encode.tokenizer.accelerator import AcceleratorDiffered
 from varprep.encode.tokenizer.engine import set_threads
 from varprep.model import checked
 from varprep.model.channels import WEIGHTS, Channel
-from varprep.model.kinds import KINDS
 from varprep.model.ledger import EMPTY, MAPPED_OUT, ZERO_WEIGHT
 from varprep.model.manifest import StoredFile
-from varprep.model.pieces import DTYPES, TURNS, Pieces
-from varprep.model.tokens import ScratchTokens, TokenArrays, write_segment
+from varprep.model.pieces import DTYPES, Pieces
+from varprep.model.tokens import ScratchTokens, TokenArrays, write_buffer
 from varprep.read import BadRecord, Block, Loaded, Source
 from varprep.read.small_files import SharedBlock, SmallFiles
 from varprep.runtime.markers import once
+from varprep.store import segment_column
 from varprep.version import __version__
 
 _KEPT = "kept:"
@@ -51,7 +50,7 @@ class Member(NamedTuple):
 class Part:
     """A tokenized block. Its lines count from the block's start."""
 
-    segment: ScratchTokens
+    buffer: ScratchTokens
     members: list[Member]
     size: int
     bad: list[BadRecord]
@@ -62,12 +61,12 @@ class Part:
 
     def pieces(self, first_example: int, place_of: Callable[[Ints], tuple[Ints | int, Ints]]) -> Pieces:
         """Its examples, numbered on from those before, at addresses from 0. `place_of` gives their files and lines."""
-        record = pa.ipc.open_stream(files.read(f"{self.segment.path}.arrow")).read_next_batch()
+        record = pa.ipc.open_stream(files.read(f"{self.buffer.path}.arrow")).read_next_batch()
         names = record.schema.names
         columns = {name: arrow.numbers(record[name]).copy() for name in names if name in DTYPES}
-        extras = {name.removeprefix(_KEPT): record[name] for name in names if name not in DTYPES}
+        extras = {name.removeprefix(_KEPT): record[name] for name in names if name.startswith(_KEPT)}
         length, (file, line) = columns.pop("length"), place_of(columns.pop("line"))
-        return Pieces.of(
+        pieces = Pieces.of(
             length,
             pa.Table.from_arrays(list(extras.values()), list(extras)) if extras else None,
             line=line,
@@ -77,10 +76,13 @@ class Part:
             start=starts_of(length),
             **columns,
         )
+        return (
+            segment_column.from_arrow(record[segment_column.NAME], pieces) if segment_column.NAME in names else pieces
+        )
 
     def delete(self) -> None:
-        segment = self.segment
-        for path in (f"{segment.path}.json", f"{segment.path}.arrow", *map(segment.file_of, segment.channels)):
+        buffer = self.buffer
+        for path in (f"{buffer.path}.json", f"{buffer.path}.arrow", *map(buffer.file_of, buffer.channels)):
             files.remove(path)
 
 
@@ -159,16 +161,16 @@ class BlockEncoder:
             TokenArrays({**TokenArrays.of(encoded.ids, mask).channels, **encoded.channels}),
             WEIGHTS.name in encoded.channels,
         )
-        written = write_segment(self.folder, name, [tokens], self._channels(weighted))[1]
+        written = write_buffer(self.folder, name, [tokens], self._channels(weighted))[1]
 
         columns = _example_columns(encoded, mask, self.encoder.kind) | {"line": lines[encoded.records]}
         siblings = np.arange(len(encoded.records)) - np.searchsorted(encoded.records, encoded.records)
         if siblings.any():
             columns["sibling"] = siblings
         arrays = {key: arrow.flat(values.astype(DTYPES[key])) for key, values in columns.items()}
-        if mask is not None and KINDS[self.encoder.kind].has_turns:
-            turn_ends, turn_counts = encoded.turns or _trained_run_ends(mask, encoded.lengths)
-            arrays[TURNS] = arrow.ragged(turn_ends.astype(np.int32), turn_counts)
+        if encoded.segments is not None:
+            segments = encoded.segments.of_examples(columns["plain"] == 0)
+            arrays[segment_column.NAME] = segment_column.to_arrow(segments, ("length", "role", "parent"))
         for column, kind in self.encoder.kept.items():
             arrays[_KEPT + column] = pa.array(encoded.kept[column], pa.type_for_alias(kind))
         record, sink = pa.RecordBatch.from_arrays(list(arrays.values()), list(arrays)), pa.BufferOutputStream()
@@ -197,32 +199,14 @@ def _difference_marker(encoder: Encoder, folder: str) -> str:
     return files.join(folder, f"{name}.differed")
 
 
-def example_hashes(ids: Ints, lengths: Ints) -> Ints:
-    """The 64-bit XXH3 of each example's ids, as little-endian int32."""
-    data, ends = np.ascontiguousarray(ids, "<i4").data, ends_of(lengths).tolist()
-    spans: Iterator[Any] = map(data.__getitem__, map(slice, [0, *ends], ends))
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, spans), np.uint64, len(lengths))
-
-
 def _example_columns(encoded: Encoded, mask: Bools | None, kind: str) -> dict[str, Ints]:
     lengths = encoded.lengths
-    columns = {"length": lengths, "hash": example_hashes(encoded.ids, lengths), "trained": lengths - 1}
+    columns = {"length": lengths, "hash": hashes.of_ids(encoded.ids, lengths), "trained": lengths - 1}
     if mask is None:
         return columns
     assert encoded.prompt is not None
     trained = run_sums(mask, lengths) - mask[starts_of(lengths)]
-    if encoded.tail is not None:
-        columns |= {"tail": encoded.tail, "tail_offset": lengths - encoded.tail}
     if encoded.label is not None:
         columns["label"] = encoded.label
     plain = (trained == lengths - 1) & (kind == "tokenized")
     return columns | {"trained": trained, "prompt": np.where(plain, 0, encoded.prompt), "plain": plain}
-
-
-def _trained_run_ends(mask: Bools, lengths: Ints) -> tuple[Ints, Ints]:
-    """For ids that came with labels, each run of trained tokens stands for a turn."""
-    is_last = mask & ~np.roll(mask, -1)
-    finals = ends_of(lengths) - 1
-    is_last[finals] = mask[finals]
-    counts = run_sums(is_last, lengths)
-    return np.flatnonzero(is_last) + 1 - np.repeat(starts_of(lengths), counts), counts

@@ -26,7 +26,7 @@ class _Tally:
     """What the parts of one split have brought so far."""
 
     pieces: GrowingPieces = field(default_factory=GrowingPieces)
-    segments: list[ScratchTokens] = field(default_factory=list)
+    buffers: list[ScratchTokens] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)
     examples: int = 0
     address: int = 0
@@ -60,10 +60,10 @@ class Collector:
                 raise reading.bad_record(self.sources[own], before + line, fault)
             self.skipped.append({"file": self.sources[own].name, **dataclasses.asdict(fault), "line": line})
         pieces = part.pieces(sum(each.examples for each in self.tallies.values()), place_of)
-        alone = Split(pieces, Tokens([part.segment], part.segment.channels), Ledger(), first_row=tally.examples)
+        alone = Split(pieces, Tokens([part.buffer], part.buffer.channels), Ledger(), first_row=tally.examples)
         tally.pieces.append(pieces.shifted(tally.address))
-        tally.segments.append(part.segment)
-        if WEIGHTS in part.segment.channels:
+        tally.buffers.append(part.buffer)
+        if WEIGHTS in part.buffer.channels:
             self.manifest = self.manifest.with_weights()
         tally.skipped += Counter(fault.reason for fault in part.bad) + Counter(part.harmless)
         tally.examples += len(pieces)
@@ -102,7 +102,7 @@ class Collector:
         extra = int(np.count_nonzero(pieces.sibling))
         records = len(pieces) - extra + tally.skipped.total()
         ledger = Ledger(records=records, skipped=dict(tally.skipped), read=pieces.count(), extra_examples=extra)
-        return Split(pieces, Tokens(tally.segments, self.manifest.channels), Ledger() + ledger)
+        return Split(pieces, Tokens(tally.buffers, self.manifest.channels), Ledger() + ledger)
 
 
 def by_reason(counts: Mapping[str, int]) -> str:

@@ -88,7 +88,7 @@ def first_example(examples: Split, tokenizer: Tokenizer) -> str | None:
     tokens: TokenArrays = examples.tokens.gather(*first.spans())
     places = np.arange(len(tokens))
     mask = np.ones(len(tokens), bool) if tokens.mask is None else tokens.mask
-    stretch = mask.astype(np.int8) + (places >= len(tokens) - first.tail[0])
+    stretch = mask.astype(np.int8) + (places >= first.sequences.own[0])
     shown = []
     for indexes in np.split(places, np.flatnonzero(np.diff(stretch)) + 1)[:5]:
         ids = (

@@ -9,14 +9,15 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from varprep.base import files, large, machine
-from varprep.base.arrays import Ints, ends_of, starts_of, total
+from varprep.base.arrays import Ints, span_indexes, starts_of, total
 from varprep.errors import UsageError, VarprepError
 from varprep.model.channels import MASK, TRAINED, WEIGHTS
 from varprep.model.checked import CheckedWriter
 from varprep.model.contents import Batch, Split
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import MANIFEST, Manifest, TokenFile, read_manifest
-from varprep.model.pieces import PLACE, GrowingPieces, Pieces
+from varprep.model.pieces import GrowingPieces, Pieces
+from varprep.model.segments import Segments
 from varprep.model.tokens import TokenArrays, Tokens, bytes_per_token, shape_of
 from varprep.plan.rows import Rows
 from varprep.runtime.resources import Resources
@@ -39,16 +40,19 @@ def distinct_tokens(pieces: Pieces) -> tuple[Pieces, Rows | None, Pieces]:
     the pieces hold, so every way to a dataset gives the same token files. A stretch's `offset` is its place in the
     piece that it is taken from. There are no groups if each example has one stretch.
     """
-    needed = pieces.only(*PLACE, "offset", "tail_offset", "source", "example", "hash", "plain")
+    pieces = pieces.with_own_segments()
+    needed = pieces.only("start", "offset", "source", "example", "hash", "plain")
     stretches, counts, tokens = GrowingPieces(), large.Growing(), 0
-    moved = {"start": large.zeros(len(pieces))}
+    starts, skips = large.zeros(len(pieces)), None
     for chosen in _whole_examples(needed):
-        new, ends, placed = _distinct(needed.take(chosen))
-        moved["start"][chosen] = placed.start + tokens
-        for name in ("skip", "tail_skip"):
-            if getattr(placed, name).any():
-                moved[name] = moved[name] if name in moved else large.zeros(len(pieces), np.int32)
-                moved[name][chosen] = getattr(placed, name)
+        some = needed.take(chosen)
+        spans = some.segments.stretches()
+        new, ends, addresses = _distinct(some, spans)
+        starts[chosen] = addresses[spans.firsts] + tokens
+        if len(spans) > len(some):  # the stretches after a piece's first begin with the segments that have a gap
+            skips = large.zeros(total(pieces.segment_count), np.int32) if skips is None else skips
+            after_gaps = span_indexes(some.first_segment, some.segment_count)[some.listed_segments().gap > 0]
+            skips[after_gaps] = (addresses - np.roll(addresses + spans.length, 1))[~spans.is_first]
         stretches.append(new)
         counts.append(np.broadcast_to(np.int64(1), len(new)) if len(ends) == len(new) else np.diff(ends, prepend=0))
         tokens += total(new.length)
@@ -56,33 +60,26 @@ def distinct_tokens(pieces: Pieces) -> tuple[Pieces, Rows | None, Pieces]:
     examples = (
         None if len(counts) == len(distinct) else Rows(large.arange(len(distinct)), large.cumsum(counts.finish()))
     )
-    return distinct, examples, pieces.replace(skip=0, tail_skip=0).replace(**moved)
+    return (
+        distinct,
+        examples,
+        pieces.replace(start=starts).with_skips(skips if skips is not None and skips.any() else 0),
+    )
 
 
 def _whole_examples(pieces: Pieces) -> Iterable[Ints | slice]:
     """The pieces, those of a few examples at a time, by source and example."""
-    if large.fits(_SORTING_BYTES * len(pieces)):
+    if large.fits(_SORTING_BYTES * (len(pieces) + total(pieces.segment_count))):
         return [slice(None)]
     if large.is_uniform(pieces.source) and large.is_sorted(pieces.example):
         return large.stretches_of_equals(pieces.example)
     return large.groups(pieces.source, pieces.example)
 
 
-def _distinct(pieces: Pieces) -> tuple[Pieces, Ints, Pieces]:
-    """`distinct_tokens` in memory. It gives where each example's stretches end."""
-    body = pieces.length - pieces.head - pieces.tail
-    parts = [  # the length, the place in the example, in the piece, and in the old tokens
-        (pieces.head, np.zeros_like(body), np.zeros_like(body), pieces.start),
-        (body, pieces.offset, pieces.head, pieces.start + pieces.head + pieces.skip),
-        (pieces.tail, pieces.tail_offset, pieces.head + body, pieces.start + pieces.head + pieces.skip + body),
-    ]
-    chosen = [np.flatnonzero(part[0]) for part in parts]
-    length, place, offset, start = (
-        np.concatenate([part[column][some] for part, some in zip(parts, chosen, strict=True)]) for column in range(4)
-    )
-    start[len(start) - len(chosen[2]) :] += pieces.tail_skip[chosen[2]]
-    piece = np.concatenate(chosen)
-
+def _distinct(pieces: Pieces, spans: Segments) -> tuple[Pieces, Ints, Ints]:
+    """`distinct_tokens` in memory. It gives where each example's stretches end, and the new address of each span."""
+    piece, length, offset = spans.repeated(np.arange(len(pieces))), spans.length, spans.starts
+    place, start = pieces.offset[piece] + spans.offsets, pieces.start[piece] + spans.addresses
     position = (_example_numbers(pieces)[piece] << 31) + place
     order = np.argsort(2 * position + (offset == 0), kind="stable")
     position, length = position[order], length[order]
@@ -102,7 +99,7 @@ def _distinct(pieces: Pieces) -> tuple[Pieces, Ints, Pieces]:
         hash=pieces.hash[piece[taken]],
     )
     ends = np.flatnonzero(np.diff(position[kept] >> 31, append=-1)) + 1
-    return stretches, ends, _at(pieces, chosen, np.split(moved, ends_of(np.array(list(map(len, chosen))))[:2]))
+    return stretches, ends, moved
 
 
 def _example_numbers(pieces: Pieces) -> Ints:
@@ -116,18 +113,6 @@ def _example_numbers(pieces: Pieces) -> Ints:
     numbers = np.empty(len(key), np.int64)
     numbers[order] = np.cumsum(is_new)
     return numbers
-
-
-def _at(pieces: Pieces, chosen: Sequence[Ints], addresses: Sequence[Ints]) -> Pieces:
-    """The pieces with their heads, bodies and tails at these addresses."""
-    body = pieces.length - pieces.head - pieces.tail
-    start = np.empty(len(pieces), np.int64)
-    for some, at in reversed(list(zip(chosen, addresses, strict=True))):
-        start[some] = at
-    skip, tail_skip = np.zeros((2, len(pieces)), np.int32)
-    skip[chosen[1]] = addresses[1] - (start + pieces.head)[chosen[1]]
-    tail_skip[chosen[2]] = addresses[2] - (start + pieces.head + skip + body)[chosen[2]]
-    return pieces.replace(start=start, skip=skip if skip.any() else 0, tail_skip=tail_skip if tail_skip.any() else 0)
 
 
 def write_tokens(
@@ -205,7 +190,7 @@ def _bytes(split: Split, manifest: Manifest) -> Ints:
 
 def is_stored(splits: Sequence[Split]) -> bool:
     """Whether all the tokens lie in token files, so that a plan can point to them."""
-    return all(isinstance(segment, StoredTokens) for split in splits for segment in split.tokens.segments)
+    return all(isinstance(buffer, StoredTokens) for split in splits for buffer in split.tokens.buffers)
 
 
 def link(splits: Sequence[Split], location: str | None) -> tuple[list[Split], tuple[TokenFile, ...]]:
@@ -214,15 +199,15 @@ def link(splits: Sequence[Split], location: str | None) -> tuple[list[Split], tu
         raise not_linkable()
     used: dict[str, TokenFile] = {}
     for split in splits:
-        for index in split.tokens.segments_used(split.pieces.start).tolist():
-            stored = split.tokens.segments[index]
+        for index in split.tokens.buffers_used(split.pieces.start).tolist():
+            stored = split.tokens.buffers[index]
             assert isinstance(stored, StoredTokens)
             seen_from_here = dataclasses.replace(stored.file, folder=_path_to(stored.folder, location))
             used.setdefault(stored.file.data.checksum, seen_from_here)
     numbers = {checksum: number for number, checksum in enumerate(sorted(used))}
     linked = []
     for split in splits:
-        checksums = [segment.file.data.checksum for segment in split.tokens.segments]  # type: ignore[attr-defined]
+        checksums = [buffer.file.data.checksum for buffer in split.tokens.buffers]  # type: ignore[attr-defined]
         number = np.array([numbers.get(checksum, -1) for checksum in checksums])
         start = _addresses(split.pieces.start, split.tokens.bases, number)
         linked.append(split.replace(pieces=split.pieces.replace(start=start), tokens=Tokens([], ())))
@@ -257,18 +242,18 @@ def open_store(location: str, manifest: Manifest) -> Tokens:
     size = sum(file.data.size for file in manifest.token_files)
     homes = {path: folder_of(file, location) for path, file in {f.folder: f for f in manifest.token_files}.items()}
     stays_cached = size < machine.memory() // 4
-    segments = [StoredTokens(homes[file.folder], file, stays_cached) for file in manifest.token_files]
+    buffers = [StoredTokens(homes[file.folder], file, stays_cached) for file in manifest.token_files]
     held = {home: _held_by(home, location) for path, home in homes.items() if path}
-    for segment in segments:
-        if segment.file.folder and segment.file.data not in held[segment.folder]:
+    for buffer in buffers:
+        if buffer.file.folder and buffer.file.data not in held[buffer.folder]:
             raise VarprepError(
-                f"{files.redact(location)} takes its tokens from {files.redact(segment.folder)}, which now holds "
+                f"{files.redact(location)} takes its tokens from {files.redact(buffer.folder)}, which now holds "
                 "other tokens. Put the original back, or build the linked dataset again."
             )
-        if not files.is_url(segment.folder):
-            folder.read_stored(segment.folder, segment.file.data, check=size <= _CHECKED_AT_ONCE)
-            folder.read_stored(segment.folder, segment.file.checksums, check=size <= _CHECKED_AT_ONCE)
-    return Tokens(segments, manifest.channels)
+        if not files.is_url(buffer.folder):
+            folder.read_stored(buffer.folder, buffer.file.data, check=size <= _CHECKED_AT_ONCE)
+            folder.read_stored(buffer.folder, buffer.file.checksums, check=size <= _CHECKED_AT_ONCE)
+    return Tokens(buffers, manifest.channels)
 
 
 def _held_by(home: str, location: str) -> set[object]:

@@ -12,14 +12,16 @@ import numpy as np
 import pyarrow as pa
 
 from varprep.base import arrow, digests, files, large
-from varprep.base.arrays import Ints
+from varprep.base.arrays import Ints, run_sums, starts_of
+from varprep.base.large import stretches
 from varprep.model.checked import CheckedWriter
-from varprep.model.contents import Batch, PlacedPieces, Split, stretches
+from varprep.model.contents import Batch, PlacedPieces, Split
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import Manifest, Shard
+from varprep.model.pieces import Pieces
 from varprep.model.tokens import TokenArrays, Tokens
 from varprep.plan.rows import Rows
-from varprep.store import folder, provenance, shards
+from varprep.store import folder, provenance, segment_column, shards
 
 _ORIGIN = ("example", "copy", "file", "line", "hash", "full_length", "offset", "packed_row", "packed_piece")
 """The columns that only the provenance has."""
@@ -35,7 +37,7 @@ def address(token_file: Ints, start: Ints) -> Ints:
 
 
 def _piece_columns(manifest: Manifest) -> list[str]:
-    left_out = (*_ORIGIN, *["trained"] * (manifest.kind == "text"))
+    left_out = (*_ORIGIN, "trained") if manifest.examples.is_plain else _ORIGIN
     return [name for name in provenance.piece_columns(manifest) if name not in left_out]
 
 
@@ -50,10 +52,9 @@ def to_arrow(batch: Batch, manifest: Manifest) -> pa.RecordBatch:
     places = {
         "token_file": (pieces.start >> _FILE_BITS).astype(np.int32),
         "start": (pieces.start & (1 << _FILE_BITS) - 1).astype(np.uint32),
-        "skip": pieces.skip,
-        "tail_skip": pieces.tail_skip,
     }
     columns |= {name: provenance.column_of(batch, values) for name, values in places.items()}
+    columns[segment_column.NAME] = provenance.segments_of(batch, pieces.without_roles(), segment_column.IN_TOKEN_FILE)
     if pieces.extras is not None:
         columns |= {_KEPT + name: arrow.fresh(pieces.extras[name]) for name in manifest.kept_columns}
     metadata = {_TOKEN_FILES: _store_digest(manifest)}
@@ -67,25 +68,39 @@ def from_arrow(plan: pa.RecordBatch, origin: pa.RecordBatch | None, manifest: Ma
     """
     kept = pa.RecordBatch.from_arrays([plan[_KEPT + n] for n in manifest.kept_columns], list(manifest.kept_columns))
     names = _piece_columns(manifest)
-    if origin is not None:
-        _require_alike(plan, origin, ("row", *names))
-    placed = provenance.from_arrow(origin or plan, manifest, kept, None if origin else names)
-    pieces, plan = placed.pieces, provenance.only_pieces(plan, manifest)
-    if "trained" not in names and origin is None:
-        pieces = pieces.replace(trained=pieces.length - 1)
-    file, start, skip, tail_skip = (arrow.numbers(plan[name]) for name in ("token_file", "start", "skip", "tail_skip"))
-    ends = np.diff(tokens.bases, append=tokens.end) - 1
-    signed = (file, skip, tail_skip, pieces.head, pieces.tail, pieces.length - pieces.head - pieces.tail)
-    if (
-        any(column.min(initial=0) < 0 for column in signed)
-        or file.max(initial=0) >= len(ends)
-        or start.dtype != np.uint32
-    ):
+    placed = provenance.from_arrow(plan, manifest, kept, names)
+    pieces, entries = placed.pieces, provenance.only_pieces(plan, manifest)
+    file, start = arrow.numbers(entries["token_file"]), arrow.numbers(entries["start"])
+    sizes = np.diff(tokens.bases, append=tokens.end) - 1
+    if file.min(initial=0) < 0 or file.max(initial=0) >= len(sizes) or start.dtype != np.uint32:
         raise ValueError("it points outside its token files")
-    if (start.astype(np.int64) + pieces.length + skip + tail_skip > ends[file]).any():
+    listed = pieces.listed_segments()
+    start = pieces.start + start
+    if (pieces.length < 0).any() or (start + pieces.length + run_sums(listed.skip, listed.counts) > sizes[file]).any():
         raise ValueError("it points outside its token files")
-    skips = {name: values.copy() if values.any() else 0 for name, values in (("skip", skip), ("tail_skip", tail_skip))}
-    return dataclasses.replace(placed, pieces=pieces.replace(start=tokens.bases[file] + start, **skips))
+    pieces = pieces.replace(start=tokens.bases[file] + start)
+    if origin is None:
+        return dataclasses.replace(
+            placed, pieces=pieces if "trained" in names else pieces.replace(trained=pieces.length - 1)
+        )
+    _require_alike(plan, origin, ("row", *names))
+    placed = provenance.from_arrow(origin, manifest, kept)
+    return dataclasses.replace(placed, pieces=_stored_as(placed.pieces, pieces))
+
+
+def _stored_as(pieces: Pieces, planned: Pieces) -> Pieces:
+    """The provenance's pieces at the plan's addresses. Stored tokens are passed over only where a cut left a gap."""
+    pieces = pieces.moved(planned.start)
+    if not planned.lists_segments:
+        return pieces
+    segments, stretches = pieces.segments, planned.segments.stretches()
+    gaps, skips = np.flatnonzero(segments.gap), np.flatnonzero(stretches.skip)
+    places, skipped_at = starts_of(segments.length)[gaps], starts_of(stretches.length)[skips]
+    if not (np.isin(skipped_at, places).all() and np.array_equal(pieces.sequences.own, planned.sequences.own)):
+        raise ValueError("it differs from its provenance")
+    skip = np.zeros(len(segments), np.int32)
+    np.add.at(skip, gaps[np.searchsorted(places, skipped_at)], stretches.skip[skips])
+    return pieces.with_segments(segments.replace(skip=skip))
 
 
 def _require_alike(plan: pa.RecordBatch, origin: pa.RecordBatch, names: Sequence[str]) -> None:
@@ -115,7 +130,7 @@ def beside_provenance(
         for plan, origin in zip(folder.read_batches(location, shard.data, check=False), origins, strict=True):
             _require_store(plan, manifest)
             _require_alike(plan, origin, ("row", "epoch", *["width"] * bool(manifest.rows), *_piece_columns(manifest)))
-            yield from_arrow(plan, None, manifest, tokens), origin
+            yield from_arrow(plan, origin, manifest, tokens), origin
 
 
 def read(location: str, manifest: Manifest, shard: Shard, tokens: Tokens, *, origin: bool = True) -> list[PlacedPieces]:

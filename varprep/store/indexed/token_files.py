@@ -86,7 +86,7 @@ def _columns(file: TokenFile) -> Iterator[_Column]:
 
 @dataclass(frozen=True)
 class StoredTokens:
-    """A token file as a segment of `Tokens`."""
+    """A token file as a buffer of `Tokens`."""
 
     folder: str
     """The absolute path or the URL of the indexed dataset that holds it."""

@@ -12,7 +12,7 @@ from varprep.base import large, words
 from varprep.base.arrays import Ints, ends_of, total
 from varprep.base.seeds import generator
 from varprep.errors import VarprepError
-from varprep.model import sequences
+from varprep.model import row_costs
 from varprep.model.history import spans_of
 from varprep.model.manifest import LENGTH
 from varprep.model.pieces import Pieces
@@ -32,7 +32,7 @@ _LARGE_SHARE = 0.0025
 """A text that would be more than this share of all that is drawn is cut, so that its source gets no more or less."""
 _SPARE_ROWS, _TRIES = 0.001, 6
 """The search for as much as fills the rows ends when only this share of them is left over, or after so many tries."""
-_SHAPE = ("plain", "offset", "head", "full_length", "trained", "prompt", "tail", "align")
+_SHAPE = ("plain", "offset", "full_length", "trained", "prompt", "align")
 """The columns of a piece that decide its size in a row."""
 
 
@@ -95,7 +95,7 @@ class Drawer:
 
     @cached_property
     def _room(self) -> Ints:
-        return sequences.room(self._pieces, self._pool.manifest)
+        return row_costs.required_width(self._pieces, self._pool.manifest)
 
     @cached_property
     def _room_sums(self) -> Ints:
@@ -251,7 +251,7 @@ class Drawer:
         else:
             rows = self._best_fit(choice).in_turn(lengths, self._seed)
             if sort and sort.by == LENGTH:
-                rows = by_longest(rows, drawn.pieces.room, descending=sort.descending)
+                rows = by_longest(rows, drawn.pieces.longest_sequence, descending=sort.descending)
         return dataclasses.replace(drawn, rows=rows)
 
     def _cut_down(self, choice: _Choice) -> Entries:

@@ -12,13 +12,13 @@ from varprep.base.arrays import Ints
 from varprep.model import history
 from varprep.model.contents import Contents
 from varprep.model.manifest import Manifest, Shard, read_manifest
-from varprep.model.pieces import Pieces
+from varprep.model.pieces import DTYPES, Pieces
 from varprep.options.steps import StepRange
 from varprep.runtime.resources import Resources
-from varprep.store import folder
+from varprep.store import folder, provenance
 from varprep.store.load import is_pipe, load, tokenizer_files
 
-_COLUMNS = ("row", "length", "hash", "full_length", "head", "offset", "plain")
+_COLUMNS = ("row", "length", "hash", "full_length", "offset", "plain", "segments", "head")
 
 
 @dataclass(frozen=True)
@@ -65,14 +65,16 @@ class EarlierRun:
             names = pa.ipc.open_stream(data).schema.names
             only = pa.ipc.IpcReadOptions(included_fields=[n for n, name in enumerate(names) if name in _COLUMNS])
             for table in pa.ipc.open_stream(data, options=only):
-                columns = {name: arrow.numbers(table[name]) for name in table.schema.names}
-                numbers = columns.pop("row")
-                if numbers[0] >= rows.stop:
+                entries = provenance.only_pieces(table, self.manifest)
+                columns = {name: arrow.numbers(entries[name]) for name in entries.schema.names if name in DTYPES}
+                numbers = arrow.numbers(entries["row"])
+                if len(numbers) and numbers[0] >= rows.stop:
                     return
-                plain = columns.pop("plain", int(not self.manifest.is_preference))
+                plain = columns.pop("plain", int(self.manifest.examples.is_plain))
                 pieces = Pieces.of(columns.pop("length"), None, plain=plain, **columns)
-                chosen = (numbers >= rows.start) & (numbers < rows.stop) & (pieces.length > 0)  # 0 is a row of padding
+                pieces = provenance.with_segments(pieces, entries, self.manifest) if pieces.plain.any() else pieces
+                chosen = (numbers >= rows.start) & (numbers < rows.stop)
                 spans = history.spans_of(pieces).take(chosen)
                 yield spans.key, spans.start, spans.stop, numbers[chosen]
-        except (OSError, KeyError, IndexError, pa.ArrowException) as error:
+        except (OSError, ValueError, KeyError, IndexError, pa.ArrowException) as error:
             raise folder.damaged(files.join(location, shard.provenance.path), "is no provenance") from error

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from varprep.base import large, words
-from varprep.base.arrays import Bools, Ints, ends_of
+from varprep.base.arrays import Bools, Ints, ends_of, run_sums
 from varprep.errors import VarprepError
 from varprep.model import history, mixture
 from varprep.model.contents import Contents, Split
@@ -178,15 +178,18 @@ def _rejoined(pieces: Pieces) -> Pieces:
 
     def begins(before: Pieces, after: Pieces) -> Bools:
         same = (before.example == after.example) & (before.source == after.source)
-        follows = after.offset == before.offset + before.length - before.head
-        return np.asarray(~(same & follows & (after.start == before.start + before.skip + before.length)))
+        listed = before.listed_segments()
+        follows = after.offset == before.last_span()[1]
+        follows &= after.start == before.start + before.length + run_sums(listed.skip, listed.counts)
+        return np.asarray(~(same & follows))
 
     firsts = large.where(
         np.asarray, large.concatenate([np.ones(1, bool), large.compute(begins, pieces[:-1], pieces[1:])])
     )
     ends = large.concatenate([firsts[1:], np.array([len(pieces)])])
     lengths = Rows(large.arange(len(pieces)), ends).sums(pieces.length)
-    return pieces.take(firsts).replace(length=lengths, trained=large.compute(lambda length: length - 1, lengths))
+    whole = large.each(pieces.take(firsts), lengths)
+    return Pieces.join(some.extended(length).replace(trained=length - 1) for some, length in whole)
 
 
 def in_line_with_history(contents: Contents) -> Contents:

@@ -9,7 +9,7 @@ import numpy as np
 from varprep.base import large
 from varprep.base.arrays import Ints, total
 from varprep.errors import VarprepError
-from varprep.model import sequences
+from varprep.model import row_costs
 from varprep.model.contents import Split
 from varprep.model.distinct import counts_held
 from varprep.model.ledger import Count
@@ -38,7 +38,7 @@ def plan_epochs(
     tables, opening = _opening_epochs(pool, request)
     pieces = Pieces.join(tables)
     closing = _in_shares(pool, pieces, request.seed, resources) if np.count_nonzero(pool.sizes.pieces) > 1 else None
-    room = sequences.room(pieces, manifest)
+    room = row_costs.required_width(pieces, manifest)
     run = plan_run(train.rows, room, pieces.length, manifest.rows.width, request, opening, repack, closing)
     is_used = large.zeros(len(pieces), bool)
     large.put(is_used, run.rows.order, True)

@@ -9,7 +9,7 @@ import numpy as np
 from varprep.base import digests, words
 from varprep.base.arrays import Bools, total
 from varprep.errors import VarprepError
-from varprep.model import sequences
+from varprep.model import row_costs
 from varprep.model.mixture import length_for, quotas_of
 from varprep.plan.mixing import Amounts, Quotas
 from varprep.plan.steps import Repack, Request, Run, run_of_rows, spread, spread_to_steps
@@ -51,7 +51,7 @@ def plan_weighted(pool: Pool, request: Request, repack: Repack) -> tuple[Run, Dr
         drawn = _of_length(pool, request)
         epoch_tokens = pool.sizes.tokens_in(pool.epoch_amounts(first=False))
     assert drawn.rows is not None
-    rows, room = drawn.rows, sequences.room(drawn.pieces, pool.manifest)
+    rows, room = drawn.rows, row_costs.required_width(drawn.pieces, pool.manifest)
     epochs, passes = total(drawn.pieces.length) / epoch_tokens, float(pool.sizes.passes(drawn.amounts).max())
     assert len(rows) % size == 0
     run = run_of_rows(rows, room, shape.width, request, repack, epochs, passes, in_turn=shape.strategy != "concat")

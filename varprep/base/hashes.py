@@ -1,4 +1,4 @@
-"""64-bit digests of pieces, by which they are compared once their tokens are gone."""
+"""A 64-bit hash for each entry of some arrays, by which pieces are compared once their tokens are gone."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,14 +7,14 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from varprep.base.arrays import Bools, Ints
+from varprep.base.arrays import Bools, Ints, starts_of
 
 _SHORT_SPAN = 512  # bytes
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 def of_spans(values: NDArray[np.generic], starts: Ints, lengths: Ints) -> Ints:
-    """The XXH3 of each span. For a whole example as int32, that is its `hash` in the provenance."""
+    """The XXH3 of each span."""
     if not len(starts):
         return np.zeros(0, np.uint64)
     # Copying a short span out of bytes is quicker than making a view of it.
@@ -22,6 +22,11 @@ def of_spans(values: NDArray[np.generic], starts: Ints, lengths: Ints) -> Ints:
     begins, ends = starts * values.itemsize, (starts + lengths) * values.itemsize
     spans = map(data.__getitem__, map(slice, begins.tolist(), ends.tolist()))
     return np.fromiter(map(xxhash.xxh3_64_intdigest, spans), np.uint64, len(starts))
+
+
+def of_ids(ids: Ints, lengths: Ints) -> Ints:
+    """The provenance's `hash` of examples that lie end to end: the XXH3 of their ids as little-endian int32."""
+    return of_spans(np.ascontiguousarray(ids, "<i4"), starts_of(lengths), lengths)
 
 
 def of_masks(trained: Bools, starts: Ints, lengths: Ints, counts: Ints) -> Ints:
@@ -34,12 +39,12 @@ def of_masks(trained: Bools, starts: Ints, lengths: Ints, counts: Ints) -> Ints:
 def of_values(columns: Iterable[Ints], starts: Ints, lengths: Ints) -> Ints:
     """A digest of each span's weights and token columns. It is 0 if there are none."""
     digests = [of_spans(v.reshape(-1), starts * (v.size // len(v)), lengths * (v.size // len(v))) for v in columns]
-    return of_columns(np.zeros(len(starts), np.uint64), *digests)
+    return of_columns(*digests) if digests else np.zeros(len(starts), np.uint64)
 
 
 def of_columns(*columns: Ints) -> Ints:
     """A digest of each entry's numbers."""
-    digests = np.zeros(len(columns[0]), np.uint64)
+    digests = np.full(len(columns[0]), _ODD)  # from 0, leading zeros would be lost, and nested hashes would collide
     for column in columns:
         digests += column.astype(np.uint64)
         digests *= _ODD
