@@ -1,7 +1,5 @@
 import functools
 import json
-import re
-import shlex
 
 import numpy as np
 import pytest
@@ -152,23 +150,3 @@ def reference():
         return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
     return lambda name, text, post_process=True: load(name).encode(text, add_special_tokens=post_process).ids
-
-
-@pytest.fixture(scope="session")
-def follow():
-    """The options of each remedy in an error that consists of flags which need nothing more from the user."""
-
-    def remedies(message):
-        found = []
-        for flags in re.findall(
-            r"(?:[Pp]ass|with) (--(?!map|chat-template)[a-z].*?)(?=, or | to leave|, which|\.\Z)", message
-        ):
-            options, words = {}, shlex.split(flags)
-            while words:
-                name = words.pop(0)[2:].replace("-", "_")
-                value = True if name == "as_chat" else words.pop(0)
-                options[name] = [*options.get(name, []), value] if name == "ignore" else value
-            found.append(options)
-        return found
-
-    return remedies

@@ -44,8 +44,9 @@ def of_values(columns: Iterable[Ints], starts: Ints, lengths: Ints) -> Ints:
 
 def of_columns(*columns: Ints) -> Ints:
     """A digest of each entry's numbers."""
-    digests = np.full(len(columns[0]), _ODD)  # from 0, leading zeros would be lost, and nested hashes would collide
+    digests = np.zeros(len(columns[0]), np.uint64)
     for column in columns:
+        digests *= _ODD  # or a column that is itself such a hash could trade places with those before it
         digests += column.astype(np.uint64)
         digests *= _ODD
         digests ^= digests >> np.uint64(29)
