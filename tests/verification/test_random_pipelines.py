@@ -143,7 +143,11 @@ class Pipeline:
             dataset = self.run(dataset)
         storage = {"shard_size": self.rng.choice([2000, 10**6]), "compression": self.rng.choice(["none", "zstd"])}
         with mock.patch.object(contents, "BATCH_TOKENS", self.rng.choice([100, contents.BATCH_TOKENS])):
-            return dataset.save(self.path(), workers=1, quiet=True, **storage)
+            try:
+                return dataset.save(self.path(), workers=1, quiet=True, **storage)
+            except varprep.VarprepError as error:  # a blend is drawn only now
+                assume("has nothing left that counts" not in str(error))
+                raise
 
 
 @settings(max_examples=70)
