@@ -78,7 +78,8 @@ class _Evaluation:
         prefix = options.get("metric_key_prefix", "eval")
         losses = {f"{prefix}_loss": sums.sum(0)}
         for number, name in enumerate(names if sources is not None else ()):
-            losses[f"{prefix}_{name if names.count(name) == 1 else f'{name}_{number}'}_loss"] = sums[number]
+            unique = name if names.count(name) == 1 else f"{name}_{number}"
+            losses[f"{prefix}_{unique}_loss"] = sums[number]
         output.metrics.update({key: float(total / weight) for key, (total, weight) in losses.items() if weight})
         return output
 
