@@ -80,7 +80,7 @@ def _chats(folder):
 def test_the_figures_dont_depend_on_shards_or_memory(tmp_path, monkeypatch, request, make):
     def looks(dataset):
         result = varprep.verify(dataset, memory=opened.MEMORY, workers=1, source="all")
-        assert result["ok"]
+        assert result["problems"] == []
         drawn = re.findall(r'<path [^>]*d="([^"]*)"', varprep.report(dataset))
         assert drawn
         return varprep.stats(dataset) | {"trainer_settings": None}, drawn, result | {"splits": None}

@@ -1,5 +1,6 @@
 """No stage holds every piece in memory, and where the pieces lie changes no byte."""
 
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from tests.memory import peak_bytes
 from tests.samples import chats, pairs, provenance, texts, tiny_tokenizer, write_jsonl
 from varprep import mix, pack, pad, repeat_epochs, sort, split, truncate
 from varprep.base import large
+from varprep.base.large_array import MemoryLimitWarning
 from varprep.plan.packing import best, deal, histogram
 from varprep.plan.steps import RowPool, arranging, row_pools
 from varprep.store.indexed import plan
@@ -103,6 +105,7 @@ def two_sizes(tmp_path_factory):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
+    warnings.simplefilter("error", MemoryLimitWarning)  # pytest restores the filters
     chunked(monkeypatch, 4000)
     for module, *names in [
         (best, "_BLOCK"),

@@ -58,6 +58,12 @@ def run_sums(values: NDArray[Any], lengths: Ints) -> Ints:
     return sums
 
 
+def run_lengths(*keys: Ints) -> Ints:
+    """The length of each run of entries that are equal in all the keys. There is at least one entry."""
+    changes = np.flatnonzero(np.logical_or.reduce([key[1:] != key[:-1] for key in keys])) + 1
+    return np.diff(changes, prepend=0, append=len(keys[0]))
+
+
 def merge_ranges(lows: Ints, highs: Ints, gap: int = 0) -> tuple[Ints, Ints]:
     """The fewest ranges, in order, that cover these. Ranges at most `gap` apart become one."""
     order = np.argsort(lows)

@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import DTypeLike
 
 from varprep.base import hashes, large, large_tables
 from varprep.base.arrays import Bools, Ints, ends_of, ramps, run_sums, span_indexes, starts_of, total
+from varprep.base.large_array import guarded, is_long
 from varprep.model.ledger import Count
 from varprep.model.segments import SEGMENT_DTYPES, Role, Segments
 from varprep.model.sequences import Sequences
@@ -31,6 +33,12 @@ class Pieces:
 
     A piece is an example, or what a cut or a split has left of one. Most are one segment of text, which the columns
     describe in full. Only the others list their `segments`.
+
+    The table may be larger than memory. Its methods allow for that, and so does NumPy on its columns:
+
+        long = pieces.filter(pieces.length > 100)
+        by_length = long.sort(long.source, -long.length)
+        for indexes, group in pieces.group_by(pieces.source, pieces.example): ...
     """
 
     length: Ints = _column("int32")
@@ -73,6 +81,11 @@ class Pieces:
     """The kept columns. Only examples have them."""
     segment_table: Mapping[str, Ints] | None = None
     """The columns of `Segments`. It never changes, so that `take` can share it and move no segment."""
+
+    def __post_init__(self) -> None:
+        if is_long(len(self)):
+            for name in _DEFAULTS:
+                object.__setattr__(self, name, guarded(getattr(self, name)))
 
     @classmethod
     def of(cls, length: Ints, extras: pa.Table | None = None, **columns: Ints | int) -> "Pieces":
@@ -156,6 +169,30 @@ class Pieces:
         }
         taken["length"] = large.take(self.length, chosen)
         return Pieces(extras=extras, segment_table=self.segment_table, **taken)
+
+    def filter(self, marks: Bools) -> "Pieces":
+        """The marked pieces."""
+        return self if marks.all() else self.take(large.where(np.asarray, marks))
+
+    def sort(self, *keys: Ints) -> "Pieces":
+        """In the stable order of these whole numbers: by the first key, then by the second, and so on."""
+        return self.take(large.argsort(*keys))
+
+    def group_by(self, *keys: Ints) -> Iterator[tuple[Ints, "Pieces"]]:
+        """Sorted by the keys, a part at a time, with the part's indexes. Pieces with equal keys are in one part."""
+        return ((indexes, self.take(indexes)) for indexes in large.groups(*keys)) if len(self) else iter(())
+
+    def compute(self, function: Callable[["Pieces"], Ints]) -> Ints:
+        """A new column. `function` is given a part of the table at a time, in order, and may use any of NumPy."""
+        return guarded(large.concatenate(function(self[chunk]) for chunk in self.chunks()))
+
+    def new_column(self, dtype: DTypeLike = np.int64) -> Ints:
+        """A column of zeros, to be written to."""
+        return guarded(large.zeros(len(self), dtype))
+
+    def indexes(self) -> Ints:
+        """0, 1, 2 and so on."""
+        return guarded(large.arange(len(self)))
 
     def patch(self, chosen: Ints, changed: "Pieces") -> "Pieces":
         """These pieces, with those at `chosen` replaced. Columns that don't change are shared."""
@@ -288,8 +325,7 @@ class Pieces:
     def _over_sequences(self, reduce: np.ufunc) -> Ints:
         if not self._may_have("parent", 1):
             return self.length
-        of_each = (self.only()[chunk].sequences for chunk in self.chunks())
-        return large.concatenate(each.by_example(each.lengths, reduce).astype(np.int32) for each in of_each)
+        return self.only().compute(lambda p: p.sequences.by_example(p.sequences.lengths, reduce).astype(np.int32))
 
     def fork_hashes(self) -> Ints:
         """A hash of how each piece's tokens divide into sequences."""

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from varprep.base import large
 from varprep.base.arrays import Ints, aligned
 from varprep.model.manifest import Manifest
 from varprep.model.pieces import Pieces
@@ -29,4 +28,4 @@ def required_width(pieces: Pieces, manifest: Manifest) -> Ints:
         sequences, reduce = some.sequences, np.add if manifest.sides_in_row > 1 else np.maximum
         return np.asarray(sequences.by_example(aligned(sequences.lengths, alignment(some, manifest)), reduce), np.int32)
 
-    return large.compute(of, pieces)
+    return pieces.compute(of)

@@ -7,6 +7,7 @@ import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Ints, run_sums, take_spans
+from varprep.base.large_array import guarded
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,10 @@ class Rows:
 
     order: Ints
     ends: Ints
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "order", guarded(self.order))
+        object.__setattr__(self, "ends", guarded(self.ends))
 
     @classmethod
     def singles(cls, count: int) -> "Rows":
@@ -27,7 +32,7 @@ class Rows:
     @property
     def counts(self) -> Ints:
         """The number of pieces in each row."""
-        return large.differences(self.ends)
+        return guarded(large.differences(self.ends))
 
     def chunks(self) -> Iterator["Rows"]:
         """The rows in order, few enough at a time for plain NumPy."""
@@ -36,7 +41,11 @@ class Rows:
 
     def sums(self, values: Ints) -> Ints:
         """Each row's sum of a value that is given for each piece."""
-        return large.concatenate(run_sums(values[some.order], some.counts) for some in self.chunks())
+        return guarded(large.concatenate(run_sums(values[some.order], some.counts) for some in self.chunks()))
+
+    def of_pieces(self, values: Ints) -> Ints:
+        """A value for each row, once for each of its pieces."""
+        return guarded(large.repeat(values, self.counts))
 
     def left_out(self, count: int) -> Ints:
         """Which of so many pieces no row holds."""

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from varprep.base import arrow, large, words
+from varprep.base import arrow, words
 from varprep.base.arrays import Ints
 from varprep.errors import UsageError, VarprepError
 from varprep.model.contents import Contents
@@ -36,10 +36,10 @@ def apply(contents: Contents, options: SortOptions, resources: Resources) -> Con
     for name, split in reversed(list(contents.splits.items())):  # train last, so that the summary is about it
         if by == LENGTH:
             lengths = split.pieces.longest_sequence
-            order = large.argsort(large.compute(np.negative, lengths) if options.descending else lengths)
+            keys = -lengths if options.descending else lengths
         else:
-            order, how = _by_column(split.pieces, by, options.descending, contents.manifest)
-        splits[name] = split.replace(pieces=split.pieces.take(order))
+            keys, how = _column_keys(split.pieces, by, options.descending, contents.manifest)
+        splits[name] = split.replace(pieces=split.pieces.sort(keys))
     direction = "largest" if options.descending else "smallest"
     return (
         contents.replace(splits={name: splits[name] for name in contents.splits})
@@ -48,23 +48,23 @@ def apply(contents: Contents, options: SortOptions, resources: Resources) -> Con
     )
 
 
-def _by_column(pieces: Pieces, name: str, descending: bool, manifest: Manifest) -> tuple[Ints, str]:
-    """The order by a kept column, with missing values last, and a note for the summary."""
+def _column_keys(pieces: Pieces, name: str, descending: bool, manifest: Manifest) -> tuple[Ints, str]:
+    """Whole numbers in the order of a kept column, with missing values last, and a note for the summary."""
     import pyarrow.compute as pc
 
     assert pieces.extras is not None
     values, is_text = pieces.extras[name], pa.types.is_string(pieces.extras[name].type)
-    if is_text and not _is_mostly_numerals(values):
-        order = pc.array_sort_indices(values, order="descending" if descending else "ascending")
-        return arrow.numbers(arrow.fresh(order)).astype(np.int64), ", as text" + _missing(values.null_count)
+    if is_text and not _is_mostly_numerals(pieces, values):
+        ranks = pc.rank(values, "descending" if descending else "ascending", tiebreaker="first")
+        return arrow.numbers(arrow.fresh(ranks)).astype(np.int64), ", as text" + _missing(values.null_count)
 
     def keys_of(some: Pieces) -> Ints:
         assert some.extras is not None
         numbers = _as_numbers(some, name, manifest) if is_text else some.extras[name].cast(pa.float64())
         return _keys(arrow.fresh(numbers), descending)
 
-    keys = large.compute(keys_of, pieces)
-    return large.argsort(keys), ", as numbers" * is_text + _missing(large.total(lambda some: some == _LAST, keys))
+    keys = pieces.compute(keys_of)
+    return keys, (", as numbers" if is_text else "") + _missing(int(np.count_nonzero(keys == _LAST)))
 
 
 def _missing(count: int) -> str:
@@ -86,12 +86,12 @@ def _filled_cells(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.if_else(pc.match_substring_regex(cells, _NO_VALUE, ignore_case=True), None, cells)
 
 
-def _is_mostly_numerals(column: pa.ChunkedArray) -> bool:
+def _is_mostly_numerals(pieces: Pieces, column: pa.ChunkedArray) -> bool:
     """Cells of a CSV file are text, in which 10 comes before 9."""
     import pyarrow.compute as pc
 
     lead = 0
-    for cells in (_filled_cells(some) for (some,) in large.each(column)):
+    for cells in (_filled_cells(column[chunk]) for chunk in pieces.chunks()):
         lead += (
             2 * (pc.sum(pc.match_substring_regex(cells, _LIKE_A_NUMBER)).as_py() or 0) - len(cells) + cells.null_count
         )

@@ -1,5 +1,6 @@
 """Makes every example fit a width, as `--overflow` says, and accounts for what that costs."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -81,11 +82,11 @@ def _loss_warning(given: Contents, change: Ledger, limit: Limit) -> list[str]:
         return []
     _, examples, trained, source = max(harms)
     own_pieces = pieces.only("source", "plain", "prompt")
-    own_pieces = own_pieces.take(large.where(lambda number: number == source, pieces.source))
+    own_pieces = own_pieces.filter(pieces.source == source)
     kind = _kind_of(manifest, plain=bool(own_pieces.plain.all()))
     others = words.either(rule for rule in kind.overflow_rules if rule != limit.rule(kind))
-    room = large.copy(row_costs.required_width(own_pieces, manifest))
-    needed = int(np.quantile(room, 1 - _WARN_ABOVE, method="higher", overwrite_input=True))
+    room = np.sort(row_costs.required_width(own_pieces, manifest))
+    needed = int(room[math.ceil((1 - _WARN_ABOVE) * (len(room) - 1))])
     if needed > limit.width:
         remedy = f"A width of {needed:,} holds 95% of them whole; or pass --overflow {others}."
     elif (longest := int(room.max())) > limit.width and trained > _WARN_ABOVE:
@@ -192,7 +193,7 @@ def divide(pieces: Pieces, parts: Parts) -> tuple[Pieces, Ledger]:
 
 
 def _too_long(pieces: Pieces, limit: Limit, manifest: Manifest) -> VarprepError:
-    pieces = pieces.take(large.where(lambda room: room > limit.width, row_costs.required_width(pieces, manifest)))
+    pieces = pieces.filter(row_costs.required_width(pieces, manifest) > limit.width)
     source, room = manifest.inputs[pieces.file[0]], row_costs.required_width(pieces, manifest)
     others = f", as do {len(pieces) - 1:,} more (the longest has {room.max():,})" if len(pieces) > 1 else ""
     return VarprepError(

@@ -1,5 +1,7 @@
 """Puts pieces that fit into rows, by the manifest's strategy."""
 
+import itertools
+
 import numpy as np
 
 from varprep.base import large, words
@@ -36,8 +38,8 @@ def arranged(split: Split, manifest: Manifest, seed: int, name: str) -> tuple[Sp
 
 
 def _by_source(pieces: Pieces) -> list[Pieces]:
-    order, counts = large.argsort(pieces.source), large.bincount(pieces.source, int(pieces.source.max()) + 1)
-    return [pieces.take(chosen) for chosen in np.split(order, ends_of(counts[counts > 0])[:-1])]
+    by_source, counts = pieces.sort(pieces.source), np.bincount(pieces.source)
+    return [by_source[start:stop] for start, stop in itertools.pairwise([0, *ends_of(counts[counts > 0]).tolist()])]
 
 
 def _end_to_end(plans: list[Rows]) -> Rows:
@@ -45,8 +47,8 @@ def _end_to_end(plans: list[Rows]) -> Rows:
     if len(plans) == 1:
         return plans[0]
     shifted = list(zip(plans, starts_of(np.array([len(plan.order) for plan in plans])), strict=True))
-    order = large.concatenate(some + first for plan, first in shifted for (some,) in large.each(plan.order))
-    return Rows(order, large.concatenate(some + first for plan, first in shifted for (some,) in large.each(plan.ends)))
+    order = large.concatenate([plan.order + first for plan, first in shifted])
+    return Rows(order, large.concatenate([plan.ends + first for plan, first in shifted]))
 
 
 def packed(pieces: Pieces, manifest: Manifest, seed: int, name: str) -> tuple[Pieces, Packing, Ledger]:
@@ -68,17 +70,17 @@ def _concatenated(pieces: Pieces, shape: RowShape, name: str) -> tuple[Pieces, P
     full_only = TARGETS[shape.target].trains_on_padding
     parts, ends = concatenate(pieces.length, shape.width, may_end_early=not full_only)
     pieces, change = overflow.divide(pieces, parts)
-    plan = Rows(large.arange(len(pieces)), ends)
+    plan = Rows(pieces.indexes(), ends)
     column, least = (pieces.length, shape.width) if full_only else (pieces.trained, 1)
-    usable = large.compute(lambda held: held >= least, plan.sums(column))
+    usable = plan.sums(column) >= least
     if not usable.any():
         raise VarprepError(
             f"{name} has {words.counted(pieces.count().tokens, 'token')}, too few for one row of {shape.width:,} "
             "with no padding. Lower --seq-len, or add data."
         )
     if not usable.all():
-        stays = large.repeat(usable, plan.counts)
-        kept, gone = pieces.take(large.where(np.asarray, stays)), large.where(np.logical_not, stays)
-        change += dropping("last row not full" if full_only else NO_TRAINED_TOKEN, pieces.counts(gone))
-        pieces, plan = kept, Rows(large.arange(len(kept)), large.cumsum(large.compute(np.extract, usable, plan.counts)))
+        stays = plan.of_pieces(usable)
+        change += dropping("last row not full" if full_only else NO_TRAINED_TOKEN, pieces.counts(~stays))
+        pieces = pieces.filter(stays)
+        plan = Rows(pieces.indexes(), np.cumsum(plan.counts[usable]))
     return pieces, Packing(plan, len(plan)), change

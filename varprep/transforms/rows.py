@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from varprep.base import large, words
-from varprep.base.arrays import run_sums
+from varprep.base import words
+from varprep.base.arrays import run_lengths, run_sums
 from varprep.encode.tokenizer.finding import MODEL, read_settings
 from varprep.encode.tokenizer.model import carries_state
 from varprep.errors import UsageError
@@ -64,9 +64,9 @@ def _without_weight_0(contents: Contents) -> Contents:
     manifest, train = contents.manifest, contents.train
     if not (manifest.mixture and (idle := left_out(manifest.mixture.portions, len(manifest.sources)))):
         return contents
-    is_idle = large.isin(train.pieces.source, np.array(idle, np.int32))
+    is_idle = np.isin(train.pieces.source, idle)
     change = Ledger.of_counts(train.pieces.counts(is_idle), lambda count: Ledger(unused=count))
-    rest = train.replace(pieces=train.pieces.take(large.where(np.logical_not, is_idle)), ledger=train.ledger + change)
+    rest = train.replace(pieces=train.pieces.filter(~is_idle), ledger=train.ledger + change)
     return contents.replace(splits={**contents.splits, TRAIN: rest})
 
 
@@ -83,14 +83,13 @@ def with_example_totals(pieces: Pieces, *, only_whole: bool = False) -> Pieces:
 
     With `only_whole`, an example that lacks some of its tokens here keeps the number that it has.
     """
-    totals = large.copy(pieces.example_trained if only_whole else pieces.trained)
-    parts = large.where(lambda some: (some.plain != 0) & (some.length < some.full_length), pieces)
-    keys = [large.take(key, parts) for key in (pieces.source, pieces.example, pieces.copy)]
-    for group in large.groups(*keys) if len(parts) else ():
-        counts = large.differences(large.run_ends(*(key[group] for key in keys)))
-        own = parts[group]
-        lengths, trained = (np.repeat(run_sums(c[own], counts), counts) for c in (pieces.length, pieces.trained))
-        totals[own] = np.where(only_whole & (lengths < pieces.full_length[own]), totals[own], trained)
+    totals = (pieces.example_trained if only_whole else pieces.trained).copy()
+    split_at = np.flatnonzero((pieces.plain != 0) & (pieces.length < pieces.full_length))
+    parts = pieces.only("source", "example", "copy", "trained", "full_length").take(split_at)
+    for indexes, group in parts.group_by(parts.source, parts.example, parts.copy):
+        own, counts = split_at[indexes], run_lengths(group.source, group.example, group.copy)
+        lengths, trained = (np.repeat(run_sums(column, counts), counts) for column in (group.length, group.trained))
+        totals[own] = np.where(only_whole & (lengths < group.full_length), totals[own], trained)
     return pieces.replace(example_trained=np.maximum(totals, 1, out=totals))
 
 
