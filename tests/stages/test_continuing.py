@@ -17,6 +17,12 @@ from varprep.base import digests
 
 FIRST_IDS = {"web": 10, "math": 10_000, "new": 15_000}
 PAD = 2
+FIXTURES = Path(__file__).parents[1] / "released/fixtures"
+RELEASED_RUNS = sorted(
+    path.parent.relative_to(FIXTURES)
+    for path in FIXTURES.glob("*/*/varprep.json")
+    if (run := manifest(path.parent)["run"]) and run["steps"] > 1 and manifest(path.parent)["format_version"] < 3
+)
 
 
 @pytest.fixture(scope="module")
@@ -210,7 +216,6 @@ def test_a_history_that_does_not_fit_is_refused(sources, tmp_path, gpt2):
         lambda data, after: varprep.repeat_epochs(varprep.pad(data, seq_len=99), epochs=1, after=after),
     ]
     for data, after, message in [
-        (sources / "math", main, "shares no example"),
         (other, main, "another tokenizer"),
         (sources / "web", f"{main}@10", "has 9 steps"),
         (sources / "web", f"{main}@0", "holds no step"),
@@ -222,6 +227,41 @@ def test_a_history_that_does_not_fit_is_refused(sources, tmp_path, gpt2):
     with pytest.raises(varprep.VarprepError, match="main"):
         run_of(sources / "web", main, epochs=1, after=main, overwrite=True)
     assert manifest(main)["run"]["steps"] == 9
+
+
+def test_new_data_may_follow_a_run_but_not_its_records_with_other_ids(sources, tmp_path, caplog):
+    main = run_of(sources / "web", tmp_path / "main", steps=9)
+    rest = run_of(varprep.mix([sources / "math"], after=main), tmp_path / "rest", steps=3)
+    assert "all of it counts as new" in caplog.text and len(varprep.stats(rest)["history"]) == 1
+    path = write_jsonl(tmp_path / "chats.jsonl", chats(30))
+    main = run_of(varprep.tokenize(path, tokenizer=tiny_tokenizer()), tmp_path / "chats", 99, steps=3)
+    with pytest.raises(varprep.VarprepError, match=r"both have chats\.jsonl, which would be trained again"):
+        varprep.mix([varprep.tokenize(path, tokenizer=tiny_tokenizer(), system="w1")], after=main)
+
+
+def test_weights_may_name_a_source_as_the_earlier_run_did(sources, tmp_path):
+    main = run_of(sources / "web", tmp_path / "main", steps=9)
+    weights = {"web.jsonl": 1, str(sources / "math"): 1}
+    rest = run_of(
+        varprep.mix([sources / "web", sources / "math"], weights=weights, after=main), tmp_path / "r", steps=9
+    )
+    assert [source["name"] for source in varprep.stats(rest)["sources"]] == ["web.jsonl", "math"]
+
+
+def test_skipped_steps_are_spent_only_once_the_run_has_passed_them(sources, tmp_path):
+    main = run_of(sources / "web", tmp_path / "main", epochs=1)
+    skipping = varprep.join([f"{main}@10", f"{main}@12:"], output=tmp_path / "skipping").path
+    for step, same in ((5, 5), (11, 13)):
+        rest = run_of(sources / "web", tmp_path / f"rest-{step}", epochs=1, after=f"{skipping}@{step}")
+        assert trained(rest) == trained(main, same)
+        assert {steps["name"] for steps in manifest(rest)["history"] if not steps["skipped"]} == {"skipping"}
+
+
+@pytest.mark.parametrize("name", RELEASED_RUNS, ids=str)
+def test_a_released_run_can_be_joined_and_verify_says_what_it_cannot_check(tmp_path, name):
+    released = FIXTURES / name
+    result = varprep.verify(varprep.join([f"{released}@1", f"{released}@1:"], output=tmp_path / "joined"), workers=1)
+    assert result["problems"] == [] and "format 1 or 2" in result["unchecked"][0]
 
 
 def test_a_split_after_a_run_keeps_its_validation_and_holds_out_nothing_it_trained(sources, tmp_path):
@@ -297,7 +337,9 @@ def test_a_join_holds_the_chosen_steps_and_refuses_to_repeat_some(sources, tmp_p
     again = varprep.join([f"{main}@10", f"{main}@7:20"], allow_repeats=True, output=tmp_path / "again")
     last = run_of(sources / "web", tmp_path / "last", steps=1, after=again)
     assert varprep.stats(last)["sources"][0]["seen"] == seen(trained(again) + trained(last), main)
-    for folder in (skipped, again):
+    longer = varprep.join([again, last], output=tmp_path / "longer")
+    assert any("--allow-repeats" in line for line in varprep.verify(longer)["unchecked"])
+    for folder in (skipped, again, longer):
         assert_sound(folder)
 
 

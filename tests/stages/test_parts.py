@@ -83,7 +83,7 @@ def test_a_missing_doubled_or_foreign_part_is_refused_by_name(inputs, tmp_path, 
         "p0 p2": "missing part 1/3",
         "p0 p1 copy p2": "p1 and copy are both part 1/3",
         "p0 of-four p2": "of-four doesn't belong with p0",
-        "p0 other p2": "other doesn't belong with p0: its --special-tokens differs",
+        "p0 other p2": "other doesn't belong with p0: its --special-tokens is text",
     }.items():
         assert message in shell(f"varprep join {given} -o out", status=1).stderr
     assert "Give all parts to `varprep join`" in shell("varprep pack p1 --seq-len 64 -o out", status=2).stderr
@@ -96,7 +96,7 @@ def test_new_files_are_added_to_a_store_without_copying_it(tmp_path):
     grown = varprep.join(stores, layout="linked", output=tmp_path / "grown")
     assert run_bytes(grown, tmp_path / "a") == run_bytes(tokenize([old, new], tmp_path / "whole"), tmp_path / "b")
     assert varprep.verify(grown, source="all", workers=1)["problems"] == []
-    with pytest.raises(varprep.VarprepError, match=r"both hold .*1\.jsonl"):
+    with pytest.raises(varprep.VarprepError, match="more adds nothing"):
         varprep.join([grown, stores[1]])
 
 

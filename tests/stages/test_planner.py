@@ -9,13 +9,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 import varprep
 from tests import samples
 from tests.samples import manifest, provenance, shard_bytes, tiny_tokenizer, write_jsonl
 from varprep.errors import VarprepError
+from varprep.transforms.planner.drawing import Drawer
 
 JOB = {"workers": 1, "quiet": True}
 KINDS = {
@@ -28,12 +29,19 @@ KINDS = {
 
 @pytest.fixture(scope="module")
 def stores(tmp_path_factory):
-    """A dataset of each kind, in which no two records are equal."""
-    folder = tmp_path_factory.mktemp("stores")
+    """A dataset of each kind, in which no two records are equal, and `half`, which has half of `short`.
+
+    `again` has them all once more, tokenized with an option that changes no id.
+    """
+    folder, records = tmp_path_factory.mktemp("stores"), {}
     for seed, (name, make) in enumerate(KINDS.items()):
-        records = {json.dumps(record.get("text") or record["messages"]): record for record in make(100 * seed)}
-        path = write_jsonl(folder / f"{name}.jsonl", records.values())
-        varprep.tokenize(path, tokenizer=tiny_tokenizer(), output=folder / name, layout="indexed", **JOB)
+        distinct = {json.dumps(record.get("text") or record["messages"]): record for record in make(100 * seed)}
+        records[name] = list(distinct.values())
+    options = {"tokenizer": tiny_tokenizer(), "layout": "indexed", **JOB}
+    for name, own in (records | {"half": records["short"][::2]}).items():
+        path = write_jsonl(folder / f"{name}.jsonl", own)
+        varprep.tokenize(path, output=folder / name, **options)
+        varprep.tokenize(path, output=folder / "again" / name, on_bad_record="skip", special_tokens="text", **options)
     return folder
 
 
@@ -64,6 +72,21 @@ def assert_no_token_waits(pool, taken, earlier=()):
             assert not (behind == [True] or any(map(min, behind, behind[1:]))), (name, piece["line"], most)
 
 
+def assert_passes_follow(taken, earlier, window):
+    """At most `window` tokens lie between the start of a source's pass and the end of the one before it."""
+    times = collections.Counter(token for piece in earlier for token in tokens_of(piece))
+    firsts, lasts, place = {}, {}, 0
+    for piece in taken:
+        times.update(tokens_of(piece))
+        if piece["length"] - piece["head"] > 1:
+            key = piece["name"], max(times[token] for token in tokens_of(piece))
+            firsts.setdefault(key, place + piece["length"])
+            lasts[key] = place
+        place += piece["length"]
+    for (name, number), last in lasts.items():
+        assert last - firsts.get((name, number + 1), last) <= window, (name, number)
+
+
 def assert_shares(taken, weights, row, by="tokens"):
     held = collections.Counter()
     for piece in taken:
@@ -78,66 +101,93 @@ def flags(options):
 
 @st.composite
 def requests(draw):
-    names = draw(st.lists(st.sampled_from(list(KINDS)), min_size=1, max_size=4, unique=True))
-    weights = [draw(st.sampled_from([1, 1, 2, 9, 0.05, 0])) for _ in names[1:]]
-    packs = draw(st.sampled_from(["best", "best", "ordered", None, *(["concat"] if "chats" not in names else [])]))
-    rows = {"seq_len": draw(st.sampled_from([24, 50, 128]))}
-    if overflow := draw(st.sampled_from([None, None, "truncate"])):
-        rows["overflow"] = overflow
-    length = draw(st.sampled_from([{"steps": 3}, {"steps": 40}, {"tokens": 3000}, {"epochs": 1}, {"epochs": 1.5}]))
-    mix = {"by": draw(st.sampled_from(["tokens", "trained-tokens"]))}
-    if "epochs" in length or draw(st.booleans()):
-        mix["tokens"] = draw(st.sampled_from([1500, 7000]))
+    def one_of(*values):
+        return draw(st.sampled_from(values))
+
+    names = draw(st.lists(st.sampled_from([*KINDS, "half"]), min_size=1, max_size=4, unique=True))
+    if "half" in names and "short" not in names:
+        names.append("short")
+    weights = dict.fromkeys(names)
+    if is_weighted := one_of(True, True, True, False):
+        weights = {name: one_of(1, 1, 2, 9, 0.05, 0) for name in names} | {names[0]: 1}
+    strategy = one_of("best", "best", "ordered", None, "best" if "chats" in names else "concat")
+    rows = {"seq_len": one_of(24, 50, 128)} | one_of({}, {}, {"overflow": "truncate"})
+    length = one_of({"steps": 3}, {"steps": 40}, {"steps": 150}, {"tokens": 3000}, {"epochs": 1}, {"epochs": 1.5})
+    mix = {"by": one_of("tokens", "trained-tokens")} if is_weighted else {}
+    if is_weighted and ("epochs" in length or one_of(True, False)):
+        mix["tokens"] = one_of(1500, 7000)
     return {
-        "weights": dict(zip(names, [1, *weights], strict=True)),
+        "weights": weights,
         "mix": mix,
-        "rows": ("pack", rows | {"strategy": packs}) if packs else ("pad", rows),
-        "run": length | {"batch_size": draw(st.sampled_from([1, 4])), "seed": draw(st.integers(0, 3))},
-        "split": draw(st.booleans()),
+        "rows": ("pack", rows | {"strategy": strategy}) if strategy else ("pad", rows),
+        "run": length | {"batch_size": one_of(1, 4), "seed": one_of(0, 1, 2, 3)},
+        "split": one_of(True, False),
+        "sort": is_weighted and one_of(False, False, False, True),
+        "takes_after": one_of("mix", "mix", "repeat-epochs"),
+        "folder": one_of(".", "again"),
     }
 
 
-def by_python(stores, request, output, after=()):
-    weights, (stage, rows) = request["weights"], request["rows"]
-    data = varprep.mix(
-        [stores / name for name in weights], weights=list(weights.values()), after=after, **request["mix"], **JOB
-    )
-    data = varprep.split(data, validation=4, **JOB) if request["split"] else data
-    return varprep.repeat_epochs(getattr(varprep, stage)(data, **rows, **JOB), **request["run"], output=output, **JOB)
+def request_of(weights, strategy="best", split=False, sort=False, takes_after="mix", folder=".", **length):
+    rows, run = ("pack", {"seq_len": 50, "strategy": strategy}), {"batch_size": 1, "seed": 0} | length
+    others = {"split": split, "sort": sort, "takes_after": takes_after, "folder": folder}
+    return {"weights": weights, "mix": {}, "rows": rows, "run": run} | others
 
 
-def by_recipe(stores, request, output, after=(), *, phased=False):
-    stage, rows = request["rows"]
-    inputs = [{"name": name, "dataset": str(stores / name), "weight": w} for name, w in request["weights"].items()]
-    stages = [{"split": {"validation": 4}}] if request["split"] else []
+def stages_of(request, after):
+    """Each stage's name and options."""
+    stages = [("mix", request["mix"])]
+    if request["split"]:
+        stages.append(("split", {"validation": 4}))
+    if request["sort"]:
+        stages.append(("sort", {"by": "length"}))
+    stages += [request["rows"], ("repeat-epochs", request["run"])]
+    return [(name, own | {"after": after} if after and name == request["takes_after"] else own) for name, own in stages]
+
+
+def is_weighted(request):
+    return None not in request["weights"].values()
+
+
+def by_python(stores, request, output, after=None):
+    data = [stores / request["folder"] / name for name in request["weights"]]
+    for name, options in stages_of(request, after):
+        if name == "mix" and is_weighted(request):
+            options = options | {"weights": list(request["weights"].values())}
+        written = {"output": output} if name == "repeat-epochs" else {}
+        data = getattr(varprep, name.replace("-", "_"))(data, **options, **written, **JOB)
+    return data
+
+
+def by_recipe(stores, request, output, after=None, *, phased=False):
+    inputs = [{"name": name, "dataset": str(stores / request["folder"] / name)} for name in request["weights"]]
+    if is_weighted(request):
+        inputs = [entry | {"weight": request["weights"][entry["name"]]} for entry in inputs]
     recipe = {"inputs": inputs, "output": str(output), **JOB}
     if phased:
-        phase = rows | request["run"] | {"by": request["mix"]["by"], "pad": stage == "pad"}
-        recipe |= {"stages": stages, "phases": [phase], "after": after or None}
+        (_, mix), *stages, (stage, rows), (_, run) = stages_of(request, None)
+        recipe |= {"phases": [mix | rows | run | {"pad": stage == "pad"}], "after": after}
     else:
-        recipe["stages"] = [
-            {"mix": request["mix"] | {"after": after or None}},
-            *stages,
-            {stage: rows},
-            {"repeat-epochs": request["run"]},
-        ]
-    Path(f"{output}.yaml").write_text(json.dumps(recipe))
+        stages = stages_of(request, after)
+    Path(f"{output}.yaml").write_text(json.dumps(recipe | {"stages": [{name: own} for name, own in stages]}))
     return varprep.run(f"{output}.yaml", no_cache=True)
 
 
-def by_pipe(stores, request, output, after=()):
-    weights, (stage, rows) = request["weights"], request["rows"]
-    mix = request["mix"] | {"weights": ",".join(map(str, weights.values()))} | ({"after": after} if after else {})
-    commands = [f"mix {' '.join(weights)} {flags(mix)}", *(["split --validation 4"] if request["split"] else [])]
-    commands += [f"{stage} {flags(rows)}", f"repeat-epochs {flags(request['run'])} -o {output}"]
-    line = " | ".join(f"{sys.executable} -m varprep {command} -q" for command in commands)
-    subprocess.run(["bash", "-o", "pipefail", "-c", line], cwd=stores, check=True, capture_output=True)
+def by_pipe(stores, request, output, after=None):
+    commands = [f"{sys.executable} -m varprep {name} -q {flags(own)}" for name, own in stages_of(request, after)]
+    commands[0] += f" {' '.join(request['weights'])}"
+    if is_weighted(request):
+        commands[0] += f" --weights {','.join(map(str, request['weights'].values()))}"
+    line = f"{' | '.join(commands)} -o {output}"
+    subprocess.run(
+        ["bash", "-o", "pipefail", "-c", line], cwd=stores / request["folder"], check=True, capture_output=True
+    )
     return output
 
 
 def check_run(stores, request, run, folder, earlier=()):
     """The oracle's pool is each store cut by itself, with no planner involved."""
-    rows = request["rows"][1]
+    rows, asked = request["rows"][1], request["run"]
     taken, held = pieces_of(run), {piece["hash"] for piece in pieces_of(run, "validation")}
     pool = []
     for name in request["weights"]:
@@ -146,10 +196,18 @@ def check_run(stores, request, run, folder, earlier=()):
         varprep.pad(stores / name, **cut, output=folder / "cut", overwrite=True, layout="linked", **JOB)
         pool += [piece | {"name": name} for piece in pieces_of(folder / "cut") if piece["hash"] not in held]
     assert not held & {piece["hash"] for piece in (*taken, *earlier)}
-    assert_no_token_waits(pool, taken, earlier)
-    assert_shares(taken, request["weights"], rows["seq_len"], request["mix"]["by"])
+    apart = [piece for piece in taken if "half" not in request["weights"] or piece["name"] not in ("half", "short")]
+    # Without weights, each whole epoch holds an example once for each source that has it.
+    is_short = not earlier and sum(p["length"] for p in taken) < sum(p["length"] for p in pool)
+    is_by_content = is_weighted(request) or (is_short and rows.get("strategy") != "ordered")
+    assert_no_token_waits(pool, taken if is_by_content else apart, earlier)
+    if not request["sort"]:
+        window = 64 if rows.get("strategy") == "ordered" else 32  # rows
+        assert_passes_follow(apart, earlier, window * rows["seq_len"])
+    if is_weighted(request):
+        assert_shares(taken, request["weights"], rows["seq_len"], request["mix"].get("by", "tokens"))
     assert varprep.verify(run, source="all", workers=1)["problems"] == []
-    figures, asked = varprep.stats(run), request["run"]
+    figures = varprep.stats(run)
     assert figures["steps"] == asked.get("steps", figures["steps"]) and figures["tokens"] >= asked.get("tokens", 0)
     for source in figures["sources"]:
         own = [piece for piece in taken if piece["name"] == Path(source["name"]).name]
@@ -157,17 +215,23 @@ def check_run(stores, request, run, folder, earlier=()):
 
 
 def is_fair_refusal(error):
-    """`split` may take all three books, and two requests may have no source in common."""
-    causes = ("has nothing left", "leaves none", "one step takes", "shares no example", "no untrained example")
+    """`split` may take all three books, and a small source may not fill a step."""
+    causes = ("has nothing left", "leaves none", "one step takes", "no untrained example")
     return any(cause in str(error) for cause in causes)
 
 
-@settings(max_examples=40, phases=[Phase.generate])
+BOTH = {"short": 1, "few": 1}
+
+
+@settings(max_examples=25, phases=[Phase.explicit, Phase.generate])
 @given(first=requests(), second=requests(), step=st.floats(0.01, 1), pipe=st.integers(0, 9))
+@example(request_of(BOTH, "concat", sort=True, steps=41), request_of(BOTH, folder="again", steps=150), 0.5, 0)
+@example(request_of(BOTH, epochs=1), request_of(BOTH, split=True, takes_after="repeat-epochs", epochs=2), 1, 0)
+@example(request_of({"short": None, "half": None}, steps=20), request_of({"books": 1}, "concat", steps=150), 1, 1)
 def test_a_run_and_its_continuation_keep_their_promises_however_they_are_asked_for(
     stores, tmp_path_factory, first, second, step, pipe
 ):
-    folder, after, earlier, names = tmp_path_factory.mktemp("runs"), (), [], []
+    folder, after, earlier, names = tmp_path_factory.mktemp("runs"), None, [], []
     for label, request in (("first", first), ("second", second)):
         try:
             run = by_python(stores, request, folder / label, after)
@@ -175,8 +239,10 @@ def test_a_run_and_its_continuation_keep_their_promises_however_they_are_asked_f
             assert is_fair_refusal(error)
             return
         check_run(stores, request, run, folder, earlier)
-        others = [by_recipe(stores, request, folder / f"{label}-recipe", after)]
-        if "tokens" not in request["mix"] and "epochs" not in request["run"] and not request["run"]["seed"]:
+        others, is_late = [], after and request["takes_after"] != "mix"
+        if not (is_late and request["split"]):  # a recipe gives its `after` to `split` too
+            others.append(by_recipe(stores, request, folder / f"{label}-recipe", after))
+        if not (is_late or "tokens" in request["mix"] or "epochs" in request["run"] or request["run"]["seed"]):
             others.append(by_recipe(stores, request, folder / f"{label}-phases", after, phased=True))
         if pipe == 1:
             others.append(by_pipe(stores, request, folder / f"{label}-pipe", after))
@@ -296,7 +362,12 @@ def test_weights_may_be_typed_in_several_ways(stores, tmp_path, monkeypatch, wri
         ("few=1", "leave out short"),
         ("few=1,shrot=1", "Did you mean short"),
         ("0,0", "every weight is 0"),
-        ("1,-1", "numbers with commas"),
+        ("1,-1", "a number from 1e-18 to 1e18"),
+        ("1e308,1e308", "a number from 1e-18 to 1e18"),
+        ("1e-320,1", "a number from 1e-18 to 1e18"),
+        ("few=1,few=2", "one weight for few"),
+        ("few=1,2", "a name with every weight"),
+        ("{all: {of: [few, short]}}", "beside `of` in the group all"),
         ("{few: 1, all: {weight: 1, of: [few, short]}}", "name few twice"),
         ("{all: {weight: 1, of: {few: 2x, short: 1}}}", "passes for a whole group"),
     ],
@@ -434,19 +505,101 @@ def test_new_files_join_a_curated_store_of_several_sources(tmp_path, shell):
     assert_sound(both)
 
 
-def test_a_file_that_has_grown_is_refused_with_a_command_that_adds_the_new_records(tmp_path, shell):
-    records = samples.texts(50)
-    for name, count in (("store", 40), ("grown", 50)):
-        write_jsonl(tmp_path / "in.jsonl", records[:count])
-        shell(f"varprep tokenize in.jsonl --tokenizer {tiny_tokenizer()} -o {name}")
-    shell(shell("varprep join store grown -o both", status=1).stderr.split("new ones: ")[1])
-    assert sorted(piece["line"] for piece in pieces_of(tmp_path / "OUT")) == list(range(1, 51))
-
-
-def test_a_record_with_no_source_is_named(tmp_path):
-    path = write_jsonl(tmp_path / "in.jsonl", [{"text": "w1", "of": "a"}, {"text": "w2", "of": " "}])
+def test_a_record_with_no_source_is_a_bad_record(tmp_path):
+    path = write_jsonl(tmp_path / "in.jsonl", [{"text": "w1", "of": value} for value in ("a", " ", None, "b")])
     with pytest.raises(VarprepError, match=r"in\.jsonl line 2: of is empty"):
         varprep.tokenize(path, tokenizer=tiny_tokenizer(), source_column="of")
+    with pytest.raises(VarprepError, match="--source-column nope: no such column"):
+        varprep.tokenize(path, tokenizer=tiny_tokenizer(), source_column="nope")
+    store = varprep.tokenize(path, tokenizer=tiny_tokenizer(), source_column="of", on_bad_record="skip")
+    assert list(tokens_by_source(store)) == ["a", "b"]
+    assert_sound(store)
+
+
+@pytest.mark.parametrize("rows", ["best", "concat", "buckets"])
+def test_passes_follow_one_another_while_the_rows_stay_full_and_the_shares_steady(stores, tmp_path, rows):
+    blend = varprep.mix([stores / "short", stores / "books", stores / "few"], weights=[6, 3, 1])
+    if rows == "buckets":
+        run = varprep.repeat_epochs(varprep.pad(blend, seq_len=32), steps=600, batch_size=2, buckets=[12])
+    else:
+        run = varprep.repeat_epochs(varprep.pack(blend, seq_len=32, strategy=rows), steps=300, batch_size=2)
+    taken = pieces_of(run.save(tmp_path / "run"))
+    assert_passes_follow(taken, (), 32 * 32)
+    assert rows == "buckets" or varprep.stats(run)["fill"] > 0.99
+    for quarter in (1, 2, 3):
+        begun = taken[: quarter * len(taken) // 4]
+        assert_shares(begun, {"short": 6, "books": 3, "few": 1}, 0.05 * sum(piece["length"] for piece in begun))
+
+
+@pytest.mark.parametrize("strategy", ["best", "ordered"])
+def test_each_epoch_of_a_sorted_mixture_is_sorted(stores, tmp_path, strategy):
+    blend = varprep.sort(varprep.mix([stores / "short", stores / "few"], weights=[9, 1]), by="length")
+    run = varprep.repeat_epochs(varprep.pack(blend, seq_len=64, strategy=strategy), epochs=2, output=tmp_path / "run")
+    lines = [piece["line"] for piece in pieces_of(run) if piece["name"] == "short"]
+    assert len(set(lines[: len(lines) // 2])) > 0.9 * len(set(lines))
+
+
+def test_sorted_text_for_a_trainer_that_takes_no_padding_leaves_only_what_would_come_last(stores):
+    blend = varprep.sort(varprep.mix([stores / "short", stores / "few"], weights=[3, 1]), by="length")
+    assert_sound(varprep.repeat_epochs(varprep.pack(blend, seq_len=50, target="nanotron"), epochs=2, remainder="drop"))
+
+
+@pytest.mark.parametrize("weights", [[], [1, 1]])
+@pytest.mark.parametrize("strategy", ["best", "concat"])
+@pytest.mark.parametrize("epochs", [0.4, 1.2])
+def test_one_store_twice_is_trained_and_counted_as_one(stores, tmp_path, weights, strategy, epochs):
+    rows = varprep.pack(varprep.mix([stores / "short"] * 2, weights=weights), seq_len=32, strategy=strategy)
+    run = varprep.repeat_epochs(rows, epochs=epochs, output=tmp_path / "run")
+    pool, taken = pieces_of(stores / "short"), [piece | {"name": "short.jsonl"} for piece in pieces_of(run)]
+    assert_no_token_waits(pool, taken)
+    passes = sum(piece["length"] for piece in taken) / sum(piece["length"] for piece in pool)
+    for source, stored in zip(varprep.stats(run)["sources"], manifest(run)["sources"], strict=True):
+        assert source["passes"] == pytest.approx(passes) == stored["passes_in_all"]
+        assert source["seen"]["never"] == pytest.approx(max(1 - passes, 0), abs=0.001)
+    assert_sound(run)
+
+
+def test_verify_fails_sources_that_repeat_each_other_while_tokens_wait(stores, monkeypatch):
+    monkeypatch.setattr(Drawer, "_apart_where_sources_overlap", lambda self, choose, length: choose())
+    rows = varprep.pack(varprep.mix([stores / "short", stores / "half"], weights=[2, 1]), seq_len=32)
+    assert [problem["check"] for problem in varprep.verify(varprep.repeat_epochs(rows, steps=25))["problems"]] == [
+        "repeats"
+    ]
+
+
+@pytest.mark.parametrize("rows", [varprep.pack, varprep.pad])
+def test_max_passes_names_a_run_that_fits(stores, rows):
+    fitted = rows(varprep.mix([stores / "short", stores / "books"], weights=[1, 1], max_passes=2), seq_len=32)
+    with pytest.raises(VarprepError, match=r"repeat-epochs --steps \d+") as caught:
+        varprep.repeat_epochs(fitted, tokens=9000, batch_size=8)
+    run = varprep.repeat_epochs(fitted, steps=int(str(caught.value).split("--steps ")[1].split(",")[0]), batch_size=8)
+    assert 1.8 < max(source["passes"] for source in varprep.stats(run)["sources"]) <= 2
+
+
+def test_a_run_says_what_its_amounts_came_to(stores, tmp_path, caplog):
+    caplog.set_level("INFO", "varprep")
+    both = [stores / "short", stores / "chats"]
+    varprep.repeat_epochs(varprep.pad(varprep.mix(both, weights=[3, 1], by="examples"), seq_len=99), steps=40)
+    assert "short: 75.0% of the examples" in caplog.text
+    varprep.repeat_epochs(varprep.pack(varprep.mix(both, weights="0.5x,2x"), seq_len=99), steps=4)
+    assert "the amounts are all in passes" in caplog.text
+    blend = varprep.mix(both, weights=[1, 1], tokens=400, output=tmp_path / "blend")
+    run = varprep.repeat_epochs(varprep.pack(blend, seq_len=99), epochs=2, output=tmp_path / "run")
+    seen = sum(piece["length"] for piece in pieces_of(blend) if piece["name"] == "short")
+    never = 1 - seen / tokens_by_source(stores / "short")["short.jsonl"]
+    assert varprep.stats(run)["sources"][0]["seen"]["never"] == pytest.approx(never)
+
+
+def test_a_phases_losses_and_repeats_are_told_once_and_by_phase(stores, recipe):
+    inputs = [{"name": name, "dataset": str(stores / name), "weight": 1} for name in ("books", "short")]
+    phases = [{"name": "m", "steps": 9}, {"name": "n", "steps": 9, "stages": [{"truncate": {"max-length": 8}}]}]
+    phases[1]["stages"][0]["truncate"]["overflow"] = "truncate"
+    figures = recipe(options={"json": True}, inputs=inputs, phases=phases, **{"seq-len": 64})
+    assert figures["sources"][0]["lost"] == figures["phases"][1]["source_lost"][0] > 0.9
+    assert figures["phases"][0]["source_lost"] == [0, 0]
+    said = [message["text"] for message in figures["messages"]]
+    assert [line.split(" is trained")[0] for line in said if "times in all" in line] == ["what phase n keeps of books"]
+    assert any(line.startswith("lost: ") and "books in n" in line for line in said)
 
 
 def test_the_summary_of_many_sources_and_phases_fits_a_screen_and_json_has_it_all(tmp_path, shell):

@@ -10,6 +10,8 @@ from varprep.base import words
 from varprep.cli.build import command
 from varprep.options.run import RunOptions
 
+_MOST_SOURCES = 10
+
 
 def _run(recipe: str, **given: Any) -> None:
     figures = varprep.run(recipe, **given)
@@ -22,9 +24,15 @@ def _run(recipe: str, **given: Any) -> None:
     for name in ("examples", "tokens", "rows", "steps", "epochs"):
         if figures[name] is not None:
             click.echo(f"  {name:<9}{words.decimal(figures[name])}")
-    for source in figures["sources"]:
+    sources = figures["sources"]
+    if len(sources) > _MOST_SOURCES:
+        sources = sorted(sources, key=lambda source: -source["passes"])
+    for source in sources[:_MOST_SOURCES]:
         passes = words.decimal(source["passes"])
         click.echo(f"  source   {words.printable(source['name'])}: {passes} pass{'' if passes == '1' else 'es'}")
+    if others := sources[_MOST_SOURCES:]:
+        span = " to ".join(words.decimal(source["passes"]) for source in (others[-1], others[0]))
+        click.echo(f"  source   {words.counted(len(others), 'other')}: {span} passes. --json lists them all.")
     disk, cache = words.size(figures["bytes"]), words.size(figures["cache_bytes"])
     click.echo(f"  disk     about {disk} uncompressed, and {cache} of cache")
     if figures["bad_records"]:

@@ -116,7 +116,7 @@ class Encoder:
         return dataclasses.replace(examples, bad=bad)
 
     def _examples(self, records: Sequence[Record], tally: Tally) -> Encoded:
-        kept = read_kept(self.kept, records, tally)
+        kept = read_kept(self.kept, self.options.source_column, records, tally)
         weight_column = self.options.weight_column
         weights = read_weights(weight_column, records, tally) if weight_column else None
         records = _without_ignored(records, self.options)
@@ -249,7 +249,7 @@ def make_encoder(
         options = dataclasses.replace(options, special_tokens="text")
     if options.weight_column and kept is None:  # in a later file, its absence makes bad records
         check_weight_column(options.weight_column, sample, schema.kind)
-    kept = kept_types(options.keep, sample, schema.kind) if kept is None else kept
+    kept = kept_types(options.keep, options.source_column, sample, schema.kind) if kept is None else kept
     token_columns = token_channels(options.token_column, sample[:_VOTERS], schema.kind)
     template = (template or _template(tokenizer, options)) if schema.is_chat else None
     accelerator = _accelerator(tokenizer, options, schema)

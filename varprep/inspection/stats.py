@@ -16,6 +16,7 @@ from varprep.options.function import public
 from varprep.options.stats import StatsOptions
 from varprep.pipeline.dataset import DatasetLike
 from varprep.targets import carried, trainer_settings
+from varprep.transforms.summary import worst_losses
 
 _BINS = 18
 _RUN = ("steps", "epochs", "order")
@@ -71,10 +72,12 @@ def _if_alike(values: list[int]) -> int | None:
 
 
 def _phase(phase: Phase, tokens: Ints) -> Figures:
+    lost = {draw.source: draw.ledger.lost_share for draw in phase.selection.draws} if phase.selection else {}
     return {
         **{key: getattr(phase, key) for key in ("name", "first_step", "steps", "seq_len", *_STEP)},
         "tokens": total(tokens),
         "source_tokens": tokens.tolist(),
+        "source_lost": [lost.get(source) for source in range(len(tokens))],
     }
 
 
@@ -122,6 +125,7 @@ def _balance(train: Survey) -> Figures | None:
 def _sources(opened: Opened, train: Survey) -> list[Figures]:
     manifest = opened.manifest
     seen = passes_from(manifest, lambda: opened.plan)
+    losses = worst_losses(manifest, manifest.splits[TRAIN].ledger)
     ledgers = manifest.splits[TRAIN].ledger.by_source(len(manifest.sources))
     return [
         {
@@ -132,10 +136,12 @@ def _sources(opened: Opened, train: Survey) -> list[Figures]:
             "passes": passes.mean,
             "seen": passes.shares,
             "groups": list(source.groups),
-            "lost": ledger.lost_share,
+            "lost": worst.lost_share,
             "ledger": _ledger(ledger),
         }
-        for source, count, passes, ledger in zip(manifest.sources, train.source_trained, seen, ledgers, strict=True)
+        for source, count, passes, ledger, (_, worst) in zip(
+            manifest.sources, train.source_trained, seen, ledgers, losses, strict=True
+        )
     ]
 
 

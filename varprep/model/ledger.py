@@ -100,7 +100,7 @@ class Ledger:
 
     def replace_sources(self, ledgers: list["Ledger"]) -> "Ledger":
         """With these in place of `by_source`. What belongs to no source, such as a record that had none, stays."""
-        rest = _combined(self.flat(), sum(self.by_source(len(ledgers)), Ledger()), -1)
+        rest = self.flat() - sum(self.by_source(len(ledgers)), Ledger())
         return Ledger.of_sources(dict(enumerate(ledgers))) + rest
 
     def flat(self) -> "Ledger":
@@ -109,6 +109,9 @@ class Ledger:
 
     def __add__(self, other: "Ledger") -> "Ledger":
         return _combined(self, other, 1)
+
+    def __sub__(self, other: "Ledger") -> "Ledger":
+        return _combined(self, other, -1)
 
     @property
     def all_dropped(self) -> Count:

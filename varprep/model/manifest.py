@@ -34,8 +34,9 @@ UNSCHEDULED = "unscheduled"
 LENGTH = "length"
 """What examples can be sorted by, besides a kept column."""
 
-_NO_EFFECT_ON_IDS = ("tokenizer", "revision", "chat_template", "validation_input", "accelerator", "keep", "limit")
-"""Options of `tokenize` that only name files or choose records. What those files held is compared instead."""
+_NO_EFFECT_ON_IDS = {"tokenizer", "revision", "chat_template", "validation_input", "keep", "limit", "on_bad_record"}
+_NO_EFFECT_ON_IDS |= {"accelerator", "engine"}
+"""Settings of `tokenize` that only name files, choose records or a library. What the files held is compared instead."""
 
 
 @dataclass(frozen=True)
@@ -73,13 +74,27 @@ class InputFile:
     lines: int | None = None
     """How many lines or rows were read."""
     prefixes: tuple[str, ...] = ()
-    """Digests of its first 1, 2, 4 and so on examples: see `overlap`."""
+    """Digests of its first 1, 2, 4 and so on examples: see `grown_files`."""
+    records: int | None = None
+    examples: int | None = None
+    examples_digest: str | None = None
+    settings: int = 0
+    """Its place in its source's `all_settings`."""
 
 
 @dataclass(frozen=True)
 class Stage:
     name: str
     options: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class TokenizeSettings:
+    """How some of a source's files were tokenized. The keys are those of `Source`."""
+
+    encoder: Mapping[str, Any]
+    options: Mapping[str, Any]
+    option_folders: Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -112,12 +127,19 @@ class Source:
     """The groups of weights that it is in."""
     passes_in_all: float | None = None
     """How many times its average token is trained, by its content and with the history. None until it is planned."""
+    other_settings: tuple[TokenizeSettings, ...] = ()
+    """Those of the files that a `join` added, if they were tokenized otherwise."""
+
+    @property
+    def all_settings(self) -> tuple[TokenizeSettings, ...]:
+        return TokenizeSettings(self.encoder, self.options, self.option_folders), *self.other_settings
 
     @property
     def reading(self) -> str:
         """A digest of how its records became examples."""
         options = {name: value for name, value in self.options.items() if value and name not in _NO_EFFECT_ON_IDS}
-        return digests.of_values(self.shape, self.encoder, options)
+        encoder = {name: value for name, value in self.encoder.items() if name not in _NO_EFFECT_ON_IDS}
+        return digests.of_values(self.shape, encoder, options)
 
 
 @dataclass(frozen=True)
@@ -163,6 +185,10 @@ class Draw:
     share: float | None
     """The share that it was to have, if the run was drawn by shares."""
     ledger: Ledger = field(metadata={"sparse": True})
+    overlaps: bool = False
+    """Another source had a notable share of its examples too."""
+    examples: float | None = None
+    """Where shares are of examples, how many it took. A piece of a split example is a fraction of one."""
 
 
 @dataclass(frozen=True)
@@ -234,6 +260,8 @@ class Phase:
     selection: Selection | None = None
     after: tuple[tuple[Any, ...], ...] = ()
     """The origin, start and stop of the steps that it was planned after. Only a joined run records them."""
+    may_repeat: bool = False
+    """It repeats tokens of an earlier phase while others wait, and `join --allow-repeats` let it."""
 
     @property
     def step_rows(self) -> int:
@@ -492,7 +520,8 @@ class Manifest:
     @property
     def has_siblings(self) -> bool:
         """Whether a record may have several examples."""
-        return any(source.options.get("train_on") == "each" or source.options.get("map") for source in self.sources)
+        options = (settings.options for source in self.sources for settings in source.all_settings)
+        return any(own.get("train_on") == "each" or own.get("map") for own in options)
 
     @property
     def piece_columns(self) -> tuple[str, ...]:
@@ -599,6 +628,8 @@ def _check(manifest: Manifest) -> None:
     inputs: list[InputFile | InputList] = [*manifest.inputs, *manifest.input_lists]
     if any(not 0 <= entry.source < len(manifest.sources) for entry in inputs):
         raise ValueError("its inputs and its sources don't agree")
+    if any(not 0 <= entry.settings <= len(manifest.sources[entry.source].other_settings) for entry in manifest.inputs):
+        raise ValueError("an input names settings that its source lacks")
     if not all(
         0 <= token < tokenizer.vocab_size for token in (tokenizer.bos_id or 0, tokenizer.eos_id, tokenizer.pad_id)
     ):

@@ -12,7 +12,7 @@ from varprep.model.manifest import Manifest, Portion
 from varprep.model.pieces import Pieces
 from varprep.plan.mixing import Amounts, Quotas
 
-_ONE_EXAMPLE = 2**20
+ONE_EXAMPLE = 2**20
 """An example's size where shares are of examples, so that its pieces can have whole fractions of it."""
 _ROUNDING = 0.004
 
@@ -22,10 +22,10 @@ def sizes_of(pieces: Pieces, by: str) -> Ints:
     if by != "examples":
         return pieces.length if by == "tokens" else pieces.trained
     if not large.total(lambda some: some.plain * (some.length < some.full_length), pieces):
-        return np.broadcast_to(np.int32(_ONE_EXAMPLE), len(pieces))
+        return np.broadcast_to(np.int32(ONE_EXAMPLE), len(pieces))
     example, counts = large.numbered(pieces.source, pieces.example, pieces.copy)
     tokens = large.bincount(example, len(counts), pieces.length)
-    return large.compute(lambda some, length: _ONE_EXAMPLE * length.astype(int) // tokens[some], example, pieces.length)
+    return large.compute(lambda some, length: ONE_EXAMPLE * length.astype(int) // tokens[some], example, pieces.length)
 
 
 def by_source(pieces: Pieces, values: Ints, sources: int) -> Amounts:

@@ -12,7 +12,8 @@ from varprep.base.arrays import Ints, span_indexes
 from varprep.model import history
 from varprep.model.contents import Contents
 from varprep.model.grouping import by_hash
-from varprep.model.manifest import TRAIN, Manifest
+from varprep.model.ledger import Ledger
+from varprep.model.manifest import TRAIN, Manifest, Source
 from varprep.plan.coverage import Spans, overlay, sorting_order
 
 SEEN = ("never", "once", "twice", "more")
@@ -49,8 +50,19 @@ def passes_from(manifest: Manifest, plan: Callable[[], Contents]) -> list[Passes
     if manifest.history or overlaps or is_old_blend or (manifest.run and manifest.run.joined):
         return passes_of(plan())
     # No token comes again while another waits, so a source's mean says it all.
-    parts = (math.modf(source.epochs) for source in manifest.sources)
-    return [Passes(np.array([*[0] * int(whole), 1 - part, part])) for part, whole in parts]
+    ledgers = manifest.splits[TRAIN].ledger.by_source(len(manifest.sources))
+    return list(map(_even_passes, manifest.sources, ledgers))
+
+
+def _even_passes(source: Source, ledger: Ledger) -> Passes:
+    part, whole = math.modf(source.epochs)
+    shares = np.zeros(int(whole) + 2)
+    shares[-2:] = 1 - part, part
+    if ledger.unused.tokens and source.epochs:  # it may have been drawn from a saved blend, which lacks some
+        drawn_from = ledger.stored.tokens / source.epochs / (ledger.kept - ledger.copied + ledger.unused).tokens
+        shares *= min(drawn_from, 1)
+        shares[0] += max(1 - round(drawn_from, 9), 0)
+    return Passes(shares)
 
 
 def passes_of(contents: Contents, *, with_skipped: bool = False) -> list[Passes]:

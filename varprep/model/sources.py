@@ -11,7 +11,7 @@ from varprep.base import large
 from varprep.base.arrays import Ints
 from varprep.model.contents import Split
 from varprep.model.ledger import Ledger
-from varprep.model.manifest import InputFile, Manifest, Portion, Source
+from varprep.model.manifest import InputFile, Manifest, Portion, Source, TokenizeSettings
 from varprep.model.pieces import Pieces
 
 
@@ -43,6 +43,17 @@ def _mapped(numbers: Ints, column: Ints) -> Ints | int:
     return column if np.array_equal(numbers, np.arange(len(numbers))) else large.take(numbers, column)
 
 
+def with_settings(source: Source, settings: TokenizeSettings) -> tuple[Source, int]:
+    """The source with these among its settings, and their place. A `--limit` holds for one `tokenize` alone."""
+    if settings in source.all_settings and not settings.options.get("limit"):
+        return source, source.all_settings.index(settings)
+    return dataclasses.replace(source, other_settings=(*source.other_settings, settings)), len(source.all_settings)
+
+
+def _with_settings_of(source: Source, other: Source) -> Source:
+    return dataclasses.replace(source, **vars(other.all_settings[0]), other_settings=other.other_settings)
+
+
 class SourceList:
     """A source is known by its records and how they were tokenized, or else by its name."""
 
@@ -52,6 +63,7 @@ class SourceList:
         self._by_key = collections.defaultdict[str, list[int]](list)
         self._by_name: dict[str, int] = {}
         self._files: dict[tuple[object, ...], int] = {}
+        self._has_files: set[int] = set()
 
     @classmethod
     def of(cls, sources: Iterable[Source]) -> "SourceList":
@@ -70,7 +82,7 @@ class SourceList:
 
     def merge(self, manifest: Manifest) -> Numbering:
         """Add those of a dataset's sources that are not here yet. The others keep their names and numbers."""
-        return self._with_files(manifest, self.merge_sources(manifest.sources), [s.reading for s in manifest.sources])
+        return self._with_files(manifest, self.merge_sources(manifest.sources), [""] * len(manifest.sources))
 
     def merge_sources(self, sources: Sequence[Source]) -> list[int]:
         found: dict[int, int] = {}
@@ -86,9 +98,8 @@ class SourceList:
                 continue
             known = self.sources[number := found[old]]
             groups = tuple(dict.fromkeys(known.groups + source.groups))
-            self.sources[number] = dataclasses.replace(
-                known if known.tokens else source, name=known.name, groups=groups
-            )
+            merged = dataclasses.replace(known if known.tokens else source, name=known.name, groups=groups)
+            self.sources[number] = _with_settings_of(merged, known) if number in self._has_files else merged
             if number not in self._by_key[source.key]:
                 self._by_key[source.key].append(number)
         return [found[old] for old in range(len(sources))]
@@ -97,9 +108,9 @@ class SourceList:
         return [number for number in self._by_key[source.key] if self.sources[number].name == source.name]
 
     def _by_name_alone(self, source: Source) -> list[int]:
-        """A source that has gained or lost files."""
+        """A source that has gained or lost files, or was tokenized again with other options."""
         number = self._by_name.get(source.name)
-        return [] if number is None or self.sources[number].reading != source.reading else [number]
+        return [] if number is None or self.sources[number].shape != source.shape else [number]
 
     def _append(self, source: Source) -> int:
         names = (source.name if count == 1 else f"{source.name} ({count})" for count in range(1, len(self.sources) + 2))
@@ -110,15 +121,28 @@ class SourceList:
         return number
 
     def _with_files(self, manifest: Manifest, numbers: Sequence[int], marks: Sequence[str]) -> Numbering:
-        """Two files are one if they have the same content and their sources the same mark."""
+        """Two files are one if they have the same content, gave the same examples, and their sources the same mark."""
         files, seen = [], collections.Counter[tuple[object, ...]]()
+        readings = [source.reading for source in manifest.sources]
+        new_settings: dict[tuple[int, int], int] = {}
+        had_files = set(self._has_files)
         for entry in manifest.inputs:
-            seen[identity := (entry.digest, entry.split, marks[entry.source])] += 1
+            number, examples = numbers[entry.source], entry.examples_digest or readings[entry.source]
+            seen[identity := (entry.digest, entry.split, examples, marks[entry.source])] += 1
             file = self._files.setdefault((*identity, seen[identity]), len(self.inputs))
             if file == len(self.inputs):
-                self.inputs.append(dataclasses.replace(entry, source=numbers[entry.source]))
-            if self.inputs[file].source != numbers[entry.source]:
-                self._shares_files(numbers[entry.source])
+                own, place = manifest.sources[entry.source], entry.settings
+                if number not in self._has_files:
+                    self.sources[number] = _with_settings_of(self.sources[number], own)
+                    self._has_files.add(number)
+                elif number in had_files:
+                    if (number, place) not in new_settings:
+                        added = with_settings(self.sources[number], own.all_settings[place])
+                        self.sources[number], new_settings[number, place] = added
+                    place = new_settings[number, place]
+                self.inputs.append(dataclasses.replace(entry, source=number, settings=place))
+            if self.inputs[file].source != number:
+                self._shares_files(number)
             files.append(file)
         for number, source in zip(numbers, manifest.sources, strict=True):
             if source.shares_files:

@@ -46,6 +46,9 @@ class EncodeOptions(TokenizerOptions):
     completion_column: str | None = option(text("COLUMN"), "The column that holds the answer.")
     messages_column: str | None = option(text("COLUMN"), "The column that holds a chat.")
     keep: Sequence[str] = option(several(text("COLUMN")), "Keep a column, to sort or filter by. May be repeated.", ())
+    source_column: str | None = option(
+        text("COLUMN"), "Each value of this column is a source, with its own weight, validation set and loss."
+    )
     ignore: Sequence[str] = option(
         several(text("NAME")),
         "Leave out this column, message key or kind of part, such as tools or reasoning. May be repeated.",

@@ -118,10 +118,6 @@ class TokenizeOptions(ReadOptions, EncodeOptions, StageOptions):
         "Tokenize only part I of N, counted from 0, as one job of an array. `join` unites the parts.",
     )
 
-    source_column: str | None = option(
-        text("COLUMN"), "Each value of this column is a source, with its own weight, validation set and loss."
-    )
-
     def only(self, group: type[Declared]) -> Declared:
         """The records are read with their source among the kept columns."""
         own = super().only(group)
@@ -315,8 +311,8 @@ class JoinOptions(StageOptions):
     """Join runs end to end, or join datasets that were tokenized in parts.
 
     RUN@N is a run's first N steps, and RUN@A:B those from A up to B. Each phase keeps its width and its step size.
-    Joining the folders of `tokenize --part` gives the same dataset as one `tokenize` of them all. New files that were
-    tokenized with the same options may join a store, also one that was curated.
+    Joining the folders of `tokenize --part` gives the same dataset as one `tokenize` of them all. New files, and files
+    that have grown, may join a store, also one that was curated.
     """
 
     NAME = "join"

@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from varprep.base import large
-from varprep.base.arrays import Bools, Ints
+from varprep.base.arrays import Bools, Ints, span_indexes, total
 
 Amounts = NDArray[np.float64]
 """A number for each source, in the unit that shares are counted in."""
 
 _ROUNDING = 1 + 1e-12
 _HALVINGS = 64
-_MOMENTS = 2**40
+_MOMENTS = 2**32
 
 
 @dataclass(frozen=True)
@@ -30,25 +30,25 @@ class Quotas:
 
 
 @dataclass(frozen=True)
-class Queues:
-    """Each source's entries in the order in which it gives them. The queues lie end to end."""
+class QueueSums:
+    """The sizes of each source's entries, in the order in which it gives them. The queues lie end to end."""
 
     edges: Ints
     """Where each queue begins, and then where the last ends."""
-    sums: Ints
+    before: Ints
     """The sum of the sizes before each entry, and then of all."""
 
     def held(self, counts: Ints, sums: Ints | None = None) -> Ints:
         """The size of the first `counts` entries of each queue, or their total by other running `sums`."""
-        sums, firsts = self.sums if sums is None else sums, self.edges[:-1]
+        sums, firsts = self.before if sums is None else sums, self.edges[:-1]
         return np.asarray(sums[firsts + counts] - sums[firsts])
 
     def within(self, amounts: Amounts) -> tuple[Ints, Amounts, Ints]:
         """How many entries of each queue fit in these amounts, what is left over, and the size of the next entry."""
         firsts, stops = self.edges[:-1], self.edges[1:]
-        limits = self.sums[firsts] + np.floor(amounts * _ROUNDING).astype(np.int64)
-        places = np.where(amounts > 0, np.minimum(np.searchsorted(self.sums, limits, "right") - 1, stops), firsts)
-        following = self.sums[np.minimum(places + 1, stops)] - self.sums[places]
+        limits = self.before[firsts] + np.floor(amounts * _ROUNDING).astype(np.int64)
+        places = np.where(amounts > 0, np.minimum(np.searchsorted(self.before, limits, "right") - 1, stops), firsts)
+        following = self.before[np.minimum(places + 1, stops)] - self.before[places]
         return places - firsts, np.maximum(amounts - self.held(places - firsts), 0), following
 
     def apportion(self, amounts: Amounts, flexible: Bools, entries: int | None = None) -> Ints:
@@ -81,18 +81,49 @@ def boundary(holds: Callable[[float], bool], longest: float) -> tuple[float, flo
     return low, high
 
 
-def interleaving(queues: Queues, counts: Ints, rng: np.random.Generator) -> Ints:
+class Interleaving:
     """The first `counts` entries of each queue, in an order that reads all queues at a steady rate.
 
-    Each has a random phase. Otherwise the sources that give one entry would all give it in the middle.
+    An entry's moment is how far through that order it comes, from 0 to 1. Each queue has a random phase within its
+    entries. Otherwise the sources that give one entry would all give it in the middle.
     """
-    firsts, sizes, phases = queues.edges[:-1], queues.held(counts), rng.random(len(counts))
 
-    def moments(source: int, chunk: slice) -> tuple[Ints, Ints]:
-        entries = np.arange(firsts[source] + chunk.start, firsts[source] + chunk.stop)
-        sums = queues.sums[firsts[source] + chunk.start : firsts[source] + chunk.stop + 1] - queues.sums[firsts[source]]
-        return entries, ((sums[:-1] + np.diff(sums) * phases[source]) * (_MOMENTS / max(sizes[source], 1))).astype(int)
+    def __init__(self, queues: QueueSums, counts: Ints, rng: np.random.Generator) -> None:
+        self._queues, self._counts, self._firsts = queues, counts, queues.edges[:-1]
+        self._sizes, self._phases = np.maximum(queues.held(counts), 1), rng.uniform(0.001, 0.999, len(counts))
 
-    giving = np.flatnonzero(counts).tolist()
-    entries, times = large.concatenate_all(moments(s, chunk) for s in giving for chunk in large.chunks(int(counts[s])))
-    return entries if len(giving) == 1 else large.take(entries, large.argsort(times))
+    def order(self) -> Ints:
+        if np.count_nonzero(self._counts) == 1:
+            return large.arange(int(self._counts.max()), int(self._firsts[self._counts.argmax()]))
+        entries = queue_entries(self._firsts, self._firsts + self._counts)
+        return large.take(entries, large.argsort(self.periods(0, 1 / _MOMENTS)))
+
+    def periods(self, first: float, length: float) -> Ints:
+        """The period of each entry, queue after queue. Period 0 ends at `first`, and the others have this `length`."""
+
+        def of(source: int, chunk: slice) -> Ints:
+            start = self._firsts[source]
+            sums = self._queues.before[start + chunk.start : start + chunk.stop + 1] - self._queues.before[start]
+            moments = (sums[:-1] + np.diff(sums) * self._phases[source]) / self._sizes[source]
+            return np.asarray(np.maximum((moments - first) / length + 1, 0), np.int64)
+
+        giving = np.flatnonzero(self._counts).tolist()
+        return large.concatenate(of(s, chunk) for s in giving for chunk in large.chunks(int(self._counts[s])))
+
+    def counts_before(self, moment: float) -> Ints:
+        """How many entries each queue has given by then."""
+        counts, rest, following = self._queues.within(self._sizes * moment)
+        return np.asarray(np.minimum(counts + (rest > following * self._phases), self._counts))
+
+    def moments_before(self, entries: Ints) -> NDArray[np.float64]:
+        """For each of these entries that is taken, a moment between it and the one before it in its queue."""
+        source = np.searchsorted(self._firsts, entries, "right") - 1
+        before = self._queues.before[entries] - self._queues.before[self._firsts[source]]
+        return np.asarray((before / self._sizes[source])[entries < (self._firsts + self._counts)[source]])
+
+
+def queue_entries(starts: Ints, stops: Ints) -> Ints:
+    """The entries of each queue from its start to its stop, queue after queue."""
+    if large.fits(8 * total(stops - starts)):
+        return span_indexes(starts, stops - starts)
+    return large.concatenate(large.arange(stop - start, start) for start, stop in zip(starts, stops, strict=True))

@@ -100,7 +100,7 @@ def weighted(contents: Contents, inputs: Sequence[Portion], options: MixOptions,
     """With the mixture that the options ask for. A phase need not name the sources that it leaves out."""
     manifest, weights = contents.manifest, options.weights
     if isinstance(weights, Mapping):
-        portions = tuple(_named(weights, _Names(manifest, inputs)))
+        portions = tuple(_named(weights, _PortionsByName(manifest, inputs)))
         _check_members(portions, manifest, must_be_all=not by_phase)
     elif weights:
         portions = _in_order(weights, inputs, manifest)
@@ -118,7 +118,8 @@ def weighted(contents: Contents, inputs: Sequence[Portion], options: MixOptions,
     groups = [list(source.groups) for source in manifest.sources]
     for group in _groups(portions):
         for number in group.members:
-            groups[number] += [group.name] if group.name not in groups[number] else []
+            if group.name not in groups[number]:
+                groups[number].append(group.name)
     sources = tuple(dataclasses.replace(s, groups=tuple(own)) for s, own in zip(manifest.sources, groups, strict=True))
     if portions:
         amounts, sizes = _one_epoch(result)
@@ -151,11 +152,17 @@ def _as_they_are(inputs: Sequence[Portion]) -> tuple[Portion, ...]:
     return tuple(dataclasses.replace(part, weight=None) for part in each)
 
 
-class _Names:
-    """The inputs and the sources by their names. In a recipe's keys, a dash and an underscore are the same."""
+class _PortionsByName:
+    """The inputs and the sources by their names, and by those that earlier runs gave them.
+
+    In a recipe's keys, a dash and an underscore are the same.
+    """
 
     def __init__(self, manifest: Manifest, inputs: Sequence[Portion]) -> None:
-        self._exact = {portion.name: portion for portion in (*inputs, *_sources(manifest))}
+        sources, earlier = _sources(manifest), SourceList.of(manifest.earlier_sources)
+        numbers = earlier.merge_sources(manifest.sources)
+        self._exact = {earlier.sources[number].name: source for number, source in zip(numbers, sources, strict=True)}
+        self._exact |= {portion.name: portion for portion in (*inputs, *sources)}
         self._dashed = {name.replace("_", "-"): portion for name, portion in self._exact.items()}
 
     def __getitem__(self, name: str) -> Portion:
@@ -164,7 +171,7 @@ class _Names:
         raise UsageError(f"the weights name {name}, which is no input or source. {words.suggestion(name, self._exact)}")
 
 
-def _named(weights: Mapping[str, Any], names: _Names) -> Iterator[Portion]:
+def _named(weights: Mapping[str, Any], names: _PortionsByName) -> Iterator[Portion]:
     for name, entry in weights.items():
         if isinstance(entry, Mapping):
             yield _with_amount(Portion(name, parts=tuple(_named(entry["of"], names))), entry["weight"])
@@ -200,11 +207,11 @@ def _summary(mixed: Contents, datasets: Sequence[Contents], options: MixOptions)
         mixed = mixed.noting(f"{continuing.described(manifest)}: the least-trained tokens will be taken first")
     if manifest.is_weighted:
         amounts, passes = _one_epoch(mixed)[0], [source.passes for source in manifest.sources]
-        mixed = mixed.noting(*source_lines(manifest.sources, amounts.tolist(), passes, options.by, " an epoch"))
+        mixed = mixed.noting(*source_lines(manifest.sources, {options.by: amounts.tolist()}, passes, " an epoch"))
     else:
         counts = mixed.train.pieces.counts()
         tokens = [counts.get(number, Count()).tokens for number in range(len(manifest.sources))]
-        mixed = mixed.noting(*source_lines(manifest.sources, tokens, None, "tokens"))
+        mixed = mixed.noting(*source_lines(manifest.sources, {"tokens": tokens}))
     kept = {name for dataset in datasets for name in dataset.manifest.kept_columns}
     if lost := sorted(kept - set(manifest.kept_columns)):
         mixed = mixed.warning(f"left out the columns that not every dataset keeps with one type: {', '.join(lost)}")

@@ -32,6 +32,11 @@ def _shape(manifest: Manifest, options: RepeatEpochsOptions) -> RowShape:
             f"this run {how}, so it lacks the rows that it was planned from. "
             "Give `repeat-epochs` the output of `pack` or `pad`, and this run as --after."
         )
+    if manifest.run and not (manifest.run.has_equal_epochs or manifest.is_weighted):
+        raise UsageError(
+            "this run was drawn from sources that overlap, so it lacks the rows that it was planned from. "
+            "Give `repeat-epochs` the output of `pack` or `pad`."
+        )
     if widths and shape.packed:
         raise UsageError("--buckets narrows padded rows, and these are packed. Drop it, or use `varprep pad`.")
     for width in widths:
@@ -87,7 +92,20 @@ def apply(contents: Contents, options: RepeatEpochsOptions, resources: Resources
         order = f"{'examples are shuffled and repacked' if request.repack else 'rows are shuffled'} in each epoch"
     if kept and request.shuffle:
         run = run.warning(f"--order shuffle undoes the order, although {kept}. Drop it to keep the order.")
+    if request.epochs is None and _are_all_in_passes(run.manifest):
+        assert run.manifest.run is not None
+        run = run.warning(
+            f"the amounts are all in passes, and this run has {words.decimal(run.manifest.run.epochs)} times each. "
+            "To train exactly those passes, pass --epochs 1, or give one source a weight."
+        )
     return run.noting(*_summary(run), order, at=said)
+
+
+def _are_all_in_passes(manifest: Manifest) -> bool:
+    """Whether the user gave weights, and none of those leaves a source free to make up the run's length."""
+    portions = manifest.mixture.portions if manifest.mixture else ()
+    mixes = [stage for stage in manifest.stages if stage.name == "mix"]
+    return bool(portions and mixes and mixes[-1].options.get("weights")) and not any(p.weight for p in portions)
 
 
 def _before_its_run(contents: Contents, width: int) -> Contents:

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pyarrow as pa
 
-from varprep.base import arrow
+from varprep.base import arrow, large
 from varprep.base.arrays import Ints, run_sums
 from varprep.model.contents import Contents, Split
 from varprep.model.ledger import Count, Ledger
@@ -83,10 +83,26 @@ def _ledger(split: Split, name: str, manifest: Manifest) -> Ledger:
         read = _divided(stored, source.epochs) if name == TRAIN else stored
         epoch = _divided(stored, source.epochs / (source.passes or 1)) if name == TRAIN and manifest.run else stored
         own[number] = Ledger(read=read).as_blend(epoch, read).as_run(stored, epoch)
+    own = _with_records(own, split)
     whole = Ledger.of_sources(own)
     names = ("read", "copied", "unused", "repeated", "unscheduled")
     trained = {entry: getattr(split.ledger, entry) + Count(trained=getattr(whole, entry).trained) for entry in names}
     return dataclasses.replace(split.ledger, sources=own, **trained)
+
+
+def _with_records(ledgers: dict[int, Ledger], split: Split) -> dict[int, Ledger]:
+    """The split's records, divided among the sources by their pieces and by how many of those begin an example."""
+    whole, pieces = split.ledger, np.array([ledger.read.examples for ledger in ledgers.values()])
+    stored, begun = split.pieces.counts(), split.pieces.counts(large.compute(np.logical_not, split.pieces.offset))
+    shares = pieces.astype(float)
+    if whole.extra_pieces:
+        shares *= [begun.get(source, Count(1)).examples / stored[source].examples for source in ledgers]
+    shares *= (whole.wanted - whole.lost).examples / max(shares.sum(), 1)
+    counts = np.minimum(np.diff(np.rint(np.cumsum(shares)), prepend=0).astype(int), pieces).tolist()
+    return {
+        source: ledger + Ledger(records=count, read=Count(count - held), extra_pieces=held - count)
+        for (source, ledger), count, held in zip(ledgers.items(), counts, pieces.tolist(), strict=True)
+    }
 
 
 def _divided(count: Count, times: float) -> Count:

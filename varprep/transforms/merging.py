@@ -8,7 +8,6 @@ import pyarrow as pa
 from varprep.base import large
 from varprep.base.arrays import starts_of
 from varprep.errors import VarprepError
-from varprep.model.channels import WEIGHTS
 from varprep.model.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Contents, Split
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import Manifest
@@ -49,8 +48,10 @@ def in_common(datasets: Sequence[Contents], names: Sequence[str]) -> Contents:
         kept_columns={
             n: t for n, t in first.kept_columns.items() if all(m.kept_columns.get(n) == t for m in manifests)
         },
-        extra_channels=(*first.token_columns, *[WEIGHTS] * any(other.has_weights for other in manifests)),
+        extra_channels=first.token_columns,
     )
+    if any(other.has_weights for other in manifests):
+        manifest = manifest.with_weights()
     return Contents(manifest, {}, {n: data for n, data in widest.attachments.items() if n.startswith(TOKENIZER_FOLDER)})
 
 

@@ -1,13 +1,13 @@
 """What the summaries of several stages share. None grows with the number of sources."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from varprep.base import large, words
 from varprep.base.arrays import total
 from varprep.model.contents import Contents, Split
 from varprep.model.ledger import ON_REQUEST, Ledger
-from varprep.model.manifest import TRAIN, VALIDATION, Manifest, Source, SplitFacts
+from varprep.model.manifest import VALIDATION, Manifest, Source, SplitFacts
 
 MANY_PASSES = 4
 _MOST_SOURCES, _MOST_GROUPS = 6, 4
@@ -28,68 +28,93 @@ def leaked_examples(contents: Contents) -> int:
 
 
 def source_lines(
-    sources: Sequence[Source], amounts: Sequence[float], passes: Sequence[float] | None, by: str, per: str = ""
+    sources: Sequence[Source], amounts: Mapping[str, Sequence[float]], passes: Sequence[float] = (), per: str = ""
 ) -> list[str]:
-    """The share and the passes of each group and source, or of the largest where they are many."""
-    whole, groups = sum(amounts), collections.defaultdict[str, list[int]](list)
+    """The shares and the passes of each group and source, or of the largest where they are many.
+
+    `amounts` has each source's amount of one or more things, such as "tokens". The first says which are the largest.
+    """
+    first, groups = next(iter(amounts.values())), collections.defaultdict[str, list[int]](list)
     for number, source in enumerate(sources):
         for group in source.groups:
             groups[group].append(number)
 
     def line(name: str, members: Sequence[int]) -> str:
-        share = f"{words.percent(sum(amounts[n] for n in members), whole)} of the {by.replace('-', ' ')}"
-        if passes is None:
-            return f"  {name}: {share}"
-        least, most = (words.decimal(float(pick(passes[n] for n in members))) for pick in (min, max))
-        span = most if least == most else f"{least} to {most}"
-        return f"  {name}: {share}, {span} pass{'' if span == '1' else 'es'}{per}"
+        figures = [
+            f"{words.percent(sum(each[n] for n in members), sum(each))} of the {unit.replace('-', ' ')}"
+            for unit, each in amounts.items()
+        ]
+        if passes:
+            least, most = (words.decimal(float(pick(passes[n] for n in members))) for pick in (min, max))
+            span = most if least == most else f"{least} to {most}"
+            figures.append(f"{span} pass{'' if span == '1' else 'es'}{per}")
+        return f"  {name}: {', '.join(figures)}"
 
-    def capped(entries: dict[str, list[int]], most: int, noun: str) -> list[str]:
-        if len(entries) > most:
-            names = sorted(entries, key=lambda name: -sum(amounts[n] for n in entries[name]))
-            rest = sorted({number for name in names[most - 1 :] for number in entries[name]})
-            entries = {name: entries[name] for name in names[: most - 1]} | {
-                f"{len(names) - most + 1:,} other {noun}": rest
-            }
-        return [line(name, members) for name, members in entries.items()]
+    def largest(entries: dict[str, list[int]], most: int, noun: str) -> list[str]:
+        if len(entries) <= most:
+            return [line(name, members) for name, members in entries.items()]
+        names = sorted(entries, key=lambda name: -sum(first[n] for n in entries[name]))
+        shown, others = names[: most - 1], names[most - 1 :]
+        rest = sorted({number for name in others for number in entries[name]})
+        return [*(line(name, entries[name]) for name in shown), line(f"{len(others):,} other {noun}", rest)]
 
-    lines = capped(
-        {f"{name} ({words.counted(len(own), 'source')})": own for name, own in groups.items()}, _MOST_GROUPS, "groups"
-    )
+    named_groups = {f"{name} ({words.counted(len(own), 'source')})": own for name, own in groups.items()}
+    lines = largest(named_groups, _MOST_GROUPS, "groups")
     singles = {source.name: [number] for number, source in enumerate(sources)}
-    return lines + capped(singles, max(_MOST_SOURCES - len(lines) // 2, 3), "sources")
+    return lines + largest(singles, max(_MOST_SOURCES - len(lines) // 2, 3), "sources")
 
 
 def run_source_lines(run: Contents) -> list[str]:
     """What a run trains of each source. Nothing for a lone source with no past."""
-    manifest, counts = run.manifest, run.train.stored_counts()
+    manifest = run.manifest
     if len(manifest.sources) == 1 and not manifest.history and not (manifest.run and manifest.run.joined):
         return []
-    by = "trained-tokens" if manifest.mixture and manifest.mixture.by == "trained-tokens" else "tokens"
-    held = [counts.get(number) for number in range(len(manifest.sources))]
-    amounts = [0 if count is None else count.tokens if by == "tokens" else count.trained for count in held]
+    held = [ledger.stored for ledger in run.train.ledger.by_source(len(manifest.sources))]
+    selections = [phase.selection for phase in manifest.phases]
+    units = {selection.by if selection else None for selection in selections}
+    amounts: dict[str, Sequence[float]] = {}
+    if units == {"examples"} and all(selection and selection.is_whole for selection in selections):
+        amounts["examples"] = examples = [0.0] * len(held)
+        for draw in (draw for selection in filter(None, selections) for draw in selection.draws):
+            examples[draw.source] += draw.ledger.stored.examples if draw.examples is None else draw.examples
+    if units == {"trained-tokens"}:
+        amounts["trained-tokens"] = [count.trained for count in held]
+    else:
+        amounts["tokens"] = [count.tokens for count in held]
     passes = [source.epochs if source.passes_in_all is None else source.passes_in_all for source in manifest.sources]
     per = " with the earlier steps" if any(not steps.skipped for steps in manifest.history) else ""
-    return source_lines(manifest.sources, amounts, passes, by, per)
+    return source_lines(manifest.sources, amounts, passes, per)
 
 
-def repeat_warnings(planned: Contents) -> Contents:
-    """Warn of the sources that a blend or a run trains more often than its weights let on."""
+def often_repeated(manifest: Manifest) -> dict[str, float]:
+    """The passes over each source that is trained more often than the weights let on, the most first."""
+    passes = {source.name: source.passes_in_all or 0 for source in manifest.sources if source.epochs}
+    many = {name: count for name, count in passes.items() if round(count, 2) > MANY_PASSES}
+    if len(manifest.sources) == 1 or (len(many) == len(passes) and not manifest.is_weighted):
+        return {}
+    return dict(sorted(many.items(), key=lambda entry: -entry[1]))
+
+
+def many_passes_warning(passes: Mapping[str, float]) -> str:
+    """For what `often_repeated` has found."""
+    most, *others = passes
+    more = f", and {words.counted(len(others), 'other source')} over {MANY_PASSES} times" if others else ""
+    return (
+        f"{most} is trained {words.decimal(passes[most])} times in all{more}. "
+        "Lower the weight, or shorten the run. `mix --max-passes` sets a limit."
+    )
+
+
+def with_repeat_warnings(planned: Contents) -> Contents:
+    """Warn of the repeats in a blend or a run that its user may not expect."""
     sources = planned.manifest.sources
-    passes = {source.name: source.passes_in_all or 0 for source in sources if source.epochs}
-    many = sorted((name for name, count in passes.items() if round(count, 2) > MANY_PASSES), key=passes.__getitem__)
-    if many and len(sources) > 1 and (len(many) < len(passes) or planned.manifest.is_weighted):
-        others = f", and {words.counted(len(many) - 1, 'other source')} over {MANY_PASSES} times" if many[1:] else ""
-        planned = planned.warning(
-            f"{many[-1]} is trained {words.decimal(passes[many[-1]])} times in all{others}. "
-            "Lower the weight, or shorten the run. `mix --max-passes` sets a limit."
-        )
+    if many := often_repeated(planned.manifest):
+        planned = planned.warning(many_passes_warning(many))
     if shared := [source.name for source in sources if source.overlaps and source.epochs]:
         planned = planned.noting(f"{words.some(shared)} have examples in common, whose repeats count for each")
     ledgers = zip(sources, planned.train.ledger.by_source(len(sources)), strict=True)
-    if planned.manifest.run and (
-        short := [s.name for s, ledger in ledgers if ledger.unused.tokens and s.epochs > 1.01 * max(s.passes, 1)]
-    ):
+    short = [s.name for s, ledger in ledgers if ledger.unused.tokens and s.epochs > 1.01 * max(s.passes, 1)]
+    if short and planned.manifest.run:
         planned = planned.warning(
             f"the run repeats what a saved blend holds of {words.some(short)}, and that blend left the rest out. "
             "To train the rest first, pipe `mix` into the later stages, or save a longer blend."
@@ -108,6 +133,16 @@ def phase_ledgers(manifest: Manifest, train: Ledger) -> list[tuple[str, Ledger]]
     return named or list(zip(names, train.by_source(len(names)), strict=True))
 
 
+def worst_losses(manifest: Manifest, train: Ledger) -> list[tuple[str, Ledger]]:
+    """For each source its name and train ledger. In a joined run, those of the phase in which it loses the most."""
+    worst = list(zip((s.name for s in manifest.sources), train.by_source(len(manifest.sources)), strict=True))
+    for phase in manifest.run.joined if manifest.run else ():
+        for draw in phase.selection.draws if phase.selection else ():
+            if draw.ledger.lost and draw.ledger.lost_share >= worst[draw.source][1].lost_share:
+                worst[draw.source] = f"{manifest.sources[draw.source].name} in {phase.name}", draw.ledger
+    return worst
+
+
 def loss_lines(contents: Contents) -> list[str]:
     """What was removed on request and what was lost, in all and where it was worst."""
     whole, lines = sum((split.ledger for split in contents.splits.values()), Ledger()), []
@@ -116,7 +151,7 @@ def loss_lines(contents: Contents) -> list[str]:
         lines.append(f"removed on request: {reasons}")
     if whole.bad_records:
         lines.append(f"lost: {words.counted(whole.bad_records, 'bad record')}")
-    losing = [(name, own) for name, own in phase_ledgers(contents.manifest, contents.splits[TRAIN].ledger) if own.lost]
+    losing = [(name, own) for name, own in worst_losses(contents.manifest, contents.train.ledger) if own.lost]
     losing.sort(key=lambda entry: -entry[1].lost_share)
     for name, ledger in losing[:2]:
         dropped = ledger.all_dropped - ledger.removed
@@ -124,5 +159,6 @@ def loss_lines(contents: Contents) -> list[str]:
         how = ", ".join(f"{count:,} {verb}" for verb, count in counts.items() if count)
         lines.append(f"lost: {words.percent(ledger.lost_share, 1)} of the trained tokens of {name} ({how})")
     if len(losing) > 2:
-        lines.append(f"lost: up to {words.percent(losing[2][1].lost_share, 1)} of each of {len(losing) - 2:,} others")
+        others = words.counted(len(losing) - 2, "other source")
+        lines.append(f"lost: up to {words.percent(losing[2][1].lost_share, 1)} of each of {others}")
     return lines if losing or whole.bad_records else [*lines, "lost: nothing"]

@@ -20,7 +20,7 @@ from varprep.store.publish.output import inspecting
 from varprep.verification import accounts, folder, gates, vocabulary
 from varprep.verification.divided import Rereader
 from varprep.verification.examples import check_examples, in_both_splits
-from varprep.verification.planning import check_planning
+from varprep.verification.planning import check_planning, unchecked_promises
 from varprep.verification.problems import Problem
 from varprep.verification.result import result_of
 from varprep.verification.shards import tasks_of
@@ -101,6 +101,7 @@ def _check(
     }
     measured: dict[str, Any] = {"splits": splits, "steps": manifest.run and manifest.run.steps}
     measured |= {name: share.fraction for name, share in shares.items()}
+    measured["unchecked"] = unchecked_promises(manifest)
     measured["in_both_splits"] = in_both_splits(found, train["rows"])
     if (leaked := measured["in_both_splits"]) and manifest.run:
         remedy = "Plan the run again, which leaves them out of train"

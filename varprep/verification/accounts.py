@@ -87,6 +87,7 @@ def _losses(manifest: Manifest, census: Census) -> Iterator[str]:
     ledger = whole_ledger(manifest)
     ledger = dataclasses.replace(ledger, read=ledger.read + ledger.listed_again)
     gone, missing = ledger.all_dropped + left_out(ledger), ledger.read.examples - census.examples
+    is_drawn = manifest.is_weighted or bool(manifest.run and manifest.run.selection and manifest.run.selection.is_drawn)
     if not 0 <= missing <= gone.examples:
         yield (
             f"the shards hold {census.examples:,} different examples, and the ledger says that "
@@ -94,10 +95,10 @@ def _losses(manifest: Manifest, census: Census) -> Iterator[str]:
         )
     elif not missing <= ledger.read.tokens - census.full_tokens <= (ledger.read.tokens if missing else 0):
         yield f"the uncut examples have {census.full_tokens:,} tokens, and the ledger read {ledger.read.tokens:,}"
-    elif manifest.history or (manifest.is_weighted and manifest.rows and manifest.rows.strategy == "concat"):
+    elif manifest.history or (is_drawn and manifest.rows and manifest.rows.strategy == "concat"):
         # Different passes may hold different parts of an example.
         return
-    elif not manifest.is_weighted and census.incomplete + missing > ledger.cut.examples + gone.examples:
+    elif not is_drawn and census.incomplete + missing > ledger.cut.examples + gone.examples:
         yield f"{census.incomplete:,} examples lack tokens, and the ledger says that {ledger.cut.examples:,} were cut"
     elif (lost := ledger.read.tokens - census.held_tokens) > (named := ledger.cut.tokens + gone.tokens):
         yield f"{lost:,} tokens are lost, and the ledger gives a reason for {named:,}"

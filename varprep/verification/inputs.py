@@ -73,6 +73,19 @@ def _is_file(path: str) -> bool:
         return bool(system.isfile(key))
 
 
+def with_a_source_for_each_settings(manifest: Manifest) -> Manifest:
+    """The files that `join` added to a source, and that were tokenized otherwise, as sources of their own."""
+    sources, numbers = list(manifest.sources), {}
+    for number, source in enumerate(manifest.sources):
+        for place, settings in enumerate(source.other_settings, 1):
+            numbers[number, place] = len(sources)
+            sources.append(dataclasses.replace(source, **vars(settings)))
+    if not numbers:
+        return manifest
+    inputs = (dataclasses.replace(e, source=numbers.get((e.source, e.settings), e.source)) for e in manifest.inputs)
+    return dataclasses.replace(manifest, sources=tuple(sources), inputs=tuple(inputs))
+
+
 def recorded_options(manifest: Manifest, source: int) -> TokenizeOptions:
     known = {field.name for field in dataclasses.fields(TokenizeOptions)}
     return TokenizeOptions(**{key: value for key, value in manifest.sources[source].options.items() if key in known})

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from varprep.model.manifest import VALIDATION, Manifest, Phase, PoolFile, Select
 from varprep.model.pieces import Pieces
 from varprep.plan.coverage import Spans, overlay
 from varprep.runtime.resources import Resources
-from varprep.stages.join.ledgers import unplanned_phases
+from varprep.stages.join.repeats import unplanned_phases
 from varprep.store.load import load
 from varprep.verification.problems import Problem
 
@@ -46,6 +46,25 @@ def check_planning(location: str, manifest: Manifest, resources: Resources) -> l
     return problems
 
 
+def unchecked_promises(manifest: Manifest) -> list[str]:
+    """What `check_planning` has to pass over in this dataset, and why."""
+    older, partial, repeating = [], [], []
+    for phase in manifest.phases:
+        name = phase.name or "this run"
+        if phase.selection is None:
+            older.append(name)
+        elif not phase.selection.is_whole and (phase.selection.is_drawn or manifest.history):
+            partial.append(name)
+        if phase.may_repeat:
+            repeating.append(name)
+    reasons = {
+        "the shares and the order of passes in {}, which format 1 or 2 doesn't record": older,
+        "the shares and the order of passes within {}, of which `join` or `filter` left a part out": partial,
+        "repeats in {}, which --allow-repeats has allowed": repeating,
+    }
+    return [reason.format(words.some(list(dict.fromkeys(names)))) for reason, names in reasons.items() if names]
+
+
 def _check_names(manifest: Manifest) -> Iterator[Problem]:
     names = [source.name for source in manifest.sources]
     if any(phase.selection for phase in manifest.phases) and len(set(names)) < len(names):
@@ -54,10 +73,9 @@ def _check_names(manifest: Manifest) -> Iterator[Problem]:
 
 def _check_across_phases(plan: Contents) -> Iterator[Problem]:
     manifest, train = plan.manifest, plan.train
-    if not any(stage.options.get("allow_repeats") for stage in manifest.all_stages):
-        for phase, source in unplanned_phases(plan):
-            fault = f"{phase.name} trains tokens of {source.name} again, while others of them wait"
-            yield Problem("repeats", fault, phase.first_row)
+    for phase, source in unplanned_phases(plan):
+        fault = f"{phase.name} trains tokens of {source.name} again, while others of them wait"
+        yield Problem("repeats", fault, phase.first_row)
     if validation := plan.splits.get(VALIDATION):
         spent = history.trained_before(plan).key
         if (count := int(large.isin(spent, validation.pieces.hash).sum())) and not (
@@ -98,6 +116,12 @@ def _check_phase(plan: Contents, phase: Phase, selection: Selection, pool: PoolF
             row = phase.first_row + int(np.searchsorted(rows.rows.ends, piece, "right"))
             yield Problem("repeats", fault, row, file=int(taken.file[piece]), line=int(taken.line[piece]))
             return
+    lagging = {draw.source for draw in selection.draws if draw.overlaps and levels.untrained(draw.source, draw.size)}
+    for pair in sorted(levels.repeating_pairs) if selection.is_drawn else ():
+        if lagging.issuperset(pair):
+            first, second = (manifest.sources[source].name for source in pair)
+            yield Problem("repeats", f"{first} and {second} train the same tokens, while each has others never trained")
+            return
 
 
 def _check_shares(
@@ -134,16 +158,22 @@ class _Levels:
     """The highest count that the source itself gives any token that it takes."""
     piece: Ints
     """A piece that has such a token."""
+    repeating_pairs: set[tuple[int, int]] = field(default_factory=set)
+    """Two sources that both take a token which is trained more than once."""
 
     @classmethod
     def of(cls, sources: int) -> "_Levels":
-        return cls(np.zeros((sources, 1), np.int64), *(np.zeros(sources, np.int64) for _ in range(3)))
+        known, most, piece = np.zeros((3, sources), np.int64)
+        return cls(np.zeros((sources, 1), np.int64), known, most, piece)
 
     def waiting(self, source: int, size: int) -> int:
         """The tokens that are two or more passes behind."""
         behind = max(int(self.most[source]) - 1, 0)
         untouched = size - int(self.known[source])
         return int(self.tokens[source, :behind].sum()) + (untouched if behind and untouched > 1 else 0)
+
+    def untrained(self, source: int, size: int) -> bool:
+        return bool(self.tokens[source, 0]) or size - int(self.known[source]) > 1
 
     def add(self, taken: history.Columns, places: Ints, listed: history.Columns, trained: Spans) -> None:
         """Add a group of examples. Equal examples of one source share their count."""
@@ -170,6 +200,13 @@ class _Levels:
         least, most = (earlier + by_all) // holders, np.where(added > 0, -(-(earlier + added) // holders), 0)
         self.tokens = np.pad(self.tokens, ((0, 0), (0, max(int(least.max()) + 1 - self.tokens.shape[1], 0))))
         np.add.at(self.tokens, (source, least), cells.lengths * (cells.lengths > 1))  # one token has nothing to train
+        repeated = np.flatnonzero((added > 0) & (by_all > added) & (earlier + by_all > holders))
+        hashes, starts = both["hash"][texts][cells.key[repeated]], cells.start[repeated]
+        order = np.lexsort((source[repeated], starts, hashes))
+        is_same = (np.diff(hashes[order]) == 0) & (np.diff(starts[order]) == 0)
+        takers = source[repeated][order].astype(np.int64)
+        pairs = np.unique((takers[:-1] << 32 | takers[1:])[is_same])
+        self.repeating_pairs |= {divmod(pair, 2**32) for pair in pairs.tolist()}
         higher = np.flatnonzero(most > self.most[source])
         higher = higher[np.argsort(most[higher], kind="stable")]
         piece_of = np.zeros(len(texts), np.int64)

@@ -9,7 +9,7 @@ from varprep.model.manifest import Manifest
 from varprep.verification.problems import Problem
 from varprep.verification.shards import Task, tasks_of
 
-MEASURES = ("splits", "steps", "fill", "dropped", "cut", "hashed", "in_both_splits", "source")
+MEASURES = ("splits", "steps", "fill", "dropped", "cut", "hashed", "in_both_splits", "source", "unchecked")
 _PLACES = ("split", "shard", "row", "split_row", "file", "line")
 
 
@@ -70,5 +70,6 @@ def summary(result: Mapping[str, Any]) -> list[str]:
             f"tokenized {source['tokenized']:,} of {words.counted(source['records'], 'record')} again to compare, "
             f"from {source['files_read']:,} of {words.counted(source['files'], 'input')}"
         )
+    lines += [f"not checked: {what}" for what in result["unchecked"] or ()]
     failures = [f"FAILED {problem['check']}: {problem['message']}" for problem in result["problems"]]
     return lines + (failures or ["ok"])

@@ -214,6 +214,7 @@ def check_source(
 ) -> tuple[dict[str, int], list[Problem]]:
     assert isinstance(options.input, tuple) and isinstance(options.map, tuple)
     everything, comparison = options.source == "all", Comparison(found, manifest)
+    manifest = inputs.with_a_source_for_each_settings(manifest)
     check = _Check(
         manifest,
         found,
@@ -258,6 +259,8 @@ def _unaccounted(manifest: Manifest, tally: _Tally, everything: bool) -> Iterato
     gone = (ledger.all_dropped + left_out(ledger)).examples
     if manifest.run and manifest.run.joined:  # it keeps each source's validation set of one phase
         gone += ledger.held_out.examples
+        if len({entry.name for entry in manifest.inputs}) < len(manifest.inputs):
+            gone += tally.examples  # a record may be stored under another listing of its file
     if manifest.run and (manifest.run.joined or manifest.run.continued):
         # The pieces of different passes can't be counted against each other, but no example has under two tokens.
         gone += ledger.unscheduled.tokens // 2

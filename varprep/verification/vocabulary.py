@@ -69,4 +69,8 @@ def check_vocabulary(facts: TokenizerFacts, held: list[str], name: str, expected
         index = next((i for i, (ours, theirs) in enumerate(zip(held, expected, strict=False)) if ours != theirs), None)
         how = f"it has {len(held):,} tokens, and that has {len(expected):,}"
         how = how if index is None else f"id {index} is {held[index]!r} here and {expected[index]!r} there"
-        yield Problem("tokenizer", f"it was made with {facts.name}, not --tokenizer {name}: {how}")
+        made_with = f"{facts.name}, not --tokenizer {name}"
+        if facts.name == name:
+            only_adds = held[: len(expected)] == expected
+            made_with = f"tokens added to {name}" if only_adds else f"another version of {name}"
+        yield Problem("tokenizer", f"it was made with {made_with}: {how}")

@@ -16,30 +16,35 @@ _TYPES = {str: "string", bool: "bool", int: "float64", float: "float64"}
 _WANTED = {"string": "text", "bool": "true or false", "float64": "a number"}
 
 
-def kept_types(names: Sequence[str], sample: Sequence[Record], kind: str) -> dict[str, str]:
+def kept_types(names: Sequence[str], source_column: str | None, sample: Sequence[Record], kind: str) -> dict[str, str]:
     """The type of each kept column, from its first value."""
     types = {}
     for name in names:
+        flag = f"--source-column {name}" if name == source_column else f"--keep {name}"
         if fold(name) in OWN_COLUMNS or fold(name) in _PREFERENCE_COLUMNS.get(kind, ()):
-            raise UsageError(f"--keep {name}: varprep writes a column of that name itself. Rename it in the input.")
+            raise UsageError(f"{flag}: varprep writes a column of that name itself. Rename it in the input.")
         first = next((value for record in sample if (value := value_of(record, name)) is not None), None)
         if first is None and any(key_for(name, record) for record in sample):
-            raise UsageError(f"--keep {name}: it is null in the first records, so its type is unknown. Fill one in.")
+            raise UsageError(f"{flag}: it is null in the first records, so its type is unknown. Fill one in.")
         if first is None:
-            raise UsageError(f"--keep {name}: no such column. The first record has {listed(sample[0])}.")
+            raise UsageError(f"{flag}: no such column. The first record has {listed(sample[0])}.")
         if type(first) not in _TYPES:
-            raise UsageError(f"--keep {name}: only text, numbers and booleans can be kept. Convert it in the input.")
+            raise UsageError(f"{flag}: only text, numbers and booleans can be kept. Convert it in the input.")
         types[name] = _TYPES[type(first)]
     return types
 
 
-def read_kept(types: Mapping[str, str], records: Sequence[Record], tally: Tally) -> dict[str, list[Any]]:
+def read_kept(
+    types: Mapping[str, str], source_column: str | None, records: Sequence[Record], tally: Tally
+) -> dict[str, list[Any]]:
     """Each kept column's value for every record. A record whose value doesn't fit the column is tallied as bad."""
     columns = {}
     for name, wanted in types.items():
-        values = [value_of(record, name) for record in records]
+        values, is_source = [value_of(record, name) for record in records], name == source_column
         for index, value in enumerate(values):
             try:
+                if is_source and (value is None or (isinstance(value, str) and not value.strip())):
+                    raise RecordError("no source", f"{name} is empty, so the record has no source. Fill it in.")
                 values[index] = None if value is None else _converted(name, value, wanted)
             except RecordError as error:
                 tally.bad.setdefault(index, error)
@@ -49,7 +54,7 @@ def read_kept(types: Mapping[str, str], records: Sequence[Record], tally: Tally)
 
 def _converted(name: str, value: Any, wanted: str) -> Any:
     if _TYPES.get(type(value)) != wanted:
-        raise wrong_type(f"the kept column {name!r}", value, f"{_WANTED[wanted]} like its first value")
+        raise wrong_type(f"the column {name!r}", value, f"{_WANTED[wanted]} like its first value")
     if type(value) is int:
         if value.bit_length() > 1023 or float(value) != value:
             raise RecordError("inexact number", f"a float64 can't hold the kept {name!r} exactly. Write it as text.")

@@ -20,6 +20,7 @@ from varprep.store.load import load
 from varprep.transforms.planner.continuing import add_history
 from varprep.transforms.planner.pool import undrawn
 from varprep.transforms.recording import recorded
+from varprep.transforms.summary import MANY_PASSES, many_passes_warning, often_repeated
 
 
 def stored(entry: Input, resources: Resources) -> Contents:
@@ -79,13 +80,33 @@ def build(recipe: Recipe, parts: Sequence[Contents], resources: Resources, log: 
             after = [StepRange(runs[-1].location or "", held=runs[-1], may_be_unrelated=True)] if runs else []
             pool = phase_pool(add_history(contents, after, resources), inputs, phase, resources)
             run = through(pool, [phase.rows, phase.run], resources)
-        section = "phases" if len(recipe.phases) > 1 else "result"
-        runs.append(
-            log.take(run, section, f"phase {phase.name}" if section == "phases" else None).replace(location=phase.name)
-        )
-    if len(runs) > 1:
-        return log.take(driver.apply(runs, JoinOptions(), resources), "result")
-    return runs[0].replace(location=None) if runs else contents
+        if len(recipe.phases) == 1:
+            return log.take(run, "result").replace(location=None)
+        run = log.take(_without_passes_warning(run), "phases", f"phase {phase.name}")
+        runs.append(run.replace(location=phase.name))
+    if not runs:
+        return contents
+    return log.take(_with_phases_repeats(driver.apply(runs, JoinOptions(), resources), runs), "result")
+
+
+def _without_passes_warning(phase: Contents) -> Contents:
+    """The whole run gives it once."""
+    if not (many := often_repeated(phase.manifest)):
+        return phase
+    return phase.replace(remarks=tuple(remark for remark in phase.remarks if remark[1] != many_passes_warning(many)))
+
+
+def _with_phases_repeats(joined: Contents, phases: Sequence[Contents]) -> Contents:
+    """A phase that filters or cuts a source may repeat its part often, though the source's average is low."""
+    if often_repeated(joined.manifest):
+        return joined
+    averages, parts = {source.name: source.passes_in_all or 0 for source in joined.manifest.sources}, {}
+    for phase in phases:
+        for name, passes in often_repeated(phase.manifest).items():
+            parts[name if averages[name] > MANY_PASSES else f"what phase {phase.location} keeps of {name}"] = passes
+    if not parts:
+        return joined
+    return joined.warning(many_passes_warning(dict(sorted(parts.items(), key=lambda entry: -entry[1]))))
 
 
 def mixed(recipe: Recipe, parts: Sequence[Contents], resources: Resources) -> tuple[Contents, list[Portion]]:

@@ -226,6 +226,6 @@ def _exactly(built: Contents, layout: str) -> dict[str, Any]:
         "rows": len(built.train) if manifest.rows else None,
         "steps": manifest.run and manifest.run.steps,
         "epochs": manifest.run and manifest.run.epochs,
-        "sources": [{"name": source.name, "passes": source.epochs} for source in manifest.sources],
+        "sources": [{"name": s.name, "passes": s.passes_in_all or s.epochs} for s in manifest.sources],
         "bytes": stored_size(built, layout) + sum(map(len, built.attachments.values())),
     }

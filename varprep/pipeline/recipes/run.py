@@ -77,6 +77,7 @@ def _build(
     from varprep.pipeline.recipes.build_log import Log
     from varprep.store.publish.output import running
     from varprep.store.save import to_folder
+    from varprep.transforms.summary import loss_lines
 
     # A cluster's workers share the output's storage, but seldom the caller's home folder.
     is_cached = not options.no_cache and (options.cache_dir or not recipe.job.scheduler)
@@ -93,7 +94,9 @@ def _build(
         output.protect(contents.read_from)
         contents = log.take(to_folder(contents.declaring(recipe_key=key()), resources, output), "output")
         summarize(contents.replace(remarks=log.summary(contents, len(recipe.inputs))), output)
-    return [{"level": logging.getLevelName(each.level).lower(), "text": each.text} for each in log.messages]
+    said = [(message.level, message.text) for message in log.messages]
+    said += [(logging.INFO, line) for line in loss_lines(contents)]
+    return [{"level": logging.getLevelName(level).lower(), "text": text} for level, text in said]
 
 
 def _dry_run(recipe: Recipe, found: list[Inputs | None]) -> dict[str, Any]:

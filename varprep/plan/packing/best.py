@@ -12,6 +12,7 @@ from varprep.plan.packing.search import search
 from varprep.plan.rows import Rows
 
 _BLOCK = 1 << 18
+_LEAST_WORK = 20_000
 
 
 def pack_best(lengths: Ints, width: int, *, max_per_row: int | None, seed: int) -> Packing:
@@ -28,14 +29,15 @@ def pack_best(lengths: Ints, width: int, *, max_per_row: int | None, seed: int) 
 class BestFit:
     """`pack_best` in two steps, for a caller who tries several sets of lengths before it keeps one."""
 
-    def __init__(self, lengths: Ints, width: int, max_per_row: int | None) -> None:
-        self._histogram = Histogram.of(lengths, width, max_per_row)
-        self._patterns, self.bound = search(self._histogram, Budget.for_tokens(self._histogram.tokens))
+    def __init__(self, lengths: Ints, width: int, max_per_row: int | None, of_tokens: int) -> None:
+        """The lengths are a part of so many tokens, and get their share of the work that those would get."""
+        self._lengths, self._histogram = lengths, Histogram.of(lengths, width, max_per_row)
+        share = int(Budget.for_tokens(of_tokens).left * min(self._histogram.tokens / of_tokens, 1))
+        self._patterns = search(self._histogram, Budget(max(share, _LEAST_WORK)))[0]
         self.rows = row_count(self._patterns)
 
-    def in_turn(self, lengths: Ints, seed: int) -> Rows:
-        """Rows for the same lengths in any order. Early pieces get early rows."""
-        return _grouped(deal(lengths, self._histogram, self._patterns, seed, in_turn=True))
+    def dealt(self, seed: int) -> Rows:
+        return _grouped(deal(self._lengths, self._histogram, self._patterns, seed))
 
 
 def best_rows(lengths: Ints, width: int, max_per_row: int | None, seed: int) -> tuple[Ints, int]:

@@ -15,17 +15,13 @@ _NARROW = 2**32
 """Up to this many examples, a row's number fits in 32 bits."""
 
 
-def deal(lengths: Ints, histogram: Histogram, patterns: list[Pattern], seed: int, *, in_turn: bool = False) -> Ints:
-    """Each example's row. Rows are numbered at random, and examples of one length take its places at random.
-
-    With `in_turn`, each pattern's rows are spread evenly and the places are taken from first to last. An example's row
-    is then about as far through the rows as the example is through the examples.
-    """
+def deal(lengths: Ints, histogram: Histogram, patterns: list[Pattern], seed: int) -> Ints:
+    """Each example's row. Rows are numbered at random, and examples of one length take its places at random."""
     rows = large.zeros(len(lengths))
     # The halves of the result serve as the two working arrays, so that nothing else grows with the examples.
     is_narrow = len(rows) <= _NARROW
     dealt, places = rows.view(np.uint32).reshape(2, -1) if is_narrow else (rows, large.zeros(len(rows)))
-    _lay_out(histogram, patterns, generator(seed, "pack"), places, spare=dealt, in_turn=in_turn)
+    _lay_out(histogram, patterns, generator(seed, "pack"), places, spare=dealt)
     _hand_out(lengths, histogram, places, dealt)
     for start in reversed(range(0, len(rows), _BLOCK)) if is_narrow else ():
         rows[start : start + _BLOCK] = dealt[start : start + _BLOCK].copy()
@@ -50,13 +46,7 @@ def _hand_out(lengths: Ints, histogram: Histogram, places: Ints, rows: Ints) -> 
 
 
 def _lay_out(
-    histogram: Histogram,
-    patterns: list[Pattern],
-    random: np.random.Generator,
-    places: Ints,
-    *,
-    spare: Ints,
-    in_turn: bool,
+    histogram: Histogram, patterns: list[Pattern], random: np.random.Generator, places: Ints, *, spare: Ints
 ) -> None:
     """Fill `places` with the row of every place in the patterns, the shortest length's first."""
     repeats = np.array([pattern.rows for pattern in patterns])
@@ -65,30 +55,13 @@ def _lay_out(
     owners = np.repeat(np.arange(len(patterns)), [len(pattern.runs) for pattern in patterns])
     owners = np.repeat(owners[by_length], runs[1::2][by_length])
     numbers = spare[: repeats.sum()]
-    if in_turn:
-        large.put(numbers, _evenly_spread(repeats, random), large.arange(len(numbers)))
-    else:
-        for start in range(0, len(numbers), _BLOCK):
-            numbers[start : start + _BLOCK] = np.arange(start, min(start + _BLOCK, len(numbers)))
-        _shuffle(numbers, random)
+    for start in range(0, len(numbers), _BLOCK):
+        numbers[start : start + _BLOCK] = np.arange(start, min(start + _BLOCK, len(numbers)))
+    _shuffle(numbers, random)
     copy_spans(numbers, starts_of(repeats)[owners], repeats[owners], places, starts_of(repeats[owners]))
     shared = histogram.counts > 1
     for end, count in zip(ends_of(histogram.counts)[shared].tolist(), histogram.counts[shared].tolist(), strict=True):
-        if in_turn:
-            places[end - count : end].sort()
-        else:
-            _shuffle(places[end - count : end], random)
-
-
-def _evenly_spread(repeats: Ints, random: np.random.Generator) -> Ints:
-    """An order of the patterns' rows in which a pattern of n rows has one in each nth of it."""
-    firsts, ends = starts_of(repeats), ends_of(repeats)
-
-    def moments(rows: Ints) -> Ints:
-        pattern = np.searchsorted(ends, rows, side="right")
-        return np.asarray((rows - firsts[pattern] + random.random(len(rows))) / repeats[pattern] * 2**31, np.int32)
-
-    return large.argsort(large.compute(moments, large.arange(int(ends[-1]))))
+        _shuffle(places[end - count : end], random)
 
 
 def _shuffle(values: Ints, random: np.random.Generator) -> None:

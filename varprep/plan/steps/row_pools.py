@@ -67,13 +67,16 @@ def pools_of(rows: Rows, lengths: Ints, width: int, request: Request, wanted: in
         wanted -= len(taken)
 
 
-def stretches_of(rows: Rows, lengths: Ints, width: int, request: Request, fewest: int) -> Iterator[RowPool]:
-    """The rows in order, as at least so many pools. No piece moves far."""
-    parts = max(fewest, min(len(rows.order) // _POOL_PIECES, len(rows) // _POOL_ROWS))
-    for number, (start, stop) in enumerate(pairwise(part * len(rows) // parts for part in range(parts + 1))):
-        some = rows.slice(start, stop)
-        repacker = Repacker(lengths[some.order], width, request.max_per_row, len(rows.order))
-        yield RowPool(Rows(np.array(some.order), np.array(some.ends)), repacker, 1, request.seed, number)
+def pools_within(rows: Rows, stretch_ends: Ints, lengths: Ints, width: int, request: Request) -> Iterator[RowPool]:
+    """The rows in order, as pools. No pool reaches over the end of a stretch, which is given in rows."""
+    numbers = count()
+    for first, last in pairwise([0, *stretch_ends.tolist()]):
+        pieces = int(rows.ends[last - 1] - (rows.ends[first - 1] if first else 0))
+        parts = max(1, min(pieces // _POOL_PIECES, (last - first) // _POOL_ROWS))
+        for start, stop in pairwise(first + part * (last - first) // parts for part in range(parts + 1)):
+            some = rows.slice(start, stop)
+            repacker = Repacker(lengths[some.order], width, request.max_per_row, len(rows.order))
+            yield RowPool(Rows(np.array(some.order), np.array(some.ends)), repacker, 1, request.seed, next(numbers))
 
 
 def _row_numbers(rows: int, pieces: int, request: Request) -> Iterator[tuple[Ints, int]]:

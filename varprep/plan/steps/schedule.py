@@ -20,13 +20,11 @@ from varprep.plan.memory import require_scratch
 from varprep.plan.rows import Rows
 from varprep.plan.steps.arranging import arrange, step_widths
 from varprep.plan.steps.request import Request
-from varprep.plan.steps.row_pools import Repack, RowPool, one_by_one, pools_of, stretches_of
+from varprep.plan.steps.row_pools import Repack, RowPool, one_by_one, pools_of, pools_within
 from varprep.plan.steps.spreading import spread
 
 MOST_EPOCHS = 10_000
 _COSTLY_SPREAD = 1.1
-_FEWEST_ROWS = 16
-"""Rows that trade pieces in a drawn run, at least."""
 _ENTRY_BYTES, _ROW_BYTES = 32, 48
 """What planning, describing and writing a run keep in scratch files, for each stored piece and each row."""
 
@@ -118,45 +116,39 @@ def plan_run(
             f"{sizes.rows(full_epochs + 1) - sizes.rows(full_epochs):,} rows"
         )
     return _arranged(
-        Run(run, epochs, None, len(run) // size, full_epochs, is_spread, notes, warnings), lengths, request
+        Run(run, epochs, None, len(run) // size, full_epochs, is_spread, notes, warnings), epochs, lengths, request
     )
 
 
 def run_of_rows(
-    rows: Rows,
-    lengths: Ints,
-    width: int,
-    request: Request,
-    repack: Repack,
-    epochs: float,
-    passes: float,
-    *,
-    in_turn: bool,
+    rows: Rows, stretch_ends: Ints | None, lengths: Ints, width: int, request: Request, repack: Repack, epochs: float
 ) -> Run:
-    """The run whose steps these rows fill. They hold so many epochs, and up to so many passes over a source.
+    """The run of so many epochs whose steps these rows fill. They are in a random order already, if that is wanted.
 
-    Rows that are `in_turn` are in a random order already, in which each pass follows the one before. Others are
-    shuffled within each epoch.
+    Pieces are repacked, and rows sorted into buckets, only within the stretches that end at these numbers of pieces.
     """
-    stretches = max(min(math.ceil(passes), len(rows) // _FEWEST_ROWS), 1)
+    row_ends = np.array([len(rows)])
+    if stretch_ends is not None:
+        row_ends = np.unique(np.searchsorted(rows.ends, stretch_ends[stretch_ends > 0]) + 1)
     if request.repack:
-        with contextlib.closing(repack(stretches_of(rows, lengths, width, request, stretches))) as parts:
+        with contextlib.closing(repack(pools_within(rows, row_ends, lengths, width, request))) as parts:
             empty = Rows(large.zeros(len(rows.order)), large.zeros(len(rows)))
             rows = _fill(empty, parts, lengths, dataclasses.replace(request, tokens=None))
-    elif request.shuffle and not in_turn:
-        order, rng = large.arange(len(rows)), generator(request.seed, "rows")
-        for stretch in np.array_split(order, max(min(round(epochs), stretches), 1)):
-            rng.shuffle(stretch)
-        rows = rows.take(order)
-    rows = Rows(large.copy(rows.order), large.copy(rows.ends))  # they are arranged in place
+    elif request.shuffle:
+        rows = Rows(large.copy(rows.order), large.copy(rows.ends))  # they are arranged in place
+    begins_stretch = large.zeros(len(rows), bool)
+    if request.buckets:
+        begins_stretch[row_ends[:-1]] = True
     per_row = round(epochs, 2) / len(rows)
     numbers = large.compute(lambda row: (row * per_row).astype(np.int32), large.arange(len(rows)))
-    return _arranged(Run(rows, numbers, None, len(rows) // request.step_rows, 0, False, [], []), lengths, request)
+    run = Run(rows, numbers, None, len(rows) // request.step_rows, 0, False, [], [])
+    return _arranged(run, large.cumsum(begins_stretch), lengths, request)
 
 
-def _arranged(run: Run, lengths: Ints, request: Request) -> Run:
+def _arranged(run: Run, parts: Ints, lengths: Ints, request: Request) -> Run:
+    """`parts` has a rising number for each row. Rows move only within a part, and take their numbers along."""
     if request.shuffle:
-        arrange(run.rows, run.epochs, lengths, request)
+        arrange(run.rows, parts, lengths, request)
     elif request.balance_steps > 1:
         run.warnings.append(f"--balance-steps {request.balance_steps} does nothing while the order is kept")
     return dataclasses.replace(run, widths=step_widths(run.rows, lengths, request)) if request.buckets else run

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import json
-import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -12,17 +11,20 @@ import numpy as np
 from varprep.base import digests, large, words
 from varprep.base.arrays import Ints
 from varprep.errors import UsageError, VarprepError
-from varprep.model.channels import WEIGHTS
-from varprep.model.contents import SKIPPED_FILE, Contents, Split
-from varprep.model.grown_files import overlapping, with_prefix_digests
+from varprep.model.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Contents, Split
+from varprep.model.grown_files import with_example_digests
 from varprep.model.ledger import Ledger
-from varprep.model.manifest import TRAIN, VALIDATION, InputFile, Manifest, Part
-from varprep.model.sources import Numbering
+from varprep.model.manifest import TRAIN, VALIDATION, InputFile, Manifest, Part, Source
+from varprep.model.sources import Numbering, with_settings
 from varprep.options.declare import flag_name
+from varprep.stages.join.file_versions import earlier_versions, is_raw, name_of, only_new_records
 from varprep.transforms.merging import join
+from varprep.transforms.vocabularies import Vocabulary, ids_agree
 
-_MAY_DIFFER = ("tokenizer", "revision", "chat_template", "validation_input", "accelerator")
-"""Options that name files, or change no id. What those files held is compared instead."""
+_SHAPING_ANSWERS = ("train_on", "system", "prompt_format", "completion_format", "as_chat", "template_arg")
+"""The options that decide how a prompt and its answer become an example. They mean nothing for text or ids."""
+_NAMING_FILES = ("tokenizer", "revision", "chat_template", "validation_input", "accelerator")
+"""The only options in which the parts of one `tokenize` may differ. What those files held is compared instead."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,121 +37,132 @@ class _Placed:
 
 
 def join_examples(datasets: Sequence[Contents]) -> Contents:
-    """The examples that one `tokenize` of all the inputs would give. A curated store keeps what it has."""
+    """The examples that one `tokenize` of all the inputs would give. A curated store keeps what it has.
+
+    Curated stores come first, so that a later `dedup` removes the new copies.
+    """
+    datasets = sorted(datasets, key=lambda dataset: is_raw(dataset.manifest))
     for dataset in datasets:
         _check_alike(datasets[0], dataset)
-    placed, inputs = _of_parts(datasets) if any(d.manifest.part for d in datasets) else _of_wholes(datasets)
-    first, manifests = placed[0].dataset, [dataset.manifest for dataset in datasets]
-    is_raw = all(_is_raw(other) for other in manifests)
-    values = sorted({source.value for other in manifests for source in other.sources if source.value is not None})
-    if not is_raw:  # the sources that a store has keep their numbers
-        values = list(dict.fromkeys(s.value for other in manifests for s in other.sources if s.value is not None))
-    origin = dataclasses.replace(first.manifest.sources[0], key="")
+    widest = max(datasets, key=lambda dataset: dataset.manifest.tokenizer.vocab_size)
+    are_parts, all_raw = bool(datasets[0].manifest.part), is_raw(datasets[0].manifest)
+    placed, inputs, origin = _of_parts(datasets) if are_parts else _of_wholes(datasets)
+    first, manifests = placed[0].dataset.manifest, [dataset.manifest for dataset in datasets]
+    values = list(dict.fromkeys(s.value for other in manifests for s in other.sources if s.value is not None))
+    if all_raw:  # otherwise the sources that a store has keep their numbers
+        values.sort()
+    origin = dataclasses.replace(origin, key="")
     sources = tuple(dataclasses.replace(origin, name=value, value=value, shares_files=True) for value in values)
     later = [stage for other in manifests for stage in other.stages[1:] if stage.name != "join"]
+    with_examples = [dataset.manifest for dataset in datasets if dataset.splits]
     manifest = dataclasses.replace(
-        first.manifest,
+        first,
+        tokenizer=widest.manifest.tokenizer,
         sources=sources or (origin,),
         sort=None,
-        kept_columns=next(other.kept_columns for other in manifests if other.splits),
-        kind=next((other.kind for other in manifests if other.has_mask and other.splits), first.manifest.kind),
-        extra_channels=(*first.manifest.token_columns, *[WEIGHTS] * any(other.has_weights for other in manifests)),
-        stages=(*first.manifest.stages[:1], *later),
+        kept_columns=with_examples[0].kept_columns,
+        kind=next((other.kind for other in with_examples if other.has_mask), first.kind),
+        stages=(*first.stages[:1], *later),
         inputs=tuple(inputs),
         part=None,
     )
-    splits, examples = {}, 0
-    # A raw dataset's validation examples are numbered after all of train. A curated one's lie among its train's.
-    firsts = itertools.accumulate((_example_numbers(dataset) for dataset in datasets), initial=0)
-    shifts = dict(zip(map(id, datasets), firsts, strict=False))
-    for name in (TRAIN, VALIDATION):
-        renumbered = []
-        for each in (each for each in placed if name in each.dataset.splits):
-            own = each.dataset.splits[name].pieces
-            shift = examples - int(own.example[0]) if is_raw else shifts[id(each.dataset)]
-            renumbered.append(_renumbered(each, name, shift, values))
-            examples += len(own)
-        if renumbered:
-            splits[name] = join(renumbered, manifest)
-    if is_raw:
+    if any(other.has_weights for other in manifests):
+        manifest = manifest.with_weights()
+    splits = _splits(placed, manifest, values, all_raw=all_raw)
+    if are_parts:
         manifest = dataclasses.replace(
-            manifest, inputs=with_prefix_digests(inputs, [s.pieces for s in splits.values()])
+            manifest, inputs=with_example_digests(inputs, [split.pieces for split in splits.values()])
         )
     of_empty_parts = sum((other.part.ledger for other in manifests if other.part), Ledger())
     splits[TRAIN] = splits[TRAIN].replace(ledger=splits[TRAIN].ledger + of_empty_parts)
-    skipped = b"".join(map(_skipped, placed))
-    joined = Contents(
-        manifest,
-        splits,
-        {
-            **{path: data for dataset in reversed(datasets) for path, data in dataset.attachments.items()},
-            **({SKIPPED_FILE: skipped} if skipped else {}),
-        },
-        tuple(path for dataset in datasets for path in dataset.read_from),
-    )
-    read = splits[TRAIN].ledger.kept
-    return joined.noting(
-        f"joined {words.counted(len(datasets), 'part' if manifests[0].part else 'dataset')} into "
+    attachments = {path: data for dataset in reversed(datasets) for path, data in dataset.attachments.items()}
+    attachments |= {path: data for path, data in widest.attachments.items() if path.startswith(TOKENIZER_FOLDER)}
+    if skipped := b"".join(map(_skipped, placed)):
+        attachments[SKIPPED_FILE] = skipped
+    joined = Contents(manifest, splits, attachments, tuple(path for dataset in datasets for path in dataset.read_from))
+    held = splits[TRAIN].ledger.kept
+    joined = joined.noting(
+        f"joined {words.counted(len(datasets), 'part' if are_parts else 'dataset')} into "
         f"{words.counted(len(values), 'source') if values else 'one source'}: "
-        f"{words.counted(read.examples, 'example')} of {words.counted(read.tokens, 'token')}"
+        f"{words.counted(held.examples, 'example')} of {words.counted(held.tokens, 'token')}"
     )
+    if known := sum(map(_examples_read, datasets)) - sum(_examples_read(each.dataset) for each in placed):
+        joined = joined.noting(f"left out {words.counted(known, 'example')} that an earlier version of their file gave")
+    return joined
 
 
-def _name(dataset: Contents) -> str:
-    return dataset.location or dataset.manifest.sources[0].name
+def _splits(placed: Sequence[_Placed], manifest: Manifest, values: Sequence[str], *, all_raw: bool) -> dict[str, Split]:
+    """A raw dataset's validation examples are numbered after all of train. A curated one's lie among its train's."""
+    firsts = list(itertools.accumulate((_examples_read(each.dataset) for each in placed), initial=0))
+    splits, examples = {}, 0
+    for name in (TRAIN, VALIDATION):
+        renumbered = []
+        for each, first in zip(placed, firsts, strict=False):
+            if (split := each.dataset.splits.get(name)) is None:
+                continue
+            shift = examples - int(split.pieces.example[0]) if all_raw and len(split) else first
+            renumbered.append(_renumbered(each, name, shift, values))
+            examples += len(split)
+        if renumbered:
+            splits[name] = join(renumbered, manifest)
+    return splits
 
 
-def _is_raw(manifest: Manifest) -> bool:
-    """Whether its examples are all that were read, in that order."""
-    return all(stage.name in ("tokenize", "join") for stage in manifest.stages)
-
-
-def _example_numbers(dataset: Contents) -> int:
+def _examples_read(dataset: Contents) -> int:
     return sum(split.ledger.read.examples for split in dataset.splits.values())
 
 
 def _check_alike(first: Contents, other: Contents) -> None:
     if any(stage.name == "mix" for stage in other.manifest.stages):
         raise UsageError(
-            f"{_name(other)} was mixed from several datasets. Join the new files to one of those and mix again, "
+            f"{name_of(other)} was mixed from several datasets. Join the new files to one of those and mix again, "
             "or add them as a source of their own with `varprep mix`."
         )
-    if difference := _difference(first.manifest, other.manifest):
+    difference = _difference(first.manifest, other.manifest, have_examples=bool(first.splits and other.splits))
+    if not ids_agree(Vocabulary.of(first), Vocabulary.of(other)):
+        difference = "it has another tokenizer"
+    if difference:
         raise VarprepError(
-            f"{_name(other)} doesn't belong with {_name(first)}: {difference}. Tokenize it as the others were, "
+            f"{name_of(other)} doesn't belong with {name_of(first)}: {difference}. Tokenize it as the others were, "
             "or keep it a source of its own with `varprep mix`."
         )
 
 
-def _difference(first: Manifest, other: Manifest) -> str | None:
+def _difference(first: Manifest, other: Manifest, *, have_examples: bool) -> str | None:
     ours, theirs = first.sources[0], other.sources[0]
-    if first.tokenizer.digest != other.tokenizer.digest:
-        return "it has another tokenizer"
-    for name in ours.options.keys() & theirs.options.keys():
-        if ours.options[name] != theirs.options[name] and name not in _MAY_DIFFER:
-            return f"its {flag_name(name)} differs"
-    has_other_columns = first.kept_columns != other.kept_columns and bool(first.splits and other.splits)
+    if bool(first.part) != bool(other.part):
+        return "only one of them is a --part, so join the parts first"
+    has_other_columns = first.kept_columns != other.kept_columns and have_examples
     if has_other_columns or (ours.shape, first.token_columns) != (theirs.shape, other.token_columns):
         return "its records have another shape or other columns"
-    if ours.encoder != theirs.encoder or _special_ids(first) != _special_ids(other):
+    must_agree = ["source_column"]
+    if first.part:
+        must_agree = [name for name in ours.options if name not in _NAMING_FILES]
+    elif ours.shape not in ("text", "tokenized"):
+        must_agree += _SHAPING_ANSWERS
+    for name in must_agree:
+        if (ours.options.get(name) or None) != (theirs.options.get(name) or None):
+            given, wanted = (source.options.get(name) or "not given" for source in (theirs, ours))
+            return f"its {flag_name(name)} is {given}, where the other's is {wanted}"
+    if ours.encoder.get("template") != theirs.encoder.get("template") or _special_ids(first) != _special_ids(other):
         return "its template or its special tokens differ"
     if first.part and other.part and first.part.whole != other.part.whole:
         return "it is a part of other inputs, or of another number of parts"
-    return None if bool(first.part) == bool(other.part) else "only one of them is a --part, so join the parts first"
+    return None
 
 
 def _special_ids(manifest: Manifest) -> tuple[int | None, ...]:
     return manifest.tokenizer.bos_id, manifest.tokenizer.eos_id, manifest.tokenizer.pad_id
 
 
-def _of_parts(datasets: Sequence[Contents]) -> tuple[list[_Placed], list[InputFile]]:
+def _of_parts(datasets: Sequence[Contents]) -> tuple[list[_Placed], list[InputFile], Source]:
     by_index: dict[int, tuple[Contents, Part]] = {}
     for dataset in datasets:
         part = dataset.manifest.part
         assert part is not None
         if part.index in by_index:
             raise VarprepError(
-                f"{_name(by_index[part.index][0])} and {_name(dataset)} are both part {part.index}/{part.count}. "
+                f"{name_of(by_index[part.index][0])} and {name_of(dataset)} are both part {part.index}/{part.count}. "
                 "Leave one out."
             )
         by_index[part.index] = dataset, part
@@ -169,61 +182,48 @@ def _of_parts(datasets: Sequence[Contents]) -> tuple[list[_Placed], list[InputFi
             earlier, sample = first_reader.setdefault(share.file, (dataset, share.sample))
             if sample != share.sample:
                 raise VarprepError(
-                    f"{inputs[share.file].name} changed between {_name(earlier)} and {_name(dataset)}, so some records "
-                    "would be lost and others trained twice. Tokenize all the parts from one version of it."
+                    f"{inputs[share.file].name} changed between {name_of(earlier)} and {name_of(dataset)}, so some "
+                    "records would be lost and others trained twice. Tokenize all the parts from one version of it."
                 )
             lines[share.file] += share.lines
             blocks[share.file] += share.digests
             inputs[share.file] = dataset.manifest.inputs[share.file]
-    return placed, [
-        dataclasses.replace(entry, digest=digests.of_values(blocks[file]), lines=int(lines[file]))
+    records = np.sum([[entry.records or 0 for entry in dataset.manifest.inputs] for dataset in datasets], axis=0)
+    inputs = [
+        dataclasses.replace(
+            entry, digest=digests.of_values(blocks[file]), lines=int(lines[file]), records=int(records[file])
+        )
         for file, entry in enumerate(inputs)
     ]
+    return placed, inputs, placed[0].dataset.manifest.sources[0]
 
 
-def _of_wholes(datasets: Sequence[Contents]) -> tuple[list[_Placed], list[InputFile]]:
-    holders: dict[str, Contents] = {}
-    for dataset in datasets:
-        own = {entry.digest: entry for entry in dataset.manifest.inputs if entry.digest != digests.of_values([])}
-        for digest in own.keys() & holders.keys():
-            raise VarprepError(
-                f"{_name(holders[digest])} and {_name(dataset)} both hold {own[digest].name}, which would be trained "
-                "twice. Tokenize only the new files."
-            )
-        holders |= dict.fromkeys(own, dataset)
-    for old, new in itertools.combinations(datasets, 2):
-        _check_not_grown(old, new)
-    inputs = [entry for dataset in datasets for entry in dataset.manifest.inputs]
-    order = np.argsort([entry.split != TRAIN for entry in inputs], kind="stable")
-    numbers = np.split(np.argsort(order), np.cumsum([len(dataset.manifest.inputs) for dataset in datasets])[:-1])
-    placed = [_Placed(dataset, files, np.zeros_like(files)) for dataset, files in zip(datasets, numbers, strict=True)]
-    return placed, [inputs[number] for number in order.tolist()]
-
-
-def _check_not_grown(first: Contents, second: Contents) -> None:
-    """Refuse a file and its longer self, unless the lines that both have were filtered out of the longer."""
-    if not (pair := overlapping(*(_with_prefixes(dataset) for dataset in (first, second)))):
-        return
-    (old, earlier), (new, later) = sorted(zip((first, second), pair, strict=True), key=lambda each: each[1].lines or 0)
-    file = [entry.digest for entry in new.manifest.inputs].index(later.digest)
-    lines = earlier.lines or max(int(split.pieces.line.max()) for split in old.splits.values())
-    tables = (split.pieces for split in new.splits.values())
-    if any(large.total(lambda some: (some.file == file) & (some.line <= lines), pieces) for pieces in tables):
-        name = later.name.replace("'", "''")
-        condition = f"line > {lines}" + (f" or file != '{name}'" if len(new.manifest.inputs) > 1 else "")
-        raise VarprepError(
-            f"{later.name} in {_name(new)} begins with the records of {earlier.name} in {_name(old)}, which would be "
-            f"trained twice. Add only the new ones: varprep filter {shlex.quote(_name(new))} --where "
-            f"{shlex.quote(condition)} | varprep join {shlex.quote(_name(old))} - -o OUT"
-        )
-
-
-def _with_prefixes(dataset: Contents) -> Sequence[InputFile]:
-    """Formats 1 and 2 don't record how each file begins."""
-    inputs = dataset.manifest.inputs
-    if any(entry.prefixes for entry in inputs) or not _is_raw(dataset.manifest):
-        return inputs
-    return with_prefix_digests(inputs, [split.pieces for split in dataset.splits.values()])
+def _of_wholes(datasets: Sequence[Contents]) -> tuple[list[_Placed], list[InputFile], Source]:
+    """A file that several hold is listed once, in its first place and as its longest version has it."""
+    earlier = earlier_versions(datasets)
+    later = {(old.dataset, old.file): (new.dataset, new.file) for new, old in earlier.items()}
+    longest = {}
+    for number, dataset in enumerate(datasets):
+        for file in range(len(dataset.manifest.inputs)):
+            version = number, file
+            while version in later:
+                version = later[version]
+            longest[number, file] = version
+    entries = {(number, file): datasets[number].manifest.inputs[file] for number, file in longest.values()}
+    listed = sorted(entries, key=lambda version: entries[version].split != TRAIN)
+    places = {version: place for place, version in enumerate(listed)}
+    source, settings, inputs = datasets[0].manifest.sources[0], {}, []
+    for number, file in listed:
+        entry = entries[number, file]
+        if number and (number, entry.settings) not in settings:
+            own = datasets[number].manifest.sources[0].all_settings[entry.settings]
+            source, settings[number, entry.settings] = with_settings(source, own)
+        inputs.append(dataclasses.replace(entry, settings=settings.get((number, entry.settings), entry.settings)))
+    placed = []
+    for number, dataset in enumerate(datasets):
+        files = np.array([places[longest[number, file]] for file in range(len(dataset.manifest.inputs))])
+        placed.append(_Placed(only_new_records(datasets, number, earlier), files, np.zeros_like(files)))
+    return placed, inputs, source
 
 
 def _renumbered(placed: _Placed, name: str, shift: int, values: Sequence[str]) -> Split:

@@ -1,39 +1,68 @@
-"""The accounts of a joined run: each record counts once, and no phase repeats what it should have left."""
+"""The ledger of a joined run, in which each record counts once."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-
-import numpy as np
+from collections.abc import Sequence
 
 from varprep.base import large
 from varprep.model.contents import Contents, Split
 from varprep.model.distinct import each_token_once
 from varprep.model.ledger import FILTERED, Count, Ledger
-from varprep.model.manifest import Phase, Source
-from varprep.model.passes import passes_of
+from varprep.model.pieces import Pieces
 from varprep.model.sources import Numbering
+from varprep.plan.rows import Rows
 
 
 def joined_ledger(train: Split, runs: Sequence[tuple[Contents, Numbering]], sources: int) -> Ledger:
     """For each source, the ledger of the run that kept the most of it. Each phase keeps its own in `selection`."""
-    offered: list[list[Ledger]] = [[] for _ in range(sources)]
-    unowned: list[Ledger] = []
-    for run, numbering in runs:
-        ledger, numbers = run.train.ledger, numbering.sources.tolist()
-        for number, own in zip(numbers, ledger.by_source(len(numbers)), strict=True):
-            offered[number].append(own)
-        rest = ledger.replace_sources([Ledger()] * len(numbers))
-        rest = Ledger(records=rest.records, skipped=rest.skipped, read=rest.read, cut=rest.cut, dropped=rest.dropped)
-        unowned += [rest] if rest not in unowned and not rest.kept else []
-    stored, distinct, ledgers = train.stored_counts(), each_token_once(train.pieces).counts(), {}
+    offered: list[list[tuple[Ledger, int]]] = [[] for _ in range(sources)]
+    for place, (run, numbering) in enumerate(runs):
+        numbers = numbering.sources.tolist()
+        for number, own in zip(numbers, run.train.ledger.by_source(len(numbers)), strict=True):
+            offered[number].append((own, place))
+    distinct = each_token_once(train.pieces)
+    stored, held_counts = train.stored_counts(), distinct.counts()
+    splitting = _splitting(distinct, sources)
+    ledgers, chosen_runs = {}, set()
     for number, candidates in enumerate(offered):
-        held = distinct.get(number, Count())
-        whole = (
-            dataclasses.replace(each, copied=Count(), unused=Count()) for each in candidates if each.stored or not held
-        )
-        ledger = _holding(max(whole, key=lambda each: each.kept.tokens, default=Ledger()), held)
+        held = held_counts.get(number, Count())
+        whole = [
+            (dataclasses.replace(each, copied=Count(), unused=Count()), place)
+            for each, place in candidates
+            if each.stored or not held
+        ]
+        ledger, place = max(whole, key=lambda each: (each[0].kept.tokens, each[1]), default=(Ledger(), 0))
+        chosen_runs.add(place)
+        # Each phase splits examples in its own way, so the pieces that count are those that the run holds.
+        split = splitting[number]
+        ledger = _holding(dataclasses.replace(ledger, split=split.split, extra_pieces=split.extra_pieces), held)
         ledgers[number] = ledger.as_run(stored.get(number, Count()), held)
+    unowned: list[Ledger] = []
+    for place in sorted(chosen_runs):
+        if (rest := _of_no_source(runs[place][0])) not in unowned:
+            unowned.append(rest)
     return Ledger.of_sources(ledgers) + Ledger.sum(unowned)
+
+
+def _splitting(pieces: Pieces, sources: int) -> list[Ledger]:
+    """How each source's examples are split among these pieces, which are sorted by source and example."""
+    examples = Rows(large.arange(len(pieces)), large.run_ends(pieces.source, pieces.example))
+    is_split = large.compute(lambda count: count > 1, examples.counts)
+    source = large.compute(lambda ends: pieces.source[ends - 1], examples.ends)
+    split_examples = large.bincount(source, sources, is_split).tolist()
+    parts = pieces.counts(large.repeat(is_split, examples.counts))
+    ledgers = [Ledger()] * sources
+    for number, count in parts.items():
+        whole = split_examples[number]
+        ledgers[number] = Ledger(split=dataclasses.replace(count, examples=whole), extra_pieces=count.examples - whole)
+    return ledgers
+
+
+def _of_no_source(run: Contents) -> Ledger:
+    """Records that gave no example, and in formats 1 and 2 all that was cut, dropped or held out."""
+    rest = run.train.ledger.replace_sources([Ledger()] * len(run.manifest.sources))
+    gone = Ledger(skipped=rest.skipped, cut=rest.cut, dropped=rest.dropped, held_out=rest.held_out)
+    read = Count() - gone.kept
+    return dataclasses.replace(gone, read=read, records=read.examples + sum(gone.skipped.values()))
 
 
 def _holding(ledger: Ledger, held: Count) -> Ledger:
@@ -50,33 +79,3 @@ def _holding(ledger: Ledger, held: Count) -> Ledger:
     cut = ledger.cut - Count(0, excess.tokens, excess.trained).at_most(ledger.cut)
     cut = dataclasses.replace(cut, examples=min(cut.examples, cut.tokens))
     return dataclasses.replace(ledger, dropped={reason: count for reason, count in dropped.items() if count}, cut=cut)
-
-
-def unplanned_phases(joined: Contents) -> Iterator[tuple[Phase, Source]]:
-    """Each phase that was not planned after those before it, and repeats a source's tokens while others wait."""
-    manifest, train = joined.manifest, joined.train
-    doubtful = [phase for number, phase in enumerate(manifest.phases) if not _follows(phase, manifest.phases[:number])]
-    if not doubtful:
-        return
-    uneven = [number for number, passes in enumerate(passes_of(joined, with_skipped=True)) if passes.is_uneven]
-    assert train.rows is not None
-    for phase in doubtful if uneven else ():
-        entries = train.entries(phase.rows.start, phase.rows.stop)
-        own, before = train.rows.order[entries], large.take(train.pieces.hash, train.rows.order[: entries.start])
-        repeats = large.isin(large.take(train.pieces.hash, own), before)
-        sources = np.intersect1d(large.unique(large.take(train.pieces.source, own[repeats])), uneven)
-        if len(sources):
-            yield phase, manifest.sources[sources[0]]
-
-
-def _follows(phase: Phase, earlier: Sequence[Phase]) -> bool:
-    """Whether every earlier phase is of its own run, or was in its history."""
-
-    def is_counted(other: Phase) -> bool:
-        steps = range(other.origin_step, other.origin_step + other.steps)
-        covered = (
-            range(max(start, steps.start), min(stop, steps.stop)) for o, start, stop in phase.after if o == other.origin
-        )
-        return other.origin == phase.origin or sum(map(len, covered)) == len(steps)
-
-    return all(map(is_counted, earlier))

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,12 +22,13 @@ from varprep.model.sources import Numbering, SourceList
 from varprep.options.stages import JoinOptions
 from varprep.options.steps import StepRange
 from varprep.plan.rows import Rows
-from varprep.stages.join.ledgers import joined_ledger, unplanned_phases
+from varprep.stages.join.ledgers import joined_ledger
+from varprep.stages.join.repeats import unplanned_phases
 from varprep.targets import TARGETS, rendering_of
 from varprep.transforms import merging, packing
 from varprep.transforms.planner import continuing
 from varprep.transforms.planner.earlier import EarlierRun
-from varprep.transforms.summary import repeat_warnings, run_source_lines
+from varprep.transforms.summary import run_source_lines, with_repeat_warnings
 
 _ANY_STEP_SIZE, _ANY_PACKED_WIDTH = ("hf",), ("hf", "trl")
 _MUST_AGREE = ("target", "loss_weights", "source_ids")
@@ -81,9 +83,7 @@ def join_runs(runs: Sequence[Contents], options: JoinOptions) -> Contents:
     train = train.replace(ledger=joined_ledger(train, list(zip(runs, numberings, strict=True)), len(known.sources)))
     joined = merging.gathered(runs, common.replace(manifest=manifest), {TRAIN: train})
     joined = _with_passes(_with_validation(_with_history(joined, parts), validating))
-    if not options.allow_repeats:
-        _check_repeats(joined)
-    return _summary(joined)
+    return _summary(_with_repeats_checked(joined, are_allowed=options.allow_repeats))
 
 
 def _chosen(manifest: Manifest, given: StepRange, name: str, numbering: Numbering) -> Iterator[tuple[int, Phase]]:
@@ -108,9 +108,21 @@ def _chosen(manifest: Manifest, given: StepRange, name: str, numbering: Numberin
                 origin_step=phase.origin_step + first - phase.first_step,
                 stages=phase.stages or manifest.stages,
                 selection=selection,
-                after=phase.after if phase.name else tuple((s.origin, s.start, s.stop) for s in manifest.history),
+                after=_planned_after(manifest, number),
             ),
         )
+
+
+def _planned_after(run: Manifest, number: int) -> tuple[tuple[str, int, int], ...]:
+    """The steps that a phase of a run is known to follow. The phases of a joined run were checked when it was made."""
+    if not run.phases[number].name:
+        return tuple((steps.origin, steps.start, steps.stop) for steps in run.history)
+    return _following(run.phases[number], run.phases[:number]).after
+
+
+def _following(phase: Phase, earlier: Sequence[Phase]) -> Phase:
+    steps = ((other.origin, other.origin_step, other.origin_step + other.steps) for other in earlier)
+    return dataclasses.replace(phase, after=tuple(dict.fromkeys([*phase.after, *steps])))
 
 
 def _in_sequence(phases: Sequence[Phase]) -> tuple[Phase, ...]:
@@ -251,7 +263,8 @@ def _with_history(joined: Contents, parts: Sequence[_Part]) -> Contents:
             skipped += continuing.steps_of(earlier, gap, files) if first > reached else ()
             reached = max(reached, first + count)
     skipped = [dataclasses.replace(steps, skipped=True) for steps in skipped]
-    remembered = continuing.united([*skipped, *(steps for part in parts for steps in part.run.manifest.history)], files)
+    before = [continuing.history_before(part.run.manifest, part.phase.first_step + part.phase.steps) for part in parts]
+    remembered = continuing.united(itertools.chain(skipped, *before), files)
     left = [rest for steps in remembered for rest in continuing.without(steps, held[steps.origin], files)]
     return with_files(joined.declaring(history=tuple(left)), files)
 
@@ -270,12 +283,19 @@ def _with_passes(joined: Contents) -> Contents:
     return joined.declaring(sources=sources, run=run)
 
 
-def _check_repeats(joined: Contents) -> None:
+def _with_repeats_checked(joined: Contents, *, are_allowed: bool) -> Contents:
+    """A phase whose repeats are allowed counts from now on as planned after those before it."""
+    phases, run = list(joined.manifest.phases), joined.manifest.run
+    assert run is not None
     for phase, source in unplanned_phases(joined):
-        raise VarprepError(
-            f"{phase.name} trains tokens of {source.name} that an earlier part has trained, while others still wait. "
-            "Plan it with --after the earlier parts, or pass --allow-repeats if you mean it."
-        )
+        if not are_allowed:
+            raise VarprepError(
+                f"{phase.name} trains tokens of {source.name} that an earlier part has trained, while others still "
+                "wait. Plan it with --after the earlier parts, or pass --allow-repeats if you mean it."
+            )
+        number = phases.index(phase)
+        phases[number] = dataclasses.replace(_following(phase, phases[:number]), may_repeat=True)
+    return joined.declaring(run=dataclasses.replace(run, joined=tuple(phases)))
 
 
 def described(phase: Phase) -> str:
@@ -302,4 +322,4 @@ def _summary(joined: Contents) -> Contents:
     )
     if skipped := sum(steps.stop - steps.start for steps in manifest.history if steps.skipped):
         joined = joined.noting(f"left out {words.counted(skipped, 'step')}, whose data --after will count as spent")
-    return repeat_warnings(joined)
+    return with_repeat_warnings(joined)

@@ -17,7 +17,7 @@ from varprep.encode.tokenizer.loading import Tokenizer, load_tokenizer
 from varprep.errors import VarprepError
 from varprep.model import privacy
 from varprep.model.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Contents
-from varprep.model.grown_files import with_prefix_digests
+from varprep.model.grown_files import with_example_digests
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import TRAIN, InputFile, Manifest, Part, PartOfFile, Source, TokenizerFacts
 from varprep.options.encoding import EncodeOptions
@@ -185,10 +185,11 @@ def _contents(
             size=source.size,
             format=source.options.format,
             lines=collector.lines[file],
+            records=collector.records[file],
         )
         for file, (source, read) in enumerate(zip(collector.sources, collector.digests, strict=True))
     )
-    inputs = with_prefix_digests(inputs, [split.pieces for split in splits.values()])
+    inputs = with_example_digests(inputs, [split.pieces for split in splits.values()])
     manifest = dataclasses.replace(collector.manifest, kind=kind, inputs=inputs, part=part)
     attachments = {TOKENIZER_FOLDER + name: data for name, data in tokenizer.files.items()}
     if collector.skipped:

@@ -10,7 +10,6 @@ from varprep.base.arrays import Ints
 from varprep.errors import VarprepError
 from varprep.model.contents import Contents, Split
 from varprep.model.ledger import Ledger
-from varprep.model.manifest import Manifest
 from varprep.model.pieces import Pieces
 from varprep.transforms.summary import source_lines
 
@@ -22,7 +21,7 @@ def by_source_column(contents: Contents, column: str, *, keeps_it: bool) -> Cont
     manifest, found = contents.manifest, set[str]()
     for split in contents.splits.values():
         for (some,) in large.each(split.pieces):
-            found |= set(_names(some, column, manifest).unique().to_pylist())
+            found |= set(_names(some, column).unique().to_pylist())
             if len(found) > MOST_SOURCES:
                 raise VarprepError(
                     f"--source-column {column} has over {MOST_SOURCES:,} different values, which is the limit. "
@@ -34,33 +33,27 @@ def by_source_column(contents: Contents, column: str, *, keeps_it: bool) -> Cont
     sources = tuple(
         dataclasses.replace(manifest.sources[0], name=name, value=name, key="", shares_files=True) for name in names
     )
-    splits = {name: _divided(split, column, names, manifest, keeps_it) for name, split in contents.splits.items()}
+    splits = {name: _divided(split, column, names, keeps_it) for name, split in contents.splits.items()}
     result = contents.replace(splits=splits).declaring(sources=sources, kept_columns=kept)
     counts = sum((split.ledger for split in splits.values()), Ledger()).by_source(len(names))
     return result.replace(manifest=result.manifest.with_source_keys()).noting(
         f"{column} names {words.counted(len(names), 'source')}",
-        *source_lines(sources, [ledger.read.tokens for ledger in counts], None, "tokens"),
+        *source_lines(sources, {"tokens": [ledger.read.tokens for ledger in counts]}),
     )
 
 
-def _names(pieces: Pieces, column: str, manifest: Manifest) -> pa.ChunkedArray:
+def _names(pieces: Pieces, column: str) -> pa.ChunkedArray:
     import pyarrow.compute as pc
 
     assert pieces.extras is not None
-    names = pc.utf8_trim_whitespace(pieces.extras[column].cast(pa.string()))
-    if (blank := pc.index(pc.equal(names.fill_null(""), ""), True).as_py()) >= 0:
-        entry = manifest.inputs[pieces.file[blank]]
-        raise VarprepError(
-            f"{entry.name} {entry.unit} {pieces.line[blank]}: {column} is empty, so it has no source. Fill it in."
-        )
-    return names
+    return pc.utf8_trim_whitespace(pieces.extras[column].cast(pa.string()))
 
 
-def _divided(split: Split, column: str, names: list[str], manifest: Manifest, keeps_it: bool) -> Split:
+def _divided(split: Split, column: str, names: list[str], keeps_it: bool) -> Split:
     import pyarrow.compute as pc
 
     def numbers(some: Pieces) -> Ints:
-        return arrow.numbers(arrow.fresh(pc.index_in(_names(some, column, manifest), pa.array(names))))
+        return arrow.numbers(arrow.fresh(pc.index_in(_names(some, column), pa.array(names))))
 
     pieces = split.pieces.replace(source=large.compute(numbers, split.pieces))
     if not keeps_it and pieces.extras is not None:

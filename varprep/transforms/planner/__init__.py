@@ -1,5 +1,10 @@
 """The one planner. `mix` only records weights; which pieces are trained is decided here, after every cut.
 
-`pool` readies the pieces, `queues` orders each source's with the least-trained first, and `drawing` takes from the
-queues. A run is `weighted`, or else whole `epochs`. `results` makes the run or the blend, and its accounts.
+`results` makes a run or a saved blend, and its accounts. Read it first. It calls on:
+
+- `continuing` and `holding_out`, for what earlier runs have trained and held out;
+- `pool`, for what is known of each source's pieces;
+- `unweighted`, which repeats the given rows for whole epochs;
+- `weighted`, which works out how much to draw. `queues` orders each source's pieces with the least-trained first,
+  `choosing` takes some amount of each queue, and `drawing` finds the amounts that fill the rows.
 """

@@ -1,5 +1,6 @@
 """`--after`: a dataset remembers what earlier runs have spent, and every later stage allows for it."""
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -11,7 +12,7 @@ from varprep.base import digests, large, words
 from varprep.errors import UsageError, VarprepError
 from varprep.model import history
 from varprep.model.contents import Contents
-from varprep.model.manifest import TRAIN, VALIDATION, EarlierSteps, Manifest
+from varprep.model.manifest import TRAIN, VALIDATION, EarlierSteps, Manifest, Phase
 from varprep.model.sources import SourceList
 from varprep.options.steps import StepRange
 from varprep.runtime.resources import Resources
@@ -25,6 +26,7 @@ def add_history(contents: Contents, after: Sequence[StepRange], resources: Resou
         return contents
     manifest, files, read_from = contents.manifest, dict(contents.attachments), contents.read_from
     earlier, known = list(manifest.history), SourceList.of(manifest.earlier_sources)
+    runs = []
     for given in after:
         run = EarlierRun.open(given, resources, functools.partial(_check, given))
         if not ids_agree(Vocabulary.of(contents), Vocabulary(run.manifest.tokenizer, run.tokenizer)):
@@ -34,18 +36,52 @@ def add_history(contents: Contents, after: Sequence[StepRange], resources: Resou
                 "Tokenize both with one."
             )
         files |= run.files
-        earlier += [*run.manifest.history, *steps_of(run, given, files)]
+        stop = given.within(sum(phase.steps for phase in run.manifest.phases)).stop
+        earlier += [*history_before(run.manifest, stop), *steps_of(run, given, files)]
         known.merge(run.manifest)
+        runs.append(run.manifest)
         read_from += run.read_from
     sources = tuple(dataclasses.replace(s, stages=(), groups=(), epochs=0, tokens=0) for s in known.sources)
     remembered = contents.declaring(history=united(earlier, files), earlier_sources=sources)
     remembered = history.with_files(remembered.replace(read_from=read_from), files)
-    if not (all(given.may_be_unrelated for given in after) or _is_related(remembered)):
+    if all(given.may_be_unrelated for given in after) or _is_related(remembered):
+        return remembered
+    return remembered.warning(*_if_unrelated(manifest, runs, ", ".join(map(str, after))))
+
+
+def _if_unrelated(manifest: Manifest, runs: Sequence[Manifest], given: str) -> list[str]:
+    """Warnings for data of which the earlier steps hold no example. Raises if they had its records with other ids."""
+    earlier = [entry for run in runs for entry in run.inputs]
+    beginnings, digests_read = {entry.prefixes[:1] for entry in earlier}, {entry.digest for entry in earlier}
+    if any(entry.prefixes and entry.prefixes[:1] in beginnings for entry in manifest.inputs):
+        return []  # those runs had these examples, and didn't reach them
+    unrelated = f"--after {given} shares no example with this data"
+    if name := next((entry.name for entry in manifest.inputs if entry.digest in digests_read), None):
         raise VarprepError(
-            f"--after {', '.join(map(str, after))} shares no example with this data. Check that it is the right run "
-            "and that both were tokenized with the same options, or drop --after."
+            f"{unrelated}, though both have {name}, which would be trained again. Tokenize it as it was for that run."
         )
-    return remembered
+    trained = {source.name for run in runs for source in run.sources if source.tokens}
+    if name := next((source.name for source in manifest.sources if source.name in trained), None):
+        raise VarprepError(
+            f"{unrelated}, though both have a source {name}. Tokenize it as it was for that run, or give it another "
+            "name if its records are new."
+        )
+    return [f"{unrelated}, so all of it counts as new. Check that it is the right run."]
+
+
+def history_before(run: Manifest, stop: int) -> list[EarlierSteps]:
+    """What a run remembers at a step: not what a `join` skipped later, nor what only later phases came after."""
+
+    def precedes(steps: EarlierSteps, phase: Phase) -> bool:
+        if steps.skipped and phase.origin == steps.origin and phase.origin_step >= steps.stop:
+            return True
+        ranges = ((low, high) for origin, low, high in phase.after if origin == steps.origin)
+        return any(low < steps.stop and steps.start < high for low, high in ranges)
+
+    def first_step_after(steps: EarlierSteps) -> int:
+        return next((phase.first_step for phase in run.phases if precedes(steps, phase)), 0)
+
+    return [steps for steps in run.history if first_step_after(steps) < stop]
 
 
 def _check(given: StepRange, run: Manifest) -> None:
@@ -77,7 +113,7 @@ def steps_of(run: EarlierRun, given: StepRange, files: dict[str, bytes]) -> Iter
         steps //= phase.step_rows
         steps += phase.origin_step
         stop, columns = start + last - first, {"hash": hashes, "start": starts, "stop": stops, "step": steps}
-        name = phase.name or str(StepRange(given.location))
+        name = str(StepRange(given.location))
         yield EarlierSteps(name, phase.origin, start, stop, history.write(files, history.TRAINED, columns), held_out)
 
 
@@ -105,6 +141,27 @@ def without(steps: EarlierSteps, ranges: Iterable[range], files: dict[str, bytes
     return parts
 
 
+def with_earlier_numbers(contents: Contents) -> Contents:
+    """With the names and numbers that earlier runs gave the sources."""
+    manifest = contents.manifest
+    if not manifest.earlier_sources:
+        return contents
+    known = SourceList.of(manifest.earlier_sources)
+    numbering, mixed = known.merge(manifest), manifest.mixture
+    if mixed:
+        mixed = dataclasses.replace(mixed, portions=tuple(map(numbering.portion, mixed.portions)))
+    splits = {name: numbering.split(split) for name, split in contents.splits.items()}
+    changes = {"sources": tuple(known.sources), "inputs": tuple(known.inputs), "mixture": mixed, "earlier_sources": ()}
+    contents = contents.replace(splits=splits).declaring(**changes)
+    absent = [source.name for n, source in enumerate(known.sources) if n not in numbering.sources]
+    if absent and any(steps.held_out for steps in manifest.history):
+        contents = contents.warning(
+            f"this run has no validation set for {words.some(absent)}, which the earlier steps had. "
+            "To keep a source's set, mix it in with the weight 0."
+        )
+    return contents
+
+
 def seed_after(seed: int, manifest: Manifest) -> int:
     """With the seed that the earlier run had, a new pass would come in the order of its first."""
     if not manifest.history:
@@ -113,5 +170,10 @@ def seed_after(seed: int, manifest: Manifest) -> int:
 
 
 def described(manifest: Manifest) -> str:
-    names = ", ".join(dict.fromkeys(steps.name for steps in manifest.history))
-    return f"after {words.counted(sum(steps.stop - steps.start for steps in manifest.history), 'step')} of {names}"
+    """Such as "after 20 steps of main"."""
+    counts = collections.Counter[bool]()
+    for steps in manifest.history:
+        counts[steps.skipped] += steps.stop - steps.start
+    names = list(dict.fromkeys(steps.name for steps in manifest.history if not steps.skipped))
+    skipped = f" and {counts[True]:,} that were skipped" if counts[True] else ""
+    return f"after {words.counted(counts[False], 'step')} of {words.some(names)}{skipped}"

@@ -1,26 +1,24 @@
 """The pieces that a blend or a run may take: each token once, and none that validation holds."""
 
 import dataclasses
+from collections.abc import Mapping
 from functools import cached_property
 
 import numpy as np
 
-from varprep.base import large, words
+from varprep.base import large
 from varprep.base.arrays import Bools, Ints, ends_of, run_sums
-from varprep.errors import VarprepError
 from varprep.model import history, mixture
 from varprep.model.contents import Contents, Split
 from varprep.model.distinct import each_token_once
-from varprep.model.ledger import IN_TRAINING, IN_VALIDATION, Count, Ledger, dropping
-from varprep.model.manifest import TRAIN, VALIDATION, Manifest
+from varprep.model.ledger import Count, Ledger
+from varprep.model.manifest import LENGTH, TRAIN
 from varprep.model.pieces import Pieces
-from varprep.model.sources import SourceList
 from varprep.plan.coverage import Counts, Spans
 from varprep.plan.mixing import Amounts
 from varprep.plan.rows import Rows
 from varprep.runtime.resources import Resources
 from varprep.transforms import packing
-from varprep.transforms.merging import join
 from varprep.transforms.planner.queues import entries_of, partial_passes
 
 _FINISHED = 0.001
@@ -75,7 +73,7 @@ class Pool:
         own = self.pieces_of(source)
         if not also_trained:
             return self.counts.part(own) if self.counts else None
-        trained = Spans.join([self._trained, also_trained])
+        trained = Spans.join([self._trained, also_trained]) if self.manifest.history else also_trained
         return history.counts_of(history.spans_of(self.pieces[own]), trained, None, self._resources.local.map)
 
     @cached_property
@@ -122,9 +120,51 @@ class Pool:
     def is_sorted_as_a_whole(self) -> bool:
         return self.manifest.sort is not None and any(stage.name == "sort" for stage in self.manifest.stages)
 
+    @property
+    def is_sorted_by_length(self) -> bool:
+        return self.manifest.sort is not None and self.manifest.sort.by == LENGTH
+
     def is_sorted(self, source: int) -> bool:
         own = any(stage.name == "sort" for stage in self.manifest.sources[source].stages)
         return self.is_sorted_as_a_whole or (own and self.manifest.sort is not None)
+
+    @cached_property
+    def shared_hashes(self) -> Ints:
+        """The hashes of the examples that several sources hold."""
+        if not self.overlapping:
+            return np.zeros(0, np.uint64)
+        # The pieces of a split example have one hash, and mostly stand together.
+        last = large.compute(lambda ends: ends - 1, large.run_ends(self.pieces.hash, self.pieces.source))
+        hashes = large.take(self.pieces.hash, last)
+        ordered = large.copy(hashes)
+        ordered.sort()
+        repeated = large.compute(lambda earlier, later: later[earlier == later], ordered[:-1], ordered[1:])
+        last = large.compute(np.extract, large.isin(hashes, repeated), last)
+        hashes, sources = large.take(self.pieces.hash, last), large.take(self.pieces.source, last)
+        once_a_source = large.take(hashes, large.first_of_each(hashes, sources))
+        return large.compute(lambda earlier, later: later[earlier == later], once_a_source[:-1], once_a_source[1:])
+
+    def is_shared(self, pieces: Pieces) -> Bools:
+        return large.isin(pieces.hash, self.shared_hashes)
+
+    def shared_spans(self, pieces: Pieces) -> Spans:
+        """The spans of those pieces whose example several sources hold."""
+        return history.spans_of(pieces.take(large.where(np.asarray, self.is_shared(pieces))))
+
+    def passes_added(self, train: Split, stored: Mapping[int, Count]) -> Amounts:
+        """How often a split trains each source's average token, also through other sources that hold it."""
+        tokens = np.zeros(self._sources)
+        for source, count in stored.items():
+            tokens[source] = count.tokens
+        if self.overlapping:
+            taken = train.entry_pieces(large.where(np.asarray, train.stored(self.is_shared(train.pieces))))
+            held = self.pieces.take(large.where(np.asarray, self.is_shared(self.pieces)))
+            in_threads = self._resources.local.map
+            counts = history.counts_of(history.spans_of(held), history.spans_of(taken), held.source, in_threads)
+            tokens -= mixture.by_source(taken, taken.length, self._sources)
+            held_tokens = mixture.by_source(held, held.length, self._sources)
+            tokens += history.passes_made(held, counts, self._sources) * held_tokens
+        return np.asarray(tokens / np.maximum(self.sizes.tokens, 1))
 
     @cached_property
     def overlapping(self) -> list[int]:
@@ -192,78 +232,11 @@ def _rejoined(pieces: Pieces) -> Pieces:
     return Pieces.join(some.extended(length).replace(trained=length - 1) for some, length in whole)
 
 
-def in_line_with_history(contents: Contents) -> Contents:
-    """With the names and numbers that earlier runs gave the sources, and with train and validation apart."""
-    return _apart(_renumbered(contents))
-
-
-def _renumbered(contents: Contents) -> Contents:
-    manifest = contents.manifest
-    if not manifest.earlier_sources:
-        return contents
-    known = SourceList.of(manifest.earlier_sources)
-    numbering, mixed = known.merge(manifest), manifest.mixture
-    if mixed:
-        mixed = dataclasses.replace(mixed, portions=tuple(map(numbering.portion, mixed.portions)))
-    splits = {name: numbering.split(split) for name, split in contents.splits.items()}
-    changes = {"sources": tuple(known.sources), "inputs": tuple(known.inputs), "mixture": mixed, "earlier_sources": ()}
-    return contents.replace(splits=splits).declaring(**changes)
-
-
-def _apart(contents: Contents) -> Contents:
-    """What an earlier run trained can't validate. What validates, now or in an earlier run, is not trained."""
-    manifest, train, validation = contents.manifest, contents.train, contents.splits.get(VALIDATION)
-    held_before = history.held_out_before(contents)
-    if validation is None and not len(held_before):
-        return contents
-    trained = history.trained_before(contents).key
-    if validation and len(trained) and (is_spent := _among(validation.pieces.hash, trained)).any():
-        change = dropping(IN_TRAINING, validation.pieces.counts(is_spent))
-        contents = contents.warning(
-            f"left {_examples(validation.pieces, is_spent)} out of validation, which an earlier run has trained. "
-            "To hold out others in their place, pass --after to `split` too."
-        )
-        validation = _without(validation, is_spent, change, manifest, VALIDATION)
-    is_copy = large.isin(train.pieces.hash, validation.pieces.hash if validation else held_before[:0])
-    held_before = large.compute(lambda hashes, spent: hashes[~spent], held_before, _among(held_before, trained))
-    is_moved = large.compute(lambda held, copy: held & ~copy, large.isin(train.pieces.hash, held_before), is_copy)
-    change = dropping(IN_VALIDATION, train.pieces.counts(is_copy))
-    if is_copy.any():
-        contents = contents.noting(f"left {_examples(train.pieces, is_copy)} out of train, which validation has too")
-    if is_moved.any():
-        moved = train.pieces.take(large.where(np.asarray, is_moved))
-        change += Ledger.of_counts(moved.counts(), lambda count: Ledger(held_out=count))
-        received = Split(moved, train.tokens, Ledger.of_counts(moved.counts(), lambda count: Ledger(received=count)))
-        joined = join([*filter(None, [validation and _in_stored_order(validation)]), received], manifest)
-        validation = packing.arranged(joined, manifest, 0, VALIDATION)[0]
-        contents = contents.noting(f"held out {_examples(train.pieces, is_moved)}, as an earlier run did")
-    rest = _without(train, large.compute(np.logical_or, is_copy, is_moved), change, manifest, TRAIN)
-    if rest is None:
-        raise VarprepError("every example of train is held out for validation too. Validate on other records.")
-    return contents.replace(splits={TRAIN: rest} | ({VALIDATION: validation} if validation else {}))
-
-
-def _among(few: Ints, many: Ints) -> Bools:
-    """`isin`, without sorting the many."""
-    return large.isin(few, large.compute(np.extract, large.isin(many, few), many))
-
-
-def _examples(pieces: Pieces, chosen: Bools) -> str:
-    indexes = large.where(np.asarray, chosen)
-    keys = large.take(pieces.source, indexes), large.take(pieces.example, indexes)
-    return words.counted(len(large.first_of_each(*keys)), "example")
-
-
-def _in_stored_order(split: Split) -> Split:
-    return split if split.rows is None else Split(split.pieces.take(split.rows.order), split.tokens, split.ledger)
-
-
-def _without(split: Split, is_gone: Bools, change: Ledger, manifest: Manifest, name: str) -> Split | None:
-    """The other pieces, in rows again if they were. None if there are no others."""
-    if not is_gone.any():
-        return split
-    stays = large.where(np.logical_not, split.stored(is_gone))
-    if not len(stays):
-        return None
-    rest = Split(split.entry_pieces(stays), split.tokens, split.ledger + change)
-    return packing.arranged(rest, manifest, 0, name)[0]
+def without_row_cuts(contents: Contents) -> Contents:
+    """Rows of `concat` as the texts that they were cut from, each in a row of its own until it is drawn."""
+    train = contents.train
+    cut = train.entry_pieces(slice(None))
+    whole = _rejoined(cut)
+    before, after = cut.counts(), whole.counts()
+    change = Ledger.of_sources({n: Ledger(extra_pieces=after[n].examples - before[n].examples) for n in after})
+    return contents.replace(splits={**contents.splits, TRAIN: Split(whole, train.tokens, train.ledger + change)})

@@ -1,5 +1,6 @@
 """The order in which a source gives its pieces: pass after pass, and the least-trained tokens first."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Ints, total
+from varprep.base.seeds import generator
 from varprep.model.history import with_parts
 from varprep.model.pieces import Pieces
 from varprep.plan.coverage import Counts, Spans
@@ -40,11 +42,15 @@ class Entries:
         columns = vars(self).values()
         return Entries(*(c[chosen] if isinstance(chosen, slice) else _taken(c, chosen) for c in columns))
 
-    def pieces(self, pool: Pieces) -> Pieces:
-        pieces = pool.take(self.parent).replace(copy=self.copy)
+    @property
+    def parts(self) -> Ints:
+        """Which entries are not whole pieces."""
         if large.is_uniform(self.stop) and not self.stop[0]:
-            return pieces
-        cut = large.where(np.asarray, self.stop)
+            return np.zeros(0, np.int64)
+        return large.where(np.asarray, self.stop)
+
+    def pieces(self, pool: Pieces) -> Pieces:
+        pieces, cut = pool.take(self.parent).replace(copy=self.copy), self.parts
         return with_parts(pieces, Spans(cut, large.take(self.start, cut), large.take(self.stop, cut)))
 
 
@@ -52,65 +58,84 @@ def _taken(column: Ints, chosen: Ints) -> Ints:
     return np.broadcast_to(column[0], len(chosen)) if large.is_uniform(column) else large.take(column, chosen)
 
 
-def _all(value: int, count: int) -> Ints:
+def _repeated(value: int, count: int) -> Ints:
     return np.broadcast_to(np.int32(value), count)
 
 
-def queue(
-    first: int, lengths: Ints, sizes: Ints, counts: Counts | None, amount: float, rng: np.random.Generator | None
-) -> Entries:
-    """The beginning of a source's queue: enough for `amount`, and a little more.
+@dataclass(frozen=True)
+class SourceQueue:
+    """The endless queue of the source that is the pool's pieces from `first` on, of these `lengths` and `sizes`."""
 
-    The source is the pieces of the pool from `first` on, of these `lengths` and `sizes`. `counts` says how often
-    their tokens were trained before. Without `rng`, each pass has the pool's order.
-    """
-    whole, made, passes = total(sizes), list[Entries](), 0
-    left, spare = math.ceil(amount), _SPARE
-    for due, times in partial_passes(counts) if counts else ():
-        one = entries_of(due, lengths, sizes)
-        for _ in range(times):
-            if left <= 0 and spare <= 0:
-                break
-            order = large.arange(len(one))
-            if rng is not None:
-                rng.shuffle(order)
-            made.append(_beginning(one, order, left, spare, first, _all(passes, len(order))))
-            within = int(np.searchsorted(large.cumsum(made[-1].size, before=True), left))
-            left, spare, passes = left - total(made[-1].size), spare - (len(made[-1]) - within), passes + 1
-    if left > 0 or spare > 0:
-        order = large.tiled_range(len(sizes), max(math.ceil(left / whole), 0))
+    first: int
+    lengths: Ints
+    sizes: Ints
+    counts: Counts | None
+    """How often their tokens were trained before."""
+    seed: tuple[int, int] | None
+    """Without one, each pass has the pool's order."""
+
+    def beginning(self, amount: float, *, is_steady: bool = False) -> Entries:
+        """Enough entries for `amount`, and a few more.
+
+        If it `is_steady`, other `counts` would leave the pieces of a pass in the same order.
+        """
+        rng = generator(self.seed[0], "mix", self.seed[1]) if self.seed else None
+        made, passes, left, spare = list[Entries](), 0, math.ceil(amount), _SPARE
+        for due, times in partial_passes(self.counts) if self.counts else ():
+            one = entries_of(due, self.lengths, self.sizes)
+            for _ in range(times):
+                order = large.arange(len(self.sizes) if is_steady else len(one))
+                if rng is not None:
+                    rng.shuffle(order)
+                if is_steady:
+                    order = large.argsort(large.take(order, one.parent))
+                some, needed = self._first_of(one, order, _repeated(passes, len(order)), left, spare)
+                made.append(some)
+                left, spare, passes = left - total(some.size), spare - max(len(some) - needed, 0), passes + 1
+                if left <= 0 and spare <= 0:
+                    return Entries.join(made)
+        count = len(self.sizes)
+        order = large.tiled_range(count, max(math.ceil(left / total(self.sizes)), 0))
         if rng is not None:
             rng.permuted(order, axis=1, out=order)
         # The spare entries need only come from the next pass. Shuffling all of it would double a short run's work.
-        following = np.arange(_SPARE) % len(sizes)
-        if rng is not None and len(sizes) >= _SPARE:
-            following = rng.choice(len(sizes), _SPARE, replace=False)
+        following = np.arange(_SPARE) % count
+        if rng is not None and count >= _SPARE:
+            following = rng.choice(count, _SPARE, replace=False)
         order = large.concatenate([order.ravel(), following])
-        copies = large.compute(lambda n: (passes + n // len(sizes)).astype(np.int32), large.arange(len(order)))
-        none = _all(0, len(sizes))
-        made.append(
-            _beginning(Entries(large.arange(len(sizes)), none, none, none, sizes), order, left, spare, first, copies)
-        )
-    return Entries.join(made)
+        copies = large.compute(lambda n: (passes + n // count).astype(np.int32), large.arange(len(order)))
+        zeros = _repeated(0, count)
+        whole = Entries(large.arange(count), zeros, zeros, zeros, self.sizes)
+        return Entries.join([*made, self._first_of(whole, order, copies, left, spare)[0]])
 
+    def beginning_apart(self, whole_passes: int, amount: float) -> Entries:
+        """For a source that overlaps others: some whole passes, and only then by the `counts`."""
+        size = whole_passes * total(self.sizes)
+        rest = self.beginning(max(amount - size, 0), is_steady=True)
+        if not whole_passes:
+            return rest
+        seed = self.seed and (self.seed[0] + 1, self.seed[1])
+        whole = dataclasses.replace(self, counts=None, seed=seed).beginning(size)
+        rest = dataclasses.replace(rest, copy=large.compute(lambda copy: copy + whole_passes, rest.copy))
+        return Entries.join([whole.take(slice(whole_passes * len(self.sizes))), rest])
 
-def _beginning(one: Entries, order: Ints, amount: int, spare: int, first: int, copies: Ints) -> Entries:
-    """Entries in this order, until they hold the amount and so many more."""
-    count = int(np.searchsorted(large.cumsum(_taken(one.size, order), before=True), amount)) + max(spare, 0)
-    some = one.take(order[:count])
-    parent = large.compute(lambda index: index + first, some.parent)
-    return Entries(parent, copies[:count], some.start, some.stop, some.size)
+    def _first_of(self, one: Entries, order: Ints, copies: Ints, amount: int, spare: int) -> tuple[Entries, int]:
+        """Entries in this order, until they hold the amount and so many more, and how many of them the amount needs."""
+        needed = int(np.searchsorted(large.cumsum(_taken(one.size, order), before=True), amount))
+        some = one.take(order[: needed + max(spare, 0)])
+        parent = large.compute(lambda index: index + self.first, some.parent)
+        return Entries(parent, copies[: len(some)], some.start, some.stop, some.size), needed
 
 
 def entries_of(due: "Pass", lengths: Ints, sizes: Ints) -> Entries:
     size, count = large.take(sizes, due.parent), len(due.parent)
     if not len(due.parts):
-        return Entries(due.parent, _all(0, count), _all(0, count), _all(0, count), size)
+        return Entries(due.parent, _repeated(0, count), _repeated(0, count), _repeated(0, count), size)
     start, stop, size = large.zeros(count, np.int32), large.zeros(count, np.int32), large.copy(size)
     for key, low, high in large.each(due.parts.key, due.parts.start, due.parts.stop):
         start[key], stop[key] = low, high
         size[key] = size[key].astype(np.int64) * (high - low) // lengths[due.parent[key]]
-    return Entries(due.parent, _all(0, count), start, stop, size)
+    return Entries(due.parent, _repeated(0, count), start, stop, size)
 
 
 @dataclass(frozen=True)

@@ -7,46 +7,42 @@ from collections.abc import Mapping
 import numpy as np
 
 from varprep.base import large, words
-from varprep.base.arrays import Ints, total
+from varprep.base.arrays import total
 from varprep.model import history
 from varprep.model.contents import Contents, Split
 from varprep.model.distinct import counts_held
 from varprep.model.ledger import Count
 from varprep.model.manifest import TRAIN, Draw, PoolFile, RunShape, Selection
-from varprep.model.mixture import by_source
-from varprep.model.passes import passes_of
+from varprep.model.mixture import ONE_EXAMPLE, by_source
 from varprep.plan.mixing import Amounts
 from varprep.plan.rows import Rows
 from varprep.plan.steps import Request
 from varprep.runtime.resources import Resources
 from varprep.transforms import rows
 from varprep.transforms.planner import repack_tasks
-from varprep.transforms.planner.continuing import seed_after
+from varprep.transforms.planner.continuing import seed_after, with_earlier_numbers
 from varprep.transforms.planner.drawing import in_rows
-from varprep.transforms.planner.pool import Pool, in_line_with_history
+from varprep.transforms.planner.holding_out import with_validation_apart
+from varprep.transforms.planner.pool import Pool, without_row_cuts
 from varprep.transforms.planner.unweighted import plan_epochs
 from varprep.transforms.planner.weighted import check_passes, draw_epochs, plan_weighted
-from varprep.transforms.summary import repeat_warnings
+from varprep.transforms.summary import with_repeat_warnings
 
 
 def planned_run(contents: Contents, request: Request, resources: Resources) -> Contents:
     """Every row of the run, in training order. `contents` is rows, of which those of a mixture are not drawn yet."""
-    contents = in_line_with_history(contents)
+    contents = with_validation_apart(with_earlier_numbers(contents))
     manifest, repack = contents.manifest, functools.partial(repack_tasks.as_tasks, resources)
-    shape, amounts = manifest.rows, None
+    shape, amounts, taken = manifest.rows, None, None
     assert shape is not None
-    # What is left of the sources' passes says nothing of the shares that a run of a given length should have.
-    goes_by_size = request.epochs is None and bool(manifest.history) and request.shuffle and shape.strategy != "concat"
-    if manifest.is_weighted or (goes_by_size and len(contents.train.pieces.counts()) > 1):
+    if _is_drawn(contents, request, resources):
+        if shape.strategy == "concat" and not manifest.is_weighted:
+            contents = without_row_cuts(contents)
         given = contents.train.entry_pieces(slice(None))
-        pool = Pool.by_source(contents, given, resources)
+        pool = Pool.by_source(contents.declaring(sort=None) if request.shuffle else contents, given, resources)
         run, drawn, epochs = plan_weighted(pool, request, repack)
-        pieces, distinct, amounts, has_equal_epochs = (
-            drawn.pieces,
-            counts_held(given, drawn.pieces),
-            drawn.amounts,
-            False,
-        )
+        pieces, distinct, amounts = drawn.pieces, counts_held(given, drawn.pieces), drawn.amounts
+        has_equal_epochs, taken = False, drawn.sizes
     else:
         contents = _with_places(contents)
         pool = Pool(contents, contents.train.pieces, resources)
@@ -61,7 +57,14 @@ def planned_run(contents: Contents, request: Request, resources: Resources) -> C
     spans = history.spans_of(pool.pieces)
     sizes = by_source(pool.pieces, large.compute(np.subtract, spans.stop, spans.start), len(ledgers))
     draws = tuple(
-        Draw(number, int(sizes[number]), None if amounts is None else float(amounts[number] / amounts.sum()), ledger)
+        Draw(
+            source=number,
+            size=int(sizes[number]),
+            share=None if amounts is None else float(amounts[number] / amounts.sum()),
+            ledger=ledger,
+            overlaps=number in pool.overlapping,
+            examples=float(taken[number] / ONE_EXAMPLE) if taken is not None and pool.by == "examples" else None,
+        )
         for number, ledger in enumerate(ledgers)
         if sizes[number]
     )
@@ -77,19 +80,35 @@ def planned_run(contents: Contents, request: Request, resources: Resources) -> C
         selection=Selection(pool.by, draws, is_drawn=amounts is not None),
     )
     train = train.replace(ledger=train.ledger.replace_sources(ledgers))
-    result = _finished(contents.declaring(run=shape_of_run), train, pool, stored, amounts)
-    return repeat_warnings(result).noting(*run.notes).warning(*run.warnings)
+    result = _finished(contents.declaring(run=shape_of_run), train, pool, stored)
+    check_passes(pool, _passes(result), request)
+    return with_repeat_warnings(result).noting(*run.notes).warning(*run.warnings)
+
+
+def _is_drawn(contents: Contents, request: Request, resources: Resources) -> bool:
+    """Whether the run is drawn from queues. Otherwise it repeats the given rows."""
+    manifest = contents.manifest
+    if manifest.is_weighted:
+        return True
+    is_whole_epochs = request.epochs is not None and request.epochs == int(request.epochs)
+    if is_whole_epochs or not request.shuffle or len(contents.train.pieces.counts()) < 2:
+        return False
+    # What is left of the sources' passes says nothing of the shares that a run of a given length should have.
+    if manifest.history and request.epochs is None and manifest.rows and manifest.rows.strategy != "concat":
+        return True
+    # Random rows of an epoch would hold some examples twice, and others not at all.
+    return bool(Pool(contents, contents.train.pieces, resources).overlapping)
 
 
 def drawn_blend(contents: Contents, resources: Resources) -> Contents:
     """One epoch of a mixture, for whatever takes the dataset as it stands: a folder, an export or a reader."""
     if not contents.manifest.is_undrawn:
         return contents
-    contents = in_line_with_history(contents)
+    contents = with_validation_apart(with_earlier_numbers(contents))
     manifest, given = contents.manifest, contents.train
     pieces = given.entry_pieces(slice(None))
     pool = Pool.by_source(contents, pieces, resources)
-    drawn = draw_epochs(pool, 1, 0, shuffle=manifest.is_weighted)[1]
+    drawn = draw_epochs(pool, None)[1]
     drawn = in_rows(drawn, pool) if manifest.rows else drawn
     train = Split(drawn.pieces, given.tokens, given.ledger)
     if manifest.rows and drawn.rows:
@@ -98,11 +117,12 @@ def drawn_blend(contents: Contents, resources: Resources) -> Contents:
     for number, ledger in enumerate(given.ledger.by_source(len(manifest.sources))):
         ledgers.append(ledger.as_blend(stored.get(number, Count()), distinct.get(number, Count())))
     train = train.replace(ledger=given.ledger.replace_sources(ledgers))
-    result = _finished(contents, train, pool, stored, drawn.amounts)
+    result = _finished(contents, train, pool, stored)
+    check_passes(pool, _passes(result), None)
     sources = tuple(dataclasses.replace(source, passes=source.epochs) for source in result.manifest.sources)
     size = words.counted(len(train), "row" if manifest.rows else "example")
     line = f"one epoch of the blend is {size} of {words.counted(total(train.pieces.length), 'token')}"
-    return repeat_warnings(result.declaring(sources=sources).noting(line))
+    return with_repeat_warnings(result.declaring(sources=sources).noting(line))
 
 
 def _with_places(contents: Contents) -> Contents:
@@ -124,27 +144,32 @@ def _with_places(contents: Contents) -> Contents:
     return contents.replace(splits=splits)
 
 
-def _finished(
-    contents: Contents, train: Split, pool: Pool, stored: Mapping[int, Count], amounts: Amounts | None
-) -> Contents:
-    """With this train split, each source's passes, and the list of the pool's pieces that the history has trained."""
+def _finished(contents: Contents, train: Split, pool: Pool, stored: Mapping[int, Count]) -> Contents:
+    """With this train split, each source's passes, and the list of the pool's pieces that were trained otherwise."""
     manifest, files = contents.manifest, dict[str, bytes]()
-    tokens: Ints = np.array([stored.get(number, Count()).tokens for number in range(len(manifest.sources))])
-    epochs = (tokens / np.maximum(pool.sizes.tokens, 1)).tolist()
+    passes = (pool.passes_before + pool.passes_added(train, stored)).tolist()
     sources = tuple(
-        dataclasses.replace(s, epochs=n, passes_in_all=n + float(before), overlaps=number in pool.overlapping)
-        for number, (s, n, before) in enumerate(zip(manifest.sources, epochs, pool.passes_before, strict=True))
+        dataclasses.replace(
+            source,
+            epochs=stored.get(number, Count()).tokens / max(float(pool.sizes.tokens[number]), 1),
+            passes_in_all=passes[number],
+            overlaps=number in pool.overlapping,
+        )
+        for number, source in enumerate(manifest.sources)
     )
     pools: tuple[PoolFile, ...] = ()
-    if pool.counts:
-        touched = pool.pieces.take(large.where(np.asarray, pool.counts.most))
-        path = history.write(files, history.POOL, history.columns_of(touched))
+    if pool.counts or pool.overlapping:
+        is_listed = pool.is_shared(pool.pieces)
+        if pool.counts:
+            is_listed = large.compute(np.logical_or, is_listed, pool.counts.most)
+        listed = history.columns_of(pool.pieces.take(large.where(np.asarray, is_listed)))
+        path = history.write(files, history.POOL, listed)
         pools = (PoolFile(path, tuple(range(len(sources))), tuple(steps.trained for steps in manifest.history)),)
     mixture = manifest.mixture and dataclasses.replace(manifest.mixture, is_drawn=True)
     result = contents.replace(splits={**contents.splits, TRAIN: train})
-    result = history.with_files(result.declaring(sources=sources, pools=pools, mixture=mixture), files)
-    if pool.overlapping:
-        counted = zip(sources, passes_of(result), strict=True)
-        result = result.declaring(sources=tuple(dataclasses.replace(s, passes_in_all=p.mean) for s, p in counted))
-    check_passes(pool, [source.passes_in_all or 0 for source in result.manifest.sources], amounts, np.array(epochs) > 0)
-    return result
+    return history.with_files(result.declaring(sources=sources, pools=pools, mixture=mixture), files)
+
+
+def _passes(result: Contents) -> Amounts:
+    """The passes over each source that the result takes any of, with its history."""
+    return np.array([source.passes_in_all if source.epochs else 0 for source in result.manifest.sources], float)

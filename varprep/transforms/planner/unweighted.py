@@ -123,7 +123,7 @@ def _in_shares(
         own.overlapping = []
         longest = own.sizes.size.sum() * min(1.1 * rows / len(epoch), 1)
         drawn = Drawer(own, quotas_of(own.manifest, own.sizes), longest, seed).rows(rows)
-        if drawn.rows is None or drawn.entries.copy.any() or len(drawn.pieces) == len(own.pieces):
+        if drawn.rows is None or drawn.pieces.copy.any() or len(drawn.pieces) == len(own.pieces):
             return None  # the rows have room for nearly all of the epoch, so any choice has the shares
         filled = spread(drawn.rows, drawn.pieces.length, rows)
         return Rows(large.take(epoch.order, large.take(drawn.pieces.packed_piece, filled.order)), filled.ends)

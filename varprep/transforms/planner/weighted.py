@@ -2,36 +2,37 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from varprep.base import digests, words
-from varprep.base.arrays import Bools, total
+from varprep.base.arrays import total
+from varprep.base.seeds import generator
 from varprep.errors import VarprepError
 from varprep.model import row_costs
 from varprep.model.mixture import length_for, quotas_of
 from varprep.plan.mixing import Amounts, Quotas
 from varprep.plan.steps import Repack, Request, Run, run_of_rows, spread, spread_to_steps
+from varprep.plan.stretches import shuffled_within_passes
 from varprep.transforms.planner.continuing import seed_after
 from varprep.transforms.planner.drawing import Drawer, Drawn, in_rows
 from varprep.transforms.planner.pool import Pool
 
 _MARGIN = 1.05
+_STEPS_PER_BUCKET = 4
 
 
-def draw_epochs(pool: Pool, epochs: float, seed: int, *, shuffle: bool = True) -> tuple[Drawer, Drawn]:
-    """So many epochs, and the queues that they came from."""
+def draw_epochs(pool: Pool, request: Request | None) -> tuple[Drawer, Drawn]:
+    """The epochs of a run, or without a `request` the one of a blend, and the queues that they came from."""
     mixture, quotas = pool.manifest.mixture, quotas_of(pool.manifest, pool.sizes)
+    epochs = request.epochs if request and request.epochs else 1
     amounts = min(epochs, 1) * pool.epoch_amounts(first=True)
     if epochs > 1:
         amounts += (epochs - 1) * pool.epoch_amounts(first=False)
     flexible = np.where(quotas.rates > 0, amounts, 0)
     length = float(flexible.sum())
-    _check_estimate(pool, amounts)
-    drawer = Drawer(
-        pool, Quotas(amounts - flexible, flexible / length), 1.01 * length, _seed(pool, seed), shuffle=shuffle
-    )
+    _check_estimate(pool, amounts, request)
+    drawer = _drawer(pool, Quotas(amounts - flexible, flexible / length), 1.01 * length, request)
     if mixture and mixture.tokens and pool.sizes.tokens_in(amounts) >= epochs * mixture.tokens * (1 - 1e-9):
         return drawer, drawer.tokens(math.ceil(epochs * mixture.tokens))
     return drawer, drawer.amounts(length)
@@ -43,7 +44,7 @@ def plan_weighted(pool: Pool, request: Request, repack: Repack) -> tuple[Run, Dr
     assert shape is not None
     notes, warnings = list[str](), list[str]()
     if request.epochs is not None:
-        drawer, drawn = draw_epochs(pool, request.epochs, request.seed, shuffle=request.shuffle)
+        drawer, drawn = draw_epochs(pool, request)
         drawn = in_rows(drawn, pool)
         epoch_tokens = total(drawn.pieces.length) / request.epochs
         drawn = _in_whole_steps(drawer, drawn, pool, request, notes, warnings)
@@ -52,10 +53,24 @@ def plan_weighted(pool: Pool, request: Request, repack: Repack) -> tuple[Run, Dr
         epoch_tokens = pool.sizes.tokens_in(pool.epoch_amounts(first=False))
     assert drawn.rows is not None
     rows, room = drawn.rows, row_costs.required_width(drawn.pieces, pool.manifest)
-    epochs, passes = total(drawn.pieces.length) / epoch_tokens, float(pool.sizes.passes(drawn.amounts).max())
+    epochs = total(drawn.pieces.length) / epoch_tokens
     assert len(rows) % size == 0
-    run = run_of_rows(rows, room, shape.width, request, repack, epochs, passes, in_turn=shape.strategy != "concat")
+    if request.shuffle and shape.strategy == "concat":
+        rows = shuffled_within_passes(rows, drawn.pieces.source, drawn.pieces.copy, generator(request.seed, "rows"))
+    run = run_of_rows(rows, drawn.stretch_ends, room, shape.width, request, repack, epochs)
     return dataclasses.replace(run, notes=notes + run.notes, warnings=warnings + run.warnings), drawn, epochs
+
+
+def _drawer(pool: Pool, quotas: Quotas, longest: float, request: Request | None) -> Drawer:
+    """For a run, or without a `request` for a blend."""
+    mixture = pool.manifest.mixture
+    seed = int(digests.of_values(request.seed if request else 0, mixture.seed if mixture else 0)[:15], 16)
+    seed = seed_after(seed, pool.manifest)
+    if request is None:
+        return Drawer(pool, quotas, longest, seed, shuffle=pool.manifest.is_weighted)
+    # Buckets need several steps of each width to save any padding.
+    window = request.step_rows * max(_STEPS_PER_BUCKET * len(request.buckets), 1)
+    return Drawer(pool, quotas, longest, seed, shuffle=request.shuffle, window=window)
 
 
 def _of_length(pool: Pool, request: Request) -> Drawn:
@@ -71,8 +86,8 @@ def _of_length(pool: Pool, request: Request) -> Drawn:
         length_for(request.tokens, quotas, pool.sizes)
     longest = _MARGIN * length_for(tokens, quotas, pool.sizes)
     if not shape.max_per_row:  # or rows may be far from full
-        _check_estimate(pool, quotas.at(longest / _MARGIN))
-    drawer = Drawer(pool, quotas, longest, _seed(pool, request.seed), shuffle=request.shuffle)
+        _check_estimate(pool, quotas.at(longest / _MARGIN), request)
+    drawer = _drawer(pool, quotas, longest, request)
     if not request.tokens:
         return _in_so_many_rows(drawer, pool, rows)
     least = drawer.tokens(request.tokens)
@@ -106,7 +121,7 @@ def _in_whole_steps(
 
 
 def _in_so_many_rows(drawer: Drawer, pool: Pool, rows: int) -> Drawn:
-    return _spread_over(in_rows(drawer.rows(rows), pool, rows), rows)
+    return _spread_over(in_rows(drawer.rows(rows), pool), rows)
 
 
 def _spread_over(drawn: Drawn, rows: int) -> Drawn:
@@ -114,38 +129,51 @@ def _spread_over(drawn: Drawn, rows: int) -> Drawn:
     return dataclasses.replace(drawn, rows=spread(drawn.rows, drawn.pieces.length, rows))
 
 
-def _seed(pool: Pool, seed: int) -> int:
-    mixture = pool.manifest.mixture
-    return seed_after(int(digests.of_values(seed, mixture.seed if mixture else 0)[:15], 16), pool.manifest)
-
-
-def _check_estimate(pool: Pool, amounts: Amounts) -> None:
+def _check_estimate(pool: Pool, amounts: Amounts, request: Request | None) -> None:
     """Refuse what is plainly over `--max-passes`, before any of it is drawn."""
-    passes = pool.passes_before + pool.sizes.passes(amounts)
+    passes = np.where(amounts > 0, pool.passes_before + pool.sizes.passes(amounts), 0)
     limit = pool.manifest.mixture and pool.manifest.mixture.max_passes
-    if limit and passes[amounts > 0].max(initial=0) > 2 * limit:
-        check_passes(pool, passes.tolist(), amounts, amounts > 0)
+    if limit and passes.max() > 2 * limit:
+        check_passes(pool, passes, request)
 
 
-def check_passes(pool: Pool, passes: Sequence[float], amounts: Amounts | None, is_taken: Bools) -> None:
+def check_passes(pool: Pool, passes: Amounts, request: Request | None) -> None:
     """Refuse more passes over a source, its history included, than `--max-passes` allows."""
-    limit = pool.manifest.mixture and pool.manifest.mixture.max_passes
-    most = int(np.where(is_taken, passes, 0).argmax())
+    limit, most = pool.manifest.mixture and pool.manifest.mixture.max_passes, int(passes.argmax())
     if not limit or passes[most] <= limit * (1 + 1e-9):
         return
-    remedy = "Lower its weight, shorten the run, or raise that limit."
     if most in pool.overlapping:
         remedy = "Another source holds its examples too: remove them from one with `filter` or `dedup`."
-    elif amounts is not None:
-        rates, takes = pool.sizes.passes(amounts), amounts > 0
-        # Pieces are taken whole, so a source may get one more than its share.
-        largest = np.array([pool.piece_sizes[pool.pieces_of(n)].max(initial=0) for n in range(len(amounts))])
-        spare = (limit - pool.passes_before) * pool.sizes.size - np.minimum(largest, 0.05 * pool.sizes.size)
-        fits = float((pool.sizes.passes(spare)[takes] / rates[takes]).min())
-        if (tokens := int(pool.sizes.tokens_in(amounts * fits))) > 0:
-            remedy = f"Shorten it to --tokens {tokens}, or lower its weight."
+    elif not pool.manifest.is_weighted:
+        remedy = "Shorten the run, or raise that limit."
+    elif quotas_of(pool.manifest, pool.sizes).fixed[most]:
+        remedy = "Lower its passes or the epochs, or raise that limit."
+    elif shorter := _longest_within(pool, limit, request):
+        remedy = f"{shorter}, or lower its weight."
+    else:
+        remedy = "Lower its weight, or raise that limit."
     earlier = ", with what --after trained" if pool.manifest.history else ""
     raise VarprepError(
         f"{pool.manifest.sources[most].name} would be trained {passes[most]:,.3f} times{earlier}, and --max-passes is "
         f"{words.decimal(limit)}. {remedy}"
     )
+
+
+def _longest_within(pool: Pool, limit: float, request: Request | None) -> str | None:
+    """Advice on the longest run or blend that passes over no source more than `limit` times, if there is one."""
+    quotas, sizes = quotas_of(pool.manifest, pool.sizes), pool.sizes
+    # Pieces are taken whole, so a source may get one more than its share.
+    largest = np.array([pool.piece_sizes[pool.pieces_of(n)].max(initial=0) for n in range(len(sizes.size))])
+    allowed = (limit - pool.passes_before) * sizes.size - np.minimum(largest, 0.05 * sizes.size)
+    length = float((allowed[quotas.rates > 0] / quotas.rates[quotas.rates > 0]).min())
+    if length < 1:
+        return None
+    if request is None:
+        return f"Shorten the blend with mix --tokens {int(sizes.tokens_in(quotas.at(length)))}"
+    try:
+        rows = in_rows(_drawer(pool, quotas, 1.01 * length, request).amounts(length), pool).rows
+    except VarprepError:  # not even one example is within the limit
+        return None
+    assert rows is not None and pool.manifest.rows is not None
+    steps = (len(rows) - pool.manifest.rows.packed) // request.step_rows  # a last packed row may have room for more
+    return f"Shorten the run with repeat-epochs --steps {steps}" if steps else None
