@@ -78,7 +78,7 @@ def assert_passes_follow(taken, earlier, window):
     firsts, lasts, place = {}, {}, 0
     for piece in taken:
         times.update(tokens_of(piece))
-        if piece["length"] - piece["head"] > 1:
+        if len(tokens_of(piece)) > 1 or not piece.get("plain", 1):
             key = piece["name"], max(times[token] for token in tokens_of(piece))
             firsts.setdefault(key, place + piece["length"])
             lasts[key] = place

@@ -86,7 +86,7 @@ def _keeps_draw(manifest: Manifest, options: StageOptions) -> bool:
 
 
 def _undrawn(contents: Contents) -> Contents:
-    from varprep.transforms.planner.pool import undrawn
+    from varprep.transforms.planner.undoing import undrawn
 
     return undrawn(contents)
 

@@ -15,8 +15,8 @@ from varprep.store.describe import split_facts
 from varprep.targets import rendering_of
 from varprep.transforms import rows
 from varprep.transforms.planner import continuing
-from varprep.transforms.planner.pool import undrawn
 from varprep.transforms.planner.results import planned_run
+from varprep.transforms.planner.undoing import undrawn
 from varprep.transforms.summary import fullness, run_source_lines
 
 

@@ -18,7 +18,7 @@ from varprep.runtime.resources import Resources
 from varprep.stages import mix
 from varprep.store.load import load
 from varprep.transforms.planner.continuing import add_history
-from varprep.transforms.planner.pool import undrawn
+from varprep.transforms.planner.undoing import undrawn
 from varprep.transforms.recording import recorded
 from varprep.transforms.summary import MANY_PASSES, many_passes_warning, often_repeated
 

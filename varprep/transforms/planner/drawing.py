@@ -319,7 +319,7 @@ class Drawer:
         pool, taken, rounded_off = self._pool, list[Spans](), 0.0
         fixed, rates = self._given_quotas.fixed.copy(), self._given_quotas.rates.copy()
         _check_size(pool, amounts)
-        whole_passes, hashed = 0, self._light.replace(hash=pool.pieces.hash)
+        whole_passes, hashed = 0, self._light.replace(hash=pool.pieces.hash, packed_piece=pool.pieces.packed_piece)
         if not (pool.manifest.is_weighted or pool.manifest.history):  # an epoch passes over each, whatever they share
             whole_passes = int(round(pool.sizes.passes(amounts)[sharing[0]], 9))
         for source in sharing:

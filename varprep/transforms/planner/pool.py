@@ -7,18 +7,16 @@ from functools import cached_property
 import numpy as np
 
 from varprep.base import large
-from varprep.base.arrays import Bools, Ints, ends_of, run_sums
+from varprep.base.arrays import Bools, Ints, ends_of
 from varprep.model import history, mixture
 from varprep.model.contents import Contents, Split
-from varprep.model.distinct import each_token_once
-from varprep.model.ledger import Count, Ledger
-from varprep.model.manifest import LENGTH, TRAIN
+from varprep.model.grouping import by_hash
+from varprep.model.ledger import Count
+from varprep.model.manifest import LENGTH
 from varprep.model.pieces import Pieces
-from varprep.plan.coverage import Counts, Spans
+from varprep.plan.coverage import Counts, Spans, sorting_order
 from varprep.plan.mixing import Amounts
-from varprep.plan.rows import Rows
 from varprep.runtime.resources import Resources
-from varprep.transforms import packing
 from varprep.transforms.planner.queues import entries_of, partial_passes
 
 _FINISHED = 0.001
@@ -129,23 +127,19 @@ class Pool:
         return self.is_sorted_as_a_whole or (own and self.manifest.sort is not None)
 
     @cached_property
-    def shared_hashes(self) -> Ints:
-        """The hashes of the examples that several sources hold."""
-        if not self.overlapping:
-            return np.zeros(0, np.uint64)
-        # The pieces of a split example have one hash, and mostly stand together.
-        last = large.compute(lambda ends: ends - 1, large.run_ends(self.pieces.hash, self.pieces.source))
-        hashes = large.take(self.pieces.hash, last)
-        ordered = large.copy(hashes)
-        ordered.sort()
-        repeated = large.compute(lambda earlier, later: later[earlier == later], ordered[:-1], ordered[1:])
-        last = large.compute(np.extract, large.isin(hashes, repeated), last)
-        hashes, sources = large.take(self.pieces.hash, last), large.take(self.pieces.source, last)
-        once_a_source = large.take(hashes, large.first_of_each(hashes, sources))
-        return large.compute(lambda earlier, later: later[earlier == later], once_a_source[:-1], once_a_source[1:])
+    def _is_shared_at(self) -> Bools:
+        """For each `packed_piece`, whether several sources hold its example."""
+        pieces, marks = self.pieces, large.zeros(len(self.pieces), bool)
+        for (group,) in by_hash(pieces.hash):
+            shared = _in_several(pieces.hash[group], pieces.source[group])
+            marks[pieces.packed_piece[group][shared]] = True
+        return marks
 
     def is_shared(self, pieces: Pieces) -> Bools:
-        return large.isin(pieces.hash, self.shared_hashes)
+        """For pieces of this pool, or parts of them: whether several sources hold their example."""
+        if not self.overlapping:
+            return np.broadcast_to(False, len(pieces))
+        return large.take(self._is_shared_at, pieces.packed_piece)
 
     def shared_spans(self, pieces: Pieces) -> Spans:
         """The spans of those pieces whose example several sources hold."""
@@ -174,69 +168,20 @@ class Pool:
         rarity = np.uint64(len(self.pieces) // (2 * large.CHUNK) + 1)
         some = self.pieces.only("hash", "source")
         some = some.take(large.where(lambda hashes: hashes % rarity == 0, some.hash)) if rarity > 1 else some
-        ordered = np.sort(some.hash)
-        if (ordered[1:] != ordered[:-1]).all():
-            return []
-        order = np.argsort(some.hash)
-        source, length = some.source[order], some.length[order]
-        firsts = np.flatnonzero(np.append(True, ordered[1:] != ordered[:-1]))
-        is_mixed = np.minimum.reduceat(source, firsts) != np.maximum.reduceat(source, firsts)
-        copies = np.diff(firsts, append=len(order))
-        shared = np.bincount(source, length * np.repeat(is_mixed, copies), self._sources)
-        is_notable = shared > _OVERLAP * np.bincount(source, length, self._sources)
+        shared = _in_several(some.hash, some.source)
+        source, hashes = some.source[shared], some.hash[shared]
+        shared_tokens = np.bincount(source, some.length[shared], self._sources)
+        is_notable = shared_tokens > _OVERLAP * np.bincount(some.source, some.length, self._sources)
         # A large source may hold all of a small one, and hardly notice.
-        touches = np.repeat(is_mixed & np.logical_or.reduceat(is_notable[source], firsts), copies)
-        return [int(number) for number in np.unique(source[touches])]
+        return [int(number) for number in np.unique(source[np.isin(hashes, hashes[is_notable[source]])])]
 
 
-def undrawn(contents: Contents) -> Contents:
-    """A saved blend, or a run of one, as the pieces that it was drawn from, as far as it holds them."""
-    manifest, train = contents.manifest, contents.train
-    if manifest.mixture is None or not (manifest.is_weighted and manifest.mixture.is_drawn):
-        return contents
-    held = train.pieces if train.rows is None else train.pieces.take(train.rows.order)
-    pieces = each_token_once(held)
-    if manifest.rows and manifest.rows.strategy == "concat":
-        pieces = _rejoined(pieces)
-    if manifest.rows:
-        pieces = pieces.take(large.where(np.asarray, pieces.trained))
-    pieces = pieces.take(large.argsort(pieces.packed_piece)).replace(copy=0, packed_piece=0, packed_row=0)
-    stored, kept, sources = held.counts(), pieces.counts(), list(manifest.sources)
-    ledgers = train.ledger.by_source(len(sources))
-    for number, source in enumerate(sources):
-        count = kept.get(number, Count())
-        ledgers[number] = ledgers[number].as_blend(count, count)
-        passes = stored[number].tokens / count.tokens if count and not manifest.run else source.passes
-        sources[number] = dataclasses.replace(source, passes=passes, epochs=passes)
-    contents = contents.declaring(sources=tuple(sources), mixture=dataclasses.replace(manifest.mixture, is_drawn=False))
-    split = Split(pieces, train.tokens, train.ledger.replace_sources(ledgers))
-    return contents.replace(splits={**contents.splits, TRAIN: packing.arranged(split, contents.manifest, 0, TRAIN)[0]})
-
-
-def _rejoined(pieces: Pieces) -> Pieces:
-    """Texts that were cut at the ends of rows, whole again where their tokens still lie end to end."""
-
-    def begins(before: Pieces, after: Pieces) -> Bools:
-        same = (before.example == after.example) & (before.source == after.source)
-        listed = before.listed_segments()
-        follows = after.offset == before.last_span()[1]
-        follows &= after.start == before.start + before.length + run_sums(listed.skip, listed.counts)
-        return np.asarray(~(same & follows))
-
-    firsts = large.where(
-        np.asarray, large.concatenate([np.ones(1, bool), large.compute(begins, pieces[:-1], pieces[1:])])
-    )
-    ends = large.concatenate([firsts[1:], np.array([len(pieces)])])
-    lengths = Rows(large.arange(len(pieces)), ends).sums(pieces.length)
-    whole = large.each(pieces.take(firsts), lengths)
-    return Pieces.join(some.extended(length).replace(trained=length - 1) for some, length in whole)
-
-
-def without_row_cuts(contents: Contents) -> Contents:
-    """Rows of `concat` as the texts that they were cut from, each in a row of its own until it is drawn."""
-    train = contents.train
-    cut = train.entry_pieces(slice(None))
-    whole = _rejoined(cut)
-    before, after = cut.counts(), whole.counts()
-    change = Ledger.of_sources({n: Ledger(extra_pieces=after[n].examples - before[n].examples) for n in after})
-    return contents.replace(splits={**contents.splits, TRAIN: Split(whole, train.tokens, train.ledger + change)})
+def _in_several(hashes: Ints, sources: Ints) -> Ints:
+    """The indexes of the pieces whose hash several sources have."""
+    order = sorting_order(hashes)
+    hashes, sources = hashes[order], sources[order]
+    firsts = np.flatnonzero(np.append(True, hashes[1:] != hashes[:-1]))
+    if len(firsts) >= len(hashes):
+        return np.zeros(0, np.int64)
+    is_mixed = np.minimum.reduceat(sources, firsts) != np.maximum.reduceat(sources, firsts)
+    return np.asarray(order[np.repeat(is_mixed, np.diff(firsts, append=len(order)))])

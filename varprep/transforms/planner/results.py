@@ -23,7 +23,8 @@ from varprep.transforms.planner import repack_tasks
 from varprep.transforms.planner.continuing import seed_after, with_earlier_numbers
 from varprep.transforms.planner.drawing import in_rows
 from varprep.transforms.planner.holding_out import with_validation_apart
-from varprep.transforms.planner.pool import Pool, without_row_cuts
+from varprep.transforms.planner.pool import Pool
+from varprep.transforms.planner.undoing import without_row_cuts
 from varprep.transforms.planner.unweighted import plan_epochs
 from varprep.transforms.planner.weighted import check_passes, draw_epochs, plan_weighted
 from varprep.transforms.summary import with_repeat_warnings

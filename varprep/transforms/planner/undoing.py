@@ -1,0 +1,68 @@
+"""Takes a saved blend, or rows of joined text, back to the pieces that they were made from."""
+
+import dataclasses
+
+import numpy as np
+
+from varprep.base import large
+from varprep.base.arrays import Bools, run_sums
+from varprep.model.contents import Contents, Split
+from varprep.model.distinct import each_token_once
+from varprep.model.ledger import Count, Ledger
+from varprep.model.manifest import TRAIN
+from varprep.model.pieces import Pieces
+from varprep.plan.rows import Rows
+from varprep.transforms import packing
+
+
+def undrawn(contents: Contents) -> Contents:
+    """A saved blend, or a run of one, as the pieces that it was drawn from, as far as it holds them."""
+    manifest, train = contents.manifest, contents.train
+    if manifest.mixture is None or not (manifest.is_weighted and manifest.mixture.is_drawn):
+        return contents
+    held = train.pieces if train.rows is None else train.pieces.take(train.rows.order)
+    pieces = each_token_once(held)
+    if manifest.rows and manifest.rows.strategy == "concat":
+        pieces = _rejoined(pieces)
+    if manifest.rows:
+        pieces = pieces.take(large.where(np.asarray, pieces.trained))
+    pieces = pieces.take(large.argsort(pieces.packed_piece)).replace(copy=0, packed_piece=0, packed_row=0)
+    stored, kept, sources = held.counts(), pieces.counts(), list(manifest.sources)
+    ledgers = train.ledger.by_source(len(sources))
+    for number, source in enumerate(sources):
+        count = kept.get(number, Count())
+        ledgers[number] = ledgers[number].as_blend(count, count)
+        passes = stored[number].tokens / count.tokens if count and not manifest.run else source.passes
+        sources[number] = dataclasses.replace(source, passes=passes, epochs=passes)
+    contents = contents.declaring(sources=tuple(sources), mixture=dataclasses.replace(manifest.mixture, is_drawn=False))
+    split = Split(pieces, train.tokens, train.ledger.replace_sources(ledgers))
+    return contents.replace(splits={**contents.splits, TRAIN: packing.arranged(split, contents.manifest, 0, TRAIN)[0]})
+
+
+def _rejoined(pieces: Pieces) -> Pieces:
+    """Texts that were cut at the ends of rows, whole again where their tokens still lie end to end."""
+
+    def begins(before: Pieces, after: Pieces) -> Bools:
+        same = (before.example == after.example) & (before.source == after.source)
+        listed = before.listed_segments()
+        follows = after.offset == before.last_span()[1]
+        follows &= after.start == before.start + before.length + run_sums(listed.skip, listed.counts)
+        return np.asarray(~(same & follows))
+
+    firsts = large.where(
+        np.asarray, large.concatenate([np.ones(1, bool), large.compute(begins, pieces[:-1], pieces[1:])])
+    )
+    ends = large.concatenate([firsts[1:], np.array([len(pieces)])])
+    lengths = Rows(large.arange(len(pieces)), ends).sums(pieces.length)
+    whole = large.each(pieces.take(firsts), lengths)
+    return Pieces.join(some.extended(length).replace(trained=length - 1) for some, length in whole)
+
+
+def without_row_cuts(contents: Contents) -> Contents:
+    """Rows of `concat` as the texts that they were cut from, each in a row of its own until it is drawn."""
+    train = contents.train
+    cut = train.entry_pieces(slice(None))
+    whole = _rejoined(cut)
+    before, after = cut.counts(), whole.counts()
+    change = Ledger.of_sources({n: Ledger(extra_pieces=after[n].examples - before[n].examples) for n in after})
+    return contents.replace(splits={**contents.splits, TRAIN: Split(whole, train.tokens, train.ledger + change)})
