@@ -6,7 +6,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from varprep.plan.coverage import Spans, Trained, overlay, sorting_order
+from varprep.plan.coverage import Spans, Trained, overlay
+from varprep.plan.key_sort import stable_order
 
 KEYS = [0, 1, 2**63, 2**63 + 1, 2**64 - 1]
 
@@ -56,5 +57,5 @@ def test_an_overlay_sums_each_layer(first, second):
 
 
 @given(st.lists(st.sampled_from([*KEYS, 2, 3, 2**63 + 2]) | st.integers(0, 2**64 - 1)))
-def test_the_sorting_order_is_pythons_stable_one(keys):
-    assert sorting_order(np.array(keys, np.uint64)).tolist() == sorted(range(len(keys)), key=keys.__getitem__)
+def test_the_stable_order_is_pythons_stable_one(keys):
+    assert stable_order(np.array(keys, np.uint64)).tolist() == sorted(range(len(keys)), key=keys.__getitem__)

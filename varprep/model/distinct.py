@@ -1,13 +1,16 @@
 """The tokens of some pieces, each once, however often the pieces repeat them."""
 
+import dataclasses
+
 import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Ints
 from varprep.model.history import spans_of, with_parts
-from varprep.model.ledger import Count
+from varprep.model.ledger import Count, Ledger
 from varprep.model.pieces import Pieces
 from varprep.plan.coverage import Spans
+from varprep.plan.rows import Rows
 
 
 def _distinct(pieces: Pieces) -> tuple[Ints, Spans]:
@@ -72,3 +75,17 @@ def _of_whole_examples(pieces: Pieces) -> tuple[Ints, Spans]:
     cut = np.flatnonzero((begins > start)[is_new])
     within = ((edge - base)[is_new][cut].astype(np.int32) for edge in (begins, stop))
     return order[is_new], Spans(cut, *within)
+
+
+def splitting_ledgers(pieces: Pieces, sources: int) -> list[Ledger]:
+    """How each source's examples are split among these pieces, which are sorted by source and example."""
+    examples = Rows(large.arange(len(pieces)), large.run_ends(pieces.source, pieces.example))
+    is_split = large.compute(lambda count: count > 1, examples.counts)
+    source = large.compute(lambda ends: pieces.source[ends - 1], examples.ends)
+    split_examples = large.bincount(source, sources, is_split).tolist()
+    parts = pieces.counts(large.repeat(is_split, examples.counts))
+    ledgers = [Ledger()] * sources
+    for number, count in parts.items():
+        whole = split_examples[number]
+        ledgers[number] = Ledger(split=dataclasses.replace(count, examples=whole), extra_pieces=count.examples - whole)
+    return ledgers

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from varprep.base import large
-from varprep.base.arrays import Ints, ends_of
+from varprep.base.arrays import Bools, Ints, ends_of
+from varprep.base.large_array import guarded
 
 
 def by_hash(*hashes: Ints) -> Iterator[list[Ints | slice]]:
@@ -20,3 +21,8 @@ def by_hash(*hashes: Ints) -> Iterator[list[Ints | slice]]:
     edges = [np.append(0, ends_of(large.bincount(table, groups))) for table in numbers]
     for group in range(groups):
         yield [order[ends[group] : ends[group + 1]] for order, ends in zip(orders, edges, strict=True)]
+
+
+def is_among(hashes: Ints, many: Ints) -> Bools:
+    """`isin`, which sorts only those of the `many` that occur."""
+    return guarded(large.isin(hashes, large.compute(np.extract, large.isin(many, hashes), many)))

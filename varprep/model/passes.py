@@ -14,7 +14,8 @@ from varprep.model.contents import Contents
 from varprep.model.grouping import by_hash
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import TRAIN, Manifest, Source
-from varprep.plan.coverage import Spans, overlay, sorting_order
+from varprep.plan.coverage import Spans, overlay
+from varprep.plan.key_sort import stable_order
 
 SEEN = ("never", "once", "twice", "more")
 _NEGLIGIBLE = 0.001
@@ -104,7 +105,7 @@ def _of_group(known: list[history.Columns], trained: Spans, weights: Ints) -> It
     columns = {name: np.concatenate([table[name] for table in known]) for name in known[0]}
     columns["table"] = np.repeat(np.arange(len(known)), [len(table["hash"]) for table in known])
     keys = [columns[name] for name in ("example", "table", "source", "hash")]
-    order = functools.reduce(lambda order, key: order[sorting_order(key[order])], keys, np.arange(len(keys[0])))
+    order = functools.reduce(lambda order, key: order[stable_order(key[order])], keys, np.arange(len(keys[0])))
     new_example, new_table, new_source, new_hash = (np.append(True, np.diff(key[order]) != 0) for key in keys)
     is_first = new_source | new_hash
     firsts, table_firsts = np.flatnonzero(is_first), np.flatnonzero(is_first | new_table)
@@ -117,7 +118,7 @@ def _of_group(known: list[history.Columns], trained: Spans, weights: Ints) -> It
         np.minimum.reduceat(start, firsts),
         np.maximum.reduceat(np.minimum(stop, start + length), firsts),
     )
-    hashes, by_key = columns["hash"][order[firsts]], sorting_order(trained.key)
+    hashes, by_key = columns["hash"][order[firsts]], stable_order(trained.key)
     low, high = (np.searchsorted(trained.key[by_key], hashes, side) for side in ("left", "right"))
     matches = by_key[span_indexes(low, high - low)]
     matched = Spans(np.repeat(extents.key, high - low), trained.start[matches], trained.stop[matches])

@@ -7,6 +7,7 @@ import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Bools, Ints, ramps, run_sums, span_indexes, total
+from varprep.plan.key_sort import stable_order
 from varprep.plan.memory import require_memory
 
 _POSITION_BITS = 31
@@ -90,7 +91,7 @@ class Trained:
     """Trained spans, in any order and with any overlap, ready to be looked up by their example."""
 
     def __init__(self, spans: Spans) -> None:
-        self._spans = spans = spans.take(sorting_order(spans.key))
+        self._spans = spans = spans.take(stable_order(spans.key))
         self._firsts, self._sizes = _runs(spans.key)
         self._keys = spans.key[self._firsts]
         differs = _changes(spans.start) | _changes(spans.stop)
@@ -102,7 +103,7 @@ class Trained:
 
         With `owners`, only the spans of one owner share.
         """
-        order = sorting_order(spans.key)
+        order = stable_order(spans.key)
         groups, is_known = self._find(spans.key[order])
         order, groups = order[is_known], groups[is_known]
         sharers = groups
@@ -125,7 +126,7 @@ class Trained:
             most[order[rest]] = np.maximum.reduceat(counts, firsts)
         uneven = np.flatnonzero(np.repeat(sizes > 1, sizes))
         indexes = order[rest][cells.key[uneven]]
-        by_index = sorting_order(indexes)
+        by_index = stable_order(indexes)
         uneven = uneven[by_index]
         return Counts(most, Spans(indexes[by_index], cells.start[uneven], cells.stop[uneven]), counts[uneven])
 
@@ -151,7 +152,7 @@ class Trained:
         if _depths(low, high, len(edges)).max(initial=0) > 1:
             # A span that was trained just as it stands is served first, so that its overlapping copies stay whole.
             exact = _exact_matches(low * len(edges) + high, trained_ends[0] * len(edges) + trained_ends[1])
-            order = sorting_order(cells * (int(exact.max()) + 1) - exact[owners] + exact.max())
+            order = stable_order(cells * (int(exact.max()) + 1) - exact[owners] + exact.max())
             shares[order] = _shared(shares[order], _runs(cells[order])[1])
         firsts, sizes = _runs(owners, shares)
         start, stop = _position(edges[cells[firsts]]), _position(edges[cells[firsts] + sizes])
@@ -177,30 +178,12 @@ def merged(spans: Spans) -> Spans:
     return Spans(spans.key[begins], spans.start[begins], spans.stop[np.roll(begins, -1)])
 
 
-def sorting_order(keys: Ints) -> Ints:
-    """The stable order of keys from 0 up, of up to 64 bits.
-
-    Sorting numbers is many times faster than `argsort`, so each key's leading bits are sorted with its index attached.
-    What the other bits leave out of order is nearly sorted, which a merge sort finishes in one pass.
-    """
-    index_bits = len(keys).bit_length()
-    dropped = max(int(keys.max(initial=0)).bit_length() + index_bits - 63, 0)
-    order: Ints = (keys >> keys.dtype.type(dropped)).astype(np.int64)
-    order <<= index_bits
-    order |= np.arange(len(keys))
-    order.sort()
-    order &= (1 << index_bits) - 1
-    if dropped and ((nearly := keys[order])[1:] < nearly[:-1]).any():
-        return order[np.argsort(nearly, kind="stable")]
-    return order
-
-
 def _edges(layers: Sequence[Spans]) -> tuple[Ints, list[tuple[Ints, Ints]]]:
     """The places where spans begin or end, on one line through all examples, and each span's two among them."""
     places = np.concatenate(
         [spans.key.astype(np.int64) << _POSITION_BITS | end for spans in layers for end in (spans.start, spans.stop)]
     )
-    order = sorting_order(places)
+    order = stable_order(places)
     places = places[order]
     is_new, numbers = _changes(places), np.empty(len(places), np.int64)
     numbers[order] = np.cumsum(is_new) - 1
@@ -219,7 +202,7 @@ def _depths(low: Ints, high: Ints, edges: int, weights: Ints | None = None) -> I
 
 def _exact_matches(asked: Ints, trained: Ints) -> Ints:
     """How many of `trained` equal each of `asked`, shared among those of `asked` that are equal."""
-    order, trained, matches = sorting_order(asked), np.sort(trained), np.empty(len(asked), np.int64)
+    order, trained, matches = stable_order(asked), np.sort(trained), np.empty(len(asked), np.int64)
     asked = asked[order]
     equal = np.searchsorted(trained, asked, side="right") - np.searchsorted(trained, asked)
     matches[order] = _shared(equal, _runs(asked)[1])

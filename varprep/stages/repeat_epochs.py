@@ -2,21 +2,18 @@
 
 import dataclasses
 
-from varprep.base import large, words
-from varprep.errors import UsageError, VarprepError
-from varprep.model.contents import Contents, Split
-from varprep.model.ledger import Count
-from varprep.model.manifest import TRAIN, Manifest, RowShape
+from varprep.base import words
+from varprep.errors import UsageError
+from varprep.model.contents import Contents
+from varprep.model.manifest import Manifest, RowShape
 from varprep.options.stages import RepeatEpochsOptions
-from varprep.plan.rows import Rows
 from varprep.plan.steps import Request
 from varprep.runtime.resources import Resources
 from varprep.store.describe import split_facts
 from varprep.targets import rendering_of
-from varprep.transforms import rows
 from varprep.transforms.planner import continuing
 from varprep.transforms.planner.results import planned_run
-from varprep.transforms.planner.undoing import undrawn
+from varprep.transforms.planner.undoing import before_its_run
 from varprep.transforms.summary import fullness, run_source_lines
 
 
@@ -82,7 +79,7 @@ def _why_kept(manifest: Manifest) -> str | None:
 
 def apply(contents: Contents, options: RepeatEpochsOptions, resources: Resources) -> Contents:
     shape, request = _shape(contents.manifest, options), request_of(contents.manifest, options)
-    contents = _before_its_run(contents, shape.width) if contents.manifest.run else contents
+    contents = before_its_run(contents, shape.width) if contents.manifest.run else contents
     contents = continuing.add_history(contents, options.after, resources)
     said, kept = len(contents.remarks), _why_kept(contents.manifest)
     run = planned_run(contents.declaring(rows=shape), request, resources)
@@ -106,35 +103,6 @@ def _are_all_in_passes(manifest: Manifest) -> bool:
     portions = manifest.mixture.portions if manifest.mixture else ()
     mixes = [stage for stage in manifest.stages if stage.name == "mix"]
     return bool(portions and mixes and mixes[-1].options.get("weights")) and not any(p.weight for p in portions)
-
-
-def _before_its_run(contents: Contents, width: int) -> Contents:
-    """The rows that a run was planned from."""
-    manifest, train = contents.manifest, contents.train
-    assert train.rows is not None
-    stages = tuple(stage for stage in manifest.stages if stage.name != RepeatEpochsOptions.NAME)
-    pieces = train.pieces if manifest.is_weighted else train.pieces.take(large.first_of_each(train.pieces.packed_piece))
-    if train.ledger.unscheduled.tokens if manifest.is_weighted else len(pieces) != train.ledger.kept.examples:
-        held, kept = train.ledger.kept.examples - train.ledger.unscheduled.examples, train.ledger.kept.examples
-        keeping = "" if manifest.is_weighted else " With --layout indexed, a run keeps them all."
-        raise VarprepError(
-            f"this run holds {held:,} of its {kept:,} pieces, so it can't be planned again. "
-            f"Give `repeat-epochs` the output of `pack` or `pad`.{keeping}"
-        )
-    if manifest.is_weighted:
-        contents = undrawn(contents)
-    else:
-        counts, whole = pieces.counts(), {"repeated": Count(), "unscheduled": Count()}
-        # Formats 1 and 2 leave only an estimate of what each source has.
-        own = {
-            number: dataclasses.replace(each, read=each.read + counts.get(number, Count()) - each.kept, **whole)  # type: ignore[arg-type]
-            for number, each in enumerate(train.ledger.by_source(len(manifest.sources)))
-        }
-        ledger = dataclasses.replace(train.ledger, sources=own, **whole)  # type: ignore[arg-type]
-        plan = Rows(large.arange(len(pieces)), large.run_ends(pieces.packed_row))
-        restored = rows.in_rows(Split(pieces, train.tokens, ledger), plan, width)
-        contents = contents.replace(splits={**contents.splits, TRAIN: restored})
-    return contents.declaring(run=None, stages=stages).noting("the input is a run: planning again from its examples")
 
 
 def _summary(planned: Contents) -> list[str]:

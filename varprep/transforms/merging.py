@@ -13,6 +13,7 @@ from varprep.model.ledger import Ledger
 from varprep.model.manifest import Manifest
 from varprep.model.pieces import Pieces
 from varprep.model.tokens import Tokens
+from varprep.plan.rows import Rows
 from varprep.transforms.vocabularies import Vocabulary, both_named, ids_agree
 
 
@@ -67,7 +68,21 @@ def gathered(datasets: Sequence[Contents], common: Contents, splits: Mapping[str
     )
 
 
-def sharing_tokens(splits: Sequence[Split], manifest: Manifest) -> tuple[Tokens, list[Pieces]]:
+def join_rows(splits: Sequence[Split], manifest: Manifest) -> Split:
+    """Rows end to end, with an empty ledger. Each split has only its rows' pieces, in their order."""
+    tokens, pieces = _sharing_tokens(splits, manifest)
+    ends = large.cumsum(large.concatenate([split.counts for split in splits]))
+    return Split(
+        Pieces.join(pieces),
+        tokens,
+        Ledger(),
+        Rows(large.arange(sum(map(len, pieces))), ends),
+        large.concatenate([split.cells for split in splits]),
+        large.concatenate([large.zeros(len(s), np.int32) if s.epochs is None else s.epochs for s in splits]),
+    )
+
+
+def _sharing_tokens(splits: Sequence[Split], manifest: Manifest) -> tuple[Tokens, list[Pieces]]:
     """One store for these splits, which has a buffer once however many use it, and their pieces in it."""
     buffers = {id(buffer): buffer for split in splits for buffer in split.tokens.buffers}
     tokens = Tokens(list(buffers.values()), manifest.channels)

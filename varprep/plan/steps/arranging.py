@@ -8,10 +8,10 @@ import numpy as np
 from varprep.base import large
 from varprep.base.arrays import Ints, run_sums, starts_of
 from varprep.base.seeds import generator
+from varprep.plan.key_sort import stable_order
 from varprep.plan.rows import Rows
 from varprep.plan.steps.balance import deal_to_ranks
 from varprep.plan.steps.request import Request
-from varprep.plan.steps.sorting import stable_order
 
 _BLOCK_PIECES = 1 << 17
 _BUCKET_STEPS = 4096

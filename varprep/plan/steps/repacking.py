@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from varprep.base.arrays import Bools, Ints, ends_of, ramps, total
+from varprep.plan.key_sort import random_order, stable_order
 from varprep.plan.rows import Rows
-from varprep.plan.steps.sorting import random_order, stable_order
 
 _FRESH_ENOUGH = 0.03
 """The share of the given rows' companions that may still be together, beyond those that meet by chance."""

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from varprep.base import digests, large, words
+from varprep.base import digests, words
 from varprep.base.arrays import Ints
 from varprep.errors import UsageError, VarprepError
 from varprep.model.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Contents, Split
@@ -230,8 +230,8 @@ def _renumbered(placed: _Placed, name: str, shift: int, values: Sequence[str]) -
     split, sources = placed.dataset.splits[name], placed.dataset.manifest.sources
     numbers = [values.index(source.value) if source.value is not None else 0 for source in sources]
     pieces = split.pieces.replace(
-        example=large.compute(lambda example: example + shift, split.pieces.example),
-        line=large.compute(lambda line, file: line + placed.lines[file], split.pieces.line, split.pieces.file),
+        example=split.pieces.example + shift,
+        line=split.pieces.compute(lambda some: some.line + placed.lines[some.file]),
     )
     return Numbering(np.array(numbers, np.int32), placed.files.astype(np.int32)).split(split.replace(pieces=pieces))
 

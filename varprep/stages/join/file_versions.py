@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.base import large
-from varprep.base.arrays import Bools, Ints, starts_of
+from varprep.base.arrays import Bools, Ints, span_indexes
 from varprep.errors import VarprepError
 from varprep.model.contents import SKIPPED_FILE, Contents
 from varprep.model.grown_files import examples_digests, with_example_digests
@@ -78,13 +77,13 @@ def _check_undigested(datasets: Sequence[Contents], versions: Sequence[FileVersi
     undigested = {version.entry.name: version for version in versions if version.entry.examples is None}
     for version in versions:
         old = undigested.get(version.entry.name, version)
-        if old.dataset != version.dataset and large.isin(*(_hashes(datasets, v) for v in (old, version))).any():
+        if old.dataset != version.dataset and np.isin(_hashes(datasets, old), _hashes(datasets, version)).any():
             raise VarprepError(f"{_both(datasets, old, version)}, which would be trained twice. {_REMEDY}")
 
 
 def _hashes(datasets: Sequence[Contents], version: FileVersion) -> Ints:
     tables = [split.pieces for split in datasets[version.dataset].splits.values()]
-    return large.concatenate(large.compute(lambda some: some.hash[some.file == version.file], t) for t in tables)
+    return Pieces.join(table.only("hash").filter(table.file == version.file) for table in tables).hash
 
 
 def _both(datasets: Sequence[Contents], old: FileVersion, new: FileVersion) -> str:
@@ -114,15 +113,15 @@ def only_new_records(datasets: Sequence[Contents], number: int, earlier: dict[Fi
     split_of = {entry.name: entry.split for entry in dataset.manifest.inputs}
     splits, examples = {}, 0
     for name, split in dataset.splits.items():
-        is_known = _among_first(split.pieces.file, known)
-        repeated = split.pieces.take(large.where(np.asarray, is_known))
+        is_known = _among_first(split.pieces, known)
+        repeated = split.pieces.filter(is_known)
         versions = {new: old for new, old in own.items() if new.entry.split == name}
         _check_unchanged(datasets, repeated, versions)
         reasons = [e["reason"] for e, old in zip(bad, was_listed, strict=True) if old and split_of[e["file"]] == name]
         records = sum(old.entry.records or 0 for old in versions.values())
-        pieces = split.pieces.take(large.where(np.logical_not, is_known))
+        pieces = split.pieces.filter(~is_known)
         splits[name] = split.replace(
-            pieces=pieces.replace(example=large.arange(len(pieces), examples)),
+            pieces=pieces.replace(example=pieces.indexes() + examples),
             ledger=split.ledger - _ledger_of(repeated, records, reasons, split.ledger),
         )
         examples += len(pieces)
@@ -133,15 +132,17 @@ def only_new_records(datasets: Sequence[Contents], number: int, earlier: dict[Fi
     return dataset.replace(splits=splits, attachments={**dataset.attachments, SKIPPED_FILE: new_bad.encode()})
 
 
-def _among_first(files: Ints, counts: Ints) -> Bools:
+def _among_first(examples: Pieces, counts: Ints) -> Bools:
     """Whether each example is among the first `counts` of its file."""
-    order, firsts = large.argsort(files), starts_of(large.bincount(files, len(counts)))
-    is_early = large.compute(
-        lambda place, index: place - firsts[files[index]] < counts[files[index]], large.arange(len(order)), order
-    )
-    marks = large.zeros(len(files), bool)
-    large.put(marks, order, is_early)
-    return marks
+    seen = np.zeros(len(counts), np.int64)
+
+    def is_early(some: Pieces) -> Bools:
+        sizes, places = np.bincount(some.file, minlength=len(counts)), np.empty(len(some), np.int64)
+        places[np.argsort(some.file, kind="stable")] = span_indexes(seen, sizes)
+        seen[:] += sizes
+        return np.asarray(places < counts[some.file])
+
+    return examples.compute(is_early)
 
 
 def _check_unchanged(datasets: Sequence[Contents], repeated: Pieces, versions: dict[FileVersion, FileVersion]) -> None:
@@ -156,7 +157,7 @@ def _check_unchanged(datasets: Sequence[Contents], repeated: Pieces, versions: d
 
 def _ledger_of(examples: Pieces, records: int, bad_reasons: Sequence[str], whole: Ledger) -> Ledger:
     """The part of a `whole` ledger that so many records make up, which gave these examples."""
-    later = examples.counts(large.compute(lambda sibling: sibling > 0, examples.sibling))
+    later = examples.counts(examples.sibling > 0)
     own = {}
     for source, count in examples.counts().items():
         extra = later[source].examples if source in later else 0

@@ -3,13 +3,10 @@
 import dataclasses
 from collections.abc import Sequence
 
-from varprep.base import large
 from varprep.model.contents import Contents, Split
-from varprep.model.distinct import each_token_once
+from varprep.model.distinct import each_token_once, splitting_ledgers
 from varprep.model.ledger import FILTERED, Count, Ledger
-from varprep.model.pieces import Pieces
 from varprep.model.sources import Numbering
-from varprep.plan.rows import Rows
 
 
 def joined_ledger(train: Split, runs: Sequence[tuple[Contents, Numbering]], sources: int) -> Ledger:
@@ -21,7 +18,7 @@ def joined_ledger(train: Split, runs: Sequence[tuple[Contents, Numbering]], sour
             offered[number].append((own, place))
     distinct = each_token_once(train.pieces)
     stored, held_counts = train.stored_counts(), distinct.counts()
-    splitting = _splitting(distinct, sources)
+    splitting = splitting_ledgers(distinct, sources)
     ledgers, chosen_runs = {}, set()
     for number, candidates in enumerate(offered):
         held = held_counts.get(number, Count())
@@ -41,20 +38,6 @@ def joined_ledger(train: Split, runs: Sequence[tuple[Contents, Numbering]], sour
         if (rest := _of_no_source(runs[place][0])) not in unowned:
             unowned.append(rest)
     return Ledger.of_sources(ledgers) + Ledger.sum(unowned)
-
-
-def _splitting(pieces: Pieces, sources: int) -> list[Ledger]:
-    """How each source's examples are split among these pieces, which are sorted by source and example."""
-    examples = Rows(large.arange(len(pieces)), large.run_ends(pieces.source, pieces.example))
-    is_split = large.compute(lambda count: count > 1, examples.counts)
-    source = large.compute(lambda ends: pieces.source[ends - 1], examples.ends)
-    split_examples = large.bincount(source, sources, is_split).tolist()
-    parts = pieces.counts(large.repeat(is_split, examples.counts))
-    ledgers = [Ledger()] * sources
-    for number, count in parts.items():
-        whole = split_examples[number]
-        ledgers[number] = Ledger(split=dataclasses.replace(count, examples=whole), extra_pieces=count.examples - whole)
-    return ledgers
 
 
 def _of_no_source(run: Contents) -> Ledger:

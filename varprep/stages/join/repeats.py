@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from varprep.base import large
 from varprep.model.contents import Contents
+from varprep.model.grouping import is_among
 from varprep.model.manifest import Phase, Source
 from varprep.model.passes import passes_of
 
@@ -20,9 +20,10 @@ def unplanned_phases(joined: Contents) -> Iterator[tuple[Phase, Source]]:
     assert train.rows is not None
     for phase in doubtful if uneven else ():
         entries = train.entries(phase.rows.start, phase.rows.stop)
-        own, before = train.rows.order[entries], large.take(train.pieces.hash, train.rows.order[: entries.start])
-        repeats = large.isin(large.take(train.pieces.hash, own), before)
-        sources = np.intersect1d(large.unique(large.take(train.pieces.source, own[repeats])), uneven)
+        own, before = train.rows.order[entries], train.rows.order[: entries.start]
+        light = train.pieces.only("hash", "source")
+        taken = light.take(own)
+        sources = np.intersect1d(np.unique(taken.source[is_among(taken.hash, light.take(before).hash)]), uneven)
         if len(sources):
             yield phase, manifest.sources[sources[0]]
 

@@ -9,19 +9,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.base import digests, large, words
+from varprep.base import digests, words
 from varprep.base.arrays import total
 from varprep.errors import UsageError, VarprepError
 from varprep.model.contents import Contents, Split
+from varprep.model.grouping import is_among
 from varprep.model.history import with_files
 from varprep.model.ledger import IN_TRAINING, Ledger, dropping
 from varprep.model.manifest import TRAIN, VALIDATION, EarlierSteps, Manifest, Phase, PoolFile, RowShape, RunShape
 from varprep.model.passes import passes_of
-from varprep.model.pieces import Pieces
 from varprep.model.sources import Numbering, SourceList
 from varprep.options.stages import JoinOptions
 from varprep.options.steps import StepRange
-from varprep.plan.rows import Rows
 from varprep.stages.join.ledgers import joined_ledger
 from varprep.stages.join.repeats import unplanned_phases
 from varprep.targets import TARGETS, rendering_of
@@ -36,7 +35,7 @@ _MOST_LINES = 6
 
 
 @dataclass(frozen=True)
-class _Part:
+class _ChosenSteps:
     """Some steps of one phase of a given run."""
 
     run: Contents
@@ -63,10 +62,10 @@ def join_runs(runs: Sequence[Contents], options: JoinOptions) -> Contents:
     """The steps that each run's `chosen_steps` names, or else all, in this order."""
     given = [run.chosen_steps or StepRange(run.location or "") for run in runs]
     names = [str(steps) or f"run {number}" for number, steps in enumerate(given, 1)]
-    common, known, parts = merging.in_common(runs, names), SourceList(), list[_Part]()
+    common, known, parts = merging.in_common(runs, names), SourceList(), list[_ChosenSteps]()
     numberings = [known.merge(run.manifest) for run in runs]
     for run, chosen, name, numbering in zip(runs, given, names, numberings, strict=True):
-        parts += [_Part(run, n, phase, numbering) for n, phase in _chosen(run.manifest, chosen, name, numbering)]
+        parts += [_ChosenSteps(run, n, phase, numbering) for n, phase in _chosen(run.manifest, chosen, name, numbering)]
     phases, first = _in_sequence([part.phase for part in parts]), parts[0].phase
     order = "keep" if all(run.manifest.run and run.manifest.run.order == "keep" for run in runs) else "shuffle"
     steps, validating = sum(phase.steps for phase in phases), _validating(parts, len(known.sources))
@@ -79,7 +78,8 @@ def join_runs(runs: Sequence[Contents], options: JoinOptions) -> Contents:
         pools=tuple(pool for number, part in enumerate(parts) for pool in _pools(part, number)),
     )
     _check_target(manifest)
-    train = _train(parts, manifest)
+    assert manifest.rows is not None
+    train = merging.join_rows([part.split(manifest.rows) for part in parts], manifest)
     train = train.replace(ledger=joined_ledger(train, list(zip(runs, numberings, strict=True)), len(known.sources)))
     joined = merging.gathered(runs, common.replace(manifest=manifest), {TRAIN: train})
     joined = _with_passes(_with_validation(_with_history(joined, parts), validating))
@@ -137,48 +137,33 @@ def _in_sequence(phases: Sequence[Phase]) -> tuple[Phase, ...]:
     return tuple(placed)
 
 
-def _train(parts: Sequence[_Part], manifest: Manifest) -> Split:
-    assert manifest.rows is not None
-    splits = [part.split(manifest.rows) for part in parts]
-    tokens, pieces = merging.sharing_tokens(splits, manifest)
-    ends = large.cumsum(large.concatenate([split.counts for split in splits]))
-    return Split(
-        Pieces.join(pieces),
-        tokens,
-        Ledger(),
-        Rows(large.arange(sum(map(len, pieces))), ends),
-        large.concatenate([split.cells for split in splits]),
-        large.concatenate([large.zeros(len(s), np.int32) if s.epochs is None else s.epochs for s in splits]),
-    )
-
-
-def _validating(parts: Sequence[_Part], sources: int) -> list[tuple[_Part, list[int]]]:
+def _validating(parts: Sequence[_ChosenSteps], sources: int) -> list[tuple[_ChosenSteps, list[int]]]:
     """Each source has the validation set of the last part that has one for it. Gives the parts with their sources."""
     found, is_done = [], np.zeros(sources, bool)
     for part in reversed(parts):
         if validation := part.run.splits.get(VALIDATION):
             own = part.numbering.sources[list(validation.pieces.counts())]
-            found += [(part, own[~is_done[own]].tolist())] if not is_done[own].all() else []
+            if not is_done[own].all():
+                found.append((part, own[~is_done[own]].tolist()))
             is_done[own] = True
     return found
 
 
-def _with_validation(joined: Contents, validating: Sequence[tuple[_Part, list[int]]]) -> Contents:
+def _with_validation(joined: Contents, validating: Sequence[tuple[_ChosenSteps, list[int]]]) -> Contents:
     """Less the examples that any phase trains. Rows stay as they were if they all come from one part."""
     manifest, splits, leaked = joined.manifest, list[Split](), 0
     assert manifest.rows is not None
     for part, sources in validating:
         split = part.numbering.split(part.run.splits[VALIDATION])
         pieces, ledgers = split.entry_pieces(slice(None)), split.ledger.by_source(len(manifest.sources))
-        pieces = pieces.take(large.where(np.asarray, large.isin(pieces.source, np.array(sources, np.int32))))
-        trained = joined.train.pieces.hash
-        is_trained = large.isin(pieces.hash, large.compute(np.extract, large.isin(trained, pieces.hash), trained))
+        pieces = pieces.filter(np.isin(pieces.source, sources))
+        is_trained = is_among(pieces.hash, joined.train.pieces.hash)
         if len(validating) == 1 and not is_trained.any() and not manifest.rows.aligns_differ:
             split = split.replace(tokens=split.tokens.with_channels(manifest.channels))
             if part.shape.packed == manifest.rows.packed:
                 return joined.replace(splits={**joined.splits, VALIDATION: split})
         ledger = Ledger.of_sources({n: ledgers[n] for n in sources}) + dropping(IN_TRAINING, pieces.counts(is_trained))
-        pieces = pieces.take(large.where(np.logical_not, is_trained))
+        pieces = pieces.filter(~is_trained)
         splits.append(
             Split(pieces.replace(align=part.shape.align if manifest.rows.aligns_differ else 0), split.tokens, ledger)
         )
@@ -197,7 +182,7 @@ def _with_validation(joined: Contents, validating: Sequence[tuple[_Part, list[in
     return joined.replace(splits={**joined.splits, VALIDATION: validation})
 
 
-def _row_shape(parts: Sequence[_Part], other_widths: Sequence[int]) -> RowShape:
+def _row_shape(parts: Sequence[_ChosenSteps], other_widths: Sequence[int]) -> RowShape:
     """Padded rows beside packed ones are stored as packed rows of one piece."""
     shapes, names = [part.shape for part in parts], [part.phase.name for part in parts]
     first = next((shape for shape in shapes if shape.packed), shapes[0])
@@ -242,14 +227,14 @@ def _check_target(manifest: Manifest) -> None:
         raise UsageError(f"{target} can't change the width of its rows within a run, as these do. {remedy}")
 
 
-def _pools(part: _Part, number: int) -> Iterator[PoolFile]:
+def _pools(part: _ChosenSteps, number: int) -> Iterator[PoolFile]:
     for pool in part.run.manifest.pools:
         if pool.phase == part.number:
             sources = tuple(part.numbering.sources[list(pool.sources)].tolist())
             yield dataclasses.replace(pool, sources=sources, phase=number)
 
 
-def _with_history(joined: Contents, parts: Sequence[_Part]) -> Contents:
+def _with_history(joined: Contents, parts: Sequence[_ChosenSteps]) -> Contents:
     """The steps that were skipped and what the runs remember, but for the steps that the joined run holds."""
     files = {path: data for part in parts for path, data in part.run.attachments.items()}
     held, skipped = collections.defaultdict[str, list[range]](list), list[EarlierSteps]()
@@ -259,8 +244,8 @@ def _with_history(joined: Contents, parts: Sequence[_Part]) -> Contents:
         taken = sorted((p.phase.first_step, p.phase.steps) for p in parts if p.run.splits is run.splits)
         reached, earlier = 0, EarlierRun(run.manifest, run.attachments, (), run)
         for first, count in taken:
-            gap = StepRange(run.location or "a run", reached, first)
-            skipped += continuing.steps_of(earlier, gap, files) if first > reached else ()
+            if first > reached:
+                skipped += continuing.steps_of(earlier, StepRange(run.location or "a run", reached, first), files)
             reached = max(reached, first + count)
     skipped = [dataclasses.replace(steps, skipped=True) for steps in skipped]
     before = [continuing.history_before(part.run.manifest, part.phase.first_step + part.phase.steps) for part in parts]

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pyarrow as pa
 
-from varprep.base import arrow, large, words
+from varprep.base import arrow, words
 from varprep.base.arrays import Ints
 from varprep.errors import VarprepError
 from varprep.model.contents import Contents, Split
@@ -20,8 +20,8 @@ def by_source_column(contents: Contents, column: str, *, keeps_it: bool) -> Cont
     """The sources are in the order of their names, so the order of the records decides nothing."""
     manifest, found = contents.manifest, set[str]()
     for split in contents.splits.values():
-        for (some,) in large.each(split.pieces):
-            found |= set(_names(some, column).unique().to_pylist())
+        for chunk in split.pieces.chunks():
+            found |= set(_names(split.pieces[chunk], column).unique().to_pylist())
             if len(found) > MOST_SOURCES:
                 raise VarprepError(
                     f"--source-column {column} has over {MOST_SOURCES:,} different values, which is the limit. "
@@ -55,10 +55,10 @@ def _divided(split: Split, column: str, names: list[str], keeps_it: bool) -> Spl
     def numbers(some: Pieces) -> Ints:
         return arrow.numbers(arrow.fresh(pc.index_in(_names(some, column), pa.array(names))))
 
-    pieces = split.pieces.replace(source=large.compute(numbers, split.pieces))
+    pieces = split.pieces.replace(source=split.pieces.compute(numbers))
     if not keeps_it and pieces.extras is not None:
         pieces = pieces.with_extras(pieces.extras.drop_columns(column) if pieces.extras.num_columns > 1 else None)
-    later = large.bincount(pieces.source, len(names), large.compute(np.sign, pieces.sibling)).tolist()
+    later = np.bincount(pieces.source[pieces.sibling > 0], minlength=len(names)).tolist()
     own = {
         source: Ledger(records=count.examples - later[source], read=count, extra_examples=later[source])
         for source, count in pieces.counts().items()

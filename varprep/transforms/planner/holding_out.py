@@ -9,6 +9,7 @@ from varprep.base.arrays import Bools, Ints
 from varprep.errors import VarprepError
 from varprep.model import history
 from varprep.model.contents import Contents, Split
+from varprep.model.grouping import is_among
 from varprep.model.ledger import IN_TRAINING, IN_VALIDATION, Ledger, dropping
 from varprep.model.manifest import TRAIN, VALIDATION, Manifest
 from varprep.model.pieces import Pieces
@@ -30,7 +31,7 @@ def with_validation_apart(contents: Contents) -> Contents:
         if is_copy.any():
             contents = contents.noting(f"left {_examples(train, is_copy)} out of train, which validation has too")
             contents = _dropped(contents, TRAIN, is_copy, IN_VALIDATION)
-    still_held = large.compute(lambda hashes, spent: hashes[~spent], held_before, _among(held_before, trained))
+    still_held = large.compute(lambda hashes, spent: hashes[~spent], held_before, is_among(held_before, trained))
     train = contents.train.pieces
     is_held = large.isin(train.hash, still_held)
     if is_held.any():
@@ -47,7 +48,7 @@ def with_validation_apart(contents: Contents) -> Contents:
 def _without_trained_validation(contents: Contents, trained: Ints) -> Contents:
     """What `split` took from train goes back there. The records of a validation file are never trained."""
     pieces = contents.splits[VALIDATION].pieces
-    is_spent = _among(pieces.hash, trained)
+    is_spent = is_among(pieces.hash, trained)
     if not is_spent.any():
         return contents
     contents = contents.warning(
@@ -57,7 +58,7 @@ def _without_trained_validation(contents: Contents, trained: Ints) -> Contents:
     is_train_file = np.array([entry.split == TRAIN for entry in contents.manifest.inputs])
     goes_back = large.compute(lambda spent, file: spent & is_train_file[file], is_spent, pieces.file)
     contents = _moved(contents, VALIDATION, goes_back)
-    return _dropped(contents, VALIDATION, _among(contents.splits[VALIDATION].pieces.hash, trained), IN_TRAINING)
+    return _dropped(contents, VALIDATION, is_among(contents.splits[VALIDATION].pieces.hash, trained), IN_TRAINING)
 
 
 def _without_validation(contents: Contents) -> Contents:
@@ -102,11 +103,6 @@ def _without(split: Split, is_gone: Bools, change: Ledger, manifest: Manifest, n
     stays = large.where(np.logical_not, split.stored(is_gone))
     rest = Split(split.entry_pieces(stays), split.tokens, split.ledger + change)
     return packing.arranged(rest, manifest, 0, name)[0] if len(stays) else rest
-
-
-def _among(few: Ints, many: Ints) -> Bools:
-    """`isin`, without sorting the many."""
-    return large.isin(few, large.compute(np.extract, large.isin(many, few), many))
 
 
 def _examples(pieces: Pieces, chosen: Bools) -> str:

@@ -14,7 +14,8 @@ from varprep.model.grouping import by_hash
 from varprep.model.ledger import Count
 from varprep.model.manifest import LENGTH
 from varprep.model.pieces import Pieces
-from varprep.plan.coverage import Counts, Spans, sorting_order
+from varprep.plan.coverage import Counts, Spans
+from varprep.plan.key_sort import stable_order
 from varprep.plan.mixing import Amounts
 from varprep.runtime.resources import Resources
 from varprep.transforms.planner.queues import entries_of, partial_passes
@@ -178,7 +179,7 @@ class Pool:
 
 def _in_several(hashes: Ints, sources: Ints) -> Ints:
     """The indexes of the pieces whose hash several sources have."""
-    order = sorting_order(hashes)
+    order = stable_order(hashes)
     hashes, sources = hashes[order], sources[order]
     firsts = np.flatnonzero(np.append(True, hashes[1:] != hashes[:-1]))
     if len(firsts) >= len(hashes):

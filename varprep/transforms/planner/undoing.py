@@ -1,4 +1,4 @@
-"""Takes a saved blend, or rows of joined text, back to the pieces that they were made from."""
+"""Takes a run, a saved blend or rows of joined text back to the pieces that they were made from."""
 
 import dataclasses
 
@@ -6,13 +6,15 @@ import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Bools, run_sums
+from varprep.errors import VarprepError
 from varprep.model.contents import Contents, Split
 from varprep.model.distinct import each_token_once
 from varprep.model.ledger import Count, Ledger
 from varprep.model.manifest import TRAIN
 from varprep.model.pieces import Pieces
+from varprep.options.stages import RepeatEpochsOptions
 from varprep.plan.rows import Rows
-from varprep.transforms import packing
+from varprep.transforms import packing, rows
 
 
 def undrawn(contents: Contents) -> Contents:
@@ -66,3 +68,32 @@ def without_row_cuts(contents: Contents) -> Contents:
     before, after = cut.counts(), whole.counts()
     change = Ledger.of_sources({n: Ledger(extra_pieces=after[n].examples - before[n].examples) for n in after})
     return contents.replace(splits={**contents.splits, TRAIN: Split(whole, train.tokens, train.ledger + change)})
+
+
+def before_its_run(contents: Contents, width: int) -> Contents:
+    """The rows that a run was planned from."""
+    manifest, train = contents.manifest, contents.train
+    assert train.rows is not None
+    stages = tuple(stage for stage in manifest.stages if stage.name != RepeatEpochsOptions.NAME)
+    pieces = train.pieces if manifest.is_weighted else train.pieces.take(large.first_of_each(train.pieces.packed_piece))
+    if train.ledger.unscheduled.tokens if manifest.is_weighted else len(pieces) != train.ledger.kept.examples:
+        held, kept = train.ledger.kept.examples - train.ledger.unscheduled.examples, train.ledger.kept.examples
+        keeping = "" if manifest.is_weighted else " With --layout indexed, a run keeps them all."
+        raise VarprepError(
+            f"this run holds {held:,} of its {kept:,} pieces, so it can't be planned again. "
+            f"Give `repeat-epochs` the output of `pack` or `pad`.{keeping}"
+        )
+    if manifest.is_weighted:
+        contents = undrawn(contents)
+    else:
+        counts, whole = pieces.counts(), {"repeated": Count(), "unscheduled": Count()}
+        # Formats 1 and 2 leave only an estimate of what each source has.
+        own = {
+            number: dataclasses.replace(each, read=each.read + counts.get(number, Count()) - each.kept, **whole)  # type: ignore[arg-type]
+            for number, each in enumerate(train.ledger.by_source(len(manifest.sources)))
+        }
+        ledger = dataclasses.replace(train.ledger, sources=own, **whole)  # type: ignore[arg-type]
+        plan = Rows(large.arange(len(pieces)), large.run_ends(pieces.packed_row))
+        restored = rows.in_rows(Split(pieces, train.tokens, ledger), plan, width)
+        contents = contents.replace(splits={**contents.splits, TRAIN: restored})
+    return contents.declaring(run=None, stages=stages).noting("the input is a run: planning again from its examples")
