@@ -4,8 +4,6 @@ import pytest
 
 import varprep
 from tests.samples import shard_bytes, table
-from varprep.options.stages import TARGET_NAMES
-from varprep.targets import TARGETS
 
 SFT = ("hf", "trl", "llama-factory", "torchtune")
 TAKEN = [
@@ -24,10 +22,6 @@ BUCKETED = [
     if stage == "pad" and target != "axolotl" and not (target == "trl" and kind in ("pairs", "unpaired"))
 ]
 RUN = {"epochs": 2, "batch_size": 2, "world_size": 2, "shard_size": 20_000}
-
-
-def test_every_name_of_the_flag_is_a_target():
-    assert tuple(TARGETS) == TARGET_NAMES
 
 
 @pytest.mark.parametrize(("target", "kind", "stage"), TAKEN)

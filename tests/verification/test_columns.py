@@ -8,9 +8,9 @@ import pytest
 import varprep
 from tests import samples
 from tests.samples import EOS, IGNORE
-from varprep.options.stages import TARGET_NAMES
+from varprep.model.row_schema import ColumnRole
 from varprep.targets import TARGETS
-from varprep.verification.columns import RULES
+from varprep.verification.roles import CHECKS
 
 RECORDS = {
     "text": samples.texts(12, 12),
@@ -23,8 +23,8 @@ PACK = ("pack", {"seq_len": 32})
 PAD = ("pad", {"seq_len": 32})
 
 
-def test_every_target_has_checks():
-    assert set(RULES) == set(TARGETS) == set(TARGET_NAMES)
+def test_every_role_has_a_check():
+    assert set(CHECKS) == set(ColumnRole)
 
 
 def altered(value):

@@ -1,1 +1,1 @@
-"""A dataset as the files of other trainers. A new format is one module and one entry in `write.FORMATS`."""
+"""A dataset as the files of other trainers. A new format is a module here, and its name in `FORMAT_NAMES`."""

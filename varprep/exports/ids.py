@@ -3,7 +3,7 @@
 import numpy as np
 
 from varprep.base import large
-from varprep.base.arrays import Bools, Ints, starts_of
+from varprep.base.arrays import Ints
 from varprep.model.contents import Batch, Split
 from varprep.model.manifest import Manifest
 
@@ -16,13 +16,6 @@ def id_bytes(manifest: Manifest) -> int:
 def stored_ids(batch: Batch, manifest: Manifest) -> Ints:
     """Little-endian. No id reaches 2**31, so a reader may take 4 bytes as signed or not."""
     return np.ascontiguousarray(batch.ids, f"<u{id_bytes(manifest)}")
-
-
-def trained(batch: Batch) -> Bools:
-    """Which tokens are trained. A piece's first never is: the token before it belongs to another piece."""
-    mask = np.ones(len(batch.ids), bool) if batch.mask is None else batch.mask.copy()
-    mask[starts_of(batch.pieces.length)] = False
-    return mask
 
 
 def row_tokens(split: Split) -> Ints:

@@ -8,7 +8,7 @@ import pyarrow as pa
 from varprep.base import arrow, words
 from varprep.base.arrays import copy_spans, run_sums, starts_of, total
 from varprep.errors import UsageError
-from varprep.exports import ids, parquet
+from varprep.exports import parquet
 from varprep.exports.base import Exported, ExportFormat, data_files
 from varprep.model.checked import CheckedWriter
 from varprep.model.contents import Batch
@@ -32,7 +32,8 @@ def _record(batch: Batch, manifest: Manifest) -> pa.RecordBatch:
     tokens, mask = np.full(total(padded), manifest.tokenizer.eos_id, np.int32), np.zeros(total(padded), np.int8)
     copy_spans(batch.ids, starts_of(lengths), lengths, tokens, places)
     # Its mask is shifted: a token's entry says whether the next token is trained.
-    copy_spans(ids.trained(batch), starts_of(lengths) + 1, lengths - 1, mask, places)
+    trained = manifest.examples.trained_tokens(batch.pieces, batch.mask)
+    copy_spans(trained, starts_of(lengths) + 1, lengths - 1, mask, places)
     starts = (places - np.repeat(starts_of(row_lengths), batch.counts)).astype(np.int32)
     columns = [arrow.ragged(tokens, row_lengths), arrow.ragged(mask, row_lengths), arrow.ragged(starts, batch.counts)]
     return pa.record_batch(columns, ["input_ids", "loss_mask", "seq_start_id"])

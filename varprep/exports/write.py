@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib
 import json
 import sys
 from collections.abc import Sequence
@@ -9,26 +10,20 @@ from collections.abc import Sequence
 from varprep.base import files, words
 from varprep.base.arrays import total
 from varprep.errors import UsageError
-from varprep.exports import ids, mds, megatron, megatron_bridge, nanogpt, nanotron, olmo, parquet
+from varprep.exports import ids
 from varprep.exports.base import Exported, ExportFormat
 from varprep.model.contents import Contents, about
 from varprep.model.manifest import EXPORT_MANIFEST, Manifest, StoredFile
-from varprep.options.export import ExportOptions
+from varprep.options.export import FORMAT_NAMES, ExportOptions
 from varprep.runtime.resources import Resources
 from varprep.store import save, shards
 from varprep.store.describe import describe
 from varprep.store.publish.output import Output
-from varprep.targets import carried
+from varprep.targets.extra_columns import extra_columns
 from varprep.version import __version__
 
-FORMATS = {
-    "megatron": megatron.FORMAT,
-    "megatron-bridge": megatron_bridge.FORMAT,
-    "nanotron": nanotron.FORMAT,
-    "nanogpt": nanogpt.FORMAT,
-    "olmo": olmo.FORMAT,
-    "mds": mds.FORMAT,
-    "parquet": parquet.FORMAT,
+FORMATS: dict[str, ExportFormat] = {
+    name: importlib.import_module(f"varprep.exports.{name.replace('-', '_')}").FORMAT for name in FORMAT_NAMES
 }
 _MANIFEST_VERSION = 1
 
@@ -42,11 +37,11 @@ def check(manifest: Manifest, options: ExportOptions) -> None:
         raise UsageError(f"{flag} keeps the loss mask. Drop --drop-mask.")
     if format.largest_shard and int(options.shard_size) > format.largest_shard:
         raise UsageError(f"{flag} takes shards of at most {words.size(format.largest_shard)}. Lower --shard-size.")
-    if format.holds != "columns" and manifest.is_preference:
-        raise UsageError(f"{flag} has no place for the parts of preference data. Use --to parquet or mds.")
-    if format.holds != "columns" and (names := ", ".join(carried.names(manifest))):
+    if format.holds != "columns" and not manifest.examples.has_token_loss:
+        raise UsageError(f"{flag} has no place for the columns of {manifest.examples.noun}. Use --to parquet or mds.")
+    if format.holds != "columns" and (names := ", ".join(column.name for column in extra_columns(manifest))):
         raise UsageError(f"{flag} would drop what each token has besides its id ({names}). Use --to parquet or mds.")
-    if manifest.changes_step_size and format is not parquet.FORMAT:
+    if manifest.changes_step_size and options.to != "parquet":
         raise UsageError(f"{flag} is read with one step size, and this run's phases differ in that. Export each alone.")
     format.check(manifest)
     if format.holds == "ids" and not options.drop_mask and (masked := _masked(manifest)):

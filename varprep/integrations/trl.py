@@ -15,7 +15,7 @@ from varprep.errors import UsageError
 from varprep.integrations import versions
 from varprep.integrations.trainer import pairs
 from varprep.integrations.trainer.datasets import LazyRows
-from varprep.targets.preference import mask_column
+from varprep.model.row_schema import mask_column
 
 versions.require("trl")
 

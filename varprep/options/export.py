@@ -7,6 +7,7 @@ from varprep.options.declare import SWITCH, PathLike, choice, option, path
 from varprep.options.job import RENDERED, STANDARD_STREAM, JobOptions
 
 FORMAT_NAMES = ("megatron", "megatron-bridge", "nanotron", "nanogpt", "olmo", "mds", "parquet")
+"""Each is a module of `varprep.exports`."""
 
 
 @dataclass(frozen=True, kw_only=True)

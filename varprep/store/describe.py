@@ -10,7 +10,7 @@ from varprep.model.contents import Contents, Split
 from varprep.model.ledger import Count
 from varprep.model.manifest import Manifest, SplitFacts
 from varprep.options.job import RENDERED
-from varprep.targets import TARGETS, rendering_of
+from varprep.targets import TARGETS, row_schema
 
 
 def describe(contents: Contents) -> Manifest:
@@ -46,8 +46,9 @@ def split_facts(split: Split, manifest: Manifest) -> SplitFacts:
     )
     if stored != split.ledger.stored:
         raise AssertionError(f"the plan holds {stored}, and the ledger says {split.ledger.stored}")
+    row_schema(manifest)  # refuses a run that its target can't take
     trained, padding = split.stored_total(split.pieces.trained), 0
-    if manifest.rows and (rendering_of(manifest).pads or manifest.is_preference):  # TRL pads those to the width
+    if manifest.rows and not TARGETS[manifest.rows.target].packs_for_itself:
         padding = manifest.row_sides * total(split.cells) - split.stored_total(split.pieces.sequence_tokens)
         if TARGETS[manifest.rows.target].trains_on_padding:  # such a trainer knows no boundaries either
             trained = len(split) * manifest.rows.seq_len

@@ -1,46 +1,68 @@
-"""Rows to one trainer's columns, and back. A new target is one module and one line in `TARGETS`."""
+"""The columns that each trainer reads. A new target is a module here, and its name in `TARGET_NAMES`."""
 
+import dataclasses
+import importlib
 import json
+from typing import Any
 
+from varprep.base import words
+from varprep.errors import UsageError
 from varprep.model.manifest import Manifest
+from varprep.model.row_schema import Column, ColumnRole, RowSchema
 from varprep.options.job import RENDERED
-from varprep.targets import (
-    advice,
-    axolotl,
-    carried,
-    easycontext,
-    examples,
-    hf,
-    llama_factory,
-    nanotron,
-    torchtune,
-    trl,
-)
-from varprep.targets.base import Rendering, Target
+from varprep.options.stages import TARGET_NAMES
+from varprep.targets import advice
+from varprep.targets.base import Target
+from varprep.targets.extra_columns import LOSS_WEIGHTS, extra_columns
 
 TARGETS: dict[str, Target] = {
-    "hf": hf.TARGET,
-    "trl": trl.TARGET,
-    "llama-factory": llama_factory.TARGET,
-    "torchtune": torchtune.TARGET,
-    "easycontext": easycontext.TARGET,
-    "nanotron": nanotron.TARGET,
-    "axolotl": axolotl.TARGET,
+    name: importlib.import_module(f"{__name__}.{name.replace('-', '_')}").TARGET for name in TARGET_NAMES
 }
 
 
-def rendering_of(manifest: Manifest) -> Rendering:
-    """How this dataset is stored. Raises `UsageError` if its target can't take it."""
+def row_schema(manifest: Manifest) -> RowSchema:
+    """The columns of this dataset. Raises `UsageError` if its target can't take it."""
+    kind, extra = manifest.examples, extra_columns(manifest)
     if manifest.rows is None:
-        return examples.rendering(manifest)
-    return carried.rendering(TARGETS[manifest.rows.target], manifest)
+        kept = [Column(name, ColumnRole.KEPT_COLUMN, dtype=dtype) for name, dtype in manifest.kept_columns.items()]
+        return RowSchema((*kind.example_columns, *extra, *kept), pads=False)
+    target = TARGETS[manifest.rows.target]
+    if not target.takes(kind):
+        others = words.either(name for name, other in TARGETS.items() if _would_take(other, manifest))
+        raise UsageError(f"{target.trainer} takes no rows of {kind.noun}. Use --target {others}.")
+    own = target.schema(manifest)
+    if extra:
+        _check_extra_column(extra[0].name, target, manifest)
+    return dataclasses.replace(own, columns=(*own.columns, *extra))
+
+
+def _would_take(target: Target, manifest: Manifest) -> bool:
+    try:
+        return target.takes(manifest.examples) and bool(target.schema(manifest))
+    except UsageError:
+        return False
+
+
+def _check_extra_column(name: str, target: Target, manifest: Manifest) -> None:
+    rows, kind = advice.rows_of(manifest), manifest.examples
+    if rows.loss_weights and not kind.has_token_loss:
+        raise UsageError(f"the loss on {kind.noun} weighs no single token. Drop --loss-weights.")
+    if not rows.packed and not kind.has_token_loss:
+        raise UsageError(
+            f"padded {kind.noun} have no place for source_ids. Drop --source-ids: each row has one source, "
+            "and `varprep.open` can select it."
+        )
+    if not target.takes_extra_columns:
+        origin = "this data's weights" if name == LOSS_WEIGHTS and manifest.has_weights else f"the column {name}"
+        others = words.either(name for name, other in TARGETS.items() if other.takes_extra_columns)
+        raise UsageError(f"{rows.target} would ignore {origin}. Use --target {others}.")
 
 
 def trainer_settings(manifest: Manifest) -> list[str]:
     """How to train on a dataset, in full, for its card."""
     rows = manifest.rows
-    if rows is None or manifest.tokenizer.architecture in ("encoder", "encoder-decoder"):
-        return []  # every trainer's settings are for a decoder-only model
+    if rows is None or advice.is_for_another_architecture(manifest):
+        return []
     if len(advice.step_sizes(manifest)) > 1:
         return advice.own_loop(manifest)
     batch_sizes = {phase.batch_size for phase in manifest.phases}
@@ -64,3 +86,24 @@ def short_settings(manifest: Manifest, folder: str) -> list[str]:
     if settings and advice.takes_one_call(manifest) and len(advice.step_sizes(manifest)) <= 1:
         return advice.one_call(manifest, json.dumps(folder, ensure_ascii=False))
     return settings
+
+
+@dataclasses.dataclass(frozen=True)
+class Rendering:
+    """For callers that don't use `row_schema` and `targets.rendering` yet."""
+
+    manifest: Manifest
+    pads: bool
+    token_columns: int
+
+    def render(self, batch: Any, manifest: Manifest) -> dict[str, Any]:
+        record = importlib.import_module("varprep.targets.rendering").render(batch, manifest)
+        return dict(zip(record.schema.names, record.columns, strict=True))
+
+    def invert(self, record: Any, placed: Any) -> Any:
+        return importlib.import_module("varprep.targets.rendering").invert(record, placed, self.manifest)
+
+
+def rendering_of(manifest: Manifest) -> Rendering:
+    schema = row_schema(manifest)
+    return Rendering(manifest, schema.pads, schema.values_per_token)

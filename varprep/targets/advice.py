@@ -33,27 +33,30 @@ def has_own_tokenizer(manifest: Manifest) -> bool:
     return is_changed or manifest.tokenizer.is_renamed
 
 
+def is_for_another_architecture(manifest: Manifest) -> bool:
+    """Whether the rows have next-token labels, and the tokenizer's model is not decoder-only."""
+    has_labels = manifest.examples.has_token_loss or manifest.has_mask
+    return has_labels and manifest.tokenizer.architecture in ("encoder", "encoder-decoder")
+
+
 def trl_method(manifest: Manifest) -> str:
-    return {"pairs": "DPO", "unpaired": "KTO"}.get(manifest.kind, "SFT")
+    return manifest.examples.method
 
 
 def takes_one_call(manifest: Manifest) -> bool:
     """Whether `trainer_inputs` serves rows of this target and kind."""
-    target = rows_of(manifest).target
-    return target == "trl" or (target == "hf" and (manifest.sides_in_row > 1 or not manifest.is_preference))
+    rows = rows_of(manifest)
+    return rows.target == "trl" or (rows.target == "hf" and (rows.packed or manifest.examples.has_token_loss))
 
 
 def one_call(manifest: Manifest, folder: str) -> list[str]:
     """Python that trains through `trainer_inputs`. `folder` is source code."""
-    lines, trainer, config = (
-        ["from varprep.integrations.transformers import trainer_inputs"],
-        "Trainer",
-        "TrainingArguments",
-    )
-    if rows_of(manifest).target == "trl" or manifest.is_preference:
-        trainer, config = f"{trl_method(manifest)}Trainer", f"{trl_method(manifest)}Config"
-    if manifest.is_preference:
+    kind, lines = manifest.examples, ["from varprep.integrations.transformers import trainer_inputs"]
+    trainer, config = f"{kind.method}Trainer", f"{kind.method}Config"
+    if not kind.has_token_loss:
         lines.append(f"from varprep.integrations.trl import {trainer}")
+    elif rows_of(manifest).target != "trl":
+        trainer, config = "Trainer", "TrainingArguments"
     return [*lines, f"{trainer}(**trainer_inputs({folder}, model, {config}())).train()"]
 
 
@@ -108,16 +111,3 @@ def require_multiple(manifest: Manifest, factor: int, reason: str) -> None:
         if over := width % factor:
             nearest = words.either(str(n) for n in (width - over, width - over + factor) if n)
             raise UsageError(f"{reason}, and {flag} {width} is not a multiple of {factor}. Use {nearest}.")
-
-
-def refuse_buckets(manifest: Manifest, trainer: str) -> None:
-    if rows_of(manifest).buckets:
-        raise UsageError(
-            f"{trainer} pads for itself, so it would ignore --buckets. "
-            "Drop it, or pad for --target hf, llama-factory or torchtune."
-        )
-
-
-def refuse_packed_pairs(manifest: Manifest, trainer: str) -> None:
-    if manifest.sides_in_row > 1:
-        raise UsageError(f"{trainer} takes each pair in a row of its own. Use `varprep pad`, or --target hf or trl.")

@@ -1,33 +1,19 @@
-"""Axolotl, which takes tokenized examples and pads or packs them itself."""
+"""Axolotl, which takes tokenized examples and pads or packs them itself. It takes preference data only as text."""
 
-import numpy as np
-
-from varprep.base import arrow
-from varprep.base.arrays import IGNORE, starts_of
 from varprep.errors import UsageError
-from varprep.model.contents import Batch
 from varprep.model.manifest import Manifest
+from varprep.model.row_schema import ATTENTION_MASK, INPUT_IDS, LABELS, RowSchema
 from varprep.targets import advice
-from varprep.targets.base import Columns, Rendering, Target
-from varprep.targets.grid import row_reader
+from varprep.targets.base import Target, refuse_buckets
 
 
-def _render(batch: Batch, manifest: Manifest) -> Columns:
-    lengths, ids, labels = batch.pieces.length, batch.ids.astype(np.int32), batch.labels
-    labels[starts_of(lengths)] = IGNORE
-    cells = {"input_ids": ids, "attention_mask": np.ones_like(ids), "labels": labels}
-    return {name: arrow.ragged(values, lengths) for name, values in cells.items()}
-
-
-def rendering(manifest: Manifest) -> Rendering:
-    if manifest.is_preference:
-        raise UsageError("Axolotl takes preference data only as text. Use --target trl or llama-factory.")
+def schema(manifest: Manifest) -> RowSchema:
     if advice.rows_of(manifest).packed:
         raise UsageError(
             "Axolotl would read a packed row as one example. Use `varprep pad --target axolotl`: it packs for itself."
         )
-    advice.refuse_buckets(manifest, "Axolotl")
-    return Rendering(_render, row_reader(manifest), 3, pads=False)
+    refuse_buckets(manifest, "Axolotl")
+    return RowSchema((INPUT_IDS, ATTENTION_MASK, LABELS), pads=False)
 
 
 def settings(manifest: Manifest) -> list[str]:
@@ -48,4 +34,4 @@ def settings(manifest: Manifest) -> list[str]:
     return advice.yaml_lines(values) + advice.ranks(manifest)
 
 
-TARGET = Target(rendering, settings)
+TARGET = Target("Axolotl", schema, settings, packs_for_itself=True)

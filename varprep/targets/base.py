@@ -1,39 +1,66 @@
-"""The interface of a target: the columns that one trainer reads, and how pieces become them."""
+"""What a target declares, and the refusals that several share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import pyarrow as pa
-
-from varprep.model.contents import Batch, PlacedPieces
+from varprep.errors import UsageError
+from varprep.model.kinds.base import ExampleKind
 from varprep.model.manifest import Manifest
-from varprep.model.tokens import TokenArrays
-
-Columns = dict[str, pa.Array]
-
-
-@dataclass(frozen=True)
-class Rendering:
-    """One way to store pieces as columns, and the way back."""
-
-    render: Callable[[Batch, Manifest], Columns]
-    """Columns in new arrays, whose bytes depend only on the batch and the manifest."""
-    invert: Callable[[pa.RecordBatch, PlacedPieces], TokenArrays]
-    """The pieces' tokens, end to end. The mask may be None where every token is trained."""
-    token_columns: int
-    """How many int32 values one cell of a row becomes. It sizes the shards."""
-    pads: bool = True
+from varprep.model.row_schema import INPUT_IDS, RowSchema
+from varprep.targets.advice import rows_of
 
 
 @dataclass(frozen=True)
 class Target:
-    """The columns that one trainer reads."""
+    """The columns that one trainer reads, and how to give them to it."""
 
-    rendering: Callable[[Manifest], Rendering]
+    trainer: str
+    schema: Callable[[Manifest], RowSchema]
     """Raises `UsageError`, naming what works, for rows that this trainer would misread."""
     settings: Callable[[Manifest], list[str]]
-    """How to give this dataset to the trainer, in lines for the summary and the card."""
+    """Lines for the summary and the card."""
+    methods: tuple[str, ...] | None = ("SFT",)
+    """The values of `ExampleKind.method` that it trains by. None for any."""
     trains_on_padding: bool = False
-    """Its rows are packed by `concat`, and a last row that isn't full is dropped."""
-    carries_columns: bool = False
-    """`varprep.integrations` can hand its trainer the columns of `carried`."""
+    """It shifts a row itself and trains on all of it. So rows are packed by `concat`, and only full ones are kept."""
+    packs_for_itself: bool = False
+    """Nothing is known of its padding, so none is counted."""
+    takes_extra_columns: bool = False
+    """`varprep.integrations` can hand it loss weights, source ids and token columns."""
+    takes_any_step_size: bool = False
+    """The size of a step or a batch may change within a run."""
+    takes_any_packed_width: bool = False
+    """The width of packed rows may change within a run."""
+
+    def takes(self, kind: ExampleKind) -> bool:
+        return self.methods is None or kind.method in self.methods
+
+    def row_width(self, seq_len: int) -> int:
+        """A trainer that shifts the row needs one token more."""
+        return seq_len + 1 if self.trains_on_padding else seq_len
+
+
+def refuse_buckets(manifest: Manifest, trainer: str) -> None:
+    if rows_of(manifest).buckets:
+        raise UsageError(
+            f"{trainer} pads for itself, so it would ignore --buckets. "
+            "Drop it, or pad for --target hf, llama-factory or torchtune."
+        )
+
+
+def refuse_packed_pairs(manifest: Manifest, trainer: str) -> None:
+    if manifest.sides_in_row > 1:
+        raise UsageError(f"{trainer} takes each pair in a row of its own. Use `varprep pad`, or --target hf or trl.")
+
+
+def only_ids(manifest: Manifest, trainer: str) -> RowSchema:
+    """The schema of a trainer that shifts a row itself, and trains on all of it."""
+    rows = rows_of(manifest)
+    if not manifest.examples.may_be_plain:
+        raise UsageError(
+            f"{trainer} reads no labels, so it would train on the prompts too. "
+            "Use --target hf, trl, llama-factory or torchtune."
+        )
+    if not rows.packed:
+        raise UsageError(f"{trainer} would train on the padding. Use `varprep pack --target {rows.target}`.")
+    return RowSchema((INPUT_IDS,))

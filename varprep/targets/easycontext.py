@@ -3,12 +3,13 @@
 from varprep.base import words
 from varprep.errors import UsageError
 from varprep.model.manifest import Manifest
-from varprep.targets import advice, windows
-from varprep.targets.base import Rendering, Target
+from varprep.model.row_schema import RowSchema
+from varprep.targets import advice
+from varprep.targets.base import Target, only_ids
 
 
-def rendering(manifest: Manifest) -> Rendering:
-    found = windows.rendering(manifest, "EasyContext")
+def schema(manifest: Manifest) -> RowSchema:
+    found = only_ids(manifest, "EasyContext")
     sharing = advice.rows_of(manifest).sequence_parallel
     advice.require_multiple(manifest, 2 * sharing, "EasyContext gives each sequence-parallel rank two chunks of a row")
     if sharing > 1 and manifest.run and manifest.run.world_size > 1:
@@ -34,4 +35,4 @@ def settings(manifest: Manifest) -> list[str]:
     return lines
 
 
-TARGET = Target(rendering, settings, trains_on_padding=True)
+TARGET = Target("EasyContext", schema, settings, trains_on_padding=True)

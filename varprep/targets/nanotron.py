@@ -4,12 +4,13 @@ import json
 
 from varprep.base import files
 from varprep.model.manifest import Manifest
-from varprep.targets import advice, windows
-from varprep.targets.base import Rendering, Target
+from varprep.model.row_schema import RowSchema
+from varprep.targets import advice
+from varprep.targets.base import Target, only_ids
 
 
-def rendering(manifest: Manifest) -> Rendering:
-    return windows.rendering(manifest, "nanotron")
+def schema(manifest: Manifest) -> RowSchema:
+    return only_ids(manifest, "nanotron")
 
 
 def config(manifest: Manifest, folder: str, tokenizer: str | None = None, id_bytes: int | None = None) -> list[str]:
@@ -46,4 +47,4 @@ def settings(manifest: Manifest) -> list[str]:
     return lines
 
 
-TARGET = Target(rendering, settings, trains_on_padding=True)
+TARGET = Target("nanotron", schema, settings, trains_on_padding=True)

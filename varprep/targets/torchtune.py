@@ -1,48 +1,28 @@
 """torchtune's recipes for fine-tuning, distillation and DPO."""
 
-import numpy as np
-
-from varprep.base import arrow
-from varprep.base.arrays import ramps
-from varprep.errors import UsageError
-from varprep.model.contents import Batch
 from varprep.model.manifest import Manifest
-from varprep.targets import advice, preference
-from varprep.targets.base import Columns, Rendering, Target
-from varprep.targets.grid import Grid, row_reader
+from varprep.model.row_schema import LABELS, Column, ColumnRole, RowSchema
+from varprep.targets import advice
+from varprep.targets.base import Target, refuse_packed_pairs
+
+_TOKENS = Column("tokens", ColumnRole.IDS)
 
 
-def _render(batch: Batch, manifest: Manifest) -> Columns:
-    grid, rows = Grid.of(batch, manifest), advice.rows_of(manifest)
-    columns = {"tokens": grid.column(grid.ids()), "labels": grid.column(grid.labels())}
+def schema(manifest: Manifest) -> RowSchema:
+    refuse_packed_pairs(manifest, "torchtune")
+    rows, kind = advice.rows_of(manifest), manifest.examples
+    if kind.method == "DPO":
+        return RowSchema(tuple(column for column in kind.padded_columns if column.role is not ColumnRole.ATTENTION))
     if not rows.packed:
-        return columns
-    # One width in every row of every split, or `default_collate` can't stack them. The padding is an entry too.
-    seq_lens, entries = np.zeros((len(batch), rows.most_pieces + 1), np.int32), grid.counts + 1
-    seq_lens[np.repeat(np.arange(len(batch)), entries), ramps(entries)] = grid.parts
-    return columns | {"input_pos": grid.column(grid.positions()), "seq_lens": arrow.flat(seq_lens)}
-
-
-def _render_pairs(batch: Batch, manifest: Manifest) -> Columns:
-    return {
-        f"{side}_{name}": grid.column(cells)
-        for side, grid in preference.sides(batch, manifest).items()
-        for name, cells in (("input_ids", grid.ids()), ("labels", grid.labels()))
-    }
-
-
-def rendering(manifest: Manifest) -> Rendering:
-    if manifest.kind == "unpaired":
-        raise UsageError("torchtune has no recipe for unpaired preferences. Use --target trl or llama-factory.")
-    advice.refuse_packed_pairs(manifest, "torchtune")
-    if manifest.kind == "pairs":
-        return Rendering(_render_pairs, preference.read_sides, 4)
-    return Rendering(_render, row_reader(manifest, "tokens"), 3 if advice.rows_of(manifest).packed else 2)
+        return RowSchema((_TOKENS, LABELS))
+    # One size in every row of every split, or `default_collate` can't stack them. The padding is an entry too.
+    seq_lens = Column("seq_lens", ColumnRole.SEQUENCE_LENGTHS, size=rows.most_pieces + 1)
+    return RowSchema((_TOKENS, LABELS, Column("input_pos", ColumnRole.POSITIONS), seq_lens))
 
 
 def settings(manifest: Manifest) -> list[str]:
     values: dict[str, object] = {}
-    if manifest.kind != "pairs":
+    if manifest.examples.method == "SFT":
         values["dataset.packed"] = advice.rows_of(manifest).packed
     if advice.has_order(manifest):
         values["shuffle"] = False
@@ -61,4 +41,4 @@ def settings(manifest: Manifest) -> list[str]:
     ]
 
 
-TARGET = Target(rendering, settings)
+TARGET = Target("torchtune", schema, settings, methods=("SFT", "DPO"))

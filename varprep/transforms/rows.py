@@ -14,10 +14,10 @@ from varprep.model.ledger import Ledger
 from varprep.model.manifest import TRAIN, Manifest, RowShape
 from varprep.model.mixture import left_out
 from varprep.model.pieces import Pieces
-from varprep.options.stages import SHIFTING_TARGETS, RowOptions
+from varprep.options.stages import RowOptions
 from varprep.plan.rows import Rows
 from varprep.store.describe import split_facts
-from varprep.targets import advice, rendering_of
+from varprep.targets import TARGETS, advice, row_schema
 from varprep.transforms import overflow
 from varprep.transforms.summary import fullness
 
@@ -28,7 +28,7 @@ def shape(
     """The rows that these options ask for. Raises `UsageError` if they don't suit the data or the target."""
     overflow.check(manifest, options.overflow)
     seq_len, ranks = options.seq_len, options.sequence_parallel
-    width = seq_len + (options.target in SHIFTING_TARGETS)
+    width = TARGETS[options.target].row_width(seq_len)
     weights = options.loss_weights or ("token" if manifest.has_weights else None)
     rows = RowShape(
         options.target,
@@ -42,7 +42,7 @@ def shape(
         source_ids=options.source_ids,
     )
     shaped = dataclasses.replace(manifest, rows=rows)
-    rendering_of(shaped)
+    row_schema(shaped)
     advice.require_multiple(shaped, align, f"--align {align} rounds every piece up")
     if seq_len % ranks:
         nearest = words.either(str(n) for n in (seq_len - seq_len % ranks, seq_len - seq_len % ranks + ranks) if n)
@@ -128,7 +128,7 @@ def finish(given: Contents, made: Contents, rows: RowShape, changes: dict[str, L
             "one example into the next, unless the trainer resets them: `trainer_inputs` and `check_trainer` test "
             f"that. `varprep pad --seq-len {rows.seq_len}` is always safe."
         )
-    if tokenizer.architecture in ("encoder", "encoder-decoder"):
+    if advice.is_for_another_architecture(made.manifest):
         made = made.warning(
             f"{tokenizer.name} is an {tokenizer.architecture} model, and these rows are for a decoder-only one."
         )

@@ -10,7 +10,7 @@ from varprep.errors import UsageError
 from varprep.integrations.trainer import arguments, pairs, running
 from varprep.model.manifest import Manifest
 from varprep.targets import advice
-from varprep.targets.carried import LOSS_WEIGHTS
+from varprep.targets.extra_columns import LOSS_WEIGHTS
 
 _PLAIN_LOSS = {"label_smoothing_factor": 0.0, "loss_type": "nll", "use_liger_kernel": False}
 

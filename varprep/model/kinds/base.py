@@ -9,6 +9,7 @@ from varprep.base.arrays import Bools, Ints, run_sums, starts_of
 from varprep.base.large import stretches
 from varprep.model.ledger import NO_TRAINED_TOKEN
 from varprep.model.pieces import Pieces, Span
+from varprep.model.row_schema import ATTENTION_MASK, INPUT_IDS, LABELS, POSITION_IDS, Column, ColumnRole
 from varprep.model.tokens import GATHER_TOKENS, TokenArrays, Tokens, scaled_down
 
 
@@ -42,8 +43,27 @@ class ExampleKind:
     """Its examples are plain text, whose parts can be trained apart."""
     mixes_with_text = False
     is_preference = False
-    """Its loss compares whole answers."""
+    method = "SFT"
+    """How it is trained, as in `Target.methods`. SFT stands for any training on the next token."""
     why_not_packed: str | None = None
+    compares_rows = False
+    """Its loss depends on which rows share a micro-batch."""
+
+    padded_columns: tuple[Column, ...] = (INPUT_IDS, ATTENTION_MASK, LABELS)
+    """Its columns in padded rows, unless a target has others."""
+    packed_columns: tuple[Column, ...] = (INPUT_IDS, LABELS, POSITION_IDS)
+    """No `attention_mask`: with one, transformers ignores the positions, and pieces attend to each other."""
+    example_columns: tuple[Column, ...] = (INPUT_IDS, Column("length", ColumnRole.LENGTH))
+    """Its columns before `pack` or `pad`."""
+
+    @property
+    def has_token_loss(self) -> bool:
+        """Whether its loss is a sum over tokens. Otherwise it judges whole answers or texts, and trains no prompt."""
+        return self.method == "SFT"
+
+    @property
+    def may_be_plain(self) -> bool:
+        return "split" in self.overflow_rules
 
     @property
     def has_label(self) -> bool:
@@ -56,9 +76,14 @@ class ExampleKind:
             return self.recount(without_start(pieces, pieces.length - cut.width, pieces.length, cut), cut.tokens)
         return self.recount(pieces.keep((0, cut.width)), cut.tokens)
 
+    def loss_mask(self, pieces: Pieces, mask: Bools | None) -> Bools | None:
+        """The tokens that its columns mark for training, given the stored mask. None stands for all."""
+        return mask
+
     def trained_tokens(self, pieces: Pieces, mask: Bools | None) -> Bools:
         """Which tokens of these pieces are trained. Nothing predicts a piece's first token, so that never is."""
-        trained = np.ones(pieces.count().tokens, bool) if mask is None else mask.copy()
+        marked = self.loss_mask(pieces, mask)
+        trained = np.ones(pieces.count().tokens, bool) if marked is None else marked.copy()
         trained[starts_of(pieces.length)[pieces.length > 0]] = False
         return trained
 

@@ -7,7 +7,11 @@ from varprep.model.kinds.base import Cut, ExampleKind, gathered
 from varprep.model.kinds.supervised import prompt_first
 from varprep.model.ledger import NO_TRAINED_TOKEN
 from varprep.model.pieces import Pieces
+from varprep.model.row_schema import PROMPT, Column, ColumnRole, TokenView, answer_columns, prefixed
 from varprep.model.tokens import Tokens
+
+_PROMPT_IDS = Column("prompt_ids", ColumnRole.IDS, PROMPT)
+_VERDICT = Column("label", ColumnRole.EXAMPLE_LABEL, dtype="bool")
 
 
 class Preference(ExampleKind):
@@ -22,7 +26,7 @@ class Preference(ExampleKind):
         """The most tokens that a sequence of each piece may keep."""
         return width
 
-    def trained_tokens(self, pieces: Pieces, mask: Bools | None) -> Bools:
+    def loss_mask(self, pieces: Pieces, mask: Bools | None) -> Bools:
         """Those after the prompt that the mask marks. Formats 1 and 2 stored no mask, so there all are marked."""
         lengths = np.stack([pieces.prompt, pieces.length - pieces.prompt], axis=1).ravel()
         trained: Bools = np.repeat(np.tile([False, True], len(pieces)), lengths)
@@ -43,12 +47,26 @@ class Unpaired(Preference):
     noun = "unpaired preferences"
     sides = ("completion",)
     piece_columns = ("prompt", "label")
+    method = "KTO"
     why_not_packed = "their loss compares rows"
+    compares_rows = True
+    padded_columns = (*ExampleKind.padded_columns, _VERDICT)
+    example_columns = (_PROMPT_IDS, *answer_columns("completion", TokenView(side=0, has_prompt=False)), _VERDICT)
 
 
 class Pairs(Preference):
     noun = "preference pairs"
     sides = ("chosen", "rejected")
+    method = "DPO"
+    padded_columns = (
+        *prefixed("chosen", TokenView(side=0), *ExampleKind.padded_columns),
+        *prefixed("rejected", TokenView(side=1), *ExampleKind.padded_columns),
+    )
+    example_columns = (
+        _PROMPT_IDS,
+        *answer_columns("chosen", TokenView(side=0, has_prompt=False)),
+        *answer_columns("rejected", TokenView(side=1, has_prompt=False)),
+    )
 
     def longest_side(self, pieces: Pieces, width: int, shared_row: int | None) -> Ints | int:
         """In a packed row a side gets half of the width, and whatever the other side leaves of its half."""

@@ -5,6 +5,7 @@ import numpy as np
 from varprep.base.arrays import Ints
 from varprep.model.kinds.base import Cut, ExampleKind, gathered, leading_bos, without_start
 from varprep.model.pieces import Pieces, Span
+from varprep.model.row_schema import LABELS
 from varprep.model.tokens import Tokens
 
 
@@ -13,6 +14,7 @@ class Supervised(ExampleKind):
     overflow_rules: tuple[str, ...] = ("truncate", "truncate-prompt", "turns", "truncate-left", "drop", "error")
     piece_columns = ("plain", "prompt")
     has_mask = mixes_with_text = True
+    example_columns = (*ExampleKind.example_columns, LABELS)
 
     def shorten(self, pieces: Pieces, cut: Cut) -> Pieces:
         pieces = _with_last_answer(pieces, cut.tokens)  # format 1 stored the prompt of an answer that was cut away

@@ -1,0 +1,126 @@
+"""How a kind or a target declares its stored columns: each is a role over a view of the row's tokens.
+
+    Column("chosen_labels", ColumnRole.LABELS, TokenView(side=0))
+
+`targets/rendering.py` writes and reads back any such declaration, and `verification/roles.py` checks it.
+"""
+
+import enum
+from dataclasses import dataclass
+
+from varprep.base.arrays import Ints
+from varprep.model.pieces import Pieces
+
+
+class ColumnRole(enum.Enum):
+    """What a column holds. A new role needs an entry in the renderer, and a check in `verify`."""
+
+    IDS = enum.auto()
+    LABELS = enum.auto()
+    """The id of a trained token, unshifted, and -100 elsewhere."""
+    MASK = enum.auto()
+    """1 for a trained token, and 0 for the others."""
+    POSITIONS = enum.auto()
+    """They count from 0 in every sequence, and in the padding."""
+    ATTENTION = enum.auto()
+    """1 in a row's first sequence, 2 in its second, and so on; 0 in the padding."""
+    LOSS_WEIGHTS = enum.auto()
+    SOURCE_IDS = enum.auto()
+    TOKEN_WEIGHTS = enum.auto()
+    """The weights as examples store them, for trained and untrained tokens alike."""
+    TOKEN_COLUMN = enum.auto()
+    """The values of the `--token-column` of the same name."""
+
+    # The roles above have an entry for each token, and those below one for each row.
+
+    SEQUENCE_LENGTHS = enum.auto()
+    """The length of each sequence, then that of the padding if there is any. Zeros fill the list up to a `size`."""
+    LENGTH = enum.auto()
+    EXAMPLE_LABEL = enum.auto()
+    """The example's own label, such as a verdict or a class."""
+    KEPT_COLUMN = enum.auto()
+    NULLS = enum.auto()
+    """Nothing: the trainer only needs the column to exist."""
+
+    @property
+    def is_per_token(self) -> bool:
+        return self.value < ColumnRole.SEQUENCE_LENGTHS.value
+
+
+@dataclass(frozen=True)
+class TokenView:
+    """Which tokens of a row's pieces a column is about. The default is all their sequences, one after another."""
+
+    side: int | None = None
+    """Only this sequence of each piece, by its place in `ExampleKind.sides`. The fields below need one."""
+    has_prompt: bool = True
+    has_answer: bool = True
+    is_borrowed: bool = False
+    """The answer is that of a neighbouring row, as far as it fits. KTO estimates its KL term from such rows."""
+
+    def chosen(self, sides: int) -> slice:
+        """Which of the sequences of some pieces it covers, if each piece has so many."""
+        return slice(None) if self.side is None else slice(self.side, None, sides)
+
+    def lengths(self, pieces: Pieces, sides: int) -> Ints:
+        """How many tokens it holds of each of those sequences, if it borrows none."""
+        if not self.has_answer:
+            return pieces.prompt
+        whole = pieces.sequences.lengths[self.chosen(sides)]
+        return whole if self.has_prompt else whole - pieces.prompt
+
+
+ALL_SEQUENCES = TokenView()
+PROMPT = TokenView(side=0, has_answer=False)
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    role: ColumnRole
+    view: TokenView = ALL_SEQUENCES
+    dtype: str = "int32"
+    size: int | None = None
+    """If each entry is a list of a fixed length, that length."""
+
+
+@dataclass(frozen=True)
+class RowSchema:
+    """The columns of a dataset's shards, in their stored order. Together, their views hold every token of a piece."""
+
+    columns: tuple[Column, ...]
+    pads: bool = True
+    """Every view fills the row's width. Otherwise a row has one piece, and a view is as long as its tokens."""
+
+    @property
+    def views(self) -> dict[TokenView, dict[ColumnRole, Column]]:
+        """Each view that has ids, with a column for each of its roles."""
+        views = [column.view for column in self.columns if column.role is ColumnRole.IDS]
+        return {view: {column.role: column for column in self.columns if column.view == view} for view in views}
+
+    @property
+    def values_per_token(self) -> int:
+        """About how many numbers one position of a row becomes. It sizes the shards."""
+        per_token = [column for column in self.columns if column.role.is_per_token]
+        by_view = [sum(column.size or 1 for column in per_token if column.view == view) for view in self.views]
+        return sum(by_view) if self.pads else max(by_view)  # unpadded views divide the tokens among them
+
+
+INPUT_IDS = Column("input_ids", ColumnRole.IDS)
+LABELS = Column("labels", ColumnRole.LABELS)
+ATTENTION_MASK = Column("attention_mask", ColumnRole.ATTENTION)
+POSITION_IDS = Column("position_ids", ColumnRole.POSITIONS)
+
+
+def prefixed(prefix: str, view: TokenView, *columns: Column) -> tuple[Column, ...]:
+    """The same columns over another view, such as `chosen_input_ids` for `input_ids`."""
+    return tuple(Column(f"{prefix}_{column.name}", column.role, view, column.dtype) for column in columns)
+
+
+def mask_column(answer: str) -> str:
+    return f"{answer}_mask"
+
+
+def answer_columns(answer: str, view: TokenView) -> tuple[Column, ...]:
+    """An answer without its prompt, as TRL names it."""
+    return Column(f"{answer}_ids", ColumnRole.IDS, view), Column(mask_column(answer), ColumnRole.MASK, view, "int8")
