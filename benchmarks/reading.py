@@ -17,10 +17,12 @@ import torch
 
 
 def varprep_reader():
-    from varprep.reader import open as open_rows
+    import varprep.store.open_store
+    import varprep.store.publish.output
+    import varprep.store.reader  # so that its imports are not timed
 
     def batches(folder, batch_size):
-        for batch in open_rows(folder).batches(world_size=1, batch_size=batch_size):
+        for batch in varprep.open(folder).batches(world_size=1, batch_size=batch_size):
             yield {name: torch.from_numpy(values) for name, values in batch.items()}
 
     return batches

@@ -16,7 +16,7 @@ import varprep
 from tests import samples
 from tests.samples import table, tiny_tokenizer, write_jsonl
 from varprep.model import contents
-from varprep.store import mapped
+from varprep.store.rendered import mapped_rows
 
 STEP = 12
 
@@ -216,8 +216,8 @@ def test_many_shards_are_mapped_lazily_and_hold_no_descriptors(examples, tmp_pat
 
     rows = varprep.repeat_epochs(varprep.pack(examples["texts"], seq_len=32), steps=300)
     rows.save(tmp_path / "run", shard_size=1)
-    monkeypatch.setattr(mapped, "_MOST_MAPPED", 20)
-    monkeypatch.setattr("varprep.reader.sources._MOST_VIEWED", 20)
+    monkeypatch.setattr(mapped_rows, "_MOST_MAPPED", 20)
+    monkeypatch.setattr(mapped_rows, "_MOST_VIEWED", 20)
     descriptors, reader = len(os.listdir("/proc/self/fd")), varprep.open(tmp_path / "run")
     assert mappings() == 0
     assert sum(1 for _ in reader) == 300

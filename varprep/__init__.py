@@ -31,11 +31,10 @@ if TYPE_CHECKING:
         tokenize,
         truncate,
     )
-    from varprep.pipeline.dataset import Dataset
+    from varprep.pipeline.dataset import Dataset, open
     from varprep.pipeline.recipes.caching import cache
     from varprep.pipeline.recipes.run import run
     from varprep.plan.packing import assign_rows
-    from varprep.reader import open
     from varprep.verification import verify
 
 # The modules of the names that are not in `api`.
@@ -45,7 +44,7 @@ _HOMES = {
     "cache": "pipeline.recipes.caching",
     "diff": "inspection.diff",
     "find": "inspection.find",
-    "open": "reader",
+    "open": "pipeline.dataset",
     "report": "inspection.report",
     "run": "pipeline.recipes.run",
     "show": "inspection.show",

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 import varprep
 from tests.samples import IGNORE, chats, pairs, texts, tiny_tokenizer, unpaired, write_jsonl
 from varprep.model.ledger import Count
-from varprep.pipeline.dataset import resolve
 
 
 def labelled(count, seed):
@@ -46,20 +45,20 @@ def build(kind, seed, home):
 
 def answers(dataset):
     """Each supervised example with its length. The ledger would not count one that is cut for a second time."""
-    pieces = resolve(dataset).train.pieces
+    pieces = dataset._held.train.pieces
     columns = pieces.source, pieces.example, pieces.copy, pieces.length
     return set(zip(*(column[pieces.plain == 0].tolist() for column in columns), strict=True))
 
 
 def really(stage, examples, width):
     """What a stage gives, and what it cuts and drops."""
-    before = resolve(examples).train.ledger
+    before = examples._held.train.ledger
     try:
         rows = stage(examples, seq_len=width)
     except varprep.VarprepError as error:
         assert "leaves no train example" in str(error)
         return {"rows": 0, "fill": None}, Count(), before.kept
-    figures, after = varprep.stats(rows), resolve(rows).train.ledger
+    figures, after = varprep.stats(rows), rows._held.train.ledger
     return (
         {key: figures[key] for key in ("rows", "fill")},
         Count(len(answers(rows) - answers(examples)), after.cut.tokens - before.cut.tokens),

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import varprep
 from tests import samples
-from varprep.model.manifest import read_manifest
 from varprep.read import small_files
+from varprep.store.manifest_file import read_manifest
 
 WRITERS = {
     "jsonl": lambda texts: "".join(json.dumps({"text": text}) + "\n\n" if text else "{broken\n" for text in texts),

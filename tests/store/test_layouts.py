@@ -1,5 +1,6 @@
 """What holds for every layout: the same rows, the same commands, and the same bytes by any way there."""
 
+import io
 import json
 import pickle
 import shutil
@@ -14,6 +15,9 @@ from hypothesis import strategies as st
 
 import varprep
 from tests import samples
+from varprep.options.job import JobOptions
+from varprep.pipeline.dataset import store_of
+from varprep.store.publish.output import inspecting
 
 LAYOUTS = ["rendered", "indexed", "linked"]
 RUN = {"epochs": 2, "batch_size": 2, "world_size": 2}
@@ -109,6 +113,30 @@ def test_every_layout_gives_the_rows_that_pyarrow_finds_in_the_rendered_one(case
                 assert plain({name: [value] for name, value in row.items()}) == {
                     name: [rows[index]] for name, rows in expected.items()
                 }
+
+
+def test_every_store_gives_the_plan_and_the_tokens_of_any_rows(case, tmp_path, monkeypatch):
+    unsaved, folders = case
+    with (tmp_path / "pipe").open("wb") as stream, monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", io.TextIOWrapper(stream))
+        unsaved.save("-", layout="indexed")
+    provenance = sorted(Path(folders["rendered"]).glob(".provenance/train/*"))
+    entries = pa.concat_tables(pa.ipc.open_stream(path).read_all() for path in provenance).to_pylist()
+    entries, count = [entry for entry in entries if entry["length"]], len(unsaved)
+    span, chosen, tokens = range(3, count - 2), np.array([0, 1, 6, count // 2, count - 1]), []
+    for dataset in (unsaved, tmp_path / "pipe", *folders.values(), f"file://{folders['rendered']}"):
+        with inspecting(JobOptions()) as resources:
+            store = store_of(dataset, resources)
+            parts = list(store.plan("train", span, ["hash"]))
+            found = [pair for part in parts for pair in zip(part.entry_rows, part.pieces.hash, strict=True)]
+            assert found == [(entry["row"], entry["hash"]) for entry in entries if entry["row"] in span]
+            numbers, batches = zip(*store.tokens("train", chosen), strict=True)
+            assert np.concatenate(numbers).tolist() == chosen.tolist()
+            lengths = np.concatenate([batch.pieces.length for batch in batches]).tolist()
+            assert lengths == [entry["length"] for entry in entries if entry["row"] in chosen]
+            tokens.append(np.concatenate([batch.ids for batch in batches]).tolist())
+    assert all(each == tokens[0] for each in tokens)
+    assert plain(varprep.open(tmp_path / "pipe")[:]) == plain(varprep.open(folders["rendered"])[:])
 
 
 def test_every_layout_gives_the_same_micro_batches(case):
@@ -254,7 +282,7 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_store_gives_an_error_that_names_it(linked, damage, is_large, monkeypatch):
     if is_large:  # too large to be read whole, so blocks are checked as they are read
-        monkeypatch.setattr("varprep.store.indexed.placing._CHECKED_AT_ONCE", 0)
+        monkeypatch.setattr("varprep.store.shared_files._CHECKED_AT_ONCE", 0)
         monkeypatch.setattr("varprep.base.machine.memory", lambda: 1000)
     harm, message = DAMAGE[damage]
     harm(linked.parent / "store")

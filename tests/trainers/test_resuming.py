@@ -112,7 +112,7 @@ def test_the_commands_of_the_refusal_give_a_run_that_resumes_and_repeats_nothing
 
 
 def test_beyond_the_sample_a_withdrawal_still_resumes_and_one_changed_example_is_still_refused(monkeypatch, home):
-    monkeypatch.setattr("varprep.reader.progress._SAMPLE", 4)
+    monkeypatch.setattr("varprep.store.training_progress._SAMPLE", 4)
     run = home / "run"
     assert resumed_by_loader(home, None, SAME["a trained record withdrawn"](run))
     for change in ("one word changed", "one record less"):

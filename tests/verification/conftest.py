@@ -13,7 +13,7 @@ import xxhash
 import varprep
 from tests import samples
 from varprep.model.manifest import Manifest
-from varprep.store.folder import loader_files
+from varprep.store.loader_files import loader_files
 
 
 @dataclasses.dataclass

@@ -23,8 +23,8 @@ from varprep.exports.base import Exported, ExportFormat, data_files, run_comment
 from varprep.model.checked import CheckedWriter
 from varprep.model.contents import Batch
 from varprep.model.manifest import TRAIN, Manifest
-from varprep.store import save
 from varprep.targets import advice
+from varprep.targets.rendering import render
 
 _VERSION = 2
 _UINT32 = 2
@@ -69,7 +69,7 @@ def _column(column: pa.Array, is_kept: bool) -> _Column:
 
 
 def _columns(batch: Batch, manifest: Manifest) -> dict[str, _Column]:
-    record = save.rendered(batch, manifest)
+    record = render(batch, manifest)
     return {name: _column(record[name], name in manifest.kept_columns) for name in sorted(record.schema.names)}
 
 

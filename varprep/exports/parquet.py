@@ -10,8 +10,9 @@ from varprep.exports.base import Exported, ExportFormat, data_files, run_comment
 from varprep.model.checked import CheckedWriter
 from varprep.model.contents import Batch
 from varprep.model.manifest import Manifest
-from varprep.store import folder, save
+from varprep.store import loader_files
 from varprep.store.card import headline, tokenizer_line
+from varprep.targets.rendering import render
 
 
 def write_records(
@@ -27,7 +28,7 @@ def write_records(
 
 
 def _write(batches: Iterator[Batch], sinks: Sequence[CheckedWriter], manifest: Manifest) -> None:
-    write_records((save.rendered(batch, manifest) for batch in batches), sinks[0], manifest)
+    write_records((render(batch, manifest) for batch in batches), sinks[0], manifest)
 
 
 def _card(exported: Exported) -> dict[str, bytes]:
@@ -35,7 +36,7 @@ def _card(exported: Exported) -> dict[str, bytes]:
     manifest = exported.manifest
     digest = digests.of_values([shard.files[0].checksum for split in exported.shards.values() for shard in split])
     text = f"# A varprep export\n\n{headline(manifest)}\n{tokenizer_line(manifest)}\n"
-    return {"README.md": folder.readme(f"varprep export {digest}", manifest.splits, "parquet", text)}
+    return {"README.md": loader_files.readme(f"varprep export {digest}", manifest.splits, "parquet", text)}
 
 
 def _settings(exported: Exported) -> list[str]:

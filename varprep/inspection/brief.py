@@ -44,11 +44,10 @@ def listing(opened: Opened, split: str, rows: Ints, step: int | None) -> Figures
 
 def _pieces(opened: Opened, split: str, rows: Ints) -> Iterator[tuple[int, Figures]]:
     manifest = opened.manifest
-    tokenizer = Tokenizer.from_files(opened.tokenizer_files(), manifest.tokenizer.name)
-    for batch, places in opened.batches(split, rows):
+    tokenizer = Tokenizer.from_files(opened.store.tokenizer_files(), manifest.tokenizer.name)
+    for numbers, batch in opened.store.tokens(split, rows):
         pieces, firsts, starts = batch.pieces, starts_of(batch.counts), starts_of(batch.pieces.length)
-        for place in places.tolist():
-            row = batch.first_row + place
+        for place, row in enumerate(numbers.tolist()):
             seat = manifest.phase_of_row(row).place_of(row) if manifest.run and split == TRAIN else (None, None, None)
             for index in range(firsts[place], firsts[place] + batch.counts[place]):
                 source, file = int(pieces.source[index]), manifest.inputs[pieces.file[index]]

@@ -24,7 +24,7 @@ from varprep.options.declare import flag_name
 from varprep.options.job import STANDARD_STREAM
 from varprep.options.searching import DiffOptions
 from varprep.options.stages import STAGES
-from varprep.pipeline.dataset import DatasetLike, loaded, resolve
+from varprep.pipeline.dataset import DatasetLike, store_of
 from varprep.store.card import command_line
 from varprep.store.publish.output import inspecting
 
@@ -36,11 +36,11 @@ def diff(dataset: DatasetLike, other: DatasetLike, **options: Any) -> dict[str, 
 
     Takes the options of the command.
     """
-    chosen, given = DiffOptions.from_keywords(options), [resolve(dataset), resolve(other)]
+    chosen, given = DiffOptions.from_keywords(options), [dataset, other]
     if given == [STANDARD_STREAM] * 2:
         raise UsageError("standard input can be read only once. Write one of the datasets to a folder.")
     with inspecting(chosen.job) as resources:
-        both = [loaded(held, resources) for held in given]
+        both = [store_of(each, resources).load(resources) for each in given]
         # Rows that weigh by example keep a weight only to its last bit.
         roughly = any(each.manifest.rows and each.manifest.rows.loss_weights == "example" for each in both)
         splits = {}

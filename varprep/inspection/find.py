@@ -19,7 +19,7 @@ from varprep.errors import UsageError
 from varprep.model.contents import Contents
 from varprep.model.manifest import TRAIN
 from varprep.options.searching import FindOptions
-from varprep.pipeline.dataset import DatasetLike, loaded, resolve
+from varprep.pipeline.dataset import DatasetLike, store_of
 from varprep.store.publish.output import inspecting
 
 _CONTEXT, _LONGEST = 8, 48
@@ -29,11 +29,11 @@ _EXAMPLE, _START, _STOP, _TRAINED = range(4)
 
 def find(dataset: DatasetLike, text: str, **options: Any) -> dict[str, Any]:
     """Where `text` is: its file and line, and in a run the steps that train it. Takes the options of the command."""
-    chosen, held = FindOptions.from_keywords(options), resolve(dataset)
+    chosen = FindOptions.from_keywords(options)
     if not isinstance(text, str) or not text.replace(END, " ").strip():
         raise UsageError("`find` needs a text to look for. Give it after the dataset, in quotes.")
     with inspecting(chosen.job) as resources:
-        contents = loaded(held, resources)
+        contents = store_of(dataset, resources).load(resources)
         search = _Search(Spelling.of(contents.attachments, markup=True), _pattern(text.replace(END, " ")))
         scanner = Scanner(resources, digests.of_values(contents.manifest.fingerprint, text))
         count, matches = 0, list[dict[str, Any]]()

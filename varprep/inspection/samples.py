@@ -53,13 +53,13 @@ class Sample:
 def samples(opened: Opened, split: str, rows: Ints, most_pieces: int | None = None) -> Iterator[Sample]:
     """These ascending rows. Rows have the mask that their trainer applies, and examples the one they store."""
     manifest = opened.manifest
-    reader = _Reader(manifest, Tokenizer.from_files(opened.tokenizer_files(), manifest.tokenizer.name), split)
-    for batch, places in opened.batches(split, rows):
+    reader = _Reader(manifest, Tokenizer.from_files(opened.store.tokenizer_files(), manifest.tokenizer.name), split)
+    for numbers, batch in opened.store.tokens(split, rows):
         piece_edges, token_edges = np.append(0, ends_of(batch.counts)), np.append(0, ends_of(batch.pieces.length))
-        for place in places.tolist():
+        for place, row in enumerate(numbers.tolist()):
             first, last = piece_edges[place : place + 2].tolist()
             held = slice(token_edges[first], token_edges[last])
-            yield reader.sample(batch, place, batch.pieces.take(slice(first, last)), held, most_pieces)
+            yield reader.sample(row, batch, place, batch.pieces.take(slice(first, last)), held, most_pieces)
 
 
 @dataclass(frozen=True)
@@ -68,9 +68,9 @@ class _Reader:
     tokenizer: Tokenizer
     split: str
 
-    def sample(self, batch: Batch, place: int, pieces: Pieces, held: slice, most: int | None) -> Sample:
+    def sample(self, row: int, batch: Batch, place: int, pieces: Pieces, held: slice, most: int | None) -> Sample:
         manifest, tokens, edges = self.manifest, batch.tokens[held], np.append(0, ends_of(pieces.length))
-        facts, width = self._position(batch, place), int(batch.widths[place])
+        facts, width = self._position(row, int(batch.epochs[place])), int(batch.widths[place])
         width *= manifest.rows is not None and rendering_of(manifest).pads
         if manifest.row_sides > 1:
             return Sample(facts + self._origin(pieces), list(self._sides(tokens, pieces, width)), 0)
@@ -139,8 +139,8 @@ class _Reader:
     def _padding(self, count: int) -> list[Stretch]:
         return [Stretch("padding", count, self.tokenizer.decode([self.manifest.tokenizer.pad_id]))] * (count > 0)
 
-    def _position(self, batch: Batch, place: int) -> list[str]:
-        number, run = batch.first_row + place, self.manifest.run
+    def _position(self, number: int, epoch: int) -> list[str]:
+        run = self.manifest.run
         facts = [f"{'row' if self.manifest.rows else 'example'} {number}"]
         if self.split != TRAIN:
             return [f"{self.split} {facts[0]}"]
@@ -155,7 +155,7 @@ class _Reader:
             f"step {step}",
             *turns,
             *ranks,
-            f"epoch {batch.epochs[place]}",
+            f"epoch {epoch}",
         ]
 
     def _origin(self, piece: Pieces) -> list[str]:

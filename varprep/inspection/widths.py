@@ -174,9 +174,9 @@ def _first_trained(opened: Opened, part: Split, narrowest: int) -> Ints:
     answered_early = (pieces.prompt > 1) & (pieces.prompt < narrowest)
     doubtful = (pieces.plain == 0) & (pieces.length - pieces.trained >= narrowest) & ~answered_early
 
-    def measure(batch: Batch, chosen: Ints) -> Ints:
+    def measure(batch: Batch) -> Ints:
         assert batch.mask is not None
-        starts, trained = starts_of(batch.pieces.length)[chosen], np.append(np.flatnonzero(batch.mask), len(batch.mask))
+        starts, trained = starts_of(batch.pieces.length), np.append(np.flatnonzero(batch.mask), len(batch.mask))
         first: Ints = trained[np.searchsorted(trained, starts + 1)] - starts
         return first
 
@@ -189,8 +189,8 @@ def _common_prefix_lengths(opened: Opened, part: Split, widths: Sequence[int]) -
     limits = (side for width in widths for side in _side_limits(pieces, width, opened.manifest))
     doubtful = np.any([_alike(_prompt_first(pieces, side)) for side in limits], axis=0)
 
-    def measure(batch: Batch, chosen: Ints) -> Ints:
-        some, starts = batch.pieces.take(chosen), starts_of(batch.pieces.length)[chosen]
+    def measure(batch: Batch) -> Ints:
+        some, starts = batch.pieces, starts_of(batch.pieces.length)
         both, rejected = _answer_lengths(some)[0], some.sequences.own[0::2]
         first, second = (take_spans(batch.ids, starts + at, both) for at in (some.prompt, rejected))
         return np.minimum.reduceat(np.where(first != second, ramps(both), np.repeat(both, both)), starts_of(both))
@@ -198,9 +198,9 @@ def _common_prefix_lengths(opened: Opened, part: Split, widths: Sequence[int]) -
     return _from_tokens(opened, part.first_row, doubtful, measure)
 
 
-def _from_tokens(opened: Opened, first_row: int, doubtful: Bools, measure: Callable[[Batch, Ints], Ints]) -> Ints:
+def _from_tokens(opened: Opened, first_row: int, doubtful: Bools, measure: Callable[[Batch], Ints]) -> Ints:
     """What provenance can't say is read from the shards, for these examples alone."""
     found = np.zeros(len(doubtful), np.int32)
-    for batch, chosen in opened.batches(TRAIN, first_row + np.flatnonzero(doubtful)):
-        found[batch.first_row - first_row + chosen] = measure(batch, chosen)
+    for rows, batch in opened.store.tokens(TRAIN, first_row + np.flatnonzero(doubtful)):
+        found[rows - first_row] = measure(batch)
     return found

@@ -13,12 +13,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from varprep import reader
+import varprep
 from varprep.base.arrays import IGNORE, ramps
 from varprep.errors import UsageError
 from varprep.model.manifest import TRAIN
 from varprep.pipeline.dataset import DatasetLike
-from varprep.reader.progress import Progress
+from varprep.store.reader import Reader
+from varprep.store.training_progress import Progress
 from varprep.targets import TARGETS
 
 Rows = Sequence[Mapping[str, Any]] | Mapping[str, Any]
@@ -105,7 +106,7 @@ def loader(
         if world_size not in (None, 1):
             raise UsageError(f"world_size is {world_size}, and torch.distributed is not running. Pass `rank` too.")
         world_size = 1
-    batches = _MicroBatches(reader.open(dataset, split), rank or 0, world_size, batch_size, start_step)
+    batches = _MicroBatches(varprep.open(dataset, split), rank or 0, world_size, batch_size, start_step)
     return _Loader(batches, batch_size=None, num_workers=num_workers, collate_fn=collate_fn, pin_memory=pin_memory)
 
 
@@ -125,7 +126,7 @@ class _MicroBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
     """One rank's micro-batches from a place in the plan: a step, and the first row in it that no rank has had."""
 
     def __init__(
-        self, rows: reader.Reader, rank: int, world_size: int | None, batch_size: int | None, start_step: int
+        self, rows: Reader, rank: int, world_size: int | None, batch_size: int | None, start_step: int
     ) -> None:
         self._micro_batches = functools.partial(rows._micro_batches, world_size=world_size, batch_size=batch_size)
         self._micro_batches(rank, start_step)  # checks the arguments
@@ -208,11 +209,11 @@ class _Loader(torch.utils.data.DataLoader):  # type: ignore[misc]
         self.dataset.start = self._place = place
 
 
-def _trained_tokens(rows: reader.Reader, start: int, stop: int) -> int:
+def _trained_tokens(rows: Reader, start: int, stop: int) -> int:
     shape = rows._manifest.rows
     if shape and TARGETS[shape.target].trains_on_padding:  # such rows have no labels, and no boundaries
         return (stop - start) * shape.seq_len
-    return rows._provenance.total("trained", start, stop)
+    return sum(part.stored_total(part.pieces.trained) for part in rows._plan(start, stop))
 
 
 def _by_column(rows: Rows) -> Mapping[str, Any]:

@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from varprep import reader
+import varprep
 from varprep.errors import UsageError
 from varprep.integrations.trainer import (
     arguments,
@@ -21,6 +21,7 @@ from varprep.integrations.trainer import (
 from varprep.integrations.trainer.datasets import LazyRows
 from varprep.model.manifest import VALIDATION, Manifest
 from varprep.pipeline.dataset import DatasetLike
+from varprep.store.reader import Reader
 from varprep.targets import advice
 
 
@@ -34,19 +35,19 @@ def trainer_inputs(
     Raises `VarprepError`, with the remedy, if a setting contradicts the plan or the model would train wrongly. What
     only the trainer knows is checked when that is built.
     """
-    rows = reader.open(dataset)
+    rows = varprep.open(dataset)
     manifest = rows._manifest
     _check_rows(manifest)
     if isinstance(model, str):
         raise UsageError(f"{model!r} is a name, and the model itself is tested for leaks. Load it, and pass that.")
     args = arguments.defaults(manifest, model) if args is None else args
     arguments.check_method(manifest, args)
-    used = tokenizer.DatasetTokenizer.of(dataset, manifest)
+    used = tokenizer.DatasetTokenizer.of(rows)
     own_vocabulary = checks.check_model(model, args, manifest, used.tokenizer, new_tokenizer=new_tokenizer)
 
     inputs = {"model": model, "args": arguments.planned(args, manifest, model), "train_dataset": LazyRows.of(rows)}
     if advice.has_validation(manifest):
-        inputs["eval_dataset"] = LazyRows.of(reader.open(dataset, VALIDATION))
+        inputs["eval_dataset"] = LazyRows.of(varprep.open(dataset, VALIDATION))
     if arguments.method_of(args):
         inputs["processing_class"] = used.tokenizer
     collator = weighted = None
@@ -64,7 +65,7 @@ def trainer_inputs(
 class _Handoff:
     """The part of `trainer_inputs` that needs the trainer: for its ranks, and for the model as it has wrapped it."""
 
-    rows: reader.Reader
+    rows: Reader
     given_layout: dict[str, int]
     used: tokenizer.DatasetTokenizer
     own_vocabulary: dict[int, str] | None
@@ -97,12 +98,10 @@ def check_trainer(trainer: Any, dataset: DatasetLike, *, new_tokenizer: bool = F
     model for leaks with the trainer's collator. It changes neither the model nor the random state. From then on the
     trainer checks its first step, and resumes only a checkpoint of the same steps.
     """
-    rows, model, args = reader.open(dataset), trainer.model, trainer.args
+    rows, model, args = varprep.open(dataset), trainer.model, trainer.args
     manifest = rows._manifest
     _check_rows(manifest, other_targets=("axolotl", "llama-factory"))  # which have the columns of hf
-    checks.check_tokenizers(
-        trainer, tokenizer.DatasetTokenizer.of(dataset, manifest).tokenizer, manifest, new_tokenizer
-    )
+    checks.check_tokenizers(trainer, tokenizer.DatasetTokenizer.of(rows).tokenizer, manifest, new_tokenizer)
     ranks = running.data_parallel_ranks(trainer)
     with leaks.undisturbed(model):
         loader = trainer.get_train_dataloader()
@@ -115,7 +114,7 @@ def check_trainer(trainer: Any, dataset: DatasetLike, *, new_tokenizer: bool = F
     guards.add(trainer, rows)
 
 
-def _check_running(trainer: Any, loader: Any, rows: reader.Reader, ranks: int) -> None:
+def _check_running(trainer: Any, loader: Any, rows: Reader, ranks: int) -> None:
     manifest, model, args = rows._manifest, trainer.model, trainer.args
     with leaks.undisturbed(model):
         checks.check_batches(trainer, loader, rows, ranks)

@@ -11,6 +11,7 @@ import numpy as np
 from varprep.base import large
 from varprep.base.arrays import IGNORE, Bools, Ints, ends_of, total
 from varprep.base.large import stretches
+from varprep.model.channels import Channel
 from varprep.model.ledger import Count, Ledger
 from varprep.model.manifest import TRAIN, Manifest
 from varprep.model.pieces import Pieces
@@ -75,9 +76,6 @@ class PlacedPieces:
     epochs: Ints
     widths: Ints
 
-    def with_tokens(self, tokens: TokenArrays) -> Batch:
-        return Batch(self.pieces, tokens, self.first_row, self.counts, self.epochs, self.widths)
-
 
 @dataclass(frozen=True)
 class Split:
@@ -97,6 +95,9 @@ class Split:
 
     def replace(self, **changes: Any) -> "Split":
         return dataclasses.replace(self, **changes)
+
+    def with_channels(self, channels: tuple[Channel, ...]) -> "Split":
+        return self.replace(tokens=self.tokens.with_channels(channels))
 
     def stored(self, column: Ints) -> Ints:
         """A column of `pieces` in stored order, with an entry for every time that a piece is stored."""
@@ -119,6 +120,11 @@ class Split:
     def counts(self) -> Ints:
         """The number of pieces in each row."""
         return np.broadcast_to(np.int64(1), len(self)) if self.rows is None else self.rows.counts
+
+    @property
+    def entry_rows(self) -> Ints:
+        """The number of the row that holds each entry of the stored order."""
+        return large.repeat(large.arange(len(self), self.first_row), self.counts)
 
     def entries(self, start: int, stop: int) -> slice:
         """The entries of the stored order that rows `start` to `stop` hold."""

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from varprep.base import digests, files
+from varprep.base import digests
 from varprep.errors import VarprepError
 from varprep.model.channels import ID_TYPES, IDS, TRAINED, WEIGHTS, Channel, id_channel
 from varprep.model.kinds import KINDS, kind_named
@@ -348,17 +348,28 @@ class StoredFile:
     checksum: str
 
 
+@dataclass(frozen=True, kw_only=True)
+class SharedFile:
+    """A file that one dataset stores, and that linked datasets point to in place of a copy."""
+
+    data: StoredFile
+    folder: str | None = None
+    """The indexed dataset that holds it, by relative path or URL. None for this one."""
+
+    @property
+    def parts(self) -> tuple[StoredFile, ...]:
+        """`data`, and the files that belong beside it."""
+        return (self.data,)
+
+
 @dataclass(frozen=True)
-class InputList:
-    """Consecutive inputs of one source that a file of their own lists, so that a linked dataset needn't copy them."""
+class InputList(SharedFile):
+    """Lists consecutive inputs of one source."""
 
     start: int
     """The place of the first among all the inputs."""
     count: int
     source: int
-    data: StoredFile
-    folder: str | None = None
-    """The indexed dataset that holds the file, as in `TokenFile`. None for this one."""
 
 
 @dataclass(frozen=True)
@@ -369,15 +380,15 @@ class Shard:
 
 
 @dataclass(frozen=True)
-class TokenFile:
-    """One file of a token store, and the checksums of its blocks."""
-
+class TokenFile(SharedFile):
     tokens: int
     channels: tuple[Channel, ...]
-    data: StoredFile
     checksums: StoredFile
-    folder: str | None = None
-    """The indexed dataset that holds it, by relative path or URL. None for this one."""
+    """A checksum for each block of `data`."""
+
+    @property
+    def parts(self) -> tuple[StoredFile, ...]:
+        return self.data, self.checksums
 
 
 @dataclass(frozen=True)
@@ -543,11 +554,21 @@ class Manifest:
         """How many rows are rendered together. KTO's rows borrow one another's completions; others stand alone."""
         return max(2, self.run.batch_size if self.run else 1) if self.rows and self.examples.has_label else 1
 
+    @property
+    def shared_files(self) -> tuple[SharedFile, ...]:
+        """The files that its rows point into, in its own folder or in those of other datasets."""
+        return self.token_files
+
+    @property
+    def linked_folders(self) -> list[str]:
+        """The other datasets from which it takes files, by relative path or URL."""
+        return sorted({file.folder for file in self.shared_files if file.folder})
+
     def stored_files(self) -> list[StoredFile]:
         """The files in the dataset's own folder."""
         shards = [*(shard for split in self.splits.values() for shard in split.shards), *self.unscheduled]
-        tokens = [part for file in self.token_files if file.folder is None for part in (file.data, file.checksums)]
-        return [*(shard.data for shard in shards), *(shard.provenance for shard in shards), *tokens, *self.other_files]
+        shared = [part for file in self.shared_files if file.folder is None for part in file.parts]
+        return [*(shard.data for shard in shards), *(shard.provenance for shard in shards), *shared, *self.other_files]
 
     @property
     def all_stages(self) -> list[Stage]:
@@ -585,25 +606,6 @@ class Manifest:
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise VarprepError(f"{where}: its manifest is damaged ({error}). Build the dataset again.") from error
         return manifest.with_source_keys() if manifest.inputs else manifest
-
-
-def read_manifest(folder: str, *, may_be_empty: bool = False) -> Manifest:
-    name = files.redact(folder)
-    try:
-        manifest = Manifest.from_json(files.read(files.join(folder, MANIFEST)), name)
-    except (FileNotFoundError, NotADirectoryError):
-        if files.is_url(folder) or files.size(folder) is not None:
-            raise VarprepError(
-                f"{name} is not a varprep dataset: it has no {MANIFEST}. Make one from records with `varprep tokenize`."
-            ) from None
-        raise VarprepError(f"{name}: no such dataset. Check the path.") from None
-    if manifest.part and not manifest.splits and not may_be_empty:
-        raise VarprepError(f"{name} is a part with no examples. Give it to `varprep join` with the other parts.")
-    if manifest.input_lists:
-        from varprep.model.input_lists import StoredInputs
-
-        return dataclasses.replace(manifest, inputs=StoredInputs(folder, manifest), input_lists=())
-    return manifest
 
 
 def _check(manifest: Manifest) -> None:
@@ -650,8 +652,8 @@ def _check(manifest: Manifest) -> None:
     for file in manifest.token_files:
         if file.tokens < 1 or [c.name for c in file.channels[:1]] != [IDS] or file.channels[0].dtype not in ID_TYPES:
             raise ValueError(f"{file.data.path} holds no ids of this tokenizer")
-    linked = [part for file in manifest.token_files for part in (file.data, file.checksums)]
-    for stored in (*manifest.stored_files(), *linked, *(each.data for each in manifest.input_lists)):
+    linked = [part for file in (*manifest.shared_files, *manifest.input_lists) for part in file.parts]
+    for stored in (*manifest.stored_files(), *linked):
         if stored.path.startswith("/") or ".." in stored.path.split("/"):
             raise ValueError(f"{stored.path} lies outside the dataset")
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,8 +19,6 @@ from varprep.model.sequences import Sequences
 
 Span = tuple[Ints | int, Ints | int]
 """A start and a stop within each of some pieces."""
-
-_Item = TypeVar("_Item")
 
 
 def _column(dtype: str, default: int = 0) -> Any:
@@ -439,13 +437,6 @@ class GrowingPieces:
         table = {name: c.finish() for name, c in self._segments.items()} if len(self._segments["length"]) else None
         columns = {name: column.finish() for name, column in self._columns.items()}
         return Pieces(extras=self._extras.finish(), segment_table=table, **columns)
-
-
-def drain(items: list[_Item]) -> Iterator[_Item]:
-    """The items in order, each taken out of the list."""
-    items.reverse()
-    while items:
-        yield items.pop()
 
 
 def _filled(name: str, value: Any, count: int) -> Ints:

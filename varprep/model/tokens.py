@@ -143,6 +143,20 @@ def write_buffer(
     return ScratchTokens(files.join(folder, name), count, channels), [sink.stored for sink in sinks]
 
 
+def hold_in_memory(
+    parts: Iterator[TokenArrays], room: int, channels: Sequence[Channel]
+) -> tuple[TokenArrays, Iterator[TokenArrays] | None]:
+    """As many parts as fit in `room` tokens, as one buffer, and those left over. Unused room costs nothing."""
+    held, used = TokenArrays({c.name: np.empty(shape_of(c, room), c.dtype) for c in channels}), 0
+    for part in parts:
+        if used + len(part) > room:
+            return held[:used], itertools.chain([part], parts)
+        for channel in channels:
+            held.channels[channel.name][used : used + len(part)] = part.channels.get(channel.name, channel.default)
+        used += len(part)
+    return held[:used], None
+
+
 class Tokens:
     """Buffers under one range of addresses. A gap between buffers keeps a span from running over their edge."""
 

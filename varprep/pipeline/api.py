@@ -11,7 +11,7 @@ from varprep.options.export import ExportOptions
 from varprep.options.function import public
 from varprep.options.job import LINKED, STANDARD_STREAM, ConvertOptions
 from varprep.options.steps import step_range
-from varprep.pipeline.dataset import Dataset, DatasetLike, opening, result, transform
+from varprep.pipeline.dataset import Dataset, DatasetLike, as_dataset, loading_inputs, transform
 
 if TYPE_CHECKING:
     from varprep.model.contents import Contents
@@ -43,7 +43,7 @@ def _tokenize(inputs: PathLike | Iterable[Any], options: stages.TokenizeOptions)
         streams = output.is_pipe and not options.source_column  # whose sources are known only at the end
         contents = tokenize(found, options, resources, stream=streams)
         done = driver.summarize(contents, output) if streams else driver.deliver(contents, resources, output)
-        return result(done, resources, output, [])
+        return as_dataset(done, resources, output, [])
 
 
 def _apply_all(datasets: DatasetLike | Sequence[DatasetLike], options: stages.StageOptions) -> Dataset:
@@ -85,7 +85,11 @@ def _export(dataset: DatasetLike, options: ExportOptions) -> None:
     from varprep.exports import write
     from varprep.pipeline.driver import drawn, summarize
 
-    with opening([dataset], options, lambda head: write.check(head, options)) as ((contents,), resources, output):
+    with loading_inputs([dataset], options, lambda head: write.check(head, options)) as (
+        (contents,),
+        resources,
+        output,
+    ):
         output.protect(contents.read_from)
         summarize(write.write(drawn(contents, resources), options, resources, output), output)
 

@@ -14,9 +14,10 @@ from varprep.options.job import JobOptions
 if TYPE_CHECKING:
     from varprep.model.contents import Contents
     from varprep.model.manifest import Manifest
-    from varprep.reader import Reader
     from varprep.runtime.resources import Resources
     from varprep.store.publish.output import Output
+    from varprep.store.reader import Reader
+    from varprep.store.store import Store
 
 
 class Dataset:
@@ -61,10 +62,7 @@ class Dataset:
 
     @functools.cached_property
     def _reader(self) -> "Reader":
-        import varprep
-
-        # Not of `self`: that cycle would keep the scratch folders until the next garbage collection.
-        return varprep.open(Dataset(self._held, self._scratch))
+        return open(self)
 
     def __len__(self) -> int:
         """The number of rows, or of examples, in the train split."""
@@ -92,7 +90,7 @@ class Dataset:
         from varprep.store.to_datasets import to_datasets
 
         with inspecting(JobOptions(quiet=True)) as resources:
-            return to_datasets(resolve(self), split, resources)
+            return to_datasets(store_of(self, resources), split, resources)
 
     def save(self, output: PathLike, **options: Any) -> "Dataset":
         """Write it as a folder. Takes the options that every stage has, such as `overwrite` and `shard_size`."""
@@ -102,27 +100,31 @@ class Dataset:
 DatasetLike = Dataset | PathLike
 
 
-def resolve(dataset: DatasetLike) -> "str | Contents":
-    """For reading a dataset: its location, or its contents if it has none."""
-    held = _held_by(dataset)
-    if isinstance(held, str) or not held.manifest.is_undrawn:
-        return held
-    from varprep.store.publish.output import inspecting
+def open(path: DatasetLike, split: str = "train", *, source: str | int | None = None) -> "Reader":
+    """Open one split for reading: of a folder or URL in any layout, or of a stage's result that was never saved.
 
-    with inspecting(JobOptions(quiet=True)) as resources:
-        return loaded(held, resources)
+    With `source`, a name or a number as in `stats`, only that source's validation rows are read.
+    """
+    from varprep.store.publish.output import running
+    from varprep.store.reader import Reader
+
+    if source is not None and split != "validation":
+        raise UsageError("`source` chooses among validation rows. Pass split='validation' too.")
+    with running(JobOptions(quiet=True)) as (resources, _):
+        reader = Reader(store_of(path, resources), split, owner=_scratch_of([path], resources))
+    return reader if source is None else reader._of_source(source)
 
 
-def loaded(held: "str | Contents", resources: "Resources", *, tokens: bool = True) -> "Contents":
-    """What `resolve` gave, in memory."""
-    from varprep.store.load import load
+def store_of(dataset: DatasetLike, resources: "Resources") -> "Store":
+    """The store of a dataset that is only read. A mixture that is not yet drawn is read as one epoch of it."""
+    from varprep.store.open_store import open_store
 
-    contents = load(held, resources, tokens=tokens) if isinstance(held, str) else held
-    if not contents.manifest.is_undrawn:
-        return contents
+    store = open_store(_held_by(dataset), resources)
+    if not store.manifest.is_undrawn:
+        return store
     from varprep.pipeline.driver import drawn
 
-    return drawn(contents, resources)
+    return open_store(drawn(store.load(resources), resources), resources)
 
 
 def _held_by(dataset: DatasetLike) -> "str | Contents":
@@ -148,26 +150,33 @@ def transform(
     """Load the datasets, call `work` on them, and write its result where the options say."""
     from varprep.pipeline import driver
 
-    with opening(datasets, options, check) as (given, resources, output):
-        return result(driver.deliver(work(given, resources), resources, output), resources, output, datasets)
+    with loading_inputs(datasets, options, check) as (given, resources, output):
+        return as_dataset(driver.deliver(work(given, resources), resources, output), resources, output, datasets)
 
 
 @contextlib.contextmanager
-def opening(
+def loading_inputs(
     datasets: Sequence[DatasetLike], options: JobOptions, check: "Callable[[Manifest], object]"
 ) -> "Iterator[tuple[list[Contents], Resources, Output]]":
+    """Takes the output, and loads the datasets. `check` sees each manifest before any data is read."""
     from varprep.pipeline import driver
-    from varprep.store.load import is_pipe
+    from varprep.store.open_store import is_pipe
     from varprep.store.publish.output import running
 
     given = [_held_by(dataset) for dataset in datasets]
-    has_pipe = any(isinstance(item, str) and is_pipe(item) for item in given)
+    has_pipe = any(map(is_pipe, given))
     with running(options, resumable=not has_pipe) as (resources, output):
         yield driver.load_inputs(given, check, resources, output), resources, output
 
 
-def result(contents: "Contents", resources: "Resources", output: "Output", inputs: Sequence[object]) -> Dataset:
+def as_dataset(contents: "Contents", resources: "Resources", output: "Output", inputs: Sequence[object]) -> Dataset:
+    """What a stage gives its caller, once `contents` is written or not."""
     if output.options.output is not None:
         return Dataset(None) if output.is_pipe else saved_at(str(output.options.output))
+    return Dataset(contents, _scratch_of(inputs, resources))
+
+
+def _scratch_of(inputs: Sequence[object], resources: "Resources") -> list[object]:
+    """The scratch folders in which the tokens of a result may lie: those of its inputs, and its own."""
     inherited = [scratch for dataset in inputs if isinstance(dataset, Dataset) for scratch in dataset._scratch]
-    return Dataset(contents, [*inherited, resources.temporary])
+    return [*inherited, resources.temporary]

@@ -8,13 +8,12 @@ from types import ModuleType
 from varprep.base import files
 from varprep.errors import UsageError
 from varprep.model.contents import Contents
-from varprep.model.manifest import Manifest, read_manifest
-from varprep.options.job import LINKED, RENDERED, STANDARD_STREAM
+from varprep.model.manifest import Manifest
+from varprep.options.job import STANDARD_STREAM
 from varprep.options.stages import StageOptions
 from varprep.runtime.resources import Resources
 from varprep.store import save
-from varprep.store.indexed.placing import not_linkable
-from varprep.store.load import load
+from varprep.store.open_store import open_store
 from varprep.store.publish.output import Output
 from varprep.transforms.recording import recorded
 
@@ -48,18 +47,14 @@ def load_inputs(
 
     def check_head(manifest: Manifest, read_from: Sequence[str]) -> None:
         output.protect(read_from)
-        is_empty = manifest.part and not manifest.splits
-        if is_empty and not getattr(output.options, "TAKES_PARTS", False):
-            read_manifest(read_from[0])  # says what to do with it
-        if output.destination and output.options.layout == LINKED and manifest.layout == RENDERED and not is_empty:
-            raise not_linkable()
+        save.check_input(manifest, output)
         check(manifest)
 
     def loaded(item: str | Contents) -> Contents:
-        if isinstance(item, Contents):
-            return item
-        location = None if item == STANDARD_STREAM else files.redact(item)
-        return load(item, resources, check_head).replace(location=location)
+        takes_parts = getattr(output.options, "TAKES_PARTS", False)
+        contents = open_store(item, resources, check_head, may_be_empty=takes_parts).load(resources)
+        is_named = isinstance(item, str) and item != STANDARD_STREAM
+        return contents.replace(location=files.redact(str(item))) if is_named else contents
 
     return list(map(loaded, inputs))
 

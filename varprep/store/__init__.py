@@ -1,1 +1,1 @@
-"""The one way to write and read a dataset, in any layout, in a folder, an object store or a pipe."""
+"""Reads and writes datasets. `open_store` gives the `Store` through which all reading goes, and `save` writes."""

@@ -86,6 +86,6 @@ def _opening(manifest: Manifest) -> list[str]:
         "",
         "    varprep convert FOLDER --layout rendered -o ROWS",
     ]
-    if homes := sorted({words.printable(file.folder) for file in manifest.token_files if file.folder}):
+    if homes := list(map(words.printable, manifest.linked_folders)):
         lines += ["", "It needs the tokens in these folders:", "", *(f"    {home}" for home in homes)]
     return lines

@@ -10,7 +10,7 @@ from varprep.base import files
 from varprep.base.arrays import Ints, starts_of, take_spans, total
 from varprep.base.ranges import read
 from varprep.model.manifest import StoredFile
-from varprep.store import folder
+from varprep.store.listed_files import damaged
 
 _WIDEST_GAP = 16 << 10  # bytes that are fetched for nothing, rather than make one more request
 _PAGE, _MOST_PAGES = 16 << 10, 4096
@@ -32,9 +32,9 @@ def ranges(url: str, lows: Ints, highs: Ints) -> tuple[Ints, Ints]:
     try:
         data = np.frombuffer(b"".join(read(url, starts.tolist(), stops.tolist())), np.uint8)
     except FileNotFoundError:
-        raise folder.damaged(url, "is missing") from None
+        raise damaged(url, "is missing") from None
     if len(data) != total(stops - starts):
-        raise folder.damaged(url, "is cut short")
+        raise damaged(url, "is cut short")
     holder = np.searchsorted(starts, lows, side="right") - 1
     return data, starts_of(stops - starts)[holder] + lows - starts[holder]
 

@@ -11,6 +11,7 @@ from varprep.model.contents import Contents, Split
 from varprep.model.ledger import Count, Ledger
 from varprep.model.manifest import TRAIN, Manifest, Mixture, Portion
 from varprep.model.pieces import Pieces
+from varprep.model.privacy import public
 from varprep.model.segments import Role, Segments
 from varprep.store.segment_column import ImpossibleSegments
 
@@ -61,7 +62,12 @@ def _segments_of_turns(lengths: Ints, plain: Ints, turns: Ints, counts: Ints) ->
     return segments.replace(role=np.where(segments.repeated(plain != 0), Role.TEXT, segments.role))
 
 
-def with_source_ledgers(contents: Contents) -> Contents:
+def upgraded(contents: Contents) -> Contents:
+    """A dataset that was just loaded, as the newest format would have given it."""
+    return _with_source_ledgers(public(contents)) if contents.manifest.format_version < 3 else contents
+
+
+def _with_source_ledgers(contents: Contents) -> Contents:
     """They count neither trained tokens nor each source, so a source begins with what it was known to have.
 
     A blend that repeats a source gets the weights that it holds, so that a run is drawn by them.

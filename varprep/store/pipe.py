@@ -6,7 +6,9 @@ the final manifest, and a reader that doesn't get it fails.
 
 import collections
 import contextlib
+import itertools
 import json
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO
@@ -17,13 +19,24 @@ import pyarrow as pa
 from varprep.base import arrow, large
 from varprep.base.arrays import IGNORE
 from varprep.errors import VarprepError
-from varprep.model.channels import WEIGHTS
-from varprep.model.contents import HISTORY_FOLDER, Batch, PlacedPieces
-from varprep.model.manifest import Manifest
-from varprep.model.tokens import TokenArrays, shape_of
+from varprep.model.channels import WEIGHTS, Channel
+from varprep.model.contents import HISTORY_FOLDER, Batch, Contents, PlacedPieces, Split
+from varprep.model.manifest import UNSCHEDULED, Manifest
+from varprep.model.tokens import (
+    TokenArrays,
+    TokenBuffer,
+    Tokens,
+    bytes_per_token,
+    hold_in_memory,
+    shape_of,
+    write_buffer,
+)
 from varprep.options.job import LINKED
+from varprep.runtime.resources import Resources
 from varprep.store import provenance
-from varprep.store.indexed import placing, plan
+from varprep.store.indexed import plan
+from varprep.store.indexed.token_files import open_tokens
+from varprep.store.store import finish_loading
 
 _PROVENANCE, _PLAN, _CHANNEL = "_provenance", "_plan", "_channel:"
 _MANIFEST, _READ_FROM, _SPLIT, _FILE = b"varprep.manifest", b"varprep.read_from", b"varprep.split", b"varprep.file:"
@@ -68,7 +81,7 @@ class PipeWriter:
             columns["labels"] = arrow.ragged(batch.labels, lengths)
         # Weights may first turn up late in an input, so every batch has their column. It is empty if all are 1.
         weights = batch.tokens.channels.get(WEIGHTS.name, np.zeros(0, WEIGHTS.dtype))
-        columns[_CHANNEL + WEIGHTS.name] = arrow.ragged(weights, lengths * bool(len(weights)))
+        columns[_CHANNEL + WEIGHTS.name] = arrow.ragged(weights, lengths if len(weights) else np.zeros_like(lengths))
         for channel in self._head.token_columns:
             values = batch.tokens.values(channel).reshape(-1)
             columns[_CHANNEL + channel.name] = arrow.ragged(values, lengths * (channel.size or 1))
@@ -91,19 +104,19 @@ class PipeWriter:
 
 
 @dataclass(frozen=True)
-class Arrival:
+class _Arrival:
     split: str
     placed: PlacedPieces
     tokens: TokenArrays
 
 
 class PipeReader:
-    """`manifest` is the head until `arrivals` has run out, and the final one after."""
+    """`manifest` is the head until `contents` has read the pipe, and the final one after."""
 
     def __init__(self, stream: IO[bytes], name: str) -> None:
         _widen(stream)
         self._stream, self._name = stream, name
-        self.attachments: dict[str, bytes] = {}
+        self._attachments: dict[str, bytes] = {}
         first = stream.peek(4)[:4]  # type: ignore[attr-defined]
         if not first:
             raise VarprepError(f"{name} is empty: the stage before this one failed or is missing. Nothing was written.")
@@ -116,10 +129,26 @@ class PipeReader:
             raise self._foreign()
         self.manifest = Manifest.from_json(metadata[_MANIFEST], name)
         self.read_from = tuple(json.loads(metadata[_READ_FROM]))
-        self.store = placing.open_store(name, self.manifest) if self.manifest.layout == LINKED else None
+        self._tokens = open_tokens(name, self.manifest) if self.manifest.layout == LINKED else None
         """The tokens, if the pipe brings only a plan."""
 
-    def arrivals(self) -> Iterator[Arrival]:
+    def contents(self, resources: Resources) -> Contents:
+        """Read the pipe to its end."""
+        head, splits = self.manifest, {}
+        for name, arrivals in itertools.groupby(self._arrivals(), lambda arrival: arrival.split):
+            if self._tokens is None:
+                splits[name] = _with_their_tokens(arrivals, head, resources)
+            else:
+                splits[name] = provenance.as_split((each.placed for each in arrivals), self._tokens, head)
+        if splits.keys() - {UNSCHEDULED} != self.manifest.splits.keys():
+            raise VarprepError(
+                f"{self._name} lacks a split that its manifest lists. Run the stage before this one again."
+            )
+        # The head may have more channels: ids that prove to be trained throughout need no mask.
+        splits = {name: split.with_channels(self.manifest.channels) for name, split in splits.items()}
+        return finish_loading(Contents(self.manifest, splits, self._attachments, self.read_from), self._name)
+
+    def _arrivals(self) -> Iterator[_Arrival]:
         parts = collections.defaultdict[str, large.Growing](large.Growing)
         while True:
             with self._reading():
@@ -130,23 +159,23 @@ class PipeReader:
                     break
                 if _SPLIT not in metadata:
                     continue
-                arrival = Arrival(metadata[_SPLIT].decode(), *self._contents_of(record))
+                arrival = _Arrival(metadata[_SPLIT].decode(), *self._contents_of(record))
             yield arrival
         self.manifest = Manifest.from_json(metadata[_MANIFEST], self._name)
-        self.attachments = {
+        self._attachments = {
             name: (arrow.as_bytes if name.startswith(HISTORY_FOLDER) else bytes)(data.finish())
             for name, data in parts.items()
         }
-        if any(name.startswith("/") or ".." in name.split("/") for name in self.attachments):
+        if any(name.startswith("/") or ".." in name.split("/") for name in self._attachments):
             raise self._foreign()
         if len(self._stream.read(9)) > 8:  # Arrow's end mark is 8 bytes
             raise VarprepError(f"{self._name} goes on after the dataset's end. Join datasets with `varprep mix`.")
 
     def _contents_of(self, record: pa.RecordBatch) -> tuple[PlacedPieces, TokenArrays]:
         origin = pa.RecordBatch.from_struct_array(record[_PROVENANCE])
-        if self.store is not None:
+        if self._tokens is not None:
             places = pa.RecordBatch.from_struct_array(record[_PLAN])
-            return plan.from_arrow(places, origin, self.manifest, self.store), TokenArrays({})
+            return plan.from_arrow(places, origin, self.manifest, self._tokens), TokenArrays({})
         placed = provenance.from_arrow(origin, self.manifest, record)
         ids, lengths = arrow.lists(record["input_ids"])
         if not np.array_equal(lengths, arrow.numbers(origin["length"])):
@@ -156,7 +185,7 @@ class PipeReader:
             channel.name: arrow.lists(record[_CHANNEL + channel.name])[0].reshape(shape_of(channel, len(ids)))
             for channel in self.manifest.token_columns
         }
-        name = _CHANNEL + WEIGHTS.name  # which a pipe that an older version saved lacks
+        name = _CHANNEL + WEIGHTS.name  # a saved pipe of format 1 lacks it
         if name in record.schema.names and len(weights := arrow.lists(record[name])[0]):
             extra[WEIGHTS.name] = weights
         return placed, TokenArrays({**TokenArrays.of(ids, mask).channels, **extra})
@@ -179,3 +208,28 @@ class PipeReader:
             f"{self._name} is not a varprep dataset. Records go through `varprep tokenize` first; "
             "later stages take its output or a dataset's folder."
         )
+
+
+def _with_their_tokens(arrivals: Iterator[_Arrival], head: Manifest, resources: Resources) -> Split:
+    """One split of a pipe: in memory while that lasts, and from there on in a scratch file."""
+    placed = provenance.GrowingPlaced(head)
+
+    def parts() -> Iterator[TokenArrays]:
+        for arrival in arrivals:
+            placed.extend([arrival.placed])
+            yield arrival.tokens
+
+    def channels_so_far(part: TokenArrays) -> tuple[Channel, ...]:
+        nonlocal head
+        head = head.with_weights() if WEIGHTS.name in part.channels else head
+        return head.channels
+
+    buffers: list[TokenBuffer] = []
+    for channels, alike in itertools.groupby(parts(), channels_so_far):
+        size = bytes_per_token(channels)
+        held, rest = hold_in_memory(alike, resources.token_memory.left // size, channels)
+        resources.token_memory.reserve(len(held) * size)
+        buffers.append(held)
+        if rest is not None:
+            buffers.append(write_buffer(resources.scratch, uuid.uuid4().hex, rest, channels)[0])
+    return provenance.as_split_in_order(placed.finish(), Tokens(buffers, head.channels), head)

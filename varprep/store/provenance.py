@@ -1,7 +1,7 @@
 """Provenance as Arrow: one entry for each stored piece, the same in a folder and in a pipe."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +15,11 @@ from varprep.model.pieces import GrowingPieces, Pieces
 from varprep.model.tokens import Tokens
 from varprep.plan.rows import Rows
 from varprep.store import older, segment_column
+from varprep.store.listed_files import ListedFile, damaged
 
 _ALWAYS = ("example", "source", "copy", "file", "line", "hash", "full_length", "offset", "length", "trained")
+_OF_SEGMENTS = ("length", "offset", "full_length", "prompt", "plain")
+"""The columns that it takes to make sense of the segments."""
 _OFTEN_UNIFORM = ("source", "copy", "file", "offset", "plain")
 
 
@@ -90,6 +93,16 @@ def from_arrow(
     return PlacedPieces(pieces, int(rows[0]), counts, epochs, widths)
 
 
+def read(file: ListedFile, manifest: Manifest, columns: Collection[str] | None = None) -> Iterator[PlacedPieces]:
+    """A shard's provenance, a batch at a time. With `columns`, the other columns of `Pieces` may be left unread."""
+    names = [name for name in piece_columns(manifest) if columns is None or name in (*columns, *_OF_SEGMENTS)]
+    try:
+        for table in file.batches(without=set(piece_columns(manifest)) - set(names)):
+            yield from_arrow(table, manifest, names=names)
+    except (ValueError, KeyError, IndexError) as error:
+        raise damaged(file.path, "is no provenance") from error
+
+
 class GrowingPlaced:
     """The pieces and rows of a split, built from front to back."""
 
@@ -111,23 +124,23 @@ class GrowingPlaced:
         return PlacedPieces(pieces, self._first_row, *([column.finish() for column in self._by_row] or of_examples))
 
 
-def gathered(parts: Iterable[PlacedPieces], manifest: Manifest) -> PlacedPieces:
-    """Concatenate the parts, of which there must be at least one."""
+def concatenate(parts: Iterable[PlacedPieces], manifest: Manifest) -> PlacedPieces:
+    """There must be at least one part."""
     return GrowingPlaced(manifest).extend(parts).finish()
 
 
-def joined(parts: Iterable[PlacedPieces], tokens: Tokens, ledger: Ledger, manifest: Manifest) -> Split:
-    """The split whose pieces are `parts`, which have their addresses in `tokens`."""
-    whole = gathered(parts, manifest)
+def as_split(parts: Iterable[PlacedPieces], tokens: Tokens, manifest: Manifest) -> Split:
+    """The split whose pieces are `parts`, which have their addresses in `tokens`. Its ledger is empty."""
+    whole = concatenate(parts, manifest)
     if not manifest.rows:
-        return Split(whole.pieces, tokens, ledger)
+        return Split(whole.pieces, tokens, Ledger(), first_row=whole.first_row)
     rows = Rows(large.arange(len(whole.pieces)), large.cumsum(whole.counts))
-    return Split(whole.pieces, tokens, ledger, rows, whole.widths, whole.epochs)
+    return Split(whole.pieces, tokens, Ledger(), rows, whole.widths, whole.epochs, first_row=whole.first_row)
 
 
-def assemble(parts: Iterable[PlacedPieces], tokens: Tokens, ledger: Ledger, manifest: Manifest) -> Split:
-    """Like `joined`, for pieces whose tokens lie in their own order in `tokens`."""
-    split = joined(parts, tokens, ledger, manifest)
+def as_split_in_order(placed: PlacedPieces, tokens: Tokens, manifest: Manifest) -> Split:
+    """The same for pieces that have no addresses yet, and whose tokens lie end to end in `tokens`."""
+    split = as_split([placed], tokens, manifest)
     start = large.cumsum(split.pieces.length, before=True)
     # Each buffer begins one address later than its tokens alone would make it.
     firsts = np.searchsorted(start, tokens.bases[1:] - np.arange(1, len(tokens.bases))).tolist()

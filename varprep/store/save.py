@@ -1,34 +1,40 @@
-"""From `Contents` to a folder or a pipe. Targets are rendered here and nowhere else."""
+"""From `Contents` to a folder or a pipe."""
 
 import dataclasses
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 
-import pyarrow as pa
-
 from varprep.base import digests, files, words
 from varprep.base.arrays import Ints, total
 from varprep.model.checked import CheckedWriter
 from varprep.model.contents import Batch, Contents, Split
-from varprep.model.input_lists import set_inputs_apart, with_lists
 from varprep.model.manifest import MANIFEST, TRAIN, UNSCHEDULED, Manifest, Shard, StoredFile
 from varprep.model.privacy import public_manifest
 from varprep.model.tokens import bytes_per_token
 from varprep.options.job import INDEXED, LINKED, RENDERED
 from varprep.runtime.resources import Resources
-from varprep.store import folder, provenance, shards, spill
+from varprep.store import provenance, shards, spill
 from varprep.store.card import card
 from varprep.store.describe import describe
 from varprep.store.indexed import placing, plan
+from varprep.store.loader_files import loader_files
+from varprep.store.manifest_file import set_inputs_apart, with_lists
 from varprep.store.pipe import PipeWriter
 from varprep.store.publish.destination import check_room
 from varprep.store.publish.output import Output
 from varprep.store.shards import ShardFormat
-from varprep.targets import rendering_of, short_settings
+from varprep.targets import row_schema, short_settings
+from varprep.targets.rendering import render
 
 _PROVENANCE_BYTES, _PLAN_BYTES = 80, 35  # for each piece; a plan and its provenance are compressed
 _LARGE = 1_000_000_000  # bytes
 _BEST_COMPRESSION = 20  # a ratio that only rows of nearly all padding pass
+
+
+def check_input(manifest: Manifest, output: Output) -> None:
+    """Refuse an input that can't be written as the output asks, before any of it is read."""
+    if output.destination and output.options.layout == LINKED and manifest.splits and manifest.layout == RENDERED:
+        raise placing.not_linkable()
 
 
 def to_pipe(contents: Contents, resources: Resources, output: Output) -> Contents:
@@ -52,33 +58,29 @@ def _with_unscheduled(splits: dict[str, Split]) -> dict[str, Split]:
     return splits if left is None else splits | {UNSCHEDULED: left}
 
 
-def rendered(batch: Batch, manifest: Manifest) -> pa.RecordBatch:
-    columns = rendering_of(manifest).render(batch, manifest)
-    return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
-
-
 def rendered_bytes(split: Split, manifest: Manifest) -> Ints:
-    return shards.times(split.cells, 4 * rendering_of(manifest).token_columns)
+    return shards.times(split.cells, 4 * row_schema(manifest).values_per_token)
 
 
 def _write_arrow(batches: Iterator[Batch], sinks: Sequence[CheckedWriter], manifest: Manifest) -> None:
-    records = ([rendered(batch, manifest), provenance.to_arrow(batch, manifest)] for batch in batches)
+    records = ([render(batch, manifest), provenance.to_arrow(batch, manifest)] for batch in batches)
     shards.write_streams(records, sinks, manifest.compression)
 
 
-_ARROW = ShardFormat(folder.shard_names, _write_arrow, rendered_bytes)
+_ARROW = ShardFormat(shards.shard_names, _write_arrow, rendered_bytes)
 
 
-def stored_size(contents: Contents, layout: str = RENDERED, times: float = 1) -> int:
-    """About how many bytes the dataset's folder takes, uncompressed, if its train split is stored this many times."""
+def stored_size(contents: Contents, layout: str = RENDERED) -> int:
+    """About how many bytes the dataset's folder takes, uncompressed."""
     manifest, size = contents.manifest, 0.0
-    token = bytes_per_token(manifest.channels) - 7 / 8 * manifest.has_mask
-    for name, split in contents.splits.items():
-        repeats, pieces = times if name == TRAIN else 1, split.ledger.stored.examples
+    token = bytes_per_token(manifest.channels) - (7 / 8 if manifest.has_mask else 0)  # a token file's mask is bits
+    for split in contents.splits.values():
+        pieces = split.ledger.stored.examples
         if layout == RENDERED:
-            size += repeats * (total(split.cells) * 4 * rendering_of(manifest).token_columns)
-        size += repeats * pieces * (_PROVENANCE_BYTES if layout == RENDERED else _PLAN_BYTES)
-        size += (layout == INDEXED) * token * (split.ledger.kept - split.ledger.copied).tokens
+            size += total(split.cells) * 4 * row_schema(manifest).values_per_token
+        size += pieces * (_PROVENANCE_BYTES if layout == RENDERED else _PLAN_BYTES)
+        if layout == INDEXED:
+            size += token * (split.ledger.kept - split.ledger.copied).tokens
     return round(size)
 
 
@@ -126,7 +128,7 @@ def to_folder(contents: Contents, resources: Resources, output: Output) -> Conte
     facts = {key: dataclasses.replace(split, shards=stored[key]) for key, split in manifest.splits.items()}
     manifest = dataclasses.replace(manifest, splits=facts, unscheduled=stored.get(UNSCHEDULED, ()))
 
-    others = {**dict(sorted(contents.attachments.items())), **folder.loader_files(manifest, card(manifest))}
+    others = {**dict(sorted(contents.attachments.items())), **loader_files(manifest, card(manifest))}
     input_lists, list_files = set_inputs_apart(manifest, str(output.options.output))
     others = list_files | others
     manifest = dataclasses.replace(manifest, other_files=listed(others))
@@ -138,7 +140,7 @@ def to_folder(contents: Contents, resources: Resources, output: Output) -> Conte
     if layout == RENDERED and size > _LARGE:
         done = done.noting(f"with --layout indexed it would take about {words.size(stored_size(contents, INDEXED))}")
     if layout == LINKED:
-        homes = sorted({str(file.folder) for file in manifest.token_files})
+        homes = manifest.linked_folders
         more = f" and {words.counted(len(homes) - 3, 'other folder')}" if len(homes) > 3 else ""
         done = done.noting(f"its tokens stay in {', '.join(homes[:3])}{more}: keep and move them together")
     return with_settings(done, short_settings(manifest, files.redact(name)))

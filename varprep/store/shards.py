@@ -50,6 +50,12 @@ class Written:
     """Whether an earlier, stopped run had already written these files."""
 
 
+def shard_names(split: str, index: int, count: int) -> tuple[str, str]:
+    """The paths of a shard and of its provenance, which is hidden so that `datasets` doesn't take it for data."""
+    name = f"data-{index:05d}-of-{count:05d}.arrow"
+    return f"{split}/{name}", f".provenance/{split}/{name}"
+
+
 def times(cells: Ints, size: int) -> Ints:
     """The size in bytes of each row, from its number of cells and the bytes of one cell."""
     return large.compute(lambda some: some.astype(np.int64) * size, cells)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from varprep.base import digests
 from varprep.model.contents import Contents
 from varprep.model.manifest import TokenizerFacts
-from varprep.store.load import tokenizer_files
+from varprep.store.memory_store import MemoryStore
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Vocabulary:
 
     @classmethod
     def of(cls, contents: Contents) -> "Vocabulary":
-        return cls(contents.manifest.tokenizer, lambda: tokenizer_files(contents, contents.manifest))
+        return cls(contents.manifest.tokenizer, MemoryStore(contents).tokenizer_files)
 
 
 def ids_agree(first: Vocabulary, second: Vocabulary) -> bool:

@@ -1,22 +1,23 @@
 """`verify`: reads a dataset's files themselves, and takes nothing that its writer says on trust."""
 
-import dataclasses
-import os
 from typing import Any
 
 import numpy as np
 
 from varprep.base import files, words
-from varprep.errors import UsageError, VarprepError
+from varprep.errors import UsageError
 from varprep.model.contents import TOKENIZER_FOLDER
-from varprep.model.manifest import MANIFEST, TRAIN, Manifest, read_manifest
+from varprep.model.manifest import MANIFEST, TRAIN
 from varprep.options.function import public
 from varprep.options.job import JobOptions
 from varprep.options.verify import VerifyOptions
-from varprep.pipeline.dataset import Dataset, DatasetLike, resolve
+from varprep.pipeline.dataset import Dataset, DatasetLike, store_of
 from varprep.runtime.resources import Resources
-from varprep.store.load import is_pipe
+from varprep.store.folder_store import FolderStore
+from varprep.store.manifest_file import ManifestError
+from varprep.store.open_store import open_folder
 from varprep.store.publish.output import inspecting
+from varprep.store.store import Store
 from varprep.verification import accounts, folder, gates, vocabulary
 from varprep.verification.divided import Rereader
 from varprep.verification.examples import check_examples, in_both_splits
@@ -24,7 +25,7 @@ from varprep.verification.planning import check_planning, unchecked_promises
 from varprep.verification.problems import Problem
 from varprep.verification.result import result_of
 from varprep.verification.shards import tasks_of
-from varprep.verification.walk import walk
+from varprep.verification.walk import check_shards
 
 
 def _verify(dataset: DatasetLike, options: VerifyOptions) -> dict[str, Any]:
@@ -33,41 +34,36 @@ def _verify(dataset: DatasetLike, options: VerifyOptions) -> dict[str, Any]:
         workers=options.workers, memory=options.memory, temp_dir=options.temp_dir, scheduler=options.scheduler
     )
     with inspecting(shared) as resources:
-        location = _folder_of(dataset, resources)
         try:
-            manifest = read_manifest(location)
-            manifest = dataclasses.replace(manifest, inputs=tuple(manifest.inputs))  # reads any list of them
-        except VarprepError as error:
-            if files.size(files.join(location, MANIFEST)) is None:
-                raise
+            store = _in_a_folder(store_of(dataset, resources), resources)
+            list(store.manifest.inputs)  # reads any file that lists them
+        except ManifestError as error:
             return result_of([Problem("manifest", str(error).rstrip("."))], None, {})
-        if fault := folder.nonsense(manifest):
+        manifest = store.manifest
+        if fault := folder.manifest_fault(manifest):
             return result_of([Problem("manifest", f"{MANIFEST} is damaged: {fault}")], None, {})
         if manifest.part and options.source:
             raise UsageError("--source compares whole files, and this is one --part of them. Verify their `join`.")
-        problems, measured = _check(location, manifest, expected, options, resources)
+        problems, measured = _check(store, expected, options, resources)
     return result_of(problems, manifest, measured)
 
 
-def _folder_of(dataset: DatasetLike, resources: Resources) -> str:
-    """A pipe or a plan has no shards yet, so it is saved to scratch space."""
-    given = resolve(dataset)
-    if isinstance(given, str) and not is_pipe(given):
-        return given if files.is_url(given) or not os.path.isdir(given) else os.path.abspath(given)
-    unsaved = dataset if isinstance(dataset, Dataset) else Dataset(given)
-    return os.fspath(
-        unsaved.save(
-            files.join(resources.scratch, "dataset"), workers=resources.workers, memory=resources.memory, quiet=True
-        )
-    )
+def _in_a_folder(store: Store, resources: Resources) -> FolderStore:
+    """A pipe or a stage's result has no files to check yet, so it is saved to scratch space."""
+    if isinstance(store, FolderStore):
+        return store
+    path = files.join(resources.scratch, "dataset")
+    Dataset(store.load(resources)).save(path, workers=resources.workers, memory=resources.memory, quiet=True)
+    return open_folder(path)
 
 
 def _check(
-    location: str, manifest: Manifest, expected: list[str] | None, options: VerifyOptions, resources: Resources
+    store: FolderStore, expected: list[str] | None, options: VerifyOptions, resources: Resources
 ) -> tuple[list[Problem], dict[str, Any]]:
     """Each round of checks relies on those before it, and is left out once one of them has failed."""
-    others, problems = folder.read_others(location, manifest)
-    problems += folder.check_loaders(location, manifest, others)
+    location, manifest = store.location, store.manifest
+    others, problems = folder.read_other_files(location, manifest)
+    problems += folder.check_loaders(store, others)
     tokenizer = vocabulary.tokenizer_files(others)
     if (tokens := vocabulary.stored_vocabulary(manifest.tokenizer, tokenizer)) is None:
         problems.append(Problem("tokenizer", f"{TOKENIZER_FOLDER} doesn't hold the tokenizer that the manifest names"))
@@ -75,20 +71,20 @@ def _check(
         problems += vocabulary.check_special_ids(manifest.tokenizer, tokens, tokenizer)
     if tokens is not None and expected is not None:
         problems += vocabulary.check_vocabulary(manifest.tokenizer, tokens, str(options.tokenizer), expected)
-    read = walk(location, manifest, resources)
+    read = check_shards(store, resources)
     if read.problems:
         return problems + read.problems, {}
 
     found, train = read.found.finish(), read.counts[TRAIN]
     shard_ends = np.cumsum([task.shard.rows for task in tasks_of(manifest)])
-    rereader = Rereader(shard_ends, read.kept_at, resources.executor)
+    rereader = Rereader(shard_ends, read.ids_files, resources.executor)
     census, unsound = check_examples(
         found, train["rows"], rereader, is_joined=bool(manifest.run and manifest.run.joined)
     )
     unsound += accounts.check_figures(manifest, read.counts, read.source_tokens)
     unsound += accounts.check_ledger(manifest, read.counts, census)
     if not unsound:
-        unsound += check_planning(location, manifest, resources)
+        unsound += check_planning(store, resources)
     if unsound:
         return problems + unsound, {}
 

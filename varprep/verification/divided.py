@@ -22,7 +22,7 @@ _OPEN_FILES = 16  # for each worker, of the 1,024 or 256 that a process may have
 @dataclass(frozen=True)
 class Rereader:
     shard_ends: Ints
-    kept_at: Sequence[str]
+    ids_files: Sequence[str]
     executor: Executor
 
     def hashes(self, pieces: Pieces, rows: Ints, counts: Ints) -> Ints:
@@ -33,7 +33,7 @@ class Rereader:
             (counts[low:high], np.stack([column[ends[low] : ends[high]] for column in columns], axis=1))
             for low, high in stretches(run_sums(pieces.length, counts), _TASK_TOKENS)
         )
-        return np.concatenate(list(self.executor.map(_Hasher(self.kept_at), tasks)))
+        return np.concatenate(list(self.executor.map(_Hasher(self.ids_files), tasks)))
 
 
 @dataclass(frozen=True)

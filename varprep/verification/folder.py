@@ -9,8 +9,8 @@ from typing import Any
 from varprep.base import digests, files
 from varprep.model.contents import HISTORY_FOLDER, SKIPPED_FILE
 from varprep.model.manifest import TRAIN, VALIDATION, Manifest
-from varprep.options.job import RENDERED
-from varprep.store.folder import REFUSAL, content_hash
+from varprep.store.folder_store import FolderStore
+from varprep.store.loader_files import REFUSAL, content_hash
 from varprep.verification.problems import Problem
 
 _MISLEADING = ("state.json", "dataset_infos.json", ".huggingface.yaml")
@@ -23,7 +23,7 @@ _PLAIN_STATE: dict[str, object] = {
 }
 
 
-def nonsense(manifest: Manifest) -> str | None:
+def manifest_fault(manifest: Manifest) -> str | None:
     """Why no shard can be checked against this manifest, if that is so."""
     shape, run, splits = manifest.rows, manifest.run, manifest.splits
     if list(splits) not in ([TRAIN], [TRAIN, VALIDATION]) or not all(split.shards for split in splits.values()):
@@ -38,7 +38,7 @@ def nonsense(manifest: Manifest) -> str | None:
     return None
 
 
-def read_others(folder: str, manifest: Manifest) -> tuple[dict[str, bytes], list[Problem]]:
+def read_other_files(folder: str, manifest: Manifest) -> tuple[dict[str, bytes], list[Problem]]:
     """The listed files that are no shards, as far as they are intact. Those that grow with the data aren't kept."""
     intact, problems = {}, []
     for stored in manifest.other_files:
@@ -58,13 +58,14 @@ def read_others(folder: str, manifest: Manifest) -> tuple[dict[str, bytes], list
     return intact, problems
 
 
-def check_loaders(folder: str, manifest: Manifest, others: Mapping[str, bytes]) -> Iterator[Problem]:
+def check_loaders(store: FolderStore, others: Mapping[str, bytes]) -> Iterator[Problem]:
     """`load_from_disk` and `load_dataset` must both find the listed shards, in order, and no others."""
-    if manifest.layout != RENDERED:
+    manifest = store.manifest
+    if not store.opens_in_datasets:
         if not others.get("README.md", REFUSAL.encode()).startswith(REFUSAL.encode()):
             yield Problem("files", "README.md would let load_dataset take this folder for rows")
         return
-    present, listed = files.listing(folder), {stored.path for stored in manifest.other_files}
+    present, listed = files.listing(store.location), {stored.path for stored in manifest.other_files}
     for name in sorted(set(present) & set(_MISLEADING)):
         yield Problem("files", f"{name} would mislead load_dataset. Remove it")
     stamp = content_hash(manifest)

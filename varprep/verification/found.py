@@ -17,7 +17,7 @@ from varprep.verification.problems import Problem, earliest
 @dataclass(frozen=True)
 class Found:
     pieces: Pieces
-    """For a piece of a split example, `start` is the byte at which its ids begin in its shard's `kept_at`."""
+    """For a piece of a split example, `start` is the byte at which its ids begin in its shard's `ids_file`."""
     rows: Ints
     """Counted through all splits, so that the lowest is the first on the disk."""
     ids: Ints

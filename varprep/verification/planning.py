@@ -17,22 +17,23 @@ from varprep.model.pieces import Pieces
 from varprep.plan.coverage import Spans, overlay
 from varprep.runtime.resources import Resources
 from varprep.stages.join.repeats import unplanned_phases
-from varprep.store.load import load
+from varprep.store.store import Store
 from varprep.verification.problems import Problem
 
 _HALF_A_POINT = 0.005
 
 
-def check_planning(location: str, manifest: Manifest, resources: Resources) -> list[Problem]:
+def check_planning(store: Store, resources: Resources) -> list[Problem]:
     """The provenance has been checked against the shards by now, so the plan stands for them.
 
     Whole epochs were checked as they were read, and that is all that a run of them promises.
     """
+    manifest = store.manifest
     problems = list(_check_names(manifest))
     if problems or not (manifest.history or (manifest.run and not manifest.run.has_equal_epochs)):
         return problems
     try:
-        plan = load(location, resources, tokens=False)
+        plan = store.load(resources, tokens=False)
         for steps in manifest.history:
             history.read(plan.attachments, history.TRAINED, steps.trained)
         pools = {pool.phase: pool for pool in manifest.pools}

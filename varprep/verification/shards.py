@@ -2,23 +2,22 @@
 
 import contextlib
 import dataclasses
-import itertools
-import os
+import pickle
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from varprep.base import files, hashes
 from varprep.base.arrays import Ints, run_sums, starts_of, take_spans, total
-from varprep.model.manifest import TRAIN, Manifest, Shard, StoredFile
+from varprep.errors import VarprepError
+from varprep.model.manifest import TRAIN, Manifest, Shard
 from varprep.model.pieces import Pieces
-from varprep.model.tokens import Tokens
-from varprep.verification import planned, waiting
+from varprep.store.folder_store import FolderStore
+from varprep.store.listed_files import ListedFile
 from varprep.verification.cells import Sheet
 from varprep.verification.columns import RULES, Seen, check_columns
 from varprep.verification.found import Found, Visits, as_one_epoch
@@ -50,7 +49,7 @@ def tasks_of(manifest: Manifest) -> list[Task]:
 
 
 @dataclass
-class Reading:
+class ShardResult:
     """What one shard holds. After a problem, the rest is incomplete."""
 
     problem: Problem | None = None
@@ -59,112 +58,95 @@ class Reading:
     found: list[Found] = field(default_factory=list)
     """The pieces of the first epoch."""
     visits: list[Visits] = field(default_factory=list)
-    kept_at: str | None = None
+    ids_file: str | None = None
     """The file in which the ids of its split examples can be read again: the shard itself, or a scratch file."""
-    waits_at: str | None = None
-    """A scratch file that holds `found` and `visits` instead."""
+    findings_file: str | None = None
+    """A scratch file that holds `found` and `visits` instead. Workers read shards faster than those are taken in."""
 
-
-class _Stored:
-    """A listed file, hashed as its batches are read, while they are in the processor's cache."""
-
-    def __init__(self, folder: str, stored: StoredFile) -> None:
-        self.stored, self.path = stored, files.join(folder, stored.path)
-        if files.is_url(self.path):
-            self.data = pa.py_buffer(files.read(self.path))
-        elif os.path.isfile(self.path):
-            with pa.memory_map(self.path) as mapped:
-                self.data = mapped.read_buffer()
-        else:
-            raise FileNotFoundError
-        self._hasher, self._hashed = xxhash.xxh3_128(), 0
-
-    def batches(self) -> Iterator[pa.RecordBatch]:
-        reader = pa.BufferReader(self.data)
-        try:
-            for record in pa.ipc.open_stream(reader):
-                self._hash_to(reader.tell())
-                record.validate(full=True)
-                record.schema.names  # noqa: B018 (a name that isn't UTF-8 fails only here)
-                yield record
-        except (OSError, ValueError, pa.ArrowException):
-            raise UnreadableError("shape", f"{self.stored.path} is not a whole Arrow stream from here on") from None
-
-    def damage(self) -> str | None:
-        if self.data.size != self.stored.size:
-            return f"has {self.data.size:,} bytes, not {self.stored.size:,}"
-        self._hash_to(self.data.size)
-        return None if self._hasher.hexdigest() == self.stored.checksum else "does not match its checksum"
-
-    def _hash_to(self, stop: int) -> None:
-        self._hasher.update(self.data.slice(self._hashed, stop - self._hashed))
-        self._hashed = stop
+    def take_findings(self) -> None:
+        """Read them back from their file, if they are in one."""
+        if self.findings_file:
+            with files.open_read(self.findings_file) as stream:
+                self.found, self.visits = pickle.load(stream)
+            files.remove(self.findings_file)
 
 
 @dataclass(frozen=True)
-class ShardReader:
-    folder: str
-    manifest: Manifest
-    scratch: str | None
-    """A folder for copies of shards that can't be memory-mapped."""
-    tokens: Tokens | None
-    """The token store of an indexed or linked dataset."""
-    waiting_folder: str | None
+class ShardChecker:
+    store: FolderStore
+    ids_folder: str | None
+    """Where the ids of split examples are copied to, if the store can't give them again by their place in a file."""
+    findings_folder: str | None
+    """Where a large dataset's findings go, as `ShardResult.findings_file`."""
 
-    def __call__(self, task: Task) -> Reading:
-        opened, whose = [], ("the file", "its provenance")
-        for name, stored in zip(whose, (task.shard.data, task.shard.provenance), strict=True):
+    @property
+    def manifest(self) -> Manifest:
+        return self.store.manifest
+
+    def __call__(self, task: Task) -> ShardResult:
+        opened = {}
+        for name, stored in (("the file", task.shard.data), ("its provenance", task.shard.provenance)):
             try:
-                opened.append(_Stored(self.folder, stored))
-            except FileNotFoundError:
-                return Reading(Problem("files", f"{name} is missing", shard=task.number))
-        reading = self._read(task, *opened)
-        for name, file in zip(whose, opened, strict=True):
-            if damage := file.damage():
-                seen = reading.problem or Problem("", "", shard=task.number)
+                opened[name] = ListedFile(self.store.location, stored)
+            except files.StoreError:
+                raise
+            except VarprepError:
+                return ShardResult(Problem("files", f"{name} is missing", shard=task.number))
+        result = self._read(task, *opened.values())
+        for name, file in opened.items():
+            if damage := file.fault():
+                seen = result.problem or Problem("", "", shard=task.number)
                 fault = f"{name} {damage}" + (f", and {seen.fault}" if seen.fault else "")
-                return Reading(dataclasses.replace(seen, check="checksum", fault=fault))
-        if self.waiting_folder and not reading.problem:
-            path = files.join(self.waiting_folder, f"{task.number}.found")
-            waiting.write(path, reading.found, reading.visits)
-            return dataclasses.replace(reading, found=[], visits=[], waits_at=path)
-        return reading
+                return ShardResult(dataclasses.replace(seen, check="checksum", fault=fault))
+        if self.findings_folder and not result.problem:
+            path = files.join(self.findings_folder, f"{task.number}.found")
+            with files.creating(path) as stream:
+                pickle.dump((result.found, result.visits), stream, pickle.HIGHEST_PROTOCOL)
+            return dataclasses.replace(result, found=[], visits=[], findings_file=path)
+        return result
 
-    def _read(self, task: Task, data: _Stored, provenance: _Stored) -> Reading:
-        reading, row, start = Reading(kept_at=data.path), task.first_row, task.base + task.first_row
+    def _rendered(
+        self, shard: Shard, data: ListedFile, provenance: ListedFile
+    ) -> Iterator[tuple[pa.RecordBatch, pa.RecordBatch]]:
+        try:
+            yield from self.store.as_rendered(shard, _batches(data), _batches(provenance))
+        except files.StoreError:
+            raise
+        except VarprepError as error:
+            raise UnreadableError("provenance", str(error).rstrip(".")) from None
+        except (ValueError, IndexError):
+            raise UnreadableError("shape", "its plan puts more in a row than fits") from None
+
+    def _read(self, task: Task, data: ListedFile, provenance: ListedFile) -> ShardResult:
+        result, row, start = ShardResult(ids_file=data.path), task.first_row, task.base + task.first_row
         widths, trained = [], []
         with contextlib.ExitStack() as stack:
-            spool = None
-            if self.scratch:
-                reading.kept_at = files.join(self.scratch, f"{task.number}.ids")
-                spool = stack.enter_context(files.creating(reading.kept_at))
+            ids_copy = None
+            if self.ids_folder:
+                result.ids_file = files.join(self.ids_folder, f"{task.number}.ids")
+                ids_copy = stack.enter_context(files.creating(result.ids_file))
             try:
-                pairs: Iterator[Any] = itertools.zip_longest(data.batches(), provenance.batches())
-                if self.tokens is not None:
-                    pairs = planned.batches(self.folder, self.manifest, task.shard, self.tokens, provenance.batches())
-                for record, table in pairs:
-                    if record is None or table is None:
-                        raise UnreadableError("provenance", "the shard and its provenance end at different rows")
+                for record, table in self._rendered(task.shard, data, provenance):
                     placed = read_placement(table, row, len(record), task.split, self.manifest)
                     sheet = Sheet(record, placed, self.manifest)
                     seen = check_columns(sheet)
                     found = _digested(sheet, seen, task.base)
                     if problem := _first_problem(sheet, found, task.base + row):
-                        return Reading(_within(problem, task))
-                    _count(reading, sheet, seen)
-                    _keep(reading, sheet, seen, found, data.data, spool, is_run=self._is_run(task))
+                        return ShardResult(_within(problem, task))
+                    _count(result, sheet, seen)
+                    _keep(result, sheet, seen, found, data.data, ids_copy, is_run=self._is_run(task))
                     widths.append(placed.widths)
                     trained.append(_trained_in_rows(sheet))
-                    reading.counts["trained_tokens"] += total(trained[-1])
+                    result.counts["trained_tokens"] += total(trained[-1])
                     row += len(record)
             except UnreadableError as error:
-                return Reading(_within(Problem(error.check, error.fault, task.base + row + error.row), task))
+                return ShardResult(_within(Problem(error.check, error.fault, task.base + row + error.row), task))
         if row - task.first_row != task.shard.rows or not widths:
             fault = f"it has {row - task.first_row:,} rows, and the manifest says {task.shard.rows:,}"
-            return Reading(_within(Problem("shape", fault, task.base + row), task))
+            return ShardResult(_within(Problem("shape", fault, task.base + row), task))
         if self.manifest.rows:
-            reading.problem = self._check_steps(task, np.concatenate(widths), np.concatenate(trained), start)
-        return reading
+            result.problem = self._check_steps(task, np.concatenate(widths), np.concatenate(trained), start)
+        return result
 
     def _is_run(self, task: Task) -> bool:
         return self.manifest.run is not None and task.split == TRAIN
@@ -182,6 +164,13 @@ class ShardReader:
             if (row := first(~np.isin(widths[rows], phase.widths))) is not None:
                 return Problem("steps", "it has a width that its phase does not", low + row)
         return None
+
+
+def _batches(file: ListedFile) -> Iterator[pa.RecordBatch]:
+    try:
+        yield from file.batches(validate=True)
+    except VarprepError:
+        raise UnreadableError("shape", f"{file.stored.path} is not a whole Arrow stream from here on") from None
 
 
 def _step_problem(widths: Ints, trained: Ints, start: int, step: int, size: int) -> Problem | None:
@@ -242,17 +231,17 @@ def _trained_in_rows(sheet: Sheet) -> Ints:
     return run_sums(placed.pieces.trained, placed.counts)
 
 
-def _count(reading: Reading, sheet: Sheet, seen: Seen) -> None:
+def _count(result: ShardResult, sheet: Sheet, seen: Seen) -> None:
     pieces = sheet.placed.pieces
     cells, padding, manifest = seen.cells, seen.padding, sheet.manifest
     # A trainer that pads preference data fills the width. Formats 1 and 2 don't count that.
     if manifest.rows and manifest.is_preference and manifest.sides_in_row == 1 and manifest.format_version >= 3:
         cells = manifest.row_sides * total(sheet.placed.widths)
         padding = cells - total(pieces.sequence_tokens)
-    reading.counts.update(
+    result.counts.update(
         rows=len(sheet.record), pieces=len(pieces), tokens=total(pieces.length), padding=padding, cells=cells
     )
-    reading.source_tokens.update(dict(enumerate(np.bincount(pieces.source, pieces.length).astype(np.int64).tolist())))
+    result.source_tokens.update(dict(enumerate(np.bincount(pieces.source, pieces.length).astype(np.int64).tolist())))
 
 
 def _identity(pieces: Pieces) -> list[Ints]:
@@ -261,7 +250,14 @@ def _identity(pieces: Pieces) -> list[Ints]:
 
 
 def _keep(
-    reading: Reading, sheet: Sheet, seen: Seen, found: Found, data: pa.Buffer, spool: IO[bytes] | None, *, is_run: bool
+    result: ShardResult,
+    sheet: Sheet,
+    seen: Seen,
+    found: Found,
+    data: pa.Buffer,
+    ids_copy: IO[bytes] | None,
+    *,
+    is_run: bool,
 ) -> None:
     if not len(starts := seen.starts):  # `filter` has left these rows all padding
         return
@@ -270,18 +266,18 @@ def _keep(
     elif is_run:
         epochs = np.repeat(sheet.placed.epochs, sheet.placed.counts)
         digests = hashes.of_columns(found.ids, found.masks, *_identity(found.pieces))
-        reading.visits.append(Visits(found.pieces.packed_piece, epochs, found.rows, digests))
+        result.visits.append(Visits(found.pieces.packed_piece, epochs, found.rows, digests))
         if not len(chosen := np.flatnonzero(epochs == 0)):
             return
         found, starts = found.take(chosen), starts[chosen]
     pieces = found.pieces.without_roles().replace(trained=0, packed_row=0, packed_piece=0)
-    lengths = pieces.length * ((pieces.length < pieces.full_length) & (pieces.plain != 0))
+    lengths = np.where((pieces.length < pieces.full_length) & (pieces.plain != 0), pieces.length, 0)
     if lengths.any():
-        if spool:
-            pieces = pieces.replace(start=spool.tell() + 4 * starts_of(lengths))
-            spool.write(take_spans(seen.ids, starts, lengths).data)
+        if ids_copy:
+            pieces = pieces.replace(start=ids_copy.tell() + 4 * starts_of(lengths))
+            ids_copy.write(take_spans(seen.ids, starts, lengths).data)
         elif 0 <= (place := seen.ids.ctypes.data - data.address) < data.size:
             pieces = pieces.replace(start=place + 4 * starts)
         else:
             raise UnreadableError("shape", "the shard is compressed, and the manifest says that it is not")
-    reading.found.append(dataclasses.replace(found, pieces=pieces))
+    result.found.append(dataclasses.replace(found, pieces=pieces))

@@ -11,7 +11,7 @@ from varprep.inspection.report.page import page
 from varprep.options.function import public
 from varprep.options.job import STANDARD_STREAM
 from varprep.options.report import ReportOptions
-from varprep.pipeline.dataset import DatasetLike, resolve
+from varprep.pipeline.dataset import DatasetLike
 
 
 def _report(dataset: DatasetLike, options: ReportOptions) -> str:
@@ -19,7 +19,8 @@ def _report(dataset: DatasetLike, options: ReportOptions) -> str:
     if output not in (None, STANDARD_STREAM):
         _check_replaceable(str(output))
     with opening(dataset) as opened:
-        html = page(opened, _name(dataset))
+        name = os.path.basename(opened.store.read_from[0].rstrip("/")) if opened.store.location else None
+        html = page(opened, name)
         if output == STANDARD_STREAM:
             sys.stdout.buffer.write(html.encode())
         elif output:
@@ -34,10 +35,3 @@ report = public("report", ReportOptions, _report)
 def _check_replaceable(output: str) -> None:
     if not output.lower().endswith((".html", ".htm")) and files.size(output) is not None:
         raise UsageError(f"{files.redact(output)} exists, and a report replaces only an .html file. Choose another -o.")
-
-
-def _name(dataset: DatasetLike) -> str | None:
-    held = resolve(dataset)
-    if not isinstance(held, str) or held == STANDARD_STREAM:
-        return None
-    return os.path.basename(files.redact(held).rstrip("/") if files.is_url(held) else os.path.abspath(held))

@@ -13,7 +13,7 @@ from varprep.base.arrays import IGNORE
 from varprep.errors import VarprepError
 from varprep.integrations.trainer import arguments, forms, leaks, tokenizer
 from varprep.model.manifest import Manifest
-from varprep.reader import Reader
+from varprep.store.reader import Reader
 from varprep.targets import advice
 from varprep.targets.carried import LOSS_WEIGHTS
 

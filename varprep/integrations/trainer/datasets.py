@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from varprep.errors import UsageError
-from varprep.reader import Reader
-from varprep.reader.columns import Columns
+from varprep.store.numpy_rows import Columns
+from varprep.store.reader import Reader
 
 _NUMBER = "row"
 

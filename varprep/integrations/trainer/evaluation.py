@@ -67,7 +67,7 @@ class _Evaluation:
             return original(dataloader, *given, **options)
         reader = getattr(dataloader.dataset, "reader", None)  # a dataset of the user's own has none
         names = [source.name for source in reader._manifest.sources] if reader else [""]
-        sources = reader._provenance.row_sources() if reader and len(names) > 1 else None
+        sources = reader._row_sources() if reader and len(names) > 1 else None
         self._loader, self._parts = dataloader, _parts_by_batch(dataloader, sources)
         self._sums = torch.zeros(len(names), 2, dtype=torch.float64)
         try:

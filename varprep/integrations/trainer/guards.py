@@ -10,8 +10,8 @@ import transformers
 from varprep.base import words
 from varprep.errors import VarprepError
 from varprep.integrations.trainer import arguments, running
-from varprep.reader import Reader
-from varprep.reader.progress import Progress
+from varprep.store.reader import Reader
+from varprep.store.training_progress import Progress
 
 _KEY = "varprep"
 """Under `stateful_callbacks` in a checkpoint's trainer_state.json."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import accelerate
@@ -14,7 +14,7 @@ from varprep.model.manifest import Manifest
 from varprep.targets import advice
 
 Row = dict[str, Any]
-Collate = Callable[[list[Row]], Mapping[str, Any]]
+
 
 _NARROWEST, _WIDEST = 16, 160
 """The width of made-up rows. The widest shows models such as DeepSeek-V4, which leak only after 128 tokens."""

@@ -14,8 +14,7 @@ from varprep.encode.chat import load_template
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.errors import VarprepError
 from varprep.model.manifest import Manifest
-from varprep.pipeline.dataset import DatasetLike, resolve
-from varprep.store.load import tokenizer_files
+from varprep.store.reader import Reader
 
 _LOG = logging.getLogger("varprep")
 
@@ -28,8 +27,8 @@ class DatasetTokenizer:
     """The tokens that the rows train a model to stop at."""
 
     @classmethod
-    def of(cls, dataset: DatasetLike, manifest: Manifest) -> "DatasetTokenizer":
-        files = tokenizer_files(resolve(dataset), manifest)
+    def of(cls, reader: Reader) -> "DatasetTokenizer":
+        files, manifest = reader._store.tokenizer_files(), reader._manifest
         with tempfile.TemporaryDirectory() as folder:
             for name, content in files.items():
                 Path(folder, name).parent.mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,7 @@ from varprep.pipeline.recipes.recipe import Input, PhasePlan, Recipe
 from varprep.read import Inputs
 from varprep.runtime.resources import Resources
 from varprep.stages import mix
-from varprep.store.load import load
+from varprep.store.open_store import open_store
 from varprep.transforms.planner.continuing import add_history
 from varprep.transforms.planner.undoing import undrawn
 from varprep.transforms.recording import recorded
@@ -25,7 +25,8 @@ from varprep.transforms.summary import MANY_PASSES, many_passes_warning, often_r
 
 def stored(entry: Input, resources: Resources) -> Contents:
     """An input's `dataset`. Several are joined as one source."""
-    datasets = [load(path, resources).replace(location=files.redact(path)) for path in entry.paths]
+    stores = ((path, open_store(path, resources, may_be_empty=True)) for path in entry.paths)
+    datasets = [store.load(resources).replace(location=files.redact(path)) for path, store in stores]
     if len(datasets) == 1 and not datasets[0].manifest.part:
         return datasets[0].replace(location=None)
     return driver.apply(datasets, JoinOptions(), resources)

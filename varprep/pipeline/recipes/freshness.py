@@ -11,12 +11,13 @@ from varprep.base import digests, files
 from varprep.encode.records.mapping import RecordMap
 from varprep.encode.tokenizer.finding import Fetched, find_template, find_tokenizer
 from varprep.errors import VarprepError
-from varprep.model.manifest import MANIFEST, Manifest, read_manifest
+from varprep.model.manifest import MANIFEST, Manifest
 from varprep.options.curating import CuratingOptions, DecontaminateOptions
 from varprep.options.reading import ReadOptions
 from varprep.options.stages import StageOptions
 from varprep.pipeline.recipes.recipe import Input, Recipe
 from varprep.read import Inputs, Source, find_inputs
+from varprep.store.manifest_file import read_manifest
 from varprep.version import __version__
 
 _READERS = 8

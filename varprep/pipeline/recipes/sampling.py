@@ -9,7 +9,7 @@ import numpy as np
 from varprep.base.arrays import Ints, ends_of, starts_of, total
 from varprep.model.contents import TOKENIZER_FOLDER, Batch, Contents, Split
 from varprep.model.ledger import Ledger
-from varprep.model.manifest import TRAIN, Manifest, read_manifest
+from varprep.model.manifest import TRAIN, Manifest
 from varprep.model.pieces import Pieces
 from varprep.model.tokens import TokenArrays, Tokens
 from varprep.options.stages import TokenizeOptions
@@ -19,8 +19,8 @@ from varprep.plan.rows import Rows
 from varprep.read import Inputs
 from varprep.runtime.resources import Resources
 from varprep.stages.tokenize import tokenize
-from varprep.store.load import is_pipe, tokenizer_files
-from varprep.store.stored import StoredRows
+from varprep.store.open_store import is_pipe, open_store
+from varprep.store.store import Store
 
 SAMPLE_BYTES = 24_000_000
 SAMPLE_TOKENS = 6_000_000
@@ -70,7 +70,7 @@ def of_datasets(entry: Input, resources: Resources) -> Sample:
     """The sample's scale comes from the manifests, so the count of tokens is exact."""
     if is_pipe(entry.paths[0]):
         return Sample(stored(entry, resources))
-    parts = [StoredRows(path, read_manifest(path, may_be_empty=True)) for path in entry.paths]
+    parts = [open_store(path, resources, may_be_empty=True) for path in entry.paths]
     splits = [split for part in parts for split in part.manifest.splits.values()]
     if sum(split.tokens + split.ledger.unscheduled.tokens for split in splits) <= SAMPLE_TOKENS:
         return Sample(stored(entry, resources))
@@ -84,11 +84,11 @@ def of_datasets(entry: Input, resources: Resources) -> Sample:
         sources = np.minimum(train.pieces.source, len(manifest.sources) - 1)
         pieces = train.pieces.replace(file=0, source=sources, example=np.arange(len(train.pieces)), sibling=0)
         train = train.replace(pieces=pieces, ledger=ledger_of(pieces))
-    files = {TOKENIZER_FOLDER + name: data for name, data in tokenizer_files(largest.location, manifest).items()}
+    files = largest.attachments(TOKENIZER_FOLDER)
     return Sample(Contents(manifest, {TRAIN: train}, files), tokens / total(train.pieces.length), False)
 
 
-def _spread_rows(parts: list[StoredRows]) -> Iterator[Batch]:
+def _spread_rows(parts: list[Store]) -> Iterator[Batch]:
     """Evenly spaced rows of evenly spaced shards."""
     facts = [part.manifest.splits[TRAIN] for part in parts]
     sizes = np.array([shard.rows for each in facts for shard in each.shards])
@@ -99,7 +99,7 @@ def _spread_rows(parts: list[StoredRows]) -> Iterator[Batch]:
     for shard, hits in _hits(sizes).items() if len(sizes) > _POINTS else enumerate(_POINTS * sizes / total(sizes)):
         count = min(math.ceil(wanted * hits / _POINTS), sizes[shard])
         rows = firsts[shard] + ((np.arange(count) + 0.5) * sizes[shard] / count).astype(int)
-        yield from parts[owners[shard]].take(TRAIN, rows)
+        yield from (batch for _, batch in parts[owners[shard]].tokens(TRAIN, rows))
 
 
 def _hits(sizes: Ints) -> dict[int, int]:

@@ -23,10 +23,10 @@ from varprep.options.stages import JoinOptions
 from varprep.options.steps import StepRange
 from varprep.stages.join.ledgers import joined_ledger
 from varprep.stages.join.repeats import unplanned_phases
+from varprep.store.memory_store import MemoryStore
 from varprep.targets import TARGETS, rendering_of
 from varprep.transforms import merging, packing
 from varprep.transforms.planner import continuing
-from varprep.transforms.planner.earlier import EarlierRun
 from varprep.transforms.summary import run_source_lines, with_repeat_warnings
 
 _ANY_STEP_SIZE, _ANY_PACKED_WIDTH = ("hf",), ("hf", "trl")
@@ -242,7 +242,7 @@ def _with_history(joined: Contents, parts: Sequence[_ChosenSteps]) -> Contents:
         held[part.phase.origin].append(range(part.phase.origin_step, part.phase.origin_step + part.phase.steps))
     for run in {id(part.run.splits): part.run for part in parts}.values():
         taken = sorted((p.phase.first_step, p.phase.steps) for p in parts if p.run.splits is run.splits)
-        reached, earlier = 0, EarlierRun(run.manifest, run.attachments, (), run)
+        reached, earlier = 0, MemoryStore(run)
         for first, count in taken:
             if first > reached:
                 skipped += continuing.steps_of(earlier, StepRange(run.location or "a run", reached, first), files)

@@ -31,7 +31,6 @@ from varprep.stages.tokenize.parts import Share
 from varprep.stages.tokenize.source_column import by_source_column
 from varprep.stages.tokenize.summary import first_example, summarized, without_records
 from varprep.store.describe import describe
-from varprep.store.load import settled
 from varprep.store.pipe import PipeWriter
 from varprep.transforms.recording import recorded
 from varprep.version import __version__
@@ -194,7 +193,9 @@ def _contents(
     attachments = {TOKENIZER_FOLDER + name: data for name, data in tokenizer.files.items()}
     if collector.skipped:
         attachments[SKIPPED_FILE] = "".join(json.dumps(entry) + "\n" for entry in collector.skipped).encode()
-    contents = Contents(manifest, {name: settled(split, manifest) for name, split in splits.items()}, attachments)
+    # Ids that proved to be trained throughout lose their mask.
+    splits = {name: split.with_channels(manifest.channels) for name, split in splits.items()}
+    contents = Contents(manifest, splits, attachments)
     contents = privacy.public(contents, named)
     return recorded(contents, options, [encoder.fingerprint, *(entry.digest + entry.split for entry in inputs)])
 

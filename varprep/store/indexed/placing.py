@@ -3,34 +3,33 @@
 import dataclasses
 import functools
 import math
-import os
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from varprep.base import files, large, machine
+from varprep.base import large
 from varprep.base.arrays import Ints, span_indexes, starts_of, total
-from varprep.errors import UsageError, VarprepError
+from varprep.errors import UsageError
 from varprep.model.channels import MASK, TRAINED, WEIGHTS
 from varprep.model.checked import CheckedWriter
 from varprep.model.contents import Batch, Split
 from varprep.model.ledger import Ledger
-from varprep.model.manifest import MANIFEST, Manifest, TokenFile, read_manifest
+from varprep.model.manifest import Manifest, TokenFile
 from varprep.model.pieces import GrowingPieces, Pieces
 from varprep.model.segments import Segments
 from varprep.model.tokens import TokenArrays, Tokens, bytes_per_token, shape_of
 from varprep.plan.rows import Rows
 from varprep.runtime.resources import Resources
-from varprep.store import folder, shards
+from varprep.store import shards
 from varprep.store.indexed import token_files
 from varprep.store.indexed.plan import address
 from varprep.store.indexed.token_files import StoredTokens
 from varprep.store.publish.output import Output
+from varprep.store.shared_files import link_to
 
 _LARGEST_FILE = 128_000_000  # bytes
 _SORTING_BYTES = 32  # for each piece; `_distinct` holds many arrays at once
 _FILES, _SMALL_FILE = 64, 8_000_000  # a smaller store still has files enough for all workers
-_CHECKED_AT_ONCE = 32_000_000  # bytes; a store this small is read whole in less time than a command takes to start
 
 
 def distinct_tokens(pieces: Pieces) -> tuple[Pieces, Rows | None, Pieces]:
@@ -132,7 +131,9 @@ def write_tokens(
         dataclasses.replace(output, options=options),
     )
     counts = np.array([total(widths[file.start : file.stop]) for file in written])
-    made = [TokenFile(int(n), manifest.channels, f.files[0], f.files[1]) for n, f in zip(counts, written, strict=True)]
+    made = [
+        TokenFile(int(n), manifest.channels, f.files[1], data=f.files[0]) for n, f in zip(counts, written, strict=True)
+    ]
     start = _addresses(pieces.start, starts_of(counts), len(manifest.token_files) + np.arange(len(counts)))
     return split.replace(pieces=pieces.replace(start=start), tokens=Tokens([], ())), made, written
 
@@ -202,7 +203,7 @@ def link(splits: Sequence[Split], location: str | None) -> tuple[list[Split], tu
         for index in split.tokens.buffers_used(split.pieces.start).tolist():
             stored = split.tokens.buffers[index]
             assert isinstance(stored, StoredTokens)
-            seen_from_here = dataclasses.replace(stored.file, folder=_path_to(stored.folder, location))
+            seen_from_here = link_to(stored.file, stored.folder, location)
             used.setdefault(stored.file.data.checksum, seen_from_here)
     numbers = {checksum: number for number, checksum in enumerate(sorted(used))}
     linked = []
@@ -219,47 +220,3 @@ def not_linkable() -> UsageError:
         "--layout linked stores no tokens, and those of this input are in no indexed dataset. Write the input with "
         "--layout indexed first, or pass --layout indexed here."
     )
-
-
-def _path_to(store: str, location: str | None) -> str:
-    if files.is_url(store) or location is None:
-        return files.redact(store)
-    if files.is_url(location):
-        raise UsageError(
-            f"{files.redact(location)} can't link to {store}, which is on this machine. Upload that first, or pass "
-            "--layout indexed."
-        )
-    return os.path.relpath(store, os.path.realpath(location))
-
-
-def folder_of(file: TokenFile, location: str) -> str:
-    """The absolute path or the URL of the dataset that holds a token file of the one at `location`."""
-    return files.resolve(location, file.folder or ".")
-
-
-def open_store(location: str, manifest: Manifest) -> Tokens:
-    """A dataset's tokens, at the addresses of its plan. What a look at the folders can show to be wrong is refused."""
-    size = sum(file.data.size for file in manifest.token_files)
-    homes = {path: folder_of(file, location) for path, file in {f.folder: f for f in manifest.token_files}.items()}
-    stays_cached = size < machine.memory() // 4
-    buffers = [StoredTokens(homes[file.folder], file, stays_cached) for file in manifest.token_files]
-    held = {home: _held_by(home, location) for path, home in homes.items() if path}
-    for buffer in buffers:
-        if buffer.file.folder and buffer.file.data not in held[buffer.folder]:
-            raise VarprepError(
-                f"{files.redact(location)} takes its tokens from {files.redact(buffer.folder)}, which now holds "
-                "other tokens. Put the original back, or build the linked dataset again."
-            )
-        if not files.is_url(buffer.folder):
-            folder.read_stored(buffer.folder, buffer.file.data, check=size <= _CHECKED_AT_ONCE)
-            folder.read_stored(buffer.folder, buffer.file.checksums, check=size <= _CHECKED_AT_ONCE)
-    return Tokens(buffers, manifest.channels)
-
-
-def _held_by(home: str, location: str) -> set[object]:
-    if files.size(files.join(home, MANIFEST)) is None:
-        raise VarprepError(
-            f"{files.redact(location)} takes its tokens from {files.redact(home)}, which is missing. "
-            "Put it there: a linked dataset moves only together with its tokens."
-        )
-    return {file.data for file in read_manifest(home).token_files if file.folder is None}

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from varprep.base import arrow, digests, files, large
+from varprep.base import arrow, digests, large
 from varprep.base.arrays import Ints, run_sums, starts_of
 from varprep.base.large import stretches
 from varprep.model.checked import CheckedWriter
@@ -21,7 +21,8 @@ from varprep.model.manifest import Manifest, Shard
 from varprep.model.pieces import Pieces
 from varprep.model.tokens import TokenArrays, Tokens
 from varprep.plan.rows import Rows
-from varprep.store import folder, provenance, segment_column, shards
+from varprep.store import provenance, segment_column, shards
+from varprep.store.listed_files import damaged, read_listed
 
 _ORIGIN = ("example", "copy", "file", "line", "hash", "full_length", "offset", "packed_row", "packed_piece")
 """The columns that only the provenance has."""
@@ -41,7 +42,7 @@ def _piece_columns(manifest: Manifest) -> list[str]:
     return [name for name in provenance.piece_columns(manifest) if name not in left_out]
 
 
-def _store_digest(manifest: Manifest) -> bytes:
+def _token_files_digest(manifest: Manifest) -> bytes:
     """Ties a plan to the token files that it was made for, so that an edited manifest can't give it others."""
     return digests.of_values([(file.data.checksum, file.tokens) for file in manifest.token_files]).encode()
 
@@ -57,7 +58,7 @@ def to_arrow(batch: Batch, manifest: Manifest) -> pa.RecordBatch:
     columns[segment_column.NAME] = provenance.segments_of(batch, pieces.without_roles(), segment_column.IN_TOKEN_FILE)
     if pieces.extras is not None:
         columns |= {_KEPT + name: arrow.fresh(pieces.extras[name]) for name in manifest.kept_columns}
-    metadata = {_TOKEN_FILES: _store_digest(manifest)}
+    metadata = {_TOKEN_FILES: _token_files_digest(manifest)}
     return pa.RecordBatch.from_arrays(list(columns.values()), list(columns), metadata=metadata)
 
 
@@ -108,8 +109,8 @@ def _require_alike(plan: pa.RecordBatch, origin: pa.RecordBatch, names: Sequence
         raise ValueError("it differs from its provenance")
 
 
-def _require_store(plan: pa.RecordBatch, manifest: Manifest) -> None:
-    if plan.schema.metadata[_TOKEN_FILES] != _store_digest(manifest):
+def _require_token_files(plan: pa.RecordBatch, manifest: Manifest) -> None:
+    if plan.schema.metadata[_TOKEN_FILES] != _token_files_digest(manifest):
         raise ValueError("it was made for other token files")
 
 
@@ -119,45 +120,35 @@ def _as_damage(path: str) -> Iterator[None]:
         yield
     except (ValueError, KeyError, IndexError, TypeError) as error:
         cause = str(error) if str(error).startswith("it ") else "it lacks a column"
-        raise folder.damaged(path, f"is no plan of this dataset: {cause}") from error
+        raise damaged(path, f"is no plan of this dataset: {cause}") from error
 
 
 def beside_provenance(
-    location: str, manifest: Manifest, shard: Shard, tokens: Tokens, origins: Iterator[pa.RecordBatch]
+    path: str, manifest: Manifest, tokens: Tokens, plans: Iterator[pa.RecordBatch], origins: Iterator[pa.RecordBatch]
 ) -> Iterator[tuple[PlacedPieces, pa.RecordBatch]]:
-    """Each batch of a shard as a reader sees it, and its provenance. They agree in every column that both have."""
-    with _as_damage(files.join(location, shard.data.path)):
-        for plan, origin in zip(folder.read_batches(location, shard.data, check=False), origins, strict=True):
-            _require_store(plan, manifest)
-            _require_alike(plan, origin, ("row", "epoch", *["width"] * bool(manifest.rows), *_piece_columns(manifest)))
+    """Each batch of the plan at `path`, and its provenance. They agree in every column that both have."""
+    by_row = ("row", "epoch", "width") if manifest.rows else ("row", "epoch")
+    with _as_damage(path):
+        for plan, origin in zip(plans, origins, strict=True):
+            _require_token_files(plan, manifest)
+            _require_alike(plan, origin, (*by_row, *_piece_columns(manifest)))
             yield from_arrow(plan, origin, manifest, tokens), origin
 
 
-def read(location: str, manifest: Manifest, shard: Shard, tokens: Tokens, *, origin: bool = True) -> list[PlacedPieces]:
-    return list(parts(location, manifest, shard, tokens, origin=origin))
-
-
-def parts(
-    location: str, manifest: Manifest, shard: Shard, tokens: Tokens, *, origin: bool = True
+def read(
+    location: str, manifest: Manifest, shard: Shard, tokens: Tokens, *, with_provenance: bool = True
 ) -> Iterator[PlacedPieces]:
-    """A shard of the plan, checked, a batch at a time. Without `origin`, its provenance is left unread."""
-    path, plans, rows = files.join(location, shard.data.path), folder.read_batches(location, shard.data), 0
-    origins = folder.read_batches(location, shard.provenance) if origin else itertools.repeat(None)
-    with _as_damage(path):
-        for table, its_origin in zip(plans, origins, strict=origin):
-            _require_store(table, manifest)
-            placed = from_arrow(table, its_origin, manifest, tokens)
+    """A shard of the plan, checked, a batch at a time."""
+    file, rows = read_listed(location, shard.data), 0
+    origins = read_listed(location, shard.provenance).batches() if with_provenance else itertools.repeat(None)
+    with _as_damage(file.path):
+        for table, origin in zip(file.batches(), origins, strict=with_provenance):
+            _require_token_files(table, manifest)
+            placed = from_arrow(table, origin, manifest, tokens)
             rows += len(placed.counts)
             yield placed
         if rows != shard.rows:
             raise ValueError("it has other rows than the manifest says")
-
-
-def read_rows(location: str, manifest: Manifest, shard: Shard, tokens: Tokens, *, origin: bool = True) -> Split:
-    """A shard of the plan as a split of its own."""
-    placed = read(location, manifest, shard, tokens, origin=origin)
-    first_row = placed[0].first_row
-    return provenance.joined(placed, tokens, Ledger(), manifest).replace(first_row=first_row)
 
 
 def batches(split: Split, start: int, stop: int, unit: int = 1) -> Iterator[Batch]:
@@ -178,7 +169,7 @@ def unscheduled(split: Split) -> Split | None:
 
 
 def _names(split: str, index: int, count: int) -> tuple[str, str]:
-    return f"plan/{split}-{index:05d}-of-{count:05d}.arrows", folder.shard_names(split, index, count)[1]
+    return f"plan/{split}-{index:05d}-of-{count:05d}.arrows", shards.shard_names(split, index, count)[1]
 
 
 def _write(given: Iterator[Batch], sinks: Sequence[CheckedWriter], manifest: Manifest) -> None:

@@ -12,15 +12,15 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from varprep.base import arrow, digests, files
+from varprep.base import arrow, digests, files, machine
 from varprep.base.arrays import Ints, merge_ranges, span_indexes, starts_of, take_spans
 from varprep.errors import VarprepError
 from varprep.model.channels import Channel
 from varprep.model.checked import CheckedWriter
-from varprep.model.manifest import TokenFile
-from varprep.model.tokens import TokenArrays, bytes_per_token, map_file
-from varprep.store import folder
-from varprep.store.mapped import identity
+from varprep.model.manifest import Manifest, TokenFile
+from varprep.model.tokens import TokenArrays, Tokens, bytes_per_token, map_file
+from varprep.store import shared_files
+from varprep.store.listed_files import damaged, identity, read_listed, written_in_place
 
 BLOCK = 1024
 """The bytes that one checksum covers. It is part of the stored format."""
@@ -92,7 +92,7 @@ class StoredTokens:
     """The absolute path or the URL of the indexed dataset that holds it."""
     file: TokenFile
     stays_cached: bool = False
-    """Its whole store fits in memory, so reading all of it once is cheaper than checking it block by block."""
+    """All the dataset's tokens fit in memory, so reading the file once is cheaper than checking it block by block."""
 
     @property
     def path(self) -> str:
@@ -105,11 +105,19 @@ class StoredTokens:
     def __len__(self) -> int:
         return self.file.tokens
 
-    def open(self) -> "_Opened":
+    def open(self) -> "_OpenTokenFile":
         return _Remote(self) if files.is_url(self.folder) else _Mapped(self)
 
 
-class _Opened:
+def open_tokens(location: str, manifest: Manifest) -> Tokens:
+    """A dataset's tokens, at the addresses of its plan. Raises if a file is plainly not there."""
+    shared_files.check_present(manifest, location)
+    stays_cached = sum(file.data.size for file in manifest.token_files) < machine.memory() // 4
+    placed = shared_files.with_homes(manifest.token_files, location)
+    return Tokens([StoredTokens(home, file, stays_cached) for file, home in placed], manifest.channels)
+
+
+class _OpenTokenFile:
     def __init__(self, stored: StoredTokens) -> None:
         self._stored = stored
         self._columns = {column.channel.name: column for column in _columns(stored.file)}
@@ -137,13 +145,13 @@ class _Opened:
             raise self._damaged()
 
     def _damaged(self) -> VarprepError:
-        return folder.damaged(self._stored.path, "does not match its checksums")
+        return damaged(self._stored.path, "does not match its checksums")
 
 
-class _Mapped(_Opened):
+class _Mapped(_OpenTokenFile):
     def __init__(self, stored: StoredTokens) -> None:
         super().__init__(stored)
-        self._data = np.frombuffer(folder.read_stored(stored.folder, stored.file.data, check=False), np.uint8)
+        self._data = np.frombuffer(read_listed(stored.folder, stored.file.data, checksum=False).data, np.uint8)
         self._identity = identity(stored.path)
         self._checked = 0
         """The bytes that were checked block by block, or -1 once the whole file is."""
@@ -169,20 +177,18 @@ class _Mapped(_Opened):
         try:
             expected = np.frombuffer(map_file(self._stored.checksums_path), _CHECKSUM)[column.first_block + blocks]
         except (FileNotFoundError, IndexError, ValueError):
-            raise folder.damaged(self._stored.checksums_path, "is missing or cut short") from None
+            raise damaged(self._stored.checksums_path, "is missing or cut short") from None
         self._check(column, blocks, data, blocks * BLOCK, expected)
         return data, lows
 
     def _notice_writes(self) -> None:
-        """A mapping outlives a rename or a deletion, but shows a write in place."""
-        now = identity(self._stored.path)
-        if now != self._identity and now and self._identity and now[0] == self._identity[0]:
+        if now := written_in_place(self._stored.path, self._identity):
             if os.path.getsize(self._stored.path) != len(self._data):  # reading past a file's end kills the process
                 raise self._damaged()
             self._identity, self._checked = now, 0
 
 
-class _Remote(_Opened):
+class _Remote(_OpenTokenFile):
     def _read(self, column: _Column, lows: Ints, highs: Ints) -> tuple[Ints, Ints]:
         from varprep.store import fetching
 

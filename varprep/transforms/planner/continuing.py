@@ -2,21 +2,22 @@
 
 import collections
 import dataclasses
-import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from varprep.base import digests, large, words
+from varprep.base.arrays import Ints
 from varprep.errors import UsageError, VarprepError
 from varprep.model import history
-from varprep.model.contents import Contents
+from varprep.model.contents import HISTORY_FOLDER, Contents, Split
 from varprep.model.manifest import TRAIN, VALIDATION, EarlierSteps, Manifest, Phase
 from varprep.model.sources import SourceList
 from varprep.options.steps import StepRange
 from varprep.runtime.resources import Resources
-from varprep.transforms.planner.earlier import EarlierRun
+from varprep.store.open_store import open_store
+from varprep.store.store import Store
 from varprep.transforms.vocabularies import Vocabulary, both_named, ids_agree
 
 
@@ -28,14 +29,15 @@ def add_history(contents: Contents, after: Sequence[StepRange], resources: Resou
     earlier, known = list(manifest.history), SourceList.of(manifest.earlier_sources)
     runs = []
     for given in after:
-        run = EarlierRun.open(given, resources, functools.partial(_check, given))
-        if not ids_agree(Vocabulary.of(contents), Vocabulary(run.manifest.tokenizer, run.tokenizer)):
+        run = open_store(given.held or given.location, resources)
+        _check(given, run.manifest)
+        if not ids_agree(Vocabulary.of(contents), Vocabulary(run.manifest.tokenizer, run.tokenizer_files)):
             raise VarprepError(
                 f"--after {given} was made with another tokenizer "
                 f"({both_named(run.manifest.tokenizer, manifest.tokenizer)}), so its examples can't be matched. "
                 "Tokenize both with one."
             )
-        files |= run.files
+        files |= run.attachments(HISTORY_FOLDER)
         stop = given.within(sum(phase.steps for phase in run.manifest.phases)).stop
         earlier += [*history_before(run.manifest, stop), *steps_of(run, given, files)]
         known.merge(run.manifest)
@@ -98,23 +100,35 @@ def _is_related(contents: Contents) -> bool:
     return any(large.isin(hashes, known).any() for known in earlier)
 
 
-def steps_of(run: EarlierRun, given: StepRange, files: dict[str, bytes]) -> Iterator[EarlierSteps]:
+def steps_of(run: Store, given: StepRange, files: dict[str, bytes]) -> Iterator[EarlierSteps]:
     """Some steps of a run as history, one entry for each phase. Their files are added to `files`."""
     phases, held_out = run.manifest.phases, None
     chosen = given.within(sum(phase.steps for phase in phases))
-    if validation := run.spans(VALIDATION):
-        held_out = history.write(files, history.HELD_OUT, {"hash": large.unique(validation[0])})
+    if validation := run.manifest.splits.get(VALIDATION):
+        hashes = _spans_in(run, VALIDATION, range(validation.rows))[0]
+        held_out = history.write(files, history.HELD_OUT, {"hash": large.unique(hashes)})
     for phase in phases:
         first, last = max(chosen.start, phase.first_step), min(chosen.stop, phase.first_step + phase.steps)
-        if first >= last or not (found := run.spans(TRAIN, range(phase.row_of(first), phase.row_of(last)))):
+        if first >= last:
             continue
-        start, (hashes, starts, stops, steps) = first - phase.first_step + phase.origin_step, found
+        hashes, starts, stops, steps = _spans_in(run, TRAIN, range(phase.row_of(first), phase.row_of(last)))
+        start = first - phase.first_step + phase.origin_step
         steps -= phase.first_row
         steps //= phase.step_rows
         steps += phase.origin_step
         stop, columns = start + last - first, {"hash": hashes, "start": starts, "stop": stops, "step": steps}
         name = str(StepRange(given.location))
         yield EarlierSteps(name, phase.origin, start, stop, history.write(files, history.TRAINED, columns), held_out)
+
+
+def _spans_in(run: Store, split: str, rows: range) -> list[Ints]:
+    """The hash, start, stop and row of each piece in these rows."""
+
+    def columns(part: Split) -> tuple[Ints, ...]:
+        spans = history.spans_of(part.pieces)
+        return spans.key, spans.start, spans.stop, part.entry_rows
+
+    return large.concatenate_all(map(columns, run.plan(split, rows, ("hash", "offset", "full_length", "plain"))))
 
 
 def united(earlier: Iterable[EarlierSteps], files: dict[str, bytes]) -> tuple[EarlierSteps, ...]:

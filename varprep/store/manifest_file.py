@@ -1,4 +1,7 @@
-"""A source of many files lists them in a file of its own, beside the manifest. A linked dataset only points to it."""
+"""The manifest as a folder holds it.
+
+A source of many files lists them in a file of its own, beside the manifest. A linked dataset only points to that.
+"""
 
 import dataclasses
 import itertools
@@ -10,16 +13,41 @@ from typing import Any
 
 from varprep.base import digests, files
 from varprep.errors import VarprepError
-from varprep.model.manifest import InputFile, InputList, Manifest, StoredFile, from_plain
+from varprep.model.manifest import MANIFEST, InputFile, InputList, Manifest, StoredFile, from_plain
 
 MOST_IN_MANIFEST = 32
 """A source with more inputs has a list."""
 _COLUMNS = {name: kind for name, kind in typing.get_type_hints(InputFile).items() if name != "source"}
 
 
+class ManifestError(VarprepError):
+    """A folder has a manifest, and it can't be used."""
+
+
+def read_manifest(folder: str, *, name: str | None = None, may_be_empty: bool = False) -> Manifest:
+    """`name` is what messages call the folder. Only a part that `tokenize --part` wrote `may_be_empty`."""
+    name = files.redact(name or folder)
+    try:
+        text = files.read(files.join(folder, MANIFEST))
+    except (FileNotFoundError, NotADirectoryError):
+        if files.is_url(folder) or files.size(folder) is not None:
+            raise VarprepError(
+                f"{name} is not a varprep dataset: it has no {MANIFEST}. Make one from records with `varprep tokenize`."
+            ) from None
+        raise VarprepError(f"{name}: no such dataset. Check the path.") from None
+    try:
+        manifest = Manifest.from_json(text, name)
+    except VarprepError as error:
+        raise ManifestError(str(error)) from error
+    if manifest.part and not manifest.splits and not may_be_empty:
+        raise ManifestError(f"{name} is a part with no examples. Give it to `varprep join` with the other parts.")
+    if manifest.input_lists:
+        return dataclasses.replace(manifest, inputs=StoredInputs(folder, manifest), input_lists=())
+    return manifest
+
+
 def set_inputs_apart(manifest: Manifest, location: str) -> tuple[list[InputList], dict[str, bytes]]:
-    """The lists of a dataset that is written to `location`, and the files of those that none of its stores has."""
-    stores = list(dict.fromkeys(file.folder for file in manifest.token_files if file.folder))
+    """The lists of a dataset that is written to `location`, and the files of those that it can't link to."""
     lists, written, start = [], {}, 0
     for source, group in itertools.groupby(manifest.inputs, lambda entry: entry.source):
         entries = list(group)
@@ -28,9 +56,11 @@ def set_inputs_apart(manifest: Manifest, location: str) -> tuple[list[InputList]
             checksum = digests.of_bytes(data)
             stored = StoredFile(f".provenance/inputs-{checksum[:16]}.json", len(data), checksum)
             holders = (
-                s for s in stores if files.size(files.join(files.resolve(location, s), stored.path)) == len(data)
+                folder
+                for folder in manifest.linked_folders
+                if files.size(files.join(files.resolve(location, folder), stored.path)) == len(data)
             )
-            lists.append(InputList(start, len(entries), source, stored, next(holders, None)))
+            lists.append(InputList(start, len(entries), source, data=stored, folder=next(holders, None)))
             if lists[-1].folder is None:
                 written[stored.path] = data
         start += len(entries)
@@ -88,6 +118,6 @@ class StoredInputs(Sequence[InputFile]):
             return [InputFile(**dict(zip(columns, row, strict=False)), source=listed.source) for row in rows]
         except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, KeyError, AttributeError) as error:
             remedy = "A linked dataset moves only together with its tokens." if listed.folder else "Copy it again."
-            raise VarprepError(
+            raise ManifestError(
                 f"{files.redact(path)}, which lists the dataset's inputs, is missing or damaged. {remedy}"
             ) from error

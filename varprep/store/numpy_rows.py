@@ -1,4 +1,4 @@
-"""Arrow batches as the NumPy arrays that a reader gives."""
+"""Rendered Arrow batches as the NumPy arrays that a reader gives."""
 
 import itertools
 from collections.abc import Callable, Collection
@@ -15,8 +15,8 @@ _Column = Callable[[int, int], Any]
 """Gives new copies of some consecutive rows of one Arrow batch: an array, or a list with an entry for each row."""
 
 
-class View:
-    """One Arrow batch. Columns that a trainer only wants to find empty are left out, since no collator stacks None."""
+class NumpyView:
+    """Copies rows out of one Arrow batch. Columns of nulls are left out, since no collator stacks None."""
 
     def __init__(self, record: pa.RecordBatch, kept: Collection[str]) -> None:
         self._columns = {
@@ -29,7 +29,7 @@ class View:
         return {name: column(start, stop) for name, column in self._columns.items()}
 
 
-def joined(parts: list[Columns], *, stack: bool) -> Columns:
+def concatenate_rows(parts: list[Columns], *, stack: bool) -> Columns:
     """Rows of several widths are stored ragged, but those of one step have one width, and can `stack`."""
     columns = parts[0]
     if len(parts) > 1:

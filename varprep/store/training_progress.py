@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from varprep.base import digests, files, words
+from varprep.base import digests, words
 from varprep.base.arrays import Ints
 from varprep.errors import UsageError
-from varprep.reader import Reader
-from varprep.reader.provenance import Entries
+from varprep.model.contents import Split
+from varprep.store.reader import Reader
 
 _SAMPLE = 1024  # hashes
 _HASH = np.dtype("<u8")
@@ -52,11 +52,11 @@ class _Summary:
         return bool(np.isin(comparable, other.sample).all())
 
 
-def _hashes(entries: Entries) -> Ints:
+def _hashes(part: Split) -> Ints:
     """A hash of each piece with its row. Checkpoints hold these, so the function must stay as it is."""
-    hashes = np.zeros(len(entries["row"]), np.uint64)
-    for name in ("hash", "row", "offset", "length", "trained"):
-        hashes = (hashes + entries[name].astype(np.uint64)) * np.uint64(0xBF58476D1CE4E5B9)
+    pieces, hashes = part.pieces, np.zeros(len(part.pieces), np.uint64)
+    for column in (pieces.hash, part.entry_rows, pieces.offset, pieces.length, pieces.trained):
+        hashes = (hashes + column.astype(np.uint64)) * np.uint64(0xBF58476D1CE4E5B9)
         hashes ^= hashes >> np.uint64(31)
     return hashes
 
@@ -66,7 +66,7 @@ class Progress:
 
     def __init__(self, reader: Reader) -> None:
         self._reader, self._summary = reader, _Summary()
-        shards = reader._manifest.splits[reader._facts.split].shards if reader._facts.folder else ()
+        shards = reader._manifest.splits[reader._split].shards
         self._files = digests.of_values([shard.provenance.checksum for shard in shards]) if shards else ""
 
     def state(self, row: int) -> dict[str, Any]:
@@ -87,7 +87,7 @@ class Progress:
             raise self.refusal(state["step"])
 
     def refusal(self, step: int) -> UsageError:
-        name = files.redact(self._reader._facts.folder or "this dataset")
+        name = self._reader._store.name
         if not (self._reader.steps and step):
             return UsageError(
                 f"this checkpoint was trained on other rows than those of {name}. Resume it on the dataset that it was "
@@ -107,7 +107,7 @@ class Progress:
     def _up_to(self, row: int) -> _Summary:
         summary = self._summary if self._summary.rows <= row else _Summary()
         if summary.rows < row:
-            for entries in self._reader._provenance.entries(summary.rows, row):
-                summary = summary.adding(_hashes(entries), row)
+            for part in self._reader._plan(summary.rows, row):
+                summary = summary.adding(_hashes(part), row)
         self._summary = summary
         return summary

@@ -1,0 +1,1 @@
+"""The rendered layout: shards that hold the rows as a trainer reads them."""
