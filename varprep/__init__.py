@@ -32,21 +32,21 @@ if TYPE_CHECKING:
         truncate,
     )
     from varprep.pipeline.dataset import Dataset, open
-    from varprep.pipeline.recipes.caching import cache
-    from varprep.pipeline.recipes.run import run
     from varprep.plan.packing import assign_rows
+    from varprep.recipes.caching import cache
+    from varprep.recipes.run import run
     from varprep.verification import verify
 
 # The modules of the names that are not in `api`.
 _HOMES = {
     "Dataset": "pipeline.dataset",
     "assign_rows": "plan.packing",
-    "cache": "pipeline.recipes.caching",
+    "cache": "recipes.caching",
     "diff": "inspection.diff",
     "find": "inspection.find",
     "open": "pipeline.dataset",
     "report": "inspection.report",
-    "run": "pipeline.recipes.run",
+    "run": "recipes.run",
     "show": "inspection.show",
     "stats": "inspection.stats",
     "verify": "verification",

@@ -6,7 +6,7 @@ import pytest
 import varprep
 from tests.memory import peak_bytes
 from tests.samples import manifest, texts, tiny_tokenizer, write_jsonl
-from varprep.pipeline.recipes import estimate, sampling
+from varprep.recipes import estimate, sampling
 
 LAYOUTS = ["rendered", "indexed", "linked"]
 

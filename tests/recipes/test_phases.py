@@ -75,7 +75,7 @@ def test_padded_phases_of_unrelated_inputs_and_epochs_after_them(run):
 
 @pytest.mark.parametrize("most", [10**6, 100])
 def test_a_dry_run_counts_all_phases(run, monkeypatch, most):
-    monkeypatch.setattr("varprep.pipeline.recipes.estimate.MOST_EXAMPLES", most // 10)
+    monkeypatch.setattr("varprep.recipes.estimate.MOST_EXAMPLES", most // 10)
     figures, built = run(options={"dry_run": True}, phases=PHASES), varprep.stats(run(phases=PHASES))
     assert figures["exact"] == (most > 100)
     for key in ("steps", "rows", "tokens"):

@@ -60,7 +60,7 @@ def test_a_rank_fetches_little_besides_its_own_rows(large, layout, bucket, monke
         return read_ranges(url, starts, stops)
 
     monkeypatch.setattr("varprep.base.ranges.read", counting)
-    monkeypatch.setattr("varprep.store.fetching.read", counting)
+    monkeypatch.setattr("varprep.store.remote_ranges.read", counting)
     tokens = sum(batch["input_ids"].size for batch in varprep.open(f"{bucket.url}/{layout}").batches(rank=3))
     own = tokens * (12 if layout == "rendered" else 2)
     assert tokens == 8 * 8192 and own <= sum(fetched) < 1.8 * own

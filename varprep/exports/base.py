@@ -12,7 +12,7 @@ from varprep.exports import ids
 from varprep.model.checked import CheckedWriter
 from varprep.model.contents import TOKENIZER_FOLDER, Batch, Contents
 from varprep.model.manifest import Manifest
-from varprep.store.shards import Written
+from varprep.store.shard_writer import Written
 from varprep.targets import advice
 
 

@@ -16,7 +16,7 @@ from varprep.model.contents import Contents, about
 from varprep.model.manifest import EXPORT_MANIFEST, Manifest, StoredFile
 from varprep.options.export import FORMAT_NAMES, ExportOptions
 from varprep.runtime.resources import Resources
-from varprep.store import save, shards
+from varprep.store import save, shard_writer
 from varprep.store.describe import describe
 from varprep.store.publish.output import Output
 from varprep.targets.extra_columns import extra_columns
@@ -58,9 +58,11 @@ def _masked(manifest: Manifest) -> int:
     return sum(facts.tokens - facts.pieces - facts.trained_tokens for facts in splits)
 
 
-def _shard_format(format: ExportFormat, manifest: Manifest) -> shards.ShardFormat:
+def _shard_format(format: ExportFormat, manifest: Manifest) -> shard_writer.ShardFormat:
     names = functools.partial(format.paths, manifest)
-    return shards.ShardFormat(names, format.write, save.rendered_bytes if format.holds == "columns" else ids.row_bytes)
+    return shard_writer.ShardFormat(
+        names, format.write, save.rendered_bytes if format.holds == "columns" else ids.row_bytes
+    )
 
 
 def write(contents: Contents, options: ExportOptions, resources: Resources, output: Output) -> Contents:
@@ -76,7 +78,7 @@ def write(contents: Contents, options: ExportOptions, resources: Resources, outp
     size = sum(total(shard_format.row_bytes(split, contents.manifest)) for split in contents.splits.values())
     manifest = save.prepare(contents, output, size)
     written = {
-        name: shards.write_shards(name, split, manifest, shard_format, resources, output)
+        name: shard_writer.write_shards(name, split, manifest, shard_format, resources, output)
         for name, split in contents.splits.items()
     }
     exported = Exported(files.redact(destination.name), contents, manifest, written)
@@ -101,7 +103,7 @@ def _summary(exported: Exported, options: ExportOptions, listed: Sequence[Stored
     if options.drop_mask and (masked := _masked(manifest)):
         lines.append(f"dropped the loss mask: {words.counted(masked, 'more token')} will be trained")
     every_shard = [shard for split in exported.shards.values() for shard in split]
-    return [*lines, shards.summary(exported.name, every_shard, sum(file.size for file in listed))]
+    return [*lines, shard_writer.summary(exported.name, every_shard, sum(file.size for file in listed))]
 
 
 def _token_bytes(manifest: Manifest, options: ExportOptions) -> int | None:

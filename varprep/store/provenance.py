@@ -14,7 +14,7 @@ from varprep.model.manifest import Manifest
 from varprep.model.pieces import GrowingPieces, Pieces
 from varprep.model.tokens import Tokens
 from varprep.plan.rows import Rows
-from varprep.store import older, segment_column
+from varprep.store import old_formats, segment_column
 from varprep.store.listed_files import ListedFile, damaged
 
 _ALWAYS = ("example", "source", "copy", "file", "line", "hash", "full_length", "offset", "length", "trained")
@@ -54,7 +54,7 @@ def segments_of(batch: Batch, pieces: Pieces, fields: Sequence[str]) -> pa.Array
 def with_segments(pieces: Pieces, entries: pa.RecordBatch, manifest: Manifest) -> Pieces:
     """The pieces of these entries of a provenance or a plan, with the segments that those list."""
     if manifest.format_version < 3:
-        return older.with_segments(pieces, entries)
+        return old_formats.with_segments(pieces, entries)
     return segment_column.from_arrow(entries[segment_column.NAME], pieces, len(manifest.examples.sides))
 
 

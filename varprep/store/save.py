@@ -13,16 +13,16 @@ from varprep.model.privacy import public_manifest
 from varprep.model.tokens import bytes_per_token
 from varprep.options.job import INDEXED, LINKED, RENDERED
 from varprep.runtime.resources import Resources
-from varprep.store import provenance, shards, spill
+from varprep.store import provenance, shard_writer, spill
 from varprep.store.card import card
 from varprep.store.describe import describe
-from varprep.store.indexed import placing, plan
+from varprep.store.indexed import plan, token_placement
 from varprep.store.loader_files import loader_files
 from varprep.store.manifest_file import set_inputs_apart, with_lists
 from varprep.store.pipe import PipeWriter
 from varprep.store.publish.destination import check_room
 from varprep.store.publish.output import Output
-from varprep.store.shards import ShardFormat
+from varprep.store.shard_writer import ShardFormat
 from varprep.targets import row_schema, short_settings
 from varprep.targets.rendering import render
 
@@ -34,19 +34,19 @@ _BEST_COMPRESSION = 20  # a ratio that only rows of nearly all padding pass
 def check_input(manifest: Manifest, output: Output) -> None:
     """Refuse an input that can't be written as the output asks, before any of it is read."""
     if output.destination and output.options.layout == LINKED and manifest.splits and manifest.layout == RENDERED:
-        raise placing.not_linkable()
+        raise token_placement.not_linkable()
 
 
 def to_pipe(contents: Contents, resources: Resources, output: Output) -> Contents:
     """Tokens that lie in an indexed dataset stay there, unless `--layout indexed` asks for them to be sent along."""
     manifest, splits = public_manifest(describe(contents)), list(contents.splits.values())
-    is_linked = output.options.layout != INDEXED and placing.is_stored(splits)
+    is_linked = output.options.layout != INDEXED and token_placement.is_stored(splits)
     if is_linked:
-        splits, token_files = placing.link(splits, None)
+        splits, token_files = token_placement.link(splits, None)
         manifest = dataclasses.replace(manifest, layout=LINKED, token_files=token_files)
     writer = PipeWriter(sys.stdout.buffer, manifest, contents.read_from)
     for name, split in _with_unscheduled(dict(zip(contents.splits, splits, strict=True))).items():
-        ready = split if is_linked else spill.sequential(split, resources, shards.plan_key(split, manifest))
+        ready = split if is_linked else spill.sequential(split, resources, shard_writer.plan_key(split, manifest))
         for batch in plan.batches(split, 0, len(split)) if is_linked else ready.batches():
             writer.write(name, batch)
     writer.finish(manifest, contents.attachments)
@@ -59,15 +59,15 @@ def _with_unscheduled(splits: dict[str, Split]) -> dict[str, Split]:
 
 
 def rendered_bytes(split: Split, manifest: Manifest) -> Ints:
-    return shards.times(split.cells, 4 * row_schema(manifest).values_per_token)
+    return shard_writer.times(split.cells, 4 * row_schema(manifest).values_per_token)
 
 
 def _write_arrow(batches: Iterator[Batch], sinks: Sequence[CheckedWriter], manifest: Manifest) -> None:
     records = ([render(batch, manifest), provenance.to_arrow(batch, manifest)] for batch in batches)
-    shards.write_streams(records, sinks, manifest.compression)
+    shard_writer.write_streams(records, sinks, manifest.compression)
 
 
-_ARROW = ShardFormat(shards.shard_names, _write_arrow, rendered_bytes)
+_ARROW = ShardFormat(shard_writer.shard_names, _write_arrow, rendered_bytes)
 
 
 def stored_size(contents: Contents, layout: str = RENDERED) -> int:
@@ -105,15 +105,15 @@ def to_folder(contents: Contents, resources: Resources, output: Output) -> Conte
         return contents
     manifest = dataclasses.replace(prepare(contents, output, stored_size(contents, layout)), layout=layout)
     splits = dict(contents.splits)
-    written: list[shards.Written] = []
+    written: list[shard_writer.Written] = []
     if layout == LINKED:
-        linked, token_files = placing.link(list(splits.values()), str(output.options.output))
+        linked, token_files = token_placement.link(list(splits.values()), str(output.options.output))
         splits, manifest = (
             dict(zip(splits, linked, strict=True)),
             dataclasses.replace(manifest, token_files=token_files),
         )
     for key in splits if layout == INDEXED else ():
-        splits[key], new_files, made = placing.write_tokens(key, splits[key], manifest, resources, output)
+        splits[key], new_files, made = token_placement.write_tokens(key, splits[key], manifest, resources, output)
         manifest, written = (
             dataclasses.replace(manifest, token_files=(*manifest.token_files, *new_files)),
             written + made,
@@ -121,7 +121,7 @@ def to_folder(contents: Contents, resources: Resources, output: Output) -> Conte
 
     stored = {}
     for key, split in (splits if layout == RENDERED else _with_unscheduled(splits)).items():
-        made = shards.write_shards(
+        made = shard_writer.write_shards(
             key, split, manifest, _ARROW if layout == RENDERED else plan.FORMAT, resources, output
         )
         stored[key], written = tuple(Shard(shard.stop - shard.start, *shard.files) for shard in made), written + made
@@ -136,7 +136,7 @@ def to_folder(contents: Contents, resources: Resources, output: Output) -> Conte
     output.destination.publish(shard_files, others | {MANIFEST: with_lists(manifest, input_lists).to_json()})
 
     size = sum(file.size for file in manifest.stored_files())
-    done = contents.replace(manifest=manifest).noting(shards.summary(name, written, size))
+    done = contents.replace(manifest=manifest).noting(shard_writer.summary(name, written, size))
     if layout == RENDERED and size > _LARGE:
         done = done.noting(f"with --layout indexed it would take about {words.size(stored_size(contents, INDEXED))}")
     if layout == LINKED:

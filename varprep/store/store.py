@@ -15,7 +15,7 @@ from varprep.model.pieces import Pieces
 from varprep.model.tokens import Tokens
 from varprep.runtime import Executor, Result
 from varprep.runtime.resources import Resources
-from varprep.store import older
+from varprep.store import old_formats
 from varprep.store.row_sources import RowSource, gather_rows, overlaps
 
 
@@ -118,7 +118,7 @@ def finish_loading(contents: Contents, name: str) -> Contents:
             pieces, bases = pieces.shifted(tokens.end), left.tokens.bases + tokens.end
             tokens = Tokens([*tokens.buffers, *left.tokens.buffers], tokens.channels, np.append(tokens.bases, bases))
         splits[TRAIN] = train.replace(pieces=Pieces.join([train.pieces, pieces]), tokens=tokens)
-    return older.upgraded(contents.replace(splits=splits))
+    return old_formats.upgraded(contents.replace(splits=splits))
 
 
 def _check_count(name: str, split: str, found: Count, expected: Count) -> None:

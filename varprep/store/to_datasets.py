@@ -9,7 +9,7 @@ from varprep.base import digests, files, words
 from varprep.errors import UsageError, VarprepError
 from varprep.runtime.resources import Resources
 from varprep.store.rendered.rendered_store import RenderedStore
-from varprep.store.shards import plan_key
+from varprep.store.shard_writer import plan_key
 from varprep.store.store import Store
 from varprep.targets.rendering import render
 

@@ -18,14 +18,14 @@ from varprep.store.manifest_file import ManifestError
 from varprep.store.open_store import open_folder
 from varprep.store.publish.output import inspecting
 from varprep.store.store import Store
-from varprep.verification import accounts, folder, gates, vocabulary
-from varprep.verification.divided import Rereader
+from varprep.verification import accounts, gates, other_files, vocabulary
+from varprep.verification.all_shards import check_shards
 from varprep.verification.examples import check_examples, in_both_splits
+from varprep.verification.one_shard import tasks_of
 from varprep.verification.planning import check_planning, unchecked_promises
 from varprep.verification.problems import Problem
 from varprep.verification.result import result_of
-from varprep.verification.shards import tasks_of
-from varprep.verification.walk import check_shards
+from varprep.verification.split_examples import Rereader
 
 
 def _verify(dataset: DatasetLike, options: VerifyOptions) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def _verify(dataset: DatasetLike, options: VerifyOptions) -> dict[str, Any]:
         except ManifestError as error:
             return result_of([Problem("manifest", str(error).rstrip("."))], None, {})
         manifest = store.manifest
-        if fault := folder.manifest_fault(manifest):
+        if fault := other_files.manifest_fault(manifest):
             return result_of([Problem("manifest", f"{MANIFEST} is damaged: {fault}")], None, {})
         if manifest.part and options.source:
             raise UsageError("--source compares whole files, and this is one --part of them. Verify their `join`.")
@@ -62,8 +62,8 @@ def _check(
 ) -> tuple[list[Problem], dict[str, Any]]:
     """Each round of checks relies on those before it, and is left out once one of them has failed."""
     location, manifest = store.location, store.manifest
-    others, problems = folder.read_other_files(location, manifest)
-    problems += folder.check_loaders(store, others)
+    others, problems = other_files.read_other_files(location, manifest)
+    problems += other_files.check_loaders(store, others)
     tokenizer = vocabulary.tokenizer_files(others)
     if (tokens := vocabulary.stored_vocabulary(manifest.tokenizer, tokenizer)) is None:
         problems.append(Problem("tokenizer", f"{TOKENIZER_FOLDER} doesn't hold the tokenizer that the manifest names"))

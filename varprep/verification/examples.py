@@ -9,9 +9,9 @@ import numpy as np
 
 from varprep.base import hashes, large
 from varprep.base.arrays import Bools, Ints, span_indexes, total
-from varprep.verification.divided import Rereader
 from varprep.verification.found import Found
 from varprep.verification.problems import Problem
+from varprep.verification.split_examples import Rereader
 
 
 @dataclass(frozen=True)

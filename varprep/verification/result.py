@@ -6,8 +6,8 @@ from typing import Any
 
 from varprep.base import words
 from varprep.model.manifest import Manifest
+from varprep.verification.one_shard import Task, tasks_of
 from varprep.verification.problems import Problem
-from varprep.verification.shards import Task, tasks_of
 
 MEASURES = ("splits", "steps", "fill", "dropped", "cut", "hashed", "in_both_splits", "source", "unchecked")
 _PLACES = ("split", "shard", "row", "split_row", "file", "line")

@@ -21,7 +21,7 @@ from varprep.model.manifest import Manifest, Shard
 from varprep.model.pieces import Pieces
 from varprep.model.tokens import TokenArrays, Tokens
 from varprep.plan.rows import Rows
-from varprep.store import provenance, segment_column, shards
+from varprep.store import provenance, segment_column, shard_writer
 from varprep.store.listed_files import damaged, read_listed
 
 _ORIGIN = ("example", "copy", "file", "line", "hash", "full_length", "offset", "packed_row", "packed_piece")
@@ -169,11 +169,13 @@ def unscheduled(split: Split) -> Split | None:
 
 
 def _names(split: str, index: int, count: int) -> tuple[str, str]:
-    return f"plan/{split}-{index:05d}-of-{count:05d}.arrows", shards.shard_names(split, index, count)[1]
+    return f"plan/{split}-{index:05d}-of-{count:05d}.arrows", shard_writer.shard_names(split, index, count)[1]
 
 
 def _write(given: Iterator[Batch], sinks: Sequence[CheckedWriter], manifest: Manifest) -> None:
-    shards.write_streams(([to_arrow(b, manifest), provenance.to_arrow(b, manifest)] for b in given), sinks, "zstd")
+    shard_writer.write_streams(
+        ([to_arrow(b, manifest), provenance.to_arrow(b, manifest)] for b in given), sinks, "zstd"
+    )
 
 
 def _weight(split: Split, manifest: Manifest) -> Ints:
@@ -181,4 +183,4 @@ def _weight(split: Split, manifest: Manifest) -> Ints:
     return large.compute(lambda cells, counts: 2 * cells.astype(np.int64) + 256 * counts, split.cells, split.counts)
 
 
-FORMAT = shards.ShardFormat(_names, _write, _weight, batches)
+FORMAT = shard_writer.ShardFormat(_names, _write, _weight, batches)

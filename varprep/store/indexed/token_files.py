@@ -190,13 +190,13 @@ class _Mapped(_OpenTokenFile):
 
 class _Remote(_OpenTokenFile):
     def _read(self, column: _Column, lows: Ints, highs: Ints) -> tuple[Ints, Ints]:
-        from varprep.store import fetching
+        from varprep.store import remote_ranges
 
         blocks = column.blocks(lows, highs)
         stops = np.minimum((blocks + 1) * BLOCK, column.size)
-        data, places = fetching.ranges(self._stored.path, column.offset + blocks * BLOCK, column.offset + stops)
+        data, places = remote_ranges.ranges(self._stored.path, column.offset + blocks * BLOCK, column.offset + stops)
         entries = (column.first_block + blocks) * _CHECKSUM.itemsize
-        expected = fetching.cached(self._stored.folder, self._stored.file.checksums, entries, _CHECKSUM.itemsize)
+        expected = remote_ranges.cached(self._stored.folder, self._stored.file.checksums, entries, _CHECKSUM.itemsize)
         self._check(column, blocks, data, places, expected.view(_CHECKSUM))
         wanted = take_spans(data, places[np.searchsorted(blocks, lows // BLOCK)] + lows % BLOCK, highs - lows)
         return wanted, starts_of(highs - lows)

@@ -105,10 +105,10 @@ def _destination(output: str, temp_dir: str | None, options: JobOptions) -> Dest
             f"--overwrite can't replace {files.redact(output)} in one step. Write to a new URL, or delete it first."
         )
     if output.startswith("hf://"):
-        from varprep.store.publish.hub import HubDestination
+        from varprep.store.publish.hub_destination import HubDestination
 
         return HubDestination(output, temp_dir=temp_dir, on_cluster=bool(options.scheduler))
-    from varprep.store.publish.remote import RemoteDestination
+    from varprep.store.publish.remote_destination import RemoteDestination
 
     return RemoteDestination(output, temp_dir=temp_dir, on_cluster=bool(options.scheduler))
 

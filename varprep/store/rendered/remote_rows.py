@@ -19,7 +19,7 @@ from varprep.base import files, ranges
 from varprep.base.arrays import Ints, copy_spans
 from varprep.errors import VarprepError
 from varprep.model.manifest import Manifest, Shard
-from varprep.store import fetching
+from varprep.store import remote_ranges
 from varprep.store.listed_files import broken_stream, replaced
 from varprep.store.numpy_rows import Columns, NumpyView
 from varprep.store.rendered.mapped_rows import sizes_in
@@ -113,7 +113,7 @@ class _RemoteShard:
             lows, highs = np.concatenate([np.zeros((0, 2), np.int64), *wanted]).T
             lows, highs = lows[highs > lows], highs[highs > lows]
             if len(lows):
-                copy_spans(*fetching.ranges(self._url, offset + lows, offset + highs), highs - lows, data, lows)
+                copy_spans(*remote_ranges.ranges(self._url, offset + lows, offset + highs), highs - lows, data, lows)
 
         def bounds(buffer: pa.Buffer) -> Ints:
             start = buffer.address - data.ctypes.data
@@ -136,7 +136,7 @@ class _RemoteShard:
         size = _USUAL_HEADER
         while offset + _PREFIX < self._size:
             stop = min(offset + size, self._size)
-            data = fetching.ranges(self._url, np.array([offset]), np.array([stop]))[0].tobytes()
+            data = remote_ranges.ranges(self._url, np.array([offset]), np.array([stop]))[0].tobytes()
             size = _PREFIX + int.from_bytes(data[4:_PREFIX], "little")
             if not data.startswith(b"\xff" * 4) or offset + size > self._size:
                 break

@@ -12,8 +12,8 @@ from varprep.runtime.resources import Resources
 from varprep.store.folder_store import FolderStore
 from varprep.verification.epochs import Epochs
 from varprep.verification.found import GrowingFound
+from varprep.verification.one_shard import ShardChecker, ShardResult, tasks_of
 from varprep.verification.problems import Problem
-from varprep.verification.shards import ShardChecker, ShardResult, tasks_of
 
 _MOST_BAD_SHARDS = 20
 _SHORT_PIECE = 300  # tokens, under which hashing piece by piece in Python is most of the work

@@ -15,8 +15,8 @@ from varprep.model.manifest import MANIFEST, Manifest
 from varprep.options.curating import CuratingOptions, DecontaminateOptions
 from varprep.options.reading import ReadOptions
 from varprep.options.stages import StageOptions
-from varprep.pipeline.recipes.recipe import Input, Recipe
 from varprep.read import Inputs, Source, find_inputs
+from varprep.recipes.recipe import Input, Recipe
 from varprep.store.manifest_file import read_manifest
 from varprep.version import __version__
 

@@ -13,10 +13,10 @@ from varprep.options.function import public
 from varprep.options.job import LINKED
 from varprep.options.run import RunOptions
 from varprep.pipeline.dataset import Dataset, saved_at
-from varprep.pipeline.recipes import freshness
-from varprep.pipeline.recipes.caching import blocks_folder
-from varprep.pipeline.recipes.recipe import Recipe, load
 from varprep.read import Inputs, find_inputs
+from varprep.recipes import freshness
+from varprep.recipes.caching import blocks_folder
+from varprep.recipes.recipe import Recipe, load
 from varprep.store.publish.staging import tidy
 
 _log = logging.getLogger("varprep")
@@ -58,10 +58,10 @@ def _run(recipe: PathLike, options: RunOptions) -> Dataset | dict[str, Any]:
 
 
 def _as_json(output: str, messages: list[dict[str, str]] | None) -> dict[str, Any]:
-    import varprep
+    from varprep.inspection.stats import stats
 
     head = {"output": files.redact(output), "up_to_date": messages is None, "messages": messages or []}
-    return head | varprep.stats(output)
+    return head | stats(output)
 
 
 def _build(
@@ -73,8 +73,8 @@ def _build(
     for name in {entry.tokenize.tokenizer for entry in recipe.inputs if entry.tokenize}:
         compiling.start(name)
     from varprep.pipeline.driver import drawn, summarize
-    from varprep.pipeline.recipes.build import build, build_inputs
-    from varprep.pipeline.recipes.build_log import Log
+    from varprep.recipes.build import build, build_inputs
+    from varprep.recipes.build_log import Log
     from varprep.store.publish.output import running
     from varprep.store.save import to_folder
     from varprep.transforms.summary import loss_lines
@@ -100,7 +100,7 @@ def _build(
 
 
 def _dry_run(recipe: Recipe, found: list[Inputs | None]) -> dict[str, Any]:
-    from varprep.pipeline.recipes.estimate import estimate
+    from varprep.recipes.estimate import estimate
     from varprep.store.publish.output import inspecting
 
     with inspecting(dataclasses.replace(recipe.job, output=None, scheduler=None, temp_dir=None)) as resources:

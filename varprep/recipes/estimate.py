@@ -21,13 +21,13 @@ from varprep.options.curating import CuratingOptions, DecontaminateOptions, Dedu
 from varprep.options.job import INDEXED, LINKED
 from varprep.options.stages import RepeatEpochsOptions, SplitOptions, StageOptions
 from varprep.pipeline import driver
-from varprep.pipeline.recipes import build, sampling
-from varprep.pipeline.recipes.build_log import Log
-from varprep.pipeline.recipes.recipe import Recipe
-from varprep.pipeline.recipes.sampling import Sample
 from varprep.plan.mixing import Amounts
 from varprep.plan.steps import MOST_EPOCHS, Request
 from varprep.read import Inputs
+from varprep.recipes import build, sampling
+from varprep.recipes.build_log import Log
+from varprep.recipes.recipe import Recipe
+from varprep.recipes.sampling import Sample
 from varprep.runtime.resources import Resources
 from varprep.stages.repeat_epochs import request_of
 from varprep.store.save import stored_size

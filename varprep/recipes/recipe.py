@@ -17,9 +17,9 @@ from varprep.options.run import RunOptions
 from varprep.options.stages import STAGES, MixOptions, RepeatEpochsOptions, RowOptions, StageOptions, TokenizeOptions
 from varprep.options.steps import STEP_RANGE, StepRange
 from varprep.options.weights import AMOUNT, WEIGHTS
-from varprep.pipeline.recipes import document
-from varprep.pipeline.recipes.document import Node, dashed
-from varprep.pipeline.recipes.overrides import LENGTHS, input_entry, keys_of, override, stage_entry
+from varprep.recipes import document
+from varprep.recipes.document import Node, dashed
+from varprep.recipes.overrides import LENGTHS, input_entry, keys_of, override, stage_entry
 
 _JOB_KEYS = keys_of(JobOptions)
 _TOKENIZE_KEYS = {key: field for key, field in keys_of(TokenizeOptions).items() if key not in (*_JOB_KEYS, "part")}

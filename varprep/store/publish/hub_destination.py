@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from varprep.base import files
 from varprep.errors import UsageError, VarprepError
 from varprep.runtime.scratch import work_folder
-from varprep.store.publish.remote import check_empty
+from varprep.store.publish.remote_destination import check_empty
 from varprep.store.publish.staging import StagingFolder
 
 

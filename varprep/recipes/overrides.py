@@ -7,8 +7,8 @@ from typing import Any
 from varprep.base.words import suggestion
 from varprep.options.declare import ASSIGNMENTS, Options
 from varprep.options.stages import STAGES, TokenizeOptions
-from varprep.pipeline.recipes import document
-from varprep.pipeline.recipes.document import Node, dashed
+from varprep.recipes import document
+from varprep.recipes.document import Node, dashed
 
 LENGTHS = {"epochs", "steps", "tokens"}
 _ARGUMENTS = "template-arg"

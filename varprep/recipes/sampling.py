@@ -13,10 +13,10 @@ from varprep.model.manifest import TRAIN, Manifest
 from varprep.model.pieces import Pieces
 from varprep.model.tokens import TokenArrays, Tokens
 from varprep.options.stages import TokenizeOptions
-from varprep.pipeline.recipes.build import stored
-from varprep.pipeline.recipes.recipe import Input
 from varprep.plan.rows import Rows
 from varprep.read import Inputs
+from varprep.recipes.build import stored
+from varprep.recipes.recipe import Input
 from varprep.runtime.resources import Resources
 from varprep.stages.tokenize import tokenize
 from varprep.store.open_store import is_pipe, open_store

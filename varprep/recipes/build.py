@@ -11,9 +11,9 @@ from varprep.model.privacy import public_manifest
 from varprep.options.stages import JoinOptions, MixOptions, StageOptions
 from varprep.options.steps import StepRange
 from varprep.pipeline import driver
-from varprep.pipeline.recipes.build_log import Log, naming
-from varprep.pipeline.recipes.recipe import Input, PhasePlan, Recipe
 from varprep.read import Inputs
+from varprep.recipes.build_log import Log, naming
+from varprep.recipes.recipe import Input, PhasePlan, Recipe
 from varprep.runtime.resources import Resources
 from varprep.stages import mix
 from varprep.store.open_store import open_store

@@ -20,7 +20,7 @@ from varprep.model.segments import Segments
 from varprep.model.tokens import TokenArrays, Tokens, bytes_per_token, shape_of
 from varprep.plan.rows import Rows
 from varprep.runtime.resources import Resources
-from varprep.store import shards
+from varprep.store import shard_writer
 from varprep.store.indexed import token_files
 from varprep.store.indexed.plan import address
 from varprep.store.indexed.token_files import StoredTokens
@@ -116,17 +116,17 @@ def _example_numbers(pieces: Pieces) -> Ints:
 
 def write_tokens(
     name: str, split: Split, manifest: Manifest, resources: Resources, output: Output
-) -> tuple[Split, list[TokenFile], list[shards.Written]]:
+) -> tuple[Split, list[TokenFile], list[shard_writer.Written]]:
     """Write a split's token files, which follow `manifest.token_files`. Gives the split with its new addresses."""
     stretches, examples, pieces = distinct_tokens(split.pieces)
     widths = stretches.length if examples is None else examples.sums(stretches.length)
     size = max(total(widths) * bytes_per_token(manifest.channels) // _FILES, _SMALL_FILE)
     options = dataclasses.replace(output.options, shard_size=min(int(output.options.shard_size), _LARGEST_FILE, size))
-    written = shards.write_shards(
+    written = shard_writer.write_shards(
         name,
         Split(stretches, split.tokens, Ledger(), examples, widths),
         dataclasses.replace(manifest, rows=None, run=None),
-        shards.ShardFormat(_names, _write, _bytes, functools.partial(_one_batch, of_rows=bool(manifest.rows))),
+        shard_writer.ShardFormat(_names, _write, _bytes, functools.partial(_one_batch, of_rows=bool(manifest.rows))),
         resources,
         dataclasses.replace(output, options=options),
     )
@@ -186,7 +186,7 @@ def _write(batches: Iterator[Batch], sinks: Sequence[CheckedWriter], manifest: M
 
 
 def _bytes(split: Split, manifest: Manifest) -> Ints:
-    return shards.times(split.cells, bytes_per_token(manifest.channels))
+    return shard_writer.times(split.cells, bytes_per_token(manifest.channels))
 
 
 def is_stored(splits: Sequence[Split]) -> bool:
