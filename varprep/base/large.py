@@ -25,6 +25,7 @@ Array = NDArray[Any]
 
 CHUNK = 1 << 18
 SMALLEST_FILE = 1 << 20  # bytes
+_FEW_TO_SORT = 2000  # from here on, sorting numbers is faster than NumPy's stable `argsort`
 _SHARE = 64  # a command holds some dozens of arrays at once
 
 
@@ -270,7 +271,7 @@ def argsort(*keys: Array) -> Array:
     Some bits of a key and an entry's place make one integer, and those are sorted in place, lowest bits first.
     """
     count, order = len(keys[0]), None
-    if fits(8 * count):
+    if count < _FEW_TO_SORT or (fits(8 * count) and any(key.dtype.kind not in "iu" for key in keys)):
         return np.lexsort(keys[::-1]) if len(keys) > 1 else np.argsort(keys[0], kind="stable")
     bits = count.bit_length()
     for key in reversed(keys):

@@ -123,12 +123,13 @@ class StretchPacker:
         held, counts = rows.sums(self._lengths), rows.counts
         most, enough = self._max_per_row or self._width, _FULL_ENOUGH * self._width
         roomy = large.where(lambda tokens, pieces: (tokens < enough) & (pieces < most), held, counts)
-        if not len(roomy):
+        emptiest = np.sort(roomy[large.argsort(large.take(held, roomy))[:_OPEN_ROWS]]).tolist()
+        if not emptiest:
             return [], rows
-        emptiest = roomy[large.argsort(large.take(held, roomy))[:_OPEN_ROWS]]
-        others = large.where(lambda row: ~np.isin(row, emptiest), large.arange(len(rows)))
-        opened = [rows.order[rows.ends[row] - counts[row] : rows.ends[row]].tolist() for row in emptiest]
-        return opened, rows.take(others) if len(others) else Rows.singles(0)
+        spans = [(int(rows.ends[row] - counts[row]), int(rows.ends[row])) for row in emptiest]
+        others = Rows(_without(rows.order, spans), large.cumsum(_without(counts, [(row, row + 1) for row in emptiest])))
+        opened = [rows.order[start:stop].tolist() for start, stop in spans]
+        return sorted(opened, key=lambda row: total(self._lengths[row])), others
 
     def _filled_up(self, entries: Ints) -> tuple[list[list[int]], Ints]:
         """Each open row takes the longest of these entries that fit. Gives those rows, and the other entries."""
@@ -145,6 +146,12 @@ class StretchPacker:
                 taken.append(row[-1])
                 free, candidates = free - int(self._lengths[row[-1]]), np.delete(candidates, fit - 1)
         return filled, large.compute(lambda some: some[~np.isin(some, taken)], entries)
+
+
+def _without(values: Ints, spans: Sequence[tuple[int, int]]) -> Ints:
+    """The values outside these rising spans."""
+    edges = [0, *(edge for span in spans for edge in span), len(values)]
+    return large.concatenate([values[start:stop] for start, stop in zip(edges[::2], edges[1::2], strict=True)])
 
 
 def shuffled_within_passes(rows: Rows, sources: Ints, passes: Ints, rng: np.random.Generator) -> Rows:

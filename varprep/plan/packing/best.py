@@ -4,15 +4,18 @@ import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Ints
+from varprep.plan.packing.best_fit import best_fit
+from varprep.plan.packing.bound import lower_bound
 from varprep.plan.packing.budget import Budget
 from varprep.plan.packing.deal import deal
-from varprep.plan.packing.histogram import Histogram, row_count
+from varprep.plan.packing.histogram import Histogram, Pattern, row_count
 from varprep.plan.packing.result import NOTHING, Packing
 from varprep.plan.packing.search import search
 from varprep.plan.rows import Rows
 
 _BLOCK = 1 << 18
 _LEAST_WORK = 20_000
+_MOST_OF_IT, _NEAR_ENOUGH = 0.9, 0.0002
 
 
 def pack_best(lengths: Ints, width: int, *, max_per_row: int | None, seed: int) -> Packing:
@@ -32,12 +35,21 @@ class BestFit:
     def __init__(self, lengths: Ints, width: int, max_per_row: int | None, of_tokens: int) -> None:
         """The lengths are a part of so many tokens, and get their share of the work that those would get."""
         self._lengths, self._histogram = lengths, Histogram.of(lengths, width, max_per_row)
-        share = int(Budget.for_tokens(of_tokens).left * min(self._histogram.tokens / of_tokens, 1))
-        self._patterns = search(self._histogram, Budget(max(share, _LEAST_WORK)))[0]
+        self._patterns = _patterns_of_part(self._histogram, of_tokens)
         self.rows = row_count(self._patterns)
 
     def dealt(self, seed: int) -> Rows:
         return _grouped(deal(self._lengths, self._histogram, self._patterns, seed))
+
+
+def _patterns_of_part(histogram: Histogram, of_tokens: int) -> list[Pattern]:
+    """A draw may have many parts, and the search for each one's last rows would add up."""
+    if histogram.tokens < _MOST_OF_IT * of_tokens:
+        quick = best_fit(histogram)
+        if row_count(quick) <= lower_bound(histogram) * (1 + _NEAR_ENOUGH):
+            return quick
+    share = int(Budget.for_tokens(of_tokens).left * min(histogram.tokens / of_tokens, 1))
+    return search(histogram, Budget(max(share, _LEAST_WORK)))[0]
 
 
 def best_rows(lengths: Ints, width: int, max_per_row: int | None, seed: int) -> tuple[Ints, int]:

@@ -26,7 +26,7 @@ from varprep.plan.stretches import MOST_STRETCHES, StretchPacker, cut_points
 from varprep.targets import TARGETS
 from varprep.transforms.packing import packed
 from varprep.transforms.planner.choosing import Choice, QueueTable, running_sums
-from varprep.transforms.planner.pool import Pool
+from varprep.transforms.planner.pool import SIZE_COLUMNS, Pool
 from varprep.transforms.planner.queues import Entries, SourceQueue
 from varprep.transforms.rows import with_example_totals
 
@@ -39,8 +39,6 @@ _NARROWEST_WINDOW = 16  # rows
 _SAME_STRETCHES = 0.02
 """A try that is shorter than an earlier one by no more than this share keeps its stretches."""
 _SHARE_ROUNDING = 0.002
-_SHAPE = ("plain", "offset", "full_length", "trained", "prompt", "align")
-"""The columns of a piece that decide its size in a row."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,7 @@ class Drawer:
         self._pool, self._quotas, self._longest, self._seed, self._shuffle = pool, quotas, longest, seed, shuffle
         self._shape, self._window = pool.manifest.rows, max(window, _NARROWEST_WINDOW)
         self._cuts_text = pool.by != "examples" and (self._shape is None or self._shape.strategy == "concat")
-        self._light, self._given_quotas = pool.pieces.only(*_SHAPE), quotas
+        self._light, self._given_quotas = pool.pieces.only(*SIZE_COLUMNS), quotas
         self._apart: dict[int, Callable[[float], Entries]] = {}
         """How to make the queue of each source that overlaps, for an amount."""
         self._packer: tuple[StretchPacker, Choice] | None = None

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from varprep.base import large
-from varprep.base.arrays import Bools, Ints, ends_of
+from varprep.base.arrays import Bools, Ints, ends_of, span_indexes
 from varprep.model import history, mixture
 from varprep.model.contents import Contents, Split
 from varprep.model.grouping import by_hash
@@ -20,6 +20,8 @@ from varprep.plan.mixing import Amounts
 from varprep.runtime.resources import Resources
 from varprep.transforms.planner.queues import entries_of, partial_passes
 
+SIZE_COLUMNS = ("plain", "offset", "full_length", "trained", "prompt", "align")
+"""The columns of a piece that decide its size in a row."""
 _FINISHED = 0.001
 """An epoch of which no more than this is left counts as finished, since pieces are taken whole."""
 _OVERLAP = 0.001
@@ -83,7 +85,9 @@ class Pool:
         """What an epoch takes of each source. The first one finishes what the history has begun."""
         if first and (begun := self._begun) is not None:
             return self._rest_of_epoch(begun)
-        sizes = dataclasses.replace(self.sizes, first_pass=self._first_pass) if first else self.sizes
+        sizes, mixed = self.sizes, self.manifest.mixture
+        if first and not (mixed and mixed.portions and mixed.tokens):
+            sizes = dataclasses.replace(sizes, first_pass=self._first_pass)
         lacking = [bool(ledger.unused.tokens) for ledger in self.contents.train.ledger.by_source(self._sources)]
         return mixture.epoch_amounts(self.manifest, sizes, lacking, first=first)
 
@@ -179,10 +183,13 @@ class Pool:
 
 def _in_several(hashes: Ints, sources: Ints) -> Ints:
     """The indexes of the pieces whose hash several sources have."""
-    order = stable_order(hashes)
-    hashes, sources = hashes[order], sources[order]
-    firsts = np.flatnonzero(np.append(True, hashes[1:] != hashes[:-1]))
-    if len(firsts) >= len(hashes):
+    if not len(hashes):
         return np.zeros(0, np.int64)
-    is_mixed = np.minimum.reduceat(sources, firsts) != np.maximum.reduceat(sources, firsts)
-    return np.asarray(order[np.repeat(is_mixed, np.diff(firsts, append=len(order)))])
+    # The pieces of a split example mostly stand together, and one can stand for all.
+    starts = np.flatnonzero(np.append(True, (hashes[1:] != hashes[:-1]) | (sources[1:] != sources[:-1])))
+    order = stable_order(hashes[starts])
+    sorted_hashes, sorted_sources = hashes[starts[order]], sources[starts[order]]
+    firsts = np.flatnonzero(np.append(True, sorted_hashes[1:] != sorted_hashes[:-1]))
+    is_mixed = np.minimum.reduceat(sorted_sources, firsts) != np.maximum.reduceat(sorted_sources, firsts)
+    shared = order[np.repeat(is_mixed, np.diff(firsts, append=len(order)))]
+    return span_indexes(starts[shared], np.diff(starts, append=len(hashes))[shared])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from varprep.base import large
-from varprep.base.arrays import Ints, total
+from varprep.base.arrays import Ints, starts_of, total
 from varprep.base.seeds import generator
 from varprep.model.history import with_parts
 from varprep.model.pieces import Pieces
@@ -79,34 +79,39 @@ class SourceQueue:
 
         If it `is_steady`, other `counts` would leave the pieces of a pass in the same order.
         """
+        return Entries.join(_until(self._parts(math.ceil(amount), is_steady), math.ceil(amount)))
+
+    def _parts(self, amount: int, is_steady: bool) -> Iterator[Entries]:
+        """The queue a chunk at a time, to the end of the pass that reaches the amount, and the spare entries."""
         rng = generator(self.seed[0], "mix", self.seed[1]) if self.seed else None
-        made, passes, left, spare = list[Entries](), 0, math.ceil(amount), _SPARE
+        count, passes = len(self.sizes), 0
         for due, times in partial_passes(self.counts) if self.counts else ():
             one = entries_of(due, self.lengths, self.sizes)
             for _ in range(times):
-                order = large.arange(len(self.sizes) if is_steady else len(one))
-                if rng is not None:
-                    rng.shuffle(order)
+                order = _permutations(count if is_steady else len(one), 1, rng)
                 if is_steady:
                     order = large.argsort(large.take(order, one.parent))
-                some, needed = self._first_of(one, order, _repeated(passes, len(order)), left, spare)
-                made.append(some)
-                left, spare, passes = left - total(some.size), spare - max(len(some) - needed, 0), passes + 1
-                if left <= 0 and spare <= 0:
-                    return Entries.join(made)
-        count = len(self.sizes)
-        order = large.tiled_range(count, max(math.ceil(left / total(self.sizes)), 0))
-        if rng is not None:
-            rng.permuted(order, axis=1, out=order)
+                for (some,) in large.each(order):
+                    part = one.take(some)
+                    yield dataclasses.replace(part, parent=part.parent + self.first, copy=_repeated(passes, len(some)))
+                amount, passes = amount - total(one.size), passes + 1
+        whole_passes = max(math.ceil(amount / total(self.sizes)), 0)
+        order = _permutations(count, whole_passes, rng)
+        for chunk in large.chunks(len(order)):
+            first, last = chunk.start // count, (chunk.stop - 1) // count
+            copies = _repeated(passes + first, chunk.stop - chunk.start)
+            if last > first:
+                copies = (passes + np.arange(chunk.start, chunk.stop) // count).astype(np.int32)
+            yield self._whole(order[chunk], copies)
         # The spare entries need only come from the next pass. Shuffling all of it would double a short run's work.
-        following = np.arange(_SPARE) % count
+        spare = np.arange(_SPARE) % count
         if rng is not None and count >= _SPARE:
-            following = rng.choice(count, _SPARE, replace=False)
-        order = large.concatenate([order.ravel(), following])
-        copies = large.compute(lambda n: (passes + n // count).astype(np.int32), large.arange(len(order)))
-        zeros = _repeated(0, count)
-        whole = Entries(large.arange(count), zeros, zeros, zeros, self.sizes)
-        return Entries.join([*made, self._first_of(whole, order, copies, left, spare)[0]])
+            spare = rng.choice(count, _SPARE, replace=False)
+        yield self._whole(spare, (passes + whole_passes + np.arange(_SPARE) // count).astype(np.int32))
+
+    def _whole(self, pieces: Ints, copies: Ints) -> Entries:
+        zeros = _repeated(0, len(pieces))
+        return Entries(pieces + self.first, copies, zeros, zeros, _taken(self.sizes, pieces))
 
     def beginning_apart(self, whole_passes: int, amount: float) -> Entries:
         """For a source that overlaps others: some whole passes, and only then by the `counts`."""
@@ -119,12 +124,28 @@ class SourceQueue:
         rest = dataclasses.replace(rest, copy=large.compute(lambda copy: copy + whole_passes, rest.copy))
         return Entries.join([whole.take(slice(whole_passes * len(self.sizes))), rest])
 
-    def _first_of(self, one: Entries, order: Ints, copies: Ints, amount: int, spare: int) -> tuple[Entries, int]:
-        """Entries in this order, until they hold the amount and so many more, and how many of them the amount needs."""
-        needed = int(np.searchsorted(large.cumsum(_taken(one.size, order), before=True), amount))
-        some = one.take(order[: needed + max(spare, 0)])
-        parent = large.compute(lambda index: index + self.first, some.parent)
-        return Entries(parent, copies[: len(some)], some.start, some.stop, some.size), needed
+
+def _permutations(count: int, times: int, rng: np.random.Generator | None) -> Ints:
+    """So many orders of `count` things, end to end."""
+    order = large.tiled_range(count, times)
+    if rng is not None:
+        rng.permuted(order, axis=1, out=order)
+    return order.ravel()
+
+
+def _until(parts: Iterator[Entries], amount: int) -> Iterator[Entries]:
+    """These entries until they hold the amount, and the spare ones."""
+    spare = _SPARE
+    for part in parts:
+        if (size := total(part.size)) < amount:
+            amount -= size
+            yield part
+            continue
+        needed = int(np.searchsorted(starts_of(part.size), amount))
+        yield part.take(slice(needed + spare))
+        amount, spare = 0, spare - (len(part) - needed)
+        if spare <= 0:
+            return
 
 
 def entries_of(due: "Pass", lengths: Ints, sizes: Ints) -> Entries:

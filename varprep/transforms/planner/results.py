@@ -23,7 +23,7 @@ from varprep.transforms.planner import repack_tasks
 from varprep.transforms.planner.continuing import seed_after, with_earlier_numbers
 from varprep.transforms.planner.drawing import in_rows
 from varprep.transforms.planner.holding_out import with_validation_apart
-from varprep.transforms.planner.pool import Pool
+from varprep.transforms.planner.pool import SIZE_COLUMNS, Pool
 from varprep.transforms.planner.undoing import without_row_cuts
 from varprep.transforms.planner.unweighted import plan_epochs
 from varprep.transforms.planner.weighted import check_passes, draw_epochs, plan_weighted
@@ -134,13 +134,16 @@ def _with_places(contents: Contents) -> Contents:
     splits = dict(contents.splits)
     for name, split in splits.items():
         assert split.rows is not None
-        if contents.manifest.history and not large.is_sorted(split.rows.order):
+        is_in_order = large.is_sorted(split.rows.order)
+        if contents.manifest.history and not is_in_order:
             in_order = Rows(large.arange(len(split.pieces)), split.rows.ends)
-            split = split.replace(pieces=split.pieces.take(split.rows.order), rows=in_order)
+            split, is_in_order = split.replace(pieces=split.pieces.take(split.rows.order), rows=in_order), True
         assert split.rows is not None
-        place = large.zeros(len(split.pieces))
-        large.put(place, split.rows.order, large.arange(len(place)))
-        row = large.take(large.repeat(large.arange(len(split)), split.rows.counts), place)
+        place, row = split.rows.order, large.repeat(large.arange(len(split)), split.rows.counts)
+        if not is_in_order:
+            place = large.zeros(len(split.pieces))
+            large.put(place, split.rows.order, large.arange(len(place)))
+            row = large.take(row, place)
         splits[name] = split.replace(pieces=split.pieces.replace(packed_row=row, packed_piece=place))
     return contents.replace(splits=splits)
 
@@ -163,7 +166,7 @@ def _finished(contents: Contents, train: Split, pool: Pool, stored: Mapping[int,
         is_listed = pool.is_shared(pool.pieces)
         if pool.counts:
             is_listed = large.compute(np.logical_or, is_listed, pool.counts.most)
-        listed = history.columns_of(pool.pieces.take(large.where(np.asarray, is_listed)))
+        listed = history.columns_of(pool.pieces.only("hash", "source", "example", *SIZE_COLUMNS).filter(is_listed))
         path = history.write(files, history.POOL, listed)
         pools = (PoolFile(path, tuple(range(len(sources))), tuple(steps.trained for steps in manifest.history)),)
     mixture = manifest.mixture and dataclasses.replace(manifest.mixture, is_drawn=True)

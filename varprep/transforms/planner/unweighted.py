@@ -22,7 +22,7 @@ from varprep.plan.steps import MOST_EPOCHS, Repack, Request, Run, plan_run, spre
 from varprep.runtime.resources import Resources
 from varprep.transforms.packing import packed
 from varprep.transforms.planner.drawing import Drawer
-from varprep.transforms.planner.pool import Pool
+from varprep.transforms.planner.pool import SIZE_COLUMNS, Pool
 from varprep.transforms.planner.queues import Pass, partial_passes
 
 
@@ -48,23 +48,28 @@ def plan_epochs(
     numbers = large.cumsum(is_used, before=True)
     for (order,) in large.each(run.rows.order):
         order[:] = numbers[order]
-    pieces = pieces.take(large.where(np.asarray, is_used))
-    return run, pieces, counts_held(train.pieces, pieces), False
+    used = pieces.filter(is_used)
+    return run, used, pieces.counts(is_used) if len(tables) == 1 else counts_held(train.pieces, used), False
 
 
 def _opening_epochs(pool: Pool, request: Request) -> tuple[list[Pieces], list[Rows]]:
-    """The given pieces and those of each opening epoch, and those epochs' rows over all the tables end to end."""
+    """The given pieces and those that the opening epochs cut anew, and those epochs' rows over all these tables."""
     train = pool.contents.train
     tables, opening, sizes = [train.pieces], list[Rows](), list[int]()
     for due, times in partial_passes(_above_least(pool.counts, train.pieces.source)) if pool.counts else ():
         if _is_enough(request, list(map(len, opening)), sizes):
             break
-        if found := _in_rows(due, train, pool.manifest, request.seed):
-            (pieces, rows), times = found, min(times, MOST_EPOCHS + 1)
-            shifted = large.compute(functools.partial(np.add, np.int64(sum(map(len, tables)))), rows.order)
-            opening += [Rows(shifted, rows.ends)] * times
-            sizes += [total(pieces.length)] * times
+        if not (found := _in_rows(due, train, pool.manifest, request.seed)):
+            continue
+        (pieces, rows), times = found, min(times, MOST_EPOCHS + 1)
+        if pieces is None:
+            order, tokens = large.take(due.parent, rows.order), large.total(train.pieces.length.__getitem__, due.parent)
+        else:
+            order = large.compute(functools.partial(np.add, np.int64(sum(map(len, tables)))), rows.order)
+            tokens = total(pieces.length)
             tables.append(pieces)
+        opening += [Rows(order, rows.ends)] * times
+        sizes += [tokens] * times
     return tables, opening
 
 
@@ -93,19 +98,24 @@ def _is_enough(request: Request, rows: list[int], tokens: list[int]) -> bool:
     return len(rows) >= needed and sum(rows[needed:]) >= request.step_rows - 1
 
 
-def _in_rows(due: Pass, train: Split, manifest: Manifest, seed: int) -> tuple[Pieces, Rows] | None:
-    """A pass in rows of the same kind as the given ones. None if it is too short for one."""
+def _in_rows(due: Pass, train: Split, manifest: Manifest, seed: int) -> tuple[Pieces | None, Rows] | None:
+    """A pass in rows of the same kind as the given ones, or None if it is too short for one.
+
+    Its pieces are given only if some are cut anew. Otherwise they are those of `due.parent`.
+    """
     assert manifest.rows is not None and train.rows is not None
-    pieces = due.pieces(train.pieces)
+    cut = due.pieces(train.pieces) if len(due.parts) else None
     if not manifest.rows.packed:
-        return pieces, Rows.singles(len(pieces))
+        return cut, Rows.singles(len(due.parent))
     is_due = large.zeros(len(train.pieces), bool)
     large.put(is_due, due.parent, True)
     held = train.rows.sums(is_due)
-    if not len(due.parts) and not large.total(lambda some, whole: (some > 0) & (some < whole), held, train.rows.counts):
-        return pieces, Rows(large.arange(len(pieces)), large.cumsum(large.compute(lambda some: some[some > 0], held)))
+    if cut is None and not large.total(lambda some, whole: (some > 0) & (some < whole), held, train.rows.counts):
+        return None, Rows(large.arange(len(due.parent)), large.cumsum(large.compute(lambda some: some[some > 0], held)))
+    if cut is None and manifest.rows.strategy != "concat":
+        return None, packed(due.pieces(train.pieces.only(*SIZE_COLUMNS)), manifest, seed, TRAIN)[1].rows
     try:
-        pieces, packing, _ = packed(pieces, manifest, seed, TRAIN)
+        pieces, packing, _ = packed(due.pieces(train.pieces) if cut is None else cut, manifest, seed, TRAIN)
     except VarprepError:
         return None
     return pieces, packing.rows
