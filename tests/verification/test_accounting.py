@@ -187,6 +187,9 @@ def test_a_lost_example_is_found_and_only_the_source_shows_it_once_the_ledger_ag
     excuse = {"dropped": {"too long": {"examples": 1, "tokens": 5}}}
     for entries in (excuse, {"dropped": {}, "records": 23, "read": {"examples": 23, "tokens": 115}}):
         ledger(copy, **entries)
+        if "records" in entries:
+            assert "the inputs are listed with 24 records" in copy.problem()["message"]
+            copy.declare(lambda manifest: manifest["inputs"][0].update(records=23, examples=23))
         assert copy.verify()["ok"]
         problem = copy.problem(source="all")
         assert (problem["line"], "lacks this record" in problem["message"]) == (24, True)

@@ -12,7 +12,7 @@ from fractions import Fraction
 import numpy as np
 
 from varprep.base import large
-from varprep.base.arrays import Ints, ends_of
+from varprep.base.arrays import Ints, ends_of, total
 from varprep.base.seeds import generator
 from varprep.base.words import counted, decimal
 from varprep.errors import VarprepError
@@ -21,7 +21,7 @@ from varprep.plan.rows import Rows
 from varprep.plan.steps.arranging import arrange, step_widths
 from varprep.plan.steps.request import Request
 from varprep.plan.steps.row_pools import Repack, RowPool, one_by_one, pools_of, pools_within
-from varprep.plan.steps.spreading import spread
+from varprep.plan.steps.spreading import spread, trainable_counts
 
 MOST_EPOCHS = 10_000
 _COSTLY_SPREAD = 1.1
@@ -136,13 +136,12 @@ def run_of_rows(
             rows = _fill(empty, parts, lengths, dataclasses.replace(request, tokens=None))
     elif request.shuffle:
         rows = Rows(large.copy(rows.order), large.copy(rows.ends))  # they are arranged in place
-    begins_stretch = large.zeros(len(rows), bool)
-    if request.buckets:
-        begins_stretch[row_ends[:-1]] = True
+    ends = row_ends if request.buckets else row_ends[-1:]
+    stretches = large.copy(large.repeat(np.arange(len(ends), dtype=np.int32), np.diff(ends, prepend=0)))
     per_row = round(epochs, 2) / len(rows)
     numbers = large.compute(lambda row: (row * per_row).astype(np.int32), large.arange(len(rows)))
     run = Run(rows, numbers, None, len(rows) // request.step_rows, 0, False, [], [])
-    return _arranged(run, large.cumsum(begins_stretch), lengths, request)
+    return _arranged(run, stretches, lengths, request)
 
 
 def _arranged(run: Run, parts: Ints, lengths: Ints, request: Request) -> Run:
@@ -197,7 +196,7 @@ def spread_to_steps(
     wanted = _round_up(len(rows), request.step_rows)
     if wanted == len(rows):
         return rows, True
-    trained = large.total(lambda some: lengths[some] > 1, rows.order)
+    trained = total(trainable_counts(rows, lengths))
     if trained < wanted:
         notes.append(
             f"a step may span two epochs: ending each epoch on a step takes {wanted:,} rows, "

@@ -15,8 +15,9 @@ def spread(rows: Rows, lengths: Ints, count: int) -> Rows:
     extra = count - len(rows)
     if not extra:
         return rows
-    trained = rows.sums(large.compute(lambda some: some > 1, lengths))
-    crowded = large.argsort(large.compute(np.negative, trained))[:extra]
+    trained = trainable_counts(rows, lengths)
+    dividable = large.where(lambda count: count > 1, trained)
+    crowded = large.take(dividable, large.argsort(large.compute(lambda row: -trained[row], dividable))[:extra])
     room = np.minimum(trained[crowded] - 1, extra)
     cuts = _share_out(extra, room)
     held, counts = trained[crowded], rows.counts[crowded]
@@ -26,6 +27,11 @@ def spread(rows: Rows, lengths: Ints, count: int) -> Rows:
     ends = large.concatenate([rows.ends, places])
     ends.sort()
     return Rows(rows.order, ends)
+
+
+def trainable_counts(rows: Rows, lengths: Ints) -> Ints:
+    """How many pieces longer than 1 each row has."""
+    return rows.counts if lengths.min() > 1 else rows.sums(large.compute(lambda some: some > 1, lengths))
 
 
 def _share_out(amount: int, room: Ints) -> Ints:

@@ -262,10 +262,10 @@ class Drawer:
         shape, rows, stretch_ends = self._shape, None, None
         if shape and shape.strategy == "best":
             rows, stretch_ends = self._packer_for(choice).rows(self._table.firsts + choice.counts)
-            order, rows = rows.order, Rows(large.arange(len(rows.order)), rows.ends)
+            order, rows, self._packer = rows.order, Rows(large.arange(len(rows.order)), rows.ends), None
         else:
             order = self._order(choice)
-        pieces = self._table.cut_entries(choice).take(order).pieces(self._pool.pieces)
+        pieces = self._table.cut_entries(choice).pieces(self._pool.pieces, order)
         if shape and shape.strategy is None:
             rows = Rows.singles(len(pieces))
             if shape.buckets:

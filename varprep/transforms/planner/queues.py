@@ -49,7 +49,9 @@ class Entries:
             return np.zeros(0, np.int64)
         return large.where(np.asarray, self.stop)
 
-    def pieces(self, pool: Pieces) -> Pieces:
+    def pieces(self, pool: Pieces, chosen: Ints | None = None) -> Pieces:
+        if chosen is not None:
+            return dataclasses.replace(self, size=_repeated(0, len(self))).take(chosen).pieces(pool)
         pieces, cut = pool.take(self.parent).replace(copy=self.copy), self.parts
         return with_parts(pieces, Spans(cut, large.take(self.start, cut), large.take(self.stop, cut)))
 

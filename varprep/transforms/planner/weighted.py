@@ -48,6 +48,7 @@ def plan_weighted(pool: Pool, request: Request, repack: Repack) -> tuple[Run, Dr
         drawn = in_rows(drawn, pool)
         epoch_tokens = total(drawn.pieces.length) / request.epochs
         drawn = _in_whole_steps(drawer, drawn, pool, request, notes, warnings)
+        del drawer  # its queues are as long as the run
     else:
         drawn = _of_length(pool, request)
         epoch_tokens = pool.sizes.tokens_in(pool.epoch_amounts(first=False))
