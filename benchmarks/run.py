@@ -15,7 +15,7 @@ from pathlib import Path
 
 from columns import columns
 from continuing import continuing, sources
-from curating import curating
+from curating import curating, planted_sets
 from estimating import estimating
 from huggingface_hub import hf_hub_download
 from layouts import indexed, lasting, remote, sizes
@@ -261,6 +261,7 @@ _SPEED = (
     continuing,
     sources,
     curating,
+    planted_sets,
 )
 _SCALE = (reading, remote, planning, memory, memory_commands, estimating)
 SECTIONS = {section.__name__: section for section in (*_SPEED, *_SCALE)}

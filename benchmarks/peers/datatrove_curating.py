@@ -1,7 +1,7 @@
 """datatrove's own steps for near copies and for test passages, with a task for each file of CORPUS_DIR.
 
-    datatrove_curating.py near CORPUS_DIR OUT
-    datatrove_curating.py decontaminate CORPUS_DIR OUT TEST_FILE
+    datatrove_curating.py near CORPUS_DIR OUT LANGUAGE
+    datatrove_curating.py decontaminate CORPUS_DIR OUT LANGUAGE TEST_FILE
 
 It writes the removed documents to OUT/removed and, like a linked dataset, no copy of the others.
 """
@@ -19,28 +19,28 @@ from datatrove.pipeline.writers import JsonlWriter
 from datatrove.utils.text import ngrams, simplify_text
 
 
-def near(corpus, out, run):
+def near(corpus, out, run, language):
     """Its defaults: five-word shingles, and 14 bands of 8 hashes."""
     removed = JsonlWriter(f"{out}/removed", compression=None)
-    run("signatures", [JsonlReader(corpus), minhash.MinhashDedupSignature(f"{out}/signatures")])
+    run("signatures", [JsonlReader(corpus), minhash.MinhashDedupSignature(f"{out}/signatures", language=language)])
     run("buckets", [minhash.MinhashDedupBuckets(f"{out}/signatures", f"{out}/buckets")], tasks=14)
     run("clusters", [minhash.MinhashDedupCluster(f"{out}/buckets", f"{out}/ids")], tasks=1)
     run("filter", [JsonlReader(corpus), minhash.MinhashDedupFilter(f"{out}/ids", exclusion_writer=removed)])
 
 
-def decontaminate(corpus, out, run, tests):
+def decontaminate(corpus, out, run, language, tests):
+    """It looks for 13 words in a row of any text of a test record."""
     config, removed = NGramsDecontConfig(n_grams=13), JsonlWriter(f"{out}/removed", compression=None)
     # Its indexer needs lighteval, even for a file. This is the index that it would write.
-    tools = NGramsDecontFilter(f"{out}/index", config)
-    texts = (
-        simplify_text(json.loads(line)["text"], config.norm_config) for line in Path(tests).read_text().splitlines()
-    )
+    tools = NGramsDecontFilter(f"{out}/index", config, language=language)
+    values = (value for line in Path(tests).read_bytes().splitlines() for value in json.loads(line).values())
+    texts = (simplify_text(value, config.norm_config) for value in values if isinstance(value, str))
     hashes = {
         tools.hash_func(" ".join(run)) for text in texts for run in ngrams(tools.tokenizer.word_tokenize(text), 13)
     }
     Path(out, "index").mkdir(parents=True)
     np.array(list(hashes), config.hash_config.np_descr).tofile(f"{out}/index/test.index.hashes")
-    run("filter", [JsonlReader(corpus), NGramsDecontFilter(f"{out}/index", config, exclusion_writer=removed)])
+    run("filter", [JsonlReader(corpus), NGramsDecontFilter(f"{out}/index", config, removed, language)])
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import pytest
 
 import varprep
 from tests.samples import WORDS, manifest, provenance, tiny_tokenizer, write_jsonl
+from varprep.curate import example_text
 
 QUESTION = "Zoë's well-known café sold 1,200 cakes on Straße 9 in April, and then half as many in May. How many in all?"
 CHINESE = "小明有十二个苹果，他给了小红三个，又买了五个，现在他有多少个苹果？"
@@ -20,7 +21,7 @@ def rejected(result):
 def test_it_agrees_with_brute_force(tokenized, curated, tmp_path, caplog):
     caplog.set_level(logging.INFO)
     rng = random.Random(0)
-    tests = [rng.choices(WORDS, k=rng.randint(3, 40)) for _ in range(150)]
+    tests = [rng.choices(WORDS, k=rng.randint(5, 40)) for _ in range(150)]
     tests += tests[:5]
     documents = []
     for _ in range(400):
@@ -50,9 +51,9 @@ def test_case_accents_spacing_and_punctuation_dont_hide_a_passage(tokenized, cur
         re.sub(r"[^\w\s]", "", QUESTION),
         re.sub(r"\W+", " \n\t", QUESTION),
         QUESTION.replace("é", "e\u0301").replace("ë", "e").replace("'", "’").replace("1,200", "１２００"),
-        f"题目：{CHINESE[3:19].replace('，', ', ')}……",
+        f"题目：{CHINESE[3:20].replace('，', ', ')}……",
         LINE.rsplit(" ", 2)[0],
-        "Q: WHO wrote *Hamlet*",
+        "WHO wrote *Hamlet*",
     ]
     clean = [LINE.rsplit(" ", 3)[0], CHINESE[:13], "Who wrote Hamlets?", "Who wrote", "Hamlet", "mu nu xi omicron"]
     against = write_jsonl(tmp_path / "test.jsonl", [{"q": q} for q in (QUESTION, CHINESE, LINE, "Who wrote Hamlet?")])
@@ -69,12 +70,148 @@ def test_a_passage_counts_in_any_turn_and_a_test_sets_system_prompt_does_not(tok
     assert curated(varprep.decontaminate, tokenized(records, tokenizer=smollm), against=against).lines == [1]
 
 
-def test_a_short_record_needs_all_its_texts_but_no_id(tokenized, curated, tmp_path):
-    against = write_jsonl(tmp_path / "test.jsonl", [{"id": "q-7", "question": "w1 w2 w3", "answer": "w4 w5"}])
-    examples = tokenized([{"text": text} for text in ("w1 w2 w3", "w4 w5", "w4 w5 w9 w1 w2 w3", "w7")])
-    assert curated(varprep.decontaminate, examples, against=against).lines == [1, 2, 4]
-    assert curated(varprep.decontaminate, examples, against=against, against_column="question").lines == [2, 4]
-    assert curated(varprep.decontaminate, examples, against=against, words=2).lines == [4]
+def chat(question, answer, **more):
+    return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer, **more}]}
+
+
+def words(start, count):
+    return " ".join(WORDS[start : start + count])
+
+
+SHORT = "Which bird nests on the cliffs of Foula?"
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        {"answer": "The great skua", "subject": "birds of the north"},
+        {
+            "answer": "Skua",
+            "explanation": "It breeds on moors near the sea, and it robs other birds of all that they catch.",
+        },
+        {"choices": ["None of the above", "in the middle of the night", "A"], "id": "birds/north/foula/cliffs/1/2/3/4"},
+    ],
+)
+@pytest.mark.parametrize("column", ["question", "q"])
+def test_a_label_or_an_option_neither_hides_a_question_nor_removes_a_clean_text(
+    tokenized, curated, tmp_path, smollm, others, column
+):
+    clean = [chat("Name a bird.", "The great skua, of the birds of the north."), chat("None of the above", "A")]
+    clean += [
+        chat("When?", "It came in the middle of the night."),
+        chat("Open birds/north/foula/cliffs/1/2/3/4", "No."),
+    ]
+    examples = tokenized([*clean, chat(f"Quick: {SHORT}", "A puffin.")], tokenizer=smollm)
+    against = write_jsonl(tmp_path / "test.jsonl", [{column: SHORT} | others])
+    assert curated(varprep.decontaminate, examples, against=against).lines == [1, 2, 3, 4]
+
+
+def test_stubs_remove_nothing_and_are_counted(tokenized, curated, tmp_path, gpt2, caplog):
+    caplog.set_level(logging.INFO)
+    (tmp_path / "test.txt").write_text(f"Question\n{SHORT}\nA.\nWho was Odin?\n")
+    written = ["A heron stood there.", "Question", "Ask who was Odin to them.", "Who was Odin?", SHORT]
+    examples = tokenized([{"text": text} for text in written], tokenizer=gpt2)
+    assert curated(varprep.decontaminate, examples, against=tmp_path / "test.txt").lines == [1, 2, 3]
+    assert "found 2 of 4 test records; 2 too short to look for; 1 looked for only as a whole message" in caplog.text
+
+
+def test_an_example_must_hold_more_of_an_answer_or_of_a_long_question(tokenized, curated, tmp_path):
+    record = {"question": words(0, 60), "answer": words(100, 45), "hint": words(200, 9), "context": "w7 " * 50}
+    against = write_jsonl(tmp_path / "test.jsonl", [record])
+    written = [words(*span) for span in [(0, 19), (5, 20), (100, 29), (110, 30), (200, 8), (199, 11)]]
+    written += [f"{words(0, 16)} w299 {words(17, 16)}", f"{words(0, 14)} " * 9, "w7 " * 50]
+    examples = tokenized([{"text": text} for text in written])
+
+    def kept(**flags):
+        return curated(varprep.decontaminate, examples, against=against, **flags).lines
+
+    assert kept() == [1, 3, 5, 8] and kept(words=13) == [5]
+    assert kept(against_column="answer") == [1, 2, 5, 6, 7, 8, 9] and kept(ignore="answer") == [1, 3, 4, 5, 8]
+
+
+@pytest.mark.parametrize("form", ["in the question", "in a column"])
+def test_an_instruction_that_the_test_records_share_removes_nothing(tokenized, curated, tmp_path, caplog, form):
+    caplog.set_level(logging.INFO)
+    told, asked = words(200, 30), [words(10 * number, 9) for number in range(12)]
+    tests = [
+        {"prompt": f"{told} {one}"} if form == "in the question" else {"instruction": told, "input": one}
+        for one in asked
+    ]
+    # The first begins its question as a test record does.
+    written = [f"{told} w0 w299", f"{told} w150", f"{told} {asked[3]}", f"w299 {asked[4]}"]
+    examples = tokenized([chat(text, "w1") for text in written])
+    assert curated(varprep.decontaminate, examples, against=write_jsonl(tmp_path / "t.jsonl", tests)).lines == [1, 2]
+    assert f"many of its records share, such as {words(200, 13)!r}" in caplog.text
+
+
+def test_an_article_or_a_question_that_some_records_share_is_looked_for(tokenized, curated, tmp_path):
+    tests = [{"context": words(100, 40), "question": words(10 * number, 6)} for number in range(4)]
+    tests += [{"question": words(200, 20), "answer": f"{words(200, 20)} w{number}"} for number in range(4)]
+    examples = tokenized([{"text": text} for text in (words(90, 60), words(203, 15), words(250, 30))])
+    assert curated(varprep.decontaminate, examples, against=write_jsonl(tmp_path / "t.jsonl", tests)).lines == [3]
+
+
+CALLS = (
+    "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content | tojson if m.role == 'tool' else m.content }}"
+    "{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def test_code_is_found_in_calls_and_results_but_not_in_tools_or_with_other_operators(
+    tokenized, curated, tmp_path, smollm
+):
+    code = 'def naïve(rows):\n\ttotal = 0\n\tfor row in rows:\n\t\ttotal += row\n\tprint("sum\\n", total)\n'
+    (tmp_path / "calls.jinja").write_text(CALLS)
+
+    def called(argument, result):
+        asked = chat("Write it.", "", tool_calls=[{"function": {"name": "save", "arguments": {"text": argument}}}])
+        turns = [{"role": "tool", "content": json.dumps({"file": result})}, {"role": "assistant", "content": "Done."}]
+        return {"messages": asked["messages"] + turns}
+
+    records = [called(code, "ok"), called("x", code), chat("Write it.", code), called(code.replace("+=", "-="), "ok")]
+    records += [chat("Hi", "Hello") | {"tools": [{"name": "save", "description": code}]}]
+    examples = tokenized(records, tokenizer=smollm, chat_template=tmp_path / "calls.jinja")
+    against = write_jsonl(tmp_path / "test.jsonl", [{"task_id": "t/0", "solution": code}])
+    assert curated(varprep.decontaminate, examples, against=against).lines == [4, 5]
+
+
+ASKED = words(0, 6)
+GEMINI = {
+    "systemInstruction": {"parts": [{"text": words(100, 30)}]},
+    "tools": [{"functionDeclarations": [{"name": "f", "description": words(100, 30)}]}],
+    "contents": [{"role": "user", "parts": [{"text": ASKED}]}, {"role": "model", "parts": [{"text": words(100, 7)}]}],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags"),
+    [
+        ("t.json", json.dumps({"name": "quiz", "examples": [{"input": ASKED, "target": "w9"}]}), {}),
+        ("t.json", json.dumps({"dev": [{"q": words(100, 9)}], "test": [{"q": ASKED}]}), {"field": "test"}),
+        ("t.csv", f"{ASKED};w7;B\n", {"csv_columns": "question,option,label", "csv_separator": ";"}),
+        ("t.csv", 'messages\n"' + json.dumps(chat(ASKED, words(100, 7))["messages"]).replace('"', '""') + '"\n', {}),
+        ("t.dat", f"{words(0, 3)}\n{words(3, 3)}\n", {"format": "text", "text_unit": "paragraph"}),
+        ("t.jsonl", json.dumps(GEMINI), {}),
+        ("t.jsonl", json.dumps({"input_ids": list(range(6, 12))}), {}),
+        ("t.jsonl", f'{{"q": \n{{"q": "{ASKED}"}}\n', {"on_bad_record": "skip"}),
+        ("t.jsonl", json.dumps({"q": ASKED.split()}), {"map": lambda record: {"q": " ".join(record["q"])}}),
+    ],
+)
+def test_against_reads_what_tokenize_reads(tokenized, curated, tmp_path, name, content, flags):
+    (tmp_path / name).write_text(content)
+    examples = tokenized([{"text": f"w50 {ASKED} w60"}, {"text": words(100, 30)}])
+    assert curated(varprep.decontaminate, examples, against=tmp_path / name, **flags).lines == [2]
+
+
+def test_a_passage_is_found_anywhere_in_an_example_that_is_read_in_parts(tokenized, curated, tmp_path, monkeypatch):
+    monkeypatch.setattr(example_text, "_LONG_TOKENS", 60)
+    monkeypatch.setattr(example_text, "_OVERLAP", 20)
+    records = [{"text": " ".join(["w99"] * at + WORDS[:13] + ["w99"] * (130 - at))} for at in range(0, 131, 5)]
+    examples = tokenized([*records, {"text": "w99 " * 200}, {"text": words(0, 12)}])
+    against = write_jsonl(tmp_path / "test.jsonl", [{"text": words(0, 13)}])
+    assert curated(varprep.decontaminate, examples, against=against).lines == [28, 29]
 
 
 def test_a_passage_across_two_pieces_takes_the_whole_example(tokenized, curated, tmp_path):
@@ -85,45 +222,52 @@ def test_a_passage_across_two_pieces_takes_the_whole_example(tokenized, curated,
 
 
 def test_validation_is_cleaned_unless_it_is_the_test_set(tokenized, curated, tmp_path):
-    examples = tokenized([{"text": "w1 w2"}, {"text": "w3 w4"}], validation=[{"text": "w1 w2"}, {"text": "w5 w6"}])
-    result = curated(varprep.decontaminate, examples, against=write_jsonl(tmp_path / "t.jsonl", [{"text": "w1 w2"}]))
+    examples = tokenized(
+        [{"text": "w7 w8 w9 w1 w2"}, {"text": "w3 w4"}], validation=[{"text": "w7 w8 w9 w1 w2"}, {"text": "w5 w6"}]
+    )
+    result = curated(
+        varprep.decontaminate, examples, against=write_jsonl(tmp_path / "t.jsonl", [{"text": "w7 w8 w9 w1 w2"}])
+    )
     assert (result.lines, result.validation) == ([2], [2])
     result = curated(varprep.decontaminate, examples, against=tmp_path / "valid.jsonl")
     assert (result.lines, result.validation) == ([2], [1, 2])
 
 
 def test_a_passage_that_many_examples_hold_is_named(tokenized, tmp_path, caplog):
-    examples = tokenized([{"text": f"w1 w2 {word}"} for word in WORDS[:30]] + [{"text": "w9"}])
-    varprep.decontaminate(examples, against=write_jsonl(tmp_path / "test.jsonl", [{"text": "W1, W2"}]))
-    assert "30 examples of train hold 'w1 w2'" in caplog.text
+    examples = tokenized([{"text": f"w7 w8 w9 w1 w2 {word}"} for word in WORDS[:30]] + [{"text": "w9"}])
+    varprep.decontaminate(examples, against=write_jsonl(tmp_path / "test.jsonl", [{"text": "W7 W8 W9 W1, W2"}]))
+    assert "30 examples of train hold 'w7 w8 w9 w1 w2'" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("content", "column", "said"),
     [
-        ('{"q": "w1 w2"}\n', "question", "no such column. It has 'q'"),
-        ('{"q": "w1 w2"}\n', ["q", "answr"], "answr: no test set has such a column"),
+        ('{"q": "w7 w8 w9 w1 w2"}\n', "question", "no such column. It has 'q'"),
+        ('{"q": "w7 w8 w9 w1 w2"}\n', ["q", "answr"], "answr: no test set has such a column"),
         ('{"q": "w5 w6"}\n{"q": \n', (), "test.jsonl line 2"),
         ('{"q": 5}\n{"q": "..."}\n', (), "no text to look for"),
         ("", (), "test.jsonl"),
-        ('{"q": "caf\xe9 au lait"}\n', (), "not UTF-8. Give --against"),
-        ('{"q": "w1 w2"}\n', (), "would remove all 1 example of train"),
+        ('{"q": "w1"}\n', (), "every record of .* is too short"),
+        ('{"q": "caf\xe9 au lait"}\n', (), "not UTF-8.*--encoding"),
+        ('{"q": "w7 w8 w9 w1 w2"}\n', (), "would remove all 1 example of train"),
     ],
 )
 def test_a_wrong_test_set_gets_one_line(tokenized, tmp_path, content, column, said):
     (tmp_path / "test.jsonl").write_text(content, "latin-1")
     with pytest.raises(varprep.VarprepError, match=said):
-        varprep.decontaminate(tokenized([{"text": "w1 w2"}]), against=tmp_path / "test.jsonl", against_column=column)
+        varprep.decontaminate(
+            tokenized([{"text": "w7 w8 w9 w1 w2"}]), against=tmp_path / "test.jsonl", against_column=column
+        )
 
 
 def test_a_recipe_is_made_again_when_its_test_set_changes(tmp_path):
-    write_jsonl(tmp_path / "a.jsonl", [{"text": f"w1 {word}"} for word in ("w2", "w3", "w3", "w4", "w5")])
+    write_jsonl(tmp_path / "a.jsonl", [{"text": f"w7 w8 w9 w1 {word}"} for word in ("w2", "w3", "w3", "w4", "w5")])
     own = [{"decontaminate": {"against": "test.jsonl", "rejects": "rejects.jsonl"}}]
     stages = ["dedup", {"filter": {"where": "line < 5"}}]
     recipe = {"tokenizer": tiny_tokenizer(), "inputs": [{"path": "a.jsonl", "stages": own}], "stages": stages}
     (tmp_path / "recipe.yaml").write_text(json.dumps(recipe | {"output": "out", "overwrite": True}))
     fingerprints = set()
-    for test, kept in (("w1 w2", [2, 4]), ("w1 w4", [1, 2])):
+    for test, kept in (("w7 w8 w9 w1 w2", [2, 4]), ("w7 w8 w9 w1 w4", [1, 2])):
         write_jsonl(tmp_path / "test.jsonl", [{"text": test}])
         (tmp_path / "rejects.jsonl").unlink(missing_ok=True)
         assert varprep.run(tmp_path / "recipe.yaml", dry_run=True)["examples"] == 2
@@ -137,9 +281,11 @@ def test_a_recipe_is_made_again_when_its_test_set_changes(tmp_path):
 
 
 def test_the_stages_work_in_a_pipe_and_against_takes_a_glob(shell, tmp_path):
-    write_jsonl(tmp_path / "a.jsonl", [{"text": f"w1 {word}"} for word in ("w2", "w3", "w4", "w4", "w5", "w6")])
-    (tmp_path / "test-1.csv").write_text("question\nw1 w2\n")
-    (tmp_path / "test-2.txt").write_text("w1 w3\n")
+    write_jsonl(
+        tmp_path / "a.jsonl", [{"text": f"w7 w8 w9 w1 {word}"} for word in ("w2", "w3", "w4", "w4", "w5", "w6")]
+    )
+    (tmp_path / "test-1.csv").write_text("question\nw7 w8 w9 w1 w2\n")
+    (tmp_path / "test-2.txt").write_text("w7 w8 w9 w1 w3\n")
     shell(
         f"set -o pipefail; varprep tokenize a.jsonl --tokenizer {tiny_tokenizer()} | varprep filter --where 'line < 6'"
         " | varprep dedup --near 0.8 -o unique && varprep decontaminate --against test-* unique -o out"

@@ -8,11 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import varprep
-from tests.samples import WORDS, texts
-from varprep.curate import exact
+from tests.samples import TEMPLATE, WORDS, table, texts
+from varprep.curate import exact, example_text
 from varprep.curate.examples import Pairs
 from varprep.curate.near import _keep_firsts
-from varprep.transforms import removing
 
 
 def chat(question, answer, system=None):
@@ -37,7 +36,7 @@ def edited(words, count, rng):
 @pytest.mark.parametrize("collide", [False, True])
 def test_the_first_of_equal_examples_stays_whatever_their_hashes(tokenized, curated, monkeypatch, collide):
     if collide:
-        monkeypatch.setattr(exact, "_content_hashes", lambda examples, _: (examples.lengths % 2).astype(np.uint64))
+        monkeypatch.setattr(exact, "content_hashes", lambda examples, _: (examples.lengths % 2).astype(np.uint64))
     rng = random.Random(0)
     records = rng.choices(texts(25, most=3), k=100)
     written = [record["text"] for record in records]
@@ -127,27 +126,80 @@ def test_a_chain_of_small_changes_keeps_a_copy_near_each_link(tokenized, curated
     assert all(similarity(one, other) < 0.9 for one, other in itertools.pairwise(kept))
 
 
-def test_a_large_family_of_near_copies_is_no_boilerplate(tokenized, curated):
+@pytest.mark.parametrize("copies", [25, 200])
+def test_many_copies_of_one_prompt_become_one(tokenized, curated, caplog, copies):
+    caplog.set_level("INFO")
     rng = random.Random(0)
-    words = rng.choices(WORDS, k=300)
-    documents = [words, *(edited(words, 1, rng) for _ in range(69)), *(rng.choices(WORDS, k=99) for _ in range(30))]
-    assert curated(varprep.dedup, tokenized(as_texts(documents)), near=0.8).lines == [1, *range(71, 101)]
+    words = rng.choices(WORDS, k=200)
+    records = [chat(" ".join([*words[:90], f"w{n}", *words[90:]]), "w1") for n in range(copies)]
+    records += [chat(" ".join(rng.choices(WORDS, k=9)), "w1") for _ in range(300)]
+    assert curated(varprep.dedup, tokenized(records), near=0.8).lines == [1, *range(copies + 1, copies + 301)]
+    assert f"the most near copies, {copies - 1}, were of" in caplog.text
 
 
-@pytest.mark.parametrize(("form", "count"), [("text", 60), ("chat", 3), ("chat", 60), ("several", 300), ("prompt", 60)])
-def test_a_shared_system_prompt_or_template_makes_no_examples_alike(tokenized, curated, form, count):
+WITH_TOOLS = "{% for t in tools or [] %}<system> {{ t.function.name }} {{ t.function.description }} {% endfor %}"
+MOVES_SYSTEM = (
+    "<s>{% set own = messages[0].content if messages[0].role == 'system' else '' %}"
+    "{% for m in messages if m.role != 'system' %}<{{ m.role }}> "
+    "{% if loop.first and m.role == 'user' %}{{ own }} {% endif %}"
+    "{{ m.content }} </s>{% endfor %}{% if add_generation_prompt %}<assistant> {% endif %}"
+)
+
+
+@pytest.mark.parametrize("form", ["system", "moved", "tools", "format", "format in a chat", "prompt", "text", "ids"])
+def test_a_system_prompt_tools_or_a_format_make_no_examples_alike(tokenized, curated, tmp_path, form):
+    """Each is shared by only two examples, so its frequency tells nothing."""
     rng = random.Random(0)
 
     def phrase(length):
         return " ".join(rng.choices(WORDS, k=length))
 
-    shared = [phrase(400) for _ in range(6 if form == "several" else 1)]
-    parts = [(phrase(12), phrase(3), shared[number % len(shared)]) for number in range(count)]
-    question = phrase(120)
-    parts += [(f"{question} {last}", "w1", shared[0]) for last in ("w1", "w2")]
-    records = [{"text": " ".join(part[::-1])} if form == "text" else chat(*part) for part in parts]
-    result = curated(varprep.dedup, tokenized(records), near=0.8, by="prompt" if form == "prompt" else "example")
-    assert result.lines == list(range(1, count + 2))
+    shared, question = [phrase(400) for _ in range(10)], phrase(120)
+    parts = [(phrase(12), phrase(3), shared[number // 2]) for number in range(20)]
+    parts += [(f"{question} w{number}", "w1", shared[number]) for number in (1, 2)]
+    records, options = [chat(*part) for part in parts], {}
+    if form in ("moved", "tools"):
+        options["chat_template"] = tmp_path / "template.jinja"
+        options["chat_template"].write_text(MOVES_SYSTEM if form == "moved" else WITH_TOOLS + TEMPLATE)
+    if form == "tools":
+        records = [chat(q, a) | {"tools": [{"name": "w7", "description": text}]} for q, a, text in parts]
+    if form.startswith("format"):
+        records = [{"q": q, "a": a} for q, a, _ in parts]
+        options = {"prompt_format": f"{shared[0]} {{q}} w9 ", "completion_column": "a", "as_chat": "chat" in form}
+    if form == "text":
+        records = [{"text": f"<system> {text} </s> <user> {q} </s> <assistant> {a}"} for q, a, text in parts]
+    if form == "ids":
+        records = table(tokenized(records).save(tmp_path / "ids").path).select(["input_ids", "labels"]).to_pylist()
+    result = curated(varprep.dedup, tokenized(records, **options), near=0.8, by="prompt" if form == "prompt" else None)
+    assert result.lines == list(range(1, 22))
+
+
+def test_a_task_that_stands_in_the_system_prompt_counts(tokenized, curated):
+    tasks = [" ".join(WORDS[start : start + 90]) for start in (0, 100, 1)]
+    turns = [{"role": "user", "content": ""}, {"role": "assistant", "content": "w1"}]
+    records = [{"messages": [{"role": "system", "content": task}, *turns]} for task in tasks]
+    assert curated(varprep.dedup, tokenized(records), near=0.8).lines == [1, 2]
+
+
+def test_symbols_count_and_punctuation_does_not(tokenized, curated, gpt2):
+    unlike = [
+        f"Simplify {sum} for real numbers." for sum in ("a + b", "a - b", "a * b", "a / b", "(a + b) * c", "a + b * c")
+    ]
+    unlike += [
+        "x = 3",
+        "x = -3",
+        "x == 3",
+        "x != 3",
+        "1.5",
+        "15",
+        "return total * size",
+        "return total - size",
+        "i++",
+        "i",
+    ]
+    same = ["Simplify a+b, for *real* numbers!", "SIMPLIFY a \N{MINUS SIGN} b (for real numbers)", "x=-3."]
+    examples = tokenized([{"text": text} for text in unlike + same], tokenizer=gpt2)
+    assert curated(varprep.dedup, examples, near=1).lines == list(range(1, len(unlike) + 1))
 
 
 def test_the_answers_of_one_chat_are_no_near_copies_of_each_other(tokenized, curated):
@@ -179,8 +231,12 @@ def test_an_example_goes_exactly_if_it_is_like_an_earlier_one_that_stays(similar
     assert all(pair in similar and pair[1] in kept for pair in zip(dropped.later, dropped.earlier, strict=True))
 
 
-def test_an_example_too_long_for_the_memory_is_refused(tokenized, monkeypatch):
-    monkeypatch.setattr(removing, "_ALWAYS_READ", 100)
-    examples = tokenized(as_texts([WORDS[:9], WORDS]))
-    with pytest.raises(varprep.VarprepError, match="line 2: its 302 tokens need"):
-        varprep.dedup(examples, near=0.8, memory="30KB")
+def test_a_long_example_that_is_read_in_parts_gives_the_same_result(tokenized, curated, monkeypatch):
+    rng = random.Random(0)
+    long = rng.choices(WORDS, k=3000)
+    documents = [WORDS[:9], long, WORDS[5:30], edited(long, 20, rng), long[:1500], WORDS[5:31], edited(long, 300, rng)]
+    examples = tokenized(as_texts(documents))
+    whole = curated(varprep.dedup, examples, near=0.8)
+    monkeypatch.setattr(example_text, "_LONG_TOKENS", 200)
+    monkeypatch.setattr(example_text, "_OVERLAP", 20)
+    assert whole.lines == [1, 2, 3, 5, 7] and curated(varprep.dedup, examples, near=0.8).rejects == whole.rejects

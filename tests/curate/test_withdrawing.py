@@ -1,4 +1,5 @@
 import json
+import re
 from collections import defaultdict
 
 import numpy as np
@@ -116,3 +117,14 @@ def test_a_run_of_phases_is_searched_and_filtered_by_its_own_steps(tokenized, tm
         assert {place["line"] for place in varprep.diff(dataset, out)["splits"]["train"]["went"]["first"]} == held
     resumed = varprep.join([f"{first.path}@5", f"{out.path}@5:{steps}"], output=tmp_path / "resumed")
     assert varprep.verify(resumed, source="all", workers=1)["problems"] == []
+
+
+def test_the_summary_of_a_weighted_run_counts_its_rows_and_warns_of_a_fallen_share(tokenized, caplog):
+    caplog.set_level("INFO")
+    sources = [tokenized([{"text": f"w{n} w{first}"} for n in range(200)]) for first in (1, 2)]
+    rows = varprep.pack(varprep.mix(sources, weights=[3, 1]), seq_len=16)
+    run = varprep.repeat_epochs(rows, steps=10, batch_size=2)
+    varprep.filter(run, where="source like '%0.jsonl' or line > 100")
+    stored, gone = map(int, re.search(r"of (\d+) stored pieces; removed (\d+)", caplog.text).groups())
+    assert stored == 80 and 0 < gone < 20
+    assert f"1.jsonl falls from 25.0% to {100 * (20 - gone) / (80 - gone):.3g}%" in caplog.text

@@ -2,16 +2,12 @@
 
 import json
 
-import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import varprep
 from tests.samples import IGNORE, chats, provenance, shard_bytes, table, tiny_tokenizer, write_jsonl
 from varprep.encode.tokenizer.loading import load_tokenizer
 from varprep.options.encoding import EncodeOptions
-from varprep.plan.siblings import shared_hashes
 
 TURNS = "{% for m in messages %}<{{ m.role }}> CONTENT </s> {% endfor %}"
 PROMPT = "{% if add_generation_prompt %}<assistant> OPENING{% endif %}"
@@ -172,16 +168,4 @@ def test_chats_that_all_share_an_example_cannot_be_split(tmp_path):
     records = [chat(("w1", "w2", "w3"), (f"w{n}", "w4", "w5")) for n in range(9)]
     each = varprep.tokenize(records, tokenizer=tiny_tokenizer(), chat_template=template(tmp_path))
     with pytest.raises(varprep.VarprepError, match="--validation-input"):
-        varprep.split(each, validation=4)
-
-
-@given(st.lists(st.tuples(st.integers(0, 25), st.integers(0, 25)), min_size=1, max_size=40))
-def test_pieces_share_a_hash_exactly_if_a_chain_of_chats_and_equal_examples_joins_them(pieces):
-    expected = []
-    for start, _ in pieces:
-        reached = {start}
-        for _ in pieces:
-            joined = {number for digest, number in pieces if digest in reached}
-            reached |= {digest for digest, number in pieces if number in joined}
-        expected.append(min(reached))
-    assert shared_hashes(*np.array(pieces, np.uint64).T).tolist() == expected
+        varprep.split(each, validation=4, by="example")

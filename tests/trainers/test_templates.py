@@ -18,8 +18,10 @@ from tests.samples import IGNORE, table
 from varprep.encode.chat import load_template
 from varprep.encode.chat.each import kinds_of, render_each, switched
 from varprep.encode.chat.fitting import fitted, has_reasoning
+from varprep.encode.chat.roles import find_roles
 from varprep.encode.records.chats import Chat
 from varprep.errors import RecordError, VarprepError
+from varprep.model.segments import Role
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 SOURCES = {path.stem: path.read_text(encoding="utf-8") for path in sorted(FOLDER.glob("*.jinja"))}
@@ -396,3 +398,39 @@ def test_the_docs_give_the_count_of_chats_that_are_trained():
 )
 def test_a_template_names_the_tokens_at_which_generating_stops(name, tokens):
     assert load(SOURCES[name]).stop_tokens == tokens
+
+
+ROLE_OF = {"U": Role.USER, "S": Role.SYSTEM, "T": Role.RESULT}
+
+
+def check_roles(template, name):
+    """Each keyword has its message's role, and no part that people wrote holds a tool or a tag."""
+    given = [message | {"content": message["content"] or ""} for message in EACH_CHATS[name]]
+    chat, _ = fitted(Chat(given, tools_of(name), ARGUMENTS.get(name)), template.habits, frozenset())
+    turns = tuple(turn for turn, message in enumerate(given) if message["role"] == "assistant" and turn)
+    for text, spans, _, count in render_each(template, chat, kinds_of(chat.messages), turns):
+        cuts, roles = find_roles(text, spans, chat, count, template.header(chat.tools))
+        assert cuts == sorted(cuts)
+        parts = [(role, text[start:end]) for role, start, end in zip(roles, cuts[::2], cuts[1::2], strict=True)]
+        for word in set(KEYWORD.findall(text)):
+            found = {role for role, part in parts if word in part}
+            if word.startswith("AR") and found == {Role.HEADER}:  # outside the template's `generation` block
+                continue
+            assert found and found <= ({Role.ANSWER, Role.PROMPT} if word[0] == "A" else {ROLE_OF[word[0]]}), (
+                name,
+                word,
+            )
+        for role, part in parts:
+            if role not in (Role.ANSWER, Role.PROMPT) and name != "forged headers":
+                assert role == Role.HEADER or not MARKER.search(part), (name, part)
+                assert "Where." not in part
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_every_message_gets_its_role(name):
+    if outcome(name) is None:
+        return
+    template = load(SOURCES[name])
+    for chat in EACH_CHATS:
+        with suppress(RecordError):
+            check_roles(template, chat)

@@ -1,29 +1,15 @@
 """Exact copies. A hash finds the candidates, and their tokens decide."""
 
-from collections.abc import Iterator
-from typing import Any
-
 import numpy as np
-import xxhash
 
 from varprep.base import large
-from varprep.base.arrays import Bools, Ints, ends_of, run_sums, starts_of
+from varprep.base.arrays import Bools, Ints, run_sums, starts_of
 from varprep.curate.examples import Examples, Pairs, identities
+from varprep.curate.identity import content_hashes
 from varprep.curate.scan import Batch, Scanner
 from varprep.curate.sorting import bucketed, followers
 
 _DIFFERENT, _SAME_IDS, _SAME = range(3)
-
-
-def _content_hashes(examples: Examples, scanner: Scanner) -> Ints:
-    """The hash of each example's ids. Only those that were cut are read."""
-    firsts = examples.firsts
-    cut = large.where(np.not_equal, examples.lengths, firsts.full_length)
-    if not len(cut):
-        return firsts.hash
-    hashes = large.copy(firsts.hash)
-    large.put(hashes, cut, scanner.each("hashing", _hash_ids, np.uint64, examples, cut))
-    return hashes
 
 
 def exact_copies(examples: Examples, held_out: int, scanner: Scanner, *, ids_only: bool) -> Pairs:
@@ -31,7 +17,7 @@ def exact_copies(examples: Examples, held_out: int, scanner: Scanner, *, ids_onl
 
     The first `held_out` examples are validation. A later one repeats them if it has their ids, whatever it trains.
     """
-    hashes, count = _content_hashes(examples, scanner), len(examples)
+    hashes, count = content_hashes(examples, scanner), len(examples)
 
     def is_copy(later: Ints, first: Ints, verdicts: Ints) -> Bools:
         by_ids = ids_only | ((first < held_out) & (later >= held_out))
@@ -55,17 +41,6 @@ def exact_copies(examples: Examples, held_out: int, scanner: Scanner, *, ids_onl
         found.append(pairs.take(large.where(np.asarray, copies)).where(is_another_record))
         pending = large.compute(lambda some, gone: some[~gone], later, copies)
     return Pairs.join(found)
-
-
-def hash_spans(values: Ints, lengths: Ints) -> Ints:
-    """The XXH3 of each run of `values`."""
-    data, ends = np.ascontiguousarray(values).data, ends_of(lengths).tolist()
-    spans: Iterator[Any] = map(data.__getitem__, map(slice, [0, *ends], ends))
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, spans), np.uint64, len(lengths))
-
-
-def _hash_ids(batch: Batch) -> Ints:
-    return hash_spans(batch.tokens.ids.astype("<i4"), batch.lengths)
 
 
 def _compare(one: Batch, other: Batch) -> Ints:

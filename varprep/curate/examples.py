@@ -8,6 +8,7 @@ import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Bools, Ints, run_sums
+from varprep.base.large_array import guarded
 from varprep.model.pieces import Pieces
 from varprep.model.tokens import Tokens
 from varprep.plan.rows import Rows
@@ -61,7 +62,10 @@ class Examples:
     def spans(self, chosen: Ints) -> "Spans":
         indexes, counts = self.pieces_of(chosen)
         pieces = self.pieces.take(indexes)
-        return Spans(*pieces.spans(), run_sums(pieces.length, counts), identities(pieces))
+        segments = pieces.segments
+        return Spans(
+            *pieces.spans(), run_sums(pieces.length, counts), identities(pieces), segments.length, segments.role
+        )
 
     def prompts(self) -> "Examples":
         """The same examples, each cut before its last answer. Those with no prompt stay whole."""
@@ -80,6 +84,8 @@ class Spans:
     """The tokens of each example, which may be in several spans."""
     identities: Ints
     """Another layout of the same dataset may have other examples at these addresses."""
+    segment_lengths: Ints
+    segment_roles: Ints
 
 
 @dataclass(frozen=True)
@@ -90,6 +96,10 @@ class Pairs:
     earlier: Ints
     similarity: Ints
 
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            object.__setattr__(self, field.name, guarded(getattr(self, field.name)))
+
     @classmethod
     def join(cls, parts: Sequence["Pairs"]) -> "Pairs":
         return cls(*(large.concatenate(getattr(part, field.name) for part in parts) for field in fields(cls)))
@@ -99,6 +109,12 @@ class Pairs:
 
     def take(self, chosen: Ints) -> "Pairs":
         return Pairs(*(large.take(getattr(self, field.name), chosen) for field in fields(self)))
+
+    def by_piece(self, examples: Examples) -> tuple[Ints, "Pairs"]:
+        """The pieces of the later examples, in the order of those, and the pair of each piece."""
+        pairs = self.take(large.argsort(self.later))
+        pieces, counts = examples.pieces_of(pairs.later)
+        return guarded(pieces), pairs.take(large.repeat(large.arange(len(counts)), counts))
 
     def where(self, holds: Callable[[Ints, Ints], Bools]) -> "Pairs":
         """The pairs for whose later and earlier example something holds."""

@@ -8,11 +8,12 @@ import numpy as np
 from varprep.base import files, large
 from varprep.base.arrays import Bools, Ints, starts_of
 from varprep.base.seeds import generator
+from varprep.curate.example_text import TextReader
 from varprep.curate.examples import Examples, Pairs, identities
+from varprep.curate.identity import record_numbers
 from varprep.curate.scan import Batch, Scanned, Scanner, read_column
-from varprep.curate.shingles import Shingler, find_boilerplate
+from varprep.curate.shingles import Shingler
 from varprep.curate.sorting import bucketed, followers, is_among, is_new, sorted_unique
-from varprep.curate.spelling import Spelling
 
 _HASHES = 128
 _RECALL = 0.93
@@ -43,28 +44,27 @@ class _Signer:
         return np.asarray(generator(0, "minhash").integers(0, 2**64, (self.bands, self.rows, 2), np.uint64) | 1)
 
     def __call__(self, batch: Batch) -> Ints:
-        shingles, counts = self.shingler.telling(batch)
-        keys, filled = np.full((len(counts), self.bands), _NO_KEY, np.uint64), counts > 0
-        if len(shingles):
-            starts = starts_of(counts)[filled]
-            for band, factors in enumerate(self._factors):
-                least = np.minimum.reduceat(factors[:, :1].astype(np.uint32) * shingles, starts, axis=1)
-                keys[filled, band] = (least * factors[:, 1:]).sum(axis=0) | np.uint64(1)
-        return keys
+        least = np.full((self.bands, self.rows, len(batch.lengths)), 2**32 - 1, np.uint32)
+        has_words = np.zeros(len(batch.lengths), bool)
+        for shingles, places, counts in self.shingler.shingles(batch):
+            if len(shingles):
+                starts, factors = starts_of(counts), self._factors[:, :, :1].astype(np.uint32)
+                found = [np.minimum.reduceat(band * shingles, starts, axis=1) for band in factors]
+                least[:, :, places] = np.minimum(least[:, :, places], found)
+                has_words[places] = True
+        keys = (least * self._factors[:, :, 1:]).sum(axis=1) | np.uint64(1)
+        return np.where(has_words, keys, np.uint64(_NO_KEY)).T
 
 
-def near_copies(
-    examples: Examples, exact: Pairs, threshold: float, spelling: Spelling, scanner: Scanner
-) -> tuple[Pairs, int]:
-    """The near copies among the examples that aren't `exact` ones, and how many shingles were boilerplate."""
+def near_copies(examples: Examples, exact: Pairs, threshold: float, reader: TextReader, scanner: Scanner) -> Pairs:
+    """The near copies among the examples that aren't `exact` ones."""
     left, repeats = _without_blend_copies(examples, exact.later)
-    boilerplate = find_boilerplate(examples, left, spelling, scanner)
-    found = _near_copies(examples, left, threshold, Shingler(spelling, boilerplate), scanner)
+    found = _near_copies(examples, left, threshold, Shingler(reader), scanner)
     # A blend's repeats of an example go where it goes.
     found = found.take(large.argsort(found.later))
     repeats = repeats.where(lambda _, first: is_among(first, found.later))
     followed = found.take(large.compute(found.later.searchsorted, repeats.earlier))
-    return Pairs.join([found, Pairs(repeats.later, followed.earlier, followed.similarity)]), len(boilerplate)
+    return Pairs.join([found, Pairs(repeats.later, followed.earlier, followed.similarity)])
 
 
 def _without_blend_copies(examples: Examples, gone: Ints) -> tuple[Ints, Pairs]:
@@ -96,7 +96,7 @@ def _near_copies(examples: Examples, chosen: Ints, threshold: float, shingler: S
     def is_wanted(pairs: Ints) -> Bools:
         """With `--train-on each` a chat's examples begin alike, and each trains another answer."""
         later, earlier = (examples.firsts.take(some) for some in np.divmod(pairs, count))
-        apart: Bools = identities(later) - later.sibling != identities(earlier) - earlier.sibling
+        apart: Bools = record_numbers(later) != record_numbers(earlier)
         return apart & ~is_among(pairs, tried)
 
     # An example is compared with the first of each of its buckets. If that one goes, another round finds the next.

@@ -1,153 +1,185 @@
-"""The passages of a test set, and the search for them in examples.
+"""Chooses the passages by which a test record is looked for. docs/reference/curating.md gives the rules."""
 
-A passage is found where the same letters stand between the same two edges of words, however they are spaced.
-"""
-
-import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from varprep.base.arrays import Bools, Ints, run_sums, span_indexes
-from varprep.base.large import stretches
-from varprep.curate.scan import Batch
-from varprep.curate.sorting import is_new, sorted_unique
-from varprep.curate.spelling import END, Spelling
-from varprep.curate.words import Words
+from varprep.base.arrays import Bools, Ints
+from varprep.base.large import first_of_each, stretches
+from varprep.curate.against import RecordField
+from varprep.curate.sorting import is_among
+from varprep.curate.words import Words, windows
 
-_ANCHORS = np.array([1, 4, 12, 32])
+ANCHORS = np.array([1, 4, 12, 32])
 """A passage is looked up by its first letters: as many as the largest of these that it has."""
+LENGTH_MASK = np.uint64(2**16 - 1)
+
+_USUAL_WORDS = 13
+_ENOUGH_WORDS = 39
+"""An example that holds so many words of a field goes, however long the field is."""
+_LEAST_WORDS = 8
+"""Fewer words than this occur in unrelated texts by chance."""
+_LEAST_QUESTION, _LEAST_MESSAGE = 5, 3
+"""The size of a question that is looked for anywhere, and of one that is looked for as a whole message."""
+_SEVERAL = 3
+_MANY = 5, 50
+"""A tenth of a file's records is many, within these limits."""
 _BATCH_CHARACTERS = 2**18
-_LENGTH_BITS = 16
-_LENGTH_MASK = np.uint64((1 << _LENGTH_BITS) - 1)
-
-
-@dataclass(frozen=True)
-class _Anchors:
-    """The distinct openings of one size. Each key is an opening's hash, with a passage's length in its low bits."""
-
-    size: int
-    keys: Ints
-
-    @cached_property
-    def _table(self) -> tuple[Bools, np.uint64]:
-        bits = min(len(self.keys).bit_length() + 6, 27)
-        table, shift = np.zeros(1 << bits, bool), np.uint64(64 - bits)
-        table[self.keys >> shift] = True
-        return table, shift
-
-    def candidates(self, words: Words) -> tuple[Ints, Ints]:
-        """The letters at which a passage may start and stop."""
-        starts, (table, shift) = words.edges[:-1], self._table
-        hashes = words.hashes(starts, starts + self.size)
-        likely = np.flatnonzero(table.take((hashes >> shift).view(np.int64)))
-        entries, counts = _between(self.keys, hashes[likely] & ~_LENGTH_MASK, hashes[likely] | _LENGTH_MASK)
-        starts = np.repeat(starts[likely], counts)
-        return starts, starts + (self.keys[entries] & _LENGTH_MASK).astype(np.int64)
 
 
 @dataclass(frozen=True)
 class Passages:
-    """Every run of `size` words in the test records' texts. A record with no text so long needs all its texts found."""
+    """An entry for each passage of each record. A quote is a stretch of a field, and its passages overlap."""
 
-    spelling: Spelling
-    anchors: tuple[_Anchors, ...]
-    runs: Ints
-    """The hash of every full run, sorted. `run_records` has the record of each."""
-    run_records: Ints
-    leads: Ints
-    """The hash of each short record's longest text, sorted. `lead_records` has the record of each."""
-    lead_records: Ints
-    parts: Ints
-    """The hashes of the short records' texts, in the order of `part_records`, which is sorted."""
-    part_records: Ints
+    hashes: Ints
+    keys: Ints
+    """The hash of its first letters, with its length in the low bits. 0 if it must be a whole message."""
+    quotes: Ints
+    """The hash of its quote."""
+    needed: Ints
+    """How many different passages of that quote an example must hold to be removed."""
+    records: Ints
+    texts: Ints
+    """Which of its record's fields it is from."""
+    starts: Ints
+    """Where it starts and stops among the letters of that field."""
+    stops: Ints
 
     @classmethod
-    def of(cls, records: Sequence[Sequence[str]], size: int, spelling: Spelling) -> "Passages":
-        texts = [text for record in records for text in record]
-        owners = np.repeat(np.arange(len(records)), list(map(len, records)))
-        columns = [np.concatenate(column) for column in zip(*_runs_of(texts, size), strict=True)]
-        hashes, openings, lengths, runs, counts = columns
-        is_full, owners = np.repeat(counts >= size, runs), np.repeat(owners, runs)
-        is_part = ~np.isin(owners, owners[is_full])
-        full = np.flatnonzero(is_full)[np.argsort(hashes[is_full], kind="stable")]
-        parts = np.flatnonzero(is_part)[np.lexsort((-lengths[is_part], owners[is_part]))]
-        leads = parts[is_new(owners[parts])]
-        leads = leads[np.argsort(hashes[leads], kind="stable")]
-        sizes = _anchor_sizes(lengths) * (is_full | is_part)
-        anchors = [_Anchors(int(size), sorted_unique(openings[sizes == size])) for size in _ANCHORS]
-        tables = (column[chosen] for chosen in (full, leads, parts) for column in (hashes, owners))
-        return cls(spelling, tuple(each for each in anchors if len(each.keys)), *tables)
+    def join(cls, parts: Sequence["Passages"]) -> "Passages":
+        return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in vars(parts[0])))
 
-    def __call__(self, batch: Batch) -> Ints:
-        """Rows of an example, a record that it holds, and the hash of the passage.
+    def __len__(self) -> int:
+        return len(self.hashes)
 
-        Each such example and each such record is in a row, but not every pair of them.
-        """
-        words = Words.of_batch(batch, self.spelling)
-        starts, stops = map(np.concatenate, zip(*(each.candidates(words) for each in self.anchors), strict=True))
-        whole = words.edges.take(np.searchsorted(words.edges, stops), mode="clip") == stops
-        order = np.flatnonzero(whole)[np.argsort(starts[whole], kind="stable")]
-        hashes = words.hashes(starts[order], stops[order])
-        examples = np.searchsorted(words.edges[words.ends], starts[order]) + batch.first
-        return np.concatenate([self._with_runs(examples, hashes), self._with_whole_records(examples, hashes)])
-
-    def _with_runs(self, examples: Ints, hashes: Ints) -> Ints:
-        low = np.searchsorted(self.runs, hashes)
-        found = np.flatnonzero(np.searchsorted(self.runs, hashes, side="right") > low)
-        of_example = found[is_new(examples[found])]
-        of_passage = np.sort(found[np.unique(hashes[found], return_index=True)[1]])
-        entries, counts = _between(self.runs, hashes[of_passage], hashes[of_passage])
-        records, firsts = np.unique(self.run_records[entries], return_index=True)
-        hits = np.append(of_example, np.repeat(of_passage, counts)[firsts])
-        return _rows(examples[hits], np.append(self.run_records[low[of_example]], records), hashes[hits])
-
-    def _with_whole_records(self, examples: Ints, hashes: Ints) -> Ints:
-        present, distinct = np.unique(hashes + examples.astype(np.uint64), return_index=True)
-        entries, counts = _between(self.leads, hashes[distinct], hashes[distinct])
-        hits, records = np.repeat(distinct, counts), self.lead_records[entries]
-        parts, counts = _between(self.part_records, records, records)
-        needed = self.parts[parts] + np.repeat(examples[hits], counts).astype(np.uint64)
-        whole = run_sums(np.isin(needed, present), counts) == counts
-        return _rows(examples[hits[whole]], records[whole], hashes[hits[whole]])
+    def quoted(self, entry: int, record: Sequence[RecordField]) -> str:
+        return Words.of_texts([record[self.texts[entry]].text]).spaced(self.starts[entry], self.stops[entry])
 
 
-def passages_of(texts: Sequence[str], size: int) -> dict[int, str]:
-    """The passages of one record as plain words, by the hash that a row of `Passages` gives."""
-    words = Words.of(_joined(texts))
-    starts, stops, _ = words.sequences(size)
-    spaced, first, last = words.spaced(), np.searchsorted(words.edges, starts), np.searchsorted(words.edges, stops)
-    places = zip((starts + first).tolist(), (stops + last - 1).tolist(), strict=True)
-    return dict(zip(words.hashes(starts, stops).view(np.int64).tolist(), (spaced[a:b] for a, b in places), strict=True))
+class _Fields(NamedTuple):
+    """Some records' fields, with an entry in each array for each."""
+
+    words: Words
+    records: Ints
+    texts: Ints
+    is_question: Bools
 
 
-def _runs_of(texts: Sequence[str], size: int) -> Iterator[tuple[Ints, ...]]:
-    """A batch at a time: each run's hash, anchor key and letters; then each text's runs and words."""
-    for low, high in stretches(np.array([len(text) + 1 for text in texts]), _BATCH_CHARACTERS):
-        words = Words.of(_joined(texts[low:high]))
-        starts, stops, runs = words.sequences(size)
-        stops = np.minimum(stops, starts + int(_LENGTH_MASK))
-        lengths = stops - starts
-        keys = words.hashes(starts, starts + _anchor_sizes(lengths)) & ~_LENGTH_MASK | lengths.astype(np.uint64)
-        yield words.hashes(starts, stops), keys, lengths, runs, words.counts
+def choose_passages(records: Sequence[Sequence[RecordField]], size: int | None) -> tuple[Passages, str | None]:
+    """The passages of one file's records, and a sample of the common ones that were left out, if any were.
+
+    With a `size`, that is the words of a passage, and any one passage is enough to remove an example.
+    """
+    size, enough = (size, size) if size else (_USUAL_WORDS, _ENOUGH_WORDS)
+    common, sample = _common_passages(records, size), None
+    parts: list[Passages] = []
+    for some in _in_batches(records):
+        firsts, stops, _ = windows(some.words.firsts, some.words.counts, size)
+        is_common = is_among(_hashes(some.words, firsts, stops), common)
+        parts += _passages(some, size, enough, (firsts[is_common], stops[is_common]))
+        if sample is None and len(long := np.flatnonzero(is_common & (stops - firsts >= min(size, _LEAST_WORDS)))):
+            sample = some.words.spaced(some.words.starts[firsts[long[0]]], some.words.stops[stops[long[0]] - 1])
+    return Passages.join(parts), sample
 
 
-def _joined(texts: Iterable[str]) -> str:
-    return "".join(unicodedata.normalize("NFC", text).replace(END, " ") + END for text in texts)
+def _common_passages(records: Sequence[Sequence[RecordField]], size: int) -> Ints:
+    """The hashes of those that identify no record, since several have them.
+
+    An instruction is part of different texts and different questions. A whole field, such as the article that some
+    questions are about, must be in many records to count as a label or a licence.
+    """
+    distinct = list(dict.fromkeys(map(tuple, records)))
+    questions = np.array([hash(tuple(one.text for one in record if one.is_question)) for record in distinct])
+    found = []
+    for some in _in_batches(distinct):
+        firsts, stops, each = windows(some.words.firsts, some.words.counts, size)
+        owners = some.words.hashes(*some.words.text_spans), questions[some.records], some.records
+        found.append([_hashes(some.words, firsts, stops), *(np.repeat(one, each) for one in owners)])
+    hashes, *holders = map(np.concatenate, zip(*found, strict=True))
+    passages, numbers, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+    repeated = np.flatnonzero(counts[numbers] >= _SEVERAL)
+
+    def distinct_among(owners: Ints) -> Ints:
+        own = numbers[repeated]
+        return np.bincount(own[first_of_each(own, owners[repeated])], minlength=len(passages))
+
+    in_texts, in_questions, in_records = map(distinct_among, holders)
+    is_instruction = np.minimum(in_texts, in_questions) >= _SEVERAL
+    return np.asarray(passages[is_instruction | (in_records >= np.clip(len(distinct) / 10, *_MANY))])
 
 
-def _anchor_sizes(lengths: Ints) -> Ints:
-    return np.asarray(_ANCHORS[np.searchsorted(_ANCHORS, lengths, side="right") - 1])
+def _passages(some: _Fields, size: int, enough: int, common: tuple[Ints, Ints]) -> Iterator[Passages]:
+    """The passages of some fields, given the first entry of each of their common windows and the one after its last."""
+    words, counts, sizes = some.words, some.words.counts, some.words.sizes
+    entries_a_word = np.maximum(counts / np.maximum(sizes, 0.5), 1)  # 2 in Chinese
+    opened, closed = (np.bincount(edges, minlength=len(words.starts)) for edges in common)
+    is_own = np.cumsum(opened - closed) == 0
+    is_own[words.ends] = False
+
+    # Each run of words that are the record's own is a quote, unless it is too short.
+    run_firsts, run_stops = np.flatnonzero(np.diff(is_own, prepend=False)).reshape(-1, 2).T
+    fields, run_words = np.searchsorted(words.ends, run_firsts), run_stops - run_firsts
+    is_long = (run_words >= size) | (run_words / entries_a_word[fields] >= _LEAST_WORDS)
+    has_own_words = np.bincount(fields, minlength=len(counts)) > 0
+    fields, run_firsts, run_words = fields[is_long], run_firsts[is_long], run_words[is_long]
+    # Unrelated texts share stock phrases. So an example must hold a third of a question, or half of a Chinese one.
+    shares = np.where(some.is_question, np.interp(entries_a_word, [1, 2], [1 / 3, 1 / 2]), 2 / 3)
+    needed = np.clip((run_words * shares[fields]).astype(np.int64), size, enough) - size + 1
+    yield _quotes(some, run_firsts, run_words, size, needed)
+
+    # All of a field that those don't cover: it is short, or it is filled into a common form.
+    is_wanted = np.bincount(fields, run_words, len(counts)) < counts
+    is_anywhere = is_wanted & has_own_words & (sizes >= np.where(some.is_question, _LEAST_QUESTION, _LEAST_WORDS))
+    yield _quotes(some, words.firsts[is_anywhere], counts[is_anywhere], counts[is_anywhere], 1)
+
+    is_message = some.is_question & is_wanted & ~is_anywhere & (sizes >= _LEAST_MESSAGE)
+    starts, stops = (edges[is_message] for edges in words.text_spans)
+    hashes = words.hashes(starts, stops)
+    yield Passages(
+        hashes, np.zeros_like(hashes), hashes, np.ones(len(hashes), np.int32), *_origins(some, starts, stops)
+    )
 
 
-def _between(keys: Ints, lows: Ints, highs: Ints) -> tuple[Ints, Ints]:
-    """The entries of sorted `keys` in each of these closed ranges, end to end, and how many each range has."""
-    firsts = np.searchsorted(keys, lows)
-    counts = np.searchsorted(keys, highs, side="right") - firsts
-    return span_indexes(firsts, counts), counts
+def _quotes(some: _Fields, firsts: Ints, counts: Ints, size: Ints | int, needed: Ints | int) -> Passages:
+    """The passages of `size` words in some runs of words. A shorter run is one passage."""
+    words = some.words
+    window_firsts, window_stops, each = windows(firsts, counts, size)
+    starts = words.starts[window_firsts]
+    lengths = np.minimum(words.stops[window_stops - 1] - starts, int(LENGTH_MASK))
+    keys = words.hashes(starts, starts + anchor_sizes(lengths)) & ~LENGTH_MASK | lengths.astype(np.uint64)
+    hashes, owners = words.hashes(starts, starts + lengths), np.repeat(np.arange(len(each)), each)
+    # A text that repeats itself has fewer different passages.
+    needed = np.minimum(needed, np.bincount(owners[first_of_each(owners, hashes)], minlength=len(each)))
+    quotes = _hashes(words, firsts, firsts + counts) + needed.astype(np.uint64)
+    return Passages(
+        hashes, keys, quotes[owners], needed[owners].astype(np.int32), *_origins(some, starts, starts + lengths)
+    )
 
 
-def _rows(examples: Ints, records: Ints, hashes: Ints) -> Ints:
-    return np.stack([examples, records, hashes.view(np.int64)], axis=1)
+def anchor_sizes(lengths: Ints) -> Ints:
+    return np.asarray(ANCHORS[np.searchsorted(ANCHORS, lengths, side="right") - 1])
+
+
+def _origins(some: _Fields, starts: Ints, stops: Ints) -> list[Ints]:
+    """The last four columns of `Passages` for these stretches of letters."""
+    text_starts, text_stops = some.words.text_spans
+    owners = np.searchsorted(text_stops, starts)
+    places = (edges - text_starts[owners] for edges in (starts, stops))
+    return [column.astype(np.int32) for column in (some.records[owners], some.texts[owners], *places)]
+
+
+def _hashes(words: Words, firsts: Ints, stops: Ints) -> Ints:
+    """Of the entries from `firsts` up to `stops`."""
+    return words.hashes(words.starts[firsts], words.stops[stops - 1])
+
+
+def _in_batches(records: Sequence[Sequence[RecordField]]) -> Iterator[_Fields]:
+    characters = np.array([sum(len(one.text) + 1 for one in record) for record in records])
+    for low, high in stretches(characters, _BATCH_CHARACTERS):
+        listed = [(number, text, one) for number in range(low, high) for text, one in enumerate(records[number])]
+        if listed:
+            numbers, texts, own = zip(*listed, strict=True)
+            is_question = np.array([one.is_question for one in own])
+            yield _Fields(Words.of_texts(one.text for one in own), np.array(numbers), np.array(texts), is_question)

@@ -28,6 +28,8 @@ class Batch:
     """Some examples' tokens, end to end."""
 
     tokens: TokenArrays
+    roles: Ints
+    """The stored `Role` of each token."""
     lengths: Ints
     first: int
     """The index of the batch's first example among the examples of its task."""
@@ -76,17 +78,17 @@ class _Task:
     def _results(self, sides: Sequence[Spans]) -> Ints:
         for side in sides:
             self.tokens.read_ahead(side.starts, side.sizes)
-        held = [
-            (self.tokens.gather(side.starts, side.sizes), side.lengths, np.append(0, ends_of(side.lengths)))
-            for side in sides
-        ]
-        results = [
-            self.work(
-                *(Batch(tokens[ends[low] : ends[high]], lengths[low:high], low) for tokens, lengths, ends in held)
-            )
-            for low, high in stretches(np.sum([side.lengths for side in sides], axis=0), _BATCH_TOKENS)
-        ]
+        sizes = np.sum([side.lengths for side in sides], axis=0)
+        batches = (self._batches(side, stretches(sizes, _BATCH_TOKENS)) for side in sides)
+        results = list(map(self.work, *batches))
         return np.concatenate(results)
+
+    def _batches(self, side: Spans, parts: Sequence[tuple[int, int]]) -> Iterator[Batch]:
+        tokens, roles = self.tokens.gather(side.starts, side.sizes), np.repeat(side.segment_roles, side.segment_lengths)
+        ends = np.append(0, ends_of(side.lengths))
+        for low, high in parts:
+            own = slice(ends[low], ends[high])
+            yield Batch(tokens[own], roles[own], side.lengths[low:high], low)
 
 
 @dataclass(frozen=True)

@@ -25,18 +25,22 @@ _BYTE_OF = dict(enumerate(sorted(set(range(256)) - set(_VISIBLE)), 256))
 @dataclass(frozen=True)
 class Spelling:
     table: pa.Array
-    """The UTF-8 bytes of each id, and last those of `END`. A character may span tokens."""
+    """The UTF-8 bytes of each id, then a space and last `END`. A character may span tokens."""
 
     @classmethod
     def of(cls, attachments: Mapping[str, bytes], *, markup: bool) -> "Spelling":
         """For the tokenizer among a dataset's attachments. Without `markup`, a special token is a space."""
-        stored = {name.removeprefix(TOKENIZER_FOLDER): data for name, data in attachments.items()}
-        engine = Tokenizer.from_files(stored).engine
+        engine = stored_tokenizer(attachments).engine
         spell = _speller(engine)
         spelt = [b"" if index in engine.added else spell(token) for index, token in enumerate(engine.vocabulary)]
         for index, token in engine.added.items():
             spelt[index] = token.content.encode() if markup or not token.special else b" "
-        return cls(arrow.strings([*(token.replace(END.encode(), b" ") for token in spelt), END.encode()]))
+        return cls(arrow.strings([*(token.replace(END.encode(), b" ") for token in spelt), b" ", END.encode()]))
+
+    @property
+    def space(self) -> int:
+        """An id for a space. The vocabulary's own ids are all below it."""
+        return len(self.table) - 2
 
     def spell(self, ids: Ints, lengths: Ints) -> tuple[bytes, Ints]:
         """The bytes of examples that lie end to end, with `END` after each, and where each token or `END` starts."""
@@ -44,6 +48,10 @@ class Spelling:
         _, offsets, data = spelt.buffers()
         starts = np.frombuffer(offsets, np.int64, len(spelt) + 1)
         return data[: starts[-1]].to_pybytes(), starts[:-1]
+
+
+def stored_tokenizer(attachments: Mapping[str, bytes]) -> Tokenizer:
+    return Tokenizer.from_files({name.removeprefix(TOKENIZER_FOLDER): data for name, data in attachments.items()})
 
 
 def _speller(engine: Engine) -> Callable[[str], bytes]:

@@ -1,25 +1,36 @@
 """Texts as words, and a hash of any stretch of them that case, accents, spacing and punctuation don't change.
 
 A word is a run of letters and digits. Chinese and Japanese have no spaces, so there each character is a word.
+The symbols of code and mathematics are no words, but they change the hash of a stretch that holds them.
 """
 
 import functools
+import json
 import re
 import sys
 import unicodedata
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.base.arrays import Ints, span_indexes
-from varprep.curate.scan import Batch
-from varprep.curate.spelling import END, Spelling
+from varprep.base.arrays import Bools, Ints, run_sums, span_indexes
+from varprep.curate.spelling import END
 
 _ACCENTS = re.compile("[\u0300-\u036f\ufe00-\ufe0f]")
 _WORD_BY_ITSELF = re.compile("[\u3005-\u3007\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]")
+_BACKSLASHES = re.compile(r"\\\\+")
+_ESCAPED_CHARACTERS = re.compile(r"\\u[0-9a-fA-F]{4}(?:\\u[0-9a-fA-F]{4})*")
+_ESCAPED_SPACE = re.compile(r"\\[nrtNRT]")
 
-# What a character stands for: 0 if it parts words, or else a letter's code point, perhaps with a flag above it.
-_ALONE, _SEVERAL, _UNSEEN = 1 << 21, 1 << 22, 1 << 23
+_SYMBOLS = "^%&/"
+"""With Unicode's mathematical symbols, such as + < = |, these always count."""
+_MARKS = "-*.!([{)]}"
+"""These are symbols in a formula and punctuation in prose. `_are_symbols` tells which."""
+
+# What a character stands for: 0 if it only parts words, or else a code point, perhaps with one of these flags above it.
+_ALONE, _SYMBOL, _MARK, _SEVERAL, _UNSEEN = (1 << bit for bit in range(21, 26))
+_CODE_POINT = _ALONE - 1
 _END = _ALONE
 """`END` is kept as a word of one letter, so that no stretch of letters runs from one text into the next."""
 
@@ -32,8 +43,11 @@ class Words:
     """The words of several texts. After each text comes one more entry, for its end, which is no word of it."""
 
     letters: Ints
-    edges: Ints
-    """Where each entry starts in `letters`, and last where they end."""
+    """Those of the words, and the symbols between them."""
+    is_edge: Bools
+    """For each letter, whether it starts an entry or is a symbol."""
+    starts: Ints
+    """Where each entry starts in `letters`."""
     ends: Ints
     """The entry that ends each text."""
     _sums: Ints
@@ -43,33 +57,57 @@ class Words:
     @classmethod
     def of(cls, text: str) -> "Words":
         """Split texts into words. In `text`, each of them is followed by `END`."""
-        folded = _folded(text)
-        is_letter = folded != 0
-        places = np.flatnonzero(is_letter)
+        folded = _folded(_unescaped(text))
+        is_kept = folded != 0
+        places = np.flatnonzero(is_kept)
         letters = folded.take(places)
-        joins = is_letter & (folded < _ALONE)
+        joins = is_kept & (folded < _ALONE)
         begins = np.ones(len(folded), bool)
         np.logical_not(joins[1:] & joins[:-1], out=begins[1:])
-        starts = np.flatnonzero(begins.take(places))
+        is_edge = begins.take(places)
+        starts = np.flatnonzero(is_edge & (letters < _SYMBOL))
         powers, inverses = _usual_powers() if len(letters) <= _USUAL_LETTERS else _powers(len(letters))
         sums = np.zeros(len(letters) + 1, np.uint64)
         np.cumsum(letters * powers[: len(letters)], out=sums[1:])
-        return cls(
-            letters, np.append(starts, len(letters)), np.flatnonzero(letters.take(starts) == _END), sums, inverses
-        )
+        return cls(letters, is_edge, starts, np.flatnonzero(letters.take(starts) == _END), sums, inverses)
 
     @classmethod
-    def of_batch(cls, batch: Batch, spelling: Spelling) -> "Words":
-        return cls.of(spelling.spell(batch.tokens.ids, batch.lengths)[0].decode(errors="replace"))
+    def of_texts(cls, texts: Iterable[str]) -> "Words":
+        return cls.of("".join(unicodedata.normalize("NFC", text).replace(END, " ") + END for text in texts))
 
     @property
     def counts(self) -> Ints:
         """The words of each text."""
         return np.diff(self.ends, prepend=-1) - 1
 
-    def spaced(self) -> str:
-        """The letters, with a space after each entry."""
-        return np.insert(self.letters & np.uint32(_ALONE - 1), self.edges[1:], ord(" ")).tobytes().decode("utf-32-le")
+    @property
+    def firsts(self) -> Ints:
+        """The first entry of each text."""
+        return self.ends - self.counts
+
+    @functools.cached_property
+    def stops(self) -> Ints:
+        """Where each entry stops in `letters`."""
+        edges = np.append(np.flatnonzero(self.is_edge), len(self.letters))
+        return np.asarray(edges[1:][self.letters[edges[:-1]] < _SYMBOL])
+
+    @property
+    def text_spans(self) -> tuple[Ints, Ints]:
+        """Where each text starts and stops in `letters`."""
+        stops = self.starts[self.ends]
+        return np.append(0, stops[:-1] + 1), stops
+
+    @property
+    def sizes(self) -> Ints:
+        """About how much each text says: its words and symbols, of which a Chinese character is half of one."""
+        starts, stops = self.text_spans
+        halves = np.where(self.letters & _ALONE, 1, 2 * self.is_edge)
+        return np.asarray((run_sums(halves, stops + 1 - starts) - 1) / 2)
+
+    def spaced(self, start: int = 0, stop: int | None = None) -> str:
+        """A stretch of letters as text, with a space between any two words or symbols."""
+        letters, edges = self.letters[start:stop] & np.uint32(_CODE_POINT), np.flatnonzero(self.is_edge[start:stop])
+        return np.insert(letters, edges[1:], ord(" ")).tobytes().decode("utf-32-le")
 
     def hashes(self, starts: Ints, stops: Ints) -> Ints:
         """A hash of each stretch of letters. Its high bits are the good ones."""
@@ -78,15 +116,30 @@ class Words:
         hashes *= self._inverses.take(starts)
         return hashes
 
-    def sequences(self, size: int) -> tuple[Ints, Ints, Ints]:
-        """Every run of `size` words, or all the words of a shorter text.
 
-        Gives the letters at which each run starts and stops, and how many runs each text has.
-        """
-        counts = self.counts
-        runs = np.maximum(counts - size + 1, counts > 0)
-        firsts = span_indexes(self.ends - counts, runs)
-        return self.edges.take(firsts), self.edges.take(firsts + np.repeat(np.minimum(counts, size), runs)), runs
+def windows(firsts: Ints, counts: Ints, size: Ints | int) -> tuple[Ints, Ints, Ints]:
+    """Every `size` words in a row within some runs of words, or all of a shorter run.
+
+    Gives each window's first entry and the entry after its last, and how many windows each run has.
+    """
+    each = np.maximum(counts - size + 1, counts > 0)
+    starts = span_indexes(firsts, each)
+    return starts, starts + np.repeat(np.minimum(counts, size), each), each
+
+
+def _unescaped(text: str) -> str:
+    r"""The text with JSON's escapes read, however often it was written into JSON.
+
+    All texts are read so, and `\n` in source code is thus the same in a tool call as in an answer.
+    """
+    if "\\" not in text:
+        return text
+    text = _ESCAPED_CHARACTERS.sub(_characters, _BACKSLASHES.sub(r"\\", text))
+    return _ESCAPED_SPACE.sub(" ", text).replace('\\"', '"')
+
+
+def _characters(escaped: re.Match[str]) -> str:
+    return str(json.loads(f'"{escaped[0]}"')).replace(END, " ")
 
 
 def _folded(text: str) -> Ints:
@@ -94,6 +147,8 @@ def _folded(text: str) -> Ints:
     codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
     folded: Ints = table.take(codes)
     if folded.max(initial=0) < _SEVERAL:
+        marks = np.flatnonzero(folded >= _MARK)
+        folded[marks] = np.where(_are_symbols(marks, folded, codes), folded[marks] ^ np.uint32(_MARK | _SYMBOL), 0)
         return folded
     for code in np.unique(codes[folded >= _SEVERAL]).tolist():
         table[code] = _entry(plain := _plain(chr(code)))
@@ -102,19 +157,85 @@ def _folded(text: str) -> Ints:
     return _folded(text)
 
 
+def _are_symbols(marks: Ints, folded: Ints, codes: Ints) -> Bools:
+    """Which of the marks stand in a formula, as in `a-b`, `-3`, `1.5`, `n!`, `f(x)` and `width * height`.
+
+    Those of `well-known`, `(see below)`, `*stress*` and a sentence's end don't.
+    """
+
+    def at(places: Ints) -> Ints:
+        return np.asarray(folded.take(places, mode="wrap"))  # so that `END` also comes before the first text
+
+    def is_letter(values: Ints) -> Bools:
+        return np.asarray((values > 0) & (values < _ALONE))
+
+    def is_digit(values: Ints) -> Bools:
+        return np.asarray((values >= ord("0")) & (values <= ord("9")))
+
+    def beside(places: Ints, side: int) -> Ints:
+        """The neighbours on one side, past one space."""
+        return np.asarray(places + side * (1 + (at(places + side) == 0)))
+
+    def has_operand(places: Ints, side: int) -> Bools:
+        """A number, or a letter on its own."""
+        values = at(places := beside(places, side))
+        return is_digit(values) | is_letter(values) & ~is_letter(at(places + side))
+
+    def is_before(places: Ints, characters: str) -> Bools:
+        return _is_one_of(at(beside(places, 1)), characters)
+
+    def is_product(places: Ints) -> Bools:
+        left, right = (places + side * (1 + _is_one_of(at(places + side), "*")) for side in (-1, 1))
+        is_tight = (is_letter(at(left)) | _is_one_of(at(left), ")]}")) & (is_letter(at(right)) | is_before(places, "("))
+        is_spaced = (codes.take(left, mode="wrap") == ord(" ")) & (codes.take(right, mode="wrap") == ord(" "))
+        return np.asarray(is_tight | is_spaced | is_before(places, "="))
+
+    rules: dict[str, Callable[[Ints], Bools]] = {
+        ".": lambda places: is_digit(at(beside(places, -1))) & is_digit(at(beside(places, 1))),
+        "-": lambda places: has_operand(places, 1) | is_before(places, "(=>"),
+        "*": is_product,
+        "!": lambda places: has_operand(places, -1) | is_before(places, "="),
+        "([{": lambda places: has_operand(places, 1),
+        ")]}": lambda places: has_operand(places, -1),
+    }
+    kinds, result = folded.take(marks), np.zeros(len(marks), bool)
+    for characters, rule in rules.items():
+        chosen = np.flatnonzero(_is_one_of(kinds, characters))
+        result[chosen] = rule(marks.take(chosen))
+    return result
+
+
+def _is_one_of(values: Ints, characters: str) -> Bools:
+    return np.asarray(np.logical_or.reduce([values == _entry(character) for character in characters]))
+
+
 def _plain(character: str) -> str:
+    if character == "\N{MINUS SIGN}":
+        return "-"
     if not unicodedata.category(character).startswith(("L", "N", "M")):
-        return " "
+        narrow = unicodedata.normalize("NFKC", character)
+        is_kept = len(narrow) == 1 and (narrow in _MARKS or _is_symbol(narrow))
+        return narrow if is_kept else " "
     decomposed = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", character).casefold())
     bare = _ACCENTS.sub("", decomposed)
     composed = unicodedata.normalize("NFC", bare) or " "
     return character if character in composed else composed
 
 
+def _is_symbol(character: str) -> bool:
+    return character in _SYMBOLS or unicodedata.category(character) == "Sm"
+
+
 def _entry(plain: str) -> int:
     if len(plain) > 1:
         return _SEVERAL
-    return 0 if plain == " " else ord(plain) | _ALONE * bool(_WORD_BY_ITSELF.match(plain))
+    if plain == " ":
+        return 0
+    if plain in _MARKS:
+        return ord(plain) | _MARK
+    if _is_symbol(plain):
+        return ord(plain) | _SYMBOL
+    return ord(plain) | _ALONE if _WORD_BY_ITSELF.match(plain) else ord(plain)
 
 
 @functools.cache

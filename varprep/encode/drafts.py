@@ -1,4 +1,4 @@
-"""A draft is a record as the text to tokenize, with the places of its answers."""
+"""A draft is a record as the text to tokenize, with the places of its answers and its other parts."""
 
 import functools
 from collections.abc import Sequence
@@ -9,25 +9,33 @@ from varprep.encode.chat import Template
 from varprep.encode.chat.each import Example, kinds_of, render_each, switched
 from varprep.encode.chat.fitting import Marks, check_roles, check_variables, fitted, has_reasoning
 from varprep.encode.chat.losses import CONTENT, REASONING, refusal
+from varprep.encode.chat.roles import find_roles
 from varprep.encode.chat.shield import Shield
 from varprep.encode.encoded import Tally
 from varprep.encode.records import counted_warnings
 from varprep.encode.records.chats import UNKNOWN, Chat, Message
 from varprep.encode.records.field_values import Record, check_unicode
+from varprep.encode.records.format_strings import FormatString
 from varprep.encode.records.prompts_and_answers import ChatReader, read_plain
 from varprep.encode.records.refusals import Refusal, Remedy, cut_off
 from varprep.encode.records.unpaired_labels import read_label
 from varprep.encode.records.unused_columns import ColumnRule
 from varprep.encode.records.unused_keys import Ignored, ignored_names
 from varprep.errors import RecordError
+from varprep.model.segments import Role
 from varprep.options.encoding import EncodeOptions
+
+_PLAIN_ROLES = bytes([Role.USER, Role.ANSWER])
 
 
 class Draft(NamedTuple):
     text: str
     cuts: list[int]
-    """The start and the end of each turn that could be trained, in characters. There is at least one."""
+    """The start and the end of each message, header and answer, in characters."""
+    roles: bytes | bytearray
+    """The `Role` of each of those. At least one is an answer."""
     trained: list[bool]
+    """For each answer."""
     is_shielded: bool = False
     weights: Sequence[float] = ()
     """The loss weight of each entry of `trained`. If it is empty, all are 1."""
@@ -54,6 +62,7 @@ def draft_records(
     reader = ChatReader(rule, options.as_chat, options.system, ignored)
     train_on = (options.train_on or "each") if schema.kind == "supervised" else None
     drafter = template and _ChatDrafter(template, shield, train_on, ignored)
+    literals = schema.first.literals if isinstance(schema.first, FormatString) else []
     for index, record in enumerate(records):
         if index in tally.bad:
             continue
@@ -81,7 +90,7 @@ def draft_records(
             tally.empty.append(index)
         if noticed:
             tally.counts.update(noticed)
-        drafts.sides.extend(sides)
+        drafts.sides.extend([_with_fixed_text(side, literals) for side in sides] if literals else sides)
         drafts.owners.extend([index] * len(sides))
     return drafts
 
@@ -93,7 +102,20 @@ def _join(prompt: str, answer: str, is_good: bool, noticed: set[str]) -> Draft:
         raise _blank_preferred()
     if answer and not prompt[-1].isspace() and not answer[0].isspace():
         noticed.add(counted_warnings.NO_SPACE)
-    return Draft(prompt + answer, [len(prompt), len(prompt) + len(answer)], [True])
+    return Draft(prompt + answer, [0, len(prompt), len(prompt), len(prompt) + len(answer)], _PLAIN_ROLES, [True])
+
+
+def _with_fixed_text(draft: Draft, literals: list[str]) -> Draft:
+    """With the fixed text of `--prompt-format` marked as a standing instruction."""
+    cuts, roles = list[int](), bytearray()
+    for low, high, role in zip(draft.cuts[0::2], draft.cuts[1::2], draft.roles, strict=True):
+        for literal in literals if role == Role.USER else ():
+            if (at := draft.text.find(literal, low, high)) >= 0:
+                cuts += (low, at, at, low := at + len(literal))
+                roles += bytes([Role.USER, Role.SYSTEM])
+        cuts += (low, high)
+        roles.append(role)
+    return draft._replace(cuts=cuts, roles=roles)
 
 
 def _blank_prompt(what: str) -> RecordError:
@@ -222,19 +244,19 @@ class _ChatDrafter:
         if examples[-1].end < len(chat.messages):
             noticed.add(counted_warnings.AFTER_LAST_ANSWER)
         drafts = []
-        for text, spans, own, _ in examples:
-            cuts = [cut for _, start, end in spans for cut in (start, end)]
+        for text, spans, own, end in examples:
+            cuts, roles = find_roles(text, spans, hidden or chat, end, self.template.header(chat.tools))
             chosen = own if len(own) < 16 else set(own)
             trained = [turn in chosen for turn, _, _ in spans]
             if self.train_on == "all" and not spans:
-                cuts, trained = [0, len(text)], [True]
+                cuts, roles, trained = [0, len(text)], bytearray([Role.ANSWER]), [True]
             if not any(trained):
                 continue
             if self.shield and hidden:
                 noticed.add(counted_warnings.SHIELDED)
                 text, cuts = self.shield.reveal(text, cuts)
             turn_weights = [weights.get(turn, 1) for turn, _, _ in spans] if weights else ()
-            drafts.append(Draft(text, cuts, trained, hidden is not None, turn_weights))
+            drafts.append(Draft(text, cuts, roles, trained, hidden is not None, turn_weights))
         if not drafts:
             raise _no_answer("The chat template marks none of its answers as generated")
         return drafts

@@ -1,13 +1,15 @@
 """Drafts as ids, with their turns marked in tokens. Each text is tokenized whole, as the model will see it."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from varprep.base.arrays import Bools, Ints, span_indexes, starts_of, take_spans
+from varprep.base.arrays import Bools, Ints, run_sums, span_indexes, starts_of, take_spans
 from varprep.encode.chat.shield import Shield
 from varprep.encode.drafts import Draft, Drafts
 from varprep.encode.encoded import Tally
@@ -17,6 +19,20 @@ from varprep.encode.tokenizer.engine import Tokens
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.encode.tokenizer.offsets import Ruler, ruler_for
 from varprep.errors import RecordError
+from varprep.model.segments import Role
+
+
+class Parts(NamedTuple):
+    """The messages, headers and answers of some texts, in order."""
+
+    counts: Ints
+    spans: Ints
+    """A row for each part: where it starts and ends among the tokens of its text."""
+    roles: Ints
+
+    @property
+    def is_answer(self) -> Bools:
+        return np.asarray(self.roles == int(Role.ANSWER))
 
 
 @dataclass(frozen=True)
@@ -25,12 +41,27 @@ class Marked:
     lengths: Ints
     owners: Ints
     """For each text, the index of the record that it came from."""
-    turn_counts: Ints
-    starts: Ints
-    """Where each turn starts within its text."""
-    ends: Ints
+    parts: Parts
     trained: Bools
+    """Like `weights`, `starts` and `ends`, it has an entry for each turn: each part that is an answer."""
     weights: Ints
+
+    @functools.cached_property
+    def turn_counts(self) -> Ints:
+        return run_sums(self.parts.is_answer, self.parts.counts)
+
+    @functools.cached_property
+    def starts(self) -> Ints:
+        return np.asarray(self.parts.spans[:, 0][self.parts.is_answer])
+
+    @functools.cached_property
+    def ends(self) -> Ints:
+        return np.asarray(self.parts.spans[:, 1][self.parts.is_answer])
+
+    def with_answers(self, starts: Ints, ends: Ints) -> "Marked":
+        spans = self.parts.spans.copy()
+        spans[self.parts.is_answer] = np.stack([starts, ends], axis=1)
+        return dataclasses.replace(self, parts=self.parts._replace(spans=spans))
 
     @property
     def tokens(self) -> Tokens:
@@ -44,19 +75,22 @@ class Marked:
         ]
 
     def take(self, texts: Ints) -> "Marked":
-        lengths, counts = self.lengths[texts], self.turn_counts[texts]
-        turns = span_indexes(starts_of(self.turn_counts)[texts], counts)
-        ids = take_spans(self.ids, starts_of(self.lengths)[texts], lengths)
+        turns, parts = (span_indexes(starts_of(n)[texts], n[texts]) for n in (self.turn_counts, self.parts.counts))
         return Marked(
-            ids,
-            lengths,
+            take_spans(self.ids, starts_of(self.lengths)[texts], self.lengths[texts]),
+            self.lengths[texts],
             self.owners[texts],
-            counts,
-            self.starts[turns],
-            self.ends[turns],
+            Parts(self.parts.counts[texts], self.parts.spans[parts], self.parts.roles[parts]),
             self.trained[turns],
             self.weights[turns],
         )
+
+    def followed_by(self, other: "Marked") -> "Marked":
+        def both(name: str) -> Ints:
+            return np.concatenate([getattr(self, name), getattr(other, name)])
+
+        parts = Parts(*map(np.concatenate, zip(self.parts, other.parts, strict=True)))
+        return Marked(both("ids"), both("lengths"), both("owners"), parts, both("trained"), both("weights"))
 
 
 def mark_plain(drafts: Drafts, tokenizer: Tokenizer, encode: Encode, literal: bool, tally: Tally) -> Marked:
@@ -66,8 +100,12 @@ def mark_plain(drafts: Drafts, tokenizer: Tokenizer, encode: Encode, literal: bo
     tally.counts[counted_warnings.PARSED] += len(set(bare.owners[with_specials(bare.tokens, tokenizer)].tolist()))
     starts, lengths = bodies(bare.tokens, tokenizer)
     ids, whole = wrap(bare.ids, starts, lengths, tokenizer)
-    answers = np.clip(bare.starts - (starts - starts_of(bare.lengths)), 0, lengths) + len(tokenizer.opening)
-    return Marked(ids, whole, bare.owners, bare.turn_counts, answers, whole, bare.trained, bare.weights)
+    skipped, limits = (
+        np.repeat(each, bare.parts.counts)[:, None] for each in (starts - starts_of(bare.lengths), lengths)
+    )
+    spans = np.clip(bare.parts.spans - skipped, 0, limits) + len(tokenizer.opening)
+    marked = dataclasses.replace(bare, ids=ids, lengths=whole, parts=bare.parts._replace(spans=spans))
+    return marked.with_answers(marked.starts, whole)
 
 
 def mark_chats(drafts: Drafts, tokenizer: Tokenizer, encode: Encode, shield: Shield | None, tally: Tally) -> Marked:
@@ -79,8 +117,7 @@ def mark_chats(drafts: Drafts, tokenizer: Tokenizer, encode: Encode, shield: Shi
     marked = _mark(sides[:split], owners[:split], ruler, encode, tally)
     if shield and split < len(sides):
         shielded = _mark_shielded(sides[split:], owners[split:], tokenizer, shield, tally)
-        both = zip(vars(marked).values(), vars(shielded).values(), strict=True)
-        marked = Marked(*map(np.concatenate, both)).take(np.argsort(order))
+        marked = marked.followed_by(shielded).take(np.argsort(order))
     return _without_bad(marked, tally)
 
 
@@ -91,12 +128,14 @@ def _mark(sides: Sequence[Draft], owners: Sequence[int], ruler: Ruler, encode: E
     for place in np.flatnonzero(tokens.lengths == 0).tolist():
         texts[place], cuts[place] = "", [0] * len(cuts[place])
     places = ruler.locate(texts, cuts, tokens, encode)
-    counts = np.array([len(side.trained) for side in sides], np.int64)
+    roles = [side.roles for side in sides]
+    counts = np.fromiter(map(len, roles), np.int64, len(roles))
+    parts = Parts(counts, places.reshape(-1, 2), np.frombuffer(b"".join(roles), np.int8))
     trained = np.fromiter(itertools.chain.from_iterable(side.trained for side in sides), bool)
     weights = np.ones(len(trained), np.float32)
     if any(side.weights for side in sides):
         weights[:] = [weight for side in sides for weight in side.weights or [1] * len(side.trained)]
-    return Marked(*tokens, np.array(owners, np.int64), counts, places[0::2], places[1::2], trained, weights)
+    return Marked(*tokens, np.array(owners, np.int64), parts, trained, weights)
 
 
 def _mark_shielded(
@@ -108,7 +147,7 @@ def _mark_shielded(
     for owner in marked.owners[with_specials(marked.tokens, tokenizer)].tolist():
         message = "a message holds a special token that this tokenizer can't keep as text. Remove it from the message."
         tally.bad[owner] = RecordError("special token", message)
-    return Marked(**vars(marked) | {"ids": shield.restore(marked.ids)})
+    return dataclasses.replace(marked, ids=shield.restore(marked.ids))
 
 
 def _without_bad(marked: Marked, tally: Tally) -> Marked:

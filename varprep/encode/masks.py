@@ -1,6 +1,5 @@
 """Marked texts as examples with labels: supervised ones, pairs and unpaired preferences."""
 
-import dataclasses
 from collections.abc import Mapping
 
 import numpy as np
@@ -9,7 +8,7 @@ from varprep.base.arrays import IGNORE, Ints, ends_of, span_indexes, starts_of, 
 from varprep.encode.encoded import Encoded
 from varprep.encode.marked import Marked
 from varprep.model.channels import WEIGHTS
-from varprep.model.segments import Segments
+from varprep.model.segments import Role, Segments
 
 
 def supervised(marked: Marked, *, train_all: bool) -> Encoded:
@@ -59,7 +58,7 @@ def pairs(marked: Marked, *, is_chat: bool) -> Encoded:
     starts, answers = starts_of(marked.lengths), marked.starts[marked.trained_turns()[0]]
     prompt = _common_prefix_lengths(marked.ids, starts[0::2], starts[1::2], np.minimum(answers[0::2], answers[1::2]))
     if not is_chat:
-        marked = dataclasses.replace(marked, starts=np.repeat(prompt, 2))
+        marked = marked.with_answers(np.repeat(prompt, 2), marked.ends)
     skipped = np.zeros_like(starts)
     skipped[1::2] = prompt
     stored = starts + skipped, marked.lengths - skipped
@@ -69,7 +68,12 @@ def pairs(marked: Marked, *, is_chat: bool) -> Encoded:
 
 
 def _segments(marked: Marked) -> Segments:
-    return Segments.around_answers(marked.lengths, marked.turn_counts, marked.starts, marked.ends)
+    """A token that straddles two parts belongs to the later one, or to an answer."""
+    parts = marked.parts
+    shift = np.repeat(starts_of(marked.lengths), parts.counts)[:, None]
+    lowered = np.minimum.accumulate((parts.spans + shift).ravel()[::-1])[::-1].reshape(-1, 2) - shift
+    starts, ends = np.where(parts.is_answer[:, None], parts.spans, lowered).T
+    return Segments.around_answers(marked.lengths, parts.counts, starts, ends, parts.roles, Role.TEMPLATE)
 
 
 def _answer_labels(marked: Marked) -> Ints:

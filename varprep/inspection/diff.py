@@ -10,8 +10,7 @@ import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Ints, ramps, run_sums, starts_of
-from varprep.base.hashes import of_columns
-from varprep.curate.exact import hash_spans
+from varprep.base.hashes import of_columns, of_spans
 from varprep.curate.examples import Examples, identities
 from varprep.curate.scan import Batch, Scanner
 from varprep.curate.sorting import is_among, is_new, sorted_unique
@@ -108,7 +107,8 @@ class _Digest:
             values[starts_of(batch.lengths)] = False  # a first token is never trained, and rows don't say if it was
         if self.channel == WEIGHTS:
             return self._of_weights(values, batch)
-        return hash_spans(values.reshape(-1), batch.lengths * (self.channel.size or 1))
+        lengths = batch.lengths * (self.channel.size or 1)
+        return of_spans(np.ascontiguousarray(values).reshape(-1), starts_of(lengths), lengths)
 
     def _of_weights(self, weights: Ints, batch: Batch) -> Ints:
         """A digest of where the weight of trained tokens changes, from 1 at first. Rows keep no other weights."""

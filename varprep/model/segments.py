@@ -1,9 +1,9 @@
 """An example is a list of segments: spans of its tokens, each with a role and a parent.
 
     a text    TEXT
-    a chat    PROMPT ─ ANSWER ─ STOP ─ PROMPT ─ ANSWER ─ STOP
-    a pair    PROMPT ┬ ANSWER ─ STOP        the chosen answer
-                     └ ANSWER ─ STOP        the rejected one
+    a chat    TEMPLATE ─ SYSTEM ─ TEMPLATE ─ USER ─ TEMPLATE ─ HEADER ─ ANSWER ─ STOP ─ TEMPLATE ─ USER ─ ...
+    a pair    USER ┬ ANSWER ─ STOP        the chosen answer
+                   └ ANSWER ─ STOP        the rejected one
 
 The segments of an example lie end to end, depth first. The model sees one sequence for each leaf of the tree: see
 `sequences`. A cut leaves fewer and shorter segments, and a gap before those that no longer follow their neighbour.
@@ -27,10 +27,19 @@ class Role(enum.IntEnum):
     TEXT = 0
     """Nothing more is known: plain text, anything in rows, and whole exchanges in formats 1 and 2."""
     PROMPT = 1
-    """Not part of an answer."""
+    """Not part of an answer, and not known to be any of those below."""
     ANSWER = 2
     STOP = 3
     """The last token of an answer."""
+    TEMPLATE = 4
+    """What the chat template writes around the messages. That includes the definitions of tools."""
+    HEADER = 5
+    """What the template opens an answer with, such as its generation prompt. Some templates have none."""
+    SYSTEM = 6
+    """Standing instructions: a system prompt, the template's variables, or the fixed text of `--prompt-format`."""
+    USER = 7
+    RESULT = 8
+    """What a tool returned."""
 
 
 IN_ANSWERS = (Role.TEXT, Role.ANSWER, Role.STOP)
@@ -78,15 +87,26 @@ class Segments:
 
     @classmethod
     def around_answers(
-        cls, lengths: Ints, counts: Ints, starts: Ints, ends: Ints, role: Role = Role.ANSWER
+        cls,
+        lengths: Ints,
+        counts: Ints,
+        starts: Ints,
+        ends: Ints,
+        role: Role | Ints = Role.ANSWER,
+        rest: Role = Role.PROMPT,
     ) -> "Segments":
-        """For examples that have `counts` answers each, from `starts` to `ends`. All else is their prompt."""
+        """For examples that have `counts` answers each, from `starts` to `ends`. All else has the role `rest`.
+
+        With a `role` for each, some of those spans may be other parts than answers.
+        """
         firsts = starts_of(lengths)
         shift = np.repeat(firsts, counts)
-        edges = np.stack([starts + shift, np.maximum(ends - 1, starts) + shift, ends + shift], axis=1).ravel()
-        roles = np.tile(np.array([Role.PROMPT, role, Role.STOP], np.int8), len(starts))
+        stops = np.maximum(ends - np.isin(role, IN_ANSWERS), starts)
+        edges = np.stack([starts + shift, stops + shift, ends + shift], axis=1).ravel()
+        roles = np.tile(np.array([rest, 0, Role.STOP], np.int8), len(starts))
+        roles[1::3] = role
         places = 3 * ends_of(counts)
-        edges, roles = np.insert(edges, places, firsts + lengths), np.insert(roles, places, Role.PROMPT)
+        edges, roles = np.insert(edges, places, firsts + lengths), np.insert(roles, places, rest)
         sizes = np.diff(np.maximum.accumulate(edges), prepend=0)  # two answers may share a token
         is_filled = sizes > 0
         return cls.of(run_sums(is_filled, 3 * counts + 1), sizes[is_filled], role=roles[is_filled])

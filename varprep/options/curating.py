@@ -1,11 +1,14 @@
 """The options of the stages that remove examples."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from varprep.errors import UsageError
 from varprep.options.declare import PathLike, choice, option, path, real, several, text, whole
+from varprep.options.encoding import MAP
 from varprep.options.job import STANDARD_STREAM
+from varprep.options.reading import FileOptions, ReadOptions
 from varprep.options.stages import StageOptions
 
 
@@ -57,28 +60,43 @@ class DedupOptions(CuratingOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DecontaminateOptions(CuratingOptions):
-    """Remove the examples that overlap a test set.
-
-    Case, accents, spacing and punctuation don't count. A test record that is shorter than a passage must match whole.
-    """
-
-    NAME = "decontaminate"
-    EXAMPLE = "varprep decontaminate examples --against test.jsonl --against-column question -o clean"
-    LIST_FLAG = "--against"
-
+class _TestSetOptions(CuratingOptions):
     against: PathLike | Sequence[PathLike] = option(
-        several(path("FILE...")), "The test records: files, folders, globs or URLs.", required=True
+        several(path("FILE...")), "The test records: any inputs that `tokenize` takes.", required=True
     )
     against_column: str | Sequence[str] = option(
         several(text("COLUMN")), "Look only for this column of the test records. May be repeated.", ()
     )
-    words: int = option(whole(2, 100), "How many words in a row make a passage.", 13)
+    words: int | None = option(
+        whole(2, 100),
+        "Remove an example that holds any N words in a row of a field. Default: 13, and more of a long field.",
+    )
+    ignore: Sequence[str] = option(
+        several(text("NAME")), "Don't look for this column, message key or kind of part. May be repeated.", ()
+    )
+    map: str | Callable[[Any], Any] | None = option(MAP, "Reshape each test record first, as in `tokenize`.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecontaminateOptions(FileOptions, _TestSetOptions):
+    """Remove the examples that overlap a test set.
+
+    Each field of a test record that could identify it is looked for by itself. Case, accents, spacing and punctuation
+    don't count. The flags for reading are those of `tokenize`, and apply to --against.
+    """
+
+    NAME = "decontaminate"
+    EXAMPLE = "varprep decontaminate examples --against test.jsonl -o clean"
+    LIST_FLAG = "--against"
 
     @property
     def against_paths(self) -> tuple[str, ...]:
         assert isinstance(self.against, tuple)
         return self.against
+
+    @property
+    def reading(self) -> ReadOptions:
+        return ReadOptions(**vars(self.only(FileOptions)))
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -80,14 +80,11 @@ def _separator(value: Any) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReadOptions(Options):
+class FileOptions(Options):
+    """How any files become records: the inputs of `tokenize`, and the test sets of `decontaminate`."""
+
     subset: str | None = option(text("NAME"), "The subset of a Hub or saved dataset.")
-    split: str | None = option(text("NAME"), "The split to train on. Needed when the input has several.")
-    validation_split: str | None = option(text("NAME"), "The split of the input that becomes `validation`.")
-    validation_input: PathLike | Sequence[PathLike] = option(
-        several(path("FILE")), "Records that become the `validation` split. May be repeated.", ()
-    )
-    limit: int | None = option(whole(scaled=True), "Read only the first N training records.")
+    split: str | None = option(text("NAME"), "The split to read. Needed when the input has several.")
     format: str | None = option(choice(*FORMATS), "The file format, where the suffix doesn't tell.")
     field: str | None = option(
         text("KEY"), "The key of a JSON file under which its records are. Default: that of its only list of records."
@@ -115,3 +112,12 @@ class ReadOptions(Options):
         if self.csv_separator or self.csv_columns or self.csv_quotes != "parse":
             return "csv"
         return None if self.text_unit == "line" else "text"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions(FileOptions):
+    validation_split: str | None = option(text("NAME"), "The split of the input that becomes `validation`.")
+    validation_input: PathLike | Sequence[PathLike] = option(
+        several(path("FILE")), "Records that become the `validation` split. May be repeated.", ()
+    )
+    limit: int | None = option(whole(scaled=True), "Read only the first N training records.")

@@ -170,7 +170,8 @@ class SortOptions(StageOptions):
 class SplitOptions(StageOptions):
     """Hold out a validation split.
 
-    An example and all its duplicates go to the same split, so nothing that is held out is trained on.
+    Copies, examples that share a prompt, and chats that begin with another one stay on one side. Each source gives its
+    share.
     """
 
     NAME = "split"
@@ -180,6 +181,10 @@ class SplitOptions(StageOptions):
         real("a whole number or a fraction below 1", lambda n: n > 0 and (n < 1 or n.is_integer()), "COUNT|FRACTION"),
         "How many examples to hold out.",
         required=True,
+    )
+    by: str | None = option(
+        text("example|prompt|COLUMN"),
+        "What stays on one side. A column must be given to `tokenize --keep`. Default: prompt; for text, example.",
     )
     after: Any = _after("Keep an earlier run's validation examples held out, and hold out nothing that it trained.")
     seed: int = _seed()

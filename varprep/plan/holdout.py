@@ -1,54 +1,144 @@
-"""Choosing a validation set that shares no text with what is left for training."""
+"""Choosing a validation set that shares nothing with what is left for training."""
+
+import functools
+from typing import NamedTuple
 
 import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Bools, Ints, starts_of, total
+from varprep.base.large_array import guarded
 from varprep.base.seeds import generator
 from varprep.errors import VarprepError
 
 
+class Unsplittable(VarprepError):
+    """All the examples are one group. The caller knows what joined them, and so the remedy."""
+
+
+def connected_groups(hashes: Ints, *keys: Ints) -> Ints:
+    """One number for all pieces that share their hash or any key, directly or through others: their lowest hash."""
+    if not keys:
+        return hashes
+    hash_of, distinct = large.numbered(hashes)[0], large.unique(hashes)
+    links, lowest = [large.numbered(key) for key in keys], large.arange(len(distinct))
+    while True:
+        lower = lowest
+        for key_of, counts in links:
+            of_key = large.least(large.take(lower, hash_of), key_of, len(counts))
+            lower = large.least(large.take(of_key, key_of), hash_of, len(distinct))
+        for some, part in large.each(lowest, large.copy(lower)):  # so that a long chain needs few rounds
+            np.minimum.at(lower, some, part)
+        lower = large.take(lower, lower)
+        if not large.total(np.not_equal, lower, lowest):
+            return guarded(large.take(distinct, large.take(lowest, hash_of)))
+        lowest = lower
+
+
+def wanted_count(amount: float, count: int) -> int:
+    return round(amount * count) if amount < 1 else int(amount)
+
+
 def hold_out(
-    hashes: Ints, examples: Ints, amount: float, seed: int, before: tuple[Bools, Bools] | None = None
+    groups: Ints, examples: Ints, sources: Ints, amount: float, seed: int, before: tuple[Bools, Bools] | None = None
 ) -> Bools:
     """Which pieces are held out: `amount` examples, or that fraction of them if it is below 1.
 
-    Each piece comes with the hash of its uncut example and a number for that example. All pieces with one hash, a
-    group, fall on one side, and the count is the nearest that whole groups can make. The choice follows the hashes, so
-    it doesn't depend on the order of the data.
+    Each piece comes with the hash of its group, a number for its uncut example, and its source. A group falls on one
+    side, and each source gives the count nearest to its share that whole groups can make. The choice follows the
+    hashes, so it doesn't depend on the order of the data.
 
     `before` says which pieces an earlier run held out, and which it trained. The first stay out, even beyond `amount`.
-    The second stay in, even if too few others are left.
+    The second stay in with their groups, even if too few others are left.
     """
-    group_of, groups = large.numbered(large.compute(lambda some: _scramble(some, seed), hashes))
-    sizes = large.bincount(large.take(group_of, large.first_of_each(examples)), len(groups))
+    group_of, pieces = large.numbered(large.compute(lambda some: _scramble(some, seed), groups))
+    firsts = large.first_of_each(examples)
+    sizes = large.bincount(large.take(group_of, firsts), len(pieces))
     count = total(sizes)
-    wanted = round(amount * count) if amount < 1 else int(amount)
+    wanted = wanted_count(amount, count)
     if wanted < 1:
         raise VarprepError(f"--validation {amount} of {count:,} examples holds out none. Raise it, or give a count.")
     if wanted >= count:
         raise VarprepError(f"--validation {amount:,} of {count:,} examples leaves none to train on. Lower it.")
-    if len(groups) == 1:
-        raise VarprepError(f"all {count:,} examples are the same, so none can be held out from training. Add data.")
+    if len(sizes) == 1:
+        raise Unsplittable(f"all {count:,} examples")
+    strata = _strata(group_of, len(sizes), sources, firsts)
     if before is None:
-        chosen = _choose(sizes, wanted)
-    else:
-        was_held, was_trained = (large.bincount(group_of, len(groups), marks) for marks in before)
-        chosen = large.compute(lambda held, trained: (held > 0) & (trained == 0), was_held, was_trained)
-        is_free = large.where(lambda held, trained: held + trained == 0, was_held, was_trained)
-        missing, free = wanted - large.total(np.extract, chosen, sizes), large.take(sizes, is_free)
-        if missing > 0:
-            has_choice = total(free) > missing and len(free) > 1
-            large.put(
-                chosen, is_free, _choose(free, missing) if has_choice else large.compute(lambda n: n <= missing, free)
-            )
-    return large.take(chosen, group_of)
+        none = np.broadcast_to(False, len(sizes))
+        return guarded(large.take(_choose_in_strata(sizes, strata, wanted, none, none), group_of))
+
+    stays_out = large.compute(lambda held, trained: held & ~trained, *before)
+    has_held, has_trained = (large.copy(large.bincount(group_of, len(sizes), marks), bool) for marks in before)
+    # An earlier split by another rule may have parted a group.
+    parted = large.total(lambda first: stays_out[first] & has_trained[group_of[first]], firsts)
+    is_held = large.compute(lambda held, trained: held & ~trained, has_held, has_trained)
+    chosen = _choose_in_strata(sizes, strata, wanted - parted, is_held, has_trained)
+    return guarded(large.compute(lambda group, out: chosen[group] | out, group_of, stays_out))
+
+
+def _strata(group_of: Ints, count: int, sources: Ints, firsts: Ints) -> list[Ints]:
+    """The groups of each source. One that several sources have counts for the smallest of them."""
+    if not large.is_uniform(sources):
+        examples = large.bincount(large.take(sources, firsts), int(sources.max()) + 1)
+        ranks = np.argsort(np.argsort(examples, kind="stable"))
+        homes = large.least(large.take(ranks, sources), group_of, count)
+        order = large.argsort(homes)
+        ends = large.run_ends(large.take(homes, order))
+        if len(ends) < count:  # or else no source could give a group and keep one
+            return np.split(order, ends[:-1])
+    return [large.arange(count)]
+
+
+class _Stratum(NamedTuple):
+    free: Ints
+    """Its groups that are neither held out nor trained."""
+    sizes: Ints
+    """Of those."""
+    lacking: float
+    """The examples that it still has to give for its share."""
+    has_held: bool
+    has_trained: bool
+
+
+def _choose_in_strata(sizes: Ints, strata: list[Ints], wanted: int, is_held: Bools, is_trained: Bools) -> Bools:
+    """The groups that are held out already, and as many more as make `wanted` examples.
+
+    Every stratum gives at least one group if the count allows, and keeps at least one for training.
+    """
+    chosen, rate, giving = large.copy(is_held), wanted / total(sizes), []
+    for groups in strata:
+        free = large.compute(lambda some: some[~is_held[some] & ~is_trained[some]], groups)
+        held = large.total(lambda some: sizes[some] * is_held[some], groups)
+        lacking = rate * large.total(sizes.__getitem__, groups) - held
+        has_trained = large.total(is_trained.__getitem__, groups) > 0
+        if len(free) > 1 or (len(free) and has_trained):
+            giving.append(_Stratum(free, large.take(sizes, free), max(lacking, 1e-9), held > 0, has_trained))
+    missing = wanted - large.total(np.extract, is_held, sizes)
+    # The smallest go first, so that the largest can make up for what those lack and for their rounding.
+    giving.sort(key=lambda stratum: total(stratum.sizes))
+    bare = [place for place, stratum in enumerate(giving) if not stratum.has_held]
+    sure = set(bare[-missing:] if missing > 0 else ())
+    still_lacking = np.cumsum([stratum.lacking for stratum in giving][::-1])[::-1].tolist()
+    for place, stratum in enumerate(giving):
+        least = int(place in sure)
+        sure.discard(place)
+        share = max(min(round(missing * stratum.lacking / still_lacking[place]), missing - len(sure)), least)
+        if not share:
+            continue
+        if stratum.has_trained and (share >= total(stratum.sizes) or len(stratum.free) == 1):
+            taken = large.compute(functools.partial(np.greater_equal, share), stratum.sizes)
+        else:
+            taken = _choose(stratum.sizes, min(share, total(stratum.sizes) - 1))
+        large.put(chosen, stratum.free, taken)
+        missing -= large.total(np.extract, taken, stratum.sizes)
+    return chosen
 
 
 def earliest_copies(examples: Ints, copies: Ints) -> Bools:
     """Which pieces belong to the lowest copy that there is of their example."""
     example_of, counts = large.numbered(examples)
-    return large.compute(np.equal, copies, large.take(large.least(copies, example_of, len(counts)), example_of))
+    lowest = large.take(large.least(copies, example_of, len(counts)), example_of)
+    return guarded(large.compute(np.equal, copies, lowest))
 
 
 def _scramble(hashes: Ints, seed: int) -> Ints:

@@ -13,7 +13,6 @@ from varprep.encode.tokenizer.finding import Fetched, find_template, find_tokeni
 from varprep.errors import VarprepError
 from varprep.model.manifest import MANIFEST, Manifest
 from varprep.options.curating import CuratingOptions, DecontaminateOptions
-from varprep.options.reading import ReadOptions
 from varprep.options.stages import StageOptions
 from varprep.read import Inputs, Source, find_inputs
 from varprep.recipes.recipe import Input, Recipe
@@ -64,6 +63,7 @@ def stamps(recipe: Recipe, found: Sequence[Inputs | None]) -> list[object]:
     paths = [source.path for source in _sources(found)]
     stages = [*recipe.stages, *(stage for entry in recipe.inputs for stage in entry.stages)]
     paths += [source.path for stage in stages for source in _test_sets(stage)]
+    paths += [str(named).rpartition(":")[0] for stage in stages if (named := getattr(stage, "map", None))]
     for entry in recipe.inputs:
         named = _named(entry)[::2] if entry.tokenize else [files.join(path, MANIFEST) for path in entry.paths]
         map_file = str(entry.tokenize.map or "").rpartition(":")[0] if entry.tokenize else None
@@ -131,8 +131,10 @@ def _files_of(stage: StageOptions) -> dict[str, Any]:
     if not isinstance(stage, CuratingOptions):
         return {}
     listed = {"rejects": stage.rejects and os.path.basename(stage.rejects)}
+    if isinstance(stage, DecontaminateOptions) and stage.map:
+        listed["map"] = RecordMap.of(stage.map).digest
     return listed | {"against": [source.digest() for source in _test_sets(stage)]}
 
 
 def _test_sets(stage: StageOptions) -> list[Source]:
-    return find_inputs(stage.against_paths, ReadOptions()).train if isinstance(stage, DecontaminateOptions) else []
+    return find_inputs(stage.against_paths, stage.reading).train if isinstance(stage, DecontaminateOptions) else []

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from varprep.base import large, words
+import numpy as np
+
 from varprep.curate.exact import exact_copies
 from varprep.curate.examples import Examples, Pairs
 from varprep.errors import UsageError
@@ -13,6 +14,8 @@ from varprep.options.curating import DedupOptions
 from varprep.runtime.resources import Resources
 from varprep.transforms import removing
 from varprep.transforms.merging import join
+
+_LARGE_CLUSTER = 20
 
 
 def check(manifest: Manifest, options: DedupOptions) -> None:
@@ -35,26 +38,21 @@ def apply(contents: Contents, options: DedupOptions, resources: Resources) -> Co
     found = {SAME_PROMPT if options.by == "prompt" else DUPLICATE: exact}
     notes = []
     if options.near:
+        from varprep.curate.example_text import TextReader
         from varprep.curate.near import near_copies
-        from varprep.curate.spelling import Spelling
 
-        removing.check_longest(compared, contents.manifest, resources)
-        spelling = Spelling.of(contents.attachments, markup=False)
-        found[NEAR_DUPLICATE], ignored = near_copies(compared, exact, options.near, spelling, scanner)
-        if ignored:
-            notes.append(f"--near ignored {words.counted(ignored, 'five-word sequence')} common to many examples")
+        found[NEAR_DUPLICATE] = near = near_copies(compared, exact, options.near, TextReader.of(contents), scanner)
+        notes += _largest_cluster(near, examples, contents.manifest)
 
     def removed(reason: str, pairs: Pairs, first_piece: int) -> removing.Removed:
-        pairs = pairs.take(large.argsort(pairs.later))
-        pieces, counts = examples.pieces_of(pairs.later)
-        pairs = pairs.take(large.repeat(large.arange(len(counts)), counts))
+        pieces, pairs = pairs.by_piece(examples)
 
         def matched(some: slice) -> list[dict[str, Any]]:
             places = removing.origins(examples.firsts.take(pairs.earlier[some]), contents.manifest)
             alike = pairs.similarity[some].tolist()
             return [place | {"similarity": round(value, 3)} for place, value in zip(places, alike, strict=True)]
 
-        return removing.Removed(reason, large.compute(lambda some: some - first_piece, pieces), matched)
+        return removing.Removed(reason, pieces - first_piece, matched)
 
     removals: dict[str, list[removing.Removed]] = {VALIDATION: [], TRAIN: []}
     for reason, pairs in found.items():
@@ -64,3 +62,13 @@ def apply(contents: Contents, options: DedupOptions, resources: Resources) -> Co
     removals[TRAIN].append(removed(IN_VALIDATION, leaked, held_pieces))
     remedy = "They are all in the validation split too. Validate on other records."
     return removing.without(contents, removals, options, remedy).noting(*notes)
+
+
+def _largest_cluster(near: Pairs, examples: Examples, manifest: Manifest) -> list[str]:
+    """Examples that quote one long text, or fill in one long form, are near copies. The user may want to know."""
+    copies = examples.firsts.new_column()
+    np.add.at(copies, near.earlier, 1)
+    if copies[kept := int(copies.argmax())] < _LARGE_CLUSTER:
+        return []
+    file = manifest.inputs[examples.firsts.file[kept]]
+    return [f"the most near copies, {copies[kept]:,}, were of {file.name} {file.unit} {examples.firsts.line[kept]}"]

@@ -2,70 +2,148 @@
 
 import numpy as np
 
-from varprep.base import large, words
+from varprep.base import digests, words
 from varprep.base.arrays import Bools, Ints
-from varprep.errors import VarprepError
+from varprep.curate.example_text import TextReader
+from varprep.curate.examples import Examples, identities
+from varprep.curate.identity import column_hashes, prompt_hashes, record_numbers
+from varprep.curate.scan import Scanner
+from varprep.encode.records.field_values import key_for
+from varprep.errors import UsageError, VarprepError
 from varprep.model.contents import Contents, Split
 from varprep.model.history import held_out_before, trained_before
 from varprep.model.ledger import Ledger
-from varprep.model.manifest import TRAIN, VALIDATION
+from varprep.model.manifest import TRAIN, VALIDATION, Manifest
 from varprep.options.stages import SplitOptions
-from varprep.plan.holdout import earliest_copies, hold_out
-from varprep.plan.siblings import split_keys
+from varprep.plan.holdout import Unsplittable, connected_groups, earliest_copies, hold_out, wanted_count
 from varprep.runtime.resources import Resources
 from varprep.transforms.merging import join
 from varprep.transforms.planner import continuing
 
-_EXAMPLE_BITS = 44
+EXAMPLE, PROMPT = "example", "prompt"
+
+
+def check(manifest: Manifest, options: SplitOptions) -> None:
+    _grouping(manifest, options)
+
+
+def _grouping(manifest: Manifest, options: SplitOptions) -> str:
+    """`EXAMPLE`, `PROMPT` or the name of a kept column."""
+    is_text = manifest.kind == "text"
+    if options.by == PROMPT and is_text:
+        raise UsageError("--by prompt needs prompts and answers, and this is plain text. Drop it.")
+    if options.by in (None, EXAMPLE, PROMPT):
+        return options.by or (EXAMPLE if is_text else PROMPT)
+    if column := key_for(str(options.by), manifest.kept_columns):
+        return column
+    known = words.either([EXAMPLE, PROMPT, *manifest.kept_columns])
+    raise UsageError(f"--by takes {known}. To group by a column, pass --keep {options.by} to `tokenize`.")
+
+
+def _groups(contents: Contents, by: str, resources: Resources) -> Ints:
+    """A hash for each piece. Equal examples and the examples of one record always have the same."""
+    pieces = contents.train.pieces
+    keys = [pieces.compute(record_numbers)] if pieces.sibling.any() else []
+    if by == PROMPT:
+        scanner = Scanner(resources, digests.of_values(contents.manifest.fingerprint, SplitOptions.NAME))
+        keys.append(prompt_hashes(Examples.of(pieces, contents.train.tokens), TextReader.of(contents), scanner))
+    elif by != EXAMPLE:
+        keys.append(pieces.compute(lambda some: column_hashes(some, by)))
+    return connected_groups(pieces.hash, *keys)
 
 
 def apply(contents: Contents, options: SplitOptions, resources: Resources) -> Contents:
-    train, pieces = contents.train, contents.train.pieces
-    examples = large.compute(lambda some: (some.source.astype(np.int64) << _EXAMPLE_BITS) | some.example, pieces)
-    keys = split_keys(pieces.hash, examples, pieces.sibling)
+    train, pieces, by = contents.train, contents.train.pieces, _grouping(contents.manifest, options)
+    examples, groups = pieces.compute(identities), _groups(contents, by, resources)
     earlier_remarks = len(contents.remarks)
     contents = continuing.add_history(contents, options.after, resources)
-    if contents.manifest.history:
-        contents, leaves = _after(contents, keys, examples, options)
-    else:
-        leaves = hold_out(keys, examples, options.validation, options.seed)
-    leaving = large.where(np.asarray, leaves)
+    try:
+        if contents.manifest.history:
+            contents, leaves = _after(contents, groups, examples, options)
+        else:
+            leaves = hold_out(groups, examples, pieces.source, options.validation, options.seed)
+            contents = _checked_count(contents, examples, leaves, by, options)
+    except Unsplittable as error:
+        raise VarprepError(f"{error} {_one_group(by, has_siblings=bool(pieces.sibling.any()))}") from None
+
     # What a blend repeated leaves train with its example, but would weigh on the validation loss once for each copy.
-    is_first = earliest_copies(large.take(examples, leaving), large.take(pieces.copy, leaving))
-    held = large.compute(np.extract, is_first, leaving)
-    moved, each = pieces.count(held), pieces.counts(held)
-    repeats = pieces.counts(large.compute(lambda first, index: index[~first], is_first, leaving))
-    change = Ledger.of_counts(each, lambda count: Ledger(held_out=count))
-    change += Ledger.of_counts(repeats, lambda count: Ledger(unused=count))
-    rest = train.replace(pieces=pieces.take(large.where(np.logical_not, leaves)), ledger=train.ledger + change)
-    validation = Split(pieces.take(held), train.tokens, Ledger.of_counts(each, lambda count: Ledger(received=count)))
-    count = len(large.unique(large.take(examples, held)))
-    line = f"held out {words.counted(count, 'example')} ({words.counted(moved.tokens, 'token')}) for validation"
+    leaving = pieces.filter(leaves)
+    is_first = earliest_copies(examples[leaves], leaving.copy)
+    held, repeats = leaving.filter(is_first), leaving.count(~is_first).examples
+    change = Ledger.of_counts(held.counts(), lambda count: Ledger(held_out=count))
+    change += Ledger.of_counts(leaving.counts(~is_first), lambda count: Ledger(unused=count))
+    rest = train.replace(pieces=pieces.filter(~leaves), ledger=train.ledger + change)
+    validation = Split(held, train.tokens, Ledger.of_counts(held.counts(), lambda count: Ledger(received=count)))
+    count, group_count = _distinct(examples[leaves]), _distinct(groups[leaves])
+    line = f"held out {words.counted(count, 'example')} ({words.counted(held.count().tokens, 'token')}) for validation"
+    if by != EXAMPLE and group_count < count:
+        line += f", in {words.counted(group_count, 'group')} by {by}"
     if earlier := contents.splits.get(VALIDATION):
         validation = join([earlier, validation], contents.manifest)
         line += f", besides the {len(earlier):,} that it had"
     if repeats:
-        line += f"; left out the blend's {words.counted(len(leaving) - len(held), 'repeat')} of them"
-    return contents.replace(splits={TRAIN: rest, VALIDATION: validation}).noting(
-        f"{line}; train keeps {len(rest):,}", at=earlier_remarks
-    )
+        line += f"; left out the blend's {words.counted(repeats, 'repeat')} of them"
+    result = contents.replace(splits={TRAIN: rest, VALIDATION: validation})
+    return result.noting(f"{line}; train keeps {len(rest):,}", at=earlier_remarks).warning(*_without_validation(result))
 
 
-def _after(contents: Contents, keys: Ints, examples: Ints, options: SplitOptions) -> tuple[Contents, Bools]:
+def _distinct(values: Ints) -> int:
+    return len(np.unique(values))
+
+
+def _one_group(by: str, *, has_siblings: bool) -> str:
+    """Reads on from "all 100 examples"."""
+    if by == PROMPT:
+        return "begin with one prompt, so none can be held out. If that is only a greeting, pass --by example."
+    if by != EXAMPLE:
+        return (
+            f"have one {by}, or are joined by copies, so none can be held out. Run `dedup` first, or pass --by example."
+        )
+    if has_siblings:
+        return (
+            "are of chats that share one, such as an opening exchange, so no chat can be held out whole. Give that "
+            "answer the weight 0, or name a file of other chats with `tokenize --validation-input`."
+        )
+    return "are the same, so none can be held out from training. Add data."
+
+
+def _checked_count(contents: Contents, examples: Ints, leaves: Bools, by: str, options: SplitOptions) -> Contents:
+    """Large groups may allow no count that is near the one that was asked for."""
+    if by == EXAMPLE:
+        return contents
+    held, count = _distinct(examples[leaves]), _distinct(examples)
+    wanted = wanted_count(options.validation, count)
+    if wanted / 2 <= held <= max(2 * wanted, wanted + 10):
+        return contents
+    fault = f"the groups by {by} are so large that {held:,} examples are the nearest to {wanted:,}."
+    if options.by is None and held > max(10 * wanted, count / 10):
+        raise VarprepError(f"{fault} Pass --by prompt to hold out so many, or --by example.")
+    return contents.warning(f"{fault} Pass --by example if they need not stay together.")
+
+
+def _without_validation(contents: Contents) -> list[str]:
+    sources, held = contents.manifest.sources, contents.splits[VALIDATION].pieces.counts()
+    if not (bare := [sources[number].name for number in sorted(contents.train.pieces.counts().keys() - held.keys())]):
+        return []
+    return [
+        f"validation has no example of {words.some(bare)}. Each source needs two groups that no run has trained, "
+        "and --validation one example for it."
+    ]
+
+
+def _after(contents: Contents, groups: Ints, examples: Ints, options: SplitOptions) -> tuple[Contents, Bools]:
     """Choose the pieces to hold out, given what earlier runs trained and held out."""
-    hashes, trained = contents.train.pieces.hash, trained_before(contents).key
-    was_held, was_trained = large.isin(hashes, held_out_before(contents)), large.isin(hashes, trained)
-    leaves = hold_out(keys, examples, options.validation, options.seed, (was_held, was_trained))
+    pieces = contents.train.pieces
+    was_held = np.isin(pieces.hash, held_out_before(contents))
+    was_trained = np.isin(pieces.hash, trained_before(contents).key)
+    leaves = hold_out(groups, examples, pieces.source, options.validation, options.seed, (was_held, was_trained))
     after = continuing.described(contents.manifest)
     if not leaves.any():
         raise VarprepError(f"{after}, no untrained example is left to hold out. Add data, or drop `split`.")
     if leaves.all():
         raise VarprepError(f"{after}, every example is one that was held out. Add data to train on.")
-    kept = len(
-        large.unique(large.compute(lambda some, *marks: some[np.logical_and(*marks)], examples, leaves, was_held))
-    )
+    kept, held = _distinct(examples[leaves & was_held]), _distinct(examples[leaves])
     contents = contents.noting(f"{after}: {words.counted(kept, 'validation example')} stay held out")
-    held = len(large.unique(large.compute(np.extract, leaves, examples)))
-    if held < options.validation and large.compute(np.logical_or, leaves, was_trained).all():
+    if held < options.validation and (leaves | was_trained).all():
         contents = contents.warning(f"only {words.counted(held, 'example')} can be held out. The others were trained.")
     return contents, leaves

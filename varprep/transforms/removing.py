@@ -10,7 +10,6 @@ import orjson
 
 from varprep.base import digests, files, large, words
 from varprep.base.arrays import Ints
-from varprep.curate.examples import Examples
 from varprep.curate.scan import Scanner
 from varprep.errors import UsageError, VarprepError
 from varprep.model.contents import Contents, Split, about
@@ -23,8 +22,6 @@ from varprep.options.curating import CuratingOptions
 from varprep.runtime.resources import Resources
 
 _LINES = 2**16
-_BYTES_PER_TOKEN = 150  # while an example is read as words
-_ALWAYS_READ = 2**22  # tokens
 
 
 @dataclass(frozen=True)
@@ -58,17 +55,6 @@ def check_rejects(
     for path in (os.path.realpath(path) for path in used if path):
         if os.path.commonpath([path, os.path.realpath(rejects)]) == path:
             raise UsageError(f"--rejects {rejects} would write into {path}, an input or the output. Name another file.")
-
-
-def check_longest(examples: Examples, manifest: Manifest, resources: Resources) -> None:
-    """Refuse an example that can't be read as words within the memory."""
-    longest = int(examples.lengths.argmax())
-    if (tokens := int(examples.lengths[longest])) > max(resources.memory // _BYTES_PER_TOKEN, _ALWAYS_READ):
-        source = manifest.inputs[examples.firsts.file[longest]]
-        raise VarprepError(
-            f"{source.name} {source.unit} {examples.firsts.line[longest]}: its {tokens:,} tokens need "
-            f"{words.size(tokens * _BYTES_PER_TOKEN)} to be read as words. Raise --memory, or `truncate` it first."
-        )
 
 
 def origins(pieces: Pieces, manifest: Manifest) -> list[dict[str, Any]]:
@@ -121,7 +107,7 @@ def without(contents: Contents, removals: Removals, options: CuratingOptions, re
         change = Ledger.sum([dropping(each.reason, split.pieces.counts(each.pieces)) for each in removals[name]])
         pieces = split.pieces.take(large.where(np.logical_not, is_gone)) if is_gone.any() else split.pieces
         splits[name] = split.replace(pieces=pieces, ledger=split.ledger + change)
-        contents = contents.noting(about(name, summary(split, change)))
+        contents = contents.noting(about(name, _summary(split, change)))
     return contents.replace(splits=splits)
 
 
@@ -129,7 +115,7 @@ def emptied(options: CuratingOptions, split: str, count: int, remedy: str) -> Va
     return VarprepError(f"`{options.NAME}` would remove all {words.counted(count, 'example')} of {split}. {remedy}")
 
 
-def summary(before: Split, change: Ledger) -> str:
+def _summary(before: Split, change: Ledger) -> str:
     had, gone = before.ledger.kept, change.all_dropped
     noun = "piece" if before.ledger.extra_pieces else "example"
     line = f"kept {had.examples - gone.examples:,} of {words.counted(had.examples, noun)}"

@@ -98,7 +98,8 @@ def _check(
     measured: dict[str, Any] = {"splits": splits, "steps": manifest.run and manifest.run.steps}
     measured |= {name: share.fraction for name, share in shares.items()}
     measured["unchecked"] = unchecked_promises(manifest)
-    measured["in_both_splits"] = in_both_splits(found, train["rows"])
+    measured["in_both_splits"] = in_both_splits(found, found.pieces.hash, train["rows"])
+    measured["prompts_in_both_splits"] = in_both_splits(found, found.prompts, train["rows"])
     if (leaked := measured["in_both_splits"]) and manifest.run:
         remedy = "Plan the run again, which leaves them out of train"
         problems.append(

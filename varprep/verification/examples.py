@@ -95,24 +95,20 @@ def _check_group(found: Found, train_rows: int, rereader: Rereader, has_counts: 
     return census, problems
 
 
-def in_both_splits(found: Found, train_rows: int) -> int:
-    """The validation examples whose uncut ids are those of an example in train."""
+def in_both_splits(found: Found, digests: Ints, train_rows: int) -> int:
+    """The validation examples that have one of the `digests` of train. There is one for each piece, or 0 for none."""
     first = int(np.searchsorted(found.rows, train_rows))
-    held_out = found.pieces[first:]
-    if not len(held_out):
+    if first == len(found):
         return 0
-    known, is_trained = large.copy(held_out.hash), large.zeros(len(held_out), bool)
-    known.sort()
-    for (some,) in large.each(found.pieces.hash[:first]):
-        some = np.sort(some)
-        places = np.minimum(np.searchsorted(known, some), len(known) - 1)
-        is_trained[places[known[places] == some]] = True
+    known = large.unique(digests[first:])
+    shared = large.compute(np.extract, large.isin(digests[:first], known), digests[:first])
     leaked = large.compute(
-        lambda some: hashes.of_columns(some.source, some.example)[is_trained[np.searchsorted(known, some.hash)]],
-        held_out,
+        lambda some, own, is_shared: hashes.of_columns(some.source, some.example)[is_shared & (own != 0)],
+        found.pieces[first:],
+        digests[first:],
+        large.isin(digests[first:], shared),
     )
-    leaked.sort()
-    return len(large.run_ends(leaked))
+    return len(large.unique(leaked))
 
 
 def _sorted_by(*keys: Ints) -> Ints:

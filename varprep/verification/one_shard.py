@@ -212,7 +212,18 @@ def _digested(sheet: Sheet, seen: Seen, base: int) -> Found:
     if (piece := first((trained != due) | (trained != pieces.trained))) is not None:
         said = due[piece] if due[piece] != trained[piece] else pieces.trained[piece]
         sheet.note(rows[piece], "labels", f"a piece has {trained[piece]:,} trained tokens, not {said:,}")
-    return Found(pieces, rows + (base + placed.first_row), hashes.of_spans(seen.ids, seen.starts, pieces.length), masks)
+    ids = hashes.of_spans(seen.ids, seen.starts, pieces.length)
+    return Found(pieces, rows + (base + placed.first_row), ids, masks, _prompt_digests(pieces, seen))
+
+
+def _prompt_digests(pieces: Pieces, seen: Seen) -> Ints:
+    """Where the whole chat is trained, the labels don't show the first answer, and the prompt is that of the last."""
+    if seen.trained is None or pieces.plain.all():
+        return np.broadcast_to(np.uint64(0), len(pieces))
+    answers = np.append(np.flatnonzero(seen.trained[1:] & ~seen.trained[:-1]) + 1, len(seen.trained))
+    first = answers[np.searchsorted(answers, seen.starts)] - seen.starts
+    lengths = np.where((first > 1) & (first < pieces.length), first, pieces.prompt)
+    return np.asarray(hashes.of_spans(seen.ids, seen.starts, lengths) * ((pieces.plain == 0) & (lengths > 1)))
 
 
 def _first_problem(sheet: Sheet, found: Found, start: int) -> Problem | None:

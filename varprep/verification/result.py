@@ -9,7 +9,18 @@ from varprep.model.manifest import Manifest
 from varprep.verification.one_shard import Task, tasks_of
 from varprep.verification.problems import Problem
 
-MEASURES = ("splits", "steps", "fill", "dropped", "cut", "hashed", "in_both_splits", "source", "unchecked")
+MEASURES = (
+    "splits",
+    "steps",
+    "fill",
+    "dropped",
+    "cut",
+    "hashed",
+    "in_both_splits",
+    "prompts_in_both_splits",
+    "source",
+    "unchecked",
+)
 _PLACES = ("split", "shard", "row", "split_row", "file", "line")
 
 
@@ -65,6 +76,11 @@ def summary(result: Mapping[str, Any]) -> list[str]:
         )
     if leaked := result["in_both_splits"]:
         lines.append(f"warning: {words.counted(leaked, 'validation example')} also in train. See `varprep dedup`.")
+    if asked := result["prompts_in_both_splits"]:
+        lines.append(
+            f"warning: train has the prompt of {words.counted(asked, 'validation example')}, so the validation loss "
+            "will look too good. `varprep split` keeps each prompt on one side."
+        )
     if source := result["source"]:
         lines.append(
             f"tokenized {source['tokenized']:,} of {words.counted(source['records'], 'record')} again to compare, "

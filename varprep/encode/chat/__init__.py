@@ -58,6 +58,10 @@ class Template:
         text, spans, lost = renderer.render(messages, tools, arguments)
         return Rendered(text, spans, tuple(lost))
 
+    def header(self, tools: list[Any] | None) -> str:
+        """What it usually opens an answer with, before any thought. It may be empty."""
+        return (self._default if tools is None else self._with_tools).markup.header
+
     @property
     def stop_tokens(self) -> tuple[str, ...]:
         """The tokens at which generating must stop, the usual one first.

@@ -46,6 +46,11 @@ def learn_headers(probes: list[Probe], render: Prompter) -> dict[str, tuple[str,
     return {role: tuple(sorted(own | anywhere, key=lambda each: (-len(each), each))) for role, own in found.items()}
 
 
+def usual_header(headers: dict[str, tuple[str, ...]]) -> str:
+    """The shortest after a user's message, since a longer one may hold a default system prompt."""
+    return min(filter(str.strip, map(_without_thinking, headers["user"])), key=len, default="")
+
+
 def _lead(probe: Probe, index: int, start: int, end: int) -> str:
     """The text that the template writes in a turn before the message's own words."""
     turn = probe.text[start:end]

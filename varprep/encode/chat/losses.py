@@ -34,29 +34,36 @@ class Loss(NamedTuple):
 def holds(text: str, said: str, start: int, end: int) -> bool:
     """Whether `said` is in text[start:end], as it is, trimmed, escaped or with other spacing."""
     said = said.strip()
-    if text.find(said, start, end) >= 0:
-        return True
-    if any(text.find(json.dumps(said, ensure_ascii=escape)[1:-1], start, end) >= 0 for escape in (False, True)):
-        return True
+    return text.find(said, start, end) >= 0 or find_said(text, said, start, end) is not None
+
+
+def find_said(text: str, said: str, start: int, end: int) -> tuple[int, int] | None:
+    """Where `holds` first finds `said`, which is trimmed."""
+    if (at := text.find(said, start, end)) >= 0:
+        return at, at + len(said)
+    for escaped in (json.dumps(said, ensure_ascii=escape)[1:-1] for escape in (False, True)):
+        if (at := text.find(escaped, start, end)) >= 0:
+            return at, at + len(escaped)
     words = list(_WORD.finditer(said)) or list(re.finditer(r"\S+", said))
     for _ in range(_STARTS_TRIED):
         if (start := text.find(words[0][0], start, end)) < 0:
-            return False
-        if _holds_close_together(text, words, start, end):
-            return True
+            return None
+        if stop := _end_of_words(text, words, start, end):
+            return start, stop
         start += 1
-    return False
+    return None
 
 
-def _holds_close_together(text: str, words: list[re.Match[str]], start: int, end: int) -> bool:
+def _end_of_words(text: str, words: list[re.Match[str]], start: int, end: int) -> int | None:
+    """Where the words end, if they stand close together from `start` on."""
     before = words[0].start()
     for word in words:
         # An escape makes up to twelve characters of one.
         reach = start + _GAP + 12 * (word.start() - before) + len(word[0])
         if (at := text.find(word[0], start, min(reach, end))) < 0:
-            return False
+            return None
         start, before = at + len(word[0]), word.end()
-    return True
+    return start
 
 
 def _holds_all(text: str, value: Any, start: int, end: int) -> bool:

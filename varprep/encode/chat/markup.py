@@ -31,6 +31,8 @@ class TurnMarkup:
     """The template's loops that write the turns."""
     headers: Mapping[str, tuple[str, ...]]
     """By the role of the message before: the ways an assistant turn starts that are not trained, longest first."""
+    header: str
+    """The usual one of those, without any thought that it opens."""
     stops: Stops
     tagged: bool
     """Whether `generation` blocks mark the answers."""

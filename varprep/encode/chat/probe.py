@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from varprep.encode.chat.compiler import Program
-from varprep.encode.chat.headers import learn_headers
+from varprep.encode.chat.headers import learn_headers, usual_header
 from varprep.encode.chat.markup import TurnMarkup
 from varprep.encode.chat.message_form import MessageForm
 from varprep.encode.chat.samples import OTHERS, PLAIN, TOOLS, Probe, Unsure, sample, words_of
@@ -51,7 +51,8 @@ def learn_markup(program: Program, variables: dict[str, Any], added_tokens: Coll
     loops = _choose_loops(traces)
     probes = [Probe(messages, trace.text, _turns(trace, loops)) for messages, trace in traces]
     stops = learn_stops(probes, added_tokens, variables.get("eos_token"))
-    markup = TurnMarkup(form, loops, learn_headers(probes, prompt_after), stops, tagged=False)
+    headers = learn_headers(probes, prompt_after)
+    markup = TurnMarkup(form, loops, headers, usual_header(headers), stops, tagged=False)
     for number, (messages, trace) in enumerate(traces):
         try:
             text, spans, _ = find_spans(trace, messages, markup)

@@ -50,6 +50,11 @@ class FormatString:
     def names(self) -> list[str]:
         return [slot.name for slot in _slots_without(self.written, ()) if slot.name]
 
+    @property
+    def literals(self) -> list[str]:
+        """The fixed texts between its fields, trimmed."""
+        return [text for slot in _slots_without(self.written, ()) if (text := slot.literal.strip())]
+
     @functools.cached_property
     def optional(self) -> list[str]:
         return [slot.name for slot in _slots_without(self.written, ()) if slot.name and slot.is_optional]

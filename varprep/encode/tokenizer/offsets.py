@@ -9,6 +9,7 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +30,7 @@ class Ruler:
         widths = map(len, engine.vocabulary) if "Ġ" in spelled else (_width(one, engine) for one in engine.vocabulary)
         self._widths = np.maximum(np.fromiter(widths, np.int32), 1)
         self._widths[list(engine.added)] = [len(token.content.encode()) for token in engine.added.values()]
+        self._widest = int(self._widths.max())
         self._spells_bytes = spelled == "aĠÃ©"
         self._normalizes = engine.normalizes
         anchors = {
@@ -48,8 +50,9 @@ class Ruler:
         encode: Callable[[Sequence[str]], Tokens],
     ) -> Ints:
         """Each text's cuts (start, end, start, end...) in tokens. A token that straddles a cut is inside the span."""
-        edges = np.zeros(len(tokens.ids) + 1, np.int64)
-        np.cumsum(self._widths.take(tokens.ids), out=edges[1:])
+        dtype: Any = np.int32 if len(tokens.ids) * self._widest < 2**30 else np.int64  # int32 is twice as fast
+        edges = np.zeros(len(tokens.ids) + 1, dtype)
+        np.cumsum(self._widths.take(tokens.ids), dtype=dtype, out=edges[1:])
         starts, ends = starts_of(tokens.lengths), ends_of(tokens.lengths)
         places: list[int] = []
         unmeasured: dict[int, str] = {}
@@ -64,7 +67,7 @@ class Ruler:
                 for place, rest in self._anchored(text, own, tokens.ids[start:end], edges[start : end + 1]):
                     unmeasured[len(places)] = rest
                     places.append(place)
-        found = np.array(places, np.int64)
+        found = np.array(places, dtype)
         if unmeasured:
             rests = {rest: number for number, rest in enumerate(dict.fromkeys(unmeasured.values()))}
             measured = encode(list(rests))
@@ -74,10 +77,10 @@ class Ruler:
         found += edges[starts[owners]]
         found[0::2] = np.searchsorted(edges, found[0::2], "right") - 1
         found[1::2] = np.searchsorted(edges, found[1::2], "left")
-        return np.minimum(found - starts[owners], tokens.lengths[owners])
+        return np.asarray(np.minimum(found - starts[owners], tokens.lengths[owners]))
 
     def _anchored(self, text: str, cuts: Sequence[int], ids: Ints, edges: Ints) -> Iterable[tuple[int, str]]:
-        """For each cut, the place of the last added token before it, and the text from there to the cut.
+        """For each cut, the place of the last added token that starts by then, and the text from there to the cut.
 
         What follows an added token is tokenized apart from what precedes it, so long chats need no quadratic time.
         """
@@ -86,7 +89,7 @@ class Ruler:
         if len(in_text) != len(in_tokens):
             in_text, in_tokens = [], []
         for cut in cuts:
-            before = bisect.bisect_left(in_text, cut) - 1
+            before = bisect.bisect_right(in_text, cut) - 1
             if cut == len(text):
                 yield int(edges[-1] - edges[0]), ""
             else:

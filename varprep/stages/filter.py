@@ -5,7 +5,7 @@ import dataclasses
 
 import numpy as np
 
-from varprep.base import large, words
+from varprep.base import words
 from varprep.base.arrays import Ints
 from varprep.curate.conditions import NULL, TRUE, Condition, hidden_columns
 from varprep.model.contents import Contents
@@ -13,8 +13,8 @@ from varprep.model.ledger import FILTERED
 from varprep.model.manifest import TRAIN, Manifest
 from varprep.options.curating import FilterOptions
 from varprep.runtime.resources import Resources
-from varprep.stages.filter.from_rows import withdraw
 from varprep.transforms import removing
+from varprep.transforms.withdrawing import withdraw
 
 _TASK_PIECES = 2**18
 
@@ -33,9 +33,7 @@ def apply(contents: Contents, options: FilterOptions, resources: Resources) -> C
     if contents.manifest.rows:
         result = withdraw(contents, kept, options, remedy)
     else:
-        removals = {
-            name: [removing.Removed(FILTERED, large.where(np.logical_not, stays))] for name, stays in kept.items()
-        }
+        removals = {name: [removing.Removed(FILTERED, np.flatnonzero(~stays))] for name, stays in kept.items()}
         result = removing.without(contents, removals, options, remedy)
     for name in hidden_columns(contents.manifest):
         result = result.noting(f"in --where, {name} is the kept column of that name")
@@ -49,7 +47,10 @@ def apply(contents: Contents, options: FilterOptions, resources: Resources) -> C
 
 def _verdicts(contents: Contents, split: str, where: str, resources: Resources) -> Ints:
     pieces = contents.splits[split].pieces
-    parts = ((pieces.take(slice(start, start + _TASK_PIECES)), split) for start in range(0, len(pieces), _TASK_PIECES))
+    parts = [slice(start, start + _TASK_PIECES) for start in range(0, len(pieces), _TASK_PIECES)]
     condition = Condition(where, dataclasses.replace(contents.manifest, splits={}))
-    with contextlib.closing(resources.executor.map(condition, parts)) as results:
-        return large.concatenate(results)
+    verdicts = pieces.new_column(np.int8)
+    with contextlib.closing(resources.executor.map(condition, ((pieces[part], split) for part in parts))) as results:
+        for part, result in zip(parts, results, strict=True):
+            verdicts[part] = result
+    return verdicts

@@ -12,7 +12,7 @@ from varprep.curate.stored import distinct_pieces
 from varprep.errors import VarprepError
 from varprep.model.contents import Contents, Split, about
 from varprep.model.distinct import each_token_once
-from varprep.model.ledger import FILTERED, Count, Ledger, dropping
+from varprep.model.ledger import FILTERED, Count, Ledger
 from varprep.model.manifest import TRAIN, Manifest, Selection
 from varprep.options.curating import FilterOptions
 from varprep.plan.rows import Rows
@@ -20,6 +20,7 @@ from varprep.targets import TARGETS, rendering_of
 from varprep.transforms import removing
 
 _REMEDY = "Filter the examples instead, and plan again. `--after RUN@STEP` continues a run that has begun."
+_NOTICED_SHARE = 0.005
 
 
 def withdraw(contents: Contents, kept: Mapping[str, Bools], options: FilterOptions, remedy: str) -> Contents:
@@ -34,13 +35,35 @@ def withdraw(contents: Contents, kept: Mapping[str, Bools], options: FilterOptio
         removed = sorted_unique(distinct_pieces(split.pieces.replace(copy=0), gone)[0])
         removals[name] = [removing.Removed(FILTERED, removed)]
         splits[name] = _without(split, kept[name], removed, manifest, is_run=name == TRAIN and bool(manifest.run))
-        change = dropping(FILTERED, split.pieces.counts(removed))
-        contents = contents.noting(about(name, removing.summary(split, change)))
+        contents = contents.noting(about(name, _summary(split, splits[name])))
+    if manifest.is_weighted or any(phase.selection and phase.selection.is_drawn for phase in manifest.phases):
+        contents = contents.warning(*_moved_shares(contents.train, splits[TRAIN], manifest))
     contents = removing.write_rejects(contents, removals, options)
     if all(stays.all() for stays in kept.values()):
         contents = contents.warning("nothing was removed. `varprep find` gives a record's file and line.")
     result = contents.replace(splits=splits).declaring(rows=dataclasses.replace(manifest.rows, lower_bound=None))
     return _with_run(result, contents.train) if manifest.run else result
+
+
+def _summary(before: Split, after: Split) -> str:
+    """It counts what the rows store, which in a run may be each piece several times, or only some of them."""
+    had, has = (sum(split.stored_counts().values(), Count()) for split in (before, after))
+    line = f"kept {has.examples:,} of {words.counted(had.examples, 'stored piece')}"
+    if not (gone := had - has):
+        return line
+    return f"{line}; removed {gone.examples:,} ({FILTERED}), {words.percent(gone.tokens, had.tokens)} of the tokens"
+
+
+def _moved_shares(before: Split, after: Split, manifest: Manifest) -> list[str]:
+    """Rows that were drawn by weight are not drawn again, so a source that loses much falls below its share."""
+    sources = range(len(manifest.sources))
+    counts = before.stored_counts(), after.stored_counts()
+    had, has = (np.array([each.get(number, Count()).tokens for number in sources]) for each in counts)
+    fall = had / had.sum() - has / has.sum()
+    if fall[worst := int(fall.argmax())] <= _NOTICED_SHARE:
+        return []
+    shares = [words.percent(int(tokens[worst]), int(tokens.sum())) for tokens in (had, has)]
+    return [f"{manifest.sources[worst].name} falls from {shares[0]} to {shares[1]} of the tokens. {_REMEDY}"]
 
 
 def _without(split: Split, kept: Bools, removed: Ints, manifest: Manifest, *, is_run: bool) -> Split:

@@ -1,0 +1,112 @@
+"""The search for a test set's passages in examples.
+
+A passage is found where the same letters and symbols stand between two edges of words, however they are spaced.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from varprep.base.arrays import Bools, Ints, span_indexes, take_spans
+from varprep.base.large import first_of_each, numbered
+from varprep.curate.example_text import ASKING, MARKUP, TextReader, has_role, runs_of
+from varprep.curate.passages import ANCHORS, LENGTH_MASK, Passages, anchor_sizes
+from varprep.curate.scan import Batch
+from varprep.curate.sorting import sorted_unique
+from varprep.curate.words import Words
+from varprep.model.segments import Role
+
+_SPARE_TOKENS = 16
+"""A message with the letters of a passage has at most two tokens for each, and these for its markup."""
+
+
+@dataclass(frozen=True)
+class _Anchors:
+    """The distinct `Passages.keys` of the passages that are looked up by their first `size` letters, sorted."""
+
+    size: int
+    keys: Ints
+
+    @cached_property
+    def _table(self) -> tuple[Bools, np.uint64]:
+        bits = min(len(self.keys).bit_length() + 6, 27)
+        table, shift = np.zeros(1 << bits, bool), np.uint64(64 - bits)
+        table[self.keys >> shift] = True
+        return table, shift
+
+    def candidates(self, words: Words) -> tuple[Ints, Ints]:
+        """The letters at which a passage may start and stop."""
+        starts, (table, shift) = words.starts, self._table
+        hashes = words.hashes(starts, starts + self.size)
+        likely = np.flatnonzero(table.take((hashes >> shift).view(np.int64)))
+        firsts = np.searchsorted(self.keys, hashes[likely] & ~LENGTH_MASK)
+        counts = np.searchsorted(self.keys, hashes[likely] | LENGTH_MASK, side="right") - firsts
+        starts = np.repeat(starts[likely], counts)
+        return starts, starts + (self.keys[span_indexes(firsts, counts)] & LENGTH_MASK).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class PassageSearch:
+    reader: TextReader
+    anchors: tuple[_Anchors, ...]
+    hashes: Ints
+    """Those of the passages, sorted. Each is listed once for each different quote that it is part of."""
+    quotes: Ints
+    needed: Ints
+    is_message: Bools
+    """It counts only as a whole message or document."""
+    entries: Ints
+    """Its first entry in `Passages`."""
+    longest_message: int
+
+    @classmethod
+    def of(cls, passages: Passages, reader: TextReader) -> "PassageSearch":
+        lengths, is_message = passages.stops - passages.starts, passages.keys == 0
+        sizes = np.where(is_message, 0, anchor_sizes(lengths))
+        anchors = (_Anchors(int(size), sorted_unique(passages.keys[sizes == size])) for size in ANCHORS)
+        entries = first_of_each(passages.hashes, passages.quotes)
+        columns = (column[entries] for column in (passages.hashes, passages.quotes, passages.needed, is_message))
+        hashes, quotes, needed, messages = columns
+        used, longest = tuple(each for each in anchors if len(each.keys)), int(lengths[is_message].max(initial=0))
+        return cls(reader, used, hashes, quotes, needed, messages, entries, longest)
+
+    def __call__(self, batch: Batch) -> Ints:
+        """Rows of an example and a passage's entry in `Passages`, where the example holds enough of that one's quote.
+
+        Each such example and each such quote is in a row, but not every pair of them.
+        """
+        hits = [np.zeros((2, 0), np.int64), *self._anywhere(batch), *self._as_messages(batch)]
+        examples, places = np.concatenate(hits, axis=1)
+        distinct = np.sort(first_of_each(examples, places))
+        examples, places = examples[distinct], places[distinct]
+        pairs, counts = numbered(examples, self.quotes[places])
+        enough = counts[pairs] >= self.needed[places]
+        examples, places = examples[enough], places[enough]
+        rows = np.union1d(first_of_each(examples), first_of_each(self.quotes[places]))
+        return np.stack([examples[rows] + batch.first, self.entries[places[rows]]], axis=1)
+
+    def _hits(self, examples: Ints, hashes: Ints, *, are_messages: bool) -> Ints:
+        """For the stretches that are passages: a row of their examples, and one of their places in `hashes`."""
+        firsts = np.searchsorted(self.hashes, hashes)
+        counts = np.searchsorted(self.hashes, hashes, side="right") - firsts
+        places = span_indexes(firsts, counts)
+        return np.stack([np.repeat(examples, counts), places])[:, self.is_message[places] == are_messages]
+
+    def _anywhere(self, batch: Batch) -> Iterator[Ints]:
+        """A system prompt is searched too, since a test question may stand there as an example."""
+        for words, first in self.reader.words(batch, without=MARKUP) if self.anchors else ():
+            starts, stops = map(np.concatenate, zip(*(each.candidates(words) for each in self.anchors), strict=True))
+            whole = np.flatnonzero(words.is_edge.take(stops, mode="clip"))
+            whole = whole[np.argsort(starts[whole], kind="stable")]
+            examples = np.searchsorted(words.starts[words.ends], starts[whole]) + first
+            yield self._hits(examples, words.hashes(starts[whole], stops[whole]), are_messages=False)
+
+    def _as_messages(self, batch: Batch) -> Iterator[Ints]:
+        if not self.longest_message:
+            return
+        starts, lengths, owners = runs_of(has_role(self.reader.roles(batch), (Role.TEXT, *ASKING)), batch.lengths)
+        if len(short := np.flatnonzero(lengths <= 2 * self.longest_message + _SPARE_TOKENS)):
+            words = self.reader.words_of(take_spans(batch.tokens.ids, starts[short], lengths[short]), lengths[short])
+            yield self._hits(owners[short], words.hashes(*words.text_spans), are_messages=True)
