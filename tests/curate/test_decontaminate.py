@@ -144,6 +144,21 @@ def test_an_instruction_that_the_test_records_share_removes_nothing(tokenized, c
     assert f"many of its records share, such as {words(200, 13)!r}" in caplog.text
 
 
+def test_a_question_whose_parts_are_all_short_or_common_is_found_whole(tokenized, curated, tmp_path):
+    halves = [words(20 * number, 15) for number in range(8)]
+    tests = [{"question": f"{one} w299 {other}"} for one in halves[:4] for other in halves[4:]]
+    tests += [{"instruction": "w200 w201 w202", "input": "w203 w204"}]
+    written = [
+        halves[0],
+        f"{halves[4]} w299 {halves[0]}",
+        f"w9 {tests[5]['question']} w9",
+        words(199, 4),
+        words(199, 7),
+    ]
+    examples = tokenized([{"text": text} for text in written])
+    assert curated(varprep.decontaminate, examples, against=write_jsonl(tmp_path / "t.jsonl", tests)).lines == [1, 2, 4]
+
+
 def test_an_article_or_a_question_that_some_records_share_is_looked_for(tokenized, curated, tmp_path):
     tests = [{"context": words(100, 40), "question": words(10 * number, 6)} for number in range(4)]
     tests += [{"question": words(200, 20), "answer": f"{words(200, 20)} w{number}"} for number in range(4)]

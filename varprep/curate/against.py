@@ -108,6 +108,9 @@ class _FieldReader:
         if found and not any(one.is_question for one in found):
             longest = max(found, key=lambda one: len(one.text))
             found = [one._replace(is_question=one is longest) for one in found]
+        # An instruction and its input may each be too short, or too common, to tell the record from others.
+        if len(questions := [one.text for one in found if one.is_question]) > 1:
+            found.append(RecordField("\n".join(questions), True))
         return found
 
     def _in_object(self, value: Record) -> Iterator[RecordField]:

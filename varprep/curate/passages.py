@@ -73,19 +73,19 @@ def choose_passages(records: Sequence[Sequence[RecordField]], size: int | None) 
     With a `size`, that is the words of a passage, and any one passage is enough to remove an example.
     """
     size, enough = (size, size) if size else (_USUAL_WORDS, _ENOUGH_WORDS)
-    common, sample = _common_passages(records, size), None
+    (common, labels), sample = _common(records, size), None
     parts: list[Passages] = []
     for some in _in_batches(records):
         firsts, stops, _ = windows(some.words.firsts, some.words.counts, size)
         is_common = is_among(_hashes(some.words, firsts, stops), common)
-        parts += _passages(some, size, enough, (firsts[is_common], stops[is_common]))
+        parts += _passages(some, size, enough, (firsts[is_common], stops[is_common]), labels)
         if sample is None and len(long := np.flatnonzero(is_common & (stops - firsts >= min(size, _LEAST_WORDS)))):
             sample = some.words.spaced(some.words.starts[firsts[long[0]]], some.words.stops[stops[long[0]] - 1])
     return Passages.join(parts), sample
 
 
-def _common_passages(records: Sequence[Sequence[RecordField]], size: int) -> Ints:
-    """The hashes of those that identify no record, since several have them.
+def _common(records: Sequence[Sequence[RecordField]], size: int) -> tuple[Ints, Ints]:
+    """The sorted hashes of the passages, and of the whole fields, that identify no record, since several have them.
 
     An instruction is part of different texts and different questions. A whole field, such as the article that some
     questions are about, must be in many records to count as a label or a licence.
@@ -97,20 +97,19 @@ def _common_passages(records: Sequence[Sequence[RecordField]], size: int) -> Int
         firsts, stops, each = windows(some.words.firsts, some.words.counts, size)
         owners = some.words.hashes(*some.words.text_spans), questions[some.records], some.records
         found.append([_hashes(some.words, firsts, stops), *(np.repeat(one, each) for one in owners)])
-    hashes, *holders = map(np.concatenate, zip(*found, strict=True))
-    passages, numbers, counts = np.unique(hashes, return_inverse=True, return_counts=True)
-    repeated = np.flatnonzero(counts[numbers] >= _SEVERAL)
-
-    def distinct_among(owners: Ints) -> Ints:
-        own = numbers[repeated]
-        return np.bincount(own[first_of_each(own, owners[repeated])], minlength=len(passages))
-
-    in_texts, in_questions, in_records = map(distinct_among, holders)
-    is_instruction = np.minimum(in_texts, in_questions) >= _SEVERAL
-    return np.asarray(passages[is_instruction | (in_records >= np.clip(len(distinct) / 10, *_MANY))])
+    hashes, texts, asked, numbers = map(np.concatenate, zip(*found, strict=True))
+    many = np.clip(len(distinct) / 10, *_MANY)
+    instructions = np.intersect1d(_held_by(_SEVERAL, texts, hashes), _held_by(_SEVERAL, asked, hashes))
+    return np.union1d(instructions, _held_by(many, numbers, hashes)), _held_by(many, numbers, texts)
 
 
-def _passages(some: _Fields, size: int, enough: int, common: tuple[Ints, Ints]) -> Iterator[Passages]:
+def _held_by(least: float, owners: Ints, hashes: Ints) -> Ints:
+    """The hashes that have at least so many different owners, sorted."""
+    distinct, counts = np.unique(hashes[first_of_each(hashes, owners)], return_counts=True)
+    return np.asarray(distinct[counts >= least])
+
+
+def _passages(some: _Fields, size: int, enough: int, common: tuple[Ints, Ints], labels: Ints) -> Iterator[Passages]:
     """The passages of some fields, given the first entry of each of their common windows and the one after its last."""
     words, counts, sizes = some.words, some.words.counts, some.words.sizes
     entries_a_word = np.maximum(counts / np.maximum(sizes, 0.5), 1)  # 2 in Chinese
@@ -122,7 +121,6 @@ def _passages(some: _Fields, size: int, enough: int, common: tuple[Ints, Ints]) 
     run_firsts, run_stops = np.flatnonzero(np.diff(is_own, prepend=False)).reshape(-1, 2).T
     fields, run_words = np.searchsorted(words.ends, run_firsts), run_stops - run_firsts
     is_long = (run_words >= size) | (run_words / entries_a_word[fields] >= _LEAST_WORDS)
-    has_own_words = np.bincount(fields, minlength=len(counts)) > 0
     fields, run_firsts, run_words = fields[is_long], run_firsts[is_long], run_words[is_long]
     # Unrelated texts share stock phrases. So an example must hold a third of a question, or half of a Chinese one.
     shares = np.where(some.is_question, np.interp(entries_a_word, [1, 2], [1 / 3, 1 / 2]), 2 / 3)
@@ -131,7 +129,8 @@ def _passages(some: _Fields, size: int, enough: int, common: tuple[Ints, Ints]) 
 
     # All of a field that those don't cover: it is short, or it is filled into a common form.
     is_wanted = np.bincount(fields, run_words, len(counts)) < counts
-    is_anywhere = is_wanted & has_own_words & (sizes >= np.where(some.is_question, _LEAST_QUESTION, _LEAST_WORDS))
+    is_label = is_among(words.hashes(*words.text_spans), labels)
+    is_anywhere = is_wanted & ~is_label & (sizes >= np.where(some.is_question, _LEAST_QUESTION, _LEAST_WORDS))
     yield _quotes(some, words.firsts[is_anywhere], counts[is_anywhere], counts[is_anywhere], 1)
 
     is_message = some.is_question & is_wanted & ~is_anywhere & (sizes >= _LEAST_MESSAGE)
