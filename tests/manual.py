@@ -64,3 +64,19 @@ def blocks(page):
 
 def copy_samples(folder):
     shutil.copytree(ROOT / "sample_configs", folder / "sample_configs", ignore=shutil.ignore_patterns("out"))
+
+
+def extended_source(folder):
+    """Puts a copy of varprep in `folder`, with the changes that the worked examples of CONTRIBUTING.md make."""
+    shutil.copytree(ROOT / "varprep", folder / "varprep")
+    for block in blocks("CONTRIBUTING.md"):
+        first, _, rest = block.code.partition("\n")
+        path = folder / first.split()[-1]
+        if block.language == "python":
+            with path.open("a") as file:
+                file.write(rest)
+        elif block.language == "diff":
+            old, new = ("\n".join(line[1:] for line in rest.splitlines() if line[0] != other) for other in "+-")
+            assert path.read_text().count(old) == 1, old
+            path.write_text(path.read_text().replace(old, new))
+    return folder

@@ -110,6 +110,14 @@ def unpaired(count, most=20, seed=0):
     ]
 
 
+CLASSES = ("negative", "neutral", "positive")
+
+
+def classified(count, most=20, seed=0):
+    """For the worked example of CONTRIBUTING.md. A text's class follows from the id of its first word."""
+    return [{"text": one["text"], "label": CLASSES[ids_of(one["text"])[1] % 3]} for one in texts(count, most, seed)]
+
+
 def scored(count, seed=0, masked=False):
     """Every value follows from its token's id, and the weight from any id of the example."""
     rng, records = random.Random(seed), []

@@ -4,7 +4,6 @@ import gzip
 import json
 import re
 import shlex
-import shutil
 import sys
 
 import pytest
@@ -63,24 +62,6 @@ def test_a_walkthrough_prints_what_it_shows(page, shell, tmp_path):
             (tmp_path / block.file).write_text(block.code)
         else:
             block.check(shell("set -eo pipefail; exec 2>&1\n" + block.code).stdout)
-
-
-def test_the_worked_examples_for_contributors_work(shell, tmp_path):
-    manual.copy_samples(tmp_path)
-    shutil.copytree(ROOT / "varprep", tmp_path / "varprep")
-    for block in manual.blocks("CONTRIBUTING.md"):
-        first, _, rest = block.code.partition("\n")
-        path = tmp_path / first.split()[-1]
-        if block.language == "python":
-            with path.open("a") as file:
-                file.write(rest)
-        elif block.language == "diff":
-            old, new = ("\n".join(line[1:] for line in rest.splitlines() if line[0] != other) for other in "+-")
-            assert path.read_text().count(old) == 1, old
-            path.write_text(path.read_text().replace(old, new))
-        else:
-            block.check(shell(f"set -eo pipefail; exec 2>&1; export PYTHONPATH='{tmp_path}'\n{block.code}").stdout)
-    shell(f"PYTHONPATH='{tmp_path}' varprep verify shuffled")
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from varprep.base.arrays import Ints
 from varprep.encode.chat import Template
 from varprep.encode.chat.each import Example, kinds_of, render_each, switched
 from varprep.encode.chat.fitting import Marks, check_roles, check_variables, fitted, has_reasoning
@@ -18,7 +19,6 @@ from varprep.encode.records.field_values import Record, check_unicode
 from varprep.encode.records.format_strings import FormatString
 from varprep.encode.records.prompts_and_answers import ChatReader, read_plain
 from varprep.encode.records.refusals import Refusal, Remedy, cut_off
-from varprep.encode.records.unpaired_labels import read_label
 from varprep.encode.records.unused_columns import ColumnRule
 from varprep.encode.records.unused_keys import Ignored, ignored_names
 from varprep.errors import RecordError
@@ -47,18 +47,18 @@ class Drafts:
 
     sides: list[Draft]
     owners: list[int]
-    labels: dict[int, bool]
 
 
 def draft_records(
     records: Sequence[Record],
+    labels: Ints | None,
     rule: ColumnRule,
     options: EncodeOptions,
     template: Template | None,
     shield: Shield | None,
     tally: Tally,
 ) -> Drafts:
-    drafts, schema, ignored = Drafts([], [], {}), rule.schema, ignored_names(options.ignore)
+    drafts, schema, ignored = Drafts([], []), rule.schema, ignored_names(options.ignore)
     reader = ChatReader(rule, options.as_chat, options.system, ignored)
     train_on = (options.train_on or "each") if schema.kind == "supervised" else None
     drafter = template and _ChatDrafter(template, shield, train_on, ignored)
@@ -69,9 +69,7 @@ def draft_records(
         noticed: set[str] = set()
         try:
             schema.check(record)
-            is_good = True
-            if schema.label:
-                is_good = drafts.labels[index] = read_label(record, schema.label, schema.neutral)
+            is_good = labels is None or bool(labels[index])
             if drafter:
                 sides = drafter.draft(reader.read(record), is_good, noticed)
             else:

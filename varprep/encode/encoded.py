@@ -25,7 +25,7 @@ class Encoded:
     segments: Segments | None = None
     """None for text."""
     label: Ints | None = None
-    """Whether an unpaired answer is a good one."""
+    """Each example's number among `ExampleKind.labels`, if its kind has any."""
     channels: dict[str, Ints] = field(default_factory=dict)
     """Beside `ids`, by name: the token columns, and the weights if any trained token's differs from 1."""
     kept: dict[str, list[Any]] = field(default_factory=dict)

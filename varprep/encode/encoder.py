@@ -20,6 +20,7 @@ from varprep.encode.records import counted_warnings
 from varprep.encode.records.field_values import Record, fold, keys_in
 from varprep.encode.records.kept_columns import kept_types, read_kept
 from varprep.encode.records.keys import snake_case
+from varprep.encode.records.label_column import read_labels
 from varprep.encode.records.mapping import MappedRecords, RecordMap
 from varprep.encode.records.shapes import RecordSchema, find_schema
 from varprep.encode.records.token_columns import token_channels
@@ -82,7 +83,7 @@ class Encoder:
 
     @property
     def kind(self) -> str:
-        """One of "text", "tokenized", "supervised", "pairs" and "unpaired"."""
+        """A key of `KINDS`."""
         return self.schema.kind
 
     def encode(self, records: Sequence[Record]) -> Encoded:
@@ -120,6 +121,7 @@ class Encoder:
         weight_column = self.options.weight_column
         weights = read_weights(weight_column, records, tally) if weight_column else None
         records = _without_ignored(records, self.options)
+        labels = read_labels(self.schema, records, tally)
         accelerator = load_accelerator(self.tokenizer.files[TOKENIZER]) if self.facts["accelerator"] else None
         literal = self.options.special_tokens == "text" and not self.template
         encode = functools.partial((accelerator or self.tokenizer.engine).encode, literal=literal)
@@ -127,10 +129,10 @@ class Encoder:
             examples = encode_tokenized(
                 records, self.rule, self.tokenizer.facts["vocab_size"], tally, self.token_columns
             )
-        elif self.kind == "text":
+        elif self.schema.form == "text":
             examples = encode_texts(records, self.rule, self.tokenizer, encode, tally)
         else:
-            examples = self._encode_answers(records, encode, literal, tally)
+            examples = self._encode_answers(records, labels, encode, literal, tally)
         if self.options.special_tokens:
             parsed = tally.counts.pop(counted_warnings.PARSED, 0)
             tally.counts[counted_warnings.UNAVOIDABLE] = parsed if literal else 0
@@ -139,16 +141,19 @@ class Encoder:
             raise AcceleratorDiffered(accelerator.complaint)
         return dataclasses.replace(
             examples if weights is None else _weighted(examples, weights[examples.records]),
+            label=None if labels is None else labels[examples.records],
             kept={name: list(map(values.__getitem__, examples.records.tolist())) for name, values in kept.items()},
             weightless=[index for index, error in tally.bad.items() if error is WEIGHTLESS],
             empty=tally.empty,
             counts=dict(+tally.counts),
         )
 
-    def _encode_answers(self, records: Sequence[Record], encode: Encode, literal: bool, tally: Tally) -> Encoded:
+    def _encode_answers(
+        self, records: Sequence[Record], labels: Ints | None, encode: Encode, literal: bool, tally: Tally
+    ) -> Encoded:
         shields = self.template and self.options.special_tokens != "parse"
         shield = shield_for(self.tokenizer.files[TOKENIZER], self.turn_markers) if shields else None
-        drafts = draft_records(records, self.rule, self.options, self.template, shield, tally)
+        drafts = draft_records(records, labels, self.rule, self.options, self.template, shield, tally)
         if self.template:
             marked = mark_chats(drafts, self.tokenizer, encode, shield, tally)
         else:
@@ -156,7 +161,7 @@ class Encoder:
         if self.kind == "pairs":
             return masks.pairs(marked, is_chat=bool(self.template))
         if self.kind == "unpaired":
-            return masks.unpaired(marked, drafts.labels)
+            return masks.unpaired(marked)
         tally.counts[counted_warnings.REPEATED] += masks.repeated_tokens(marked)
         return masks.supervised(marked, train_all=self.options.train_on == "all")
 
@@ -176,7 +181,7 @@ class WantedColumns:
         if key in self.harmless:
             return False
         return (
-            self.rule.schema.kind != "text" or self.rule.schema.looks_at(str(key)) or self.rule.could_refuse(str(key))
+            self.rule.schema.form != "text" or self.rule.schema.looks_at(str(key)) or self.rule.could_refuse(str(key))
         )
 
 

@@ -1,7 +1,5 @@
 """Marked texts as examples with labels: supervised ones, pairs and unpaired preferences."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from varprep.base.arrays import IGNORE, Ints, ends_of, span_indexes, starts_of, take_spans, total
@@ -44,10 +42,9 @@ def _common_prefix_lengths(ids: Ints, first: Ints, second: Ints, limits: Ints) -
     return lengths
 
 
-def unpaired(marked: Marked, verdicts: Mapping[int, bool]) -> Encoded:
-    label = np.array([verdicts[owner] for owner in marked.owners.tolist()], np.int64)
+def unpaired(marked: Marked) -> Encoded:
     prompt = marked.starts[marked.trained_turns()[0]]
-    return Encoded(marked.ids, marked.lengths, marked.owners, _answer_labels(marked), prompt, _segments(marked), label)
+    return Encoded(marked.ids, marked.lengths, marked.owners, _answer_labels(marked), prompt, _segments(marked))
 
 
 def pairs(marked: Marked, *, is_chat: bool) -> Encoded:

@@ -15,6 +15,7 @@ from varprep.encode.tokenizer.accelerator import Accelerator
 from varprep.encode.tokenizer.engine import IS_FAST, VERSION
 from varprep.encode.tokenizer.finding import SETTINGS, TOKENIZER
 from varprep.encode.tokenizer.loading import Tokenizer
+from varprep.model.kinds import kind_named
 from varprep.options.declare import flag_name
 from varprep.options.encoding import EncodeOptions
 
@@ -25,15 +26,17 @@ _NAMES = {
     "alpaca": "Alpaca instructions",
     "messages": "OpenAI-style messages",
     "sharegpt": "ShareGPT conversations",
-    "pairs": "preference pairs",
-    "unpaired": "unpaired preferences",
 }
+
+
+def _name_of(schema: RecordSchema) -> str:
+    return _NAMES.get(schema.shape) or kind_named(schema.kind).noun
 
 
 def found(schema: RecordSchema, columns: Sequence[str]) -> str:
     """How the records are read. Columns with other names than the usual ones are explained."""
     usual = {name for names in SHAPES.values() for name in names}
-    line = f"found {'requests and responses' if schema.is_log else _NAMES[schema.shape]} in {listed(columns)}"
+    line = f"found {'requests and responses' if schema.is_log else _name_of(schema)} in {listed(columns)}"
     read = [name for source in (schema.first, *schema.answers) if source for name in names_in(source)]
     if schema.answers and not schema.is_log and not usual.issuperset(map(fold, read)):
         parts = zip(
@@ -87,7 +90,7 @@ def without_template(schema: RecordSchema, tokenizer: Tokenizer) -> list[str]:
 def left_out(sample: Sequence[Record], schema: RecordSchema, used: Sequence[str]) -> list[str]:
     """A note on the columns of text that the first records have as metadata. Ids, times and the like are not named."""
     is_guess = schema.other_shapes_columns is not None and fold(schema.first) == OTHER_TEXT
-    if schema.kind in ("text", "tokenized") and not is_guess:
+    if schema.form in ("text", "tokenized") and not is_guess:
         return []
     known = {*map(fold, used)}
     unread = [{key: value for key, value in record.items() if fold(key) not in known} for record in sample]
@@ -118,4 +121,4 @@ def unused_flags(schema: RecordSchema, options: EncodeOptions) -> list[str]:
         unused.append("chat_template")
     if schema.kind != "supervised" and options.train_on:
         unused.append("train_on")
-    return [f"{flag_name(name)} has no effect on {_NAMES[schema.shape]}." for name in unused]
+    return [f"{flag_name(name)} has no effect on {_name_of(schema)}." for name in unused]

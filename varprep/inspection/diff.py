@@ -72,10 +72,8 @@ def _table(contents: Contents, name: str, scanner: Scanner, roughly: bool) -> _T
 def _entries(examples: Examples, manifest: Manifest, scanner: Scanner, roughly: bool) -> _Table:
     firsts, (masks, values) = examples.firsts, (large.zeros(len(examples), np.uint64) for _ in range(2))
     lacking = large.compute(np.subtract, firsts.full_length, examples.lengths)
-    if manifest.is_preference:
-        masks = large.compute(
-            lambda some: of_columns(some.prompt, some.fork_hashes(), some.label, some.trained), firsts
-        )
+    if not (kind := manifest.examples).has_token_loss:
+        masks = large.compute(lambda some: of_columns(kind.structure_hashes(some), some.trained), firsts)
     elif manifest.has_mask:
         masked = large.where(lambda some: some.trained < some.length - 1, firsts)
         large.put(masks, masked, scanner.each("masks", _Digest(TRAINED), np.uint64, examples, masked))

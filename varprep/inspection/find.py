@@ -113,7 +113,7 @@ def _described(
         matches, owners = part.matches[chosen], part.identities[chosen]
         firsts = examples.firsts.take(matches[:, _EXAMPLE])
         trained = matches[:, _TRAINED] > 0
-        if manifest.is_preference:
+        if not manifest.examples.has_token_loss:
             trained &= matches[:, _STOP] > firsts.prompt
         for index in np.flatnonzero(is_new(owners)).tolist():
             origin = {"file": manifest.inputs[firsts.file[index]].name, "line": int(firsts.line[index])}

@@ -18,7 +18,7 @@ from varprep.model.contents import Batch
 from varprep.model.manifest import TRAIN, Manifest
 from varprep.model.pieces import Pieces
 from varprep.model.tokens import TokenArrays
-from varprep.targets import TARGETS, rendering_of
+from varprep.targets import TARGETS, row_schema
 
 _KEPT_VALUE = 60
 
@@ -33,7 +33,7 @@ class Stretch:
 
 
 @dataclass(frozen=True)
-class Passage:
+class ShownSequence:
     """A piece, or one side of a pair."""
 
     facts: list[str]
@@ -41,76 +41,77 @@ class Passage:
 
 
 @dataclass(frozen=True)
-class Sample:
+class ShownRow:
     """A row or an example."""
 
     facts: list[str]
-    passages: list[Passage]
+    sequences: list[ShownSequence]
     left_out: int
-    """The number of pieces after the last passage, which are not shown."""
+    """The number of pieces after the last sequence, which are not shown."""
 
 
-def samples(opened: Opened, split: str, rows: Ints, most_pieces: int | None = None) -> Iterator[Sample]:
-    """These ascending rows. Rows have the mask that their trainer applies, and examples the one they store."""
+def samples(opened: Opened, split: str, rows: Ints, most_pieces: int | None = None) -> Iterator[ShownRow]:
+    """These ascending rows."""
     manifest = opened.manifest
-    reader = _Reader(manifest, Tokenizer.from_files(opened.store.tokenizer_files(), manifest.tokenizer.name), split)
+    tokenizer = Tokenizer.from_files(opened.store.tokenizer_files(), manifest.tokenizer.name)
+    decoder = _RowDecoder(manifest, tokenizer, split)
     for numbers, batch in opened.store.tokens(split, rows):
         piece_edges, token_edges = np.append(0, ends_of(batch.counts)), np.append(0, ends_of(batch.pieces.length))
         for place, row in enumerate(numbers.tolist()):
             first, last = piece_edges[place : place + 2].tolist()
             held = slice(token_edges[first], token_edges[last])
-            yield reader.sample(row, batch, place, batch.pieces.take(slice(first, last)), held, most_pieces)
+            yield decoder.sample(row, batch, place, batch.pieces.take(slice(first, last)), held, most_pieces)
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _RowDecoder:
     manifest: Manifest
     tokenizer: Tokenizer
     split: str
 
-    def sample(self, row: int, batch: Batch, place: int, pieces: Pieces, held: slice, most: int | None) -> Sample:
+    def sample(self, row: int, batch: Batch, place: int, pieces: Pieces, held: slice, most: int | None) -> ShownRow:
         manifest, tokens, edges = self.manifest, batch.tokens[held], np.append(0, ends_of(pieces.length))
         facts, width = self._position(row, int(batch.epochs[place])), int(batch.widths[place])
-        width *= manifest.rows is not None and rendering_of(manifest).pads
+        shape, kind, mask = manifest.rows, manifest.examples, self._mask(pieces, tokens)
+        width = width if row_schema(manifest).pads else 0
+        facts += [f"label {kind.label_names.get(label, label)}" for label in pieces.label.tolist() if kind.labels]
         if manifest.row_sides > 1:
-            return Sample(facts + self._origin(pieces), list(self._sides(tokens, pieces, width)), 0)
-        mask = np.ones(len(tokens), bool) if tokens.mask is None else tokens.mask.copy()
-        if manifest.is_preference:
-            mask = manifest.examples.trained_tokens(pieces, mask)
-        if manifest.examples.has_label:
-            facts.append(f"label {'true' if pieces.label[0] else 'false'}")
-        if manifest.rows is None:
+            return ShownRow(facts + self._origin(pieces), list(self._sides(tokens.ids, mask, pieces, width)), 0)
+        if shape is None:
             facts += self._origin(pieces) + self._values(tokens, mask, pieces)
-            return Sample(facts, [Passage([], self._stretches(tokens.ids, mask, pieces))], 0)
-        # A trainer that shifts the row itself knows no boundaries.
-        mask[0 if TARGETS[manifest.rows.target].trains_on_padding else edges[:-1]] = False
-        passages, shown = [], min(len(pieces), most or len(pieces))
+            return ShownRow(facts, [ShownSequence([], self._stretches(tokens.ids, mask, pieces))], 0)
+        sequences, shown = [], min(len(pieces), most or len(pieces))
         for index, span in enumerate(itertools.starmap(slice, itertools.pairwise(edges[: shown + 1].tolist()))):
-            piece = pieces.take(slice(index, index + 1))
-            name = [f"piece {index + 1} of {len(pieces):,}"] * manifest.rows.packed + self._origin(piece)
-            if manifest.sides_in_row > 1:
-                passages += [Passage(name + s.facts, s.stretches) for s in self._sides(tokens[span], piece, 0)]
+            piece, ids = pieces.take(slice(index, index + 1)), tokens.ids[span]
+            name = [f"piece {index + 1} of {len(pieces):,}"] if shape.packed else []
+            name += self._origin(piece)
+            if piece.sequences.are_single:
+                stretches = self._stretches(ids, mask[span], piece) + self._gap(len(ids), piece)
+                sequences.append(ShownSequence(name + self._values(tokens[span], mask[span], piece), stretches))
             else:
-                stretches = self._stretches(tokens.ids[span], mask[span], piece) + self._gap(
-                    int(piece.length[0]), piece
-                )
-                passages.append(Passage(name + self._values(tokens[span], mask[span], piece), stretches))
-        passages = passages or [Passage(["no piece"], [])]
+                sides = self._sides(ids, mask[span], piece, 0)
+                sequences += [ShownSequence(name + side.facts, side.stretches) for side in sides]
+        sequences = sequences or [ShownSequence(["no piece"], [])]
         if shown == len(pieces):
-            passages[-1].stretches.extend(self._padding(width - total(row_costs.required_width(pieces, manifest))))
+            sequences[-1].stretches.extend(self._padding(width - total(row_costs.required_width(pieces, manifest))))
         used, trained = total(pieces.sequence_tokens), total(mask)
         counts = f"{words.counted(used, 'token')}, {trained:,} trained, {max(width - used, 0):,} padding"
-        return Sample([*facts, counts], passages, len(pieces) - shown)
+        return ShownRow([*facts, counts], sequences, len(pieces) - shown)
 
-    def _sides(self, tokens: TokenArrays, pair: Pieces, width: int) -> Iterator[Passage]:
-        kind = self.manifest.examples
-        for number, name in enumerate(kind.sides):
-            places = span_indexes(*pair.sequences.spans(slice(number, number + 1)))
-            side, mask = tokens.ids[places], kind.trained_tokens(pair, tokens.mask)[places]
-            stretches = (
-                self._stretches(side, mask, pair) + self._gap(len(side), pair) + self._padding(width - len(side))
-            )
-            yield Passage([name, words.counted(len(side), "token")], stretches)
+    def _mask(self, pieces: Pieces, tokens: TokenArrays) -> Bools:
+        """Rows have the mask that their trainer applies, and examples the one that they store."""
+        shape, kind = self.manifest.rows, self.manifest.examples
+        if shape and TARGETS[shape.target].trains_on_padding:  # it knows no boundary but the row's
+            return np.arange(len(tokens)) > 0
+        mask = kind.trained_tokens(pieces, tokens.mask) if shape else kind.loss_mask(pieces, tokens.mask)
+        return np.ones(len(tokens), bool) if mask is None else mask
+
+    def _sides(self, ids: Ints, mask: Bools, piece: Pieces, width: int) -> Iterator[ShownSequence]:
+        for number, name in enumerate(self.manifest.examples.sides):
+            places = span_indexes(*piece.sequences.spans(slice(number, number + 1)))
+            padding = self._gap(len(places), piece) + self._padding(width - len(places))
+            stretches = self._stretches(ids[places], mask[places], piece) + padding
+            yield ShownSequence([name, words.counted(len(places), "token")], stretches)
 
     def _gap(self, length: int, piece: Pieces) -> list[Stretch]:
         """The padding that `--align` puts after a sequence."""
@@ -137,7 +138,7 @@ class _Reader:
         ]
 
     def _padding(self, count: int) -> list[Stretch]:
-        return [Stretch("padding", count, self.tokenizer.decode([self.manifest.tokenizer.pad_id]))] * (count > 0)
+        return [Stretch("padding", count, self.tokenizer.decode([self.manifest.tokenizer.pad_id]))] if count > 0 else []
 
     def _position(self, number: int, epoch: int) -> list[str]:
         run = self.manifest.run
@@ -148,15 +149,14 @@ class _Reader:
             return facts
         phase = self.manifest.phase_of_row(number)
         step, turn, rank = phase.place_of(number)
-        turns, ranks = [f"micro-batch {turn}"] * (phase.grad_accum > 1), [f"rank {rank}"] * (phase.world_size > 1)
-        return [
-            *facts,
-            *[f"phase {phase.name}"] * bool(run.joined),
-            f"step {step}",
-            *turns,
-            *ranks,
-            f"epoch {epoch}",
-        ]
+        if run.joined:
+            facts.append(f"phase {phase.name}")
+        facts.append(f"step {step}")
+        if phase.grad_accum > 1:
+            facts.append(f"micro-batch {turn}")
+        if phase.world_size > 1:
+            facts.append(f"rank {rank}")
+        return [*facts, f"epoch {epoch}"]
 
     def _origin(self, piece: Pieces) -> list[str]:
         """Of one piece: its record, how much of it this is, and its kept columns."""

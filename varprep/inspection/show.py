@@ -12,7 +12,7 @@ from varprep.base.arrays import Ints
 from varprep.errors import UsageError
 from varprep.inspection import brief, marks, terminal
 from varprep.inspection.opened import opening
-from varprep.inspection.samples import Sample, Stretch, samples
+from varprep.inspection.samples import ShownRow, Stretch, samples
 from varprep.model.manifest import Manifest
 from varprep.options.function import public
 from varprep.options.show import ShowOptions
@@ -78,13 +78,13 @@ class _Style:
     def heading(self, facts: list[str]) -> str:
         return self._facts("heading", facts)
 
-    def lines(self, sample: Sample) -> Iterator[str]:
+    def lines(self, sample: ShownRow) -> Iterator[str]:
         yield self.heading(sample.facts)
-        digits = len(f"{max(stretch.tokens for passage in sample.passages for stretch in passage.stretches):,}")
-        for passage in sample.passages:
-            if passage.facts:
-                yield "  " + self._facts("origin", passage.facts)
-            for stretch in passage.stretches:
+        digits = len(f"{max(stretch.tokens for sequence in sample.sequences for stretch in sequence.stretches):,}")
+        for sequence in sample.sequences:
+            if sequence.facts:
+                yield "  " + self._facts("origin", sequence.facts)
+            for stretch in sequence.stretches:
                 yield from self._stretch(stretch, max(digits, 5))
 
     def _facts(self, style: str, facts: list[str]) -> str:

@@ -15,7 +15,8 @@ from varprep.model.passes import passes_from
 from varprep.options.function import public
 from varprep.options.stats import StatsOptions
 from varprep.pipeline.dataset import DatasetLike
-from varprep.targets import carried, trainer_settings
+from varprep.targets import trainer_settings
+from varprep.targets.extra_columns import extra_columns
 from varprep.transforms.summary import worst_losses
 
 _BINS = 18
@@ -45,7 +46,7 @@ def figures_of(opened: Opened, train: Survey, widths: Sequence[int] = ()) -> Fig
         **{key: value for key, value in splits[TRAIN].items() if key != "ledger"},
         **{key: getattr(shape, key) if shape else None for key in ("seq_len", "target", "strategy", "lower_bound")},
         **{key: getattr(shape, key) if shape else None for key in ("align", "loss_weights")},
-        "extra_columns": [{"name": c.name, "dtype": c.dtype, "size": c.size} for c in carried.columns(manifest)],
+        "extra_columns": [{"name": c.name, "dtype": c.dtype, "size": c.size} for c in extra_columns(manifest)],
         "rows_above_bound": _above_bound(train, manifest),
         "buckets": _buckets(train, manifest),
         **{key: getattr(run, key) if run else None for key in _RUN},

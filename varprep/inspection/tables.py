@@ -11,13 +11,6 @@ Figures = dict[str, Any]
 Table = list[list[str]]
 """A heading and rows. The first column names the row, and the others are numbers."""
 
-_OVERFLOW = {
-    "text": "Longer text is split and loses nothing. With --overflow truncate it would lose the tokens beyond.",
-    "supervised": "A longer example is truncated, and dropped if no trained token is left. Plain text is split.",
-    "pairs": "A pair is as long as its longer side. Its prompt is cut first. `pack` fits both sides, and may cut more.",
-    "unpaired": "A prompt is cut before its answer. Unpaired preferences can't be packed.",
-}
-
 
 @dataclass(frozen=True)
 class Entry:
@@ -61,7 +54,9 @@ def overview(figures: Figures) -> list[tuple[str, str, str]]:
     if history := figures["history"]:
         names = ", ".join(dict.fromkeys(steps["name"] for steps in history))
         lines += [("earlier steps", f"{sum(steps['stop'] - steps['start'] for steps in history):,}", f"of {names}")]
-    pieces = f"stored as {words.counted(figures['pieces'], 'piece')}" * (figures["pieces"] != figures["examples"])
+    pieces = (
+        "" if figures["pieces"] == figures["examples"] else f"stored as {words.counted(figures['pieces'], 'piece')}"
+    )
     lines += [("examples", f"{figures['examples']:,}", pieces)]
     if figures["rows"]:
         lines += [("rows", f"{figures['rows']:,}", _row_remark(figures))]
@@ -80,9 +75,9 @@ def overview(figures: Figures) -> list[tuple[str, str, str]]:
 
 def extra_columns(figures: Figures) -> list[tuple[str, str]]:
     """The name of each column that comes with the ids and labels, and what it holds."""
+    per_example = " over its example's trained tokens" if figures["loss_weights"] == "example" else ""
     holds = {
-        "loss_weights": "each token's weight"
-        + " over its example's trained tokens" * (figures["loss_weights"] == "example"),
+        "loss_weights": f"each token's weight{per_example}",
         "token_weights": "each token's weight",
         "source_ids": "each token's source, counted from 0 in the order of the sources",
     }
@@ -103,7 +98,8 @@ def _row_remark(figures: Figures) -> str:
         return remark
     if not above:
         return f"{remark}; no packing has fewer rows"
-    return f"{remark}; no packing has fewer than {figures['lower_bound']:,} rows{' an epoch' * bool(figures['steps'])}"
+    unit = "rows an epoch" if figures["steps"] else "rows"
+    return f"{remark}; no packing has fewer than {figures['lower_bound']:,} {unit}"
 
 
 def _fill(figures: Figures) -> str:
@@ -112,7 +108,7 @@ def _fill(figures: Figures) -> str:
 
 def splits(figures: Figures) -> Table:
     keys = [key for key in ("examples", "rows", "tokens", "trained_tokens", "padding") if figures[key] is not None]
-    table = [["split", *(key.replace("_", " ") for key in keys), "fill" * bool(figures["rows"])]]
+    table = [["split", *(key.replace("_", " ") for key in keys), "fill" if figures["rows"] else ""]]
     return table + [[name, *(f"{s[key]:,}" for key in keys), _fill(s)] for name, s in figures["splits"].items()]
 
 
@@ -223,4 +219,4 @@ def widths(figures: Figures) -> tuple[Table, str]:
                 *(cell for way in ways for cell in (f"{each[way]['rows']:,}", _fill(each[way]))),
             ]
         )
-    return table, _OVERFLOW[figures["kind"]]
+    return table, kind_named(figures["kind"]).overflow_summary

@@ -16,7 +16,7 @@ from varprep.model.channels import ID_TYPES, IDS, TRAINED, WEIGHTS, Channel, id_
 from varprep.model.kinds import KINDS, kind_named
 from varprep.model.ledger import Ledger
 from varprep.options.job import LAYOUTS, RENDERED
-from varprep.options.stages import SHIFTING_TARGETS, STAGES, TARGET_NAMES
+from varprep.options.stages import STAGES, TARGET_NAMES
 from varprep.version import __version__
 
 if TYPE_CHECKING:
@@ -552,7 +552,7 @@ class Manifest:
     @property
     def row_group(self) -> int:
         """How many rows are rendered together. KTO's rows borrow one another's completions; others stand alone."""
-        return max(2, self.run.batch_size if self.run else 1) if self.rows and self.examples.has_label else 1
+        return max(2, self.run.batch_size if self.run else 1) if self.rows and self.examples.compares_rows else 1
 
     @property
     def shared_files(self) -> tuple[SharedFile, ...]:
@@ -637,7 +637,7 @@ def _check(manifest: Manifest) -> None:
     ):
         raise ValueError("a special token's id is outside the vocabulary")
     if rows and not (
-        rows.width - rows.seq_len == (rows.target in SHIFTING_TARGETS)
+        rows.width - rows.seq_len in (0, 1)
         and all(0 < number < 2**30 for number in (rows.width, rows.most_pieces, rows.sequence_parallel, rows.align))
         and rows.width % rows.align == 0
         and rows.loss_weights in ("token", "example", *[None] * (not manifest.has_weights))

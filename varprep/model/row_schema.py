@@ -7,6 +7,8 @@
 
 import enum
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 from varprep.base.arrays import Ints
 from varprep.model.pieces import Pieces
@@ -47,8 +49,7 @@ class ColumnRole(enum.Enum):
         return self.value < ColumnRole.SEQUENCE_LENGTHS.value
 
 
-@dataclass(frozen=True)
-class TokenView:
+class TokenView(NamedTuple):
     """Which tokens of a row's pieces a column is about. The default is all their sequences, one after another."""
 
     side: int | None = None
@@ -92,7 +93,7 @@ class RowSchema:
     pads: bool = True
     """Every view fills the row's width. Otherwise a row has one piece, and a view is as long as its tokens."""
 
-    @property
+    @cached_property
     def views(self) -> dict[TokenView, dict[ColumnRole, Column]]:
         """Each view that has ids, with a column for each of its roles."""
         views = [column.view for column in self.columns if column.role is ColumnRole.IDS]

@@ -8,6 +8,18 @@ from typing import Any
 from varprep.options.declare import ASSIGNMENTS, SWITCH, Kind, PathLike, choice, option, path, several, text
 from varprep.options.tokenizer import TokenizerOptions
 
+KINDS = {
+    "text": "text:Text",
+    "tokenized": "supervised:Tokenized",
+    "supervised": "supervised:Supervised",
+    "pairs": "preference:Pairs",
+    "unpaired": "preference:Unpaired",
+}
+"""Each kind of example, with its module and class in `varprep.model.kinds`."""
+SUPERVISED_SHAPES = ("prompt-completion", "alpaca", "messages", "sharegpt")
+"""The ways to write a supervised example. Every other kind is one `--shape`, of its own name."""
+_SHAPES = [shape for kind in KINDS for shape in (SUPERVISED_SHAPES if kind == "supervised" else [kind])]
+
 
 class MapFunction(str):
     """The name under which a dataset records a Python function. A copy is the name alone."""
@@ -37,10 +49,7 @@ MAP = Kind("FILE.py:FUNCTION", _map, is_path=True)
 
 @dataclass(frozen=True, kw_only=True)
 class EncodeOptions(TokenizerOptions):
-    shape: str | None = option(
-        choice("text", "tokenized", "prompt-completion", "alpaca", "messages", "sharegpt", "pairs", "unpaired"),
-        "What the records are, when their keys fit more than one shape.",
-    )
+    shape: str | None = option(choice(*_SHAPES), "What the records are, when their keys fit more than one shape.")
     text_column: str | None = option(text("COLUMN"), "The column that holds plain text.")
     prompt_column: str | None = option(text("COLUMN"), "The column that holds the prompt, which is not trained.")
     completion_column: str | None = option(text("COLUMN"), "The column that holds the answer.")

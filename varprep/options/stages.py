@@ -29,8 +29,7 @@ from varprep.options.steps import STEP_RANGE, StepRange
 from varprep.options.weights import WEIGHTS
 
 TARGET_NAMES = ("hf", "trl", "llama-factory", "torchtune", "easycontext", "nanotron", "axolotl")
-SHIFTING_TARGETS = ("easycontext", "nanotron")
-"""Their trainers shift a row themselves, so it holds one token more than `--seq-len`."""
+"""Each is a module of `varprep.targets`."""
 
 _OVERFLOW = choice("split", "truncate", "truncate-left", "truncate-prompt", "turns", "drop", "error")
 

@@ -10,7 +10,7 @@ from varprep.options.stages import RepeatEpochsOptions
 from varprep.plan.steps import Request
 from varprep.runtime.resources import Resources
 from varprep.store.describe import split_facts
-from varprep.targets import rendering_of
+from varprep.targets import row_schema
 from varprep.transforms.planner import continuing
 from varprep.transforms.planner.results import planned_run
 from varprep.transforms.planner.undoing import before_its_run
@@ -42,7 +42,7 @@ def _shape(manifest: Manifest, options: RepeatEpochsOptions) -> RowShape:
         if width % shape.sequence_parallel:
             raise UsageError(f"--buckets has {width}. Use multiples of --sequence-parallel {shape.sequence_parallel}.")
     shape = dataclasses.replace(shape, buckets=tuple(sorted({*widths, shape.width})) if widths else ())
-    rendering_of(dataclasses.replace(manifest, rows=shape))
+    row_schema(dataclasses.replace(manifest, rows=shape))
     return shape
 
 
@@ -83,6 +83,7 @@ def apply(contents: Contents, options: RepeatEpochsOptions, resources: Resources
     contents = continuing.add_history(contents, options.after, resources)
     said, kept = len(contents.remarks), _why_kept(contents.manifest)
     run = planned_run(contents.declaring(rows=shape), request, resources)
+    row_schema(run.manifest)  # refuses steps that the target can't take
     if not request.shuffle:
         order = "rows keep their order in every epoch" + (f", since {kept}" if kept and not options.order else "")
     else:

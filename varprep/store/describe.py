@@ -10,7 +10,7 @@ from varprep.model.contents import Contents, Split
 from varprep.model.ledger import Count
 from varprep.model.manifest import Manifest, SplitFacts
 from varprep.options.job import RENDERED
-from varprep.targets import TARGETS, row_schema
+from varprep.targets import TARGETS
 
 
 def describe(contents: Contents) -> Manifest:
@@ -46,7 +46,6 @@ def split_facts(split: Split, manifest: Manifest) -> SplitFacts:
     )
     if stored != split.ledger.stored:
         raise AssertionError(f"the plan holds {stored}, and the ledger says {split.ledger.stored}")
-    row_schema(manifest)  # refuses a run that its target can't take
     trained, padding = split.stored_total(split.pieces.trained), 0
     if manifest.rows and not TARGETS[manifest.rows.target].packs_for_itself:
         padding = manifest.row_sides * total(split.cells) - split.stored_total(split.pieces.sequence_tokens)

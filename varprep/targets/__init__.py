@@ -3,7 +3,6 @@
 import dataclasses
 import importlib
 import json
-from typing import Any
 
 from varprep.base import words
 from varprep.errors import UsageError
@@ -86,24 +85,3 @@ def short_settings(manifest: Manifest, folder: str) -> list[str]:
     if settings and advice.takes_one_call(manifest) and len(advice.step_sizes(manifest)) <= 1:
         return advice.one_call(manifest, json.dumps(folder, ensure_ascii=False))
     return settings
-
-
-@dataclasses.dataclass(frozen=True)
-class Rendering:
-    """For callers that don't use `row_schema` and `targets.rendering` yet."""
-
-    manifest: Manifest
-    pads: bool
-    token_columns: int
-
-    def render(self, batch: Any, manifest: Manifest) -> dict[str, Any]:
-        record = importlib.import_module("varprep.targets.rendering").render(batch, manifest)
-        return dict(zip(record.schema.names, record.columns, strict=True))
-
-    def invert(self, record: Any, placed: Any) -> Any:
-        return importlib.import_module("varprep.targets.rendering").invert(record, placed, self.manifest)
-
-
-def rendering_of(manifest: Manifest) -> Rendering:
-    schema = row_schema(manifest)
-    return Rendering(manifest, schema.pads, schema.values_per_token)

@@ -35,12 +35,8 @@ def has_own_tokenizer(manifest: Manifest) -> bool:
 
 def is_for_another_architecture(manifest: Manifest) -> bool:
     """Whether the rows have next-token labels, and the tokenizer's model is not decoder-only."""
-    has_labels = manifest.examples.has_token_loss or manifest.has_mask
-    return has_labels and manifest.tokenizer.architecture in ("encoder", "encoder-decoder")
-
-
-def trl_method(manifest: Manifest) -> str:
-    return manifest.examples.method
+    predicts_tokens = manifest.examples.has_token_loss or manifest.is_preference
+    return predicts_tokens and manifest.tokenizer.architecture in ("encoder", "encoder-decoder")
 
 
 def takes_one_call(manifest: Manifest) -> bool:
@@ -53,7 +49,7 @@ def one_call(manifest: Manifest, folder: str) -> list[str]:
     """Python that trains through `trainer_inputs`. `folder` is source code."""
     kind, lines = manifest.examples, ["from varprep.integrations.transformers import trainer_inputs"]
     trainer, config = f"{kind.method}Trainer", f"{kind.method}Config"
-    if not kind.has_token_loss:
+    if kind.is_preference:
         lines.append(f"from varprep.integrations.trl import {trainer}")
     elif rows_of(manifest).target != "trl":
         trainer, config = "Trainer", "TrainingArguments"

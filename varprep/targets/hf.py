@@ -36,7 +36,7 @@ def trainer_lines(
 
 def settings(manifest: Manifest) -> list[str]:
     run = manifest.run
-    if manifest.examples.method in ("DPO", "KTO"):
+    if manifest.is_preference:
         loop = "# in a loop of your own; for a trainer's preference loss, pad for --target trl or llama-factory"
         if not run:
             return [loop]

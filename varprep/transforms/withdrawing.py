@@ -16,7 +16,7 @@ from varprep.model.ledger import FILTERED, Count, Ledger
 from varprep.model.manifest import TRAIN, Manifest, Selection
 from varprep.options.curating import FilterOptions
 from varprep.plan.rows import Rows
-from varprep.targets import TARGETS, rendering_of
+from varprep.targets import TARGETS, row_schema
 from varprep.transforms import removing
 
 _REMEDY = "Filter the examples instead, and plan again. `--after RUN@STEP` continues a run that has begun."
@@ -129,7 +129,7 @@ def _check(split: Split, has_new_padding: bool, manifest: Manifest, *, is_run: b
             )
     if not is_run and not trained.all():
         raise VarprepError(f"a row would have nothing to train, so its loss would be NaN. {_REMEDY}")
-    can_be_empty = rendering_of(manifest).pads and (manifest.rows.packed or not manifest.is_preference)
+    can_be_empty = row_schema(manifest).pads and (manifest.rows.packed or manifest.examples.has_token_loss)
     if not can_be_empty and not split.counts.all():
         raise VarprepError(f"{target} can't train on a row of {manifest.examples.noun} that is all padding. {_REMEDY}")
 

@@ -36,6 +36,8 @@ class CellLayout:
 
     @cached_property
     def padding(self) -> Ints:
+        if self.widths is self.lengths:
+            return np.zeros(len(self.widths), np.int64)
         return np.asarray(self.widths - run_sums(self.lengths + self.gaps, self.counts))
 
     @cached_property
@@ -46,6 +48,8 @@ class CellLayout:
     @cached_property
     def starts(self) -> Ints:
         """The first cell of each sequence."""
+        if self.widths is self.lengths:
+            return starts_of(self.lengths)
         return np.asarray(starts_of(self.lengths + self.gaps) + starts_of(self.padding)[self.rows])
 
     @cached_property

@@ -1,6 +1,5 @@
 """A batch against the columns that its dataset declares: each by its role, and then the views against each other."""
 
-import types
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -54,6 +53,8 @@ def check_columns(batch: CheckedBatch) -> HeldTokens:
         _check_repeated_prompt(batch, view, views[view], held, columns[ColumnRole.IDS].name)
         if view.is_borrowed:
             _check_borrowed(batch, view, views[view], held, columns[ColumnRole.IDS].name)
+    if manifest.rows and held.trained is not None and not manifest.examples.has_token_loss:
+        _check_answers(batch, take_spans(held.trained, held.starts, batch.placed.pieces.length))
     return held
 
 
@@ -108,7 +109,7 @@ def _join(batch: CheckedBatch, views: Mapping[TokenView, ViewCells]) -> tuple[In
     if list(views) == [ALL_SEQUENCES] and sides == 1:
         cells = views[ALL_SEQUENCES]
         return cells.ids, cells.layout.starts, cells.trained, cells.values
-    ids, trained = np.zeros(total(pieces.length), np.int32), np.zeros(total(pieces.length), bool)
+    ids, trained = np.empty(total(pieces.length), np.int32), np.zeros(total(pieces.length), bool)
     for view, cells in views.items():
         assert not cells.values
         own, starts = (column[view.chosen(sides)] for column in (pieces.sequences.own, pieces.sequences.starts))
@@ -142,10 +143,17 @@ def _differ(left: Ints, left_starts: Ints, right: Ints, right_starts: Ints, leng
 def _check_repeated_prompt(batch: CheckedBatch, view: TokenView, cells: ViewCells, held: HeldTokens, name: str) -> None:
     """A rejected side, or a row with a borrowed answer, begins with the prompt of its piece."""
     pieces, sides = batch.placed.pieces, len(batch.manifest.examples.sides)
-    if view.has_prompt and (view.is_borrowed or sides > 1):
+    if view.has_prompt and (view.is_borrowed or (sides > 1 and view.side != 0)):
         lengths = pieces.prompt if view.is_borrowed else pieces.sequences.shared[view.chosen(sides)]
         differs = _differ(cells.ids, cells.layout.starts, held.ids, held.starts[cells.pieces], lengths)
         batch.note_first(differs, cells.layout.rows, "tokens", f"{name} has another prompt than its example")
+
+
+def _check_answers(batch: CheckedBatch, trained: Bools) -> None:
+    """For a loss that judges whole answers. `trained` marks the pieces' tokens, end to end."""
+    sequences = batch.placed.pieces.sequences
+    fewest = sequences.by_example(run_sums(trained, sequences.own), np.minimum)
+    batch.note_first(fewest == 0, batch.rows, "trained", "an answer has no trained token, so the loss is NaN")
 
 
 def _check_borrowed(batch: CheckedBatch, view: TokenView, cells: ViewCells, held: HeldTokens, name: str) -> None:
@@ -166,8 +174,3 @@ def _check_borrowed(batch: CheckedBatch, view: TokenView, cells: ViewCells, held
         differs |= _differ(cells.trained, starts + 1, held.trained, lent + 1, np.maximum(compared - 1, 0))
         wrong &= ~fits | differs
     batch.note(first(wrong), "tokens", f"{name} doesn't hold the completion of a neighbouring row")
-
-
-# For callers that use the earlier names.
-Seen = HeldTokens
-RULES = {name: types.SimpleNamespace(shifts=target.trains_on_padding) for name, target in TARGETS.items()}

@@ -90,12 +90,9 @@ class Comparison:
         masks = found.masks - hashes.of_values(self._values(encoded, spans, pieces, trained), starts, pieces.length)
         if trained is not None:
             masks -= hashes.of_masks(trained, starts, pieces.length, run_sums(trained, pieces.length) - trained[starts])
-        if self._manifest.is_preference:
-            assert encoded.prompt is not None and encoded.segments is not None
-            label = pieces.label if encoded.label is None else encoded.label[examples]
-            whole = Pieces.of(encoded.lengths, prompt=encoded.prompt).with_segments(encoded.segments).take(examples)
-            due = whole.keep(*_spans_held(pieces))
-            masks -= hashes.of_columns(due.prompt, due.fork_hashes(), label)
+        if not self._manifest.examples.has_token_loss:
+            due = _as_pieces(encoded).take(examples).keep(*_spans_held(pieces))
+            masks -= self._manifest.examples.structure_hashes(due)
         same_mask = masks == 0
         self._judge(stored[same_ids], _OTHER_MASK)
         self._judge(stored[same_ids & same_mask], _SAME)
@@ -113,6 +110,12 @@ class Comparison:
             yield weights if trained is None else weights * trained
         for column in manifest.token_columns:
             yield take_spans(encoded.channels[column.name], *spans)
+
+
+def _as_pieces(encoded: Encoded) -> Pieces:
+    prompt, label = (0 if column is None else column for column in (encoded.prompt, encoded.label))
+    whole = Pieces.of(encoded.lengths, prompt=prompt, label=label)
+    return whole if encoded.segments is None else whole.with_segments(encoded.segments)
 
 
 def _spans_held(pieces: Pieces) -> Iterator[tuple[Ints, Ints]]:

@@ -18,8 +18,9 @@ from varprep.model.manifest import TRAIN, Manifest, Shard
 from varprep.model.pieces import Pieces
 from varprep.store.folder_store import FolderStore
 from varprep.store.listed_files import ListedFile
-from varprep.verification.cells import Sheet
-from varprep.verification.columns import RULES, Seen, check_columns
+from varprep.targets import TARGETS
+from varprep.verification.checked_batch import CheckedBatch
+from varprep.verification.columns import HeldTokens, check_columns
 from varprep.verification.found import Found, Visits, as_one_epoch
 from varprep.verification.placement import read_placement
 from varprep.verification.problems import Problem, UnreadableError, first
@@ -128,7 +129,7 @@ class ShardChecker:
             try:
                 for record, table in self._rendered(task.shard, data, provenance):
                     placed = read_placement(table, row, len(record), task.split, self.manifest)
-                    sheet = Sheet(record, placed, self.manifest)
+                    sheet = CheckedBatch(record, placed, self.manifest)
                     seen = check_columns(sheet)
                     found = _digested(sheet, seen, task.base)
                     if problem := _first_problem(sheet, found, task.base + row):
@@ -191,7 +192,7 @@ def _within(problem: Problem, task: Task) -> Problem:
     return dataclasses.replace(problem, row=None, shard=task.number)
 
 
-def _digested(sheet: Sheet, seen: Seen, base: int) -> Found:
+def _digested(sheet: CheckedBatch, seen: HeldTokens, base: int) -> Found:
     """Also notes where a piece's trained tokens are not as many as its provenance says."""
     placed, pieces = sheet.placed, sheet.placed.pieces
     rows, masks = np.repeat(np.arange(len(placed.counts)), placed.counts), np.zeros(len(pieces), np.uint64)
@@ -199,14 +200,7 @@ def _digested(sheet: Sheet, seen: Seen, base: int) -> Found:
     if seen.trained is not None and np.count_nonzero(seen.trained) != total(trained):
         trained = np.add.reduceat(seen.trained, seen.starts, dtype=np.int32)
         masks = hashes.of_masks(seen.trained, seen.starts, pieces.length, trained)
-    if sheet.manifest.is_preference:
-        assert seen.trained is not None
-        masks += hashes.of_columns(pieces.prompt, pieces.fork_hashes(), pieces.label)
-        sequences = pieces.sequences
-        by_side = run_sums(take_spans(seen.trained, seen.starts, pieces.length), sequences.own)
-        lacking = sequences.by_example(by_side, np.minimum) == 0
-        if sheet.manifest.rows and lacking.any():
-            sheet.note(rows[lacking][0], "trained", "an answer has no trained token, so the loss is NaN")
+    masks += sheet.manifest.examples.structure_hashes(pieces)
     masks += hashes.of_values(seen.values, seen.starts, pieces.length)
     due = np.where(pieces.plain, pieces.length - 1, pieces.trained)
     if (piece := first((trained != due) | (trained != pieces.trained))) is not None:
@@ -226,7 +220,7 @@ def _prompt_digests(pieces: Pieces, seen: Seen) -> Ints:
     return np.asarray(hashes.of_spans(seen.ids, seen.starts, lengths) * ((pieces.plain == 0) & (lengths > 1)))
 
 
-def _first_problem(sheet: Sheet, found: Found, start: int) -> Problem | None:
+def _first_problem(sheet: CheckedBatch, found: Found, start: int) -> Problem | None:
     """The problem in the earliest row. Of several in one row, it is the most specific."""
     pieces = found.pieces
     changed = (pieces.length == pieces.full_length) & (found.ids != pieces.hash)
@@ -235,22 +229,17 @@ def _first_problem(sheet: Sheet, found: Found, start: int) -> Problem | None:
     return min(problems, key=lambda problem: problem.row or 0, default=None)
 
 
-def _trained_in_rows(sheet: Sheet) -> Ints:
+def _trained_in_rows(sheet: CheckedBatch) -> Ints:
     shape, placed = sheet.manifest.rows, sheet.placed
-    if shape and RULES[shape.target].shifts:
+    if shape and TARGETS[shape.target].trains_on_padding:
         return np.asarray(placed.widths - 1)
     return run_sums(placed.pieces.trained, placed.counts)
 
 
-def _count(result: ShardResult, sheet: Sheet, seen: Seen) -> None:
+def _count(result: ShardResult, sheet: CheckedBatch, seen: HeldTokens) -> None:
     pieces = sheet.placed.pieces
-    cells, padding, manifest = seen.cells, seen.padding, sheet.manifest
-    # A trainer that pads preference data fills the width. Formats 1 and 2 don't count that.
-    if manifest.rows and manifest.is_preference and manifest.sides_in_row == 1 and manifest.format_version >= 3:
-        cells = manifest.row_sides * total(sheet.placed.widths)
-        padding = cells - total(pieces.sequence_tokens)
     result.counts.update(
-        rows=len(sheet.record), pieces=len(pieces), tokens=total(pieces.length), padding=padding, cells=cells
+        rows=len(sheet.record), pieces=len(pieces), tokens=total(pieces.length), padding=seen.padding, cells=seen.cells
     )
     result.source_tokens.update(dict(enumerate(np.bincount(pieces.source, pieces.length).astype(np.int64).tolist())))
 
@@ -262,8 +251,8 @@ def _identity(pieces: Pieces) -> list[Ints]:
 
 def _keep(
     result: ShardResult,
-    sheet: Sheet,
-    seen: Seen,
+    sheet: CheckedBatch,
+    seen: HeldTokens,
     found: Found,
     data: pa.Buffer,
     ids_copy: IO[bytes] | None,

@@ -11,6 +11,7 @@ from varprep.model.contents import HISTORY_FOLDER, SKIPPED_FILE
 from varprep.model.manifest import TRAIN, VALIDATION, Manifest
 from varprep.store.folder_store import FolderStore
 from varprep.store.loader_files import REFUSAL, content_hash
+from varprep.targets import TARGETS
 from varprep.verification.problems import Problem
 
 _MISLEADING = ("state.json", "dataset_infos.json", ".huggingface.yaml")
@@ -30,7 +31,10 @@ def manifest_fault(manifest: Manifest) -> str | None:
         return "it lacks a split, or a split's shards"
     if not manifest.inputs:
         return "it lists no inputs"
-    if shape and shape.packed and manifest.examples.why_not_packed:
+    if shape and (
+        shape.width != TARGETS[shape.target].row_width(shape.seq_len)
+        or (shape.packed and manifest.examples.why_not_packed)
+    ):
         return "its rows have an impossible shape"
     ledger, rows = splits[TRAIN].ledger, sum(shard.rows for shard in splits[TRAIN].shards)
     if run and shape and not 0 < ledger.kept.examples <= ledger.unscheduled.examples + rows * shape.width:

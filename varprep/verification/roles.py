@@ -29,7 +29,7 @@ class ViewCells:
 
 def _other_than(value: int, values: Ints, starts: Ints, lengths: Ints) -> int | None:
     """The first cell of these spans that doesn't hold `value`."""
-    found = first(take_spans(values, starts, lengths) != value)
+    found = first(take_spans(values, starts, lengths) != value) if lengths.any() else None
     return None if found is None else int(span_indexes(starts, lengths)[found])
 
 
@@ -76,13 +76,13 @@ def _check_labels(batch: CheckedBatch, column: Column, cells: ViewCells) -> None
 
 
 def _check_mask(batch: CheckedBatch, column: Column, cells: ViewCells) -> None:
-    """It is 0 or 1, and 0 in the padding. Formats 1 and 2 have no such column, and train all of an answer."""
+    """It is 0 or 1, and 0 in any padding. Formats 1 and 2 have no such column, and train all of an answer."""
     layout = cells.layout
     if batch.manifest.format_version < 3 and column.name not in batch.record.schema.names:
         trained = np.ones(len(cells.ids), bool)
     else:
         mask = batch.cells(column, layout)
-        batch.note_cell(first((mask != 0) & (mask != 1)), layout, column, "labels", "neither 0 nor 1")
+        batch.note_cell(first(mask.view(np.uint8) > 1), layout, column, "labels", "neither 0 nor 1")
         batch.note_cell(_other_than(0, mask, *layout.empty), layout, column, "padding", "which trains on padding")
         trained = mask != 0
     begins_sequence = column.view.has_prompt | (batch.placed.pieces.prompt[cells.pieces] == 0)

@@ -6,12 +6,12 @@ from typing import Any
 from varprep.encode.encoded import Tally
 from varprep.encode.records.field_values import Record, check_unicode, fold, key_for, listed, value_of, wrong_type
 from varprep.errors import RecordError, UsageError
+from varprep.model.kinds import kind_named
 
 OWN_COLUMNS = frozenset(
     ["input_ids", "labels", "length", "attention_mask", "position_ids", "token_weights", "_turns", "_provenance"]
     + [f"{part}_ids" for part in ("prompt", "chosen", "rejected", "completion")]
 )
-_PREFERENCE_COLUMNS = {"pairs": ("chosen_mask", "rejected_mask"), "unpaired": ("label", "completion_mask")}
 _TYPES = {str: "string", bool: "bool", int: "float64", float: "float64"}
 _WANTED = {"string": "text", "bool": "true or false", "float64": "a number"}
 
@@ -21,7 +21,7 @@ def kept_types(names: Sequence[str], source_column: str | None, sample: Sequence
     types = {}
     for name in names:
         flag = f"--source-column {name}" if name == source_column else f"--keep {name}"
-        if fold(name) in OWN_COLUMNS or fold(name) in _PREFERENCE_COLUMNS.get(kind, ()):
+        if fold(name) in OWN_COLUMNS or any(fold(name) == own.name for own in kind_named(kind).example_columns):
             raise UsageError(f"{flag}: varprep writes a column of that name itself. Rename it in the input.")
         first = next((value for record in sample if (value := value_of(record, name)) is not None), None)
         if first is None and any(key_for(name, record) for record in sample):

@@ -15,14 +15,14 @@ from varprep.encode.records.messages import SETTING_COLUMNS, holds_messages, rol
 from varprep.encode.records.text_column import only_text_column
 from varprep.encode.records.unpaired_labels import LABELS, are_verdicts, neutral_spellings, verdict_of
 from varprep.errors import RecordError, UsageError, VarprepError
-from varprep.options.encoding import EncodeOptions
+from varprep.model.kinds import kind_named
+from varprep.options.encoding import KINDS, SUPERVISED_SHAPES, EncodeOptions
 
 _BESIDE_IDS = ("labels", "attention_mask", *column_names.LOSS_MASKS, *column_names.POSITIONS, *column_names.BOUNDARIES)
 _SHAPE_COLUMNS = frozenset(
     [*(name for names in SHAPES.values() for name in names), *(side for _, side in column_names.SIDES)]
 )
 """The columns by which each shape is recognised."""
-_SUPERVISED_SHAPES = ("prompt-completion", "alpaca", "messages", "sharegpt")
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class RecordSchema:
 
     @property
     def kind(self) -> str:
-        return "supervised" if self.shape in _SUPERVISED_SHAPES else self.shape
+        return "supervised" if self.shape in SUPERVISED_SHAPES else self.shape
 
     @property
     def is_log(self) -> bool:
@@ -91,7 +91,7 @@ class RecordSchema:
             return
         others = [shape for shape in _shapes_that_fit(record) if shape not in (self.shape, self.form)]
         if self.shape == "pairs":
-            others = [shape for shape in others if shape not in _SUPERVISED_SHAPES]
+            others = [shape for shape in others if shape not in SUPERVISED_SHAPES]
         labels = (value_of(record, name) for name in LABELS if name in self.other_shapes_columns)
         if self.kind == "supervised" and any(verdict_of(label) is not None for label in labels):
             others.append("unpaired")
@@ -107,6 +107,11 @@ class RecordSchema:
 
 def find_schema(sample: Sequence[Record], options: EncodeOptions, *, has_template: bool) -> RecordSchema:
     """The schema that the flags ask for, or else the one that most of the sample has."""
+    if options.shape in KINDS and (kind := kind_named(options.shape)).labels and not kind.has_mask:
+        text = find_schema(sample, dataclasses.replace(options, shape="text"), has_template=has_template)
+        if "label" not in _filled_columns(sample):
+            raise VarprepError(f"no column 'label': the records have {listed(keys_in(sample))}. Rename the right one.")
+        return dataclasses.replace(text, shape=options.shape, label="label")
     records = list({keys_and_types(record): record for record in reversed(sample)}.values())[::-1]
     keys = keys_in(records)
     prompt = _source(options.prompt_column, options.prompt_format, "prompt")
@@ -256,7 +261,7 @@ def _found_form(sample: Sequence[Record], options: EncodeOptions) -> str | None:
     examples = {keys_and_types(record): record for record in sample}
     for signature, count in Counter(map(keys_and_types, sample)).items():
         shapes = [
-            shape for shape in _shapes_that_fit(examples[signature]) if not options.shape or shape in _SUPERVISED_SHAPES
+            shape for shape in _shapes_that_fit(examples[signature]) if not options.shape or shape in SUPERVISED_SHAPES
         ]
         votes[" and ".join(shapes)] += count if shapes else 0
     if not +votes:
@@ -292,11 +297,11 @@ def _schema_for(
     if shape in ("messages", "sharegpt") and not _ends_in_answer(sample, str(first)):
         answers = _logged_answer(sample, str(first), options)
     schema = RecordSchema(shape, form, first, answers)
-    if shape in _SUPERVISED_SHAPES and (label := _label_column(sample, schema, options)):
+    if shape in SUPERVISED_SHAPES and (label := _label_column(sample, schema, options)):
         neutral = neutral_spellings(_values(sample, label))
         schema = dataclasses.replace(schema, shape="unpaired", label=label, neutral=neutral)
     # A label that the sample has is either read or warned of. One that comes only later would pass unseen.
-    unseen = {*LABELS} - _filled_columns(sample) if shape in _SUPERVISED_SHAPES else set()
+    unseen = {*LABELS} - _filled_columns(sample) if shape in SUPERVISED_SHAPES else set()
     other_shapes_columns = (_SHAPE_COLUMNS | unseen) - {*map(fold, schema.needed)}
     return dataclasses.replace(schema, other_shapes_columns=other_shapes_columns) if is_detected else schema
 
@@ -390,4 +395,4 @@ def _shapes_that_fit(record: Record) -> list[str]:
         shape for shape, names in SHAPES.items() if (_sides(present) if shape == "pairs" else present >= {*names})
     ]
     # A pair's prompt may be written in any of the shapes that have an answer.
-    return [shape for shape in shapes if "pairs" not in shapes or shape not in _SUPERVISED_SHAPES]
+    return [shape for shape in shapes if "pairs" not in shapes or shape not in SUPERVISED_SHAPES]

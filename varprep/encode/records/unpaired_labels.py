@@ -1,17 +1,14 @@
-"""The label that says whether an unpaired answer is a good one."""
+"""Whether a column of labels holds verdicts, which call an unpaired answer good or bad."""
 
 from collections.abc import Sequence
 
-from varprep.encode.records.field_values import Record, fold, required
-from varprep.errors import RecordError
+from varprep.encode.records.field_values import fold
+from varprep.model.kinds.preference import Unpaired
 
 LABELS = ("label", "kto_tag")
-# Not positive and negative: those usually label a text's sentiment.
-_GOOD = ("true", "1", "1.0", "+1", "yes", "good", "desirable", "chosen", "accepted", "thumbs_up")
 _ZERO, _MINUS_ONE = ("0", "0.0"), ("-1", "-1.0")
-_BAD = ("false", *_ZERO, *_MINUS_ONE, "no", "bad", "undesirable", "rejected", "thumbs_down")
 _NEUTRAL = ("neutral", "okay", "ok", "tie", "unsure", "0.5", "")
-_VERDICTS = dict.fromkeys(_GOOD, True) | dict.fromkeys(_BAD, False)
+_VERDICTS = {spelling: bool(number) for spelling, number in Unpaired.labels.items()}
 
 
 def verdict_of(value: object) -> bool | None:
@@ -35,11 +32,3 @@ def are_classes(values: Sequence[object]) -> bool:
     """Whether labels name topics or classes, and say nothing of how good an answer is."""
     words = set(map(fold, values))
     return words.isdisjoint(["true", "false", "good", "bad", "-1"]) and not words <= {*_VERDICTS, *_NEUTRAL}
-
-
-def read_label(record: Record, name: str, neutral: tuple[str, ...]) -> bool:
-    value = required(record, name)
-    label = verdict_of(value)
-    if label is None or (not label and fold(value) in neutral):
-        raise RecordError("wrong label", f"{name!r} is {str(value)[:40]!r}, not true or false. Fix the record.")
-    return label

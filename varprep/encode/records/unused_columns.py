@@ -74,7 +74,7 @@ class ColumnRule:
         for better, worse in SIDES:  # whoever names one side of a pair to train on knows of the other
             if better in schema.columns and better.startswith(("chosen", "preferred")):
                 accounted.add(worse)
-        beside_text = keys_in(sample) if schema.kind == "text" else []
+        beside_text = keys_in(sample) if schema.form == "text" else []
         chats = [key for key in beside_text if any(holds_messages(record.get(key)) for record in sample)]
         flags = ("text_column", "messages_column", "completion_column", "completion_format", "chosen_column")
         is_named = options.shape == "text" or any(getattr(options, flag) for flag in flags)
@@ -153,7 +153,7 @@ class _RecordCheck:
         kind, holds = self._schema.kind, suggested_by(key)
         if kind == "tokenized":
             return self._beside_ids(key, value, holds)
-        if kind == "text":
+        if self._schema.form == "text":
             return self._beside_text(key, value, holds) if self._rule.could_refuse(key) else None
         if holds is ColumnKind.METADATA and not isinstance(value, list):
             if isinstance(value, str) and self._is_missing_image(value):

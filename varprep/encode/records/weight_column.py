@@ -8,6 +8,7 @@ from varprep.base.arrays import Ints
 from varprep.encode.encoded import Tally
 from varprep.encode.records.field_values import Record, key_for, listed, required, weight_of
 from varprep.errors import RecordError, UsageError
+from varprep.model.kinds import kind_named
 from varprep.model.ledger import ZERO_WEIGHT
 
 WEIGHTLESS = RecordError(ZERO_WEIGHT, "")
@@ -15,8 +16,9 @@ WEIGHTLESS = RecordError(ZERO_WEIGHT, "")
 
 
 def check_weight_column(name: str, sample: Sequence[Record], kind: str) -> None:
-    if kind in ("pairs", "unpaired"):
-        raise UsageError("--weight-column is for text and supervised examples: no preference trainer would apply it.")
+    if not kind_named(kind).has_token_loss:
+        noun = kind_named(kind).noun
+        raise UsageError(f"--weight-column is for text and supervised examples: no trainer would apply it to {noun}.")
     if not any(key_for(name, record) for record in sample):
         raise UsageError(f"--weight-column {name}: no such column. The first record has {listed(sample[0])}.")
 

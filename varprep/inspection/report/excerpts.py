@@ -7,14 +7,14 @@ import numpy as np
 from varprep.base.arrays import Ints
 from varprep.inspection.opened import Opened
 from varprep.inspection.report.drawing import even_edges
-from varprep.inspection.samples import Passage, Sample, Stretch, samples
+from varprep.inspection.samples import ShownRow, ShownSequence, Stretch, samples
 from varprep.model.manifest import TRAIN
 
 _SAMPLES = 4
 _PIECES = 3
 _STRETCHES = 24
 _CHARACTERS = 1400
-"""The most characters shown of one passage. One trained or masked stretch gets at most half."""
+"""The most characters shown of one sequence. One trained or masked stretch gets at most half."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,9 +25,9 @@ class Excerpt(Stretch):
     ending: str = ""
 
 
-def excerpts(opened: Opened, first_rows: dict[int, int]) -> list[Sample]:
+def excerpts(opened: Opened, first_rows: dict[int, int]) -> list[ShownRow]:
     found = samples(opened, TRAIN, _varied(opened.manifest.splits[TRAIN].rows, first_rows), _PIECES)
-    return [dataclasses.replace(sample, passages=list(map(_shortened, sample.passages))) for sample in found]
+    return [dataclasses.replace(sample, sequences=list(map(_shortened, sample.sequences))) for sample in found]
 
 
 def _varied(rows: int, first_rows: dict[int, int]) -> Ints:
@@ -36,14 +36,14 @@ def _varied(rows: int, first_rows: dict[int, int]) -> Ints:
     return np.sort(list(dict.fromkeys([*firsts, *even_edges(rows, _SAMPLES)[:-1].tolist()]))[:_SAMPLES])
 
 
-def _shortened(passage: Passage) -> Passage:
-    stretches = passage.stretches
+def _shortened(sequence: ShownSequence) -> ShownSequence:
+    stretches = sequence.stretches
     if len(stretches) > _STRETCHES:
         middle = stretches[_STRETCHES - 3 : -2]
         gap = Excerpt("gap", sum(each.tokens for each in middle), "", sum(len(each.text) for each in middle))
         stretches = [*stretches[: _STRETCHES - 3], gap, *stretches[-2:]]
     room = _CHARACTERS // max(sum(len(each.text) > _CHARACTERS // _STRETCHES for each in stretches), 2)
-    return Passage(passage.facts, [_excerpt(stretch, room) for stretch in stretches])
+    return ShownSequence(sequence.facts, [_excerpt(stretch, room) for stretch in stretches])
 
 
 def _excerpt(stretch: Stretch, room: int) -> Stretch:

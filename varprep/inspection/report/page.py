@@ -20,7 +20,7 @@ from varprep.inspection.survey import survey
 from varprep.inspection.tables import Entry
 from varprep.model.manifest import TRAIN, Manifest
 from varprep.store.card import command_line
-from varprep.targets import rendering_of
+from varprep.targets import row_schema
 from varprep.version import __version__
 
 _COLORS = 7
@@ -59,7 +59,8 @@ def page(opened: Opened, name: str | None) -> str:
             "masked": along.used_cells - facts.trained_tokens,
             "padding": facts.padding,
         },
-        pads=rendering_of(manifest).pads,
+        sides=len(manifest.examples.sides),
+        pads=row_schema(manifest).pads,
         percentiles=tables.percentiles(lengths.summary()),
         histogram=charts.histogram(lengths, shape.width if shape else None),
         picture=picture(along.pictured, manifest, colors) if shape else None,

@@ -38,7 +38,7 @@ def defaults(manifest: Manifest, model: Any) -> Any:
     versions.require("trl")
     import trl
 
-    method = advice.trl_method(manifest) if is_language_model(model) else "Reward"
+    method = manifest.examples.method if is_language_model(model) else "Reward"
     return getattr(trl, f"{method}Config")(bf16=False)  # TRL's default fails on hardware without bfloat16
 
 

@@ -15,7 +15,7 @@ from varprep.integrations.trainer import arguments, forms, leaks, tokenizer
 from varprep.model.manifest import Manifest
 from varprep.store.reader import Reader
 from varprep.targets import advice
-from varprep.targets.carried import LOSS_WEIGHTS
+from varprep.targets.extra_columns import LOSS_WEIGHTS
 
 _MICRO_BATCHES = 32
 """How many of the loader's first micro-batches are compared with the plan."""

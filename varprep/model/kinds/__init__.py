@@ -4,17 +4,12 @@ import functools
 import pkgutil
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
+from varprep.options.encoding import KINDS
+
+if TYPE_CHECKING:  # reading a manifest must not import NumPy
     from varprep.model.kinds.base import ExampleKind
 
-# By name, since reading a manifest must not import NumPy.
-KINDS = {
-    "text": "text:Text",
-    "supervised": "supervised:Supervised",
-    "tokenized": "supervised:Tokenized",
-    "pairs": "preference:Pairs",
-    "unpaired": "preference:Unpaired",
-}
+__all__ = ["KINDS", "kind_named"]
 
 
 @functools.cache

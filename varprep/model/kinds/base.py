@@ -1,10 +1,13 @@
 """What a kind of example decides: how it is cut, which of its tokens are trained, and how it may lie in rows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
+from typing import NamedTuple
 
 import numpy as np
 
+from varprep.base import hashes
 from varprep.base.arrays import Bools, Ints, run_sums, starts_of
 from varprep.base.large import stretches
 from varprep.model.ledger import NO_TRAINED_TOKEN
@@ -26,6 +29,20 @@ class Cut:
     """If all sequences of a piece must fit in the width together, the multiple that each is rounded up to."""
 
 
+class Forecast(NamedTuple):
+    """What a kind's default `--overflow` would leave of each piece. Plain text, which is split, stays whole."""
+
+    lengths: Ints
+    sequence_tokens: Ints
+    is_kept: Bools
+
+
+RowLimit = tuple[int, bool]
+"""A width, and whether the rows are packed."""
+Measure = Callable[[Bools, Callable[[Pieces, TokenArrays], Ints]], Ints]
+"""Reads the tokens of the marked pieces, and gives the number that a function finds for each. The others get 0."""
+
+
 class ExampleKind:
     """The defaults are for one sequence, all of it trained, that may lose either end."""
 
@@ -33,16 +50,22 @@ class ExampleKind:
     """What messages call such examples."""
     overflow_rules: tuple[str, ...] = ("truncate", "truncate-left", "drop", "error")
     """The values of `--overflow` that apply. The first is the default."""
+    overflow_summary = "A longer example is truncated."
+    """What that default does, for `stats`."""
     sides: tuple[str, ...] = ("",)
     """The names of an example's sequences."""
-    piece_columns: tuple[str, ...] = ()
-    """The columns of `Pieces` that it stores, beyond those that all kinds have."""
+    labels: Mapping[str, int] = MappingProxyType({})
+    """If each example has a label: the number, up to 127, for each way to spell one in lower case.
+
+    A kind that has labels and no mask is read as plain text, from records that have the column `label` too.
+    """
     has_mask = False
     """Each token is marked as trained or not."""
     is_plain = False
     """Its examples are plain text, whose parts can be trained apart."""
     mixes_with_text = False
     is_preference = False
+    """It needs a preference trainer. Only the trainers' settings and integrations ask this."""
     method = "SFT"
     """How it is trained, as in `Target.methods`. SFT stands for any training on the next token."""
     why_not_packed: str | None = None
@@ -66,9 +89,24 @@ class ExampleKind:
         return "split" in self.overflow_rules
 
     @property
-    def has_label(self) -> bool:
-        """Whether each example has a number of its own, such as a verdict."""
-        return "label" in self.piece_columns
+    def label_names(self) -> dict[int, str]:
+        """The first spelling of each label."""
+        names: dict[int, str] = {}
+        for spelling, number in self.labels.items():
+            names.setdefault(number, spelling)
+        return names
+
+    @property
+    def piece_columns(self) -> tuple[str, ...]:
+        """The columns of `Pieces` that it stores, beyond those that all kinds have."""
+        needed = {"plain": self.mixes_with_text and not self.is_plain, "prompt": self.has_mask, "label": self.labels}
+        return tuple(name for name, is_needed in needed.items() if is_needed)
+
+    def structure_hashes(self, pieces: Pieces) -> Ints:
+        """A hash of what its loss takes from each piece besides tokens and mask: its label, prompt and sides."""
+        if self.has_token_loss:
+            return np.zeros(len(pieces), np.uint64)
+        return hashes.of_columns(pieces.prompt, pieces.fork_hashes(), pieces.label)
 
     def shorten(self, pieces: Pieces, cut: Cut) -> Pieces:
         """The pieces cut to the width by the rule, with their trained tokens counted again."""
@@ -97,6 +135,11 @@ class ExampleKind:
     def unusable(self, pieces: Pieces, tokens: Tokens) -> dict[str, Bools]:
         """The pieces that would teach nothing, or make the loss NaN, by the ledger's reason."""
         return {NO_TRAINED_TOKEN: pieces.trained <= 0}
+
+    def forecast(self, pieces: Pieces, limits: Sequence[RowLimit], measure: Measure) -> list[Forecast]:
+        """What `shorten` and `unusable` would do at each limit. It is for `stats`, so it reads few tokens."""
+        cuts = (np.where(pieces.plain, pieces.length, np.minimum(pieces.length, width)) for width, _ in limits)
+        return [Forecast(lengths, lengths, pieces.trained > 0) for lengths in cuts]
 
 
 def gathered(pieces: Pieces, wanted: Bools | bool, tokens: Tokens) -> Iterator[tuple[Ints, Pieces, TokenArrays]]:

@@ -1,22 +1,26 @@
 """Preference data: a prompt, and answers that are judged whole."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from varprep.base.arrays import Bools, Ints, aligned, run_sums, starts_of, take_spans
-from varprep.model.kinds.base import Cut, ExampleKind, gathered
-from varprep.model.kinds.supervised import prompt_first
+from varprep.base.arrays import Bools, Ints, aligned, ramps, run_sums, starts_of, take_spans
+from varprep.model.kinds.base import Cut, ExampleKind, Forecast, Measure, RowLimit, gathered
+from varprep.model.kinds.supervised import prompt_first, prompt_first_cuts
 from varprep.model.ledger import NO_TRAINED_TOKEN
 from varprep.model.pieces import Pieces
 from varprep.model.row_schema import PROMPT, Column, ColumnRole, TokenView, answer_columns, prefixed
-from varprep.model.tokens import Tokens
+from varprep.model.tokens import TokenArrays, Tokens
 
 _PROMPT_IDS = Column("prompt_ids", ColumnRole.IDS, PROMPT)
 _VERDICT = Column("label", ColumnRole.EXAMPLE_LABEL, dtype="bool")
+# Not positive and negative: those usually label a text's sentiment.
+_GOOD = ("true", "1", "1.0", "+1", "yes", "good", "desirable", "chosen", "accepted", "thumbs_up")
+_BAD = ("false", "0", "0.0", "-1", "-1.0", "no", "bad", "undesirable", "rejected", "thumbs_down")
 
 
 class Preference(ExampleKind):
     overflow_rules = ("truncate-prompt", "truncate", "truncate-left", "drop", "error")
-    piece_columns: tuple[str, ...] = ("prompt",)
     has_mask = is_preference = True
 
     def shorten(self, pieces: Pieces, cut: Cut) -> Pieces:
@@ -42,11 +46,30 @@ class Preference(ExampleKind):
             trained[chosen] = np.where(by_side.all(axis=1), by_side.sum(axis=1), 0)
         return pieces.replace(trained=trained)
 
+    def forecast(self, pieces: Pieces, limits: Sequence[RowLimit], measure: Measure) -> list[Forecast]:
+        pieces, forecasts, equal_lengths = pieces.without_roles(), [], []
+        for width, is_packed in limits:
+            side = self.longest_side(pieces, width, 1 if is_packed else None)
+            excess, ends = prompt_first_cuts(pieces, side, side // 2)
+            cut = pieces.without((0, excess), *ends)
+            shorter, longer = _answer_lengths(cut)
+            is_kept = (cut.sequences.counts == len(self.sides)) & (shorter > (cut.prompt == 0))
+            forecasts.append(Forecast(cut.length, cut.sequence_tokens, is_kept))
+            equal_lengths.append(np.where(is_kept & (shorter == longer), longer, 0))
+        if len(self.sides) == 1:
+            return forecasts
+        common = measure(np.any(equal_lengths, axis=0), _common_prefix_lengths)
+        return [
+            cut._replace(is_kept=cut.is_kept & ~((lengths > 0) & (common >= lengths)))
+            for cut, lengths in zip(forecasts, equal_lengths, strict=True)
+        ]
+
 
 class Unpaired(Preference):
     noun = "unpaired preferences"
     sides = ("completion",)
-    piece_columns = ("prompt", "label")
+    labels = dict.fromkeys(_GOOD, 1) | dict.fromkeys(_BAD, 0)
+    overflow_summary = "A prompt is cut before its answer. Unpaired preferences can't be packed."
     method = "KTO"
     why_not_packed = "their loss compares rows"
     compares_rows = True
@@ -57,6 +80,9 @@ class Unpaired(Preference):
 class Pairs(Preference):
     noun = "preference pairs"
     sides = ("chosen", "rejected")
+    overflow_summary = (
+        "A pair is as long as its longer side. Its prompt is cut first. `pack` fits both sides, and may cut more."
+    )
     method = "DPO"
     padded_columns = (
         *prefixed("chosen", TokenView(side=0), *ExampleKind.padded_columns),
@@ -77,13 +103,25 @@ class Pairs(Preference):
         return np.asarray(np.maximum(width - shorter, width // (2 * shared_row) * shared_row))
 
     def unusable(self, pieces: Pieces, tokens: Tokens) -> dict[str, Bools]:
-        sequences = pieces.sequences
-        shorter, longer = (sequences.by_example(sequences.lengths, f) - pieces.prompt for f in (np.minimum, np.maximum))
+        shorter, longer = _answer_lengths(pieces)
         # Without a prompt, an answer's first token is not trained.
         untrained = (pieces.trained <= 0) | (shorter <= (pieces.prompt == 0))
         equal = np.zeros(len(pieces), bool)
         for chosen, some, held in gathered(pieces, ~untrained & (shorter == longer), tokens):
-            starts, lengths = starts_of(some.length) + some.prompt, shorter[chosen]
-            differs = take_spans(held.ids, starts, lengths) != take_spans(held.ids, starts + lengths, lengths)
-            equal[chosen] = run_sums(differs, lengths) == 0
+            equal[chosen] = _common_prefix_lengths(some, held) == longer[chosen]
         return {NO_TRAINED_TOKEN: untrained, "equal sides": equal}
+
+
+def _answer_lengths(pieces: Pieces) -> tuple[Ints, Ints]:
+    """The tokens of each piece's shortest and longest answer."""
+    sequences = pieces.sequences
+    shortest, longest = (sequences.by_example(sequences.lengths, pick) for pick in (np.minimum, np.maximum))
+    return shortest - pieces.prompt, longest - pieces.prompt
+
+
+def _common_prefix_lengths(pairs: Pieces, tokens: TokenArrays) -> Ints:
+    """The length of the common prefix of the chosen and the rejected answer, neither of which is empty."""
+    lengths, starts = _answer_lengths(pairs)[0], pairs.sequences.starts
+    chosen, rejected = (take_spans(tokens.ids, at, lengths) for at in (starts[0::2] + pairs.prompt, starts[1::2]))
+    differences = np.where(chosen != rejected, ramps(lengths), np.repeat(lengths, lengths))
+    return np.minimum.reduceat(differences, starts_of(lengths))

@@ -1,18 +1,20 @@
 """Chats, and prompts with an answer: one sequence, of which a mask says what is trained."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from varprep.base.arrays import Ints
-from varprep.model.kinds.base import Cut, ExampleKind, gathered, leading_bos, without_start
+from varprep.base.arrays import Ints, starts_of
+from varprep.model.kinds.base import Cut, ExampleKind, Forecast, Measure, RowLimit, gathered, leading_bos, without_start
 from varprep.model.pieces import Pieces, Span
 from varprep.model.row_schema import LABELS
-from varprep.model.tokens import Tokens
+from varprep.model.tokens import TokenArrays, Tokens
 
 
 class Supervised(ExampleKind):
     noun = "supervised examples"
     overflow_rules: tuple[str, ...] = ("truncate", "truncate-prompt", "turns", "truncate-left", "drop", "error")
-    piece_columns = ("plain", "prompt")
+    overflow_summary = "A longer example is truncated, and dropped if no trained token is left. Plain text is split."
     has_mask = mixes_with_text = True
     example_columns = (*ExampleKind.example_columns, LABELS)
 
@@ -28,6 +30,16 @@ class Supervised(ExampleKind):
 
     def recount(self, pieces: Pieces, tokens: Tokens) -> Pieces:
         return super().recount(_with_last_answer(pieces, tokens), tokens)
+
+    def forecast(self, pieces: Pieces, limits: Sequence[RowLimit], measure: Measure) -> list[Forecast]:
+        narrowest = min(width for width, _ in limits)
+        is_answered_early = (pieces.prompt > 1) & (pieces.prompt < narrowest)
+        may_lose_all = (pieces.plain == 0) & (pieces.length - pieces.trained >= narrowest) & ~is_answered_early
+        first_trained = measure(may_lose_all, _first_trained)
+        return [
+            cut._replace(is_kept=cut.is_kept & (first_trained < width))
+            for cut, (width, _) in zip(super().forecast(pieces, limits, measure), limits, strict=True)
+        ]
 
 
 class Tokenized(Supervised):
@@ -65,3 +77,10 @@ def _with_last_answer(pieces: Pieces, tokens: Tokens) -> Pieces:
         assert held.mask is not None
         prompt[chosen] = some.segments.last_answer_start(held.mask)
     return pieces.replace(prompt=prompt)
+
+
+def _first_trained(pieces: Pieces, tokens: TokenArrays) -> Ints:
+    """Where each piece is first trained, after its first token."""
+    assert tokens.mask is not None
+    starts, trained = starts_of(pieces.length), np.append(np.flatnonzero(tokens.mask), len(tokens))
+    return np.asarray(trained[np.searchsorted(trained, starts + 1)] - starts)

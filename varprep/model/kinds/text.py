@@ -6,4 +6,7 @@ from varprep.model.kinds.base import ExampleKind
 class Text(ExampleKind):
     noun = "text"
     overflow_rules = ("split", *ExampleKind.overflow_rules)
+    overflow_summary = (
+        "Longer text is split and loses nothing. With --overflow truncate it would lose the tokens beyond."
+    )
     is_plain = mixes_with_text = True

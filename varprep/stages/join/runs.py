@@ -24,12 +24,11 @@ from varprep.options.steps import StepRange
 from varprep.stages.join.ledgers import joined_ledger
 from varprep.stages.join.repeats import unplanned_phases
 from varprep.store.memory_store import MemoryStore
-from varprep.targets import TARGETS, rendering_of
+from varprep.targets import TARGETS, row_schema
 from varprep.transforms import merging, packing
 from varprep.transforms.planner import continuing
 from varprep.transforms.summary import run_source_lines, with_repeat_warnings
 
-_ANY_STEP_SIZE, _ANY_PACKED_WIDTH = ("hf",), ("hf", "trl")
 _MUST_AGREE = ("target", "loss_weights", "source_ids")
 _MOST_LINES = 6
 
@@ -192,7 +191,7 @@ def _row_shape(parts: Sequence[_ChosenSteps], other_widths: Sequence[int]) -> Ro
             raise UsageError(
                 f"{names[0]} and {name} have different columns: they were made with another {flag}. Make both alike."
             )
-        if shape.packed != first.packed and parts[0].run.manifest.is_preference:
+        if shape.packed != first.packed and len(parts[0].run.manifest.examples.sides) > 1:
             raise UsageError(
                 f"{name} is padded, with columns for each answer, and another part is packed. Make both alike."
             )
@@ -214,13 +213,14 @@ def _row_shape(parts: Sequence[_ChosenSteps], other_widths: Sequence[int]) -> Ro
 def _check_target(manifest: Manifest) -> None:
     assert manifest.rows is not None
     target, remedy = manifest.rows.target, "Train them one after the other, or make them for --target hf."
-    if manifest.changes_step_size and manifest.examples.has_label:
-        raise UsageError("the loss on unpaired preferences compares a batch's rows, so give every phase one step size.")
-    if manifest.changes_step_size and target not in _ANY_STEP_SIZE:
+    if manifest.changes_step_size and manifest.examples.compares_rows:
+        noun = manifest.examples.noun
+        raise UsageError(f"the loss on {noun} compares a batch's rows, so give every phase one step size.")
+    if manifest.changes_step_size and not TARGETS[target].takes_any_step_size:
         raise UsageError(f"{target} can't change the size of a step or a batch within a run, as these do. {remedy}")
     try:
-        rendering_of(manifest)
-        takes_widths = not (manifest.rows.packed and manifest.rows.buckets) or target in _ANY_PACKED_WIDTH
+        row_schema(manifest)
+        takes_widths = not (manifest.rows.packed and manifest.rows.buckets) or TARGETS[target].takes_any_packed_width
     except UsageError:
         takes_widths = False
     if not takes_widths:

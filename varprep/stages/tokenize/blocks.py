@@ -22,6 +22,7 @@ from varprep.encode.tokenizer.accelerator import AcceleratorDiffered
 from varprep.encode.tokenizer.engine import set_threads
 from varprep.model import checked
 from varprep.model.channels import WEIGHTS, Channel
+from varprep.model.kinds import kind_named
 from varprep.model.ledger import EMPTY, MAPPED_OUT, ZERO_WEIGHT
 from varprep.model.manifest import StoredFile
 from varprep.model.pieces import DTYPES, Pieces
@@ -202,11 +203,11 @@ def _difference_marker(encoder: Encoder, folder: str) -> str:
 def _example_columns(encoded: Encoded, mask: Bools | None, kind: str) -> dict[str, Ints]:
     lengths = encoded.lengths
     columns = {"length": lengths, "hash": hashes.of_ids(encoded.ids, lengths), "trained": lengths - 1}
-    if mask is None:
-        return columns
-    assert encoded.prompt is not None
-    trained = run_sums(mask, lengths) - mask[starts_of(lengths)]
     if encoded.label is not None:
         columns["label"] = encoded.label
-    plain = (trained == lengths - 1) & (kind == "tokenized")
+    if mask is None:
+        return columns if kind_named(kind).may_be_plain else columns | {"plain": np.zeros_like(lengths)}
+    assert encoded.prompt is not None
+    trained = run_sums(mask, lengths) - mask[starts_of(lengths)]
+    plain = (trained == lengths - 1) & kind_named(kind).may_be_plain
     return columns | {"trained": trained, "prompt": np.where(plain, 0, encoded.prompt), "plain": plain}

@@ -35,7 +35,7 @@ def without_records(contents: Contents, collector: Collector, named: Sequence[st
 def summarized(contents: Contents, collector: Collector, encoder: Encoder, preview: str) -> Contents:
     for name, split in contents.splits.items():
         ledger, trained = split.ledger, int(split.pieces.trained.sum(dtype=np.int64))
-        share = "" if contents.manifest.kind == "text" else f" ({words.percent(trained, ledger.read.tokens)} trained)"
+        share = f" ({words.percent(trained, ledger.read.tokens)} trained)" if contents.manifest.has_mask else ""
         contents = contents.noting(
             about(name, f"tokenized {words.counted(ledger.records, 'record')} into ")
             + f"{words.counted(ledger.read.examples, 'example')} of {words.counted(ledger.read.tokens, 'token')}{share}"
@@ -89,7 +89,7 @@ def first_example(examples: Split, tokenizer: Tokenizer) -> str | None:
     places = np.arange(len(tokens))
     mask = np.ones(len(tokens), bool) if tokens.mask is None else tokens.mask
     stretch = mask.astype(np.int8) + (places >= first.sequences.own[0])
-    shown = []
+    shown, is_masked = [], tokens.mask is not None and not first.plain[0]
     for indexes in np.split(places, np.flatnonzero(np.diff(stretch)) + 1)[:5]:
         ids = (
             tokens.ids[indexes].tolist()
@@ -98,5 +98,5 @@ def first_example(examples: Split, tokenizer: Tokenizer) -> str | None:
         )
         text = tokenizer.decode(ids)
         text = text if len(text) <= 2 * _PREVIEW else f"{text[:_PREVIEW]} ... {text[-_PREVIEW:]}"
-        shown.append(f"[[{text}]]" if mask[indexes[0]] and not first.plain[0] else text)
-    return f"first example{'' if first.plain[0] else ', [[trained]]'}: {words.printable(''.join(shown))}"
+        shown.append(f"[[{text}]]" if mask[indexes[0]] and is_masked else text)
+    return f"first example{', [[trained]]' if is_masked else ''}: {words.printable(''.join(shown))}"
