@@ -34,7 +34,7 @@ _Field = tuple[NDArray[np.uint8], Ints]
 
 
 @dataclass(frozen=True)
-class _Column:
+class _MdsColumn:
     encoding: str
     size: int | None
     """The bytes of one value, where all have as many."""
@@ -47,28 +47,28 @@ def _field(values: NDArray[Any], counts: Ints | None = None) -> _Field:
     return values.reshape(-1).view(np.uint8), counts * (values.itemsize * math.prod(values.shape[1:]))
 
 
-def _column(column: pa.Array, is_kept: bool) -> _Column:
+def _column(column: pa.Array, is_kept: bool) -> _MdsColumn:
     item = column.type
     while pa.types.is_nested(item):
         item = item.value_type
     if is_kept or not (pa.types.is_integer(item) or pa.types.is_floating(item)):
         texts = [orjson.dumps(value) for value in column.to_pylist()]  # MDS has no booleans or nulls
-        return _Column("json", None, [(np.frombuffer(b"".join(texts), np.uint8), np.array(list(map(len, texts))))])
+        return _MdsColumn("json", None, [(np.frombuffer(b"".join(texts), np.uint8), np.array(list(map(len, texts))))])
     if not pa.types.is_nested(column.type):
         values = arrow.numbers(column)
-        return _Column(values.dtype.name, values.itemsize, [_field(values)])
+        return _MdsColumn(values.dtype.name, values.itemsize, [_field(values)])
     values, lengths = arrow.lists(column)
     encoding, body = f"ndarray:{values.dtype.name}", _field(values, lengths)
     if pa.types.is_fixed_size_list(column.type):
         shape = ",".join(map(str, (column.type.list_size, *values.shape[1:])))
-        return _Column(f"{encoding}:{shape}", values.nbytes // len(column), [body])
+        return _MdsColumn(f"{encoding}:{shape}", values.nbytes // len(column), [body])
     # An array of no fixed shape begins with its number of axes, the type of their sizes, and those sizes.
     axes = [lengths, *(np.full(len(column), size) for size in values.shape[1:])]
     head = _field(np.full(len(column), len(axes) << 2 | _UINT32, np.uint8))
-    return _Column(encoding, None, [head, *(_field(sizes.astype("<u4")) for sizes in axes), body])
+    return _MdsColumn(encoding, None, [head, *(_field(sizes.astype("<u4")) for sizes in axes), body])
 
 
-def _columns(batch: Batch, manifest: Manifest) -> dict[str, _Column]:
+def _columns(batch: Batch, manifest: Manifest) -> dict[str, _MdsColumn]:
     record = render(batch, manifest)
     return {name: _column(record[name], name in manifest.kept_columns) for name in sorted(record.schema.names)}
 

@@ -22,7 +22,7 @@ from varprep.integrations.trainer.datasets import LazyRows
 from varprep.model.manifest import VALIDATION, Manifest
 from varprep.pipeline.dataset import DatasetLike
 from varprep.store.reader import Reader
-from varprep.targets import TARGETS, advice
+from varprep.targets import advice
 
 
 def trainer_inputs(
@@ -129,8 +129,6 @@ def _check_running(trainer: Any, loader: Any, rows: Reader, ranks: int) -> None:
 def _check_rows(manifest: Manifest, other_targets: tuple[str, ...] = ()) -> None:
     if manifest.rows is None:
         raise UsageError("these are examples, and a trainer takes rows. Run `varprep pack` or `varprep pad` on them.")
-    if not TARGETS["trl"].takes(manifest.examples):
-        raise UsageError(f"this is for language models, not for {manifest.examples.noun}. Follow the dataset's card.")
     if not advice.takes_one_call(manifest) and (manifest.is_preference or manifest.rows.target not in other_targets):
         raise UsageError(
             f"these rows are for the target {manifest.rows.target}. "

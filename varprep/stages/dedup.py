@@ -19,7 +19,7 @@ _LARGE_CLUSTER = 20
 
 
 def check(manifest: Manifest, options: DedupOptions) -> None:
-    if options.by == "prompt" and manifest.kind == "text":
+    if options.by == "prompt" and not manifest.has_mask:
         raise UsageError("--by prompt needs prompts and answers, and this is plain text. Drop it.")
 
 

@@ -29,7 +29,7 @@ def check(manifest: Manifest, options: SplitOptions) -> None:
 
 def _grouping(manifest: Manifest, options: SplitOptions) -> str:
     """`EXAMPLE`, `PROMPT` or the name of a kept column."""
-    is_text = manifest.kind == "text"
+    is_text = not manifest.has_mask
     if options.by == PROMPT and is_text:
         raise UsageError("--by prompt needs prompts and answers, and this is plain text. Drop it.")
     if options.by in (None, EXAMPLE, PROMPT):

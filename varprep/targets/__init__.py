@@ -53,7 +53,7 @@ def _check_extra_column(name: str, target: Target, manifest: Manifest) -> None:
         )
     if not target.takes_extra_columns:
         origin = "this data's weights" if name == LOSS_WEIGHTS and manifest.has_weights else f"the column {name}"
-        others = words.either(name for name, other in TARGETS.items() if other.takes_extra_columns)
+        others = words.either(flag for flag, other in TARGETS.items() if other.takes_extra_columns)
         raise UsageError(f"{rows.target} would ignore {origin}. Use --target {others}.")
 
 
@@ -64,12 +64,9 @@ def trainer_settings(manifest: Manifest) -> list[str]:
         return []
     if len(advice.step_sizes(manifest)) > 1:
         return advice.own_loop(manifest)
-    batch_sizes = {phase.batch_size for phase in manifest.phases}
-    is_plain = manifest.layout == RENDERED and not (
-        rows.loss_weights or manifest.sides_in_row > 1 or len(batch_sizes) > 1
-    )
-    if advice.takes_one_call(manifest) and not is_plain:
-        return advice.one_call(manifest, "FOLDER")
+    is_special = rows.loss_weights or manifest.sides_in_row > 1 or manifest.changes_step_size
+    if advice.takes_one_call(manifest) and (is_special or manifest.layout != RENDERED):
+        return advice.one_call(manifest, "FOLDER")  # a trainer's own settings would not be enough
     settings = TARGETS[rows.target].settings(manifest)
     if manifest.layout != RENDERED and any("FOLDER" in line and "varprep" not in line for line in settings):
         return [

@@ -1,9 +1,8 @@
-"""What the targets' settings and refusals share."""
+"""What the settings of targets and exports are made of: facts about a dataset, and lines of code or YAML."""
 
 from collections.abc import Mapping
 
 from varprep.base import words
-from varprep.errors import UsageError
 from varprep.model.manifest import VALIDATION, Manifest, RowShape
 
 
@@ -98,12 +97,3 @@ def call(name: str, arguments: Mapping[str, object]) -> str:
 
 def yaml_lines(values: Mapping[str, object]) -> list[str]:
     return [f"{key}: {str(value).lower() if isinstance(value, bool) else value}" for key, value in values.items()]
-
-
-def require_multiple(manifest: Manifest, factor: int, reason: str) -> None:
-    """Refuse a `--seq-len` or a bucket that is not a multiple of `factor`, and name the nearest that are."""
-    rows = rows_of(manifest)
-    for flag, width in [("--seq-len", rows.seq_len), *(("the bucket", width) for width in rows.buckets)]:
-        if over := width % factor:
-            nearest = words.either(str(n) for n in (width - over, width - over + factor) if n)
-            raise UsageError(f"{reason}, and {flag} {width} is not a multiple of {factor}. Use {nearest}.")

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from varprep.base import words
 from varprep.errors import UsageError
 from varprep.model.kinds.base import ExampleKind
 from varprep.model.manifest import Manifest
@@ -38,6 +39,15 @@ class Target:
     def row_width(self, seq_len: int) -> int:
         """A trainer that shifts the row needs one token more."""
         return seq_len + 1 if self.trains_on_padding else seq_len
+
+
+def require_multiple(manifest: Manifest, factor: int, reason: str) -> None:
+    """Refuse a `--seq-len` or a bucket that is not a multiple of `factor`, and name the nearest that are."""
+    rows = rows_of(manifest)
+    for flag, width in [("--seq-len", rows.seq_len), *(("the bucket", width) for width in rows.buckets)]:
+        if over := width % factor:
+            nearest = words.either(str(n) for n in (width - over, width - over + factor) if n)
+            raise UsageError(f"{reason}, and {flag} {width} is not a multiple of {factor}. Use {nearest}.")
 
 
 def refuse_buckets(manifest: Manifest, trainer: str) -> None:

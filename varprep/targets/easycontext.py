@@ -5,13 +5,13 @@ from varprep.errors import UsageError
 from varprep.model.manifest import Manifest
 from varprep.model.row_schema import RowSchema
 from varprep.targets import advice
-from varprep.targets.base import Target, only_ids
+from varprep.targets.base import Target, only_ids, require_multiple
 
 
 def schema(manifest: Manifest) -> RowSchema:
     found = only_ids(manifest, "EasyContext")
     sharing = advice.rows_of(manifest).sequence_parallel
-    advice.require_multiple(manifest, 2 * sharing, "EasyContext gives each sequence-parallel rank two chunks of a row")
+    require_multiple(manifest, 2 * sharing, "EasyContext gives each sequence-parallel rank two chunks of a row")
     if sharing > 1 and manifest.run and manifest.run.world_size > 1:
         raise UsageError(
             f"with --sequence-parallel {sharing}, all of EasyContext's GPUs read the same rows and count as one rank. "

@@ -12,7 +12,7 @@ from varprep.model.row_schema import (
     prefixed,
 )
 from varprep.targets import advice
-from varprep.targets.base import Target, refuse_packed_pairs
+from varprep.targets.base import Target, refuse_packed_pairs, require_multiple
 
 # Its preference collators look these up in every row.
 _NO_MEDIA = tuple(Column(name, ColumnRole.NULLS, dtype="null") for name in ("images", "videos", "audios"))
@@ -25,7 +25,7 @@ _KTO = (
 
 
 def schema(manifest: Manifest) -> RowSchema:
-    advice.require_multiple(manifest, 8, "LLaMA-Factory's collators would widen these rows")
+    require_multiple(manifest, 8, "LLaMA-Factory's collators would widen these rows")
     refuse_packed_pairs(manifest, "LLaMA-Factory")
     kind = manifest.examples
     if kind.method == "DPO":

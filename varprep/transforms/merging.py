@@ -24,7 +24,7 @@ def in_common(datasets: Sequence[Contents], names: Sequence[str]) -> Contents:
     """
     manifests = [dataset.manifest for dataset in datasets]
     first = manifests[0]
-    ranks = [(other.tokenizer.vocab_size, other.kind != "text") for other in manifests]
+    ranks = [(other.tokenizer.vocab_size, other.has_mask) for other in manifests]
     widest = datasets[ranks.index(max(ranks))]
     for name, dataset, other in zip(names, datasets, manifests, strict=True):
         if not ids_agree(Vocabulary.of(dataset), Vocabulary.of(widest)):

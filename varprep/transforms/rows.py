@@ -18,6 +18,7 @@ from varprep.options.stages import RowOptions
 from varprep.plan.rows import Rows
 from varprep.store.describe import split_facts
 from varprep.targets import TARGETS, advice, row_schema
+from varprep.targets.base import require_multiple
 from varprep.transforms import overflow
 from varprep.transforms.summary import fullness
 
@@ -43,7 +44,7 @@ def shape(
     )
     shaped = dataclasses.replace(manifest, rows=rows)
     row_schema(shaped)
-    advice.require_multiple(shaped, align, f"--align {align} rounds every piece up")
+    require_multiple(shaped, align, f"--align {align} rounds every piece up")
     if seq_len % ranks:
         nearest = words.either(str(n) for n in (seq_len - seq_len % ranks, seq_len - seq_len % ranks + ranks) if n)
         raise UsageError(f"--seq-len {seq_len} does not divide among --sequence-parallel {ranks} ranks. Use {nearest}.")

@@ -124,4 +124,4 @@ def _spans_held(pieces: Pieces) -> Iterator[tuple[Ints, Ints]]:
     for number in range(int(held.counts.max())):
         chosen = held.firsts + np.minimum(number, held.counts - 1)
         start = pieces.offset + held.offsets[chosen]
-        yield start, start + held.length[chosen] * (number < held.counts)
+        yield start, start + np.where(number < held.counts, held.length[chosen], 0)

@@ -129,15 +129,15 @@ class ShardChecker:
             try:
                 for record, table in self._rendered(task.shard, data, provenance):
                     placed = read_placement(table, row, len(record), task.split, self.manifest)
-                    sheet = CheckedBatch(record, placed, self.manifest)
-                    seen = check_columns(sheet)
-                    found = _digested(sheet, seen, task.base)
-                    if problem := _first_problem(sheet, found, task.base + row):
+                    batch = CheckedBatch(record, placed, self.manifest)
+                    held = check_columns(batch)
+                    found = _digested(batch, held, task.base)
+                    if problem := _first_problem(batch, found, task.base + row):
                         return ShardResult(_within(problem, task))
-                    _count(result, sheet, seen)
-                    _keep(result, sheet, seen, found, data.data, ids_copy, is_run=self._is_run(task))
+                    _count(result, batch, held)
+                    _keep(result, batch, held, found, data.data, ids_copy, is_run=self._is_run(task))
                     widths.append(placed.widths)
-                    trained.append(_trained_in_rows(sheet))
+                    trained.append(_trained_in_rows(batch))
                     result.counts["trained_tokens"] += total(trained[-1])
                     row += len(record)
             except UnreadableError as error:
@@ -192,54 +192,54 @@ def _within(problem: Problem, task: Task) -> Problem:
     return dataclasses.replace(problem, row=None, shard=task.number)
 
 
-def _digested(sheet: CheckedBatch, seen: HeldTokens, base: int) -> Found:
+def _digested(batch: CheckedBatch, held: HeldTokens, base: int) -> Found:
     """Also notes where a piece's trained tokens are not as many as its provenance says."""
-    placed, pieces = sheet.placed, sheet.placed.pieces
+    placed, pieces = batch.placed, batch.placed.pieces
     rows, masks = np.repeat(np.arange(len(placed.counts)), placed.counts), np.zeros(len(pieces), np.uint64)
     trained = pieces.length - 1
-    if seen.trained is not None and np.count_nonzero(seen.trained) != total(trained):
-        trained = np.add.reduceat(seen.trained, seen.starts, dtype=np.int32)
-        masks = hashes.of_masks(seen.trained, seen.starts, pieces.length, trained)
-    masks += sheet.manifest.examples.structure_hashes(pieces)
-    masks += hashes.of_values(seen.values, seen.starts, pieces.length)
+    if held.trained is not None and np.count_nonzero(held.trained) != total(trained):
+        trained = np.add.reduceat(held.trained, held.starts, dtype=np.int32)
+        masks = hashes.of_masks(held.trained, held.starts, pieces.length, trained)
+    masks += batch.manifest.examples.structure_hashes(pieces)
+    masks += hashes.of_values(held.values, held.starts, pieces.length)
     due = np.where(pieces.plain, pieces.length - 1, pieces.trained)
     if (piece := first((trained != due) | (trained != pieces.trained))) is not None:
         said = due[piece] if due[piece] != trained[piece] else pieces.trained[piece]
-        sheet.note(rows[piece], "labels", f"a piece has {trained[piece]:,} trained tokens, not {said:,}")
-    ids = hashes.of_spans(seen.ids, seen.starts, pieces.length)
-    return Found(pieces, rows + (base + placed.first_row), ids, masks, _prompt_digests(pieces, seen))
+        batch.note(rows[piece], "labels", f"a piece has {trained[piece]:,} trained tokens, not {said:,}")
+    ids = hashes.of_spans(held.ids, held.starts, pieces.length)
+    return Found(pieces, rows + (base + placed.first_row), ids, masks, _prompt_digests(pieces, held))
 
 
-def _prompt_digests(pieces: Pieces, seen: Seen) -> Ints:
+def _prompt_digests(pieces: Pieces, held: HeldTokens) -> Ints:
     """Where the whole chat is trained, the labels don't show the first answer, and the prompt is that of the last."""
-    if seen.trained is None or pieces.plain.all():
+    if held.trained is None or pieces.plain.all():
         return np.broadcast_to(np.uint64(0), len(pieces))
-    answers = np.append(np.flatnonzero(seen.trained[1:] & ~seen.trained[:-1]) + 1, len(seen.trained))
-    first = answers[np.searchsorted(answers, seen.starts)] - seen.starts
+    answers = np.append(np.flatnonzero(held.trained[1:] & ~held.trained[:-1]) + 1, len(held.trained))
+    first = answers[np.searchsorted(answers, held.starts)] - held.starts
     lengths = np.where((first > 1) & (first < pieces.length), first, pieces.prompt)
-    return np.asarray(hashes.of_spans(seen.ids, seen.starts, lengths) * ((pieces.plain == 0) & (lengths > 1)))
+    return np.asarray(hashes.of_spans(held.ids, held.starts, lengths) * ((pieces.plain == 0) & (lengths > 1)))
 
 
-def _first_problem(sheet: CheckedBatch, found: Found, start: int) -> Problem | None:
+def _first_problem(batch: CheckedBatch, found: Found, start: int) -> Problem | None:
     """The problem in the earliest row. Of several in one row, it is the most specific."""
     pieces = found.pieces
     changed = (pieces.length == pieces.full_length) & (found.ids != pieces.hash)
-    problems = [Problem(check, fault, start + row) for row, check, fault in sheet.faults]
+    problems = [Problem(check, fault, start + row) for row, check, fault in batch.faults]
     problems += found.problems(changed, "tokens", "an example's ids don't match its hash")
     return min(problems, key=lambda problem: problem.row or 0, default=None)
 
 
-def _trained_in_rows(sheet: CheckedBatch) -> Ints:
-    shape, placed = sheet.manifest.rows, sheet.placed
+def _trained_in_rows(batch: CheckedBatch) -> Ints:
+    shape, placed = batch.manifest.rows, batch.placed
     if shape and TARGETS[shape.target].trains_on_padding:
         return np.asarray(placed.widths - 1)
     return run_sums(placed.pieces.trained, placed.counts)
 
 
-def _count(result: ShardResult, sheet: CheckedBatch, seen: HeldTokens) -> None:
-    pieces = sheet.placed.pieces
+def _count(result: ShardResult, batch: CheckedBatch, held: HeldTokens) -> None:
+    pieces = batch.placed.pieces
     result.counts.update(
-        rows=len(sheet.record), pieces=len(pieces), tokens=total(pieces.length), padding=seen.padding, cells=seen.cells
+        rows=len(batch.record), pieces=len(pieces), tokens=total(pieces.length), padding=held.padding, cells=held.cells
     )
     result.source_tokens.update(dict(enumerate(np.bincount(pieces.source, pieces.length).astype(np.int64).tolist())))
 
@@ -251,20 +251,20 @@ def _identity(pieces: Pieces) -> list[Ints]:
 
 def _keep(
     result: ShardResult,
-    sheet: CheckedBatch,
-    seen: HeldTokens,
+    batch: CheckedBatch,
+    held: HeldTokens,
     found: Found,
     data: pa.Buffer,
     ids_copy: IO[bytes] | None,
     *,
     is_run: bool,
 ) -> None:
-    if not len(starts := seen.starts):  # `filter` has left these rows all padding
+    if not len(starts := held.starts):  # `filter` has left these rows all padding
         return
-    if is_run and sheet.manifest.run and not sheet.manifest.run.has_equal_epochs:
-        found = as_one_epoch(found, sheet.placed, sheet.manifest)
+    if is_run and batch.manifest.run and not batch.manifest.run.has_equal_epochs:
+        found = as_one_epoch(found, batch.placed, batch.manifest)
     elif is_run:
-        epochs = np.repeat(sheet.placed.epochs, sheet.placed.counts)
+        epochs = np.repeat(batch.placed.epochs, batch.placed.counts)
         digests = hashes.of_columns(found.ids, found.masks, *_identity(found.pieces))
         result.visits.append(Visits(found.pieces.packed_piece, epochs, found.rows, digests))
         if not len(chosen := np.flatnonzero(epochs == 0)):
@@ -275,8 +275,8 @@ def _keep(
     if lengths.any():
         if ids_copy:
             pieces = pieces.replace(start=ids_copy.tell() + 4 * starts_of(lengths))
-            ids_copy.write(take_spans(seen.ids, starts, lengths).data)
-        elif 0 <= (place := seen.ids.ctypes.data - data.address) < data.size:
+            ids_copy.write(take_spans(held.ids, starts, lengths).data)
+        elif 0 <= (place := held.ids.ctypes.data - data.address) < data.size:
             pieces = pieces.replace(start=place + 4 * starts)
         else:
             raise UnreadableError("shape", "the shard is compressed, and the manifest says that it is not")

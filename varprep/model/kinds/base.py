@@ -64,11 +64,13 @@ class ExampleKind:
     is_plain = False
     """Its examples are plain text, whose parts can be trained apart."""
     mixes_with_text = False
+    """One dataset may hold such examples and plain text."""
     is_preference = False
     """It needs a preference trainer. Only the trainers' settings and integrations ask this."""
     method = "SFT"
     """How it is trained, as in `Target.methods`. SFT stands for any training on the next token."""
     why_not_packed: str | None = None
+    """The reason that `pack` gives if it refuses them."""
     compares_rows = False
     """Its loss depends on which rows share a micro-batch."""
 
@@ -86,6 +88,7 @@ class ExampleKind:
 
     @property
     def may_be_plain(self) -> bool:
+        """Whether its examples are plain text, or may yet turn out to be."""
         return "split" in self.overflow_rules
 
     @property
