@@ -85,7 +85,7 @@ def write(contents: Contents, options: ExportOptions, resources: Resources, outp
 
     stored = [file for split in written.values() for shard in split for file in shard.files]
     others = {**dict(sorted(contents.attachments.items())), **format.other_files(exported)}
-    listed = [*stored, *save.listed(others)]
+    listed = [*stored, *save.listed_small_files(others)]
     marker = _export_manifest(exported, options, listed)
     destination.publish([file.path for file in stored], others | {EXPORT_MANIFEST: marker})
 

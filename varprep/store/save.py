@@ -8,7 +8,7 @@ from varprep.base import digests, files, words
 from varprep.base.arrays import Ints, total
 from varprep.model.checked import CheckedWriter
 from varprep.model.contents import Batch, Contents, Split
-from varprep.model.manifest import MANIFEST, TRAIN, UNSCHEDULED, Manifest, Shard, StoredFile
+from varprep.model.manifest import MANIFEST, TRAIN, UNSCHEDULED, Manifest, Shard, StoredFile, TokenFile
 from varprep.model.privacy import public_manifest
 from varprep.model.tokens import bytes_per_token
 from varprep.options.job import INDEXED, LINKED, RENDERED
@@ -39,13 +39,13 @@ def check_input(manifest: Manifest, output: Output) -> None:
 
 def to_pipe(contents: Contents, resources: Resources, output: Output) -> Contents:
     """Tokens that lie in an indexed dataset stay there, unless `--layout indexed` asks for them to be sent along."""
-    manifest, splits = public_manifest(describe(contents)), list(contents.splits.values())
+    manifest, splits = public_manifest(describe(contents)), dict(contents.splits)
     is_linked = output.options.layout != INDEXED and token_placement.is_stored(splits)
     if is_linked:
         splits, token_files = token_placement.link(splits, None)
         manifest = dataclasses.replace(manifest, layout=LINKED, token_files=token_files)
     writer = PipeWriter(sys.stdout.buffer, manifest, contents.read_from)
-    for name, split in _with_unscheduled(dict(zip(contents.splits, splits, strict=True))).items():
+    for name, split in _with_unscheduled(splits).items():
         ready = split if is_linked else spill.sequential(split, resources, shard_writer.plan_key(split, manifest))
         for batch in plan.batches(split, 0, len(split)) if is_linked else ready.batches():
             writer.write(name, batch)
@@ -59,7 +59,7 @@ def _with_unscheduled(splits: dict[str, Split]) -> dict[str, Split]:
 
 
 def rendered_bytes(split: Split, manifest: Manifest) -> Ints:
-    return shard_writer.times(split.cells, 4 * row_schema(manifest).values_per_token)
+    return shard_writer.bytes_of_rows(split.cells, 4 * row_schema(manifest).values_per_token)
 
 
 def _write_arrow(batches: Iterator[Batch], sinks: Sequence[CheckedWriter], manifest: Manifest) -> None:
@@ -86,10 +86,8 @@ def stored_size(contents: Contents, layout: str = RENDERED) -> int:
 
 def prepare(contents: Contents, output: Output, size: int) -> Manifest:
     """The manifest to write shards under, once it is clear that the destination has room for `size` bytes."""
-    destination, compression = (
-        output.destination,
-        None if output.options.compression == "none" else output.options.compression,
-    )
+    destination = output.destination
+    compression = None if output.options.compression == "none" else output.options.compression
     assert destination is not None
     check_room(destination.folder, size // (_BEST_COMPRESSION if compression else 1), destination.name)
     return dataclasses.replace(public_manifest(describe(contents)), compression=compression)
@@ -100,38 +98,24 @@ def to_folder(contents: Contents, resources: Resources, output: Output) -> Conte
     layout, name = output.options.layout, output.destination.name
     if not contents.splits:  # an empty part
         others = dict(contents.attachments)
-        manifest = dataclasses.replace(contents.manifest, other_files=listed(others))
+        manifest = dataclasses.replace(contents.manifest, other_files=listed_small_files(others))
         output.destination.publish([], others | {MANIFEST: manifest.to_json()})
         return contents
     manifest = dataclasses.replace(prepare(contents, output, stored_size(contents, layout)), layout=layout)
-    splits = dict(contents.splits)
-    written: list[shard_writer.Written] = []
-    if layout == LINKED:
-        linked, token_files = token_placement.link(list(splits.values()), str(output.options.output))
-        splits, manifest = (
-            dict(zip(splits, linked, strict=True)),
-            dataclasses.replace(manifest, token_files=token_files),
-        )
-    for key in splits if layout == INDEXED else ():
-        splits[key], new_files, made = token_placement.write_tokens(key, splits[key], manifest, resources, output)
-        manifest, written = (
-            dataclasses.replace(manifest, token_files=(*manifest.token_files, *new_files)),
-            written + made,
-        )
-
-    stored = {}
-    for key, split in (splits if layout == RENDERED else _with_unscheduled(splits)).items():
-        made = shard_writer.write_shards(
-            key, split, manifest, _ARROW if layout == RENDERED else plan.FORMAT, resources, output
-        )
-        stored[key], written = tuple(Shard(shard.stop - shard.start, *shard.files) for shard in made), written + made
+    splits, token_files, written = _place_tokens(contents, manifest, resources, output)
+    manifest, stored = dataclasses.replace(manifest, token_files=token_files), {}
+    shard_format = _ARROW if layout == RENDERED else plan.FORMAT
+    for key, split in splits.items():
+        made = shard_writer.write_shards(key, split, manifest, shard_format, resources, output)
+        stored[key] = tuple(Shard(shard.stop - shard.start, *shard.files) for shard in made)
+        written += made
     facts = {key: dataclasses.replace(split, shards=stored[key]) for key, split in manifest.splits.items()}
     manifest = dataclasses.replace(manifest, splits=facts, unscheduled=stored.get(UNSCHEDULED, ()))
 
     others = {**dict(sorted(contents.attachments.items())), **loader_files(manifest, card(manifest))}
     input_lists, list_files = set_inputs_apart(manifest, str(output.options.output))
     others = list_files | others
-    manifest = dataclasses.replace(manifest, other_files=listed(others))
+    manifest = dataclasses.replace(manifest, other_files=listed_small_files(others))
     shard_files = [file.path for shard in written for file in shard.files]
     output.destination.publish(shard_files, others | {MANIFEST: with_lists(manifest, input_lists).to_json()})
 
@@ -146,7 +130,24 @@ def to_folder(contents: Contents, resources: Resources, output: Output) -> Conte
     return with_settings(done, short_settings(manifest, files.redact(name)))
 
 
-def listed(small_files: Mapping[str, bytes]) -> tuple[StoredFile, ...]:
+def _place_tokens(
+    contents: Contents, manifest: Manifest, resources: Resources, output: Output
+) -> tuple[dict[str, Split], tuple[TokenFile, ...], list[shard_writer.Written]]:
+    """The splits to write shards of, the token files that those point into, and any that were written for that."""
+    splits, written = dict(contents.splits), list[shard_writer.Written]()
+    if manifest.layout == RENDERED:
+        return splits, (), written
+    if manifest.layout == LINKED:
+        splits, token_files = token_placement.link(splits, str(output.options.output))
+        return _with_unscheduled(splits), token_files, written
+    for key in splits:
+        splits[key], new_files, made = token_placement.write_tokens(key, splits[key], manifest, resources, output)
+        manifest = dataclasses.replace(manifest, token_files=(*manifest.token_files, *new_files))
+        written += made
+    return _with_unscheduled(splits), manifest.token_files, written
+
+
+def listed_small_files(small_files: Mapping[str, bytes]) -> tuple[StoredFile, ...]:
     return tuple(StoredFile(name, len(data), digests.of_bytes(data)) for name, data in small_files.items())
 
 

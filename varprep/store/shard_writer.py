@@ -56,7 +56,7 @@ def shard_names(split: str, index: int, count: int) -> tuple[str, str]:
     return f"{split}/{name}", f".provenance/{split}/{name}"
 
 
-def times(cells: Ints, size: int) -> Ints:
+def bytes_of_rows(cells: Ints, size: int) -> Ints:
     """The size in bytes of each row, from its number of cells and the bytes of one cell."""
     return large.compute(lambda some: some.astype(np.int64) * size, cells)
 
@@ -89,7 +89,7 @@ def portable(split: Split, start: int, stop: int, resources: Resources) -> tuple
 
 
 @dataclass(frozen=True)
-class _Task:
+class _ShardTask:
     split: Split
     start: int
     stop: int
@@ -103,10 +103,10 @@ class _Writer:
     manifest: Manifest
     format: ShardFormat
 
-    def __call__(self, task: _Task) -> Outcome:
+    def __call__(self, task: _ShardTask) -> Outcome:
         return once(task.marker, self.folder, lambda: (None, self._write(task)))
 
-    def _write(self, task: _Task) -> list[StoredFile]:
+    def _write(self, task: _ShardTask) -> list[StoredFile]:
         with contextlib.ExitStack() as stack:
             sinks = [stack.enter_context(checked.creating(self.folder, name)) for name in task.names]
             batches = self.format.batches(task.split, task.start, task.stop, self.manifest.row_group)
@@ -131,11 +131,11 @@ def write_shards(
     key = plan_key(split, manifest)
     ready = spill.sequential(split, resources, key)
 
-    def tasks() -> Iterator[_Task]:
+    def tasks() -> Iterator[_ShardTask]:
         for index, (start, stop) in enumerate(bounds):
             names = format.names(name, index, len(bounds))
             marker = digests.of_values(key, names, start, stop, manifest.compression)
-            yield _Task(
+            yield _ShardTask(
                 *portable(ready, start, stop, resources), names, files.join(resources.scratch, f"{marker}.json")
             )
 

@@ -178,9 +178,9 @@ def _write(given: Iterator[Batch], sinks: Sequence[CheckedWriter], manifest: Man
     )
 
 
-def _weight(split: Split, manifest: Manifest) -> Ints:
+def _shard_cost(split: Split, manifest: Manifest) -> Ints:
     """A shard covers about as many tokens as a token file, and is small enough for a reader to hold."""
     return large.compute(lambda cells, counts: 2 * cells.astype(np.int64) + 256 * counts, split.cells, split.counts)
 
 
-FORMAT = shard_writer.ShardFormat(_names, _write, _weight, batches)
+FORMAT = shard_writer.ShardFormat(_names, _write, _shard_cost, batches)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -29,7 +29,7 @@ from varprep.store.shared_files import link_to
 
 _LARGEST_FILE = 128_000_000  # bytes
 _SORTING_BYTES = 32  # for each piece; `_distinct` holds many arrays at once
-_FILES, _SMALL_FILE = 64, 8_000_000  # a smaller store still has files enough for all workers
+_FILES, _SMALL_FILE = 64, 8_000_000  # a smaller dataset still has files enough for all workers
 
 
 def distinct_tokens(pieces: Pieces) -> tuple[Pieces, Rows | None, Pieces]:
@@ -186,32 +186,32 @@ def _write(batches: Iterator[Batch], sinks: Sequence[CheckedWriter], manifest: M
 
 
 def _bytes(split: Split, manifest: Manifest) -> Ints:
-    return shard_writer.times(split.cells, bytes_per_token(manifest.channels))
+    return shard_writer.bytes_of_rows(split.cells, bytes_per_token(manifest.channels))
 
 
-def is_stored(splits: Sequence[Split]) -> bool:
+def is_stored(splits: Mapping[str, Split]) -> bool:
     """Whether all the tokens lie in token files, so that a plan can point to them."""
-    return all(isinstance(buffer, StoredTokens) for split in splits for buffer in split.tokens.buffers)
+    return all(isinstance(buffer, StoredTokens) for split in splits.values() for buffer in split.tokens.buffers)
 
 
-def link(splits: Sequence[Split], location: str | None) -> tuple[list[Split], tuple[TokenFile, ...]]:
+def link(splits: Mapping[str, Split], location: str | None) -> tuple[dict[str, Split], tuple[TokenFile, ...]]:
     """The splits with addresses in their inputs' token files, and those files as seen from `location`."""
     if not is_stored(splits):
         raise not_linkable()
     used: dict[str, TokenFile] = {}
-    for split in splits:
+    for split in splits.values():
         for index in split.tokens.buffers_used(split.pieces.start).tolist():
             stored = split.tokens.buffers[index]
             assert isinstance(stored, StoredTokens)
             seen_from_here = link_to(stored.file, stored.folder, location)
             used.setdefault(stored.file.data.checksum, seen_from_here)
     numbers = {checksum: number for number, checksum in enumerate(sorted(used))}
-    linked = []
-    for split in splits:
+    linked = {}
+    for name, split in splits.items():
         checksums = [buffer.file.data.checksum for buffer in split.tokens.buffers]  # type: ignore[attr-defined]
         number = np.array([numbers.get(checksum, -1) for checksum in checksums])
         start = _addresses(split.pieces.start, split.tokens.bases, number)
-        linked.append(split.replace(pieces=split.pieces.replace(start=start), tokens=Tokens([], ())))
+        linked[name] = split.replace(pieces=split.pieces.replace(start=start), tokens=Tokens([], ()))
     return linked, tuple(used[checksum] for checksum in numbers)
 
 

@@ -61,7 +61,7 @@ class RenderedStore(FolderStore):
         manifest = self.manifest
         count = sum(split.tokens for split in manifest.splits.values()) if tokens else 0
         fits = resources.token_memory.reserve(count * bytes_per_token(manifest.channels))
-        return _Loader(
+        return _RenderedShardLoader(
             self.location, dataclasses.replace(manifest, splits={}), None if fits else resources.scratch, tokens
         )
 
@@ -92,7 +92,7 @@ def _inverted(location: str, manifest: Manifest, shard: Shard) -> Iterator[tuple
 
 
 @dataclass(frozen=True)
-class _Loader:
+class _RenderedShardLoader:
     location: str
     manifest: Manifest
     scratch: str | None
