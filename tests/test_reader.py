@@ -114,6 +114,26 @@ def test_any_layout_that_divides_the_step_resumes_on_the_same_rows(run, layout, 
     assert found == table(run)["input_ids"].to_pylist()[start_step * STEP :]
 
 
+def test_with_other_ranks_the_batch_size_shrinks_until_it_fits(run):
+    reader = varprep.open(run)
+    ranks = [list(reader.batches(rank, world_size=4)) for rank in range(4)]
+    assert {len(batch["input_ids"]) for batch in ranks[0]} == {1}
+    assert ids(batch for turn in zip(*ranks, strict=True) for batch in turn) == table(run)["input_ids"].to_pylist()
+
+
+def test_one_read_at_a_url_may_span_more_shards_than_stay_open(run, monkeypatch):
+    monkeypatch.setattr("varprep.store.rendered.remote_rows._MOST_REMOTE_SHARDS", 2)
+    assert plain(varprep.open(f"file://{run}")[:]) == table(run).to_pydict()
+
+
+@pytest.mark.parametrize("scheme", ["", "file://"])
+def test_a_replaced_indexed_folder_is_not_called_damaged(examples, tmp_path, scheme):
+    reader = varprep.open(scheme + write_run(examples, tmp_path / "run", layout="indexed"))
+    write_run(examples, tmp_path / "run", layout="indexed", seed=1, overwrite=True)
+    with pytest.raises(varprep.VarprepError, match="replaced or changed"):
+        reader[:]
+
+
 def test_resuming_reads_no_earlier_shard(run, tmp_path):
     reader = varprep.open(shutil.copytree(run, tmp_path / "run"))
     for path in sorted(tmp_path.glob("run/train/*.arrow"))[:-1]:
@@ -145,7 +165,8 @@ def test_a_wrong_call_is_refused_at_once(run, examples, tmp_path):
         (lambda: reader.batches("0"), "rank takes"),
         (lambda: reader.batches(0, 11), "start_step takes a whole number from 0 to 10"),
         (lambda: reader.batches(batch_size=0), "batch_size takes"),
-        (lambda: reader.batches(world_size=4), "does not divide this run's step of 12"),
+        (lambda: reader.batches(world_size=4, batch_size=2), "does not divide this run's step of 12"),
+        (lambda: reader.batches(world_size=5), "does not divide this run's step of 12"),
         (lambda: unplanned.batches(world_size=2), "repeat-epochs"),
         (lambda: varprep.open(run, "test"), "Open 'train' or 'validation'"),
         (lambda: varprep.open(examples["chats"], "test"), "this dataset has no split"),

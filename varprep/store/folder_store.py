@@ -121,10 +121,8 @@ class FolderStore(Store):
         """A split, from what the loader gave for all its shards."""
 
     def _check_not_replaced(self) -> None:
-        """Raise if the manifest is no longer the one that was read."""
-        if files.is_url(self.location):
-            is_same = read_manifest(self.location) == self.manifest
-        else:
-            is_same = identity(files.join(self.location, MANIFEST)) == self._opened_as
-        if not is_same:
+        """Raise if the folder now has another manifest."""
+        if self._opened_as and identity(files.join(self.location, MANIFEST)) == self._opened_as:
+            return
+        if read_manifest(self.location) != self.manifest:
             raise replaced(self.location)

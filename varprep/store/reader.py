@@ -135,6 +135,8 @@ class Reader:
             raise UsageError(f"this run's phases are for {words.either(map(str, planned))} ranks. Pass world_size.")
         for phase in phases:
             ranks, size = _ranks_and_size([phase], world_size, batch_size)
+            if batch_size is None and not phase.step_rows % ranks:  # the largest that fits, up to the planned one
+                size = next(fewer for fewer in range(size, 0, -1) if phase.step_rows // ranks % fewer == 0)
             if phase.step_rows % (ranks * size):
                 whose = f"the step of phase {phase.name}," if phase.name else "this run's step"
                 raise UsageError(

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from varprep.base import files
 from varprep.base.arrays import total
+from varprep.errors import VarprepError
 from varprep.model.contents import PlacedPieces, Split
 from varprep.model.ledger import Count
 from varprep.model.manifest import TRAIN, Manifest, Shard
@@ -20,6 +21,7 @@ from varprep.store.folder_store import FolderStore, ShardLoader
 from varprep.store.indexed import plan
 from varprep.store.indexed.token_files import open_tokens
 from varprep.store.listed_files import versions_of
+from varprep.store.numpy_rows import Columns
 from varprep.store.row_sources import PlannedRows, RowSource
 from varprep.targets.rendering import render
 
@@ -45,12 +47,12 @@ class IndexedStore(FolderStore):
         return provenance.as_split(parts, self._tokens, self.manifest)
 
     def _row_source(self, split: str) -> RowSource:
-        """All that it reads has a checksum, so it needn't know whether a file was replaced."""
         is_remote = self._tokens.is_remote or files.is_url(self.location)
         if not files.is_url(self.location):
             versions_of(self.location, [shard.data for shard in self.manifest.splits[split].shards])
         plan_of = functools.lru_cache(_MOST_PLANS)(functools.partial(self._read_plan, split, with_provenance=False))
-        return PlannedRows(self.manifest, self.shard_starts(split), plan_of, is_remote=is_remote)
+        rows = PlannedRows(self.manifest, self.shard_starts(split), plan_of, is_remote=is_remote)
+        return _ExplainedRows(rows, self._check_not_replaced)
 
     def _shard_loader(self, resources: Resources, tokens: bool) -> ShardLoader:
         return functools.partial(_load, self.location, dataclasses.replace(self.manifest, splits={}), self._tokens)
@@ -76,6 +78,21 @@ class IndexedStore(FolderStore):
                 entries = total(np.maximum(batch.counts, 1))  # a row without pieces has one too
                 yield render(batch, manifest), origin.slice(entry, entries)
                 entry += entries
+
+
+class _ExplainedRows:
+    """All that `rows` reads has a checksum, so a replaced folder looks like damage. This tells them apart."""
+
+    def __init__(self, rows: RowSource, check_not_replaced: Callable[[], None]) -> None:
+        self._rows, self._check_not_replaced, self.is_remote = rows, check_not_replaced, rows.is_remote
+
+    def read(self, spans: Sequence[slice]) -> Iterator[list[Columns]]:
+        try:
+            return self._rows.read(spans)
+        except VarprepError as error:
+            if not isinstance(error, files.StoreError):
+                self._check_not_replaced()
+            raise
 
 
 def _load(location: str, manifest: Manifest, tokens: Tokens, shard: Shard) -> tuple[PlacedPieces, list[TokenBuffer]]:

@@ -66,16 +66,17 @@ class RemoteRows:
                 raise replaced(self._url)
 
     def _fetch(self, spans: Sequence[slice]) -> Iterator[list[Columns]]:
+        shard_at = functools.cache(self._shard)  # the shared cache may drop a shard, and what was walked of it
         places: list[list[tuple[tuple[int, int], int, int]]] = []
         wanted: dict[tuple[int, int], list[tuple[int, int]]] = {}
         for span in spans:
             places.append([])
             for number, start, stop in overlaps(self._starts, span.start, span.stop):
-                for index, low, high in overlaps(self._shard(number).starts_up_to(stop), start, stop):
+                for index, low, high in overlaps(shard_at(number).starts_up_to(stop), start, stop):
                     places[-1].append(((number, index), low, high))
                     wanted.setdefault((number, index), []).append((low, high))
         with ThreadPoolExecutor(_REQUESTS) as pool:
-            records = pool.map(lambda key: self._shard(key[0]).batch(key[1], np.array(wanted[key])), wanted)
+            records = pool.map(lambda key: shard_at(key[0]).batch(key[1], np.array(wanted[key])), wanted)
             views = {key: NumpyView(record, self._kept) for key, record in zip(wanted, records, strict=True)}
         return ([views[key].rows(low, high) for key, low, high in parts] for parts in places)
 
