@@ -186,11 +186,6 @@ def compute(function: Callable[..., Array], *arrays: Any) -> Array:
     return concatenate(function(*parts) for parts in each(*arrays))
 
 
-def compute_all(function: Callable[..., tuple[Array, ...]], *arrays: Any) -> list[Array]:
-    """`compute` for a function that gives several arrays."""
-    return concatenate_all(function(*parts) for parts in each(*arrays))
-
-
 def total(function: Callable[..., Array], *arrays: Any) -> int:
     """The sum of what `compute` would give."""
     return sum(int(function(*parts).sum(dtype=np.int64)) for parts in each(*arrays))
