@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import varprep
 from tests import samples
 from tests.samples import ids_of, table, tiny_tokenizer, write_jsonl
-from varprep.exports.base import shard_number
+from varprep.exports.export_format import shard_number
 from varprep.options.export import FORMAT_NAMES
 
 TEXTS = samples.texts(200)

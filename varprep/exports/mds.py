@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from varprep.base import arrow, files
 from varprep.base.arrays import Ints, copy_spans, ends_of, starts_of, total
 from varprep.errors import UsageError
-from varprep.exports.base import Exported, ExportFormat, data_files, run_comment
+from varprep.exports.export_format import Exported, ExportFormat, data_files, run_comment
 from varprep.model.checked import CheckedWriter
 from varprep.model.contents import Batch
 from varprep.model.manifest import TRAIN, Manifest

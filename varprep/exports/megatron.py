@@ -9,7 +9,7 @@ import numpy as np
 from varprep.base import words
 from varprep.base.arrays import Bools, starts_of
 from varprep.exports import ids
-from varprep.exports.base import Exported, ExportFormat, data_files, lost_sort
+from varprep.exports.export_format import Exported, ExportFormat, data_files, lost_sort
 from varprep.model.checked import CheckedWriter
 from varprep.model.contents import Batch
 from varprep.model.manifest import TRAIN, VALIDATION, Manifest

@@ -9,7 +9,7 @@ from varprep.base import arrow, words
 from varprep.base.arrays import copy_spans, run_sums, starts_of, total
 from varprep.errors import UsageError
 from varprep.exports import parquet
-from varprep.exports.base import Exported, ExportFormat, data_files
+from varprep.exports.export_format import Exported, ExportFormat, data_files
 from varprep.model.checked import CheckedWriter
 from varprep.model.contents import Batch
 from varprep.model.manifest import TRAIN, VALIDATION, Manifest

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from varprep.base import files
 from varprep.errors import UsageError
 from varprep.exports import ids
-from varprep.exports.base import Exported, ExportFormat, lost_sort, refuse_rows
+from varprep.exports.export_format import Exported, ExportFormat, lost_sort, refuse_rows
 from varprep.model.checked import CheckedWriter
 from varprep.model.contents import Batch
 from varprep.model.manifest import TRAIN, VALIDATION, Manifest

@@ -6,7 +6,7 @@ from varprep.base import words
 from varprep.base.arrays import ends_of
 from varprep.errors import UsageError
 from varprep.exports import ids
-from varprep.exports.base import Exported, ExportFormat, data_files
+from varprep.exports.export_format import Exported, ExportFormat, data_files
 from varprep.model.checked import CheckedWriter
 from varprep.model.contents import Batch
 from varprep.model.manifest import TRAIN, Manifest

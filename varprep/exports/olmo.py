@@ -8,7 +8,7 @@ import pyarrow as pa
 from varprep.base import arrow
 from varprep.base.arrays import ends_of
 from varprep.exports import ids
-from varprep.exports.base import Exported, ExportFormat, lost_sort, refuse_rows, shard_number
+from varprep.exports.export_format import Exported, ExportFormat, lost_sort, refuse_rows, shard_number
 from varprep.model.checked import CheckedWriter
 from varprep.model.contents import Batch
 from varprep.model.manifest import Manifest

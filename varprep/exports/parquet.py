@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 
 from varprep.base import digests
-from varprep.exports.base import Exported, ExportFormat, data_files, run_comment
+from varprep.exports.export_format import Exported, ExportFormat, data_files, run_comment
 from varprep.model.checked import CheckedWriter
 from varprep.model.contents import Batch
 from varprep.model.manifest import Manifest

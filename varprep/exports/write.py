@@ -11,7 +11,7 @@ from varprep.base import files, words
 from varprep.base.arrays import total
 from varprep.errors import UsageError
 from varprep.exports import ids
-from varprep.exports.base import Exported, ExportFormat
+from varprep.exports.export_format import Exported, ExportFormat
 from varprep.model.contents import Contents, about
 from varprep.model.manifest import EXPORT_MANIFEST, Manifest, StoredFile
 from varprep.options.export import FORMAT_NAMES, ExportOptions

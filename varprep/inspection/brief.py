@@ -9,7 +9,7 @@ from varprep.base.arrays import Ints, starts_of
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.inspection import marks
 from varprep.inspection.opened import Opened
-from varprep.inspection.samples import resumes_at
+from varprep.inspection.shown_rows import resumes_at
 from varprep.inspection.stats_text import aligned
 from varprep.inspection.tables import Figures
 from varprep.model.manifest import TRAIN, Manifest

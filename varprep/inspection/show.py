@@ -12,7 +12,7 @@ from varprep.base.arrays import Ints
 from varprep.errors import UsageError
 from varprep.inspection import brief, marks, terminal
 from varprep.inspection.opened import opening
-from varprep.inspection.samples import ShownRow, Stretch, samples
+from varprep.inspection.shown_rows import ShownRow, Stretch, shown_rows
 from varprep.model.manifest import Manifest
 from varprep.options.function import public
 from varprep.options.show import ShowOptions
@@ -42,7 +42,7 @@ def paragraphs(dataset: DatasetLike, options: ShowOptions, columns: int | None) 
             yield style.heading(brief.step_facts(manifest, options.step)) + "\n\n"
         if options.brief:
             yield brief.as_text(brief.listing(opened, options.split, rows, options.step))
-        for sample in () if options.brief else samples(opened, options.split, rows):
+        for sample in () if options.brief else shown_rows(opened, options.split, rows):
             yield "\n".join([*style.lines(sample), "", ""])
     available = words.counted(manifest.splits[options.split].rows, _unit(manifest))
     yield f"shown: {len(rows):,} of {available} in {options.split}\n"

@@ -13,7 +13,7 @@ from varprep.base.arrays import Bools, Ints, total
 from varprep.inspection.lengths import Lengths
 from varprep.inspection.opened import Opened
 from varprep.model.contents import Split
-from varprep.model.kinds.base import Forecast
+from varprep.model.kinds.example_kind import Forecast
 from varprep.model.ledger import Count
 from varprep.model.manifest import LENGTH, TRAIN, Manifest
 from varprep.model.pieces import Pieces

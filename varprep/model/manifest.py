@@ -20,7 +20,7 @@ from varprep.options.stages import STAGES, TARGET_NAMES
 from varprep.version import __version__
 
 if TYPE_CHECKING:
-    from varprep.model.kinds.base import ExampleKind
+    from varprep.model.kinds.example_kind import ExampleKind
 
 FORMAT_VERSION = 3
 """The format that is written. A key that older formats lack has a default, so the same types read them."""

@@ -11,8 +11,8 @@ from varprep.model.row_schema import Column, ColumnRole, RowSchema
 from varprep.options.job import RENDERED
 from varprep.options.stages import TARGET_NAMES
 from varprep.targets import advice
-from varprep.targets.base import Target
 from varprep.targets.extra_columns import LOSS_WEIGHTS, extra_columns
+from varprep.targets.target import Target
 
 TARGETS: dict[str, Target] = {
     name: importlib.import_module(f"{__name__}.{name.replace('-', '_')}").TARGET for name in TARGET_NAMES

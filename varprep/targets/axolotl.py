@@ -4,7 +4,7 @@ from varprep.errors import UsageError
 from varprep.model.manifest import Manifest
 from varprep.model.row_schema import ATTENTION_MASK, INPUT_IDS, LABELS, RowSchema
 from varprep.targets import advice
-from varprep.targets.base import Target, refuse_buckets
+from varprep.targets.target import Target, refuse_buckets
 
 
 def schema(manifest: Manifest) -> RowSchema:

@@ -5,7 +5,7 @@ from varprep.errors import UsageError
 from varprep.model.manifest import Manifest
 from varprep.model.row_schema import RowSchema
 from varprep.targets import advice
-from varprep.targets.base import Target, only_ids, require_multiple
+from varprep.targets.target import Target, only_ids, require_multiple
 
 
 def schema(manifest: Manifest) -> RowSchema:

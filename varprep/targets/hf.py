@@ -4,7 +4,7 @@ from varprep.base import words
 from varprep.model.manifest import Manifest
 from varprep.model.row_schema import RowSchema
 from varprep.targets import advice
-from varprep.targets.base import Target
+from varprep.targets.target import Target
 
 
 def schema(manifest: Manifest) -> RowSchema:

@@ -12,7 +12,7 @@ from varprep.model.row_schema import (
     prefixed,
 )
 from varprep.targets import advice
-from varprep.targets.base import Target, refuse_packed_pairs, require_multiple
+from varprep.targets.target import Target, refuse_packed_pairs, require_multiple
 
 # Its preference collators look these up in every row.
 _NO_MEDIA = tuple(Column(name, ColumnRole.NULLS, dtype="null") for name in ("images", "videos", "audios"))

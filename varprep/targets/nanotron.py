@@ -6,7 +6,7 @@ from varprep.base import files
 from varprep.model.manifest import Manifest
 from varprep.model.row_schema import RowSchema
 from varprep.targets import advice
-from varprep.targets.base import Target, only_ids
+from varprep.targets.target import Target, only_ids
 
 
 def schema(manifest: Manifest) -> RowSchema:

@@ -3,7 +3,7 @@
 from varprep.model.manifest import Manifest
 from varprep.model.row_schema import LABELS, Column, ColumnRole, RowSchema
 from varprep.targets import advice
-from varprep.targets.base import Target, refuse_packed_pairs
+from varprep.targets.target import Target, refuse_packed_pairs
 
 _TOKENS = Column("tokens", ColumnRole.IDS)
 

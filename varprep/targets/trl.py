@@ -4,7 +4,7 @@ from varprep.errors import UsageError
 from varprep.model.manifest import Manifest
 from varprep.model.row_schema import Column, ColumnRole, RowSchema, TokenView, answer_columns
 from varprep.targets import advice, hf
-from varprep.targets.base import Target, refuse_buckets
+from varprep.targets.target import Target, refuse_buckets
 
 _SEQ_LENGTHS = Column("seq_lengths", ColumnRole.SEQUENCE_LENGTHS)  # TRL makes its own position_ids from these
 _KL_COMPLETION = answer_columns("KL_completion", TokenView(side=0, has_prompt=False, is_borrowed=True))

@@ -11,7 +11,7 @@ from varprep.errors import UsageError, VarprepError
 from varprep.model import row_costs
 from varprep.model.contents import Contents, Split
 from varprep.model.kinds import kind_named
-from varprep.model.kinds.base import Cut, ExampleKind
+from varprep.model.kinds.example_kind import Cut, ExampleKind
 from varprep.model.ledger import NO_TRAINED_TOKEN, NO_WHOLE_TURN, TOO_LONG, Count, Ledger, dropping
 from varprep.model.manifest import TRAIN, Manifest
 from varprep.model.pieces import Pieces

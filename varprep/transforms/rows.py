@@ -18,7 +18,7 @@ from varprep.options.stages import RowOptions
 from varprep.plan.rows import Rows
 from varprep.store.describe import split_facts
 from varprep.targets import TARGETS, advice, row_schema
-from varprep.targets.base import require_multiple
+from varprep.targets.target import require_multiple
 from varprep.transforms import overflow
 from varprep.transforms.summary import fullness
 

@@ -22,8 +22,8 @@ from varprep.targets import TARGETS
 from varprep.verification.checked_batch import CheckedBatch
 from varprep.verification.columns import HeldTokens, check_columns
 from varprep.verification.found import Found, Visits, as_one_epoch
-from varprep.verification.placement import read_placement
 from varprep.verification.problems import Problem, UnreadableError, first
+from varprep.verification.provenance_check import read_placement
 
 
 @dataclass(frozen=True)

@@ -23,9 +23,9 @@ from varprep.runtime.resources import Resources
 from varprep.stages.tokenize import reading
 from varprep.verification import inputs
 from varprep.verification.accounts import left_out, whole_ledger
-from varprep.verification.comparing import Comparison
 from varprep.verification.found import Found
 from varprep.verification.problems import Problem
+from varprep.verification.source_comparison import Comparison
 from varprep.version import __version__
 
 SAMPLE_RECORDS = 1000

@@ -7,7 +7,7 @@ import numpy as np
 from varprep.base.arrays import Ints
 from varprep.inspection.opened import Opened
 from varprep.inspection.report.drawing import even_edges
-from varprep.inspection.samples import ShownRow, ShownSequence, Stretch, samples
+from varprep.inspection.shown_rows import ShownRow, ShownSequence, Stretch, shown_rows
 from varprep.model.manifest import TRAIN
 
 _SAMPLES = 4
@@ -26,7 +26,7 @@ class Excerpt(Stretch):
 
 
 def excerpts(opened: Opened, first_rows: dict[int, int]) -> list[ShownRow]:
-    found = samples(opened, TRAIN, _varied(opened.manifest.splits[TRAIN].rows, first_rows), _PIECES)
+    found = shown_rows(opened, TRAIN, _varied(opened.manifest.splits[TRAIN].rows, first_rows), _PIECES)
     return [dataclasses.replace(sample, sequences=list(map(_shortened, sample.sequences))) for sample in found]
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from varprep.options.encoding import KINDS
 
 if TYPE_CHECKING:  # reading a manifest must not import NumPy
-    from varprep.model.kinds.base import ExampleKind
+    from varprep.model.kinds.example_kind import ExampleKind
 
 __all__ = ["KINDS", "kind_named"]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from varprep.base.arrays import Bools, Ints, aligned, ramps, run_sums, starts_of, take_spans
-from varprep.model.kinds.base import Cut, ExampleKind, Forecast, Measure, RowLimit, gathered
+from varprep.model.kinds.example_kind import Cut, ExampleKind, Forecast, Measure, RowLimit, gathered
 from varprep.model.kinds.supervised import prompt_first, prompt_first_cuts
 from varprep.model.ledger import NO_TRAINED_TOKEN
 from varprep.model.pieces import Pieces

@@ -5,7 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from varprep.base.arrays import Ints, starts_of
-from varprep.model.kinds.base import Cut, ExampleKind, Forecast, Measure, RowLimit, gathered, leading_bos, without_start
+from varprep.model.kinds.example_kind import (
+    Cut,
+    ExampleKind,
+    Forecast,
+    Measure,
+    RowLimit,
+    gathered,
+    leading_bos,
+    without_start,
+)
 from varprep.model.pieces import Pieces, Span
 from varprep.model.row_schema import LABELS
 from varprep.model.tokens import TokenArrays, Tokens

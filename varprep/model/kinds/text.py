@@ -1,6 +1,6 @@
 """Plain text, as for pretraining."""
 
-from varprep.model.kinds.base import ExampleKind
+from varprep.model.kinds.example_kind import ExampleKind
 
 
 class Text(ExampleKind):

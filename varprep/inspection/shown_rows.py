@@ -50,7 +50,7 @@ class ShownRow:
     """The number of pieces after the last sequence, which are not shown."""
 
 
-def samples(opened: Opened, split: str, rows: Ints, most_pieces: int | None = None) -> Iterator[ShownRow]:
+def shown_rows(opened: Opened, split: str, rows: Ints, most_pieces: int | None = None) -> Iterator[ShownRow]:
     """These ascending rows."""
     manifest = opened.manifest
     tokenizer = Tokenizer.from_files(opened.store.tokenizer_files(), manifest.tokenizer.name)
@@ -60,7 +60,7 @@ def samples(opened: Opened, split: str, rows: Ints, most_pieces: int | None = No
         for place, row in enumerate(numbers.tolist()):
             first, last = piece_edges[place : place + 2].tolist()
             held = slice(token_edges[first], token_edges[last])
-            yield decoder.sample(row, batch, place, batch.pieces.take(slice(first, last)), held, most_pieces)
+            yield decoder.shown_row(row, batch, place, batch.pieces.take(slice(first, last)), held, most_pieces)
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class _RowDecoder:
     tokenizer: Tokenizer
     split: str
 
-    def sample(self, row: int, batch: Batch, place: int, pieces: Pieces, held: slice, most: int | None) -> ShownRow:
+    def shown_row(self, row: int, batch: Batch, place: int, pieces: Pieces, held: slice, most: int | None) -> ShownRow:
         manifest, tokens, edges = self.manifest, batch.tokens[held], np.append(0, ends_of(pieces.length))
         facts, width = self._position(row, int(batch.epochs[place])), int(batch.widths[place])
         shape, kind, mask = manifest.rows, manifest.examples, self._mask(pieces, tokens)

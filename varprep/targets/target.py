@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from varprep.base import words
 from varprep.errors import UsageError
-from varprep.model.kinds.base import ExampleKind
+from varprep.model.kinds.example_kind import ExampleKind
 from varprep.model.manifest import Manifest
 from varprep.model.row_schema import INPUT_IDS, RowSchema
 from varprep.targets.advice import rows_of
