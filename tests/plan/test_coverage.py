@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from varprep.plan.coverage import Spans, Trained, overlay
+from varprep.plan.coverage import Spans, TrainedSpans, overlay
 from varprep.plan.key_sort import stable_order
 
 KEYS = [0, 1, 2**63, 2**63 + 1, 2**64 - 1]
@@ -28,7 +28,7 @@ def tokens_of(listed):
 @given(span_lists(), span_lists().filter(len), st.data())
 def test_the_holders_of_a_token_share_its_count_evenly(trained, asked, data):
     owners = data.draw(st.lists(st.integers(0, 1), min_size=len(asked), max_size=len(asked)))
-    counts = Trained(as_spans(trained)).counts(as_spans(asked), np.array(owners))
+    counts = TrainedSpans(as_spans(trained)).counts(as_spans(asked), np.array(owners))
     stretches, times = counts.stretches(as_spans(asked))
     shares, most = {}, Counter()
     for index, start, stop, count in zip(stretches.key, stretches.start, stretches.stop, times, strict=True):
@@ -43,7 +43,7 @@ def test_the_holders_of_a_token_share_its_count_evenly(trained, asked, data):
 
 def test_of_two_copies_that_were_cut_differently_the_trained_piece_is_the_one_that_counts():
     asked = as_spans([(7, 0, 5), (7, 5, 10), (7, 0, 3), (7, 3, 10)])
-    counts = Trained(as_spans([(7, 0, 3)])).counts(asked)
+    counts = TrainedSpans(as_spans([(7, 0, 3)])).counts(asked)
     assert counts.most.tolist() == [0, 0, 1, 0] and not len(counts.uneven)
 
 

@@ -11,7 +11,7 @@ import pytest
 import varprep
 from tests.samples import TEMPLATE, chats, manifest, shard_bytes, table, texts, tiny_tokenizer, write_jsonl
 from varprep.options.run import RunOptions
-from varprep.recipes import build as recipes_build
+from varprep.recipes import composing as recipes_build
 from varprep.recipes import estimate, recipe, sampling
 from varprep.stages.tokenize.blocks import BlockEncoder
 

@@ -16,7 +16,7 @@ import varprep
 from tests import samples
 from tests.samples import manifest, provenance, shard_bytes, tiny_tokenizer, write_jsonl
 from varprep.errors import VarprepError
-from varprep.transforms.planner.drawing import Drawer
+from varprep.transforms.planner.drawer import Drawer
 
 JOB = {"workers": 1, "quiet": True}
 KINDS = {
@@ -560,7 +560,7 @@ def test_one_store_twice_is_trained_and_counted_as_one(stores, tmp_path, weights
 
 
 def test_verify_fails_sources_that_repeat_each_other_while_tokens_wait(stores, monkeypatch):
-    monkeypatch.setattr(Drawer, "_apart_where_sources_overlap", lambda self, choose, length: choose())
+    monkeypatch.setattr(Drawer, "_with_overlap", lambda self, sources, choose, length: choose())
     rows = varprep.pack(varprep.mix([stores / "short", stores / "half"], weights=[2, 1]), seq_len=32)
     assert [problem["check"] for problem in varprep.verify(varprep.repeat_epochs(rows, steps=25))["problems"]] == [
         "repeats"

@@ -17,7 +17,7 @@ from varprep.options.stats import StatsOptions
 from varprep.pipeline.dataset import DatasetLike
 from varprep.targets import trainer_settings
 from varprep.targets.extra_columns import extra_columns
-from varprep.transforms.summary import worst_losses
+from varprep.transforms.source_summary import worst_losses
 
 _BINS = 18
 _RUN = ("steps", "epochs", "order")

@@ -14,11 +14,11 @@ from varprep.model.contents import HISTORY_FOLDER, Contents
 from varprep.model.grouping import by_hash
 from varprep.model.manifest import Manifest
 from varprep.model.pieces import Pieces
-from varprep.plan.coverage import Counts, Spans, Trained
+from varprep.plan.coverage import Spans, TrainedCounts, TrainedSpans
 
 Files = Mapping[str, bytes]
 Columns = dict[str, Ints]
-_Counted = tuple[Ints | slice, Counts]
+_Counted = tuple[Ints | slice, TrainedCounts]
 
 _SPANS = {"hash": "uint64", "start": "int32", "stop": "int32"}
 TRAINED = {**_SPANS, "step": "int64"}
@@ -106,13 +106,13 @@ def trained_before(contents: Contents) -> Spans:
 
 def counts_of(
     spans: Spans, trained: Spans, owners: Ints | None, in_threads: Callable[..., Iterable[_Counted]]
-) -> Counts:
-    """`Trained(trained).counts(spans, owners)`, a group of examples at a time. `in_threads` works like `map`."""
+) -> TrainedCounts:
+    """`TrainedSpans(trained).counts(spans, owners)`, a group of examples at a time. `in_threads` works like `map`."""
 
     def count(group: list[Ints | slice]) -> _Counted:
         asked, earlier = group
         own = None if owners is None else owners[asked]
-        return asked, Trained(trained.take(earlier)).counts(spans.take(asked), own)
+        return asked, TrainedSpans(trained.take(earlier)).counts(spans.take(asked), own)
 
     most, uneven = large.zeros(len(spans), np.int32), [large.Growing() for _ in range(4)]
     for asked, counts in in_threads(count, by_hash(spans.key, trained.key)):
@@ -125,10 +125,10 @@ def counts_of(
     columns = [column.finish() for column in uneven]
     order = large.argsort(columns[0])
     key, start, stop, times = (large.take(column, order) for column in columns)
-    return Counts(most, Spans(key, start, stop), times)
+    return TrainedCounts(most, Spans(key, start, stop), times)
 
 
-def passes_made(pieces: Pieces, counts: Counts, sources: int) -> NDArray[np.float64]:
+def passes_made(pieces: Pieces, counts: TrainedCounts, sources: int) -> NDArray[np.float64]:
     """For each source, how often its average token was trained."""
     sums, sizes = np.zeros(sources), np.zeros(sources)
     for chunk, some in counts.chunks():

@@ -109,8 +109,8 @@ def length_for(tokens: float, quotas: Quotas, sizes: SourceSizes) -> float:
     return (tokens - fixed) / sizes.tokens_in(quotas.rates)
 
 
-def epoch_amounts(manifest: Manifest, sizes: SourceSizes, ledgers_lack: Sequence[bool], *, first: bool) -> Amounts:
-    """What one epoch takes of each source. `ledgers_lack` marks those of which a saved blend has left some out."""
+def epoch_amounts(manifest: Manifest, sizes: SourceSizes, is_incomplete: Sequence[bool], *, first: bool) -> Amounts:
+    """What one epoch takes of each source. `is_incomplete` marks those of which a saved blend has left some out."""
     mixture, quotas = manifest.mixture, quotas_of(manifest, sizes)
     passes = sizes.first_pass if first else sizes.size
     if mixture is None or not mixture.portions:
@@ -123,7 +123,7 @@ def epoch_amounts(manifest: Manifest, sizes: SourceSizes, ledgers_lack: Sequence
     else:
         length = float((passes[takes] / quotas.rates[takes]).max())
     # To go on would repeat what a saved blend has of such a source, while the rest of it waits elsewhere.
-    limits = np.where(ledgers_lack, sizes.size * [source.passes for source in manifest.sources], np.inf)
+    limits = np.where(is_incomplete, sizes.size * [source.passes for source in manifest.sources], np.inf)
     slack = np.minimum(sizes.size / np.maximum(sizes.pieces, 1), _ROUNDING * length)
     length = min(length, float(((limits + slack)[takes] / quotas.rates[takes]).min()))
     return np.minimum(quotas.at(length), limits)

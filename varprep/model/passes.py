@@ -22,7 +22,7 @@ _NEGLIGIBLE = 0.001
 
 
 @dataclass(frozen=True)
-class Passes:
+class PassHistogram:
     tokens: Ints
     """`tokens[n]` of the source are seen `n` times."""
 
@@ -44,7 +44,7 @@ class Passes:
         return bool(np.flatnonzero(self.tokens)[-1] > waiting + 1)
 
 
-def passes_from(manifest: Manifest, plan: Callable[[], Contents]) -> list[Passes]:
+def passes_from(manifest: Manifest, plan: Callable[[], Contents]) -> list[PassHistogram]:
     """For each source. `plan` is asked for only if the manifest can't tell. What is no run counts as one epoch."""
     is_old_blend = manifest.mixture is None and bool(manifest.splits[TRAIN].ledger.copied)
     overlaps = any(source.overlaps for source in manifest.sources)
@@ -55,7 +55,7 @@ def passes_from(manifest: Manifest, plan: Callable[[], Contents]) -> list[Passes
     return list(map(_even_passes, manifest.sources, ledgers))
 
 
-def _even_passes(source: Source, ledger: Ledger) -> Passes:
+def _even_passes(source: Source, ledger: Ledger) -> PassHistogram:
     part, whole = math.modf(source.epochs)
     shares = np.zeros(int(whole) + 2)
     shares[-2:] = 1 - part, part
@@ -63,10 +63,10 @@ def _even_passes(source: Source, ledger: Ledger) -> Passes:
         drawn_from = ledger.stored.tokens / source.epochs / (ledger.kept - ledger.copied + ledger.unused).tokens
         shares *= min(drawn_from, 1)
         shares[0] += max(1 - round(drawn_from, 9), 0)
-    return Passes(shares)
+    return PassHistogram(shares)
 
 
-def passes_of(contents: Contents, *, with_skipped: bool = False) -> list[Passes]:
+def passes_of(contents: Contents, *, with_skipped: bool = False) -> list[PassHistogram]:
     """For each source, counted from the pieces. `with_skipped` counts the steps that a `join` left out too."""
     manifest, train = contents.manifest, contents.train
     seen = np.zeros((len(manifest.sources), 1))
@@ -76,7 +76,7 @@ def passes_of(contents: Contents, *, with_skipped: bool = False) -> list[Passes]
     for number, ledger in enumerate(train.ledger.by_source(len(seen))):
         size = (ledger.kept - ledger.copied + ledger.unused).tokens
         seen[number, 0] = max(size - seen[number, 1:].sum(), seen[number, 0], 0 if seen[number].any() else 1)
-    return list(map(Passes, seen))
+    return list(map(PassHistogram, seen))
 
 
 def _stretches(contents: Contents, with_skipped: bool) -> Iterator[tuple[Ints, Ints, Ints]]:

@@ -16,7 +16,7 @@ from varprep.model.pieces import Pieces
 
 
 @dataclass(frozen=True)
-class Numbering:
+class Renumbering:
     """The new number of each of a dataset's sources and files."""
 
     sources: Ints
@@ -75,12 +75,12 @@ class SourceList:
     def has_records_of(self, source: Source) -> bool:
         return bool(self._by_key[source.key])
 
-    def extend(self, manifest: Manifest, sources: Sequence[Source]) -> Numbering:
+    def extend(self, manifest: Manifest, sources: Sequence[Source]) -> Renumbering:
         """Add `sources`, which stand for those of `manifest`, as new ones. Files that are here stay listed once."""
         numbers = [self._append(source) for source in sources]
         return self._with_files(manifest, numbers, [source.key for source in sources])
 
-    def merge(self, manifest: Manifest) -> Numbering:
+    def merge(self, manifest: Manifest) -> Renumbering:
         """Add those of a dataset's sources that are not here yet. The others keep their names and numbers."""
         return self._with_files(manifest, self.merge_sources(manifest.sources), [""] * len(manifest.sources))
 
@@ -120,7 +120,7 @@ class SourceList:
         self._by_key[source.key].append(number)
         return number
 
-    def _with_files(self, manifest: Manifest, numbers: Sequence[int], marks: Sequence[str]) -> Numbering:
+    def _with_files(self, manifest: Manifest, numbers: Sequence[int], marks: Sequence[str]) -> Renumbering:
         """Two files are one if they have the same content, gave the same examples, and their sources the same mark."""
         files, seen = [], collections.Counter[tuple[object, ...]]()
         readings = [source.reading for source in manifest.sources]
@@ -147,7 +147,7 @@ class SourceList:
         for number, source in zip(numbers, manifest.sources, strict=True):
             if source.shares_files:
                 self._shares_files(number)
-        return Numbering(np.array(numbers, np.int32), np.array(files, np.int32))
+        return Renumbering(np.array(numbers, np.int32), np.array(files, np.int32))
 
     def _shares_files(self, number: int) -> None:
         self.sources[number] = dataclasses.replace(self.sources[number], shares_files=True)

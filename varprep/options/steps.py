@@ -25,7 +25,9 @@ class StepRange:
 
     def __str__(self) -> str:
         stop = "" if self.stop is None else str(self.stop)
-        return files.redact(self.location) + (f"@{self.start}:{stop}" if self.start else f"@{stop}" * bool(stop))
+        if self.start:
+            return f"{files.redact(self.location)}@{self.start}:{stop}"
+        return f"{files.redact(self.location)}@{stop}" if stop else files.redact(self.location)
 
     def within(self, steps: int) -> range:
         """Those of a run of so many steps."""

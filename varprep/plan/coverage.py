@@ -42,7 +42,7 @@ class Spans:
 
 
 @dataclass(frozen=True)
-class Counts:
+class TrainedCounts:
     """How many times the tokens of some spans were trained."""
 
     most: Ints
@@ -51,15 +51,15 @@ class Counts:
     """The spans whose tokens differ, cut where the count changes. The key is the span's index, and it rises."""
     uneven_counts: Ints
 
-    def part(self, chunk: slice) -> "Counts":
+    def part(self, chunk: slice) -> "TrainedCounts":
         """The counts of some consecutive spans, keyed from 0."""
         own = slice(*np.searchsorted(self.uneven.key, [chunk.start, chunk.stop]))
         keys = large.compute(lambda key: key - chunk.start, self.uneven.key[own])
-        return Counts(
+        return TrainedCounts(
             self.most[chunk], Spans(keys, self.uneven.start[own], self.uneven.stop[own]), self.uneven_counts[own]
         )
 
-    def chunks(self) -> Iterator[tuple[slice, "Counts"]]:
+    def chunks(self) -> Iterator[tuple[slice, "TrainedCounts"]]:
         """The counts of some spans at a time, keyed from 0 in each chunk."""
         return ((chunk, self.part(chunk)) for chunk in large.chunks(len(self.most)))
 
@@ -87,7 +87,7 @@ class Counts:
         return min((int(some.min()) for some in above if len(some)), default=None)
 
 
-class Trained:
+class TrainedSpans:
     """Trained spans, in any order and with any overlap, ready to be looked up by their example."""
 
     def __init__(self, spans: Spans) -> None:
@@ -98,7 +98,7 @@ class Trained:
         differs[self._firsts] = False
         self._is_alike = run_sums(differs, self._sizes) == 0
 
-    def counts(self, spans: Spans, owners: Ints | None = None) -> Counts:
+    def counts(self, spans: Spans, owners: Ints | None = None) -> TrainedCounts:
         """Spans that hold the same tokens share those tokens' count evenly, as if each had been trained in turn.
 
         With `owners`, only the spans of one owner share.
@@ -128,7 +128,7 @@ class Trained:
         indexes = order[rest][cells.key[uneven]]
         by_index = stable_order(indexes)
         uneven = uneven[by_index]
-        return Counts(most, Spans(indexes[by_index], cells.start[uneven], cells.stop[uneven]), counts[uneven])
+        return TrainedCounts(most, Spans(indexes[by_index], cells.start[uneven], cells.stop[uneven]), counts[uneven])
 
     def _find(self, keys: Ints) -> tuple[Ints, Bools]:
         if not len(self._keys):

@@ -9,7 +9,7 @@ from varprep.base import words
 from varprep.errors import UsageError, VarprepError
 from varprep.model.contents import Contents
 from varprep.model.ledger import Ledger
-from varprep.transforms.summary import loss_lines
+from varprep.transforms.source_summary import loss_lines
 
 _SCREEN, _FEWEST_WARNINGS, _MOST_STAGE_LINES = 25, 3, 3
 
@@ -29,7 +29,7 @@ def _about(name: str | None, line: str) -> str:
 
 
 @dataclass(frozen=True)
-class Message:
+class LogLine:
     section: str
     """"inputs", "stages", "phases", "result" or "output"."""
     subject: str | None
@@ -42,12 +42,12 @@ class Message:
 
 
 @dataclass
-class Log:
-    messages: list[Message] = field(default_factory=list)
+class BuildLog:
+    messages: list[LogLine] = field(default_factory=list)
 
     def take(self, contents: Contents, section: str, subject: str | None = None) -> Contents:
         """Move a dataset's summary here."""
-        self.messages += [Message(section, subject, level, line) for level, line in contents.remarks]
+        self.messages += [LogLine(section, subject, level, line) for level, line in contents.remarks]
         return contents.replace(remarks=())
 
     def summary(self, result: Contents, inputs: int) -> tuple[tuple[int, str], ...]:
@@ -77,7 +77,7 @@ class Log:
         )
 
 
-def _warnings(messages: list[Message], most: int) -> list[str]:
+def _warnings(messages: list[LogLine], most: int) -> list[str]:
     """Equal warnings about several inputs or phases are one. Those about the whole run come first."""
     subjects: dict[str, list[str]] = {}
     for message in sorted(messages, key=lambda message: message.section != "result"):

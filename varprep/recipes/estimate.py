@@ -22,12 +22,12 @@ from varprep.options.job import INDEXED, LINKED
 from varprep.options.stages import RepeatEpochsOptions, SplitOptions, StageOptions
 from varprep.pipeline import driver
 from varprep.plan.mixing import Amounts
-from varprep.plan.steps import MOST_EPOCHS, Request
+from varprep.plan.steps import MOST_EPOCHS, RunRequest
 from varprep.read import Inputs
-from varprep.recipes import build, sampling
-from varprep.recipes.build_log import Log
+from varprep.recipes import composing, sampling
+from varprep.recipes.build_log import BuildLog
 from varprep.recipes.recipe import Recipe
-from varprep.recipes.sampling import Sample
+from varprep.recipes.sampling import InputSample
 from varprep.runtime.resources import Resources
 from varprep.stages.repeat_epochs import request_of
 from varprep.store.save import stored_size
@@ -40,7 +40,7 @@ _log = logging.getLogger("varprep")
 
 
 @dataclass(frozen=True)
-class _Outlook:
+class _Estimate:
     """What a run, a phase or a blend will hold."""
 
     tokens: float
@@ -65,12 +65,14 @@ def estimate(recipe: Recipe, found: Sequence[Inputs | None], resources: Resource
             bad_records += sample.contents.train.ledger.bad_records
         else:
             sample = sampling.of_datasets(entry, resources)
-        contents = build.through(build.named(sample.contents, entry), _on_sample(entry.stages, [sample]), resources)
+        contents = composing.through(
+            composing.named(sample.contents, entry), _on_sample(entry.stages, [sample]), resources
+        )
         samples.append(dataclasses.replace(sample, contents=contents))
     figures = _from_samples(recipe, samples, resources)
     is_small = figures.pop("pieces") <= 10 * MOST_EXAMPLES and figures["tokens"] <= MOST_TOKENS
     if is_small and all(sample.is_exact for sample in samples):
-        built = build.build(recipe, [sample.contents for sample in samples], resources, Log())
+        built = composing.build(recipe, [sample.contents for sample in samples], resources, BuildLog())
         figures = _exactly(driver.drawn(built, resources), recipe.job.layout)
     elif recipe.after:
         _log.warning("the estimate includes what `after` has trained")
@@ -86,7 +88,7 @@ def _without_rejects(recipe: Recipe) -> Recipe:
     return dataclasses.replace(recipe, inputs=inputs, stages=unlisted(recipe.stages), phases=phases)
 
 
-def _on_sample(stages: Sequence[StageOptions], samples: Sequence[Sample]) -> list[StageOptions]:
+def _on_sample(stages: Sequence[StageOptions], samples: Sequence[InputSample]) -> list[StageOptions]:
     """A sample can't tell what the whole holds twice, nor what an earlier run has trained of it."""
     if all(sample.is_exact for sample in samples):
         return list(stages)
@@ -103,40 +105,40 @@ def _on_sample(stages: Sequence[StageOptions], samples: Sequence[Sample]) -> lis
     return usable
 
 
-def _from_samples(recipe: Recipe, samples: Sequence[Sample], resources: Resources) -> dict[str, Any]:
+def _from_samples(recipe: Recipe, samples: Sequence[InputSample], resources: Resources) -> dict[str, Any]:
     scales = np.concatenate([np.full(len(each.contents.manifest.sources), each.scale) for each in samples])
     blend = recipe.mix and dataclasses.replace(recipe.mix, after=())
-    pool, inputs = build.mixed(dataclasses.replace(recipe, mix=blend), [s.contents for s in samples], resources)
+    pool, inputs = composing.mixed(dataclasses.replace(recipe, mix=blend), [s.contents for s in samples], resources)
     runs = [stage for stage in recipe.stages if isinstance(stage, RepeatEpochsOptions)]
     if stored := pool.manifest.run:  # its rows stand for those of its epochs
         scales = scales / stored.epochs
         steps = {key: getattr(stored, key) for key in ("steps", "batch_size", "world_size", "grad_accum")}
         runs, pool = runs or [RepeatEpochsOptions(**steps)], sampling.as_rows(pool)
-    pool = build.through(pool, _on_sample([s for s in recipe.stages if s not in runs], samples), resources)
+    pool = composing.through(pool, _on_sample([s for s in recipe.stages if s not in runs], samples), resources)
     layout = recipe.job.layout
-    outlooks = [] if recipe.phases else [_outlook(pool, scales, runs[-1] if runs else None, layout, resources)]
+    estimates = [] if recipe.phases else [_estimated(pool, scales, runs[-1] if runs else None, layout, resources)]
     for phase in recipe.phases:
-        own = build.through(build.phase_pool(pool, inputs, phase, resources), [phase.rows], resources)
-        outlooks.append(_outlook(own, scales, phase.run, layout, resources))
-    passes = sum(outlook.passes for outlook in outlooks)
-    sizes = np.max([outlook.sizes.tokens for outlook in outlooks], axis=0)
-    _warn_of_refusals(recipe, pool.manifest, np.asarray(passes), outlooks)
-    size = sum(outlook.bytes for outlook in outlooks) + sum(map(len, pool.attachments.values()))
-    size += _HISTORY_BYTES * sum(each.pieces for number in range(len(outlooks)) for each in outlooks[:number])
+        own = composing.through(composing.phase_pool(pool, inputs, phase, resources), [phase.rows], resources)
+        estimates.append(_estimated(own, scales, phase.run, layout, resources))
+    passes = sum(part.passes for part in estimates)
+    sizes = np.max([part.sizes.tokens for part in estimates], axis=0)
+    _warn_of_refusals(recipe, pool.manifest, np.asarray(passes), estimates)
+    size = sum(part.bytes for part in estimates) + sum(map(len, pool.attachments.values()))
+    size += _HISTORY_BYTES * sum(each.pieces for number in range(len(estimates)) for each in estimates[:number])
     if layout == INDEXED:
-        held = sizes if outlooks[0].keeps_all and len(outlooks) == 1 else np.minimum(passes, 1) * sizes
+        held = sizes if estimates[0].keeps_all and len(estimates) == 1 else np.minimum(passes, 1) * sizes
         size += held.sum() * (bytes_per_token(pool.manifest.channels) - 7 / 8 * pool.manifest.has_mask)
     for split in (split for name, split in pool.splits.items() if name != TRAIN):
         size += stored_size(pool.replace(splits={"validation": split}), layout) * scales.mean()
-    tokens, ledgers = sum(each.tokens for each in outlooks), pool.train.ledger.by_source(len(scales))
+    tokens, ledgers = sum(each.tokens for each in estimates), pool.train.ledger.by_source(len(scales))
     return {
         "exact": False,
         "examples": round(scales @ [each.kept.examples - each.extra_pieces for each in ledgers]),
         "tokens": round(tokens),
-        "pieces": sum(outlook.pieces for outlook in outlooks),
-        "rows": sum(outlook.rows or 0 for outlook in outlooks) or None,
-        "steps": sum(outlook.steps or 0 for outlook in outlooks) or None,
-        "epochs": outlooks[0].epochs if len(outlooks) == 1 else tokens / sizes.sum(),
+        "pieces": sum(part.pieces for part in estimates),
+        "rows": sum(part.rows or 0 for part in estimates) or None,
+        "steps": sum(part.steps or 0 for part in estimates) or None,
+        "epochs": estimates[0].epochs if len(estimates) == 1 else tokens / sizes.sum(),
         "sources": [
             {"name": s.name, "passes": float(n)} for s, n in zip(pool.manifest.sources, np.asarray(passes), strict=True)
         ],
@@ -144,9 +146,9 @@ def _from_samples(recipe: Recipe, samples: Sequence[Sample], resources: Resource
     }
 
 
-def _outlook(
+def _estimated(
     pool: Contents, scales: Amounts, run: RepeatEpochsOptions | None, layout: str, resources: Resources
-) -> _Outlook:
+) -> _Estimate:
     manifest, pieces = pool.manifest, pool.train.pieces
     by = manifest.mixture.by if manifest.mixture else "tokens"
     sampled = mixture.SourceSizes.of(pieces, mixture.sizes_of(pieces, by), len(scales))
@@ -164,7 +166,7 @@ def _outlook(
     row_count = round(tokens * len(blend.train) / held.tokens) if manifest.rows else None
     if request:
         row_count, tokens = _length(request, manifest, epoch_tokens, held.tokens / len(blend.train))
-    return _Outlook(
+    return _Estimate(
         tokens,
         held.examples * tokens / held.tokens,
         row_count,
@@ -194,7 +196,7 @@ def _short_blend(
     return driver.drawn(alone, resources)
 
 
-def _length(request: Request, manifest: Manifest, epoch_tokens: float, row_tokens: float) -> tuple[int, float]:
+def _length(request: RunRequest, manifest: Manifest, epoch_tokens: float, row_tokens: float) -> tuple[int, float]:
     """A run's rows and tokens."""
     step, epoch_rows = request.step_rows, epoch_tokens / row_tokens
     if request.repack and not request.remainder and not manifest.is_weighted:  # each epoch is spread to end on a step
@@ -205,7 +207,7 @@ def _length(request: Request, manifest: Manifest, epoch_tokens: float, row_token
     return steps * step, steps * step / epoch_rows * epoch_tokens
 
 
-def _warn_of_refusals(recipe: Recipe, manifest: Manifest, passes: Amounts, outlooks: Sequence[_Outlook]) -> None:
+def _warn_of_refusals(recipe: Recipe, manifest: Manifest, passes: Amounts, estimates: Sequence[_Estimate]) -> None:
     mix, most = recipe.phases[-1].mix if recipe.phases else recipe.mix, int(passes.argmax())
     if mix and mix.max_passes and passes[most] > 1.01 * mix.max_passes:
         _log.warning(
@@ -213,7 +215,7 @@ def _warn_of_refusals(recipe: Recipe, manifest: Manifest, passes: Amounts, outlo
             f"{words.decimal(passes[most])} times, and max-passes is {words.decimal(mix.max_passes)}. "
             "Lower its weight, or shorten the run."
         )
-    elif any(outlook.passes.max() > MOST_EPOCHS for outlook in outlooks):
+    elif any(part.passes.max() > MOST_EPOCHS for part in estimates):
         _log.warning(f"the run will be refused: it has over {MOST_EPOCHS:,} epochs of a source. Ask for a shorter one.")
 
 

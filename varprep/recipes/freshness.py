@@ -15,7 +15,7 @@ from varprep.model.manifest import MANIFEST, Manifest
 from varprep.options.curating import CuratingOptions, DecontaminateOptions
 from varprep.options.stages import StageOptions
 from varprep.read import Inputs, Source, find_inputs
-from varprep.recipes.recipe import Input, Recipe
+from varprep.recipes.recipe import Recipe, RecipeInput
 from varprep.store.manifest_file import read_manifest
 from varprep.version import __version__
 
@@ -106,7 +106,7 @@ def _sources(found: Sequence[Inputs | None]) -> list[Source]:
     return [source for inputs in found if inputs for source in inputs.sources]
 
 
-def _named(entry: Input) -> tuple[str, str | None, str | None]:
+def _named(entry: RecipeInput) -> tuple[str, str | None, str | None]:
     assert entry.tokenize is not None
     template = entry.tokenize.chat_template
     return os.fspath(entry.tokenize.tokenizer), entry.tokenize.revision, None if template is None else str(template)

@@ -35,7 +35,7 @@ _PHASE_OPTIONS |= {"pad"}
 
 
 @dataclass(frozen=True)
-class Input:
+class RecipeInput:
     name: str
     paths: tuple[str, ...]
     tokenize: TokenizeOptions | None
@@ -59,7 +59,7 @@ class PhasePlan:
 @dataclass(frozen=True)
 class Recipe:
     folder: str
-    inputs: tuple[Input, ...]
+    inputs: tuple[RecipeInput, ...]
     mix: MixOptions | None
     stages: tuple[StageOptions, ...]
     job: JobOptions
@@ -126,7 +126,7 @@ def _with_after(recipe: Recipe, after: tuple[StepRange, ...]) -> Recipe:
     return dataclasses.replace(recipe, inputs=inputs, mix=mix, stages=tuple(own), after=after)
 
 
-def _phases(top: Mapping[str, Node], inputs: Sequence[Input], blend: MixOptions | None) -> tuple[PhasePlan, ...]:
+def _phases(top: Mapping[str, Node], inputs: Sequence[RecipeInput], blend: MixOptions | None) -> tuple[PhasePlan, ...]:
     if not isinstance(top["phases"].value, list) or not top["phases"].value:
         raise top["phases"].wrong("phases are a list. Begin each with a dash, as in `- {seq-len: 2048, steps: 1000}`.")
     phases: list[PhasePlan] = []
@@ -192,7 +192,7 @@ def _inherited(entries: list[Node], shared: Mapping[str, Node]) -> list[dict[str
     ]
 
 
-def _check_order(stages: list[tuple[str, Node]], inputs: tuple[Input, ...]) -> None:
+def _check_order(stages: list[tuple[str, Node]], inputs: tuple[RecipeInput, ...]) -> None:
     """Refuse now what would otherwise fail only after tokenizing. What a `dataset` holds isn't known here."""
     if not all(entry.tokenize for entry in inputs):
         return
@@ -214,7 +214,7 @@ def _check_order(stages: list[tuple[str, Node]], inputs: tuple[Input, ...]) -> N
             )
 
 
-def _input(node: Node, shared: Mapping[str, Node]) -> Input:
+def _input(node: Node, shared: Mapping[str, Node]) -> RecipeInput:
     own = input_entry(node)
     _refuse_unknown(own, [*_INPUT_KEYS, *_TOKENIZE_KEYS], "an input")
     if ("path" in own) == ("dataset" in own):
@@ -226,7 +226,7 @@ def _input(node: Node, shared: Mapping[str, Node]) -> Input:
         raise where.wrong("give a path. A `dataset` is tokenized already, and takes no such options.")
     if "dataset" in own:
         paths = tuple(folder for pattern in paths for folder in _datasets(pattern, where))
-    return Input(
+    return RecipeInput(
         own["name"].written or "" if "name" in own else files.redact(where.items()[0].written or ""),
         paths,
         _options(TokenizeOptions, {**shared, **tokenizing}, node) if "path" in own else None,

@@ -73,11 +73,11 @@ def _build(
     for name in {entry.tokenize.tokenizer for entry in recipe.inputs if entry.tokenize}:
         compiling.start(name)
     from varprep.pipeline.driver import drawn, summarize
-    from varprep.recipes.build import build, build_inputs
-    from varprep.recipes.build_log import Log
+    from varprep.recipes.build_log import BuildLog
+    from varprep.recipes.composing import build, build_inputs
     from varprep.store.publish.output import running
     from varprep.store.save import to_folder
-    from varprep.transforms.summary import loss_lines
+    from varprep.transforms.source_summary import loss_lines
 
     # A cluster's workers share the output's storage, but seldom the caller's home folder.
     is_cached = not options.no_cache and (options.cache_dir or not recipe.job.scheduler)
@@ -88,7 +88,7 @@ def _build(
     with running(recipe.job, resumable=is_resumable) as (resources, output):
         for entry, inputs in zip(recipe.inputs, found, strict=True):
             output.protect(inputs.paths_read(entry.tokenize) if inputs and entry.tokenize else entry.paths)
-        log = Log()
+        log = BuildLog()
         contents = build(recipe, build_inputs(recipe, found, resources, cache, log), resources, log)
         contents = log.take(drawn(contents, resources), "result")
         output.protect(contents.read_from)

@@ -15,8 +15,8 @@ from varprep.model.tokens import TokenArrays, Tokens
 from varprep.options.stages import TokenizeOptions
 from varprep.plan.rows import Rows
 from varprep.read import Inputs
-from varprep.recipes.build import stored
-from varprep.recipes.recipe import Input
+from varprep.recipes.composing import stored
+from varprep.recipes.recipe import RecipeInput
 from varprep.runtime.resources import Resources
 from varprep.stages.tokenize import tokenize
 from varprep.store.open_store import is_pipe, open_store
@@ -31,7 +31,7 @@ _FIRST_RECORDS = 20_000
 
 
 @dataclasses.dataclass(frozen=True)
-class Sample:
+class InputSample:
     contents: Contents
     scale: float = 1
     """The dataset is this many times as large as `contents`."""
@@ -51,11 +51,11 @@ def as_rows(run: Contents) -> Contents:
     return run.replace(splits={TRAIN: train}).declaring(run=None, mixture=None, history=(), pools=())
 
 
-def of_files(inputs: Inputs, options: TokenizeOptions, resources: Resources) -> Sample:
+def of_files(inputs: Inputs, options: TokenizeOptions, resources: Resources) -> InputSample:
     sizes = [source.size for source in inputs.train]
     size = sum(filter(None, sizes))
     if None in sizes or size <= SAMPLE_BYTES or (options.limit and options.limit <= _FIRST_RECORDS):
-        return Sample(tokenize(inputs, options, resources))
+        return InputSample(tokenize(inputs, options, resources))
     hits = _hits(np.array(sizes))
     files = sorted({0, *hits})  # the first file's shape is tried first on the others
     chosen = [(files.index(file), block) for file in hits for block in inputs.train[file].spread_blocks(hits[file])]
@@ -63,17 +63,17 @@ def of_files(inputs: Inputs, options: TokenizeOptions, resources: Resources) -> 
     # Lines can't be counted across the blocks that are passed over, so a bad record is counted and not named.
     sample = tokenize(some, dataclasses.replace(options, on_bad_record="skip"), resources, blocks=iter(chosen))
     scale = size / max(1, sum(block.size for _, block in chosen))
-    return Sample(sample, min(scale, (options.limit or math.inf) / sample.train.ledger.records), False)
+    return InputSample(sample, min(scale, (options.limit or math.inf) / sample.train.ledger.records), False)
 
 
-def of_datasets(entry: Input, resources: Resources) -> Sample:
+def of_datasets(entry: RecipeInput, resources: Resources) -> InputSample:
     """The sample's scale comes from the manifests, so the count of tokens is exact."""
     if is_pipe(entry.paths[0]):
-        return Sample(stored(entry, resources))
+        return InputSample(stored(entry, resources))
     parts = [open_store(path, resources, may_be_empty=True) for path in entry.paths]
     splits = [split for part in parts for split in part.manifest.splits.values()]
     if sum(split.tokens + split.ledger.unscheduled.tokens for split in splits) <= SAMPLE_TOKENS:
-        return Sample(stored(entry, resources))
+        return InputSample(stored(entry, resources))
     parts = [part for part in parts if part.manifest.splits]
     tokens = sum(part.manifest.splits[TRAIN].tokens for part in parts)
     largest = max(parts, key=lambda part: part.manifest.splits[TRAIN].tokens)
@@ -85,7 +85,7 @@ def of_datasets(entry: Input, resources: Resources) -> Sample:
         pieces = train.pieces.replace(file=0, source=sources, example=np.arange(len(train.pieces)), sibling=0)
         train = train.replace(pieces=pieces, ledger=ledger_of(pieces))
     files = largest.attachments(TOKENIZER_FOLDER)
-    return Sample(Contents(manifest, {TRAIN: train}, files), tokens / total(train.pieces.length), False)
+    return InputSample(Contents(manifest, {TRAIN: train}, files), tokens / total(train.pieces.length), False)
 
 
 def _spread_rows(parts: list[Store]) -> Iterator[Batch]:

@@ -12,14 +12,14 @@ from varprep.model.contents import Contents, Split
 from varprep.model.history import with_files
 from varprep.model.ledger import Count, Ledger
 from varprep.model.manifest import TRAIN, VALIDATION, Manifest, Mixture, Portion, Sort
-from varprep.model.sources import Numbering, SourceList
+from varprep.model.sources import Renumbering, SourceList
 from varprep.options.stages import MixOptions
 from varprep.options.weights import Amount, passes_in
 from varprep.plan.mixing import Amounts
 from varprep.runtime.resources import Resources
 from varprep.transforms.merging import gathered, in_common, join
 from varprep.transforms.planner import continuing
-from varprep.transforms.summary import leaked_examples, source_lines
+from varprep.transforms.source_summary import leaked_examples, source_lines
 
 
 def apply(datasets: Sequence[Contents], options: MixOptions, resources: Resources) -> Contents:
@@ -70,7 +70,7 @@ def _counted_once(ledger: Ledger, are_known: Sequence[bool]) -> Ledger:
     return Ledger.of_sources(dict(enumerate(own))) if all(are_known) else ledger.replace_sources(own)
 
 
-def _as_portion(dataset: Contents, name: str, numbering: Numbering) -> Portion:
+def _as_portion(dataset: Contents, name: str, numbering: Renumbering) -> Portion:
     """A dataset that has weights of its own is a group, in which each source has what one of its epochs gives it."""
     manifest, numbers = dataset.manifest, numbering.sources.tolist()
     if not manifest.is_weighted:

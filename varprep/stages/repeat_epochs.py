@@ -7,14 +7,14 @@ from varprep.errors import UsageError
 from varprep.model.contents import Contents
 from varprep.model.manifest import Manifest, RowShape
 from varprep.options.stages import RepeatEpochsOptions
-from varprep.plan.steps import Request
+from varprep.plan.steps import RunRequest
 from varprep.runtime.resources import Resources
 from varprep.store.describe import split_facts
 from varprep.targets import row_schema
 from varprep.transforms.planner import continuing
 from varprep.transforms.planner.results import planned_run
 from varprep.transforms.planner.undoing import before_its_run
-from varprep.transforms.summary import fullness, run_source_lines
+from varprep.transforms.source_summary import fullness, run_source_lines
 
 
 def _shape(manifest: Manifest, options: RepeatEpochsOptions) -> RowShape:
@@ -50,10 +50,10 @@ def check(manifest: Manifest, options: RepeatEpochsOptions) -> None:
     _shape(manifest, options)
 
 
-def request_of(manifest: Manifest, options: RepeatEpochsOptions) -> Request:
+def request_of(manifest: Manifest, options: RepeatEpochsOptions) -> RunRequest:
     shape = _shape(manifest, options)
     shuffle = options.order == "shuffle" or not (options.order or _why_kept(manifest))
-    return Request(
+    return RunRequest(
         epochs=options.epochs,
         steps=int(options.steps) if options.steps else None,
         tokens=int(options.tokens) if options.tokens else None,

@@ -20,7 +20,7 @@ from varprep.store.describe import split_facts
 from varprep.targets import TARGETS, advice, row_schema
 from varprep.targets.target import require_multiple
 from varprep.transforms import overflow
-from varprep.transforms.summary import fullness
+from varprep.transforms.source_summary import fullness
 
 
 def shape(

@@ -82,9 +82,9 @@ def _balances(manifest: Manifest, counts: Mapping[str, Counter[str]]) -> Iterato
         yield f"the ledger holds out {_amount(whole.held_out)}, and validation received {_amount(whole.received)}"
     is_counted = all(entry.records is not None for entry in manifest.inputs)
     if is_counted and not manifest.part and not (manifest.run and manifest.run.joined):
-        for noun, said in (("records", whole.records), ("examples", whole.read.examples)):
-            if (listed := sum(getattr(entry, noun) or 0 for entry in manifest.inputs)) != said:
-                yield f"the inputs are listed with {listed:,} {noun}, and the ledger read {said:,}"
+        for noun, read in (("records", whole.records), ("examples", whole.read.examples)):
+            if (listed := sum(getattr(entry, noun) or 0 for entry in manifest.inputs)) != read:
+                yield f"the inputs are listed with {listed:,} {noun}, and the ledger read {read:,}"
 
 
 def _losses(manifest: Manifest, census: Census) -> Iterator[str]:

@@ -9,7 +9,7 @@ from varprep.model.ledger import HARMLESS, ON_REQUEST, Ledger
 from varprep.model.manifest import TRAIN, Manifest
 from varprep.options.declare import flag_name
 from varprep.options.verify import VerifyOptions
-from varprep.transforms.summary import phase_ledgers
+from varprep.transforms.source_summary import phase_ledgers
 from varprep.verification.accounts import whole_ledger
 from varprep.verification.examples import Census
 from varprep.verification.problems import Problem

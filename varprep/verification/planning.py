@@ -92,7 +92,7 @@ def _check_across_phases(plan: Contents) -> Iterator[Problem]:
 def _check_phase(plan: Contents, phase: Phase, selection: Selection, pool: PoolFile | None) -> Iterator[Problem]:
     manifest, rows = plan.manifest, plan.train.part(phase.rows.start, phase.rows.stop)
     yield from _check_shares(manifest, phase, selection, rows.pieces, int(rows.counts.max()))
-    levels, taken = _Levels.of(len(manifest.sources)), rows.pieces
+    levels, taken = _TimesTrained.of(len(manifest.sources)), rows.pieces
     listed = history.read(plan.attachments, history.POOL, pool.pieces) if pool else history.columns_of(taken[0:0])
     if pool:
         listed["source"] = large.take(np.array(pool.sources, np.int32), listed["source"])
@@ -148,7 +148,7 @@ def _check_shares(
 
 
 @dataclass
-class _Levels:
+class _TimesTrained:
     """How often each source's tokens are trained, its history included."""
 
     tokens: Ints
@@ -163,7 +163,7 @@ class _Levels:
     """Two sources that both take a token which is trained more than once."""
 
     @classmethod
-    def of(cls, sources: int) -> "_Levels":
+    def of(cls, sources: int) -> "_TimesTrained":
         known, most, piece = np.zeros((3, sources), np.int64)
         return cls(np.zeros((sources, 1), np.int64), known, most, piece)
 

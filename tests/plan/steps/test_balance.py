@@ -5,7 +5,7 @@ import pytest
 
 from varprep.plan.packing import pack_best
 from varprep.plan.rows import Rows
-from varprep.plan.steps import Request, plan_run, step_imbalance
+from varprep.plan.steps import RunRequest, plan_run, step_imbalance
 
 WIDTH = 32_768
 
@@ -17,7 +17,7 @@ def row_costs():
     rows = pack_best(lengths, WIDTH, max_per_row=None, seed=0).rows
 
     def costs(**changes):
-        request = Request(**{"epochs": 3, "batch_size": 2, "world_size": 8, "repack": True, **changes})
+        request = RunRequest(**{"epochs": 3, "batch_size": 2, "world_size": 8, "repack": True, **changes})
         return plan_run(rows, lengths, lengths, WIDTH, request).rows.sums(lengths**2)
 
     return costs
@@ -70,7 +70,7 @@ def test_a_row_stays_within_its_window_of_steps(row_costs, steps):
 
 def test_balancing_over_steps_yields_to_a_kept_order_with_a_warning():
     lengths = np.arange(17, 1, -1)
-    request = Request(epochs=1, batch_size=2, world_size=2, shuffle=False, balance_steps=4)
+    request = RunRequest(epochs=1, batch_size=2, world_size=2, shuffle=False, balance_steps=4)
     run = plan_run(Rows.singles(16), lengths, lengths, 32, request)
     assert run.rows.order.tolist() == list(range(16))
     assert run.warnings == ["--balance-steps 4 does nothing while the order is kept"]

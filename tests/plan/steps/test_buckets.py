@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from varprep.plan.rows import Rows
-from varprep.plan.steps import Request, plan_run
+from varprep.plan.steps import RunRequest, plan_run
 
 
 def bucketed(lengths, buckets, **request):
-    return plan_run(Rows.singles(len(lengths)), lengths, lengths, buckets[-1], Request(buckets=buckets, **request))
+    return plan_run(Rows.singles(len(lengths)), lengths, lengths, buckets[-1], RunRequest(buckets=buckets, **request))
 
 
 @given(
@@ -48,7 +48,7 @@ def test_epochs_interleave_only_near_a_seam():
 
 def test_without_buckets_there_are_no_widths():
     lengths = np.array([2, 3])
-    assert plan_run(Rows.singles(2), lengths, lengths, 8, Request(epochs=1)).widths is None
+    assert plan_run(Rows.singles(2), lengths, lengths, 8, RunRequest(epochs=1)).widths is None
 
 
 def test_buckets_at_least_halve_the_padding_of_preference_pairs(data, gpt2_lengths):

@@ -6,11 +6,11 @@ import pytest
 
 from varprep.plan.packing import pack_best
 from varprep.plan.rows import Rows
-from varprep.plan.steps import Request, plan_run
+from varprep.plan.steps import RunRequest, plan_run
 
 
 def repacked_epochs(rows, lengths, width, max_per_row=None):
-    run = plan_run(rows, lengths, lengths, width, Request(epochs=3, repack=True, max_per_row=max_per_row))
+    run = plan_run(rows, lengths, lengths, width, RunRequest(epochs=3, repack=True, max_per_row=max_per_row))
     assert len(run.rows) == 3 * len(rows)
     assert run.rows.sums(lengths).max() <= width
     return [run.rows.slice(epoch * len(rows), (epoch + 1) * len(rows)) for epoch in range(3)]

@@ -14,7 +14,7 @@ from varprep.base import large
 from varprep.errors import VarprepError
 from varprep.plan.packing import pack_best, pack_ordered
 from varprep.plan.rows import Rows
-from varprep.plan.steps import Request, plan_run
+from varprep.plan.steps import RunRequest, plan_run
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Case:
     rows: Rows
     lengths: np.ndarray
     width: int
-    request: Request
+    request: RunRequest
 
     def plan(self, **changes):
         return plan_run(self.rows, self.lengths, self.lengths, self.width, replace(self.request, **changes))
@@ -75,7 +75,7 @@ def cases(draw):
         | st.fixed_dictionaries({"tokens": st.integers(1, 4 * int(lengths.sum()))})
     )
     shuffle = draw(st.sampled_from([True, True, False]))
-    request = Request(
+    request = RunRequest(
         **extent,
         batch_size=layout[0],
         world_size=layout[1],
@@ -92,12 +92,12 @@ def cases(draw):
 
 
 def padded(count, **request):
-    return Case(Rows.singles(count), np.full(count, 5), 8, Request(**request))
+    return Case(Rows.singles(count), np.full(count, 5), 8, RunRequest(**request))
 
 
 def packed(count, per_row, **request):
     rows = Rows(np.arange(count * per_row), np.arange(1, count + 1) * per_row)
-    return Case(rows, np.full(count * per_row, 2), 2 * per_row, Request(repack=True, **request))
+    return Case(rows, np.full(count * per_row, 2), 2 * per_row, RunRequest(repack=True, **request))
 
 
 @settings(max_examples=300)
@@ -191,7 +191,7 @@ def test_no_two_epochs_or_seeds_share_an_order():
 
 def test_a_large_run_holds_every_piece_once_an_epoch():
     lengths = np.random.default_rng(0).integers(2, 65, 150_000)
-    request = Request(epochs=2, batch_size=2, world_size=7, repack=True, balance_steps=4)
+    request = RunRequest(epochs=2, batch_size=2, world_size=7, repack=True, balance_steps=4)
     run = Case(pack_best(lengths, 128, max_per_row=None, seed=0).rows, lengths, 128, request).plan()
     assert run.rows.order.dtype == np.int32
     assert run.rows.sums(lengths).max() <= 128

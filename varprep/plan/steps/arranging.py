@@ -11,14 +11,14 @@ from varprep.base.seeds import generator
 from varprep.plan.key_sort import stable_order
 from varprep.plan.rows import Rows
 from varprep.plan.steps.balance import deal_to_ranks
-from varprep.plan.steps.request import Request
+from varprep.plan.steps.request import RunRequest
 
 _BLOCK_PIECES = 1 << 17
 _BUCKET_STEPS = 4096
 """Steps whose rows are sorted into buckets together. It bounds memory, and one step a bucket at most has leftovers."""
 
 
-def arrange(rows: Rows, epochs: Ints, lengths: Ints, request: Request) -> None:
+def arrange(rows: Rows, epochs: Ints, lengths: Ints, request: RunRequest) -> None:
     """Bucket and balance a shuffled run, changing `rows` and `epochs` in place."""
     size = request.step_rows
     regroups = size > 1 and (len(request.buckets) > 1 or request.balance_steps > 1)
@@ -45,7 +45,7 @@ def arrange(rows: Rows, epochs: Ints, lengths: Ints, request: Request) -> None:
         epochs[start:stop] = epochs[start:stop][moves]
 
 
-def step_widths(rows: Rows, lengths: Ints, request: Request) -> Ints:
+def step_widths(rows: Rows, lengths: Ints, request: RunRequest) -> Ints:
     """Each row's width: the narrowest bucket that holds every row of its step. There is one piece a row."""
     buckets = np.array(request.buckets, np.int32)
     steps = large.take(lengths, rows.order).reshape(-1, request.step_rows)
@@ -53,7 +53,7 @@ def step_widths(rows: Rows, lengths: Ints, request: Request) -> Ints:
     return large.repeat(widths, np.broadcast_to(request.step_rows, len(widths)))
 
 
-def _seams(step_epochs: Ints, request: Request) -> Ints:
+def _seams(step_epochs: Ints, request: RunRequest) -> Ints:
     """A rising number for each step. Rows never move between steps whose numbers differ."""
     seams = large.copy(step_epochs, np.int64)
     # The last step stays as it is, so that the run would still fall short of the tokens without it.
@@ -74,7 +74,7 @@ def _blocks(groups: Ints, step_ends: Ints) -> Iterator[tuple[int, int]]:
 
 
 def _regroup(
-    costs: Ints, epochs: Ints, groups: Ints, windows: Ints, request: Request, rng: np.random.Generator
+    costs: Ints, epochs: Ints, groups: Ints, windows: Ints, request: RunRequest, rng: np.random.Generator
 ) -> Ints:
     """An order of the rows in which those of one bucket, and of like cost within a window, share a step."""
     size = request.step_rows

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from varprep.base.arrays import Ints
-from varprep.plan.steps.request import Request
+from varprep.plan.steps.request import RunRequest
 
 
 def step_imbalance(costs: Ints, batch_size: int, world_size: int, grad_accum: int) -> NDArray[np.float64]:
@@ -15,7 +15,7 @@ def step_imbalance(costs: Ints, batch_size: int, world_size: int, grad_accum: in
     return ratios
 
 
-def deal_to_ranks(costs: Ints, request: Request, rng: np.random.Generator) -> Ints:
+def deal_to_ranks(costs: Ints, request: RunRequest, rng: np.random.Generator) -> Ints:
     """An order of the rows that leaves each in its step and evens out the ranks.
 
     Rows are dealt from the dearest down, in rounds of one for each rank, the dearest to the rank that has the least.

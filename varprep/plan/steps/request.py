@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class RunRequest:
     """Exactly one of `epochs`, `steps` and `tokens` gives the run's length."""
 
     epochs: float | None = None

@@ -11,7 +11,7 @@ from varprep.base.arrays import Ints, ends_of, take_spans
 from varprep.base.seeds import generator
 from varprep.plan.rows import Rows
 from varprep.plan.steps.repacking import Repacker
-from varprep.plan.steps.request import Request
+from varprep.plan.steps.request import RunRequest
 
 _POOL_PIECES = 1 << 16
 """Pieces that are handled at once: few enough to stay in the processor's cache."""
@@ -54,7 +54,7 @@ def one_by_one(pools: Iterator[RowPool]) -> Generator[Rows, None, None]:
     return (pool.repacked() for pool in pools)
 
 
-def pools_of(rows: Rows, lengths: Ints, width: int, request: Request, wanted: int) -> Iterator[RowPool]:
+def pools_of(rows: Rows, lengths: Ints, width: int, request: RunRequest, wanted: int) -> Iterator[RowPool]:
     """The rows of epoch 0, 1, 2, ..., until there are at least `wanted`. They don't depend on how many that is."""
     order, counts = np.ascontiguousarray(rows.order), rows.counts
     numbers = enumerate(_row_numbers(len(rows), len(order), request))
@@ -67,7 +67,7 @@ def pools_of(rows: Rows, lengths: Ints, width: int, request: Request, wanted: in
         wanted -= len(taken)
 
 
-def pools_within(rows: Rows, stretch_ends: Ints, lengths: Ints, width: int, request: Request) -> Iterator[RowPool]:
+def pools_within(rows: Rows, stretch_ends: Ints, lengths: Ints, width: int, request: RunRequest) -> Iterator[RowPool]:
     """The rows in order, as pools. No pool reaches over the end of a stretch, which is given in rows."""
     numbers = count()
     for first, last in pairwise([0, *stretch_ends.tolist()]):
@@ -79,7 +79,7 @@ def pools_within(rows: Rows, stretch_ends: Ints, lengths: Ints, width: int, requ
             yield RowPool(Rows(np.array(some.order), np.array(some.ends)), repacker, 1, request.seed, next(numbers))
 
 
-def _row_numbers(rows: int, pieces: int, request: Request) -> Iterator[tuple[Ints, int]]:
+def _row_numbers(rows: int, pieces: int, request: RunRequest) -> Iterator[tuple[Ints, int]]:
     """Row numbers, and how many epochs they span: a part of one large epoch, or several small ones whole."""
     parts = max(1, min(pieces // _POOL_PIECES, rows // _POOL_ROWS))
     epochs = 1

@@ -19,7 +19,7 @@ from varprep.errors import VarprepError
 from varprep.plan.memory import require_scratch
 from varprep.plan.rows import Rows
 from varprep.plan.steps.arranging import arrange, step_widths
-from varprep.plan.steps.request import Request
+from varprep.plan.steps.request import RunRequest
 from varprep.plan.steps.row_pools import Repack, RowPool, one_by_one, pools_of, pools_within
 from varprep.plan.steps.spreading import spread, trainable_counts
 
@@ -30,7 +30,7 @@ _ENTRY_BYTES, _ROW_BYTES = 32, 48
 
 
 @dataclass(frozen=True)
-class Run:
+class Schedule:
     rows: Rows
     """The whole run in training order."""
     epochs: Ints
@@ -51,11 +51,11 @@ def plan_run(
     lengths: Ints,
     tokens: Ints,
     width: int,
-    request: Request,
+    request: RunRequest,
     opening: Sequence[Rows] = (),
     repack: Repack = one_by_one,
     closing: Callable[[Rows, int], Rows | None] | None = None,
-) -> Run:
+) -> Schedule:
     """Repeat `rows` for a whole number of steps, after the `opening` epochs, which each have rows of their own.
 
     `lengths` is the room that each piece takes in a row, and `tokens` what it counts towards `request.tokens`. The
@@ -80,7 +80,7 @@ def plan_run(
             "Lower one of those, make the rows narrower with --seq-len, or add data."
         )
 
-    sizes = _Epochs(ends_of(np.array([len(first) for first in opening], np.int64)), len(rows))
+    sizes = _EpochEnds(ends_of(np.array([len(first) for first in opening], np.int64)), len(rows))
     if request.epochs is not None:
         most = _rows_of_epochs(sizes, request.epochs, request, notes)
     elif request.steps is not None:
@@ -116,13 +116,13 @@ def plan_run(
             f"{sizes.rows(full_epochs + 1) - sizes.rows(full_epochs):,} rows"
         )
     return _arranged(
-        Run(run, epochs, None, len(run) // size, full_epochs, is_spread, notes, warnings), epochs, lengths, request
+        Schedule(run, epochs, None, len(run) // size, full_epochs, is_spread, notes, warnings), epochs, lengths, request
     )
 
 
 def run_of_rows(
-    rows: Rows, stretch_ends: Ints | None, lengths: Ints, width: int, request: Request, repack: Repack, epochs: float
-) -> Run:
+    rows: Rows, stretch_ends: Ints | None, lengths: Ints, width: int, request: RunRequest, repack: Repack, epochs: float
+) -> Schedule:
     """The run of so many epochs whose steps these rows fill. They are in a random order already, if that is wanted.
 
     Pieces are repacked, and rows sorted into buckets, only within the stretches that end at these numbers of pieces.
@@ -140,11 +140,11 @@ def run_of_rows(
     stretches = large.copy(large.repeat(np.arange(len(ends), dtype=np.int32), np.diff(ends, prepend=0)))
     per_row = round(epochs, 2) / len(rows)
     numbers = large.compute(lambda row: (row * per_row).astype(np.int32), large.arange(len(rows)))
-    run = Run(rows, numbers, None, len(rows) // request.step_rows, 0, False, [], [])
+    run = Schedule(rows, numbers, None, len(rows) // request.step_rows, 0, False, [], [])
     return _arranged(run, stretches, lengths, request)
 
 
-def _arranged(run: Run, parts: Ints, lengths: Ints, request: Request) -> Run:
+def _arranged(run: Schedule, parts: Ints, lengths: Ints, request: RunRequest) -> Schedule:
     """`parts` has a rising number for each row. Rows move only within a part, and take their numbers along."""
     if request.shuffle:
         arrange(run.rows, parts, lengths, request)
@@ -153,7 +153,7 @@ def _arranged(run: Run, parts: Ints, lengths: Ints, request: Request) -> Run:
     return dataclasses.replace(run, widths=step_widths(run.rows, lengths, request)) if request.buckets else run
 
 
-def _ending_with(run: Rows, last: Rows, tokens: Ints, request: Request) -> Rows:
+def _ending_with(run: Rows, last: Rows, tokens: Ints, request: RunRequest) -> Rows:
     """With these in place of its last rows, unless it would then fall short of its tokens."""
     kept = len(run) - len(last)
     before = int(run.ends[kept - 1]) if kept else 0
@@ -164,7 +164,7 @@ def _ending_with(run: Rows, last: Rows, tokens: Ints, request: Request) -> Rows:
 
 
 @dataclass(frozen=True)
-class _Epochs:
+class _EpochEnds:
     """Where the epochs end, in rows."""
 
     opening_ends: Ints
@@ -183,7 +183,7 @@ class _Epochs:
         return epoch, row - self.rows(epoch)
 
 
-def _once_each(opening: Iterable[Rows], lengths: Ints, width: int, request: Request) -> Iterator[RowPool]:
+def _once_each(opening: Iterable[Rows], lengths: Ints, width: int, request: RunRequest) -> Iterator[RowPool]:
     """One epoch of each of these sets of rows, shuffled and repacked like any other epoch."""
     for number, rows in enumerate(opening, 1):
         own = dataclasses.replace(request, seed=int(generator(request.seed, "opening", number).integers(2**62)))
@@ -191,7 +191,7 @@ def _once_each(opening: Iterable[Rows], lengths: Ints, width: int, request: Requ
 
 
 def spread_to_steps(
-    rows: Rows, lengths: Ints, request: Request, notes: list[str], warnings: list[str], which: str
+    rows: Rows, lengths: Ints, request: RunRequest, notes: list[str], warnings: list[str], which: str
 ) -> tuple[Rows, bool]:
     wanted = _round_up(len(rows), request.step_rows)
     if wanted == len(rows):
@@ -212,7 +212,7 @@ def spread_to_steps(
     return spread(rows, lengths, wanted), True
 
 
-def _rows_of_epochs(sizes: _Epochs, epochs: float, request: Request, notes: list[str]) -> int:
+def _rows_of_epochs(sizes: _EpochEnds, epochs: float, request: RunRequest, notes: list[str]) -> int:
     # As a float, 1.1 epochs of 10 rows would be just over 11.
     asked = sizes.rows(Fraction(str(epochs)))
     over = asked % request.step_rows
@@ -235,7 +235,7 @@ def _rows_of_epochs(sizes: _Epochs, epochs: float, request: Request, notes: list
     return asked + added
 
 
-def _fill(run: Rows, parts: Iterator[Rows], tokens: Ints, request: Request) -> Rows:
+def _fill(run: Rows, parts: Iterator[Rows], tokens: Ints, request: RunRequest) -> Rows:
     """Write `parts` into `run` until it is full, or until the end of the step that reaches `request.tokens`."""
     wanted, missing = len(run), request.tokens or 0
     rows = pieces = 0
@@ -257,7 +257,7 @@ def _round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
-def _step_size(request: Request) -> str:
+def _step_size(request: RunRequest) -> str:
     return (
         f"{request.step_rows:,} (--batch-size {request.batch_size} × --world-size {request.world_size} "
         f"× --grad-accum {request.grad_accum})"

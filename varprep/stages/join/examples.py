@@ -15,7 +15,7 @@ from varprep.model.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Contents, Spl
 from varprep.model.grown_files import with_example_digests
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import TRAIN, VALIDATION, InputFile, Manifest, Part, Source
-from varprep.model.sources import Numbering, with_settings
+from varprep.model.sources import Renumbering, with_settings
 from varprep.options.declare import flag_name
 from varprep.stages.join.file_versions import earlier_versions, is_raw, name_of, only_new_records
 from varprep.transforms.merging import join
@@ -28,7 +28,7 @@ _NAMING_FILES = ("tokenizer", "revision", "chat_template", "validation_input", "
 
 
 @dataclasses.dataclass(frozen=True)
-class _Placed:
+class _PlacedDataset:
     """A dataset, and for each of its input files the number in the whole and the lines that came before."""
 
     dataset: Contents
@@ -91,7 +91,9 @@ def join_examples(datasets: Sequence[Contents]) -> Contents:
     return joined
 
 
-def _splits(placed: Sequence[_Placed], manifest: Manifest, values: Sequence[str], *, all_raw: bool) -> dict[str, Split]:
+def _splits(
+    placed: Sequence[_PlacedDataset], manifest: Manifest, values: Sequence[str], *, all_raw: bool
+) -> dict[str, Split]:
     """A raw dataset's validation examples are numbered after all of train. A curated one's lie among its train's."""
     firsts = list(itertools.accumulate((_examples_read(each.dataset) for each in placed), initial=0))
     splits, examples = {}, 0
@@ -155,7 +157,7 @@ def _special_ids(manifest: Manifest) -> tuple[int | None, ...]:
     return manifest.tokenizer.bos_id, manifest.tokenizer.eos_id, manifest.tokenizer.pad_id
 
 
-def _of_parts(datasets: Sequence[Contents]) -> tuple[list[_Placed], list[InputFile], Source]:
+def _of_parts(datasets: Sequence[Contents]) -> tuple[list[_PlacedDataset], list[InputFile], Source]:
     by_index: dict[int, tuple[Contents, Part]] = {}
     for dataset in datasets:
         part = dataset.manifest.part
@@ -177,7 +179,7 @@ def _of_parts(datasets: Sequence[Contents]) -> tuple[list[_Placed], list[InputFi
     placed, lines, blocks = [], np.zeros(len(inputs), np.int64), defaultdict[int, list[str]](list)
     first_reader: dict[int, tuple[Contents, str | None]] = {}
     for _, (dataset, part) in sorted(by_index.items()):
-        placed.append(_Placed(dataset, np.arange(len(inputs)), lines.copy()))
+        placed.append(_PlacedDataset(dataset, np.arange(len(inputs)), lines.copy()))
         for share in part.files:
             earlier, sample = first_reader.setdefault(share.file, (dataset, share.sample))
             if sample != share.sample:
@@ -198,7 +200,7 @@ def _of_parts(datasets: Sequence[Contents]) -> tuple[list[_Placed], list[InputFi
     return placed, inputs, placed[0].dataset.manifest.sources[0]
 
 
-def _of_wholes(datasets: Sequence[Contents]) -> tuple[list[_Placed], list[InputFile], Source]:
+def _of_wholes(datasets: Sequence[Contents]) -> tuple[list[_PlacedDataset], list[InputFile], Source]:
     """A file that several hold is listed once, in its first place and as its longest version has it."""
     earlier = earlier_versions(datasets)
     later = {(old.dataset, old.file): (new.dataset, new.file) for new, old in earlier.items()}
@@ -222,21 +224,21 @@ def _of_wholes(datasets: Sequence[Contents]) -> tuple[list[_Placed], list[InputF
     placed = []
     for number, dataset in enumerate(datasets):
         files = np.array([places[longest[number, file]] for file in range(len(dataset.manifest.inputs))])
-        placed.append(_Placed(only_new_records(datasets, number, earlier), files, np.zeros_like(files)))
+        placed.append(_PlacedDataset(only_new_records(datasets, number, earlier), files, np.zeros_like(files)))
     return placed, inputs, source
 
 
-def _renumbered(placed: _Placed, name: str, shift: int, values: Sequence[str]) -> Split:
+def _renumbered(placed: _PlacedDataset, name: str, shift: int, values: Sequence[str]) -> Split:
     split, sources = placed.dataset.splits[name], placed.dataset.manifest.sources
     numbers = [values.index(source.value) if source.value is not None else 0 for source in sources]
     pieces = split.pieces.replace(
         example=split.pieces.example + shift,
         line=split.pieces.compute(lambda some: some.line + placed.lines[some.file]),
     )
-    return Numbering(np.array(numbers, np.int32), placed.files.astype(np.int32)).split(split.replace(pieces=pieces))
+    return Renumbering(np.array(numbers, np.int32), placed.files.astype(np.int32)).split(split.replace(pieces=pieces))
 
 
-def _skipped(placed: _Placed) -> bytes:
+def _skipped(placed: _PlacedDataset) -> bytes:
     lines = dict(zip((entry.name for entry in placed.dataset.manifest.inputs), placed.lines.tolist(), strict=True))
     entries = map(json.loads, placed.dataset.attachments.get(SKIPPED_FILE, b"").splitlines())
     return "".join(json.dumps(e | {"line": e["line"] + lines[e["file"]]}) + "\n" for e in entries).encode()

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from varprep.model.contents import Contents, Split
 from varprep.model.distinct import each_token_once, splitting_ledgers
 from varprep.model.ledger import FILTERED, Count, Ledger
-from varprep.model.sources import Numbering
+from varprep.model.sources import Renumbering
 
 
-def joined_ledger(train: Split, runs: Sequence[tuple[Contents, Numbering]], sources: int) -> Ledger:
+def joined_ledger(train: Split, runs: Sequence[tuple[Contents, Renumbering]], sources: int) -> Ledger:
     """For each source, the ledger of the run that kept the most of it. Each phase keeps its own in `selection`."""
     offered: list[list[tuple[Ledger, int]]] = [[] for _ in range(sources)]
     for place, (run, numbering) in enumerate(runs):

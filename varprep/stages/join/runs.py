@@ -18,7 +18,7 @@ from varprep.model.history import with_files
 from varprep.model.ledger import IN_TRAINING, Ledger, dropping
 from varprep.model.manifest import TRAIN, VALIDATION, EarlierSteps, Manifest, Phase, PoolFile, RowShape, RunShape
 from varprep.model.passes import passes_of
-from varprep.model.sources import Numbering, SourceList
+from varprep.model.sources import Renumbering, SourceList
 from varprep.options.stages import JoinOptions
 from varprep.options.steps import StepRange
 from varprep.stages.join.ledgers import joined_ledger
@@ -27,7 +27,7 @@ from varprep.store.memory_store import MemoryStore
 from varprep.targets import TARGETS, row_schema
 from varprep.transforms import merging, packing
 from varprep.transforms.planner import continuing
-from varprep.transforms.summary import run_source_lines, with_repeat_warnings
+from varprep.transforms.source_summary import run_source_lines, with_repeat_warnings
 
 _MUST_AGREE = ("target", "loss_weights", "source_ids")
 _MOST_LINES = 6
@@ -42,7 +42,7 @@ class _ChosenSteps:
     """That phase's place in its run."""
     phase: Phase
     """The steps, as they stand in that run."""
-    numbering: Numbering
+    numbering: Renumbering
 
     @property
     def shape(self) -> RowShape:
@@ -85,7 +85,7 @@ def join_runs(runs: Sequence[Contents], options: JoinOptions) -> Contents:
     return _summary(_with_repeats_checked(joined, are_allowed=options.allow_repeats))
 
 
-def _chosen(manifest: Manifest, given: StepRange, name: str, numbering: Numbering) -> Iterator[tuple[int, Phase]]:
+def _chosen(manifest: Manifest, given: StepRange, name: str, numbering: Renumbering) -> Iterator[tuple[int, Phase]]:
     steps = dataclasses.replace(given, location=given.location or name).within(sum(p.steps for p in manifest.phases))
     for number, phase in enumerate(manifest.phases):
         first, last = max(steps.start, phase.first_step), min(steps.stop, phase.first_step + phase.steps)

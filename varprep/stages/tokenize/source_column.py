@@ -11,7 +11,7 @@ from varprep.errors import VarprepError
 from varprep.model.contents import Contents, Split
 from varprep.model.ledger import Ledger
 from varprep.model.pieces import Pieces
-from varprep.transforms.summary import source_lines
+from varprep.transforms.source_summary import source_lines
 
 MOST_SOURCES = 10_000
 

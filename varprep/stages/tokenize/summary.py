@@ -14,7 +14,7 @@ from varprep.model.manifest import VALIDATION
 from varprep.model.tokens import TokenArrays
 from varprep.read.header import USUAL_NAME
 from varprep.stages.tokenize.collector import Collector, by_reason
-from varprep.transforms.summary import leaked_examples
+from varprep.transforms.source_summary import leaked_examples
 
 _PREVIEW = 70  # characters at each end of a stretch
 

@@ -6,5 +6,6 @@
 - `pool`, for what is known of each source's pieces, and `undoing`, which gets those back from a saved blend;
 - `unweighted`, which repeats the given rows for whole epochs;
 - `weighted`, which works out how much to draw. `queues` orders each source's pieces with the least-trained first,
-  `choosing` takes some amount of each queue, and `drawing` finds the amounts that fill the rows.
+  and `overlapping` allows for the examples that sources share. `choosing` takes some amount of each queue,
+  `row_layout` puts that in rows, and `drawer` searches for the amounts that fill the run.
 """

@@ -10,10 +10,9 @@ import numpy as np
 from varprep.base import large
 from varprep.base.arrays import Bools, Ints, ends_of, total
 from varprep.model.history import spans_of
-from varprep.model.pieces import Pieces
 from varprep.plan.mixing import Amounts, QueueSums
-from varprep.transforms.planner.pool import Pool
-from varprep.transforms.planner.queues import Entries
+from varprep.transforms.planner.pool import PiecePool
+from varprep.transforms.planner.queues import QueueEntries
 
 
 @dataclass(frozen=True)
@@ -29,10 +28,9 @@ class Choice:
 class QueueTable:
     """The queues of some sources, end to end. The others' are empty."""
 
-    def __init__(self, pool: Pool, light: Pieces, by_source: Mapping[int, Entries]) -> None:
-        """`light` is the pool's pieces, with only the columns that decide their size."""
-        self._pool, self._light = pool, light
-        self.entries = Entries.join([by_source[source] for source in sorted(by_source)])
+    def __init__(self, pool: PiecePool, by_source: Mapping[int, QueueEntries]) -> None:
+        self._pool = pool
+        self.entries = QueueEntries.join([by_source[source] for source in sorted(by_source)])
         counts = np.zeros(len(pool.manifest.sources), np.int64)
         counts[list(by_source)] = [len(entries) for entries in by_source.values()]
         self.sums = QueueSums(np.append(0, ends_of(counts)), running_sums(self.entries.size))
@@ -43,12 +41,12 @@ class QueueTable:
         """The tokens of each entry."""
         entries = self.entries
         if self._pool.by != "tokens":
-            return entries.pieces(self._light).length
+            return entries.pieces(self._pool.sized_pieces).length
         # The size of a stretch leaves out a BOS before it.
         parts = entries.take(entries.parts)
-        if not len(parts) or not large.total(np.not_equal, parts.pieces(self._light).length, parts.size):
+        if not len(parts) or not large.total(np.not_equal, parts.pieces(self._pool.sized_pieces).length, parts.size):
             return entries.size
-        return entries.pieces(self._light).length
+        return entries.pieces(self._pool.sized_pieces).length
 
     @cached_property
     def token_sums(self) -> Ints:
@@ -60,11 +58,15 @@ class QueueTable:
         changes = large.run_ends(self.entries.copy)[:-1]
         return np.asarray(changes[~np.isin(changes, self.firsts)])
 
-    def whole_entries(self, amounts: Amounts, is_flexible: Bools, entries: int | None = None) -> Choice:
-        return Choice(amounts, self.sums.apportion(amounts, is_flexible, entries), np.zeros(len(amounts), np.int64))
+    def choice(
+        self, amounts: Amounts, is_flexible: Bools, longest_whole: Amounts | float | None, entries: int | None = None
+    ) -> Choice:
+        """The entries that come nearest to these amounts, as in `QueueSums.apportion`.
 
-    def with_cuts(self, amounts: Amounts, is_flexible: Bools, longest_whole: Amounts | float) -> Choice:
-        """A last text that is longer than `longest_whole` is cut at its source's amount, and not rounded."""
+        A last text that is longer than `longest_whole` is cut at its source's amount. With None, no text is cut.
+        """
+        if longest_whole is None:
+            return Choice(amounts, self.sums.apportion(amounts, is_flexible, entries), np.zeros(len(amounts), np.int64))
         counts, rest, following = self.sums.within(amounts)
         parents = self.entries.parent[np.minimum(self.firsts + counts, len(self.entries) - 1)]
         is_cut = (following > longest_whole) & (self._pool.pieces.plain[parents] != 0)
@@ -96,7 +98,7 @@ class QueueTable:
                 choice.cut_off[source] = 0
         return choice
 
-    def cut_entries(self, choice: Choice) -> Entries:
+    def cut_entries(self, choice: Choice) -> QueueEntries:
         """All entries, with those cut down that the choice takes a part of."""
         if not choice.cut_off.any():
             return self.entries

@@ -14,9 +14,9 @@ from varprep.model.grouping import by_hash
 from varprep.model.ledger import Count
 from varprep.model.manifest import LENGTH
 from varprep.model.pieces import Pieces
-from varprep.plan.coverage import Counts, Spans
+from varprep.plan.coverage import Spans, TrainedCounts
 from varprep.plan.key_sort import stable_order
-from varprep.plan.mixing import Amounts
+from varprep.plan.mixing import Amounts, Quotas
 from varprep.runtime.resources import Resources
 from varprep.transforms.planner.queues import entries_of, partial_passes
 
@@ -28,7 +28,7 @@ _OVERLAP = 0.001
 """Sources overlap if this share of one's tokens is in another too. Any large corpora share a few texts."""
 
 
-class Pool:
+class PiecePool:
     """A dataset's train pieces and what the planner knows of each source. `packed_piece` is a piece's given place."""
 
     def __init__(self, contents: Contents, pieces: Pieces, resources: Resources) -> None:
@@ -37,7 +37,7 @@ class Pool:
         self._sources = len(self.manifest.sources)
 
     @classmethod
-    def by_source(cls, contents: Contents, pieces: Pieces, resources: Resources) -> "Pool":
+    def by_source(cls, contents: Contents, pieces: Pieces, resources: Resources) -> "PiecePool":
         """With each source's pieces together, as the queues need them."""
         pieces = pieces.replace(packed_piece=large.arange(len(pieces)))
         in_order = large.is_uniform(pieces.source) or large.is_sorted(pieces.source)
@@ -49,6 +49,15 @@ class Pool:
 
     def pieces_of(self, source: int) -> slice:
         return slice(int(self._edges[source]), int(self._edges[source + 1]))
+
+    @cached_property
+    def sized_pieces(self) -> Pieces:
+        """The pieces with only `SIZE_COLUMNS`, so that `take` has less to move."""
+        return self.pieces.only(*SIZE_COLUMNS)
+
+    @cached_property
+    def quotas(self) -> Quotas:
+        return mixture.quotas_of(self.manifest, self.sizes)
 
     @cached_property
     def piece_sizes(self) -> Ints:
@@ -63,14 +72,14 @@ class Pool:
         return history.trained_before(self.contents)
 
     @cached_property
-    def counts(self) -> Counts | None:
+    def counts(self) -> TrainedCounts | None:
         """How often the history has trained each piece's tokens."""
         if not self.manifest.history:
             return None
         spans = history.spans_of(self.pieces)
         return history.counts_of(spans, self._trained, self.pieces.source, self._resources.local.map)
 
-    def counts_of(self, source: int, also_trained: Spans | None = None) -> Counts | None:
+    def counts_of(self, source: int, also_trained: Spans | None = None) -> TrainedCounts | None:
         own = self.pieces_of(source)
         if not also_trained:
             return self.counts.part(own) if self.counts else None
@@ -98,7 +107,7 @@ class Pool:
         own = tuple(steps for steps in every if mixed and mixed.portions and steps.trained not in mixed.after)
         if not own:
             return None
-        pool = self if own == every else Pool(self.contents.declaring(history=own), self.pieces, self._resources)
+        pool = self if own == every else PiecePool(self.contents.declaring(history=own), self.pieces, self._resources)
         return pool.passes_before * self.sizes.size
 
     def _rest_of_epoch(self, begun: Amounts) -> Amounts:

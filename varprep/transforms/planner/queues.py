@@ -12,14 +12,14 @@ from varprep.base.arrays import Ints, starts_of, total
 from varprep.base.seeds import generator
 from varprep.model.history import with_parts
 from varprep.model.pieces import Pieces
-from varprep.plan.coverage import Counts, Spans
+from varprep.plan.coverage import Spans, TrainedCounts
 
 _SPARE = 2
 """Entries beyond its amount that a queue has, so that rounding up never runs out."""
 
 
 @dataclass(frozen=True)
-class Entries:
+class QueueEntries:
     """Pieces of a pool, or stretches of them, by their index in the pool."""
 
     parent: Ints
@@ -32,15 +32,15 @@ class Entries:
     """What it counts towards its source's share."""
 
     @classmethod
-    def join(cls, parts: Sequence["Entries"] | Iterator["Entries"]) -> "Entries":
+    def join(cls, parts: Sequence["QueueEntries"] | Iterator["QueueEntries"]) -> "QueueEntries":
         return cls(*large.concatenate_all(tuple(vars(part).values()) for part in parts))
 
     def __len__(self) -> int:
         return len(self.parent)
 
-    def take(self, chosen: Ints | slice) -> "Entries":
+    def take(self, chosen: Ints | slice) -> "QueueEntries":
         columns = vars(self).values()
-        return Entries(*(c[chosen] if isinstance(chosen, slice) else _taken(c, chosen) for c in columns))
+        return QueueEntries(*(c[chosen] if isinstance(chosen, slice) else _taken(c, chosen) for c in columns))
 
     @property
     def parts(self) -> Ints:
@@ -66,65 +66,62 @@ def _repeated(value: int, count: int) -> Ints:
 
 @dataclass(frozen=True)
 class SourceQueue:
-    """The endless queue of the source that is the pool's pieces from `first` on, of these `lengths` and `sizes`."""
+    """The endless queue of a source, which is the pool's pieces from `first` on, of these `lengths` and `sizes`."""
 
+    source: int
     first: int
     lengths: Ints
     sizes: Ints
-    counts: Counts | None
+    counts: TrainedCounts | None
     """How often their tokens were trained before."""
-    seed: tuple[int, int] | None
+    seed: int | None
     """Without one, each pass has the pool's order."""
+    whole_passes: int = 0
+    """So many passes over all pieces come before any that go by the `counts`."""
+    is_stable: bool = False
+    """Other `counts` would leave the pieces of a pass in the same order. That takes longer to shuffle."""
 
-    def beginning(self, amount: float, *, is_steady: bool = False) -> Entries:
-        """Enough entries for `amount`, and a few more.
+    def beginning(self, amount: float) -> QueueEntries:
+        """Enough entries for `amount`, and a few more."""
+        return QueueEntries.join(_until(self._parts(math.ceil(amount)), math.ceil(amount)))
 
-        If it `is_steady`, other `counts` would leave the pieces of a pass in the same order.
-        """
-        return Entries.join(_until(self._parts(math.ceil(amount), is_steady), math.ceil(amount)))
-
-    def _parts(self, amount: int, is_steady: bool) -> Iterator[Entries]:
+    def _parts(self, amount: int) -> Iterator[QueueEntries]:
         """The queue a chunk at a time, to the end of the pass that reaches the amount, and the spare entries."""
-        rng = generator(self.seed[0], "mix", self.seed[1]) if self.seed else None
-        count, passes = len(self.sizes), 0
+        rng = None if self.seed is None else generator(self.seed, "mix", self.source)
+        count, size, passes = len(self.sizes), total(self.sizes), self.whole_passes
+        yield from self._whole_passes(0, passes, rng)
+        amount -= passes * size
         for due, times in partial_passes(self.counts) if self.counts else ():
             one = entries_of(due, self.lengths, self.sizes)
             for _ in range(times):
-                order = _permutations(count if is_steady else len(one), 1, rng)
-                if is_steady:
+                order = _permutations(count if self.is_stable else len(one), 1, rng)
+                if self.is_stable:
                     order = large.argsort(large.take(order, one.parent))
                 for (some,) in large.each(order):
                     part = one.take(some)
                     yield dataclasses.replace(part, parent=part.parent + self.first, copy=_repeated(passes, len(some)))
                 amount, passes = amount - total(one.size), passes + 1
-        whole_passes = max(math.ceil(amount / total(self.sizes)), 0)
-        order = _permutations(count, whole_passes, rng)
-        for chunk in large.chunks(len(order)):
-            first, last = chunk.start // count, (chunk.stop - 1) // count
-            copies = _repeated(passes + first, chunk.stop - chunk.start)
-            if last > first:
-                copies = (passes + np.arange(chunk.start, chunk.stop) // count).astype(np.int32)
-            yield self._whole(order[chunk], copies)
+        last_passes = max(math.ceil(amount / size), 0)
+        yield from self._whole_passes(passes, last_passes, rng)
         # The spare entries need only come from the next pass. Shuffling all of it would double a short run's work.
         spare = np.arange(_SPARE) % count
         if rng is not None and count >= _SPARE:
             spare = rng.choice(count, _SPARE, replace=False)
-        yield self._whole(spare, (passes + whole_passes + np.arange(_SPARE) // count).astype(np.int32))
+        yield self._whole(spare, (passes + last_passes + np.arange(_SPARE) // count).astype(np.int32))
 
-    def _whole(self, pieces: Ints, copies: Ints) -> Entries:
+    def _whole_passes(self, before: int, passes: int, rng: np.random.Generator | None) -> Iterator[QueueEntries]:
+        count = len(self.sizes)
+        order = _permutations(count, passes, rng)
+        for chunk in large.chunks(len(order)) if passes else ():
+            first, last = chunk.start // count, (chunk.stop - 1) // count
+            copies = _repeated(before + first, chunk.stop - chunk.start)
+            if last > first:
+                copies = (before + np.arange(chunk.start, chunk.stop) // count).astype(np.int32)
+            yield self._whole(order[chunk], copies)
+
+    def _whole(self, pieces: Ints, copies: Ints) -> QueueEntries:
         zeros = _repeated(0, len(pieces))
-        return Entries(pieces + self.first, copies, zeros, zeros, _taken(self.sizes, pieces))
-
-    def beginning_apart(self, whole_passes: int, amount: float) -> Entries:
-        """For a source that overlaps others: some whole passes, and only then by the `counts`."""
-        size = whole_passes * total(self.sizes)
-        rest = self.beginning(max(amount - size, 0), is_steady=True)
-        if not whole_passes:
-            return rest
-        seed = self.seed and (self.seed[0] + 1, self.seed[1])
-        whole = dataclasses.replace(self, counts=None, seed=seed).beginning(size)
-        rest = dataclasses.replace(rest, copy=large.compute(lambda copy: copy + whole_passes, rest.copy))
-        return Entries.join([whole.take(slice(whole_passes * len(self.sizes))), rest])
+        return QueueEntries(pieces + self.first, copies, zeros, zeros, _taken(self.sizes, pieces))
 
 
 def _permutations(count: int, times: int, rng: np.random.Generator | None) -> Ints:
@@ -135,7 +132,7 @@ def _permutations(count: int, times: int, rng: np.random.Generator | None) -> In
     return order.ravel()
 
 
-def _until(parts: Iterator[Entries], amount: int) -> Iterator[Entries]:
+def _until(parts: Iterator[QueueEntries], amount: int) -> Iterator[QueueEntries]:
     """These entries until they hold the amount, and the spare ones."""
     spare = _SPARE
     for part in parts:
@@ -150,19 +147,19 @@ def _until(parts: Iterator[Entries], amount: int) -> Iterator[Entries]:
             return
 
 
-def entries_of(due: "Pass", lengths: Ints, sizes: Ints) -> Entries:
+def entries_of(due: "DuePieces", lengths: Ints, sizes: Ints) -> QueueEntries:
     size, count = large.take(sizes, due.parent), len(due.parent)
     if not len(due.parts):
-        return Entries(due.parent, _repeated(0, count), _repeated(0, count), _repeated(0, count), size)
+        return QueueEntries(due.parent, _repeated(0, count), _repeated(0, count), _repeated(0, count), size)
     start, stop, size = large.zeros(count, np.int32), large.zeros(count, np.int32), large.copy(size)
     for key, low, high in large.each(due.parts.key, due.parts.start, due.parts.stop):
         start[key], stop[key] = low, high
         size[key] = size[key].astype(np.int64) * (high - low) // lengths[due.parent[key]]
-    return Entries(due.parent, _repeated(0, count), start, stop, size)
+    return QueueEntries(due.parent, _repeated(0, count), start, stop, size)
 
 
 @dataclass(frozen=True)
-class Pass:
+class DuePieces:
     """The pieces that are due in one pass, in the order of their table: whole ones, and parts of others."""
 
     parent: Ints
@@ -174,18 +171,18 @@ class Pass:
         return with_parts(table.take(self.parent), self.parts)
 
 
-def partial_passes(counts: Counts) -> Iterator[tuple[Pass, int]]:
+def partial_passes(counts: TrainedCounts) -> Iterator[tuple[DuePieces, int]]:
     """The passes until every token is due, and how often each is made. Each takes the least-trained tokens."""
     count = counts.next_above(-1)
     while count is not None and (following := counts.next_above(count)) is not None:
         parent, *parts = large.concatenate_all(_due(counts, count))
         if len(parent):
-            yield Pass(parent, Spans(*parts)), following - count
+            yield DuePieces(parent, Spans(*parts)), following - count
         count = following
 
 
-def _due(counts: Counts, count: int) -> Iterator[tuple[Ints, ...]]:
-    """The columns of a `Pass`, a chunk at a time."""
+def _due(counts: TrainedCounts, count: int) -> Iterator[tuple[Ints, ...]]:
+    """The columns of a `DuePieces`, a chunk at a time."""
     before = 0
     for chunk, some in counts.chunks():
         whole, parts = some.at_most(count)

@@ -16,21 +16,21 @@ from varprep.model.manifest import TRAIN, Draw, PoolFile, RunShape, Selection
 from varprep.model.mixture import ONE_EXAMPLE, by_source
 from varprep.plan.mixing import Amounts
 from varprep.plan.rows import Rows
-from varprep.plan.steps import Request
+from varprep.plan.steps import RunRequest
 from varprep.runtime.resources import Resources
 from varprep.transforms import rows
 from varprep.transforms.planner import repack_tasks
 from varprep.transforms.planner.continuing import seed_after, with_earlier_numbers
-from varprep.transforms.planner.drawing import in_rows
+from varprep.transforms.planner.drawer import in_rows
 from varprep.transforms.planner.holding_out import with_validation_apart
-from varprep.transforms.planner.pool import SIZE_COLUMNS, Pool
+from varprep.transforms.planner.pool import SIZE_COLUMNS, PiecePool
 from varprep.transforms.planner.undoing import without_row_cuts
 from varprep.transforms.planner.unweighted import plan_epochs
 from varprep.transforms.planner.weighted import check_passes, draw_epochs, plan_weighted
-from varprep.transforms.summary import with_repeat_warnings
+from varprep.transforms.source_summary import with_repeat_warnings
 
 
-def planned_run(contents: Contents, request: Request, resources: Resources) -> Contents:
+def planned_run(contents: Contents, request: RunRequest, resources: Resources) -> Contents:
     """Every row of the run, in training order. `contents` is rows, of which those of a mixture are not drawn yet."""
     contents = with_validation_apart(with_earlier_numbers(contents))
     manifest, repack = contents.manifest, functools.partial(repack_tasks.as_tasks, resources)
@@ -40,13 +40,13 @@ def planned_run(contents: Contents, request: Request, resources: Resources) -> C
         if shape.strategy == "concat" and not manifest.is_weighted:
             contents = without_row_cuts(contents)
         given = contents.train.entry_pieces(slice(None))
-        pool = Pool.by_source(contents.declaring(sort=None) if request.shuffle else contents, given, resources)
+        pool = PiecePool.by_source(contents.declaring(sort=None) if request.shuffle else contents, given, resources)
         run, drawn, epochs = plan_weighted(pool, request, repack)
         pieces, distinct, amounts = drawn.pieces, counts_held(given, drawn.pieces), drawn.amounts
         has_equal_epochs, taken = False, drawn.sizes
     else:
         contents = _with_places(contents)
-        pool = Pool(contents, contents.train.pieces, resources)
+        pool = PiecePool(contents, contents.train.pieces, resources)
         seeded = dataclasses.replace(request, seed=seed_after(request.seed, manifest))
         run, pieces, distinct, has_equal_epochs = plan_epochs(pool, seeded, repack, resources)
         epochs = large.total(pieces.length.__getitem__, run.rows.order) / total(pool.pieces.length)
@@ -86,7 +86,7 @@ def planned_run(contents: Contents, request: Request, resources: Resources) -> C
     return with_repeat_warnings(result).noting(*run.notes).warning(*run.warnings)
 
 
-def _is_drawn(contents: Contents, request: Request, resources: Resources) -> bool:
+def _is_drawn(contents: Contents, request: RunRequest, resources: Resources) -> bool:
     """Whether the run is drawn from queues. Otherwise it repeats the given rows."""
     manifest = contents.manifest
     if manifest.is_weighted:
@@ -98,7 +98,7 @@ def _is_drawn(contents: Contents, request: Request, resources: Resources) -> boo
     if manifest.history and request.epochs is None and manifest.rows and manifest.rows.strategy != "concat":
         return True
     # Random rows of an epoch would hold some examples twice, and others not at all.
-    return bool(Pool(contents, contents.train.pieces, resources).overlapping)
+    return bool(PiecePool(contents, contents.train.pieces, resources).overlapping)
 
 
 def drawn_blend(contents: Contents, resources: Resources) -> Contents:
@@ -108,7 +108,7 @@ def drawn_blend(contents: Contents, resources: Resources) -> Contents:
     contents = with_validation_apart(with_earlier_numbers(contents))
     manifest, given = contents.manifest, contents.train
     pieces = given.entry_pieces(slice(None))
-    pool = Pool.by_source(contents, pieces, resources)
+    pool = PiecePool.by_source(contents, pieces, resources)
     drawn = draw_epochs(pool, None)[1]
     drawn = in_rows(drawn, pool) if manifest.rows else drawn
     train = Split(drawn.pieces, given.tokens, given.ledger)
@@ -148,7 +148,7 @@ def _with_places(contents: Contents) -> Contents:
     return contents.replace(splits=splits)
 
 
-def _finished(contents: Contents, train: Split, pool: Pool, stored: Mapping[int, Count]) -> Contents:
+def _finished(contents: Contents, train: Split, pool: PiecePool, stored: Mapping[int, Count]) -> Contents:
     """With this train split, each source's passes, and the list of the pool's pieces that were trained otherwise."""
     manifest, files = contents.manifest, dict[str, bytes]()
     passes = (pool.passes_before + pool.passes_added(train, stored)).tolist()

@@ -14,21 +14,20 @@ from varprep.model.contents import Split
 from varprep.model.distinct import counts_held
 from varprep.model.ledger import Count
 from varprep.model.manifest import TRAIN, Manifest
-from varprep.model.mixture import quotas_of
 from varprep.model.pieces import Pieces
-from varprep.plan.coverage import Counts
+from varprep.plan.coverage import TrainedCounts
 from varprep.plan.rows import Rows
-from varprep.plan.steps import MOST_EPOCHS, Repack, Request, Run, plan_run, spread
+from varprep.plan.steps import MOST_EPOCHS, Repack, RunRequest, Schedule, plan_run, spread
 from varprep.runtime.resources import Resources
 from varprep.transforms.packing import packed
-from varprep.transforms.planner.drawing import Drawer
-from varprep.transforms.planner.pool import SIZE_COLUMNS, Pool
-from varprep.transforms.planner.queues import Pass, partial_passes
+from varprep.transforms.planner.drawer import Drawer
+from varprep.transforms.planner.pool import SIZE_COLUMNS, PiecePool
+from varprep.transforms.planner.queues import DuePieces, partial_passes
 
 
 def plan_epochs(
-    pool: Pool, request: Request, repack: Repack, resources: Resources
-) -> tuple[Run, Pieces, dict[int, Count], bool]:
+    pool: PiecePool, request: RunRequest, repack: Repack, resources: Resources
+) -> tuple[Schedule, Pieces, dict[int, Count], bool]:
     """The run, the pieces that its rows refer to, how much of each source it holds, and whether its epochs are equal.
 
     With a history, the pool's pieces stand in the order of their rows.
@@ -37,7 +36,9 @@ def plan_epochs(
     assert manifest.rows is not None and train.rows is not None
     tables, opening = _opening_epochs(pool, request)
     pieces = Pieces.join(tables)
-    closing = _in_shares(pool, pieces, request.seed, resources) if np.count_nonzero(pool.sizes.pieces) > 1 else None
+    closing = (
+        _last_epoch_chooser(pool, pieces, request.seed, resources) if np.count_nonzero(pool.sizes.pieces) > 1 else None
+    )
     room = row_costs.required_width(pieces, manifest)
     run = plan_run(train.rows, room, pieces.length, manifest.rows.width, request, opening, repack, closing)
     is_used = large.zeros(len(pieces), bool)
@@ -52,7 +53,7 @@ def plan_epochs(
     return run, used, pieces.counts(is_used) if len(tables) == 1 else counts_held(train.pieces, used), False
 
 
-def _opening_epochs(pool: Pool, request: Request) -> tuple[list[Pieces], list[Rows]]:
+def _opening_epochs(pool: PiecePool, request: RunRequest) -> tuple[list[Pieces], list[Rows]]:
     """The given pieces and those that the opening epochs cut anew, and those epochs' rows over all these tables."""
     train = pool.contents.train
     tables, opening, sizes = [train.pieces], list[Rows](), list[int]()
@@ -73,7 +74,7 @@ def _opening_epochs(pool: Pool, request: Request) -> tuple[list[Pieces], list[Ro
     return tables, opening
 
 
-def _above_least(counts: Counts, sources: Ints) -> Counts:
+def _above_least(counts: TrainedCounts, sources: Ints) -> TrainedCounts:
     """Each count less the lowest of its source, so that an epoch holds the next pass of every source."""
     if large.is_uniform(sources):
         return counts
@@ -87,10 +88,10 @@ def _above_least(counts: Counts, sources: Ints) -> Counts:
     within = large.compute(
         lambda times, key: np.maximum(times - least[sources[key]], 0), counts.uneven_counts, uneven.key
     )
-    return Counts(most, uneven, within)
+    return TrainedCounts(most, uneven, within)
 
 
-def _is_enough(request: Request, rows: list[int], tokens: list[int]) -> bool:
+def _is_enough(request: RunRequest, rows: list[int], tokens: list[int]) -> bool:
     """Whether opening epochs of these sizes hold the whole run, with its last step."""
     if request.steps is not None:
         return sum(rows) >= request.steps * request.step_rows
@@ -98,7 +99,7 @@ def _is_enough(request: Request, rows: list[int], tokens: list[int]) -> bool:
     return len(rows) >= needed and sum(rows[needed:]) >= request.step_rows - 1
 
 
-def _in_rows(due: Pass, train: Split, manifest: Manifest, seed: int) -> tuple[Pieces | None, Rows] | None:
+def _in_rows(due: DuePieces, train: Split, manifest: Manifest, seed: int) -> tuple[Pieces | None, Rows] | None:
     """A pass in rows of the same kind as the given ones, or None if it is too short for one.
 
     Its pieces are given only if some are cut anew. Otherwise they are those of `due.parent`.
@@ -121,18 +122,20 @@ def _in_rows(due: Pass, train: Split, manifest: Manifest, seed: int) -> tuple[Pi
     return pieces, packing.rows
 
 
-def _in_shares(
-    pool: Pool, pieces: Pieces, seed: int, resources: Resources
+def _last_epoch_chooser(
+    pool: PiecePool, pieces: Pieces, seed: int, resources: Resources
 ) -> Callable[[Rows, int], Rows | None] | None:
     """How a last epoch that is not whole is chosen, so that each source has the share that it has in a whole one."""
     if pool.manifest.rows is None or pool.manifest.rows.strategy == "concat":
         return None
 
     def part_of(epoch: Rows, rows: int) -> Rows | None:
-        own = Pool.by_source(pool.contents.declaring(history=(), mixture=None), pieces.take(epoch.order), resources)
-        own.overlapping = []
+        own = PiecePool.by_source(
+            pool.contents.declaring(history=(), mixture=None), pieces.take(epoch.order), resources
+        )
+        own.overlapping = []  # an epoch holds each piece once, so none may be taken again in place of another
         longest = own.sizes.size.sum() * min(1.1 * rows / len(epoch), 1)
-        drawn = Drawer(own, quotas_of(own.manifest, own.sizes), longest, seed).rows(rows)
+        drawn = Drawer(own, own.quotas, longest, seed).of_rows(rows)
         if drawn.rows is None or drawn.pieces.copy.any() or len(drawn.pieces) == len(own.pieces):
             return None  # the rows have room for nearly all of the epoch, so any choice has the shares
         filled = spread(drawn.rows, drawn.pieces.length, rows)

@@ -10,21 +10,22 @@ from varprep.base.arrays import total
 from varprep.base.seeds import generator
 from varprep.errors import VarprepError
 from varprep.model import row_costs
-from varprep.model.mixture import length_for, quotas_of
+from varprep.model.mixture import length_for
 from varprep.plan.mixing import Amounts, Quotas
-from varprep.plan.steps import Repack, Request, Run, run_of_rows, spread, spread_to_steps
+from varprep.plan.steps import Repack, RunRequest, Schedule, run_of_rows, spread, spread_to_steps
 from varprep.plan.stretches import shuffled_within_passes
 from varprep.transforms.planner.continuing import seed_after
-from varprep.transforms.planner.drawing import Drawer, Drawn, in_rows
-from varprep.transforms.planner.pool import Pool
+from varprep.transforms.planner.drawer import Drawer, in_rows
+from varprep.transforms.planner.pool import PiecePool
+from varprep.transforms.planner.row_layout import Drawn
 
 _MARGIN = 1.05
 _STEPS_PER_BUCKET = 4
 
 
-def draw_epochs(pool: Pool, request: Request | None) -> tuple[Drawer, Drawn]:
+def draw_epochs(pool: PiecePool, request: RunRequest | None) -> tuple[Drawer, Drawn]:
     """The epochs of a run, or without a `request` the one of a blend, and the queues that they came from."""
-    mixture, quotas = pool.manifest.mixture, quotas_of(pool.manifest, pool.sizes)
+    mixture, quotas = pool.manifest.mixture, pool.quotas
     epochs = request.epochs if request and request.epochs else 1
     amounts = min(epochs, 1) * pool.epoch_amounts(first=True)
     if epochs > 1:
@@ -34,11 +35,11 @@ def draw_epochs(pool: Pool, request: Request | None) -> tuple[Drawer, Drawn]:
     _check_estimate(pool, amounts, request)
     drawer = _drawer(pool, Quotas(amounts - flexible, flexible / length), 1.01 * length, request)
     if mixture and mixture.tokens and pool.sizes.tokens_in(amounts) >= epochs * mixture.tokens * (1 - 1e-9):
-        return drawer, drawer.tokens(math.ceil(epochs * mixture.tokens))
-    return drawer, drawer.amounts(length)
+        return drawer, drawer.of_tokens(math.ceil(epochs * mixture.tokens))
+    return drawer, drawer.of_length(length)
 
 
-def plan_weighted(pool: Pool, request: Request, repack: Repack) -> tuple[Run, Drawn, float]:
+def plan_weighted(pool: PiecePool, request: RunRequest, repack: Repack) -> tuple[Schedule, Drawn, float]:
     """The run, what its rows refer to, and its length in epochs."""
     shape, size = pool.manifest.rows, request.step_rows
     assert shape is not None
@@ -62,7 +63,7 @@ def plan_weighted(pool: Pool, request: Request, repack: Repack) -> tuple[Run, Dr
     return dataclasses.replace(run, notes=notes + run.notes, warnings=warnings + run.warnings), drawn, epochs
 
 
-def _drawer(pool: Pool, quotas: Quotas, longest: float, request: Request | None) -> Drawer:
+def _drawer(pool: PiecePool, quotas: Quotas, longest: float, request: RunRequest | None) -> Drawer:
     """For a run, or without a `request` for a blend."""
     mixture = pool.manifest.mixture
     seed = int(digests.of_values(request.seed if request else 0, mixture.seed if mixture else 0)[:15], 16)
@@ -74,9 +75,9 @@ def _drawer(pool: Pool, quotas: Quotas, longest: float, request: Request | None)
     return Drawer(pool, quotas, longest, seed, shuffle=request.shuffle, window=window)
 
 
-def _of_length(pool: Pool, request: Request) -> Drawn:
+def _of_length(pool: PiecePool, request: RunRequest) -> Drawn:
     """The draw of a run of so many steps or tokens."""
-    shape, quotas = pool.manifest.rows, quotas_of(pool.manifest, pool.sizes)
+    shape, quotas = pool.manifest.rows, pool.quotas
     assert shape is not None
     row_tokens: float = shape.width
     if not shape.packed:
@@ -91,7 +92,7 @@ def _of_length(pool: Pool, request: Request) -> Drawn:
     drawer = _drawer(pool, quotas, longest, request)
     if not request.tokens:
         return _in_so_many_rows(drawer, pool, rows)
-    least = drawer.tokens(request.tokens)
+    least = drawer.of_tokens(request.tokens)
     if shape.strategy == "concat":
         rows = math.ceil(request.tokens / shape.width)
     else:
@@ -103,7 +104,7 @@ def _of_length(pool: Pool, request: Request) -> Drawn:
 
 
 def _in_whole_steps(
-    drawer: Drawer, drawn: Drawn, pool: Pool, request: Request, notes: list[str], warnings: list[str]
+    drawer: Drawer, drawn: Drawn, pool: PiecePool, request: RunRequest, notes: list[str], warnings: list[str]
 ) -> Drawn:
     """The same pieces spread over a few more rows, or else as much more or less as fills the last step."""
     assert drawn.rows is not None
@@ -121,8 +122,8 @@ def _in_whole_steps(
     return _in_so_many_rows(drawer, pool, held - over + request.step_rows)
 
 
-def _in_so_many_rows(drawer: Drawer, pool: Pool, rows: int) -> Drawn:
-    return _spread_over(in_rows(drawer.rows(rows), pool), rows)
+def _in_so_many_rows(drawer: Drawer, pool: PiecePool, rows: int) -> Drawn:
+    return _spread_over(in_rows(drawer.of_rows(rows), pool), rows)
 
 
 def _spread_over(drawn: Drawn, rows: int) -> Drawn:
@@ -130,7 +131,7 @@ def _spread_over(drawn: Drawn, rows: int) -> Drawn:
     return dataclasses.replace(drawn, rows=spread(drawn.rows, drawn.pieces.length, rows))
 
 
-def _check_estimate(pool: Pool, amounts: Amounts, request: Request | None) -> None:
+def _check_estimate(pool: PiecePool, amounts: Amounts, request: RunRequest | None) -> None:
     """Refuse what is plainly over `--max-passes`, before any of it is drawn."""
     passes = np.where(amounts > 0, pool.passes_before + pool.sizes.passes(amounts), 0)
     limit = pool.manifest.mixture and pool.manifest.mixture.max_passes
@@ -138,7 +139,7 @@ def _check_estimate(pool: Pool, amounts: Amounts, request: Request | None) -> No
         check_passes(pool, passes, request)
 
 
-def check_passes(pool: Pool, passes: Amounts, request: Request | None) -> None:
+def check_passes(pool: PiecePool, passes: Amounts, request: RunRequest | None) -> None:
     """Refuse more passes over a source, its history included, than `--max-passes` allows."""
     limit, most = pool.manifest.mixture and pool.manifest.mixture.max_passes, int(passes.argmax())
     if not limit or passes[most] <= limit * (1 + 1e-9):
@@ -147,7 +148,7 @@ def check_passes(pool: Pool, passes: Amounts, request: Request | None) -> None:
         remedy = "Another source holds its examples too: remove them from one with `filter` or `dedup`."
     elif not pool.manifest.is_weighted:
         remedy = "Shorten the run, or raise that limit."
-    elif quotas_of(pool.manifest, pool.sizes).fixed[most]:
+    elif pool.quotas.fixed[most]:
         remedy = "Lower its passes or the epochs, or raise that limit."
     elif shorter := _longest_within(pool, limit, request):
         remedy = f"{shorter}, or lower its weight."
@@ -160,9 +161,9 @@ def check_passes(pool: Pool, passes: Amounts, request: Request | None) -> None:
     )
 
 
-def _longest_within(pool: Pool, limit: float, request: Request | None) -> str | None:
+def _longest_within(pool: PiecePool, limit: float, request: RunRequest | None) -> str | None:
     """Advice on the longest run or blend that passes over no source more than `limit` times, if there is one."""
-    quotas, sizes = quotas_of(pool.manifest, pool.sizes), pool.sizes
+    quotas, sizes = pool.quotas, pool.sizes
     # Pieces are taken whole, so a source may get one more than its share.
     largest = np.array([pool.piece_sizes[pool.pieces_of(n)].max(initial=0) for n in range(len(sizes.size))])
     allowed = (limit - pool.passes_before) * sizes.size - np.minimum(largest, 0.05 * sizes.size)
@@ -172,7 +173,7 @@ def _longest_within(pool: Pool, limit: float, request: Request | None) -> str | 
     if request is None:
         return f"Shorten the blend with mix --tokens {int(sizes.tokens_in(quotas.at(length)))}"
     try:
-        rows = in_rows(_drawer(pool, quotas, 1.01 * length, request).amounts(length), pool).rows
+        rows = in_rows(_drawer(pool, quotas, 1.01 * length, request).of_length(length), pool).rows
     except VarprepError:  # not even one example is within the limit
         return None
     assert rows is not None and pool.manifest.rows is not None

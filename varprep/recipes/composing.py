@@ -12,18 +12,18 @@ from varprep.options.stages import JoinOptions, MixOptions, StageOptions
 from varprep.options.steps import StepRange
 from varprep.pipeline import driver
 from varprep.read import Inputs
-from varprep.recipes.build_log import Log, naming
-from varprep.recipes.recipe import Input, PhasePlan, Recipe
+from varprep.recipes.build_log import BuildLog, naming
+from varprep.recipes.recipe import PhasePlan, Recipe, RecipeInput
 from varprep.runtime.resources import Resources
 from varprep.stages import mix
 from varprep.store.open_store import open_store
 from varprep.transforms.planner.continuing import add_history
 from varprep.transforms.planner.undoing import undrawn
 from varprep.transforms.recording import recorded
-from varprep.transforms.summary import MANY_PASSES, many_passes_warning, often_repeated
+from varprep.transforms.source_summary import MANY_PASSES, many_passes_warning, often_repeated
 
 
-def stored(entry: Input, resources: Resources) -> Contents:
+def stored(entry: RecipeInput, resources: Resources) -> Contents:
     """An input's `dataset`. Several are joined as one source."""
     stores = ((path, open_store(path, resources, may_be_empty=True)) for path in entry.paths)
     datasets = [store.load(resources).replace(location=files.redact(path)) for path, store in stores]
@@ -32,7 +32,7 @@ def stored(entry: Input, resources: Resources) -> Contents:
     return driver.apply(datasets, JoinOptions(), resources)
 
 
-def named(contents: Contents, entry: Input) -> Contents:
+def named(contents: Contents, entry: RecipeInput) -> Contents:
     """With the name that the recipe gives it. An input of several sources is a group of that name."""
     sources = contents.manifest.sources
     if len(sources) == 1 and sources[0].value is None:
@@ -47,7 +47,7 @@ def through(contents: Contents, stages: Sequence[StageOptions], resources: Resou
 
 
 def build_inputs(
-    recipe: Recipe, found: Sequence[Inputs | None], resources: Resources, cache: str | None, log: Log
+    recipe: Recipe, found: Sequence[Inputs | None], resources: Resources, cache: str | None, log: BuildLog
 ) -> list[Contents]:
     """Each input, after its own stages. The start of every input is tried before any is tokenized."""
     if any(found):
@@ -69,7 +69,7 @@ def build_inputs(
     return parts
 
 
-def build(recipe: Recipe, parts: Sequence[Contents], resources: Resources, log: Log) -> Contents:
+def build(recipe: Recipe, parts: Sequence[Contents], resources: Resources, log: BuildLog) -> Contents:
     """The recipe's result, from its inputs."""
     contents, inputs = mixed(recipe, parts, resources)
     for stage in recipe.stages:
