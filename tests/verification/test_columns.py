@@ -181,3 +181,9 @@ def test_a_wrong_provenance_is_found(build, values):
     copy = build(TEXT, PAD)
     copy.edit(lambda pieces: pieces[6].update(values), part="provenance")
     assert copy.place()[1:] == (0, 6)
+
+
+def test_a_last_pair_of_no_length_is_found(build):
+    copy = build(RECORDS["pairs"], PAD)
+    copy.edit(lambda pieces: pieces[-1].update(length=0), part="provenance")
+    assert copy.place() == ("provenance", 0, 5)

@@ -33,7 +33,8 @@ def read_placement(table: pa.RecordBatch, first_row: int, rows: int, split: str,
         placed = provenance.from_arrow(table, manifest)
     except ImpossibleSegments as error:
         fault = "the provenance gives a piece segments that can't be its own"
-        raise UnreadableError(_CHECK, fault, int(row[arrow.numbers(table["length"]) != 0][error.piece])) from None
+        rows_of_pieces = arrow.numbers(provenance.only_pieces(table, manifest)["row"])
+        raise UnreadableError(_CHECK, fault, int(rows_of_pieces[error.piece]) - first_row) from None
     except KeyError as error:
         raise UnreadableError(_CHECK, f"the provenance lacks a column ({error})") from None
     for name, by_row in {"epoch": placed.epochs, **({"width": placed.widths} if manifest.rows else {})}.items():
