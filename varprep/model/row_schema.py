@@ -14,7 +14,7 @@ from varprep.base.arrays import Ints
 from varprep.model.pieces import Pieces
 
 
-class ColumnRole(enum.Enum):
+class ColumnRole(enum.IntEnum):
     """What a column holds. A new role needs an entry in the renderer, and a check in `verify`."""
 
     IDS = enum.auto()
@@ -46,7 +46,7 @@ class ColumnRole(enum.Enum):
 
     @property
     def is_per_token(self) -> bool:
-        return self.value < ColumnRole.SEQUENCE_LENGTHS.value
+        return self < ColumnRole.SEQUENCE_LENGTHS
 
 
 class TokenView(NamedTuple):

@@ -1,6 +1,5 @@
 """The columns that each trainer reads. A new target is a module here, and its name in `TARGET_NAMES`."""
 
-import dataclasses
 import importlib
 import json
 
@@ -32,7 +31,7 @@ def row_schema(manifest: Manifest) -> RowSchema:
     own = target.schema(manifest)
     if extra:
         _check_extra_column(extra[0].name, target, manifest)
-    return dataclasses.replace(own, columns=(*own.columns, *extra))
+    return RowSchema((*own.columns, *extra), own.pads)
 
 
 def _would_take(target: Target, manifest: Manifest) -> bool:

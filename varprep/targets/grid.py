@@ -5,7 +5,20 @@ from functools import cached_property
 
 import numpy as np
 
-from varprep.base.arrays import Ints, aligned, copy_spans, ends_of, ramps, run_sums, starts_of, take_spans, total
+from varprep.base.arrays import (
+    Ints,
+    aligned,
+    copy_spans,
+    ends_of,
+    ramps,
+    run_sums,
+    span_indexes,
+    starts_of,
+    take_spans,
+    total,
+)
+
+_LITTLE_PADDING = 0.02  # under this share, filling the padding cell by cell is quicker than filling all rows
 
 
 @dataclass(frozen=True)
@@ -53,7 +66,12 @@ class Grid:
         """A new array with a value for each token in its cell, and `padding` in the others."""
         if self._is_full:
             return values.astype(dtype)
-        cells, (starts, lengths) = np.full((total(self.widths), *values.shape[1:]), padding, dtype), self._filled_spans
+        cells, (starts, lengths) = np.empty((total(self.widths), *values.shape[1:]), dtype), self._filled_spans
+        if len(cells) - len(values) < _LITTLE_PADDING * len(cells):
+            stops = np.append(0, starts + lengths)
+            cells[span_indexes(stops, np.append(starts, len(cells)) - stops)] = padding
+        else:
+            cells.fill(padding)
         copy_spans(values, starts_of(lengths), lengths, cells, starts)
         return cells
 
@@ -75,5 +93,8 @@ class Grid:
 
     def sequence_numbers(self) -> Ints:
         """1 in a row's first sequence, 2 in its second, and so on; 0 in the padding."""
+        if len(self.lengths) == len(self.counts) == np.count_nonzero(self.counts):  # as in padded rows
+            runs = np.stack([self._lengths_with_gaps, self.widths - self._lengths_with_gaps], axis=1).ravel()
+            return np.repeat(np.tile(np.array([1, 0], np.int32), len(self.counts)), runs)
         numbers = np.insert((ramps(self.counts) + 1).astype(np.int32), ends_of(self.counts), 0)
         return np.repeat(numbers, self.parts)

@@ -15,6 +15,8 @@ from varprep.verification.checked_batch import CellLayout, CheckedBatch
 from varprep.verification.problems import UnreadableError, first, require
 from varprep.verification.roles import CHECKS, ViewCells
 
+_ORDER = {role: place for place, role in enumerate(CHECKS)}
+
 
 @dataclass(frozen=True)
 class HeldTokens:
@@ -39,10 +41,8 @@ def check_columns(batch: CheckedBatch) -> HeldTokens:
     if manifest.rows:
         _check_rows(batch, manifest.rows)
     views = {view: _locate(batch, schema, view) for view in dict.fromkeys(column.view for column in schema.columns)}
-    for role, check in CHECKS.items():
-        for column in schema.columns:
-            if column.role is role:
-                check(batch, column, views[column.view])
+    for column in sorted(schema.columns, key=lambda column: _ORDER[column.role]):
+        CHECKS[column.role](batch, column, views[column.view])
     declared = {column.name for column in schema.columns}
     if extra := [name for name in batch.record.schema.names if name not in declared]:
         batch.note(0, "shape", f"the column {extra[0]} doesn't belong here")
@@ -54,14 +54,18 @@ def check_columns(batch: CheckedBatch) -> HeldTokens:
         if view.is_borrowed:
             _check_borrowed(batch, view, views[view], held, columns[ColumnRole.IDS].name)
     if manifest.rows and held.trained is not None and not manifest.examples.has_token_loss:
-        _check_answers(batch, take_spans(held.trained, held.starts, batch.placed.pieces.length))
+        _check_answers(batch, held.trained, held.starts)
     return held
 
 
 def _check_rows(batch: CheckedBatch, shape: RowShape) -> None:
     placed, allowed = batch.placed, shape.buckets or (shape.width,)
     widths, used = placed.widths, run_sums(row_costs.required_width(placed.pieces, batch.manifest), placed.counts)
-    require(~np.isin(widths, allowed), "shape", lambda i: f"it is {widths[i]:,} wide, not as the manifest says")
+    require(
+        (widths[:, None] != allowed).all(axis=1),
+        "shape",
+        lambda i: f"it is {widths[i]:,} wide, not as the manifest says",
+    )
     require(used > widths, "shape", lambda i: f"its pieces have {used[i]:,} tokens, and it is {widths[i]:,} wide")
     most = min(shape.most_pieces, shape.max_per_row or shape.most_pieces)
     require(
@@ -149,11 +153,14 @@ def _check_repeated_prompt(batch: CheckedBatch, view: TokenView, cells: ViewCell
         batch.note_first(differs, cells.layout.rows, "tokens", f"{name} has another prompt than its example")
 
 
-def _check_answers(batch: CheckedBatch, trained: Bools) -> None:
-    """For a loss that judges whole answers. `trained` marks the pieces' tokens, end to end."""
+def _check_answers(batch: CheckedBatch, trained: Bools, starts: Ints) -> None:
+    """For a loss that judges whole answers. Padding is never trained, so it may count as part of the one before it."""
     sequences = batch.placed.pieces.sequences
-    fewest = sequences.by_example(run_sums(trained, sequences.own), np.minimum)
-    batch.note_first(fewest == 0, batch.rows, "trained", "an answer has no trained token, so the loss is NaN")
+    shifts = np.repeat(starts - starts_of(batch.placed.pieces.length), sequences.counts)
+    is_filled, has_trained = sequences.own > 0, np.zeros(len(sequences.own), bool)
+    has_trained[is_filled] = np.logical_or.reduceat(trained, (sequences.starts + shifts)[is_filled])
+    rows = np.repeat(batch.rows, sequences.counts)
+    batch.note_first(~has_trained, rows, "trained", "an answer has no trained token, so the loss is NaN")
 
 
 def _check_borrowed(batch: CheckedBatch, view: TokenView, cells: ViewCells, held: HeldTokens, name: str) -> None:

@@ -64,7 +64,9 @@ def _check_labels(batch: CheckedBatch, column: Column, cells: ViewCells) -> None
     layout = cells.layout
     labels = batch.cells(column, layout)
     trained = cells.trained = labels != IGNORE
-    batch.note_cell(first(trained & (labels != cells.ids)), layout, column, "labels", "neither its id nor -100")
+    wrong = labels != cells.ids
+    wrong &= trained
+    batch.note_cell(first(wrong), layout, column, "labels", "neither its id nor -100")
     batch.note_cell(_other_than(IGNORE, labels, *layout.empty), layout, column, "padding", "which trains on padding")
     if batch.manifest.rows and (sequence := first(trained[layout.starts])) is not None:
         fault = "which trains the first token of a piece"
