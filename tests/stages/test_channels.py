@@ -158,7 +158,7 @@ def test_a_wrong_weight_or_column_is_a_bad_record(tmp_path, change, cause):
     [
         (samples.texts(2), {"token_column": ["level"]}, "Tokenize first"),
         (samples.texts(2), {"weight_column": "w"}, "no such column"),
-        (samples.pairs(2), {"weight_column": "w"}, "no preference trainer"),
+        (samples.pairs(2), {"weight_column": "w"}, "no trainer would apply it"),
         (scored(2), {"token_column": ["labels"]}, "Rename"),
         (scored(2), {"token_column": ["other"]}, "no such column"),
     ],
