@@ -2,7 +2,7 @@
 
 
 class VarprepError(Exception):
-    """Bad data, or something missing or broken around the run. The command exits with status 1."""
+    """Bad data, or something missing or broken around the run. A stage exits with status 1."""
 
 
 class UsageError(VarprepError):

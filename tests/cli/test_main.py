@@ -1,5 +1,6 @@
 import fcntl
 import inspect
+import json
 import os
 import pty
 import re
@@ -111,6 +112,34 @@ def test_bad_input_gets_one_line_and_leaves_nothing(shell, tmp_path, arguments, 
     assert line.startswith("error: ")
     assert all(word in line for word in words), line
     assert sorted(os.listdir(tmp_path)) == ["broken.jsonl", "in.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [
+        ("diff a a", 0),
+        ("diff a b", 1),
+        ("diff a nowhere", 2),
+        ("diff a", 2),
+        ("verify a", 0),
+        ("verify a --max-dropped many", 2),
+        ("verify a --seq-len 8", 1),
+        ("verify nowhere", 2),
+    ],
+)
+def test_a_check_tells_its_answer_from_not_running_and_prints_json_either_way(shell, tmp_path, command, status):
+    for name, count in (("a", 3), ("b", 4)):
+        varprep.tokenize(texts(count), tokenizer=tiny_tokenizer(), output=tmp_path / name)
+    result = json.loads(shell(f"varprep {command} --json", status=status).stdout)
+    assert ("error" in result) == (status == 2)
+    assert result.get("ok", result.get("same")) == {0: True, 1: False, 2: None}[status]
+
+
+def test_a_bug_is_no_difference(tmp_path):
+    script = "import varprep; varprep.diff = lambda *a: 1 / 0; import varprep.__main__"
+    done = subprocess.run([sys.executable, "-c", script, "diff", "a", "b", "--json"], capture_output=True, text=True)
+    assert done.returncode == 2 and "Traceback" in done.stderr
+    assert "ZeroDivisionError" in json.loads(done.stdout)["error"]
 
 
 def test_a_tilde_is_the_home_folder_in_outputs_too(shell, tmp_path):

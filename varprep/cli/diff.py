@@ -27,12 +27,15 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
     for name, split in result["splits"].items():
         for change, said in _CHANGES.items():
             count, listed = split[change]["examples"], split[change]["first"]
-            yield from [f"{name}: {words.counted(count, 'example')} {said}"] * bool(count)
+            if count:
+                yield f"{name}: {words.counted(count, 'example')} {said}"
             yield from (f"  {place['file']} line {place['line']}" for place in listed)
-            yield from [f"  and {count - len(listed):,} more"] * (count > len(listed))
+            if count > len(listed):
+                yield f"  and {count - len(listed):,} more"
         if split["first_different_row"] is not None:
             yield f"{name}: the first row that differs is {split['first_different_row']}"
-    yield from ["no difference"] * result["same"]
+    if result["same"]:
+        yield "no difference"
 
 
 def _diff(a: str, b: str, as_json: bool, **given: Any) -> None:

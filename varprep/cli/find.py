@@ -23,10 +23,11 @@ def _find(dataset: str, text: str, as_json: bool, **given: Any) -> None:
     for match in result["matches"]:
         noun, numbers = ("step", match["steps"]) if match["steps"] else ("row", match["rows"])
         shown = ", ".join(map(str, numbers[:_MOST_NUMBERS]))
-        more = f" and {len(numbers) - _MOST_NUMBERS:,} more" * (len(numbers) > _MOST_NUMBERS)
-        where = f"{match['split']} {noun}{'s' * (len(numbers) > 1)} {shown}{more}{', masked' * (not match['trained'])}"
+        more = f" and {len(numbers) - _MOST_NUMBERS:,} more" if len(numbers) > _MOST_NUMBERS else ""
+        nouns, masked = f"{noun}s" if len(numbers) > 1 else noun, "" if match["trained"] else ", masked"
+        where = f"{match['split']} {nouns} {shown}{more}{masked}"
         emit(f"{words.printable(match['file'])} line {match['line']}: {where}\n  {words.printable(match['excerpt'])}\n")
-    rest = f"; --limit {result['examples']} lists all" * (result["examples"] > len(result["matches"]))
+    rest = f"; --limit {result['examples']} lists all" if result["examples"] > len(result["matches"]) else ""
     emit(f"found in {words.counted(result['examples'], 'example')}{rest}\n")
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import json
 import logging
 import os
 import signal
@@ -25,6 +26,8 @@ _OTHER_GROUPS = {
     "Set up your shell": ("completion",),
 }
 _OTHERS = tuple(name for names in _OTHER_GROUPS.values() for name in names)
+_CHECKS = ("diff", "verify")
+"""Their status 1 is an answer: "it differs" or "it failed". So an error gives 2, as with `cmp` and `grep`."""
 
 _EXAMPLE = """\b
 Example:
@@ -85,9 +88,10 @@ class _Stopped(BaseException):
     """A signal ended the run. Unlike KeyboardInterrupt, click lets it pass."""
 
 
-class _Summary(logging.Handler):
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        _say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+        label = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        _say(label + record.getMessage())
 
 
 def _say(line: str) -> None:
@@ -105,14 +109,25 @@ def _stop(number: int, frame: object) -> NoReturn:
 def _explain(error: click.UsageError) -> str:
     if isinstance(error, click.NoSuchOption) and error.option_name.startswith(("--model", "--base-model")):
         takes_one = error.ctx and any(param.name == "tokenizer" for param in error.ctx.command.params)
-        return f"No such option '{error.option_name}'." + " Name the model with --tokenizer." * bool(takes_one)
+        remedy = " Name the model with --tokenizer." if takes_one else ""
+        return f"No such option '{error.option_name}'.{remedy}"
     message = error.format_message()
     return message if message.endswith((".", "?", "?)")) else f"{message}."
 
 
-def _status() -> int:
+def _report(message: str, arguments: list[str]) -> None:
+    """Say why the command couldn't run. A script that asked for JSON gets it in that form too."""
+    _say(f"error: {message}")
+    if "--json" in arguments:
+        with contextlib.suppress(OSError):
+            print(json.dumps({"error": files.redact(message)}))
+
+
+def _status(arguments: list[str]) -> int:
+    """Run the command, and give its exit status."""
+    error_status = 2 if arguments and arguments[0] in _CHECKS else 1
     try:
-        with cli.make_context("varprep", sys.argv[1:]) as context:
+        with cli.make_context("varprep", arguments.copy()) as context:
             cli.invoke(context)
         sys.stdout.flush()
     except click.exceptions.Exit as stop:
@@ -121,13 +136,17 @@ def _status() -> int:
         error.show()
         return 2
     except click.UsageError as error:
-        _say(f"error: {_explain(error)} See `{error.ctx.command_path if error.ctx else 'varprep'} --help`.")
+        _report(f"{_explain(error)} See `{error.ctx.command_path if error.ctx else 'varprep'} --help`.", arguments)
         return 2
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except (VarprepError, OSError) as error:
-        _say(f"error: {error}")
-        return 2 if isinstance(error, UsageError) else 1
+        _report(str(error), arguments)
+        return 2 if isinstance(error, UsageError) else error_status
+    except Exception as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+        _report(f"a bug in varprep stopped the command: {error!r}. Report it, with the lines above.", arguments)
+        return error_status
     except _Stopped as stop:
         _say("interrupted")
         return 128 + int(stop.args[0])
@@ -144,12 +163,12 @@ def main() -> NoReturn:
     gc.set_threshold(100_000)  # a command is mostly imports, which make many objects and no garbage
     keep_freed_buffers()
     log = logging.getLogger("varprep")
-    log.addHandler(_Summary())
+    log.addHandler(_StderrHandler())
     log.setLevel(logging.INFO)
     log.propagate = False
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
-    status = _status()
+    status = _status(sys.argv[1:])
     with contextlib.suppress(OSError):
         sys.stdout.flush()
     # All files are closed by now. Freeing a tokenizer and unloading NumPy and Arrow would only take time.

@@ -15,8 +15,17 @@ _HEAD = """\
 This page is generated from the commands by `make docs`.
 
 `IN` is a dataset's folder or URL; left out, or `-`, it is standard input. Summaries and progress go to standard error.
-The exit status is 0, 1 for bad data or a failed check, or 2 for a wrong call. A stage whose reader has closed the pipe
-ends quietly with 141, as `cat` does.
+On a terminal, progress is a bar. In a log it is a line every 30 seconds, whose time left is that of the work it names:
+`tokenizing: 41.2% of 80 GB, about 12 min left`. `--quiet` leaves both out.
+
+| exit status | of `diff` and `verify` | of other commands |
+|---|---|---|
+| 0 | no difference; all checks passed | done |
+| 1 | the datasets differ; a check failed | bad data, or something missing or broken |
+| 2 | it couldn't run, for any reason | a wrong call |
+
+With `--json`, a command that couldn't run prints an object with the key `error`. A stage whose reader has closed
+the pipe ends quietly with 141, as `cat` does.
 """
 
 

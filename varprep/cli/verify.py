@@ -1,6 +1,7 @@
 """`varprep verify`."""
 
 import json
+import logging
 from typing import Any
 
 import click
@@ -8,7 +9,6 @@ import click
 import varprep
 from varprep.base import files, words
 from varprep.cli.build import command, dataset_argument
-from varprep.errors import VarprepError
 from varprep.options.job import STANDARD_STREAM
 from varprep.options.verify import VerifyOptions
 
@@ -27,7 +27,8 @@ def _call(dataset: str, as_json: bool, **given: Any) -> None:
             click.echo(words.printable(files.redact(line)))
     if problems:
         more = f" ({words.counted(len(problems) - 1, 'more problem')})" if len(problems) > 1 else ""
-        raise VarprepError(problems[0]["message"] + more)
+        logging.getLogger("varprep").error(problems[0]["message"] + more)
+        raise click.exceptions.Exit(1)
 
 
 def _value_optional(flag: click.Parameter) -> click.Parameter:

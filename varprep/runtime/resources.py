@@ -1,15 +1,14 @@
 """The executor, scratch folder and memory budget that one command runs with."""
 
-import contextlib
-import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 from varprep.base import files, machine
 from varprep.options.job import JobOptions
 from varprep.runtime import Executor
 from varprep.runtime.local import LocalExecutor
+from varprep.runtime.progress import ProgressDisplay
 from varprep.runtime.scratch import Scratch
 
 _WORKER_MEMORY = 200_000_000  # a tokenizer, one block and its ids
@@ -24,9 +23,10 @@ class MemoryBudget:
 
     def reserve(self, size: int) -> bool:
         """Take `size` bytes, if that many are left."""
-        fits = size <= self.left
-        self.left -= size * fits
-        return fits
+        if size > self.left:
+            return False
+        self.left -= size
+        return True
 
 
 class Resources:
@@ -40,6 +40,8 @@ class Resources:
         """For work on arrays that only this process holds."""
         self.token_memory = MemoryBudget(0 if options.scheduler else min(self.memory // 8, _MOST_TOKEN_MEMORY))
         self.temporary: Scratch | None = None
+        display = ProgressDisplay(quiet=options.quiet)
+        self.stage, self.progress = display.stage, display.counting
 
     @cached_property
     def executor(self) -> Executor:
@@ -60,18 +62,6 @@ class Resources:
         """Where large arrays are mapped from. An object store can't be mapped."""
         is_remote = files.is_url(self._scratch or str(self._options.temp_dir or ""))
         return tempfile.gettempdir() if is_remote else self.scratch
-
-    @contextlib.contextmanager
-    def progress(self, label: str, total: int | None, unit: str) -> Iterator[Callable[[int], object]]:
-        """Gives a function that advances a progress bar. There is one only on a terminal."""
-        if self._options.quiet or not sys.stderr.isatty():
-            yield lambda count: None
-            return
-        from tqdm import tqdm
-
-        tqdm.monitor_interval = 0  # no thread, which a fork would not take along
-        with tqdm(desc=label, total=total, unit=unit, unit_scale=True, leave=False, dynamic_ncols=True) as bar:
-            yield bar.update
 
     def stop_workers(self) -> None:
         if "executor" in self.__dict__:
