@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 import varprep
+from tests.read.test_token_files import write_megatron, write_olmo
 from tests.samples import WORDS, chats, ids_of, shard_bytes, table, texts, tiny_tokenizer, write_jsonl
 from tests.scale.trial import Trial, contents, markers, run, until
 from varprep.plan.steps import row_pools
@@ -306,3 +307,11 @@ def test_workers_run_a_map_that_they_have_no_copy_of(cluster, shelf, tmp_path, m
     varprep.tokenize(shelf / "text.jsonl", output=tmp_path / "here", **options)
     varprep.tokenize(shelf / "text.jsonl", output=tmp_path / "there", scheduler=cluster.address, **options)
     assert len(table(tmp_path / "there")) == 2400 and shard_bytes(tmp_path / "there") == shard_bytes(tmp_path / "here")
+
+
+@pytest.mark.parametrize("write", [write_megatron, write_olmo])
+def test_workers_read_their_own_blocks_of_a_file_of_tokens(cluster, tmp_path, write):
+    documents = [ids_of(record["text"]) for record in texts(9000)]
+    file = write(tmp_path / ("a.npy" if write is write_olmo else "a.bin"), documents, "int32")
+    varprep.tokenize(file, tokenizer=tiny_tokenizer(), scheduler=cluster.address, output=tmp_path / "out")
+    assert table(tmp_path / "out")["input_ids"].to_pylist() == documents

@@ -13,7 +13,8 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-from tests.samples import WORDS, ids_of, snippets, table, texts, write_jsonl
+from tests.read.test_token_files import write_megatron
+from tests.samples import WORDS, ids_of, snippets, table, texts, tiny_tokenizer, write_jsonl
 from tests.scale.trial import Trial, contents, run
 from varprep.base import files
 
@@ -359,3 +360,13 @@ def test_near_copies_are_found_through_scratch_at_a_url(shelf, bucket, tmp_path)
     for out, flag in (("local", ""), ("remote", f"--temp-dir {bucket.url}/scratch")):
         assert "kept 3 of 6" in run(f"dedup twice --near 0.8 -o {out} {flag}", tmp_path).said
     assert contents(tmp_path / "remote") == contents(tmp_path / "local") and not bucket.keys("scratch")
+
+
+def test_a_megatron_dataset_is_read_by_its_prefix(bucket, tmp_path):
+    documents = [ids_of(record["text"]) for record in texts(9000)]
+    write_megatron(tmp_path / "a.bin", documents)
+    for name in ("a.bin", "a.idx"):
+        bucket.put(name, (tmp_path / name).read_bytes())
+    run(f"tokenize {bucket.url}/a --tokenizer {tiny_tokenizer()} -o out", tmp_path)
+    assert table(tmp_path / "out")["input_ids"].to_pylist() == documents
+    run("verify out --source all", tmp_path)

@@ -14,7 +14,7 @@ class Encoded:
     """The examples of a block. Every record gives some, or is bad, empty, weightless or left out by the map."""
 
     ids: Ints
-    """All examples end to end. A pair is its prompt, the chosen answer and the rejected one."""
+    """All examples end to end. A pair is its prompt, the chosen answer and the rejected one. Any integer type."""
     lengths: Ints
     records: Ints
     """The index of each example's record, rising. A chat or a map may make several examples of one record."""

@@ -126,9 +126,7 @@ class Encoder:
         literal = self.options.special_tokens == "text" and not self.template
         encode = functools.partial((accelerator or self.tokenizer.engine).encode, literal=literal)
         if self.kind == "tokenized":
-            examples = encode_tokenized(
-                records, self.rule, self.tokenizer.facts["vocab_size"], tally, self.token_columns
-            )
+            examples = encode_tokenized(records, self.rule, self.tokenizer, tally, self.token_columns)
         elif self.schema.form == "text":
             examples = encode_texts(records, self.rule, self.tokenizer, encode, tally)
         else:

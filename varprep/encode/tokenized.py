@@ -1,31 +1,80 @@
 """Records that are already ids. They are checked and otherwise taken as they are."""
 
+import itertools
 from array import array
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, overload
 
 import numpy as np
 
-from varprep.base.arrays import IGNORE, Bools, Ints, ends_of, run_sums, starts_of
+from varprep.base.arrays import IGNORE, Bools, Ints, ends_of, run_sums, starts_of, take_spans, total
 from varprep.encode.encoded import Encoded, Tally
 from varprep.encode.records import counted_warnings
-from varprep.encode.records.column_names import BOUNDARIES, LOSS_MASKS, POSITIONS
+from varprep.encode.records.column_names import BOUNDARIES, EXAMPLE_STARTS, LOSS_MASKS, POSITIONS
 from varprep.encode.records.field_values import Record, decoded, fold, required, wrong_type
 from varprep.encode.records.token_columns import read_token_column
 from varprep.encode.records.unused_columns import ColumnRule
+from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.errors import RecordError
 from varprep.model.channels import Channel
 from varprep.model.segments import Segments
 from varprep.model.tokens import shape_of
 
 _UNPACK = "the row is already packed, and would be read as one example. Give the examples that it was made from."
+_NOT_BRIDGE = {"labels", "attention_mask", *LOSS_MASKS} - {"loss_mask"}
+
+
+@dataclass(frozen=True, eq=False)
+class TokenRecords(Sequence[dict[str, Any]]):
+    """The documents of a file of token ids, whose reader has checked them. They are encoded with no Python loop.
+
+    To all other code they are records with `input_ids` and maybe a `loss_mask`, which are made when they are asked for.
+    """
+
+    ids: Ints
+    mask: Bools | None
+    starts: Ints
+    """Where each document's ids are. They rise."""
+    lengths: Ints
+
+    @classmethod
+    def of(cls, ids: Ints, lengths: Ints, mask: Bools | None, eos_id: int) -> "TokenRecords":
+        """Documents that lie end to end. One that is only an EOS is empty."""
+        starts, is_empty = starts_of(lengths), lengths == 1
+        is_empty[is_empty] = ids[starts[is_empty]] == eos_id
+        return cls(ids, mask, starts, np.where(is_empty, 0, lengths))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @overload
+    def __getitem__(self, index: int) -> dict[str, Any]: ...
+    @overload
+    def __getitem__(self, index: slice) -> "TokenRecords": ...
+    def __getitem__(self, index: int | slice) -> "dict[str, Any] | TokenRecords":
+        if isinstance(index, slice):
+            return self.take(index)
+        span = slice(self.starts[index], self.starts[index] + self.lengths[index])
+        record = {"input_ids": self.ids[span].tolist()}
+        return record if self.mask is None else record | {"loss_mask": self.mask[span].view(np.uint8).tolist()}
+
+    def take(self, chosen: Ints | slice) -> "TokenRecords":
+        return TokenRecords(self.ids, self.mask, self.starts[chosen], self.lengths[chosen])
+
+    def end_to_end(self, values: Ints) -> Ints:
+        """The documents' part of the ids or of the mask. It is a copy only if some tokens are in none of them."""
+        return values if total(self.lengths) == len(values) else take_spans(values, self.starts, self.lengths)
 
 
 def encode_tokenized(
-    records: Sequence[Record], rule: ColumnRule, vocab_size: int, tally: Tally, columns: Sequence[Channel] = ()
+    records: Sequence[Record], rule: ColumnRule, tokenizer: Tokenizer, tally: Tally, columns: Sequence[Channel] = ()
 ) -> Encoded:
+    vocab_size, eos_id = tokenizer.facts["vocab_size"], tokenizer.facts["eos_id"]
+    if isinstance(records, TokenRecords) and not columns and not tally.bad:
+        return _encode_documents(records, eos_id, tally)
     parts = {column: [np.zeros(shape_of(column, 0), column.dtype)] for column in columns}
-    ids, labels, mask, allowed, lengths = _read(records, rule, tally, parts)
+    ids, labels, mask, allowed, lengths, later_starts = _read(records, rule, eos_id, tally, parts)
     channels = {column.name: np.concatenate(values) for column, values in parts.items()}
     ends = ends_of(lengths)
 
@@ -55,25 +104,45 @@ def encode_tokenized(
     is_good[list(tally.bad)] = False
     if tally.bad or not is_real.all():
         is_real &= np.repeat(is_good, lengths)
+        if len(later_starts):
+            later_starts = np.cumsum(is_real)[later_starts[is_real[later_starts]]] - 1
         ids, labels, whole, lengths = ids[is_real], labels[is_real], lengths, run_sums(is_real, lengths)
         channels = {name: values[is_real] for name, values in channels.items()}
         tally.counts[counted_warnings.PADDING] += int(np.count_nonzero((lengths > 0) & (lengths < whole)))
     tally.empty.extend(np.flatnonzero(is_good & (lengths == 0)).tolist())
     filled = np.flatnonzero(lengths)
-    is_trained, lengths = labels != IGNORE, lengths[filled]
+    starts = np.sort(np.append(starts_of(lengths)[filled], later_starts))
+    owners = np.searchsorted(ends_of(lengths), starts, "right")
+    return _with_labels(ids, labels, np.diff(starts, append=len(ids)), owners, channels)
+
+
+def _encode_documents(documents: TokenRecords, eos_id: int, tally: Tally) -> Encoded:
+    tally.empty.extend(np.flatnonzero(documents.lengths == 0).tolist())
+    filled = np.flatnonzero(documents.lengths)
+    ids, lengths = documents.end_to_end(documents.ids), documents.lengths[filled]
+    if documents.mask is None:
+        tally.counts[counted_warnings.NO_EOS] += int(np.count_nonzero(ids[ends_of(lengths) - 1] != eos_id))
+        return Encoded(ids, lengths, filled)
+    ids = ids.astype(np.int32)
+    return _with_labels(ids, np.where(documents.end_to_end(documents.mask), ids, IGNORE), lengths, filled, {})
+
+
+def _with_labels(ids: Ints, labels: Ints, lengths: Ints, records: Ints, channels: dict[str, Ints]) -> Encoded:
+    is_trained = labels != IGNORE
     prompt, segments = _last_runs(is_trained, lengths), _runs_as_answers(is_trained, lengths)
-    return Encoded(ids, lengths, filled, labels, prompt, segments, channels=channels)
+    return Encoded(ids, lengths, records, labels, prompt, segments, channels=channels)
 
 
 def _read(
-    records: Sequence[Record], rule: ColumnRule, tally: Tally, columns: Mapping[Channel, list[Ints]]
-) -> tuple[Ints, Ints, Ints, Bools, Ints]:
-    """Ids, labels, attention mask and loss mask, each end to end, and every record's length: 0 if it is bad.
+    records: Sequence[Record], rule: ColumnRule, eos_id: int, tally: Tally, columns: Mapping[Channel, list[Ints]]
+) -> tuple[Ints, Ints, Ints, Bools, Ints, Ints]:
+    """Ids, labels, attention mask and loss mask, each end to end; every record's length, which is 0 if it is bad; and
+    where among the ids a record's second and later examples start.
 
     Each good record's token columns are appended to `columns`.
     """
     ids, labels, mask, one = array("i"), array("i"), array("i"), array("i", [1])
-    allowed = bytearray()
+    allowed, later_starts = bytearray(), list[int]()
     lengths = np.zeros(len(records), np.int64)
     for index, record in enumerate(records):
         if index in tally.bad:
@@ -86,13 +155,17 @@ def _read(
             _refuse_packed(given, own_ids, own_mask)
             rule.check(record)
             own_columns = {column: read_token_column(record, column, len(own_ids)) for column in columns}
-            allowed += _loss_mask(given, own_ids)
+            own_allowed = _loss_mask(given, own_ids)
+            if EXAMPLE_STARTS in given:
+                starts, own_allowed, own_mask = _unpack_bridge_row(given, own_ids, own_allowed, eos_id)
+                later_starts += [len(ids) + start for start in starts[1:]]
         except RecordError as error:
             tally.bad[index] = error
             continue
         for column, values in own_columns.items():
             columns[column].append(values)
         ids += own_ids
+        allowed += own_allowed
         labels += own_labels or own_ids
         mask += own_mask or one * len(own_ids)
         lengths[index] = len(own_ids)
@@ -102,7 +175,27 @@ def _read(
         np.array(mask, np.int32),
         np.frombuffer(allowed, bool),
         lengths,
+        np.array(later_starts, np.int64),
     )
+
+
+def _unpack_bridge_row(
+    given: Record, ids: "array[int]", allowed: bytes, eos_id: int
+) -> tuple[list[int], bytes, "array[int]"]:
+    """For a packed row of Megatron-Bridge or NeMo: where its examples start, its loss mask and an attention mask.
+
+    Its `loss_mask` says whether the next token is trained, and its examples may be padded with EOS that are not.
+    """
+    starts = list(_integers(given[EXAMPLE_STARTS], EXAMPLE_STARTS))
+    spans = list(itertools.pairwise([*starts, len(ids)]))
+    if starts[:1] != [0] or any(start >= stop for start, stop in spans) or not given.keys().isdisjoint(_NOT_BRIDGE):
+        raise RecordError("already packed", f"{EXAMPLE_STARTS} is not as Megatron-Bridge writes it: {_UNPACK}")
+    trained, is_real = bytearray(b"\0" + allowed[:-1]), array("i", [1]) * len(ids)
+    for start, stop in spans:
+        trained[start] = 0
+        while (stop := stop - 1) > start and ids[stop] == eos_id and not trained[stop]:
+            is_real[stop] = 0
+    return starts, bytes(trained), is_real
 
 
 def _is_given(value: Any) -> bool:

@@ -26,7 +26,7 @@ from varprep.options.declare import (
 class InputFormat:
     suffixes: tuple[str, ...]
     unit: str = "line"
-    """What a record's position counts: "line", or "row" where a file has no lines."""
+    """What a record's position counts: "line", or "row" or "document" where a file has no lines."""
     magic: tuple[bytes, ...] = ()
     """How its files start, if that tells them from all others."""
 
@@ -42,6 +42,8 @@ FORMATS = {
     "arrow": InputFormat((".arrow", ".arrows", ".feather", ".ipc"), "row", (b"ARROW1\0\0", b"\xff\xff\xff\xff")),
     "excel": InputFormat((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), "row"),
     "text": InputFormat((".txt", ".text")),
+    "mds": InputFormat((".mds",), "row"),
+    "tokens": InputFormat((".ds",), "document"),
 }
 """Every file format. Its reader is the function `cut` of the module `varprep.read.from_NAME`."""
 COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
@@ -90,6 +92,10 @@ class FileOptions(Options):
         text("KEY"), "The key of a JSON file under which its records are. Default: that of its only list of records."
     )
     sheet: str | None = option(text("NAME"), "The sheet of a workbook that has several.")
+    token_type: str | None = option(
+        choice("uint8", "uint16", "uint32", "uint64", "int32", "int64"),
+        "The type of the ids in a flat file of tokens. Default: uint16 for a vocabulary that fits it, or else uint32.",
+    )
     text_unit: str = option(choice("line", "paragraph", "file"), "What one document of a plain text file is.", "line")
     encoding: str | None = option(Kind("NAME", _encoding), "The encoding of text files. Default: UTF-8.")
     csv_separator: str | None = option(Kind("CHAR", _separator), "What separates CSV cells. Default: detected.")
@@ -102,11 +108,17 @@ class FileOptions(Options):
     max_record_size: int | str = option(SIZE, "Refuse a record that is larger.", 256_000_000)
     on_bad_record: str = option(choice("error", "skip"), "Stop at a bad record, or count it and go on.", "error")
 
+    def format_of(self, name: str) -> str | None:
+        """The format that these options or the file's suffix give it."""
+        return self.format or format_named_by(name) or self.implied_format
+
     @property
     def implied_format(self) -> str | None:
         """The format that one of its own options was given for. It holds where a file's suffix names none."""
         if self.field:
             return "json"
+        if self.token_type:
+            return "tokens"
         if self.sheet:
             return "excel"
         if self.csv_separator or self.csv_columns or self.csv_quotes != "parse":

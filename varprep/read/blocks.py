@@ -14,6 +14,16 @@ Record = dict[str, Any]
 
 
 @dataclass(frozen=True)
+class Vocabulary:
+    """What the reader of a file of token ids must know of their tokenizer."""
+
+    size: int
+    eos_id: int
+    special_ids: frozenset[int] | None = None
+    """None where the tokenizer is known to be the right one."""
+
+
+@dataclass(frozen=True)
 class BadRecord:
     line: int
     reason: str
@@ -26,7 +36,7 @@ class BadRecord:
 
 @dataclass(frozen=True)
 class ParsedRecords:
-    values: list[Record]
+    values: Sequence[Record]
     lines: "Ints"
     """Each value's first line, from 1 at the block's own start."""
     bad: list[BadRecord]
@@ -34,6 +44,10 @@ class ParsedRecords:
     """The lines that the block covers. A file's line is the sum of the earlier blocks' spans and a block's line."""
     members: Sequence[tuple[int, int]] = ()
     """For a block that several files share, the span and the number of records of each member."""
+
+    def values_at(self, indexes: "Ints") -> Sequence[Record]:
+        take = getattr(self.values, "take", None)  # documents of token ids stay in their arrays
+        return take(indexes) if take else [self.values[index] for index in indexes.tolist()]
 
     def first(self, count: int) -> "ParsedRecords":
         """The first `count` records, good or bad."""

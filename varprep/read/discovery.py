@@ -14,11 +14,13 @@ from varprep.base import files
 from varprep.errors import UsageError, VarprepError
 from varprep.options.encoding import EncodeOptions
 from varprep.options.reading import FORMATS, ReadOptions, format_named_by, suffix_of
-from varprep.read import listing
+from varprep.read import companions, listing
+from varprep.read.blocks import Vocabulary
 from varprep.read.folders import Folder, find_splits, is_metadata, left_out_note, some_names
 from varprep.read.input_source import STDIN, PipedInput, Source
 from varprep.read.opening import reading
 
+_BARE_HOST = re.compile(r".*://[^/]*")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w.%-]+)?")
 
 
@@ -38,6 +40,14 @@ class Inputs:
     @property
     def has_stream(self) -> bool:
         return any(source.is_stream for source in self.sources)
+
+    def with_vocabulary(self, vocabulary: Vocabulary) -> "Inputs":
+        """The inputs, of which those that hold token ids can now be read."""
+        train, validation = (
+            [dataclasses.replace(one, vocabulary=vocabulary) if one.holds_tokens else one for one in sources]
+            for sources in (self.train, self.validation)
+        )
+        return dataclasses.replace(self, train=train, validation=validation)
 
     def paths_read(self, options: EncodeOptions) -> tuple[str, ...]:
         """The local files and folders that an output must not replace."""
@@ -88,7 +98,31 @@ def find_inputs(inputs: Sequence[Any], options: ReadOptions) -> Inputs:
         only = len(one.splits) == 1
         validation += _split(one, next(iter(one.splits)) if only else "validation", "--validation-input")
     notes = [note for one in found for note in one.notes]
+    train, validation = _with_companions(train), _with_companions(validation)
     return Inputs(train, validation, notes + _notes_on_odd_inputs(train), (*names, *held_out))
+
+
+def _with_companions(sources: list[Source]) -> list[Source]:
+    """An index or a mask is no input of its own, and a file that has an index holds tokens."""
+    belonging = companions.companions_among([source.path for source in sources if source.path])
+    result = []
+    for source in sources:
+        if source.path in belonging:
+            continue
+        if source.path and source.options.format in (None, "tokens"):
+            if source.path.endswith(companions.MEGATRON_INDEX):
+                source = _data_beside(source.path, source.name, source.options)
+            if companions.index_of(str(source.path)):
+                source = dataclasses.replace(source, options=dataclasses.replace(source.options, format="tokens"))
+        result.append(source)
+    return result
+
+
+def _data_beside(index_path: str, index_name: str, options: ReadOptions) -> Source:
+    path, name = (text.removesuffix(companions.MEGATRON_INDEX) + ".bin" for text in (index_path, index_name))
+    if not (source := _file(path, name, options)):
+        raise VarprepError(f"{index_name}: its tokens belong in {name}, which is missing. Put that file beside it.")
+    return source
 
 
 def _notes_on_odd_inputs(sources: list[Source]) -> list[str]:
@@ -139,8 +173,13 @@ def _find(written: str, subset: str | None, options: ReadOptions) -> _FoundInput
     source = _file(path, name, options)
     if source:
         return _FoundInput(name, {None: [source]})
-    if os.path.isdir(path) or files.is_url(path):
-        return _folder(Folder(path, name, listing.below(path)), subset, options)
+    is_folder = os.path.isdir(path) or files.is_url(path)
+    sizes = listing.below(path) if is_folder else {}
+    # Megatron names a dataset by the prefix of its files. With a suffix, a bare bucket or host would be another one.
+    if not sizes and not _BARE_HOST.fullmatch(path) and (index := _file(f"{path}.idx", f"{name}.idx", options)):
+        return _FoundInput(name, {None: [index]})
+    if is_folder:
+        return _folder(Folder(path, name, sizes), subset, options)
     if _HUB_NAME.fullmatch(path) and not format_named_by(path) and not os.path.exists(path.partition("/")[0]):
         return _folder(_hub_dataset(path), subset, options)
     raise VarprepError(f"{name}: no such file or folder. Check the path; a dataset on the Hub is named OWNER/NAME.")
@@ -228,9 +267,11 @@ def _folder(folder: Folder, subset: str | None, options: ReadOptions) -> _FoundI
     folder = dataclasses.replace(folder, sizes=sizes)
     dataset = find_splits(folder, subset, options)
     if not any(dataset.files.values()):
-        raise VarprepError(
-            f"{folder.name}: no data files among {some_names(list(folder.sizes))}. varprep reads {', '.join(FORMATS)}."
+        may_be_tokens = any(name.endswith(companions.TOKEN_SUFFIXES) for name in folder.sizes)
+        remedy = (
+            "For files of token ids, pass --format tokens" if may_be_tokens else f"varprep reads {', '.join(FORMATS)}"
         )
+        raise VarprepError(f"{folder.name}: no data files among {some_names(list(folder.sizes))}. {remedy}.")
     if dataset.are_documents:
         options = dataclasses.replace(options, format="text")
     root = folder.path if files.is_url(folder.path) else os.path.abspath(folder.path)

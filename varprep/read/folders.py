@@ -10,12 +10,14 @@ import posixpath
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import Any
 
 from varprep.base import files
 from varprep.errors import UsageError, VarprepError
 from varprep.model.manifest import MANIFEST
 from varprep.options.reading import COMPRESSION_SUFFIXES, ReadOptions, format_marked_by, format_named_by, suffix_of
+from varprep.read import companions
 from varprep.read.listing import Sizes, own_output_error
 from varprep.read.opening import is_binary, reading
 
@@ -25,6 +27,8 @@ _METADATA = re.compile(
     re.IGNORECASE,
 )
 _BINARY_SUFFIX = re.compile(r"\.(png|jpe?g|gif|webp|ico|pdf|zip|whl|tar|tgz|docx|pyc|so|bin|npy|pt|wav|mp[34])")
+_LARGEST_NOTES = 100_000
+"""Beside files of tokens, a .json file of at most so many bytes holds their settings or statistics."""
 _MAY_NAME_A_SPLIT = re.compile(r"(?<![a-z])(val|dev|test|eval)|^data/(?!train-\d).*-of-", re.IGNORECASE)
 """A quick first look. Where no name matches, all files are train."""
 
@@ -156,7 +160,8 @@ def _inferred(folder: Folder, names: list[str], prefix: str, options: ReadOption
     splits = _by_split(chosen.names, prefix)
     unnamed = splits.pop("", [])
     # Among loose documents, `test_lexer.py` is a document like the others.
-    are_loose = chosen.are_documents or not all(map(format_named_by, chosen.names))
+    are_data = (format_named_by(name) or name.endswith(companions.TOKEN_SUFFIXES) for name in chosen.names)
+    are_loose = chosen.are_documents or not all(are_data)
     if unnamed and (are_loose or set(splits) <= {"train"}):
         return all_train
     notes = chosen.notes
@@ -209,7 +214,11 @@ class _DataFiles:
 
 def _choose_files(folder: Folder, names: Collection[str], options: ReadOptions) -> _DataFiles:
     """The data among `names`. A note names what is left out."""
+    names = list(filterfalse(companions.companions_among(names).__contains__, names))
     formats = {name: format_named_by(name) for name in names if not is_metadata(name)}
+    if of_tokens := _files_of_tokens(folder, formats, options):
+        return _DataFiles(of_tokens, False, left_out_note(folder.name, sorted(set(names) - set(of_tokens))))
+    formats = {name: format for name, format in formats.items() if format != "tokens"}
     as_documents = options.format == "text" or (options.format is None and options.text_unit == "file")
     # Beside other data, a workbook is more often someone's notes on it.
     if options.format != "excel" and (as_documents or set(formats.values()) - {None, "excel"}):
@@ -227,6 +236,21 @@ def _choose_files(folder: Folder, names: Collection[str], options: ReadOptions) 
     if are_documents and records and not options.format:
         notes.append(f"{folder.name}: read {some_names(records)} as plain text, because of --text-unit file.")
     return _DataFiles(data, are_documents, notes)
+
+
+def _files_of_tokens(folder: Folder, formats: dict[str, str | None], options: ReadOptions) -> list[str]:
+    """Those to read as token ids. Unless a flag says so, none are where the folder holds records too."""
+    if options.format_of("") == "tokens":
+        named = [name for name in formats if name.endswith(companions.TOKEN_SUFFIXES)]
+        return named or [name for name, format in formats.items() if format is None]
+    found = [
+        name
+        for name, format in formats.items()
+        if format == "tokens" or companions.index_of(name, folder.sizes.__contains__)
+    ]
+    records = (name for name, format in formats.items() if format not in (None, "text", "excel", "tokens"))
+    has_records = any(not name.endswith(".json") or folder.sizes[name] > _LARGEST_NOTES for name in records)
+    return [] if has_records or options.format_of("") else found
 
 
 def is_metadata(path: str) -> bool:

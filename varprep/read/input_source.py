@@ -11,8 +11,9 @@ from functools import cached_property
 
 from varprep.base import digests, files, words
 from varprep.errors import UsageError, VarprepError
-from varprep.options.reading import FORMATS, ReadOptions, format_marked_by, format_named_by
-from varprep.read.blocks import Block
+from varprep.options.reading import FORMATS, ReadOptions, format_marked_by
+from varprep.read.blocks import Block, Vocabulary
+from varprep.read.companions import TOKEN_SUFFIXES, companions_of
 from varprep.read.header import TableRow
 from varprep.read.opening import CHUNK, HEAD, ByteStream, OpenedFile, open_stored, reading
 
@@ -32,6 +33,13 @@ class Source:
     size: int | None
     """The file's size as stored, in bytes."""
     options: ReadOptions
+    vocabulary: Vocabulary | None = None
+    """Needed to read a file of token ids."""
+
+    @property
+    def holds_tokens(self) -> bool:
+        """Whether it is a file of token ids. It is not opened to tell."""
+        return not self.is_stream and self.options.format_of(self.name) == "tokens"
 
     @property
     def is_stream(self) -> bool:
@@ -41,11 +49,11 @@ class Source:
     @cached_property
     def format(self) -> str:
         """What the options or the suffix say. Only where neither does is the file opened."""
-        return self.options.format or format_named_by(self.name) or self.options.implied_format or self._open()[1]
+        return self.options.format_of(self.name) or self._open()[1]
 
     @property
     def unit(self) -> str:
-        """What a position counts: "line", or "row" where the file has no lines."""
+        """What a position counts: "line", or "row" or "document" where the file has no lines."""
         return FORMATS[self.format].unit
 
     @cached_property
@@ -54,10 +62,10 @@ class Source:
         return not self.is_stream and isinstance(self._cut(), Sequence)
 
     def digest(self) -> str:
-        """A hash that changes whenever the content does. A stream has none."""
+        """A hash that changes whenever the content does, or that of its index or mask. A stream has none."""
         assert self.path is not None
         with reading(self.path, self.name):
-            return files.digest(self.path)
+            return "".join(map(files.digest, [self.path, *companions_of(self.path)]))
 
     def sample_digest(self) -> str:
         """A hash of the whole of a small file, or of 32 MiB from all over a large one."""
@@ -101,6 +109,7 @@ class Source:
 
     def _open(self) -> tuple[OpenedFile, str]:
         opened = open_stored(self.name, ByteStream(self._chunks()), self.path, self.size, self.options)
+        opened.stored_path, opened.vocabulary = self.path, self.vocabulary
         return opened, _choose_format(opened, self.is_stream)
 
     def _chunks(self) -> Iterator[bytes]:
@@ -146,9 +155,14 @@ def _choose_format(opened: OpenedFile, is_stream: bool) -> str:
         raise VarprepError(
             f"{opened.name}: this is a Git LFS pointer, not the data. Run `git lfs pull` in its repository."
         )
-    format = format_marked_by(head) or options.format or format_named_by(opened.name) or options.implied_format
+    format = format_marked_by(head) or options.format_of(opened.name)
     if format and FORMATS[format].is_binary:
         return format
+    if not format and (opened.name.endswith(TOKEN_SUFFIXES) or head.startswith(b"\x93NUMPY")):
+        raise VarprepError(
+            f"{opened.name}: no index lies beside it. Put Megatron's .idx file there, or for a flat file of token ids "
+            "pass --format tokens."
+        )
     if head.startswith(b"PK\x03\x04") or head[257:263] == b"ustar\0" or head[257:265] == b"ustar  \0":
         raise VarprepError(f"{opened.name}: this is an archive. Unpack it, or pass --format excel if it is a workbook.")
     opened.decode()

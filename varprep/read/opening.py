@@ -13,6 +13,7 @@ from typing import IO, Any
 from varprep.base import files
 from varprep.errors import RecordError, VarprepError
 from varprep.options.reading import COMPRESSION_SUFFIXES, ReadOptions
+from varprep.read.blocks import Vocabulary
 
 HEAD = 1 << 16
 """How much of a file's start is looked at before it is read."""
@@ -81,6 +82,9 @@ class OpenedFile:
     block_size: int
     reopen: "Callable[[], OpenedFile] | None" = None
     """Opens the same content again, to look ahead in it. None for a pipe."""
+    stored_path: str | None = None
+    """Where the file lies, compressed or not. None for a pipe."""
+    vocabulary: Vocabulary | None = None
     _counted: int = 0
 
     @property
@@ -126,7 +130,11 @@ class OpenedFile:
 
 def open_stored(name: str, stored: ByteStream, path: str | None, size: int | None, options: ReadOptions) -> OpenedFile:
     head = stored.peek(16)
-    if codec := codec_of(head):
+    # A file that starts with any number, such as an id, could seem compressed.
+    starts_with_number = options.format_of(name) in ("tokens", "mds") and not name.lower().endswith(
+        COMPRESSION_SUFFIXES
+    )
+    if not starts_with_number and (codec := codec_of(head)):
         content = ByteStream(_decompressed(stored, codec, name))
         return OpenedFile(name, options, content, stored, size, None, _block_size(size and 4 * size))
     if len(head) < 6 and name.lower().endswith(COMPRESSION_SUFFIXES):

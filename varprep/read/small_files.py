@@ -80,7 +80,7 @@ class SmallFiles:
 
 
 def is_small(source: Source) -> bool:
-    return source.size is not None and source.size <= SMALL
+    return source.size is not None and source.size <= SMALL and not source.holds_tokens
 
 
 def grouped(sources: Iterable[Source]) -> Iterator[SmallFiles]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from varprep.base.arrays import Ints, ends_of, starts_of, total
+from varprep.encode.tokenizer.loading import load_tokenizer
 from varprep.model.contents import TOKENIZER_FOLDER, Batch, Contents, Split
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import TRAIN, Manifest
@@ -19,6 +20,7 @@ from varprep.recipes.composing import stored
 from varprep.recipes.recipe import RecipeInput
 from varprep.runtime.resources import Resources
 from varprep.stages.tokenize import tokenize
+from varprep.stages.tokenize.reading import with_tokenizer
 from varprep.store.open_store import is_pipe, open_store
 from varprep.store.store import Store
 
@@ -56,6 +58,8 @@ def of_files(inputs: Inputs, options: TokenizeOptions, resources: Resources) -> 
     size = sum(filter(None, sizes))
     if None in sizes or size <= SAMPLE_BYTES or (options.limit and options.limit <= _FIRST_RECORDS):
         return InputSample(tokenize(inputs, options, resources))
+    if any(source.holds_tokens for source in inputs.train):
+        inputs = with_tokenizer(inputs, load_tokenizer(options))
     hits = _hits(np.array(sizes))
     files = sorted({0, *hits})  # the first file's shape is tried first on the others
     chosen = [(files.index(file), block) for file in hits for block in inputs.train[file].spread_blocks(hits[file])]

@@ -19,7 +19,7 @@ from varprep.model.manifest import Source as Origin
 from varprep.options.encoding import EncodeOptions
 from varprep.options.reading import format_named_by
 from varprep.options.stages import TokenizeOptions
-from varprep.read import Source
+from varprep.read import Source, Vocabulary
 from varprep.runtime import Executor
 from varprep.stages.tokenize import reading
 
@@ -97,7 +97,9 @@ def source_of(manifest: Manifest, file: int, path: str) -> Source:
     options = recorded_options(manifest, entry.source)
     if entry.format:
         options = dataclasses.replace(options, format=entry.format)
-    source = Source(entry.name, path, files.size(path), options)
+    facts = manifest.sources[entry.source].encoder
+    vocabulary = Vocabulary(facts["vocab_size"], facts["eos_id"]) if "eos_id" in facts else None
+    source = Source(entry.name, path, files.size(path), options, vocabulary)
     if entry.size is None and not options.format:
         options = dataclasses.replace(options, format=_unrecorded_format(manifest, entry, source))
     return dataclasses.replace(source, options=options)

@@ -64,7 +64,7 @@ class _BlockEncoder:
         # The pieces of a line are judged by all its records, and a line may run on into the next block.
         chosen = (np.arange(len(lines)) + int(digest[:8], 16)) % self.stride == 0
         chosen |= (np.diff(lines, prepend=lines[:1]) == 0) | (np.diff(lines, append=lines[-1:]) == 0)
-        encoded = encoder.encode([records.values[index] for index in np.flatnonzero(chosen).tolist()])
+        encoded = encoder.encode(records.values_at(np.flatnonzero(chosen)))
         encoded = dataclasses.replace(encoded, ids=np.ascontiguousarray(encoded.ids, np.int32), kept={})
         found = hashes.of_spans(encoded.ids, starts_of(encoded.lengths), encoded.lengths)
         return _Fresh(

@@ -41,6 +41,7 @@ ALPACA_COLUMNS = ("input", "history")
 LOSS_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "assistant_tokens_mask", "loss_mask")
 POSITIONS = ("position_ids", "input_pos")
 BOUNDARIES = ("seq_lengths", "seq_lens", "cu_seqlens")
+EXAMPLE_STARTS = "seq_start_id"
 
 
 class ColumnKind(enum.Enum):

@@ -10,6 +10,7 @@ SHIELDED = "special tokens kept as text"
 NO_SPACE = "no whitespace at the join"
 BLANK_ANSWER = "blank answer"
 PADDING = "padding removed"
+NO_EOS = "no EOS at the end"
 REPEATED = "repeated tokens"
 """No warning, and a count of tokens: those that a chat's examples repeat from each other."""
 AFTER_LAST_ANSWER = "messages after the last answer"
@@ -22,6 +23,7 @@ _LINES = {
     "If that is not meant, add some with --prompt-format or --completion-format, or pass --as-chat.",
     BLANK_ANSWER: "blank answers in {} are not trained. A chat with no other answer is dropped as empty.",
     PADDING: "tokens with an attention_mask of 0 were removed from {} as padding.",
+    NO_EOS: "no EOS ends {} of token ids, and none was added. Unless they were cut short, check --tokenizer.",
 }
 
 

@@ -18,7 +18,14 @@ from varprep.errors import RecordError, UsageError, VarprepError
 from varprep.model.kinds import kind_named
 from varprep.options.encoding import KINDS, SUPERVISED_SHAPES, EncodeOptions
 
-_BESIDE_IDS = ("labels", "attention_mask", *column_names.LOSS_MASKS, *column_names.POSITIONS, *column_names.BOUNDARIES)
+_BESIDE_IDS = (
+    "labels",
+    "attention_mask",
+    *column_names.LOSS_MASKS,
+    *column_names.POSITIONS,
+    *column_names.BOUNDARIES,
+    column_names.EXAMPLE_STARTS,
+)
 _SHAPE_COLUMNS = frozenset(
     [*(name for names in SHAPES.values() for name in names), *(side for _, side in column_names.SIDES)]
 )

@@ -42,6 +42,7 @@ def try_first_records(inputs: Inputs, options: TokenizeOptions) -> None:
     """Raise what `tokenize` would raise about the options and the first block. A stream is left unread."""
     tokenizer, skip_bad = load_tokenizer(options), options.on_bad_record == "skip"
     if not inputs.has_stream:
+        inputs = reading.with_tokenizer(inputs, tokenizer)
         blocks = reading.blocks_of(inputs.train, 0, options.limit)
         record_map = RecordMap.of(options.map) if options.map else None
         records, blocks = reading.sample(blocks, inputs.train, skip_bad=skip_bad, record_map=record_map)
@@ -89,11 +90,12 @@ def _tokenize(
     stream: bool,
     blocks: Iterator[tuple[int, Block]] | None,
 ) -> Contents:
+    tokenizer, record_map = load_tokenizer(options), RecordMap.of(options.map) if options.map else None
+    inputs = reading.with_tokenizer(inputs, tokenizer)
     sources, is_sampled = inputs.sources, blocks is not None
     read_from = inputs.paths_read(options)
     before, skip_bad = reading.stamps(sources), options.on_bad_record == "skip"
 
-    tokenizer, record_map = load_tokenizer(options), RecordMap.of(options.map) if options.map else None
     records, blocks = reading.sample(
         blocks or reading.blocks_of(inputs.train, 0, options.limit), sources, skip_bad=skip_bad, record_map=record_map
     )
@@ -117,8 +119,11 @@ def _tokenize(
     else:  # go on from the blocks that were looked at
         work = itertools.chain(blocks, reading.blocks_of(inputs.validation, len(inputs.train), None))
     del blocks
+    facts = encoder.facts
+    if any(source.holds_tokens for source in sources):  # to read them again after a `mix` with another tokenizer's EOS
+        facts = facts | {key: tokenizer.facts[key] for key in ("vocab_size", "eos_id")}
     head = Manifest(
-        sources=(Source(sources[0].name, encoder.shape, encoder.facts, options.recorded()),),
+        sources=(Source(sources[0].name, encoder.shape, facts, options.recorded()),),
         kind=encoder.kind,
         tokenizer=TokenizerFacts(**tokenizer.facts),
         kept_columns=dict(encoder.kept),

@@ -26,9 +26,10 @@ from varprep.model.kinds import kind_named
 from varprep.model.ledger import EMPTY, MAPPED_OUT, ZERO_WEIGHT
 from varprep.model.manifest import StoredFile
 from varprep.model.pieces import DTYPES, Pieces
-from varprep.model.tokens import ScratchTokens, TokenArrays, write_buffer
+from varprep.model.tokens import ScratchTokens, TokenArrays, TokenBuffer, write_buffer
 from varprep.read import BadRecord, Block, Loaded, Source
 from varprep.read.small_files import SharedBlock, SmallFiles
+from varprep.read.tokens_in_place import TokensInPlace
 from varprep.runtime.markers import once
 from varprep.store import segment_column
 from varprep.version import __version__
@@ -51,7 +52,10 @@ class Member(NamedTuple):
 class Part:
     """A tokenized block. Its lines count from the block's start."""
 
-    buffer: ScratchTokens
+    scratch: ScratchTokens
+    """Its files, beside which the table of its examples and the marker lie."""
+    in_place: TokensInPlace | None
+    """Its tokens, if they stay in the input. It then has no scratch files of them."""
     members: list[Member]
     size: int
     bad: list[BadRecord]
@@ -60,9 +64,13 @@ class Part:
     counts: dict[str, int]
     reused: bool
 
+    @property
+    def buffer(self) -> TokenBuffer:
+        return self.scratch if self.in_place is None else self.in_place
+
     def pieces(self, first_example: int, place_of: Callable[[Ints], tuple[Ints | int, Ints]]) -> Pieces:
         """Its examples, numbered on from those before, at addresses from 0. `place_of` gives their files and lines."""
-        record = pa.ipc.open_stream(files.read(f"{self.buffer.path}.arrow")).read_next_batch()
+        record = pa.ipc.open_stream(files.read(f"{self.scratch.path}.arrow")).read_next_batch()
         names = record.schema.names
         columns = {name: arrow.numbers(record[name]).copy() for name in names if name in DTYPES}
         extras = {name.removeprefix(_KEPT): record[name] for name in names if name.startswith(_KEPT)}
@@ -82,7 +90,7 @@ class Part:
         )
 
     def delete(self) -> None:
-        buffer = self.buffer
+        buffer = self.scratch
         for path in (f"{buffer.path}.json", f"{buffer.path}.arrow", *map(buffer.file_of, buffer.channels)):
             files.remove(path)
 
@@ -129,15 +137,19 @@ class BlockEncoder:
 
     def _part(self, block: Block) -> Part:
         loaded = block.load()
-        name = digests.of_values(__version__, self.encoder.fingerprint, loaded.digest, loaded.parsing)
+        digest = loaded.digest
+        name = digests.of_values(__version__, self.encoder.fingerprint, digest, loaded.parsing)
         name = name if self.shared else uuid.uuid4().hex
         with self.gate.admit(loaded) if self.gate else contextlib.nullcontext():
             outcome = once(files.join(self.folder, f"{name}.json"), self.folder, lambda: self._encode(loaded, name))
         noted = outcome.value
-        own = zip(loaded.files, loaded.members, strict=True) if isinstance(loaded, SharedBlock) else [(0, loaded)]
+        own = [(0, digest)]
+        if isinstance(loaded, SharedBlock):
+            own = [(file, member.digest) for file, member in zip(loaded.files, loaded.members, strict=True)]
         return Part(
             ScratchTokens(files.join(self.folder, name), noted["tokens"], self._channels(noted["weighted"])),
-            [Member(file, each.digest, *counts) for (file, each), counts in zip(own, noted["members"], strict=True)],
+            _in_place(loaded) if noted.get("in_place") else None,
+            [Member(*file, *counts) for file, counts in zip(own, noted["members"], strict=True)],
             block.size,
             [BadRecord(*bad) for bad in noted["bad"]],
             noted["harmless"],
@@ -147,7 +159,7 @@ class BlockEncoder:
 
     def _channels(self, weighted: bool) -> tuple[Channel, ...]:
         """Weights are stored only by the blocks that have some other than 1."""
-        return *self.channels, *[WEIGHTS] * weighted
+        return (*self.channels, WEIGHTS) if weighted else self.channels
 
     def _encode(self, loaded: Loaded, name: str) -> tuple[dict[str, Any], list[StoredFile]]:
         records = loaded.parse(self.encoder.columns)
@@ -162,7 +174,9 @@ class BlockEncoder:
             TokenArrays({**TokenArrays.of(encoded.ids, mask).channels, **encoded.channels}),
             WEIGHTS.name in encoded.channels,
         )
-        written = write_buffer(self.folder, name, [tokens], self._channels(weighted))[1]
+        is_unchanged = self.encoder.kind == "tokenized" and mask is None and not encoded.channels
+        in_place = is_unchanged and len(_in_place(loaded) or ()) == len(tokens) > 0
+        written = [] if in_place else write_buffer(self.folder, name, [tokens], self._channels(weighted))[1]
 
         columns = _example_columns(encoded, mask, self.encoder.kind) | {"line": lines[encoded.records]}
         siblings = np.arange(len(encoded.records)) - np.searchsorted(encoded.records, encoded.records)
@@ -185,9 +199,15 @@ class BlockEncoder:
         members = list(records.members) or [(int(records.span), len(records.values) + len(records.bad))]
         noted = {"tokens": len(encoded.ids), "members": members, "bad": sorted(bad), "weighted": weighted}
         return noted | {
+            "in_place": in_place,
             "harmless": {EMPTY: len(encoded.empty), ZERO_WEIGHT: len(encoded.weightless), MAPPED_OUT: encoded.left_out},
             "counts": counts,
         }, written
+
+
+def _in_place(loaded: Loaded) -> TokensInPlace | None:
+    """Where a block of a local file of token ids lies in it."""
+    return getattr(loaded, "in_place", None)
 
 
 def has_differed_before(encoder: Encoder, folder: str) -> bool:

@@ -14,7 +14,7 @@ from varprep.model.contents import Split
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import TRAIN, VALIDATION, Manifest
 from varprep.model.pieces import GrowingPieces
-from varprep.model.tokens import ScratchTokens, Tokens
+from varprep.model.tokens import TokenBuffer, Tokens
 from varprep.read import Inputs
 from varprep.stages.tokenize import reading
 from varprep.stages.tokenize.blocks import Member, Part
@@ -26,7 +26,7 @@ class _Tally:
     """What the parts of one split have brought so far."""
 
     pieces: GrowingPieces = field(default_factory=GrowingPieces)
-    buffers: list[ScratchTokens] = field(default_factory=list)
+    buffers: list[TokenBuffer] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)
     examples: int = 0
     address: int = 0
@@ -60,10 +60,10 @@ class Collector:
                 raise reading.bad_record(self.sources[own], before + line, fault)
             self.skipped.append({"file": self.sources[own].name, **dataclasses.asdict(fault), "line": line})
         pieces = part.pieces(sum(each.examples for each in self.tallies.values()), place_of)
-        alone = Split(pieces, Tokens([part.buffer], part.buffer.channels), Ledger(), first_row=tally.examples)
+        alone = Split(pieces, Tokens([part.buffer], part.scratch.channels), Ledger(), first_row=tally.examples)
         tally.pieces.append(pieces.shifted(tally.address))
         tally.buffers.append(part.buffer)
-        if WEIGHTS in part.buffer.channels:
+        if WEIGHTS in part.scratch.channels:
             self.manifest = self.manifest.with_weights()
         tally.skipped += Counter(fault.reason for fault in part.bad) + Counter(part.harmless)
         tally.examples += len(pieces)

@@ -9,8 +9,10 @@ from typing import Any
 from varprep.base import files, words
 from varprep.encode.encoder import Encoder, layout_of, make_encoder
 from varprep.encode.records.mapping import RecordMap
+from varprep.encode.tokenized import TokenRecords
+from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.errors import VarprepError
-from varprep.read import BadRecord, Block, ParsedRecords, Source, first_records, small_files
+from varprep.read import BadRecord, Block, Inputs, ParsedRecords, Source, Vocabulary, first_records, small_files
 from varprep.read.small_files import SmallFiles
 from varprep.runtime import Executor
 from varprep.stages.tokenize.parts import Share
@@ -26,6 +28,13 @@ def bad_record(source: Source, line: int, fault: BadRecord) -> VarprepError:
         f"{source.name} {source.unit} {line}: {fault.message.rstrip('.')}. "
         "To go on without it, pass --on-bad-record skip."
     )
+
+
+def with_tokenizer(inputs: Inputs, tokenizer: Tokenizer) -> Inputs:
+    """The inputs, of which those that hold token ids can now be read."""
+    eos_id = tokenizer.facts["eos_id"]
+    special_ids = frozenset([eos_id, *tokenizer.engine.added])
+    return inputs.with_vocabulary(Vocabulary(tokenizer.facts["vocab_size"], eos_id, special_ids))
 
 
 def blocks_of(sources: Sequence[Source], first: int, limit: int | None) -> Iterator[tuple[int, Block]]:
@@ -76,7 +85,8 @@ def sample(
     for file, block in blocks:
         seen.append((file, block))
         records = block.load().parse()
-        values, bad = _first_mapped(records, record_map) if record_map else (records.values[:_SAMPLE], records.bad)
+        count = 1 if isinstance(records.values, TokenRecords) else _SAMPLE  # documents of ids all have one shape
+        values, bad = _first_mapped(records, record_map) if record_map else (list(records.values[:count]), records.bad)
         if values:
             return values, itertools.chain(iter(seen), blocks)
         has_records |= bool(records.values)

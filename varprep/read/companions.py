@@ -1,0 +1,54 @@
+"""Files that belong to a data file and are found by its name: its index and its loss mask."""
+
+import re
+from collections.abc import Callable, Collection
+
+from varprep.base import files
+
+MEGATRON_INDEX, DATATROVE_INDEX, OLMO_INDEX = ".idx", ".ds.index", ".csv.gz"
+MDS_INDEX = "index.json"
+TOKEN_SUFFIXES = (".bin", ".npy", ".ds")
+
+_INDEXES = {".bin": MEGATRON_INDEX, ".ds": DATATROVE_INDEX, ".npy": OLMO_INDEX}
+_MASKS = (
+    (r"\.ds$", ".ds.loss"),  # datatrove
+    (r"(?<![^/])data(-[^/]*\.npy)$", r"mask\1"),  # varprep's export for OLMo
+    (r"token_ids(_part_\d+\.npy)$", r"labels_mask\1"),  # Open Instruct
+    (r"input_ids\.npy$", "label_mask.npy"),  # the first OLMo
+)
+
+
+def exists(path: str) -> bool:
+    return files.size(path) is not None
+
+
+def index_of(path: str, is_there: Callable[[str], bool] = exists) -> str | None:
+    """The file that says where the documents of a file of tokens lie."""
+    beside = (path.removesuffix(suffix) + index for suffix, index in _INDEXES.items() if path.endswith(suffix))
+    return next(filter(is_there, beside), None)
+
+
+def mask_of(path: str, is_there: Callable[[str], bool] = exists) -> str | None:
+    """The file that says, with a byte for each token, whether it is trained."""
+    beside = (re.sub(pattern, mask, path) for pattern, mask in _MASKS if re.search(pattern, path))
+    return next(filter(is_there, beside), None)
+
+
+def mds_index_of(path: str) -> str:
+    return path[: path.rfind("/") + 1] + MDS_INDEX
+
+
+def companions_of(path: str, is_there: Callable[[str], bool] = exists) -> list[str]:
+    if re.search(r"\.mds(\.\w+)?$", path):
+        found = [mds_index_of(path)]
+    elif path.endswith(TOKEN_SUFFIXES):
+        found = list(filter(None, [index_of(path, is_there), mask_of(path, is_there), f"{path}.metadata"]))
+    else:
+        return []
+    return list(filter(is_there, found))
+
+
+def companions_among(paths: Collection[str]) -> set[str]:
+    """Those of these files that belong to another of them."""
+    listed = set(paths)
+    return {companion for path in listed for companion in companions_of(path, listed.__contains__)}
