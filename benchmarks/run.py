@@ -23,6 +23,7 @@ from many_files import many_files
 from measure import clear, header, measure, median, row, times_header
 from memory import memory, memory_commands
 from tables import tables
+from token_files import token_files
 
 HERE = Path(__file__).resolve().parent
 GPT2, SMOLLM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -253,6 +254,7 @@ _SPEED = (
     tables,
     short,
     many_files,
+    token_files,
     large,
     indexed,
     sizes,

@@ -9,5 +9,5 @@ def keep_freed_buffers() -> None:
     """Every block and shard needs the same large buffers. If glibc gave them back, each page would fault again."""
     libc = ctypes.CDLL(None)
     if hasattr(libc, "mallopt"):
-        libc.mallopt(_M_MMAP_THRESHOLD, 16 << 20)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)

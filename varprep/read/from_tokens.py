@@ -194,7 +194,7 @@ def cut(opened: OpenedFile) -> list[Block]:
         )
     check = IdCheck(name, vocabulary, "header" if header.token_type else "size" if index else "options")
     file = _IdFile(name, path, header.size, dtype, tokens, mask_path, check, opened.limit, stamp_of(path))
-    block_tokens = opened.block_size // file.id_size
+    block_tokens = 2 * opened.block_size // file.id_size  # ids are so little work that a task's own cost counts
     if index is not None:
         return list(_indexed_blocks(file, index, block_tokens))
     stretches = (range(start, min(start + block_tokens, tokens)) for start in range(0, tokens, block_tokens))

@@ -4,9 +4,11 @@ Beside it lies a checksum for every block of its values, so that a reader checks
 mixed with the checksum of the whole file, which the manifest holds, so the blocks of another file never pass.
 """
 
+import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -38,13 +40,14 @@ def write(tokens: TokenArrays, channels: Sequence[Channel], data: CheckedWriter,
     with pa.ipc.new_stream(data, record.schema) as writer:
         writer.write_batch(record)
     for column in columns:
-        stored = memoryview(column.buffers()[-1])
-        checksums.write(_block_checksums(stored, np.arange(0, len(stored), BLOCK), data.stored.checksum))
+        stored = np.frombuffer(column.buffers()[-1], np.uint8)
+        full, rest = np.split(stored, [len(stored) - len(stored) % BLOCK])
+        blocks = itertools.chain(full.reshape(-1, BLOCK), [rest] if len(rest) else [])  # rows are quicker than slices
+        checksums.write(_block_checksums(blocks, data.stored.checksum))
 
 
-def _block_checksums(data: memoryview, starts: Ints, whole: str, stops: Ints | None = None) -> Ints:
-    blocks = map(data.__getitem__, map(slice, starts.tolist(), (starts + BLOCK if stops is None else stops).tolist()))
-    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, blocks), np.uint64, len(starts))
+def _block_checksums(blocks: Iterable[Any], whole: str) -> Ints:
+    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, blocks), np.uint64)
     return hashes.astype(_CHECKSUM) ^ np.uint32(int(whole[:8], 16))
 
 
@@ -141,7 +144,8 @@ class _OpenTokenFile:
 
     def _check(self, column: _Column, blocks: Ints, data: Ints, places: Ints, expected: Ints) -> None:
         stops = places + np.minimum(BLOCK, column.size - blocks * BLOCK)
-        if not np.array_equal(_block_checksums(data.data, places, self._stored.file.data.checksum, stops), expected):
+        stored = map(data.data.__getitem__, map(slice, places.tolist(), stops.tolist()))
+        if not np.array_equal(_block_checksums(stored, self._stored.file.data.checksum), expected):
             raise self._damaged()
 
     def _damaged(self) -> VarprepError:
