@@ -13,6 +13,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from beside_transformers import beside_transformers
 from columns import columns
 from continuing import continuing, sources
 from curating import curating, planted_sets
@@ -251,6 +252,7 @@ _SPEED = (
     text,
     lasting,
     chats,
+    beside_transformers,
     tables,
     short,
     many_files,

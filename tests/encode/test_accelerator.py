@@ -1,8 +1,12 @@
 import sys
+import unicodedata
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import varprep
 from tests.samples import shard_bytes, table, write_jsonl
@@ -104,3 +108,35 @@ def test_a_part_cannot_start_again_by_itself(late_difference, tmp_path):
 def test_a_bad_record_does_not_switch_the_accelerator_off(encode, double):
     result = encode([*RECORDS, {"text": "\ud800"}], "first")
     assert result.reasons == {200: "lone surrogate"} and not result.warnings
+
+
+@pytest.fixture(scope="module")
+def splitting_digits(smollm):
+    """The real fastokens with SmolLM2's tokenizer. It gives its ids unchecked, and then those of `tokenizers`."""
+    if accelerator.IS_FAST:
+        pytest.skip("fastokens is used only beside tokenizers 0.x")
+    pytest.importorskip("fastokens")
+    loaded = accelerator.load_accelerator.__wrapped__(Path(smollm, "tokenizer.json").read_bytes())
+    assert loaded._digits
+    return lambda texts, literal=False: [
+        [part.tolist() for part in tokens]
+        for tokens in (loaded._encode(texts, literal), loaded._engine.encode(texts, literal=literal))
+    ]
+
+
+_AROUND_DIGITS = [*"07 \n\t.!aé½²٣𝟗Ⅷ一\x04\x1d\xa0\U00040000", "  ", "'s", "<|im_end|>", "<|im_"]
+
+
+@settings(max_examples=400)
+@given(
+    st.lists(st.lists(st.sampled_from(_AROUND_DIGITS), max_size=12).map("".join), min_size=1, max_size=5), st.booleans()
+)
+def test_digits_as_added_tokens_change_no_id(splitting_digits, texts, literal):
+    ours, theirs = splitting_digits(texts, literal)
+    assert ours == theirs
+
+
+def test_every_numeral_is_split_off(splitting_digits):
+    numerals = [c for c in map(chr, range(sys.maxunicode + 1)) if unicodedata.category(c).startswith("N")]
+    ours, theirs = splitting_digits([f"a  {numeral}{numeral} {numeral}b" for numeral in numerals])
+    assert ours == theirs

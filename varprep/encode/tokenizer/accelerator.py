@@ -10,6 +10,7 @@ import numpy as np
 import orjson
 
 from varprep.base.arrays import starts_of, take_spans
+from varprep.encode.tokenizer.digits import DigitsAsAddedTokens
 from varprep.encode.tokenizer.engine import IS_FAST, Engine, Tokens, load_engine
 from varprep.errors import VarprepError
 
@@ -19,6 +20,7 @@ _LONGEST_CHECKED = 8192
 _PROBES = (
     "It's 12,345.6  km,\tisn't it?\r\n\r\n  DON'T   \n",
     " e\u0301 é ﬁ Å İß 你好，世界 مرحبا हिन्दी 👩‍👩‍👧 \u00a0\u2028\u0085\x00\x04\x1c\ufeff ½²",
+    "a  1\n\n23 's4's ½ ٣x 𝟗",
     "",
 )
 
@@ -28,11 +30,12 @@ class AcceleratorDiffered(VarprepError):
 
 
 class Accelerator:
-    def __init__(self, engine: Engine, core: Any, name: str) -> None:
+    def __init__(self, engine: Engine, core: Any, name: str, digits: DigitsAsAddedTokens | None) -> None:
         self.name = name
         self.has_differed = False
         self._engine = engine
         self._core = core
+        self._digits = digits
 
     @property
     def complaint(self) -> str:
@@ -50,7 +53,21 @@ class Accelerator:
 
     def _encode(self, texts: Sequence[str], literal: bool) -> Tokens:
         ids, offsets = self._core.encode_batch_flat(list(texts), False, literal)
-        return Tokens(np.frombuffer(ids, "<i4").copy(), np.diff(np.frombuffer(offsets, "<i8")))
+        tokens = Tokens(np.frombuffer(ids, "<i4").copy(), np.diff(np.frombuffer(offsets, "<i8")))
+        if not self._digits:
+            return tokens
+        return self._digits.restored(
+            tokens, lambda some: self._engine.encode([texts[n] for n in some], literal=literal)
+        )
+
+    def encode_one(self, text: str) -> list[int]:
+        """Unchecked, and with no thread."""
+        tokens = Tokens.of([self._core.encode(text).ids])
+        if self._digits:
+            tokens = self._digits.restored(
+                tokens, lambda some: Tokens.of([self._engine.encode_one(text) for _ in some])
+            )
+        return list(tokens.ids.tolist())
 
     def _agrees(self, texts: Sequence[str], tokens: Tokens, literal: bool) -> bool:
         """Compares texts spread over the block. Of a long one, an excerpt is encoded again by both."""
@@ -84,11 +101,13 @@ def load_accelerator(definition: bytes) -> Accelerator | None:
         os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
         bare = orjson.loads(definition) | dict.fromkeys(["truncation", "padding", "post_processor"])
         bare["model"]["dropout"] = None
-        core = fastokens.Tokenizer.from_json_str(orjson.dumps(bare).decode())
+        digits = DigitsAsAddedTokens.of(bare, engine)
+        core = fastokens.Tokenizer.from_json_str(orjson.dumps(digits.definition if digits else bare).decode())
+        accelerator = Accelerator(engine, core, f"fastokens {_version()}", digits)
         some = [token.content for token in engine.added.values()]
         probes = [*_PROBES, *(f"a{token}b {token} c\n{token}{token}" for token in some[:8] + some[8:][-8:])]
-        if all(core.encode(probe).ids == engine.encode_one(probe) for probe in probes):
-            return Accelerator(engine, core, f"fastokens {_version()}")
+        if all(accelerator.encode_one(probe) == engine.encode_one(probe) for probe in probes):
+            return accelerator
     return None
 
 

@@ -31,6 +31,11 @@ class Tokens(NamedTuple):
     ids: Ints
     lengths: Ints
 
+    @classmethod
+    def of(cls, lists: Sequence[Sequence[int]]) -> "Tokens":
+        lengths = np.fromiter(map(len, lists), np.int64, len(lists))
+        return cls(np.fromiter(itertools.chain.from_iterable(lists), np.int32, total(lengths)), lengths)
+
 
 class Added(NamedTuple):
     """A token that is matched in the text before the model runs."""
@@ -112,9 +117,7 @@ class Engine:
         return self._encode_new(texts, literal)
 
     def _encode_old(self, texts: Sequence[str]) -> Tokens:
-        lists = [encoding.ids for encoding in self._core.encode_batch_fast(texts, add_special_tokens=False)]
-        lengths = np.fromiter(map(len, lists), np.int64, len(lists))
-        return Tokens(np.fromiter(itertools.chain.from_iterable(lists), np.int32, total(lengths)), lengths)
+        return Tokens.of([encoding.ids for encoding in self._core.encode_batch_fast(texts, add_special_tokens=False)])
 
     def _encode_new(self, texts: Sequence[str], literal: bool = False) -> Tokens:
         encodings = self._core.encode_batch(texts, add_special_tokens=False, encode_special_tokens=literal)
