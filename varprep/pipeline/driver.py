@@ -64,7 +64,8 @@ def apply(datasets: Sequence[Contents], options: StageOptions, resources: Resour
     for contents in datasets:
         check(contents.manifest, options)
     given = [contents if _keeps_draw(contents.manifest, options) else _undrawn(contents) for contents in datasets]
-    result = _module(options).apply(given if options.TAKES_SEVERAL else given[0], options, resources)
+    with resources.stage(options.NAME):
+        result = _module(options).apply(given if options.TAKES_SEVERAL else given[0], options, resources)
     earlier = sum(len(contents.remarks) for contents in datasets)
     own = sorted(result.remarks[earlier:], key=lambda remark: remark[0])  # the result first, then the warnings
     result = result.replace(remarks=(*result.remarks[:earlier], *own))
@@ -99,7 +100,8 @@ def deliver(contents: Contents, resources: Resources, output: Output) -> Content
     """Write the result to the output, if there is one, and log its summary."""
     output.protect(contents.read_from)
     if output.destination:
-        contents = save.to_folder(drawn(contents, resources), resources, output)
+        with resources.stage("saving"):
+            contents = save.to_folder(drawn(contents, resources), resources, output)
     elif output.is_pipe:
         contents = save.to_pipe(contents, resources, output)
     return summarize(contents, output)

@@ -68,7 +68,7 @@ def running(options: JobOptions, *, resumable: bool = True) -> Iterator[tuple[Re
 @contextlib.contextmanager
 def inspecting(options: JobOptions) -> Iterator[Resources]:
     """For a command that writes no dataset, and so leaves nothing in scratch space."""
-    with running(options) as (resources, _):
+    with running(options) as (resources, _), resources.stage("inspecting"):
         yield resources
     resources.delete_temporary()
 
