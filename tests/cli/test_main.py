@@ -125,6 +125,8 @@ def test_bad_input_gets_one_line_and_leaves_nothing(shell, tmp_path, arguments, 
         ("verify a --max-dropped many", 2),
         ("verify a --seq-len 8", 1),
         ("verify nowhere", 2),
+        ("verify a --source", 2),
+        ("verify a --source --seq-len 8", 1),
     ],
 )
 def test_a_check_tells_its_answer_from_not_running_and_prints_json_either_way(shell, tmp_path, command, status):
@@ -132,7 +134,7 @@ def test_a_check_tells_its_answer_from_not_running_and_prints_json_either_way(sh
         varprep.tokenize(texts(count), tokenizer=tiny_tokenizer(), output=tmp_path / name)
     result = json.loads(shell(f"varprep {command} --json", status=status).stdout)
     assert ("error" in result) == (status == 2)
-    assert result.get("ok", result.get("same")) == {0: True, 1: False, 2: None}[status]
+    assert result.get("ok", result.get("same", False)) == (status == 0)
 
 
 def test_a_bug_is_no_difference(tmp_path):

@@ -38,7 +38,7 @@ def test_only_a_user_who_names_the_map_has_it_run(project, shell):
     assert str(project) not in (project / "out/varprep.json").read_text()
     (project / "ran").unlink()
     shell("varprep stats out && varprep show out && varprep verify out")
-    done = shell("varprep verify out --source all", status=1)
+    done = shell("varprep verify out --source all", status=2)
     assert "name it with --map" in done.stdout + done.stderr and not (project / "ran").exists()
     shell("varprep verify out --source all --map shape.py:words")
     (project / "shape.py").write_text(SOURCE.replace('"text": text', '"text": "w9"'))

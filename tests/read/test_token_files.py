@@ -340,3 +340,10 @@ def test_a_file_that_changes_before_its_tokens_are_saved_is_noticed():
     with pytest.raises(varprep.VarprepError, match=r"a\.bin was changed or removed"):
         unsaved.save("out")
     assert not os.path.exists("out")
+
+
+def test_a_test_set_may_be_a_file_of_ids():
+    long = [ids for ids in DOCUMENTS if len(ids) > 25]
+    given = varprep.tokenize(write_megatron("a.bin"), tokenizer=tiny_tokenizer())
+    clean = varprep.decontaminate(given, against=write_megatron("test.bin", long[:2]), output="out")
+    assert table(clean)["input_ids"].to_pylist() == [ids for ids in DOCUMENTS if ids not in long[:2]]

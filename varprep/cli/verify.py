@@ -28,7 +28,7 @@ def _call(dataset: str, as_json: bool, **given: Any) -> None:
     if problems:
         more = f" ({words.counted(len(problems) - 1, 'more problem')})" if len(problems) > 1 else ""
         logging.getLogger("varprep").error(problems[0]["message"] + more)
-        raise click.exceptions.Exit(1)
+        raise click.exceptions.Exit(2 if "error" in result else 1)
 
 
 def _value_optional(flag: click.Parameter) -> click.Parameter:

@@ -20,7 +20,7 @@ class Vocabulary:
     size: int
     eos_id: int
     special_ids: frozenset[int] | None = None
-    """None where the tokenizer is known to be the right one."""
+    """With these, the reader also looks for the EOS of another tokenizer."""
 
 
 @dataclass(frozen=True)

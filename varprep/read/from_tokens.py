@@ -179,8 +179,7 @@ def cut(opened: OpenedFile) -> list[Block]:
     name, path, size, vocabulary = opened.name, opened.path, opened.size, opened.vocabulary
     if path is None or size is None or name.lower().endswith(COMPRESSION_SUFFIXES):
         raise UsageError(f"{name}: tokens are read from a plain file, not a pipe or a compressed one. Save them so.")
-    if vocabulary is None:
-        raise UsageError(f"{name} holds token ids, and text is needed here. Give the records that they were made from.")
+    assert vocabulary is not None, "see `Inputs.with_vocabulary`"
     index_path, mask_path = companions.index_of(path), companions.mask_of(path)
     index = open_index(index_path) if index_path else None
     header = _Header(token_type=index.token_type) if index and index.token_type else _header(opened)

@@ -22,6 +22,8 @@ class Problem:
     file: int | None = None
     """The record's place in `Manifest.inputs`."""
     line: int | None = None
+    could_check: bool = True
+    """False if the check couldn't run, so that nothing is known against the dataset."""
 
 
 class UnreadableError(Exception):

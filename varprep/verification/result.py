@@ -1,7 +1,7 @@
 """The result as JSON and as text. docs/reference/verify.md describes each key."""
 
 import bisect
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from varprep.base import words
@@ -24,7 +24,7 @@ MEASURES = (
 _PLACES = ("split", "shard", "row", "split_row", "file", "line")
 
 
-def result_of(problems: Iterable[Problem], manifest: Manifest | None, measured: Mapping[str, Any]) -> dict[str, Any]:
+def result_of(problems: Sequence[Problem], manifest: Manifest | None, measured: Mapping[str, Any]) -> dict[str, Any]:
     """The result of `verify` as JSON values. Problems in shards come first, in stored order."""
     tasks = tasks_of(manifest) if manifest else []
     starts = [task.base + task.first_row for task in tasks]
@@ -38,7 +38,10 @@ def result_of(problems: Iterable[Problem], manifest: Manifest | None, measured: 
         _entry(problem, tasks[shard_of(problem)] if shard_of(problem) < len(tasks) else None, manifest)
         for problem in sorted(problems, key=lambda problem: (shard_of(problem), problem.row or 0))
     ]
-    return {"ok": not listed, "problems": listed, **{name: measured.get(name) for name in MEASURES}}
+    result = {"ok": not listed, "problems": listed, **{name: measured.get(name) for name in MEASURES}}
+    if listed and not any(problem.could_check for problem in problems):
+        result["error"] = listed[0]["message"]
+    return result
 
 
 def _entry(problem: Problem, task: Task | None, manifest: Manifest | None) -> dict[str, Any]:

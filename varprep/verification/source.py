@@ -167,7 +167,7 @@ class _Check:
                     original = local_folders.original_path(entry)
                     fault = f"it is no longer at {original}" if original else "it was not found on this machine"
                 remedy = "Pass --input with its new place" if entry.path else "Pass --input with a file of its records"
-                self.tally.problems.append(Problem("source", f"{fault}. {remedy}", file=file))
+                self.tally.problems.append(Problem("source", f"{fault}. {remedy}", file=file, could_check=False))
             return None
         return inputs.source_of(self.manifest, file, path)
 
@@ -233,7 +233,9 @@ def check_source(
             raise
         except VarprepError as error:
             tally.problems.append(
-                Problem("source", f"{source.name} can't be tokenized again: {str(error).rstrip('.')}")
+                Problem(
+                    "source", f"{source.name} can't be tokenized again: {str(error).rstrip('.')}", could_check=False
+                )
             )
     problems = comparison.problems(tally.read if everything else [])
     problems = problems or list(_unaccounted(manifest, tally, everything))[:1]
