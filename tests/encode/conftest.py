@@ -74,7 +74,7 @@ def files_of(name):
     if name == "nfc":
         definition = json.loads(files_of("smol")["tokenizer.json"]) | {"normalizer": {"type": "NFC"}}
         return files_of("smol") | {"tokenizer.json": json.dumps(definition).encode()}
-    return find_tokenizer(MODELS[name]).files
+    return find_tokenizer(MODELS[name])
 
 
 @functools.cache

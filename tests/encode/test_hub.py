@@ -70,28 +70,35 @@ def hub(tmp_path, monkeypatch):
 
 
 def test_a_cached_model_costs_one_request(hub):
-    first = find_tokenizer("org/model").files
+    first = find_tokenizer("org/model")
     assert first == {"tokenizer.json": b"one", "additional_chat_templates/rag.jinja": b"rag"}
     hub.asked.clear()
-    assert find_tokenizer("org/model").files == first
+    assert find_tokenizer("org/model") == first
     assert len(hub.asked) == 1
 
 
 def test_a_new_commit_replaces_the_cached_copy(hub):
     find_tokenizer("org/model")
     hub.files["tokenizer.json"] = b"two"
-    assert find_tokenizer("org/model").files["tokenizer.json"] == b"two"
+    assert find_tokenizer("org/model")["tokenizer.json"] == b"two"
+
+
+def test_an_older_vocabulary_is_fetched_only_where_there_is_no_tokenizer_json(hub):
+    hub.files["tokenizer.model"] = b"pieces"
+    assert "tokenizer.model" not in find_tokenizer("org/model")
+    del hub.files["tokenizer.json"]
+    assert set(find_tokenizer("org/model")) == {"tokenizer.model", "additional_chat_templates/rag.jinja"}
 
 
 def test_a_partly_cached_model_is_completed(hub):
-    assert list(find_template("org/model").files) == ["additional_chat_templates/rag.jinja"]
-    assert find_tokenizer("org/model").files["tokenizer.json"] == b"one"
+    assert list(find_template("org/model")) == ["additional_chat_templates/rag.jinja"]
+    assert find_tokenizer("org/model")["tokenizer.json"] == b"one"
 
 
 def test_without_the_hub_a_cached_copy_is_used(hub):
     find_tokenizer("org/model")
     hub.is_down = True
-    assert find_tokenizer("org/model").files["tokenizer.json"] == b"one"
+    assert find_tokenizer("org/model")["tokenizer.json"] == b"one"
 
 
 def test_without_the_hub_or_a_copy_there_is_one_line(hub):
@@ -105,14 +112,14 @@ def test_a_commit_that_was_first_fetched_by_its_hash_is_later_found_offline(hub,
     find_tokenizer("org/model", hashlib.sha1(repr(hub.files).encode()).hexdigest())
     find_tokenizer("org/model")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    assert find_tokenizer("org/model").files["tokenizer.json"] == b"one"
+    assert find_tokenizer("org/model")["tokenizer.json"] == b"one"
 
 
 def test_offline_mode_asks_nothing(hub, monkeypatch):
     find_tokenizer("org/model")
     hub.asked.clear()
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    assert find_tokenizer("org/model").files["tokenizer.json"] == b"one"
+    assert find_tokenizer("org/model")["tokenizer.json"] == b"one"
     with pytest.raises(VarprepError, match="HF_HUB_OFFLINE"):
         find_tokenizer("org/other")
     assert hub.asked == []

@@ -102,7 +102,7 @@ def test_a_wrong_path_is_not_looked_up_on_the_hub(tmp_path):
 
 def test_fetching_imports_nothing_heavy(folder):
     program = "import sys, varprep.encode.tokenizer.finding as f; "
-    program += f"f.find_tokenizer({str(folder)!r}).files; print(*sys.modules)"
+    program += f"f.find_tokenizer({str(folder)!r}); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not {"numpy", "pyarrow", "tokenizers", "huggingface_hub"} & set(loaded)
 

@@ -65,7 +65,7 @@ def reference_for(tokenizer):
 
 
 def smol_with(template, tokens=(), normalizer=None):
-    files = find_tokenizer(SMOL).files
+    files = find_tokenizer(SMOL)
     backend = Reference.from_str(files["tokenizer.json"].decode())
     backend.add_special_tokens([AddedToken(token, normalized=False, special=True) for token in tokens])
     if normalizer:
@@ -85,7 +85,7 @@ def chats(count):
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("accelerator", ["auto", "off"])
 def test_text_ids_equal_transformers(model, accelerator):
-    tokenizer = Tokenizer.from_files(find_tokenizer(model).files, model)
+    tokenizer = Tokenizer.from_files(find_tokenizer(model), model)
     eos, documents = tokenizer.facts["eos_id"], texts(0, 300)
     expected = [ids if ids[-1] == eos else [*ids, eos] for ids in reference_for(tokenizer)(documents)["input_ids"]]
     assert [
@@ -95,7 +95,7 @@ def test_text_ids_equal_transformers(model, accelerator):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_a_completion_starts_at_the_first_token_whose_offsets_reach_into_it(model):
-    tokenizer = Tokenizer.from_files(find_tokenizer(model).files, model)
+    tokenizer = Tokenizer.from_files(find_tokenizer(model), model)
     backend = Reference.from_str(tokenizer.files["tokenizer.json"].decode())
     backend.post_processor = None
     joins = random.Random(0).choices([" ", "\n", "\n\n", ": "], k=300)

@@ -9,7 +9,7 @@ from typing import Any
 
 from varprep.base import digests, files
 from varprep.encode.records.mapping import RecordMap
-from varprep.encode.tokenizer.finding import Fetched, find_template, find_tokenizer
+from varprep.encode.tokenizer.finding import Files, find_template, find_tokenizer
 from varprep.errors import VarprepError
 from varprep.model.manifest import MANIFEST, Manifest
 from varprep.options.curating import CuratingOptions, DecontaminateOptions
@@ -23,15 +23,15 @@ _READERS = 8
 _BY_CONTENT = dict.fromkeys(["tokenizer", "revision", "chat_template", "validation_input"])
 
 
-def recipe_key(recipe: Recipe, found: Sequence[Inputs | None]) -> tuple[str | None, list[str]]:
-    """A digest of all that decides the output, and warnings about what could not be checked.
+def recipe_key(recipe: Recipe, found: Sequence[Inputs | None]) -> str | None:
+    """A digest of all that decides the output.
 
     The digest holds wherever the recipe and its files are moved together. There is none if an input is a stream,
     whose content can't be known beforehand.
     """
     sources = _sources(found)
     if any(source.is_stream for source in sources):
-        return None, []
+        return None
     with ThreadPoolExecutor(_READERS) as pool:
         asked = {names: pool.submit(_fetch, *names) for names in {_named(e) for e in recipe.inputs if e.tokenize}}
         contents = list(pool.map(lambda source: (_relative(source, recipe.folder), source.digest()), sources))
@@ -39,9 +39,7 @@ def recipe_key(recipe: Recipe, found: Sequence[Inputs | None]) -> tuple[str | No
     for entry, inputs in zip(recipe.inputs, found, strict=True):
         described += [entry.name, _stages(entry.stages)]
         if entry.tokenize and inputs:
-            tokenizer = [
-                {n: digests.of_bytes(data) for n, data in f.files.items()} for f in asked[_named(entry)].result()
-            ]
+            tokenizer = [{n: digests.of_bytes(data) for n, data in f.items()} for f in asked[_named(entry)].result()]
             reshaping = {"map": entry.tokenize.map and RecordMap.of(entry.tokenize.map).digest}
             described += [
                 entry.tokenize.recorded() | _BY_CONTENT | reshaping,
@@ -54,8 +52,7 @@ def recipe_key(recipe: Recipe, found: Sequence[Inputs | None]) -> tuple[str | No
     stages = _stages([*([recipe.mix] if recipe.mix else []), *recipe.stages])
     described += [(phase.name, _stages(phase.all_stages)) for phase in recipe.phases]
     stored = recipe.job.layout, recipe.job.shard_size, recipe.job.compression
-    key = digests.of_values(__version__, contents, described, stages, stored, os.environ.get("SOURCE_DATE_EPOCH"))
-    return key, [warning for answer in asked.values() for fetched in answer.result() for warning in fetched.warnings]
+    return digests.of_values(__version__, contents, described, stages, stored, os.environ.get("SOURCE_DATE_EPOCH"))
 
 
 def stamps(recipe: Recipe, found: Sequence[Inputs | None]) -> list[object]:
@@ -112,7 +109,7 @@ def _named(entry: RecipeInput) -> tuple[str, str | None, str | None]:
     return os.fspath(entry.tokenize.tokenizer), entry.tokenize.revision, None if template is None else str(template)
 
 
-def _fetch(tokenizer: str, revision: str | None, template: str | None) -> list[Fetched]:
+def _fetch(tokenizer: str, revision: str | None, template: str | None) -> list[Files]:
     return [find_tokenizer(tokenizer, revision), *([find_template(template)] if template else [])]
 
 

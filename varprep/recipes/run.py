@@ -34,12 +34,10 @@ def _run(recipe: PathLike, options: RunOptions) -> Dataset | dict[str, Any]:
     if options.dry_run:
         return _dry_run(loaded, found)
     output, stamps = str(loaded.job.output), freshness.stamps(loaded, found)
-    (key, warnings), there = freshness.recipe_key(loaded, found), freshness.existing(output)
+    key, there = freshness.recipe_key(loaded, found), freshness.existing(output)
     is_current = there is not None and key is not None and there.recipe_key == key
     if there and is_current and freshness.is_whole(output, there, read_all=options.overwrite or options.no_cache):
         tidy(output, None if loaded.job.temp_dir is None else str(loaded.job.temp_dir))
-        for warning in warnings:
-            _log.warning(warning)
         if not loaded.job.quiet:
             size = (
                 words.counted(there.run.steps, "step")

@@ -59,9 +59,9 @@ def check_special_ids(facts: TokenizerFacts, tokens: list[str], stored: dict[str
 
 
 def vocabulary_of(name: str) -> list[str]:
-    from varprep.encode.tokenizer.loading import find_applied
+    from varprep.encode.tokenizer.loading import files_as_loaded
 
-    return _as_compiled(find_applied(name).files[TOKENIZER])
+    return _as_compiled(files_as_loaded(name)[TOKENIZER])
 
 
 def check_vocabulary(facts: TokenizerFacts, held: list[str], name: str, expected: list[str]) -> Iterator[Problem]:

@@ -4,7 +4,6 @@ import contextlib
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from glob import glob
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,15 @@ TEMPLATE = "chat_template.jinja"
 _NAMED_TEMPLATES = "additional_chat_templates/"
 _TEMPLATE_FILES = (SETTINGS, TEMPLATE, _NAMED_TEMPLATES + "*.jinja")
 _TOKENIZER_FILES = (TOKENIZER, TOKEN_MAP, ADDED_TOKENS, MODEL, GENERATION, *_TEMPLATE_FILES)
+_OLDER_VOCABULARIES = (
+    "*.model",
+    "tokenizer.model.*",
+    "*vocab*.json",
+    "vocab.txt",
+    "merges.txt",
+    "*.tiktoken",
+    "tekken.json",
+)
 CHATML = (
     b"{% for message in messages %}"
     b"{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
@@ -32,55 +40,45 @@ CHATML = (
 )
 
 
-@dataclass(frozen=True)
-class Fetched:
-    files: Files
-    warnings: tuple[str, ...] = ()
-    """Warnings that a cached copy could not be checked against the Hub."""
-
-
-def find_tokenizer(name: str, revision: str | None = None, meanwhile: Callable[[Path], object] = id) -> Fetched:
-    """tokenizer.json and the files beside it that matter, by relative name."""
+def find_tokenizer(name: str, revision: str | None = None, meanwhile: Callable[[Path], object] = id) -> Files:
+    """tokenizer.json or else an older format, and the files beside it that matter, by relative name."""
     path = Path(name).expanduser()
     if revision and (path.exists() or isinstance(name, SavedTokenizer)):
         raise UsageError(f"--revision is for a model on the Hub, but {name} is on this machine. Leave it out.")
     if isinstance(name, SavedTokenizer):
-        return Fetched(
-            {file: data for file, data in name.files.items() if any(map(Path(file).match, _TOKENIZER_FILES))}
-        )
+        return {file: data for file, data in name.files.items() if any(map(Path(file).match, _TOKENIZER_FILES))}
     if path.is_file():
         # The files beside `other.json` may belong to another tokenizer.
         owns_folder = path.name == TOKENIZER or not path.with_name(TOKENIZER).exists()
-        beside = _read_folder(path.parent, _TOKENIZER_FILES) if owns_folder else {}
-        return Fetched({**beside, TOKENIZER: path.read_bytes()})
+        beside = read_folder(path.parent) if owns_folder else {}
+        return {**beside, TOKENIZER: path.read_bytes()}
     found = _find(name, revision, _TOKENIZER_FILES, meanwhile)
-    if TOKENIZER not in found.files:
-        raise VarprepError(
-            f"{name}: found no {TOKENIZER}. Check the name. If the model has only an older format, "
-            "load its tokenizer with transformers, call save_pretrained and give that folder."
-        )
-    return found
+    if TOKENIZER in found:
+        return found
+    if not (older := _find(name, revision, _OLDER_VOCABULARIES)):
+        raise VarprepError(f"{name}: found no {TOKENIZER}, nor a vocabulary in an older format. Check the name.")
+    return found | older
 
 
-def find_template(name: str) -> Fetched:
+def find_template(name: str) -> Files:
     """The templates of a Jinja file or a model, as chat_template.jinja and additional_chat_templates/NAME.jinja."""
     path = Path(name).expanduser()
     if path.is_file():
-        found = Fetched({SETTINGS if path.suffix.lower() == ".json" else TEMPLATE: path.read_bytes()})
+        found = {SETTINGS if path.suffix.lower() == ".json" else TEMPLATE: path.read_bytes()}
     elif name == "chatml":
-        found = Fetched({TEMPLATE: CHATML})
+        found = {TEMPLATE: CHATML}
     else:
         found = _find(name, None, _TEMPLATE_FILES)
     templates = {
         TEMPLATE if key == "default" else f"{_NAMED_TEMPLATES}{key}.jinja": source.encode()
-        for key, source in template_sources(found.files, name).items()
+        for key, source in template_sources(found, name).items()
         if key.replace("-", "_").isidentifier()  # it becomes a file's name
     }
     if not templates:
         raise VarprepError(
             f"{name}: found no chat template. Give --chat-template chatml, a Jinja file or a chat model."
         )
-    return Fetched(templates, found.warnings)
+    return templates
 
 
 def template_sources(files: Mapping[str, bytes], name: str) -> dict[str, str]:
@@ -128,19 +126,17 @@ def read_settings(files: Mapping[str, bytes], file: str, name: str) -> dict[str,
     return settings
 
 
-def _find(
-    name: str, revision: str | None, patterns: Sequence[str], meanwhile: Callable[[Path], object] = id
-) -> Fetched:
+def _find(name: str, revision: str | None, patterns: Sequence[str], meanwhile: Callable[[Path], object] = id) -> Files:
     path = Path(name).expanduser()
     if path.is_dir():
-        return Fetched(_read_folder(path, patterns))
+        return read_folder(path, patterns)
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) or path.suffix.lower() in (".json", ".jinja", ".j2"):
         raise VarprepError(f"{name}: no such file or folder. Check the path, or name a model on the Hub.")
     from varprep.encode.tokenizer.hub import fetch_model
 
-    return Fetched(_read_folder(fetch_model(name, revision, patterns, meanwhile), patterns))
+    return read_folder(fetch_model(name, revision, patterns, meanwhile), patterns)
 
 
-def _read_folder(folder: Path, patterns: Sequence[str]) -> Files:
+def read_folder(folder: Path, patterns: Sequence[str] = _TOKENIZER_FILES) -> Files:
     names = sorted(name for pattern in patterns for name in glob(pattern, root_dir=folder))
     return {Path(name).as_posix(): (folder / name).read_bytes() for name in names if (folder / name).is_file()}

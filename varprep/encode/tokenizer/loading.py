@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from varprep.base import digests, words
-from varprep.encode.tokenizer import finding as stored
-from varprep.encode.tokenizer import overlay
+from varprep.encode.tokenizer import finding, overlay
 from varprep.encode.tokenizer.classes import as_its_class_builds_it
 from varprep.encode.tokenizer.engine import VERSION, Added, Engine, load_engine
 from varprep.encode.tokenizer.model import architecture, text_model
@@ -52,7 +51,7 @@ class Tokenizer:
                 raise UsageError(f"--{role.replace('_', '-')} {token!r} is not a token of {place}. {_hint(engine)}")
             chosen_ids[role] = number
         files = overlay.with_special_ids(overlay.with_names(files, chosen, place), chosen_ids, place)
-        settings, model = (stored.read_settings(files, file, place) for file in (stored.SETTINGS, stored.MODEL))
+        settings, model = (finding.read_settings(files, file, place) for file in (finding.SETTINGS, finding.MODEL))
         opening, closing = _post_processing(engine, place)
         added = (("bos_token", opening[:1]), ("eos_token", closing[-1:]))
         roles = {role: engine.vocabulary[ids[0]] for role, ids in added if ids}
@@ -80,7 +79,7 @@ class Tokenizer:
 
     @property
     def engine(self) -> Engine:
-        return load_engine(self.files[stored.TOKENIZER])
+        return load_engine(self.files[finding.TOKENIZER])
 
     @property
     def specials(self) -> list[int]:
@@ -89,7 +88,7 @@ class Tokenizer:
         return [index for index, token in engine.added.items() if token.special and index not in engine.unknown_ids]
 
     def setting(self, key: str) -> Any:
-        return stored.read_settings(self.files, stored.SETTINGS, self.name).get(key)
+        return finding.read_settings(self.files, finding.SETTINGS, self.name).get(key)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of some ids, special tokens included."""
@@ -99,7 +98,7 @@ class Tokenizer:
 def named_tokens(files: dict[str, bytes], vocabulary: Sequence[str], place: str) -> dict[str, str]:
     """The tokens that the files beside tokenizer.json give a role: by their text, or else by their id."""
     roles = overlay.token_names(files, place)
-    for model in (stored.read_settings(files, file, place) for file in (stored.MODEL, stored.GENERATION)):
+    for model in (finding.read_settings(files, file, place) for file in (finding.MODEL, finding.GENERATION)):
         for role in ("bos_token", "eos_token", "pad_token"):
             given = model.get(f"{role}_id")
             index = given[0] if isinstance(given, list) and given else given
@@ -111,21 +110,19 @@ def named_tokens(files: dict[str, bytes], vocabulary: Sequence[str], place: str)
 def load_tokenizer(options: EncodeOptions) -> Tokenizer:
     """The tokenizer that the options name, with their added tokens, EOS, pad token and chat template."""
     name = os.fspath(options.tokenizer)
-    found = find_applied(name, options.revision)
-    files, warnings = found.files, found.warnings
+    files = files_as_loaded(name, options.revision)
     if options.chat_template is not None:
-        borrowed = stored.find_template(os.fspath(options.chat_template))
-        files, warnings = stored.with_template(files, borrowed.files, name), warnings + borrowed.warnings
-    if options.add_tokens or files.get(stored.TEMPLATE) == stored.CHATML:
+        files = finding.with_template(files, finding.find_template(os.fspath(options.chat_template)), name)
+    if options.add_tokens or files.get(finding.TEMPLATE) == finding.CHATML:
         tokenizer = _extended(files, str(name), options)
     else:
         tokenizer = Tokenizer.from_files(files, str(name), options.eos_token, options.pad_token)
-    return dataclasses.replace(tokenizer, warnings=(*warnings, *tokenizer.warnings, *_prefix_space_warning(tokenizer)))
+    return dataclasses.replace(tokenizer, warnings=(*tokenizer.warnings, *_prefix_space_warning(tokenizer)))
 
 
-def _extended(files: stored.Files, name: str, options: EncodeOptions) -> Tokenizer:
+def _extended(files: finding.Files, name: str, options: EncodeOptions) -> Tokenizer:
     """The tokenizer with `--add-tokens`. A `--chat-template`'s stop token becomes its EOS, unless one was chosen."""
-    engine, is_chatml = load_engine(files[stored.TOKENIZER]), files.get(stored.TEMPLATE) == stored.CHATML
+    engine, is_chatml = load_engine(files[finding.TOKENIZER]), files.get(finding.TEMPLATE) == finding.CHATML
     special = [_CHATML_START, _CHATML_STOP] if is_chatml else []
     present = {token.content for token in engine.added.values()}
     tokens = [
@@ -143,7 +140,7 @@ def _extended(files: stored.Files, name: str, options: EncodeOptions) -> Tokeniz
             names = {"eos_token": stop, "pad_token": tokenizer.engine.vocabulary[tokenizer.facts["pad_id"]]}
     if is_chatml and tokenizer.opening == (tokenizer.facts["bos_id"],):
         names["bos_token"] = tokenizer.engine.vocabulary[tokenizer.opening[0]]
-        files[stored.TEMPLATE] = b"{{ bos_token }}" + stored.CHATML
+        files[finding.TEMPLATE] = b"{{ bos_token }}" + finding.CHATML
     # transformers makes every named token a special one.
     added: dict[str, Added] = {token.content: token for token in tokenizer.engine.added.values()}
     named = [added.get(text, overlay.added_token(text, special=True))._replace(special=True) for text in names.values()]
@@ -168,7 +165,7 @@ def _stop_token(tokenizer: Tokenizer, options: EncodeOptions) -> str:
 
 
 def _how_to_load(tokenizer: Tokenizer, grown: int, output: str | None) -> str:
-    model, size = stored.read_settings(tokenizer.files, stored.MODEL, tokenizer.name), tokenizer.facts["vocab_size"]
+    model, size = finding.read_settings(tokenizer.files, finding.MODEL, tokenizer.name), tokenizer.facts["vocab_size"]
     rows = text_model(model).get("vocab_size")
     folder = f"{'DATASET' if output in (None, '-') else output}/.tokenizer"
     steps = [f"tokenizer = AutoTokenizer.from_pretrained({folder!r})"]
@@ -182,19 +179,23 @@ def _how_to_load(tokenizer: Tokenizer, grown: int, output: str | None) -> str:
     )
 
 
-def find_applied(name: str, revision: str | None = None) -> stored.Fetched:
+def files_as_loaded(name: str, revision: str | None = None) -> finding.Files:
     """A tokenizer's files, in which tokenizer.json alone gives the ids that transformers would."""
-    found = stored.find_tokenizer(name, revision, meanwhile=_compile_ahead)
-    files, engine = found.files, _compile(found.files, name)
+    files = finding.find_tokenizer(name, revision, meanwhile=_compile_ahead)
+    if finding.TOKENIZER not in files:
+        from varprep.encode.tokenizer.converting import converted
+
+        files = converted(files, name, revision)
+    engine = _compile(files, name)
     # An object has already been built, and may have been changed since.
     if not isinstance(name, SavedTokenizer) and (built := as_its_class_builds_it(files, name)) is not files:
         files, engine = built, _compile(built, name)
-    return stored.Fetched(overlay.applied(files, engine, name), found.warnings)
+    return overlay.applied(files, engine, name)
 
 
 def _compile_ahead(cached: Path) -> None:
     with contextlib.suppress(ValueError):
-        load_engine((cached / stored.TOKENIZER).read_bytes())
+        load_engine((cached / finding.TOKENIZER).read_bytes())
 
 
 def _prefix_space_warning(tokenizer: Tokenizer) -> list[str]:
@@ -204,21 +205,21 @@ def _prefix_space_warning(tokenizer: Tokenizer) -> list[str]:
     if engine.vocabulary[engine.encode_one("a")[0]].startswith(("Ġ", "▁")) == wanted:
         return []
     return [
-        f"{tokenizer.name}: {stored.SETTINGS} sets add_prefix_space to {str(wanted).lower()}, against "
-        f"{stored.TOKENIZER}. The ids are those of PreTrainedTokenizerFast, which ignores it. For those of "
+        f"{tokenizer.name}: {finding.SETTINGS} sets add_prefix_space to {str(wanted).lower()}, against "
+        f"{finding.TOKENIZER}. The ids are those of PreTrainedTokenizerFast, which ignores it. For those of "
         "AutoTokenizer, which may obey it, save that tokenizer and give its folder."
     ]
 
 
 def _compile(files: Mapping[str, bytes], place: str) -> Engine:
-    definition = files.get(stored.TOKENIZER, b"")
+    definition = files.get(finding.TOKENIZER, b"")
     if definition.startswith(b"version https://git-lfs"):
-        raise VarprepError(f"{place}: {stored.TOKENIZER} is a Git LFS pointer. Run `git lfs pull` there.")
+        raise VarprepError(f"{place}: {finding.TOKENIZER} is a Git LFS pointer. Run `git lfs pull` there.")
     try:
         return load_engine(definition)
     except ValueError as error:
         raise VarprepError(
-            f"{place}: tokenizers {VERSION} can't load it ({error}). Give a {stored.TOKENIZER}, or its folder."
+            f"{place}: tokenizers {VERSION} can't load it ({error}). Give a {finding.TOKENIZER}, or its folder."
         ) from None
 
 
