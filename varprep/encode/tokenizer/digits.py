@@ -15,6 +15,7 @@ from varprep.encode.tokenizer.engine import Engine, Tokens
 from varprep.encode.tokenizer.overlay import added_token
 
 _END_OF_NUMERALS = 0x20000  # Unicode's later planes have none
+_PRE_TOKENIZERS: Any = tokenizers.pre_tokenizers  # those of the 0.x line, the only one that gets an accelerator
 
 
 class DigitsAsAddedTokens:
@@ -26,7 +27,7 @@ class DigitsAsAddedTokens:
 
     def __init__(self, definition: dict[str, Any], engine: Engine, numerals: Sequence[str]) -> None:
         model, self._first_byte = definition["model"], len(engine.vocabulary)
-        missing = sorted(byte for byte in tokenizers.pre_tokenizers.ByteLevel.alphabet() if byte not in model["vocab"])
+        missing = sorted(byte for byte in _PRE_TOKENIZERS.ByteLevel.alphabet() if byte not in model["vocab"])
         self._first_numeral = self._first_byte + len(missing)
         each = list(map(engine.encode_one, numerals))  # `encode` may start threads, and this process may yet fork
         self._spelt = Tokens.of(each)
@@ -87,5 +88,5 @@ def _numerals() -> list[str]:
     import unicodedata
 
     unsure = [c for c in map(chr, range(_END_OF_NUMERALS)) if unicodedata.category(c) in ("Nd", "Nl", "No", "Cn")]
-    step = tokenizers.pre_tokenizers.Digits(individual_digits=True)
+    step = _PRE_TOKENIZERS.Digits(individual_digits=True)
     return [piece for piece, _ in step.pre_tokenize_str("..".join(["", *unsure, ""])) if len(piece) == 1]
