@@ -42,7 +42,7 @@ def test_plans_and_gathers_reach_beyond_two_to_the_32_tokens(tmp_path):
     tokens = Tokens([ScratchTokens(str(tmp_path / "sparse"), length * count, channels)], channels)
     pieces = Pieces.of(np.full(count, length), start=np.arange(count) * length, example=np.arange(count))
     rows = pack_best(pieces.length, 2 * length, max_per_row=None, seed=0).rows
-    split = Split(pieces, tokens, Ledger(), rows, np.full(len(rows), 2 * length, np.int32))
+    split = Split(pieces, tokens, Ledger()).in_rows(rows, np.full(len(rows), 2 * length, np.int32))
     assert pieces.count().tokens == length * count > 2**32
     batches = list(split.batches(len(rows) - 12, len(rows)))
     assert max(batch.pieces.start.max() for batch in batches) > 2**32

@@ -8,7 +8,7 @@ import numpy as np
 from varprep.base import large
 from varprep.base.arrays import Ints
 from varprep.curate.examples import Examples
-from varprep.model.contents import Split
+from varprep.model.contents import RowSplit, Split
 from varprep.model.manifest import TRAIN, Manifest
 from varprep.model.pieces import Pieces
 from varprep.plan.rows import Rows
@@ -24,7 +24,7 @@ class Stored:
 
 def stored_examples(split: Split, name: str, manifest: Manifest) -> Iterator[Stored]:
     """Each phase of a run on its own, since two may cut an example differently."""
-    if split.rows is None:
+    if not isinstance(split, RowSplit):
         yield Stored(Examples.of(split.pieces, split.tokens), 0, None)
         return
     for rows in [phase.rows for phase in manifest.phases if name == TRAIN] or [range(len(split))]:
@@ -34,7 +34,7 @@ def stored_examples(split: Split, name: str, manifest: Manifest) -> Iterator[Sto
 
 
 def distinct_pieces(pieces: Pieces, order: Ints) -> tuple[Ints, Ints]:
-    """An index for each different piece that `order` lists, and `order` as places among those.
+    """An index for each different piece that `order` lists, and the inverse index, as in `np.unique`.
 
     Rendered rows list a piece again for each epoch.
     """

@@ -20,7 +20,7 @@ def stored_ids(batch: Batch, manifest: Manifest) -> Ints:
 
 def row_tokens(split: Split) -> Ints:
     """The tokens in each row, without its padding."""
-    return split.pieces.length if split.rows is None else split.rows.sums(split.pieces.length)
+    return split.row_sums(split.pieces.length)
 
 
 def row_bytes(split: Split, manifest: Manifest) -> Ints:

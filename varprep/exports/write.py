@@ -89,8 +89,8 @@ def write(contents: Contents, options: ExportOptions, resources: Resources, outp
     marker = _export_manifest(exported, options, listed)
     destination.publish([file.path for file in stored], others | {EXPORT_MANIFEST: marker})
 
-    contents = contents.noting(*_summary(exported, options, listed))
-    return save.with_settings(contents, format.settings(exported)).warning(*format.warnings(exported))
+    contents = contents.with_message(*_summary(exported, options, listed))
+    return save.with_settings(contents, format.settings(exported)).with_warning(*format.warnings(exported))
 
 
 def _summary(exported: Exported, options: ExportOptions, listed: Sequence[StoredFile]) -> list[str]:

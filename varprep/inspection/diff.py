@@ -17,7 +17,7 @@ from varprep.curate.sorting import is_among, is_new, sorted_unique
 from varprep.curate.stored import stored_examples
 from varprep.errors import UsageError
 from varprep.model.channels import TRAINED, WEIGHTS, Channel
-from varprep.model.contents import Contents, Split
+from varprep.model.contents import Contents, RowSplit, Split
 from varprep.model.manifest import Manifest, Stage
 from varprep.options.declare import flag_name
 from varprep.options.job import STANDARD_STREAM
@@ -162,7 +162,7 @@ def _first_different_row(one: Split | None, other: Split | None) -> int | None:
 
 def _row_digests(split: Split) -> Ints:
     digests = large.compute(lambda some: of_columns(some.hash, some.cut_hashes()), split.pieces)
-    if split.rows is None:
+    if not isinstance(split, RowSplit):
         return digests
     sums = large.concatenate(
         run_sums(of_columns(digests[rows.order], ramps(rows.counts)).view(np.int64), rows.counts)

@@ -16,7 +16,7 @@ from varprep.curate.sorting import is_among, is_new, sorted_unique
 from varprep.curate.spelling import END, Spelling
 from varprep.curate.stored import Stored, stored_examples
 from varprep.errors import UsageError
-from varprep.model.contents import Contents
+from varprep.model.contents import Contents, RowSplit
 from varprep.model.manifest import TRAIN
 from varprep.options.searching import FindOptions
 from varprep.pipeline.dataset import DatasetLike, store_of
@@ -123,7 +123,7 @@ def _described(
         for owner in np.unique(owners[trained]).tolist():
             described[owner]["trained"] = True
         entries, pieces = _entries(part.stored, matches)
-        rows = entries if split.rows is None else np.searchsorted(split.rows.ends, entries, side="right")
+        rows = np.searchsorted(split.rows.ends, entries, side="right") if isinstance(split, RowSplit) else entries
         for owner, row in zip(identities(examples.pieces.take(pieces)).tolist(), rows.tolist(), strict=True):
             described[owner]["rows"].append(row)
     for _, entry in sorted(described.items()):

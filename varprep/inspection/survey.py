@@ -40,7 +40,7 @@ _SUMS = [field.name for field in dataclasses.fields(Survey) if field.name != "im
 
 
 def survey(opened: Opened, split: str) -> Survey:
-    manifest = opened.manifest if split == TRAIN else dataclasses.replace(opened.manifest, run=None)
+    manifest = opened.manifest if split == TRAIN else opened.manifest.without_run()
     whole, imbalance, undecided = None, large.Growing(), [large.Growing() for _ in range(4)]
     for part, columns in opened.map(split, functools.partial(_of_part, manifest)):
         sums: dict[str, Any] = {name: getattr(whole, name) + getattr(part, name) for name in _SUMS} if whole else {}
@@ -66,8 +66,8 @@ def _of_part(manifest: Manifest, part: Split) -> tuple[Survey, list[Ints]]:
     is_alone, counts = pieces.length == pieces.full_length, np.ones(len(pieces), bool)
     if run and not run.has_equal_epochs:
         is_alone[:] = False
-    elif run and part.epochs is not None:
-        counts = np.repeat(part.epochs == 0, part.counts)
+    elif run:
+        counts = np.repeat(part.row_epochs == 0, part.counts)
     copy = pieces.copy if run is None or run.has_equal_epochs else np.zeros_like(pieces.copy)
     undecided = [column[counts & ~is_alone] for column in (pieces.source, copy, pieces.example, lengths)]
 
@@ -84,7 +84,7 @@ def _of_part(manifest: Manifest, part: Split) -> tuple[Survey, list[Ints]]:
         Lengths.of(pieces.longest_sequence),
         Lengths.of(lengths[counts & is_alone]),
         total(part.cells),
-        len(part) if part.epochs is None else total(part.epochs == 0),
+        total(part.row_epochs == 0),
         Counter(dict(zip(widths.values.tolist(), widths.counts.tolist(), strict=True)) if widths else {}),
         np.bincount(pieces.source, trained, sources).astype(np.int64),
         phase_tokens,

@@ -12,14 +12,12 @@ from varprep.plan.steps import step_imbalance
 
 def used_cells(split: Split) -> Ints:
     """The tokens in each row. A pair's prompt is on both of its sides."""
-    assert split.rows is not None
-    return split.rows.sums(split.pieces.sequence_tokens)
+    return split.row_sums(split.pieces.sequence_tokens)
 
 
 def imbalance(split: Split, manifest: Manifest) -> NDArray[np.float64]:
     """For each step, the slowest rank's attention cost over the mean."""
-    assert split.rows is not None
-    costs = split.rows.sums(split.pieces.longest_sequence.astype(np.int64) ** 2)
+    costs = split.row_sums(split.pieces.longest_sequence.astype(np.int64) ** 2)
     phases = phases_within(manifest, split.first_row, len(split))
     return np.concatenate(
         [step_imbalance(costs[rows], p.batch_size, p.world_size, p.grad_accum) for _, p, rows in phases]

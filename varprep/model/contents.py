@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from varprep.base.arrays import IGNORE, Bools, Ints, ends_of, total
 from varprep.base.large import stretches
 from varprep.model.channels import Channel
 from varprep.model.ledger import Count, Ledger
-from varprep.model.manifest import TRAIN, Manifest
+from varprep.model.manifest import TRAIN, Manifest, RowShape, RowsManifest, RunManifest, RunShape
 from varprep.model.pieces import Pieces
 from varprep.model.tokens import GATHER_TOKENS, TokenArrays, Tokens, scaled_down
 from varprep.options.steps import StepRange
@@ -79,47 +79,58 @@ class PlacedPieces:
 
 @dataclass(frozen=True)
 class Split:
+    """Examples, which are stored in the order of `pieces`. Each counts as a row of its own. See also `RowSplit`."""
+
     pieces: Pieces
     tokens: Tokens
     ledger: Ledger
-    rows: Rows | None = None
-    """None for examples, which are stored in the order of `pieces`."""
-    widths: Ints | None = None
-    epochs: Ints | None = None
+    _: dataclasses.KW_ONLY
     addresses: Ints | None = None
     """After a spill, where each entry of the stored order lies, in place of `pieces.start`."""
     first_row: int = 0
 
     def __len__(self) -> int:
-        return len(self.pieces if self.rows is None else self.rows)
+        return len(self.pieces)
 
-    def replace(self, **changes: Any) -> "Split":
+    def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
-    def with_channels(self, channels: tuple[Channel, ...]) -> "Split":
+    def with_channels(self, channels: tuple[Channel, ...]) -> Self:
         return self.replace(tokens=self.tokens.with_channels(channels))
+
+    def in_rows(self, rows: Rows, widths: Ints, epochs: Ints | None = None) -> "RowSplit":
+        return RowSplit(self.pieces, self.tokens, self.ledger, rows, widths, epochs, first_row=self.first_row)
 
     def stored(self, column: Ints) -> Ints:
         """A column of `pieces` in stored order, with an entry for every time that a piece is stored."""
-        return column if self.rows is None else large.take(column, self.rows.order)
+        return column
 
     def stored_total(self, column: Ints) -> int:
         """The sum of `stored(column)`."""
-        return total(column) if self.rows is None else large.total(column.__getitem__, self.rows.order)
+        return total(column)
 
     def stored_counts(self) -> dict[int, Count]:
         """What it stores of each source."""
-        return self.pieces.counts(slice(None) if self.rows is None else self.rows.order)
+        return self.pieces.counts()
+
+    def row_sums(self, column: Ints) -> Ints:
+        """The sum of a column of `pieces` over each row."""
+        return column
 
     @property
     def cells(self) -> Ints:
         """The width of each row, or the length of each example."""
-        return self.pieces.length if self.widths is None else self.widths
+        return self.pieces.length
 
     @property
     def counts(self) -> Ints:
         """The number of pieces in each row."""
-        return np.broadcast_to(np.int64(1), len(self)) if self.rows is None else self.rows.counts
+        return np.broadcast_to(np.int64(1), len(self))
+
+    @property
+    def row_epochs(self) -> Ints:
+        """The epoch of each row: 0 outside a run."""
+        return np.broadcast_to(np.int32(0), len(self))
 
     @property
     def entry_rows(self) -> Ints:
@@ -128,48 +139,28 @@ class Split:
 
     def entries(self, start: int, stop: int) -> slice:
         """The entries of the stored order that rows `start` to `stop` hold."""
-        if self.rows is None:
-            return slice(start, stop)
-        return slice(int(self.rows.ends[start - 1]) if start else 0, int(self.rows.ends[stop - 1]))
+        return slice(start, stop)
 
     def entry_pieces(self, entries: Ints | slice) -> Pieces:
-        def chosen(values: Ints) -> Ints:
-            return values[entries] if isinstance(entries, slice) else large.take(values, entries)
+        pieces = self.pieces.take(self._piece_indexes(entries))
+        return pieces if self.addresses is None else pieces.moved(_at(self.addresses, entries))
 
-        pieces = self.pieces.take(entries if self.rows is None else chosen(self.rows.order))
-        return pieces if self.addresses is None else pieces.moved(chosen(self.addresses))
+    def _piece_indexes(self, entries: Ints | slice) -> Ints | slice:
+        return entries
 
     def part(self, start: int, stop: int) -> "Split":
         """Rows `start` to `stop` as a split that has only their pieces, in stored order."""
         pieces = self.entry_pieces(self.entries(start, stop))
-        return Split(
-            pieces,
-            self.tokens,
-            Ledger(),
-            None if self.rows is None else Rows(large.arange(len(pieces)), self.rows.slice(start, stop).ends),
-            None if self.widths is None else self.widths[start:stop],
-            None if self.epochs is None else self.epochs[start:stop],
-            first_row=self.first_row + start,
-        )
+        return Split(pieces, self.tokens, Ledger(), first_row=self.first_row + start)
 
     def take(self, rows: Ints) -> "Split":
         """These rows as a split that has only their pieces, in stored order."""
-        plan = None if self.rows is None else self.rows.take(rows)
-        pieces = self.pieces.take(rows if plan is None else plan.order)
-        return Split(
-            pieces,
-            self.tokens,
-            Ledger(),
-            None if plan is None else Rows(np.arange(len(pieces)), plan.ends),
-            None if self.widths is None else self.widths[rows],
-            None if self.epochs is None else self.epochs[rows],
-        )
+        return Split(self.pieces.take(rows), self.tokens, Ledger())
 
     def whole(self, tokens: TokenArrays | None = None) -> Batch:
         """The result of `part` or `take` as one batch. Its tokens are gathered, unless they are given."""
         tokens = self.tokens.gather(*self.pieces.spans()) if tokens is None else tokens
-        epochs = np.zeros(len(self), np.int32) if self.epochs is None else self.epochs
-        return Batch(self.pieces, tokens, self.first_row, self.counts, epochs, self.cells)
+        return Batch(self.pieces, tokens, self.first_row, self.counts, self.row_epochs, self.cells)
 
     def batches(self, start: int = 0, stop: int | None = None, unit: int = 1) -> Iterator[Batch]:
         """Gather rows `start` to `stop`, in batches of whole groups of `unit` rows.
@@ -182,8 +173,67 @@ class Split:
 
 
 @dataclass(frozen=True)
+class RowSplit(Split):
+    """Pieces in rows. A piece may be in several rows, as in the epochs of a run."""
+
+    rows: Rows
+    widths: Ints
+    epochs: Ints | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def stored(self, column: Ints) -> Ints:
+        return large.take(column, self.rows.order)
+
+    def stored_total(self, column: Ints) -> int:
+        return large.total(column.__getitem__, self.rows.order)
+
+    def stored_counts(self) -> dict[int, Count]:
+        return self.pieces.counts(self.rows.order)
+
+    def row_sums(self, column: Ints) -> Ints:
+        return self.rows.sums(column)
+
+    @property
+    def cells(self) -> Ints:
+        return self.widths
+
+    @property
+    def counts(self) -> Ints:
+        return self.rows.counts
+
+    @property
+    def row_epochs(self) -> Ints:
+        return super().row_epochs if self.epochs is None else self.epochs
+
+    def entries(self, start: int, stop: int) -> slice:
+        return slice(int(self.rows.ends[start - 1]) if start else 0, int(self.rows.ends[stop - 1]))
+
+    def _piece_indexes(self, entries: Ints | slice) -> Ints:
+        return _at(self.rows.order, entries)
+
+    def part(self, start: int, stop: int) -> "RowSplit":
+        part, epochs = super().part(start, stop), None if self.epochs is None else self.epochs[start:stop]
+        rows = Rows(large.arange(len(part)), self.rows.slice(start, stop).ends)
+        return part.in_rows(rows, self.widths[start:stop], epochs)
+
+    def take(self, rows: Ints) -> "RowSplit":
+        chosen, epochs = self.rows.take(rows), None if self.epochs is None else self.epochs[rows]
+        part = super().take(chosen.order)
+        return part.in_rows(Rows(np.arange(len(part)), chosen.ends), self.widths[rows], epochs)
+
+
+def _at(values: Ints, entries: Ints | slice) -> Ints:
+    return values[entries] if isinstance(entries, slice) else large.take(values, entries)
+
+
+@dataclass(frozen=True)
 class Contents:
-    """`manifest.splits` is out of date between stages; `formats.describe` fills it in from `splits`."""
+    """Any dataset. A stage that takes only rows asks for `as_rows()`, and one that takes only runs for `as_run()`.
+
+    `manifest.splits` is out of date between stages; `store.describe` fills it in from `splits`.
+    """
 
     manifest: Manifest
     splits: Mapping[str, Split]
@@ -191,7 +241,7 @@ class Contents:
     """The tokenizer's files and the list of skipped records, by their path in a folder."""
     read_from: tuple[str, ...] = ()
     """The files and folders that it was made from in this run, which its output must not replace."""
-    remarks: tuple[tuple[int, str], ...] = ()
+    messages: tuple[tuple[int, str], ...] = ()
     """The summary so far: lines with their logging level."""
     location: str | None = None
     """The folder or file that it was loaded from, as the user named it."""
@@ -202,21 +252,53 @@ class Contents:
     def train(self) -> Split:
         return self.splits[TRAIN]
 
-    def replace(self, **changes: Any) -> "Contents":
+    def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
-    def declaring(self, **changes: Any) -> "Contents":
+    def with_manifest(self, **changes: Any) -> Self:
         """A copy whose manifest has these changes."""
         return self.replace(manifest=dataclasses.replace(self.manifest, **changes))
 
-    def noting(self, *lines: str, at: int | None = None) -> "Contents":
-        """With these lines in its summary: at the end, or before the line whose index is `at`."""
-        at = len(self.remarks) if at is None else at
-        added = ((logging.INFO, line) for line in lines)
-        return self.replace(remarks=(*self.remarks[:at], *added, *self.remarks[at:]))
+    def with_rows(self, rows: RowShape) -> Self:
+        """A copy whose manifest has this shape. Its splits may still wait to be put in rows."""
+        return self.replace(manifest=self.manifest.with_rows(rows))
 
-    def warning(self, *lines: str) -> "Contents":
-        return self.replace(remarks=(*self.remarks, *((logging.WARNING, line) for line in lines)))
+    def as_rows(self) -> "RowContents":
+        if self.manifest.rows is None or not all(isinstance(split, RowSplit) for split in self.splits.values()):
+            raise TypeError("these are examples, not rows")
+        return RowContents(**vars(self))
+
+    def as_run(self) -> "RunContents":
+        if self.manifest.run is None:
+            raise TypeError("this is not a run")
+        return RunContents(**vars(self.as_rows()))
+
+    def with_message(self, *lines: str, at: int | None = None) -> Self:
+        """With these lines in its summary: at the end, or before the line whose index is `at`."""
+        at = len(self.messages) if at is None else at
+        added = ((logging.INFO, line) for line in lines)
+        return self.replace(messages=(*self.messages[:at], *added, *self.messages[at:]))
+
+    def with_warning(self, *lines: str) -> Self:
+        return self.replace(messages=(*self.messages, *((logging.WARNING, line) for line in lines)))
+
+
+@dataclass(frozen=True)
+class RowContents(Contents):
+    manifest: RowsManifest
+    splits: Mapping[str, RowSplit]
+
+    @property
+    def train(self) -> RowSplit:
+        return self.splits[TRAIN]
+
+    def with_run(self, run: RunShape) -> "RunContents":
+        return self.replace(manifest=self.manifest.with_run(run)).as_run()
+
+
+@dataclass(frozen=True)
+class RunContents(RowContents):
+    manifest: RunManifest
 
 
 def about(split: str, line: str) -> str:

@@ -428,6 +428,8 @@ class SplitFacts:
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
+    """Of examples. Rows have a `RowsManifest`, and a run a `RunManifest`."""
+
     format_version: int = FORMAT_VERSION
     varprep_version: str = __version__
     kind: str
@@ -436,9 +438,7 @@ class Manifest:
     kept_columns: Mapping[str, str] = field(default_factory=dict)
     sort: Sort | None = None
     rows: RowShape | None = None
-    """None for examples."""
     run: RunShape | None = None
-    """None before `repeat-epochs`."""
     stages: tuple[Stage, ...] = ()
     sources: tuple[Source, ...] = ()
     inputs: Sequence[InputFile] = ()
@@ -465,6 +465,23 @@ class Manifest:
     """The sources of its history, until the planner has given its own the same names and numbers."""
     mixture: Mixture | None = None
 
+    def __post_init__(self) -> None:
+        if type(self) is not _manifest_type(self.rows, self.run):
+            raise TypeError("use `with_rows`, `with_run`, `without_run` or `without_rows` to change a manifest's type")
+
+    def with_rows(self, rows: RowShape) -> "RowsManifest":
+        """A run stays a run."""
+        return (RunManifest if self.run else RowsManifest)(**self._values(rows=rows))
+
+    def without_run(self) -> "Manifest":
+        return _manifest_type(self.rows, None)(**self._values(run=None))
+
+    def without_rows(self) -> "Manifest":
+        return Manifest(**self._values(rows=None, run=None))
+
+    def _values(self, **changes: Any) -> dict[str, Any]:
+        return {key.name: getattr(self, key.name) for key in dataclasses.fields(self)} | changes
+
     @property
     def is_weighted(self) -> bool:
         return bool(self.mixture and self.mixture.portions)
@@ -476,11 +493,7 @@ class Manifest:
     @property
     def phases(self) -> tuple[Phase, ...]:
         """The phases of the train split, in order. A run has at least one, and any other dataset none."""
-        run, rows = self.run, self.rows
-        if run is None or rows is None:
-            return ()
-        shape = run.steps, run.batch_size, run.world_size, run.grad_accum, rows.seq_len, rows.buckets or (rows.width,)
-        return run.joined or (Phase("", 0, 0, *shape, run.origin or self.fingerprint, 0, (), run.selection),)
+        return ()
 
     @property
     def changes_step_size(self) -> bool:
@@ -547,7 +560,8 @@ class Manifest:
     @property
     def channels(self) -> tuple[Channel, ...]:
         """What is stored for each token. The ids come first."""
-        return id_channel(self.tokenizer.vocab_size), *[TRAINED] * self.has_mask, *self.extra_channels
+        mask = [TRAINED] if self.has_mask else []
+        return id_channel(self.tokenizer.vocab_size), *mask, *self.extra_channels
 
     @property
     def row_group(self) -> int:
@@ -592,8 +606,8 @@ class Manifest:
     def to_json(self) -> bytes:
         return json.dumps(_plain(self) | {"format_version": FORMAT_VERSION}, indent=1).encode() + b"\n"
 
-    @classmethod
-    def from_json(cls, text: bytes, where: str) -> "Manifest":
+    @staticmethod
+    def from_json(text: bytes, where: str) -> "Manifest":
         try:
             values = json.loads(text)
             if (version := values["format_version"]) > FORMAT_VERSION:
@@ -601,11 +615,40 @@ class Manifest:
                     f"{where} has format version {version}, and varprep {__version__} reads up to {FORMAT_VERSION}. "
                     "Upgrade varprep."
                 )
-            manifest: Manifest = from_plain(cls, values)
+            manifest: Manifest = from_plain(_manifest_type(values.get("rows"), values.get("run")), values)
             _check(manifest)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise VarprepError(f"{where}: its manifest is damaged ({error}). Build the dataset again.") from error
         return manifest.with_source_keys() if manifest.inputs else manifest
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowsManifest(Manifest):
+    """Of the rows that `pack` or `pad` made."""
+
+    rows: RowShape
+
+    def with_run(self, run: RunShape) -> "RunManifest":
+        return RunManifest(**self._values(run=run))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunManifest(RowsManifest):
+    """Of rows in training order, which `repeat-epochs` or `join` made."""
+
+    run: RunShape
+
+    @property
+    def phases(self) -> tuple[Phase, ...]:
+        run, rows = self.run, self.rows
+        shape = run.steps, run.batch_size, run.world_size, run.grad_accum, rows.seq_len, rows.buckets or (rows.width,)
+        return run.joined or (Phase("", 0, 0, *shape, run.origin or self.fingerprint, 0, (), run.selection),)
+
+
+def _manifest_type(rows: object, run: object) -> type[Manifest]:
+    if rows is None:
+        return Manifest
+    return RowsManifest if run is None else RunManifest
 
 
 def _check(manifest: Manifest) -> None:
@@ -640,7 +683,7 @@ def _check(manifest: Manifest) -> None:
         rows.width - rows.seq_len in (0, 1)
         and all(0 < number < 2**30 for number in (rows.width, rows.most_pieces, rows.sequence_parallel, rows.align))
         and rows.width % rows.align == 0
-        and rows.loss_weights in ("token", "example", *[None] * (not manifest.has_weights))
+        and (rows.loss_weights in ("token", "example") or (rows.loss_weights is None and not manifest.has_weights))
         and all(0 < width <= rows.width for width in rows.buckets)
     ):
         raise ValueError("its rows have an impossible shape")

@@ -10,7 +10,7 @@ import numpy as np
 from varprep.base import large
 from varprep.base.arrays import Ints, span_indexes
 from varprep.model import history
-from varprep.model.contents import Contents
+from varprep.model.contents import Contents, RowSplit
 from varprep.model.grouping import by_hash
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import TRAIN, Manifest, Source
@@ -83,7 +83,7 @@ def _stretches(contents: Contents, with_skipped: bool) -> Iterator[tuple[Ints, I
     """A group of examples at a time: the source of each stretch, how often it is seen, and its tokens."""
     manifest, train, files = contents.manifest, contents.train, contents.attachments
     pieces = train.pieces
-    times = np.broadcast_to(1, len(pieces)) if train.rows is None else large.bincount(train.rows.order, len(pieces))
+    times = large.bincount(train.rows.order, len(pieces)) if isinstance(train, RowSplit) else train.counts
     counted = (steps for steps in manifest.history if with_skipped or not steps.skipped)
     before = [history.read(files, history.TRAINED, steps.trained) for steps in counted]
     listed = [history.read(files, history.POOL, pool.pieces) for pool in manifest.pools]

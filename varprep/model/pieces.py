@@ -206,7 +206,7 @@ class Pieces:
                 large.put(columns[name], chosen, getattr(changed, name))
         return dataclasses.replace(self.replace(**columns), segment_table=table)
 
-    def changed_by(self, function: Callable[["Pieces"], "Pieces"]) -> "Pieces":
+    def map(self, function: Callable[["Pieces"], "Pieces"]) -> "Pieces":
         """`function(self)`, a chunk at a time. If it gives every chunk back as it was, nothing is copied."""
         growing = None
         for chunk in self.chunks():
@@ -267,7 +267,7 @@ class Pieces:
         """As rows hold them: only where a piece was cut, or forks, does it list any segment."""
         if not self.lists_segments:
             return self
-        return self.changed_by(lambda some: some.with_segments(some.segments.without_roles()))
+        return self.map(lambda some: some.with_segments(some.segments.without_roles()))
 
     def keep(self, *spans: Span) -> "Pieces":
         """Only these spans of each piece, which are in rising order. `trained` is left as it was."""

@@ -63,7 +63,7 @@ def _apply(dataset: DatasetLike, options: stages.StageOptions) -> Dataset:
 
 
 def _convert(dataset: DatasetLike, options: ConvertOptions) -> Dataset:
-    return transform([dataset], options, lambda loaded, resources: loaded[0].declaring(recipe_key=None))
+    return transform([dataset], options, lambda loaded, resources: loaded[0].with_manifest(recipe_key=None))
 
 
 def _join(datasets: DatasetLike | Sequence[DatasetLike], options: stages.JoinOptions) -> Dataset:

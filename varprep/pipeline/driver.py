@@ -66,9 +66,9 @@ def apply(datasets: Sequence[Contents], options: StageOptions, resources: Resour
     given = [contents if _keeps_draw(contents.manifest, options) else _undrawn(contents) for contents in datasets]
     with resources.stage(options.NAME):
         result = _module(options).apply(given if options.TAKES_SEVERAL else given[0], options, resources)
-    earlier = sum(len(contents.remarks) for contents in datasets)
-    own = sorted(result.remarks[earlier:], key=lambda remark: remark[0])  # the result first, then the warnings
-    result = result.replace(remarks=(*result.remarks[:earlier], *own))
+    earlier = sum(len(contents.messages) for contents in datasets)
+    own = sorted(result.messages[earlier:], key=lambda message: message[0])  # the result first, then the warnings
+    result = result.replace(messages=(*result.messages[:earlier], *own))
     fingerprints = [contents.manifest.fingerprint for contents in datasets]
     fingerprints += [steps.trained for steps in result.manifest.history]
     fingerprints += [f"{c.chosen_steps.start}:{c.chosen_steps.stop}" for c in datasets if c.chosen_steps]
@@ -108,7 +108,7 @@ def deliver(contents: Contents, resources: Resources, output: Output) -> Content
 
 
 def summarize(contents: Contents, output: Output) -> Contents:
-    for level, line in contents.remarks:
+    for level, line in contents.messages:
         if level > logging.INFO or not output.options.quiet:
             _log.log(level, line)
-    return contents.replace(remarks=())
+    return contents.replace(messages=())

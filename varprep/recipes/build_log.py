@@ -47,8 +47,8 @@ class BuildLog:
 
     def take(self, contents: Contents, section: str, subject: str | None = None) -> Contents:
         """Move a dataset's summary here."""
-        self.messages += [LogLine(section, subject, level, line) for level, line in contents.remarks]
-        return contents.replace(remarks=())
+        self.messages += [LogLine(section, subject, level, line) for level, line in contents.messages]
+        return contents.replace(messages=())
 
     def summary(self, result: Contents, inputs: int) -> tuple[tuple[int, str], ...]:
         """What was lost comes last."""

@@ -36,7 +36,7 @@ def named(contents: Contents, entry: RecipeInput) -> Contents:
     """With the name that the recipe gives it. An input of several sources is a group of that name."""
     sources = contents.manifest.sources
     if len(sources) == 1 and sources[0].value is None:
-        contents = contents.declaring(sources=(dataclasses.replace(sources[0], name=entry.name),))
+        contents = contents.with_manifest(sources=(dataclasses.replace(sources[0], name=entry.name),))
     return contents.replace(manifest=public_manifest(contents.manifest))
 
 
@@ -94,7 +94,9 @@ def _without_passes_warning(phase: Contents) -> Contents:
     """The whole run gives it once."""
     if not (many := often_repeated(phase.manifest)):
         return phase
-    return phase.replace(remarks=tuple(remark for remark in phase.remarks if remark[1] != many_passes_warning(many)))
+    return phase.replace(
+        messages=tuple(message for message in phase.messages if message[1] != many_passes_warning(many))
+    )
 
 
 def _with_phases_repeats(joined: Contents, phases: Sequence[Contents]) -> Contents:
@@ -107,7 +109,7 @@ def _with_phases_repeats(joined: Contents, phases: Sequence[Contents]) -> Conten
             parts[name if averages[name] > MANY_PASSES else f"what phase {phase.location} keeps of {name}"] = passes
     if not parts:
         return joined
-    return joined.warning(many_passes_warning(dict(sorted(parts.items(), key=lambda entry: -entry[1]))))
+    return joined.with_warning(many_passes_warning(dict(sorted(parts.items(), key=lambda entry: -entry[1]))))
 
 
 def mixed(recipe: Recipe, parts: Sequence[Contents], resources: Resources) -> tuple[Contents, list[Portion]]:

@@ -192,7 +192,9 @@ def _short_blend(
     portions = tuple(Portion("", float(amount), sources=(number,)) for number, amount in enumerate(amounts))
     weights = Mixture(portions, by, math.ceil(scale * sampled.tokens_in(amounts)))
     train = pool.train.replace(ledger=sampling.ledger_of(pool.train.pieces))
-    alone = pool.replace(splits={TRAIN: train}).declaring(mixture=weights, history=(), earlier_sources=(), sort=None)
+    alone = pool.replace(splits={TRAIN: train}).with_manifest(
+        mixture=weights, history=(), earlier_sources=(), sort=None
+    )
     return driver.drawn(alone, resources)
 
 

@@ -90,8 +90,8 @@ def _build(
         contents = build(recipe, build_inputs(recipe, found, resources, cache, log), resources, log)
         contents = log.take(drawn(contents, resources), "result")
         output.protect(contents.read_from)
-        contents = log.take(to_folder(contents.declaring(recipe_key=key()), resources, output), "output")
-        summarize(contents.replace(remarks=log.summary(contents, len(recipe.inputs))), output)
+        contents = log.take(to_folder(contents.with_manifest(recipe_key=key()), resources, output), "output")
+        summarize(contents.replace(messages=log.summary(contents, len(recipe.inputs))), output)
     said = [(message.level, message.text) for message in log.messages]
     said += [(logging.INFO, line) for line in loss_lines(contents)]
     return [{"level": logging.getLevelName(level).lower(), "text": text} for level, text in said]

@@ -48,9 +48,11 @@ def ledger_of(pieces: Pieces) -> Ledger:
 
 def as_rows(run: Contents) -> Contents:
     """A run's rows, as if `pack` had made them all."""
-    rows = run.train.part(0, len(run.train))
+    rows = run.as_run().train.part(0, len(run.train))
     train = rows.replace(ledger=ledger_of(rows.pieces), epochs=None)
-    return run.replace(splits={TRAIN: train}).declaring(run=None, mixture=None, history=(), pools=())
+    return run.replace(manifest=run.manifest.without_run(), splits={TRAIN: train}).with_manifest(
+        mixture=None, history=(), pools=()
+    )
 
 
 def of_files(inputs: Inputs, options: TokenizeOptions, resources: Resources) -> InputSample:
@@ -119,4 +121,4 @@ def _split_of(batches: list[Batch], manifest: Manifest) -> Split:
     if not manifest.rows:
         return split
     counts, widths = (np.concatenate([getattr(batch, name) for batch in batches]) for name in ("counts", "widths"))
-    return split.replace(rows=Rows(np.arange(len(pieces)), ends_of(counts)), widths=widths)
+    return split.in_rows(Rows(np.arange(len(pieces)), ends_of(counts)), widths)

@@ -70,10 +70,10 @@ def apply(contents: Contents, options: DecontaminateOptions, resources: Resource
     remedy = "Check that --against is the test set, and name its questions with --against-column."
     return (
         removing.without(contents, removals, options, remedy)
-        .noting(*inputs.notes, *tests.summary(np.concatenate([np.zeros(0, np.int64), *found])))
-        .warning(*warnings)
+        .with_message(*inputs.notes, *tests.summary(np.concatenate([np.zeros(0, np.int64), *found])))
+        .with_warning(*warnings)
         .replace(read_from=(*contents.read_from, *(os.path.abspath(p) for p in paths if not files.is_url(p))))
-        .declaring(fingerprint=digests.of_values(contents.manifest.fingerprint, tests.digests))
+        .with_manifest(fingerprint=digests.of_values(contents.manifest.fingerprint, tests.digests))
     )
 
 

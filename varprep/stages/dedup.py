@@ -61,7 +61,7 @@ def apply(contents: Contents, options: DedupOptions, resources: Resources) -> Co
     leaked = Pairs.join(list(found.values())).where(lambda later, earlier: (earlier < held_out) & (later >= held_out))
     removals[TRAIN].append(removed(IN_VALIDATION, leaked, held_pieces))
     remedy = "They are all in the validation split too. Validate on other records."
-    return removing.without(contents, removals, options, remedy).noting(*notes)
+    return removing.without(contents, removals, options, remedy).with_message(*notes)
 
 
 def _largest_cluster(near: Pairs, examples: Examples, manifest: Manifest) -> list[str]:

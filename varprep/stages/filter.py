@@ -31,14 +31,14 @@ def apply(contents: Contents, options: FilterOptions, resources: Resources) -> C
         remedy = "To leave it as it is, add `or split = 'validation'` to --where."
     kept = {name: given == TRUE for name, given in verdicts.items()}
     if contents.manifest.rows:
-        result = withdraw(contents, kept, options, remedy)
+        result = withdraw(contents.as_rows(), kept, options, remedy)
     else:
         removals = {name: [removing.Removed(FILTERED, np.flatnonzero(~stays))] for name, stays in kept.items()}
         result = removing.without(contents, removals, options, remedy)
     for name in hidden_columns(contents.manifest):
-        result = result.noting(f"in --where, {name} is the kept column of that name")
+        result = result.with_message(f"in --where, {name} is the kept column of that name")
     if unknown := sum(int(np.count_nonzero(given == NULL)) for given in verdicts.values()):
-        result = result.warning(
+        result = result.with_warning(
             f"removed {words.counted(unknown, 'example')} for which --where is null, since a column has no value. "
             "To keep those, add `or COLUMN is null`."
         )

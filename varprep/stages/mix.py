@@ -111,10 +111,12 @@ def weighted(contents: Contents, inputs: Sequence[Portion], options: MixOptions,
     if len(manifest.sources) == 1 and not options.tokens and not any(portion.passes for portion in portions):
         portions = ()  # a lone source has it all
     if not (portions or options.max_passes or manifest.history):
-        return contents.declaring(mixture=None)
+        return contents.with_manifest(mixture=None)
     tokens = int(options.tokens) if options.tokens else None
     after = tuple(steps.trained for steps in manifest.history)
-    result = contents.declaring(mixture=Mixture(portions, options.by, tokens, options.max_passes, options.seed, after))
+    result = contents.with_manifest(
+        mixture=Mixture(portions, options.by, tokens, options.max_passes, options.seed, after)
+    )
     groups = [list(source.groups) for source in manifest.sources]
     for group in _groups(portions):
         for number in group.members:
@@ -125,7 +127,7 @@ def weighted(contents: Contents, inputs: Sequence[Portion], options: MixOptions,
         amounts, sizes = _one_epoch(result)
         each = zip(sources, sizes.passes(amounts).tolist(), strict=True)
         sources = tuple(dataclasses.replace(source, passes=passes, epochs=passes) for source, passes in each)
-    return result.declaring(sources=sources)
+    return result.with_manifest(sources=sources)
 
 
 def _in_order(weights: Sequence[Any], inputs: Sequence[Portion], manifest: Manifest) -> tuple[Portion, ...]:
@@ -199,24 +201,26 @@ def _groups(portions: Sequence[Portion]) -> Iterator[Portion]:
 
 def _summary(mixed: Contents, datasets: Sequence[Contents], options: MixOptions) -> Contents:
     manifest, held = mixed.manifest, mixed.train.pieces.count()
-    mixed = mixed.noting(
+    mixed = mixed.with_message(
         f"{'mixed' if manifest.is_weighted else 'joined'} {words.counted(len(datasets), 'dataset')}: "
         f"{words.counted(held.examples, 'example')} of {words.counted(held.tokens, 'token')}"
     )
     if manifest.history:
-        mixed = mixed.noting(f"{continuing.described(manifest)}: the least-trained tokens will be taken first")
+        mixed = mixed.with_message(f"{continuing.described(manifest)}: the least-trained tokens will be taken first")
     if manifest.is_weighted:
         amounts, passes = _one_epoch(mixed)[0], [source.passes for source in manifest.sources]
-        mixed = mixed.noting(*source_lines(manifest.sources, {options.by: amounts.tolist()}, passes, " an epoch"))
+        mixed = mixed.with_message(*source_lines(manifest.sources, {options.by: amounts.tolist()}, passes, " an epoch"))
     else:
         counts = mixed.train.pieces.counts()
         tokens = [counts.get(number, Count()).tokens for number in range(len(manifest.sources))]
-        mixed = mixed.noting(*source_lines(manifest.sources, {"tokens": tokens}))
+        mixed = mixed.with_message(*source_lines(manifest.sources, {"tokens": tokens}))
     kept = {name for dataset in datasets for name in dataset.manifest.kept_columns}
     if lost := sorted(kept - set(manifest.kept_columns)):
-        mixed = mixed.warning(f"left out the columns that not every dataset keeps with one type: {', '.join(lost)}")
+        mixed = mixed.with_warning(
+            f"left out the columns that not every dataset keeps with one type: {', '.join(lost)}"
+        )
     if leaked := leaked_examples(mixed):
-        mixed = mixed.warning(
+        mixed = mixed.with_warning(
             f"{words.counted(leaked, 'validation example')} also in train. `varprep dedup` removes them from train."
         )
     return mixed

@@ -54,7 +54,7 @@ def apply(contents: Contents, options: PackOptions, resources: Resources) -> Con
         mixture = fitted.manifest.mixture
         assert mixture is not None
         seed = int(digests.of_values(mixture.seed, options.seed)[:15], 16) if options.seed else mixture.seed
-        fitted = fitted.declaring(mixture=dataclasses.replace(mixture, seed=seed))
+        fitted = fitted.with_manifest(mixture=dataclasses.replace(mixture, seed=seed))
 
     excess = len(splits[TRAIN]) - bounds[TRAIN]
     quality = f"; no packing has fewer than {bounds[TRAIN]:,} rows" if excess else "; no packing has fewer rows"
@@ -62,14 +62,14 @@ def apply(contents: Contents, options: PackOptions, resources: Resources) -> Con
     done = rows.finish(contents, fitted.replace(splits=splits), shape, changes, quality)
     if shape.strategy == "ordered":
         if excess > max(1, _COSTLY * bounds[TRAIN]):
-            done = done.warning(
+            done = done.with_warning(
                 f"keeping the order takes up to {words.percent(excess, bounds[TRAIN])} more rows. "
                 "If it doesn't matter, pass --strategy best."
             )
-        return done.noting(f"kept the order: no example moved more than {words.counted(ORDERED_REACH, 'place')}")
+        return done.with_message(f"kept the order: no example moved more than {words.counted(ORDERED_REACH, 'place')}")
     if shape.strategy == "best" and sort and sort.by == LENGTH:
-        return done.noting("kept the sort: rows are in the order of their longest piece")
+        return done.with_message("kept the sort: rows are in the order of their longest piece")
     if shape.strategy == "best" and sort:
         undone = f"--strategy best undoes the sort by {sort.by}. Pass --strategy ordered to keep it."
-        return done.declaring(sort=None).warning(undone)
+        return done.with_manifest(sort=None).with_warning(undone)
     return done

@@ -4,7 +4,7 @@ import dataclasses
 
 from varprep.base import words
 from varprep.errors import UsageError
-from varprep.model.contents import Contents
+from varprep.model.contents import Contents, RunContents
 from varprep.model.manifest import Manifest, RowShape
 from varprep.options.stages import RepeatEpochsOptions
 from varprep.plan.steps import RunRequest
@@ -42,7 +42,7 @@ def _shape(manifest: Manifest, options: RepeatEpochsOptions) -> RowShape:
         if width % shape.sequence_parallel:
             raise UsageError(f"--buckets has {width}. Use multiples of --sequence-parallel {shape.sequence_parallel}.")
     shape = dataclasses.replace(shape, buckets=tuple(sorted({*widths, shape.width})) if widths else ())
-    row_schema(dataclasses.replace(manifest, rows=shape))
+    row_schema(manifest.with_rows(shape))
     return shape
 
 
@@ -81,22 +81,21 @@ def apply(contents: Contents, options: RepeatEpochsOptions, resources: Resources
     shape, request = _shape(contents.manifest, options), request_of(contents.manifest, options)
     contents = before_its_run(contents, shape.width) if contents.manifest.run else contents
     contents = continuing.add_history(contents, options.after, resources)
-    said, kept = len(contents.remarks), _why_kept(contents.manifest)
-    run = planned_run(contents.declaring(rows=shape), request, resources)
+    said, kept = len(contents.messages), _why_kept(contents.manifest)
+    run = planned_run(contents.with_rows(shape), request, resources)
     row_schema(run.manifest)  # refuses steps that the target can't take
     if not request.shuffle:
         order = "rows keep their order in every epoch" + (f", since {kept}" if kept and not options.order else "")
     else:
         order = f"{'examples are shuffled and repacked' if request.repack else 'rows are shuffled'} in each epoch"
     if kept and request.shuffle:
-        run = run.warning(f"--order shuffle undoes the order, although {kept}. Drop it to keep the order.")
+        run = run.with_warning(f"--order shuffle undoes the order, although {kept}. Drop it to keep the order.")
     if request.epochs is None and _are_all_in_passes(run.manifest):
-        assert run.manifest.run is not None
-        run = run.warning(
+        run = run.with_warning(
             f"the amounts are all in passes, and this run has {words.decimal(run.manifest.run.epochs)} times each. "
             "To train exactly those passes, pass --epochs 1, or give one source a weight."
         )
-    return run.noting(*_summary(run), order, at=said)
+    return run.with_message(*_summary(run), order, at=said)
 
 
 def _are_all_in_passes(manifest: Manifest) -> bool:
@@ -106,9 +105,8 @@ def _are_all_in_passes(manifest: Manifest) -> bool:
     return bool(portions and mixes and mixes[-1].options.get("weights")) and not any(p.weight for p in portions)
 
 
-def _summary(planned: Contents) -> list[str]:
+def _summary(planned: RunContents) -> list[str]:
     manifest, run = planned.manifest, planned.manifest.run
-    assert run is not None
     facts = split_facts(planned.train, manifest)
     lines = [
         f"planned {words.counted(run.epochs, 'epoch')} as {words.counted(run.steps, 'step')} of "

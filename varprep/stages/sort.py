@@ -43,8 +43,8 @@ def apply(contents: Contents, options: SortOptions, resources: Resources) -> Con
     direction = "largest" if options.descending else "smallest"
     return (
         contents.replace(splits={name: splits[name] for name in contents.splits})
-        .declaring(sort=Sort(by, options.descending))
-        .noting(f"sorted {words.counted(len(contents.train), 'example')} by {by}, {direction} first{how}")
+        .with_manifest(sort=Sort(by, options.descending))
+        .with_message(f"sorted {words.counted(len(contents.train), 'example')} by {by}, {direction} first{how}")
     )
 
 

@@ -55,7 +55,7 @@ def _groups(contents: Contents, by: str, resources: Resources) -> Ints:
 def apply(contents: Contents, options: SplitOptions, resources: Resources) -> Contents:
     train, pieces, by = contents.train, contents.train.pieces, _grouping(contents.manifest, options)
     examples, groups = pieces.compute(identities), _groups(contents, by, resources)
-    earlier_remarks = len(contents.remarks)
+    earlier_messages = len(contents.messages)
     contents = continuing.add_history(contents, options.after, resources)
     try:
         if contents.manifest.history:
@@ -84,7 +84,9 @@ def apply(contents: Contents, options: SplitOptions, resources: Resources) -> Co
     if repeats:
         line += f"; left out the blend's {words.counted(repeats, 'repeat')} of them"
     result = contents.replace(splits={TRAIN: rest, VALIDATION: validation})
-    return result.noting(f"{line}; train keeps {len(rest):,}", at=earlier_remarks).warning(*_without_validation(result))
+    return result.with_message(f"{line}; train keeps {len(rest):,}", at=earlier_messages).with_warning(
+        *_without_validation(result)
+    )
 
 
 def _distinct(values: Ints) -> int:
@@ -118,7 +120,7 @@ def _checked_count(contents: Contents, examples: Ints, leaves: Bools, by: str, o
     fault = f"the groups by {by} are so large that {held:,} examples are the nearest to {wanted:,}."
     if options.by is None and held > max(10 * wanted, count / 10):
         raise VarprepError(f"{fault} Pass --by prompt to hold out so many, or --by example.")
-    return contents.warning(f"{fault} Pass --by example if they need not stay together.")
+    return contents.with_warning(f"{fault} Pass --by example if they need not stay together.")
 
 
 def _without_validation(contents: Contents) -> list[str]:
@@ -143,7 +145,9 @@ def _after(contents: Contents, groups: Ints, examples: Ints, options: SplitOptio
     if leaves.all():
         raise VarprepError(f"{after}, every example is one that was held out. Add data to train on.")
     kept, held = _distinct(examples[leaves & was_held]), _distinct(examples[leaves])
-    contents = contents.noting(f"{after}: {words.counted(kept, 'validation example')} stay held out")
+    contents = contents.with_message(f"{after}: {words.counted(kept, 'validation example')} stay held out")
     if held < options.validation and (leaves | was_trained).all():
-        contents = contents.warning(f"only {words.counted(held, 'example')} can be held out. The others were trained.")
+        contents = contents.with_warning(
+            f"only {words.counted(held, 'example')} can be held out. The others were trained."
+        )
     return contents, leaves

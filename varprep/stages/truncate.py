@@ -19,5 +19,5 @@ def apply(contents: Contents, options: TruncateOptions, resources: Resources) ->
     )
     for name, split in contents.splits.items():
         limited = f"limited {words.counted(len(split), 'example')} to {width:,} tokens"
-        fitted = fitted.noting(about(name, f"{limited}: {overflow.losses(changes[name]) or 'none was longer'}"))
+        fitted = fitted.with_message(about(name, f"{limited}: {overflow.losses(changes[name]) or 'none was longer'}"))
     return fitted

@@ -6,7 +6,7 @@ import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Ints, total
-from varprep.model.contents import Contents, Split
+from varprep.model.contents import Contents, RowSplit, Split
 from varprep.model.ledger import Count
 from varprep.model.manifest import Manifest, SplitFacts
 from varprep.options.job import RENDERED
@@ -17,8 +17,8 @@ def describe(contents: Contents) -> Manifest:
     """The manifest with every split's counts brought up to date, and with no files yet."""
     manifest = contents.manifest
     if manifest.rows:
-        most = max(int(split.rows.counts.max()) for split in contents.splits.values() if split.rows)
-        manifest = dataclasses.replace(manifest, rows=dataclasses.replace(manifest.rows, most_pieces=most))
+        most = max(int(split.counts.max()) for split in contents.splits.values() if len(split))
+        manifest = manifest.with_rows(dataclasses.replace(manifest.rows, most_pieces=most))
     tokens = source_tokens(contents.train, len(manifest.sources)).tolist()
     return dataclasses.replace(
         manifest,
@@ -42,7 +42,7 @@ def source_tokens(split: Split, sources: int) -> Ints:
 
 def split_facts(split: Split, manifest: Manifest) -> SplitFacts:
     stored = Count(
-        len(split.pieces if split.rows is None else split.rows.order), split.stored_total(split.pieces.length)
+        len(split.rows.order if isinstance(split, RowSplit) else split.pieces), split.stored_total(split.pieces.length)
     )
     if stored != split.ledger.stored:
         raise AssertionError(f"the plan holds {stored}, and the ledger says {split.ledger.stored}")

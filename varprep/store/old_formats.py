@@ -76,7 +76,7 @@ def _with_source_ledgers(contents: Contents) -> Contents:
     splits = {name: split.replace(ledger=_ledger(split, name, manifest)) for name, split in contents.splits.items()}
     if manifest.run is None and contents.train.ledger.copied:
         portions = tuple(Portion(s.name, s.tokens, sources=(number,)) for number, s in enumerate(manifest.sources))
-        contents = contents.declaring(
+        contents = contents.with_manifest(
             mixture=Mixture(portions, tokens=contents.train.ledger.kept.tokens, is_drawn=True)
         )
     return contents.replace(splits=splits)

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from varprep.base import arrow, large
 from varprep.base.arrays import Ints, run_sums, starts_of
-from varprep.model.contents import Batch, PlacedPieces, Split
+from varprep.model.contents import Batch, PlacedPieces, RowSplit, Split
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import Manifest
 from varprep.model.pieces import GrowingPieces, Pieces
@@ -135,7 +135,7 @@ def as_split(parts: Iterable[PlacedPieces], tokens: Tokens, manifest: Manifest) 
     if not manifest.rows:
         return Split(whole.pieces, tokens, Ledger(), first_row=whole.first_row)
     rows = Rows(large.arange(len(whole.pieces)), large.cumsum(whole.counts))
-    return Split(whole.pieces, tokens, Ledger(), rows, whole.widths, whole.epochs, first_row=whole.first_row)
+    return RowSplit(whole.pieces, tokens, Ledger(), rows, whole.widths, whole.epochs, first_row=whole.first_row)
 
 
 def as_split_in_order(placed: PlacedPieces, tokens: Tokens, manifest: Manifest) -> Split:

@@ -120,13 +120,15 @@ def to_folder(contents: Contents, resources: Resources, output: Output) -> Conte
     output.destination.publish(shard_files, others | {MANIFEST: with_lists(manifest, input_lists).to_json()})
 
     size = sum(file.size for file in manifest.stored_files())
-    done = contents.replace(manifest=manifest).noting(shard_writer.summary(name, written, size))
+    done = contents.replace(manifest=manifest).with_message(shard_writer.summary(name, written, size))
     if layout == RENDERED and size > _LARGE:
-        done = done.noting(f"with --layout indexed it would take about {words.size(stored_size(contents, INDEXED))}")
+        done = done.with_message(
+            f"with --layout indexed it would take about {words.size(stored_size(contents, INDEXED))}"
+        )
     if layout == LINKED:
         homes = manifest.linked_folders
         more = f" and {words.counted(len(homes) - 3, 'other folder')}" if len(homes) > 3 else ""
-        done = done.noting(f"its tokens stay in {', '.join(homes[:3])}{more}: keep and move them together")
+        done = done.with_message(f"its tokens stay in {', '.join(homes[:3])}{more}: keep and move them together")
     return with_settings(done, short_settings(manifest, files.redact(name)))
 
 
@@ -152,4 +154,4 @@ def listed_small_files(small_files: Mapping[str, bytes]) -> tuple[StoredFile, ..
 
 
 def with_settings(contents: Contents, settings: Sequence[str]) -> Contents:
-    return contents.noting("train with:", *(f"  {line}" for line in settings)) if settings else contents
+    return contents.with_message("train with:", *(f"  {line}" for line in settings)) if settings else contents

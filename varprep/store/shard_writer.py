@@ -12,7 +12,7 @@ import pyarrow as pa
 from varprep.base import digests, files, large, words
 from varprep.base.arrays import Ints
 from varprep.model import checked
-from varprep.model.contents import Batch, Split
+from varprep.model.contents import Batch, RowSplit, Split
 from varprep.model.manifest import TRAIN, Manifest, StoredFile
 from varprep.model.steps import step_edges
 from varprep.runtime import AHEAD
@@ -73,7 +73,7 @@ def shard_bounds(sizes: Ints, shard_size: int, unit: int = 1) -> list[tuple[int,
 def plan_key(split: Split, manifest: Manifest) -> str:
     """A digest of all that decides a split's stored tokens. Work is reused only under an equal one."""
     arrays = [split.pieces.hash, split.pieces.start, split.pieces.length, split.cells]
-    arrays += [split.rows.order, split.rows.ends] if split.rows else []
+    arrays += [split.rows.order, split.rows.ends] if isinstance(split, RowSplit) else []
     plan = digests.of_parts(np.ascontiguousarray(some) for array in arrays for (some,) in large.each(array))
     return digests.of_values(
         __version__, pa.__version__, manifest.fingerprint, manifest.rows, manifest.token_files, plan

@@ -5,7 +5,7 @@ import json
 
 from varprep.base import words
 from varprep.errors import UsageError
-from varprep.model.manifest import Manifest
+from varprep.model.manifest import Manifest, RowsManifest
 from varprep.model.row_schema import Column, ColumnRole, RowSchema
 from varprep.options.job import RENDERED
 from varprep.options.stages import TARGET_NAMES
@@ -21,7 +21,7 @@ TARGETS: dict[str, Target] = {
 def row_schema(manifest: Manifest) -> RowSchema:
     """The columns of this dataset. Raises `UsageError` if its target can't take it."""
     kind, extra = manifest.examples, extra_columns(manifest)
-    if manifest.rows is None:
+    if not isinstance(manifest, RowsManifest):
         kept = [Column(name, ColumnRole.KEPT_COLUMN, dtype=dtype) for name, dtype in manifest.kept_columns.items()]
         return RowSchema((*kind.example_columns, *extra, *kept), pads=False)
     target = TARGETS[manifest.rows.target]
@@ -34,15 +34,15 @@ def row_schema(manifest: Manifest) -> RowSchema:
     return RowSchema((*own.columns, *extra), own.pads)
 
 
-def _would_take(target: Target, manifest: Manifest) -> bool:
+def _would_take(target: Target, manifest: RowsManifest) -> bool:
     try:
         return target.takes(manifest.examples) and bool(target.schema(manifest))
     except UsageError:
         return False
 
 
-def _check_extra_column(name: str, target: Target, manifest: Manifest) -> None:
-    rows, kind = advice.rows_of(manifest), manifest.examples
+def _check_extra_column(name: str, target: Target, manifest: RowsManifest) -> None:
+    rows, kind = manifest.rows, manifest.examples
     if rows.loss_weights and not kind.has_token_loss:
         raise UsageError(f"the loss on {kind.noun} weighs no single token. Drop --loss-weights.")
     if not rows.packed and not kind.has_token_loss:
@@ -58,11 +58,11 @@ def _check_extra_column(name: str, target: Target, manifest: Manifest) -> None:
 
 def trainer_settings(manifest: Manifest) -> list[str]:
     """How to train on a dataset, in full, for its card."""
-    rows = manifest.rows
-    if rows is None or advice.is_for_another_architecture(manifest):
+    if not isinstance(manifest, RowsManifest) or advice.is_for_another_architecture(manifest):
         return []
     if len(advice.step_sizes(manifest)) > 1:
         return advice.own_loop(manifest)
+    rows = manifest.rows
     is_special = rows.loss_weights or manifest.sides_in_row > 1 or manifest.changes_step_size
     if advice.takes_one_call(manifest) and (is_special or manifest.layout != RENDERED):
         return advice.one_call(manifest, "FOLDER")  # a trainer's own settings would not be enough

@@ -13,7 +13,7 @@ def rows_of(manifest: Manifest) -> RowShape:
 
 def has_order(manifest: Manifest) -> bool:
     """Whether a trainer that shuffled the rows would undo something."""
-    return bool(manifest.run or manifest.sort or rows_of(manifest).strategy == "ordered")
+    return bool(manifest.run or manifest.sort or (manifest.rows and manifest.rows.strategy == "ordered"))
 
 
 def has_validation(manifest: Manifest) -> bool:

@@ -1,14 +1,14 @@
 """Axolotl, which takes tokenized examples and pads or packs them itself. It takes preference data only as text."""
 
 from varprep.errors import UsageError
-from varprep.model.manifest import Manifest
+from varprep.model.manifest import RowsManifest
 from varprep.model.row_schema import ATTENTION_MASK, INPUT_IDS, LABELS, RowSchema
 from varprep.targets import advice
 from varprep.targets.target import Target, refuse_buckets
 
 
-def schema(manifest: Manifest) -> RowSchema:
-    if advice.rows_of(manifest).packed:
+def schema(manifest: RowsManifest) -> RowSchema:
+    if manifest.rows.packed:
         raise UsageError(
             "Axolotl would read a packed row as one example. Use `varprep pad --target axolotl`: it packs for itself."
         )
@@ -16,11 +16,11 @@ def schema(manifest: Manifest) -> RowSchema:
     return RowSchema((INPUT_IDS, ATTENTION_MASK, LABELS), pads=False)
 
 
-def settings(manifest: Manifest) -> list[str]:
+def settings(manifest: RowsManifest) -> list[str]:
     values: dict[str, object] = {"datasets": "[{path: FOLDER, split: train, type: null}]"}
     if advice.has_validation(manifest):
         values["test_datasets"] = "[{path: FOLDER, split: validation, type: null}]"
-    values |= {"sequence_len": advice.rows_of(manifest).width, "pad_to_sequence_len": True}
+    values |= {"sequence_len": manifest.rows.width, "pad_to_sequence_len": True}
     if advice.has_order(manifest):
         values |= {"curriculum_sampling": True, "shuffle_merged_datasets": False}
     if run := manifest.run:

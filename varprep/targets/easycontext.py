@@ -2,15 +2,15 @@
 
 from varprep.base import words
 from varprep.errors import UsageError
-from varprep.model.manifest import Manifest
+from varprep.model.manifest import RowsManifest
 from varprep.model.row_schema import RowSchema
 from varprep.targets import advice
 from varprep.targets.target import Target, only_ids, require_multiple
 
 
-def schema(manifest: Manifest) -> RowSchema:
+def schema(manifest: RowsManifest) -> RowSchema:
     found = only_ids(manifest, "EasyContext")
-    sharing = advice.rows_of(manifest).sequence_parallel
+    sharing = manifest.rows.sequence_parallel
     require_multiple(manifest, 2 * sharing, "EasyContext gives each sequence-parallel rank two chunks of a row")
     if sharing > 1 and manifest.run and manifest.run.world_size > 1:
         raise UsageError(
@@ -20,8 +20,8 @@ def schema(manifest: Manifest) -> RowSchema:
     return found
 
 
-def settings(manifest: Manifest) -> list[str]:
-    rows, run = advice.rows_of(manifest), manifest.run
+def settings(manifest: RowsManifest) -> list[str]:
+    rows, run = manifest.rows, manifest.run
     mode = "zigzag_ring_attn" if rows.sequence_parallel > 1 else "data_parallel"
     lines = [f"train.py --dataset FOLDER --seq-length {rows.seq_len} --parallel_mode {mode}"]
     if run:

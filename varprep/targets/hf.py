@@ -1,20 +1,20 @@
 """transformers' `Trainer`, and any loop that stacks rows and calls the model."""
 
 from varprep.base import words
-from varprep.model.manifest import Manifest
+from varprep.model.manifest import RowsManifest
 from varprep.model.row_schema import RowSchema
 from varprep.targets import advice
 from varprep.targets.target import Target
 
 
-def schema(manifest: Manifest) -> RowSchema:
+def schema(manifest: RowsManifest) -> RowSchema:
     """The kind's own columns, which go by the names of a transformers model's arguments."""
     kind = manifest.examples
-    return RowSchema(kind.packed_columns if advice.rows_of(manifest).packed else kind.padded_columns)
+    return RowSchema(kind.packed_columns if manifest.rows.packed else kind.padded_columns)
 
 
 def trainer_lines(
-    manifest: Manifest, config: str, arguments: dict[str, object], trainer: str, **parts: object
+    manifest: RowsManifest, config: str, arguments: dict[str, object], trainer: str, **parts: object
 ) -> list[str]:
     """Python that builds `Trainer`, or a subclass of it, on this dataset."""
     order = {"train_sampling_strategy": '"sequential"'} if advice.has_order(manifest) else {}
@@ -25,7 +25,7 @@ def trainer_lines(
         f"args = {advice.call(config, advice.run_arguments(manifest) | order | arguments)}",
         f"trainer = {advice.call(trainer, {'model': 'model', 'args': 'args', **parts, **splits})}",
     ]
-    if advice.rows_of(manifest).packed:
+    if manifest.rows.packed:
         lines = [
             "model.config.use_cache = model.config.get_text_config().use_cache = False",
             *lines,
@@ -34,7 +34,7 @@ def trainer_lines(
     return ["rows = load_from_disk(FOLDER)", *lines, *advice.ranks(manifest)]
 
 
-def settings(manifest: Manifest) -> list[str]:
+def settings(manifest: RowsManifest) -> list[str]:
     run = manifest.run
     if manifest.is_preference:
         loop = "# in a loop of your own; for a trainer's preference loss, pad for --target trl or llama-factory"
@@ -47,7 +47,7 @@ def settings(manifest: Manifest) -> list[str]:
             *advice.ranks(manifest),
         ]
     lines = trainer_lines(manifest, "TrainingArguments", {}, "Trainer", data_collator="default_data_collator")
-    if advice.rows_of(manifest).packed and (not run or run.batch_size > 1):
+    if manifest.rows.packed and (not run or run.batch_size > 1):
         lines.append("# with flash attention, collate with varprep.integrations.torch.collate_flat, or pieces leak")
     if run:
         lines.append(

@@ -1,6 +1,6 @@
 """LLaMA-Factory, through `tokenized_path`."""
 
-from varprep.model.manifest import Manifest
+from varprep.model.manifest import RowsManifest
 from varprep.model.row_schema import (
     ATTENTION_MASK,
     INPUT_IDS,
@@ -24,7 +24,7 @@ _KTO = (
 )
 
 
-def schema(manifest: Manifest) -> RowSchema:
+def schema(manifest: RowsManifest) -> RowSchema:
     require_multiple(manifest, 8, "LLaMA-Factory's collators would widen these rows")
     refuse_packed_pairs(manifest, "LLaMA-Factory")
     kind = manifest.examples
@@ -32,11 +32,11 @@ def schema(manifest: Manifest) -> RowSchema:
         return RowSchema((*kind.padded_columns, *_NO_MEDIA))
     if kind.method == "KTO":
         return RowSchema((*_KTO, *_NO_MEDIA))
-    return RowSchema((*kind.packed_columns, ATTENTION_MASK) if advice.rows_of(manifest).packed else _PADDED)
+    return RowSchema((*kind.packed_columns, ATTENTION_MASK) if manifest.rows.packed else _PADDED)
 
 
-def settings(manifest: Manifest) -> list[str]:
-    rows, run = advice.rows_of(manifest), manifest.run
+def settings(manifest: RowsManifest) -> list[str]:
+    rows, run = manifest.rows, manifest.run
     values: dict[str, object] = {
         # Text too goes through `sft`: the collator of `pt` makes labels of its own.
         "stage": manifest.examples.method.lower(),

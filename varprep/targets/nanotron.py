@@ -3,13 +3,13 @@
 import json
 
 from varprep.base import files
-from varprep.model.manifest import Manifest
+from varprep.model.manifest import Manifest, RowsManifest
 from varprep.model.row_schema import RowSchema
 from varprep.targets import advice
 from varprep.targets.target import Target, only_ids
 
 
-def schema(manifest: Manifest) -> RowSchema:
+def schema(manifest: RowsManifest) -> RowSchema:
     return only_ids(manifest, "nanotron")
 
 
@@ -40,7 +40,7 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def settings(manifest: Manifest) -> list[str]:
+def settings(manifest: RowsManifest) -> list[str]:
     lines = ["# first: varprep export FOLDER --to nanotron -o EXPORT", *config(manifest, "EXPORT/train")]
     if advice.has_own_tokenizer(manifest):
         lines.append("# add the keys of this dataset's tokenizer to `dataset`, as the export prints them")

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from varprep.base import words
 from varprep.errors import UsageError
 from varprep.model.kinds.example_kind import ExampleKind
-from varprep.model.manifest import Manifest
+from varprep.model.manifest import RowsManifest
 from varprep.model.row_schema import INPUT_IDS, RowSchema
-from varprep.targets.advice import rows_of
 
 
 @dataclass(frozen=True)
@@ -16,9 +15,9 @@ class Target:
     """The columns that one trainer reads, and how to give them to it."""
 
     trainer: str
-    schema: Callable[[Manifest], RowSchema]
+    schema: Callable[[RowsManifest], RowSchema]
     """Raises `UsageError`, naming what works, for rows that this trainer would misread."""
-    settings: Callable[[Manifest], list[str]]
+    settings: Callable[[RowsManifest], list[str]]
     """Lines for the summary and the card."""
     methods: tuple[str, ...] | None = ("SFT",)
     """The values of `ExampleKind.method` that it trains by. None for any."""
@@ -41,31 +40,31 @@ class Target:
         return seq_len + 1 if self.trains_on_padding else seq_len
 
 
-def require_multiple(manifest: Manifest, factor: int, reason: str) -> None:
+def require_multiple(manifest: RowsManifest, factor: int, reason: str) -> None:
     """Refuse a `--seq-len` or a bucket that is not a multiple of `factor`, and name the nearest that are."""
-    rows = rows_of(manifest)
+    rows = manifest.rows
     for flag, width in [("--seq-len", rows.seq_len), *(("the bucket", width) for width in rows.buckets)]:
         if over := width % factor:
             nearest = words.either(str(n) for n in (width - over, width - over + factor) if n)
             raise UsageError(f"{reason}, and {flag} {width} is not a multiple of {factor}. Use {nearest}.")
 
 
-def refuse_buckets(manifest: Manifest, trainer: str) -> None:
-    if rows_of(manifest).buckets:
+def refuse_buckets(manifest: RowsManifest, trainer: str) -> None:
+    if manifest.rows.buckets:
         raise UsageError(
             f"{trainer} pads for itself, so it would ignore --buckets. "
             "Drop it, or pad for --target hf, llama-factory or torchtune."
         )
 
 
-def refuse_packed_pairs(manifest: Manifest, trainer: str) -> None:
+def refuse_packed_pairs(manifest: RowsManifest, trainer: str) -> None:
     if manifest.sides_in_row > 1:
         raise UsageError(f"{trainer} takes each pair in a row of its own. Use `varprep pad`, or --target hf or trl.")
 
 
-def only_ids(manifest: Manifest, trainer: str) -> RowSchema:
+def only_ids(manifest: RowsManifest, trainer: str) -> RowSchema:
     """The schema of a trainer that shifts a row itself, and trains on all of it."""
-    rows = rows_of(manifest)
+    rows = manifest.rows
     if not manifest.examples.may_be_plain:
         raise UsageError(
             f"{trainer} reads no labels, so it would train on the prompts too. "

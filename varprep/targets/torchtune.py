@@ -1,6 +1,6 @@
 """torchtune's recipes for fine-tuning, distillation and DPO."""
 
-from varprep.model.manifest import Manifest
+from varprep.model.manifest import RowsManifest
 from varprep.model.row_schema import LABELS, Column, ColumnRole, RowSchema
 from varprep.targets import advice
 from varprep.targets.target import Target, refuse_packed_pairs
@@ -8,9 +8,9 @@ from varprep.targets.target import Target, refuse_packed_pairs
 _TOKENS = Column("tokens", ColumnRole.IDS)
 
 
-def schema(manifest: Manifest) -> RowSchema:
+def schema(manifest: RowsManifest) -> RowSchema:
     refuse_packed_pairs(manifest, "torchtune")
-    rows, kind = advice.rows_of(manifest), manifest.examples
+    rows, kind = manifest.rows, manifest.examples
     if kind.method == "DPO":
         return RowSchema(tuple(column for column in kind.padded_columns if column.role is not ColumnRole.ATTENTION))
     if not rows.packed:
@@ -20,10 +20,10 @@ def schema(manifest: Manifest) -> RowSchema:
     return RowSchema((_TOKENS, LABELS, Column("input_pos", ColumnRole.POSITIONS), seq_lens))
 
 
-def settings(manifest: Manifest) -> list[str]:
+def settings(manifest: RowsManifest) -> list[str]:
     values: dict[str, object] = {}
     if manifest.examples.method == "SFT":
-        values["dataset.packed"] = advice.rows_of(manifest).packed
+        values["dataset.packed"] = manifest.rows.packed
     if advice.has_order(manifest):
         values["shuffle"] = False
     if run := manifest.run:

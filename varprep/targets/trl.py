@@ -1,18 +1,18 @@
 """TRL's `SFTTrainer`, and its `DPOTrainer` and `KTOTrainer` through `varprep.integrations.trl`."""
 
 from varprep.errors import UsageError
-from varprep.model.manifest import Manifest
+from varprep.model.manifest import RowsManifest
 from varprep.model.row_schema import Column, ColumnRole, RowSchema, TokenView, answer_columns
-from varprep.targets import advice, hf
+from varprep.targets import hf
 from varprep.targets.target import Target, refuse_buckets
 
 _SEQ_LENGTHS = Column("seq_lengths", ColumnRole.SEQUENCE_LENGTHS)  # TRL makes its own position_ids from these
 _KL_COMPLETION = answer_columns("KL_completion", TokenView(side=0, has_prompt=False, is_borrowed=True))
 
 
-def schema(manifest: Manifest) -> RowSchema:
+def schema(manifest: RowsManifest) -> RowSchema:
     kind = manifest.examples
-    if advice.rows_of(manifest).packed:
+    if manifest.rows.packed:
         return RowSchema((*kind.packed_columns, _SEQ_LENGTHS))
     if kind.method == "SFT":
         return RowSchema(kind.padded_columns)
@@ -24,8 +24,8 @@ def schema(manifest: Manifest) -> RowSchema:
     return RowSchema((*kind.example_columns, *_KL_COMPLETION), pads=False)
 
 
-def settings(manifest: Manifest) -> list[str]:
-    rows, method, lines = advice.rows_of(manifest), manifest.examples.method, []
+def settings(manifest: RowsManifest) -> list[str]:
+    rows, method, lines = manifest.rows, manifest.examples.method, []
     arguments: dict[str, object]
     if method == "SFT":
         arguments = {"max_length": None, "packing": False, "dataset_kwargs": '{"skip_prepare_dataset": True}'}

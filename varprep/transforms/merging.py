@@ -8,7 +8,7 @@ import pyarrow as pa
 from varprep.base import large
 from varprep.base.arrays import starts_of
 from varprep.errors import VarprepError
-from varprep.model.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Contents, Split
+from varprep.model.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Contents, RowSplit, Split
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import Manifest
 from varprep.model.pieces import Pieces
@@ -64,21 +64,21 @@ def gathered(datasets: Sequence[Contents], common: Contents, splits: Mapping[str
         splits,
         {**common.attachments, **({SKIPPED_FILE: skipped} if skipped else {})},
         tuple(path for dataset in datasets for path in dataset.read_from),
-        tuple(remark for dataset in datasets for remark in dataset.remarks),
+        tuple(message for dataset in datasets for message in dataset.messages),
     )
 
 
-def join_rows(splits: Sequence[Split], manifest: Manifest) -> Split:
+def join_rows(splits: Sequence[RowSplit], manifest: Manifest) -> RowSplit:
     """Rows end to end, with an empty ledger. Each split has only its rows' pieces, in their order."""
     tokens, pieces = _sharing_tokens(splits, manifest)
     ends = large.cumsum(large.concatenate([split.counts for split in splits]))
-    return Split(
+    return RowSplit(
         Pieces.join(pieces),
         tokens,
         Ledger(),
         Rows(large.arange(sum(map(len, pieces))), ends),
         large.concatenate([split.cells for split in splits]),
-        large.concatenate([large.zeros(len(s), np.int32) if s.epochs is None else s.epochs for s in splits]),
+        large.concatenate([split.row_epochs for split in splits]),
     )
 
 

@@ -64,8 +64,10 @@ def fit(contents: Contents, limit: Limit) -> tuple[Contents, dict[str, Ledger]]:
             )
     fitted = contents.replace(splits=splits)
     if limit.width == 2 and any(change.split and change.all_dropped for change in changes.values()):
-        fitted = fitted.warning(f"at {limit.flag}, each text of odd length loses a token. A width of 3 loses none.")
-    return fitted.warning(*_loss_warning(contents, changes[TRAIN], limit)), changes
+        fitted = fitted.with_warning(
+            f"at {limit.flag}, each text of odd length loses a token. A width of 3 loses none."
+        )
+    return fitted.with_warning(*_loss_warning(contents, changes[TRAIN], limit)), changes
 
 
 def _loss_warning(given: Contents, change: Ledger, limit: Limit) -> list[str]:
@@ -127,7 +129,7 @@ def _fit(split: Split, limit: Limit, manifest: Manifest) -> tuple[Pieces, Ledger
         change, cut_again = change + ledger, cut_again + again
         return pieces
 
-    return split.pieces.changed_by(fitted), change, cut_again
+    return split.pieces.map(fitted), change, cut_again
 
 
 def _fit_some(original: Pieces, split: Split, limit: Limit, manifest: Manifest) -> tuple[Pieces, Ledger, Ledger]:

@@ -10,7 +10,7 @@ from varprep.errors import VarprepError
 from varprep.model import row_costs
 from varprep.model.contents import Split
 from varprep.model.ledger import NO_TRAINED_TOKEN, Ledger, dropping
-from varprep.model.manifest import LENGTH, TRAIN, Manifest, RowShape
+from varprep.model.manifest import LENGTH, TRAIN, Manifest, RowShape, RowsManifest
 from varprep.model.pieces import Pieces
 from varprep.plan.overflow import concatenate
 from varprep.plan.packing import Packing, by_longest, pack_best, pack_ordered
@@ -24,9 +24,9 @@ def arranged(split: Split, manifest: Manifest, seed: int, name: str) -> tuple[Sp
 
     The train pieces of a mixture stand alone until they are drawn.
     """
-    shape = manifest.rows
-    if shape is None:
+    if not isinstance(manifest, RowsManifest):
         return split, Ledger(), 0
+    shape = manifest.rows
     if not shape.packed or (name == TRAIN and manifest.is_weighted):
         return rows.in_rows(split, Rows.singles(len(split.pieces)), shape.width), Ledger(), len(split.pieces)
     groups = _by_source(split.pieces) if name != TRAIN and shape.source_ids else [split.pieces]
@@ -51,10 +51,9 @@ def _end_to_end(plans: list[Rows]) -> Rows:
     return Rows(order, large.concatenate([plan.ends + first for plan, first in shifted]))
 
 
-def packed(pieces: Pieces, manifest: Manifest, seed: int, name: str) -> tuple[Pieces, Packing, Ledger]:
+def packed(pieces: Pieces, manifest: RowsManifest, seed: int, name: str) -> tuple[Pieces, Packing, Ledger]:
     """The pieces in rows. Only `concat` changes the pieces, and the ledger says how."""
     shape, sort = manifest.rows, manifest.sort
-    assert shape is not None
     if shape.strategy == "concat":
         return _concatenated(pieces, shape, name)
     lengths = row_costs.required_width(pieces, manifest)

@@ -14,7 +14,7 @@ def recorded(contents: Contents, options: StageOptions, fingerprints: Sequence[s
     stage = Stage(options.NAME, options.recorded())
     if contents.manifest.fingerprint not in ("", *fingerprints):  # the stage read more than its datasets
         fingerprints = [*fingerprints, contents.manifest.fingerprint]
-    result = contents.declaring(
+    result = contents.with_manifest(
         stages=(*contents.manifest.stages, stage),
         fingerprint=digests.of_values(fingerprints, dataclasses.asdict(stage)),
         recipe_key=None,

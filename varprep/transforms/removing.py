@@ -86,7 +86,7 @@ def write_rejects(contents: Contents, removals: Removals, options: CuratingOptio
                         for place, matched in zip(places, removed.matched(some), strict=True)
                     )
                     stream.write(b"".join(orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE) for entry in entries))
-    return contents.warning(
+    return contents.with_warning(
         *(
             f"--rejects {options.rejects} replaced the list of `{name}`. Name a file for each stage."
             for name in earlier[-1:]
@@ -107,7 +107,7 @@ def without(contents: Contents, removals: Removals, options: CuratingOptions, re
         change = Ledger.sum([dropping(each.reason, split.pieces.counts(each.pieces)) for each in removals[name]])
         pieces = split.pieces.take(large.where(np.logical_not, is_gone)) if is_gone.any() else split.pieces
         splits[name] = split.replace(pieces=pieces, ledger=split.ledger + change)
-        contents = contents.noting(about(name, _summary(split, change)))
+        contents = contents.with_message(about(name, _summary(split, change)))
     return contents.replace(splits=splits)
 
 

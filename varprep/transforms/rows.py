@@ -1,7 +1,5 @@
 """What `pack` and `pad` share: the checks on a width and a target, and the summary."""
 
-import dataclasses
-
 import numpy as np
 
 from varprep.base import words
@@ -9,7 +7,7 @@ from varprep.base.arrays import run_lengths, run_sums
 from varprep.encode.tokenizer.finding import MODEL, read_settings
 from varprep.encode.tokenizer.model import carries_state
 from varprep.errors import UsageError
-from varprep.model.contents import TOKENIZER_FOLDER, Contents, Split, about
+from varprep.model.contents import TOKENIZER_FOLDER, Contents, RowSplit, Split, about
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import TRAIN, Manifest, RowShape
 from varprep.model.mixture import left_out
@@ -42,7 +40,7 @@ def shape(
         loss_weights=weights,
         source_ids=options.source_ids,
     )
-    shaped = dataclasses.replace(manifest, rows=rows)
+    shaped = manifest.with_rows(rows)
     row_schema(shaped)
     require_multiple(shaped, align, f"--align {align} rounds every piece up")
     if seq_len % ranks:
@@ -57,7 +55,7 @@ def fit(contents: Contents, options: RowOptions, rows: RowShape) -> tuple[Conten
     if rows.strategy == "concat" and rule in (None, "split"):
         for_text, rule = "keep", None
     limit = overflow.Limit(rows.width, rule, f"--seq-len {options.seq_len}", for_text)
-    return overflow.fit(_without_weight_0(contents).declaring(rows=rows), limit)
+    return overflow.fit(_without_weight_0(contents).with_rows(rows), limit)
 
 
 def _without_weight_0(contents: Contents) -> Contents:
@@ -71,12 +69,9 @@ def _without_weight_0(contents: Contents) -> Contents:
     return contents.replace(splits={**contents.splits, TRAIN: rest})
 
 
-def in_rows(split: Split, rows: Rows, width: int) -> Split:
-    return split.replace(
-        pieces=split.pieces.with_extras(None).without_roles(),
-        rows=rows,
-        widths=np.broadcast_to(np.int32(width), len(rows)),
-    )
+def in_rows(split: Split, rows: Rows, width: int) -> RowSplit:
+    plain = split.replace(pieces=split.pieces.with_extras(None).without_roles())
+    return plain.in_rows(rows, np.broadcast_to(np.int32(width), len(rows)))
 
 
 def with_example_totals(pieces: Pieces, *, only_whole: bool = False) -> Pieces:
@@ -96,7 +91,7 @@ def with_example_totals(pieces: Pieces, *, only_whole: bool = False) -> Pieces:
 
 def finish(given: Contents, made: Contents, rows: RowShape, changes: dict[str, Ledger], quality: str = "") -> Contents:
     """`made` with its shape declared and its summary. `quality` is said of the train split."""
-    made = made.declaring(rows=rows, kept_columns={})
+    made = made.with_rows(rows).with_manifest(kept_columns={})
     if rows.loss_weights == "example":
         made = made.replace(splits={n: s.replace(pieces=with_example_totals(s.pieces)) for n, s in made.splits.items()})
     for name, split in made.splits.items():
@@ -108,29 +103,29 @@ def finish(given: Contents, made: Contents, rows: RowShape, changes: dict[str, L
                 quality if name == TRAIN else ""
             )
             line = f"{verb} {examples} into {words.counted(len(split), 'row')} of {rows.width:,} tokens ({full})"
-        made = made.noting(about(name, line))
+        made = made.with_message(about(name, line))
         if lost := overflow.losses(changes[name]):
-            made = made.noting(about(name, lost))
+            made = made.with_message(about(name, lost))
     if rows.loss_weights:
-        how = "each token's weight" + " over its example's trained tokens" * (rows.loss_weights == "example")
-        made = made.noting(f"loss_weights holds {how}")
+        divisor = " over its example's trained tokens" if rows.loss_weights == "example" else ""
+        made = made.with_message(f"loss_weights holds each token's weight{divisor}")
     if kept := given.manifest.kept_columns:
-        made = made.noting(f"left out the --keep columns, which rows can't hold: {', '.join(kept)}")
+        made = made.with_message(f"left out the --keep columns, which rows can't hold: {', '.join(kept)}")
     tokenizer = made.manifest.tokenizer
     if tokenizer.model_max_length and rows.seq_len > tokenizer.model_max_length:
-        made = made.warning(
+        made = made.with_warning(
             f"--seq-len {rows.seq_len} exceeds the {tokenizer.model_max_length:,} tokens that {tokenizer.name} is made "
             "for. Lower it, unless your model has a longer context."
         )
     model = read_settings(made.attachments, TOKENIZER_FOLDER + MODEL, tokenizer.name)
     if rows.packed and rows.max_per_row != 1 and carries_state(model):
-        made = made.warning(
+        made = made.with_warning(
             f"{tokenizer.name} has recurrent, convolutional or linear-attention layers. In a packed row these carry "
             "one example into the next, unless the trainer resets them: `trainer_inputs` and `check_trainer` test "
             f"that. `varprep pad --seq-len {rows.seq_len}` is always safe."
         )
     if advice.is_for_another_architecture(made.manifest):
-        made = made.warning(
+        made = made.with_warning(
             f"{tokenizer.name} is an {tokenizer.architecture} model, and these rows are for a decoder-only one."
         )
     return made

@@ -109,13 +109,13 @@ def with_repeat_warnings(planned: Contents) -> Contents:
     """Warn of the repeats in a blend or a run that its user may not expect."""
     sources = planned.manifest.sources
     if many := often_repeated(planned.manifest):
-        planned = planned.warning(many_passes_warning(many))
+        planned = planned.with_warning(many_passes_warning(many))
     if shared := [source.name for source in sources if source.overlaps and source.epochs]:
-        planned = planned.noting(f"{words.some(shared)} have examples in common, whose repeats count for each")
+        planned = planned.with_message(f"{words.some(shared)} have examples in common, whose repeats count for each")
     ledgers = zip(sources, planned.train.ledger.by_source(len(sources)), strict=True)
     short = [s.name for s, ledger in ledgers if ledger.unused.tokens and s.epochs > 1.01 * max(s.passes, 1)]
     if short and planned.manifest.run:
-        planned = planned.warning(
+        planned = planned.with_warning(
             f"the run repeats what a saved blend holds of {words.some(short)}, and that blend left the rest out. "
             "To train the rest first, pipe `mix` into the later stages, or save a longer blend."
         )

@@ -10,10 +10,10 @@ from varprep.base.arrays import Bools, Ints
 from varprep.curate.sorting import sorted_unique
 from varprep.curate.stored import distinct_pieces
 from varprep.errors import VarprepError
-from varprep.model.contents import Contents, Split, about
+from varprep.model.contents import Contents, RowContents, RowSplit, RunContents, Split, about
 from varprep.model.distinct import each_token_once
 from varprep.model.ledger import FILTERED, Count, Ledger
-from varprep.model.manifest import TRAIN, Manifest, Selection
+from varprep.model.manifest import TRAIN, RowsManifest, Selection
 from varprep.options.curating import FilterOptions
 from varprep.plan.rows import Rows
 from varprep.targets import TARGETS, row_schema
@@ -23,29 +23,27 @@ _REMEDY = "Filter the examples instead, and plan again. `--after RUN@STEP` conti
 _NOTICED_SHARE = 0.005
 
 
-def withdraw(contents: Contents, kept: Mapping[str, Bools], options: FilterOptions, remedy: str) -> Contents:
+def withdraw(contents: RowContents, kept: Mapping[str, Bools], options: FilterOptions, remedy: str) -> Contents:
     """`kept` has an entry for each piece of each split. `remedy` is for a split that would have none."""
     manifest, splits, removals = contents.manifest, {}, {}
-    assert manifest.rows is not None
     for name, split in contents.splits.items():
-        assert split.rows is not None
         if not split.stored(kept[name]).any():
             raise removing.emptied(options, name, split.ledger.kept.examples, remedy)
         gone = large.where(np.logical_not, kept[name])
         removed = sorted_unique(distinct_pieces(split.pieces.replace(copy=0), gone)[0])
         removals[name] = [removing.Removed(FILTERED, removed)]
         splits[name] = _without(split, kept[name], removed, manifest, is_run=name == TRAIN and bool(manifest.run))
-        contents = contents.noting(about(name, _summary(split, splits[name])))
+        contents = contents.with_message(about(name, _summary(split, splits[name])))
     if manifest.is_weighted or any(phase.selection and phase.selection.is_drawn for phase in manifest.phases):
-        contents = contents.warning(*_moved_shares(contents.train, splits[TRAIN], manifest))
-    contents = removing.write_rejects(contents, removals, options)
+        contents = contents.with_warning(*_moved_shares(contents.train, splits[TRAIN], manifest))
+    contents = removing.write_rejects(contents, removals, options).as_rows()
     if all(stays.all() for stays in kept.values()):
-        contents = contents.warning("nothing was removed. `varprep find` gives a record's file and line.")
-    result = contents.replace(splits=splits).declaring(rows=dataclasses.replace(manifest.rows, lower_bound=None))
-    return _with_run(result, contents.train) if manifest.run else result
+        contents = contents.with_warning("nothing was removed. `varprep find` gives a record's file and line.")
+    result = contents.replace(splits=splits).with_rows(dataclasses.replace(manifest.rows, lower_bound=None))
+    return _with_run(result.as_run(), contents.train) if manifest.run else result
 
 
-def _summary(before: Split, after: Split) -> str:
+def _summary(before: RowSplit, after: Split) -> str:
     """It counts what the rows store, which in a run may be each piece several times, or only some of them."""
     had, has = (sum(split.stored_counts().values(), Count()) for split in (before, after))
     line = f"kept {has.examples:,} of {words.counted(had.examples, 'stored piece')}"
@@ -54,7 +52,7 @@ def _summary(before: Split, after: Split) -> str:
     return f"{line}; removed {gone.examples:,} ({FILTERED}), {words.percent(gone.tokens, had.tokens)} of the tokens"
 
 
-def _moved_shares(before: Split, after: Split, manifest: Manifest) -> list[str]:
+def _moved_shares(before: RowSplit, after: RowSplit, manifest: RowsManifest) -> list[str]:
     """Rows that were drawn by weight are not drawn again, so a source that loses much falls below its share."""
     sources = range(len(manifest.sources))
     counts = before.stored_counts(), after.stored_counts()
@@ -66,9 +64,8 @@ def _moved_shares(before: Split, after: Split, manifest: Manifest) -> list[str]:
     return [f"{manifest.sources[worst].name} falls from {shares[0]} to {shares[1]} of the tokens. {_REMEDY}"]
 
 
-def _without(split: Split, kept: Bools, removed: Ints, manifest: Manifest, *, is_run: bool) -> Split:
+def _without(split: RowSplit, kept: Bools, removed: Ints, manifest: RowsManifest, *, is_run: bool) -> RowSplit:
     """A run keeps a row that has nothing left, as padding. Other splits lose it."""
-    assert split.rows is not None
     if not len(removed):
         return split
     counts, places = split.rows.sums(kept), large.cumsum(kept, before=True)
@@ -89,9 +86,8 @@ def _without(split: Split, kept: Bools, removed: Ints, manifest: Manifest, *, is
     return result
 
 
-def _ledger(split: Split, kept: Bools, manifest: Manifest, *, is_run: bool) -> Ledger:
+def _ledger(split: RowSplit, kept: Bools, manifest: RowsManifest, *, is_run: bool) -> Ledger:
     """What is withdrawn counts once, however often it was stored."""
-    assert split.rows is not None
     entries = large.compute(lambda some: some[~kept[some]], split.rows.order)
     gone = split.pieces.take(large.where(np.logical_not, kept))
     dropped, scheduled = (each_token_once(pieces).counts() for pieces in (gone, split.pieces.take(entries)))
@@ -113,9 +109,8 @@ def _ledger(split: Split, kept: Bools, manifest: Manifest, *, is_run: bool) -> L
     return split.ledger.replace_sources(ledgers)
 
 
-def _check(split: Split, has_new_padding: bool, manifest: Manifest, *, is_run: bool) -> None:
+def _check(split: RowSplit, has_new_padding: bool, manifest: RowsManifest, *, is_run: bool) -> None:
     """Refuse rows on which a trainer would get no loss, or a wrong one."""
-    assert split.rows is not None and manifest.rows is not None
     target = manifest.rows.target
     if TARGETS[target].trains_on_padding and has_new_padding:
         raise VarprepError(f"{target} would train on the padding that replaces what is removed. {_REMEDY}")
@@ -134,24 +129,28 @@ def _check(split: Split, has_new_padding: bool, manifest: Manifest, *, is_run: b
         raise VarprepError(f"{target} can't train on a row of {manifest.examples.noun} that is all padding. {_REMEDY}")
 
 
-def _with_run(result: Contents, before: Split) -> Contents:
+def _with_run(result: RunContents, before: RowSplit) -> RunContents:
     """With the run's epochs counted anew, and a line on the steps that changed."""
     manifest, train, run = result.manifest, result.train, result.manifest.run
-    assert run is not None and train.epochs is not None
     if train.ledger == before.ledger:
         return result
     phases = tuple(dataclasses.replace(phase, selection=_partial(phase.selection)) for phase in run.joined)
     origin = None if run.joined else manifest.phases[0].origin
     run = dataclasses.replace(run, joined=phases, selection=_partial(run.selection), origin=origin)
     if run.has_equal_epochs:
-        is_full = large.bincount(train.epochs, int(train.epochs.max()) + 1, train.counts) == train.ledger.kept.examples
+        is_full = (
+            large.bincount(train.row_epochs, int(train.row_epochs.max()) + 1, train.counts)
+            == train.ledger.kept.examples
+        )
         epochs = train.ledger.stored.tokens / train.ledger.kept.tokens
         run = dataclasses.replace(run, epochs=epochs, full_epochs=int(np.count_nonzero(is_full)))
-    result = result.declaring(run=run)
+    result = result.with_run(run)
     if not len(changed := large.where(np.not_equal, train.counts, before.counts)):
         return result
     step = manifest.phase_of_row(int(changed[0])).place_of(int(changed[0]))[0]
-    return result.noting(f"changed {words.counted(len(changed), 'row')}, the first in step {step:,}; all others stay")
+    return result.with_message(
+        f"changed {words.counted(len(changed), 'row')}, the first in step {step:,}; all others stay"
+    )
 
 
 def _partial(selection: Selection | None) -> Selection | None:

@@ -10,7 +10,7 @@ from varprep.base import large, words
 from varprep.base.arrays import Ints, span_indexes
 from varprep.errors import VarprepError
 from varprep.model import history
-from varprep.model.contents import Contents
+from varprep.model.contents import RunContents
 from varprep.model.grouping import by_hash
 from varprep.model.manifest import VALIDATION, Manifest, Phase, PoolFile, Selection
 from varprep.model.pieces import Pieces
@@ -39,9 +39,9 @@ def check_planning(store: Store, resources: Resources) -> list[Problem]:
         pools = {pool.phase: pool for pool in manifest.pools}
         for number, phase in enumerate(manifest.phases):
             if phase.selection and phase.selection.is_whole:
-                problems += _check_phase(plan, phase, phase.selection, pools.get(number))
+                problems += _check_phase(plan.as_run(), phase, phase.selection, pools.get(number))
         if any(phase.selection for phase in manifest.phases):
-            problems += _check_across_phases(plan)
+            problems += _check_across_phases(plan.as_run())
     except VarprepError as error:
         return [Problem("history", str(error).rstrip("."))]
     return problems
@@ -72,7 +72,7 @@ def _check_names(manifest: Manifest) -> Iterator[Problem]:
         yield Problem("sources", f"two sources are named {next(name for name in names if names.count(name) > 1)}")
 
 
-def _check_across_phases(plan: Contents) -> Iterator[Problem]:
+def _check_across_phases(plan: RunContents) -> Iterator[Problem]:
     manifest, train = plan.manifest, plan.train
     for phase, source in unplanned_phases(plan):
         fault = f"{phase.name} trains tokens of {source.name} again, while others of them wait"
@@ -89,7 +89,7 @@ def _check_across_phases(plan: Contents) -> Iterator[Problem]:
         yield Problem("validation", "it trains examples that an earlier run held out for validation")
 
 
-def _check_phase(plan: Contents, phase: Phase, selection: Selection, pool: PoolFile | None) -> Iterator[Problem]:
+def _check_phase(plan: RunContents, phase: Phase, selection: Selection, pool: PoolFile | None) -> Iterator[Problem]:
     manifest, rows = plan.manifest, plan.train.part(phase.rows.start, phase.rows.stop)
     yield from _check_shares(manifest, phase, selection, rows.pieces, int(rows.counts.max()))
     levels, taken = _TimesTrained.of(len(manifest.sources)), rows.pieces
@@ -103,8 +103,8 @@ def _check_phase(plan: Contents, phase: Phase, selection: Selection, pool: PoolF
         levels.add(history.columns_of(taken.take(own)), places, {n: c[some] for n, c in listed.items()}, trained)
     # A trainer that can't take padding loses the last row of each epoch, unless that is full.
     lost = 0
-    if manifest.rows and manifest.rows.strategy == "concat" and rows.epochs is not None:
-        lost = max(phase.widths) * (int(rows.epochs.max()) + 1)
+    if manifest.rows.strategy == "concat":
+        lost = max(phase.widths) * (int(rows.row_epochs.max()) + 1)
     for draw in selection.draws:
         most, waiting = int(levels.most[draw.source]), levels.waiting(draw.source, draw.size)
         if waiting > (0 if selection.is_drawn else lost):
@@ -113,7 +113,6 @@ def _check_phase(plan: Contents, phase: Phase, selection: Selection, pool: PoolF
                 f"tokens of this example are trained {most:,} times, while {words.counted(waiting, 'other token')} of "
                 f"{manifest.sources[draw.source].name} are trained at most {most - 2:,} times"
             )
-            assert rows.rows is not None
             row = phase.first_row + int(np.searchsorted(rows.rows.ends, piece, "right"))
             yield Problem("repeats", fault, row, file=int(taken.file[piece]), line=int(taken.line[piece]))
             return

@@ -18,7 +18,7 @@ from varprep.inspection.report.picture import chosen_rows, picture
 from varprep.inspection.stats import figures_of
 from varprep.inspection.survey import survey
 from varprep.inspection.tables import Entry
-from varprep.model.manifest import TRAIN, Manifest
+from varprep.model.manifest import TRAIN, Manifest, RowsManifest
 from varprep.store.card import command_line
 from varprep.targets import row_schema
 from varprep.version import __version__
@@ -63,7 +63,7 @@ def page(opened: Opened, name: str | None) -> str:
         pads=row_schema(manifest).pads,
         percentiles=tables.percentiles(lengths.summary()),
         histogram=charts.histogram(lengths, shape.width if shape else None),
-        picture=picture(along.pictured, manifest, colors) if shape else None,
+        picture=picture(along.pictured, manifest, colors) if isinstance(manifest, RowsManifest) else None,
         pictured=len(chosen_rows(manifest)),
         fill=charts.fill(along.fill, HALF_PAGE if figures["balance"] else WHOLE_PAGE) if shape else None,
         balance=charts.balance(train.imbalance) if figures["balance"] else None,

@@ -9,7 +9,7 @@ from varprep.base.arrays import Ints, starts_of
 from varprep.inspection.report.drawing import LEFT, WHOLE_PAGE, Chart, Label, Shape, even_edges
 from varprep.model import row_costs
 from varprep.model.contents import Split
-from varprep.model.manifest import TRAIN, Manifest
+from varprep.model.manifest import TRAIN, Manifest, RowsManifest
 from varprep.model.pieces import Pieces
 
 _BARS = 32
@@ -22,9 +22,8 @@ def chosen_rows(manifest: Manifest) -> Ints:
     return even_edges(manifest.splits[TRAIN].rows, _BARS // manifest.row_sides)[:-1]
 
 
-def picture(pictured: list[Split], manifest: Manifest, colors: Ints) -> Chart:
+def picture(pictured: list[Split], manifest: RowsManifest, colors: Ints) -> Chart:
     """Draw some rows. `pictured` holds the rows of `chosen_rows`."""
-    assert manifest.rows is not None
     rows, sides, width = chosen_rows(manifest), manifest.row_sides, manifest.rows.width
     bars = len(rows) * sides
     chart, outlines = Chart(WHOLE_PAGE, 42 + bars * _BAR_HEIGHT), defaultdict(list)

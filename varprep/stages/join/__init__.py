@@ -13,7 +13,7 @@ from varprep.stages.join.runs import join_runs
 def apply(datasets: Sequence[Contents], options: JoinOptions, resources: Resources) -> Contents:
     others = [dataset for dataset in datasets if dataset.manifest.run is None]
     if not others:
-        return join_runs(datasets, options)
+        return join_runs([dataset.as_run() for dataset in datasets], options)
     has_steps = any(d.chosen_steps and (d.chosen_steps.start or d.chosen_steps.stop is not None) for d in others)
     if len(others) < len(datasets) or has_steps or any(dataset.manifest.rows for dataset in others):
         raise UsageError(

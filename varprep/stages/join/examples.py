@@ -81,13 +81,15 @@ def join_examples(datasets: Sequence[Contents]) -> Contents:
         attachments[SKIPPED_FILE] = skipped
     joined = Contents(manifest, splits, attachments, tuple(path for dataset in datasets for path in dataset.read_from))
     held = splits[TRAIN].ledger.kept
-    joined = joined.noting(
+    joined = joined.with_message(
         f"joined {words.counted(len(datasets), 'part' if are_parts else 'dataset')} into "
         f"{words.counted(len(values), 'source') if values else 'one source'}: "
         f"{words.counted(held.examples, 'example')} of {words.counted(held.tokens, 'token')}"
     )
     if known := sum(map(_examples_read, datasets)) - sum(_examples_read(each.dataset) for each in placed):
-        joined = joined.noting(f"left out {words.counted(known, 'example')} that an earlier version of their file gave")
+        joined = joined.with_message(
+            f"left out {words.counted(known, 'example')} that an earlier version of their file gave"
+        )
     return joined
 
 

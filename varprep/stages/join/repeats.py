@@ -4,20 +4,19 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from varprep.model.contents import Contents
+from varprep.model.contents import RowContents
 from varprep.model.grouping import is_among
 from varprep.model.manifest import Phase, Source
 from varprep.model.passes import passes_of
 
 
-def unplanned_phases(joined: Contents) -> Iterator[tuple[Phase, Source]]:
+def unplanned_phases(joined: RowContents) -> Iterator[tuple[Phase, Source]]:
     """Each phase that was not planned after those before it, and repeats a source's tokens while others wait."""
     manifest, train = joined.manifest, joined.train
     doubtful = [phase for number, phase in enumerate(manifest.phases) if not _follows(phase, manifest.phases[:number])]
     if not doubtful:
         return
     uneven = [number for number, passes in enumerate(passes_of(joined, with_skipped=True)) if passes.is_uneven]
-    assert train.rows is not None
     for phase in doubtful if uneven else ():
         entries = train.entries(phase.rows.start, phase.rows.stop)
         own, before = train.rows.order[entries], train.rows.order[: entries.start]

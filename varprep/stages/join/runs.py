@@ -12,11 +12,21 @@ import numpy as np
 from varprep.base import digests, words
 from varprep.base.arrays import total
 from varprep.errors import UsageError, VarprepError
-from varprep.model.contents import Contents, Split
+from varprep.model.contents import Contents, RowSplit, RunContents, Split
 from varprep.model.grouping import is_among
 from varprep.model.history import with_files
 from varprep.model.ledger import IN_TRAINING, Ledger, dropping
-from varprep.model.manifest import TRAIN, VALIDATION, EarlierSteps, Manifest, Phase, PoolFile, RowShape, RunShape
+from varprep.model.manifest import (
+    TRAIN,
+    VALIDATION,
+    EarlierSteps,
+    Manifest,
+    Phase,
+    PoolFile,
+    RowShape,
+    RunManifest,
+    RunShape,
+)
 from varprep.model.passes import passes_of
 from varprep.model.sources import Renumbering, SourceList
 from varprep.options.stages import JoinOptions
@@ -37,7 +47,7 @@ _MOST_LINES = 6
 class _ChosenSteps:
     """Some steps of one phase of a given run."""
 
-    run: Contents
+    run: RunContents
     number: int
     """That phase's place in its run."""
     phase: Phase
@@ -46,10 +56,9 @@ class _ChosenSteps:
 
     @property
     def shape(self) -> RowShape:
-        assert self.run.manifest.rows is not None
         return self.run.manifest.rows
 
-    def split(self, whole: RowShape) -> Split:
+    def split(self, whole: RowShape) -> RowSplit:
         part = self.run.train.part(self.phase.rows.start, self.phase.rows.stop)
         pieces = self.numbering.pieces(part.pieces)
         if whole.aligns_differ and not self.shape.aligns_differ:
@@ -57,7 +66,7 @@ class _ChosenSteps:
         return part.replace(pieces=pieces)
 
 
-def join_runs(runs: Sequence[Contents], options: JoinOptions) -> Contents:
+def join_runs(runs: Sequence[RunContents], options: JoinOptions) -> Contents:
     """The steps that each run's `chosen_steps` names, or else all, in this order."""
     given = [run.chosen_steps or StepRange(run.location or "") for run in runs]
     names = [str(steps) or f"run {number}" for number, steps in enumerate(given, 1)]
@@ -66,23 +75,22 @@ def join_runs(runs: Sequence[Contents], options: JoinOptions) -> Contents:
     for run, chosen, name, numbering in zip(runs, given, names, numberings, strict=True):
         parts += [_ChosenSteps(run, n, phase, numbering) for n, phase in _chosen(run.manifest, chosen, name, numbering)]
     phases, first = _in_sequence([part.phase for part in parts]), parts[0].phase
-    order = "keep" if all(run.manifest.run and run.manifest.run.order == "keep" for run in runs) else "shuffle"
+    order = "keep" if all(run.manifest.run.order == "keep" for run in runs) else "shuffle"
     steps, validating = sum(phase.steps for phase in phases), _validating(parts, len(known.sources))
+    shape = _row_shape(parts, [int(part.run.splits[VALIDATION].cells[0]) for part, _ in validating])
+    whole = RunShape(steps, 1, 0, first.batch_size, first.world_size, first.grad_accum, order, joined=phases)
     manifest = dataclasses.replace(
-        common.manifest,
-        rows=_row_shape(parts, [int(part.run.splits[VALIDATION].cells[0]) for part, _ in validating]),
-        run=RunShape(steps, 1, 0, first.batch_size, first.world_size, first.grad_accum, order, joined=phases),
+        common.manifest.with_rows(shape).with_run(whole),
         sources=tuple(known.sources),
         inputs=tuple(known.inputs),
         pools=tuple(pool for number, part in enumerate(parts) for pool in _pools(part, number)),
     )
     _check_target(manifest)
-    assert manifest.rows is not None
     train = merging.join_rows([part.split(manifest.rows) for part in parts], manifest)
     train = train.replace(ledger=joined_ledger(train, list(zip(runs, numberings, strict=True)), len(known.sources)))
     joined = merging.gathered(runs, common.replace(manifest=manifest), {TRAIN: train})
-    joined = _with_passes(_with_validation(_with_history(joined, parts), validating))
-    return _summary(_with_repeats_checked(joined, are_allowed=options.allow_repeats))
+    joined = _with_passes(_with_validation(_with_history(joined, parts).as_run(), validating))
+    return _summary(_with_repeats_checked(joined.as_run(), are_allowed=options.allow_repeats))
 
 
 def _chosen(manifest: Manifest, given: StepRange, name: str, numbering: Renumbering) -> Iterator[tuple[int, Phase]]:
@@ -148,10 +156,9 @@ def _validating(parts: Sequence[_ChosenSteps], sources: int) -> list[tuple[_Chos
     return found
 
 
-def _with_validation(joined: Contents, validating: Sequence[tuple[_ChosenSteps, list[int]]]) -> Contents:
+def _with_validation(joined: RunContents, validating: Sequence[tuple[_ChosenSteps, list[int]]]) -> RunContents:
     """Less the examples that any phase trains. Rows stay as they were if they all come from one part."""
     manifest, splits, leaked = joined.manifest, list[Split](), 0
-    assert manifest.rows is not None
     for part, sources in validating:
         split = part.numbering.split(part.run.splits[VALIDATION])
         pieces, ledgers = split.entry_pieces(slice(None)), split.ledger.by_source(len(manifest.sources))
@@ -168,7 +175,7 @@ def _with_validation(joined: Contents, validating: Sequence[tuple[_ChosenSteps, 
         )
         leaked += int(is_trained.sum())
     if leaked:
-        joined = joined.warning(
+        joined = joined.with_warning(
             f"left {words.counted(leaked, 'piece')} out of validation, which another phase trains. "
             "To hold out the same examples in every phase, plan the later ones with --after."
         )
@@ -176,7 +183,7 @@ def _with_validation(joined: Contents, validating: Sequence[tuple[_ChosenSteps, 
         return joined
     width = max(int(part.run.splits[VALIDATION].cells[0]) for part, _ in validating)
     strategy = manifest.rows.strategy and ("concat" if TARGETS[manifest.rows.target].trains_on_padding else "best")
-    shaped = dataclasses.replace(manifest, rows=dataclasses.replace(manifest.rows, width=width, strategy=strategy))
+    shaped = manifest.with_rows(dataclasses.replace(manifest.rows, width=width, strategy=strategy))
     validation = packing.arranged(merging.join(splits, manifest), shaped, 0, VALIDATION)[0]
     return joined.replace(splits={**joined.splits, VALIDATION: validation})
 
@@ -210,8 +217,7 @@ def _row_shape(parts: Sequence[_ChosenSteps], other_widths: Sequence[int]) -> Ro
     )
 
 
-def _check_target(manifest: Manifest) -> None:
-    assert manifest.rows is not None
+def _check_target(manifest: RunManifest) -> None:
     target, remedy = manifest.rows.target, "Train them one after the other, or make them for --target hf."
     if manifest.changes_step_size and manifest.examples.compares_rows:
         noun = manifest.examples.noun
@@ -251,12 +257,11 @@ def _with_history(joined: Contents, parts: Sequence[_ChosenSteps]) -> Contents:
     before = [continuing.history_before(part.run.manifest, part.phase.first_step + part.phase.steps) for part in parts]
     remembered = continuing.united(itertools.chain(skipped, *before), files)
     left = [rest for steps in remembered for rest in continuing.without(steps, held[steps.origin], files)]
-    return with_files(joined.declaring(history=tuple(left)), files)
+    return with_files(joined.with_manifest(history=tuple(left)), files)
 
 
-def _with_passes(joined: Contents) -> Contents:
+def _with_passes(joined: RunContents) -> RunContents:
     manifest, train = joined.manifest, joined.train
-    assert manifest.run is not None
     ledgers = train.ledger.by_source(len(manifest.sources))
     sources = tuple(
         dataclasses.replace(
@@ -265,13 +270,12 @@ def _with_passes(joined: Contents) -> Contents:
         for source, own, seen in zip(manifest.sources, ledgers, passes_of(joined), strict=True)
     )
     run = dataclasses.replace(manifest.run, epochs=train.ledger.stored.tokens / train.ledger.kept.tokens)
-    return joined.declaring(sources=sources, run=run)
+    return joined.with_manifest(sources=sources, run=run)
 
 
-def _with_repeats_checked(joined: Contents, *, are_allowed: bool) -> Contents:
+def _with_repeats_checked(joined: RunContents, *, are_allowed: bool) -> RunContents:
     """A phase whose repeats are allowed counts from now on as planned after those before it."""
     phases, run = list(joined.manifest.phases), joined.manifest.run
-    assert run is not None
     for phase, source in unplanned_phases(joined):
         if not are_allowed:
             raise VarprepError(
@@ -280,7 +284,7 @@ def _with_repeats_checked(joined: Contents, *, are_allowed: bool) -> Contents:
             )
         number = phases.index(phase)
         phases[number] = dataclasses.replace(_following(phase, phases[:number]), may_repeat=True)
-    return joined.declaring(run=dataclasses.replace(run, joined=tuple(phases)))
+    return joined.with_manifest(run=dataclasses.replace(run, joined=tuple(phases)))
 
 
 def described(phase: Phase) -> str:
@@ -299,12 +303,14 @@ def phase_lines(phases: Sequence[Phase]) -> list[str]:
 def _summary(joined: Contents) -> Contents:
     manifest = joined.manifest
     steps, tokens = sum(phase.steps for phase in manifest.phases), total(joined.train.pieces.length)
-    joined = joined.noting(
+    joined = joined.with_message(
         f"joined {words.counted(len(manifest.phases), 'phase')} into {words.counted(steps, 'step')} of "
         f"{words.counted(tokens, 'token')}",
         *phase_lines(manifest.phases),
         *run_source_lines(joined),
     )
     if skipped := sum(steps.stop - steps.start for steps in manifest.history if steps.skipped):
-        joined = joined.noting(f"left out {words.counted(skipped, 'step')}, whose data --after will count as spent")
+        joined = joined.with_message(
+            f"left out {words.counted(skipped, 'step')}, whose data --after will count as spent"
+        )
     return with_repeat_warnings(joined)

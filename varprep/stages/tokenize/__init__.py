@@ -79,7 +79,7 @@ def tokenize(
         if stream or blocks or options.part or inputs.has_stream:
             raise
     contents = _tokenize(inputs, dataclasses.replace(options, accelerator="off"), resources, cache, False, None)
-    return contents.noting("fastokens gave other ids than tokenizers, which then encoded every record again")
+    return contents.with_message("fastokens gave other ids than tokenizers, which then encoded every record again")
 
 
 def _tokenize(
@@ -158,7 +158,7 @@ def _tokenize(
             )
 
     contents = _contents(collector, encoder, tokenizer, options, inputs.named).replace(read_from=read_from)
-    contents = summarized(contents.noting(*inputs.notes), collector, encoder, preview or "")
+    contents = summarized(contents.with_message(*inputs.notes), collector, encoder, preview or "")
     if options.limit is None and not part:
         contents = without_records(contents, collector, inputs.named)
     if options.source_column:

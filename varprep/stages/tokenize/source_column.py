@@ -34,9 +34,9 @@ def by_source_column(contents: Contents, column: str, *, keeps_it: bool) -> Cont
         dataclasses.replace(manifest.sources[0], name=name, value=name, key="", shares_files=True) for name in names
     )
     splits = {name: _divided(split, column, names, keeps_it) for name, split in contents.splits.items()}
-    result = contents.replace(splits=splits).declaring(sources=sources, kept_columns=kept)
+    result = contents.replace(splits=splits).with_manifest(sources=sources, kept_columns=kept)
     counts = sum((split.ledger for split in splits.values()), Ledger()).by_source(len(names))
-    return result.replace(manifest=result.manifest.with_source_keys()).noting(
+    return result.replace(manifest=result.manifest.with_source_keys()).with_message(
         f"{column} names {words.counted(len(names), 'source')}",
         *source_lines(sources, {"tokens": [ledger.read.tokens for ledger in counts]}),
     )

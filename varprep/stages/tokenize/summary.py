@@ -26,7 +26,7 @@ def without_records(contents: Contents, collector: Collector, named: Sequence[st
         if name in named:
             raise VarprepError(f"{name} has no records. Check that it is the right file, or leave it out.")
     return (
-        contents.warning(f"no records in {words.counted(len(empty), 'file')}, such as {empty[0]}")
+        contents.with_warning(f"no records in {words.counted(len(empty), 'file')}, such as {empty[0]}")
         if empty
         else contents
     )
@@ -36,32 +36,34 @@ def summarized(contents: Contents, collector: Collector, encoder: Encoder, previ
     for name, split in contents.splits.items():
         ledger, trained = split.ledger, int(split.pieces.trained.sum(dtype=np.int64))
         share = f" ({words.percent(trained, ledger.read.tokens)} trained)" if contents.manifest.has_mask else ""
-        contents = contents.noting(
+        contents = contents.with_message(
             about(name, f"tokenized {words.counted(ledger.records, 'record')} into ")
             + f"{words.counted(ledger.read.examples, 'example')} of {words.counted(ledger.read.tokens, 'token')}{share}"
             + (f"; skipped {by_reason(ledger.skipped)}" if ledger.skipped else "")
         )
     tokens = sum(split.ledger.read.tokens for split in contents.splits.values())
-    contents = contents.noting(*encoder.notes, *counted_warnings.notes(collector.counts, tokens))
+    contents = contents.with_message(*encoder.notes, *counted_warnings.notes(collector.counts, tokens))
     if part := contents.manifest.part:
         empty = "" if contents.splits else ", which has no examples"
-        contents = contents.noting(f"this is part {part.index}/{part.count}{empty}: give all parts to `varprep join`")
+        contents = contents.with_message(
+            f"this is part {part.index}/{part.count}{empty}: give all parts to `varprep join`"
+        )
     if collector.reused:
-        contents = contents.noting(
+        contents = contents.with_message(
             f"reused {collector.reused:,} of {words.counted(collector.blocks, 'tokenized block')}"
         )
-    contents = contents.noting(preview).warning(
+    contents = contents.with_message(preview).with_warning(
         *_guessed_header(collector, encoder), *encoder.warnings, *counted_warnings.describe(collector.counts)
     )
     if collector.skipped:
         first = collector.skipped[0]
         place = f"in {first['file']}" if contents.manifest.part else f"{first['file']} line {first['line']}"
-        contents = contents.warning(
+        contents = contents.with_warning(
             f"skipped {words.counted(len(collector.skipped), 'bad record')}, listed in the output's {SKIPPED_FILE}. "
             f"The first is {place}: {first['message']}"
         )
     if leaked := leaked_examples(contents):
-        contents = contents.warning(
+        contents = contents.with_warning(
             f"{leaked:,} of {words.counted(len(contents.splits[VALIDATION]), 'validation record')} are also in train, "
             "so the validation loss will look too good. `varprep dedup` removes them from train."
         )

@@ -15,7 +15,7 @@ from varprep.base import arrow, digests, large
 from varprep.base.arrays import Ints, run_sums, starts_of
 from varprep.base.large import stretches
 from varprep.model.checked import CheckedWriter
-from varprep.model.contents import Batch, PlacedPieces, Split
+from varprep.model.contents import Batch, PlacedPieces, RowSplit, Split
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import Manifest, Shard
 from varprep.model.pieces import Pieces
@@ -153,19 +153,23 @@ def read(
 
 def batches(split: Split, start: int, stop: int, unit: int = 1) -> Iterator[Batch]:
     """Rows `start` to `stop` without their tokens."""
-    counts = split.counts[start:stop] if split.rows is None else split.rows.slice(start, stop).counts
+    counts = split.rows.slice(start, stop).counts if isinstance(split, RowSplit) else split.counts[start:stop]
     for low, high in stretches(counts, _BATCH_PIECES, unit):
         yield split.part(start + low, start + high).whole(TokenArrays({}))
 
 
 def unscheduled(split: Split) -> Split | None:
     """The pieces that a run of under one epoch leaves out, one to a row."""
-    if split.rows is None or not split.ledger.unscheduled or len(split.pieces) != split.ledger.kept.examples:
+    if (
+        not isinstance(split, RowSplit)
+        or not split.ledger.unscheduled
+        or len(split.pieces) != split.ledger.kept.examples
+    ):
         return None
     pieces = split.pieces.take(split.rows.left_out(len(split.pieces)))
     if pieces.count() != split.ledger.unscheduled:  # the run came from rendered rows, which don't keep them
         return None
-    return Split(pieces, split.tokens, Ledger(), Rows.singles(len(pieces)), pieces.length)
+    return RowSplit(pieces, split.tokens, Ledger(), Rows.singles(len(pieces)), pieces.length)
 
 
 def _names(split: str, index: int, count: int) -> tuple[str, str]:

@@ -119,18 +119,20 @@ def write_tokens(
 ) -> tuple[Split, list[TokenFile], list[shard_writer.Written]]:
     """Write a split's token files, which follow `manifest.token_files`. Gives the split with its new addresses."""
     stretches, examples, pieces = distinct_tokens(split.pieces)
-    widths = stretches.length if examples is None else examples.sums(stretches.length)
-    size = max(total(widths) * bytes_per_token(manifest.channels) // _FILES, _SMALL_FILE)
+    distinct = Split(stretches, split.tokens, Ledger())
+    if examples is not None:
+        distinct = distinct.in_rows(examples, examples.sums(stretches.length))
+    size = max(total(distinct.cells) * bytes_per_token(manifest.channels) // _FILES, _SMALL_FILE)
     options = dataclasses.replace(output.options, shard_size=min(int(output.options.shard_size), _LARGEST_FILE, size))
     written = shard_writer.write_shards(
         name,
-        Split(stretches, split.tokens, Ledger(), examples, widths),
-        dataclasses.replace(manifest, rows=None, run=None),
+        distinct,
+        manifest.without_rows(),
         shard_writer.ShardFormat(_names, _write, _bytes, functools.partial(_one_batch, of_rows=bool(manifest.rows))),
         resources,
         dataclasses.replace(output, options=options),
     )
-    counts = np.array([total(widths[file.start : file.stop]) for file in written])
+    counts = np.array([total(distinct.cells[file.start : file.stop]) for file in written])
     made = [
         TokenFile(int(n), manifest.channels, f.files[1], data=f.files[0]) for n, f in zip(counts, written, strict=True)
     ]

@@ -44,11 +44,11 @@ def add_history(contents: Contents, after: Sequence[StepRange], resources: Resou
         runs.append(run.manifest)
         read_from += run.read_from
     sources = tuple(dataclasses.replace(s, stages=(), groups=(), epochs=0, tokens=0) for s in known.sources)
-    remembered = contents.declaring(history=united(earlier, files), earlier_sources=sources)
+    remembered = contents.with_manifest(history=united(earlier, files), earlier_sources=sources)
     remembered = history.with_files(remembered.replace(read_from=read_from), files)
     if all(given.may_be_unrelated for given in after) or _is_related(remembered):
         return remembered
-    return remembered.warning(*_if_unrelated(manifest, runs, ", ".join(map(str, after))))
+    return remembered.with_warning(*_if_unrelated(manifest, runs, ", ".join(map(str, after))))
 
 
 def _if_unrelated(manifest: Manifest, runs: Sequence[Manifest], given: str) -> list[str]:
@@ -166,10 +166,10 @@ def with_earlier_numbers(contents: Contents) -> Contents:
         mixed = dataclasses.replace(mixed, portions=tuple(map(numbering.portion, mixed.portions)))
     splits = {name: numbering.split(split) for name, split in contents.splits.items()}
     changes = {"sources": tuple(known.sources), "inputs": tuple(known.inputs), "mixture": mixed, "earlier_sources": ()}
-    contents = contents.replace(splits=splits).declaring(**changes)
+    contents = contents.replace(splits=splits).with_manifest(**changes)
     absent = [source.name for n, source in enumerate(known.sources) if n not in numbering.sources]
     if absent and any(steps.held_out for steps in manifest.history):
-        contents = contents.warning(
+        contents = contents.with_warning(
             f"this run has no validation set for {words.some(absent)}, which the earlier steps had. "
             "To keep a source's set, mix it in with the weight 0."
         )

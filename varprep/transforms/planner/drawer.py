@@ -55,8 +55,7 @@ class Drawer:
 
     def of_rows(self, wanted: int) -> Drawn:
         """As much as fits in so many rows. It may fit in fewer, and then has at least one piece for each."""
-        shape = self._shape
-        assert shape is not None
+        shape = self._pool.shape
         if shape.strategy == "concat":
             return self._drawn(lambda: self._holding_exactly(wanted * shape.width))
         return self._drawn(lambda: self._filling(wanted) if shape.packed else self._of_entries(wanted))
@@ -183,8 +182,8 @@ def in_rows(drawn: Drawn, pool: PiecePool) -> Drawn:
     """With `concat`, the drawn text cut into rows."""
     if drawn.rows is not None:
         return drawn
-    pieces, packing, _ = packed(drawn.pieces, pool.manifest, 0, TRAIN)
-    if pool.manifest.rows and pool.manifest.rows.loss_weights == "example":
+    pieces, packing, _ = packed(drawn.pieces, pool.manifest.with_rows(pool.shape), 0, TRAIN)
+    if pool.shape.loss_weights == "example":
         pieces = with_example_totals(pieces, only_whole=True)
     return dataclasses.replace(drawn, pieces=pieces, rows=packing.rows)
 

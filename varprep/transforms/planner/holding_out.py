@@ -29,13 +29,13 @@ def with_validation_apart(contents: Contents) -> Contents:
     if validation := contents.splits.get(VALIDATION):
         is_copy = large.isin(train.hash, validation.pieces.hash)
         if is_copy.any():
-            contents = contents.noting(f"left {_examples(train, is_copy)} out of train, which validation has too")
+            contents = contents.with_message(f"left {_examples(train, is_copy)} out of train, which validation has too")
             contents = _dropped(contents, TRAIN, is_copy, IN_VALIDATION)
     still_held = large.compute(lambda hashes, spent: hashes[~spent], held_before, is_among(held_before, trained))
     train = contents.train.pieces
     is_held = large.isin(train.hash, still_held)
     if is_held.any():
-        contents = contents.noting(f"held out {_examples(train, is_held)}, as an earlier run did")
+        contents = contents.with_message(f"held out {_examples(train, is_held)}, as an earlier run did")
         contents = _moved(contents, TRAIN, is_held)
     if not len(contents.train.pieces):
         raise VarprepError("every example of train is held out for validation too. Validate on other records.")
@@ -51,7 +51,7 @@ def _without_trained_validation(contents: Contents, trained: Ints) -> Contents:
     is_spent = is_among(pieces.hash, trained)
     if not is_spent.any():
         return contents
-    contents = contents.warning(
+    contents = contents.with_warning(
         f"left {_examples(pieces, is_spent)} out of validation, which an earlier run has trained. "
         "To hold out others in their place, pass --after to `split` too."
     )

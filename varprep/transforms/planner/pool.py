@@ -12,7 +12,7 @@ from varprep.model import history, mixture
 from varprep.model.contents import Contents, Split
 from varprep.model.grouping import by_hash
 from varprep.model.ledger import Count
-from varprep.model.manifest import LENGTH
+from varprep.model.manifest import LENGTH, RowShape
 from varprep.model.pieces import Pieces
 from varprep.plan.coverage import Spans, TrainedCounts
 from varprep.plan.key_sort import stable_order
@@ -42,6 +42,13 @@ class PiecePool:
         pieces = pieces.replace(packed_piece=large.arange(len(pieces)))
         in_order = large.is_uniform(pieces.source) or large.is_sorted(pieces.source)
         return cls(contents, pieces if in_order else pieces.take(large.argsort(pieces.source)), resources)
+
+    @cached_property
+    def shape(self) -> RowShape:
+        """Of the rows that the pieces are for. A blend of examples has none."""
+        if self.manifest.rows is None:
+            raise TypeError("these are examples, not rows")
+        return self.manifest.rows
 
     @cached_property
     def _edges(self) -> Ints:
@@ -107,7 +114,9 @@ class PiecePool:
         own = tuple(steps for steps in every if mixed and mixed.portions and steps.trained not in mixed.after)
         if not own:
             return None
-        pool = self if own == every else PiecePool(self.contents.declaring(history=own), self.pieces, self._resources)
+        pool = (
+            self if own == every else PiecePool(self.contents.with_manifest(history=own), self.pieces, self._resources)
+        )
         return pool.passes_before * self.sizes.size
 
     def _rest_of_epoch(self, begun: Amounts) -> Amounts:

@@ -9,7 +9,7 @@ import numpy as np
 from varprep.base import large, words
 from varprep.base.arrays import total
 from varprep.model import history
-from varprep.model.contents import Contents, Split
+from varprep.model.contents import Contents, RowContents, RunContents, Split
 from varprep.model.distinct import counts_held
 from varprep.model.ledger import Count
 from varprep.model.manifest import TRAIN, Draw, PoolFile, RunShape, Selection
@@ -30,29 +30,28 @@ from varprep.transforms.planner.weighted import check_passes, draw_epochs, plan_
 from varprep.transforms.source_summary import with_repeat_warnings
 
 
-def planned_run(contents: Contents, request: RunRequest, resources: Resources) -> Contents:
+def planned_run(contents: Contents, request: RunRequest, resources: Resources) -> RunContents:
     """Every row of the run, in training order. `contents` is rows, of which those of a mixture are not drawn yet."""
     contents = with_validation_apart(with_earlier_numbers(contents))
-    manifest, repack = contents.manifest, functools.partial(repack_tasks.as_tasks, resources)
-    shape, amounts, taken = manifest.rows, None, None
-    assert shape is not None
+    manifest, repack = contents.as_rows().manifest, functools.partial(repack_tasks.as_tasks, resources)
+    amounts = taken = None
     if _is_drawn(contents, request, resources):
-        if shape.strategy == "concat" and not manifest.is_weighted:
+        if manifest.rows.strategy == "concat" and not manifest.is_weighted:
             contents = without_row_cuts(contents)
         given = contents.train.entry_pieces(slice(None))
-        pool = PiecePool.by_source(contents.declaring(sort=None) if request.shuffle else contents, given, resources)
+        pool = PiecePool.by_source(contents.with_manifest(sort=None) if request.shuffle else contents, given, resources)
         run, drawn, epochs = plan_weighted(pool, request, repack)
         pieces, distinct, amounts = drawn.pieces, counts_held(given, drawn.pieces), drawn.amounts
         has_equal_epochs, taken = False, drawn.sizes
     else:
-        contents = _with_places(contents)
+        contents = _with_places(contents.as_rows())
         pool = PiecePool(contents, contents.train.pieces, resources)
         seeded = dataclasses.replace(request, seed=seed_after(request.seed, manifest))
         run, pieces, distinct, has_equal_epochs = plan_epochs(pool, seeded, repack, resources)
         epochs = large.total(pieces.length.__getitem__, run.rows.order) / total(pool.pieces.length)
 
-    widths = np.broadcast_to(np.int32(shape.width), len(run.rows)) if run.widths is None else run.widths
-    train = contents.train.replace(pieces=pieces, rows=run.rows, epochs=run.epochs, widths=widths)
+    widths = np.broadcast_to(np.int32(manifest.rows.width), len(run.rows)) if run.widths is None else run.widths
+    train = contents.train.replace(pieces=pieces).in_rows(run.rows, widths, run.epochs)
     stored, ledgers = train.stored_counts(), train.ledger.by_source(len(manifest.sources))
     ledgers = [each.as_run(stored.get(n, Count()), distinct.get(n, Count())) for n, each in enumerate(ledgers)]
     spans = history.spans_of(pool.pieces)
@@ -81,9 +80,9 @@ def planned_run(contents: Contents, request: RunRequest, resources: Resources) -
         selection=Selection(pool.by, draws, is_drawn=amounts is not None),
     )
     train = train.replace(ledger=train.ledger.replace_sources(ledgers))
-    result = _finished(contents.declaring(run=shape_of_run), train, pool, stored)
+    result = _finished(contents, train, pool, stored).as_rows().with_run(shape_of_run)
     check_passes(pool, _passes(result), request)
-    return with_repeat_warnings(result).noting(*run.notes).warning(*run.warnings)
+    return with_repeat_warnings(result).as_run().with_message(*run.notes).with_warning(*run.warnings)
 
 
 def _is_drawn(contents: Contents, request: RunRequest, resources: Resources) -> bool:
@@ -123,22 +122,20 @@ def drawn_blend(contents: Contents, resources: Resources) -> Contents:
     sources = tuple(dataclasses.replace(source, passes=source.epochs) for source in result.manifest.sources)
     size = words.counted(len(train), "row" if manifest.rows else "example")
     line = f"one epoch of the blend is {size} of {words.counted(total(train.pieces.length), 'token')}"
-    return with_repeat_warnings(result.declaring(sources=sources).noting(line))
+    return with_repeat_warnings(result.with_manifest(sources=sources).with_message(line))
 
 
-def _with_places(contents: Contents) -> Contents:
+def _with_places(contents: RowContents) -> RowContents:
     """Each piece notes its place in the given rows, so that the run can be planned again from its first epoch.
 
     With a history they are put in that order too, so that their numbering decides nothing.
     """
     splits = dict(contents.splits)
     for name, split in splits.items():
-        assert split.rows is not None
         is_in_order = large.is_sorted(split.rows.order)
         if contents.manifest.history and not is_in_order:
             in_order = Rows(large.arange(len(split.pieces)), split.rows.ends)
             split, is_in_order = split.replace(pieces=split.pieces.take(split.rows.order), rows=in_order), True
-        assert split.rows is not None
         place, row = split.rows.order, large.repeat(large.arange(len(split)), split.rows.counts)
         if not is_in_order:
             place = large.zeros(len(split.pieces))
@@ -171,7 +168,7 @@ def _finished(contents: Contents, train: Split, pool: PiecePool, stored: Mapping
         pools = (PoolFile(path, tuple(range(len(sources))), tuple(steps.trained for steps in manifest.history)),)
     mixture = manifest.mixture and dataclasses.replace(manifest.mixture, is_drawn=True)
     result = contents.replace(splits={**contents.splits, TRAIN: train})
-    return history.with_files(result.declaring(sources=sources, pools=pools, mixture=mixture), files)
+    return history.with_files(result.with_manifest(sources=sources, pools=pools, mixture=mixture), files)
 
 
 def _passes(result: Contents) -> Amounts:

@@ -9,7 +9,6 @@ from varprep.base import large
 from varprep.base.arrays import Ints, total
 from varprep.base.seeds import generator
 from varprep.model import row_costs
-from varprep.model.manifest import RowShape
 from varprep.model.pieces import Pieces
 from varprep.plan.mixing import Amounts, Interleaving, queue_entries
 from varprep.plan.packing import by_longest, pack_ordered
@@ -36,6 +35,13 @@ class Drawn:
     stretch_ends: Ints | None = None
     """If rows may be mixed within stretches, the number of pieces up to the end of each."""
 
+    @property
+    def filled_rows(self) -> Rows:
+        """`rows`, for a caller that has had the pieces put in rows."""
+        if self.rows is None:
+            raise TypeError("these pieces are not in rows")
+        return self.rows
+
 
 class RowLayout:
     """Lays out any choice from one table of queues. A source's passes may overlap by `window` rows."""
@@ -46,11 +52,6 @@ class RowLayout:
         self._packing: tuple[StretchPacker, Choice] | None = None
         """The latest packer, and the choice that its stretches were cut for."""
         self._kept: tuple[Choice, tuple[StretchPacker, Choice] | None] | None = None
-
-    @property
-    def _shape(self) -> RowShape:
-        assert self._pool.manifest.rows is not None
-        return self._pool.manifest.rows
 
     @cached_property
     def _widths(self) -> Ints:
@@ -66,7 +67,7 @@ class RowLayout:
 
     def fewest_rows(self, choice: Choice) -> float:
         """The rows that a choice would take if they were all full."""
-        shape, pieces = self._shape, total(choice.counts)
+        shape, pieces = self._pool.shape, total(choice.counts)
         if not shape.packed:
             return pieces
         positions = total(self._table.sums.held(choice.counts, self._width_sums))
@@ -76,7 +77,7 @@ class RowLayout:
         """The rows that `best` or `ordered` packs a choice into."""
         if not choice.counts.any():
             return 0
-        if self._shape.strategy == "ordered":
+        if self._pool.shape.strategy == "ordered":
             return len(self._packed_in_order(self._order(choice)))
         return self._packer(choice).row_count(self._table.firsts + choice.counts)
 
@@ -108,11 +109,11 @@ class RowLayout:
 
     def _packed_in_order(self, order: Ints) -> Rows:
         return pack_ordered(
-            large.take(self._widths, order), self._shape.width, max_per_row=self._shape.max_per_row
+            large.take(self._widths, order), self._pool.shape.width, max_per_row=self._pool.shape.max_per_row
         ).rows
 
     def _packer(self, choice: Choice) -> StretchPacker:
-        shape, firsts = self._shape, self._table.firsts
+        shape, firsts = self._pool.shape, self._table.firsts
         if self._packing is not None:
             packer, cut_for = self._packing
             is_close = 1 - _SAME_STRETCHES <= total(choice.counts) / total(cut_for.counts) <= 1
@@ -166,6 +167,6 @@ class RowLayout:
         sort = self._pool.manifest.sort
         assert sort is not None
         epochs = large.repeat(np.arange(len(epoch_ends)), np.diff(epoch_ends, prepend=0))
-        per_epoch = -self._shape.width if sort.descending else self._shape.width
+        per_epoch = -self._pool.shape.width if sort.descending else self._pool.shape.width
         keys = large.compute(lambda length, epoch: length + epoch * per_epoch, pieces.longest_sequence, epochs)
         return by_longest(rows, keys, descending=sort.descending)

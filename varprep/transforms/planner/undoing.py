@@ -7,7 +7,7 @@ import numpy as np
 from varprep.base import large
 from varprep.base.arrays import Bools, run_sums
 from varprep.errors import VarprepError
-from varprep.model.contents import Contents, Split
+from varprep.model.contents import Contents, RowContents, RowSplit, Split
 from varprep.model.distinct import each_token_once
 from varprep.model.ledger import Count, Ledger
 from varprep.model.manifest import TRAIN
@@ -22,7 +22,7 @@ def undrawn(contents: Contents) -> Contents:
     manifest, train = contents.manifest, contents.train
     if manifest.mixture is None or not (manifest.is_weighted and manifest.mixture.is_drawn):
         return contents
-    held = train.pieces if train.rows is None else train.pieces.take(train.rows.order)
+    held = train.pieces.take(train.rows.order) if isinstance(train, RowSplit) else train.pieces
     pieces = each_token_once(held)
     if manifest.rows and manifest.rows.strategy == "concat":
         pieces = _rejoined(pieces)
@@ -36,7 +36,9 @@ def undrawn(contents: Contents) -> Contents:
         ledgers[number] = ledgers[number].as_blend(count, count)
         passes = stored[number].tokens / count.tokens if count and not manifest.run else source.passes
         sources[number] = dataclasses.replace(source, passes=passes, epochs=passes)
-    contents = contents.declaring(sources=tuple(sources), mixture=dataclasses.replace(manifest.mixture, is_drawn=False))
+    contents = contents.with_manifest(
+        sources=tuple(sources), mixture=dataclasses.replace(manifest.mixture, is_drawn=False)
+    )
     split = Split(pieces, train.tokens, train.ledger.replace_sources(ledgers))
     return contents.replace(splits={**contents.splits, TRAIN: packing.arranged(split, contents.manifest, 0, TRAIN)[0]})
 
@@ -70,10 +72,9 @@ def without_row_cuts(contents: Contents) -> Contents:
     return contents.replace(splits={**contents.splits, TRAIN: Split(whole, train.tokens, train.ledger + change)})
 
 
-def before_its_run(contents: Contents, width: int) -> Contents:
+def before_its_run(contents: Contents, width: int) -> RowContents:
     """The rows that a run was planned from."""
     manifest, train = contents.manifest, contents.train
-    assert train.rows is not None
     stages = tuple(stage for stage in manifest.stages if stage.name != RepeatEpochsOptions.NAME)
     pieces = train.pieces if manifest.is_weighted else train.pieces.take(large.first_of_each(train.pieces.packed_piece))
     if train.ledger.unscheduled.tokens if manifest.is_weighted else len(pieces) != train.ledger.kept.examples:
@@ -96,4 +97,5 @@ def before_its_run(contents: Contents, width: int) -> Contents:
         plan = Rows(large.arange(len(pieces)), large.run_ends(pieces.packed_row))
         restored = rows.in_rows(Split(pieces, train.tokens, ledger), plan, width)
         contents = contents.replace(splits={**contents.splits, TRAIN: restored})
-    return contents.declaring(run=None, stages=stages).noting("the input is a run: planning again from its examples")
+    contents = contents.replace(manifest=contents.manifest.without_run()).with_manifest(stages=stages)
+    return contents.as_rows().with_message("the input is a run: planning again from its examples")

@@ -10,10 +10,10 @@ from varprep.base import large
 from varprep.base.arrays import Ints, total
 from varprep.errors import VarprepError
 from varprep.model import row_costs
-from varprep.model.contents import Split
+from varprep.model.contents import RowContents, RowSplit
 from varprep.model.distinct import counts_held
 from varprep.model.ledger import Count
-from varprep.model.manifest import TRAIN, Manifest
+from varprep.model.manifest import TRAIN, RowsManifest
 from varprep.model.pieces import Pieces
 from varprep.plan.coverage import TrainedCounts
 from varprep.plan.rows import Rows
@@ -32,9 +32,9 @@ def plan_epochs(
 
     With a history, the pool's pieces stand in the order of their rows.
     """
-    manifest, train = pool.manifest, pool.contents.train
-    assert manifest.rows is not None and train.rows is not None
-    tables, opening = _opening_epochs(pool, request)
+    given = pool.contents.as_rows()
+    manifest, train = given.manifest, given.train
+    tables, opening = _opening_epochs(given, pool.counts, request)
     pieces = Pieces.join(tables)
     closing = (
         _last_epoch_chooser(pool, pieces, request.seed, resources) if np.count_nonzero(pool.sizes.pieces) > 1 else None
@@ -53,14 +53,16 @@ def plan_epochs(
     return run, used, pieces.counts(is_used) if len(tables) == 1 else counts_held(train.pieces, used), False
 
 
-def _opening_epochs(pool: PiecePool, request: RunRequest) -> tuple[list[Pieces], list[Rows]]:
+def _opening_epochs(
+    given: RowContents, counts: TrainedCounts | None, request: RunRequest
+) -> tuple[list[Pieces], list[Rows]]:
     """The given pieces and those that the opening epochs cut anew, and those epochs' rows over all these tables."""
-    train = pool.contents.train
+    train = given.train
     tables, opening, sizes = [train.pieces], list[Rows](), list[int]()
-    for due, times in partial_passes(_above_least(pool.counts, train.pieces.source)) if pool.counts else ():
+    for due, times in partial_passes(_above_least(counts, train.pieces.source)) if counts else ():
         if _is_enough(request, list(map(len, opening)), sizes):
             break
-        if not (found := _in_rows(due, train, pool.manifest, request.seed)):
+        if not (found := _in_rows(due, train, given.manifest, request.seed)):
             continue
         (pieces, rows), times = found, min(times, MOST_EPOCHS + 1)
         if pieces is None:
@@ -99,12 +101,11 @@ def _is_enough(request: RunRequest, rows: list[int], tokens: list[int]) -> bool:
     return len(rows) >= needed and sum(rows[needed:]) >= request.step_rows - 1
 
 
-def _in_rows(due: DuePieces, train: Split, manifest: Manifest, seed: int) -> tuple[Pieces | None, Rows] | None:
+def _in_rows(due: DuePieces, train: RowSplit, manifest: RowsManifest, seed: int) -> tuple[Pieces | None, Rows] | None:
     """A pass in rows of the same kind as the given ones, or None if it is too short for one.
 
     Its pieces are given only if some are cut anew. Otherwise they are those of `due.parent`.
     """
-    assert manifest.rows is not None and train.rows is not None
     cut = due.pieces(train.pieces) if len(due.parts) else None
     if not manifest.rows.packed:
         return cut, Rows.singles(len(due.parent))
@@ -131,7 +132,7 @@ def _last_epoch_chooser(
 
     def part_of(epoch: Rows, rows: int) -> Rows | None:
         own = PiecePool.by_source(
-            pool.contents.declaring(history=(), mixture=None), pieces.take(epoch.order), resources
+            pool.contents.with_manifest(history=(), mixture=None), pieces.take(epoch.order), resources
         )
         own.overlapping = []  # an epoch holds each piece once, so none may be taken again in place of another
         longest = own.sizes.size.sum() * min(1.1 * rows / len(epoch), 1)

@@ -41,8 +41,7 @@ def draw_epochs(pool: PiecePool, request: RunRequest | None) -> tuple[Drawer, Dr
 
 def plan_weighted(pool: PiecePool, request: RunRequest, repack: Repack) -> tuple[Schedule, Drawn, float]:
     """The run, what its rows refer to, and its length in epochs."""
-    shape, size = pool.manifest.rows, request.step_rows
-    assert shape is not None
+    shape, size = pool.shape, request.step_rows
     notes, warnings = list[str](), list[str]()
     if request.epochs is not None:
         drawer, drawn = draw_epochs(pool, request)
@@ -53,8 +52,7 @@ def plan_weighted(pool: PiecePool, request: RunRequest, repack: Repack) -> tuple
     else:
         drawn = _of_length(pool, request)
         epoch_tokens = pool.sizes.tokens_in(pool.epoch_amounts(first=False))
-    assert drawn.rows is not None
-    rows, room = drawn.rows, row_costs.required_width(drawn.pieces, pool.manifest)
+    rows, room = drawn.filled_rows, row_costs.required_width(drawn.pieces, pool.manifest)
     epochs = total(drawn.pieces.length) / epoch_tokens
     assert len(rows) % size == 0
     if request.shuffle and shape.strategy == "concat":
@@ -77,8 +75,7 @@ def _drawer(pool: PiecePool, quotas: Quotas, longest: float, request: RunRequest
 
 def _of_length(pool: PiecePool, request: RunRequest) -> Drawn:
     """The draw of a run of so many steps or tokens."""
-    shape, quotas = pool.manifest.rows, pool.quotas
-    assert shape is not None
+    shape, quotas = pool.shape, pool.quotas
     row_tokens: float = shape.width
     if not shape.packed:
         row_tokens = pool.sizes.tokens_in(quotas.rates) / float(pool.sizes.passes(quotas.rates) @ pool.sizes.pieces)
@@ -93,11 +90,7 @@ def _of_length(pool: PiecePool, request: RunRequest) -> Drawn:
     if not request.tokens:
         return _in_so_many_rows(drawer, pool, rows)
     least = drawer.of_tokens(request.tokens)
-    if shape.strategy == "concat":
-        rows = math.ceil(request.tokens / shape.width)
-    else:
-        assert least.rows is not None
-        rows = len(least.rows)
+    rows = math.ceil(request.tokens / shape.width) if shape.strategy == "concat" else len(least.filled_rows)
     rows = math.ceil(rows / request.step_rows) * request.step_rows
     drawn = _in_so_many_rows(drawer, pool, rows)
     return drawn if total(drawn.pieces.length) >= request.tokens else _spread_over(least, rows)
@@ -107,12 +100,11 @@ def _in_whole_steps(
     drawer: Drawer, drawn: Drawn, pool: PiecePool, request: RunRequest, notes: list[str], warnings: list[str]
 ) -> Drawn:
     """The same pieces spread over a few more rows, or else as much more or less as fills the last step."""
-    assert drawn.rows is not None
-    whole_steps = math.ceil(len(drawn.rows) / request.step_rows) * request.step_rows
+    whole_steps = math.ceil(len(drawn.filled_rows) / request.step_rows) * request.step_rows
     if request.repack and request.remainder is None and len(drawn.pieces) >= whole_steps:
-        rows = spread_to_steps(drawn.rows, drawn.pieces.length, request, notes, warnings, "the run")[0]
+        rows = spread_to_steps(drawn.filled_rows, drawn.pieces.length, request, notes, warnings, "the run")[0]
         return dataclasses.replace(drawn, rows=rows)
-    held, over = len(drawn.rows), len(drawn.rows) % request.step_rows
+    held, over = len(drawn.filled_rows), len(drawn.filled_rows) % request.step_rows
     if not over:
         return drawn
     if request.remainder == "drop" and held > over:
@@ -127,8 +119,7 @@ def _in_so_many_rows(drawer: Drawer, pool: PiecePool, rows: int) -> Drawn:
 
 
 def _spread_over(drawn: Drawn, rows: int) -> Drawn:
-    assert drawn.rows is not None
-    return dataclasses.replace(drawn, rows=spread(drawn.rows, drawn.pieces.length, rows))
+    return dataclasses.replace(drawn, rows=spread(drawn.filled_rows, drawn.pieces.length, rows))
 
 
 def _check_estimate(pool: PiecePool, amounts: Amounts, request: RunRequest | None) -> None:
@@ -173,9 +164,8 @@ def _longest_within(pool: PiecePool, limit: float, request: RunRequest | None) -
     if request is None:
         return f"Shorten the blend with mix --tokens {int(sizes.tokens_in(quotas.at(length)))}"
     try:
-        rows = in_rows(_drawer(pool, quotas, 1.01 * length, request).of_length(length), pool).rows
+        rows = in_rows(_drawer(pool, quotas, 1.01 * length, request).of_length(length), pool).filled_rows
     except VarprepError:  # not even one example is within the limit
         return None
-    assert rows is not None and pool.manifest.rows is not None
-    steps = (len(rows) - pool.manifest.rows.packed) // request.step_rows  # a last packed row may have room for more
+    steps = (len(rows) - pool.shape.packed) // request.step_rows  # a last packed row may have room for more
     return f"Shorten the run with repeat-epochs --steps {steps}" if steps else None
