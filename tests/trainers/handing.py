@@ -4,6 +4,7 @@ import torch
 import transformers
 import trl
 
+import varprep
 from tests.samples import IGNORE
 from tests.trainers.hugging import ON_THE_CPU
 from tests.trainers.recorder import Recorder
@@ -26,7 +27,15 @@ def arguments(name="Trainer", **settings):
 
 
 def build(name, dataset, model, parts=(), **settings):
-    return TRAINERS[name][0](**trainer_inputs(dataset, model, arguments(name, **settings)), **dict(parts))
+    return TRAINERS[name][0](**trainer_inputs(dataset, model, arguments(name, **settings)) | dict(parts))
+
+
+def by_hand(run, model):
+    """A `Trainer` that follows a run, and that `trainer_inputs` has never seen."""
+    rows = varprep.open(run)
+    layout = {"max_steps": rows.steps, "per_device_train_batch_size": len(rows) // rows.steps}
+    args = arguments(**layout, train_sampling_strategy="sequential")
+    return transformers.Trainer(model, args, transformers.default_data_collator, rows)
 
 
 def train(trainer, **options):
@@ -45,6 +54,12 @@ def descend(trainer):
 def count_labels(prediction):
     """A `compute_metrics`."""
     return {"labels": int((prediction.label_ids != IGNORE).sum())}
+
+
+def summed_loss(outputs, labels, num_items_in_batch):
+    """A `compute_loss_func`, as transformers' docs have it."""
+    logits = outputs.logits[:, :-1].transpose(1, 2)
+    return torch.nn.functional.cross_entropy(logits, labels[:, 1:], reduction="sum") / num_items_in_batch
 
 
 def weights_of(model):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 import varprep
 from tests import samples
@@ -78,6 +79,22 @@ def test_the_batch_size_changes_no_loss(held_out, model_folder, name, run, size)
     parts = {"ref_model": families.build("llama")} if name == "DPO" else {}
     trainer = handing.build(name, held_out / run, tiny.load(model_folder), parts, per_device_eval_batch_size=size)
     expected = expected_losses(held_out, run, tiny.load(model_folder))
+    assert losses_in(trainer.evaluate()) == pytest.approx(expected, abs=tiny.TOLERANCE)
+
+
+@pytest.mark.parametrize("way", ["Trainer", "SFT", "subclass"])
+def test_a_loss_of_the_users_own_may_divide_by_the_count(held_out, model_folder, way):
+    class Own(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            labels, outputs = inputs.pop("labels"), model(**inputs)
+            return handing.summed_loss(outputs, labels, num_items_in_batch), outputs
+
+    run, model, size = held_out / "packed", tiny.load(model_folder), {"per_device_eval_batch_size": 3}
+    if way == "subclass":
+        trainer = Own(**handing.trainer_inputs(run, model, handing.arguments(**size)))
+    else:
+        trainer = handing.build(way, run, model, {"compute_loss_func": handing.summed_loss}, **size)
+    expected = expected_losses(held_out, "packed", model)
     assert losses_in(trainer.evaluate()) == pytest.approx(expected, abs=tiny.TOLERANCE)
 
 

@@ -166,8 +166,8 @@ def test_a_model_that_is_not_ready_is_tested_when_training_begins(home, monkeypa
     monkeypatch.setattr("varprep.integrations.trainer.leaks.is_sharded", lambda args: True)
     model = families.build(family)
     inputs = trainer_inputs(home / "run", model, handing.arguments(learning_rate=0))
-    with pytest.raises(varprep.UsageError, match="Keep the `callbacks`"):
-        Trainer(**inputs | {"callbacks": []}).train()
+    with pytest.raises(varprep.UsageError, match="has not been tested for leaks"):
+        inputs["data_collator"]([varprep.open(home / "run")[0]])
     if family in REFUSED:
         with pytest.raises(varprep.VarprepError, match="crosses"):
             Trainer(**inputs).train()

@@ -60,6 +60,16 @@ def test_a_state_resumes_after_the_last_batch_given_whatever_the_workers_read_ah
     assert (ids(second), ids(second)) == (everything[taken:], everything)
 
 
+def test_a_look_at_a_resumed_loader_does_not_lose_its_state(run):
+    first, second = loader(run), loader(run)
+    list(itertools.islice(first.steps(), 4))
+    second.load_state_dict(first.state_dict())
+    next(iter(second))
+    next(second.steps())
+    assert [step.number for step in second.steps()] == [4, 5]
+    assert [step.number for step in second.steps()] == list(range(STEPS))
+
+
 def test_rows_that_are_no_run_resume_with_another_batch_size(examples, tmp_path):
     rows = varprep.pad(examples / "text", seq_len=48, output=tmp_path / "rows")
     first, second = loader(rows, batch_size=2), loader(rows, batch_size=3)

@@ -1,6 +1,9 @@
 """Preference training scores what inference scores, and the reference model scores each pair once."""
 
+import json
+import math
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -71,7 +74,8 @@ def test_dpo_scores_only_the_assistants_tokens(model_folder, tmp_path, way):
         run = varprep.repeat_epochs(rows, **ONE_STEP, output="run")
     if way == "from disk":
         args = handing.arguments("DPO", max_steps=1, per_device_train_batch_size=4, gradient_accumulation_steps=2)
-        trainer = ours.DPOTrainer(model, reference, args, None, load_from_disk("run")["train"], None, tiny.tokenizer())
+        tokenizer = transformers.AutoTokenizer.from_pretrained("run/.tokenizer", pad_token="</s>")
+        trainer = ours.DPOTrainer(model, reference, args, None, load_from_disk("run")["train"], None, tokenizer)
     else:
         settings = {"precompute_ref_log_probs": way == "precomputed"}
         trainer = handing.build("DPO", run, model, {"ref_model": reference}, **settings)
@@ -137,3 +141,40 @@ def test_the_reference_scores_a_pair_once_however_many_epochs_hold_it(model_fold
         losses[precompute] = handing.train(trainer)["losses"]
     assert (len(scored[False]), len(scored[True])) == (3 * 2 * 8, 2 * 8)
     assert losses[True] == pytest.approx(losses[False], abs=tiny.TOLERANCE)
+
+
+@pytest.mark.parametrize("model_is", ["fine-tuned", "resized", "from a config"])
+@pytest.mark.parametrize(
+    ("name", "make", "even"), [("DPO", samples.pairs, math.log(2)), ("KTO", samples.unpaired, 0.5)]
+)
+def test_the_reference_is_the_model_as_it_is_given(examples, model_folder, name, make, even, model_is):
+    """`even` is the loss of a model that equals its reference."""
+    model = families.build("llama") if model_is == "from a config" else tiny.load(model_folder)
+    template = "chatml" if model_is == "resized" else None
+    if model_is == "resized":
+        model.resize_token_embeddings(tiny.VOCABULARY + 2)
+    elif model_is == "fine-tuned":
+        chats = varprep.repeat_epochs(varprep.pad(examples / "chats", seq_len=64), steps=1)
+        handing.build("SFT", chats, model, learning_rate=0.03).train()
+    records = samples.long_answers(4, most=1) if template and name == "DPO" else make(4)
+    tokenized_records = varprep.tokenize(records, tokenizer=samples.tiny_tokenizer(), chat_template=template)
+    run = varprep.repeat_epochs(varprep.pad(tokenized_records, seq_len=96, target="trl"), epochs=2, batch_size=4)
+    first, second = handing.train(handing.build(name, run, model, learning_rate=0.01))["losses"]
+    assert first == pytest.approx(even, abs=tiny.TOLERANCE)
+    assert abs(second - even) > tiny.LEAK
+
+
+@pytest.mark.parametrize(("name", "store"), [("DPO", "pairs"), ("KTO", "feedback")])
+def test_a_reference_that_reads_the_ids_otherwise_is_refused(examples, model_folder, name, store):
+    rows, folder = varprep.pad(examples / store, seq_len=64, target="trl"), shutil.copytree(model_folder, "other")
+    definition = json.loads(Path("other/tokenizer.json").read_text())
+    definition["model"]["vocab"] |= {"w0": 7, "w1": 6}
+    Path("other/tokenizer.json").write_text(json.dumps(definition))
+    for reference, message in [
+        (tiny.load(folder), "tokenizer of ref_model, other, gives other meanings to 2 ids"),
+        (families.build("llama", vocab_size=300), "ref_model has 300 embeddings"),
+    ]:
+        with pytest.raises(varprep.VarprepError, match=message):
+            handing.build(name, rows, tiny.load(model_folder), {"ref_model": reference})
+    inputs = handing.trainer_inputs(rows, tiny.load(folder), handing.arguments(name), new_tokenizer=True)
+    handing.TRAINERS[name][0](**inputs, ref_model=tiny.load(folder))

@@ -7,11 +7,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
 
 import varprep
 from tests import samples
 from tests.samples import provenance, table
 from tests.trainers import handing, tiny
+from tests.trainers.recorder import Recorder
 from varprep.integrations.torch import loader
 from varprep.integrations.transformers import check_trainer
 
@@ -96,23 +99,22 @@ def test_a_run_with_the_same_steps_so_far_goes_on_with_its_own_rows(home, resume
 
 @pytest.mark.parametrize("change", OTHER)
 def test_a_run_with_other_steps_so_far_is_refused(home, resume, change):
-    with pytest.raises(varprep.UsageError, match=f"doesn't begin with the {STEP} steps.* --after OLD@{STEP}"):
+    with pytest.raises(varprep.UsageError, match=f"doesn't begin with the {STEP} steps.* --after {home}/run@{STEP}"):
         resume(OTHER[change](home / "run"))
 
 
 def test_the_commands_of_the_refusal_give_a_run_that_resumes_and_repeats_nothing(home, resume, shell):
     with pytest.raises(varprep.UsageError) as refusal:
-        resume(planned(RECORDS[:-1]))
-    plan, join = (c.replace("OLD", str(home / "run")) for c in re.findall("`(.*?)`", str(refusal.value)))
-    shell(plan.replace("ROWS", "rows").replace("...", f"--steps 1 --batch-size {STEP_ROWS} -o REST"))
-    shell(f"{join} -o whole")
-    assert resume("whole") == table("REST")["input_ids"].to_pylist()
-    lines = provenance("whole")["line"].to_pylist()
-    assert len(set(lines)) == len(lines)
+        resume(planned([*RECORDS[:-1], *samples.texts(60, most=12)[40:]], batch_size=STEP_ROWS // 2))
+    for command in re.findall("`(.*?)`", str(refusal.value)):
+        shell(command.replace("ROWS", "rows"))
+    assert resume("resumed") == table("rest")["input_ids"].to_pylist()
+    hashes = provenance("resumed")["hash"].to_pylist()
+    assert len(set(hashes)) == len(hashes)
 
 
 def test_beyond_the_sample_a_withdrawal_still_resumes_and_one_changed_example_is_still_refused(monkeypatch, home):
-    monkeypatch.setattr("varprep.store.training_progress._SAMPLE", 4)
+    monkeypatch.setattr("varprep.integrations.training_progress._SAMPLE", 4)
     run = home / "run"
     assert resumed_by_loader(home, None, SAME["a trained record withdrawn"](run))
     for change in ("one word changed", "one record less"):
@@ -132,10 +134,48 @@ def test_a_checkpoint_of_a_filtered_run_resumes_in_turn(home, model_folder):
 
 def test_a_trainer_that_was_only_checked_knows_its_data_too(home, model_folder):
     other = planned(seed=1).save("other")
-    inputs = handing.trainer_inputs(other, tiny.load(model_folder), handing.arguments()) | {"callbacks": []}
-    check_trainer(trainer := handing.TRAINERS["Trainer"][0](**inputs), other)
+    check_trainer(trainer := handing.by_hand(other, tiny.load(model_folder)), other)
     with pytest.raises(varprep.UsageError, match="doesn't begin"):
         trainer.train(str(home / "out" / f"checkpoint-{STEP}"))
+
+
+@pytest.mark.parametrize("is_named", [True, False])
+def test_callbacks_of_the_users_own_run_and_a_refused_checkpoint_leaves_the_weights(home, model_folder, is_named):
+    inputs = handing.trainer_inputs(
+        planned(seed=1), tiny.load(model_folder), handing.arguments(output_dir=home / "out")
+    )
+    trainer = transformers.Trainer(**inputs, callbacks=[recorder := Recorder()])
+    with pytest.raises(varprep.UsageError, match="doesn't begin"):
+        trainer.train(str(home / "out" / f"checkpoint-{STEP}") if is_named else True)
+    assert torch.equal(handing.weights_of(trainer.model), handing.weights_of(tiny.load(model_folder)))
+    assert trainer.train().global_step == recorder.report["steps"]
+
+
+def test_other_loss_weights_in_the_steps_so_far_are_refused():
+    def weighted(weights, output, **options):
+        records = [record | {"weight": weight} for record, weight in zip(RECORDS, weights, strict=True)]
+        path = samples.write_jsonl("records.jsonl", records)
+        examples = varprep.tokenize(path, tokenizer=samples.tiny_tokenizer(), weight_column="weight")
+        rows = varprep.pack(examples, seq_len=16, **options)
+        return varprep.repeat_epochs(rows, epochs=1, batch_size=STEP_ROWS, seed=0, output=output).path
+
+    def changed(run, row):
+        return [weight + (line == line_in(run, row)) for line, weight in enumerate(weights, 1)]
+
+    weights = [1 + number % 3 / 7 for number in range(len(RECORDS))]
+    run = weighted(weights, "run")
+    first = loader(run, weighted=True)
+    for _ in itertools.islice(first.steps(), STEP):
+        state = json.loads(json.dumps(first.state_dict()))
+    for same in (
+        weighted(changed(run, STEP * STEP_ROWS), "later"),
+        varprep.convert(run, layout="indexed", output="indexed"),
+        varprep.filter(run, where=f"line <> {line_in(run, 1)}"),
+    ):
+        loader(same, weighted=True).load_state_dict(state)
+    for other in (weighted(changed(run, 5), "earlier"), weighted(weights, "rule", loss_weights="example"), planned()):
+        with pytest.raises(varprep.UsageError, match="other loss weights"):
+            loader(other, weighted=True).load_state_dict(state)
 
 
 def test_rows_that_are_no_run_resume_only_if_all_are_the_same(model_folder):

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 
@@ -35,7 +36,7 @@ def run_of(records=(CHAT,), template="chatml", steps=24, **options):
         list(records) * 2, tokenizer=samples.tiny_tokenizer(), chat_template=template, **options
     )
     rows = varprep.pad(examples, seq_len=32, target="trl")
-    return varprep.repeat_epochs(rows, steps=steps, batch_size=2, output="run").path
+    return varprep.repeat_epochs(rows, steps=steps, batch_size=2, output="run", overwrite=True).path
 
 
 def base_model(model_folder, run):
@@ -127,12 +128,93 @@ def test_the_datasets_own_files_name_its_eos(model_folder):
     assert transformers.AutoConfig.from_pretrained(f"{examples}/.tokenizer").eos_token_id == eos
 
 
-def test_a_tokenizer_of_the_users_own_is_kept_and_checked(model_folder):
-    run, own = run_of(), tiny.tokenizer()
-    trainer = handing.build("Trainer", run, base_model(model_folder, run), {"processing_class": own})
-    assert trainer.processing_class is own
-    with pytest.raises(varprep.VarprepError, match="would save a tokenizer that lacks"):
+def test_a_tokenizer_of_the_users_own_is_refused_if_it_lacks_ids(model_folder):
+    run, message = run_of(), "would save a tokenizer that lacks"
+    with pytest.raises(varprep.VarprepError, match=f"{message}.* Leave processing_class out"):
+        handing.build("Trainer", run, base_model(model_folder, run), {"processing_class": tiny.tokenizer()})
+    trainer = handing.build("Trainer", run, base_model(model_folder, run))
+    trainer.processing_class = tiny.tokenizer()
+    for call in (trainer.train, lambda: check_trainer(trainer, run)):
+        with pytest.raises(varprep.VarprepError, match=message):
+            call()
+
+
+@pytest.mark.parametrize("name", ["Trainer", "SFT"])
+def test_a_tokenizer_of_the_users_own_is_saved_with_the_rows_template(model_folder, name):
+    run, own = run_of(template="w33 " + samples.TEMPLATE), tiny.tokenizer()
+    own.model_max_length = 77
+    trainer = handing.build(name, run, tiny.load(model_folder), {"processing_class": own})
+    trainer.save_model("final")
+    saved = transformers.AutoTokenizer.from_pretrained("final")
+    assert (saved.chat_template, saved.model_max_length) == ("w33 " + samples.TEMPLATE, 77)
+    assert own.chat_template == samples.TEMPLATE
+    trainer.processing_class = own
+    with pytest.raises(varprep.VarprepError, match="without the rows' chat template"):
         check_trainer(trainer, run)
+
+
+def with_adapter(model, **settings):
+    """Its adapter changes the logits before any training."""
+    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **settings))
+
+
+@torch.no_grad()
+def assert_loads_as(folder, model):
+    ids = torch.tensor([samples.ids_of(ANSWER)])
+    loaded = transformers.pipeline("text-generation", folder).model
+    torch.testing.assert_close(loaded(ids).logits, model.eval()(ids).logits)
+
+
+@pytest.mark.parametrize(
+    ("template", "options"), [("w33 ", {}), ("{{ opening }} ", {"template_arg": {"opening": "w33"}})]
+)
+def test_an_adapter_is_served_with_the_rows_template_and_not_its_bases(model_folder, template, options):
+    run, folder = run_of(template=template + samples.TEMPLATE, **options), shutil.copytree(model_folder, "base")
+    if options:
+        Path("base/chat_template.jinja").write_text(template + samples.TEMPLATE)
+    handing.build("Trainer", run, with_adapter(tiny.load(folder))).save_model("final")
+    served = transformers.pipeline("text-generation", "final").tokenizer
+    assert served.apply_chat_template(QUESTION, tokenize=False).startswith("w33 <s>")
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later"),
+    [("with a copy", "adapter"), ("whole", "adapter"), ("with a copy", "whole"), ("adapter", "whole")],
+)
+def test_nothing_of_an_earlier_model_in_the_folder_is_loaded_with_a_later_one(model_folder, earlier, later):
+    other = shutil.copytree(model_folder, "other")
+    transformers.AutoModelForCausalLM.from_config(tiny.load(other).config).save_pretrained(other)
+    for kind, folder in ((earlier, other), (later, model_folder)):
+        run = run_of(template=OTHER_STOP if kind == "with a copy" else None)
+        model = tiny.load(folder) if kind == "whole" else with_adapter(tiny.load(folder))
+        handing.build("Trainer", run, model).save_model("final")
+        assert Path("final/model.base.safetensors").exists() == (kind == "with a copy")
+        assert_loads_as("final", model)
+    assert Path("final/model.safetensors.replaced").exists() == (earlier == "whole")
+
+
+def test_an_adapter_that_is_saved_into_its_bases_folder_leaves_the_base_there(model_folder):
+    model = with_adapter(tiny.load(shutil.copytree(model_folder, "base")))
+    handing.build("Trainer", run_of(template=None), model).save_model("base")
+    assert_loads_as("base", model)
+
+
+@pytest.mark.parametrize("output", ["first", "second"])
+@pytest.mark.parametrize("template", ["chatml", OTHER_STOP], ids=["chatml", "another stop token"])
+def test_an_adapter_that_transformers_has_loaded_trains_on_and_is_saved_whole(model_folder, template, output):
+    run = run_of(template=template, steps=1)
+    settings = {"modules_to_save": ["embed_tokens", "lm_head"]} if template == "chatml" else {}
+    handing.build("Trainer", run, with_adapter(base_model(model_folder, run), **settings)).save_model("first")
+    model = tiny.load("first")
+    model.set_adapter("default")
+    trainer = handing.build("Trainer", run, model, learning_rate=0.03)
+    trainer.train()
+    trainer.save_model(output)
+    assert_loads_as(output, model)
+    assert (
+        transformers.pipeline("text-generation", output).tokenizer.chat_template
+        == trainer.processing_class.chat_template
+    )
 
 
 def test_a_model_whose_tokenizer_means_other_things_by_the_ids_is_refused_unless_that_is_intended(model_folder):
@@ -140,24 +222,32 @@ def test_a_model_whose_tokenizer_means_other_things_by_the_ids_is_refused_unless
     definition = json.loads(Path("other/tokenizer.json").read_text())
     definition["model"]["vocab"] |= {"w0": 7, "w1": 6}
     Path("other/tokenizer.json").write_text(json.dumps(definition))
-    message = "other meanings to 2 ids.* 6 is 'w1' there, and 'w0' in the rows.*new_tokenizer=True"
+    message = "other meanings to 2 ids: 6 is 'w1' there, and 'w0' in the rows.*new_tokenizer=True"
     with pytest.raises(varprep.VarprepError, match=message):
         trainer_inputs(run, tiny.load(folder), handing.arguments())
     trainer = transformers.Trainer(**trainer_inputs(run, tiny.load(folder), handing.arguments(), new_tokenizer=True))
+    check_trainer(trainer, run)
+    by_hand = handing.by_hand(run, tiny.load(folder))
     with pytest.raises(varprep.VarprepError, match=message):
-        check_trainer(trainer, run)
-    check_trainer(trainer, run, new_tokenizer=True)
+        check_trainer(by_hand, run)
+    check_trainer(by_hand, run, new_tokenizer=True)
     trainer.save_model("final")
     trainer_inputs(run, tiny.load("final"), handing.arguments())
 
 
-def test_a_model_with_no_tokenizer_beside_it_is_taken(model_folder):
+def test_a_model_with_no_tokenizer_beside_it_is_judged_by_its_eos(model_folder, caplog):
     tiny.load(model_folder).save_pretrained("bare")
     config = transformers.GPT2Config(vocab_size=tiny.VOCABULARY, n_embd=8, n_layer=1, n_head=1)
     transformers.GPT2LMHeadModel(config).save_pretrained("bare gpt2")
     run = run_of(template=None, steps=1)
     for folder in ("bare", "bare gpt2"):
         assert handing.train(handing.build("Trainer", run, tiny.load(folder)))["steps"] == 1
+        assert f"{folder} has no tokenizer" in caplog.text
+    config.eos_token_id = 200
+    transformers.GPT2LMHeadModel(config).save_pretrained("foreign")
+    with pytest.raises(varprep.VarprepError, match=r"ends a text with the id 200.*new_tokenizer=True"):
+        trainer_inputs(run, tiny.load("foreign"), handing.arguments())
+    trainer_inputs(run, tiny.load("foreign"), handing.arguments(), new_tokenizer=True)
 
 
 @pytest.mark.parametrize("is_tied", [False, True])

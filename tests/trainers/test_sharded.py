@@ -1,5 +1,6 @@
 """Two CPU ranks of real DeepSpeed and FSDP take the step of the examples one by one, however they share the work."""
 
+import math
 import sys
 
 import pytest
@@ -28,6 +29,8 @@ JOBS = {
     "FSDP": ("packed", FSDP, {"evaluate": True, "trainer": "SFT"}),
     "ZeRO-3": ("packed", deepspeed(3), {"evaluate": True}),
     "adapter": ("chatml", deepspeed(3), {"trainer": "SFT", "embeddings": tiny.VOCABULARY + 2}),
+    "DPO, ZeRO-3": ("pairs", deepspeed(3), {"trainer": "DPO", "halved": True}),
+    "DPO, FSDP": ("pairs", FSDP, {"trainer": "DPO", "halved": True}),
     "Ulysses, weighted": ("weighted", deepspeed(2), ULYSSES),
     "Ulysses, packed": ("packed", deepspeed(2), ULYSSES),
     "AutoTP": ("packed", deepspeed(1, tensor_parallel={"autotp_size": 2}), {"evaluate": True}),
@@ -46,6 +49,7 @@ def home(examples, tmp_path_factory):
         "weighted": (varprep.pack(weighted, seq_len=64), 2),
         "packed": (varprep.pack(examples / "text", seq_len=128, overflow="error"), 2),
         "padded": (varprep.pad(examples / "text", seq_len=48, overflow="error"), 10),
+        "pairs": (varprep.pad(examples / "pairs", seq_len=64, target="trl"), 10),
         "chatml": (varprep.pad(chatml, seq_len=96), 2),
     }.items():
         run = varprep.repeat_epochs(rows, epochs=1, batch_size=2, world_size=2, grad_accum=accumulation)
@@ -78,6 +82,11 @@ def test_the_step_and_the_evaluation_are_those_of_the_examples(home, reports, ex
     for report in reports[name]:
         assert (report["steps"], report["loss"]) == (1, pytest.approx(loss, abs=tiny.TOLERANCE))
         assert name in ("ZeRO-2", "Ulysses") or report["eval_loss"] == pytest.approx(held_out, abs=tiny.TOLERANCE)
+
+
+@pytest.mark.parametrize("name", ["DPO, ZeRO-3", "DPO, FSDP"])
+def test_the_reference_is_the_model_as_it_is_given_even_if_that_is_sharded(reports, name):
+    assert [report["loss"] for report in reports[name]] == pytest.approx([math.log(2)] * 2, abs=tiny.TOLERANCE)
 
 
 def test_weights_and_token_columns_stay_float32_beside_a_model_in_16_bits(reports):

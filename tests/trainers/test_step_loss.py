@@ -13,7 +13,7 @@ from tests import samples
 from tests.samples import IGNORE, table
 from tests.trainers import families, handing, processes, tiny
 from tests.trainers.handing import PLAIN_DESCENT
-from varprep.integrations.torch import collate, collate_flat
+from varprep.integrations.torch import collate, collate_flat, loader
 from varprep.integrations.transformers import check_trainer, trainer_inputs
 
 STEP = {"epochs": 1, "batch_size": 2, "world_size": 2, "grad_accum": 2}
@@ -109,8 +109,47 @@ def test_what_would_ignore_the_weights_is_refused(runs, model_folder):
     model = tiny.load(model_folder)
     with pytest.raises(varprep.UsageError, match="label_smoothing_factor"):
         handing.build("Trainer", runs / "token", model, label_smoothing_factor=0.1)
-    with pytest.raises(varprep.UsageError, match="Keep the `callbacks`"):
-        transformers.Trainer(**trainer_inputs(runs / "token", model, handing.arguments()) | {"callbacks": []}).train()
+    with pytest.raises(varprep.UsageError, match="compute_loss_func is not given"):
+        handing.build("Trainer", runs / "token", model, {"compute_loss_func": lambda *given, **options: 0})
+    with pytest.raises(varprep.UsageError, match=r"step\.loss.*weighted=True"):
+        loader(runs / "token")
+
+
+@pytest.mark.parametrize("applies_weights", [False, True])
+def test_a_subclass_must_apply_the_weights(runs, model_folder, applies_weights):
+    class Own(transformers.Trainer):
+        def compute_loss(self, model, inputs, **options):
+            return super().compute_loss(model, inputs, **options) if applies_weights else model(**inputs).loss
+
+    trainer = Own(**trainer_inputs(runs / "token", tiny.load(model_folder), handing.arguments(**PLAIN_DESCENT)))
+    if applies_weights:
+        assert_same_step(handing.descend(trainer), weighted_step(tiny.load(model_folder), "token"))
+    else:
+        with pytest.raises(varprep.VarprepError, match="would ignore the rows' loss_weights"):
+            trainer.train()
+
+
+@pytest.mark.parametrize("collator", [collate, collate_flat])
+@pytest.mark.parametrize("run", ["token", "example", "padded", "unweighted"])
+def test_a_loops_losses_on_all_ranks_add_up_to_the_step_of_the_examples(runs, examples, model_folder, run, collator):
+    model, folder, total = tiny.load(model_folder), runs / run, 0
+    if run == "unweighted":
+        folder = varprep.repeat_epochs(varprep.pack(examples / "chats", seq_len=512), **STEP)
+        expected = handing.one_by_one(model, table(examples / "chats").to_pylist())
+    else:
+        expected = weighted_step(model, run)
+    for rank in range(2):
+        (step,) = loader(folder, rank=rank, collate_fn=collator, weighted=True).steps()
+        total = total + sum(step.loss(model, batch) for batch in step.batches)
+    gradients = torch.autograd.grad(total, list(model.parameters()))
+    assert_same_step((total.item(), torch.cat([gradient.flatten() for gradient in gradients])), expected)
+
+
+def test_a_loops_loss_is_refused_for_pairs_and_for_batches_that_lost_their_weights(runs, model_folder):
+    for run, message in [("packed pairs", "next-token loss"), ("token", "needs the batch's loss_weights")]:
+        (step,) = loader(runs / run, weighted=True).steps()
+        with pytest.raises(varprep.UsageError, match=message):
+            step.loss(tiny.load(model_folder), {name: step.batches[0][name] for name in ("input_ids", "labels")})
 
 
 @pytest.mark.parametrize("run", ["token", "padded"])

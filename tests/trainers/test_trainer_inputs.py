@@ -7,7 +7,7 @@ import tomllib
 import torch
 import transformers
 import trl
-from datasets import Dataset
+from datasets import Dataset, load_from_disk
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
@@ -17,9 +17,9 @@ from tests import samples
 from tests.samples import table
 from tests.trainers import families, handing, tiny
 from tests.trainers.instructions import ROOT
-from varprep.integrations import versions
+from varprep.integrations import least_versions
 from varprep.integrations.torch import loader
-from varprep.integrations.trainer.datasets import LazyRows
+from varprep.integrations.trainer.lazy_dataset import LazyDataset
 from varprep.integrations.transformers import check_trainer, trainer_inputs
 
 LAYOUT = {"batch_size": 2, "world_size": 2, "grad_accum": 2}
@@ -86,7 +86,7 @@ def test_every_layout_and_place_gives_the_same_rows(examples, model_folder, tmp_
 
 @given(st.lists(st.tuples(st.integers(0, 31), st.integers(0, 9), st.integers(1, 3), st.integers(1, 6)), max_size=4))
 def test_reading_ahead_never_changes_a_row(run, walks):
-    rows, expected = LazyRows.of(varprep.open(run)), table(run)["input_ids"].to_pylist()
+    rows, expected = LazyDataset.of(varprep.open(run)), table(run)["input_ids"].to_pylist()
     for first, distance, size, count in walks:
         for start in (first + n * distance for n in range(count)):
             numbers = [number % len(rows) for number in range(start, start + size)]
@@ -196,10 +196,46 @@ def test_a_setting_that_contradicts_the_plan_is_refused(run, model_folder, name,
         handing.build(name, run, tiny.load(model_folder), **settings)
 
 
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"max_steps": 8}, "max_steps=8 would not be one pass"),
+        ({"train_sampling_strategy": "random"}, "would lose the planned order"),
+        ({"gradient_accumulation_steps": 1}, "a step would take 2 rows"),
+        ({"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}, "after the trainer was built"),
+    ],
+)
+def test_a_setting_that_is_changed_on_the_trainer_is_refused_by_its_name(run, model_folder, settings, message):
+    trainer = handing.build("Trainer", run, tiny.load(model_folder))
+    vars(trainer.args).update(settings)
+    with pytest.raises(varprep.VarprepError, match=message):
+        trainer.train()
+
+
+def test_a_batch_size_that_is_set_on_the_inputs_is_followed(run, model_folder):
+    inputs = trainer_inputs(run, tiny.load(model_folder), handing.arguments())
+    inputs["args"].per_device_train_batch_size = 1
+    report = handing.train(transformers.Trainer(**inputs))
+    assert report["batches"] == [[row] for row in table(run)["input_ids"].to_pylist()]
+
+
+def test_replaced_inputs_are_checked_and_a_later_trainer_is_left_alone(run, model_folder):
+    def train(**parts):
+        return handing.build("Trainer", run, tiny.load(model_folder), parts).train().global_step
+
+    with pytest.raises(varprep.VarprepError, match="crosses"):
+        train(data_collator=transformers.DataCollatorForSeq2Seq(tiny.tokenizer()))
+    with pytest.raises(varprep.VarprepError, match="the trainer has 8 rows"):
+        train(train_dataset=load_from_disk(run)["train"].select(range(8)))
+    assert train(data_collator=transformers.default_data_collator) == 4
+    first = handing.build("Trainer", run, tiny.load(model_folder))
+    assert transformers.Trainer(first.model, first.args).processing_class is None
+
+
 def test_a_prompt_that_the_trainer_adds_is_tested_with_the_model(examples, model_folder):
     """PEFT drops the positions that keep examples apart."""
     adapter = {"peft_config": PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)}
-    with pytest.raises(varprep.VarprepError, match=r"crosses from one example.*varprep pad"):
+    with pytest.raises(varprep.VarprepError, match=r"a learned prompt.*crosses from one example.*varprep pad"):
         handing.build("SFT", tiny.one_batch("pack", examples / "chats", "hf", "run"), tiny.load(model_folder), adapter)
     padded = tiny.one_batch("pad", examples / "chats", "hf", "padded")
     assert math.isfinite(handing.build("SFT", padded, tiny.load(model_folder), adapter).train().training_loss)
@@ -228,7 +264,7 @@ def test_a_trainer_that_deals_out_other_rows_is_stopped_before_its_first_step(ru
 
 def test_an_old_library_is_refused_in_one_line(run, model_folder, monkeypatch):
     extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["trainers"]
-    assert sorted(extra) == sorted(f"{name}>={version}" for name, version in versions.LEAST.items())
+    assert sorted(extra) == sorted(f"{name}>={version}" for name, version in least_versions.LEAST.items())
     model, args = tiny.load(model_folder), handing.arguments("SFT")
     monkeypatch.setattr("importlib.metadata.version", {"trl": "1.9.0"}.get)
     with pytest.raises(varprep.VarprepError, match=r"needs trl [\d.]+ or later.* 1\.9\.0 is installed"):
@@ -301,3 +337,10 @@ def test_trls_own_preference_trainers_are_refused(examples, model_folder):
         inputs = trainer_inputs(run, preference_model(name, model_folder), handing.arguments(name))
         with pytest.raises(varprep.UsageError, match=r"varprep\.integrations\.trl"):
             getattr(trl, f"{name}Trainer")(**inputs)
+
+
+@pytest.mark.parametrize("stage", [varprep.pad, varprep.pack])
+def test_a_plain_trainer_is_refused_for_pairs(examples, model_folder, stage):
+    rows = stage(examples / "pairs", seq_len=128, target="trl")
+    with pytest.raises(varprep.UsageError, match=r"Trainer can't train .* Use varprep\.integrations\.trl\.DPOTrainer"):
+        transformers.Trainer(**trainer_inputs(rows, tiny.load(model_folder)))

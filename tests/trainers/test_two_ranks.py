@@ -57,6 +57,7 @@ EVALUATIONS = {
     for trainer, run, size, options in [
         ("Trainer", "packed", 1, {}),
         ("Trainer", "packed", 20, {"count_labels": True}),
+        ("Trainer", "padded", 3, {"own_loss": True}),
         ("SFT", "padded", 4, {}),
         ("DPO", "padded pairs", 3, {"reference": "llama"}),
         ("DPO", "packed pairs", 2, {"reference": "llama"}),
@@ -67,7 +68,7 @@ EVALUATIONS = {
 @pytest.fixture(scope="module")
 def ranks(runs, held_out, model_folder):
     """Every job in one launch, since starting a rank takes longer than any of them."""
-    jobs = {}
+    jobs = {"prepared": {"prepare": runs / "hf"}}
     for name, (run, options) in {
         **JOBS,
         "loader, undispatched": ("hf", {"streaming": True, "dispatch": False}),
@@ -128,6 +129,14 @@ def test_evaluation_counts_each_row_once_though_the_ranks_last_batches_repeat_so
 @pytest.mark.parametrize(("name", "steps"), [("SFT", STEPS), ("DPO", 2)])
 def test_text_trains_a_multimodal_checkpoint_whose_image_model_gets_no_gradients(ranks, name, steps):
     assert [rank[f"multimodal {name}"]["steps"] for rank in ranks] == [steps] * WORLD
+
+
+def test_accelerate_leaves_a_loader_its_rows_and_one_that_is_for_other_ranks_is_refused(runs, ranks):
+    for rank in range(WORLD):
+        report = ranks[rank]["prepared"]
+        assert (report["batches"], report["resumed"]) == (planned(runs / "hf", rank), list(range(1, STEPS)))
+        assert "made before torch.distributed began" in report["early"]
+        assert "this loader is for 1 rank, and accelerate has 2" in report["whole"]
 
 
 def test_the_reader_deals_rows_as_accelerate_does(runs, ranks):

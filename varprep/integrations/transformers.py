@@ -1,28 +1,17 @@
 """Hands a dataset to transformers' `Trainer` or to one of TRL's trainers, or checks a trainer that is built."""
 
-import functools
-from dataclasses import dataclass
 from typing import Any
 
 import varprep
 from varprep.errors import UsageError
-from varprep.integrations.trainer import (
-    arguments,
-    checks,
-    evaluation,
-    forms,
-    guards,
-    leaks,
-    loss,
-    running,
-    saving,
-    tokenizer,
-)
-from varprep.integrations.trainer.datasets import LazyRows
+from varprep.integrations.trainer import arguments, hooks, model_checks, run_guard, step_loss, trainer_checks
+from varprep.integrations.trainer.dataset_tokenizer import DatasetTokenizer
+from varprep.integrations.trainer.handoff import HANDOFFS, Handoff
+from varprep.integrations.trainer.input_formats import ModelCollator
+from varprep.integrations.trainer.lazy_dataset import LazyDataset
 from varprep.model.manifest import VALIDATION, Manifest
 from varprep.pipeline.dataset import DatasetLike
-from varprep.store.reader import Reader
-from varprep.targets import advice
+from varprep.targets import TARGETS, advice
 
 
 def trainer_inputs(
@@ -35,60 +24,31 @@ def trainer_inputs(
     Raises `VarprepError`, with the remedy, if a setting contradicts the plan or the model would train wrongly. What
     only the trainer knows is checked when that is built.
     """
-    rows = varprep.open(dataset)
-    manifest = rows._manifest
+    reader = varprep.open(dataset)
+    manifest = reader._manifest
     _check_rows(manifest)
     if isinstance(model, str):
         raise UsageError(f"{model!r} is a name, and the model itself is tested for leaks. Load it, and pass that.")
     args = arguments.defaults(manifest, model) if args is None else args
     arguments.check_method(manifest, args)
-    used = tokenizer.DatasetTokenizer.of(rows)
-    own_vocabulary = checks.check_model(model, args, manifest, used.tokenizer, new_tokenizer=new_tokenizer)
-
-    inputs = {"model": model, "args": arguments.planned(args, manifest, model), "train_dataset": LazyRows.of(rows)}
-    if advice.has_validation(manifest):
-        inputs["eval_dataset"] = LazyRows.of(varprep.open(dataset, VALIDATION))
-    if arguments.method_of(args):
-        inputs["processing_class"] = used.tokenizer
-    collator = weighted = None
+    tokenizer = DatasetTokenizer.of(reader)
+    vocabulary = model_checks.check_model(model, args, manifest, tokenizer.tokenizer, new_tokenizer=new_tokenizer)
     if advice.rows_of(manifest).loss_weights:
-        loss.check_weights_apply(args)
-        inputs["compute_loss_func"] = weighted = loss.WeightedLoss()
+        step_loss.check_weights_apply(args)
+
+    completed, rows = arguments.complete(args, manifest, model), LazyDataset.of(reader)
+    inputs = {"model": model, "args": completed, "train_dataset": rows}
+    if advice.has_validation(manifest):
+        inputs["eval_dataset"] = LazyDataset.of(varprep.open(dataset, VALIDATION))
+    if arguments.method_of(args):
+        inputs["processing_class"] = tokenizer.tokenizer
+    collator = None
     if manifest.sides_in_row > 1 or not manifest.is_preference:  # TRL pads preference data for itself
-        inputs["data_collator"] = collator = forms.Collator(manifest)
+        inputs["data_collator"] = collator = ModelCollator(manifest)
         collator.fit_if_ready(model, args)
-    handoff = _Handoff(rows, arguments.given_layout(args), used, own_vocabulary, new_tokenizer, collator, weighted)
-    return inputs | {"callbacks": [running.WhenBuilt(handoff.finish)]}
-
-
-@dataclass(frozen=True)
-class _Handoff:
-    """The part of `trainer_inputs` that needs the trainer: for its ranks, and for the model as it has wrapped it."""
-
-    rows: Reader
-    given_layout: dict[str, int]
-    used: tokenizer.DatasetTokenizer
-    own_vocabulary: dict[int, str] | None
-    new_tokenizer: bool
-    collator: forms.Collator | None
-    weighted: loss.WeightedLoss | None
-
-    def finish(self, trainer: Any) -> None:
-        manifest, ranks = self.rows._manifest, running.data_parallel_ranks(trainer)
-        arguments.follow_ranks(trainer, self.given_layout, manifest, ranks)
-        if self.own_vocabulary:
-            used = tokenizer.vocabulary(self.used.tokenizer)
-            tokenizer.check_new_tokens_train(trainer.model, self.own_vocabulary, used)
-        if collator := self.collator:
-            collator.fit_if_ready(trainer.model, trainer.args)
-            trainer.add_callback(running.WhenTrainingBegins(lambda: collator.fit(trainer.model, trainer.args)))
-        if self.weighted:
-            self.weighted.attach(trainer)
-        loss.keep_float32(trainer, manifest)
-        loss.average_by_step(trainer, manifest)
-        evaluation.average_by_token(trainer, manifest)
-        saving.complete(trainer, self.used, new_tokenizer=self.new_tokenizer)
-        guards.add(trainer, self.rows)
+    sizes = arguments.given_sizes(args), arguments.batch_sizes(completed)
+    hooks.when_built(Handoff(reader, *sizes, tokenizer, vocabulary, new_tokenizer, collator).finish, rows, completed)
+    return inputs
 
 
 def check_trainer(trainer: Any, dataset: DatasetLike, *, new_tokenizer: bool = False) -> None:
@@ -96,39 +56,28 @@ def check_trainer(trainer: Any, dataset: DatasetLike, *, new_tokenizer: bool = F
 
     Call it on every rank. It compares the trainer's steps and its loader's first batches with the plan, and tests the
     model for leaks with the trainer's collator. It changes neither the model nor the random state. From then on the
-    trainer checks its first step, and resumes only a checkpoint of the same steps.
+    trainer checks its first step, and resumes only a checkpoint of the same steps. `new_tokenizer` is as for
+    `trainer_inputs`, and a trainer from there has it already.
     """
-    rows, model, args = varprep.open(dataset), trainer.model, trainer.args
-    manifest = rows._manifest
+    reader = varprep.open(dataset)
+    manifest = reader._manifest
     _check_rows(manifest, other_targets=("axolotl", "llama-factory"))  # which have the columns of hf
-    checks.check_tokenizers(trainer, tokenizer.DatasetTokenizer.of(rows).tokenizer, manifest, new_tokenizer)
-    ranks = running.data_parallel_ranks(trainer)
-    with leaks.undisturbed(model):
-        loader = trainer.get_train_dataloader()
-        checks.check_steps(trainer, loader, rows, ranks)
-    check = functools.partial(_check_running, trainer, loader, rows, ranks)
-    if forms.is_ready(model, args):
-        check()
-    else:
-        trainer.add_callback(running.WhenTrainingBegins(check))
-    guards.add(trainer, rows)
-
-
-def _check_running(trainer: Any, loader: Any, rows: Reader, ranks: int) -> None:
-    manifest, model, args = rows._manifest, trainer.model, trainer.args
-    with leaks.undisturbed(model):
-        checks.check_batches(trainer, loader, rows, ranks)
-        if manifest.sides_in_row > 1 or not manifest.is_preference:  # or else each answer has a row to itself
-            batch, piece = checks.made_up_batch(trainer, loader, manifest)
-            checks.check_leaks(model, args, batch, piece, manifest)
-            if advice.rows_of(manifest).loss_weights:
-                loss.check_weights_apply(args)
-                checks.check_weights(trainer, batch)
+    if trainer in HANDOFFS:
+        new_tokenizer = new_tokenizer or HANDOFFS[trainer].new_tokenizer
+    model, tokenizer = trainer.model, DatasetTokenizer.of(reader)
+    if own := model_checks.check_model(model, trainer.args, manifest, tokenizer.tokenizer, new_tokenizer=new_tokenizer):
+        model_checks.check_new_tokens_train(model, own, tokenizer.tokenizer)
+    tokenizer.check_saved(trainer.processing_class)
+    trainer_checks.check_steps(trainer, reader)
+    trainer_checks.check_batches_and_loss(trainer, reader)
+    run_guard.add(trainer, reader)
 
 
 def _check_rows(manifest: Manifest, other_targets: tuple[str, ...] = ()) -> None:
     if manifest.rows is None:
         raise UsageError("these are examples, and a trainer takes rows. Run `varprep pack` or `varprep pad` on them.")
+    if not TARGETS["trl"].takes(manifest.examples):
+        raise UsageError(f"this is for language models, not for {manifest.examples.noun}. Follow the dataset's card.")
     if not advice.takes_one_call(manifest) and (manifest.is_preference or manifest.rows.target not in other_targets):
         raise UsageError(
             f"these rows are for the target {manifest.rows.target}. "

@@ -1,7 +1,10 @@
 """TRL's preference trainers, for rows of tokenized preference data. TRL's own tokenize again, and shuffle."""
 
 import functools
+import inspect
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import datasets
@@ -12,12 +15,12 @@ from torch.utils.data import SequentialSampler
 
 from varprep.base import digests
 from varprep.errors import UsageError
-from varprep.integrations import versions
-from varprep.integrations.trainer import pairs
-from varprep.integrations.trainer.datasets import LazyRows
+from varprep.integrations import least_versions
+from varprep.integrations.trainer import packed_pairs, reference_model
+from varprep.integrations.trainer.lazy_dataset import LazyDataset
 from varprep.model.row_schema import mask_column
 
-versions.require("trl")
+least_versions.require("trl")
 
 _PROMPT = "prompt_ids"
 _MASKS = {"completion_mask": ("chosen", "rejected", "completion"), "KL_completion_mask": ("KL_completion",)}
@@ -26,9 +29,11 @@ _MASKS = {"completion_mask": ("chosen", "rejected", "completion"), "KL_completio
 Rows = Sequence[Mapping[str, Any]]
 
 
-class _AsStored:
+class _StoredRowsMixin:
     """Makes a TRL trainer take its datasets as they are, and refuse settings that would change them unnoticed."""
 
+    stored_rows_method: ClassVar[str]
+    """DPO, KTO or Reward."""
     _ANSWERS: ClassVar[tuple[str, ...]]
     _LABELS: ClassVar[tuple[str, ...]] = ()
     train_dataset: Any
@@ -42,7 +47,7 @@ class _AsStored:
 
     @data_collator.setter
     def data_collator(self, collator: Callable[[Rows], Any]) -> None:
-        self._collator = functools.partial(_with_masks, collator)
+        self._collator = _MaskingCollator(collator)
 
     def _set_signature_columns_if_needed(self) -> None:
         super()._set_signature_columns_if_needed()  # type: ignore[misc]
@@ -64,7 +69,7 @@ class _AsStored:
         return scored
 
     def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
-        if isinstance(dataset, LazyRows):  # `trainer_inputs` has checked it
+        if isinstance(dataset, LazyDataset):  # `trainer_inputs` has checked it
             return dataset
         # TRL joins prompt and answer with `+`, which would add tensors up.
         dataset, wanted = dataset.with_format(None), (_PROMPT, *self._ANSWERS, *self._LABELS)
@@ -82,11 +87,11 @@ class _AsStored:
         if args.max_length is None:
             return dataset
         if is_stream:
-            return dataset.map(functools.partial(_checked_row, answers=self._ANSWERS, limit=args.max_length))
+            return dataset.map(functools.partial(_check_row_length, answers=self._ANSWERS, limit=args.max_length))
         table = dataset.with_format("arrow")[:]
         prompts = pc.list_value_length(table[_PROMPT])
         longest = [pc.max(pc.add(prompts, pc.list_value_length(table[name]))).as_py() for name in self._ANSWERS]
-        _refuse_cut(max(longest), args.max_length)
+        _check_length(max(longest), args.max_length)
         return dataset
 
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
@@ -94,15 +99,40 @@ class _AsStored:
         return None if isinstance(dataset, datasets.IterableDataset) else SequentialSampler(dataset)
 
 
-def _with_masks(collate: Callable[[Rows], Any], rows: Rows) -> Any:
+@dataclass(frozen=True)
+class _MaskingCollator:
     """TRL's collators mark all of an answer as trained. Rows that varprep 0.2 wrote have no masks, and mean that."""
-    batch = collate(rows)
-    for target, answers in _MASKS.items():
-        masks = [(len(row[_PROMPT]), row[name]) for name in map(mask_column, answers) for row in rows if name in row]
-        for place, (start, mask) in enumerate(masks):
-            if target in batch:
-                batch[target][place, start : start + len(mask)] = torch.tensor(mask)
-    return batch
+
+    inner: Callable[[Rows], Any]
+
+    def __call__(self, rows: Rows) -> Any:
+        batch = self.inner(rows)
+        for target, answers in _MASKS.items():
+            if target not in batch:
+                continue
+            names = [name for name in map(mask_column, answers) if name in rows[0]]
+            for index, (name, row) in enumerate(itertools.product(names, rows)):
+                start = len(row[_PROMPT])
+                batch[target][index, start : start + len(row[name])] = torch.tensor(row[name])
+        return batch
+
+
+class _ReferenceMixin:
+    """Takes the model, as it is now, for the reference. TRL would load that again by its name."""
+
+    ref_model: Any
+
+    def __init__(self, *given: Any, **options: Any) -> None:
+        trl_trainer = next(kind for kind in (trl.DPOTrainer, trl.KTOTrainer) if isinstance(self, kind))
+        parts = inspect.signature(trl_trainer).bind(*given, **options).arguments
+        model, args, is_copy = parts["model"], parts.get("args"), False
+        if parts.get("ref_model") is not None:
+            reference_model.check(parts["ref_model"], model, parts.get("processing_class"))
+        elif is_copy := reference_model.needs_copy(model, args, parts.get("peft_config")):
+            parts["ref_model"] = reference_model.copy_of(model)
+        super().__init__(**parts)
+        if is_copy and args is not None and args.precompute_ref_log_probs:
+            self.ref_model = None  # it has given its scores
 
 
 def _first_appearances(dataset: Any, order: list[int]) -> Iterator[Mapping[str, Any]]:
@@ -113,66 +143,69 @@ def _first_appearances(dataset: Any, order: list[int]) -> Iterator[Mapping[str, 
             yield row
 
 
-def _checked_row(row: Mapping[str, Any], answers: Sequence[str], limit: int) -> Mapping[str, Any]:
-    _refuse_cut(len(row[_PROMPT]) + max(len(row[name]) for name in answers), limit)
+def _check_row_length(row: Mapping[str, Any], answers: Sequence[str], limit: int) -> Mapping[str, Any]:
+    _check_length(len(row[_PROMPT]) + max(len(row[name]) for name in answers), limit)
     return row
 
 
-def _refuse_cut(length: int, limit: int) -> None:
+def _check_length(length: int, limit: int) -> None:
     if length > limit:
         raise UsageError(
             f"max_length={limit} would cut a row of {length:,} tokens. Set it to the --seq-len of `varprep pad`."
         )
 
 
-class DPOTrainer(_AsStored, trl.DPOTrainer):  # type: ignore[misc]
+class DPOTrainer(_StoredRowsMixin, _ReferenceMixin, trl.DPOTrainer):  # type: ignore[misc]
     """`trl.DPOTrainer` on tokenized pairs, in stored order. Packed pairs come through `trainer_inputs`."""
 
+    stored_rows_method = "DPO"
     _ANSWERS = ("chosen_ids", "rejected_ids")
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        if not pairs.is_packed(inputs):
+        if not packed_pairs.is_packed(inputs):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         if return_outputs:
             raise UsageError("packed pairs give `compute_metrics` no logits. Leave it out, or use `varprep pad`.")
         for scorer in (self.model, self.ref_model):
             if scorer is not None:
-                pairs.run_packed(scorer)
-        with pairs.uneven_gathering(self.accelerator):
-            return super().compute_loss(model, pairs.as_padded(inputs))
+                packed_pairs.run_packed(scorer)
+        with packed_pairs.uneven_gathering(self.accelerator):
+            return super().compute_loss(model, packed_pairs.as_padded(inputs))
 
 
-class KTOTrainer(_AsStored, trl.KTOTrainer):  # type: ignore[misc]
+class KTOTrainer(_StoredRowsMixin, _ReferenceMixin, trl.KTOTrainer):  # type: ignore[misc]
     """`trl.KTOTrainer` on tokenized unpaired preferences, in stored order."""
 
+    stored_rows_method = "KTO"
     _ANSWERS = ("completion_ids", "KL_completion_ids")
     _LABELS = ("label",)
 
 
-class RewardTrainer(_AsStored, trl.RewardTrainer):  # type: ignore[misc]
+class RewardTrainer(_StoredRowsMixin, trl.RewardTrainer):  # type: ignore[misc]
     """`trl.RewardTrainer` on tokenized pairs, in stored order. TRL's own would score the answers with no prompt."""
 
+    stored_rows_method = "Reward"
     _ANSWERS = ("chosen_ids", "rejected_ids")
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
-        unwritten = _unwritten_stops(self.processing_class)
-        self.data_collator = functools.partial(_whole_texts, self.data_collator, unwritten)
+        added_stops = _added_stop_ids(self.processing_class)
+        self.data_collator = functools.partial(_collate_whole_texts, self.data_collator, added_stops)
 
 
-def _whole_texts(collate: Callable[[Rows], Any], unwritten_stops: set[int], rows: Rows) -> Any:
+def _collate_whole_texts(collate: Callable[[Rows], Any], added_stops: set[int], rows: Rows) -> Any:
     """Each side as the text that is scored at inference."""
 
     def whole(row: Mapping[str, Any], name: str) -> list[int]:
         ids: list[int] = row[_PROMPT] + row[name]
-        return ids[:-1] if ids[-1] in unwritten_stops else ids
+        return ids[:-1] if ids[-1] in added_stops else ids
 
     return collate([{**row, **{name: whole(row, name) for name in RewardTrainer._ANSWERS}} for row in rows])
 
 
-def _unwritten_stops(tokenizer: Any) -> set[int]:
+def _added_stop_ids(tokenizer: Any) -> set[int]:
     """A template such as GLM's ends a turn only by opening the next, so `tokenize` adds that token to a chat's end."""
     chat = [{"role": "user", "content": "question"}, {"role": "assistant", "content": "answer"}]
     text = tokenizer.apply_chat_template(chat, tokenize=False) if tokenizer.chat_template else ""

@@ -65,11 +65,12 @@ def phase_shapes(manifest: Manifest) -> list[str]:
 
 def own_loop(manifest: Manifest) -> list[str]:
     """For a run whose step size changes, which no trainer's settings can say."""
+    weighted = ", weighted=True" if rows_of(manifest).loss_weights else ""
     return [
         "# in a loop of your own, since the size of a step changes:",
         *(f"# {line}" for line in phase_shapes(manifest)),
         "from varprep.integrations.torch import loader",
-        "batches = loader(FOLDER)",
+        f"batches = loader(FOLDER{weighted})",
     ]
 
 

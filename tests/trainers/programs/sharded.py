@@ -27,16 +27,22 @@ def work(job):
     """Train, evaluate and save. A refusal is reported."""
     for name in [name for name in os.environ if name.startswith(("ACCELERATE_", "FSDP_"))]:
         del os.environ[name]
+    transformers.integrations.deepspeed.unset_hf_deepspeed_config()
     settings, parts = {"use_cpu": False, "dataloader_pin_memory": False, **job["arguments"]}, {}
     if sizes := job.get("parallelism"):
         handler = accelerate.utils.DeepSpeedSequenceParallelConfig(sp_attn_implementation="sdpa")
         settings["parallelism_config"] = accelerate.ParallelismConfig(**sizes, sp_handler=handler)
+    name = job.get("trainer", "Trainer")
+    args = handing.arguments(name, **settings)  # under ZeRO-3, a model that is loaded after these is sharded at once
     model, seen = tiny.load(job["model"]), set()
+    if job.get("halved"):  # so that it differs from the stored one
+        assert hasattr(model.lm_head.weight, "ds_tensor") == ("deepspeed" in settings)
+        getattr(model.lm_head.weight, "ds_tensor", model.lm_head.weight).data.mul_(0.5)
     if size := job.get("embeddings"):
         model.resize_token_embeddings(size)
         parts["peft_config"] = LoraConfig(task_type="CAUSAL_LM", modules_to_save=["embed_tokens", "lm_head"])
     try:
-        trainer = handing.build(job.get("trainer", "Trainer"), job["folder"], model, parts, **settings)
+        trainer = handing.TRAINERS[name][0](**handing.trainer_inputs(job["folder"], model, args), **parts)
         compute_loss = trainer.compute_loss
 
         def watched(model, inputs, **options):

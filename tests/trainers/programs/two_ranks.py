@@ -4,8 +4,10 @@ import datasets
 from accelerate import Accelerator, DataLoaderConfiguration
 from torch.utils.data import DataLoader
 
+import varprep
 from tests.trainers import families, handing, hugging, tiny
 from tests.trainers.programs.jobs import serve
+from varprep.integrations.torch import loader
 from varprep.integrations.transformers import check_trainer
 
 
@@ -19,6 +21,8 @@ def in_one_call(job):
     parts = {"ref_model": families.build(job["reference"])} if "reference" in job else {}
     if "count_labels" in job:
         parts["compute_metrics"] = handing.count_labels
+    if "own_loss" in job:
+        parts["compute_loss_func"] = handing.summed_loss
     trainer = handing.build(job["trainer"], job["folder"], model, parts, **job.get("arguments", {}))
     if "evaluate" in job:
         return trainer.evaluate()
@@ -29,15 +33,39 @@ def in_one_call(job):
     return {"loss": loss, "gradients": gradients.tolist()}
 
 
+def refusal(call):
+    try:
+        call()
+    except varprep.UsageError as error:
+        return str(error)
+    return ""
+
+
+def prepare_loaders(folder):
+    """It must be the first job, since only that runs before torch.distributed begins."""
+    early, accelerator = loader(folder), Accelerator(cpu=True)
+    batches, resumed = accelerator.prepare(loader(folder), loader(folder))
+    next(batches.steps())
+    resumed.load_state_dict(batches.state_dict())
+    return {
+        "batches": [batch["input_ids"].tolist() for batch in batches],
+        "resumed": [step.number for step in resumed.steps()],
+        "early": refusal(lambda: iter(early)),
+        "whole": refusal(lambda: accelerator.prepare(loader(folder, world_size=1))),
+    }
+
+
 def work(job):
+    if "prepare" in job:
+        return prepare_loaders(job["prepare"])
     if "trainer" in job:
         return in_one_call(job)
     load = stream if job.get("streaming") else datasets.load_from_disk
     if "code" in job:
         return hugging.train(job["code"], job["model"], load=load, check=job["folder"], **job.get("arguments", {}))
     accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(dispatch_batches=job.get("dispatch")))
-    loader = DataLoader(load(job["folder"])["train"].with_format("torch"), batch_size=job["batch_size"])
-    return {"batches": [batch["input_ids"].tolist() for batch in accelerator.prepare(loader)]}
+    batches = DataLoader(load(job["folder"])["train"].with_format("torch"), batch_size=job["batch_size"])
+    return {"batches": [batch["input_ids"].tolist() for batch in accelerator.prepare(batches)]}
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import transformers
 
 from varprep.base import words
 from varprep.errors import UsageError
-from varprep.integrations import versions
+from varprep.integrations import least_versions
 from varprep.model.manifest import Manifest
 from varprep.targets import advice
 
@@ -35,7 +35,7 @@ def defaults(manifest: Manifest, model: Any) -> Any:
     """The arguments for a caller who gave none."""
     if advice.rows_of(manifest).target != "trl" and not manifest.is_preference:
         return transformers.TrainingArguments()
-    versions.require("trl")
+    least_versions.require("trl")
     import trl
 
     method = manifest.examples.method if is_language_model(model) else "Reward"
@@ -49,7 +49,7 @@ def is_language_model(model: Any) -> bool:
 def check_method(manifest: Manifest, args: Any) -> None:
     """Refuse the arguments of a trainer for another kind of data."""
     if method_of(args):
-        versions.require("trl")
+        least_versions.require("trl")
     if _KINDS.get(method_of(args) or "") != (manifest.kind if manifest.is_preference else None):
         fitting = [f"{method}Config" for method, kind in _KINDS.items() if kind == manifest.kind]
         raise UsageError(
@@ -60,12 +60,16 @@ def check_method(manifest: Manifest, args: Any) -> None:
         raise UsageError("a reward model scores one answer a row, and these pairs are packed. Use `varprep pad`.")
 
 
-def row_splitting(args: Any) -> str | None:
+def sequence_parallelism(args: Any) -> str | None:
     """The kind of parallelism by which ranks divide each row among themselves, if any."""
     sizes = args.parallelism_config or accelerate.ParallelismConfig()  # which reads what `accelerate launch` set
     if sizes.cp_size > 1:
         return "context parallelism"
     return "sequence parallelism" if sizes.sp_size > 1 else None
+
+
+def uses_fsdp(args: Any) -> bool:
+    return bool(args.fsdp or accelerate.utils.parse_flag_from_env("ACCELERATE_USE_FSDP"))
 
 
 def step_rows(manifest: Manifest) -> int:
@@ -78,7 +82,7 @@ def step_rows(manifest: Manifest) -> int:
     return sizes[0]
 
 
-def planned(args: Any, manifest: Manifest, model: Any) -> Any:
+def complete(args: Any, manifest: Manifest, model: Any) -> Any:
     """A copy of `args` that follows the plan. A value that differs from its default and from the plan is refused."""
     changes: dict[str, Any] = {"remove_unused_columns": False}
     for name, value, otherwise in _settings(args, manifest):
@@ -93,12 +97,12 @@ def planned(args: Any, manifest: Manifest, model: Any) -> Any:
     if manifest.run:
         changes["dataloader_drop_last"] = False  # it could only drop validation rows
         try:
-            changes |= step_layout(given_layout(args), manifest, args.world_size)
+            changes |= step_layout(given_sizes(args), manifest, args.world_size)
         except UsageError:
             if args.world_size == 1:  # of several processes, fewer may be data-parallel: `follow_ranks` will know
                 raise
     if method := method_of(args):
-        changes |= _lengths(args, manifest, method)
+        changes |= _length_settings(args, manifest, method)
     if _has_unused_weights(model, args):
         changes["ddp_find_unused_parameters"] = True
     completed = copy.copy(args)  # making them anew would reset accelerate's state
@@ -116,8 +120,28 @@ def _has_unused_weights(model: Any, args: Any) -> bool:
     return is_multimodal and args.ddp_find_unused_parameters is None and not is_reentrant
 
 
-def given_layout(args: Any) -> dict[str, int]:
-    return {name: getattr(args, name) for name in (_SIZE, _ACCUMULATION, _EVALUATION_SIZE) if _is_set(args, name)}
+def batch_sizes(args: Any) -> dict[str, int]:
+    """Those of training and of evaluation, and the accumulation."""
+    return {name: getattr(args, name) for name in (_SIZE, _ACCUMULATION, _EVALUATION_SIZE)}
+
+
+def given_sizes(args: Any) -> dict[str, int]:
+    return {name: value for name, value in batch_sizes(args).items() if _is_set(args, name)}
+
+
+def check_unchanged(trainer: Any, manifest: Manifest) -> None:
+    """Refuse what was set on a trainer's arguments after `complete`, if that would have refused it."""
+    args = trainer.args
+    for name, value, otherwise in _settings(args, manifest):
+        if getattr(args, name) != value:
+            raise UsageError(
+                f"{name}={getattr(args, name)!r} {otherwise}. `trainer_inputs` set it to {value!r}: keep that."
+            )
+    if args.train_batch_size != trainer._train_batch_size:
+        raise UsageError(
+            f"{_SIZE} was changed after the trainer was built, and Trainer would ignore that. "
+            "Set it in the arguments that you pass to `trainer_inputs`."
+        )
 
 
 def follow_ranks(trainer: Any, given: dict[str, int], manifest: Manifest, ranks: int) -> None:
@@ -174,7 +198,7 @@ def _is_set(args: Any, name: str) -> bool:
 
 def step_layout(given: dict[str, int], manifest: Manifest, ranks: int) -> dict[str, int]:
     """A batch size and an accumulation that give each step its planned rows on this many ranks, keeping those given."""
-    rows, fits_memory = step_rows(manifest), min(phase.batch_size for phase in manifest.phases)
+    rows, planned_size = step_rows(manifest), min(phase.batch_size for phase in manifest.phases)
     if rows % ranks:
         raise UsageError(
             f"a step of {words.counted(rows, 'row')} does not divide among {ranks} ranks. Launch a number that divides "
@@ -185,17 +209,17 @@ def step_layout(given: dict[str, int], manifest: Manifest, ranks: int) -> dict[s
     fitting = [layout for layout in layouts if given.items() <= layout.items()]
     if not fitting:
         raise UsageError(
-            f"{spelled(given)} can't make this run's step of {words.counted(rows, 'row')} on "
+            f"{format_settings(given)} can't make this run's step of {words.counted(rows, 'row')} on "
             f"{words.counted(ranks, 'rank')}. Leave both out, or set only {_SIZE}, to a divisor of {share}."
         )
-    return next((layout for layout in fitting if layout[_SIZE] <= fits_memory), fitting[0])
+    return next((layout for layout in fitting if layout[_SIZE] <= planned_size), fitting[0])
 
 
-def spelled(settings: dict[str, int]) -> str:
+def format_settings(settings: dict[str, int]) -> str:
     return " and ".join(f"{name}={value}" for name, value in settings.items())
 
 
-def _lengths(args: Any, manifest: Manifest, method: str) -> dict[str, Any]:
+def _length_settings(args: Any, manifest: Manifest, method: str) -> dict[str, Any]:
     """Keep TRL from cutting or dropping rows."""
     width = advice.rows_of(manifest).width
     if _is_set(args, "max_length") and args.max_length is not None and args.max_length < width:

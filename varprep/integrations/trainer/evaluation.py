@@ -14,18 +14,18 @@ from typing import Any
 import torch
 
 from varprep.base.arrays import Ints
-from varprep.integrations.trainer import loss, pairs, running
+from varprep.integrations.trainer import hooks, packed_pairs, step_loss
 from varprep.model.manifest import Manifest
 
 
 def average_by_token(trainer: Any, manifest: Manifest) -> None:
-    evaluation = _Evaluation(trainer, manifest)
+    evaluation = _TokenMean(trainer, manifest)
     for name in ("evaluation_loop", "prediction_step", "compute_loss"):
-        running.wrap(trainer, name, getattr(evaluation, name))
+        hooks.wrap(trainer, name, getattr(evaluation, name))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Part:
+class _SourceRows:
     """Rows of one source. Without a source, they only keep this rank in step with the others, and don't count."""
 
     rows: Sequence[int]
@@ -33,30 +33,31 @@ class _Part:
     is_whole_batch: bool = False
 
 
-def _parts_by_batch(loader: Any, sources: Ints | None) -> Iterator[list[_Part]]:
+def _parts_by_batch(loader: Any, sources: Ints | None) -> Iterator[list[_SourceRows]]:
     """The parts of each of this rank's batches. Every rank gets as many, since ranks wait for each other."""
-    dealer = loader.batch_sampler  # with several ranks it is accelerate's, which deals out the batches of another
-    rank, ranks = getattr(dealer, "process_index", 0), getattr(dealer, "num_processes", 1)
-    batches = list(getattr(dealer, "batch_sampler", dealer))
+    sampler = loader.batch_sampler  # with several ranks it is accelerate's, which deals out the batches of another
+    rank, ranks = getattr(sampler, "process_index", 0), getattr(sampler, "num_processes", 1)
+    batches = list(getattr(sampler, "batch_sampler", sampler))
 
-    def by_source(rows: list[int]) -> list[_Part]:
+    def by_source(rows: list[int]) -> list[_SourceRows]:
         groups = collections.defaultdict(list)
         for row in rows:
             groups[0 if sources is None else int(sources[row])].append(row)
-        return [_Part(group, source) for source, group in groups.items()]
+        return [_SourceRows(group, source) for source, group in groups.items()]
 
-    for first, given in zip(itertools.count(0, ranks), dealer, strict=False):
+    for first, given in zip(itertools.count(0, ranks), sampler, strict=False):
         of_ranks = [by_source(rows) for rows in batches[first : first + ranks]]
         own = of_ranks[rank] if rank < len(of_ranks) else []
         own = [dataclasses.replace(part, is_whole_batch=part.rows == list(given)) for part in own]
-        yield own + [_Part(given[:1], None)] * (max(map(len, of_ranks)) - len(own))
+        missing = max(map(len, of_ranks)) - len(own)
+        yield own + [_SourceRows(given[:1], None) for _ in range(missing)]
 
 
-class _Evaluation:
+class _TokenMean:
     def __init__(self, trainer: Any, manifest: Manifest) -> None:
         self._trainer, self._manifest = trainer, manifest
         self._loader: Any = None
-        self._parts: Iterator[list[_Part]] = iter(())
+        self._parts: Iterator[list[_SourceRows]] = iter(())
         self._source: int | None = None
         """That of the part whose loss is being computed, if it counts."""
         self._sums = torch.zeros(0)
@@ -77,9 +78,10 @@ class _Evaluation:
         sums = self._trainer.accelerator.reduce(self._sums.float().to(self._trainer.args.device), "sum").cpu().double()
         prefix = options.get("metric_key_prefix", "eval")
         losses = {f"{prefix}_loss": sums.sum(0)}
-        for number, name in enumerate(names if sources is not None else ()):
-            unique = name if names.count(name) == 1 else f"{name}_{number}"
-            losses[f"{prefix}_{unique}_loss"] = sums[number]
+        if sources is not None:
+            for number, name in enumerate(names):
+                unique = name if names.count(name) == 1 else f"{name}_{number}"
+                losses[f"{prefix}_{unique}_loss"] = sums[number]
         output.metrics.update({key: float(total / weight) for key, (total, weight) in losses.items() if weight})
         return output
 
@@ -91,12 +93,13 @@ class _Evaluation:
         parts, accelerator = next(self._parts), self._trainer.accelerator
         if not prediction_loss_only:  # `compute_metrics` gets the outputs of whole batches
             # Where one rank needs parts, all ranks must make as many passes.
-            if not accelerator.reduce(torch.tensor(int(not parts[0].is_whole_batch), device=accelerator.device), "sum"):
+            needs_parts = torch.tensor(int(not parts[0].is_whole_batch), device=accelerator.device)
+            if accelerator.reduce(needs_parts, "sum") == 0:
                 self._source = parts[0].source
                 return original(model, inputs, False, **options)
             self._source = None
             outputs = original(model, dict(inputs), False, **options)
-        with pairs.uneven_gathering(accelerator):
+        with packed_pairs.uneven_gathering(accelerator):
             for part in parts:
                 self._source = part.source
                 rows = self._loader.dataset
@@ -109,9 +112,16 @@ class _Evaluation:
     ) -> Any:
         if self._loader is None:
             return original(model, inputs, *given, **options)
-        weight = float(loss.weight_of(inputs, self._manifest))
-        options.pop("num_items_in_batch", None)  # without it, the loss is the mean of this batch alone
-        result = original(model, inputs, *given, **options)
+        count, args = step_loss.weight_of(inputs, self._manifest), self._trainer.args
+        # A loss function may divide by this. With the count of this batch alone, or with none, it gives its mean.
+        if options.get("num_items_in_batch") is not None or self._trainer.compute_loss_func is not None:
+            options["num_items_in_batch"] = count.clamp(min=torch.finfo(count.dtype).tiny)
+        was_averaging, args.average_tokens_across_devices = args.average_tokens_across_devices, False
+        try:  # with that setting, the trainer would multiply the loss by the number of ranks
+            result = original(model, inputs, *given, **options)
+        finally:
+            args.average_tokens_across_devices = was_averaging
+        weight = float(count)
         if self._source is not None and weight:
             mean = float(result[0] if isinstance(result, tuple) else result)
             self._sums[self._source] += torch.tensor([mean * weight, weight], dtype=torch.float64)

@@ -1,5 +1,6 @@
-"""A dataset's tokenizer, and whether a model can learn its ids."""
+"""A dataset's tokenizer as a trained model needs it: with its chat template, and its stop tokens."""
 
+import copy
 import logging
 import tempfile
 from collections.abc import Mapping
@@ -9,7 +10,6 @@ from typing import Any
 
 import transformers
 
-from varprep.base import words
 from varprep.encode.chat import load_template
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.errors import VarprepError
@@ -25,6 +25,8 @@ class DatasetTokenizer:
     """As transformers loads it. It pads as the rows do, and its template renders chats as they were trained."""
     stop_ids: list[int]
     """The tokens that the rows train a model to stop at."""
+    stored_template: Any
+    """That which rendered the rows' chats, without the defaults. None if they have none."""
 
     @classmethod
     def of(cls, reader: Reader) -> "DatasetTokenizer":
@@ -35,11 +37,42 @@ class DatasetTokenizer:
                 Path(folder, name).write_bytes(content)
             tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
         tokenizer.pad_token_id, stops = manifest.tokenizer.pad_id, []
+        has_chats = any(source.encoder.get("template") for source in manifest.sources)
+        stored_template = tokenizer.chat_template if has_chats else None
         if tokenizer.chat_template and manifest.kind != "text":  # records of ids may be chats too
             arguments = _shared_arguments(manifest)
             stops = tokenizer.convert_tokens_to_ids(_stop_tokens(files, arguments, manifest.tokenizer.name))
             tokenizer.chat_template = _with_defaults(tokenizer.chat_template, arguments)
-        return cls(tokenizer, list(dict.fromkeys([*stops, manifest.tokenizer.eos_id])))
+        return cls(tokenizer, list(dict.fromkeys([*stops, manifest.tokenizer.eos_id])), stored_template)
+
+    def to_save(self, given: Any) -> Any:
+        """What a trainer saves in place of the `processing_class` that it was given: that, with the rows' template."""
+        if given is None or given is self.tokenizer:
+            return self.tokenizer
+        self._check_ids(given, "Leave processing_class out, and the dataset's own is saved.")
+        if self.stored_template is None or getattr(given, "chat_template", None) == self.tokenizer.chat_template:
+            return given
+        _LOG.warning("processing_class has another chat template than the rows', so it is saved with theirs.")
+        fitted = copy.deepcopy(given)
+        inner = getattr(fitted, "tokenizer", fitted)  # a processor holds one
+        fitted.chat_template = inner.chat_template = self.tokenizer.chat_template
+        inner.eos_token = self.tokenizer.eos_token
+        return fitted
+
+    def check_saved(self, given: Any) -> None:
+        """For a trainer that must stay as it is. One that has no `processing_class` saves none."""
+        remedy = (
+            "Load processing_class from the dataset's folder .tokenizer, or build the trainer from `trainer_inputs`."
+        )
+        self._check_ids(given, remedy)
+        fitting = (self.stored_template, self.tokenizer.chat_template)
+        if self.stored_template is not None and getattr(given, "chat_template", fitting[0]) not in fitting:
+            raise VarprepError(f"the trainer would save a tokenizer without the rows' chat template. {remedy}")
+
+    def _check_ids(self, given: Any, remedy: str) -> None:
+        inner = getattr(given, "tokenizer", given)
+        if hasattr(inner, "get_vocab") and not self.tokenizer.get_vocab().items() <= inner.get_vocab().items():
+            raise VarprepError(f"the trainer would save a tokenizer that lacks some of the dataset's ids. {remedy}")
 
 
 def _shared_arguments(manifest: Manifest) -> dict[str, Any]:
@@ -66,45 +99,3 @@ def _with_defaults(template: Any, arguments: Mapping[str, Any]) -> Any:
         return {name: _with_defaults(source, arguments) for name, source in template.items()}
     lines = [f"{{% set {name} = {name} | default({value!r}) %}}\n" for name, value in arguments.items()]
     return "".join(lines) + template
-
-
-def own_vocabulary(model: Any) -> dict[int, str] | None:
-    """That of the tokenizer beside the model's weights, if there is one."""
-    name, revision = model.config.name_or_path, getattr(model.config, "_commit_hash", None)
-    if not name:
-        return None
-    try:
-        own = transformers.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
-    except (OSError, ValueError, TypeError, ImportError):
-        return None
-    # In a folder without tokenizer files, transformers makes one up that has nothing but special tokens.
-    return vocabulary(own) if len(own) > 2 * len(own.get_added_vocab()) else None
-
-
-def vocabulary(tokenizer: Any) -> dict[int, str]:
-    return {number: token for token, number in tokenizer.get_vocab().items()}
-
-
-def check_meanings(own: Mapping[int, str], used: Mapping[int, str], whose: str, manifest: Manifest) -> None:
-    """Every id that both vocabularies have must be the same token. Either may have more."""
-    if differing := sorted(number for number in own.keys() & used.keys() if own[number] != used[number]):
-        first = differing[0]
-        raise VarprepError(
-            f"{whose} gives other meanings to {words.counted(len(differing), 'id')} than the dataset's, "
-            f"{manifest.tokenizer.name}: {first} is {own[first]!r} there, and {used[first]!r} in the rows. Tokenize "
-            "with the model's tokenizer. If the model is to learn the new one, pass new_tokenizer=True."
-        )
-
-
-def check_new_tokens_train(model: Any, own: Mapping[int, str], used: Mapping[int, str]) -> None:
-    """A token that is new to the model is learned only if its embedding is trained, and its row of the output layer."""
-    new = [token for number, token in sorted(used.items()) if own.get(number) != token]
-    layers = [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None]
-    if new and not all(any(weight.requires_grad for weight in layer.parameters()) for layer in layers):
-        names = [name.rpartition(".")[2] for name, module in model.named_modules() if module in layers]
-        is_tied = len(layers) > 1 and model.config.get_text_config().tie_word_embeddings
-        raise VarprepError(
-            f"the model would never learn the dataset's {words.counted(len(new), 'new token')}, such as {new[0]}: "
-            f"its embeddings or its output layer are frozen. With PEFT, set modules_to_save={names}"
-            + (" and ensure_weight_tying=True." if is_tied else ".")
-        )

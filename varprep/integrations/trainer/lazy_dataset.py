@@ -15,15 +15,15 @@ from varprep.store.reader import Reader
 _NUMBER = "row"
 
 
-class LazyRows(datasets.Dataset):  # type: ignore[misc]
+class LazyDataset(datasets.Dataset):  # type: ignore[misc]
     """It holds only the numbers of a reader's rows, and reads a row when it is asked for."""
 
     @classmethod
-    def of(cls, reader: Reader) -> "LazyRows":
+    def of(cls, reader: Reader) -> "LazyDataset":
         numbers = pa.table({_NUMBER: np.arange(len(reader), dtype=np.min_scalar_type(len(reader)))})
-        rows: LazyRows = cls(numbers, fingerprint=datasets.fingerprint.generate_random_fingerprint())
+        rows: LazyDataset = cls(numbers, fingerprint=datasets.fingerprint.generate_random_fingerprint())
         # `set_transform` would pickle the reader, to make a fingerprint of it.
-        rows._format_type, rows._format_kwargs = "custom", {"transform": _Read(reader)}
+        rows._format_type, rows._format_kwargs = "custom", {"transform": _RowsByNumber(reader)}
         rows.reader = reader
         return rows
 
@@ -36,7 +36,7 @@ class LazyRows(datasets.Dataset):  # type: ignore[misc]
     filter = map
 
 
-class _Read:
+class _RowsByNumber:
     """Gives the rows of a micro-batch, by their numbers.
 
     A rank, or a loader's worker, asks for micro-batches at equal distances. Once it has, the next are read ahead.
@@ -48,7 +48,7 @@ class _Read:
         self._ahead: Iterator[Columns] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Read, (self._reader,)
+        return _RowsByNumber, (self._reader,)
 
     def __call__(self, batch: Mapping[str, Sequence[int]]) -> dict[str, list[Any]]:
         numbers = list(batch[_NUMBER])
@@ -64,7 +64,7 @@ class _Read:
 
     def _read(self, span: range) -> Columns:
         distance, size = span.start - self._last.start, len(span)
-        is_regular = distance == self._distance and distance >= size == len(self._last)
+        is_regular = distance == self._distance and size == len(self._last) and distance >= size
         self._last, self._distance = span, distance
         if not is_regular:
             self._ahead = None

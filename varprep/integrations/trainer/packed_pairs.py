@@ -16,7 +16,7 @@ def is_packed(batch: Mapping[str, Any]) -> bool:
     return "labels" in batch
 
 
-def _sides(batch: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+def _side_spans(batch: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
     """Where each side starts in the flattened batch, and its length. All chosen sides come first, as in TRL."""
     labels = batch["labels"].flatten()
     is_first = batch["position_ids"].flatten()[: len(labels)] == 0  # of several sets of positions, the first
@@ -30,15 +30,16 @@ def _sides(batch: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def count(batch: Mapping[str, Any]) -> int:
-    return len(_sides(batch)[0]) // 2
+    return len(_side_spans(batch)[0]) // 2
 
 
 def as_padded(batch: Mapping[str, Any]) -> dict[str, Any]:
     """The batch that TRL's collator would make of these pairs. It also carries the packed rows, for `run_packed`."""
-    starts, lengths = _sides(batch)
+    starts, lengths = _side_spans(batch)
     offsets = torch.arange(int(lengths.max()), device=starts.device)
     is_token = offsets < lengths[:, None]
-    cells = (starts[:, None] + offsets) * is_token  # padding points at the very first token, which is never trained
+    # Padding points at the very first token, which is never trained.
+    cells = torch.where(is_token, starts[:, None] + offsets, 0)
     return {
         "input_ids": batch["input_ids"].flatten()[cells],
         "attention_mask": is_token.long(),
@@ -50,19 +51,19 @@ def as_padded(batch: Mapping[str, Any]) -> dict[str, Any]:
 
 def run_packed(model: Any) -> None:
     """Make a model answer a batch of `as_padded` from the packed rows. Other calls of it stay as they are."""
-    if _take_packed not in model._forward_pre_hooks.values():
-        model.register_forward_pre_hook(_take_packed, with_kwargs=True)
-        model.register_forward_hook(_give_padded, with_kwargs=True)
+    if _swap_in_packed_rows not in model._forward_pre_hooks.values():
+        model.register_forward_pre_hook(_swap_in_packed_rows, with_kwargs=True)
+        model.register_forward_hook(_pad_outputs, with_kwargs=True)
 
 
-def _take_packed(model: Any, positional: Any, inputs: dict[str, Any]) -> Any:
+def _swap_in_packed_rows(model: Any, positional: Any, inputs: dict[str, Any]) -> Any:
     if _PACKED not in inputs:
         return None
     others = {name: value for name, value in inputs.items() if name not in (_PACKED, "attention_mask")}
     return positional, others | inputs[_PACKED]
 
 
-def _give_padded(model: Any, positional: Any, inputs: dict[str, Any], outputs: Any) -> None:
+def _pad_outputs(model: Any, positional: Any, inputs: dict[str, Any], outputs: Any) -> None:
     if _CELLS not in inputs:
         return
     rows, width = inputs["input_ids"].shape

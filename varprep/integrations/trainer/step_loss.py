@@ -7,7 +7,8 @@ import torch
 
 from varprep.base.arrays import IGNORE
 from varprep.errors import UsageError
-from varprep.integrations.trainer import arguments, pairs, running
+from varprep.integrations.torch.token_loss import router_factor_of, weighted_token_loss
+from varprep.integrations.trainer import arguments, hooks, packed_pairs
 from varprep.model.manifest import Manifest
 from varprep.targets import advice
 from varprep.targets.extra_columns import LOSS_WEIGHTS
@@ -19,7 +20,7 @@ def weight_of(batch: Mapping[str, Any], manifest: Manifest) -> torch.Tensor:
     """What the loss of this batch is a mean over: the number of its trained tokens or examples, or their weight."""
     ids = batch["input_ids"]
     if manifest.is_preference:
-        count = pairs.count(batch) if manifest.sides_in_row > 1 else len(ids) // len(manifest.examples.sides)
+        count = packed_pairs.count(batch) if manifest.sides_in_row > 1 else len(ids) // len(manifest.examples.sides)
         return torch.tensor(float(count), device=ids.device)
     if LOSS_WEIGHTS in batch:
         return batch[LOSS_WEIGHTS].sum()
@@ -30,7 +31,7 @@ def weight_of(batch: Mapping[str, Any], manifest: Manifest) -> torch.Tensor:
 def average_by_step(trainer: Any, manifest: Manifest) -> None:
     step = _StepMean(trainer, manifest)
     for name in ("get_batch_samples", "training_step", "compute_loss"):
-        running.wrap(trainer, name, getattr(step, name))
+        hooks.wrap(trainer, name, getattr(step, name))
 
 
 class _StepMean:
@@ -65,7 +66,7 @@ class _StepMean:
         return loss if self._factor is None else loss * self._factor.to(loss.device)
 
     def _processes_per_rank(self) -> int:
-        return int(self._trainer.args.world_size) // running.data_parallel_ranks(self._trainer)
+        return int(self._trainer.args.world_size) // hooks.data_parallel_ranks(self._trainer)
 
     def _weights(self, batches: list[Mapping[str, Any]]) -> torch.Tensor:
         """For each data-parallel rank, the weight of each of its micro-batches, summed over the rank's processes."""
@@ -77,7 +78,7 @@ def check_weights_apply(args: Any) -> None:
     for name, plain in _PLAIN_LOSS.items():
         if getattr(args, name, plain) != plain:
             raise UsageError(f"{name}={getattr(args, name)!r} would ignore the rows' {LOSS_WEIGHTS}. Leave it out.")
-    if kind := arguments.row_splitting(args):
+    if kind := arguments.sequence_parallelism(args):
         raise UsageError(
             f"with {kind}, the trainer would ignore the rows' {LOSS_WEIGHTS}. Train without it, or make rows that have "
             "no weights."
@@ -94,47 +95,48 @@ def keep_float32(trainer: Any, manifest: Manifest) -> None:
         return original(inputs) | {name: inputs[name].to(trainer.args.device) for name in names if name in inputs}
 
     if names:
-        running.wrap(trainer, "_prepare_inputs", prepare_inputs)
+        hooks.wrap(trainer, "_prepare_inputs", prepare_inputs)
 
 
-class WeightedLoss:
-    """A trainer's `compute_loss_func`. Such a function is given only the labels, so `attach` gets it the weights."""
+def apply_weights(trainer: Any) -> None:
+    if trainer.compute_loss_func is not None:
+        raise UsageError(
+            f"a compute_loss_func is not given the rows' {LOSS_WEIGHTS}, so it would ignore them. Leave it out, or "
+            f"override `compute_loss` in a subclass, where they are inputs[{LOSS_WEIGHTS!r}]."
+        )
+    factor = getattr(trainer.args, "router_aux_loss_coef", None)
+    trainer.compute_loss_func = loss = _WeightedLoss(router_factor_of(trainer.model) if factor is None else factor)
+    hooks.wrap(trainer, "compute_loss", loss.compute_loss)
+    trainer.model.register_forward_pre_hook(_drop_weights, with_kwargs=True)
 
-    def __init__(self) -> None:
-        self._weights: torch.Tensor | None = None
-        self._balance_factor = 0.0
 
-    def attach(self, trainer: Any) -> None:
-        factor = getattr(trainer.args, "router_aux_loss_coef", None)
-        config = trainer.model.config.get_text_config()
-        self._balance_factor = getattr(config, "router_aux_loss_coef", 0.0) if factor is None else factor
-        running.wrap(trainer, "compute_loss", self._with_weights)
-        trainer.model.register_forward_pre_hook(_without_weights, with_kwargs=True)
+def is_known_to_apply_weights(trainer: Any) -> bool:
+    """False where the user has put a loss of their own in place of that of `apply_weights`."""
+    library = type(trainer).compute_loss.__module__.partition(".")[0]
+    return library in ("transformers", "trl") and isinstance(trainer.compute_loss_func, _WeightedLoss)
 
-    def _with_weights(self, original: Callable[..., Any], model: Any, inputs: Any, *given: Any, **options: Any) -> Any:
-        self._weights = inputs.get(LOSS_WEIGHTS)
+
+class _WeightedLoss:
+    """A trainer's `compute_loss_func`. Such a function is given only the labels, so this keeps the batch's weights."""
+
+    def __init__(self, router_factor: float) -> None:
+        self._weights, self._router_factor = torch.zeros(0), router_factor
+
+    def compute_loss(self, original: Callable[..., Any], model: Any, inputs: Any, *given: Any, **options: Any) -> Any:
+        if LOSS_WEIGHTS in inputs:
+            self._weights = inputs[LOSS_WEIGHTS]
+        elif model.training:
+            raise UsageError(f"this batch has lost its {LOSS_WEIGHTS}. Keep the `train_dataset` of `trainer_inputs`.")
+        else:  # an evaluation set of the user's own
+            self._weights = inputs["labels"] != IGNORE
         return original(model, inputs, *given, **options)
 
     def __call__(self, outputs: Any, labels: torch.Tensor, num_items_in_batch: Any = None) -> torch.Tensor:
         """`num_items_in_batch` is the weight of the whole step."""
-        if self._weights is None:
-            raise UsageError("the loss would ignore the rows' weights. Keep the `callbacks` of `trainer_inputs`.")
-        logits = outputs["logits"][:, -labels.shape[1] :]  # prompt tuning puts tokens of its own first
-        targets = _next(labels, IGNORE).to(logits.device)
-        losses = torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets, reduction="none")
-        weights = _next(self._weights, 0).to(losses)
-        loss = (losses * weights).sum()
-        if torch.is_tensor(balance := outputs.get("aux_loss")):  # of a model with experts
-            loss = loss + self._balance_factor * balance.to(loss.device) * weights.sum()
-        total = weights.sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch).to(losses)
-        return loss / total.clamp(min=torch.finfo(total.dtype).tiny)
+        total = self._weights[:, 1:].sum() if num_items_in_batch is None else num_items_in_batch
+        return weighted_token_loss(outputs, labels, self._weights, total, self._router_factor)
 
 
-def _without_weights(model: Any, positional: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _drop_weights(model: Any, positional: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Some models take no input that they don't know."""
     return positional, {name: value for name, value in inputs.items() if name != LOSS_WEIGHTS}
-
-
-def _next(values: torch.Tensor, last: int) -> torch.Tensor:
-    """For each position, row after row, the value of the token that it predicts."""
-    return torch.nn.functional.pad(values[:, 1:], (0, 1), value=last).flatten()

@@ -1,17 +1,20 @@
-"""Two checks on a run as it is trained: that its first step has the planned rows, and that a checkpoint fits it."""
+"""Checks on a run as it is trained: that its steps are the planned ones, and that a checkpoint fits it."""
 
+import json
 import logging
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from transformers.trainer import TRAINER_STATE_NAME
 
 from varprep.base import words
 from varprep.errors import VarprepError
-from varprep.integrations.trainer import arguments, running
+from varprep.integrations.trainer import arguments, hooks, trainer_checks
+from varprep.integrations.training_progress import TrainingProgress
 from varprep.store.reader import Reader
-from varprep.store.training_progress import Progress
 
 _KEY = "varprep"
 """Under `stateful_callbacks` in a checkpoint's trainer_state.json."""
@@ -19,28 +22,48 @@ _LOG = logging.getLogger("varprep")
 
 
 def add(trainer: Any, reader: Reader) -> None:
-    if not any(isinstance(callback, _Guard) for callback in trainer.callback_handler.callbacks):
-        guard = _Guard(trainer, reader)
+    if not any(isinstance(callback, _RunGuard) for callback in trainer.callback_handler.callbacks):
+        guard = _RunGuard(trainer, reader)
         trainer.add_callback(guard)
-        running.wrap(trainer, "get_batch_samples", guard.get_batch_samples)
+        hooks.wrap(trainer, "train", guard.train)
+        hooks.wrap(trainer, "get_batch_samples", guard.get_batch_samples)
 
 
-class _Guard(transformers.TrainerCallback):  # type: ignore[misc]
+class _RunGuard(transformers.TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: Any, reader: Reader) -> None:
-        self._trainer, self._reader, self._progress = trainer, reader, Progress(reader)
+        self._trainer, self._reader, self._progress = trainer, reader, TrainingProgress(reader)
         self._step_rows = arguments.step_rows(reader._manifest) if reader.steps else None
-        self._is_checked = False
+        self._has_checked_step = False
+
+    def train(
+        self, original: Callable[..., Any], resume_from_checkpoint: Any = None, *given: Any, **options: Any
+    ) -> Any:
+        """A checkpoint is refused before its weights are loaded, so the model is still the one that was given."""
+        if self._step_rows:
+            trainer_checks.check_steps(self._trainer, self._reader)
+        folder, output = resume_from_checkpoint, self._trainer.args.output_dir
+        if folder is True:
+            folder = transformers.trainer_utils.get_last_checkpoint(output) if Path(output).is_dir() else None
+        if folder and (path := Path(folder, TRAINER_STATE_NAME)).exists():
+            state = json.loads(path.read_text())
+            if saved := (state.get("stateful_callbacks") or {}).get(_KEY):
+                self._check_checkpoint(state["global_step"], saved)
+        return original(resume_from_checkpoint, *given, **options)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        self._is_checked = False
+        """A subclass may have chosen a checkpoint of its own."""
+        self._has_checked_step = False
         if not state.global_step:
             return
-        if (saved := state.stateful_callbacks.get(_KEY)) is None:
-            _LOG.warning("this checkpoint doesn't say what it was trained on. It must have been this same dataset.")
-        elif saved["row"] != self._rows_reached(state.global_step):
-            raise self._progress.refusal(saved["step"])
+        if saved := state.stateful_callbacks.get(_KEY):
+            self._check_checkpoint(state.global_step, saved)
         else:
-            self._progress.resume(saved)
+            _LOG.warning("this checkpoint doesn't say what it was trained on. It must have been this same dataset.")
+
+    def _check_checkpoint(self, step: int, saved: Mapping[str, Any]) -> None:
+        if saved["row"] != self._rows_reached(step):
+            raise self._progress.refusal(saved)
+        self._progress.resume(saved)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if args.should_save:
@@ -52,9 +75,9 @@ class _Guard(transformers.TrainerCallback):  # type: ignore[misc]
 
     def get_batch_samples(self, original: Callable[..., Any], *given: Any) -> Any:
         batches, count = original(*given)
-        if not self._is_checked and self._step_rows and hasattr(self._trainer.train_dataset, "__len__"):
+        if not self._has_checked_step and self._step_rows and hasattr(self._trainer.train_dataset, "__len__"):
             self._check_step(batches, self._step_rows)
-        self._is_checked = True
+        self._has_checked_step = True
         return batches, count
 
     def _check_step(self, batches: list[Mapping[str, Any]], step_rows: int) -> None:
@@ -71,7 +94,7 @@ class _Guard(transformers.TrainerCallback):  # type: ignore[misc]
         if not torch.equal(found, copies * planned):
             raise VarprepError(
                 f"the ranks together did not get the {words.counted(step_rows, 'row')} of step "
-                f"{trainer.state.global_step:,}. The trainer counts {running.data_parallel_ranks(trainer)} of its "
+                f"{trainer.state.global_step:,}. The trainer counts {hooks.data_parallel_ranks(trainer)} of its "
                 f"{args.world_size} processes as data-parallel, and deals out rows in another way. Train with no "
                 "sampler of your own and no other kind of parallelism, or use varprep.integrations.torch.loader."
             )

@@ -11,7 +11,7 @@ import torch
 from varprep.base import words
 from varprep.base.arrays import IGNORE
 from varprep.errors import VarprepError
-from varprep.integrations.trainer import arguments, forms, leaks, tokenizer
+from varprep.integrations.trainer import arguments, hooks, input_formats, leaks, step_loss
 from varprep.model.manifest import Manifest
 from varprep.store.reader import Reader
 from varprep.targets import advice
@@ -19,42 +19,11 @@ from varprep.targets.extra_columns import LOSS_WEIGHTS
 
 _MICRO_BATCHES = 32
 """How many of the loader's first micro-batches are compared with the plan."""
-_OR_THE_ONE_CALL = "or build the trainer from `trainer_inputs`."
+_OR_TRAINER_INPUTS = "or build the trainer from `trainer_inputs`."
 
 
-def check_model(model: Any, args: Any, manifest: Manifest, used: Any, *, new_tokenizer: bool) -> dict[int, str] | None:
-    """`used` is the dataset's tokenizer. Gives the vocabulary of the model's own, where that can be found."""
-    if arguments.method_of(args) != "Reward" and not arguments.is_language_model(model):
-        raise VarprepError(
-            f"{type(model).__name__} is not a decoder-only language model, and these rows are for one. "
-            "Load the model with AutoModelForCausalLM."
-        )
-    own = tokenizer.own_vocabulary(model)
-    if own and not new_tokenizer:
-        tokenizer.check_meanings(own, tokenizer.vocabulary(used), f"{model.config.name_or_path}'s tokenizer", manifest)
-    table, needed = model.get_input_embeddings().weight, manifest.tokenizer.vocab_size
-    if (size := getattr(table, "ds_shape", table.shape)[0]) < needed:  # DeepSpeed keeps a sharded shape apart
-        raise VarprepError(
-            f"the model has {size:,} embeddings, and the dataset's tokenizer has {needed:,} tokens. "
-            f"If that is this model's tokenizer, call model.resize_token_embeddings({needed}) first."
-        )
-    return own
-
-
-def check_tokenizers(trainer: Any, used: Any, manifest: Manifest, new_tokenizer: bool) -> None:
-    """The model can learn the dataset's ids, and the tokenizer that is saved with it has them."""
-    if own := check_model(trainer.model, trainer.args, manifest, used, new_tokenizer=new_tokenizer):
-        tokenizer.check_new_tokens_train(trainer.model, own, tokenizer.vocabulary(used))
-    saved = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)  # a processor holds one
-    if hasattr(saved, "get_vocab") and not used.get_vocab().items() <= saved.get_vocab().items():
-        raise VarprepError(
-            "the trainer would save a tokenizer that lacks some of the dataset's ids. Load processing_class from the "
-            f"dataset's folder .tokenizer, {_OR_THE_ONE_CALL}"
-        )
-
-
-def check_steps(trainer: Any, loader: Any, reader: Reader, ranks: int) -> None:
-    args, manifest = trainer.args, reader._manifest
+def check_steps(trainer: Any, reader: Reader) -> None:
+    args, manifest, ranks = trainer.args, reader._manifest, hooks.data_parallel_ranks(trainer)
     for name, value, otherwise in arguments.order_settings(manifest, ranks):
         if getattr(args, name, value) != value:
             raise VarprepError(f"{name}={getattr(args, name)!r} {otherwise}. Set it to {value!r}.")
@@ -62,21 +31,21 @@ def check_steps(trainer: Any, loader: Any, reader: Reader, ranks: int) -> None:
     if has_length and len(trainer.train_dataset) != len(reader):
         raise VarprepError(
             f"the trainer has {words.counted(len(trainer.train_dataset), 'row')}, and the dataset's train split has "
-            f"{len(reader):,}. Pass that split as it is, with no packing or max_length, {_OR_THE_ONE_CALL}"
+            f"{len(reader):,}. Pass that split as it is, with no packing or max_length, {_OR_TRAINER_INPUTS}"
         )
     if not (run := manifest.run):
         return
     size, accumulation = args.per_device_train_batch_size, args.gradient_accumulation_steps
     rows = arguments.step_rows(manifest)
     if size * accumulation * ranks != rows:
-        fitting = arguments.step_layout({}, manifest, ranks)
+        fitting = arguments.format_settings(arguments.step_layout({}, manifest, ranks))
         raise VarprepError(
             f"a step would take {size * accumulation * ranks:,} rows (batch size {size} x accumulation {accumulation} "
-            f"x {words.counted(ranks, 'rank')}), and the plan's have {rows:,}. Set {arguments.spelled(fitting)}."
+            f"x {words.counted(ranks, 'rank')}), and the plan's have {rows:,}. Set {fitting}."
         )
     steps = args.max_steps
     if steps <= 0:
-        steps = math.ceil(args.num_train_epochs * math.ceil(len(loader) / accumulation))
+        steps = math.ceil(args.num_train_epochs * math.ceil(len(_train_loader(trainer)) / accumulation))
     if steps != run.steps:
         raise VarprepError(
             f"the trainer would take {words.counted(steps, 'step')}, and the whole run has {run.steps:,}. "
@@ -84,7 +53,32 @@ def check_steps(trainer: Any, loader: Any, reader: Reader, ranks: int) -> None:
         )
 
 
-def check_batches(trainer: Any, loader: Any, reader: Reader, ranks: int) -> None:
+def _train_loader(trainer: Any) -> Any:
+    with leaks.preserving_state(trainer.model):
+        return trainer.get_train_dataloader()
+
+
+def check_batches_and_loss(trainer: Any, reader: Reader) -> None:
+    """Test the loader's batches, the model on them and the loss: now, or as soon as the model can run."""
+    manifest, loader, ranks = reader._manifest, _train_loader(trainer), hooks.data_parallel_ranks(trainer)
+
+    def check() -> None:
+        with leaks.preserving_state(trainer.model):
+            _check_batches(trainer, loader, reader, ranks)
+            if manifest.sides_in_row > 1 or not manifest.is_preference:  # or else each answer has a row to itself
+                batch, piece = _synthetic_batch(trainer, loader, manifest)
+                _check_leaks(trainer.model, trainer.args, batch, piece, manifest)
+                if advice.rows_of(manifest).loss_weights:
+                    step_loss.check_weights_apply(trainer.args)
+                    _check_weights(trainer, batch)
+
+    if input_formats.is_ready(trainer.model, trainer.args):
+        check()
+    else:
+        trainer.add_callback(hooks.WhenTrainingBegins(check))
+
+
+def _check_batches(trainer: Any, loader: Any, reader: Reader, ranks: int) -> None:
     """The loader's first micro-batches hold the planned rows, whole, and train the planned tokens."""
     args, manifest = trainer.args, reader._manifest
     size, limit = args.per_device_train_batch_size, getattr(args, "max_length", None)
@@ -104,59 +98,68 @@ def check_batches(trainer: Any, loader: Any, reader: Reader, ranks: int) -> None
         batches = (loader.collate_fn(list(itertools.islice(stored, size))) for _ in itertools.count())
     try:
         for rows, batch in zip(itertools.islice(planned, _MICRO_BATCHES), batches, strict=False):
-            _compare(trainer, batch, [reader[number] for number in range(rows.start, rows.stop)], rows.start)
+            _check_batch(trainer, batch, [reader[number] for number in range(rows.start, rows.stop)], rows.start)
     finally:
         if hasattr(loader, "end"):
             loader.end()  # or accelerate would take this loader for one that is still being read
 
 
-def _compare(trainer: Any, batch: Mapping[str, Any], rows: list[dict[str, Any]], first: int) -> None:
-    ids, trained, place, count = batch["input_ids"].cpu().flatten().numpy(), _trained(batch), 0, 0
+def _check_batch(trainer: Any, batch: Mapping[str, Any], rows: list[dict[str, Any]], first: int) -> None:
+    ids, trained, place, count = batch["input_ids"].cpu().flatten().numpy(), _trained_mask(batch), 0, 0
+    is_relabelled = False
     collator = getattr(trainer.data_collator, "__name__", type(trainer.data_collator).__name__)
-    for tokens, mask in _sequences(rows):
+    for tokens, mask in _planned_sequences(rows):
         if trained is None:  # `RewardTrainer` may leave out a stop token that the template didn't write
             tokens = tokens[:-1]
-        found = leaks.find(ids, tokens, place)
+        found = leaks.find_ids(ids, tokens, place)
         if found is None:
-            raise VarprepError(f"the loader does not give the planned rows from row {first:,} on. {_remedy(trainer)}")
+            raise VarprepError(
+                f"the loader does not give the planned rows from row {first:,} on. {_order_remedy(trainer)}"
+            )
         place, count = found + len(tokens), count + int(mask.sum())
         if trained is not None and not np.array_equal(trained[found + 1 : place], mask[1:]):
-            count = -1
+            is_relabelled = True
             break
-    if trained is not None and count != trained.sum():
-        planned = sum(int(mask.sum()) for _, mask in _sequences(rows))
+    if trained is not None and (is_relabelled or count != trained.sum()):
+        planned = sum(int(mask.sum()) for _, mask in _planned_sequences(rows))
         raise VarprepError(
             f"{collator} changes the labels: it trains {words.counted(int(trained.sum()), 'token')} of a batch where "
-            f"the plan trains {planned:,}. Pass data_collator=default_data_collator, {_OR_THE_ONE_CALL}"
+            f"the plan trains {planned:,}. Pass data_collator=default_data_collator, {_OR_TRAINER_INPUTS}"
         )
 
 
-def _remedy(trainer: Any) -> str:
+def _order_remedy(trainer: Any) -> str:
     args, method = trainer.args, arguments.method_of(trainer.args)
-    if method in ("DPO", "KTO", "Reward") and "_AsStored" not in (kind.__name__ for kind in type(trainer).__mro__):
+    if method in ("DPO", "KTO", "Reward") and not hasattr(trainer, "stored_rows_method"):
         return f"TRL's own trainer drops prompts or shuffles: use varprep.integrations.trl.{method}Trainer."
     if not hasattr(trainer.train_dataset, "__len__"):
-        return f'Stream with accelerator_config={{"dispatch_batches": True}} and at most one worker, {_OR_THE_ONE_CALL}'
+        return (
+            f'Stream with accelerator_config={{"dispatch_batches": True}} and at most one worker, {_OR_TRAINER_INPUTS}'
+        )
     if getattr(args, "train_sampling_strategy", "sequential") != "sequential":
         return 'Set train_sampling_strategy="sequential".'
-    return f"Pass this dataset's train split, unshuffled and uncut, {_OR_THE_ONE_CALL}"
+    return f"Pass this dataset's train split, unshuffled and uncut, {_OR_TRAINER_INPUTS}"
 
 
-def _sequences(rows: list[dict[str, Any]]) -> Iterator[tuple[Any, Any]]:
+def _planned_sequences(rows: list[dict[str, Any]]) -> Iterator[tuple[Any, Any]]:
     """What the model must see of these rows, in the order of a batch: tokens, and which of them are trained."""
     for answer in ("chosen_ids", "rejected_ids", "completion_ids"):
-        for row in rows if answer in rows[0] else ():
+        if answer not in rows[0]:
+            continue
+        for row in rows:
             tokens = np.append(row["prompt_ids"], row[answer])
             mask = np.arange(len(tokens)) >= max(1, len(row["prompt_ids"]))
             mask[len(row["prompt_ids"]) :] &= row.get(answer.replace("_ids", "_mask"), 1) != 0
             yield tokens, mask
-    for row in rows if "labels" in rows[0] else ():
+    if "labels" not in rows[0]:
+        return
+    for row in rows:
         mask = row["labels"] != IGNORE
         if used := int(np.flatnonzero(mask).max(initial=-1)) + 1:  # a collator may drop what comes after
             yield row["input_ids"][:used], mask[:used]
 
 
-def _trained(batch: Mapping[str, Any]) -> Any:
+def _trained_mask(batch: Mapping[str, Any]) -> Any:
     """Which tokens a batch trains, row after row. None for a reward model's, which has no labels."""
     if "labels" not in batch and "completion_mask" not in batch:
         return None
@@ -165,18 +168,20 @@ def _trained(batch: Mapping[str, Any]) -> Any:
     return mask.cpu().flatten().numpy()
 
 
-def made_up_batch(trainer: Any, loader: Any, manifest: Manifest) -> tuple[dict[str, Any], list[int]]:
+def _synthetic_batch(trainer: Any, loader: Any, manifest: Manifest) -> tuple[dict[str, Any], list[int]]:
     """A tiny batch from the trainer's own collator, and the piece in it to watch."""
-    rows, piece = leaks.made_up_rows(manifest, min(2, trainer.args.per_device_train_batch_size))
+    rows, piece = leaks.synthetic_rows(manifest, min(2, trainer.args.per_device_train_batch_size))
     real = next(iter(loader.dataset))
-    batch = dict(loader.collate_fn([{name: _like(value, row, name) for name, value in real.items()} for row in rows]))
+    batch = dict(
+        loader.collate_fn([{name: _synthetic_value(value, row, name) for name, value in real.items()} for row in rows])
+    )
     if arguments.method_of(trainer.args):
         batch["use_cache"] = False  # as TRL's trainers pass it
     return batch, piece
 
 
-def _like(real: Any, row: leaks.Row, name: str) -> Any:
-    """A made-up row's value for one column of the trainer's dataset."""
+def _synthetic_value(real: Any, row: leaks.Row, name: str) -> Any:
+    """A synthetic row's value for one column of the trainer's dataset."""
     if not np.ndim(real):
         return real
     shape = (len(row["input_ids"]), *np.shape(real)[1:])
@@ -184,28 +189,30 @@ def _like(real: Any, row: leaks.Row, name: str) -> Any:
     return torch.from_numpy(values) if torch.is_tensor(real) else values.tolist()
 
 
-def check_leaks(model: Any, args: Any, batch: Mapping[str, Any], piece: list[int], manifest: Manifest) -> None:
+def _check_leaks(model: Any, args: Any, batch: Mapping[str, Any], piece: list[int], manifest: Manifest) -> None:
     is_packed = advice.rows_of(manifest).packed
-    if not is_packed and arguments.row_splitting(args):  # the model now takes only its part of a row
+    if not is_packed and arguments.sequence_parallelism(args):  # the model now takes only its part of a row
         return
-    fault = (is_packed and forms.unseen_fault(model, args, manifest)) or leaks.fault(model, args, batch, piece)
+    fault = (is_packed and input_formats.untestable_fault(model, args, manifest)) or leaks.find_leak(
+        model, args, batch, piece
+    )
     if not fault:
         return
     remedy = "Pass data_collator=default_data_collator,"
     if is_packed:
-        form = forms.choose(model, args, manifest)  # it raises, if nothing but padding helps
-        if form == forms.Form(flat=True):
+        fitting = input_formats.choose_format(model, args, manifest)  # it raises, if nothing but padding helps
+        if fitting == input_formats.InputFormat(flat=True):
             remedy = "Collate with varprep.integrations.torch.collate_flat(rows, seq_idx=True),"
-        elif form != forms.Form():
+        elif fitting != input_formats.InputFormat():
             raise VarprepError(f"{fault}. This model needs inputs of its own: build the trainer from `trainer_inputs`.")
-        elif not leaks.fault(model, args, {**batch, "use_cache": False}, piece):
+        elif not leaks.find_leak(model, args, {**batch, "use_cache": False}, piece):
             remedy = "Set model.config.get_text_config().use_cache = False once the trainer is built,"
         elif arguments.method_of(args) == "SFT":
             remedy = "Pack with --target trl and leave the collator to SFTTrainer,"
-    raise VarprepError(f"with this trainer's collator, {fault}. {remedy} {_OR_THE_ONE_CALL}")
+    raise VarprepError(f"with this trainer's collator, {fault}. {remedy} {_OR_TRAINER_INPUTS}")
 
 
-def check_weights(trainer: Any, batch: Mapping[str, Any]) -> None:
+def _check_weights(trainer: Any, batch: Mapping[str, Any]) -> None:
     """The trainer's loss must move when the weights of a batch do."""
 
     def loss(weights: torch.Tensor) -> float:
@@ -213,9 +220,9 @@ def check_weights(trainer: Any, batch: Mapping[str, Any]) -> None:
         return float(trainer.compute_loss(trainer.model, inputs))
 
     even = torch.ones(batch["labels"].shape)
-    with leaks.undisturbed(trainer.model), leaks.autocast(trainer.args, trainer.args.device), torch.no_grad():
+    with leaks.preserving_state(trainer.model), leaks.autocast(trainer.args, trainer.args.device), torch.no_grad():
         if LOSS_WEIGHTS not in batch or loss(even) == loss(even.cumsum(-1) ** 2):
             raise VarprepError(
                 f"this trainer would ignore the rows' {LOSS_WEIGHTS}. Apply them in your `compute_loss`, with "
-                f"remove_unused_columns=False, {_OR_THE_ONE_CALL}"
+                f"remove_unused_columns=False, {_OR_TRAINER_INPUTS}"
             )
