@@ -35,7 +35,7 @@ def title(figures: Figures) -> str:
 
 
 def overview(figures: Figures) -> list[tuple[str, str, str]]:
-    """The main figures of `train`: a name, a number and a message."""
+    """The main figures of `train`: a name, a number and a remark."""
     lines = []
     if figures["steps"]:
         layout = "batch size {batch_size} x world size {world_size} x accumulation {grad_accum}".format(**figures)
@@ -68,8 +68,8 @@ def overview(figures: Figures) -> list[tuple[str, str, str]]:
     if figures["rows"]:
         lines += [("fill", _fill(figures), f"{words.counted(figures['padding'], 'token')} of padding")]
     if balance := figures["balance"]:
-        message = f"the slowest rank's attention cost over the mean; {balance['worst']:.2f} in the worst step"
-        lines += [("balance", f"{balance['mean']:.2f}", message)]
+        remark = f"the slowest rank's attention cost over the mean; {balance['worst']:.2f} in the worst step"
+        lines += [("balance", f"{balance['mean']:.2f}", remark)]
     return lines
 
 
@@ -92,14 +92,14 @@ def _row_remark(figures: Figures) -> str:
         return ", ".join(
             f"{words.counted(each['steps'], 'step')} {each['width']:,} wide" for each in figures["buckets"]
         )
-    message, above = f"{figures['seq_len']:,} wide", figures["rows_above_bound"]
-    message += f", aligned to {figures['align']:,}" if figures["align"] > 1 else ""
+    remark, above = f"{figures['seq_len']:,} wide", figures["rows_above_bound"]
+    remark += f", aligned to {figures['align']:,}" if figures["align"] > 1 else ""
     if above is None or above < 0:
-        return message
+        return remark
     if not above:
-        return f"{message}; no packing has fewer rows"
+        return f"{remark}; no packing has fewer rows"
     unit = "rows an epoch" if figures["steps"] else "rows"
-    return f"{message}; no packing has fewer than {figures['lower_bound']:,} {unit}"
+    return f"{remark}; no packing has fewer than {figures['lower_bound']:,} {unit}"
 
 
 def _fill(figures: Figures) -> str:
