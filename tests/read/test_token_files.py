@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import varprep
 from tests.samples import BOS, EOS, IGNORE, chats, ids_of, provenance, shard_bytes, table, texts, tiny_tokenizer
 from varprep.options.reading import ReadOptions
-from varprep.read import Vocabulary, find_inputs, opening
+from varprep.read import IdRange, find_inputs, opening
 from varprep.recipes import sampling
 
 DOCUMENTS = [ids_of(record["text"]) for record in texts(40)]
@@ -104,7 +104,7 @@ def test_every_document_is_read_once_wherever_blocks_end(
         patch.setattr("varprep.read.from_tokens._READ_AHEAD", ahead)
         patch.setattr("varprep.read.document_indexes._DOCUMENTS_AT_ONCE", 5)
         options = ReadOptions(format="tokens", token_type=dtype if form == "flat" else None)
-        read = read_sources(find_inputs([path], options).with_vocabulary(Vocabulary(300, EOS)).train)
+        read = read_sources(find_inputs([path], options).with_vocabulary(IdRange(300, EOS)).train)
     assert [record["input_ids"] for record in read.values] == [[] if ids == [EOS] else ids for ids in docs]
     assert read.lines == list(range(1, len(docs) + 1)) and not read.bad
 
@@ -212,7 +212,7 @@ def test_no_wrong_token_type_passes(read_sources, size, eos_id, count):
     types = [name for name in ("uint8", "uint16", "uint32", "uint64") if size <= np.iinfo(name).max]
     for written, named in itertools.product(types, ("uint8", "uint16", "uint32", "uint64")):
         found = find_inputs([write_flat("a.bin", ids, written)], ReadOptions(token_type=named))
-        sources = found.with_vocabulary(Vocabulary(size, eos_id)).train
+        sources = found.with_vocabulary(IdRange(size, eos_id)).train
         if written == named:
             assert [record["input_ids"] for record in read_sources(sources).values] == ids.tolist()
             continue
@@ -281,7 +281,7 @@ def test_any_changed_byte_of_a_megatron_index_is_refused_or_harmless(read_source
     for place, change in itertools.product(range(len(whole)), (1, 128)):
         Path("a.idx").write_bytes(whole[:place] + bytes([whole[place] ^ change]) + whole[place + 1 :])
         try:
-            read = read_sources(find_inputs(["a"], ReadOptions()).with_vocabulary(Vocabulary(400, EOS)).train)
+            read = read_sources(find_inputs(["a"], ReadOptions()).with_vocabulary(IdRange(400, EOS)).train)
         except varprep.VarprepError:
             continue
         assert [n for record in read.values for n in record["input_ids"]] == IDS[: sum(map(len, DOCUMENTS[:3]))]

@@ -14,6 +14,7 @@ from tests.samples import chats, pairs, provenance, texts, tiny_tokenizer, write
 from varprep import mix, pack, pad, repeat_epochs, sort, split, truncate
 from varprep.base import large
 from varprep.base.large_array import MemoryLimitWarning
+from varprep.options.stages import STAGES
 from varprep.plan.packing import best, deal, histogram
 from varprep.plan.steps import RowPool, arranging, row_pools
 from varprep.store.indexed import plan
@@ -159,6 +160,29 @@ def test_memory_does_not_grow_with_the_pieces(two_sizes, tmp_path, small_chunks,
     peak(FEW, "imports")
     # The narrowest column takes 4 bytes a piece. Python's small objects for each of these tiny chunks take about 2.
     assert peak(MANY, "many") - peak(FEW, "few") < 3 * (MANY - FEW)
+
+
+@pytest.mark.parametrize("name", [name for name in STAGES if name != "tokenize"])
+def test_memory_does_not_grow_in_any_registered_stage(two_sizes, tmp_path, small_chunks, name):
+    test_set = write_jsonl(tmp_path / "test.jsonl", texts(20))
+    required = {
+        "filter": {"where": "length > 2"},
+        "decontaminate": {"against": test_set},
+        "split": {"validation": 0.1},
+        "truncate": {"max_length": 4},
+        "sort": {"by": "length"},
+        "pack": {"seq_len": 64},
+        "pad": {"seq_len": 8},
+        "repeat-epochs": {"epochs": 2},
+    }
+    stage = partial(getattr(varprep, name.replace("-", "_")), workers=1, memory="64MB", **required.get(name, {}))
+
+    def peak(count):
+        data = pack(two_sizes[count], seq_len=64) if name == "repeat-epochs" else two_sizes[count]
+        return peak_bytes(lambda: stage([data] if STAGES[name].TAKES_SEVERAL else data))
+
+    peak(FEW)  # imports
+    assert peak(MANY) - peak(FEW) < 4 * (MANY - FEW)  # bytes: one column
 
 
 def continued(data, home, **job):

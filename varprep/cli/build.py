@@ -17,7 +17,7 @@ _REQUIRED = " Required."
 _SHARED = frozenset(field.name for field in dataclasses.fields(JobOptions))
 
 
-class _Text(click.ParamType):  # type: ignore[type-arg]
+class _UncheckedText(click.ParamType):  # type: ignore[type-arg]
     """Passes a flag's text on as it is: the class of options checks it, as it does for recipes and Python calls."""
 
     def __init__(self, kind: Kind) -> None:
@@ -69,7 +69,7 @@ def _flag(field: dataclasses.Field[Any]) -> click.Option:
         help += (
             f" Default: {words.size(parse_size(field.default)).replace(' ', '') if kind is SIZE else field.default}."
         )
-    return click.Option(names, type=_Text(kind), metavar=kind.metavar, multiple=kind.repeats, help=help)
+    return click.Option(names, type=_UncheckedText(kind), metavar=kind.metavar, multiple=kind.repeats, help=help)
 
 
 def command(

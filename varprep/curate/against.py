@@ -17,7 +17,7 @@ from varprep.encode.records.messages import MessageReader, holds_messages
 from varprep.encode.records.unused_keys import Ignored, ignored_names
 from varprep.errors import RecordError, UsageError, VarprepError
 from varprep.options.curating import DecontaminateOptions
-from varprep.read import Source
+from varprep.read import InputSource
 
 _SYSTEM_ROLES = ("system", "developer")
 _SET_UP = (ColumnKind.SYSTEM, ColumnKind.TOOLS)
@@ -42,7 +42,9 @@ class AgainstFile:
     """Of all that decided its records."""
 
 
-def read_test_sets(sources: Sequence[Source], options: DecontaminateOptions, spelling: Spelling) -> list[AgainstFile]:
+def read_test_sets(
+    sources: Sequence[InputSource], options: DecontaminateOptions, spelling: Spelling
+) -> list[AgainstFile]:
     """Each file needs one of the columns of `--against-column`, and each of those a file."""
     columns = options.against_column
     fields = _FieldReader(columns, ignored_names(options.ignore), spelling)
@@ -63,7 +65,7 @@ def read_test_sets(sources: Sequence[Source], options: DecontaminateOptions, spe
     return found
 
 
-def _read(source: Source, fields: "_FieldReader", record_map: RecordMap | None, *, skip_bad: bool) -> AgainstFile:
+def _read(source: InputSource, fields: "_FieldReader", record_map: RecordMap | None, *, skip_bad: bool) -> AgainstFile:
     file, before = AgainstFile(source.name), 0
     for block in source.blocks():
         loaded = block.load()

@@ -89,9 +89,9 @@ class Condition:
         cause = re.sub(r"^[\w ]*Error: ", "", str(error)).splitlines()[0].rstrip(".!")[:300]
         if unknown := _UNKNOWN.match(cause):
             name = unknown[1]
-            remedy = f"Pass --keep {name} to `tokenize`" + ", and filter before `pack` or `pad`" * bool(
-                self.manifest.rows
-            )
+            remedy = f"Pass --keep {name} to `tokenize`"
+            if self.manifest.rows:
+                remedy += ", and filter before `pack` or `pad`"
             return UsageError(
                 f"--where: there is no column {name}. The columns are {', '.join(known)}. {remedy}. "
                 "Text goes in 'single quotes'."

@@ -6,7 +6,7 @@ from varprep.base import large
 from varprep.base.arrays import Bools, Ints, run_sums, starts_of
 from varprep.curate.examples import Examples, Pairs, identities
 from varprep.curate.identity import content_hashes
-from varprep.curate.scan import Batch, Scanner
+from varprep.curate.scan import ScannedTokens, Scanner
 from varprep.curate.sorting import bucketed, followers
 
 _DIFFERENT, _SAME_IDS, _SAME = range(3)
@@ -43,7 +43,7 @@ def exact_copies(examples: Examples, held_out: int, scanner: Scanner, *, ids_onl
     return Pairs.join(found)
 
 
-def _compare(one: Batch, other: Batch) -> Ints:
+def _compare(one: ScannedTokens, other: ScannedTokens) -> Ints:
     verdicts = np.full(len(one.lengths), _SAME, np.int8)
     if one.tokens.mask is not None:
         differs = one.tokens.mask != other.tokens.mask

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from varprep.base.arrays import Bools, Ints, ends_of, run_sums, span_indexes, starts_of
-from varprep.curate.scan import Batch
+from varprep.curate.scan import ScannedTokens
 from varprep.curate.spelling import Spelling, stored_tokenizer
 from varprep.curate.words import Words
 from varprep.encode.chat import has_template, load_template
@@ -40,7 +40,7 @@ class TextReader:
         lacks_roles = any(_lacks_roles(split.pieces) for split in contents.splits.values())
         return cls(Spelling.of(contents.attachments, markup=False), _user_opening(tokenizer) if lacks_roles else ())
 
-    def roles(self, batch: Batch) -> Ints:
+    def roles(self, batch: ScannedTokens) -> Ints:
         """Each token's role. Where none was stored, the mask shows the answers, and the first user's turn ends the
         system prompt and the tools."""
         roles, mask, firsts = batch.roles.copy(), batch.tokens.mask, starts_of(batch.lengths)
@@ -58,7 +58,7 @@ class TextReader:
             roles[is_system & np.repeat(is_unasked, batch.lengths)] = Role.USER
         return roles
 
-    def _before_first_user(self, batch: Batch) -> tuple[Ints, Ints]:
+    def _before_first_user(self, batch: ScannedTokens) -> tuple[Ints, Ints]:
         """Spans from the start of each example that has a user's turn to the end of that turn's opening."""
         ids, size = batch.tokens.ids, len(self.user_opening)
         found = np.flatnonzero(ids[: max(len(ids) - size, 0)] == self.user_opening[0])
@@ -69,7 +69,7 @@ class TextReader:
         starts = ends[owners] - batch.lengths[owners]
         return starts, np.minimum(found[firsts] + size, ends[owners]) - starts
 
-    def words(self, batch: Batch, without: Collection[Role]) -> Iterator[tuple[Words, int]]:
+    def words(self, batch: ScannedTokens, without: Collection[Role]) -> Iterator[tuple[Words, int]]:
         """The words of some examples at a time, and the place of the first of those. A long one comes several times."""
         ids, lengths = batch.tokens.ids, batch.lengths
         if (is_out := has_role(self.roles(batch), without)).any():

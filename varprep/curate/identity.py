@@ -9,7 +9,7 @@ from varprep.base import arrow, hashes, large
 from varprep.base.arrays import Ints, ramps, starts_of, take_spans
 from varprep.curate.example_text import ASKING, TextReader, has_role, runs_of
 from varprep.curate.examples import Examples, identities
-from varprep.curate.scan import Batch, Scanner
+from varprep.curate.scan import ScannedTokens, Scanner
 from varprep.curate.sorting import is_new
 from varprep.curate.spelling import END
 from varprep.model.pieces import Pieces
@@ -34,7 +34,7 @@ def content_hashes(examples: Examples, scanner: Scanner) -> Ints:
     return found
 
 
-def _hash_ids(batch: Batch) -> Ints:
+def _hash_ids(batch: ScannedTokens) -> Ints:
     return hashes.of_ids(batch.tokens.ids, batch.lengths)
 
 
@@ -69,7 +69,7 @@ class _Prompts:
 
     reader: TextReader
 
-    def __call__(self, batch: Batch) -> Ints:
+    def __call__(self, batch: ScannedTokens) -> Ints:
         """For each answer that has a prompt, in order: its example, the prompt's hash, and whether it is trained."""
         roles = self.reader.roles(batch)
         answers, sizes, owners = runs_of(has_role(roles, (Role.ANSWER, Role.STOP)), batch.lengths)

@@ -11,7 +11,7 @@ from varprep.base.seeds import generator
 from varprep.curate.example_text import TextReader
 from varprep.curate.examples import Examples, Pairs, identities
 from varprep.curate.identity import record_numbers
-from varprep.curate.scan import Batch, Scanned, Scanner, read_column
+from varprep.curate.scan import Scanned, ScannedTokens, Scanner, read_column
 from varprep.curate.shingles import Shingler
 from varprep.curate.sorting import bucketed, followers, is_among, is_new, sorted_unique
 
@@ -43,7 +43,7 @@ class _Signer:
         """Multiplying by an odd number permutes the shingles' hashes."""
         return np.asarray(generator(0, "minhash").integers(0, 2**64, (self.bands, self.rows, 2), np.uint64) | 1)
 
-    def __call__(self, batch: Batch) -> Ints:
+    def __call__(self, batch: ScannedTokens) -> Ints:
         least = np.full((self.bands, self.rows, len(batch.lengths)), 2**32 - 1, np.uint32)
         has_words = np.zeros(len(batch.lengths), bool)
         for shingles, places, counts in self.shingler.shingles(batch):

@@ -24,7 +24,7 @@ _BATCH_TOKENS = 2**16
 
 
 @dataclass(frozen=True)
-class Batch:
+class ScannedTokens:
     """Some examples' tokens, end to end."""
 
     tokens: TokenArrays
@@ -36,7 +36,7 @@ class Batch:
 
 
 Work = Callable[..., Ints]
-"""Is given a `Batch` for each side of the scan, and gives an array. A task joins those along their first axis."""
+"""Is given `ScannedTokens` for each side of the scan, and gives an array. A task joins those end to end."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Scanned:
 
 
 @dataclass(frozen=True)
-class _Task:
+class _ScanTask:
     work: Work
     tokens: Tokens
     folder: str
@@ -83,12 +83,12 @@ class _Task:
         results = list(map(self.work, *batches))
         return np.concatenate(results)
 
-    def _batches(self, side: Spans, parts: Sequence[tuple[int, int]]) -> Iterator[Batch]:
+    def _batches(self, side: Spans, parts: Sequence[tuple[int, int]]) -> Iterator[ScannedTokens]:
         tokens, roles = self.tokens.gather(side.starts, side.sizes), np.repeat(side.segment_roles, side.segment_lengths)
         ends = np.append(0, ends_of(side.lengths))
         for low, high in parts:
             own = slice(ends[low], ends[high])
-            yield Batch(tokens[own], roles[own], side.lengths[low:high], low)
+            yield ScannedTokens(tokens[own], roles[own], side.lengths[low:high], low)
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class Scanner:
         sizes = large.take(examples.lengths, sides[0] if order is None else large.take(sides[0], order))
         parts = [slice(*part) for part in stretches(sizes, TASK_TOKENS // len(sides))]
         key = digests.of_values(__version__, self.key, label)
-        task = _Task(work, examples.tokens, self.resources.scratch, key)
+        task = _ScanTask(work, examples.tokens, self.resources.scratch, key)
         items = ([examples.spans(side[_places(order, part)]) for side in sides] for part in parts)
         results = self.resources.executor.map(task, items, holds_gil=True)
         with contextlib.closing(results), self.resources.progress(label, total(sizes), "token") as advance:

@@ -13,7 +13,7 @@ from varprep.base.arrays import Bools, Ints, span_indexes, take_spans
 from varprep.base.large import first_of_each, numbered
 from varprep.curate.example_text import ASKING, MARKUP, TextReader, has_role, runs_of
 from varprep.curate.passages import ANCHORS, LENGTH_MASK, Passages, anchor_sizes
-from varprep.curate.scan import Batch
+from varprep.curate.scan import ScannedTokens
 from varprep.curate.sorting import sorted_unique
 from varprep.curate.words import Words
 from varprep.model.segments import Role
@@ -72,7 +72,7 @@ class PassageSearch:
         used, longest = tuple(each for each in anchors if len(each.keys)), int(lengths[is_message].max(initial=0))
         return cls(reader, used, hashes, quotes, needed, messages, entries, longest)
 
-    def __call__(self, batch: Batch) -> Ints:
+    def __call__(self, batch: ScannedTokens) -> Ints:
         """Rows of an example and a passage's entry in `Passages`, where the example holds enough of that one's quote.
 
         Each such example and each such quote is in a row, but not every pair of them.
@@ -94,7 +94,7 @@ class PassageSearch:
         places = span_indexes(firsts, counts)
         return np.stack([np.repeat(examples, counts), places])[:, self.is_message[places] == are_messages]
 
-    def _anywhere(self, batch: Batch) -> Iterator[Ints]:
+    def _anywhere(self, batch: ScannedTokens) -> Iterator[Ints]:
         """A system prompt is searched too, since a test question may stand there as an example."""
         for words, first in self.reader.words(batch, without=MARKUP) if self.anchors else ():
             starts, stops = map(np.concatenate, zip(*(each.candidates(words) for each in self.anchors), strict=True))
@@ -103,7 +103,7 @@ class PassageSearch:
             examples = np.searchsorted(words.starts[words.ends], starts[whole]) + first
             yield self._hits(examples, words.hashes(starts[whole], stops[whole]), are_messages=False)
 
-    def _as_messages(self, batch: Batch) -> Iterator[Ints]:
+    def _as_messages(self, batch: ScannedTokens) -> Iterator[Ints]:
         if not self.longest_message:
             return
         starts, lengths, owners = runs_of(has_role(self.reader.roles(batch), (Role.TEXT, *ASKING)), batch.lengths)

@@ -8,7 +8,7 @@ import numpy as np
 from varprep.base import large
 from varprep.base.arrays import Ints, starts_of
 from varprep.curate.example_text import SHARED, TextReader
-from varprep.curate.scan import Batch
+from varprep.curate.scan import ScannedTokens
 from varprep.curate.words import windows
 
 _WORDS = 5
@@ -19,7 +19,7 @@ _MIXER = np.uint64(0xD6E8FEB86659FD93)
 class Shingler:
     reader: TextReader
 
-    def shingles(self, batch: Batch) -> Iterator[tuple[Ints, Ints, Ints]]:
+    def shingles(self, batch: ScannedTokens) -> Iterator[tuple[Ints, Ints, Ints]]:
         """For some examples at a time: the 32-bit hash of every shingle, the examples' places, and how many each has.
 
         A shingle has the symbols that follow its words, and an example's first one also those before them.
@@ -33,7 +33,7 @@ class Shingler:
             hashes *= _MIXER
             yield (hashes >> np.uint64(32)).astype(np.uint32), filled + first, counts[filled]
 
-    def similarity(self, one: Batch, other: Batch) -> Ints:
+    def similarity(self, one: ScannedTokens, other: ScannedTokens) -> Ints:
         """The Jaccard similarity of each pair of examples."""
         # One number holds the pair, the shingle and the side, so that a sort brings the two sides together.
         both = large.concatenate(

@@ -19,7 +19,7 @@ _OPENING_TOKENS, _OPENING_CHARACTERS = 24, 48
 
 def step_facts(manifest: Manifest, step: int) -> list[str]:
     phase = manifest.phase_of_step(step)
-    named = [f"phase {phase.name}"] * bool(phase.name)
+    named = [f"phase {phase.name}"] if phase.name else []
     both = f"step {step}, which a trainer that counts from 1 logs as step {step + 1}"
     return [both, *named, words.counted(phase.step_rows, "row")]
 
@@ -70,11 +70,11 @@ def _pieces(opened: Opened, split: str, rows: Ints) -> Iterator[tuple[int, Figur
 
 
 def as_text(listed: Figures) -> str:
-    has_ranks = any(piece["rank"] for piece in listed["pieces"])
-    pieces = [["row", *["rank"] * has_ranks, "source", "file", "line", "from token", "tokens", "trained", "begins"]]
+    where = ["row", "rank"] if any(piece["rank"] for piece in listed["pieces"]) else ["row"]
+    pieces = [[*where, "source", "file", "line", "from token", "tokens", "trained", "begins"]]
     for piece in listed["pieces"]:
         counts = (f"{piece[key]:,}" for key in ("offset", "tokens", "trained_tokens"))
-        place = [str(piece[key]) for key in ("row", *["rank"] * has_ranks, "source", "file", "line")]
+        place = [str(piece[key]) for key in (*where, "source", "file", "line")]
         pieces.append([*place, *counts, marks.one_line(piece["begins"][:_OPENING_CHARACTERS])])
     whole = sum(source["tokens"] for source in listed["sources"])
     sources = [["source", "pieces", "tokens", "trained", "share"]] + [
@@ -85,4 +85,4 @@ def as_text(listed: Figures) -> str:
         ]
         for source in listed["sources"]
     ]
-    return "\n".join([*aligned(pieces, ">" * (1 + has_ranks) + "<<>>>><"), "", *aligned(sources), "", ""])
+    return "\n".join([*aligned(pieces, ">" * len(where) + "<<>>>><"), "", *aligned(sources), "", ""])

@@ -12,7 +12,7 @@ from varprep.base import large
 from varprep.base.arrays import Ints, ramps, run_sums, starts_of
 from varprep.base.hashes import of_columns, of_spans
 from varprep.curate.examples import Examples, identities
-from varprep.curate.scan import Batch, Scanner
+from varprep.curate.scan import ScannedTokens, Scanner
 from varprep.curate.sorting import is_among, is_new, sorted_unique
 from varprep.curate.stored import stored_examples
 from varprep.errors import UsageError
@@ -99,7 +99,7 @@ class _Digest:
     channel: Channel
     roughly: bool = False
 
-    def __call__(self, batch: Batch) -> Ints:
+    def __call__(self, batch: ScannedTokens) -> Ints:
         values = batch.tokens.values(self.channel).copy()
         if self.channel == TRAINED:
             values[starts_of(batch.lengths)] = False  # a first token is never trained, and rows don't say if it was
@@ -108,7 +108,7 @@ class _Digest:
         lengths = batch.lengths * (self.channel.size or 1)
         return of_spans(np.ascontiguousarray(values).reshape(-1), starts_of(lengths), lengths)
 
-    def _of_weights(self, weights: Ints, batch: Batch) -> Ints:
+    def _of_weights(self, weights: Ints, batch: ScannedTokens) -> Ints:
         """A digest of where the weight of trained tokens changes, from 1 at first. Rows keep no other weights."""
         counted = (weights > 0) & batch.tokens.values(TRAINED)
         counted[starts_of(batch.lengths)] = False
@@ -175,7 +175,7 @@ def _settings(manifest: Manifest) -> dict[str, Any]:
     """The stages by their names, and digests of what the tokenizer's name may hide."""
     settings: dict[str, Any] = {"vocabulary": manifest.tokenizer.digest}
     for number, source in enumerate(manifest.sources, 1):
-        prefix = f"source {number}: " * (len(manifest.sources) > 1)
+        prefix = f"source {number}: " if len(manifest.sources) > 1 else ""
         settings |= {f"{prefix}chat template": source.encoder.get("template")} | dict(_of_stages(source.stages, prefix))
     return settings | dict(_of_stages(manifest.stages, ""))
 
@@ -184,7 +184,9 @@ def _of_stages(stages: Sequence[Stage], prefix: str) -> Iterator[tuple[str, Any]
     seen = Counter[str]()
     for stage in stages:
         seen[stage.name] += 1
-        name = f"{prefix}{stage.name}" + f" #{seen[stage.name]}" * (seen[stage.name] > 1)
+        name = f"{prefix}{stage.name}"
+        if seen[stage.name] > 1:
+            name += f" #{seen[stage.name]}"
         yield name, stage
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from varprep.base import digests, large
 from varprep.base.arrays import Ints, ends_of, ramps, starts_of
 from varprep.curate.examples import Examples, identities
-from varprep.curate.scan import Batch, Scanner
+from varprep.curate.scan import ScannedTokens, Scanner
 from varprep.curate.sorting import is_among, is_new, sorted_unique
 from varprep.curate.spelling import END, Spelling
 from varprep.curate.stored import Stored, stored_examples
@@ -51,7 +51,9 @@ def _pattern(text: str) -> re.Pattern[str]:
     pattern = ""
     for space, part in re.findall(r"(\s*)([A-Za-z0-9]+|\S)", text):
         between_words = space and pattern[-1:].isalnum() and part.isalnum() and (pattern[-1] + part).isascii()
-        pattern += (r"\s+" if between_words else r"\s*" * bool(pattern)) + re.escape(part)
+        if pattern:
+            pattern += r"\s+" if between_words else r"\s*"
+        pattern += re.escape(part)
     return re.compile(pattern, re.IGNORECASE)
 
 
@@ -60,7 +62,7 @@ class _Search:
     spelling: Spelling
     pattern: re.Pattern[str]
 
-    def __call__(self, batch: Batch) -> Ints:
+    def __call__(self, batch: ScannedTokens) -> Ints:
         """For each match: its example, the tokens at which it starts and stops there, and whether the mask has any."""
         data, token_starts = self.spelling.spell(batch.tokens.ids, batch.lengths)
         text = data.decode(errors="surrogateescape")

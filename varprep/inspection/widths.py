@@ -20,7 +20,7 @@ from varprep.model.pieces import Pieces
 from varprep.model.tokens import TokenArrays
 from varprep.plan.overflow import split_long
 from varprep.plan.packing import pack_ordered
-from varprep.plan.packing.budget import Budget
+from varprep.plan.packing.budget import SearchBudget
 from varprep.plan.packing.histogram import Histogram, row_count
 from varprep.plan.packing.search import search
 
@@ -91,7 +91,7 @@ class _WidthTotals:
         elif len(self._in_order):
             rows = len(pack_ordered(self._in_order.finish(), width, max_per_row=None).rows)
         else:
-            rows = row_count(search(histogram, Budget.for_tokens(histogram.tokens))[0])
+            rows = row_count(search(histogram, SearchBudget.for_tokens(histogram.tokens))[0])
         return {
             "width": width,
             **{name: {"examples": count.examples, "tokens": count.tokens} for name, count in self._losses.items()},

@@ -249,7 +249,8 @@ class Tokens:
     def _by_buffer(self, starts: Ints) -> Iterator[tuple[int, Ints | slice]]:
         """The index of each buffer in which spans start, and which spans those are."""
         if len(self.bases) == 1:
-            yield from [(0, slice(None))] * bool(len(starts))
+            if len(starts):
+                yield 0, slice(None)
             return
         # NumPy sorts 16-bit keys by radix.
         which = self.buffer_of(starts).astype(np.uint16 if len(self.bases) <= 2**16 else np.int64)

@@ -9,7 +9,7 @@ from varprep.base.arrays import Bools, Ints, ends_of, ramps
 
 
 @dataclass(frozen=True)
-class Parts:
+class TextParts:
     """Part `i` is the `length[i]` tokens of example `parent[i]` from `position[i]` on."""
 
     parent: Ints
@@ -17,7 +17,7 @@ class Parts:
     length: Ints
 
 
-def split_long(lengths: Ints, width: int, chosen: Bools) -> Parts:
+def split_long(lengths: Ints, width: int, chosen: Bools) -> TextParts:
     """Cut each chosen example into parts of at most `width` tokens. Every token is in exactly one part."""
     counts = np.where(chosen, -(-lengths.astype(np.int64) // width), 1)
     parent, position = np.repeat(np.arange(len(lengths)), counts), ramps(counts) * width
@@ -26,10 +26,10 @@ def split_long(lengths: Ints, width: int, chosen: Bools) -> Parts:
     position[last[(counts > 1) & (lengths % width == 1)]] -= 1
     stop = np.roll(position, -1)
     stop[last] = lengths
-    return Parts(parent, position, stop - position)
+    return TextParts(parent, position, stop - position)
 
 
-def concatenate(lengths: Ints, width: int, *, may_end_early: bool) -> tuple[Parts, Ints]:
+def concatenate(lengths: Ints, width: int, *, may_end_early: bool) -> tuple[TextParts, Ints]:
     """Join all examples and cut at every `width` tokens. Also gives the number of parts up to each row's end.
 
     With `may_end_early`, the last full row gives up a token rather than leave a last row of one.
@@ -50,4 +50,4 @@ def concatenate(lengths: Ints, width: int, *, may_end_early: bool) -> tuple[Part
         return parents + chunk.start, stops - sizes - starts[parents], sizes, stops
 
     *parts, stops = large.concatenate_all(map(parts_of, large.chunks(len(lengths))))
-    return Parts(*parts), large.compute(lambda cuts: stops.searchsorted(np.asarray(cuts)) + 1, row_ends)
+    return TextParts(*parts), large.compute(lambda cuts: stops.searchsorted(np.asarray(cuts)) + 1, row_ends)

@@ -5,18 +5,18 @@ and decoded by `opening`, and the `from_*` module of its format cuts it into `bl
 parse. Importing this package imports neither NumPy nor pyarrow.
 """
 
-from varprep.read.blocks import BadRecord, Block, Loaded, ParsedRecords, Vocabulary, first_records
+from varprep.read.blocks import BadRecord, Block, IdRange, Loaded, ParsedRecords, first_records
 from varprep.read.discovery import Inputs, find_inputs
-from varprep.read.input_source import Source
+from varprep.read.input_source import InputSource
 
 __all__ = [
     "BadRecord",
     "Block",
+    "IdRange",
+    "InputSource",
     "Inputs",
     "Loaded",
     "ParsedRecords",
-    "Source",
-    "Vocabulary",
     "find_inputs",
     "first_records",
 ]

@@ -14,7 +14,7 @@ Record = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class IdRange:
     """What the reader of a file of token ids must know of their tokenizer."""
 
     size: int

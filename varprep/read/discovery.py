@@ -15,9 +15,9 @@ from varprep.errors import UsageError, VarprepError
 from varprep.options.encoding import EncodeOptions
 from varprep.options.reading import FORMATS, ReadOptions, format_named_by, suffix_of
 from varprep.read import companions, listing
-from varprep.read.blocks import Vocabulary
+from varprep.read.blocks import IdRange
 from varprep.read.folders import Folder, find_splits, is_metadata, left_out_note, some_names
-from varprep.read.input_source import STDIN, PipedInput, Source
+from varprep.read.input_source import STDIN, InputSource, PipedInput
 from varprep.read.opening import reading
 
 _BARE_HOST = re.compile(r".*://[^/]*")
@@ -26,22 +26,22 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w.%-]+)?")
 
 @dataclass(frozen=True)
 class Inputs:
-    train: list[Source]
-    validation: list[Source]
+    train: list[InputSource]
+    validation: list[InputSource]
     notes: list[str]
     """What the summary should tell the user, such as the files of a folder that were left out."""
     named: tuple[str, ...] = ()
     """The inputs as the user gave them."""
 
     @property
-    def sources(self) -> list[Source]:
+    def sources(self) -> list[InputSource]:
         return [*self.train, *self.validation]
 
     @property
     def has_stream(self) -> bool:
         return any(source.is_stream for source in self.sources)
 
-    def with_vocabulary(self, vocabulary: Vocabulary) -> "Inputs":
+    def with_vocabulary(self, vocabulary: IdRange) -> "Inputs":
         """The inputs, of which those that hold token ids can now be read."""
         train, validation = (
             [dataclasses.replace(one, vocabulary=vocabulary) if one.holds_tokens else one for one in sources]
@@ -61,7 +61,7 @@ class _FoundInput:
     """One input. Loose files have no splits, and come under the name None."""
 
     name: str
-    splits: dict[str | None, list[Source]]
+    splits: dict[str | None, list[InputSource]]
     notes: Sequence[str] = ()
 
 
@@ -102,7 +102,7 @@ def find_inputs(inputs: Sequence[Any], options: ReadOptions) -> Inputs:
     return Inputs(train, validation, notes + _notes_on_odd_inputs(train), (*names, *held_out))
 
 
-def _with_companions(sources: list[Source]) -> list[Source]:
+def _with_companions(sources: list[InputSource]) -> list[InputSource]:
     """An index or a mask is no input of its own, and a file that has an index holds tokens."""
     belonging = companions.companions_among([source.path for source in sources if source.path])
     result = []
@@ -118,14 +118,14 @@ def _with_companions(sources: list[Source]) -> list[Source]:
     return result
 
 
-def _data_beside(index_path: str, index_name: str, options: ReadOptions) -> Source:
+def _data_beside(index_path: str, index_name: str, options: ReadOptions) -> InputSource:
     path, name = (text.removesuffix(companions.MEGATRON_INDEX) + ".bin" for text in (index_path, index_name))
     if not (source := _file(path, name, options)):
         raise VarprepError(f"{index_name}: its tokens belong in {name}, which is missing. Put that file beside it.")
     return source
 
 
-def _notes_on_odd_inputs(sources: list[Source]) -> list[str]:
+def _notes_on_odd_inputs(sources: list[InputSource]) -> list[str]:
     """What a shell's wildcard or a crowded folder may have brought along."""
     notes = []
     if repeated := [name for name, count in Counter(source.name for source in sources).items() if count > 1]:
@@ -137,7 +137,7 @@ def _notes_on_odd_inputs(sources: list[Source]) -> list[str]:
     return notes
 
 
-def _train_split(found: _FoundInput, options: ReadOptions) -> list[Source]:
+def _train_split(found: _FoundInput, options: ReadOptions) -> list[InputSource]:
     if None in found.splits:
         return found.splits[None]
     others = [name for name in found.splits if name != options.validation_split]
@@ -151,7 +151,7 @@ def _train_split(found: _FoundInput, options: ReadOptions) -> list[Source]:
     return _split(found, options.split or others[0], "--split")
 
 
-def _split(found: _FoundInput, name: str | None, flag: str) -> list[Source]:
+def _split(found: _FoundInput, name: str | None, flag: str) -> list[InputSource]:
     if name not in found.splits:
         listed = ", ".join(map(str, found.splits))
         raise UsageError(f"{found.name} has no split {name!r} for {flag}. Its splits are: {listed}.")
@@ -198,7 +198,7 @@ def _in_memory(given: Any, number: str, options: ReadOptions) -> _FoundInput:
     return _FoundInput(name, {None: [InMemoryInput(name, given, options)]})
 
 
-def _file(path: str, name: str, options: ReadOptions) -> Source | None:
+def _file(path: str, name: str, options: ReadOptions) -> InputSource | None:
     """The file at this path, or None if it is a folder or does not exist."""
     with reading(path, name):
         try:
@@ -206,7 +206,7 @@ def _file(path: str, name: str, options: ReadOptions) -> Source | None:
                 system, key = files.filesystem(path)
                 info = system.info(key)
                 is_file = info["type"] == "file" and not path.endswith("/")
-                return Source(name, path, info["size"], options) if is_file else None
+                return InputSource(name, path, info["size"], options) if is_file else None
             status = os.stat(path)
         except (FileNotFoundError, NotADirectoryError):
             return None
@@ -215,7 +215,7 @@ def _file(path: str, name: str, options: ReadOptions) -> Source | None:
     # /dev/stdin may lead to a regular file, but not in a worker process.
     if not stat.S_ISREG(status.st_mode) or path.startswith(("/dev/stdin", "/dev/fd/", "/proc/self/")):
         return PipedInput(path, options)
-    return Source(name, os.path.abspath(path), status.st_size, options)
+    return InputSource(name, os.path.abspath(path), status.st_size, options)
 
 
 def _glob(pattern: str, name: str, options: ReadOptions) -> _FoundInput:
@@ -226,12 +226,12 @@ def _glob(pattern: str, name: str, options: ReadOptions) -> _FoundInput:
     if len(metadata) < len(matches):
         for path in metadata:
             del matches[path]
-    sources: list[Source] = []
+    sources: list[InputSource] = []
     notes = left_out_note(name, [files.redact(path) for path in metadata if path not in matches])
     notes += _outputs_note(name, list(map(files.redact, passed)))
     for path, size in matches.items():
         shown = files.redact(path)
-        if source := (_file(path, shown, options) if size is None else Source(shown, path, size, options)):
+        if source := (_file(path, shown, options) if size is None else InputSource(shown, path, size, options)):
             sources.append(source)
         elif not files.is_url(path) and not os.path.exists(path):
             raise VarprepError(f"{shown}: the link leads nowhere. Fix or remove it.")
@@ -275,8 +275,8 @@ def _folder(folder: Folder, subset: str | None, options: ReadOptions) -> _FoundI
     if dataset.are_documents:
         options = dataclasses.replace(options, format="text")
     root = folder.path if files.is_url(folder.path) else os.path.abspath(folder.path)
-    splits: dict[str | None, list[Source]] = {
-        split: [Source(files.join(folder.name, n), files.join(root, n), folder.sizes[n], options) for n in names]
+    splits: dict[str | None, list[InputSource]] = {
+        split: [InputSource(files.join(folder.name, n), files.join(root, n), folder.sizes[n], options) for n in names]
         for split, names in dataset.files.items()
     }
     return _FoundInput(folder.name, splits, dataset.notes + _outputs_note(folder.name, passed))

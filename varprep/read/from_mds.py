@@ -29,7 +29,7 @@ _NUMBER_TYPES = {
 
 
 @dataclass(frozen=True)
-class _Rows(BytesBlock):
+class _MdsBlock(BytesBlock):
     sizes: tuple[int, ...]
     columns: tuple[tuple[str, str, int | None], ...]
     """The name of each, its encoding, and the bytes of a value if all have as many."""
@@ -104,7 +104,7 @@ def cut(opened: OpenedFile) -> Iterator[Block]:
         if sizes[largest := max(sizes, key=sizes.__getitem__)] > opened.limit:
             raise too_large(opened.name, f"row {largest}", opened.limit)
         data = read(sum(sizes.values()))
-        yield _Rows(opened.advance(), data, tuple(sizes.values()), columns)
+        yield _MdsBlock(opened.advance(), data, tuple(sizes.values()), columns)
 
 
 def _described(opened: OpenedFile) -> tuple[int, tuple[tuple[str, str, int | None], ...]]:

@@ -18,14 +18,14 @@ from varprep.errors import RecordError, UsageError, VarprepError
 from varprep.options.reading import ReadOptions
 from varprep.read.blocks import Block, ParsedRecords, TextBlock, collect, one_a_line
 from varprep.read.from_json import all_records, one_record
-from varprep.read.input_source import Source
+from varprep.read.input_source import InputSource
 from varprep.read.opening import STREAM_BLOCK, too_large
 
 _BATCH_ROWS = 1000
 _BAD = b"!"  # starts a line that holds, in place of JSON, what is wrong with the record
 
 
-class InMemoryInput(Source):
+class InMemoryInput(InputSource):
     format, unit = "memory", "row"
 
     def __init__(self, name: str, given: Any, options: ReadOptions) -> None:

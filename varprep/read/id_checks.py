@@ -10,7 +10,7 @@ import numpy as np
 
 from varprep.base.arrays import Ints
 from varprep.errors import VarprepError
-from varprep.read.blocks import Vocabulary
+from varprep.read.blocks import IdRange
 
 _UNSIGNED = ("uint64", "uint32", "uint16", "uint8")
 _LARGEST_UPPER_HALF = 15  # no vocabulary has 2**20 tokens
@@ -21,7 +21,7 @@ _TELLING = 16
 @dataclass(frozen=True)
 class IdCheck:
     name: str
-    vocabulary: Vocabulary
+    vocabulary: IdRange
     type_from: Literal["header", "size", "options"]
     """What gave the ids' type: a header, which Megatron has in its index; the file's size over its index's count of
     tokens; or `--token-type` and its default."""

@@ -12,7 +12,7 @@ from functools import cached_property
 from varprep.base import digests, files, words
 from varprep.errors import UsageError, VarprepError
 from varprep.options.reading import FORMATS, ReadOptions, format_marked_by
-from varprep.read.blocks import Block, Vocabulary
+from varprep.read.blocks import Block, IdRange
 from varprep.read.companions import TOKEN_SUFFIXES, companions_of
 from varprep.read.header import TableRow
 from varprep.read.opening import CHUNK, HEAD, ByteStream, OpenedFile, open_stored, reading
@@ -23,7 +23,7 @@ _JSON_START = re.compile(rb'\s*(\[\s*){0,2}\{\s*"|\s*\[\s*\]\s*\Z')
 
 
 @dataclass(frozen=True)
-class Source:
+class InputSource:
     """A file, by path or URL. Making one reads nothing."""
 
     name: str
@@ -33,7 +33,7 @@ class Source:
     size: int | None
     """The file's size as stored, in bytes."""
     options: ReadOptions
-    vocabulary: Vocabulary | None = None
+    vocabulary: IdRange | None = None
     """Needed to read a file of token ids."""
 
     @property
@@ -125,7 +125,7 @@ class Source:
                         yield chunk
 
 
-class PipedInput(Source):
+class PipedInput(InputSource):
     """Standard input, or a path that can't be read twice, such as a shell's `<(...)`."""
 
     def __init__(self, origin: str, options: ReadOptions) -> None:

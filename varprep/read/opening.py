@@ -13,7 +13,7 @@ from typing import IO, Any
 from varprep.base import files
 from varprep.errors import RecordError, VarprepError
 from varprep.options.reading import COMPRESSION_SUFFIXES, ReadOptions
-from varprep.read.blocks import Vocabulary
+from varprep.read.blocks import IdRange
 
 HEAD = 1 << 16
 """How much of a file's start is looked at before it is read."""
@@ -84,7 +84,7 @@ class OpenedFile:
     """Opens the same content again, to look ahead in it. None for a pipe."""
     stored_path: str | None = None
     """Where the file lies, compressed or not. None for a pipe."""
-    vocabulary: Vocabulary | None = None
+    vocabulary: IdRange | None = None
     _counted: int = 0
 
     @property

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from varprep.base import digests
 from varprep.read.blocks import BadRecord, Loaded, ParsedRecords, Record
-from varprep.read.input_source import Source
+from varprep.read.input_source import InputSource
 
 SMALL = 1 << 16
 """The bytes of a file that may share a block."""
@@ -62,7 +62,7 @@ class SharedBlock:
 class SmallFiles:
     """Neighbouring inputs that one worker opens and reads."""
 
-    sources: tuple[Source, ...]
+    sources: tuple[InputSource, ...]
 
     def blocks(self) -> Iterator[SharedBlock]:
         members: list[Loaded] = []
@@ -79,11 +79,11 @@ class SmallFiles:
             yield SharedBlock(size, tuple(members), tuple(files))
 
 
-def is_small(source: Source) -> bool:
+def is_small(source: InputSource) -> bool:
     return source.size is not None and source.size <= SMALL and not source.holds_tokens
 
 
-def grouped(sources: Iterable[Source]) -> Iterator[SmallFiles]:
+def grouped(sources: Iterable[InputSource]) -> Iterator[SmallFiles]:
     """Small files in groups of about a megabyte.
 
     A file's name decides whether a group ends with it. So one more file changes one group, and the cache has the rest.

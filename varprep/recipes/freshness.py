@@ -14,7 +14,7 @@ from varprep.errors import VarprepError
 from varprep.model.manifest import MANIFEST, Manifest
 from varprep.options.curating import CuratingOptions, DecontaminateOptions
 from varprep.options.stages import StageOptions
-from varprep.read import Inputs, Source, find_inputs
+from varprep.read import Inputs, InputSource, find_inputs
 from varprep.recipes.recipe import Recipe, RecipeInput
 from varprep.store.manifest_file import read_manifest
 from varprep.version import __version__
@@ -99,7 +99,7 @@ def _checksum(path: str) -> str:
         return digests.of_stream(stream)
 
 
-def _sources(found: Sequence[Inputs | None]) -> list[Source]:
+def _sources(found: Sequence[Inputs | None]) -> list[InputSource]:
     return [source for inputs in found if inputs for source in inputs.sources]
 
 
@@ -113,7 +113,7 @@ def _fetch(tokenizer: str, revision: str | None, template: str | None) -> list[F
     return [find_tokenizer(tokenizer, revision), *([find_template(template)] if template else [])]
 
 
-def _relative(source: Source, folder: str) -> str:
+def _relative(source: InputSource, folder: str) -> str:
     return os.path.relpath(source.path, folder or ".") if source.path and not files.is_url(source.path) else source.name
 
 
@@ -133,5 +133,5 @@ def _files_of(stage: StageOptions) -> dict[str, Any]:
     return listed | {"against": [source.digest() for source in _test_sets(stage)]}
 
 
-def _test_sets(stage: StageOptions) -> list[Source]:
+def _test_sets(stage: StageOptions) -> list[InputSource]:
     return find_inputs(stage.against_paths, stage.reading).train if isinstance(stage, DecontaminateOptions) else []

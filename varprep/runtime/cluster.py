@@ -21,7 +21,7 @@ _PROBE = ".cluster-probe"
 
 
 @dataclass
-class _Task:
+class _SubmittedTask:
     item: bytes
     future: Any
     """Gives a reply, or the address of a worker that has not been sent the function."""
@@ -65,7 +65,7 @@ class ClusterExecutor:
     ) -> Generator[Result, None, None]:
         key, rest = uuid.uuid4().hex, iter(items)
         parcel = key, dask_worker.versions(), self._probes, pickle.dumps((function, holds_gil))
-        running: deque[_Task] = deque()
+        running: deque[_SubmittedTask] = deque()
         try:
             with self._reaching():
                 self._send(parcel, None)
@@ -92,7 +92,7 @@ class ClusterExecutor:
     def close(self) -> None:
         self._closing.close()
 
-    def _submit(self, key: str, item: bytes) -> _Task:
+    def _submit(self, key: str, item: bytes) -> _SubmittedTask:
         def run(key: str, item: bytes) -> bytes | str:
             from distributed import get_worker
 
@@ -104,9 +104,9 @@ class ClusterExecutor:
 
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about a large task, as the plan of a shard of short records is
-            return _Task(item, self._client.submit(run, key, item, key=f"varprep-{uuid.uuid4().hex}"))
+            return _SubmittedTask(item, self._client.submit(run, key, item, key=f"varprep-{uuid.uuid4().hex}"))
 
-    def _wait(self, task: _Task) -> Any:
+    def _wait(self, task: _SubmittedTask) -> Any:
         while True:
             try:
                 return task.future.result(timeout=1)
@@ -124,7 +124,7 @@ class ClusterExecutor:
             if isinstance(answer, str):
                 raise WorkerLostError(files.redact(f"{self._name}: the worker {address} {answer}"))
 
-    def _send_to_newcomers(self, parcel: tuple[Any, ...], running: deque[_Task]) -> None:
+    def _send_to_newcomers(self, parcel: tuple[Any, ...], running: deque[_SubmittedTask]) -> None:
         """Send the function to workers that joined or restarted, and hand out again the tasks that they gave back."""
         answers = [(task, task.future.result()) for task in running if task.future.status == "finished"]
         returned = [(task, answer) for task, answer in answers if isinstance(answer, str)]

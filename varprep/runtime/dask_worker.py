@@ -17,13 +17,13 @@ _LINGER = 10  # seconds that a stopped run waits for its tasks
 
 
 @dataclass(frozen=True)
-class _Kept:
+class _KeptFunction:
     function: Callable[[Any], Any]
     holds_gil: bool
     running: set[int] = field(default_factory=set)
 
 
-_functions: dict[str, _Kept] = {}
+_functions: dict[str, _KeptFunction] = {}
 _changing = threading.Lock()
 # Such functions are written for processes: they may share state, such as a tokenizer's settings, between calls.
 _one_at_a_time = threading.Lock()
@@ -50,7 +50,7 @@ def admit(key: str, wanted: Mapping[str, str], probes: Sequence[str], pickled: b
             return f"does not see {folder}. Put -o and --temp-dir on storage that all share, under the same path."
         except VarprepError as error:
             return f"can't read {error}"
-    kept = _Kept(*pickle.loads(pickled))
+    kept = _KeptFunction(*pickle.loads(pickled))
     with _changing:
         _functions.setdefault(key, kept)
         for oldest in list(_functions)[:-_MOST_KEPT]:

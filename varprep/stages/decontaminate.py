@@ -20,7 +20,7 @@ from varprep.model.ledger import CONTAMINATED
 from varprep.model.local_folders import original_path
 from varprep.model.manifest import TRAIN, Manifest
 from varprep.options.curating import DecontaminateOptions
-from varprep.read import Vocabulary, find_inputs
+from varprep.read import IdRange, find_inputs
 from varprep.runtime.resources import Resources
 from varprep.transforms import removing
 
@@ -35,7 +35,7 @@ def check(manifest: Manifest, options: DecontaminateOptions) -> None:
 def apply(contents: Contents, options: DecontaminateOptions, resources: Resources) -> Contents:
     tokenizer = contents.manifest.tokenizer
     inputs = find_inputs(options.against_paths, options.reading)
-    inputs = inputs.with_vocabulary(Vocabulary(tokenizer.vocab_size, tokenizer.eos_id))
+    inputs = inputs.with_vocabulary(IdRange(tokenizer.vocab_size, tokenizer.eos_id))
     paths = [source.path for source in inputs.train if source.path]
     removing.check_rejects(contents, options, resources, paths)
     reader = TextReader(Spelling.of(contents.attachments, markup=False))

@@ -16,8 +16,6 @@ from varprep.runtime.resources import Resources
 from varprep.transforms import removing
 from varprep.transforms.withdrawing import withdraw
 
-_TASK_PIECES = 2**18
-
 
 def check(manifest: Manifest, options: FilterOptions) -> None:
     Condition(options.where, manifest).check()
@@ -47,7 +45,7 @@ def apply(contents: Contents, options: FilterOptions, resources: Resources) -> C
 
 def _verdicts(contents: Contents, split: str, where: str, resources: Resources) -> Ints:
     pieces = contents.splits[split].pieces
-    parts = [slice(start, start + _TASK_PIECES) for start in range(0, len(pieces), _TASK_PIECES)]
+    parts = list(pieces.chunks())
     condition = Condition(where, dataclasses.replace(contents.manifest, splits={}))
     verdicts = pieces.new_column(np.int8)
     with contextlib.closing(resources.executor.map(condition, ((pieces[part], split) for part in parts))) as results:

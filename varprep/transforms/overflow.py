@@ -15,7 +15,7 @@ from varprep.model.kinds.example_kind import Cut, ExampleKind
 from varprep.model.ledger import NO_TRAINED_TOKEN, NO_WHOLE_TURN, TOO_LONG, Count, Ledger, dropping
 from varprep.model.manifest import TRAIN, Manifest
 from varprep.model.pieces import Pieces
-from varprep.plan.overflow import Parts, split_long
+from varprep.plan.overflow import TextParts, split_long
 
 _WARN_ABOVE = 0.05
 
@@ -174,7 +174,7 @@ def _fit_some(original: Pieces, split: Split, limit: Limit, manifest: Manifest) 
     return pieces, change, Ledger.of_counts(were_short, lambda count: Ledger(cut=Count(-count.examples)))
 
 
-def divide(pieces: Pieces, parts: Parts) -> tuple[Pieces, Ledger]:
+def divide(pieces: Pieces, parts: TextParts) -> tuple[Pieces, Ledger]:
     """The pieces that `parts` makes of text."""
     if len(parts.parent) == len(pieces):
         return pieces, Ledger()

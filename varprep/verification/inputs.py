@@ -14,12 +14,11 @@ from varprep.encode.records.mapping import RecordMap
 from varprep.encode.tokenizer.loading import Tokenizer, load_tokenizer
 from varprep.errors import UsageError, VarprepError
 from varprep.model import local_folders
-from varprep.model.manifest import InputFile, Manifest
-from varprep.model.manifest import Source as Origin
+from varprep.model.manifest import InputFile, Manifest, Source
 from varprep.options.encoding import EncodeOptions
 from varprep.options.reading import format_named_by
 from varprep.options.stages import TokenizeOptions
-from varprep.read import Source, Vocabulary
+from varprep.read import IdRange, InputSource
 from varprep.runtime import Executor
 from varprep.stages.tokenize import reading
 
@@ -91,21 +90,21 @@ def recorded_options(manifest: Manifest, source: int) -> TokenizeOptions:
     return TokenizeOptions(**{key: value for key, value in manifest.sources[source].options.items() if key in known})
 
 
-def source_of(manifest: Manifest, file: int, path: str) -> Source:
+def source_of(manifest: Manifest, file: int, path: str) -> InputSource:
     """An input, now at `path`, to be read as `tokenize` read it."""
     entry = manifest.inputs[file]
     options = recorded_options(manifest, entry.source)
     if entry.format:
         options = dataclasses.replace(options, format=entry.format)
     facts = manifest.sources[entry.source].encoder
-    vocabulary = Vocabulary(facts["vocab_size"], facts["eos_id"]) if "eos_id" in facts else None
-    source = Source(entry.name, path, files.size(path), options, vocabulary)
+    vocabulary = IdRange(facts["vocab_size"], facts["eos_id"]) if "eos_id" in facts else None
+    source = InputSource(entry.name, path, files.size(path), options, vocabulary)
     if entry.size is None and not options.format:
         options = dataclasses.replace(options, format=_unrecorded_format(manifest, entry, source))
     return dataclasses.replace(source, options=options)
 
 
-def _unrecorded_format(manifest: Manifest, entry: InputFile, source: Source) -> str | None:
+def _unrecorded_format(manifest: Manifest, entry: InputFile, source: InputSource) -> str | None:
     """How a stream was read, or a file of formats 1 and 2, whose writer guessed where the suffix didn't tell."""
     names = (other.name for other in manifest.inputs if other.source == entry.source)
     if entry.path and source.options.text_unit == "file" and any(format_named_by(n) in (None, "text") for n in names):
@@ -124,8 +123,8 @@ def _unrecorded_format(manifest: Manifest, entry: InputFile, source: Source) -> 
 def encoder_of(
     manifest: Manifest,
     source: int,
-    train: Sequence[Source],
-    chosen: Mapping[int, Source],
+    train: Sequence[InputSource],
+    chosen: Mapping[int, InputSource],
     stored: dict[str, bytes],
     executor: Executor,
     maps: Sequence[Any],
@@ -154,7 +153,7 @@ def encoder_of(
     return encoder
 
 
-def _map_of(origin: Origin, given: Sequence[Any]) -> RecordMap | None:
+def _map_of(origin: Source, given: Sequence[Any]) -> RecordMap | None:
     """The source's map, among those that the user has named. What a dataset names is never run."""
     if not (name := origin.options.get("map")):
         return None
@@ -169,7 +168,7 @@ def _map_of(origin: Origin, given: Sequence[Any]) -> RecordMap | None:
     )
 
 
-def _differ(first: Origin, second: Origin, option: str) -> bool:
+def _differ(first: Source, second: Source, option: str) -> bool:
     return len({repr((each.options.get(option), each.option_folders.get(option))) for each in (first, second)}) > 1
 
 

@@ -27,7 +27,7 @@ from varprep.verification.provenance_check import read_placement
 
 
 @dataclass(frozen=True)
-class Task:
+class ShardTask:
     number: int
     split: str
     shard: Shard
@@ -37,13 +37,13 @@ class Task:
     """The rows of the splits before its own."""
 
 
-def tasks_of(manifest: Manifest) -> list[Task]:
-    tasks: list[Task] = []
+def tasks_of(manifest: Manifest) -> list[ShardTask]:
+    tasks: list[ShardTask] = []
     base = 0
     for name, split in manifest.splits.items():
         row = 0
         for shard in split.shards:
-            tasks.append(Task(len(tasks), name, shard, row, base))
+            tasks.append(ShardTask(len(tasks), name, shard, row, base))
             row += shard.rows
         base += row
     return tasks
@@ -84,7 +84,7 @@ class ShardChecker:
     def manifest(self) -> Manifest:
         return self.store.manifest
 
-    def __call__(self, task: Task) -> ShardResult:
+    def __call__(self, task: ShardTask) -> ShardResult:
         opened = {}
         for name, stored in (("the file", task.shard.data), ("its provenance", task.shard.provenance)):
             try:
@@ -118,7 +118,7 @@ class ShardChecker:
         except (ValueError, IndexError):
             raise UnreadableError("shape", "its plan puts more in a row than fits") from None
 
-    def _read(self, task: Task, data: ListedFile, provenance: ListedFile) -> ShardResult:
+    def _read(self, task: ShardTask, data: ListedFile, provenance: ListedFile) -> ShardResult:
         result, row, start = ShardResult(ids_file=data.path), task.first_row, task.base + task.first_row
         widths, trained = [], []
         with contextlib.ExitStack() as stack:
@@ -149,10 +149,10 @@ class ShardChecker:
             result.problem = self._check_steps(task, np.concatenate(widths), np.concatenate(trained), start)
         return result
 
-    def _is_run(self, task: Task) -> bool:
+    def _is_run(self, task: ShardTask) -> bool:
         return self.manifest.run is not None and task.split == TRAIN
 
-    def _check_steps(self, task: Task, widths: Ints, trained: Ints, start: int) -> Problem | None:
+    def _check_steps(self, task: ShardTask, widths: Ints, trained: Ints, start: int) -> Problem | None:
         """Outside a run any row may be a micro-batch of its own."""
         if not self._is_run(task):
             return _step_problem(widths, trained, start, 1, 1)
@@ -184,7 +184,7 @@ def _step_problem(widths: Ints, trained: Ints, start: int, step: int, size: int)
     return None
 
 
-def _within(problem: Problem, task: Task) -> Problem:
+def _within(problem: Problem, task: ShardTask) -> Problem:
     """A row beyond those that the manifest gives this shard would be taken for the next shard's."""
     assert problem.row is not None
     if problem.row < task.base + task.first_row + task.shard.rows:

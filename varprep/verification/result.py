@@ -6,7 +6,7 @@ from typing import Any
 
 from varprep.base import words
 from varprep.model.manifest import Manifest
-from varprep.verification.one_shard import Task, tasks_of
+from varprep.verification.one_shard import ShardTask, tasks_of
 from varprep.verification.problems import Problem
 
 MEASURES = (
@@ -44,7 +44,7 @@ def result_of(problems: Sequence[Problem], manifest: Manifest | None, measured: 
     return result
 
 
-def _entry(problem: Problem, task: Task | None, manifest: Manifest | None) -> dict[str, Any]:
+def _entry(problem: Problem, task: ShardTask | None, manifest: Manifest | None) -> dict[str, Any]:
     places: dict[str, Any] = dict.fromkeys(_PLACES)
     where, origin = "", ""
     if task:

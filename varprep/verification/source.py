@@ -17,7 +17,7 @@ from varprep.model import local_folders
 from varprep.model.ledger import NO_WHOLE_TURN, TOO_LONG
 from varprep.model.manifest import TRAIN, Manifest
 from varprep.options.verify import VerifyOptions
-from varprep.read import Block, Source
+from varprep.read import Block, InputSource
 from varprep.runtime import WorkerLostError
 from varprep.runtime.resources import Resources
 from varprep.stages.tokenize import reading
@@ -49,7 +49,7 @@ class _Fresh:
 
 
 @dataclass(frozen=True)
-class _BlockEncoder:
+class _Retokenizer:
     encoder: Encoder
     stride: int
     threads: int | None
@@ -86,7 +86,7 @@ class _Absent:
 
 
 @dataclass
-class _Tally:
+class _InputCounts:
     records: int = 0
     tokenized: int = 0
     examples: int = 0
@@ -108,7 +108,7 @@ class _Check:
     resources: Resources
     comparison: Comparison
     maps: tuple[object, ...]
-    tally: _Tally = field(default_factory=_Tally)
+    tally: _InputCounts = field(default_factory=_InputCounts)
 
     def source(self, number: int) -> None:
         own = [file for file, entry in enumerate(self.manifest.inputs) if entry.source == number]
@@ -158,7 +158,7 @@ class _Check:
                 break
         return sorted(chosen)
 
-    def _open(self, file: int, *, quietly: bool = False) -> Source | None:
+    def _open(self, file: int, *, quietly: bool = False) -> InputSource | None:
         entry = self.manifest.inputs[file]
         if (path := self.whereabouts.find(file)) is None:
             if not quietly and not any(problem.line is None for problem in self.tally.problems):
@@ -171,7 +171,9 @@ class _Check:
             return None
         return inputs.source_of(self.manifest, file, path)
 
-    def _read(self, number: int, sources: dict[int, Source], limit: int | None, encoder: Encoder, stride: int) -> None:
+    def _read(
+        self, number: int, sources: dict[int, InputSource], limit: int | None, encoder: Encoder, stride: int
+    ) -> None:
         tally, entries = self.tally, self.manifest.inputs
         parts = [[file for file in sources if (entries[file].split == TRAIN) == is_train] for is_train in (True, False)]
         work = (
@@ -179,7 +181,7 @@ class _Check:
             for part, most in zip(parts, (limit, None), strict=True)
             for place, block in reading.blocks_of([sources[file] for file in part], 0, most)
         )
-        task = _BlockEncoder(encoder, stride, None if self.resources.executor.is_cluster else 1)
+        task = _Retokenizer(encoder, stride, None if self.resources.executor.is_cluster else 1)
         results, narrowest = self.resources.executor.map(task, work, holds_gil=True), _narrowest(self.manifest, number)
         lines, seen = dict.fromkeys(sources, 0), {file: list[str]() for file in sources}
         size = None if limit else sum(source.size or 0 for source in sources.values())
@@ -256,7 +258,7 @@ def _narrowest(manifest: Manifest, source: int) -> float:
     return min(widths, default=np.inf)
 
 
-def _unaccounted(manifest: Manifest, tally: _Tally, everything: bool) -> Iterator[Problem]:
+def _unaccounted(manifest: Manifest, tally: _InputCounts, everything: bool) -> Iterator[Problem]:
     ledger = whole_ledger(manifest)
     gone = (ledger.all_dropped + left_out(ledger)).examples
     if manifest.run and manifest.run.joined:  # it keeps each source's validation set of one phase

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from varprep.plan.packing import pack_best, pack_ordered
 from varprep.plan.packing.best_fit import best_fit
-from varprep.plan.packing.budget import Budget
+from varprep.plan.packing.budget import SearchBudget
 from varprep.plan.packing.histogram import Histogram
 from varprep.plan.packing.pricing import dearest_rows
 from varprep.plan.packing.relaxation import relax
@@ -53,7 +53,7 @@ def test_small_cases_take_the_optimum_and_no_bound_is_above_it(problem):
 def test_the_linear_program_proves_no_more_than_the_optimum(problem):
     lengths, width, limit = problem
     histogram = Histogram.of(np.array(lengths), width, limit)
-    assert 1 <= relax(histogram, best_fit(histogram), 0, Budget(10**6)).bound <= fewest_rows(*problem)
+    assert 1 <= relax(histogram, best_fit(histogram), 0, SearchBudget(10**6)).bound <= fewest_rows(*problem)
 
 
 def test_a_handful_that_defeats_the_greedy_packers_takes_the_optimum():
@@ -67,7 +67,7 @@ def test_wherever_the_budget_ends_every_piece_has_a_place_and_the_bound_holds(wo
     # Rows cut into three, so the optimum is known.
     first, second = np.random.default_rng(0).integers(30, 45, (2, 500))
     lengths = np.concatenate([first, second, 120 - first - second])
-    patterns, bound = search(Histogram.of(lengths, 120, limit), Budget(work))
+    patterns, bound = search(Histogram.of(lengths, 120, limit), SearchBudget(work))
     places = [length for rows, runs in patterns for length, copies in runs for _ in range(rows * copies)]
     assert sorted(places) == sorted(lengths)
     assert all(sum(length * copies for length, copies in runs) <= 120 for _, runs in patterns)

@@ -47,7 +47,7 @@ def page(opened: Opened, name: str | None) -> str:
     lengths, along = train.examples if shape else train.lengths, course(opened, colors)
     heading, *sources = tables.sources(figures)
     return _template().render(
-        name=name or manifest.sources[0].name + " and more" * (len(sources) > 1),
+        name=name or manifest.sources[0].name + (" and more" if len(sources) > 1 else ""),
         version=__version__,
         figures=figures,
         tables=tables,
@@ -114,4 +114,6 @@ def _commands(manifest: Manifest) -> list[str]:
         lines += [f"# {source.name}", *map(command_line, source.stages)]
     if len(lines) > _LISTED:
         lines[_LISTED:] = ["# varprep.json has the stages of every source"]
-    return [*lines, *[""] * bool(lines), *map(command_line, manifest.stages[-_LISTED:])]
+    if lines:
+        lines.append("")
+    return [*lines, *map(command_line, manifest.stages[-_LISTED:])]

@@ -6,7 +6,7 @@ from varprep.base import large
 from varprep.base.arrays import Ints
 from varprep.plan.packing.best_fit import best_fit
 from varprep.plan.packing.bound import lower_bound
-from varprep.plan.packing.budget import Budget
+from varprep.plan.packing.budget import SearchBudget
 from varprep.plan.packing.deal import deal
 from varprep.plan.packing.histogram import Histogram, Pattern, row_count
 from varprep.plan.packing.result import NOTHING, Packing
@@ -48,14 +48,14 @@ def _patterns_of_part(histogram: Histogram, of_tokens: int) -> list[Pattern]:
         quick = best_fit(histogram)
         if row_count(quick) <= lower_bound(histogram) * (1 + _NEAR_ENOUGH):
             return quick
-    share = int(Budget.for_tokens(of_tokens).left * min(histogram.tokens / of_tokens, 1))
-    return search(histogram, Budget(max(share, _LEAST_WORK)))[0]
+    share = int(SearchBudget.for_tokens(of_tokens).left * min(histogram.tokens / of_tokens, 1))
+    return search(histogram, SearchBudget(max(share, _LEAST_WORK)))[0]
 
 
 def best_rows(lengths: Ints, width: int, max_per_row: int | None, seed: int) -> tuple[Ints, int]:
     """The row of each of at least one piece, as int64, and a lower bound on the rows."""
     histogram = Histogram.of(lengths, width, max_per_row)
-    patterns, bound = search(histogram, Budget.for_tokens(histogram.tokens))
+    patterns, bound = search(histogram, SearchBudget.for_tokens(histogram.tokens))
     return deal(lengths, histogram, patterns, seed), bound
 
 

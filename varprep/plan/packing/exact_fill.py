@@ -3,7 +3,7 @@
 import numpy as np
 
 from varprep.plan.packing.best_fit import best_fit
-from varprep.plan.packing.budget import Budget
+from varprep.plan.packing.budget import SearchBudget
 from varprep.plan.packing.histogram import Histogram, Pattern
 from varprep.plan.packing.stock import Stock
 
@@ -11,7 +11,7 @@ _CLOSING = 3
 """The most pieces that are chosen together to close a row."""
 
 
-def exact_fill(histogram: Histogram, budget: Budget, *, share_from: int | None) -> list[Pattern]:
+def exact_fill(histogram: Histogram, budget: SearchBudget, *, share_from: int | None) -> list[Pattern]:
     """Start a row with the longest piece left, close it exactly, and repeat it while its pieces last.
 
     Taking long pieces first leaves the short ones to crowd the last rows, or to waste them when a row's pieces are

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.plan.packing.budget import Budget
+from varprep.plan.packing.budget import SearchBudget
 from varprep.plan.packing.histogram import Histogram, Pattern, row_count
 from varprep.plan.packing.pricing import Column, dearest_rows, pricing_cost
 
@@ -23,13 +23,13 @@ class Relaxation:
     bound: int
 
 
-def affordable(histogram: Histogram, budget: Budget) -> bool:
+def affordable(histogram: Histogram, budget: SearchBudget) -> bool:
     """Whether the budget lasts for enough rounds to be of use."""
     kinds = len(histogram.lengths)
     return _FEWEST_ROUNDS * (pricing_cost(histogram) + kinds * _pivot_cost(kinds)) <= budget.left
 
 
-def relax(histogram: Histogram, start: list[Pattern], bound: int, budget: Budget) -> Relaxation:
+def relax(histogram: Histogram, start: list[Pattern], bound: int, budget: SearchBudget) -> Relaxation:
     """Solve by column generation, from a packing and a known bound, as far as the budget goes.
 
     The new bound does not rest on the solver. For any prices, the pieces' total price over the price of the dearest

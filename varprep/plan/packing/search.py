@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from varprep.plan.packing.best_fit import best_fit
 from varprep.plan.packing.bound import lower_bound
-from varprep.plan.packing.budget import Budget
+from varprep.plan.packing.budget import SearchBudget
 from varprep.plan.packing.exact_fill import exact_fill
 from varprep.plan.packing.exhaustive import HANDFUL, fit_into
 from varprep.plan.packing.histogram import Histogram, Pattern, row_count
@@ -15,7 +15,7 @@ _CROWDS = (16, 64)
 """Pieces a row from which the shortest are shared out. The more there are, the more rarely that costs a row."""
 
 
-def search(histogram: Histogram, budget: Budget) -> tuple[list[Pattern], int]:
+def search(histogram: Histogram, budget: SearchBudget) -> tuple[list[Pattern], int]:
     """Patterns that hold every piece once, in no more rows than best-fit-decreasing, and a lower bound."""
     if min(histogram.most, histogram.width // int(histogram.lengths[0])) <= 2:
         # Best-fit gives a partner to as many pieces over half the width as can have one, and any two others fit.
@@ -43,7 +43,7 @@ def search(histogram: Histogram, budget: Budget) -> tuple[list[Pattern], int]:
     return best, relaxation.bound
 
 
-def _greedy(histogram: Histogram, budget: Budget) -> Iterator[list[Pattern]]:
+def _greedy(histogram: Histogram, budget: SearchBudget) -> Iterator[list[Pattern]]:
     """Packings that are quick to find. Those with the fewest pieces in a row come first."""
     for share_from in dict.fromkeys([*(min(crowd, histogram.most) for crowd in _CROWDS), None]):
         if budget.left <= 0 or histogram.lengths[-1] > LONGEST:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from varprep.base.arrays import Ints, total
-from varprep.plan.packing.budget import Budget
+from varprep.plan.packing.budget import SearchBudget
 from varprep.plan.packing.histogram import Histogram
 
 LONGEST = 1 << 20
@@ -18,7 +18,7 @@ _TRIPLE_TRIES = 4
 class Stock:
     """`lengths` ascends and holds only those of which a piece is left. Every change and search is paid for."""
 
-    def __init__(self, histogram: Histogram, budget: Budget) -> None:
+    def __init__(self, histogram: Histogram, budget: SearchBudget) -> None:
         self.lengths: list[int] = histogram.lengths.tolist()
         self.counts: dict[int, int] = dict(zip(self.lengths, histogram.counts.tolist(), strict=True))
         self.pieces, self.tokens = total(histogram.counts), histogram.tokens

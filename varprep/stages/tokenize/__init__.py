@@ -27,7 +27,7 @@ from varprep.runtime.resources import Resources
 from varprep.stages.tokenize import parts, reading
 from varprep.stages.tokenize.blocks import BlockEncoder, MemoryGate, has_differed_before
 from varprep.stages.tokenize.collector import Collector
-from varprep.stages.tokenize.parts import Share
+from varprep.stages.tokenize.parts import FileShare
 from varprep.stages.tokenize.source_column import by_source_column
 from varprep.stages.tokenize.summary import first_example, summarized, without_records
 from varprep.store.describe import describe
@@ -108,7 +108,7 @@ def _tokenize(
     del records
     encoder = reading.with_other_shapes(encoder, dict(enumerate(sources[1:], 1)), resources.executor)
     part = options.part if isinstance(options.part, tuple) else None
-    shares = [Share(file, source) for file, source in enumerate(sources)]
+    shares = [FileShare(file, source) for file, source in enumerate(sources)]
     if part:
         validation = shares[len(inputs.train) :] if part[0] == 0 else []
         shares = [*parts.shares(inputs.train, *part), *validation]
@@ -172,9 +172,9 @@ def _contents(
     collector: Collector, encoder: Encoder, tokenizer: Tokenizer, options: TokenizeOptions, named: Sequence[str]
 ) -> Contents:
     part = _part(collector, encoder, *options.part) if isinstance(options.part, tuple) else None
-    names = (
-        list(collector.tallies) if not part or part.index == 0 else [TRAIN] * bool(collector.tallies[TRAIN].examples)
-    )
+    names = list(collector.tallies)
+    if part and part.index > 0:  # the first part has all of validation
+        names = [TRAIN] if collector.tallies[TRAIN].examples else []
     splits = {name: collector.split(name) for name in names}
     kind = collector.manifest.kind
     if kind == "tokenized":

@@ -27,7 +27,7 @@ from varprep.model.ledger import EMPTY, MAPPED_OUT, ZERO_WEIGHT
 from varprep.model.manifest import StoredFile
 from varprep.model.pieces import DTYPES, Pieces
 from varprep.model.tokens import ScratchTokens, TokenArrays, TokenBuffer, write_buffer
-from varprep.read import BadRecord, Block, Loaded, Source
+from varprep.read import BadRecord, Block, InputSource, Loaded
 from varprep.read.small_files import SharedBlock, SmallFiles
 from varprep.read.tokens_in_place import TokensInPlace
 from varprep.runtime.markers import once
@@ -49,7 +49,7 @@ class Member(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Part:
+class TokenizedBlock:
     """A tokenized block. Its lines count from the block's start."""
 
     scratch: ScratchTokens
@@ -127,15 +127,15 @@ class BlockEncoder:
     """Whether equal blocks share their files. Parts that are deleted after use must not."""
     gate: MemoryGate | None = None
 
-    def __call__(self, work: tuple[int, Block | Source | SmallFiles]) -> tuple[int, list[Part]]:
+    def __call__(self, work: tuple[int, Block | InputSource | SmallFiles]) -> tuple[int, list[TokenizedBlock]]:
         file, given = work
         if self.threads:
             set_threads(self.threads)
         task = replace(self, encoder=self.encoder.for_file(file))
-        blocks: Iterable[Block] = given.blocks() if isinstance(given, Source | SmallFiles) else [given]
+        blocks: Iterable[Block] = given.blocks() if isinstance(given, InputSource | SmallFiles) else [given]
         return file, [task._part(block) for block in blocks]
 
-    def _part(self, block: Block) -> Part:
+    def _part(self, block: Block) -> TokenizedBlock:
         loaded = block.load()
         digest = loaded.digest
         name = digests.of_values(__version__, self.encoder.fingerprint, digest, loaded.parsing)
@@ -146,7 +146,7 @@ class BlockEncoder:
         own = [(0, digest)]
         if isinstance(loaded, SharedBlock):
             own = [(file, member.digest) for file, member in zip(loaded.files, loaded.members, strict=True)]
-        return Part(
+        return TokenizedBlock(
             ScratchTokens(files.join(self.folder, name), noted["tokens"], self._channels(noted["weighted"])),
             _in_place(loaded) if noted.get("in_place") else None,
             [Member(*file, *counts) for file, counts in zip(own, noted["members"], strict=True)],

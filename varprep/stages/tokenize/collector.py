@@ -17,12 +17,12 @@ from varprep.model.pieces import GrowingPieces
 from varprep.model.tokens import TokenBuffer, Tokens
 from varprep.read import Inputs
 from varprep.stages.tokenize import reading
-from varprep.stages.tokenize.blocks import Member, Part
-from varprep.stages.tokenize.parts import Share
+from varprep.stages.tokenize.blocks import Member, TokenizedBlock
+from varprep.stages.tokenize.parts import FileShare
 
 
 @dataclass
-class _Tally:
+class _GrowingSplit:
     """What the parts of one split have brought so far."""
 
     pieces: GrowingPieces = field(default_factory=GrowingPieces)
@@ -35,9 +35,9 @@ class _Tally:
 class Collector:
     """Takes the parts in order, and gives their records the lines and numbers that they have in the whole."""
 
-    def __init__(self, inputs: Inputs, head: Manifest, skip_bad: bool, shares: Sequence[Share] = ()) -> None:
+    def __init__(self, inputs: Inputs, head: Manifest, skip_bad: bool, shares: Sequence[FileShare] = ()) -> None:
         self.sources, self._train_files = inputs.sources, len(inputs.train)
-        self.tallies = {TRAIN: _Tally()} | ({VALIDATION: _Tally()} if inputs.validation else {})
+        self.tallies = {TRAIN: _GrowingSplit()} | ({VALIDATION: _GrowingSplit()} if inputs.validation else {})
         self.records, self.lines = [0] * len(self.sources), [0] * len(self.sources)
         self.digests: list[list[str]] = [[] for _ in self.sources]
         self.counts: Counter[str] = Counter()
@@ -50,7 +50,7 @@ class Collector:
     def split_of(self, file: int) -> str:
         return TRAIN if file < self._train_files else VALIDATION
 
-    def add(self, file: int, part: Part) -> Split:
+    def add(self, file: int, part: TokenizedBlock) -> Split:
         """Gives the part's examples as a split of their own."""
         tally, place_of = self.tallies[self.split_of(file)], self._placing(file, part.members)
         bad_files, bad_lines = np.broadcast_arrays(*place_of(np.array([fault.line for fault in part.bad], np.int64)))

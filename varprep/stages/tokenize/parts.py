@@ -9,15 +9,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from varprep.errors import UsageError
-from varprep.read import Block, Source
+from varprep.read import Block, InputSource
 
 
 @dataclass(frozen=True)
-class Share:
+class FileShare:
     """One part's blocks of one file."""
 
     file: int
-    source: Source
+    source: InputSource
     blocks: range | None = None
     """The blocks to read, or None for the whole file."""
     sample: str | None = None
@@ -33,7 +33,7 @@ class Share:
         return sum(int(block.load().parse().span) for block in earlier)
 
 
-def shares(sources: Sequence[Source], index: int, count: int) -> Iterator[Share]:
+def shares(sources: Sequence[InputSource], index: int, count: int) -> Iterator[FileShare]:
     if stream := next((source for source in sources if source.is_stream), None):
         raise UsageError(f"--part divides files among jobs, and {stream.name} is not a file. Save it to a file first.")
     sizes = [max(source.size or 0, 1) for source in sources]
@@ -46,6 +46,6 @@ def shares(sources: Sequence[Source], index: int, count: int) -> Iterator[Share]
             blocks = sum(1 for _ in source.blocks())
             mine = [k for k in range(blocks) if (start + size * k // blocks) * count // whole == index]
             if mine:
-                yield Share(file, source, range(mine[0], mine[-1] + 1), source.sample_digest())
+                yield FileShare(file, source, range(mine[0], mine[-1] + 1), source.sample_digest())
         elif first == index:
-            yield Share(file, source)
+            yield FileShare(file, source)

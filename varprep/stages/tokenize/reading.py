@@ -12,18 +12,18 @@ from varprep.encode.records.mapping import RecordMap
 from varprep.encode.tokenized import TokenRecords
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.errors import VarprepError
-from varprep.read import BadRecord, Block, Inputs, ParsedRecords, Source, Vocabulary, first_records, small_files
+from varprep.read import BadRecord, Block, IdRange, Inputs, InputSource, ParsedRecords, first_records, small_files
 from varprep.read.small_files import SmallFiles
 from varprep.runtime import Executor
-from varprep.stages.tokenize.parts import Share
+from varprep.stages.tokenize.parts import FileShare
 
 _SAMPLE = 1000
 
-Work = tuple[int, Block | Source | SmallFiles]
+Work = tuple[int, Block | InputSource | SmallFiles]
 """The number of a file, or of the first of several, and what one task reads."""
 
 
-def bad_record(source: Source, line: int, fault: BadRecord) -> VarprepError:
+def bad_record(source: InputSource, line: int, fault: BadRecord) -> VarprepError:
     return VarprepError(
         f"{source.name} {source.unit} {line}: {fault.message.rstrip('.')}. "
         "To go on without it, pass --on-bad-record skip."
@@ -34,10 +34,10 @@ def with_tokenizer(inputs: Inputs, tokenizer: Tokenizer) -> Inputs:
     """The inputs, of which those that hold token ids can now be read."""
     eos_id = tokenizer.facts["eos_id"]
     special_ids = frozenset([eos_id, *tokenizer.engine.added])
-    return inputs.with_vocabulary(Vocabulary(tokenizer.facts["vocab_size"], eos_id, special_ids))
+    return inputs.with_vocabulary(IdRange(tokenizer.facts["vocab_size"], eos_id, special_ids))
 
 
-def blocks_of(sources: Sequence[Source], first: int, limit: int | None) -> Iterator[tuple[int, Block]]:
+def blocks_of(sources: Sequence[InputSource], first: int, limit: int | None) -> Iterator[tuple[int, Block]]:
     """The blocks of these sources, each with its source's number, up to `limit` records."""
     for file, source in enumerate(sources, first):
         for block in source.blocks():
@@ -49,10 +49,10 @@ def blocks_of(sources: Sequence[Source], first: int, limit: int | None) -> Itera
                 return
 
 
-def work_of(shares: Iterable[Share], encoder: Encoder, train_files: int, *, is_cluster: bool) -> Iterator[Work]:
+def work_of(shares: Iterable[FileShare], encoder: Encoder, train_files: int, *, is_cluster: bool) -> Iterator[Work]:
     """The tasks for these files. Small neighbours of one split and one shape share a task."""
 
-    def sharing(numbered: tuple[int, Share]) -> object:
+    def sharing(numbered: tuple[int, FileShare]) -> object:
         place, share = numbered
         if share.blocks is not None or not small_files.is_small(share.source):
             return None
@@ -74,7 +74,7 @@ def work_of(shares: Iterable[Share], encoder: Encoder, train_files: int, *, is_c
 
 def sample(
     blocks: Iterator[tuple[int, Block]],
-    sources: Sequence[Source],
+    sources: Sequence[InputSource],
     *,
     skip_bad: bool,
     record_map: RecordMap | None = None,
@@ -115,12 +115,12 @@ def _first_mapped(records: ParsedRecords, record_map: RecordMap) -> tuple[list[d
     return values[:_SAMPLE], sorted(bad, key=lambda fault: fault.line)
 
 
-def with_other_shapes(first: Encoder, sources: Mapping[int, Source], executor: Executor) -> Encoder:
+def with_other_shapes(first: Encoder, sources: Mapping[int, InputSource], executor: Executor) -> Encoder:
     """`first`, with an encoder for each of these files that is written otherwise but gives the same kind of example."""
     if first.kind not in ("supervised", "pairs"):
         return first
     stored = {file: source for file, source in sources.items() if not source.is_stream}
-    tasks: list[Sequence[Source]] = []
+    tasks: list[Sequence[InputSource]] = []
     for are_small, some in itertools.groupby(stored.values(), small_files.is_small):
         tasks += [group.sources for group in small_files.grouped(some)] if are_small else [[source] for source in some]
     found = executor.map(functools.partial(_layouts, first), tasks, holds_gil=True)
@@ -136,7 +136,9 @@ def with_other_shapes(first: Encoder, sources: Mapping[int, Source], executor: E
         records = _first_records(sources[group[0]], first.record_map)
         encoder = make_encoder(records, first.tokenizer, first.options, first.kept, first.record_map)
         others |= dict.fromkeys(group, encoder)
-        name = sources[group[0]].name + f" and {words.counted(len(group) - 1, 'other file')}" * (len(group) > 1)
+        name = sources[group[0]].name
+        if len(group) > 1:
+            name += f" and {words.counted(len(group) - 1, 'other file')}"
         notes += [f"{name}: {line}" for line in encoder.notes if line not in first.notes]
         warnings += [f"{name}: {line}" for line in encoder.warnings if line not in first.warnings]
         facts |= {key: facts[key] or encoder.facts[key] for key in ("template", "date")}
@@ -144,11 +146,11 @@ def with_other_shapes(first: Encoder, sources: Mapping[int, Source], executor: E
     return dataclasses.replace(first, others=others, notes=notes, warnings=warnings, facts=facts)
 
 
-def _first_records(source: Source, record_map: RecordMap | None) -> list[dict[str, Any]]:
+def _first_records(source: InputSource, record_map: RecordMap | None) -> list[dict[str, Any]]:
     return sample(((0, block) for block in source.peek()), [source], skip_bad=True, record_map=record_map)[0]
 
 
-def _layouts(first: Encoder, sources: Sequence[Source]) -> list[object]:
+def _layouts(first: Encoder, sources: Sequence[InputSource]) -> list[object]:
     """None for a file that gives no examples of the same kind. Tokenizing it then names the line and the cause."""
     layouts: list[object] = []
     known: dict[frozenset[Hashable], object] = {}
@@ -176,6 +178,6 @@ def _outline(value: Any, depth: int = 3) -> Hashable:
     return type(value).__name__
 
 
-def stamps(sources: Sequence[Source]) -> list[object]:
+def stamps(sources: Sequence[InputSource]) -> list[object]:
     """What tells, afterwards, that a file was changed while it was read."""
     return files.stamps([source.path for source in sources])

@@ -52,7 +52,7 @@ def _block_checksums(blocks: Iterable[Any], whole: str) -> Ints:
 
 
 @dataclass(frozen=True)
-class _Column:
+class _ChannelPlace:
     """Where one channel's values lie in the file."""
 
     channel: Channel
@@ -77,13 +77,13 @@ def _is_bits(channel: Channel) -> bool:
     return channel.dtype == "bool"
 
 
-def _columns(file: TokenFile) -> Iterator[_Column]:
+def _columns(file: TokenFile) -> Iterator[_ChannelPlace]:
     """The columns fill the end of the file, so no header need be fetched. A wrong place would fail the checksums."""
     sizes = [-(-file.tokens // 8) if _is_bits(c) else file.tokens * bytes_per_token([c]) for c in file.channels]
     padded = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]
     offset, block = file.data.size - _END_MARK - sum(padded), 0
     for channel, size, room in zip(file.channels, sizes, padded, strict=True):
-        yield _Column(channel, offset, size, block)
+        yield _ChannelPlace(channel, offset, size, block)
         offset, block = offset + room, block + -(-size // BLOCK)
 
 
@@ -138,11 +138,11 @@ class _OpenTokenFile:
     def read_ahead(self, starts: Ints, lengths: Ints) -> None:
         pass
 
-    def _read(self, column: _Column, lows: Ints, highs: Ints) -> tuple[Ints, Ints]:
+    def _read(self, column: _ChannelPlace, lows: Ints, highs: Ints) -> tuple[Ints, Ints]:
         """Checked bytes that hold these ranges of a column, and where each range starts in them."""
         raise NotImplementedError
 
-    def _check(self, column: _Column, blocks: Ints, data: Ints, places: Ints, expected: Ints) -> None:
+    def _check(self, column: _ChannelPlace, blocks: Ints, data: Ints, places: Ints, expected: Ints) -> None:
         stops = places + np.minimum(BLOCK, column.size - blocks * BLOCK)
         stored = map(data.data.__getitem__, map(slice, places.tolist(), stops.tolist()))
         if not np.array_equal(_block_checksums(stored, self._stored.file.data.checksum), expected):
@@ -166,7 +166,7 @@ class _Mapped(_OpenTokenFile):
                 lows, highs = merge_ranges(*column.byte_ranges(starts, lengths), _NEARBY)
                 files.prefetch(self._stored.path, (lows + column.offset).tolist(), (highs - lows).tolist())
 
-    def _read(self, column: _Column, lows: Ints, highs: Ints) -> tuple[Ints, Ints]:
+    def _read(self, column: _ChannelPlace, lows: Ints, highs: Ints) -> tuple[Ints, Ints]:
         self._notice_writes()
         data = self._data[column.offset : column.offset + column.size]
         if self._checked < 0:
@@ -193,7 +193,7 @@ class _Mapped(_OpenTokenFile):
 
 
 class _Remote(_OpenTokenFile):
-    def _read(self, column: _Column, lows: Ints, highs: Ints) -> tuple[Ints, Ints]:
+    def _read(self, column: _ChannelPlace, lows: Ints, highs: Ints) -> tuple[Ints, Ints]:
         from varprep.store import remote_ranges
 
         blocks = column.blocks(lows, highs)
