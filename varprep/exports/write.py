@@ -31,6 +31,11 @@ _MANIFEST_VERSION = 1
 def check(manifest: Manifest, options: ExportOptions) -> None:
     """Refuse what the format would lose or its reader would misread, as far as the manifest tells."""
     format, flag = FORMATS[options.to], f"--to {options.to}"
+    if manifest.has_trees:
+        raise UsageError(
+            f"these rows share prefixes, and a trainer that reads {flag} has no mask for that. "
+            "Export rows that were packed without --share-prefixes, or train on this folder with `trainer_inputs`."
+        )
     if options.compression != "none" and not format.is_parquet:
         raise UsageError(f"{flag} writes no compressed files. Drop --compression.")
     if options.drop_mask and format.holds != "ids":

@@ -20,7 +20,15 @@ from varprep.pipeline.dataset import DatasetLike
 
 _FEW = 3
 _NARROWEST = 20
-_STYLES = {"heading": "1", "origin": "36", "trained": "32", "masked": "2", "padding": "33", "mark": "35"}
+_STYLES = {
+    "heading": "1",
+    "origin": "36",
+    "trained": "32",
+    "masked": "2",
+    "shared": "34",
+    "padding": "33",
+    "mark": "35",
+}
 
 
 def _show(dataset: DatasetLike, options: ShowOptions) -> str:
@@ -80,6 +88,7 @@ class _Style:
 
     def lines(self, sample: ShownRow) -> Iterator[str]:
         yield self.heading(sample.facts)
+        yield from (f"  {line}" for line in sample.tree)
         digits = len(f"{max(stretch.tokens for sequence in sample.sequences for stretch in sequence.stretches):,}")
         for sequence in sample.sequences:
             if sequence.facts:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from varprep.base.arrays import Bools, Ints, ends_of, span_indexes, total
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.inspection.decoding import decode_stretches
 from varprep.inspection.opened import Opened
+from varprep.inspection.row_tree import tree_lines
 from varprep.model import row_costs
 from varprep.model.channels import WEIGHTS
 from varprep.model.contents import Batch
@@ -21,15 +22,16 @@ from varprep.model.tokens import TokenArrays
 from varprep.targets import TARGETS, row_schema
 
 _KEPT_VALUE = 60
+_SHARED_ENDING = 8  # tokens
 
 
 @dataclass(frozen=True)
 class Stretch:
     role: str
-    """trained, masked or padding"""
+    """trained, masked, shared or padding"""
     tokens: int
     text: str
-    """For padding, one pad token."""
+    """For padding, one pad token. For tokens that are shared with the sequence before, the last few."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class ShownRow:
     sequences: list[ShownSequence]
     left_out: int
     """The number of pieces after the last sequence, which are not shown."""
+    tree: list[str] = field(default_factory=list)
+    """The lines of its drawing, if it shares prefixes."""
 
 
 def shown_rows(opened: Opened, split: str, rows: Ints, most_pieces: int | None = None) -> Iterator[ShownRow]:
@@ -86,17 +90,21 @@ class _RowDecoder:
             name = [f"piece {index + 1} of {len(pieces):,}"] if shape.packed else []
             name += self._origin(piece)
             if piece.sequences.are_single:
-                stretches = self._stretches(ids, mask[span], piece) + self._gap(len(ids), piece)
+                stretches = self._stretches(ids, mask[span], piece, int(piece.shared[0])) + self._gap(len(ids), piece)
                 sequences.append(ShownSequence(name + self._values(tokens[span], mask[span], piece), stretches))
             else:
                 sides = self._sides(ids, mask[span], piece, 0)
                 sequences += [ShownSequence(name + side.facts, side.stretches) for side in sides]
         sequences = sequences or [ShownSequence(["no piece"], [])]
         if shown == len(pieces):
-            sequences[-1].stretches.extend(self._padding(width - total(row_costs.required_width(pieces, manifest))))
-        used, trained = total(pieces.sequence_tokens), total(mask)
+            taken = total(row_costs.required_width(pieces, manifest) - pieces.shared)
+            sequences[-1].stretches.extend(self._padding(width - taken))
+        used, trained = total(row_costs.filled_cells(pieces, manifest)), total(mask)
         counts = f"{words.counted(used, 'token')}, {trained:,} trained, {max(width - used, 0):,} padding"
-        return ShownRow([*facts, counts], sequences, len(pieces) - shown)
+        if not (manifest.has_trees and len(pieces)):
+            return ShownRow([*facts, counts], sequences, len(pieces) - shown)
+        facts += [counts, f"{total(pieces.sequence_tokens) - used:,} saved by sharing"]
+        return ShownRow(facts, sequences, len(pieces) - shown, tree_lines(pieces, mask, kind.sides))
 
     def _mask(self, pieces: Pieces, tokens: TokenArrays) -> Bools:
         """Rows have the mask that their trainer applies, and examples the one that they store."""
@@ -110,7 +118,8 @@ class _RowDecoder:
         for number, name in enumerate(self.manifest.examples.sides):
             places = span_indexes(*piece.sequences.spans(slice(number, number + 1)))
             padding = self._gap(len(places), piece) + self._padding(width - len(places))
-            stretches = self._stretches(ids[places], mask[places], piece) + padding
+            shared = int(row_costs.tree_sequences(piece).shared[number]) if self.manifest.has_trees else 0
+            stretches = self._stretches(ids[places], mask[places], piece, shared) + padding
             yield ShownSequence([name, words.counted(len(places), "token")], stretches)
 
     def _gap(self, length: int, piece: Pieces) -> list[Stretch]:
@@ -128,14 +137,18 @@ class _RowDecoder:
             facts.append(f"{channel.name}={_short(_listed(tokens.values(channel)[:_KEPT_VALUE].tolist()))}")
         return facts
 
-    def _stretches(self, ids: Ints, mask: Bools, piece: Pieces) -> list[Stretch]:
-        cuts = (np.flatnonzero(mask[1:] != mask[:-1]) + 1).tolist()
+    def _stretches(self, ids: Ints, mask: Bools, piece: Pieces, shared: int = 0) -> list[Stretch]:
+        ending = max(shared - _SHARED_ENDING, 0)
+        cuts = sorted({ending, shared, *(np.flatnonzero(mask[1:] != mask[:-1]) + 1).tolist()} - {0})
         before = [self.manifest.tokenizer.eos_id] if piece.offset[0] else []
         texts = decode_stretches(self.tokenizer.engine.decode, ids.tolist(), cuts, before)
-        return [
-            Stretch("trained" if mask[start] else "masked", stop - start, text)
-            for (start, stop), text in zip(itertools.pairwise([0, *cuts, len(ids)]), texts, strict=True)
-        ]
+        stretches = []
+        for (start, stop), text in zip(itertools.pairwise([0, *cuts, len(ids)]), texts, strict=True):
+            if stop == shared:
+                stretches.append(Stretch("shared", shared, f"...{text}" if ending else text))
+            elif stop > shared:
+                stretches.append(Stretch("trained" if mask[start] else "masked", stop - start, text))
+        return stretches
 
     def _padding(self, count: int) -> list[Stretch]:
         return [Stretch("padding", count, self.tokenizer.decode([self.manifest.tokenizer.pad_id]))] if count > 0 else []

@@ -4,20 +4,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from varprep.base.arrays import Ints
+from varprep.model import row_costs
 from varprep.model.contents import Split
 from varprep.model.manifest import Manifest
 from varprep.model.steps import phases_within
 from varprep.plan.steps import step_imbalance
 
 
-def used_cells(split: Split) -> Ints:
-    """The tokens in each row. A pair's prompt is on both of its sides."""
-    return split.row_sums(split.pieces.sequence_tokens)
+def used_cells(split: Split, manifest: Manifest) -> Ints:
+    """The cells of each row that are not padding."""
+    return split.row_sums(row_costs.filled_cells(split.pieces, manifest))
 
 
 def imbalance(split: Split, manifest: Manifest) -> NDArray[np.float64]:
     """For each step, the slowest rank's attention cost over the mean."""
-    costs = split.row_sums(split.pieces.longest_sequence.astype(np.int64) ** 2)
+    pieces = split.pieces
+    each = row_costs.tree_attention(pieces) if manifest.has_trees else pieces.longest_sequence.astype(np.int64) ** 2
+    costs = split.row_sums(each)
     phases = phases_within(manifest, split.first_row, len(split))
     return np.concatenate(
         [step_imbalance(costs[rows], p.batch_size, p.world_size, p.grad_accum) for _, p, rows in phases]

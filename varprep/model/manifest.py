@@ -231,6 +231,8 @@ class RowShape:
     """The phases of a joined run differ in it, so each piece has its own. `align` divides them all."""
     source_ids: bool = False
     """The rows have that column, and each row of `validation` has one source."""
+    share_prefixes: bool = False
+    """Each row is a tree, which holds once what its sequences begin alike with."""
 
     @property
     def packed(self) -> bool:
@@ -532,6 +534,10 @@ class Manifest:
         return tuple(channel for channel in self.extra_channels if channel != WEIGHTS)
 
     @property
+    def has_trees(self) -> bool:
+        return bool(self.rows and self.rows.share_prefixes)
+
+    @property
     def sides_in_row(self) -> int:
         """How many sequences of one piece lie beside each other in a row: two for a packed pair."""
         return len(self.examples.sides) if self.rows and self.rows.packed else 1
@@ -553,6 +559,7 @@ class Manifest:
         needed = {
             "example_trained": self.rows and self.rows.loss_weights == "example",
             "align": self.rows and self.rows.aligns_differ,
+            "shared": self.has_trees,
             "sibling": self.has_siblings,
         }
         return *self.examples.piece_columns, *(name for name, is_needed in needed.items() if is_needed)

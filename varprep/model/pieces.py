@@ -54,6 +54,8 @@ class Pieces:
     """With `--loss-weights example`, the trained tokens in all the pieces of its example."""
     align: Ints = _column("int32")
     """Where phases differ in `--align`, that of its phase. Otherwise 0."""
+    shared: Ints = _column("int32")
+    """With `--share-prefixes`, how many of its first tokens its row holds only for the pieces before it."""
 
     example: Ints = _column("int64")
     sibling: Ints = _column("int32")

@@ -23,7 +23,9 @@ class ColumnRole(enum.IntEnum):
     MASK = enum.auto()
     """1 for a trained token, and 0 for the others."""
     POSITIONS = enum.auto()
-    """They count from 0 in every sequence, and in the padding."""
+    """They count from 0 in every sequence, and in the padding. In a tree they are a token's depth."""
+    SUBTREE_ENDS = enum.auto()
+    """In a tree, the token in cell `q` sees that in cell `k` if `k <= q < ends[k]`. The padding is one more branch."""
     ATTENTION = enum.auto()
     """1 in a row's first sequence, 2 in its second, and so on; 0 in the padding."""
     LOSS_WEIGHTS = enum.auto()
@@ -111,6 +113,9 @@ INPUT_IDS = Column("input_ids", ColumnRole.IDS)
 LABELS = Column("labels", ColumnRole.LABELS)
 ATTENTION_MASK = Column("attention_mask", ColumnRole.ATTENTION)
 POSITION_IDS = Column("position_ids", ColumnRole.POSITIONS)
+TREE_IDS = Column("tree_ids", ColumnRole.IDS)
+"""Not `input_ids`, so that a trainer that knows no trees fails. With positions alone, it would train wrongly."""
+SUBTREE_ENDS = Column("subtree_ends", ColumnRole.SUBTREE_ENDS)
 
 
 def prefixed(prefix: str, view: TokenView, *columns: Column) -> tuple[Column, ...]:

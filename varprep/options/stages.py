@@ -260,6 +260,12 @@ class PackOptions(RowOptions):
     )
     max_per_row: int | None = option(whole(), "The most examples, or pieces of long texts, in a row.")
     align: int = option(whole(), "Start each example at a multiple of N, as context parallelism needs.", 1)
+    share_prefixes: bool = option(
+        SWITCH,
+        "Hold once what the examples of a row begin alike with: a system prompt, tools, earlier turns or a pair's "
+        "prompt. Such rows train through varprep.integrations.",
+        False,
+    )
     seed: int = _seed()
 
 

@@ -14,7 +14,9 @@ from varprep.base import large
 from varprep.base.arrays import Ints, ends_of, total
 from varprep.plan.mixing import queue_entries
 from varprep.plan.packing import BestFit
+from varprep.plan.packing.prefix_tree import PrefixTree
 from varprep.plan.rows import Rows
+from varprep.plan.steps.tree_repacking import TreeFit
 
 MOST_STRETCHES = 400
 """Each costs a search for the fewest rows."""
@@ -45,7 +47,7 @@ class _FittedStretch:
     filled: list[list[int]]
     """The open rows of the stretch before, with what they took from this one."""
     entries: Ints
-    fit: BestFit | None
+    fit: BestFit | TreeFit | None
 
 
 class StretchPacker:
@@ -55,10 +57,20 @@ class StretchPacker:
     """
 
     def __init__(
-        self, lengths: Ints, cuts: Sequence[Ints], tokens: int, width: int, max_per_row: int | None, seed: int
+        self,
+        lengths: Ints,
+        cuts: Sequence[Ints],
+        tokens: int,
+        width: int,
+        max_per_row: int | None,
+        seed: int,
+        tree: PrefixTree | None = None,
     ) -> None:
-        """`cuts` begins with the draw's start. The whole draw has about so many `tokens`."""
-        self._lengths, self._tokens, self._seed = lengths, tokens, seed
+        """`cuts` begins with the draw's start. The whole draw has about so many `tokens`.
+
+        With the `tree` of the entries, the rows share prefixes.
+        """
+        self._lengths, self._tokens, self._seed, self._tree = lengths, tokens, seed, tree
         self._width, self._max_per_row = width, max_per_row
         self._open_rows: list[list[int]] = []
         self._tried: dict[bytes, _FittedStretch] = {}
@@ -103,6 +115,8 @@ class StretchPacker:
         if not len(entries):
             return _FittedStretch(filled, entries, None)
         lengths = large.take(self._lengths, entries)
+        if self._tree is not None:
+            return _FittedStretch(filled, entries, TreeFit(self._tree.take(entries, lengths), self._tokens))
         return _FittedStretch(filled, entries, BestFit(lengths, self._width, self._max_per_row, self._tokens))
 
     def _dealt(self, stretch: _FittedStretch) -> list[Rows]:

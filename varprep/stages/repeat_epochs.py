@@ -14,7 +14,7 @@ from varprep.targets import row_schema
 from varprep.transforms.planner import continuing
 from varprep.transforms.planner.results import planned_run
 from varprep.transforms.planner.undoing import before_its_run
-from varprep.transforms.source_summary import fullness, run_source_lines
+from varprep.transforms.source_summary import fullness, run_source_lines, sharing_lines
 
 
 def _shape(manifest: Manifest, options: RepeatEpochsOptions) -> RowShape:
@@ -114,6 +114,7 @@ def _summary(planned: RunContents) -> list[str]:
         f"accumulation {run.grad_accum})",
         f"in all {words.counted(facts.rows, 'row')} and {words.counted(facts.tokens, 'token')}, "
         f"of which {facts.trained_tokens:,} are trained ({fullness(planned.train, facts, manifest)})",
+        *sharing_lines(planned.train, manifest),
         *run_source_lines(planned),
     ]
     if manifest.history:

@@ -6,6 +6,7 @@ import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Ints, total
+from varprep.model import row_costs
 from varprep.model.contents import Contents, RowSplit, Split
 from varprep.model.ledger import Count
 from varprep.model.manifest import Manifest, SplitFacts
@@ -48,7 +49,9 @@ def split_facts(split: Split, manifest: Manifest) -> SplitFacts:
         raise AssertionError(f"the plan holds {stored}, and the ledger says {split.ledger.stored}")
     trained, padding = split.stored_total(split.pieces.trained), 0
     if manifest.rows and not TARGETS[manifest.rows.target].packs_for_itself:
-        padding = manifest.row_sides * total(split.cells) - split.stored_total(split.pieces.sequence_tokens)
+        padding = manifest.row_sides * total(split.cells) - split.stored_total(
+            row_costs.filled_cells(split.pieces, manifest)
+        )
         if TARGETS[manifest.rows.target].trains_on_padding:  # such a trainer knows no boundaries either
             trained = len(split) * manifest.rows.seq_len
     ledger = split.ledger.flat() if len(manifest.sources) == 1 else split.ledger

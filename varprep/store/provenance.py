@@ -18,8 +18,8 @@ from varprep.store import old_formats, segment_column
 from varprep.store.listed_files import ListedFile, damaged
 
 _ALWAYS = ("example", "source", "copy", "file", "line", "hash", "full_length", "offset", "length", "trained")
-_OF_SEGMENTS = ("length", "offset", "full_length", "prompt", "plain")
-"""The columns that it takes to make sense of the segments."""
+_OF_SEGMENTS = ("length", "offset", "full_length", "prompt", "plain", "shared")
+"""The columns that it takes to make sense of the segments, and of where they lie in a row."""
 _OFTEN_UNIFORM = ("source", "copy", "file", "offset", "plain")
 
 

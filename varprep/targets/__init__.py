@@ -25,6 +25,12 @@ def row_schema(manifest: Manifest) -> RowSchema:
         kept = [Column(name, ColumnRole.KEPT_COLUMN, dtype=dtype) for name, dtype in manifest.kept_columns.items()]
         return RowSchema((*kind.example_columns, *extra, *kept), pads=False)
     target = TARGETS[manifest.rows.target]
+    if manifest.has_trees and not target.takes_trees:
+        others = words.either(name for name, other in TARGETS.items() if other.takes_trees)
+        raise UsageError(
+            f"{target.trainer} has no mask for rows that share prefixes, so examples would attend to each other. "
+            f"Use --target {others}, or drop --share-prefixes."
+        )
     if not target.takes(kind):
         others = words.either(name for name, other in TARGETS.items() if _would_take(other, manifest))
         raise UsageError(f"{target.trainer} takes no rows of {kind.noun}. Use --target {others}.")
@@ -63,7 +69,7 @@ def trainer_settings(manifest: Manifest) -> list[str]:
     if len(advice.step_sizes(manifest)) > 1:
         return advice.own_loop(manifest)
     rows = manifest.rows
-    is_special = rows.loss_weights or manifest.sides_in_row > 1 or manifest.changes_step_size
+    is_special = rows.loss_weights or rows.share_prefixes or manifest.sides_in_row > 1 or manifest.changes_step_size
     if advice.takes_one_call(manifest) and (is_special or manifest.layout != RENDERED):
         return advice.one_call(manifest, "FOLDER")  # a trainer's own settings would not be enough
     settings = TARGETS[rows.target].settings(manifest)

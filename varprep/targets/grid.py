@@ -17,6 +17,7 @@ from varprep.base.arrays import (
     take_spans,
     total,
 )
+from varprep.model.sequences import Sequences
 
 _LITTLE_PADDING = 0.02  # under this share, filling the padding cell by cell is quicker than filling all rows
 
@@ -32,6 +33,8 @@ class Grid:
     counts: Ints
     widths: Ints
     align: Ints | int = 1
+    shared: Ints | None = None
+    """In trees, the tokens that each sequence shares with the one before it. `lengths` leaves those out."""
 
     @cached_property
     def _lengths_with_gaps(self) -> Ints:
@@ -86,10 +89,23 @@ class Grid:
         padding_and_values[1::2] = values
         return np.repeat(padding_and_values, np.diff(edges, prepend=0, append=total(self.widths)))
 
+    @cached_property
+    def _first_positions(self) -> Ints:
+        """One for each of `parts`."""
+        if self.shared is None:
+            return np.zeros(len(self.parts), np.int64)
+        return np.insert(self.shared.astype(np.int64), ends_of(self.counts), 0)
+
     def positions(self) -> Ints:
-        """Position ids, which restart at 0 for every sequence and for the padding."""
-        ramp = np.arange(self.parts.max(), dtype=np.int32)
-        return take_spans(ramp, np.zeros(len(self.parts), np.int64), self.parts)
+        """Position ids, which restart for every sequence and for the padding."""
+        ramp = np.arange((self._first_positions + self.parts).max(), dtype=np.int32)
+        return take_spans(ramp, self._first_positions, self.parts)
+
+    def subtree_ends(self) -> Ints:
+        """Counted within each row."""
+        ends = Sequences(self.counts + 1, self._first_positions, self.parts).subtree_ends()
+        ends -= np.repeat(starts_of(self.widths).astype(np.int32), self.widths)
+        return ends
 
     def sequence_numbers(self) -> Ints:
         """1 in a row's first sequence, 2 in its second, and so on; 0 in the padding."""

@@ -2,7 +2,7 @@
 
 from varprep.base import words
 from varprep.model.manifest import RowsManifest
-from varprep.model.row_schema import RowSchema
+from varprep.model.row_schema import LABELS, POSITION_IDS, SUBTREE_ENDS, TREE_IDS, RowSchema
 from varprep.targets import advice
 from varprep.targets.target import Target
 
@@ -10,6 +10,8 @@ from varprep.targets.target import Target
 def schema(manifest: RowsManifest) -> RowSchema:
     """The kind's own columns, which go by the names of a transformers model's arguments."""
     kind = manifest.examples
+    if manifest.has_trees:
+        return RowSchema((TREE_IDS, LABELS, POSITION_IDS, SUBTREE_ENDS))
     return RowSchema(kind.packed_columns if manifest.rows.packed else kind.padded_columns)
 
 
@@ -62,6 +64,7 @@ TARGET = Target(
     settings,
     methods=None,
     takes_extra_columns=True,
+    takes_trees=True,
     takes_any_step_size=True,
     takes_any_packed_width=True,
 )

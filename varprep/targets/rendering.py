@@ -8,11 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from varprep.base import arrow
-from varprep.base.arrays import IGNORE, Bools, Ints, copy_spans, ramps, starts_of, take_spans, total
+from varprep.base.arrays import IGNORE, Bools, Ints, copy_spans, ramps, span_indexes, starts_of, take_spans, total
 from varprep.model import row_costs
 from varprep.model.channels import IDS, MASK, WEIGHTS
 from varprep.model.contents import Batch, PlacedPieces
 from varprep.model.manifest import Manifest
+from varprep.model.pieces import Pieces
 from varprep.model.row_schema import ALL_SEQUENCES, Column, ColumnRole, RowSchema, TokenView
 from varprep.model.tokens import TokenArrays
 from varprep.targets import row_schema
@@ -35,6 +36,9 @@ def _grid(view: TokenView, lengths: Ints, placed: Batch | PlacedPieces, manifest
     if view.side is not None:
         return Grid(lengths, placed.counts, placed.widths)
     counts = placed.counts * len(manifest.examples.sides)
+    if manifest.has_trees:
+        tree = row_costs.tree_sequences(placed.pieces)
+        return Grid(tree.own, counts, placed.widths, shared=tree.shared)
     return Grid(lengths, counts, placed.widths, row_costs.alignment(placed.pieces, manifest))
 
 
@@ -74,6 +78,8 @@ class _ViewRenderer:
     @cached_property
     def _spans(self) -> tuple[Ints, Ints] | None:
         """The spans of the batch's tokens that it holds, or None if it holds them all as they lie."""
+        if self._grid.shared is not None:
+            return self.batch.pieces.sequences.spans(skipped=self._grid.shared)
         if self.view.side is None:
             return None if self.batch.pieces.sequences.are_single else self.batch.pieces.sequences.spans()
         starts, lengths = (np.stack(column, axis=1).ravel() for column in zip(*self._parts, strict=True))
@@ -128,6 +134,9 @@ class _ViewRenderer:
     def positions(self, column: Column) -> pa.Array:
         return self._as_rows(self._grid.positions())
 
+    def subtree_ends(self, column: Column) -> pa.Array:
+        return self._as_rows(self._grid.subtree_ends())
+
     def attention(self, column: Column) -> pa.Array:
         return self._as_rows(self._grid.sequence_numbers())
 
@@ -174,6 +183,7 @@ _RENDERERS: dict[ColumnRole, Callable[[_ViewRenderer, Column], pa.Array]] = {
     ColumnRole.LABELS: _ViewRenderer.labels,
     ColumnRole.MASK: _ViewRenderer.mask,
     ColumnRole.POSITIONS: _ViewRenderer.positions,
+    ColumnRole.SUBTREE_ENDS: _ViewRenderer.subtree_ends,
     ColumnRole.ATTENTION: _ViewRenderer.attention,
     ColumnRole.LOSS_WEIGHTS: _ViewRenderer.loss_weights,
     ColumnRole.SOURCE_IDS: _ViewRenderer.source_ids,
@@ -196,7 +206,9 @@ def invert(record: pa.RecordBatch, placed: PlacedPieces, manifest: Manifest) -> 
     schema, pieces, sides = row_schema(manifest), placed.pieces, len(manifest.examples.sides)
     views = {view: _channels(record, placed, manifest, schema, view) for view in schema.views if not view.is_borrowed}
     grids = {view: _grid(view, view.lengths(pieces, sides), placed, manifest, schema) for view in views}
-    if list(views) == [ALL_SEQUENCES] and sides == 1:
+    if manifest.has_trees:
+        channels = _out_of_trees(views[ALL_SEQUENCES], grids[ALL_SEQUENCES], pieces)
+    elif list(views) == [ALL_SEQUENCES] and sides == 1:
         channels = {name: grids[ALL_SEQUENCES].collect(cells) for name, cells in views[ALL_SEQUENCES].items()}
     else:
         channels = {}
@@ -214,6 +226,16 @@ def invert(record: pa.RecordBatch, placed: PlacedPieces, manifest: Manifest) -> 
         divisors = np.repeat(pieces.example_trained.astype(np.float32), pieces.length)
         channels[WEIGHTS.name] = channels[WEIGHTS.name] * divisors
     return TokenArrays(channels)
+
+
+def _out_of_trees(cells: dict[str, Ints], grid: Grid, pieces: Pieces) -> dict[str, Ints]:
+    """Each piece with the tokens that it shares. Those are not trained, whatever the piece that holds them does."""
+    starts, lengths = row_costs.tree_sequences(pieces).spans(skipped=pieces.sequences.shared)
+    channels = {name: take_spans(grid.collect(values), starts, lengths) for name, values in cells.items()}
+    shared = span_indexes(starts_of(pieces.length), pieces.shared)
+    for name in channels.keys() & {MASK, WEIGHTS.name}:
+        channels[name][shared] = 0
+    return channels
 
 
 def _channels(

@@ -27,6 +27,8 @@ class Target:
     """Nothing is known of its padding, so none is counted."""
     takes_extra_columns: bool = False
     """`varprep.integrations` can hand it loss weights, source ids and token columns."""
+    takes_trees: bool = False
+    """`varprep.integrations` can hand it rows that share prefixes."""
     takes_any_step_size: bool = False
     """The size of a step or a batch may change within a run."""
     takes_any_packed_width: bool = False

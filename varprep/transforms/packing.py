@@ -5,16 +5,19 @@ import itertools
 import numpy as np
 
 from varprep.base import large, words
-from varprep.base.arrays import ends_of, starts_of
+from varprep.base.arrays import ends_of, starts_of, total
 from varprep.errors import VarprepError
 from varprep.model import row_costs
 from varprep.model.contents import Split
 from varprep.model.ledger import NO_TRAINED_TOKEN, Ledger, dropping
 from varprep.model.manifest import LENGTH, TRAIN, Manifest, RowShape, RowsManifest
 from varprep.model.pieces import Pieces
+from varprep.model.prefixes import Prefixes, with_shared
+from varprep.model.tokens import Tokens
 from varprep.plan.overflow import concatenate
 from varprep.plan.packing import Packing, by_longest, pack_best, pack_ordered
 from varprep.plan.rows import Rows
+from varprep.plan.steps.tree_repacking import TreeFit
 from varprep.targets import TARGETS
 from varprep.transforms import overflow, rows
 
@@ -28,13 +31,17 @@ def arranged(split: Split, manifest: Manifest, seed: int, name: str) -> tuple[Sp
         return split, Ledger(), 0
     shape = manifest.rows
     if not shape.packed or (name == TRAIN and manifest.is_weighted):
-        return rows.in_rows(split, Rows.singles(len(split.pieces)), shape.width), Ledger(), len(split.pieces)
+        singles = rows.in_rows(split, Rows.singles(len(split.pieces)), shape.width)
+        return with_shared(singles, manifest), Ledger(), len(split.pieces)
     groups = _by_source(split.pieces) if name != TRAIN and shape.source_ids else [split.pieces]
-    pieces, packings, losses = zip(*(packed(group, manifest, seed, name) for group in groups), strict=True)
+    pieces, packings, losses = zip(
+        *(packed(group, split.tokens, manifest, seed, name) for group in groups), strict=True
+    )
     change = Ledger.sum(list(losses))
     split = Split(Pieces.join(pieces), split.tokens, split.ledger + change)
     plan = _end_to_end([packing.rows for packing in packings])
-    return rows.in_rows(split, plan, shape.width), change, sum(int(packing.bound) for packing in packings)
+    bound = sum(int(packing.bound) for packing in packings)
+    return with_shared(rows.in_rows(split, plan, shape.width), manifest), change, bound
 
 
 def _by_source(pieces: Pieces) -> list[Pieces]:
@@ -51,18 +58,32 @@ def _end_to_end(plans: list[Rows]) -> Rows:
     return Rows(order, large.concatenate([plan.ends + first for plan, first in shifted]))
 
 
-def packed(pieces: Pieces, manifest: RowsManifest, seed: int, name: str) -> tuple[Pieces, Packing, Ledger]:
+def packed(
+    pieces: Pieces, tokens: Tokens, manifest: RowsManifest, seed: int, name: str
+) -> tuple[Pieces, Packing, Ledger]:
     """The pieces in rows. Only `concat` changes the pieces, and the ledger says how."""
     shape, sort = manifest.rows, manifest.sort
     if shape.strategy == "concat":
         return _concatenated(pieces, shape, name)
     lengths = row_costs.required_width(pieces, manifest)
-    if shape.strategy == "ordered":
-        return pieces, pack_ordered(lengths, shape.width, max_per_row=shape.max_per_row), Ledger()
-    packing = pack_best(lengths, shape.width, max_per_row=shape.max_per_row, seed=seed)
-    if sort and sort.by == LENGTH:
+    if shape.share_prefixes:
+        packing = _in_trees(Prefixes(pieces, tokens, manifest), shape, seed)
+    elif shape.strategy == "ordered":
+        packing = pack_ordered(lengths, shape.width, max_per_row=shape.max_per_row)
+    else:
+        packing = pack_best(lengths, shape.width, max_per_row=shape.max_per_row, seed=seed)
+    if shape.strategy == "best" and sort and sort.by == LENGTH:
         packing = Packing(by_longest(packing.rows, pieces.longest_sequence, descending=sort.descending), packing.bound)
     return pieces, packing, Ledger()
+
+
+def _in_trees(prefixes: Prefixes, shape: RowShape, seed: int) -> Packing:
+    tree = prefixes.tree
+    if shape.strategy == "ordered":
+        plan = prefixes.rows_in_order(large.arange(len(tree.ranks)))
+    else:
+        plan = TreeFit(tree, total(tree.widths)).dealt(seed)
+    return Packing(plan, -(-tree.tokens // shape.width))
 
 
 def _concatenated(pieces: Pieces, shape: RowShape, name: str) -> tuple[Pieces, Packing, Ledger]:

@@ -18,7 +18,7 @@ from varprep.store.describe import split_facts
 from varprep.targets import TARGETS, advice, row_schema
 from varprep.targets.target import require_multiple
 from varprep.transforms import overflow
-from varprep.transforms.source_summary import fullness
+from varprep.transforms.source_summary import fullness, sharing_lines
 
 
 def shape(
@@ -104,6 +104,8 @@ def finish(given: Contents, made: Contents, rows: RowShape, changes: dict[str, L
             )
             line = f"{verb} {examples} into {words.counted(len(split), 'row')} of {rows.width:,} tokens ({full})"
         made = made.with_message(about(name, line))
+        if name == TRAIN and not made.manifest.is_weighted:
+            made = made.with_message(*sharing_lines(split, made.manifest))
         if lost := overflow.losses(changes[name]):
             made = made.with_message(about(name, lost))
     if rows.loss_weights:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from varprep.base import large, words
 from varprep.base.arrays import total
+from varprep.model import row_costs
 from varprep.model.contents import Contents, Split
 from varprep.model.ledger import ON_REQUEST, Ledger
 from varprep.model.manifest import VALIDATION, Manifest, Source, SplitFacts
@@ -16,6 +17,15 @@ _MOST_SOURCES, _MOST_GROUPS = 6, 4
 def fullness(split: Split, facts: SplitFacts, manifest: Manifest) -> str:
     cells = total(split.cells) * manifest.row_sides
     return f"{words.percent(cells - facts.padding, cells)} full"
+
+
+def sharing_lines(split: Split, manifest: Manifest) -> list[str]:
+    """What `--share-prefixes` has saved, if it was given."""
+    if not manifest.has_trees:
+        return []
+    whole = split.stored_total(split.pieces.sequence_tokens)
+    saved = whole - split.stored_total(row_costs.filled_cells(split.pieces, manifest))
+    return [f"shared prefixes save {saved:,} of {words.counted(whole, 'token')} ({words.percent(saved, whole)})"]
 
 
 def leaked_examples(contents: Contents) -> int:

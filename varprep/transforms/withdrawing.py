@@ -14,6 +14,7 @@ from varprep.model.contents import Contents, RowContents, RowSplit, RunContents,
 from varprep.model.distinct import each_token_once
 from varprep.model.ledger import FILTERED, Count, Ledger
 from varprep.model.manifest import TRAIN, RowsManifest, Selection
+from varprep.model.prefixes import with_shared
 from varprep.options.curating import FilterOptions
 from varprep.plan.rows import Rows
 from varprep.targets import TARGETS, row_schema
@@ -83,7 +84,7 @@ def _without(split: RowSplit, kept: Bools, removed: Ints, manifest: RowsManifest
         ledger=_ledger(split, kept, manifest, is_run=is_run),
     )
     _check(result, bool(large.total(np.less, result.counts, large.take(split.counts, rows))), manifest, is_run=is_run)
-    return result
+    return with_shared(result, manifest)
 
 
 def _ledger(split: RowSplit, kept: Bools, manifest: RowsManifest, *, is_run: bool) -> Ledger:

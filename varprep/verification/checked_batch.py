@@ -25,6 +25,8 @@ class CellLayout:
     """After each sequence there is a gap of padding, up to the next multiple of this."""
     fixed_width: int | None = None
     """The width that the Arrow type states, if it states one."""
+    shared: Ints | int = 0
+    """In a tree, the first tokens of each sequence that lie in the cells of earlier ones. `lengths` lacks them."""
 
     @classmethod
     def unpadded(cls, lengths: Ints) -> "CellLayout":

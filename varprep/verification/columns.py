@@ -14,6 +14,7 @@ from varprep.targets import TARGETS, row_schema
 from varprep.verification.checked_batch import CellLayout, CheckedBatch
 from varprep.verification.problems import UnreadableError, first, require
 from varprep.verification.roles import CHECKS, ViewCells
+from varprep.verification.row_trees import RowTrees
 
 _ORDER = {role: place for place, role in enumerate(CHECKS)}
 
@@ -48,7 +49,10 @@ def check_columns(batch: CheckedBatch) -> HeldTokens:
         batch.note(0, "shape", f"the column {extra[0]} doesn't belong here")
 
     own = {view: views[view] for view in schema.views if not view.is_borrowed}
-    held = HeldTokens(*_join(batch, own), *_cells_and_padding(batch, schema, own))
+    cells_and_padding = _cells_and_padding(batch, schema, own)
+    if manifest.has_trees:
+        views = own = {ALL_SEQUENCES: _whole_sequences(views[ALL_SEQUENCES])}
+    held = HeldTokens(*_join(batch, own), *cells_and_padding)
     for view, columns in schema.views.items():
         _check_repeated_prompt(batch, view, views[view], held, columns[ColumnRole.IDS].name)
         if view.is_borrowed:
@@ -60,7 +64,8 @@ def check_columns(batch: CheckedBatch) -> HeldTokens:
 
 def _check_rows(batch: CheckedBatch, shape: RowShape) -> None:
     placed, allowed = batch.placed, shape.buckets or (shape.width,)
-    widths, used = placed.widths, run_sums(row_costs.required_width(placed.pieces, batch.manifest), placed.counts)
+    widths, taken = placed.widths, row_costs.required_width(placed.pieces, batch.manifest) - placed.pieces.shared
+    used = run_sums(taken, placed.counts)
     require(
         (widths[:, None] != allowed).all(axis=1),
         "shape",
@@ -91,8 +96,43 @@ def _locate(batch: CheckedBatch, schema: RowSchema, view: TokenView) -> ViewCell
         lengths = view.lengths(placed.pieces, sides)
     if not (shape and schema.pads):
         return ViewCells(CellLayout.unpadded(lengths), pieces)
+    if batch.manifest.has_trees:
+        shared = _shared_in_trees(batch, pieces, lengths)
+        layout = CellLayout(lengths - shared, placed.counts * per_piece, placed.widths, 1, fixed_width, shared)
+        return ViewCells(layout, pieces)
     align = placed.pieces.align[pieces] if shape.aligns_differ else shape.align
     return ViewCells(CellLayout(lengths, placed.counts * per_piece, placed.widths, align, fixed_width), pieces)
+
+
+def _shared_in_trees(batch: CheckedBatch, pieces: Ints, lengths: Ints) -> Ints:
+    """What each sequence shares. It and the one before it in its row both keep a token of their own."""
+    table, rows = batch.placed.pieces, batch.rows[pieces]
+    is_second_side = np.diff(pieces, prepend=-1) == 0
+    shared = np.where(is_second_side, np.maximum(table.prompt[pieces] - 1, 0), table.shared[pieces])
+    most = np.where(np.diff(rows, prepend=-1) == 0, np.minimum(lengths, np.roll(lengths, 1)) - 1, 0)
+    if not batch.manifest.examples.has_token_loss:
+        most = np.minimum(most, table.prompt[pieces])
+    require((shared < 0) | (shared > most), "provenance", lambda _: "a piece shares tokens that it can't", rows)
+    return shared
+
+
+def _whole_sequences(cells: ViewCells) -> ViewCells:
+    """Each sequence of some trees with the tokens that it shares, so that it can be checked like any other."""
+    layout, sources = cells.layout, RowTrees(cells.layout).shared_cells()
+    shared = np.asarray(layout.shared)
+    whole = ViewCells(CellLayout.unpadded(layout.lengths + shared), cells.pieces)
+
+    def unfolded(values: Ints, *, only_own: bool = False) -> Ints:
+        result = np.zeros((total(whole.layout.lengths), *values.shape[1:]), values.dtype)
+        copy_spans(values, layout.starts, layout.lengths, result, whole.layout.starts + shared)
+        if not only_own:
+            copy_spans(values[sources], starts_of(shared), shared, result, whole.layout.starts)
+        return result
+
+    assert cells.trained is not None
+    whole.ids, whole.trained = unfolded(cells.ids), unfolded(cells.trained, only_own=True)
+    whole.values = [unfolded(values, only_own=values is cells.weights) for values in cells.values]
+    return whole
 
 
 def _borrowed_lengths(batch: CheckedBatch, schema: RowSchema, view: TokenView, fixed_width: int | None) -> Ints:
@@ -150,7 +190,7 @@ def _check_repeated_prompt(batch: CheckedBatch, view: TokenView, cells: ViewCell
     if view.has_prompt and (view.is_borrowed or (sides > 1 and view.side != 0)):
         lengths = pieces.prompt if view.is_borrowed else pieces.sequences.shared[view.chosen(sides)]
         differs = _differ(cells.ids, cells.layout.starts, held.ids, held.starts[cells.pieces], lengths)
-        batch.note_first(differs, cells.layout.rows, "tokens", f"{name} has another prompt than its example")
+        batch.note_first(differs, batch.rows[cells.pieces], "tokens", f"{name} has another prompt than its example")
 
 
 def _check_answers(batch: CheckedBatch, trained: Bools, starts: Ints) -> None:

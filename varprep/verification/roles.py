@@ -7,10 +7,22 @@ import numpy as np
 import pyarrow as pa
 
 from varprep.base import arrow
-from varprep.base.arrays import IGNORE, Bools, Ints, copy_spans, ramps, span_indexes, starts_of, take_spans, total
+from varprep.base.arrays import (
+    IGNORE,
+    Bools,
+    Ints,
+    copy_spans,
+    ends_of,
+    ramps,
+    span_indexes,
+    starts_of,
+    take_spans,
+    total,
+)
 from varprep.model.row_schema import Column, ColumnRole
 from varprep.verification.checked_batch import CellLayout, CheckedBatch
 from varprep.verification.problems import first
+from varprep.verification.row_trees import RowTrees
 
 
 @dataclass
@@ -25,6 +37,8 @@ class ViewCells:
     """None if it has neither labels nor a mask."""
     values: list[Ints] = field(default_factory=list)
     """What only the inputs can confirm: the trained tokens' own weights, and then each token column."""
+    weights: Ints | None = None
+    """The weights among `values`."""
 
 
 def _other_than(value: int, values: Ints, starts: Ints, lengths: Ints) -> int | None:
@@ -73,7 +87,7 @@ def _check_labels(batch: CheckedBatch, column: Column, cells: ViewCells) -> None
         batch.note_cell(int(layout.starts[sequence]), layout, column, "boundaries", fault)
     trained[layout.starts] = False
     if not batch.manifest.examples.has_token_loss:
-        cell = _other_than(False, trained, layout.starts, batch.placed.pieces.prompt[cells.pieces])
+        cell = _other_than(False, trained, layout.starts, batch.placed.pieces.prompt[cells.pieces] - layout.shared)
         batch.note_cell(cell, layout, column, "labels", "which trains the prompt")
 
 
@@ -93,8 +107,22 @@ def _check_mask(batch: CheckedBatch, column: Column, cells: ViewCells) -> None:
 
 
 def _check_positions(batch: CheckedBatch, column: Column, cells: ViewCells) -> None:
-    """They are 0 where a sequence or the padding begins, and rise by 1 everywhere else."""
-    _check_steps(batch, column, cells.layout, 1, 0, "but positions count from 0 in each piece and in the padding")
+    """They are 0 where a sequence or the padding begins, or in a tree what it shares, and rise by 1 elsewhere."""
+    layout, firsts = cells.layout, np.zeros(len(cells.layout.boundaries), np.int64)
+    firsts[np.searchsorted(layout.boundaries, layout.starts)] = layout.shared
+    _check_steps(batch, column, layout, 1, firsts, "but positions count from 0 in each piece and in the padding")
+
+
+def _check_subtree_ends(batch: CheckedBatch, column: Column, cells: ViewCells) -> None:
+    """A token's subtree is itself and the subtrees of its children."""
+    layout = cells.layout
+    sizes = batch.cells(column, layout) - ramps(layout.widths)
+    due = 1 + np.bincount(RowTrees(layout).parents() + 1, sizes, len(sizes) + 1)[1:]
+    if len(wrong := np.flatnonzero(sizes != due)):
+        # A wrong size also puts its parent's in the wrong, so the last in the row is the true fault.
+        row_end = ends_of(layout.widths)[np.searchsorted(ends_of(layout.widths), wrong[0], "right")]
+        fault = "which is not where the tokens that follow from it end"
+        batch.note_cell(int(wrong[wrong < row_end][-1]), layout, column, "boundaries", fault)
 
 
 def _check_attention(batch: CheckedBatch, column: Column, cells: ViewCells) -> None:
@@ -133,6 +161,7 @@ def _check_loss_weights(batch: CheckedBatch, column: Column, cells: ViewCells) -
         batch.note_first(wrong, batch.rows, "provenance", "a piece miscounts its example's trained tokens")
     if batch.manifest.has_weights:
         cells.values.append(weights)
+        cells.weights = weights
     else:
         fault = f"which --loss-weights {shape.loss_weights} doesn't give an example of weight 1"
         wrong = trained & (weights != _by_cell(1 / divisors, cells, 0))
@@ -183,6 +212,7 @@ CHECKS: dict[ColumnRole, Callable[[CheckedBatch, Column, ViewCells], None]] = {
     ColumnRole.LABELS: _check_labels,
     ColumnRole.MASK: _check_mask,
     ColumnRole.POSITIONS: _check_positions,
+    ColumnRole.SUBTREE_ENDS: _check_subtree_ends,
     ColumnRole.ATTENTION: _check_attention,
     ColumnRole.SOURCE_IDS: _check_source_ids,
     ColumnRole.LOSS_WEIGHTS: _check_loss_weights,

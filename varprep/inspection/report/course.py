@@ -64,6 +64,6 @@ def _of_part(manifest: Manifest, colors: Ints, part: Split) -> Course:
     first_rows = dict(zip(openings.tolist(), (first + filled[places]).tolist(), strict=True))
     if manifest.rows is None:
         return Course(np.zeros(0), total(pieces.length), mixture, first_rows, [])
-    used, cells = (np.add.reduceat(v, starts, dtype=np.int64) for v in (usage.used_cells(part), part.cells))
+    used, cells = (np.add.reduceat(v, starts, dtype=np.int64) for v in (usage.used_cells(part, manifest), part.cells))
     pictured = [part.take(np.array([row])) for row in chosen_rows(manifest) - first if 0 <= row < len(part)]
     return Course(100 * used / (cells * manifest.row_sides), total(used), mixture, first_rows, pictured)

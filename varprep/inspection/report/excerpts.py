@@ -13,6 +13,7 @@ from varprep.model.manifest import TRAIN
 _SAMPLES = 4
 _PIECES = 3
 _STRETCHES = 24
+_TREE_LINES = 24
 _CHARACTERS = 1400
 """The most characters shown of one sequence. One trained or masked stretch gets at most half."""
 
@@ -27,7 +28,15 @@ class Excerpt(Stretch):
 
 def excerpts(opened: Opened, first_rows: dict[int, int]) -> list[ShownRow]:
     found = shown_rows(opened, TRAIN, _varied(opened.manifest.splits[TRAIN].rows, first_rows), _PIECES)
-    return [dataclasses.replace(sample, sequences=list(map(_shortened, sample.sequences))) for sample in found]
+    return [
+        dataclasses.replace(sample, sequences=list(map(_shortened, sample.sequences)), tree=_first_lines(sample.tree))
+        for sample in found
+    ]
+
+
+def _first_lines(tree: list[str]) -> list[str]:
+    more = len(tree) - _TREE_LINES
+    return [*tree[:_TREE_LINES], f"and {more:,} more"] if more > 0 else tree
 
 
 def _varied(rows: int, first_rows: dict[int, int]) -> Ints:

@@ -52,5 +52,8 @@ def _boxes(pieces: Pieces, manifest: Manifest) -> Iterator[tuple[Ints, Ints, Int
         for lengths in pieces.sequences.lengths.reshape(len(pieces), -1).T:
             yield lengths, lengths - pieces.prompt, pieces.source
     else:
-        firsts, lengths = even_edges(len(pieces), _BOXES)[:-1], row_costs.required_width(pieces, manifest)
+        firsts, lengths = (
+            even_edges(len(pieces), _BOXES)[:-1],
+            row_costs.required_width(pieces, manifest) - pieces.shared,
+        )
         yield np.add.reduceat(lengths, firsts), np.add.reduceat(pieces.trained, firsts), pieces.source[firsts]

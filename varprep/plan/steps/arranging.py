@@ -1,6 +1,6 @@
 """Which rows share a step and which rank gets each: rows move a little, and none is added or lost."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -18,8 +18,17 @@ _BUCKET_STEPS = 4096
 """Steps whose rows are sorted into buckets together. It bounds memory, and one step a bucket at most has leftovers."""
 
 
-def arrange(rows: Rows, epochs: Ints, lengths: Ints, request: RunRequest) -> None:
-    """Bucket and balance a shuffled run, changing `rows` and `epochs` in place."""
+AttentionCosts = Callable[[Rows], Ints]
+"""The cost of each of a few rows."""
+
+
+def arrange(
+    rows: Rows, epochs: Ints, lengths: Ints, request: RunRequest, attention: AttentionCosts | None = None
+) -> None:
+    """Bucket and balance a shuffled run, changing `rows` and `epochs` in place.
+
+    By default a row costs the sum of its squared lengths.
+    """
     size = request.step_rows
     regroups = size > 1 and (len(request.buckets) > 1 or request.balance_steps > 1)
     deals = request.balance_steps > 0 and 1 < request.world_size < size
@@ -33,7 +42,7 @@ def arrange(rows: Rows, epochs: Ints, lengths: Ints, request: RunRequest) -> Non
     for first, last in _blocks(groups, large.copy(rows.ends[size - 1 :: size])):
         start, stop = first * size, last * size
         block = rows.slice(start, stop)
-        costs = run_sums(lengths[block.order].astype(np.int64) ** 2, block.counts)
+        costs = attention(block) if attention else run_sums(lengths[block.order].astype(np.int64) ** 2, block.counts)
         moves = np.arange(len(block))
         if regroups:
             moves = _regroup(costs, epochs[start:stop], groups[first:last], windows[first:last], request, sharing)

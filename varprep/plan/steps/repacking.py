@@ -57,7 +57,10 @@ class Repacker:
 
     def repack(self, rows: Rows, pools: int, rng: np.random.Generator) -> Rows:
         """`rows` is `pools` stretches of equally many rows. No piece leaves its stretch."""
-        pool = np.arange(len(rows)) // (len(rows) // pools)
+        return self.repack_within(rows, np.arange(len(rows)) // (len(rows) // pools), 0, rng)
+
+    def repack_within(self, rows: Rows, pool: Ints, reserved: Ints | int, rng: np.random.Generator) -> Rows:
+        """`pool` numbers the rows' stretches from 0 up. The rows of one have equally many `reserved` positions."""
         pieces, sizes, counts = rows.order, self.lengths[rows.order].astype(np.int64), rows.counts
         origins = np.repeat(np.arange(len(rows)), counts)
         homes = origins.copy()
@@ -66,25 +69,27 @@ class Repacker:
         kinds = pool[homes] * (self.width + 1) + sizes
         homes[stable_order(kinds)] = homes[random_order(kinds, rng)]
 
-        tolerance = _FRESH_ENOUGH + pools / len(rows)
+        tolerance = _FRESH_ENOUGH + (int(pool[-1]) + 1) / len(rows)
         fewest = _THINNING_ROUNDS if counts.max() > _CROWDED_ROW else 0
         for done in range(np.clip(_WORK // self.epoch_pieces, *_ROUND_LIMITS)):
             if done >= fewest and _pairs_together(origins, homes) <= tolerance * _pairs(counts):
                 break
             order = random_order(homes, rng)
             pieces, sizes, origins = pieces[order], sizes[order], origins[order]
-            partners, given = self._trade(sizes, counts, pool, rng)
+            partners, given = self._trade(sizes, counts, pool, self.width - reserved, rng)
             owners = np.stack([partners, np.arange(len(rows))], axis=1)
             homes = np.repeat(owners.ravel(), np.stack([given, counts - given], axis=1).ravel())
             counts = counts - given + given[partners]
         return Rows(pieces[random_order(homes, rng)], ends_of(counts))
 
-    def _trade(self, sizes: Ints, counts: Ints, pool: Ints, rng: np.random.Generator) -> tuple[Ints, Ints]:
+    def _trade(
+        self, sizes: Ints, counts: Ints, pool: Ints, room: Ints | int, rng: np.random.Generator
+    ) -> tuple[Ints, Ints]:
         """For each row, the row that it trades with (or itself), and how many of its first pieces it gives."""
         ends = ends_of(counts)
         starts = ends - counts
         before = _running(sizes)
-        slack = self.width - (before[ends] - before[starts])
+        slack = room - (before[ends] - before[starts])
         offers = self._offers(before, starts, counts, slack, pool, rng)
 
         # An offer takes in return up to its row's slack more than it gives, so it stands anywhere in that range.

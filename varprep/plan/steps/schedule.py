@@ -18,7 +18,7 @@ from varprep.base.words import counted, decimal
 from varprep.errors import VarprepError
 from varprep.plan.memory import require_scratch
 from varprep.plan.rows import Rows
-from varprep.plan.steps.arranging import arrange, step_widths
+from varprep.plan.steps.arranging import AttentionCosts, arrange, step_widths
 from varprep.plan.steps.request import RunRequest
 from varprep.plan.steps.row_pools import Repack, RowPool, one_by_one, pools_of, pools_within
 from varprep.plan.steps.spreading import spread, trainable_counts
@@ -55,6 +55,7 @@ def plan_run(
     opening: Sequence[Rows] = (),
     repack: Repack = one_by_one,
     closing: Callable[[Rows, int], Rows | None] | None = None,
+    attention: AttentionCosts | None = None,
 ) -> Schedule:
     """Repeat `rows` for a whole number of steps, after the `opening` epochs, which each have rows of their own.
 
@@ -116,12 +117,23 @@ def plan_run(
             f"{sizes.rows(full_epochs + 1) - sizes.rows(full_epochs):,} rows"
         )
     return _arranged(
-        Schedule(run, epochs, None, len(run) // size, full_epochs, is_spread, notes, warnings), epochs, lengths, request
+        Schedule(run, epochs, None, len(run) // size, full_epochs, is_spread, notes, warnings),
+        epochs,
+        lengths,
+        request,
+        attention,
     )
 
 
 def run_of_rows(
-    rows: Rows, stretch_ends: Ints | None, lengths: Ints, width: int, request: RunRequest, repack: Repack, epochs: float
+    rows: Rows,
+    stretch_ends: Ints | None,
+    lengths: Ints,
+    width: int,
+    request: RunRequest,
+    repack: Repack,
+    epochs: float,
+    attention: AttentionCosts | None = None,
 ) -> Schedule:
     """The run of so many epochs whose steps these rows fill. They are in a random order already, if that is wanted.
 
@@ -141,13 +153,15 @@ def run_of_rows(
     per_row = round(epochs, 2) / len(rows)
     numbers = large.compute(lambda row: (row * per_row).astype(np.int32), large.arange(len(rows)))
     run = Schedule(rows, numbers, None, len(rows) // request.step_rows, 0, False, [], [])
-    return _arranged(run, stretches, lengths, request)
+    return _arranged(run, stretches, lengths, request, attention)
 
 
-def _arranged(run: Schedule, parts: Ints, lengths: Ints, request: RunRequest) -> Schedule:
+def _arranged(
+    run: Schedule, parts: Ints, lengths: Ints, request: RunRequest, attention: AttentionCosts | None
+) -> Schedule:
     """`parts` has a rising number for each row. Rows move only within a part, and take their numbers along."""
     if request.shuffle:
-        arrange(run.rows, parts, lengths, request)
+        arrange(run.rows, parts, lengths, request, attention)
     elif request.balance_steps > 1:
         run.warnings.append(f"--balance-steps {request.balance_steps} does nothing while the order is kept")
     return dataclasses.replace(run, widths=step_widths(run.rows, lengths, request)) if request.buckets else run

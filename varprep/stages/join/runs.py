@@ -39,7 +39,7 @@ from varprep.transforms import merging, packing
 from varprep.transforms.planner import continuing
 from varprep.transforms.source_summary import run_source_lines, with_repeat_warnings
 
-_MUST_AGREE = ("target", "loss_weights", "source_ids")
+_MUST_AGREE = ("target", "loss_weights", "source_ids", "share_prefixes")
 _MOST_LINES = 6
 
 

@@ -109,9 +109,9 @@ class Drawer:
     def _queue(self, source: int) -> SourceQueue:
         pool, own = self._pool, self._pool.pieces_of(source)
         seed = self._seed if self._shuffle and not pool.is_sorted(source) else None
-        return SourceQueue(
-            source, own.start, pool.pieces.length[own], pool.piece_sizes[own], pool.counts_of(source), seed
-        )
+        groups = None if pool.prefixes is None else pool.prefixes.tree.groups[own]
+        lengths, sizes = pool.pieces.length[own], pool.piece_sizes[own]
+        return SourceQueue(source, own.start, lengths, sizes, pool.counts_of(source), seed, groups=groups)
 
     def _longest_whole(self, amounts: Amounts) -> float | None:
         """Texts are cut only where no rows are packed from whole pieces."""
@@ -182,7 +182,7 @@ def in_rows(drawn: Drawn, pool: PiecePool) -> Drawn:
     """With `concat`, the drawn text cut into rows."""
     if drawn.rows is not None:
         return drawn
-    pieces, packing, _ = packed(drawn.pieces, pool.manifest.with_rows(pool.shape), 0, TRAIN)
+    pieces, packing, _ = packed(drawn.pieces, pool.contents.train.tokens, pool.manifest.with_rows(pool.shape), 0, TRAIN)
     if pool.shape.loss_weights == "example":
         pieces = with_example_totals(pieces, only_whole=True)
     return dataclasses.replace(drawn, pieces=pieces, rows=packing.rows)

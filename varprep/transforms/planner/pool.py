@@ -14,6 +14,7 @@ from varprep.model.grouping import by_hash
 from varprep.model.ledger import Count
 from varprep.model.manifest import LENGTH, RowShape
 from varprep.model.pieces import Pieces
+from varprep.model.prefixes import Prefixes
 from varprep.plan.coverage import Spans, TrainedCounts
 from varprep.plan.key_sort import stable_order
 from varprep.plan.mixing import Amounts, Quotas
@@ -61,6 +62,19 @@ class PiecePool:
     def sized_pieces(self) -> Pieces:
         """The pieces with only `SIZE_COLUMNS`, so that `take` has less to move."""
         return self.pieces.only(*SIZE_COLUMNS)
+
+    @cached_property
+    def prefixes(self) -> Prefixes | None:
+        """None unless the rows share prefixes."""
+        if not self.manifest.has_trees:
+            return None
+        return Prefixes(self.pieces, self.contents.train.tokens, self.contents.as_rows().manifest)
+
+    def indexes_of(self, pieces: Pieces) -> Ints:
+        """For pieces of this pool, or parts of them: where they stand in it."""
+        indexes = large.zeros(len(self.pieces))
+        large.put(indexes, self.pieces.packed_piece, large.arange(len(indexes)))
+        return large.take(indexes, pieces.packed_piece)
 
     @cached_property
     def quotas(self) -> Quotas:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.base import large
+from varprep.base import hashes, large
 from varprep.base.arrays import Ints, starts_of, total
 from varprep.base.seeds import generator
 from varprep.model.history import with_parts
@@ -80,6 +80,8 @@ class SourceQueue:
     """So many passes over all pieces come before any that go by the `counts`."""
     is_stable: bool = False
     """Other `counts` would leave the pieces of a pass in the same order. That takes longer to shuffle."""
+    groups: Ints | None = None
+    """A shuffled pass gives the pieces that have the same number here one after another."""
 
     def beginning(self, amount: float) -> QueueEntries:
         """Enough entries for `amount`, and a few more."""
@@ -97,6 +99,8 @@ class SourceQueue:
                 order = _permutations(count if self.is_stable else len(one), 1, rng)
                 if self.is_stable:
                     order = large.argsort(large.take(order, one.parent))
+                if self.groups is not None and rng is not None:
+                    order = _grouped(order, large.take(self.groups, one.parent), rng)
                 for (some,) in large.each(order):
                     part = one.take(some)
                     yield dataclasses.replace(part, parent=part.parent + self.first, copy=_repeated(passes, len(some)))
@@ -112,6 +116,8 @@ class SourceQueue:
     def _whole_passes(self, before: int, passes: int, rng: np.random.Generator | None) -> Iterator[QueueEntries]:
         count = len(self.sizes)
         order = _permutations(count, passes, rng)
+        if self.groups is not None and rng is not None and passes:
+            order = _grouped(order, self.groups, rng)
         for chunk in large.chunks(len(order)) if passes else ():
             first, last = chunk.start // count, (chunk.stop - 1) // count
             copies = _repeated(before + first, chunk.stop - chunk.start)
@@ -130,6 +136,13 @@ def _permutations(count: int, times: int, rng: np.random.Generator | None) -> In
     if rng is not None:
         rng.permuted(order, axis=1, out=order)
     return order.ravel()
+
+
+def _grouped(order: Ints, groups: Ints, rng: np.random.Generator) -> Ints:
+    """Each of these orders of all the things, with its groups at random places and in their own order."""
+    passes, salt = large.compute(lambda place: place // len(groups), large.arange(len(order))), rng.integers(2**62)
+    keys = large.compute(lambda some, number: hashes.of_columns(groups[some], number + salt), order, passes)
+    return large.take(order, large.argsort(passes, keys))
 
 
 def _until(parts: Iterator[QueueEntries], amount: int) -> Iterator[QueueEntries]:

@@ -14,6 +14,7 @@ from varprep.model.distinct import counts_held
 from varprep.model.ledger import Count
 from varprep.model.manifest import TRAIN, Draw, PoolFile, RunShape, Selection
 from varprep.model.mixture import ONE_EXAMPLE, by_source
+from varprep.model.prefixes import with_shared
 from varprep.plan.mixing import Amounts
 from varprep.plan.rows import Rows
 from varprep.plan.steps import RunRequest
@@ -27,7 +28,7 @@ from varprep.transforms.planner.pool import SIZE_COLUMNS, PiecePool
 from varprep.transforms.planner.undoing import without_row_cuts
 from varprep.transforms.planner.unweighted import plan_epochs
 from varprep.transforms.planner.weighted import check_passes, draw_epochs, plan_weighted
-from varprep.transforms.source_summary import with_repeat_warnings
+from varprep.transforms.source_summary import sharing_lines, with_repeat_warnings
 
 
 def planned_run(contents: Contents, request: RunRequest, resources: Resources) -> RunContents:
@@ -51,7 +52,7 @@ def planned_run(contents: Contents, request: RunRequest, resources: Resources) -
         epochs = large.total(pieces.length.__getitem__, run.rows.order) / total(pool.pieces.length)
 
     widths = np.broadcast_to(np.int32(manifest.rows.width), len(run.rows)) if run.widths is None else run.widths
-    train = contents.train.replace(pieces=pieces).in_rows(run.rows, widths, run.epochs)
+    train = with_shared(contents.train.replace(pieces=pieces).in_rows(run.rows, widths, run.epochs), manifest)
     stored, ledgers = train.stored_counts(), train.ledger.by_source(len(manifest.sources))
     ledgers = [each.as_run(stored.get(n, Count()), distinct.get(n, Count())) for n, each in enumerate(ledgers)]
     spans = history.spans_of(pool.pieces)
@@ -112,7 +113,7 @@ def drawn_blend(contents: Contents, resources: Resources) -> Contents:
     drawn = in_rows(drawn, pool) if manifest.rows else drawn
     train = Split(drawn.pieces, given.tokens, given.ledger)
     if manifest.rows and drawn.rows:
-        train = rows.in_rows(train, drawn.rows, manifest.rows.width)
+        train = with_shared(rows.in_rows(train, drawn.rows, manifest.rows.width), contents.as_rows().manifest)
     stored, distinct, ledgers = train.stored_counts(), counts_held(pieces, drawn.pieces), []
     for number, ledger in enumerate(given.ledger.by_source(len(manifest.sources))):
         ledgers.append(ledger.as_blend(stored.get(number, Count()), distinct.get(number, Count())))
@@ -122,7 +123,9 @@ def drawn_blend(contents: Contents, resources: Resources) -> Contents:
     sources = tuple(dataclasses.replace(source, passes=source.epochs) for source in result.manifest.sources)
     size = words.counted(len(train), "row" if manifest.rows else "example")
     line = f"one epoch of the blend is {size} of {words.counted(total(train.pieces.length), 'token')}"
-    return with_repeat_warnings(result.with_manifest(sources=sources).with_message(line))
+    return with_repeat_warnings(
+        result.with_manifest(sources=sources).with_message(line, *sharing_lines(train, manifest))
+    )
 
 
 def _with_places(contents: RowContents) -> RowContents:

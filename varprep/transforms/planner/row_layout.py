@@ -12,6 +12,7 @@ from varprep.model import row_costs
 from varprep.model.pieces import Pieces
 from varprep.plan.mixing import Amounts, Interleaving, queue_entries
 from varprep.plan.packing import by_longest, pack_ordered
+from varprep.plan.packing.prefix_tree import PrefixTree
 from varprep.plan.rows import Rows
 from varprep.plan.stretches import MOST_STRETCHES, StretchPacker, cut_points
 from varprep.transforms.planner.choosing import Choice, QueueTable, running_sums
@@ -62,7 +63,15 @@ class RowLayout:
         return row_costs.required_width(self._table.entries.pieces(pieces), manifest)
 
     @cached_property
+    def _tree(self) -> PrefixTree | None:
+        """That of the entries, if the rows share prefixes."""
+        prefixes = self._pool.prefixes
+        return None if prefixes is None else prefixes.tree.take(self._table.entries.parent, self._widths)
+
+    @cached_property
     def _width_sums(self) -> Ints:
+        if self._tree is not None:
+            return running_sums(self._tree.added_widths())
         return self._table.token_sums if self._widths is self._table.lengths else running_sums(self._widths)
 
     def fewest_rows(self, choice: Choice) -> float:
@@ -108,6 +117,8 @@ class RowLayout:
         return Drawn(pieces, choice.amounts, self._table.sizes(choice), rows, stretch_ends)
 
     def _packed_in_order(self, order: Ints) -> Rows:
+        if self._pool.prefixes is not None:
+            return self._pool.prefixes.rows_in_order(large.take(self._table.entries.parent, order))
         return pack_ordered(
             large.take(self._widths, order), self._pool.shape.width, max_per_row=self._pool.shape.max_per_row
         ).rows
@@ -120,7 +131,7 @@ class RowLayout:
             if is_close and packer.can_end_at(firsts + choice.counts):
                 return packer
         cuts, tokens = [firsts, *(firsts + counts for counts in self._cuts(choice))], self._table.tokens(choice)
-        packer = StretchPacker(self._widths, cuts, tokens, shape.width, shape.max_per_row, self._seed)
+        packer = StretchPacker(self._widths, cuts, tokens, shape.width, shape.max_per_row, self._seed, self._tree)
         self._packing = packer, choice
         return packer
 

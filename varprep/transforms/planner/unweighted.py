@@ -15,9 +15,11 @@ from varprep.model.distinct import counts_held
 from varprep.model.ledger import Count
 from varprep.model.manifest import TRAIN, RowsManifest
 from varprep.model.pieces import Pieces
+from varprep.model.prefixes import Prefixes
 from varprep.plan.coverage import TrainedCounts
 from varprep.plan.rows import Rows
 from varprep.plan.steps import MOST_EPOCHS, Repack, RunRequest, Schedule, plan_run, spread
+from varprep.plan.steps.tree_repacking import repack_trees
 from varprep.runtime.resources import Resources
 from varprep.transforms.packing import packed
 from varprep.transforms.planner.drawer import Drawer
@@ -40,7 +42,11 @@ def plan_epochs(
         _last_epoch_chooser(pool, pieces, request.seed, resources) if np.count_nonzero(pool.sizes.pieces) > 1 else None
     )
     room = row_costs.required_width(pieces, manifest)
-    run = plan_run(train.rows, room, pieces.length, manifest.rows.width, request, opening, repack, closing)
+    attention = None
+    if manifest.has_trees:
+        prefixes = Prefixes(pieces, train.tokens, manifest)
+        repack, attention = functools.partial(repack_trees, prefixes.tree), prefixes.attention_costs
+    run = plan_run(train.rows, room, pieces.length, manifest.rows.width, request, opening, repack, closing, attention)
     is_used = large.zeros(len(pieces), bool)
     large.put(is_used, run.rows.order, True)
     if not opening:
@@ -115,9 +121,12 @@ def _in_rows(due: DuePieces, train: RowSplit, manifest: RowsManifest, seed: int)
     if cut is None and not large.total(lambda some, whole: (some > 0) & (some < whole), held, train.rows.counts):
         return None, Rows(large.arange(len(due.parent)), large.cumsum(large.compute(lambda some: some[some > 0], held)))
     if cut is None and manifest.rows.strategy != "concat":
-        return None, packed(due.pieces(train.pieces.only(*SIZE_COLUMNS)), manifest, seed, TRAIN)[1].rows
+        needed = train.pieces if manifest.has_trees else train.pieces.only(*SIZE_COLUMNS)
+        return None, packed(due.pieces(needed), train.tokens, manifest, seed, TRAIN)[1].rows
     try:
-        pieces, packing, _ = packed(due.pieces(train.pieces) if cut is None else cut, manifest, seed, TRAIN)
+        pieces, packing, _ = packed(
+            due.pieces(train.pieces) if cut is None else cut, train.tokens, manifest, seed, TRAIN
+        )
     except VarprepError:
         return None
     return pieces, packing.rows

@@ -1,6 +1,7 @@
 """A run or a blend that is drawn by weight."""
 
 import dataclasses
+import functools
 import math
 
 import numpy as np
@@ -11,8 +12,10 @@ from varprep.base.seeds import generator
 from varprep.errors import VarprepError
 from varprep.model import row_costs
 from varprep.model.mixture import length_for
+from varprep.model.prefixes import Prefixes
 from varprep.plan.mixing import Amounts, Quotas
 from varprep.plan.steps import Repack, RunRequest, Schedule, run_of_rows, spread, spread_to_steps
+from varprep.plan.steps.tree_repacking import repack_trees
 from varprep.plan.stretches import shuffled_within_passes
 from varprep.transforms.planner.continuing import seed_after
 from varprep.transforms.planner.drawer import Drawer, in_rows
@@ -57,7 +60,11 @@ def plan_weighted(pool: PiecePool, request: RunRequest, repack: Repack) -> tuple
     assert len(rows) % size == 0
     if request.shuffle and shape.strategy == "concat":
         rows = shuffled_within_passes(rows, drawn.pieces.source, drawn.pieces.copy, generator(request.seed, "rows"))
-    run = run_of_rows(rows, drawn.stretch_ends, room, shape.width, request, repack, epochs)
+    attention = None
+    if pool.prefixes is not None:
+        repack = functools.partial(repack_trees, pool.prefixes.tree.take(pool.indexes_of(drawn.pieces), room))
+        attention = Prefixes(drawn.pieces, pool.contents.train.tokens, pool.contents.as_rows().manifest).attention_costs
+    run = run_of_rows(rows, drawn.stretch_ends, room, shape.width, request, repack, epochs, attention)
     return dataclasses.replace(run, notes=notes + run.notes, warnings=warnings + run.warnings), drawn, epochs
 
 
