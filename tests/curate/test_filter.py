@@ -2,11 +2,11 @@ import pytest
 
 import varprep
 from tests.samples import chats, ids_of, texts, tiny_tokenizer, write_jsonl
-from varprep.stages import filter as stage
+from varprep.base import large
 
 
 def test_it_keeps_what_the_condition_allows(tokenized, curated, monkeypatch):
-    monkeypatch.setattr(stage, "_TASK_PIECES", 64)
+    monkeypatch.setattr(large, "CHUNK", 64)
     records = texts(300)
     result = curated(varprep.filter, tokenized(records, keep="level"), where="level >= 3 and length > 20")
     wanted = [n for n, r in enumerate(records, 1) if r["level"] >= 3 and len(ids_of(r["text"])) > 20]

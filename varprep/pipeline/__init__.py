@@ -1,1 +1,1 @@
-"""What a user composes: the stages as functions, the handle that they pass on, and recipes."""
+"""What a user composes: the stages as functions and the handle that they pass on."""
