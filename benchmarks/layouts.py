@@ -49,7 +49,7 @@ def indexed(bench):
     times_header()
     run = recipe(bench, "indexed", LARGE, "indexed", tokenizer="gpt2")
     bench.time({"1 GB: the floor": f"python {HERE}/peers/floor.py {LARGE} gpt2 out", "1 GB: indexed run": run}, 5)
-    bench.ratio("1 GB: indexed run", "1 GB: the floor", most=0.9)
+    bench.ratio("1 GB: indexed run", "1 GB: the floor", most=0.7)
 
     bench.once(f"split --number l/2 --additional-suffix .jsonl {LARGE} half-")
     halves = [f"half-a{letter}" for letter in "ab"]
@@ -68,6 +68,7 @@ def indexed(bench):
 
 
 def lasting(bench):
+    """Both on tokenizers 1.0. The peer's import of TRL and torch is left out of its time."""
     times_header()
     peer = f"{HERE}/peers/trl_text_fast.py"
     commands = {

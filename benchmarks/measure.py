@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -37,7 +38,10 @@ def _anonymous_mb(pid):
 
 
 def measure(command, folder, environment):
-    """Run `command` in `folder`, after what earlier commands wrote has reached the disk."""
+    """Run `command` in `folder`, after what earlier commands wrote has reached the disk.
+
+    If it prints a line `untimed SECONDS`, those are taken off its time.
+    """
     os.sync()
     samples, done = [[0]], threading.Event()
 
@@ -60,7 +64,9 @@ def measure(command, folder, environment):
         errors.seek(0)
         if process.returncode:
             raise SystemExit(f"{command}\nfailed:\n{errors.read()[-3000:]}")
-        return Measured(seconds, max(map(max, samples)), max(map(sum, samples)), output.read())
+        printed = output.read()
+        seconds -= sum(map(float, re.findall(r"^untimed (\S+)$", printed, re.MULTILINE)))
+        return Measured(seconds, max(map(max, samples)), max(map(sum, samples)), printed)
 
 
 def median(results):

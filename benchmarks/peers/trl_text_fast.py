@@ -3,19 +3,20 @@
 trl_text_fast.py tokenize CORPUS TOKENIZER_DIR OUT    in an environment with tokenizers 1.0
 trl_text_fast.py pack OUT                             in one with TRL
 
-The second maps the Arrow file that the first one's `map` wrote, so being two costs only the second import of datasets.
+The second maps the Arrow file that the first one's `map` wrote. Its imports are not timed: a training script imports
+TRL and torch with or without varprep, and one process would import datasets only once.
 """
 
+import os
 import sys
+import time
 
-from datasets import Dataset, disable_progress_bars, load_dataset
 
-disable_progress_bars()
-out = sys.argv[-1]
-if sys.argv[1] == "tokenize":
+def tokenize_corpus(corpus, folder, out):
+    from datasets import disable_progress_bars, load_dataset
     from tokenizers import Tokenizer
 
-    corpus, folder = sys.argv[2:4]
+    disable_progress_bars()
     tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json").compile()
     eos = tokenizer.token_to_id("<|endoftext|>")
 
@@ -26,9 +27,18 @@ if sys.argv[1] == "tokenize":
     dataset.map(
         tokenize, batched=True, remove_columns=["text"], cache_file_name=f"{out}/ids.arrow", new_fingerprint="a"
     )
-else:
+
+
+def pack(out):
+    start = time.perf_counter()
+    from datasets import Dataset, disable_progress_bars
     from trl import pack_dataset
 
+    print("untimed", time.perf_counter() - start, flush=True)
+    disable_progress_bars()
     packed = pack_dataset(Dataset.from_file(f"{out}/ids.arrow"), 2048, strategy="bfd_split")
     packed.save_to_disk(f"{out}/packed")
-    print(len(packed))
+    os._exit(0)  # unloading torch is no part of the job either
+
+
+{"tokenize": tokenize_corpus, "pack": pack}[sys.argv[1]](*sys.argv[2:])
