@@ -23,6 +23,7 @@ from layouts import indexed, lasting, remote, sizes
 from many_files import many_files
 from measure import clear, header, measure, median, row, times_header
 from memory import memory, memory_commands
+from shared_prefixes import shared_prefixes
 from tables import tables
 from token_files import token_files
 
@@ -266,6 +267,7 @@ _SPEED = (
     sources,
     curating,
     planted_sets,
+    shared_prefixes,
 )
 _SCALE = (reading, remote, planning, memory, memory_commands, estimating)
 SECTIONS = {section.__name__: section for section in (*_SPEED, *_SCALE)}

@@ -35,6 +35,7 @@ PAGES = {
     "reference/inspecting.md": {"examples": "examples", "run": "run"},
     "reference/packing.md": {},
     "reference/records.md": {},
+    "reference/shared-prefixes.md": {},
     "reference/steps.md": {"pairs": "pairs"},
     "reference/tokenizers.md": {},
     "reference/verify.md": {"out": "run"},

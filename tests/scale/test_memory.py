@@ -14,8 +14,10 @@ from tests.samples import chats, pairs, provenance, texts, tiny_tokenizer, write
 from varprep import mix, pack, pad, repeat_epochs, sort, split, truncate
 from varprep.base import large
 from varprep.base.large_array import MemoryLimitWarning
+from varprep.model import prefixes
+from varprep.model.kinds import example_kind
 from varprep.options.stages import STAGES
-from varprep.plan.packing import best, deal, histogram
+from varprep.plan.packing import best, deal, histogram, trees
 from varprep.plan.steps import RowPool, arranging, row_pools
 from varprep.store.indexed import plan
 from varprep.transforms.planner import repack_tasks
@@ -183,6 +185,22 @@ def test_memory_does_not_grow_in_any_registered_stage(two_sizes, tmp_path, small
 
     peak(FEW)  # imports
     assert peak(MANY) - peak(FEW) < 4 * (MANY - FEW)  # bytes: one column
+
+
+def test_memory_does_not_grow_with_shared_prefixes(small_chunks, monkeypatch):
+    monkeypatch.setattr(trees, "_POOL_PIECES", 2000)
+    monkeypatch.setattr(prefixes, "GATHER_TOKENS", 50_000)
+    monkeypatch.setattr(example_kind, "GATHER_TOKENS", 50_000)
+
+    def peak(count):
+        ids = np.random.default_rng(0).integers(6, [8, 7, 7, 300, 300, 300], (count, 6))
+        labels = np.where(np.arange(6) < 5, -100, ids)
+        table = pa.table({"input_ids": list(ids), "labels": list(labels)})
+        data, job = varprep.tokenize(table, tokenizer=tiny_tokenizer()), {"workers": 1, "memory": "64MB"}
+        return peak_bytes(lambda: repeat_epochs(pack(data, seq_len=256, share_prefixes=True, **job), epochs=1, **job))
+
+    peak(1000)  # imports
+    assert peak(40_000) - peak(10_000) < 4 * 30_000  # bytes: one column
 
 
 def continued(data, home, **job):

@@ -111,7 +111,10 @@ class Pipeline:
         for _ in range(5):
             target, width = rng.choice(TARGET_NAMES), rng.choice([2, 3, 5, 8, 8, 16, 24, 64])
             shape = {"seq_len": width, "overflow": self.overflow(), "target": target}
-            if self.family == "preference" or rng.random() < 0.3:
+            if self.family != "text" and rng.random() < 0.25:
+                shape |= {"target": "hf", "strategy": rng.choice([None, None, "ordered"])}
+                dataset = self.stage("pack", examples, **shape, share_prefixes=True)
+            elif self.family == "preference" or rng.random() < 0.3:
                 dataset = self.stage("pad", examples, **shape)
             else:
                 packing = rng.choice([{}, {"max_per_row": 2}, {"strategy": "ordered"}, {"strategy": "concat"}])

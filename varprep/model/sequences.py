@@ -45,7 +45,7 @@ class Sequences:
 
     @cached_property
     def lengths(self) -> Ints:
-        return self.own if self.are_single else np.asarray(self.shared + self.own)
+        return np.asarray(self.shared + self.own) if self.shared.any() else self.own
 
     @property
     def are_single(self) -> bool:

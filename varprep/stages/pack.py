@@ -9,7 +9,7 @@ from varprep.model.manifest import LENGTH, TRAIN, Manifest, RowShape
 from varprep.options.stages import PackOptions
 from varprep.plan.packing import ORDERED_REACH
 from varprep.runtime.resources import Resources
-from varprep.targets import TARGETS, row_schema
+from varprep.targets import TARGETS
 from varprep.transforms import rows
 from varprep.transforms.packing import arranged
 
@@ -24,7 +24,7 @@ def _shape(manifest: Manifest, options: PackOptions) -> RowShape:
         manifest.sort and manifest.sort.by != LENGTH,
     )
     strategy = options.strategy or ("concat" if needs_concat else "ordered" if has_curriculum else "best")
-    shape = rows.shape(manifest, options, strategy, options.max_per_row, options.align)
+    shape = rows.shape(manifest, options, strategy, options.max_per_row, options.align, options.share_prefixes)
     if needs_concat and strategy != "concat":
         raise UsageError(
             f"{options.target} would train on the padding of --strategy {strategy}. Use --strategy concat."
@@ -36,11 +36,12 @@ def _shape(manifest: Manifest, options: PackOptions) -> RowShape:
         raise UsageError(f"--strategy concat fills every row, whatever it takes. Drop {flag}, or use best.")
     if shape.width < (least := len(manifest.examples.sides) * shape.align):
         raise UsageError(f"--seq-len {shape.seq_len} has no room for both sides of a pair. Use at least {least}.")
-    return _as_trees(manifest, shape) if options.share_prefixes else shape
+    if shape.share_prefixes:
+        _check_trees(manifest, shape)
+    return shape
 
 
-def _as_trees(manifest: Manifest, shape: RowShape) -> RowShape:
-    shape = dataclasses.replace(shape, share_prefixes=True)
+def _check_trees(manifest: Manifest, shape: RowShape) -> None:
     if not manifest.has_mask:
         raise UsageError(
             "--share-prefixes shares the tokens that an example doesn't train, and plain text trains them all. Drop it."
@@ -50,8 +51,6 @@ def _as_trees(manifest: Manifest, shape: RowShape) -> RowShape:
     if shape.max_per_row or shape.align > 1:
         flag = "--max-per-row" if shape.max_per_row else "--align"
         raise UsageError(f"--share-prefixes makes each row one tree, which has no place for {flag}. Drop one of them.")
-    row_schema(manifest.with_rows(shape))
-    return shape
 
 
 def check(manifest: Manifest, options: PackOptions) -> None:

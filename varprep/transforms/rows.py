@@ -22,7 +22,12 @@ from varprep.transforms.source_summary import fullness, sharing_lines
 
 
 def shape(
-    manifest: Manifest, options: RowOptions, strategy: str | None, max_per_row: int | None = None, align: int = 1
+    manifest: Manifest,
+    options: RowOptions,
+    strategy: str | None,
+    max_per_row: int | None = None,
+    align: int = 1,
+    share_prefixes: bool = False,
 ) -> RowShape:
     """The rows that these options ask for. Raises `UsageError` if they don't suit the data or the target."""
     overflow.check(manifest, options.overflow)
@@ -39,6 +44,7 @@ def shape(
         align=align,
         loss_weights=weights,
         source_ids=options.source_ids,
+        share_prefixes=share_prefixes,
     )
     shaped = manifest.with_rows(rows)
     row_schema(shaped)
@@ -120,7 +126,12 @@ def finish(given: Contents, made: Contents, rows: RowShape, changes: dict[str, L
             "for. Lower it, unless your model has a longer context."
         )
     model = read_settings(made.attachments, TOKENIZER_FOLDER + MODEL, tokenizer.name)
-    if rows.packed and rows.max_per_row != 1 and carries_state(model):
+    if rows.share_prefixes and carries_state(model):
+        made = made.with_warning(
+            f"{tokenizer.name} has recurrent, convolutional or linear-attention layers, which no mask can keep to one "
+            "branch of a row. Drop --share-prefixes, unless you train another model."
+        )
+    elif rows.packed and rows.max_per_row != 1 and carries_state(model):
         made = made.with_warning(
             f"{tokenizer.name} has recurrent, convolutional or linear-attention layers. In a packed row these carry "
             "one example into the next, unless the trainer resets them: `trainer_inputs` and `check_trainer` test "

@@ -45,8 +45,9 @@ def check_shards(store: FolderStore, resources: Resources) -> AllShards:
     manifest = store.manifest
     tasks, train = tasks_of(manifest), manifest.splits[TRAIN]
     is_small = large.fits(8 * sum(split.pieces for split in manifest.splits.values()))
+    has_ids_in_place = store.is_mapped and not manifest.has_trees
     checker = ShardChecker(
-        store, None if store.is_mapped else resources.scratch, None if is_small else resources.scratch
+        store, None if has_ids_in_place else resources.scratch, None if is_small else resources.scratch
     )
     results = resources.executor.map(checker, tasks, holds_gil=train.tokens < _SHORT_PIECE * train.pieces)
     done = AllShards({name: Counter() for name in manifest.splits})

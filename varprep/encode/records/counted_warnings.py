@@ -32,7 +32,8 @@ def notes(counts: Mapping[str, int], tokens: int) -> list[str]:
     if repeated := counts.get(REPEATED):
         lines.append(
             f"repeated prompts take {counted(repeated, 'token')} ({percent(repeated, tokens)}): the chat template "
-            "rewrites earlier turns, so each answer is trained after its own prompt. --train-on last repeats none."
+            "rewrites earlier turns, so each answer is trained after its own prompt. "
+            "`pack --share-prefixes` holds them once, and --train-on last repeats none."
         )
     if shortened := counts.get(AFTER_LAST_ANSWER):
         lines.append(f"left out what follows the last trained answer in {counted(shortened, 'chat')}")

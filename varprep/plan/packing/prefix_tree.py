@@ -15,7 +15,7 @@ from varprep.base import large
 from varprep.base.arrays import Bools, Ints, total
 from varprep.plan.mixing import queue_entries
 
-_CHANCE_TOKENS = 16
+_CHANCE_TOKENS = 12
 """Examples share so many tokens by chance, such as "Write a story about". That is no reason to put them together."""
 _LEAST_SAVING, _CLEAR_SAVING = 0.02, 0.125
 """Nor is a saving under the first share of an example. One over the second is, however few tokens it has."""
