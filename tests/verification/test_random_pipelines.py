@@ -15,8 +15,8 @@ from varprep.options.stages import TARGET_NAMES
 
 OVERFLOWS = {
     "text": ["split", "truncate", "truncate-left", "drop"],
-    "supervised": ["truncate", "truncate-prompt", "turns", "truncate-left", "drop"],
-    "preference": ["truncate-prompt", "truncate", "truncate-left", "drop"],
+    "supervised": ["truncate", "window", "window", "truncate-prompt", "turns", "truncate-left", "drop"],
+    "preference": ["window", "truncate-prompt", "truncate", "truncate-left", "drop"],
 }
 
 

@@ -31,7 +31,7 @@ class Examples:
         if not large.total(np.not_equal, pieces.length, pieces.full_length):
             return cls(pieces, tokens)
         keys = pieces.source, pieces.example, pieces.copy
-        order = large.argsort(*keys, pieces.offset)
+        order = large.argsort(*keys, pieces.window_start, pieces.offset)
         groups = Rows(order, large.run_ends(*(large.take(key, order) for key in keys)))
         if len(groups) == len(pieces):
             return cls(pieces, tokens)

@@ -39,7 +39,8 @@ def distinct_pieces(pieces: Pieces, order: Ints) -> tuple[Ints, Ints]:
     Rendered rows list a piece again for each epoch.
     """
     used = large.where(np.asarray, large.bincount(order, len(pieces)))
-    keys = [large.take(key, used) for key in (pieces.source, pieces.example, pieces.copy, pieces.offset, pieces.length)]
+    columns = pieces.source, pieces.example, pieces.copy, pieces.window_start, pieces.offset, pieces.length
+    keys = [large.take(key, used) for key in columns]
     by_key = large.argsort(*keys)
     groups = Rows(large.take(used, by_key), large.run_ends(*(large.take(key, by_key) for key in keys)))
     places = large.zeros(len(pieces))

@@ -178,6 +178,8 @@ class _RowDecoder:
         if place := resumes_at(piece):
             size += f", from token {place:,}" if piece.offset[0] else f", BOS and then from token {place:,}"
         facts = [f"{source.name} {source.unit} {piece.line[0]}", size]
+        if piece.is_window[0]:
+            facts.append(f"the window for tokens {piece.window_start[0]:,} to {piece.window_stop[0]:,}")
         if self.manifest.rows and self.manifest.rows.source_ids:
             facts.append(f"source {piece.source[0]} ({self.manifest.sources[piece.source[0]].name})")
         if piece.extras is not None:

@@ -173,7 +173,7 @@ def entries(ledger: Figures) -> list[Entry]:
         Entry("-", "held out for validation", **ledger["held_out"]),
         Entry("+", "copied in the blend", **ledger["copied"]),
         Entry("-", "left out of the blend", **ledger["unused"]),
-        Entry("+", f"splitting {split}", ledger["extra_pieces"], 0),
+        Entry("+", f"splitting {split}", ledger["extra_pieces"], ledger["context"]["tokens"]),
         Entry("-", f"cut from {cut}", 0, ledger["cut"]["tokens"], lost=True),
         *(
             Entry("-", f"{'removed' if why in ON_REQUEST else 'dropped'}: {why}", **count, lost=why not in ON_REQUEST)
@@ -206,7 +206,7 @@ def percentiles(lengths: Figures) -> list[tuple[str, str]]:
 def widths(figures: Figures) -> tuple[Table, str]:
     """The outcome of each width, and what it assumes."""
     ways = ["padded", "packed"] if figures["widths"][0]["packed"] else ["padded"]
-    table = [["width", "too long", "tokens beyond", "tokens cut", "dropped"]]
+    table = [["width", "too long", "tokens beyond", "tokens cut", "dropped", "trained kept"]]
     table[0] += [heading for way in ways for heading in (f"{way} rows", "fill")]
     for each in figures["widths"]:
         table.append(
@@ -216,7 +216,27 @@ def widths(figures: Figures) -> tuple[Table, str]:
                 f"{each['beyond']['tokens']:,}",
                 f"{each['cut']['tokens']:,}",
                 f"{each['dropped']['examples']:,}",
+                words.percent(each["trained_share"], 1),
                 *(cell for way in ways for cell in (f"{each[way]['rows']:,}", _fill(each[way]))),
             ]
         )
     return table, kind_named(figures["kind"]).overflow_summary
+
+
+def windows(figures: Figures) -> tuple[Table, str] | None:
+    """The outcome of each width with `--overflow window`, if that could leave any turn out."""
+    if not figures["widths"][0]["windows"]:
+        return None
+    table = [["width", "trained kept", "answers lost", "tokens repeated", "padded rows", "fill", "packed rows", "fill"]]
+    for each in figures["widths"]:
+        own = each["windows"]
+        table.append(
+            [
+                f"{each['width']:,}",
+                words.percent(own["trained_share"], 1),
+                f"{own['lost_answers']:,}",
+                f"{own['context_tokens']:,}",
+                *(cell for way in ("padded", "packed") for cell in (f"{own[way]['rows']:,}", _fill(own[way]))),
+            ]
+        )
+    return table, "With --overflow window, a longer chat becomes several, each with its start and its recent turns."

@@ -16,7 +16,7 @@ from varprep.plan.rows import Rows
 def _distinct(pieces: Pieces) -> tuple[Ints, Spans]:
     """Which pieces to keep, by source and example, and the stretches that some of those must be cut down to.
 
-    The stretches are keyed by their place among those kept. Of a chat or a pair, the longest piece is kept.
+    The stretches are keyed by their place among those kept. Of chats or pairs that overlap, one is kept whole.
     """
     keys = pieces.source, pieces.example
     if not len(pieces):
@@ -71,7 +71,7 @@ def _of_whole_examples(pieces: Pieces) -> tuple[Ints, Spans]:
     base = example[order].astype(np.int64) << 31
     start, stop = base + spans.start[order], base + spans.stop[order]
     begins = np.maximum(start, np.append(0, np.maximum.accumulate(stop)[:-1]))
-    is_new = begins < stop
+    is_new = np.where(pieces.plain[order], begins < stop, begins == start)
     cut = np.flatnonzero((begins > start)[is_new])
     within = ((edge - base)[is_new][cut].astype(np.int32) for edge in (begins, stop))
     return order[is_new], Spans(cut, *within)

@@ -27,13 +27,14 @@ POOL = {**_SPANS, "length": "int32", "source": "int32", "example": "int64"}
 
 
 def spans_of(pieces: Pieces) -> Spans:
-    """What each piece holds of its example. Only text can be taken in parts, so any other piece stands for all."""
+    """What each piece trains of its example. A chat or a pair stands for all, however it was cut, but for a window."""
     if pieces.plain.all() and not pieces.lists_segments:
         return Spans(pieces.hash, pieces.offset, large.compute(np.add, pieces.offset, pieces.length))
 
     def of(some: Pieces) -> tuple[Ints, Ints]:
         start, stop = some.last_span() if some.plain.any() else (some.offset, some.offset)
-        return start * some.plain, np.where(some.plain, stop, some.full_length)
+        last = np.where(some.is_window, some.window_stop, some.full_length)
+        return np.where(some.plain, start, some.window_start), np.where(some.plain, stop, last)
 
     light = pieces.only("offset", "plain", "full_length")
     return Spans(pieces.hash, *large.concatenate_all(of(light[chunk]) for chunk in light.chunks()))
@@ -128,13 +129,20 @@ def counts_of(
     return TrainedCounts(most, Spans(key, start, stop), times)
 
 
+def with_whole_chats(counts: TrainedCounts, pieces: Pieces) -> TrainedCounts:
+    """Only text can be taken in parts. Any other piece counts as trained once a part of it is, in another window."""
+    is_text = large.take(pieces.plain, counts.uneven.key) != 0
+    return TrainedCounts(counts.most, counts.uneven.take(is_text), counts.uneven_counts[is_text])
+
+
 def passes_made(pieces: Pieces, counts: TrainedCounts, sources: int) -> NDArray[np.float64]:
     """For each source, how often its average token was trained."""
     sums, sizes = np.zeros(sources), np.zeros(sources)
     for chunk, some in counts.chunks():
         held = pieces[chunk]
         stretches, times = some.stretches(spans_of(held))
-        tokens, source = np.minimum(stretches.lengths, held.length[stretches.key]), held.source[stretches.key]
+        lengths, source = held.length[stretches.key], held.source[stretches.key]
+        tokens = np.where(held.is_window[stretches.key], lengths, np.minimum(stretches.lengths, lengths))
         sums += np.bincount(source, tokens.astype(np.int64) * times, sources)
         sizes += np.bincount(source, tokens, sources)
     return sums / np.maximum(sizes, 1)

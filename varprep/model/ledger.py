@@ -56,8 +56,12 @@ class Ledger:
     listed_again: Count = Count()
     """Examples that were read for another source, and are in this one too."""
     split: Count = Count()
-    """Examples that became several pieces. They lost nothing."""
+    """Examples that became several pieces. That alone loses nothing."""
     extra_pieces: int = 0
+    context: Count = Count()
+    """The extra pieces that are windows, and the tokens that they hold again without training them."""
+    lost_answers: int = 0
+    """Answers that fit in no window. Their tokens are among those cut or dropped."""
     cut: Count = Count()
     """Examples that were shortened, and the tokens that they lost."""
     dropped: Mapping[str, Count] = field(default_factory=dict)
@@ -144,8 +148,9 @@ class Ledger:
 
     @property
     def kept(self) -> Count:
-        """What one pass over the split holds. The first token of each extra piece is no longer trained."""
-        return self.wanted - self.lost + Count(self.extra_pieces, 0, -self.extra_pieces) + self.copied - self.unused
+        """What one pass over the split holds. The first token of each extra piece of text is no longer trained."""
+        extra = Count(self.extra_pieces, self.context.tokens, self.context.examples - self.extra_pieces)
+        return self.wanted - self.lost + extra + self.copied - self.unused
 
     @property
     def stored(self) -> Count:

@@ -189,6 +189,8 @@ class Draw:
     """Another source had a notable share of its examples too."""
     examples: float | None = None
     """Where shares are of examples, how many it took. A piece of a split example is a fraction of one."""
+    partly_trained: int = 0
+    """How many of its pieces the history has trained a part of, in other windows. They count as trained."""
 
 
 @dataclass(frozen=True)
@@ -466,6 +468,8 @@ class Manifest:
     earlier_sources: tuple[Source, ...] = ()
     """The sources of its history, until the planner has given its own the same names and numbers."""
     mixture: Mixture | None = None
+    has_windows: bool = False
+    """`--overflow window` has left some pieces that train only a part of their chat."""
 
     def __post_init__(self) -> None:
         if type(self) is not _manifest_type(self.rows, self.run):
@@ -561,6 +565,7 @@ class Manifest:
             "align": self.rows and self.rows.aligns_differ,
             "shared": self.has_trees,
             "sibling": self.has_siblings,
+            **dict.fromkeys(("context", "window_start", "window_stop"), self.has_windows),
         }
         return *self.examples.piece_columns, *(name for name, is_needed in needed.items() if is_needed)
 

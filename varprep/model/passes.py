@@ -74,7 +74,7 @@ def passes_of(contents: Contents, *, with_skipped: bool = False) -> list[PassHis
         seen = np.pad(seen, ((0, 0), (0, max(int(times.max(initial=0)) + 1 - seen.shape[1], 0))))
         np.add.at(seen, (source, times), tokens)
     for number, ledger in enumerate(train.ledger.by_source(len(seen))):
-        size = (ledger.kept - ledger.copied + ledger.unused).tokens
+        size = (ledger.kept - ledger.context - ledger.copied + ledger.unused).tokens
         seen[number, 0] = max(size - seen[number, 1:].sum(), seen[number, 0], 0 if seen[number].any() else 1)
     return list(map(PassHistogram, seen))
 

@@ -19,6 +19,7 @@ from varprep.model.sequences import Sequences
 
 Span = tuple[Ints | int, Ints | int]
 """A start and a stop within each of some pieces."""
+WINDOW_COLUMNS = ("context", "window_start", "window_stop")
 
 
 def _column(dtype: str, default: int = 0) -> Any:
@@ -47,6 +48,11 @@ class Pieces:
     """Where its first token lies in the uncut example."""
     prompt: Ints = _column("int32")
     """The number of its tokens before the last answer."""
+    context: Ints = _column("int32")
+    """The number of its first tokens that it doesn't train, whatever their mask says, since another window does."""
+    window_start: Ints = _column("int32")
+    window_stop: Ints = _column("int32")
+    """For one of a chat's windows, the span of the uncut example whose answers it trains. Otherwise both are 0."""
     plain: Ints = _column("int8", 1)
     """1 for text, which may be split; 0 for a supervised example."""
     label: Ints = _column("int8")
@@ -146,8 +152,8 @@ class Pieces:
         return dataclasses.replace(self, **filled)
 
     def only(self, *names: str) -> "Pieces":
-        """With the default in every other column but `length` and the segments, so that `take` has less to move."""
-        columns = {name: getattr(self, name) for name in (*names, "first_segment", "segment_count")}
+        """With the default in every other column but its length, window and segments, so `take` has less to move."""
+        columns = {name: getattr(self, name) for name in (*names, *WINDOW_COLUMNS, "first_segment", "segment_count")}
         return dataclasses.replace(Pieces.of(self.length, **columns), segment_table=self.segment_table)
 
     def with_extras(self, extras: pa.Table | None) -> "Pieces":
@@ -222,6 +228,15 @@ class Pieces:
         return self if growing is None else growing.finish()
 
     @property
+    def is_window(self) -> Bools:
+        return np.asarray(self.window_stop > 0)
+
+    @property
+    def is_part(self) -> Bools:
+        """Whether other pieces may train the rest of each one's example, as for split text and windows."""
+        return np.asarray(((self.plain != 0) & (self.length < self.full_length)) | self.is_window)
+
+    @property
     def lists_segments(self) -> bool:
         """Whether any piece is more than one segment of text."""
         return self.segment_table is not None and _any(self.segment_count)
@@ -277,8 +292,11 @@ class Pieces:
             np.stack([np.minimum(edge, self.length) for edge in edges], axis=1) for edges in zip(*spans, strict=True)
         )
         stops = np.maximum(starts, stops)
-        prompt = np.clip(self.prompt[:, None] - starts, 0, stops - starts).sum(axis=1) if _any(self.prompt) else 0
-        shorter = self.replace(length=(stops - starts).sum(axis=1), prompt=prompt)
+        prompt, context = (
+            np.clip(first[:, None] - starts, 0, stops - starts).sum(axis=1) if _any(first) else 0
+            for first in (self.prompt, self.context)
+        )
+        shorter = self.replace(length=(stops - starts).sum(axis=1), prompt=prompt, context=context)
         gap = skip = starts[:, 0]
         if len(spans) > 1 or self.lists_segments:
             segments, gap, skip = self.segments.keep(starts, stops)
@@ -335,7 +353,7 @@ class Pieces:
 
     def cut_hashes(self) -> Ints:
         """A hash of which tokens of its example each piece holds, and of where it forks."""
-        numbers = hashes.of_columns(self.offset, self.length)
+        numbers = hashes.of_columns(self.offset, self.length) + self.context.astype(np.uint64)
         if self.lists_segments:
             listed = self.without_roles().listed_segments()
             each = hashes.of_columns(ramps(listed.counts), listed.length, listed.gap, listed.parent)

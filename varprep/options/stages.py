@@ -31,7 +31,7 @@ from varprep.options.weights import WEIGHTS
 TARGET_NAMES = ("hf", "trl", "llama-factory", "torchtune", "easycontext", "nanotron", "axolotl")
 """Each is a module of `varprep.targets`."""
 
-_OVERFLOW = choice("split", "truncate", "truncate-left", "truncate-prompt", "turns", "drop", "error")
+_OVERFLOW = choice("split", "window", "truncate", "truncate-left", "truncate-prompt", "turns", "drop", "error")
 
 
 def _part(value: Any) -> tuple[int, int]:
@@ -147,7 +147,7 @@ class TruncateOptions(StageOptions):
 
     max_length: int = option(WIDTH, "The most tokens in an example.", required=True, alias="seq_len")
     overflow: str | None = option(
-        _OVERFLOW, "What happens to a longer example. Default: truncate; for preference data, truncate-prompt."
+        _OVERFLOW, "What happens to a longer example. Default: truncate; for preference data, window."
     )
 
 
@@ -230,7 +230,7 @@ class RowOptions(StageOptions):
     overflow: str | None = option(
         _OVERFLOW,
         "What happens to a longer example. Default: split for text, truncate for supervised examples, "
-        "truncate-prompt for preference data.",
+        "window for preference data.",
     )
     target: str = option(choice(*TARGET_NAMES), "The trainer whose columns are written.", "hf")
     sequence_parallel: int = option(whole(), "The ranks that share one row. They must divide --seq-len.", 1)

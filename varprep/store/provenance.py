@@ -11,15 +11,15 @@ from varprep.base.arrays import Ints, run_sums, starts_of
 from varprep.model.contents import Batch, PlacedPieces, RowSplit, Split
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import Manifest
-from varprep.model.pieces import GrowingPieces, Pieces
+from varprep.model.pieces import WINDOW_COLUMNS, GrowingPieces, Pieces
 from varprep.model.tokens import Tokens
 from varprep.plan.rows import Rows
 from varprep.store import old_formats, segment_column
 from varprep.store.listed_files import ListedFile, damaged
 
 _ALWAYS = ("example", "source", "copy", "file", "line", "hash", "full_length", "offset", "length", "trained")
-_OF_SEGMENTS = ("length", "offset", "full_length", "prompt", "plain", "shared")
-"""The columns that it takes to make sense of the segments, and of where they lie in a row."""
+_OF_SEGMENTS = ("length", "offset", "full_length", "prompt", "plain", "shared", *WINDOW_COLUMNS)
+"""The columns that it takes to tell what a piece holds of its example, and where that lies in a row."""
 _OFTEN_UNIFORM = ("source", "copy", "file", "offset", "plain")
 
 

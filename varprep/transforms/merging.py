@@ -50,6 +50,7 @@ def in_common(datasets: Sequence[Contents], names: Sequence[str]) -> Contents:
             n: t for n, t in first.kept_columns.items() if all(m.kept_columns.get(n) == t for m in manifests)
         },
         extra_channels=first.token_columns,
+        has_windows=any(other.has_windows for other in manifests),
     )
     if any(other.has_weights for other in manifests):
         manifest = manifest.with_weights()

@@ -12,10 +12,12 @@ from varprep.model import row_costs
 from varprep.model.contents import Contents, Split
 from varprep.model.kinds import kind_named
 from varprep.model.kinds.example_kind import Cut, ExampleKind
+from varprep.model.kinds.windows import has_roles, has_spare_turns
 from varprep.model.ledger import NO_TRAINED_TOKEN, NO_WHOLE_TURN, TOO_LONG, Count, Ledger, dropping
 from varprep.model.manifest import TRAIN, Manifest
 from varprep.model.pieces import Pieces
 from varprep.plan.overflow import TextParts, split_long
+from varprep.transforms.windowing import in_windows
 
 _WARN_ABOVE = 0.05
 
@@ -63,6 +65,8 @@ def fit(contents: Contents, limit: Limit) -> tuple[Contents, dict[str, Ledger]]:
                 f"{room.min():,} to {room.max():,}. Raise the width, or change --overflow."
             )
     fitted = contents.replace(splits=splits)
+    if limit.overflow == "window" and any(split.pieces.window_stop.any() for split in splits.values()):
+        fitted = fitted.with_manifest(has_windows=True)
     if limit.width == 2 and any(change.split and change.all_dropped for change in changes.values()):
         fitted = fitted.with_warning(
             f"at {limit.flag}, each text of odd length loses a token. A width of 3 loses none."
@@ -78,7 +82,9 @@ def _loss_warning(given: Contents, change: Ledger, limit: Limit) -> list[str]:
     held = pieces.counts()
     for source, own in enumerate(change.by_source(len(manifest.sources))):
         if had := held.get(source):
-            harmed = (own.cut + own.all_dropped).examples / had.examples, own.lost.trained / max(had.trained, 1)
+            # A window that only lacks turns has lost nothing that was to be trained.
+            cut = Count() if limit.overflow == "window" and not own.cut.trained else own.cut
+            harmed = (cut + own.all_dropped).examples / had.examples, own.lost.trained / max(had.trained, 1)
             harms += [(max(harmed), *harmed, source)] if max(harmed) > _WARN_ABOVE else []
     if not harms:
         return []
@@ -86,7 +92,7 @@ def _loss_warning(given: Contents, change: Ledger, limit: Limit) -> list[str]:
     own_pieces = pieces.only("source", "plain", "prompt")
     own_pieces = own_pieces.filter(pieces.source == source)
     kind = _kind_of(manifest, plain=bool(own_pieces.plain.all()))
-    others = words.either(rule for rule in kind.overflow_rules if rule != limit.rule(kind))
+    others = words.either(rule for rule in kind.overflow_rules if rule not in (limit.rule(kind), "window"))
     room = np.sort(row_costs.required_width(own_pieces, manifest))
     needed = int(room[math.ceil((1 - _WARN_ABOVE) * (len(room) - 1))])
     if needed > limit.width:
@@ -95,6 +101,8 @@ def _loss_warning(given: Contents, change: Ledger, limit: Limit) -> list[str]:
         remedy = f"The longest has {longest:,} tokens. Raise the width, or pass --overflow {others}."
     else:
         remedy = "Most of those fit; see why with `varprep show`."
+    if "`varprep show`" not in remedy:
+        remedy += _savings(own_pieces, kind, limit, manifest)
     whose = f" of {manifest.sources[source].name}" if len(manifest.sources) > 1 else ""
     more = f" {words.counted(len(harms) - 1, 'other source')} lost over 5% too." if len(harms) > 1 else ""
     return [
@@ -103,12 +111,31 @@ def _loss_warning(given: Contents, change: Ledger, limit: Limit) -> list[str]:
     ]
 
 
+def _savings(pieces: Pieces, kind: ExampleKind, limit: Limit, manifest: Manifest) -> str:
+    """What would train more of these pieces at the same width, if anything."""
+    too_long = pieces.filter(row_costs.required_width(pieces, manifest) > limit.width)
+    has_turns, advice = any(has_spare_turns(too_long[chunk]) for chunk in too_long.chunks()), ""
+    if has_turns and limit.rule(kind) != "window":
+        advice += " --overflow window keeps answers whole, and leaves out earlier turns instead."
+    if manifest.has_trees or kind.why_not_packed:
+        return advice
+    if len(kind.sides) > 1:
+        return f"{advice} `pack --share-prefixes` holds a pair's prompt once, so it needs less room."
+    if has_turns:
+        return f"{advice} `pack --share-prefixes` holds what examples begin alike with once, so wide rows cost less."
+    return advice
+
+
 def losses(change: Ledger) -> str:
     """The examples that a stage split, cut or dropped, as a line of its summary. Empty if there were none."""
     parts = []
     if change.split:
         pieces = change.split.examples + change.extra_pieces
         parts.append(f"split {words.counted(change.split.examples, 'example')} into {pieces:,} pieces")
+    if change.context:
+        parts.append(f"windows repeat {words.counted(change.context.tokens, 'token')} as context")
+    if change.lost_answers:
+        parts.append(f"no window has room for {words.counted(change.lost_answers, 'answer')}")
     if change.cut:
         parts.append(f"cut {_amount(change.cut)}")
     parts += [f"dropped {_amount(count)}: {reason}" for reason, count in change.dropped.items()]
@@ -125,25 +152,30 @@ def _fit(split: Split, limit: Limit, manifest: Manifest) -> tuple[Pieces, Ledger
 
     def fitted(some: Pieces) -> Pieces:
         nonlocal change, cut_again
-        pieces, ledger, again = _fit_some(some, split, limit, manifest)
+        pieces, ledger, again = fit_some(some, split, limit, manifest)
         change, cut_again = change + ledger, cut_again + again
         return pieces
 
     return split.pieces.map(fitted), change, cut_again
 
 
-def _fit_some(original: Pieces, split: Split, limit: Limit, manifest: Manifest) -> tuple[Pieces, Ledger, Ledger]:
+def fit_some(original: Pieces, split: Split, limit: Limit, manifest: Manifest) -> tuple[Pieces, Ledger, Ledger]:
+    """`_fit` for some of a split's pieces, which are few enough for plain NumPy."""
     pieces = original
     too_long = np.flatnonzero(row_costs.required_width(pieces, manifest) > limit.width)
-    reasons, to_split = {}, np.zeros(len(pieces), bool)
+    reasons, to_split, to_window = {}, np.zeros(len(pieces), bool), np.zeros(len(pieces), bool)
     for plain in (True, False):
         chosen, kind = too_long[pieces.plain[too_long] == plain], _kind_of(manifest, plain=plain)
         if not len(chosen) or (rule := limit.rule(kind)) == "keep":
             continue
         if rule == "error":
             raise _too_long(split.pieces, limit, manifest)
+        if rule == limit.overflow == "window":
+            _require_roles(pieces.take(chosen), limit, manifest)
         if rule == "split":
             to_split[chosen] = True
+        elif rule == "window" and kind.has_token_loss:
+            to_window[chosen] = True
         elif rule == "drop":
             reasons[TOO_LONG] = too_long
         else:
@@ -162,16 +194,35 @@ def _fit_some(original: Pieces, split: Split, limit: Limit, manifest: Manifest) 
     left = pieces.counts(cut)
     lost = {source: count - left[source] + Count(count.examples) for source, count in original.counts(cut).items()}
     change += Ledger.of_counts(lost, lambda count: Ledger(cut=count))
-    were_short = original.counts(cut[original.length[cut] < original.full_length[cut]])
+    cut_again = _cut_again(original, cut)
     if not kept.all():
-        pieces, to_split = pieces.take(np.flatnonzero(kept)), to_split[kept]
+        pieces, to_split, to_window = pieces.take(np.flatnonzero(kept)), to_split[kept], to_window[kept]
+    if to_window.any():
+        windows, origins, windowed, is_cut = in_windows(pieces, to_window, split.tokens, manifest.examples, limit.width)
+        cut_again += _cut_again(pieces, np.flatnonzero(is_cut))
+        pieces, to_split, change = windows, to_split[origins], change + windowed
     if to_split.any():
         pieces, divided = divide(pieces, split_long(pieces.length, limit.width, to_split))
         change += divided
         if not pieces.trained.all():  # only at a width of 2, where an odd length must leave one token over
             change += dropping(NO_TRAINED_TOKEN, pieces.counts(pieces.trained == 0))
             pieces = pieces.take(np.flatnonzero(pieces.trained))
-    return pieces, change, Ledger.of_counts(were_short, lambda count: Ledger(cut=Count(-count.examples)))
+    return pieces, change, cut_again
+
+
+def _cut_again(pieces: Pieces, cut: Ints) -> Ledger:
+    """Takes those of the `cut` pieces out of the count that were short already."""
+    were_short = pieces.counts(cut[pieces.length[cut] < pieces.full_length[cut]])
+    return Ledger.of_counts(were_short, lambda count: Ledger(cut=Count(-count.examples)))
+
+
+def _require_roles(pieces: Pieces, limit: Limit, manifest: Manifest) -> None:
+    if len(unknown := np.flatnonzero(~has_roles(pieces))):
+        source, line = manifest.inputs[pieces.file[unknown[0]]], pieces.line[unknown[0]]
+        raise VarprepError(
+            f"{source.name} {source.unit} {line} exceeds {limit.flag}, and --overflow window can't find its turns: it "
+            "was given as ids, or stored in format 1 or 2. Tokenize its messages, or pass --overflow truncate."
+        )
 
 
 def divide(pieces: Pieces, parts: TextParts) -> tuple[Pieces, Ledger]:

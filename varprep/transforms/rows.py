@@ -81,17 +81,17 @@ def in_rows(split: Split, rows: Rows, width: int) -> RowSplit:
 
 
 def with_example_totals(pieces: Pieces, *, only_whole: bool = False) -> Pieces:
-    """Each piece notes the trained tokens of its whole example, which only a split text has in several pieces.
+    """Each piece notes the trained tokens of its whole example, which may be in several pieces.
 
-    With `only_whole`, an example that lacks some of its tokens here keeps the number that it has.
+    With `only_whole`, a window, or a text that lacks some of its tokens here, keeps the number that it has.
     """
     totals = (pieces.example_trained if only_whole else pieces.trained).copy()
-    split_at = np.flatnonzero((pieces.plain != 0) & (pieces.length < pieces.full_length))
+    split_at = np.flatnonzero(pieces.is_part)
     parts = pieces.only("source", "example", "copy", "trained", "full_length").take(split_at)
     for indexes, group in parts.group_by(parts.source, parts.example, parts.copy):
         own, counts = split_at[indexes], run_lengths(group.source, group.example, group.copy)
         lengths, trained = (np.repeat(run_sums(column, counts), counts) for column in (group.length, group.trained))
-        totals[own] = np.where(only_whole & (lengths < group.full_length), totals[own], trained)
+        totals[own] = np.where(only_whole & ((lengths < group.full_length) | group.is_window), totals[own], trained)
     return pieces.replace(example_trained=np.maximum(totals, 1, out=totals))
 
 

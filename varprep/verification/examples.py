@@ -9,6 +9,7 @@ import numpy as np
 
 from varprep.base import hashes, large
 from varprep.base.arrays import Bools, Ints, span_indexes, total
+from varprep.model.history import spans_of
 from varprep.verification.found import Found
 from varprep.verification.problems import Problem
 from varprep.verification.split_examples import Rereader
@@ -51,9 +52,9 @@ def check_examples(
 
 
 def _check_group(found: Found, train_rows: int, rereader: Rereader, has_counts: bool) -> tuple[Census, list[Problem]]:
-    """No token is held twice by one copy of an example, copies are alike, and split examples match their hashes."""
+    """No token is trained twice by one copy of an example, copies are alike, and split examples match their hashes."""
     pieces = found.pieces
-    order = _sorted_by(pieces.source, pieces.example, pieces.copy, pieces.offset)
+    order = _sorted_by(pieces.source, pieces.example, pieces.copy, pieces.window_start, pieces.offset)
     earlier, later = order[:-1], order[1:]
     same = (pieces.example[earlier] == pieces.example[later]) & (pieces.source[earlier] == pieces.source[later])
     new_example, new_copy = np.append(True, ~same), np.append(True, ~same)
@@ -67,7 +68,8 @@ def _check_group(found: Found, train_rows: int, rereader: Rereader, has_counts: 
 
     other_copy = differ(pieces.copy)
     new_copy[1:][same] = other_copy
-    twice = ~other_copy & (pieces.last_span()[1][earlier] > pieces.offset[later])
+    trained = spans_of(pieces)
+    twice = ~other_copy & (trained.stop[earlier] > trained.start[later])
     apart = (found.rows[earlier] < train_rows) != (found.rows[later] < train_rows)
     unlike = differ(pieces.hash, pieces.full_length, pieces.file, pieces.line)
     problems = [
@@ -80,18 +82,22 @@ def _check_group(found: Found, train_rows: int, rereader: Rereader, has_counts: 
     firsts = np.flatnonzero(new_copy)
     held, full = np.add.reduceat(pieces.length[order], firsts, dtype=np.int64), pieces.full_length[order[firsts]]
     sizes = np.diff(firsts, append=len(order))
+    # Windows share tokens, so they don't add up to their chat. `--source` compares them with it.
+    in_windows = pieces.is_window[order[firsts]]
+    held, is_whole = np.minimum(held, full), (held == full) & ~in_windows
     if has_counts:
         # Only text is split, and all of a piece of text is trained but its first token.
-        wrong = np.repeat((held == full) & (sizes > 1), sizes)
+        wrong = np.repeat(is_whole & (sizes > 1), sizes)
         wrong &= pieces.example_trained[order] != np.repeat(np.maximum(held - sizes, 1), sizes)
         problems += found.problems(order[wrong], "provenance", "a piece miscounts its example's trained tokens")
-    divided = np.flatnonzero((held == full) & (sizes > 1))
+    divided = np.flatnonzero(is_whole & (sizes > 1))
     if not problems and len(divided):
         counts = sizes[divided]
         problems = _check_divided(found, order[span_indexes(firsts[divided], counts)], counts, rereader)
     examples = np.flatnonzero(new_example[firsts])
     held, full = np.maximum.reduceat(held, examples), full[examples]
-    census = Census(len(full), total(full), total(held), int(np.count_nonzero(held < full)), total(full[held == full]))
+    hashed = total(full[np.logical_or.reduceat(is_whole, examples)])
+    census = Census(len(full), total(full), total(held), int(np.count_nonzero(held < full)), hashed)
     return census, problems
 
 

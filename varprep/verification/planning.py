@@ -49,7 +49,7 @@ def check_planning(store: Store, resources: Resources) -> list[Problem]:
 
 def unchecked_promises(manifest: Manifest) -> list[str]:
     """What `check_planning` has to pass over in this dataset, and why."""
-    older, partial, repeating = [], [], []
+    older, partial, repeating, recut = [], [], [], []
     for phase in manifest.phases:
         name = phase.name or "this run"
         if phase.selection is None:
@@ -58,10 +58,13 @@ def unchecked_promises(manifest: Manifest) -> list[str]:
             partial.append(name)
         if phase.may_repeat:
             repeating.append(name)
+        if phase.selection and any(draw.partly_trained for draw in phase.selection.draws):
+            recut.append(name)
     reasons = {
         "the shares and the order of passes in {}, which format 1 or 2 doesn't record": older,
         "the shares and the order of passes within {}, of which `join` or `filter` left a part out": partial,
         "repeats in {}, which --allow-repeats has allowed": repeating,
+        "the order of passes in {}, whose chats earlier steps had cut into other windows": recut,
     }
     return [reason.format(words.some(list(dict.fromkeys(names)))) for reason, names in reasons.items() if names]
 
@@ -107,7 +110,7 @@ def _check_phase(plan: RunContents, phase: Phase, selection: Selection, pool: Po
         lost = max(phase.widths) * (int(rows.row_epochs.max()) + 1)
     for draw in selection.draws:
         most, waiting = int(levels.most[draw.source]), levels.waiting(draw.source, draw.size)
-        if waiting > (0 if selection.is_drawn else lost):
+        if waiting > (0 if selection.is_drawn else lost) and not draw.partly_trained:
             piece = int(levels.piece[draw.source])
             fault = (
                 f"tokens of this example are trained {most:,} times, while {words.counted(waiting, 'other token')} of "
@@ -129,7 +132,7 @@ def _check_shares(
 ) -> Iterator[Problem]:
     """To half a point, or to one row. The pieces of a split example don't show how much of it they are."""
     draws, counts = [draw for draw in selection.draws if draw.share is not None], taken.counts()
-    if selection.by == "examples" and large.total(lambda some: some.plain * (some.length < some.full_length), taken):
+    if selection.by == "examples" and large.total(lambda some: some.is_part, taken):
         return
     figure = {"tokens": "tokens", "trained-tokens": "trained", "examples": "examples"}[selection.by]
     held = {source: getattr(count, figure) for source, count in counts.items()}

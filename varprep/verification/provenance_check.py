@@ -62,7 +62,7 @@ def _check_rows(row: Ints, rows: int, *, several: bool) -> None:
 
 def _impossible(pieces: Pieces, manifest: Manifest) -> Iterator[tuple[str, Bools]]:
     numbers = pieces.example | pieces.copy | pieces.line | pieces.packed_piece
-    yield "a negative number", (numbers | pieces.offset | pieces.prompt) < 0
+    yield "a negative number", (numbers | pieces.offset | pieces.prompt | pieces.context | pieces.window_start) < 0
     yield "an input that the manifest doesn't list", (pieces.file < 0) | (pieces.file >= len(manifest.inputs))
     sources = np.array([entry.source for entry in manifest.inputs])
     yield "a source that the manifest doesn't list", (pieces.source < 0) | (pieces.source >= len(manifest.sources))
@@ -77,4 +77,10 @@ def _impossible(pieces: Pieces, manifest: Manifest) -> Iterator[tuple[str, Bools
         yield "another prompt than its sides share", sequences.by_example(sequences.shared, np.maximum) != pieces.prompt
     listed = pieces.listed_segments()
     end = pieces.offset.astype(np.int64) + pieces.length + run_sums(listed.gap, listed.counts)
-    yield "tokens outside its example", end > pieces.full_length
+    yield "tokens outside its example", np.maximum(end, pieces.window_stop) > pieces.full_length
+    if manifest.has_windows:
+        segments = pieces.segments
+        before = segments.repeated(pieces.window_start - pieces.offset) - segments.offsets
+        context = run_sums(np.clip(before, 0, segments.length), segments.counts)
+        is_beyond = pieces.is_window & (pieces.window_start >= pieces.window_stop)
+        yield "a window that trains other tokens than its own", (context != pieces.context) | is_beyond

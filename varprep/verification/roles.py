@@ -156,8 +156,7 @@ def _check_loss_weights(batch: CheckedBatch, column: Column, cells: ViewCells) -
     batch.note_cell(first(np.where(trained, weights <= 0, weights != 0)), layout, column, "weights", fault)
     if shape.loss_weights == "example":
         divisors, own = np.maximum(pieces.example_trained, 1).astype(np.float32), np.maximum(pieces.trained, 1)
-        is_part = (pieces.plain != 0) & (pieces.length < pieces.full_length)
-        wrong = np.where(is_part, pieces.example_trained < own, pieces.example_trained != own)
+        wrong = np.where(pieces.is_part, pieces.example_trained < own, pieces.example_trained != own)
         batch.note_first(wrong, batch.rows, "provenance", "a piece miscounts its example's trained tokens")
     if batch.manifest.has_weights:
         cells.values.append(weights)

@@ -87,6 +87,8 @@ class Comparison:
         starts = starts_of(pieces.length)
         same_ids = hashes.of_spans(take_spans(encoded.ids, *spans, np.int32), starts, pieces.length) == found.ids
         trained = None if encoded.labels is None else take_spans(encoded.labels, *spans) != IGNORE
+        if trained is not None:
+            trained[span_indexes(starts, pieces.context)] = False
         masks = found.masks - hashes.of_values(self._values(encoded, spans, pieces, trained), starts, pieces.length)
         if trained is not None:
             masks -= hashes.of_masks(trained, starts, pieces.length, run_sums(trained, pieces.length) - trained[starts])

@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Iterator
+from typing import Any
 
 from varprep.encode.chat.losses import find_said
 from varprep.encode.records.chats import PARTS, UNKNOWN, Chat, Message
@@ -57,9 +58,15 @@ def find_roles(
             roles.append(role)
     if chat.variables:
         moved += [(said, _SYSTEM) for said in texts_in(dict(chat.variables)) if count_words(said) > 2]
+    if chat.tools and len(answers) > 1 and (name := _tool_name(chat.tools[0])) not in text[: answers[0][1]]:
+        moved.append((name, _SYSTEM))  # the template has the tools in a later turn, which a window must keep
     for said, role in moved:
         _insert(text, said, role, cuts, roles)
     return cuts, roles
+
+
+def _tool_name(tool: Any) -> str:
+    return str(tool.get("function", tool).get("name", ""))
 
 
 def _after_results(messages: list[Message], first: int) -> int:

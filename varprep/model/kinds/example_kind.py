@@ -1,14 +1,13 @@
 """What a kind of example decides: how it is cut, which of its tokens are trained, and how it may lie in rows."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import NamedTuple
 
 import numpy as np
 
 from varprep.base import hashes
-from varprep.base.arrays import Bools, Ints, run_sums, starts_of
+from varprep.base.arrays import Bools, Ints, run_sums, span_indexes, starts_of
 from varprep.base.large import stretches
 from varprep.model.ledger import NO_TRAINED_TOKEN
 from varprep.model.pieces import Pieces, Span
@@ -27,20 +26,6 @@ class Cut:
     bos_id: int | None
     shared_row: int | None = None
     """If all sequences of a piece must fit in the width together, the multiple that each is rounded up to."""
-
-
-class Forecast(NamedTuple):
-    """What a kind's default `--overflow` would leave of each piece. Plain text, which is split, stays whole."""
-
-    lengths: Ints
-    sequence_tokens: Ints
-    is_kept: Bools
-
-
-RowLimit = tuple[int, bool]
-"""A width, and whether the rows are packed."""
-Measure = Callable[[Bools, Callable[[Pieces, TokenArrays], Ints]], Ints]
-"""Reads the tokens of the marked pieces, and gives the number that a function finds for each. The others get 0."""
 
 
 class ExampleKind:
@@ -119,7 +104,11 @@ class ExampleKind:
 
     def loss_mask(self, pieces: Pieces, mask: Bools | None) -> Bools | None:
         """The tokens that its columns mark for training, given the stored mask. None stands for all."""
-        return mask
+        if mask is None or not pieces.context.any():
+            return mask
+        marked = mask.copy()
+        marked[span_indexes(starts_of(pieces.length), pieces.context)] = False
+        return marked
 
     def trained_tokens(self, pieces: Pieces, mask: Bools | None) -> Bools:
         """Which tokens of these pieces are trained. Nothing predicts a piece's first token, so that never is."""
@@ -138,11 +127,6 @@ class ExampleKind:
     def unusable(self, pieces: Pieces, tokens: Tokens) -> dict[str, Bools]:
         """The pieces that would teach nothing, or make the loss NaN, by the ledger's reason."""
         return {NO_TRAINED_TOKEN: pieces.trained <= 0}
-
-    def forecast(self, pieces: Pieces, limits: Sequence[RowLimit], measure: Measure) -> list[Forecast]:
-        """What `shorten` and `unusable` would do at each limit. It is for `stats`, so it reads few tokens."""
-        cuts = (np.where(pieces.plain, pieces.length, np.minimum(pieces.length, width)) for width, _ in limits)
-        return [Forecast(lengths, lengths, pieces.trained > 0) for lengths in cuts]
 
 
 def gathered(pieces: Pieces, wanted: Bools | bool, tokens: Tokens) -> Iterator[tuple[Ints, Pieces, TokenArrays]]:

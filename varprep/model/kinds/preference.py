@@ -1,12 +1,13 @@
 """Preference data: a prompt, and answers that are judged whole."""
 
-from collections.abc import Sequence
+import dataclasses
 
 import numpy as np
 
 from varprep.base.arrays import Bools, Ints, aligned, ramps, run_sums, starts_of, take_spans
-from varprep.model.kinds.example_kind import Cut, ExampleKind, Forecast, Measure, RowLimit, gathered
-from varprep.model.kinds.supervised import prompt_first, prompt_first_cuts
+from varprep.model.kinds.example_kind import Cut, ExampleKind, gathered
+from varprep.model.kinds.supervised import prompt_first
+from varprep.model.kinds.windows import is_chat, shorter_prompts
 from varprep.model.ledger import NO_TRAINED_TOKEN
 from varprep.model.pieces import Pieces
 from varprep.model.row_schema import PROMPT, Column, ColumnRole, TokenView, answer_columns, prefixed
@@ -20,11 +21,31 @@ _BAD = ("false", "0", "0.0", "-1", "-1.0", "no", "bad", "undesirable", "rejected
 
 
 class Preference(ExampleKind):
-    overflow_rules = ("truncate-prompt", "truncate", "truncate-left", "drop", "error")
+    overflow_rules = ("window", "truncate-prompt", "truncate", "truncate-left", "drop", "error")
     has_mask = is_preference = True
 
     def shorten(self, pieces: Pieces, cut: Cut) -> Pieces:
-        return self.recount(prompt_first(pieces, cut, self.longest_side(pieces, cut.width, cut.shared_row)), cut.tokens)
+        if cut.rule != "window":
+            side = self.longest_side(pieces, cut.width, cut.shared_row)
+            return self.recount(prompt_first(pieces, cut, side), cut.tokens)
+        # A chat's prompt loses whole turns and nothing else. A plain prompt has no turns, so it loses its start.
+        chats, pieces = is_chat(pieces), self._without_turns(pieces, cut)
+        for rule, chosen in (("truncate", np.flatnonzero(chats)), ("truncate-prompt", np.flatnonzero(~chats))):
+            if len(chosen):
+                pieces = pieces.patch(chosen, self.shorten(pieces.take(chosen), dataclasses.replace(cut, rule=rule)))
+        return pieces
+
+    def _without_turns(self, pieces: Pieces, cut: Cut) -> Pieces:
+        """Each with the longest prompt that leaves room for its whole answers, or else with its shortest."""
+        owners, spans = shorter_prompts(pieces, cut.tokens)
+        if not len(owners):
+            return pieces
+        tried = pieces.only("prompt").without_roles().take(owners).without(*spans)
+        fits = tried.longest_sequence <= self.longest_side(tried, cut.width, cut.shared_row)
+        usable = np.flatnonzero(fits | (np.diff(owners, append=-1) != 0))
+        best = usable[np.diff(owners[usable], prepend=-1) != 0]
+        shorter = pieces.take(owners[best]).without(*((start[best], stop[best]) for start, stop in spans))
+        return pieces.patch(owners[best], shorter)
 
     def longest_side(self, pieces: Pieces, width: int, shared_row: int | None) -> Ints | int:
         """The most tokens that a sequence of each piece may keep."""
@@ -46,30 +67,12 @@ class Preference(ExampleKind):
             trained[chosen] = np.where(by_side.all(axis=1), by_side.sum(axis=1), 0)
         return pieces.replace(trained=trained)
 
-    def forecast(self, pieces: Pieces, limits: Sequence[RowLimit], measure: Measure) -> list[Forecast]:
-        pieces, forecasts, equal_lengths = pieces.without_roles(), [], []
-        for width, is_packed in limits:
-            side = self.longest_side(pieces, width, 1 if is_packed else None)
-            excess, ends = prompt_first_cuts(pieces, side, side // 2)
-            cut = pieces.without((0, excess), *ends)
-            shorter, longer = _answer_lengths(cut)
-            is_kept = (cut.sequences.counts == len(self.sides)) & (shorter > (cut.prompt == 0))
-            forecasts.append(Forecast(cut.length, cut.sequence_tokens, is_kept))
-            equal_lengths.append(np.where(is_kept & (shorter == longer), longer, 0))
-        if len(self.sides) == 1:
-            return forecasts
-        common = measure(np.any(equal_lengths, axis=0), _common_prefix_lengths)
-        return [
-            cut._replace(is_kept=cut.is_kept & ~((lengths > 0) & (common >= lengths)))
-            for cut, lengths in zip(forecasts, equal_lengths, strict=True)
-        ]
-
 
 class Unpaired(Preference):
     noun = "unpaired preferences"
     sides = ("completion",)
     labels = dict.fromkeys(_GOOD, 1) | dict.fromkeys(_BAD, 0)
-    overflow_summary = "A prompt is cut before its answer. Unpaired preferences can't be packed."
+    overflow_summary = "A prompt loses turns before its answer is cut. Unpaired preferences can't be packed."
     method = "KTO"
     why_not_packed = "their loss compares rows"
     compares_rows = True
@@ -81,7 +84,7 @@ class Pairs(Preference):
     noun = "preference pairs"
     sides = ("chosen", "rejected")
     overflow_summary = (
-        "A pair is as long as its longer side. Its prompt is cut first. `pack` fits both sides, and may cut more."
+        "A pair is as long as its longer side. Its prompt loses turns first. `pack` fits both sides, and may cut more."
     )
     method = "DPO"
     padded_columns = (

@@ -1,34 +1,31 @@
 """Chats, and prompts with an answer: one sequence, of which a mask says what is trained."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from varprep.base.arrays import Ints, starts_of
-from varprep.model.kinds.example_kind import (
-    Cut,
-    ExampleKind,
-    Forecast,
-    Measure,
-    RowLimit,
-    gathered,
-    leading_bos,
-    without_start,
-)
+from varprep.base.arrays import Ints
+from varprep.model.kinds.example_kind import Cut, ExampleKind, gathered, leading_bos, without_start
 from varprep.model.pieces import Pieces, Span
 from varprep.model.row_schema import LABELS
-from varprep.model.tokens import TokenArrays, Tokens
+from varprep.model.tokens import Tokens
 
 
 class Supervised(ExampleKind):
     noun = "supervised examples"
-    overflow_rules: tuple[str, ...] = ("truncate", "truncate-prompt", "turns", "truncate-left", "drop", "error")
+    overflow_rules: tuple[str, ...] = (
+        "truncate",
+        "window",
+        "truncate-prompt",
+        "turns",
+        "truncate-left",
+        "drop",
+        "error",
+    )
     overflow_summary = "A longer example is truncated, and dropped if no trained token is left. Plain text is split."
     has_mask = mixes_with_text = True
     example_columns = (*ExampleKind.example_columns, LABELS)
 
     def shorten(self, pieces: Pieces, cut: Cut) -> Pieces:
-        pieces = _with_last_answer(pieces, cut.tokens)  # format 1 stored the prompt of an answer that was cut away
+        pieces = self._with_last_answer(pieces, cut.tokens)  # format 1 stored the prompt of an answer that was cut away
         if cut.rule == "turns":
             shorter = pieces.keep((0, pieces.segments.last_turn_end(cut.width)))
         elif cut.rule == "truncate-left":
@@ -38,17 +35,16 @@ class Supervised(ExampleKind):
         return self.recount(shorter, cut.tokens)
 
     def recount(self, pieces: Pieces, tokens: Tokens) -> Pieces:
-        return super().recount(_with_last_answer(pieces, tokens), tokens)
+        return super().recount(self._with_last_answer(pieces, tokens), tokens)
 
-    def forecast(self, pieces: Pieces, limits: Sequence[RowLimit], measure: Measure) -> list[Forecast]:
-        narrowest = min(width for width, _ in limits)
-        is_answered_early = (pieces.prompt > 1) & (pieces.prompt < narrowest)
-        may_lose_all = (pieces.plain == 0) & (pieces.length - pieces.trained >= narrowest) & ~is_answered_early
-        first_trained = measure(may_lose_all, _first_trained)
-        return [
-            cut._replace(is_kept=cut.is_kept & (first_trained < width))
-            for cut, (width, _) in zip(super().forecast(pieces, limits, measure), limits, strict=True)
-        ]
+    def _with_last_answer(self, pieces: Pieces, tokens: Tokens) -> Pieces:
+        """Where a cut removed a chat's last answer, `prompt` becomes the start of the last answer that remains."""
+        prompt = np.array(pieces.prompt)
+        for chosen, some, held in gathered(pieces, pieces.prompt == pieces.length, tokens):
+            mask = self.loss_mask(some, held.mask)
+            assert mask is not None
+            prompt[chosen] = some.segments.last_answer_start(mask)
+        return pieces.replace(prompt=prompt)
 
 
 class Tokenized(Supervised):
@@ -66,30 +62,14 @@ def prompt_first(pieces: Pieces, cut: Cut, width: Ints | int) -> Pieces:
         least_prompt = width // 2
     else:
         least_prompt = leading_bos(pieces, cut) + 1
-    excess, ends = prompt_first_cuts(pieces, width, least_prompt)
+    excess, ends = _prompt_first_cuts(pieces, width, least_prompt)
     return without_start(pieces, excess, pieces.prompt, cut, *ends)
 
 
-def prompt_first_cuts(pieces: Pieces, width: Ints | int, least_prompt: Ints | int) -> tuple[Ints, list[Span]]:
+def _prompt_first_cuts(pieces: Pieces, width: Ints | int, least_prompt: Ints | int) -> tuple[Ints, list[Span]]:
     """How many tokens each prompt loses at its start, and the span that each sequence then loses at its end."""
     excess = np.maximum(np.minimum(pieces.longest_sequence - width, pieces.prompt - least_prompt), 0)
     sequences = pieces.sequences
     beyond = np.clip(sequences.lengths - np.repeat(width + excess, sequences.counts), 0, sequences.own)
     stops = sequences.own.reshape(len(pieces), -1).cumsum(axis=1)
     return excess, list(zip((stops - beyond.reshape(len(pieces), -1)).T, stops.T, strict=True))
-
-
-def _with_last_answer(pieces: Pieces, tokens: Tokens) -> Pieces:
-    """Where a cut removed a chat's last answer, `prompt` becomes the start of the last answer that remains."""
-    prompt = np.array(pieces.prompt)
-    for chosen, some, held in gathered(pieces, pieces.prompt == pieces.length, tokens):
-        assert held.mask is not None
-        prompt[chosen] = some.segments.last_answer_start(held.mask)
-    return pieces.replace(prompt=prompt)
-
-
-def _first_trained(pieces: Pieces, tokens: TokenArrays) -> Ints:
-    """Where each piece is first trained, after its first token."""
-    assert tokens.mask is not None
-    starts, trained = starts_of(pieces.length), np.append(np.flatnonzero(tokens.mask), len(tokens))
-    return np.asarray(trained[np.searchsorted(trained, starts + 1)] - starts)

@@ -30,7 +30,8 @@ def joined_ledger(train: Split, runs: Sequence[tuple[Contents, Renumbering]], so
         ledger, place = max(whole, key=lambda each: (each[0].kept.tokens, each[1]), default=(Ledger(), 0))
         chosen_runs.add(place)
         # Each phase splits examples in its own way, so the pieces that count are those that the run holds.
-        split = splitting[number]
+        # Windows hold some tokens again, so they count as in the chosen run.
+        split = ledger if ledger.context else splitting[number]
         ledger = _holding(dataclasses.replace(ledger, split=split.split, extra_pieces=split.extra_pieces), held)
         ledgers[number] = ledger.as_run(stored.get(number, Count()), held)
     unowned: list[Ledger] = []

@@ -94,6 +94,7 @@ def _distinct(pieces: Pieces, spans: Segments) -> tuple[Pieces, Ints, Ints]:
         new[kept],
         start=start[taken] + overlap,
         offset=offset if offset.any() else 0,
+        context=np.clip(pieces.context[piece[taken]] - offset, 0, new[kept]),
         plain=pieces.plain[piece[taken]],
         hash=pieces.hash[piece[taken]],
     )
@@ -102,13 +103,18 @@ def _distinct(pieces: Pieces, spans: Segments) -> tuple[Pieces, Ints, Ints]:
 
 
 def _example_numbers(pieces: Pieces) -> Ints:
-    """A number for each piece's example, which rises with its source and its number there."""
+    """A number for each piece's example, which rises with its source and its number there.
+
+    Each window counts as an example, since the tokens that two of them hold have another mask in each.
+    """
     key = (pieces.source.astype(np.int64) << 44) + pieces.example
     order = np.argsort(key, kind="stable")
     is_new = np.diff(key[order], prepend=-1) != 0
-    if (np.diff(pieces.hash[order]) != 0)[~is_new[1:]].any():  # runs that were joined may number examples alike
-        order = np.lexsort((pieces.hash, key))
-        is_new[1:] |= np.diff(pieces.hash[order]) != 0
+    others = pieces.window_start, pieces.hash  # runs that were joined may number examples alike
+    if any(np.diff(column[order])[~is_new[1:]].any() for column in others):
+        order = np.lexsort((*others, key))
+        for column in others:
+            is_new[1:] |= np.diff(column[order]) != 0
     numbers = np.empty(len(key), np.int64)
     numbers[order] = np.cumsum(is_new)
     return numbers
@@ -165,6 +171,8 @@ def _one_batch(split: Split, start: int, stop: int, unit: int, *, of_rows: bool)
         some = split.entry_pieces(slice(entries.start + chunk.start, entries.start + chunk.stop))
         size = total(some.length)
         gathered = split.tokens.gather(*some.spans(), out=tokens[done : done + size])
+        if gathered.mask is not None:
+            gathered.mask[span_indexes(starts_of(some.length), some.context)] = False
         if of_rows:
             _forget_untrained(some, gathered)
         done += size

@@ -93,19 +93,32 @@ class PiecePool:
         return history.trained_before(self.contents)
 
     @cached_property
-    def counts(self) -> TrainedCounts | None:
-        """How often the history has trained each piece's tokens."""
+    def _exact_counts(self) -> TrainedCounts | None:
         if not self.manifest.history:
             return None
         spans = history.spans_of(self.pieces)
         return history.counts_of(spans, self._trained, self.pieces.source, self._resources.local.map)
+
+    @cached_property
+    def counts(self) -> TrainedCounts | None:
+        """How often the history has trained each piece's tokens."""
+        return self._exact_counts and history.with_whole_chats(self._exact_counts, self.pieces)
+
+    @cached_property
+    def partly_trained(self) -> dict[int, Count]:
+        """For each source, the chats and windows of which the history has trained some answers more than others."""
+        if not self._exact_counts:
+            return {}
+        uneven = large.unique(self._exact_counts.uneven.key)
+        return self.pieces.counts(uneven[large.take(self.pieces.plain, uneven) == 0])
 
     def counts_of(self, source: int, also_trained: Spans | None = None) -> TrainedCounts | None:
         own = self.pieces_of(source)
         if not also_trained:
             return self.counts.part(own) if self.counts else None
         trained = Spans.join([self._trained, also_trained]) if self.manifest.history else also_trained
-        return history.counts_of(history.spans_of(self.pieces[own]), trained, None, self._resources.local.map)
+        counts = history.counts_of(history.spans_of(self.pieces[own]), trained, None, self._resources.local.map)
+        return history.with_whole_chats(counts, self.pieces[own])
 
     @cached_property
     def passes_before(self) -> Amounts:
@@ -194,7 +207,7 @@ class PiecePool:
             counts = history.counts_of(history.spans_of(held), history.spans_of(taken), held.source, in_threads)
             tokens -= mixture.by_source(taken, taken.length, self._sources)
             held_tokens = mixture.by_source(held, held.length, self._sources)
-            tokens += history.passes_made(held, counts, self._sources) * held_tokens
+            tokens += history.passes_made(held, history.with_whole_chats(counts, held), self._sources) * held_tokens
         return np.asarray(tokens / np.maximum(self.sizes.tokens, 1))
 
     @cached_property

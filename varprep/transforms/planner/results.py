@@ -65,6 +65,7 @@ def planned_run(contents: Contents, request: RunRequest, resources: Resources) -
             ledger=ledger,
             overlaps=number in pool.overlapping,
             examples=float(taken[number] / ONE_EXAMPLE) if taken is not None and pool.by == "examples" else None,
+            partly_trained=pool.partly_trained.get(number, Count()).examples,
         )
         for number, ledger in enumerate(ledgers)
         if sizes[number]
@@ -171,6 +172,12 @@ def _finished(contents: Contents, train: Split, pool: PiecePool, stored: Mapping
         pools = (PoolFile(path, tuple(range(len(sources))), tuple(steps.trained for steps in manifest.history)),)
     mixture = manifest.mixture and dataclasses.replace(manifest.mixture, is_drawn=True)
     result = contents.replace(splits={**contents.splits, TRAIN: train})
+    if partly := sum(pool.partly_trained.values(), Count()).examples:
+        result = result.with_warning(
+            f"the earlier steps cut chats into other windows, and trained a part of {words.counted(partly, 'piece')} "
+            "here. Those count as trained, so their other answers wait for the next pass. To avoid that, give both "
+            "runs the output of one `truncate --overflow window`."
+        )
     return history.with_files(result.with_manifest(sources=sources, pools=pools, mixture=mixture), files)
 
 

@@ -1,0 +1,223 @@
+"""`--overflow window`. The oracle shortens lists of messages, and renders each window anew."""
+
+import collections
+import random
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import varprep
+from tests.samples import BOS, EOS, IGNORE, manifest, provenance, table, tiny_tokenizer, write_jsonl
+
+OPENERS = {"system": 3, "user": 4, "assistant": 5}
+RELEASED = Path(__file__).parents[1] / "released" / "fixtures"
+
+
+def chat(rng, number=0, most=7):
+    """Every answer begins with the chat's number and its own."""
+    messages = [{"role": "system", "content": "w299 w298"}] if rng.random() < 0.5 else []
+    if rng.random() < 0.2:
+        messages.append({"role": "assistant", "content": f"w{number} w99"})
+    for turn in range(rng.randint(1, 7)):
+        asked, answered = (" ".join(f"w{rng.randrange(100, 290)}" for _ in range(rng.randint(1, most))) for _ in "ab")
+        messages.append({"role": "user", "content": asked})
+        messages.append({"role": "assistant", "content": f"w{number} w{turn} {answered}"})
+        if turn and rng.random() < 0.2:
+            messages[-1]["weight"] = 0
+    return messages
+
+
+def words_of(message):
+    return [int(word[1:]) + 6 for word in message["content"].split()]
+
+
+def render(messages):
+    return [BOS, *(token for one in messages for token in (OPENERS[one["role"]], *words_of(one), EOS))]
+
+
+def shortened(messages, last):
+    """The chat up to message `last`, from the longest form to the shortest. Each keeps the answer before that."""
+    head = next(at for at, one in enumerate(messages) if one["role"] == "user") + 1
+    starts = [head, *range(head + 2, last - 1, 2)]
+    return [[*range(min(head, last + 1)), *range(start, last + 1)] for start in starts]
+
+
+def expected_windows(messages, width):
+    """The ids and the labels of each window, and how many answers fit in none."""
+    answers = [at for at, one in enumerate(messages) if one["role"] == "assistant" and one.get("weight", 1)]
+    if len(render(messages)) <= width:
+        groups = [(answers, list(range(len(messages))))]
+    else:
+        groups = []
+        for answer in answers:
+            fitting = [
+                kept for kept in shortened(messages, answer) if len(render([messages[n] for n in kept])) <= width
+            ]
+            needed = {at for other in groups[-1][0] for at in shortened(messages, other)[-1]} if groups else {-1}
+            if fitting and needed <= set(fitting[0]):
+                groups[-1] = ([*groups[-1][0], answer], fitting[0])
+            elif fitting:
+                groups.append(([answer], fitting[0]))
+    windows = []
+    for trained, kept in groups:
+        labels = [IGNORE]
+        for at in kept:
+            own = [*words_of(messages[at]), EOS]
+            labels += [IGNORE, *(own if at in trained else [IGNORE] * len(own))]
+        windows.append((render([messages[at] for at in kept]), labels))
+    return windows, len(answers) - sum(len(trained) for trained, _ in groups)
+
+
+def stored_pieces(folder, split="train"):
+    rows, used, found = table(folder, split).to_pylist(), collections.Counter(), []
+    for piece in provenance(folder, split).to_pylist():
+        row, start = rows[piece["row"]], used[piece["row"]]
+        used[piece["row"]] = stop = start + piece["length"]
+        found.append((row["input_ids"][start:stop], row["labels"][start:stop]))
+    return found
+
+
+def trained_answers(pieces):
+    """How often each answer is trained, by the numbers of its chat and its turn."""
+    found = collections.Counter()
+    for ids, labels in pieces:
+        found.update(
+            tuple(ids[at + 1 : at + 3]) for at, n in enumerate(ids[:-2]) if n == 5 and labels[at + 1] != IGNORE
+        )
+    return found
+
+
+def tokenized(folder, chats, **options):
+    path = write_jsonl(folder / "in.jsonl", [{"messages": messages} for messages in chats])
+    return varprep.tokenize(path, tokenizer=tiny_tokenizer(), **options)
+
+
+@pytest.fixture(scope="module")
+def examples(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("chats"), random.Random(1)
+    return tokenized(folder, [chat(rng, number, 4) for number in range(40)], output=folder / "examples")
+
+
+@settings(max_examples=30)
+@given(seed=st.integers(0, 10**6), width=st.integers(12, 70), stage=st.sampled_from(["truncate", "pad", "pack"]))
+def test_windows_are_the_shortened_chats_and_train_each_answer_once(tmp_path_factory, seed, width, stage):
+    folder, rng = tmp_path_factory.mktemp("windows"), random.Random(seed)
+    chats = [chat(rng, number) for number in range(6)]
+    chats.append([{"role": "user", "content": "w1"}, {"role": "assistant", "content": "w2"}])
+    dataset = tokenized(folder, chats)
+    out = getattr(varprep, stage)(dataset, seq_len=width, overflow="window", output=folder / "out")
+    windows, lost = zip(*(expected_windows(messages, width) for messages in chats), strict=True)
+    expected = [window for own in windows for window in own]
+    assert sorted(stored_pieces(out)) == sorted(expected)
+    figures = varprep.stats(out)
+    ledger, trained = figures["splits"]["train"]["ledger"], sum(n != IGNORE for _, labels in expected for n in labels)
+    assert (ledger["lost_answers"], ledger["kept"]["trained"]) == (sum(lost), trained)
+    assert figures["examples"] == sum(map(bool, windows))
+    assert varprep.verify(out, source=True)["problems"] == []
+    if stage != "truncate" and (told := varprep.stats(dataset, widths=[width])["widths"][0]["windows"]):
+        assert told["padded" if stage == "pad" else "packed"]["rows"] == figures["rows"]
+        assert told["lost_answers"] == sum(lost)
+        assert told["trained_share"] == pytest.approx(trained / ledger["read"]["trained"])
+
+
+def test_with_train_on_all_every_token_is_trained_once(tmp_path):
+    rng = random.Random(3)
+    chats = [[one | {"weight": None} for one in chat(rng, number, 3)] for number in range(20)]
+    dataset = tokenized(tmp_path, chats, train_on="all", output=tmp_path / "whole")
+    out = varprep.pack(dataset, seq_len=40, overflow="window", output=tmp_path / "out")
+    whole, cut = ([n for _, labels in stored_pieces(f) for n in labels[1:] if n != IGNORE] for f in (dataset, out))
+    assert manifest(out)["has_windows"] and sorted(cut) == sorted(whole)
+
+
+def test_every_layout_and_way_gives_the_same_windows(examples, tmp_path, shell):
+    options = {"seq_len": 40, "overflow": "window", "loss_weights": "example"}
+    direct = varprep.pack(examples, **options, output=tmp_path / "direct")
+    indexed = varprep.pack(examples, **options, output=tmp_path / "indexed", layout="indexed")
+    base = varprep.convert(examples, output=tmp_path / "base", layout="indexed")
+    linked = varprep.pack(base, **options, output=tmp_path / "linked", layout="linked")
+    shell(
+        "varprep truncate base --max-length 40 --overflow window"
+        " | varprep pack --seq-len 40 --loss-weights example -o piped"
+    )
+    assert table(tmp_path / "piped") == table(direct)
+    for name, folder in {"a": indexed, "b": linked}.items():
+        assert table(varprep.convert(folder, output=tmp_path / name, layout="rendered")) == table(direct)
+        assert varprep.verify(folder, source=True)["problems"] == []
+    again = varprep.convert(direct, output=tmp_path / "again", layout="indexed")
+    assert manifest(again)["token_files"] == manifest(indexed)["token_files"]
+    # Each chat weighs 1, in however many windows.
+    assert sum(map(sum, table(direct)["loss_weights"].to_pylist())) == pytest.approx(40)
+
+
+def test_windows_of_windows_still_train_each_answer_once(examples, tmp_path):
+    wide = varprep.truncate(examples, max_length=60, overflow="window", output=tmp_path / "wide")
+    out = varprep.pad(wide, seq_len=42, overflow="window", output=tmp_path / "out")
+    assert trained_answers(stored_pieces(out)) == trained_answers(stored_pieces(examples))
+    assert varprep.verify(out, source=True)["problems"] == []
+
+
+@pytest.mark.parametrize("by", ["example", "prompt"])
+def test_a_chats_windows_stay_on_one_side_of_a_split(examples, tmp_path, by):
+    windows = varprep.truncate(examples, max_length=40, overflow="window")
+    out = varprep.split(varprep.sort(windows, by="length"), validation=10, by=by, output=tmp_path / "out")
+    train, validation = (provenance(out, split)["line"].to_pylist() for split in ("train", "validation"))
+    assert len(validation) > len(set(validation)) == 10 and not set(train) & set(validation)
+
+
+@pytest.mark.parametrize("later_width", [42, 60])
+def test_a_later_run_repeats_no_answer(examples, tmp_path, later_width, caplog):
+    rows = varprep.pack(examples, seq_len=42, overflow="window")
+    first = varprep.repeat_epochs(rows, steps=20, batch_size=1, output=tmp_path / "first")
+    rows = varprep.pack(examples, seq_len=later_width, overflow="window")
+    second = varprep.repeat_epochs(rows, epochs=1, batch_size=1, after=tmp_path / "first", output=tmp_path / "second")
+    both = trained_answers(stored_pieces(first) + stored_pieces(second))
+    assert set(both.values()) == {1}
+    assert (both == trained_answers(stored_pieces(examples))) == (later_width == 42)
+    assert ("other windows" in caplog.text) == (later_width != 42)
+    joined = varprep.join([first, second], output=tmp_path / "joined")
+    assert [varprep.verify(run, source=True)["problems"] for run in (second, joined)] == [[], []]
+
+
+def test_the_warning_on_cuts_names_windows_and_they_need_none(examples, caplog):
+    varprep.pack(examples, seq_len=42)
+    assert "--overflow window" in caplog.text
+    caplog.clear()
+    varprep.pack(examples, seq_len=42, overflow="window")
+    assert "cut or dropped" not in caplog.text
+
+
+def test_examples_that_were_stored_without_turns_are_refused():
+    with pytest.raises(varprep.VarprepError, match="can't find its turns"):
+        varprep.pad(RELEASED / "v1" / "examples", seq_len=8, overflow="window")
+
+
+@settings(max_examples=15)
+@given(seed=st.integers(0, 10**6), width=st.integers(12, 50), is_packed=st.booleans())
+def test_a_pairs_prompt_loses_whole_turns_by_default(tmp_path_factory, seed, width, is_packed):
+    folder, rng, records, expected = tmp_path_factory.mktemp("pairs"), random.Random(seed), [], []
+    for messages in [*(chat(rng, n, 4) for n in range(6)), [{"role": "user", "content": "w1"}, None]]:
+        messages = [one and {key: one[key] for key in ("role", "content")} for one in messages]
+        sides = [{"role": "assistant", "content": " ".join([word] * rng.randint(1, 4))} for word in ("w1", "w2")]
+        records.append({"prompt": messages[:-1], "chosen": sides[:1], "rejected": sides[1:]})
+        ways = [[messages[at] for at in kept[:-1]] for kept in shortened(messages, len(messages) - 1)]
+        whole = [[render([*prompt, side]) for side in sides] for prompt in ways]
+        size = (lambda both: sum(map(len, both)) / 2) if is_packed else (lambda both: max(map(len, both)))
+        expected.append((next((both for both in whole if size(both) <= width), None), render(ways[-1])))
+    dataset = varprep.tokenize(write_jsonl(folder / "in.jsonl", records), tokenizer=tiny_tokenizer())
+    if is_packed:
+        out = varprep.pack(dataset, seq_len=2 * width, output=folder / "out", max_per_row=1)
+    else:
+        out = varprep.pad(dataset, seq_len=width, output=folder / "out")
+    found = dict(zip(provenance(out)["line"].to_pylist(), table(out).to_pylist(), strict=True))
+    for line, (both, shortest_prompt) in enumerate(expected, 1):
+        if both and is_packed:
+            assert found[line]["input_ids"][: sum(map(len, both))] == both[0] + both[1]
+        elif both:
+            assert found[line]["chosen_input_ids"][: len(both[0])] == both[0]
+        elif line in found:
+            assert (
+                found[line]["input_ids" if is_packed else "chosen_input_ids"][: len(shortest_prompt)] == shortest_prompt
+            )
+    assert varprep.verify(out, source=True)["problems"] == []
