@@ -59,7 +59,7 @@ $(BENCH)/peers/.installed: benchmarks/requirements.txt pyproject.toml
 
 # make bench SECTIONS="text chats" runs only those.
 bench: setup $(BENCH)/peers/.installed
-	$(BIN)/python benchmarks/make_corpus.py $(BENCH)/work --large
+	$(BIN)/python benchmarks/make_corpus.py $(BENCH)/work
 	$(BIN)/python benchmarks/run.py $(BENCH)/work $(BENCH)/peers $(SECTIONS)
 
 docs: setup

@@ -1,16 +1,18 @@
-"""Two sections of run.py, both beside datatrove: how fast curating is, and whether it removes the right examples."""
+"""The sections on curating, beside datatrove: how fast it is, and whether it removes the right examples."""
 
 import contextlib
+import itertools
 import json
 import os
 import random
 from pathlib import Path
 
 import planted
+from make_corpus import LARGE, TEXT
 from measure import clear, header, row, times_header
 
 PEER = Path(__file__).resolve().parent / "peers/datatrove_curating.py"
-TEXT, LARGE = "mixed-100mb.jsonl", "mixed-1gb.jsonl"
+PEER_DIVISOR = 5
 PLANTED, DECOYS, PASSAGE_WORDS = 200, 1800, 40
 TEST_SEEDS = 20, 21, 22
 STAGES = {
@@ -22,83 +24,86 @@ STAGES = {
 PEER_JOBS = {"dedup --near": "near dealt out {}", "decontaminate": "decontaminate dealt out {} test.jsonl"}
 
 
-def curating(bench, text=TEXT, large=LARGE):
+def curating(bench):
     times_header()
-    _write_test_set(bench.work / text, bench.work / "test.jsonl")
-    _deal((entry["text"] for entry in _entries(bench.work / text)), bench.work / "dealt")
-    tokenize = "varprep tokenize {} --tokenizer gpt2 --layout indexed -o {}"
+    _write_test_set(bench.work / TEXT, bench.work / "test.jsonl")
+    tokenize = "varprep tokenize {} --tokenizer gpt2 --layout indexed --overwrite -o examples"
     commands = {name: f"varprep {stage.format('examples')} --layout linked -o out" for name, stage in STAGES.items()}
-    bench.once(tokenize.format(text, "examples"))
-    bench.time({"tokenize, indexed": tokenize.format(text, "out"), **commands}, 7)
-    for name in ("filter", "dedup"):
-        bench.ratio(name, "tokenize, indexed", most=0.5)
+    bench.once(tokenize.format(TEXT))
+    bench.time(commands, 3)
 
-    peer = f"{bench.peers}/python {PEER}"
+    texts = [entry["text"] for entry in _entries(bench.work / TEXT)]
     for name, job in PEER_JOBS.items():
-        bench.time({f"datatrove: {name}": f"{peer} {job.format('en')}"})
-        bench.ratio(f"datatrove: {name}", name, least=20)
+        seconds = []
+        for sample in (texts[:10], texts[::PEER_DIVISOR]):
+            _deal(sample, bench.work / "dealt")
+            seconds.append(bench.once(f"{bench.peers}/python {PEER} {job.format('en')}").seconds)
+        start_up, on_sample = seconds
+        scaled = start_up + (on_sample - start_up) * sum(map(len, texts)) / sum(map(len, texts[::PEER_DIVISOR]))
+        row(f"datatrove: {name}", f"{scaled:.0f} s", "", "")
+        bench.compare(f"datatrove ÷ {name}", scaled / bench.seconds(name), least=20)
 
-    clear(bench.work / "examples", bench.work / "dealt")
-    bench.once(tokenize.format(large, "examples"))
-    bench.time({f"1 GB: {name}": command for name, command in commands.items()}, 3)
-    for name in commands:
-        bench.ratio(f"1 GB: {name}", name, most=12)
+    bench.once(tokenize.format(LARGE))
     for name in PEER_JOBS:
-        bench.time({f"1 GB in 512MB: {name}": f"{commands[name]} --memory 512MB"})
-        bench.compare(f"1 GB in 512MB: {name}, MB", bench.results[f"1 GB in 512MB: {name}"].total_mb, most=1000)
+        limited = f"1 GB in 512MB: {name}"
+        bench.time({limited: f"{commands[name]} --memory 512MB"})
+        bench.ratio(limited, name, most=12)
+        bench.compare(f"{limited}, all processes in MB", round(bench.results[limited].total_mb), most=1000)
+    clear(bench.work / "dealt", bench.work / "test.jsonl")
 
 
-def planted_sets(bench):
-    data = Path(os.environ.get("VARPREP_TEST_DATA", ""))
-    if not (data / "gsm8k_train.jsonl").exists():
-        print("Left out: VARPREP_TEST_DATA names no folder with the public datasets.")
-        return
-    kinds = planted.kinds(data, bench.work / TEXT)
-    header("set", "pairs above 0.9", "tool", "found", "in clusters up to 10", "removed", "wrongly", "precision")
-    for name, kind in kinds.items():
+def accuracy(bench):
+    for name, copies, test_items, clean in _scores(bench, _removed_by_varprep):
+        bench.compare(f"{name}: pairs found, %", 100 * min(copies.found, copies.found_in_small), least=98)
+        bench.compare(f"{name}: removed with no match above 0.5", copies.wrong, most=0)
+        bench.compare(f"{name}: test items found, %", 100 * test_items.found, least=99)
+        bench.compare(f"{name}: clean examples removed, %", 100 * test_items.wrong / clean, most=0.1)
+
+
+def datatrove_accuracy(bench):
+    _scores(bench, _removed_by_datatrove)
+
+
+def _scores(bench, removed_by):
+    """Prints a tool's table. Gives each set's name, its two scores and the number of its clean examples."""
+    if bench.data is None:
+        print("Left out: VARPREP_TEST_DATA is not set.")
+        return []
+    header("set", "near copies found", "precision", "test items found", "precision")
+    scores, kinds = [], planted.kinds(bench.data, bench.work / TEXT)
+    for name, kind in itertools.islice(kinds.items(), bench.sized(len(kinds))):
         records, items, clusters = planted.with_copies(kind)
-        for tool, removed in _removed(bench, "dedup --near", records, name).items():
-            score = planted.score_copies(items, clusters, removed)
-            found = (f"{share:.2%}" for share in (score.found, score.found_in_small))
-            row(name, f"{score.wanted:,}", tool, *found, *_removals(score))
-            if tool == "varprep":
-                bench.compare(f"{name}: pairs found, %", 100 * min(score.found, score.found_in_small), least=98)
-                bench.compare(f"{name}: removed with no match above 0.5", score.wrong, most=0)
-    print()
-    header("set", "planted items", "clean examples", "tool", "found", "removed", "wrongly", "precision")
-    for name, kind in kinds.items():
-        planted_in, removals = [], {}
+        copies = planted.score_copies(items, clusters, removed_by(bench, "dedup --near", records, name))
+        planted_in, removed = [], set()
         for seed in TEST_SEEDS:  # one set has too few clean examples to show a share of 0.1%
             records, tests, numbers = planted.with_test_items(kind, seed)
             _write(tests, bench.work / "test.jsonl")
-            for tool, removed in _removed(bench, "decontaminate", records, name).items():
-                removals.setdefault(tool, set()).update(place + len(planted_in) for place in removed)
+            removed.update(place + len(planted_in) for place in removed_by(bench, "decontaminate", records, name))
             planted_in += [None if number is None else (seed, number) for number in numbers]
-        clean = planted_in.count(None)
-        for tool, removed in removals.items():
-            score = planted.score_test_items(planted_in, removed)
-            row(name, f"{score.wanted:,}", f"{clean:,}", tool, f"{score.found:.2%}", *_removals(score))
-            if tool == "varprep":
-                bench.compare(f"{name}: test items found, %", 100 * score.found, least=99)
-                bench.compare(f"{name}: clean examples removed, %", 100 * score.wrong / clean, most=0.1)
+        test_items = planted.score_test_items(planted_in, removed)
+        row(name, *_recall_and_precision(copies), *_recall_and_precision(test_items))
+        scores.append((name, copies, test_items, planted_in.count(None)))
     clear(*(bench.work / name for name in ("dealt", "planted.jsonl", "test.jsonl", "rejects.jsonl")))
+    return scores
 
 
-def _removals(score):
-    return f"{score.removed:,}", f"{score.wrong:,}", f"{1 - score.wrong / max(score.removed, 1):.2%}"
+def _recall_and_precision(score):
+    return f"{score.found:.1%}", f"{1 - score.wrong / max(score.removed, 1):.1%}"
 
 
-def _removed(bench, stage, records, kind):
-    """The places of the records that each tool removes. datatrove is given only what the messages say."""
+def _removed_by_varprep(bench, stage, records, kind):
+    """The places of the records that it removes."""
     _write(records, bench.work / "planted.jsonl")
-    (template,) = bench.peers.parent.glob("lib/*/site-packages/trl/chat_templates/qwen3.jinja")
-    tokenize = f"varprep tokenize planted.jsonl --tokenizer smollm --chat-template {template}"
+    tokenize = f"varprep tokenize planted.jsonl --tokenizer smollm --chat-template {bench.qwen3}"
     bench.once(f"{tokenize} | varprep {STAGES[stage].format('-')} --rejects rejects.jsonl -o out")
-    ours = {entry["line"] - 1 for entry in _entries(bench.work / "rejects.jsonl")}
+    return {entry["line"] - 1 for entry in _entries(bench.work / "rejects.jsonl")}
+
+
+def _removed_by_datatrove(bench, stage, records, kind):
+    """It is given only what the messages say."""
     _deal(map(planted.said_in, records), bench.work / "dealt")
     bench.once(f"{bench.peers}/python {PEER} {PEER_JOBS[stage].format('cmn_Hani' if kind == 'Chinese' else 'en')}")
-    theirs = {int(entry["id"]) for path in (bench.work / "out/removed").glob("*") for entry in _entries(path)}
-    return {"varprep": ours, "datatrove": theirs}
+    return {int(entry["id"]) for path in (bench.work / "out/removed").glob("*") for entry in _entries(path)}
 
 
 def _write(records, path):

@@ -13,6 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 
+class CommandFailed(Exception):
+    """It ends a section, and the others still run."""
+
+
 @dataclass(frozen=True)
 class Measured:
     seconds: float
@@ -63,7 +67,7 @@ def measure(command, folder, environment):
         output.seek(0)
         errors.seek(0)
         if process.returncode:
-            raise SystemExit(f"{command}\nfailed:\n{errors.read()[-3000:]}")
+            raise CommandFailed(f"{command}\nfailed:\n{errors.read()[-3000:]}")
         printed = output.read()
         seconds -= sum(map(float, re.findall(r"^untimed (\S+)$", printed, re.MULTILINE)))
         return Measured(seconds, max(map(max, samples)), max(map(sum, samples)), printed)

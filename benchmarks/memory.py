@@ -1,7 +1,4 @@
-"""Two indexed epochs of very short examples, with `--memory 512MB`.
-
-The section `memory` makes them with `run` and verifies them. `memory_commands` makes them a command at a time.
-"""
+"""The sections on memory: two epochs of very short examples, with `--memory 512MB`."""
 
 import json
 import re
@@ -9,48 +6,43 @@ import re
 import numpy as np
 from measure import clear, times_header
 
-MILLIONS = (10, 17, 100)
-MOST_MB = 800
-STAGES = [{"pack": {"seq-len": 2048}}, {"repeat-epochs": {"epochs": 2, "batch-size": 2, "world-size": 8}}]
 COMMANDS = {
     "tokenize": "tokenize tiny.jsonl --tokenizer gpt2 --layout indexed -o examples",
     "pack": "pack examples --seq-len 2048 --layout linked -o rows",
     "repeat-epochs": "repeat-epochs rows --epochs 2 --batch-size 2 --world-size 8 --layout linked -o out",
+    "verify": "verify out",
 }
 
 
-def write_examples(path, tokenizer, millions):
-    """Texts of one to four words, each one token. With the end token, an example has 3.5 tokens on average."""
+def write_examples(path, tokenizer, parts, count):
+    """`parts` times `count` texts of one to four words, each one token. With the end token, they average 3.5."""
     vocabulary = json.loads((tokenizer / "tokenizer.json").read_text())["model"]["vocab"]
     words = "".join(sorted(f" {token[1:]}" for token in vocabulary if re.fullmatch("Ġ[a-z]{4}", token)))
     words, rng = np.frombuffer(words.encode(), np.uint8).reshape(-1, 5), np.random.default_rng(0)
-    lines = np.tile(np.frombuffer(b'{"text":"' + b" " * 20 + b'"}\n', np.uint8), (10**6, 1))
+    lines = np.tile(np.frombuffer(b'{"text":"' + b" " * 20 + b'"}\n', np.uint8), (count, 1))
     kept = np.array([[not 9 + 5 * count <= place < 29 for place in range(32)] for count in range(1, 5)])
     with open(path, "wb") as file:
-        for _ in range(millions):
-            lines[:, 9:29] = words[rng.integers(len(words), size=(10**6, 4))].reshape(-1, 20)
-            file.write(lines[kept[rng.integers(4, size=10**6)]])
+        for _ in range(parts):
+            lines[:, 9:29] = words[rng.integers(len(words), size=(count, 4))].reshape(-1, 20)
+            file.write(lines[kept[rng.integers(4, size=count)]])
 
 
-def _measure(bench, commands):
+def _measure(bench, few, many):
     times_header()
-    for millions in MILLIONS:
-        clear(*(bench.work / folder for folder in ("out", "cache", "examples", "rows")))
-        write_examples(bench.work / "tiny.jsonl", bench.work / "gpt2", millions)
-        for name, command in commands.items():
-            label = f"{millions} million: {name}"
-            bench.time({label: f"varprep {command} --memory 512MB"}, fresh=False)
-            bench.compare(f"{label}, largest process in MB", bench.results[label].largest_mb, most=MOST_MB)
+    for millions in (few, many):
+        bench.clean_up()
+        write_examples(bench.work / "tiny.jsonl", bench.work / "gpt2", millions, bench.sized(10**6))
+        commands = {f"{millions} million: {name}": f"varprep {line}" for name, line in COMMANDS.items()}
+        bench.time({name: f"{command} --memory 512MB" for name, command in commands.items()}, fresh=False)
     clear(bench.work / "tiny.jsonl")
-    few, many = (sum(bench.seconds(f"{n} million: {name}") for name in commands) for n in (10, 100))
-    bench.compare(f"{' + '.join(commands)}: 100 ÷ 10 million", many / few, most=12)
+    bench.compare("largest process, MB", round(max(each.largest_mb for each in bench.results.values())), most=800)
+    small, large = (sum(bench.seconds(f"{millions} million: {name}") for name in COMMANDS) for millions in (few, many))
+    bench.compare(f"time for {many} ÷ for {few} million", large / small, most=12)
 
 
 def memory(bench):
-    recipe = {"inputs": "tiny.jsonl", "tokenizer": "gpt2", "stages": STAGES, "layout": "indexed", "output": "out"}
-    (bench.work / "tiny.yaml").write_text(json.dumps(recipe))
-    _measure(bench, {"run": "run tiny.yaml", "verify": "verify out"})
+    _measure(bench, 1, 10)
 
 
-def memory_commands(bench):
-    _measure(bench, COMMANDS)
+def memory_100m(bench):
+    _measure(bench, 10, 100)

@@ -4,28 +4,24 @@ import itertools
 import json
 import math
 import operator
-import os
 import random
-from pathlib import Path
 
 import pyarrow as pa
 from measure import clear, header, row, times_header
 
 WIDTH = 8192
 PACK = f"varprep pack examples --seq-len {WIDTH}"
-LOGS = {"agent logs": 300, "short chats": 100_000}
+LOGS = {"agent logs": 300, "short chats": 20_000}
 """How many records the smaller input of each kind has."""
 
 
 def shared_prefixes(bench):
-    (template,) = bench.peers.parent.glob("lib/*/site-packages/trl/chat_templates/qwen3.jinja")
-    data = Path(os.environ.get("VARPREP_TEST_DATA", "")).resolve()
-    if (data / "glaive_toolcall_en_demo.json").exists():
-        _rows(bench, data, template)
+    if bench.data:
+        _rows(bench, bench.data, bench.qwen3)
     else:
-        print("Left out: VARPREP_TEST_DATA names no folder with the Glaive and DPO demos.")
+        print("Left out: VARPREP_TEST_DATA is not set.")
     print()
-    _times(bench, template)
+    _times(bench, bench.qwen3)
 
 
 def _rows(bench, data, template):
@@ -69,7 +65,8 @@ def _each_prompt_once(pairs):
 
 def _times(bench, template):
     times_header()
-    for kind, count in LOGS.items():
+    for kind in LOGS:
+        count = bench.sized(LOGS[kind])
         for records in (count, 10 * count):
             _write_chats(bench.work / "logs.jsonl", bench.work / "mixed-100mb.jsonl", records, kind == "agent logs")
             options = f"--chat-template {template} --layout indexed --overwrite"

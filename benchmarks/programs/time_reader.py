@@ -1,6 +1,6 @@
 """Reads every micro-batch of a dataset of rows as torch tensors, and prints one line of JSON.
 
-    python benchmarks/reading.py varprep|datasets FOLDER BATCH_SIZE warm|cold
+    python benchmarks/programs/time_reader.py varprep|datasets FOLDER BATCH_SIZE
 
 `seconds` covers opening the folder and reading it, and leaves out imports. `checksum` is the sum of every value, so
 both readers touch all the data and must agree. Each reads whole batches, with no `DataLoader` between:
@@ -9,7 +9,6 @@ both readers touch all the data and must agree. Each reads whole batches, with n
 
 import argparse
 import json
-import os
 import time
 from pathlib import Path
 
@@ -45,15 +44,12 @@ def main():
     parser.add_argument("reader", choices=READERS)
     parser.add_argument("folder")
     parser.add_argument("batch_size", type=int)
-    parser.add_argument("cache", choices=["warm", "cold"], help="`cold` drops the files from the page cache first")
     given = parser.parse_args()
     torch.set_num_threads(1)  # as in a loader's worker
     batches = READERS[given.reader]()
     for path in filter(Path.is_file, Path(given.folder).rglob("*")):
         with path.open("rb") as file:
-            if given.cache == "cold":
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            while given.cache == "warm" and file.read(1 << 24):
+            while file.read(1 << 24):  # into the page cache
                 pass
 
     rows, checksum, started = 0, 0, time.perf_counter()

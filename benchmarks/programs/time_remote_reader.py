@@ -1,13 +1,11 @@
 """Reads one rank's micro-batches through S3's protocol, with a delay on each request, and prints one line of JSON.
 
-    python benchmarks/remote_reading.py FOLDER ahead|plain
+    python benchmarks/programs/time_remote_reader.py FOLDER
 
-The server is a child process on 127.0.0.1 that answers ranges of FOLDER's files after 30 ms. `ahead` is
-`Reader.batches` to the end of the run. `plain` asks for one micro-batch at a time, and stops after 100.
+The server is a child process on 127.0.0.1 that answers ranges of FOLDER's files after 30 ms.
 """
 
 import asyncio
-import itertools
 import json
 import multiprocessing
 import os
@@ -40,7 +38,7 @@ def serve(listener, root, sent):
 
 
 def main():
-    folder, mode = Path(sys.argv[1]).resolve(), sys.argv[2]
+    folder = Path(sys.argv[1]).resolve()
     listener, sent = socket.create_server(("127.0.0.1", 0), backlog=512), multiprocessing.Value("q", lock=False)
     multiprocessing.Process(target=serve, args=(listener, folder.parent, sent), daemon=True).start()
     os.environ.update(
@@ -53,9 +51,7 @@ def main():
     import varprep
 
     reader, started = varprep.open(f"s3://bucket/{folder.name}"), time.perf_counter()
-    step = len(reader) // reader.steps
-    one_by_one = itertools.islice((reader[row : row + 2] for row in range(0, len(reader), step)), 100)
-    tokens = sum(batch["input_ids"].size for batch in (reader.batches() if mode == "ahead" else one_by_one))
+    tokens = sum(batch["input_ids"].size for batch in reader.batches())
     print(json.dumps({"tokens": tokens, "seconds": time.perf_counter() - started, "bytes": sent.value}))
 
 
