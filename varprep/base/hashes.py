@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from varprep.base.arrays import Bools, Ints, starts_of
+from varprep.base.arrays import Bools, Ints, ramps, run_sums, starts_of
 
 _SHORT_SPAN = 512  # bytes
 _ODD = np.uint64(0x9E3779B97F4A7C15)
@@ -40,6 +40,11 @@ def of_values(columns: Iterable[Ints], starts: Ints, lengths: Ints) -> Ints:
     """A digest of each span's weights and token columns. It is 0 if there are none."""
     digests = [of_spans(v.reshape(-1), starts * (v.size // len(v)), lengths * (v.size // len(v))) for v in columns]
     return of_columns(*digests) if digests else np.zeros(len(starts), np.uint64)
+
+
+def of_lists(values: Ints, counts: Ints) -> Ints:
+    """A digest of each list of numbers, which lie end to end. It is 0 for an empty one."""
+    return run_sums(of_columns(values, ramps(counts)).view(np.int64), counts).view(np.uint64)
 
 
 def of_columns(*columns: Ints) -> Ints:

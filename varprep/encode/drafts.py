@@ -13,8 +13,9 @@ from varprep.encode.chat.losses import CONTENT, REASONING, refusal
 from varprep.encode.chat.roles import find_roles
 from varprep.encode.chat.shield import Shield
 from varprep.encode.encoded import Tally
+from varprep.encode.images.chat_images import ChatImage, ChatImages
 from varprep.encode.records import counted_warnings
-from varprep.encode.records.chats import UNKNOWN, Chat, Message
+from varprep.encode.records.chats import IMAGES, UNKNOWN, Chat, Message
 from varprep.encode.records.field_values import Record, check_unicode
 from varprep.encode.records.format_strings import FormatString
 from varprep.encode.records.prompts_and_answers import ChatReader, read_plain
@@ -39,6 +40,7 @@ class Draft(NamedTuple):
     is_shielded: bool = False
     weights: Sequence[float] = ()
     """The loss weight of each entry of `trained`. If it is empty, all are 1."""
+    images: Sequence[ChatImage] = ()
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,12 @@ def draft_records(
     template: Template | None,
     shield: Shield | None,
     tally: Tally,
+    images: ChatImages | None = None,
 ) -> Drafts:
     drafts, schema, ignored = Drafts([], []), rule.schema, ignored_names(options.ignore)
-    reader = ChatReader(rule, options.as_chat, options.system, ignored)
+    reader = ChatReader(rule, options.as_chat, options.system, ignored, images is not None)
     train_on = (options.train_on or "each") if schema.kind == "supervised" else None
-    drafter = template and _ChatDrafter(template, shield, train_on, ignored)
+    drafter = template and _ChatDrafter(template, shield, train_on, ignored, images)
     literals = schema.first.literals if isinstance(schema.first, FormatString) else []
     for index, record in enumerate(records):
         if index in tally.bad:
@@ -70,7 +73,10 @@ def draft_records(
         try:
             schema.check(record)
             is_good = labels is None or bool(labels[index])
-            if drafter:
+            if drafter and images:
+                rest, column = images.take_column(record)
+                sides = drafter.draft([images.loaded(chat, column) for chat in reader.read(rest)], is_good, noticed)
+            elif drafter:
                 sides = drafter.draft(reader.read(record), is_good, noticed)
             else:
                 plain = read_plain(record, rule)
@@ -145,6 +151,7 @@ class _ChatDrafter:
     train_on: str | None
     """None for a judged answer."""
     ignored: Ignored
+    images: ChatImages | None
 
     def draft(self, chats: list[Chat], is_good: bool, noticed: set[str]) -> list[Draft]:
         """The drafts of a record's chats: none if its only answers are blank. The second of a pair is not good."""
@@ -227,7 +234,8 @@ class _ChatDrafter:
             )
         # The task may stand in the system prompt, with a blank message only because templates want one.
         is_asked = turn == 2 and messages[0]["role"] in ("system", "developer") and messages[0]["content"].strip()
-        if before["role"] == "user" and not before["content"].strip() and UNKNOWN not in before and not is_asked:
+        has_more = UNKNOWN in before or IMAGES in before
+        if before["role"] == "user" and not before["content"].strip() and not has_more and not is_asked:
             raise _blank_prompt(f"message {turn}, the user's,")
 
     def _render(self, prepared: _Prepared, noticed: set[str]) -> list[Draft]:
@@ -250,11 +258,14 @@ class _ChatDrafter:
                 cuts, roles, trained = [0, len(text)], bytearray([Role.ANSWER]), [True]
             if not any(trained):
                 continue
+            shown = [image for one in chat.messages[:end] for image in one.get(IMAGES, ())] if self.images else ()
+            if self.images and shown:
+                text, cuts, roles = self.images.written(text, cuts, roles, shown)
             if self.shield and hidden:
                 noticed.add(counted_warnings.SHIELDED)
                 text, cuts = self.shield.reveal(text, cuts)
             turn_weights = [weights.get(turn, 1) for turn, _, _ in spans] if weights else ()
-            drafts.append(Draft(text, cuts, roles, trained, hidden is not None, turn_weights))
+            drafts.append(Draft(text, cuts, roles, trained, hidden is not None, turn_weights, shown))
         if not drafts:
             raise _no_answer("The chat template marks none of its answers as generated")
         return drafts

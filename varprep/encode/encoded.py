@@ -6,6 +6,7 @@ from typing import Any
 
 from varprep.base.arrays import Ints
 from varprep.errors import RecordError
+from varprep.model.manifest import ImageSettings
 from varprep.model.segments import Segments
 
 
@@ -28,6 +29,8 @@ class Encoded:
     """Each example's number among `ExampleKind.labels`, if its kind has any."""
     channels: dict[str, Ints] = field(default_factory=dict)
     """Beside `ids`, by name: the token columns, and the weights if any trained token's differs from 1."""
+    images: ImageSettings | None = None
+    """If any of them has an image."""
     kept: dict[str, list[Any]] = field(default_factory=dict)
     bad: list[tuple[int, str, str]] = field(default_factory=list)
     """Record index, reason and message, in the order of the records."""

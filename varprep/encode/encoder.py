@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,9 +16,14 @@ from varprep.encode.chat import Template, has_template, load_template
 from varprep.encode.chat.shield import shield_for, turn_markers
 from varprep.encode.drafts import draft_records
 from varprep.encode.encoded import Encoded, Tally
+from varprep.encode.images.chat_images import ChatImages, ImageRules, for_images
+from varprep.encode.images.image_tokens import with_image_tokens
+from varprep.encode.images.loading import ImageLoader
+from varprep.encode.images.processor import has_processor
 from varprep.encode.marked import mark_chats, mark_plain
 from varprep.encode.records import counted_warnings
 from varprep.encode.records.field_values import Record, fold, keys_in
+from varprep.encode.records.image_fields import has_images, names_images
 from varprep.encode.records.kept_columns import kept_types, read_kept
 from varprep.encode.records.keys import snake_case
 from varprep.encode.records.label_column import read_labels
@@ -67,11 +73,18 @@ class Encoder:
     warnings: list[str]
     first_records: tuple[Record, ...]
     """A few like those that it was made from, on which remedies are tried."""
+    images: ImageRules | None
+    """None unless the records are chats, and the model takes images."""
     others: Mapping[int, "Encoder"] = dataclasses.field(default_factory=dict)
     """The encoders of the input files that have another shape or other columns, by the file's number."""
 
     def for_file(self, file: int) -> "Encoder":
         return self.others.get(file, self)
+
+    @property
+    def takes_images(self) -> bool:
+        """Whether any of its files may bring images."""
+        return any(encoder.images for encoder in (self, *self.others.values()))
 
     @property
     def schema(self) -> RecordSchema:
@@ -86,37 +99,41 @@ class Encoder:
         """A key of `KINDS`."""
         return self.schema.kind
 
-    def encode(self, records: Sequence[Record]) -> Encoded:
-        """The records' examples. A bad record is reported in the result, never raised."""
+    def encode(self, records: Sequence[Record], loader: ImageLoader | None = None) -> Encoded:
+        """The records' examples. A bad record is reported in the result, never raised. `loader` gets their images."""
+        loader = loader or ImageLoader(os.fspath(self.options.image_root or "."))
         if self.record_map is None:
-            return self._encode(records)
+            return self._encode(records, loader)
         mapped = self.record_map.apply(records)
-        examples = self._encode(mapped.records)
+        examples = self._encode(mapped.records, loader)
         # A record is trained whole or not at all, so one that gave a bad record keeps none of its others.
         if spoiled := {mapped.origins[index] for index, _, _ in examples.bad}:
             for index, reason, message in examples.bad:
                 mapped.bad.setdefault(mapped.origins[index], RecordError(reason, f"after --map, {message}"))
             mapped = mapped.without(spoiled)
-            examples = self._encode(mapped.records)
+            examples = self._encode(mapped.records, loader)
         return _of_origins(examples, mapped)
 
     def faults(self, records: Sequence[Record]) -> dict[int, RecordError]:
         """The error of each record that would not be trained, by its index."""
-        self._examples(records, tally := Tally())
+        self._examples(records, tally := Tally(), ImageLoader(os.fspath(self.options.image_root or ".")))
         empty = dict.fromkeys(tally.empty, RecordError("empty", ""))
         return empty | {index: error for index, error in tally.bad.items() if error is not WEIGHTLESS}
 
-    def _with_options(self, sample: Sequence[Record], options: EncodeOptions) -> "Encoder":
+    def _with_options(self, image_root: str, sample: Sequence[Record], options: EncodeOptions) -> "Encoder":
         options = dataclasses.replace(options, accelerator="off")
+        if has_processor(self.tokenizer.files):
+            options = dataclasses.replace(options, image_root=image_root)
         return make_encoder(sample, self.tokenizer, options, self.kept or None, template=self.template)
 
-    def _encode(self, records: Sequence[Record]) -> Encoded:
-        examples = self._examples(records, tally := Tally())
-        RemedyCheck(self.options, self.first_records, self._with_options).add_remedies(tally.bad, records)
+    def _encode(self, records: Sequence[Record], loader: ImageLoader) -> Encoded:
+        examples = self._examples(records, tally := Tally(), loader)
+        with_options = functools.partial(self._with_options, loader.root)
+        RemedyCheck(self.options, self.first_records, with_options).add_remedies(tally.bad, records)
         bad = [(at, error.reason, error.message) for at, error in sorted(tally.bad.items()) if error is not WEIGHTLESS]
         return dataclasses.replace(examples, bad=bad)
 
-    def _examples(self, records: Sequence[Record], tally: Tally) -> Encoded:
+    def _examples(self, records: Sequence[Record], tally: Tally, loader: ImageLoader) -> Encoded:
         kept = read_kept(self.kept, self.options.source_column, records, tally)
         weight_column = self.options.weight_column
         weights = read_weights(weight_column, records, tally) if weight_column else None
@@ -130,7 +147,7 @@ class Encoder:
         elif self.schema.form == "text":
             examples = encode_texts(records, self.rule, self.tokenizer, encode, tally)
         else:
-            examples = self._encode_answers(records, labels, encode, literal, tally)
+            examples = self._encode_answers(records, labels, encode, literal, tally, loader)
         if self.options.special_tokens:
             parsed = tally.counts.pop(counted_warnings.PARSED, 0)
             tally.counts[counted_warnings.UNAVOIDABLE] = parsed if literal else 0
@@ -143,19 +160,29 @@ class Encoder:
             kept={name: list(map(values.__getitem__, examples.records.tolist())) for name, values in kept.items()},
             weightless=[index for index, error in tally.bad.items() if error is WEIGHTLESS],
             empty=tally.empty,
+            images=self.images.processor.settings if self.images and loader.has_loaded else None,
             counts=dict(+tally.counts),
         )
 
     def _encode_answers(
-        self, records: Sequence[Record], labels: Ints | None, encode: Encode, literal: bool, tally: Tally
+        self,
+        records: Sequence[Record],
+        labels: Ints | None,
+        encode: Encode,
+        literal: bool,
+        tally: Tally,
+        loader: ImageLoader,
     ) -> Encoded:
         shields = self.template and self.options.special_tokens != "parse"
         shield = shield_for(self.tokenizer.files[TOKENIZER], self.turn_markers) if shields else None
-        drafts = draft_records(records, labels, self.rule, self.options, self.template, shield, tally)
+        images = ChatImages(self.images, loader, ignored_names(self.options.ignore)) if self.images else None
+        drafts = draft_records(records, labels, self.rule, self.options, self.template, shield, tally, images)
         if self.template:
             marked = mark_chats(drafts, self.tokenizer, encode, shield, tally)
         else:
             marked = mark_plain(drafts, self.tokenizer, encode, literal, tally)
+        if self.images:
+            marked = with_image_tokens(marked, drafts, self.images, tally)
         if self.kind == "pairs":
             return masks.pairs(marked, is_chat=bool(self.template))
         if self.kind == "unpaired":
@@ -218,12 +245,18 @@ def _named_columns(options: EncodeOptions) -> list[str]:
     return [*options.keep, *options.token_column, *filter(None, [options.weight_column])]
 
 
+def expects_images(sample: Sequence[Record], options: EncodeOptions) -> bool:
+    return any(map(has_images, _without_ignored(sample[:_VOTERS], options)))
+
+
 def layout_of(sample: Sequence[Record], tokenizer: Tokenizer, options: EncodeOptions) -> tuple[ColumnRule, list[str]]:
     """The records' schema with its rule, and the columns that it reads. Files with one layout share an encoder."""
     voters = _without_ignored(sample[:_VOTERS], options)
     can_chat = has_template(tokenizer.files)
     schema = find_schema(voters, options, has_template=can_chat)
-    return ColumnRule.of(schema, voters, options, can_chat), sorted(filter(schema.reads, keys_in(voters)))
+    takes_images = schema.is_chat and has_processor(tokenizer.files)
+    read = [key for key in keys_in(voters) if schema.reads(key) or (takes_images and names_images(key))]
+    return ColumnRule.of(schema, voters, options, can_chat), sorted(read)
 
 
 def _wanted_columns(sample: Sequence[Record], rule: ColumnRule, options: EncodeOptions) -> WantedColumns:
@@ -245,6 +278,9 @@ def make_encoder(
     It starts no thread, so the process may fork afterwards. It never loads `options.map`: only a caller that knows
     that the user asked for it passes a `record_map`. A `template` that these options gave before saves loading it.
     """
+    voters, given = _without_ignored(sample[:_VOTERS], options), tokenizer
+    tokenizer, options = for_images(voters, tokenizer, options)
+    template = template if tokenizer is given else None
     rule, read = layout_of(sample, tokenizer, options)
     schema, options = rule.schema, dataclasses.replace(options, map=None)
     columns = None if record_map else _wanted_columns(sample[:_VOTERS], rule, options)
@@ -255,6 +291,7 @@ def make_encoder(
     kept = kept_types(options.keep, options.source_column, sample, schema.kind) if kept is None else kept
     token_columns = token_channels(options.token_column, sample[:_VOTERS], schema.kind)
     template = (template or _template(tokenizer, options)) if schema.is_chat else None
+    images = ImageRules.of(voters, tokenizer, template, options)
     accelerator = _accelerator(tokenizer, options, schema)
     if schema.answers or template:
         ruler_for(tokenizer.engine, options.special_tokens == "text" and not template)  # once, for all workers
@@ -268,10 +305,12 @@ def make_encoder(
     }
     if record_map:
         facts["map"] = record_map.digest
+    if images:
+        facts["images"] = images.facts
     fingerprint = digests.of_values(
         {name: digests.of_bytes(content) for name, content in tokenizer.files.items()},
         # Where the files came from doesn't matter.
-        vars(options) | dict.fromkeys(["tokenizer", "revision", "chat_template"]),
+        vars(options) | dict.fromkeys(["tokenizer", "revision", "chat_template", "image_root"]),
         dataclasses.replace(schema, other_shapes_columns=None if schema.other_shapes_columns is None else frozenset()),
         [sorted(names) for names in (rule.accounted, rule.chat_columns, columns.harmless if columns else ())],
         kept,
@@ -305,6 +344,7 @@ def make_encoder(
             *summary_lines.unused_flags(schema, options),
         ],
         representatives(sample[:_VOTERS]),
+        images,
     )
 
 

@@ -45,6 +45,8 @@ class Marked:
     trained: Bools
     """Like `weights`, `starts` and `ends`, it has an entry for each turn: each part that is an answer."""
     weights: Ints
+    images: Ints | None = None
+    """The id of each part that is an image. `take` and `followed_by` come before it is known."""
 
     @functools.cached_property
     def turn_counts(self) -> Ints:

@@ -14,6 +14,9 @@ def supervised(marked: Marked, *, train_all: bool) -> Encoded:
     offsets = np.repeat(starts_of(marked.lengths), marked.turn_counts)
     apart = marked.trained != train_all
     labels = _labels(marked.ids, (marked.starts + offsets)[apart], (marked.ends + offsets)[apart], inside=not train_all)
+    if train_all and marked.images is not None:
+        segments = _segments(marked)
+        labels[segments.per_token(segments.image != 0)] = IGNORE
     prompt = marked.starts[marked.trained_turns()[1]]
     channels = {}
     if len(scaled := np.flatnonzero(marked.trained & (marked.weights != 1))):
@@ -70,7 +73,12 @@ def _segments(marked: Marked) -> Segments:
     shift = np.repeat(starts_of(marked.lengths), parts.counts)[:, None]
     lowered = np.minimum.accumulate((parts.spans + shift).ravel()[::-1])[::-1].reshape(-1, 2) - shift
     starts, ends = np.where(parts.is_answer[:, None], parts.spans, lowered).T
-    return Segments.around_answers(marked.lengths, parts.counts, starts, ends, parts.roles, Role.TEMPLATE)
+    segments = Segments.around_answers(marked.lengths, parts.counts, starts, ends, parts.roles, Role.TEMPLATE)
+    if marked.images is None:
+        return segments
+    images = np.zeros(len(segments), np.int64)
+    images[segments.role == Role.IMAGE] = marked.images
+    return segments.replace(image=images)
 
 
 def _answer_labels(marked: Marked) -> Ints:

@@ -36,6 +36,8 @@ def check(manifest: Manifest, options: ExportOptions) -> None:
             f"these rows share prefixes, and a trainer that reads {flag} has no mask for that. "
             "Export rows that were packed without --share-prefixes, or train on this folder with `trainer_inputs`."
         )
+    if manifest.images:
+        raise UsageError(f"{flag} has no place for images. Train on the dataset's own folder, with `trainer_inputs`.")
     if options.compression != "none" and not format.is_parquet:
         raise UsageError(f"{flag} writes no compressed files. Drop --compression.")
     if options.drop_mask and format.holds != "ids":

@@ -12,6 +12,7 @@ from varprep.base import large
 from varprep.base.arrays import IGNORE, Bools, Ints, ends_of, total
 from varprep.base.large import stretches
 from varprep.model.channels import Channel
+from varprep.model.images import Images
 from varprep.model.ledger import Count, Ledger
 from varprep.model.manifest import TRAIN, Manifest, RowShape, RowsManifest, RunManifest, RunShape
 from varprep.model.pieces import Pieces
@@ -247,6 +248,7 @@ class Contents:
     """The folder or file that it was loaded from, as the user named it."""
     chosen_steps: StepRange | None = None
     """The steps of this run that `join` is to take."""
+    images: Images = field(default_factory=Images)
 
     @property
     def train(self) -> Split:

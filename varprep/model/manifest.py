@@ -35,7 +35,7 @@ LENGTH = "length"
 """What examples can be sorted by, besides a kept column."""
 
 _NO_EFFECT_ON_IDS = {"tokenizer", "revision", "chat_template", "validation_input", "keep", "limit", "on_bad_record"}
-_NO_EFFECT_ON_IDS |= {"accelerator", "engine"}
+_NO_EFFECT_ON_IDS |= {"image_root", "images", "accelerator", "engine"}
 """Settings of `tokenize` that only name files, choose records or a library. What the files held is compared instead."""
 
 
@@ -396,6 +396,34 @@ class TokenFile(SharedFile):
 
 
 @dataclass(frozen=True)
+class ImageFile(SharedFile):
+    """The bytes of images, end to end in the order of their ids."""
+
+    count: int
+    first: str
+    last: str
+    """With `first`, the range of those ids, in hexadecimal."""
+    index: StoredFile
+
+    @property
+    def parts(self) -> tuple[StoredFile, ...]:
+        return self.data, self.index
+
+
+@dataclass(frozen=True)
+class ImageSettings:
+    """How the tokens of images were counted. The processor's own files lie with the tokenizer's."""
+
+    processor: str
+    arguments: Mapping[str, Any]
+    """Those of `--processor-arg`."""
+    token_ids: tuple[int, ...]
+    """The tokens that the model replaces by an image's features."""
+    digest: str
+    """Of the processor's settings, with the arguments."""
+
+
+@dataclass(frozen=True)
 class PartOfFile:
     """The consecutive blocks of an input file that one part read."""
 
@@ -468,6 +496,9 @@ class Manifest:
     earlier_sources: tuple[Source, ...] = ()
     """The sources of its history, until the planner has given its own the same names and numbers."""
     mixture: Mixture | None = None
+    images: ImageSettings | None = None
+    """None if no piece has an image."""
+    image_files: tuple[ImageFile, ...] = ()
     has_windows: bool = False
     """`--overflow window` has left some pieces that train only a part of their chat."""
 
@@ -583,7 +614,7 @@ class Manifest:
     @property
     def shared_files(self) -> tuple[SharedFile, ...]:
         """The files that its rows point into, in its own folder or in those of other datasets."""
-        return self.token_files
+        return *self.token_files, *self.image_files
 
     @property
     def linked_folders(self) -> list[str]:

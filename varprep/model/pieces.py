@@ -248,6 +248,23 @@ class Pieces:
         values = self.segment_table[column]
         return not (large.is_uniform(values) and values[0] == usual) and _any(self.segment_count)
 
+    @property
+    def has_images(self) -> bool:
+        return self._may_have("image", 0) and any(self.only()[c].listed_segments().has_images for c in self.chunks())
+
+    @property
+    def image_tokens(self) -> Ints:
+        """How many of each piece's tokens stand for images."""
+        if not self._may_have("image", 0):
+            return np.broadcast_to(np.int64(0), len(self))
+        return self.only().compute(lambda p: run_sums(p.segments.length * (p.segments.image != 0), p.segments.counts))
+
+    def image_hashes(self) -> Ints:
+        """A hash of each piece's images, or 0. An example's `hash` is this plus the hash of its ids."""
+        if not self._may_have("image", 0):
+            return np.broadcast_to(np.uint64(0), len(self))
+        return self.only().compute(lambda some: some.listed_segments().image_hashes())
+
     def listed_segments(self) -> Segments:
         """The segments that are listed, so none for a piece that is one segment of text."""
         counts, table = self.segment_count, self.segment_table
@@ -281,17 +298,19 @@ class Pieces:
         return dataclasses.replace(listed, segment_table=columns)
 
     def without_roles(self) -> "Pieces":
-        """As rows hold them: only where a piece was cut, or forks, does it list any segment."""
+        """As rows hold them: only where a piece was cut, forks or has an image, does it list any segment."""
         if not self.lists_segments:
             return self
         return self.map(lambda some: some.with_segments(some.segments.without_roles()))
 
     def keep(self, *spans: Span) -> "Pieces":
-        """Only these spans of each piece, which are in rising order. `trained` is left as it was."""
+        """Only these spans of each piece, which are in rising order, and only whole images. `trained` stays."""
         starts, stops = (
             np.stack([np.minimum(edge, self.length) for edge in edges], axis=1) for edges in zip(*spans, strict=True)
         )
         stops = np.maximum(starts, stops)
+        if self._may_have("image", 0):
+            starts, stops = self.segments.without_parted_images(starts, stops)
         prompt, context = (
             np.clip(first[:, None] - starts, 0, stops - starts).sum(axis=1) if _any(first) else 0
             for first in (self.prompt, self.context)

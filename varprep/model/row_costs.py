@@ -1,12 +1,19 @@
 """How much of a row a piece takes."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from varprep.base import large
-from varprep.base.arrays import Ints, aligned, starts_of
+from varprep.base.arrays import Ints, aligned, run_sums, starts_of
 from varprep.model.manifest import Manifest
 from varprep.model.pieces import Pieces
 from varprep.model.sequences import Sequences
+from varprep.plan.rows import Rows
+
+IMAGE_TOKEN_COST = 2**15
+"""An image's patches are in proportion to its tokens. Those of one token take the encoder about as long as a token
+takes the language model, which is 12 times its hidden size in the units of squared length."""
 
 
 def alignment(pieces: Pieces, manifest: Manifest) -> Ints | int:
@@ -52,6 +59,17 @@ def tree_sequences(pieces: Pieces) -> Sequences:
     shared = np.maximum(sequences.shared - 1, 0)
     shared[starts_of(sequences.counts)] = pieces.shared
     return Sequences(sequences.counts, shared, sequences.lengths - shared)
+
+
+def costs_with_images(pieces: Pieces, widths: Ints) -> Callable[[Rows], Ints]:
+    """Gives the cost of each of a few rows: its attention, and the image encoder's work on its patches."""
+    image_tokens = pieces.image_tokens
+
+    def costs(rows: Rows) -> Ints:
+        each = widths[rows.order].astype(np.int64) ** 2 + IMAGE_TOKEN_COST * image_tokens[rows.order]
+        return run_sums(each, rows.counts)
+
+    return costs
 
 
 def tree_attention(pieces: Pieces) -> Ints:

@@ -39,6 +39,11 @@ class ColumnRole(enum.IntEnum):
 
     SEQUENCE_LENGTHS = enum.auto()
     """The length of each sequence, then that of the padding if there is any. Zeros fill the list up to a `size`."""
+    IMAGE_IDS = enum.auto()
+    """The id of each image, in the order of the row."""
+    IMAGE_STARTS = enum.auto()
+    """Where the tokens of each image start in the row."""
+    IMAGE_LENGTHS = enum.auto()
     LENGTH = enum.auto()
     EXAMPLE_LABEL = enum.auto()
     """The example's own label, such as a verdict or a class."""

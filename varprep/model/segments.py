@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from varprep.base import large
+from varprep.base import hashes, large
 from varprep.base.arrays import Bools, Ints, ends_of, ramps, run_sums, span_indexes, starts_of
 
 
@@ -40,13 +40,22 @@ class Role(enum.IntEnum):
     USER = 7
     RESULT = 8
     """What a tool returned."""
+    IMAGE = 9
+    """All the tokens that stand for one image. No cut parts them."""
 
 
 IN_ANSWERS = (Role.TEXT, Role.ANSWER, Role.STOP)
 """The roles that the segments of an answer may have."""
 
-SEGMENT_DTYPES = {"length": "int32", "role": "int8", "parent": "int32", "gap": "int32", "skip": "int32"}
-_DEFAULTS = {"role": Role.TEXT, "parent": 1, "gap": 0, "skip": 0}
+SEGMENT_DTYPES = {
+    "length": "int32",
+    "role": "int8",
+    "parent": "int32",
+    "gap": "int32",
+    "skip": "int32",
+    "image": "int64",
+}
+_DEFAULTS = {"role": Role.TEXT, "parent": 1, "gap": 0, "skip": 0, "image": 0}
 
 
 class Kept(NamedTuple):
@@ -71,6 +80,8 @@ class Segments:
     """How many tokens of the uncut example were cut away between the segment before and this one."""
     skip: Ints
     """How many of those are still in the stored tokens, to be passed over."""
+    image: Ints
+    """The id of the image that it stands for, or 0."""
 
     @classmethod
     def of(cls, counts: Ints, length: Ints, **columns: Ints | int) -> "Segments":
@@ -187,7 +198,7 @@ class Segments:
         origin, parts = np.nonzero(is_kept)[0], is_kept.sum(axis=1)
         length = sizes[is_kept]
         within = np.where(length > 0, (low - begins)[is_kept], 0)
-        kept = Segments.of(run_sums(parts, self.counts), length, role=self.role[origin])
+        kept = Segments.of(run_sums(parts, self.counts), length, role=self.role[origin], image=self.image[origin])
 
         def distances(places: Ints) -> tuple[Ints, Ints]:
             """Between neighbours, and before each example's first segment."""
@@ -215,6 +226,26 @@ class Segments:
     def has_forks(self) -> bool:
         return bool((self.parent != 1).any())
 
+    @property
+    def has_images(self) -> bool:
+        return bool(self.image[:1].any() if large.is_uniform(self.image) else self.image.any())
+
+    def without_parted_images(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
+        """Spans as `keep` takes them, made shorter where they begin or end inside an image."""
+        images = np.flatnonzero(self.image)
+        owners = self.repeated(np.arange(len(self.counts)))[images]
+        low, high = self.starts[images, None], (self.starts + self.length)[images, None]
+        moved = []
+        for edges, beside in ((starts, high), (stops, low)):
+            inside, spans = np.nonzero((low < edges[owners]) & (edges[owners] < high))
+            moved.append(np.array(edges))
+            moved[-1][owners[inside], spans] = beside[inside, 0]
+        return moved[0], np.maximum(*moved)
+
+    def image_hashes(self) -> Ints:
+        """For each example, a hash of its images in their order. 0 if it has none."""
+        return hashes.of_lists(self.image[self.image != 0], run_sums(self.image != 0, self.counts))
+
     def forked(self, sides: int, shared: Ints) -> "Segments":
         """Each run of `sides` uncut examples as one, which holds their first `shared` tokens once."""
         count = len(shared)
@@ -224,17 +255,20 @@ class Segments:
         parts = self.take(trunk_and_sides).keep(starts.reshape(-1, 1), stops.reshape(-1, 1)).segments
         firsts, parent = parts.firsts.reshape(count, sides + 1), np.ones(len(parts), np.int32)
         parent[firsts[:, 1:]] = firsts[:, 1:] - firsts[:, 1:2] + 1
-        return Segments.of(
-            parts.counts.reshape(count, sides + 1).sum(axis=1), parts.length, role=parts.role, parent=parent
-        )
+        counts = parts.counts.reshape(count, sides + 1).sum(axis=1)
+        return Segments.of(counts, parts.length, role=parts.role, parent=parent, image=parts.image)
 
     def without_roles(self) -> "Segments":
-        """The fewest segments of text that keep every gap and fork."""
+        """The fewest segments that keep every gap, fork and image. The others are text."""
         begins = self.is_first | (self.gap > 0)
+        if has_images := self.has_images:
+            begins |= (self.image != 0) | (np.roll(self.image, 1) != 0)
         forks = np.flatnonzero(self.parent != 1)
         parents = forks - self.parent[forks]
         begins[forks] = begins[parents + 1] = True
         merged = self._merged(begins)
+        if has_images:
+            merged = merged.replace(image=self.image[begins], role=np.where(self.image[begins], Role.IMAGE, Role.TEXT))
         if not len(forks):
             return merged
         numbers, parent = np.cumsum(begins), np.ones(len(merged), np.int32)

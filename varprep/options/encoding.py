@@ -90,5 +90,14 @@ class EncodeOptions(TokenizerOptions):
         "What a chat trains: each answer, or the last, after its prompt at inference; or the chat as written, "
         "with its answers or all its tokens. Default: each.",
     )
+    image_root: PathLike | None = option(
+        path("DIR"), "Where relative paths of images start. Default: beside the records' file."
+    )
+    processor_arg: Mapping[str, Any] | Sequence[str] = option(
+        ASSIGNMENTS, "A setting of the model's image processor; the value is JSON or text. May be repeated.", ()
+    )
+    with_images: bool = option(
+        SWITCH, "Write every chat as the model's processor does. Default: if the first records have images.", False
+    )
     chosen_column: str | None = option(text("COLUMN"), "The column that holds the better answer of a pair.")
     rejected_column: str | None = option(text("COLUMN"), "The column that holds the worse answer of a pair.")

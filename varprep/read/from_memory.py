@@ -1,5 +1,6 @@
 """Tables and records that are already in memory. Each is cut into the blocks of an Arrow or a JSON Lines file."""
 
+import base64
 import datetime
 import decimal
 import io
@@ -14,6 +15,7 @@ from typing import Any
 
 import orjson
 
+from varprep.base.image_bytes import encoded, is_image
 from varprep.errors import RecordError, UsageError, VarprepError
 from varprep.options.reading import ReadOptions
 from varprep.read.blocks import Block, ParsedRecords, TextBlock, collect, one_a_line
@@ -151,6 +153,13 @@ def _as_json(value: Any) -> Any:
         return float(value)
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
         return str(value)
+    if _is_a(value, "PIL.Image", "Image"):
+        value = encoded(value)
     if isinstance(value, bytes):
-        return value.decode()
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            if not is_image(value):
+                raise
+            return f"data:;base64,{base64.b64encode(value).decode()}"
     raise TypeError(f"its type is {type(value).__name__}")

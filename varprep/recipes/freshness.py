@@ -20,7 +20,7 @@ from varprep.store.manifest_file import read_manifest
 from varprep.version import __version__
 
 _READERS = 8
-_BY_CONTENT = dict.fromkeys(["tokenizer", "revision", "chat_template", "validation_input"])
+_BY_CONTENT = dict.fromkeys(["tokenizer", "revision", "chat_template", "validation_input", "image_root"])
 
 
 def recipe_key(recipe: Recipe, found: Sequence[Inputs | None]) -> str | None:

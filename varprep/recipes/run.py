@@ -3,10 +3,10 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
-from varprep.base import files, words
+from varprep.base import digests, files, words
 from varprep.errors import UsageError, VarprepError
 from varprep.options.declare import PathLike
 from varprep.options.function import public
@@ -19,7 +19,12 @@ from varprep.recipes.caching import blocks_folder
 from varprep.recipes.recipe import Recipe, load
 from varprep.store.publish.staging import tidy
 
+if TYPE_CHECKING:
+    from varprep.model.contents import Contents
+
 _log = logging.getLogger("varprep")
+_IMAGES_FOLLOW = "+"
+"""In a recipe's key. Records may only name their images, so that just tokenizing shows if those have changed."""
 _ABANDONED = 600  # seconds, after which a half-written file in the cache can't be that of a run that is still going
 
 
@@ -35,7 +40,8 @@ def _run(recipe: PathLike, options: RunOptions) -> Dataset | dict[str, Any]:
         return _dry_run(loaded, found)
     output, stamps = str(loaded.job.output), freshness.stamps(loaded, found)
     key, there = freshness.recipe_key(loaded, found), freshness.existing(output)
-    is_current = there is not None and key is not None and there.recipe_key == key
+    of_records, _, of_images = ((there and there.recipe_key) or "").partition(_IMAGES_FOLLOW)
+    is_current = of_records == key and (not of_images or of_images == _images_key_now(loaded, found, options))
     if there and is_current and freshness.is_whole(output, there, read_all=options.overwrite or options.no_cache):
         tidy(output, None if loaded.job.temp_dir is None else str(loaded.job.temp_dir))
         if not loaded.job.quiet:
@@ -53,6 +59,30 @@ def _run(recipe: PathLike, options: RunOptions) -> Dataset | dict[str, Any]:
         )
     messages = _build(loaded, found, options, lambda: key if freshness.stamps(loaded, found) == stamps else None)
     return _as_json(output, messages) if options.json else saved_at(output)
+
+
+def _images_key(inputs: "Sequence[Contents]") -> str:
+    """Empty unless images were looked for."""
+    manifests = [contents.manifest for contents in inputs]
+    if not any(each.images or any(source.options.get("with_images") for source in each.sources) for each in manifests):
+        return ""
+    return digests.of_values([manifest.fingerprint for manifest in manifests])
+
+
+def _images_key_now(recipe: Recipe, found: list[Inputs | None], options: RunOptions) -> str:
+    from varprep.recipes.build_log import BuildLog
+    from varprep.recipes.composing import build_inputs
+    from varprep.store.publish.output import inspecting
+
+    job = dataclasses.replace(recipe.job, output=None, scheduler=None, temp_dir=None)
+    with inspecting(job) as resources:
+        return _images_key(build_inputs(recipe, found, resources, _cache_of(recipe, options), BuildLog()))
+
+
+def _cache_of(recipe: Recipe, options: RunOptions) -> str | None:
+    """A cluster's workers share the output's storage, but seldom the caller's home folder."""
+    is_cached = not options.no_cache and (options.cache_dir or not recipe.job.scheduler)
+    return blocks_folder(options.cache_dir) if is_cached else None
 
 
 def _as_json(output: str, messages: list[dict[str, str]] | None) -> dict[str, Any]:
@@ -77,20 +107,21 @@ def _build(
     from varprep.store.save import to_folder
     from varprep.transforms.source_summary import loss_lines
 
-    # A cluster's workers share the output's storage, but seldom the caller's home folder.
-    is_cached = not options.no_cache and (options.cache_dir or not recipe.job.scheduler)
-    cache = blocks_folder(options.cache_dir) if is_cached else None
-    if cache:
+    if cache := _cache_of(recipe, options):
         files.sweep(cache, older_than=_ABANDONED)
     is_resumable = not any(inputs and inputs.has_stream for inputs in found)
     with running(recipe.job, resumable=is_resumable) as (resources, output):
         for entry, inputs in zip(recipe.inputs, found, strict=True):
             output.protect(inputs.paths_read(entry.tokenize) if inputs and entry.tokenize else entry.paths)
         log = BuildLog()
-        contents = build(recipe, build_inputs(recipe, found, resources, cache, log), resources, log)
+        tokenized = build_inputs(recipe, found, resources, cache, log)
+        images_key, contents = _images_key(tokenized) if any(found) else "", build(recipe, tokenized, resources, log)
+        del tokenized
         contents = log.take(drawn(contents, resources), "result")
         output.protect(contents.read_from)
-        contents = log.take(to_folder(contents.with_manifest(recipe_key=key()), resources, output), "output")
+        if (recipe_key := key()) and images_key:
+            recipe_key += _IMAGES_FOLLOW + images_key
+        contents = log.take(to_folder(contents.with_manifest(recipe_key=recipe_key), resources, output), "output")
         summarize(contents.replace(messages=log.summary(contents, len(recipe.inputs))), output)
     said = [(message.level, message.text) for message in log.messages]
     said += [(logging.INFO, line) for line in loss_lines(contents)]

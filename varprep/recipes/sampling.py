@@ -9,6 +9,7 @@ import numpy as np
 from varprep.base.arrays import Ints, ends_of, starts_of, total
 from varprep.encode.tokenizer.loading import load_tokenizer
 from varprep.model.contents import TOKENIZER_FOLDER, Batch, Contents, Split
+from varprep.model.images import Images
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import TRAIN, Manifest
 from varprep.model.pieces import Pieces
@@ -91,7 +92,10 @@ def of_datasets(entry: RecipeInput, resources: Resources) -> InputSample:
         pieces = train.pieces.replace(file=0, source=sources, example=np.arange(len(train.pieces)), sibling=0)
         train = train.replace(pieces=pieces, ledger=ledger_of(pieces))
     files = largest.attachments(TOKENIZER_FOLDER)
-    return InputSample(Contents(manifest, {TRAIN: train}, files), tokens / total(train.pieces.length), False)
+    images = Images.join(part.images for part in parts)
+    return InputSample(
+        Contents(manifest, {TRAIN: train}, files, images=images), tokens / total(train.pieces.length), False
+    )
 
 
 def _spread_rows(parts: list[Store]) -> Iterator[Batch]:

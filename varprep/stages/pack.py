@@ -46,6 +46,8 @@ def _check_trees(manifest: Manifest, shape: RowShape) -> None:
         raise UsageError(
             "--share-prefixes shares the tokens that an example doesn't train, and plain text trains them all. Drop it."
         )
+    if manifest.images:
+        raise UsageError("--share-prefixes compares ids, and those of two different images are alike. Drop it.")
     if shape.strategy == "concat":
         raise UsageError("--strategy concat cuts examples wherever a row ends, so it can't --share-prefixes. Drop one.")
     if shape.max_per_row or shape.align > 1:

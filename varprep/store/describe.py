@@ -29,6 +29,8 @@ def describe(contents: Contents) -> Manifest:
         compression=None,
         layout=RENDERED,
         token_files=(),
+        images=manifest.images if any(split.pieces.has_images for split in contents.splits.values()) else None,
+        image_files=(),
         unscheduled=(),
     )
 

@@ -16,7 +16,7 @@ from varprep.model.manifest import MANIFEST, TRAIN, UNSCHEDULED, Manifest, Shard
 from varprep.model.tokens import TokenBuffer, Tokens
 from varprep.runtime import Executor
 from varprep.runtime.resources import Resources
-from varprep.store import provenance, shared_files
+from varprep.store import image_files, provenance, shared_files
 from varprep.store.listed_files import Identity, identity, read_listed, replaced
 from varprep.store.manifest_file import read_manifest
 from varprep.store.row_sources import RowSource
@@ -36,6 +36,7 @@ class FolderStore(Store):
         self.location, self.manifest, self._opened_as = location, manifest, opened_as
         own = path if files.is_url(path) else os.path.abspath(path)
         self.read_from = tuple(map(files.redact, [own, *shared_files.homes(manifest, location)]))
+        self.images = image_files.open_images(location, manifest)
 
     @property
     def is_mapped(self) -> bool:
@@ -94,7 +95,7 @@ class FolderStore(Store):
                         advance(shard.rows)
                 splits[name] = self._split_of(placed.finish(), buffers)
         attachments = self.attachments((TOKENIZER_FOLDER, SKIPPED_FILE, HISTORY_FOLDER))
-        return finish_loading(Contents(manifest, splits, attachments, self.read_from), self.name)
+        return finish_loading(Contents(manifest, splits, attachments, self.read_from, images=self.images), self.name)
 
     def check_links(self) -> None:
         shared_files.check_present(self.manifest, self.location)

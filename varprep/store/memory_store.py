@@ -14,7 +14,7 @@ from varprep.store.store import Store
 
 class MemoryStore(Store):
     def __init__(self, contents: Contents) -> None:
-        self._contents, self.read_from = contents, contents.read_from
+        self._contents, self.read_from, self.images = contents, contents.read_from, contents.images
 
     @cached_property
     def manifest(self) -> Manifest:  # type: ignore[override]

@@ -21,6 +21,7 @@ from varprep.base.arrays import IGNORE
 from varprep.errors import VarprepError
 from varprep.model.channels import WEIGHTS, Channel
 from varprep.model.contents import HISTORY_FOLDER, Batch, Contents, PlacedPieces, Split
+from varprep.model.images import ENTRY, ImageBatch, Images, ImageWriter
 from varprep.model.manifest import UNSCHEDULED, Manifest
 from varprep.model.tokens import (
     TokenArrays,
@@ -33,13 +34,15 @@ from varprep.model.tokens import (
 )
 from varprep.options.job import LINKED
 from varprep.runtime.resources import Resources
-from varprep.store import provenance
+from varprep.store import image_files, provenance
 from varprep.store.indexed import plan
 from varprep.store.indexed.token_files import open_tokens
 from varprep.store.store import finish_loading
 
 _PROVENANCE, _PLAN, _CHANNEL = "_provenance", "_plan", "_channel:"
 _MANIFEST, _READ_FROM, _SPLIT, _FILE = b"varprep.manifest", b"varprep.read_from", b"varprep.split", b"varprep.file:"
+_IMAGES = "_images"
+"""A batch that brings images has just this column, with two entries: their index, and their bytes."""
 _FILE_PART = 2**23
 """A batch's metadata holds under 2 GB, so all but the end of a longer file, such as a history, goes ahead in parts."""
 _ARROW_MARK = b"\xff\xff\xff\xff"
@@ -56,9 +59,11 @@ def _widen(stream: IO[bytes]) -> None:
 class PipeWriter:
     """`head` is the manifest as far as it is known before any data, and fixes the schema."""
 
-    def __init__(self, stream: IO[bytes], head: Manifest, read_from: Sequence[str]) -> None:
+    def __init__(
+        self, stream: IO[bytes], head: Manifest, read_from: Sequence[str], may_have_images: bool = False
+    ) -> None:
         _widen(stream)
-        self._stream, self._head = stream, head
+        self._stream, self._head, self._has_images = stream, head, may_have_images or bool(head.images)
         if stream.seekable():  # a file, which may be passed on, and which no stage is reading at the same time
             read_from = ()
         self._metadata = {_MANIFEST: head.to_json(), _READ_FROM: json.dumps(read_from)}
@@ -67,12 +72,22 @@ class PipeWriter:
     def write(self, split: str, batch: Batch) -> None:
         is_linked = self._head.layout == LINKED
         columns = {_PLAN: plan.to_arrow(batch, self._head).to_struct_array()} if is_linked else self._columns(batch)
-        columns[_PROVENANCE] = provenance.to_arrow(batch, self._head).to_struct_array()
+        columns[_PROVENANCE] = provenance.to_arrow(batch, self._head, self._has_images).to_struct_array()
+        if self._has_images:
+            columns[_IMAGES] = pa.nulls(len(columns[_PROVENANCE]), pa.large_binary())
         record = pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
         if self._writer is None:
             self._schema = record.schema.with_metadata(self._metadata)
             self._writer = pa.ipc.new_stream(self._stream, self._schema)
         self._writer.write_batch(record, custom_metadata={_SPLIT: split})
+
+    def write_images(self, batch: ImageBatch) -> None:
+        assert self._writer is not None, "an example comes before its image"
+        held = arrow.strings([batch.entries.tobytes(), batch.data])
+        columns = [held if field.name == _IMAGES else pa.nulls(2, field.type) for field in self._schema]
+        self._writer.write_batch(
+            pa.RecordBatch.from_arrays(columns, schema=self._schema), custom_metadata={_IMAGES: ""}
+        )
 
     def _columns(self, batch: Batch) -> dict[str, pa.Array]:
         lengths = arrow.numbers(provenance.column_of(batch, batch.pieces.length))
@@ -135,20 +150,23 @@ class PipeReader:
     def contents(self, resources: Resources) -> Contents:
         """Read the pipe to its end."""
         head, splits = self.manifest, {}
-        for name, arrivals in itertools.groupby(self._arrivals(), lambda arrival: arrival.split):
-            if self._tokens is None:
-                splits[name] = _with_their_tokens(arrivals, head, resources)
-            else:
-                splits[name] = provenance.as_split((each.placed for each in arrivals), self._tokens, head)
+        with _ArrivingImages(resources) as arriving:
+            for name, arrivals in itertools.groupby(self._arrivals(arriving), lambda arrival: arrival.split):
+                if self._tokens is None:
+                    splits[name] = _with_their_tokens(arrivals, head, resources)
+                else:
+                    splits[name] = provenance.as_split((each.placed for each in arrivals), self._tokens, head)
+        images = Images.join([arriving.images, image_files.open_images(self._name, head)])
         if splits.keys() - {UNSCHEDULED} != self.manifest.splits.keys():
             raise VarprepError(
                 f"{self._name} lacks a split that its manifest lists. Run the stage before this one again."
             )
         # The head may have more channels: ids that prove to be trained throughout need no mask.
         splits = {name: split.with_channels(self.manifest.channels) for name, split in splits.items()}
-        return finish_loading(Contents(self.manifest, splits, self._attachments, self.read_from), self._name)
+        contents = Contents(self.manifest, splits, self._attachments, self.read_from, images=images)
+        return finish_loading(contents, self._name)
 
-    def _arrivals(self) -> Iterator[_Arrival]:
+    def _arrivals(self, images: "_ArrivingImages") -> Iterator[_Arrival]:
         parts = collections.defaultdict[str, large.Growing](large.Growing)
         while True:
             with self._reading():
@@ -157,10 +175,17 @@ class PipeReader:
                     parts[key[len(_FILE) :].decode()].append(np.frombuffer(metadata[key], np.uint8))
                 if _MANIFEST in metadata:
                     break
-                if _SPLIT not in metadata:
+                if _IMAGES.encode() in metadata:
+                    index, data = (entry.as_buffer() for entry in record[_IMAGES])
+                    brought: _Arrival | ImageBatch = ImageBatch(np.frombuffer(index, ENTRY), data)
+                elif _SPLIT in metadata:
+                    brought = _Arrival(metadata[_SPLIT].decode(), *self._contents_of(record))
+                else:
                     continue
-                arrival = _Arrival(metadata[_SPLIT].decode(), *self._contents_of(record))
-            yield arrival
+            if isinstance(brought, ImageBatch):
+                images.add(brought)
+            else:
+                yield brought
         self.manifest = Manifest.from_json(metadata[_MANIFEST], self._name)
         self._attachments = {
             name: (arrow.as_bytes if name.startswith(HISTORY_FOLDER) else bytes)(data.finish())
@@ -208,6 +233,24 @@ class PipeReader:
             f"{self._name} is not a varprep dataset. Records go through `varprep tokenize` first; "
             "later stages take its output or a dataset's folder."
         )
+
+
+class _ArrivingImages(contextlib.ExitStack):
+    """Keeps the images of a pipe in scratch files."""
+
+    def __init__(self, resources: Resources) -> None:
+        super().__init__()
+        self._resources, self._writers = resources, list[ImageWriter]()
+
+    def add(self, batch: ImageBatch) -> None:
+        if not self._writers or self._writers[-1].size >= image_files.LARGEST_FILE:
+            self.close()
+            self._writers.append(self.enter_context(ImageWriter(self._resources.scratch, uuid.uuid4().hex)))
+        self._writers[-1].add(batch)
+
+    @property
+    def images(self) -> Images:
+        return Images(writer.buffer for writer in self._writers if writer.buffer)
 
 
 def _with_their_tokens(arrivals: Iterator[_Arrival], head: Manifest, resources: Resources) -> Split:

@@ -64,9 +64,10 @@ def only_pieces(table: pa.RecordBatch, manifest: Manifest) -> pa.RecordBatch:
     return table if not manifest.run or is_piece.all() else table.filter(arrow.flat(is_piece))
 
 
-def to_arrow(batch: Batch, manifest: Manifest) -> pa.RecordBatch:
+def to_arrow(batch: Batch, manifest: Manifest, may_have_images: bool = False) -> pa.RecordBatch:
     columns = columns_of(batch, manifest, piece_columns(manifest))
-    columns[segment_column.NAME] = segments_of(batch, batch.pieces, segment_column.IN_EXAMPLE)
+    fields = segment_column.with_images(segment_column.IN_EXAMPLE, may_have_images or manifest.images)
+    columns[segment_column.NAME] = segments_of(batch, batch.pieces, fields)
     return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
 
 

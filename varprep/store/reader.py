@@ -10,10 +10,11 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from varprep.base import words
+from varprep.base import image_bytes, words
 from varprep.base.arrays import Ints
-from varprep.errors import UsageError
+from varprep.errors import RecordError, UsageError, VarprepError
 from varprep.model.contents import Split
+from varprep.model.images import hex_id
 from varprep.model.manifest import TRAIN, Manifest, Phase
 from varprep.model.tokens import scaled_down
 from varprep.store.numpy_rows import Columns, concatenate_rows
@@ -84,6 +85,18 @@ class Reader:
         divides the step give each step the same rows. Where no steps were planned, a step is one micro-batch a rank.
         """
         return self._read_ahead(rows for _, rows in self._micro_batches(rank, start_step, world_size, batch_size))
+
+    def image_bytes(self, image_id: SupportsIndex) -> bytes:
+        """The original file of one of a row's `image_ids`."""
+        return self._store.images.read(operator.index(image_id))
+
+    def image(self, image_id: SupportsIndex) -> Any:
+        """The same as a PIL image, upright and in RGB: what the processor is to be given."""
+        try:
+            return image_bytes.decode(self.image_bytes(image_id))
+        except RecordError as error:
+            name = self._store.images.describe(operator.index(image_id)).name or hex_id(operator.index(image_id))
+            raise VarprepError(f"{self._store.name}: the image {name} {error.message}") from None
 
     def _plan(self, start: int, stop: int) -> Iterator[Split]:
         """The pieces in rows `start` to `stop` of the whole split, a shard at a time. It reads no token."""

@@ -8,12 +8,12 @@ from varprep.base import digests, files, words
 from varprep.base.arrays import Ints, total
 from varprep.model.checked import CheckedWriter
 from varprep.model.contents import Batch, Contents, Split
-from varprep.model.manifest import MANIFEST, TRAIN, UNSCHEDULED, Manifest, Shard, StoredFile, TokenFile
+from varprep.model.manifest import MANIFEST, TRAIN, UNSCHEDULED, ImageFile, Manifest, Shard, StoredFile, TokenFile
 from varprep.model.privacy import public_manifest
 from varprep.model.tokens import bytes_per_token
 from varprep.options.job import INDEXED, LINKED, RENDERED
 from varprep.runtime.resources import Resources
-from varprep.store import provenance, shard_writer, spill
+from varprep.store import image_files, provenance, shard_writer, spill
 from varprep.store.card import card
 from varprep.store.describe import describe
 from varprep.store.indexed import plan, token_placement
@@ -41,14 +41,19 @@ def to_pipe(contents: Contents, resources: Resources, output: Output) -> Content
     """Tokens that lie in an indexed dataset stay there, unless `--layout indexed` asks for them to be sent along."""
     manifest, splits = public_manifest(describe(contents)), dict(contents.splits)
     is_linked = output.options.layout != INDEXED and token_placement.is_stored(splits)
+    is_linked, images = is_linked and image_files.are_stored(contents.images), image_files.used_by(contents)
     if is_linked:
         splits, token_files = token_placement.link(splits, None)
-        manifest = dataclasses.replace(manifest, layout=LINKED, token_files=token_files)
+        manifest = dataclasses.replace(
+            manifest, layout=LINKED, token_files=token_files, image_files=image_files.link(images, None)
+        )
     writer = PipeWriter(sys.stdout.buffer, manifest, contents.read_from)
     for name, split in _with_unscheduled(splits).items():
         ready = split if is_linked else spill.sequential(split, resources, shard_writer.plan_key(split, manifest))
         for batch in plan.batches(split, 0, len(split)) if is_linked else ready.batches():
             writer.write(name, batch)
+    for some in () if is_linked else images.batches():
+        writer.write_images(some)
     writer.finish(manifest, contents.attachments)
     return contents.replace(manifest=manifest)
 
@@ -81,6 +86,8 @@ def stored_size(contents: Contents, layout: str = RENDERED) -> int:
         size += pieces * (_PROVENANCE_BYTES if layout == RENDERED else _PLAN_BYTES)
         if layout == INDEXED:
             size += token * (split.ledger.kept - split.ledger.copied).tokens
+    if layout != LINKED and contents.images.buffers:
+        size += total(image_files.used_by(contents, only_scheduled=layout == RENDERED).entries["size"])
     return round(size)
 
 
@@ -104,6 +111,7 @@ def to_folder(contents: Contents, resources: Resources, output: Output) -> Conte
     manifest = dataclasses.replace(prepare(contents, output, stored_size(contents, layout)), layout=layout)
     splits, token_files, written = _place_tokens(contents, manifest, resources, output)
     manifest, stored = dataclasses.replace(manifest, token_files=token_files), {}
+    manifest = dataclasses.replace(manifest, image_files=_place_images(contents, layout, resources, output))
     shard_format = _ARROW if layout == RENDERED else plan.FORMAT
     for key, split in splits.items():
         made = shard_writer.write_shards(key, split, manifest, shard_format, resources, output)
@@ -117,6 +125,7 @@ def to_folder(contents: Contents, resources: Resources, output: Output) -> Conte
     others = list_files | others
     manifest = dataclasses.replace(manifest, other_files=listed_small_files(others))
     shard_files = [file.path for shard in written for file in shard.files]
+    shard_files += [part.path for file in manifest.image_files if file.folder is None for part in file.parts]
     output.destination.publish(shard_files, others | {MANIFEST: with_lists(manifest, input_lists).to_json()})
 
     size = sum(file.size for file in manifest.stored_files())
@@ -147,6 +156,15 @@ def _place_tokens(
         manifest = dataclasses.replace(manifest, token_files=(*manifest.token_files, *new_files))
         written += made
     return _with_unscheduled(splits), manifest.token_files, written
+
+
+def _place_images(contents: Contents, layout: str, resources: Resources, output: Output) -> tuple[ImageFile, ...]:
+    images = image_files.used_by(contents, only_scheduled=layout == RENDERED)
+    if layout != LINKED:
+        return image_files.write(images, resources, output)
+    if not image_files.are_stored(contents.images):
+        raise token_placement.not_linkable()
+    return image_files.link(images, str(output.options.output))
 
 
 def listed_small_files(small_files: Mapping[str, bytes]) -> tuple[StoredFile, ...]:

@@ -17,6 +17,11 @@ IN_TOKEN_FILE = ("length", "skip", "parent")
 """The fields that say where its tokens are stored."""
 
 
+def with_images(fields: Sequence[str], has_images: object) -> tuple[str, ...]:
+    """Only a dataset that has images stores the field for their ids."""
+    return (*fields, "image") if has_images else tuple(fields)
+
+
 class ImpossibleSegments(ValueError):
     def __init__(self, piece: int = 0) -> None:
         super().__init__("it gives a piece segments that can't be its own")
@@ -42,11 +47,15 @@ def from_arrow(column: pa.Array, pieces: Pieces, sides: int | None = None) -> Pi
         if values.type != pa.from_numpy_dtype(SEGMENT_DTYPES[field.name]) or values.null_count:
             raise ImpossibleSegments
         columns[field.name] = arrow.numbers(values).copy()
+    if "image" in columns and "role" not in columns:
+        columns["role"] = np.where(columns["image"], Role.IMAGE, Role.TEXT)
     segments = Segments.of(np.diff(offsets), columns.pop("length"), **columns)
     places, counts = ramps(segments.counts), segments.counts
     is_odd = (segments.length | segments.gap | segments.skip | segments.role) < 0
     is_odd |= (segments.role > max(Role)) | (segments.parent < 1) | (segments.parent > places + 1)
     is_odd |= (places == 0) & ((segments.gap | segments.skip) > 0)
+    if "image" in columns or segments.role.max(initial=0) >= Role.IMAGE:
+        is_odd |= (segments.image < 0) | ((segments.image != 0) != (segments.role == Role.IMAGE))
     is_wrong = run_sums(is_odd, counts) > 0
     if sides is not None:
         is_wrong |= run_sums(segments.parent != 1, counts) != sides - 1

@@ -9,6 +9,7 @@ from varprep.base import files
 from varprep.base.arrays import Ints
 from varprep.errors import VarprepError
 from varprep.model.contents import TOKENIZER_FOLDER, Batch, Contents, Split
+from varprep.model.images import Images
 from varprep.model.ledger import Count
 from varprep.model.manifest import TRAIN, UNSCHEDULED, Manifest
 from varprep.model.pieces import Pieces
@@ -30,6 +31,8 @@ class Store(ABC):
     """The folder or URL. None for a dataset in memory, and for one that came through a pipe."""
     read_from: tuple[str, ...]
     """The files and folders that it depends on, which an output must not replace."""
+    images: Images
+    """Gives the bytes of an image that its rows name."""
 
     @property
     def name(self) -> str:

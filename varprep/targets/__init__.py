@@ -10,7 +10,7 @@ from varprep.model.row_schema import Column, ColumnRole, RowSchema
 from varprep.options.job import RENDERED
 from varprep.options.stages import TARGET_NAMES
 from varprep.targets import advice
-from varprep.targets.extra_columns import LOSS_WEIGHTS, extra_columns
+from varprep.targets.extra_columns import LOSS_WEIGHTS, extra_columns, with_image_columns
 from varprep.targets.target import Target
 
 TARGETS: dict[str, Target] = {
@@ -23,7 +23,7 @@ def row_schema(manifest: Manifest) -> RowSchema:
     kind, extra = manifest.examples, extra_columns(manifest)
     if not isinstance(manifest, RowsManifest):
         kept = [Column(name, ColumnRole.KEPT_COLUMN, dtype=dtype) for name, dtype in manifest.kept_columns.items()]
-        return RowSchema((*kind.example_columns, *extra, *kept), pads=False)
+        return with_image_columns(RowSchema((*kind.example_columns, *extra, *kept), pads=False), manifest)
     target = TARGETS[manifest.rows.target]
     if manifest.has_trees and not target.takes_trees:
         others = words.either(name for name, other in TARGETS.items() if other.takes_trees)
@@ -37,7 +37,10 @@ def row_schema(manifest: Manifest) -> RowSchema:
     own = target.schema(manifest)
     if extra:
         _check_extra_column(extra[0].name, target, manifest)
-    return RowSchema((*own.columns, *extra), own.pads)
+    if manifest.images and (not target.takes_images or any(view.is_borrowed for view in own.views)):
+        others = "hf" if kind.compares_rows else words.either(n for n, other in TARGETS.items() if other.takes_images)
+        raise UsageError(f"{target.trainer} would train on these rows without their images. Use --target {others}.")
+    return with_image_columns(RowSchema((*own.columns, *extra), own.pads), manifest)
 
 
 def _would_take(target: Target, manifest: RowsManifest) -> bool:
@@ -69,7 +72,13 @@ def trainer_settings(manifest: Manifest) -> list[str]:
     if len(advice.step_sizes(manifest)) > 1:
         return advice.own_loop(manifest)
     rows = manifest.rows
-    is_special = rows.loss_weights or rows.share_prefixes or manifest.sides_in_row > 1 or manifest.changes_step_size
+    is_special = (
+        manifest.images
+        or rows.loss_weights
+        or rows.share_prefixes
+        or manifest.sides_in_row > 1
+        or manifest.changes_step_size
+    )
     if advice.takes_one_call(manifest) and (is_special or manifest.layout != RENDERED):
         return advice.one_call(manifest, "FOLDER")  # a trainer's own settings would not be enough
     settings = TARGETS[rows.target].settings(manifest)

@@ -1,10 +1,26 @@
-"""The columns beside a target's own: loss weights, source ids, and those of `--token-column`."""
+"""The columns beside a target's own: loss weights, source ids, those of `--token-column`, and images."""
 
 from varprep.model.channels import WEIGHTS
 from varprep.model.manifest import Manifest
-from varprep.model.row_schema import Column, ColumnRole
+from varprep.model.row_schema import Column, ColumnRole, RowSchema
 
 LOSS_WEIGHTS, SOURCE_IDS = "loss_weights", "source_ids"
+_OF_IMAGES = (
+    Column("image_ids", ColumnRole.IMAGE_IDS, dtype="int64"),
+    Column("image_starts", ColumnRole.IMAGE_STARTS),
+    Column("image_lengths", ColumnRole.IMAGE_LENGTHS),
+)
+
+
+def with_image_columns(schema: RowSchema, manifest: Manifest) -> RowSchema:
+    """Each column of ids gets those that list its images: `chosen_image_ids` for `chosen_input_ids`, and so on."""
+    if not manifest.images:
+        return schema
+    added = []
+    for view, columns in schema.views.items():
+        prefix = columns[ColumnRole.IDS].name.removesuffix("ids").removesuffix("input_")
+        added += [Column(prefix + column.name, column.role, view, column.dtype) for column in _OF_IMAGES]
+    return RowSchema((*schema.columns, *added), schema.pads)
 
 
 def extra_columns(manifest: Manifest) -> list[Column]:

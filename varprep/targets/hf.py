@@ -64,6 +64,7 @@ TARGET = Target(
     settings,
     methods=None,
     takes_extra_columns=True,
+    takes_images=True,
     takes_trees=True,
     takes_any_step_size=True,
     takes_any_packed_width=True,

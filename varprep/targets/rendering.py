@@ -18,6 +18,7 @@ from varprep.model.row_schema import ALL_SEQUENCES, Column, ColumnRole, RowSchem
 from varprep.model.tokens import TokenArrays
 from varprep.targets import row_schema
 from varprep.targets.grid import Grid
+from varprep.targets.row_images import RowImages, row_images
 
 NO_SOURCE = -1
 
@@ -164,6 +165,19 @@ class _ViewRenderer:
         filled[np.repeat(np.arange(len(counts)), counts), ramps(counts)] = lengths
         return arrow.flat(filled)
 
+    @cached_property
+    def _images(self) -> RowImages:
+        return row_images(self.batch.pieces, self._spans, self._grid)
+
+    def image_ids(self, column: Column) -> pa.Array:
+        return arrow.ragged(self._images.ids.astype(column.dtype), self._images.counts)
+
+    def image_starts(self, column: Column) -> pa.Array:
+        return arrow.ragged(self._images.starts.astype(column.dtype), self._images.counts)
+
+    def image_lengths(self, column: Column) -> pa.Array:
+        return arrow.ragged(self._images.lengths.astype(column.dtype), self._images.counts)
+
     def length(self, column: Column) -> pa.Array:
         return arrow.flat(self._grid.lengths.astype(column.dtype))
 
@@ -190,6 +204,9 @@ _RENDERERS: dict[ColumnRole, Callable[[_ViewRenderer, Column], pa.Array]] = {
     ColumnRole.TOKEN_WEIGHTS: _ViewRenderer.channel,
     ColumnRole.TOKEN_COLUMN: _ViewRenderer.channel,
     ColumnRole.SEQUENCE_LENGTHS: _ViewRenderer.sequence_lengths,
+    ColumnRole.IMAGE_IDS: _ViewRenderer.image_ids,
+    ColumnRole.IMAGE_STARTS: _ViewRenderer.image_starts,
+    ColumnRole.IMAGE_LENGTHS: _ViewRenderer.image_lengths,
     ColumnRole.LENGTH: _ViewRenderer.length,
     ColumnRole.EXAMPLE_LABEL: _ViewRenderer.example_label,
     ColumnRole.KEPT_COLUMN: _ViewRenderer.kept_column,

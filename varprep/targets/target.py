@@ -29,6 +29,8 @@ class Target:
     """`varprep.integrations` can hand it loss weights, source ids and token columns."""
     takes_trees: bool = False
     """`varprep.integrations` can hand it rows that share prefixes."""
+    takes_images: bool = False
+    """`varprep.integrations` can hand it the pixels of a row's images."""
     takes_any_step_size: bool = False
     """The size of a step or a batch may change within a run."""
     takes_any_packed_width: bool = False

@@ -41,5 +41,11 @@ def settings(manifest: RowsManifest) -> list[str]:
 
 
 TARGET = Target(
-    "TRL", schema, settings, methods=("SFT", "DPO", "KTO"), takes_extra_columns=True, takes_any_packed_width=True
+    "TRL",
+    schema,
+    settings,
+    methods=("SFT", "DPO", "KTO"),
+    takes_extra_columns=True,
+    takes_images=True,
+    takes_any_packed_width=True,
 )

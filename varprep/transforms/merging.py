@@ -7,10 +7,12 @@ import pyarrow as pa
 
 from varprep.base import large
 from varprep.base.arrays import starts_of
+from varprep.encode.tokenizer.finding import PROCESSOR_FILES
 from varprep.errors import VarprepError
 from varprep.model.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Contents, RowSplit, Split
+from varprep.model.images import Images
 from varprep.model.ledger import Ledger
-from varprep.model.manifest import Manifest
+from varprep.model.manifest import ImageSettings, Manifest
 from varprep.model.pieces import Pieces
 from varprep.model.tokens import Tokens
 from varprep.plan.rows import Rows
@@ -20,11 +22,11 @@ from varprep.transforms.vocabularies import Vocabulary, both_named, ids_agree
 def in_common(datasets: Sequence[Contents], names: Sequence[str]) -> Contents:
     """The kind, tokenizer and columns that these datasets have together. Raises if they can't be put together.
 
-    The tokenizer is the one with the most tokens, and of those one that has rendered a template.
+    The tokenizer is the one with the most tokens, and of those one that has images or has rendered a template.
     """
     manifests = [dataset.manifest for dataset in datasets]
     first = manifests[0]
-    ranks = [(other.tokenizer.vocab_size, other.has_mask) for other in manifests]
+    ranks = [(other.tokenizer.vocab_size, bool(other.images), other.has_mask) for other in manifests]
     widest = datasets[ranks.index(max(ranks))]
     for name, dataset, other in zip(names, datasets, manifests, strict=True):
         if not ids_agree(Vocabulary.of(dataset), Vocabulary.of(widest)):
@@ -50,11 +52,35 @@ def in_common(datasets: Sequence[Contents], names: Sequence[str]) -> Contents:
             n: t for n, t in first.kept_columns.items() if all(m.kept_columns.get(n) == t for m in manifests)
         },
         extra_channels=first.token_columns,
+        images=common_image_settings(datasets, names),
         has_windows=any(other.has_windows for other in manifests),
     )
     if any(other.has_weights for other in manifests):
         manifest = manifest.with_weights()
-    return Contents(manifest, {}, {n: data for n, data in widest.attachments.items() if n.startswith(TOKENIZER_FOLDER)})
+    return Contents(manifest, {}, tokenizer_files(widest, datasets))
+
+
+def tokenizer_files(widest: Contents, datasets: Sequence[Contents]) -> dict[str, bytes]:
+    """Those of `widest`. If it has no images, the processor's files come from a dataset that has."""
+    found = {name: data for name, data in widest.attachments.items() if name.startswith(TOKENIZER_FOLDER)}
+    if with_images := [dataset for dataset in datasets if dataset.manifest.images]:
+        own = with_images[0].attachments
+        for name in (TOKENIZER_FOLDER + file for file in PROCESSOR_FILES):
+            found.pop(name, None)
+            found |= {name: own[name]} if name in own else {}
+    return found
+
+
+def common_image_settings(datasets: Sequence[Contents], names: Sequence[str]) -> ImageSettings | None:
+    """One processor makes the pixels of all images, so it must have counted them all."""
+    found = [(name, each.manifest.images) for name, each in zip(names, datasets, strict=True) if each.manifest.images]
+    for name, settings in found:
+        if settings.digest != found[0][1].digest:
+            raise VarprepError(
+                f"the images of {found[0][0]} and {name} were counted with different settings of the processor. "
+                "Tokenize both with one model and the same --processor-arg."
+            )
+    return found[0][1] if found else None
 
 
 def gathered(datasets: Sequence[Contents], common: Contents, splits: Mapping[str, Split]) -> Contents:
@@ -66,6 +92,7 @@ def gathered(datasets: Sequence[Contents], common: Contents, splits: Mapping[str
         {**common.attachments, **({SKIPPED_FILE: skipped} if skipped else {})},
         tuple(path for dataset in datasets for path in dataset.read_from),
         tuple(message for dataset in datasets for message in dataset.messages),
+        images=Images.join(dataset.images for dataset in datasets),
     )
 
 

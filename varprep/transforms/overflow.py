@@ -1,12 +1,13 @@
 """Makes every example fit a width, as `--overflow` says, and accounts for what that costs."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.base import large, words
-from varprep.base.arrays import Ints
+from varprep.base import hashes, large, words
+from varprep.base.arrays import Ints, run_sums
 from varprep.errors import UsageError, VarprepError
 from varprep.model import row_costs
 from varprep.model.contents import Contents, Split
@@ -53,6 +54,8 @@ def check(manifest: Manifest, overflow: str | None) -> None:
 def fit(contents: Contents, limit: Limit) -> tuple[Contents, dict[str, Ledger]]:
     """Examples of at most the width that each have a trained token, and what each split's ledger gained."""
     splits, changes = {}, {}
+    if contents.manifest.images and contents.manifest.is_preference and not limit.overflow:
+        limit = dataclasses.replace(limit, overflow="truncate")  # their usual rule would cut the image away first
     for name, split in contents.splits.items():
         pieces, changes[name], cut_again = _fit(split, limit, contents.manifest)
         # The ledger counts an example that two stages cut once. A short piece of a split one can't be told from it.
@@ -71,7 +74,36 @@ def fit(contents: Contents, limit: Limit) -> tuple[Contents, dict[str, Ledger]]:
         fitted = fitted.with_warning(
             f"at {limit.flag}, each text of odd length loses a token. A width of 3 loses none."
         )
+    if contents.manifest.images and limit.overflow != "window" and changes[TRAIN].cut:
+        fitted = fitted.with_warning(*_lost_images_warning(fitted.train.pieces, contents.train.pieces, limit))
     return fitted.with_warning(*_loss_warning(contents, changes[TRAIN], limit)), changes
+
+
+def _lost_images_warning(pieces: Pieces, before: Pieces, limit: Limit) -> list[str]:
+    """A cut at the end takes the answers about an image along. One further up leaves them without it."""
+
+    def images_before(some: Pieces, stops: Ints) -> Ints:
+        segments = some.segments
+        is_before = segments.repeated(some.offset) + segments.offsets < segments.repeated(stops)
+        return run_sums((segments.image != 0) & is_before, segments.counts)
+
+    def keys(some: Pieces) -> Ints:
+        return some.compute(lambda part: hashes.of_columns(part.source, part.example, part.copy, part.hash))
+
+    cut, count = pieces.filter(pieces.length < pieces.full_length), 0
+    known = keys(before)
+    order = large.argsort(known)
+    known = large.take(known, order)
+    for some in (cut[chunk] for chunk in cut.chunks() if len(cut)):
+        stops = some.last_span()[1]
+        whole = before.take(order[np.searchsorted(known, keys(some))])
+        count += int(np.count_nonzero(images_before(some, stops) < images_before(whole, stops)))
+    if not count:
+        return []
+    return [
+        f"at {limit.flag}, {words.counted(count, 'example')} lost an image and kept an answer that follows it. "
+        "Raise the width, lower the images' resolution with --processor-arg, or pass --overflow drop."
+    ]
 
 
 def _loss_warning(given: Contents, change: Ledger, limit: Limit) -> list[str]:

@@ -182,7 +182,7 @@ def _relocated(manifest: Manifest, source: int) -> TokenizeOptions:
     )
     home = next(homes, None)
     found: dict[str, Any] = {}
-    for key in ("tokenizer", "chat_template", *folders):
+    for key in ("tokenizer", "chat_template", "image_root", *folders):
         folder, name = local_folders.recall(folders.get(key)) or home, getattr(options, key, None)
         is_known = key in folders and local_folders.recall(folders[key])
         if folder and isinstance(name, str) and (is_known or os.path.exists(os.path.join(folder, name))):

@@ -20,6 +20,7 @@ from varprep.base.arrays import (
     total,
 )
 from varprep.model.row_schema import Column, ColumnRole
+from varprep.verification import image_checks
 from varprep.verification.checked_batch import CellLayout, CheckedBatch
 from varprep.verification.problems import first
 from varprep.verification.row_trees import RowTrees
@@ -192,6 +193,10 @@ def _check_sequence_lengths(batch: CheckedBatch, column: Column, cells: ViewCell
     batch.note_cell(first(values != due), lists, column, "boundaries", fault)
 
 
+def _check_images(batch: CheckedBatch, column: Column, cells: ViewCells) -> None:
+    image_checks.check_column(batch, column, cells.layout, cells.ids, cells.trained)
+
+
 def _check_length(batch: CheckedBatch, column: Column, cells: ViewCells) -> None:
     lengths = arrow.numbers(batch.array(column.name, pa.type_for_alias(column.dtype)))
     batch.note(first(lengths != cells.layout.lengths), "shape", f"{column.name} is not the number of its ids")
@@ -218,6 +223,9 @@ CHECKS: dict[ColumnRole, Callable[[CheckedBatch, Column, ViewCells], None]] = {
     ColumnRole.TOKEN_WEIGHTS: _check_token_weights,
     ColumnRole.TOKEN_COLUMN: _check_token_column,
     ColumnRole.SEQUENCE_LENGTHS: _check_sequence_lengths,
+    ColumnRole.IMAGE_IDS: _check_images,
+    ColumnRole.IMAGE_STARTS: _check_images,
+    ColumnRole.IMAGE_LENGTHS: _check_images,
     ColumnRole.LENGTH: _check_length,
     ColumnRole.EXAMPLE_LABEL: _check_example_label,
     ColumnRole.KEPT_COLUMN: _check_type,

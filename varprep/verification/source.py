@@ -11,6 +11,7 @@ from varprep.base import digests, hashes, large
 from varprep.base.arrays import Ints, starts_of, total
 from varprep.base.seeds import generator
 from varprep.encode.encoder import Encoded, Encoder
+from varprep.encode.images.loading import ImageLoader
 from varprep.encode.tokenizer.engine import set_threads
 from varprep.errors import VarprepError
 from varprep.model import local_folders
@@ -21,6 +22,7 @@ from varprep.read import Block, InputSource
 from varprep.runtime import WorkerLostError
 from varprep.runtime.resources import Resources
 from varprep.stages.tokenize import reading
+from varprep.stages.tokenize.image_paths import ImageRoots
 from varprep.verification import inputs
 from varprep.verification.accounts import left_out, whole_ledger
 from varprep.verification.found import Found
@@ -53,6 +55,7 @@ class _Retokenizer:
     encoder: Encoder
     stride: int
     threads: int | None
+    image_roots: ImageRoots
 
     def __call__(self, work: tuple[int, Block]) -> _Fresh:
         file, block = work
@@ -64,9 +67,11 @@ class _Retokenizer:
         # The pieces of a line are judged by all its records, and a line may run on into the next block.
         chosen = (np.arange(len(lines)) + int(digest[:8], 16)) % self.stride == 0
         chosen |= (np.diff(lines, prepend=lines[:1]) == 0) | (np.diff(lines, append=lines[-1:]) == 0)
-        encoded = encoder.encode(records.values_at(np.flatnonzero(chosen)))
+        encoded = encoder.encode(records.values_at(np.flatnonzero(chosen)), ImageLoader(self.image_roots.of_file(file)))
         encoded = dataclasses.replace(encoded, ids=np.ascontiguousarray(encoded.ids, np.int32), kept={})
         found = hashes.of_spans(encoded.ids, starts_of(encoded.lengths), encoded.lengths)
+        if encoded.images and encoded.segments is not None:
+            found += encoded.segments.image_hashes()
         return _Fresh(
             file, block.size, digest, int(records.span), len(lines) + len(records.bad), lines[chosen], encoded, found
         )
@@ -181,7 +186,8 @@ class _Check:
             for part, most in zip(parts, (limit, None), strict=True)
             for place, block in reading.blocks_of([sources[file] for file in part], 0, most)
         )
-        task = _Retokenizer(encoder, stride, None if self.resources.executor.is_cluster else 1)
+        image_roots = ImageRoots.of(sorted(sources.items()), encoder.options.image_root)
+        task = _Retokenizer(encoder, stride, None if self.resources.executor.is_cluster else 1, image_roots)
         results, narrowest = self.resources.executor.map(task, work, holds_gil=True), _narrowest(self.manifest, number)
         lines, seen = dict.fromkeys(sources, 0), {file: list[str]() for file in sources}
         size = None if limit else sum(source.size or 0 for source in sources.values())

@@ -18,7 +18,7 @@ from varprep.verification.problems import Problem
 _UNSEEN, _NO_EXAMPLE, _OTHER_IDS, _OTHER_MASK, _SAME = range(5)
 _FAULTS = {
     _NO_EXAMPLE: "the record gives no example now",
-    _OTHER_IDS: "the record gives other ids than are stored",
+    _OTHER_IDS: "the record gives other ids or images than are stored",
     _OTHER_MASK: "the record gives other labels, weights or token columns than are stored",
 }
 
@@ -85,7 +85,10 @@ class Comparison:
         held = pieces.segments.stretches()
         spans = held.repeated(begins + pieces.offset) + held.offsets, held.length
         starts = starts_of(pieces.length)
-        same_ids = hashes.of_spans(take_spans(encoded.ids, *spans, np.int32), starts, pieces.length) == found.ids
+        ids = hashes.of_spans(take_spans(encoded.ids, *spans, np.int32), starts, pieces.length)
+        if encoded.images:
+            ids += _as_pieces(encoded).take(examples).keep(*_spans_held(pieces)).image_hashes()
+        same_ids = ids == found.ids
         trained = None if encoded.labels is None else take_spans(encoded.labels, *spans) != IGNORE
         if trained is not None:
             trained[span_indexes(starts, pieces.context)] = False

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from varprep.encode.records.chats import PARTS, UNKNOWN, Message
+from varprep.encode.records.chats import IMAGES, PARTS, UNKNOWN, Message
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class MessageForm:
             message["content"] = None
         if self.no_content:
             message.setdefault("content", *self.no_content)
-        if parts and self.joins_parts:
+        if message.pop(IMAGES, None) is not None or (parts and self.joins_parts):
             message["content"] = parts
         elif self.parts and message.get("content") is not None:
             message["content"] = [{"type": "text", "text": message["content"]}]

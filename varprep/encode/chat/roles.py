@@ -97,7 +97,7 @@ def _said_backwards(message: Message) -> Iterator[str]:
         for call in reversed(message["tool_calls"]):
             yield from texts_in(call["function"]["arguments"])
     if PARTS in message:
-        yield from texts_in([part["text"] for part in message[PARTS]])
+        yield from texts_in([part["text"] for part in message[PARTS] if "text" in part])
     elif said := message["content"].strip():
         yield said
     if "reasoning_content" in message:

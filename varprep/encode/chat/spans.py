@@ -3,7 +3,7 @@
 from varprep.encode.chat.losses import CONTENT, Loss, holds, lost_from_turn, lost_keys
 from varprep.encode.chat.markup import TurnMarkup
 from varprep.encode.chat.trace import Span, Trace, untrusted
-from varprep.encode.records.chats import Message
+from varprep.encode.records.chats import IMAGES, PARTS, Message
 
 
 def find_spans(trace: Trace, messages: list[Message], markup: TurnMarkup) -> tuple[str, list[Span], list[Loss]]:
@@ -106,6 +106,9 @@ def _lost_between(text: str, message: Message, index: int, start: int, end: int)
     if role in ("system", "developer"):  # templates move these, as far as into the last user turn
         start, end = 0, len(text)
     lost = lost_keys(text, message, index, start, end) if len(message) > 2 else []
+    if IMAGES in message:  # the template may write much between the texts
+        is_held = all(holds(text, part["text"], start, end) for part in message[PARTS] if "text" in part)
+        return lost if is_held else [*lost, Loss(index, CONTENT)]
     if not said or holds(text, said, start, end):
         return lost
     if role == "user" and said.strip() in text:

@@ -23,6 +23,9 @@ ROLES = frozenset(["system", "developer", "user", "assistant", "tool"])
 
 PARTS = "_parts"
 """The content as `{"type": "text", "text": ...}` parts, if it had several, for a template that joins them itself."""
+IMAGES = "_images"
+"""Its images, one for each `IMAGE_PART` among its `PARTS`: as the record gives them, and later as they were loaded."""
+IMAGE_PART = {"type": "image"}
 WEIGHT = "_weight"
 IN_PROMPT = "_in_prompt"
 """Marks an answer that the record gives only as a part of the prompt."""
@@ -46,5 +49,5 @@ class Chat(NamedTuple):
 
 def same_message(one: Message, other: Message) -> bool:
     """Whether two messages say the same, whatever their ids and marks."""
-    said = ("role", "content", "reasoning_content", "tool_calls", UNKNOWN)
+    said = ("role", "content", "reasoning_content", "tool_calls", UNKNOWN, IMAGES)
     return one == other or all(one.get(key) == other.get(key) for key in said)

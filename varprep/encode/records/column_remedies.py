@@ -28,7 +28,7 @@ def column_refusal(needed: dict[str, ColumnKind], record: Record, schema: Record
     names = [key for key in needed if needed[key] in group]
     value = record.get(names[0])
     if holds is ColumnKind.MEDIA:
-        return not_text(f"the column {quoted(names)}", names)
+        return not_text(f"the column {quoted(names)}", names, Remedy({"as_chat": True}))
     if holds is ColumnKind.FINISH:
         return cut_off(names[0], value)
     if holds in (ColumnKind.VERDICT, ColumnKind.TRAIN, ColumnKind.EXCLUDE):

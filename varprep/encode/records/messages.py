@@ -9,9 +9,21 @@ from typing import Any
 
 from varprep.encode import dialects
 from varprep.encode.dialects import trainers
-from varprep.encode.records.chats import CUT_OFF, METADATA, PARTS, ROLES, UNKNOWN, WEIGHT, Message, Tools
+from varprep.encode.records.chats import (
+    CUT_OFF,
+    IMAGE_PART,
+    IMAGES,
+    METADATA,
+    PARTS,
+    ROLES,
+    UNKNOWN,
+    WEIGHT,
+    Message,
+    Tools,
+)
 from varprep.encode.records.column_names import is_setting
 from varprep.encode.records.field_values import decoded, listed, truth_of, wrong_type
+from varprep.encode.records.image_fields import image_column, is_image_part, source_of_part, sources_in
 from varprep.encode.records.keys import Fields, as_parts, fields_of, is_blank, rename, snake_case, written, written_key
 from varprep.encode.records.refusals import RESHAPE, Refusal, ignoring, not_text, quoted
 from varprep.encode.records.tools import read_call, read_calls, read_tools, same_call
@@ -63,6 +75,8 @@ class _Content:
     texts: list[str] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     calls: list[dict[str, Any]] = field(default_factory=list)
+    images: list[tuple[int, Any]] = field(default_factory=list)
+    """Each with the number of `texts` before it."""
     is_cited: bool = False
     """Citations cut a text into parts, even within a sentence."""
 
@@ -70,10 +84,10 @@ class _Content:
 class MessageReader:
     """Reads one record. Tools, a system prompt and variables may stand in many places, and it gathers them."""
 
-    __slots__ = ("ignored", "system", "tools", "variables")
+    __slots__ = ("ignored", "system", "takes_images", "tools", "variables")
 
-    def __init__(self, ignored: Ignored) -> None:
-        self.ignored = ignored
+    def __init__(self, ignored: Ignored, takes_images: bool = False) -> None:
+        self.ignored, self.takes_images = ignored, takes_images
         self.system: Message | None = None
         self.tools: Tools = []
         self.variables: dict[str, Any] = {}
@@ -198,12 +212,16 @@ class MessageReader:
         pieces = [_Content([content] if content else [])] if isinstance(content, str) else self._parts(content)
         first = pieces[0]
         assert isinstance(first, _Content)
+        if fields and self.takes_images and (key := image_column(fields)):  # as Ollama writes them
+            first.images[:0] = [(0, source) for source in sources_in(fields.pop(key), written(key), self.ignored)]
         if reasoning and "reasoning" not in self.ignored:
             _add_thought(first, self._text(reasoning, "a message's reasoning"))
         # LangChain lists a call both among the parts and in `tool_calls`.
         first.calls += [call for call in calls if "id" not in call or call not in first.calls]
         details = self._other_keys(fields, role, content, first)
-        if content is None and not (calls or reasoning or UNKNOWN in details or self._has_ignored(given)):
+        if content is None and not (
+            calls or reasoning or first.images or UNKNOWN in details or self._has_ignored(given)
+        ):
             raise RecordError(
                 "null field", f"a message of the role {role[:40]!r} has no content. Add it, or remove the message."
             )
@@ -297,6 +315,9 @@ class MessageReader:
                 current.is_cited |= bool(fields.get("citations"))
             elif kind == "reasoning":
                 current.thoughts.append(self._text(fields.pop("text", ""), "a part's reasoning"))
+            elif self.takes_images and is_image_part(kind, fields):
+                current.images.append((len(current.texts), source_of_part(fields, self.ignored)))
+                continue
             elif kind != "settings":
                 self._skip_or_refuse("a part", kind)
                 continue
@@ -311,7 +332,7 @@ class MessageReader:
             return value
         if isinstance(value, list):
             first, *others = self._parts(value)
-            if isinstance(first, _Content) and not others and not first.calls:
+            if isinstance(first, _Content) and not (others or first.calls or first.images):
                 return "\n\n".join(first.thoughts + first.texts)
         raise wrong_type(what, value, "text")
 
@@ -358,6 +379,12 @@ def _message_from(role: str, content: _Content) -> Message:
     elif len(texts) > 1:
         message["content"] = _joined(texts) if role == "assistant" else "\n".join(texts)
         message[PARTS] = [{"type": "text", "text": text} for text in texts]
+    if content.images:
+        parts = [{"type": "text", "text": text} for text in content.texts]
+        for place, _ in reversed(content.images):
+            parts.insert(place, IMAGE_PART)
+        message[PARTS] = [part for part in parts if part.get("text") != ""]
+        message[IMAGES] = [source for _, source in content.images]
     if thoughts := [thought for thought in content.thoughts if thought.strip()]:
         message["reasoning_content"] = "\n\n".join(thoughts)
     if content.calls:
@@ -383,7 +410,7 @@ def _holds_only_settings(role: str, content: Any) -> bool:
 
 
 def _says_something(message: Message) -> bool:
-    return bool(message["content"] or "tool_calls" in message or "reasoning_content" in message)
+    return bool(message["content"] or "tool_calls" in message or "reasoning_content" in message or IMAGES in message)
 
 
 def _are_parts(content: Any) -> bool:

@@ -56,10 +56,11 @@ class ChatReader:
     as_chat: bool
     system: str | None
     ignored: Ignored
+    takes_images: bool = False
 
     def read(self, record: Record) -> list[Chat]:
         """The record as one chat for each of its answers: two for a pair, and none if the record is empty."""
-        schema, reader = self.rule.schema, MessageReader(self.ignored)
+        schema, reader = self.rule.schema, MessageReader(self.ignored, self.takes_images)
         if not self.as_chat and not schema.is_written_as_chat(record):
             for name in schema.needed:
                 required(record, name)

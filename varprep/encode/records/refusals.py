@@ -77,9 +77,9 @@ def quoted(names: Iterable[str]) -> str:
     return ", ".join(repr(name[:80]) for name in list(names)[:_MOST_NAMES])
 
 
-def not_text(what: str, names: list[str]) -> Refusal:
-    cause = f"this record has {what}, and varprep prepares only text"
-    return Refusal("not text", cause, ignoring(names, "if the text stands alone"))
+def not_text(what: str, names: list[str], *ways_out: Remedy) -> Refusal:
+    cause = f"this record has {what}. Beside text, varprep takes only a chat's images, for a model with a processor"
+    return Refusal("not text", cause, *ways_out, ignoring(names, "if the text stands alone"))
 
 
 def cut_off(key: str, reason: Any) -> Refusal:

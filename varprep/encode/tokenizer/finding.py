@@ -20,9 +20,13 @@ ADDED_TOKENS = "added_tokens.json"
 MODEL = "config.json"
 GENERATION = "generation_config.json"
 TEMPLATE = "chat_template.jinja"
+PROCESSOR, IMAGE_PROCESSOR = "processor_config.json", "preprocessor_config.json"
+PROCESSOR_TEMPLATE = "chat_template.json"
+"""A processor prefers it to every other template, and a tokenizer ignores it."""
+PROCESSOR_FILES = (PROCESSOR, IMAGE_PROCESSOR, "video_preprocessor_config.json", PROCESSOR_TEMPLATE)
 _NAMED_TEMPLATES = "additional_chat_templates/"
 _TEMPLATE_FILES = (SETTINGS, TEMPLATE, _NAMED_TEMPLATES + "*.jinja")
-_TOKENIZER_FILES = (TOKENIZER, TOKEN_MAP, ADDED_TOKENS, MODEL, GENERATION, *_TEMPLATE_FILES)
+_TOKENIZER_FILES = (TOKENIZER, TOKEN_MAP, ADDED_TOKENS, MODEL, GENERATION, *_TEMPLATE_FILES, *PROCESSOR_FILES)
 _OLDER_VOCABULARIES = (
     "*.model",
     "tokenizer.model.*",
@@ -102,9 +106,15 @@ def template_sources(files: Mapping[str, bytes], name: str) -> dict[str, str]:
     raise VarprepError(f"{name}: can't read chat_template in {SETTINGS}. Fix it, or pass --chat-template.")
 
 
+def processor_template(files: Mapping[str, bytes], name: str) -> str | None:
+    """The template of the model's processor, if it is not the tokenizer's."""
+    own = read_settings(files, PROCESSOR_TEMPLATE, name).get("chat_template")
+    return own if isinstance(own, str) and own != template_sources(files, name).get("default") else None
+
+
 def with_template(files: Files, templates: Files, name: str) -> Files:
     """A tokenizer's files, with `templates` in place of its own."""
-    others = {file: content for file, content in files.items() if not file.endswith(".jinja")}
+    others = {file: content for file, content in files.items() if not file.endswith((".jinja", PROCESSOR_TEMPLATE))}
     settings = read_settings(files, SETTINGS, name)
     if settings.pop("chat_template", None) is not None:
         others = with_settings(others, settings)

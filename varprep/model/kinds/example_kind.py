@@ -153,6 +153,6 @@ def without_start(pieces: Pieces, excess: Ints, limit: Ints, cut: Cut, *more: Sp
     bos[shortened] = leading_bos(pieces.take(shortened), cut)
     resume = bos + excess
     may_meet = np.flatnonzero((bos > 0) & (resume < limit - 1))
-    following = pieces.take(may_meet).keep((resume[may_meet], resume[may_meet] + 1))
-    resume[may_meet] += cut.tokens.gather(*following.spans()).ids == cut.bos_id
+    following = pieces.take(may_meet).without((0, resume[may_meet]))
+    resume[may_meet] += cut.tokens.gather(following.start, np.ones(len(following), np.int64)).ids == cut.bos_id
     return pieces.without((bos, resume), *more)

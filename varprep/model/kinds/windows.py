@@ -20,7 +20,8 @@ from varprep.model.pieces import Pieces
 from varprep.model.segments import Role
 from varprep.model.tokens import Tokens
 
-_SAID = (Role.PROMPT, Role.SYSTEM, Role.USER, Role.RESULT)
+_SAID = (Role.PROMPT, Role.SYSTEM, Role.USER, Role.RESULT, Role.IMAGE)
+_ASKED = (Role.USER, Role.IMAGE)
 _LONGEST_OPENING = 32  # tokens
 
 
@@ -64,11 +65,11 @@ class Turns:
         is_answer = np.isin(role, (Role.ANSWER, Role.STOP))
         goes_on = is_answer & (np.roll(role, 1) == Role.ANSWER) & ~segments.is_first & (segments.parent == 1)
         firsts, lasts = np.flatnonzero(is_answer & ~goes_on), np.flatnonzero(is_answer & ~np.roll(goes_on, -1))
-        said, users, systems = (np.cumsum(np.isin(role, some)) for some in (_SAID, Role.USER, Role.SYSTEM))
+        said, users, systems = (np.cumsum(np.isin(role, some)) for some in (_SAID, _ASKED, Role.SYSTEM))
         # Two answers in a row are one turn, since the results of the first may come after the second.
         follows_message = np.diff(said[firsts], prepend=0) > 0
-        users_before: Ints = users - segments.repeated((users - (role == Role.USER))[segments.firsts])
-        has_user = run_sums(role == Role.USER, segments.counts) > 0
+        users_before: Ints = users - segments.repeated((users - np.isin(role, _ASKED))[segments.firsts])
+        has_user = run_sums(np.isin(role, _ASKED), segments.counts) > 0
         answers = np.flatnonzero(follows_message & ((users_before[firsts] > 0) | ~has_user[chat[firsts]]))
         begins = firsts[answers]
         has_header = (role[begins - 1] == Role.HEADER) & ~segments.is_first[begins]

@@ -45,7 +45,8 @@ def arrange(
         costs = attention(block) if attention else run_sums(lengths[block.order].astype(np.int64) ** 2, block.counts)
         moves = np.arange(len(block))
         if regroups:
-            moves = _regroup(costs, epochs[start:stop], groups[first:last], windows[first:last], request, sharing)
+            used = run_sums(lengths[block.order], block.counts)
+            moves = _regroup(costs, used, epochs[start:stop], groups[first:last], windows[first:last], request, sharing)
         if deals:
             moves = moves[deal_to_ranks(costs[moves], request, dealing)]
         moved = block.take(moves)
@@ -83,14 +84,14 @@ def _blocks(groups: Ints, step_ends: Ints) -> Iterator[tuple[int, int]]:
 
 
 def _regroup(
-    costs: Ints, epochs: Ints, groups: Ints, windows: Ints, request: RunRequest, rng: np.random.Generator
+    costs: Ints, used: Ints, epochs: Ints, groups: Ints, windows: Ints, request: RunRequest, rng: np.random.Generator
 ) -> Ints:
     """An order of the rows in which those of one bucket, and of like cost within a window, share a step."""
     size = request.step_rows
     moves = np.arange(len(costs))
     if len(request.buckets) > 1:
-        # With one piece a row the cost is the squared length. A bucket's leftovers fall into the next one's first step.
-        buckets = np.searchsorted(np.array(request.buckets, np.int64) ** 2, costs)
+        # A bucket's leftovers fall into the next one's first step.
+        buckets = np.searchsorted(request.buckets, used)
         moves = stable_order(np.repeat(groups, size) * len(request.buckets) + buckets)
     if request.balance_steps > 1:
         moves = moves[np.lexsort((costs[moves], np.repeat(windows, size)))]

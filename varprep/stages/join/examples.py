@@ -11,14 +11,15 @@ import numpy as np
 from varprep.base import digests, words
 from varprep.base.arrays import Ints
 from varprep.errors import UsageError, VarprepError
-from varprep.model.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Contents, Split
+from varprep.model.contents import SKIPPED_FILE, Contents, Split
 from varprep.model.grown_files import with_example_digests
+from varprep.model.images import Images
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import TRAIN, VALIDATION, InputFile, Manifest, Part, Source
 from varprep.model.sources import Renumbering, with_settings
 from varprep.options.declare import flag_name
 from varprep.stages.join.file_versions import earlier_versions, is_raw, name_of, only_new_records
-from varprep.transforms.merging import join
+from varprep.transforms.merging import common_image_settings, join, tokenizer_files
 from varprep.transforms.vocabularies import Vocabulary, ids_agree
 
 _SHAPING_ANSWERS = ("train_on", "system", "prompt_format", "completion_format", "as_chat", "template_arg")
@@ -65,6 +66,7 @@ def join_examples(datasets: Sequence[Contents]) -> Contents:
         stages=(*first.stages[:1], *later),
         inputs=tuple(inputs),
         part=None,
+        images=common_image_settings(datasets, list(map(name_of, datasets))),
     )
     if any(other.has_weights for other in manifests):
         manifest = manifest.with_weights()
@@ -76,10 +78,11 @@ def join_examples(datasets: Sequence[Contents]) -> Contents:
     of_empty_parts = sum((other.part.ledger for other in manifests if other.part), Ledger())
     splits[TRAIN] = splits[TRAIN].replace(ledger=splits[TRAIN].ledger + of_empty_parts)
     attachments = {path: data for dataset in reversed(datasets) for path, data in dataset.attachments.items()}
-    attachments |= {path: data for path, data in widest.attachments.items() if path.startswith(TOKENIZER_FOLDER)}
+    attachments |= tokenizer_files(widest, datasets)
     if skipped := b"".join(map(_skipped, placed)):
         attachments[SKIPPED_FILE] = skipped
     joined = Contents(manifest, splits, attachments, tuple(path for dataset in datasets for path in dataset.read_from))
+    joined = joined.replace(images=Images.join(dataset.images for dataset in datasets))
     held = splits[TRAIN].ledger.kept
     joined = joined.with_message(
         f"joined {words.counted(len(datasets), 'part' if are_parts else 'dataset')} into "

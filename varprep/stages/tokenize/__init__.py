@@ -8,8 +8,11 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from varprep.base import digests, files
 from varprep.encode.encoder import Encoder, make_encoder
+from varprep.encode.images.loading import ImageLoader
 from varprep.encode.records.mapping import RecordMap
 from varprep.encode.tokenizer.accelerator import AcceleratorDiffered
 from varprep.encode.tokenizer.engine import set_threads
@@ -18,6 +21,7 @@ from varprep.errors import VarprepError
 from varprep.model import privacy
 from varprep.model.contents import SKIPPED_FILE, TOKENIZER_FOLDER, Contents
 from varprep.model.grown_files import with_example_digests
+from varprep.model.images import Images
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import TRAIN, InputFile, Manifest, Part, PartOfFile, Source, TokenizerFacts
 from varprep.options.encoding import EncodeOptions
@@ -27,6 +31,7 @@ from varprep.runtime.resources import Resources
 from varprep.stages.tokenize import parts, reading
 from varprep.stages.tokenize.blocks import BlockEncoder, MemoryGate, has_differed_before
 from varprep.stages.tokenize.collector import Collector
+from varprep.stages.tokenize.image_paths import ImageRoots
 from varprep.stages.tokenize.parts import FileShare
 from varprep.stages.tokenize.source_column import by_source_column
 from varprep.stages.tokenize.summary import first_example, summarized, without_records
@@ -51,7 +56,8 @@ def try_first_records(inputs: Inputs, options: TokenizeOptions) -> None:
         set_threads(1)  # this process may yet fork
         file, block = next(blocks)
         first = block.load().parse()
-        bad = encoder.encode(first.values[:_TRIED]).bad
+        image_root = ImageRoots.of([(file, inputs.train[file])], options.image_root).of_file(file)
+        bad = encoder.encode(first.values[:_TRIED], ImageLoader(image_root)).bad
         faults = [*first.bad, *(BadRecord(first.lines[at], reason, message) for at, reason, message in bad)]
         if faults and not skip_bad:
             fault = min(faults, key=lambda fault: fault.line)
@@ -103,6 +109,10 @@ def _tokenize(
     if has_differed_before(encoder, cache or resources.scratch):
         options = dataclasses.replace(options, accelerator="off")
         encoder = make_encoder(records, tokenizer, options.only(EncodeOptions), record_map=record_map)
+    if encoder.images and encoder.images.is_other_template and reading.have_images(sources[1:], encoder):
+        options = dataclasses.replace(options, with_images=True)
+        encoder = make_encoder(records, tokenizer, options.only(EncodeOptions), record_map=record_map)
+    tokenizer, options = encoder.tokenizer, dataclasses.replace(options, with_images=encoder.options.with_images)
     if encoder.kind == "supervised":
         options = dataclasses.replace(options, train_on=options.train_on or "each")
     del records
@@ -131,13 +141,15 @@ def _tokenize(
     )
 
     collector, preview = Collector(inputs, head, skip_bad, shares), None
-    pipe = PipeWriter(sys.stdout.buffer, privacy.public_manifest(head), read_from) if stream else None
+    takes_images = encoder.takes_images
+    pipe = PipeWriter(sys.stdout.buffer, privacy.public_manifest(head), read_from, takes_images) if stream else None
     first = list(itertools.islice(work, 2))
     threads = None if is_cluster else resources.workers if len(first) == 1 else 1
     is_local = not is_cluster and not files.is_url(resources.scratch)
     gate = MemoryGate(resources.scratch, resources.memory // resources.workers) if is_local else None
     is_shared = not stream and (record_map is None or record_map.is_repeatable)
-    task = BlockEncoder(encoder, cache or resources.scratch, head.channels, threads, shared=is_shared, gate=gate)
+    image_roots = ImageRoots.of(enumerate(sources), options.image_root) if takes_images else None
+    task = BlockEncoder(encoder, cache or resources.scratch, head.channels, threads, is_shared, gate, image_roots)
     results = resources.executor.map(task, itertools.chain(first, work), holds_gil=True)
     sizes = [source.size for source in sources]
     size = None if None in sizes or options.limit else sum(filter(None, sizes)) // (part[1] if part else 1)
@@ -149,6 +161,8 @@ def _tokenize(
                 if pipe:
                     for batch in examples.batches():
                         pipe.write(collector.split_of(file), batch)
+                    for images in block.images.batches() if block.images and len(examples) else ():
+                        pipe.write_images(images)
                     block.delete()
                 advance(block.size)
     for source, old, new in zip(sources, before, reading.stamps(sources), strict=True):
@@ -200,9 +214,12 @@ def _contents(
         attachments[SKIPPED_FILE] = "".join(json.dumps(entry) + "\n" for entry in collector.skipped).encode()
     # Ids that proved to be trained throughout lose their mask.
     splits = {name: split.with_channels(manifest.channels) for name, split in splits.items()}
-    contents = Contents(manifest, splits, attachments)
+    contents = Contents(manifest, splits, attachments, images=Images(collector.images))
     contents = privacy.public(contents, named)
-    return recorded(contents, options, [encoder.fingerprint, *(entry.digest + entry.split for entry in inputs)])
+    read = [entry.digest + entry.split for entry in inputs]
+    if manifest.images:  # the records may only name them
+        read += [digests.of_bytes(np.ascontiguousarray(split.pieces.hash)) for split in splits.values()]
+    return recorded(contents, options, [encoder.fingerprint, *read])
 
 
 def _part(collector: Collector, encoder: Encoder, index: int, count: int) -> Part:

@@ -9,7 +9,7 @@ import fcntl
 import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,19 +18,22 @@ import pyarrow as pa
 from varprep.base import arrow, digests, files, hashes
 from varprep.base.arrays import IGNORE, Bools, Ints, run_sums, starts_of
 from varprep.encode.encoder import Encoded, Encoder
+from varprep.encode.images.loading import ImageLoader
 from varprep.encode.tokenizer.accelerator import AcceleratorDiffered
 from varprep.encode.tokenizer.engine import set_threads
 from varprep.model import checked
 from varprep.model.channels import WEIGHTS, Channel
+from varprep.model.images import ImageBuffer, ImageWriter
 from varprep.model.kinds import kind_named
 from varprep.model.ledger import EMPTY, MAPPED_OUT, ZERO_WEIGHT
-from varprep.model.manifest import StoredFile
+from varprep.model.manifest import ImageSettings, StoredFile, from_plain
 from varprep.model.pieces import DTYPES, Pieces
 from varprep.model.tokens import ScratchTokens, TokenArrays, TokenBuffer, write_buffer
 from varprep.read import BadRecord, Block, InputSource, Loaded
 from varprep.read.small_files import SharedBlock, SmallFiles
 from varprep.read.tokens_in_place import TokensInPlace
 from varprep.runtime.markers import once
+from varprep.stages.tokenize.image_paths import ImageRoots, are_unchanged, write_stamps
 from varprep.store import segment_column
 from varprep.version import __version__
 
@@ -63,6 +66,8 @@ class TokenizedBlock:
     """The records that give no example and are not bad, by reason."""
     counts: dict[str, int]
     reused: bool
+    images: ImageBuffer | None
+    image_settings: ImageSettings | None
 
     @property
     def buffer(self) -> TokenBuffer:
@@ -93,6 +98,8 @@ class TokenizedBlock:
         buffer = self.scratch
         for path in (f"{buffer.path}.json", f"{buffer.path}.arrow", *map(buffer.file_of, buffer.channels)):
             files.remove(path)
+        if self.images:
+            self.images.delete()
 
 
 @dataclass(frozen=True)
@@ -126,6 +133,8 @@ class BlockEncoder:
     shared: bool
     """Whether equal blocks share their files. Parts that are deleted after use must not."""
     gate: MemoryGate | None = None
+    image_roots: ImageRoots | None = None
+    """None unless the model takes images."""
 
     def __call__(self, work: tuple[int, Block | InputSource | SmallFiles]) -> tuple[int, list[TokenizedBlock]]:
         file, given = work
@@ -133,15 +142,19 @@ class BlockEncoder:
             set_threads(self.threads)
         task = replace(self, encoder=self.encoder.for_file(file))
         blocks: Iterable[Block] = given.blocks() if isinstance(given, InputSource | SmallFiles) else [given]
-        return file, [task._part(block) for block in blocks]
+        root = self.image_roots.of_file(file) if self.image_roots else None
+        return file, [task._part(block, root) for block in blocks]
 
-    def _part(self, block: Block) -> TokenizedBlock:
+    def _part(self, block: Block, image_root: str | None) -> TokenizedBlock:
         loaded = block.load()
         digest = loaded.digest
-        name = digests.of_values(__version__, self.encoder.fingerprint, digest, loaded.parsing)
+        name = digests.of_values(__version__, self.encoder.fingerprint, digest, loaded.parsing, image_root)
         name = name if self.shared else uuid.uuid4().hex
+        marker = files.join(self.folder, f"{name}.json")
+        if image_root and not are_unchanged(self.folder, name):
+            files.remove(marker)
         with self.gate.admit(loaded) if self.gate else contextlib.nullcontext():
-            outcome = once(files.join(self.folder, f"{name}.json"), self.folder, lambda: self._encode(loaded, name))
+            outcome = once(marker, self.folder, lambda: self._encode(loaded, name, image_root))
         noted = outcome.value
         own = [(0, digest)]
         if isinstance(loaded, SharedBlock):
@@ -155,16 +168,19 @@ class BlockEncoder:
             noted["harmless"],
             noted["counts"],
             outcome.reused,
+            ImageBuffer(self.folder, outcome.written[-2], outcome.written[-1]) if noted["images"] else None,
+            from_plain(ImageSettings | None, noted["images"]),
         )
 
     def _channels(self, weighted: bool) -> tuple[Channel, ...]:
         """Weights are stored only by the blocks that have some other than 1."""
         return (*self.channels, WEIGHTS) if weighted else self.channels
 
-    def _encode(self, loaded: Loaded, name: str) -> tuple[dict[str, Any], list[StoredFile]]:
+    def _encode(self, loaded: Loaded, name: str, image_root: str | None) -> tuple[dict[str, Any], list[StoredFile]]:
         records = loaded.parse(self.encoder.columns)
         try:
-            encoded = self.encoder.encode(records.values)
+            with ImageWriter(self.folder, name) as images:
+                encoded = self.encoder.encode(records.values, loader := ImageLoader(image_root or ".", images.add))
         except AcceleratorDiffered:
             files.write(_difference_marker(self.encoder, self.folder), b"")
             raise
@@ -185,13 +201,18 @@ class BlockEncoder:
         arrays = {key: arrow.flat(values.astype(DTYPES[key])) for key, values in columns.items()}
         if encoded.segments is not None:
             segments = encoded.segments.of_examples(columns["plain"] == 0)
-            arrays[segment_column.NAME] = segment_column.to_arrow(segments, ("length", "role", "parent"))
+            fields = segment_column.with_images(("length", "role", "parent"), encoded.images)
+            arrays[segment_column.NAME] = segment_column.to_arrow(segments, fields)
         for column, kind in self.encoder.kept.items():
             arrays[_KEPT + column] = pa.array(encoded.kept[column], pa.type_for_alias(kind))
         record, sink = pa.RecordBatch.from_arrays(list(arrays.values()), list(arrays)), pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, record.schema) as writer:
             writer.write_batch(record)
         written.append(checked.write(self.folder, f"{name}.arrow", sink.getvalue()))
+        if image_root:
+            written.append(write_stamps(self.folder, name, loader.stamps))
+        if images.buffer and encoded.images:
+            written += [images.buffer.data, images.buffer.index]
 
         bad = [(int(fault.line), fault.reason, fault.message) for fault in records.bad]
         bad += [(int(lines[index]), reason, message) for index, reason, message in encoded.bad]
@@ -202,6 +223,7 @@ class BlockEncoder:
             "in_place": in_place,
             "harmless": {EMPTY: len(encoded.empty), ZERO_WEIGHT: len(encoded.weightless), MAPPED_OUT: encoded.left_out},
             "counts": counts,
+            "images": encoded.images and asdict(encoded.images),
         }, written
 
 
@@ -223,6 +245,8 @@ def _difference_marker(encoder: Encoder, folder: str) -> str:
 def _example_columns(encoded: Encoded, mask: Bools | None, kind: str) -> dict[str, Ints]:
     lengths = encoded.lengths
     columns = {"length": lengths, "hash": hashes.of_ids(encoded.ids, lengths), "trained": lengths - 1}
+    if encoded.images and encoded.segments is not None:
+        columns["hash"] += encoded.segments.image_hashes()
     if encoded.label is not None:
         columns["label"] = encoded.label
     if mask is None:

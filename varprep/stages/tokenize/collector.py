@@ -11,6 +11,7 @@ from varprep.base.arrays import Ints, starts_of
 from varprep.errors import VarprepError
 from varprep.model.channels import WEIGHTS
 from varprep.model.contents import Split
+from varprep.model.images import ImageBuffer
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import TRAIN, VALIDATION, Manifest
 from varprep.model.pieces import GrowingPieces
@@ -43,9 +44,10 @@ class Collector:
         self.counts: Counter[str] = Counter()
         self.skipped: list[dict[str, object]] = []
         self.blocks = self.reused = 0
+        self.images: list[ImageBuffer] = []
         self.shares = {share.file: share for share in shares}
         self.manifest, self._skip_bad = head, skip_bad
-        """The head, and the weights once a part has brought some."""
+        """The head, and the weights or the images once a part has brought some."""
 
     def split_of(self, file: int) -> str:
         return TRAIN if file < self._train_files else VALIDATION
@@ -65,6 +67,9 @@ class Collector:
         tally.buffers.append(part.buffer)
         if WEIGHTS in part.scratch.channels:
             self.manifest = self.manifest.with_weights()
+        if part.images:
+            self.images.append(part.images)
+            self.manifest = dataclasses.replace(self.manifest, images=part.image_settings)
         tally.skipped += Counter(fault.reason for fault in part.bad) + Counter(part.harmless)
         tally.examples += len(pieces)
         tally.address += alone.tokens.end

@@ -1,5 +1,6 @@
 """The order of work in `tokenize`: which blocks are read, and what the encoder is chosen from."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -7,7 +8,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from varprep.base import files, words
-from varprep.encode.encoder import Encoder, layout_of, make_encoder
+from varprep.encode.encoder import Encoder, expects_images, layout_of, make_encoder
 from varprep.encode.records.mapping import RecordMap
 from varprep.encode.tokenized import TokenRecords
 from varprep.encode.tokenizer.loading import Tokenizer
@@ -15,6 +16,7 @@ from varprep.errors import VarprepError
 from varprep.read import BadRecord, Block, IdRange, Inputs, InputSource, ParsedRecords, first_records, small_files
 from varprep.read.small_files import SmallFiles
 from varprep.runtime import Executor
+from varprep.stages.tokenize.image_paths import folder_of
 from varprep.stages.tokenize.parts import FileShare
 
 _SAMPLE = 1000
@@ -51,12 +53,14 @@ def blocks_of(sources: Sequence[InputSource], first: int, limit: int | None) -> 
 
 def work_of(shares: Iterable[FileShare], encoder: Encoder, train_files: int, *, is_cluster: bool) -> Iterator[Work]:
     """The tasks for these files. Small neighbours of one split and one shape share a task."""
+    takes_images = encoder.takes_images
 
     def sharing(numbered: tuple[int, FileShare]) -> object:
         place, share = numbered
         if share.blocks is not None or not small_files.is_small(share.source):
             return None
-        return share.file - place, share.file < train_files, id(encoder.others.get(share.file))
+        image_folder = folder_of(share.source) if takes_images and not encoder.options.image_root else None
+        return share.file - place, share.file < train_files, id(encoder.others.get(share.file)), image_folder
 
     for key, numbered in itertools.groupby(enumerate(shares), sharing):
         alike = [share for _, share in numbered]
@@ -144,6 +148,15 @@ def with_other_shapes(first: Encoder, sources: Mapping[int, InputSource], execut
         facts |= {key: facts[key] or encoder.facts[key] for key in ("template", "date")}
         facts["other_shapes"] = sorted({*facts.get("other_shapes", ()), encoder.shape})
     return dataclasses.replace(first, others=others, notes=notes, warnings=warnings, facts=facts)
+
+
+def have_images(sources: Sequence[InputSource], encoder: Encoder) -> bool:
+    """Whether the first records of any of these files have images."""
+    for source in sources:
+        with contextlib.suppress(VarprepError):  # tokenizing the file will name the fault
+            if expects_images(_first_records(source, encoder.record_map), encoder.options):
+                return True
+    return False
 
 
 def _first_records(source: InputSource, record_map: RecordMap | None) -> list[dict[str, Any]]:

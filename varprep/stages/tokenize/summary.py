@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from varprep.base import words
+from varprep.base.arrays import total
 from varprep.encode.encoder import Encoder
 from varprep.encode.records import counted_warnings
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.errors import VarprepError
 from varprep.model.contents import SKIPPED_FILE, Contents, Split, about
+from varprep.model.images import ids_in
 from varprep.model.manifest import VALIDATION
 from varprep.model.tokens import TokenArrays
 from varprep.read.header import USUAL_NAME
@@ -43,6 +45,8 @@ def summarized(contents: Contents, collector: Collector, encoder: Encoder, previ
         )
     tokens = sum(split.ledger.read.tokens for split in contents.splits.values())
     contents = contents.with_message(*encoder.notes, *counted_warnings.notes(collector.counts, tokens))
+    if contents.manifest.images:
+        contents = contents.with_message(_images(contents, contents.manifest.images.processor, tokens))
     if part := contents.manifest.part:
         empty = "" if contents.splits else ", which has no examples"
         contents = contents.with_message(
@@ -68,6 +72,14 @@ def summarized(contents: Contents, collector: Collector, encoder: Encoder, previ
             "so the validation loss will look too good. `varprep dedup` removes them from train."
         )
     return contents
+
+
+def _images(contents: Contents, processor: str, tokens: int) -> str:
+    tables = [split.pieces for split in contents.splits.values()]
+    share = words.percent(sum(total(pieces.image_tokens) for pieces in tables), tokens)
+    return (
+        f"found {words.counted(len(ids_in(tables)), 'distinct image')}, which {processor} makes {share} of the tokens"
+    )
 
 
 def _guessed_header(collector: Collector, encoder: Encoder) -> list[str]:

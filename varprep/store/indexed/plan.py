@@ -19,6 +19,7 @@ from varprep.model.contents import Batch, PlacedPieces, RowSplit, Split
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import Manifest, Shard
 from varprep.model.pieces import Pieces
+from varprep.model.segments import Segments
 from varprep.model.tokens import TokenArrays, Tokens
 from varprep.plan.rows import Rows
 from varprep.store import provenance, segment_column, shard_writer
@@ -55,7 +56,8 @@ def to_arrow(batch: Batch, manifest: Manifest) -> pa.RecordBatch:
         "start": (pieces.start & (1 << _FILE_BITS) - 1).astype(np.uint32),
     }
     columns |= {name: provenance.column_of(batch, values) for name, values in places.items()}
-    columns[segment_column.NAME] = provenance.segments_of(batch, pieces.without_roles(), segment_column.IN_TOKEN_FILE)
+    fields = segment_column.with_images(segment_column.IN_TOKEN_FILE, manifest.images)
+    columns[segment_column.NAME] = provenance.segments_of(batch, pieces.without_roles(), fields)
     if pieces.extras is not None:
         columns |= {_KEPT + name: arrow.fresh(pieces.extras[name]) for name in manifest.kept_columns}
     metadata = {_TOKEN_FILES: _token_files_digest(manifest)}
@@ -92,16 +94,23 @@ def from_arrow(plan: pa.RecordBatch, origin: pa.RecordBatch | None, manifest: Ma
 def _stored_as(pieces: Pieces, planned: Pieces) -> Pieces:
     """The provenance's pieces at the plan's addresses. Stored tokens are passed over only where a cut left a gap."""
     pieces = pieces.moved(planned.start)
-    if not planned.lists_segments:
+    if not (planned.lists_segments or pieces.has_images):
         return pieces
     segments, stretches = pieces.segments, planned.segments.stretches()
     gaps, skips = np.flatnonzero(segments.gap), np.flatnonzero(stretches.skip)
     places, skipped_at = starts_of(segments.length)[gaps], starts_of(stretches.length)[skips]
     if not (np.isin(skipped_at, places).all() and np.array_equal(pieces.sequences.own, planned.sequences.own)):
         raise ValueError("it differs from its provenance")
+    if not np.array_equal(_images_of(segments), _images_of(planned.segments)):
+        raise ValueError("it differs from its provenance")
     skip = np.zeros(len(segments), np.int32)
     np.add.at(skip, gaps[np.searchsorted(places, skipped_at)], stretches.skip[skips])
     return pieces.with_segments(segments.replace(skip=skip))
+
+
+def _images_of(segments: Segments) -> Ints:
+    images = np.flatnonzero(segments.image)
+    return np.stack([segments.image[images], starts_of(segments.length)[images], segments.length[images]])
 
 
 def _require_alike(plan: pa.RecordBatch, origin: pa.RecordBatch, names: Sequence[str]) -> None:

@@ -22,6 +22,7 @@ _DATASET_ENTRIES = {
     "tokens",
     "plan",
     ".history",
+    ".images",
     ".provenance",
     ".tokenizer",
 }

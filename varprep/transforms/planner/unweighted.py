@@ -42,7 +42,7 @@ def plan_epochs(
         _last_epoch_chooser(pool, pieces, request.seed, resources) if np.count_nonzero(pool.sizes.pieces) > 1 else None
     )
     room = row_costs.required_width(pieces, manifest)
-    attention = None
+    attention = row_costs.costs_with_images(pieces, room) if manifest.images else None
     if manifest.has_trees:
         prefixes = Prefixes(pieces, train.tokens, manifest)
         repack, attention = functools.partial(repack_trees, prefixes.tree), prefixes.attention_costs

@@ -60,7 +60,7 @@ def plan_weighted(pool: PiecePool, request: RunRequest, repack: Repack) -> tuple
     assert len(rows) % size == 0
     if request.shuffle and shape.strategy == "concat":
         rows = shuffled_within_passes(rows, drawn.pieces.source, drawn.pieces.copy, generator(request.seed, "rows"))
-    attention = None
+    attention = row_costs.costs_with_images(drawn.pieces, room) if pool.manifest.images else None
     if pool.prefixes is not None:
         repack = functools.partial(repack_trees, pool.prefixes.tree.take(pool.indexes_of(drawn.pieces), room))
         attention = Prefixes(drawn.pieces, pool.contents.train.tokens, pool.contents.as_rows().manifest).attention_costs

@@ -1,0 +1,54 @@
+"""The size that is read from a header is the size of the decoded image, and a cut file never passes."""
+
+import io
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from varprep.base.image_bytes import decode, encoded, upright_size
+from varprep.errors import RecordError
+
+
+def saved(size, format, orientation=0, **options):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    picture = Image.effect_mandelbrot(size, (-2, -1, 1, 1), 50).convert("RGB")
+    picture.save(file := io.BytesIO(), format, **options, **({"exif": exif} if orientation else {}))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("orientation", range(9))
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+def test_an_image_on_its_side_is_turned(format, orientation):
+    data = saved((30, 20), format, orientation)
+    assert upright_size(data) == decode(data).size == ((20, 30) if orientation > 4 else (30, 20))
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(st.sampled_from(["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF"]), st.floats(0, 1), st.booleans())
+def test_a_cut_file_that_passes_can_be_decoded(format, share, progressive):
+    whole = saved((90, 70), format, progressive=progressive)
+    data = whole[: int(share * len(whole))]
+    try:
+        size = upright_size(data)
+    except RecordError as error:
+        assert error.reason == "unreadable image" and data != whole
+    else:
+        assert size == decode(data).size and decode(data).tobytes() == decode(whole).tobytes()
+
+
+def test_the_end_mark_of_a_thumbnail_is_not_that_of_a_cut_jpeg():
+    data = saved((300, 200), "JPEG", comment=saved((8, 8), "JPEG"))
+    assert upright_size(data + b"a camera's trailer") == (300, 200)
+    with pytest.raises(RecordError, match="cut short"):
+        upright_size(data[:-100])
+
+
+def test_a_pil_image_keeps_its_file_only_while_it_is_unchanged():
+    data = saved((30, 20), "JPEG", 6)
+    picture = Image.open(io.BytesIO(data))
+    assert encoded(picture) == data
+    picture.putpixel((0, 0), (255, 0, 0))
+    assert decode(encoded(picture)).getpixel((19, 0)) == (255, 0, 0)

@@ -1,0 +1,105 @@
+"""The bytes of an image file: the size in its header, and its pixels. Pillow is imported when one is first read."""
+
+import contextlib
+import functools
+import io
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from varprep.errors import RecordError, VarprepError
+
+MOST_PIXELS = 89_000_000
+"""Just under the size at which Pillow suspects a decompression bomb."""
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
+"""Not every format that Pillow knows: it reads some by running another program."""
+_ORIENTATION, _ON_ITS_SIDE = 0x0112, (5, 6, 7, 8)
+_JPEG_START = 256  # bytes of compressed pixels, enough to make the decoder use its tables
+_PNG_ORIENTATION_MARKS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
+
+
+def needs_extra(package: str) -> VarprepError:
+    return VarprepError(f"images need {package}. Install varprep with its [images] extra.")
+
+
+def decode(data: bytes) -> Any:
+    """The upright RGB image, as transformers loads one. Raises RecordError, whose message lacks only its subject."""
+    with _opened(data) as image:
+        from PIL import ImageOps
+
+        return ImageOps.exif_transpose(image).convert("RGB")
+
+
+def encoded(image: Any) -> bytes:
+    """A PIL image as a file: the one that it was opened from if its pixels are still unread, and otherwise a PNG."""
+    from PIL import ImageOps
+
+    if getattr(image, "tile", None) and (stream := getattr(image, "fp", None)) and not image.tell():
+        stream.seek(0)
+        return bytes(stream.read())
+    ImageOps.exif_transpose(image).convert("RGB").save(saved := io.BytesIO(), "PNG", compress_level=1)
+    return saved.getvalue()
+
+
+def is_image(data: bytes) -> bool:
+    """Whether it begins as the usual kinds of image file do."""
+    return data.startswith((b"\xff\xd8", b"\x89PNG", b"GIF8", b"RIFF", b"BM", b"II*", b"MM\0*")) or data[4:8] == b"ftyp"
+
+
+def upright_size(data: bytes) -> tuple[int, int]:
+    """The width and the height that `decode` gives. Of a JPEG or a PNG it checks the structure and not the pixels."""
+    with _opened(data) as image:
+        width, height = image.size
+        if image.format in ("JPEG", "MPO"):
+            header_end = image.fp.tell()
+            is_turned = image.getexif().get(_ORIENTATION) in _ON_ITS_SIDE
+            _check_jpeg(image, data, header_end)
+            return (height, width) if is_turned else (width, height)
+        if image.format == "PNG" and not any(mark in data for mark in _PNG_ORIENTATION_MARKS):
+            image.verify()
+            return width, height
+    width, height = decode(data).size
+    return width, height
+
+
+def _check_jpeg(image: Any, data: bytes, header_end: int) -> None:
+    if data.rfind(b"\xff\xd9") < header_end:  # a thumbnail in the header has an end mark too
+        raise OSError("it is cut short")
+    with _pillow().open(io.BytesIO(data[: header_end + _JPEG_START]), formats=["JPEG"]) as start:
+        start.draft(None, (1, 1))
+        try:
+            start.load()
+        except OSError as error:
+            if "truncated" not in str(error):
+                raise
+
+
+@functools.cache
+def _pillow() -> Any:
+    try:
+        from PIL import Image
+    except ImportError:
+        raise needs_extra("Pillow") from None
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # about odd metadata, or a size that is refused here
+    return Image
+
+
+@contextlib.contextmanager
+def _opened(data: bytes) -> Iterator[Any]:
+    pillow = _pillow()
+    too_large = f"has more than {MOST_PIXELS:,} pixels. Scale it down."
+    try:
+        with pillow.open(io.BytesIO(data), formats=_FORMATS) as image:
+            if image.width * image.height > MOST_PIXELS:
+                raise RecordError("image too large", too_large)
+            yield image
+    except (RecordError, MemoryError):
+        raise
+    except pillow.DecompressionBombError:
+        raise RecordError("image too large", too_large) from None
+    except pillow.UnidentifiedImageError:
+        message = "is damaged, or is no JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF file. Replace or convert it."
+        raise RecordError("unreadable image", message) from None
+    except Exception as error:  # Pillow's readers raise many kinds
+        cause = " ".join(str(error).split())[:100] or type(error).__name__
+        raise RecordError("unreadable image", f"can't be decoded ({cause}). Replace it.") from None

@@ -1,0 +1,135 @@
+"""From the way a record gives an image to its checked bytes: a path, a `data:` URL, base64, or the bytes themselves."""
+
+import binascii
+import os
+import re
+import stat
+import urllib.parse
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from varprep.base import files, words
+from varprep.base.image_bytes import upright_size
+from varprep.errors import RecordError
+from varprep.model.images import ImageBatch, image_id
+
+MOST_BYTES = 200_000_000
+_BASE64 = re.compile(r"[A-Za-z0-9+/\s]{64,}=*\s*")
+_SIGNATURES_IN_BASE64 = ("/9j/", "iVBORw0KGgo", "R0lGOD", "UklGR", "Qk", "SUkq", "TU0A", "AAAA")
+
+
+class LoadedImage(NamedTuple):
+    id: int
+    size: tuple[int, int]
+    label: str
+    """What messages call it."""
+
+
+def file_stamp(path: str) -> Any:
+    """A JSON value that changes when an image's file does. None if it is not there."""
+    try:
+        if files.is_url(path):
+            return files.digest(path)
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+class ImageLoader:
+    """Loads the images of one block. Each distinct one is given to `keep`, and none stays in memory."""
+
+    def __init__(self, root: str, keep: Callable[[ImageBatch], object] = id) -> None:
+        self.root, self._keep = root, keep
+        self._sizes: dict[int, tuple[int, int]] = {}
+        self._by_path: dict[str, LoadedImage] = {}
+        self.stamps: dict[str, Any] = {}
+        """The `file_stamp` of every path that a record has named, as it was before the file was read."""
+
+    @property
+    def has_loaded(self) -> bool:
+        return bool(self._sizes)
+
+    def load(self, given: str | bytes, number: int) -> LoadedImage:
+        """`number` counts the record's images from 1. Raises RecordError."""
+        if isinstance(given, str) and given in self._by_path:
+            return self._by_path[given]
+        label = f"image {number}"
+        try:
+            if (data := _held_in(given)) is not None:
+                return self._measured(data, "", label)
+            assert isinstance(given, str)
+            label = f"the image {_shown(given)!r}"
+            loaded = self._measured(self._read(given), re.split(r"[/\\]", given)[-1], label)
+        except RecordError as error:
+            raise RecordError(error.reason, f"{label} {error.message}") from None
+        return self._by_path.setdefault(given, loaded)
+
+    def _measured(self, data: bytes, name: str, label: str) -> LoadedImage:
+        if (image := image_id(data)) not in self._sizes:
+            self._sizes[image] = upright_size(data)
+            self._keep(ImageBatch.single(image, data, *self._sizes[image], name))
+        return LoadedImage(image, self._sizes[image], label)
+
+    def _read(self, given: str) -> bytes:
+        path = self._path_of(given)
+        self.stamps[path] = file_stamp(path)
+        try:
+            if files.is_url(path):
+                size = files.size(path) or 0
+            elif stat.S_ISREG((status := os.stat(path)).st_mode):
+                size = status.st_size
+            else:
+                raise RecordError("missing image", "is no file. Fix the path.")
+            if size > MOST_BYTES:
+                raise RecordError("image too large", f"takes more than {words.size(MOST_BYTES)}. Scale it down.")
+            return files.read(path)
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            remedy = (
+                "Fix the path" if os.path.isabs(given) else "Pass --image-root with the folder where the path starts"
+            )
+            raise RecordError("missing image", f"was not found. {remedy}.") from None
+        except OSError as error:
+            raise RecordError("missing image", f"can't be read ({error.strerror}). Fix the file or the path.") from None
+
+    def _path_of(self, given: str) -> str:
+        if given.startswith("file://"):
+            given = urllib.parse.unquote(given.removeprefix("file://"))
+        if not files.is_url(self.root) and not files.is_url(given):
+            path = os.path.join(self.root, os.path.expanduser(given))
+            return path.replace("\\", "/") if "\\" in path and not os.path.lexists(path) else path
+        # Records that lie in an object store may name images in the same bucket, and nothing else.
+        bucket = "/".join(self.root.split("/")[:3]) + "/"
+        if (
+            files.is_url(self.root)
+            and "::" not in given
+            and (path := files.resolve(self.root, given)).startswith(bucket)
+        ):
+            return path
+        raise RecordError(
+            "image elsewhere",
+            "is an address, and varprep fetches none that a record names. Download it, and give its path with --map.",
+        )
+
+
+def _held_in(given: str | bytes) -> bytes | None:
+    """The bytes, unless `given` only names them."""
+    if isinstance(given, bytes):
+        return given
+    if given[:5].lower() == "data:":
+        head, _, body = given.partition(",")
+        if not head.lower().endswith(";base64"):
+            return urllib.parse.unquote_to_bytes(body)
+    elif given.startswith(_SIGNATURES_IN_BASE64) and _BASE64.fullmatch(given):
+        body = given
+    else:
+        return None
+    try:
+        return binascii.a2b_base64(urllib.parse.unquote(body).translate({45: "+", 95: "/"}) + "==")
+    except ValueError:
+        raise RecordError("unreadable image", "is not valid base64. Encode it again.") from None
+
+
+def _shown(given: str) -> str:
+    """Skipped records are listed in the dataset, which keeps no absolute path."""
+    return (os.path.basename(given) if given.startswith(("/", "file://")) else files.redact(given))[-120:]
