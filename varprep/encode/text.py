@@ -68,8 +68,9 @@ def with_specials(tokens: Tokens, tokenizer: Tokenizer) -> Ints:
     is_special[tokenizer.specials] = True
     middle = len(is_special) // 2
     low, high = np.flatnonzero(is_special[:middle]), np.flatnonzero(is_special[middle:]) + middle
-    near = [np.flatnonzero(tokens.ids <= low[-1]) if len(low) else low]
-    near.append(np.flatnonzero(tokens.ids >= high[0]) if len(high) else high)
+    # Compared with one of NumPy's integers, all the ids would be widened first.
+    near = [np.flatnonzero(tokens.ids <= int(low[-1])) if len(low) else low]
+    near.append(np.flatnonzero(tokens.ids >= int(high[0])) if len(high) else high)
     places = np.concatenate(near)
     owners = np.searchsorted(ends_of(tokens.lengths), places[is_special.take(tokens.ids[places], mode="clip")], "right")
     return np.flatnonzero(np.bincount(owners))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import tokenizers
 
-from varprep.base.arrays import Ints, ends_of, total
+from varprep.base.arrays import Ints, starts_of, total
 from varprep.encode.tokenizer import compiling
 
 VERSION: str = tokenizers.__version__
@@ -123,11 +123,13 @@ class Engine:
         encodings = self._core.encode_batch(texts, add_special_tokens=False, encode_special_tokens=literal)
         lengths = np.fromiter(map(len, encodings), np.int64, len(encodings))
         ids = np.empty(total(lengths), np.int32)
-        start = 0
-        for encoding, end in zip(encodings, ends_of(lengths).tolist(), strict=True):
+        end = len(ids)
+        for start in reversed(starts_of(lengths).tolist()):
+            # An encoding keeps the int64 copy that it hands out. Dropped at once, its memory serves the next one.
+            encoding = encodings.pop()
             if end > start:
                 ids[start:end] = np.from_dlpack(encoding.ids_dlpack)
-            start = end
+            end = start
         return Tokens(ids, lengths)
 
     def _encode_joined(self, texts: Sequence[str], separator: int) -> Tokens:
