@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import varprep
 from tests import samples
 from tests.samples import EOS, IGNORE
+from varprep.inspection import sharing
 from varprep.options.export import FORMAT_NAMES
 from varprep.options.stages import TARGET_NAMES
 
@@ -106,6 +107,7 @@ def test_each_epoch_holds_the_examples_of_padded_rows_in_any_layout(seed):
                 (branching(count, seed, scored=True), {"weight_column": "w", "token_column": ["score"]}, {}),
                 (agent_chats(count, seed), {"train_on": "each"}, {"loss_weights": "example"}),
                 (agent_chats(count, seed), {}, {"overflow": "truncate-left"}),
+                (agent_chats(count, seed), {}, {"overflow": "window", "loss_weights": "example"}),
                 (alike_pairs(count, seed), {}, {}),
             ]
         )
@@ -203,6 +205,42 @@ def test_a_later_phase_trains_the_rest_and_a_filter_mends_its_rows(agents, tmp_p
     plain = varprep.repeat_epochs(varprep.pack(agents, seq_len=256), epochs=1, after=[first])
     with pytest.raises(varprep.UsageError, match="--share-prefixes"):
         varprep.join([first, plain])
+
+
+@pytest.mark.parametrize(
+    ("rule", "kept"), [("truncate", (21, 9, 9)), ("truncate-prompt", (13, 13, 13)), ("truncate-left", (2, 18, 18))]
+)
+def test_a_long_pair_fills_its_row_with_one_prompt(tmp_path, rule, kept):
+    pair = {"prompt": "w2 " * 20, "chosen": " w0" * 30, "rejected": " w1" * 30}
+    trees = varprep.pack(tokenized(tmp_path, [pair]), seq_len=40, share_prefixes=True, overflow=rule)
+    ((chosen, rejected),) = examples_in(saved(trees, tmp_path / "trees"))
+    assert (len(chosen[0]) - len(chosen[-1]), len(chosen[-1]), len(rejected[-1])) == kept
+
+
+def test_stats_foretells_the_rows_and_estimates_them_from_a_sample(agents, monkeypatch):
+    (forecast,) = varprep.stats(agents, widths=[256])["widths"]
+    rows = varprep.stats(varprep.pack(agents, seq_len=256, share_prefixes=True))
+    saved_share = 1 - (256 * rows["rows"] - rows["padding"]) / rows["tokens"]
+    expected = {"rows": rows["rows"], "fill": rows["fill"], "saved_share": saved_share}
+    assert forecast["shared"] == pytest.approx(expected | {"exact": True})
+    monkeypatch.setattr(sharing, "_SAMPLE_EXAMPLES", 250)
+    (forecast,) = varprep.stats(agents, widths=[256])["widths"]
+    assert forecast["shared"] == pytest.approx(expected | {"exact": False}, rel=0.1)
+
+
+def test_show_and_the_report_draw_a_rows_tree(tmp_path):
+    prompts = [[10, 11, 12, 13, 14], [10, 11, 12, 13, 15], [10, 11, 16]]
+    records = [{"input_ids": [*ids, 20, 21], "labels": [IGNORE] * len(ids) + [20, 21]} for ids in prompts]
+    trees = varprep.pack(tokenized(tmp_path, records), seq_len=16, share_prefixes=True)
+    drawing = ["─┬─┬─━━  piece 1: 7", " │ └─━━  piece 2: 4 shared + 3", " └─━━    piece 3: 2 shared + 3"]
+    lines = varprep.show(trees).splitlines()
+    assert lines[:4] == [
+        "row 0 · 13 tokens, 6 trained, 3 padding · 6 saved by sharing",
+        *(f"  {line}" for line in drawing),
+    ]
+    assert "    shared      4 ┃w4 w5 w6 w7" in lines
+    varprep.report(trees, output=tmp_path / "report.html")
+    assert "\n".join(drawing) in (tmp_path / "report.html").read_text()
 
 
 def test_a_small_memory_changes_no_byte(tmp_path, tiny_chunks):

@@ -57,6 +57,21 @@ def test_a_change_to_any_column_of_any_layout_is_found_in_its_row(build, target)
     assert layouts
 
 
+@pytest.mark.parametrize("records", [[RECORDS["chats"][0]] * 3, RECORDS["pairs"][:2]], ids=["chats", "pairs"])
+def test_a_change_to_any_cell_of_a_tree_is_found(build, records):
+    copy = build(records, ("pack", {"seq_len": 36, "share_prefixes": True}))
+    good = copy.table()
+    for name, cell in itertools.product(good.schema.names, range(0, 36, 3)):
+        rows = good.to_pylist()
+        rows[0][name][cell] = altered(rows[0][name][cell])
+        copy.write(pa.Table.from_pylist(rows, good.schema))
+        assert copy.place()[1:] == (0, 0), (name, cell)
+    copy.write(good)
+    for shared in (-1, 1, 1000):
+        copy.edit(lambda pieces, shared=shared: pieces[0].update(shared=shared), part="provenance")
+        assert copy.place()[1:] == (0, 0)
+
+
 @pytest.mark.parametrize(
     ("cell", "values", "check"),
     [

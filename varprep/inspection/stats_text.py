@@ -33,7 +33,7 @@ def _parts(figures: Figures) -> Iterator[list[str]]:
         yield aligned([(f"ledger of {name}", "examples", "tokens"), *lines]) + [records] * bool(records)
     if figures["widths"]:
         yield _histogram(figures)
-        for table, assumption in filter(None, (tables.widths(figures), tables.windows(figures))):
+        for table, assumption in (tables.widths(figures), *tables.alternatives(figures)):
             yield [*aligned(table, ">"), assumption]
     if figures["trainer_settings"]:
         yield ["trainer settings", *(f"  {line}" for line in figures["trainer_settings"])]

@@ -11,6 +11,8 @@ Figures = dict[str, Any]
 Table = list[list[str]]
 """A heading and rows. The first column names the row, and the others are numbers."""
 
+_NOTABLE_SAVING = 0.02
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -240,3 +242,25 @@ def windows(figures: Figures) -> tuple[Table, str] | None:
             ]
         )
     return table, "With --overflow window, a longer chat becomes several, each with its start and its recent turns."
+
+
+def sharing(figures: Figures) -> tuple[Table, str] | None:
+    """The outcome of each width with `--share-prefixes`, if that saves anything worth having."""
+    every = figures["widths"]
+    if not any(each["shared"] and each["shared"]["saved_share"] >= _NOTABLE_SAVING for each in every):
+        return None
+    table = [["width", "tokens saved", "packed rows", "fill"]]
+    if every[0]["windows"]:
+        table[0] += ["with windows: saved", "packed rows", "fill"]
+    for each in every:
+        line = [f"{each['width']:,}"]
+        for own in (each["shared"], each["windows"]["shared"]) if each["windows"] else (each["shared"],):
+            line += [words.percent(own["saved_share"], 1), f"{own['rows']:,}", _fill(own)]
+        table.append(line)
+    note = "With `pack --share-prefixes`, a row holds once what its examples begin alike with."
+    return table, note if every[0]["shared"]["exact"] else f"{note} This is estimated from a sample."
+
+
+def alternatives(figures: Figures) -> list[tuple[Table, str]]:
+    """The tables that follow that of `widths`."""
+    return [table for table in (windows(figures), sharing(figures)) if table]

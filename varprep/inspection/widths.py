@@ -11,6 +11,7 @@ from varprep.base import large
 from varprep.base.arrays import Ints, starts_of, total
 from varprep.inspection.lengths import Lengths
 from varprep.inspection.opened import Opened
+from varprep.inspection.sharing import SharingForecast, can_share
 from varprep.model.contents import Split
 from varprep.model.kinds.windows import has_roles, has_spare_turns
 from varprep.model.ledger import NO_TRAINED_TOKEN, Count, Ledger
@@ -79,6 +80,8 @@ def outcomes(opened: Opened, widths: Sequence[int]) -> list[dict[str, Any]]:
                 total(lengths.counts[over]), total(((lengths.values - width) * lengths.counts)[over])
             )
 
+    sharing = SharingForecast(opened) if can_share(manifest) else None
+
     def outcome(width: int) -> dict[str, Any]:
         padded, windows = totals[width, _PAD], totals.get((width, _WINDOWS))
         losses = {"beyond": beyond[width], "cut": padded.change.cut, "dropped": padded.change.all_dropped}
@@ -88,6 +91,7 @@ def outcomes(opened: Opened, widths: Sequence[int]) -> list[dict[str, Any]]:
             "trained_share": padded.trained_share(),
             "padded": padded.padded_rows(),
             "packed": None if kind.why_not_packed else totals.get((width, _PACK), padded).packed_rows(),
+            "shared": sharing and sharing.at(width, None),
             "windows": windows
             and {
                 "trained_share": windows.trained_share(),
@@ -95,6 +99,7 @@ def outcomes(opened: Opened, widths: Sequence[int]) -> list[dict[str, Any]]:
                 "context_tokens": windows.change.context.tokens,
                 "padded": windows.padded_rows(),
                 "packed": windows.packed_rows(),
+                "shared": sharing and sharing.at(width, "window"),
             },
         }
 

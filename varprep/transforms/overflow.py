@@ -212,7 +212,7 @@ def fit_some(original: Pieces, split: Split, limit: Limit, manifest: Manifest) -
             reasons[TOO_LONG] = too_long
         else:
             shared_row = manifest.rows.align if manifest.rows and manifest.sides_in_row > 1 else None
-            request = Cut(rule, limit.width, split.tokens, manifest.tokenizer.bos_id, shared_row)
+            request = Cut(rule, limit.width, split.tokens, manifest.tokenizer.bos_id, shared_row, manifest.has_trees)
             pieces = pieces.patch(chosen, kind.shorten(pieces.take(chosen), request))
     reasons[NO_WHOLE_TURN] = np.flatnonzero(pieces.length == 0)
     for reason, marks in manifest.examples.unusable(pieces, split.tokens).items():

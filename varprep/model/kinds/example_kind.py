@@ -26,6 +26,8 @@ class Cut:
     bos_id: int | None
     shared_row: int | None = None
     """If all sequences of a piece must fit in the width together, the multiple that each is rounded up to."""
+    shares_prompt: bool = False
+    """The row then holds their prompt once."""
 
 
 class ExampleKind:

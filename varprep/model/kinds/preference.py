@@ -26,7 +26,7 @@ class Preference(ExampleKind):
 
     def shorten(self, pieces: Pieces, cut: Cut) -> Pieces:
         if cut.rule != "window":
-            side = self.longest_side(pieces, cut.width, cut.shared_row)
+            side = self.longest_side(pieces, cut)
             return self.recount(prompt_first(pieces, cut, side), cut.tokens)
         # A chat's prompt loses whole turns and nothing else. A plain prompt has no turns, so it loses its start.
         chats, pieces = is_chat(pieces), self._without_turns(pieces, cut)
@@ -41,15 +41,15 @@ class Preference(ExampleKind):
         if not len(owners):
             return pieces
         tried = pieces.only("prompt").without_roles().take(owners).without(*spans)
-        fits = tried.longest_sequence <= self.longest_side(tried, cut.width, cut.shared_row)
+        fits = tried.longest_sequence <= self.longest_side(tried, cut)
         usable = np.flatnonzero(fits | (np.diff(owners, append=-1) != 0))
         best = usable[np.diff(owners[usable], prepend=-1) != 0]
         shorter = pieces.take(owners[best]).without(*((start[best], stop[best]) for start, stop in spans))
         return pieces.patch(owners[best], shorter)
 
-    def longest_side(self, pieces: Pieces, width: int, shared_row: int | None) -> Ints | int:
+    def longest_side(self, pieces: Pieces, cut: Cut) -> Ints | int:
         """The most tokens that a sequence of each piece may keep."""
-        return width
+        return cut.width
 
     def loss_mask(self, pieces: Pieces, mask: Bools | None) -> Bools:
         """Those after the prompt that the mask marks. Formats 1 and 2 stored no mask, so there all are marked."""
@@ -97,10 +97,13 @@ class Pairs(Preference):
         *answer_columns("rejected", TokenView(side=1, has_prompt=False)),
     )
 
-    def longest_side(self, pieces: Pieces, width: int, shared_row: int | None) -> Ints | int:
+    def longest_side(self, pieces: Pieces, cut: Cut) -> Ints | int:
         """In a packed row a side gets half of the width, and whatever the other side leaves of its half."""
+        width, shared_row = cut.width, cut.shared_row
         if shared_row is None:
             return width
+        if cut.shares_prompt:
+            return _longest_side_in_tree(pieces, cut)
         sequences = pieces.sequences
         shorter = aligned(sequences.by_example(sequences.lengths, np.minimum), shared_row)
         return np.asarray(np.maximum(width - shorter, width // (2 * shared_row) * shared_row))
@@ -113,6 +116,15 @@ class Pairs(Preference):
         for chosen, some, held in gathered(pieces, ~untrained & (shorter == longer), tokens):
             equal[chosen] = _common_prefix_lengths(some, held) == longer[chosen]
         return {NO_TRAINED_TOKEN: untrained, "equal sides": equal}
+
+
+def _longest_side_in_tree(pairs: Pieces, cut: Cut) -> Ints:
+    """The answers divide what the prompt leaves, which is held once but for its last token."""
+    room = cut.width - (pairs.prompt > 0)
+    # The least that the rule leaves of a long prompt. `truncate-prompt` leaves half of a side.
+    by_rule: dict[str, Ints | int] = {"truncate-prompt": room // 3, "truncate-left": 1}
+    least = by_rule.get(cut.rule, pairs.prompt)
+    return np.asarray(np.maximum(room - _answer_lengths(pairs)[0], (room + np.minimum(pairs.prompt, least)) // 2))
 
 
 def _answer_lengths(pieces: Pieces) -> tuple[Ints, Ints]:
