@@ -75,5 +75,37 @@ def one_by_one(model, examples, weigh=lambda example, trained: trained):
         losses = torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1].double(), labels, reduction="none")
         weights = weigh(example, (labels != IGNORE).double())
         total, weight = total + (weights * losses).sum(), weight + weights.sum()
-    gradients = torch.autograd.grad(total / weight, list(model.parameters()), materialize_grads=True)
-    return (total / weight).item(), torch.cat([gradient.flatten() for gradient in gradients])
+    return with_gradients(total / weight, model)
+
+
+def with_gradients(loss, model):
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    gradients = torch.autograd.grad(loss, trained, materialize_grads=True)
+    return loss.item(), torch.cat([gradient.flatten() for gradient in gradients])
+
+
+def dpo_loss_of_sides(model, reference, pairs):
+    """Each side of a pair is its ids and its labels."""
+
+    def log_probability(scorer, ids, labels):
+        logits = scorer(torch.tensor([ids])).logits[0, :-1].double()
+        return -torch.nn.functional.cross_entropy(logits, torch.tensor(labels[1:]), reduction="sum")
+
+    def log_ratio(side):
+        return log_probability(model, *side) - log_probability(reference, *side).detach()
+
+    margins = torch.stack([log_ratio(chosen) - log_ratio(rejected) for chosen, rejected in pairs])
+    return -torch.nn.functional.logsigmoid(0.1 * margins).mean()
+
+
+def dpo_one_by_one(model, reference, rows):
+    """The loss of stored pairs, and its gradients. An answer with no mask is trained whole."""
+
+    def side(row, name):
+        prompt, answer = row["prompt_ids"], row[f"{name}_ids"]
+        mask = row.get(f"{name}_mask", [1] * len(answer))
+        labels = [token if is_trained else IGNORE for token, is_trained in zip(answer, mask, strict=True)]
+        return prompt + answer, [IGNORE] * len(prompt) + labels
+
+    pairs = [(side(row, "chosen"), side(row, "rejected")) for row in rows]
+    return with_gradients(dpo_loss_of_sides(model, reference, pairs), model)

@@ -8,7 +8,6 @@ import varprep
 from tests import samples
 from tests.samples import table
 from tests.trainers import families, handing, tiny
-from tests.trainers.test_preferences import dpo_loss
 from tests.trainers.test_step_loss import RULES, weighted_records
 
 
@@ -51,7 +50,7 @@ def expected_losses(home, run, model):
         return table(home / store, "validation").to_pylist()
 
     if "pairs" in run:
-        return {"eval_loss": dpo_loss(model, families.build("llama"), examples("pairs"))}
+        return {"eval_loss": handing.dpo_one_by_one(model, families.build("llama"), examples("pairs"))[0]}
     if run == "weighted rows":
         ids = [example["input_ids"] for example in examples("weighted")]
         records = [record for record in weighted_records() if record["input_ids"] in ids]

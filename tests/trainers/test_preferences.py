@@ -32,40 +32,11 @@ def _in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
 
 
-@torch.no_grad()
-def log_ratio(model, reference, ids, labels):
-    ids, labels = torch.tensor([ids]), torch.tensor(labels[1:])
-    losses = [
-        torch.nn.functional.cross_entropy(each(ids).logits[0, :-1].double(), labels, reduction="sum")
-        for each in (model, reference)
-    ]
-    return losses[1] - losses[0]
-
-
-def loss_of_sides(model, reference, pairs):
-    margins = [
-        log_ratio(model, reference, *chosen) - log_ratio(model, reference, *rejected) for chosen, rejected in pairs
-    ]
-    return -torch.nn.functional.logsigmoid(0.1 * torch.stack(margins)).mean().item()
-
-
-def dpo_loss(model, reference, rows):
-    """Of stored pairs, one by one. An answer with no mask is trained whole."""
-
-    def side(row, name):
-        prompt, answer = row["prompt_ids"], row[f"{name}_ids"]
-        mask = row.get(f"{name}_mask", [1] * len(answer))
-        labels = [token if is_trained else IGNORE for token, is_trained in zip(answer, mask, strict=True)]
-        return prompt + answer, [IGNORE] * len(prompt) + labels
-
-    return loss_of_sides(model, reference, [(side(row, "chosen"), side(row, "rejected")) for row in rows])
-
-
 @pytest.mark.parametrize("way", ["padded", "packed", "precomputed", "from disk"])
 def test_dpo_scores_only_the_assistants_tokens(model_folder, tmp_path, way):
     records, model, reference = samples.long_answers(8), tiny.load(model_folder), families.build("llama")
     pairs = [[written(pair["prompt"], pair[name]) for name in ("chosen", "rejected")] for pair in records]
-    expected = loss_of_sides(model, reference, pairs)
+    expected = handing.dpo_loss_of_sides(model, reference, pairs).item()
     if way == "packed":
         rows = varprep.pack(tokenized(records, tmp_path), seq_len=256)
         run = varprep.repeat_epochs(rows, epochs=1, grad_accum=len(varprep.open(rows)), output="run")
@@ -98,7 +69,7 @@ def test_kto_scores_only_the_assistants_tokens_of_both_completions(model_folder,
 def test_pairs_that_a_release_stored_without_masks_train_as_they_did(model_folder):
     rows = load_from_disk(shutil.copytree(UNMASKED / "pairs", "pairs"))["train"]
     model, reference = tiny.load(model_folder), families.build("llama")
-    expected = dpo_loss(model, reference, table("pairs").to_pylist())
+    expected = handing.dpo_one_by_one(model, reference, table("pairs").to_pylist())[0]
     trainer = ours.DPOTrainer(
         model, reference, handing.arguments("DPO", max_steps=1), None, rows, None, tiny.tokenizer()
     )

@@ -12,6 +12,7 @@ from tests import samples
 from tests.samples import table
 from tests.trainers import handing, processes, tiny
 from tests.trainers.test_step_loss import weighted_records, weighted_step
+from tests.trainers.test_trees import branching_chats
 
 AUTO = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size"], "auto")
 
@@ -31,6 +32,10 @@ JOBS = {
     "adapter": ("chatml", deepspeed(3), {"trainer": "SFT", "embeddings": tiny.VOCABULARY + 2}),
     "DPO, ZeRO-3": ("pairs", deepspeed(3), {"trainer": "DPO", "halved": True}),
     "DPO, FSDP": ("pairs", FSDP, {"trainer": "DPO", "halved": True}),
+    "trees, ZeRO-3": ("trees", deepspeed(3), {}),
+    "trees, FSDP": ("trees", FSDP, {"trainer": "SFT"}),
+    "DPO on trees, ZeRO-3": ("pair trees", deepspeed(3), {"trainer": "DPO", "halved": True}),
+    "DPO on trees, FSDP": ("pair trees", FSDP, {"trainer": "DPO", "halved": True}),
     "Ulysses, weighted": ("weighted", deepspeed(2), ULYSSES),
     "Ulysses, packed": ("packed", deepspeed(2), ULYSSES),
     "AutoTP": ("packed", deepspeed(1, tensor_parallel={"autotp_size": 2}), {"evaluate": True}),
@@ -45,7 +50,10 @@ def home(examples, tmp_path_factory):
     home, tokenizer = tmp_path_factory.mktemp("sharded"), samples.tiny_tokenizer()
     weighted = varprep.tokenize(weighted_records(), tokenizer=tokenizer, weight_column="weight", token_column=["top"])
     chatml = varprep.tokenize(samples.chats(8), tokenizer=tokenizer, chat_template="chatml", train_on="assistant")
+    chats = varprep.tokenize(branching_chats(30), tokenizer=tokenizer, output=home / "chats")
     for name, (rows, accumulation) in {
+        "trees": (varprep.pack(chats, seq_len=72, share_prefixes=True), 2),
+        "pair trees": (varprep.pack(examples / "pairs", seq_len=256, share_prefixes=True), 2),
         "weighted": (varprep.pack(weighted, seq_len=64), 2),
         "packed": (varprep.pack(examples / "text", seq_len=128, overflow="error"), 2),
         "padded": (varprep.pad(examples / "text", seq_len=48, overflow="error"), 10),
@@ -84,7 +92,15 @@ def test_the_step_and_the_evaluation_are_those_of_the_examples(home, reports, ex
         assert name in ("ZeRO-2", "Ulysses") or report["eval_loss"] == pytest.approx(held_out, abs=tiny.TOLERANCE)
 
 
-@pytest.mark.parametrize("name", ["DPO, ZeRO-3", "DPO, FSDP"])
+@pytest.mark.parametrize("name", ["trees, ZeRO-3", "trees, FSDP"])
+def test_so_is_the_step_on_rows_that_share_prefixes(home, reports, model_folder, name):
+    model, trained = tiny.load(model_folder), tiny.load(home / f"saved {name}")
+    loss, gradients = handing.one_by_one(model, table(home / "chats").to_pylist())
+    torch.testing.assert_close(handing.weights_of(model) - handing.weights_of(trained), gradients, atol=1e-5, rtol=0)
+    assert [report["loss"] for report in reports[name]] == pytest.approx([loss] * 2, abs=tiny.TOLERANCE)
+
+
+@pytest.mark.parametrize("name", [name for name in JOBS if name.startswith("DPO")])
 def test_the_reference_is_the_model_as_it_is_given_even_if_that_is_sharded(reports, name):
     assert [report["loss"] for report in reports[name]] == pytest.approx([math.log(2)] * 2, abs=tiny.TOLERANCE)
 

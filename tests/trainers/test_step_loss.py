@@ -141,8 +141,7 @@ def test_a_loops_losses_on_all_ranks_add_up_to_the_step_of_the_examples(runs, ex
     for rank in range(2):
         (step,) = loader(folder, rank=rank, collate_fn=collator, weighted=True).steps()
         total = total + sum(step.loss(model, batch) for batch in step.batches)
-    gradients = torch.autograd.grad(total, list(model.parameters()))
-    assert_same_step((total.item(), torch.cat([gradient.flatten() for gradient in gradients])), expected)
+    assert_same_step(handing.with_gradients(total, model), expected)
 
 
 def test_a_loops_loss_is_refused_for_pairs_and_for_batches_that_lost_their_weights(runs, model_folder):

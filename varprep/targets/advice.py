@@ -65,12 +65,16 @@ def phase_shapes(manifest: Manifest) -> list[str]:
 
 def own_loop(manifest: Manifest) -> list[str]:
     """For a run whose step size changes, which no trainer's settings can say."""
-    weighted = ", weighted=True" if rows_of(manifest).loss_weights else ""
+    given = ["FOLDER"]
+    if manifest.has_trees:
+        given.append("model=model")
+    if rows_of(manifest).loss_weights:
+        given.append("weighted=True")
     return [
         "# in a loop of your own, since the size of a step changes:",
         *(f"# {line}" for line in phase_shapes(manifest)),
         "from varprep.integrations.torch import loader",
-        f"batches = loader(FOLDER{weighted})",
+        f"batches = loader({', '.join(given)})",
     ]
 
 

@@ -1,4 +1,4 @@
-"""Two collators. Each takes a list of rows, from `varprep.open` or `datasets`, or one micro-batch of a reader."""
+"""The collators. Each takes a list of rows, from `varprep.open` or `datasets`, or one micro-batch of a reader."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from varprep.base.arrays import IGNORE, ramps
 from varprep.errors import UsageError
+from varprep.integrations.torch.tree_mask import TreeMask
+from varprep.model.row_schema import SUBTREE_ENDS, TREE_IDS
 
 Rows = Sequence[Mapping[str, Any]] | Mapping[str, Any]
 
@@ -28,6 +30,21 @@ def collate(rows: Rows) -> dict[str, Any]:
     }
 
 
+def collate_tree(rows: Rows) -> dict[str, Any]:
+    """Rows of `pack --share-prefixes`, stacked, with their ids as `input_ids` and a `TreeMask` as `attention_mask`.
+
+    Other packed rows get the mask that keeps their pieces apart. No mask parts recurrent layers, and this tests no
+    model: `loader(dataset, model=model)` does.
+    """
+    batch = collate(rows)
+    if TREE_IDS.name in batch:
+        batch["input_ids"] = batch.pop(TREE_IDS.name)
+        batch["attention_mask"] = TreeMask(batch.pop(SUBTREE_ENDS.name), batch["position_ids"])
+    elif "position_ids" in batch:
+        batch["attention_mask"] = TreeMask.of_packed(batch["position_ids"])
+    return batch
+
+
 def collate_flat(rows: Rows, *, seq_idx: bool = False) -> dict[str, Any]:
     """All rows as one, with the boundaries of their pieces in the form that flash attention takes from transformers.
 
@@ -36,6 +53,8 @@ def collate_flat(rows: Rows, *, seq_idx: bool = False) -> dict[str, Any]:
     piece number, by which recurrent and convolutional layers restart. Other columns of tokens are passed on.
     """
     columns = _by_column(rows)
+    if SUBTREE_ENDS.name in columns:
+        raise UsageError("rows that share prefixes can't be flattened, since they need a mask. Use `collate_tree`.")
     if "input_ids" not in columns or "kto_tags" in columns or {"label", "attention_mask"} <= columns.keys():
         raise UsageError(
             f"rows with the columns {', '.join(columns)} can't be flattened: that takes the `input_ids` of text or "

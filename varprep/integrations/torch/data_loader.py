@@ -14,12 +14,12 @@ from varprep.base import words
 from varprep.base.arrays import IGNORE
 from varprep.errors import UsageError
 from varprep.integrations.torch.collators import Rows, collate
-from varprep.integrations.torch.token_loss import router_factor_of, weighted_token_loss
+from varprep.integrations.torch.token_loss import router_factor_of, unwrapped, weighted_token_loss
 from varprep.integrations.training_progress import TrainingProgress, read_loss_weights
 from varprep.model.manifest import TRAIN, Manifest
 from varprep.pipeline.dataset import DatasetLike
 from varprep.store.reader import Reader
-from varprep.targets import TARGETS
+from varprep.targets import TARGETS, advice
 from varprep.targets.extra_columns import LOSS_WEIGHTS
 
 
@@ -32,7 +32,8 @@ def loader(
     start_step: int = 0,
     num_workers: int = 0,
     split: str = TRAIN,
-    collate_fn: Callable[[Rows], Any] = collate,
+    model: Any = None,
+    collate_fn: Callable[[Rows], Any] | None = None,
     pin_memory: bool = False,
     weighted: bool = False,
 ) -> "PlannedLoader":
@@ -42,6 +43,9 @@ def loader(
     rows, and one given only `rank` is one of the planned ranks. Its `state_dict` is the same on every rank, and
     `load_state_dict` takes it on any number of ranks. `steps()` gives the same micro-batches a step at a time.
 
+    `model`, of transformers and on its device, is tested for leaks, and the batches are then in the format that it
+    needs. Rows that share prefixes need that or a `collate_fn`. For others, the default is `collate`.
+
     Data with loss weights needs `weighted=True`, which says that the loop applies them, as `Step.loss` does.
     """
     reader = varprep.open(dataset, split)
@@ -50,6 +54,9 @@ def loader(
             f"{reader._store.name} has loss weights, and a model's own loss ignores them. Take each micro-batch's "
             "loss from `step.loss(model, batch)`, or apply them yourself. Then pass weighted=True to `loader`."
         )
+    if model is not None and collate_fn is not None:
+        raise UsageError("`model` chooses the collator, so pass either that or `collate_fn`.")
+    collate_fn = collate_fn or _default_collator(reader, model)
     assumes_one_process = False
     if _is_distributed():
         if rank is None and world_size not in (None, 1, torch.distributed.get_world_size()):
@@ -66,6 +73,22 @@ def loader(
     )
     made._assumes_one_process = assumes_one_process
     return made
+
+
+def _default_collator(reader: Reader, model: Any) -> Callable[[Rows], Any]:
+    manifest = reader._manifest
+    if model is None:
+        if manifest.has_trees:
+            raise UsageError(
+                f"the rows of {reader._store.name} share prefixes, and not every model can take their mask. Pass "
+                "model=model to `loader`, which tests it. For a model of your own, pass collate_fn=collate_tree."
+            )
+        return collate
+    if not (manifest.rows and manifest.rows.packed and advice.takes_one_call(manifest)):
+        raise UsageError("`model` is for rows that were packed for the target hf or trl. Leave it out.")
+    from varprep.integrations.trainer import input_formats  # it needs transformers
+
+    return input_formats.choose_format(unwrapped(model), None, manifest)
 
 
 def _is_distributed() -> bool:
@@ -100,7 +123,7 @@ class Step:
         if missing := [name for name in needed if name not in batch]:
             raise UsageError(
                 f"`step.loss` needs the batch's {missing[0]}. Make rows with `varprep pack` or `varprep pad` for the "
-                "target hf or trl, and collate them with `collate` or `collate_flat`."
+                "target hf or trl, and collate them with `collate`, `collate_flat` or `collate_tree`."
             )
         labels = batch["labels"]
         weights = batch[LOSS_WEIGHTS] if is_weighted else labels != IGNORE

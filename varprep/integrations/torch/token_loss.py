@@ -25,8 +25,13 @@ def weighted_token_loss(
     return loss / total.clamp(min=torch.finfo(total.dtype).tiny)
 
 
+def unwrapped(model: Any) -> Any:
+    """DDP and DeepSpeed hold the model as `module`."""
+    return getattr(model, "module", model)
+
+
 def router_factor_of(model: Any) -> float:
-    config = getattr(getattr(model, "module", model), "config", None)  # DDP and DeepSpeed hold the model as `module`
+    config = getattr(unwrapped(model), "config", None)
     if hasattr(config, "get_text_config"):
         config = config.get_text_config()  # type: ignore[union-attr]
     return getattr(config, "router_aux_loss_coef", 0.0)

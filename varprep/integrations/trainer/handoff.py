@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from varprep.errors import UsageError
+from varprep.integrations.torch.token_loss import unwrapped
 from varprep.integrations.trainer import (
     arguments,
     evaluation,
@@ -47,6 +48,8 @@ class Handoff:
         if collator := self.collator:
             collator.fit_if_ready(trainer.model, trainer.args)
             trainer.add_callback(hooks.WhenTrainingBegins(lambda: collator.fit(trainer.model, trainer.args)))
+            if manifest.is_preference:
+                _check_reference_before_use(trainer, collator)
         if advice.rows_of(manifest).loss_weights:
             step_loss.apply_weights(trainer)
         step_loss.keep_float32(trainer, manifest)
@@ -82,3 +85,13 @@ class Handoff:
         has_own_loss = advice.rows_of(manifest).loss_weights and not step_loss.is_known_to_apply_weights(trainer)
         if has_own_collator or has_own_loss:
             trainer_checks.check_batches_and_loss(trainer, self.reader)
+
+
+def _check_reference_before_use(trainer: Any, collator: ModelCollator) -> None:
+    """TRL prepares its reference model last, so that is ready only when a loss is asked for."""
+
+    def compute_loss(original: Callable[..., Any], *given: Any, **options: Any) -> Any:
+        collator.check_reference(unwrapped(trainer.ref_model), trainer.args)
+        return original(*given, **options)
+
+    hooks.wrap(trainer, "compute_loss", compute_loss)

@@ -7,12 +7,19 @@ from typing import Any
 
 import torch
 
+from varprep.base import words
 from varprep.errors import UsageError, VarprepError
-from varprep.integrations.torch.collators import Rows, collate, collate_flat
+from varprep.integrations.torch.collators import Rows, collate, collate_flat, collate_tree
+from varprep.integrations.torch.tree_mask import KERNELS
 from varprep.integrations.trainer import arguments, leaks
 from varprep.model.manifest import Manifest, Stage
+from varprep.model.row_schema import SUBTREE_ENDS, TREE_IDS
 from varprep.store.card import command_line
 from varprep.targets import advice
+
+_TESTED_COLUMNS = ("input_ids", "labels", "position_ids", TREE_IDS.name, SUBTREE_ENDS.name)
+_MASKED_LAYERS = frozenset({"full_attention", "sliding_attention", "chunked_attention", "attention"})
+"""The `layer_types` in which tokens meet only through attention under the model's mask."""
 
 
 @dataclass(frozen=True)
@@ -23,88 +30,128 @@ class InputFormat:
     """One row, with cumulative lengths and `seq_idx`: for flash attention and the kernels of recurrent layers."""
     position_axes: int = 0
     """Qwen-VL takes its boundaries from the first of four sets of positions."""
-    mask_dtype: torch.dtype | None = None
-    """The type of a 4-D mask, for models that look at no positions."""
+    masked: bool = False
+    """With a `TreeMask`: for rows that share prefixes, and for models that look at no positions."""
     adds_positions: bool = False
     """Padded rows have none, and a rank that gets only a part of a row needs them."""
 
     def __call__(self, rows: Rows) -> dict[str, Any]:
-        batch = collate_flat(rows, seq_idx=True) if self.flat else collate(rows)
+        stack = collate_tree if self.masked else collate
+        batch = collate_flat(rows, seq_idx=True) if self.flat else stack(rows)
         batch.pop("seq_lengths", None)
         if self.adds_positions:
             count, width = batch["input_ids"].shape
             batch["position_ids"] = torch.arange(width).repeat(count, 1)
-        if self.mask_dtype:
-            pieces = (batch["position_ids"] == 0).cumsum(-1)
-            visible = (pieces[:, :, None] == pieces[:, None, :]).tril()[:, None]
-            blocked = torch.finfo(self.mask_dtype).min
-            batch["attention_mask"] = torch.zeros(visible.shape, dtype=self.mask_dtype).masked_fill(~visible, blocked)
         if self.position_axes:
             batch["position_ids"] = batch["position_ids"].repeat(self.position_axes, 1, 1)
         return batch | {"use_cache": False}  # with a cache, transformers looks for no boundaries
 
 
-def _candidates(model: Any) -> Iterator[InputFormat]:
+def _candidates(model: Any, manifest: Manifest) -> Iterator[InputFormat]:
     """The cheapest first: without flash attention, flattened rows cost the square of their joint length."""
-    for axes in (0, 4):
-        yield InputFormat(position_axes=axes)
-        yield InputFormat(flat=True, position_axes=axes)
-    # A 4-D mask replaces the model's own, and rows as short as the test's would not show a lost window.
-    config = model.config.get_text_config().to_dict()
-    if not any(value for name, value in config.items() if "window" in name or "chunk_size" in name):
-        yield InputFormat(mask_dtype=model.dtype)
+    if not manifest.has_trees:
+        for axes in (0, 4):
+            yield InputFormat(position_axes=axes)
+            yield InputFormat(flat=True, position_axes=axes)
+    yield InputFormat(masked=True)
 
 
 def choose_format(model: Any, args: Any, manifest: Manifest) -> InputFormat:
     """The first format in which this model keeps pieces apart. Raises `VarprepError` if there is none."""
-    rows, piece = leaks.synthetic_rows(manifest)
-    rows = [{name: row[name] for name in ("input_ids", "labels", "position_ids")} for row in rows]
     reason, cause = untestable_fault(model, args, manifest), None
-    candidates = [] if reason else _candidates(model)
+    candidates = [] if reason else _candidates(model, manifest)
     for candidate in candidates:
-        try:
-            fault = leaks.find_leak(model, args, candidate(rows), piece)
-        except Exception as error:  # models reject an input that they don't know with any type of error
-            fault = f"it raises {type(error).__name__} on them"
-            if candidate in (InputFormat(), InputFormat(flat=True)):  # it may name a kernel to install
-                cause = cause or error
+        fault, error = _try_format(candidate, model, args, manifest)
         if fault is None:
             return candidate
+        if not candidate.position_axes:
+            cause = cause or error  # it may name a kernel to install
         reason = reason or fault
     name = model.config.model_type
     if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
         name = "a learned prompt, for which PEFT drops the positions,"
+    if isinstance(cause, NotImplementedError) and _kernel_of(model) == "flex_attention":  # as training on a CPU is
+        raise VarprepError(
+            f'flex attention can\'t train {name} here. Load it with attn_implementation="sdpa".'
+        ) from cause
+    if manifest.has_trees:
+        remedy = _unshared_remedy(model, args, manifest)
+        raise VarprepError(f"{name} can't train on rows that share prefixes here: {reason}. {remedy}") from cause
     raise VarprepError(f"{name} can't train on packed rows here: {reason}. {_padding_remedy(manifest)}") from cause
 
 
+def _try_format(
+    candidate: InputFormat, model: Any, args: Any, manifest: Manifest
+) -> tuple[str | None, Exception | None]:
+    """What is wrong with the model on rows in this format, and the error if it raises one."""
+    rows, piece = leaks.synthetic_rows(manifest)
+    rows = [{name: row[name] for name in _TESTED_COLUMNS if name in row} for row in rows]
+    try:
+        return leaks.find_leak(model, args, candidate(rows), piece), None
+    except Exception as error:  # models reject an input that they don't know with any type of error
+        return f"it raises {type(error).__name__} on them", error
+
+
 def untestable_fault(model: Any, args: Any, manifest: Manifest) -> str | None:
-    """What is wrong with packed rows that a short test in one process can't show."""
-    if name := arguments.sequence_parallelism(args):
+    """What is wrong with packed rows that a short test in one process can't show, or can't explain."""
+    config, width = model.config.get_text_config(), advice.rows_of(manifest).width
+    if args is not None and (name := arguments.sequence_parallelism(args)):
         return f"{name} drops the mask between examples"
-    chunk = getattr(model.config.get_text_config(), "attention_chunk_size", None)
-    if chunk and chunk < advice.rows_of(manifest).width:
+    chunk = getattr(config, "attention_chunk_size", None)
+    if chunk and chunk < width:
         return f"its attention restarts every {chunk:,} positions of a row, in the middle of examples"
+    if not manifest.has_trees:
+        return None
+    if others := sorted(set(getattr(config, "layer_types", None) or ()) - _MASKED_LAYERS):
+        return f"no mask keeps examples apart in its {others[0]} layers"
+    for name, value in config.to_dict().items():  # as in GPT-Neo, which applies its window outside the mask
+        if name.endswith("window_size") and isinstance(value, int) and 0 < value < width:
+            return f"its {name} of {value:,} is counted along the row, across other examples"
+    if _kernel_of(model) not in KERNELS:
+        return f"its attention, {_kernel_of(model)}, takes no mask"
     return None
 
 
+def _kernel_of(model: Any) -> str:
+    return str(model.config.get_text_config()._attn_implementation)
+
+
+def _unshared_remedy(model: Any, args: Any, manifest: Manifest) -> str:
+    """Ordinary packing if the model passes the test for that, and otherwise padding."""
+    shape = dataclasses.replace(advice.rows_of(manifest), share_prefixes=False)
+    try:
+        choose_format(model, args, dataclasses.replace(manifest, rows=shape))
+    except VarprepError:
+        remedy = _padding_remedy(manifest)
+    else:
+        remedy = f"Pack the examples without sharing: `{_commands('pack', shape.target, manifest)} -o packed`."
+    if _kernel_of(model) in KERNELS:
+        return remedy
+    kernels = words.either(f'"{kernel}"' for kernel in KERNELS)
+    return f"{remedy} Or load the model with attn_implementation={kernels}."
+
+
 def _padding_remedy(manifest: Manifest) -> str:
-    """The sentence that gives the commands for the same data in padded rows."""
-    options = next(stage.options for stage in reversed(manifest.all_stages) if stage.name == "pack")
     target = "trl" if manifest.is_preference else advice.rows_of(manifest).target
-    commands = [Stage("pad", {**options, "target": target})]
+    return f"Pad the examples that `pack` was given instead: `{_commands('pad', target, manifest)} -o padded`."
+
+
+def _commands(stage: str, target: str, manifest: Manifest) -> str:
+    """The pipe that makes other rows of the same examples, with `pack` or `pad`."""
+    options = next(each.options for each in reversed(manifest.all_stages) if each.name == "pack")
+    commands = [Stage(stage, {**options, "target": target, "share_prefixes": False})]
     if run := manifest.run:
         kept = ("batch_size", "world_size", "grad_accum")
         layout = {name: value for name, value in dataclasses.asdict(run).items() if name in kept}
         commands.append(Stage("repeat-epochs", {"epochs": float(f"{run.epochs:.3g}"), **layout}))
-    line = " | ".join(map(command_line, commands)).replace("varprep pad", "varprep pad EXAMPLES")
-    return f"Pad the examples that `pack` was given instead: `{line} -o padded`."
+    return " | ".join(map(command_line, commands)).replace(f"varprep {stage}", f"varprep {stage} EXAMPLES", 1)
 
 
 class ModelCollator:
     """Collates rows in the format that `fit` found for the model."""
 
     def __init__(self, manifest: Manifest) -> None:
-        self._manifest, self._model_id = manifest, 0
+        self._manifest, self._model_id, self._reference_id = manifest, 0, 0
         self._format: InputFormat | None = None
 
     def fit(self, model: Any, args: Any) -> None:
@@ -119,6 +166,20 @@ class ModelCollator:
         needs_model = advice.rows_of(self._manifest).packed and not untestable_fault(model, args, self._manifest)
         if id(model) != self._model_id and (not needs_model or is_ready(model, args)):
             self.fit(model, args)
+
+    def check_reference(self, reference: Any, args: Any) -> None:
+        """DPO's reference model gets the same batches, and may be of another family or have another kernel."""
+        if reference is None or self._format is None or id(reference) == self._reference_id:
+            return
+        fault, cause = untestable_fault(reference, args, self._manifest), None
+        if not fault:
+            fault, cause = _try_format(self._format, reference, args, self._manifest)
+        if fault:
+            raise VarprepError(
+                f"ref_model can't score these rows as the model does: {fault}. Load it with the model's "
+                "attn_implementation, or leave it out: the reference is then a copy of the model."
+            ) from cause
+        self._reference_id = id(reference)
 
     def __call__(self, rows: Rows) -> dict[str, Any]:
         if self._format is None:

@@ -17,9 +17,13 @@ def is_packed(batch: Mapping[str, Any]) -> bool:
 
 
 def _side_spans(batch: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
-    """Where each side starts in the flattened batch, and its length. All chosen sides come first, as in TRL."""
+    """Where each side starts in the flattened batch, and its length. All chosen sides come first, as in TRL.
+
+    A side that shares a prefix starts after that. All its labels are in the rest, which is all that the loss reads.
+    """
     labels = batch["labels"].flatten()
-    is_first = batch["position_ids"].flatten()[: len(labels)] == 0  # of several sets of positions, the first
+    positions = batch["position_ids"].flatten()[: len(labels)]  # of several sets of positions, the first
+    is_first = positions != positions.roll(1) + 1
     trained = (labels != IGNORE).nonzero().flatten()
     segments, counts = (is_first.cumsum(0) - 1)[trained].unique_consecutive(return_counts=True)
     if len(segments) % 2:

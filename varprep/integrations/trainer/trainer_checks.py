@@ -13,6 +13,7 @@ from varprep.base.arrays import IGNORE
 from varprep.errors import VarprepError
 from varprep.integrations.trainer import arguments, hooks, input_formats, leaks, step_loss
 from varprep.model.manifest import Manifest
+from varprep.model.row_schema import TREE_IDS
 from varprep.store.reader import Reader
 from varprep.targets import advice
 from varprep.targets.extra_columns import LOSS_WEIGHTS
@@ -105,6 +106,8 @@ def _check_batches(trainer: Any, loader: Any, reader: Reader, ranks: int) -> Non
 
 
 def _check_batch(trainer: Any, batch: Mapping[str, Any], rows: list[dict[str, Any]], first: int) -> None:
+    if "input_ids" not in batch:
+        raise VarprepError("the trainer's batches have no input_ids. Build the trainer from `trainer_inputs`.")
     ids, trained, place, count = batch["input_ids"].cpu().flatten().numpy(), _trained_mask(batch), 0, 0
     is_relabelled = False
     collator = getattr(trainer.data_collator, "__name__", type(trainer.data_collator).__name__)
@@ -156,7 +159,7 @@ def _planned_sequences(rows: list[dict[str, Any]]) -> Iterator[tuple[Any, Any]]:
     for row in rows:
         mask = row["labels"] != IGNORE
         if used := int(np.flatnonzero(mask).max(initial=-1)) + 1:  # a collator may drop what comes after
-            yield row["input_ids"][:used], mask[:used]
+            yield row[TREE_IDS.name if TREE_IDS.name in row else "input_ids"][:used], mask[:used]
 
 
 def _trained_mask(batch: Mapping[str, Any]) -> Any:
@@ -168,7 +171,7 @@ def _trained_mask(batch: Mapping[str, Any]) -> Any:
     return mask.cpu().flatten().numpy()
 
 
-def _synthetic_batch(trainer: Any, loader: Any, manifest: Manifest) -> tuple[dict[str, Any], list[int]]:
+def _synthetic_batch(trainer: Any, loader: Any, manifest: Manifest) -> tuple[dict[str, Any], leaks.Watched]:
     """A tiny batch from the trainer's own collator, and the piece in it to watch."""
     rows, piece = leaks.synthetic_rows(manifest, min(2, trainer.args.per_device_train_batch_size))
     real = next(iter(loader.dataset))
@@ -189,7 +192,7 @@ def _synthetic_value(real: Any, row: leaks.Row, name: str) -> Any:
     return torch.from_numpy(values) if torch.is_tensor(real) else values.tolist()
 
 
-def _check_leaks(model: Any, args: Any, batch: Mapping[str, Any], piece: list[int], manifest: Manifest) -> None:
+def _check_leaks(model: Any, args: Any, batch: Mapping[str, Any], piece: leaks.Watched, manifest: Manifest) -> None:
     is_packed = advice.rows_of(manifest).packed
     if not is_packed and arguments.sequence_parallelism(args):  # the model now takes only its part of a row
         return
@@ -203,6 +206,8 @@ def _check_leaks(model: Any, args: Any, batch: Mapping[str, Any], piece: list[in
         fitting = input_formats.choose_format(model, args, manifest)  # it raises, if nothing but padding helps
         if fitting == input_formats.InputFormat(flat=True):
             remedy = "Collate with varprep.integrations.torch.collate_flat(rows, seq_idx=True),"
+        elif manifest.has_trees:
+            remedy = "Collate with varprep.integrations.torch.collate_tree and remove_unused_columns=False,"
         elif fitting != input_formats.InputFormat():
             raise VarprepError(f"{fault}. This model needs inputs of its own: build the trainer from `trainer_inputs`.")
         elif not leaks.find_leak(model, args, {**batch, "use_cache": False}, piece):
