@@ -172,3 +172,11 @@ def test_verify_fails_a_manifest_with_another_special_id(tmp_path, key):
     (tmp_path / "out/varprep.json").write_text(json.dumps(written))
     result = varprep.verify(tmp_path / "out")
     assert not result["ok"] and f"{key} is 9" in str(result)
+
+
+def test_an_older_vocabulary_needs_its_folder_and_a_config(tmp_path):
+    (tmp_path / "vocab.json").write_text('{"a": 0}')
+    with pytest.raises(VarprepError, match="Pass its folder"):
+        load(tmp_path / "vocab.json")
+    with pytest.raises(VarprepError, match="says how to read its vocabulary"):
+        load(tmp_path)

@@ -183,6 +183,8 @@ def test_a_mask_beside_the_ids_is_used(data, mask):
     os.mkdir("d")
     write_flat(f"d/{data}")
     write_flat(f"d/{mask}", [token % 2 == 0 for token in IDS], bool)
+    assert "a loss mask and no index" in fault("d", format="tokens")
+    (write_datatrove if data.endswith(".ds") else write_olmo)(f"d/{data}")
     varprep.tokenize("d", format="tokens", tokenizer=tiny_tokenizer(), output="out")
     assert table("out")["labels"].to_pylist() == [[IGNORE if n % 2 else n for n in ids] for ids in DOCUMENTS]
     assert "loss mask" in fault(f"d/{mask}", format="tokens")
@@ -195,6 +197,45 @@ def test_shards_that_start_each_document_with_eos_lose_nothing_but_the_first(cap
     write_llm_c("0.bin", stream[:300]), write_llm_c("1.bin", stream[300:])
     assert list(itertools.chain(*examples("0.bin", "1.bin", format="tokens"))) == stream[1:]
     assert "no EOS ends 2 records" in caplog.text
+
+
+def test_a_flat_file_that_starts_each_document_with_eos_is_not_cut_off():
+    assert list(itertools.chain(*examples(write_flat("a.bin", [EOS, *IDS[:-1]]), format="tokens"))) == IDS[:-1]
+
+
+@pytest.mark.parametrize("to", ["megatron", "nanotron", "olmo", "mds", "parquet"])
+def test_an_export_that_lacks_any_file_of_a_shard_is_refused(to):
+    given = varprep.tokenize(chats(30) if to == "olmo" else texts(60), tokenizer=tiny_tokenizer())
+    varprep.export(given, to=to, output="export", shard_size=900)
+    paths = sorted(Path("export/train").glob("*00001*"))
+    assert paths
+    for path in paths:
+        path.rename("away")
+        assert path.name in fault("export") and path.name in fault("export/train")
+        Path("away").rename(path)
+
+
+def test_a_file_that_lacks_the_index_or_mask_of_its_neighbours_is_refused():
+    os.mkdir("d")
+    write_datatrove("d/a.ds"), write_datatrove("d/b.ds"), write_flat("d/a.ds.loss", [1] * len(IDS), bool)
+    assert "b.ds has no loss mask" in fault("d") and "b.ds has no loss mask" in fault("d/*.ds")
+    os.mkdir("e")
+    write_megatron("e/a.bin"), write_flat("e/b.bin")
+    assert "b.bin has no index" in fault("e")
+    assert examples("e", format="tokens") == 2 * DOCUMENTS
+
+
+def test_a_script_beside_flat_files_is_not_taken_for_the_data():
+    os.mkdir("d")
+    write_flat("d/train.bin"), Path("d/prepare.py").write_text("import numpy\n")
+    assert "--format tokens" in fault("d")
+    assert examples("d", format="tokens") == DOCUMENTS
+
+
+def test_verify_takes_a_moved_megatron_dataset_by_its_index():
+    varprep.tokenize(write_megatron("a.bin"), tokenizer=tiny_tokenizer(), output="out")
+    os.rename("a.bin", "b.bin"), os.rename("a.idx", "b.idx")
+    assert varprep.verify("out", source="all", input="b.idx")["ok"]
 
 
 def test_ids_that_begin_like_a_compressed_file_are_ids(gpt2):

@@ -121,7 +121,9 @@ def _encode_documents(documents: TokenRecords, eos_id: int, tally: Tally) -> Enc
     filled = np.flatnonzero(documents.lengths)
     ids, lengths = documents.end_to_end(documents.ids), documents.lengths[filled]
     if documents.mask is None:
-        tally.counts[counted_warnings.NO_EOS] += int(np.count_nonzero(ids[ends_of(lengths) - 1] != eos_id))
+        lasts = ends_of(lengths) - 1
+        has_eos = (ids[lasts] == eos_id) | (ids[lasts - (lengths > 1)] == eos_id)  # a chat ends in EOS and a line break
+        tally.counts[counted_warnings.NO_EOS] += int(np.count_nonzero(~has_eos))
         return Encoded(ids, lengths, filled)
     ids = ids.astype(np.int32)
     return _with_labels(ids, np.where(documents.end_to_end(documents.mask), ids, IGNORE), lengths, filled, {})

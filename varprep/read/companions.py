@@ -1,9 +1,11 @@
 """Files that belong to a data file and are found by its name: its index and its loss mask."""
 
+import posixpath
 import re
 from collections.abc import Callable, Collection
 
 from varprep.base import files
+from varprep.errors import VarprepError
 
 MEGATRON_INDEX, DATATROVE_INDEX, OLMO_INDEX = ".idx", ".ds.index", ".csv.gz"
 MDS_INDEX = "index.json"
@@ -34,6 +36,11 @@ def mask_of(path: str, is_there: Callable[[str], bool] = exists) -> str | None:
     return next(filter(is_there, beside), None)
 
 
+def data_file_of(path: str) -> str:
+    """Megatron's datasets also go by the name of their index."""
+    return path.removesuffix(MEGATRON_INDEX) + ".bin" if path.endswith(MEGATRON_INDEX) else path
+
+
 def mds_index_of(path: str) -> str:
     return path[: path.rfind("/") + 1] + MDS_INDEX
 
@@ -46,6 +53,20 @@ def companions_of(path: str, is_there: Callable[[str], bool] = exists) -> list[s
     else:
         return []
     return list(filter(is_there, found))
+
+
+def require_alike(paths: Collection[str], find: Callable[[str], str | None], what: str) -> None:
+    """Of the token files in a folder, all have a companion or none does. Otherwise one was lost in a copy."""
+    first_seen: dict[tuple[str, str], dict[bool, str]] = {}
+    for path in paths:
+        if path.endswith(TOKEN_SUFFIXES):
+            seen = first_seen.setdefault((posixpath.dirname(path), posixpath.splitext(path)[1]), {})
+            seen.setdefault(find(path) is not None, path)
+            if len(seen) == 2:
+                raise VarprepError(
+                    f"{files.redact(seen[False])} has no {what}, though {posixpath.basename(files.redact(seen[True]))} "
+                    f"beside it has one. Download or copy its {what} again, or name only files that are alike."
+                )
 
 
 def companions_among(paths: Collection[str]) -> set[str]:

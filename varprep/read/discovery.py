@@ -16,7 +16,7 @@ from varprep.options.encoding import EncodeOptions
 from varprep.options.reading import FORMATS, ReadOptions, format_named_by, suffix_of
 from varprep.read import companions, listing
 from varprep.read.blocks import IdRange
-from varprep.read.folders import Folder, find_splits, is_metadata, left_out_note, some_names
+from varprep.read.folders import Folder, find_splits, is_metadata, left_out_note, require_whole_export, some_names
 from varprep.read.input_source import STDIN, InputSource, PipedInput
 from varprep.read.opening import reading
 
@@ -115,11 +115,13 @@ def _with_companions(sources: list[InputSource]) -> list[InputSource]:
             if companions.index_of(str(source.path)):
                 source = dataclasses.replace(source, options=dataclasses.replace(source.options, format="tokens"))
         result.append(source)
+    of_tokens = [source.path for source in result if source.path and source.holds_tokens]
+    companions.require_alike(of_tokens, companions.mask_of, "loss mask")
     return result
 
 
 def _data_beside(index_path: str, index_name: str, options: ReadOptions) -> InputSource:
-    path, name = (text.removesuffix(companions.MEGATRON_INDEX) + ".bin" for text in (index_path, index_name))
+    path, name = map(companions.data_file_of, (index_path, index_name))
     if not (source := _file(path, name, options)):
         raise VarprepError(f"{index_name}: its tokens belong in {name}, which is missing. Put that file beside it.")
     return source
@@ -265,9 +267,12 @@ def _folder(folder: Folder, subset: str | None, options: ReadOptions) -> _FoundI
     if passed and (not sizes or subset in passed):
         raise listing.own_output_error(*(files.join(root, subset or passed[0]) for root in (folder.name, folder.path)))
     folder = dataclasses.replace(folder, sizes=sizes)
+    require_whole_export(folder)
     dataset = find_splits(folder, subset, options)
-    if not any(dataset.files.values()):
-        may_be_tokens = any(name.endswith(companions.TOKEN_SUFFIXES) for name in folder.sizes)
+    chosen = [name for names in dataset.files.values() for name in names]
+    may_be_tokens = any(name.endswith(companions.TOKEN_SUFFIXES) for name in folder.sizes)
+    are_scripts = not dataset.are_documents and not options.format and all(name.endswith(".py") for name in chosen)
+    if not chosen or (may_be_tokens and are_scripts):  # nanoGPT keeps prepare.py beside its tokens
         remedy = (
             "For files of token ids, pass --format tokens" if may_be_tokens else f"varprep reads {', '.join(FORMATS)}"
         )

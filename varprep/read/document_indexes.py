@@ -65,7 +65,7 @@ class _MegatronIndex:
         magic, version, code, sequences, entries = _MEGATRON_HEADER.unpack(files.read(path, 0, _MEGATRON_HEADER.size))
         if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in _MEGATRON_TYPES:
             raise VarprepError(
-                f"{name}: this is not Megatron's index of token ids in the mmap format. "
+                f"{name}: this is not Megatron's index of integer ids in the mmap format. "
                 "To part the .bin file at EOS, move this one away and pass --format tokens."
             )
         expected = _MEGATRON_HEADER.size + 12 * sequences + 8 * entries

@@ -4,6 +4,7 @@ The card and the names of splits are read by the rules of `datasets`, which is i
 The files go through varprep's own readers, because the loaders of `datasets` guess types and so change text.
 """
 
+import contextlib
 import json
 import os
 import posixpath
@@ -15,7 +16,7 @@ from typing import Any
 
 from varprep.base import files
 from varprep.errors import UsageError, VarprepError
-from varprep.model.manifest import MANIFEST
+from varprep.model.manifest import EXPORT_MANIFEST, MANIFEST, TRAIN, VALIDATION
 from varprep.options.reading import COMPRESSION_SUFFIXES, ReadOptions, format_marked_by, format_named_by, suffix_of
 from varprep.read import companions
 from varprep.read.listing import Sizes, own_output_error
@@ -27,6 +28,7 @@ _METADATA = re.compile(
     re.IGNORECASE,
 )
 _BINARY_SUFFIX = re.compile(r"\.(png|jpe?g|gif|webp|ico|pdf|zip|whl|tar|tgz|docx|pyc|so|bin|npy|pt|wav|mp[34])")
+_EXPORTED_SHARD = re.compile(r"(?<![^/])(data|mask)-\d{5}-of-\d{5}\.|\.mds$")
 _LARGEST_NOTES = 100_000
 """Beside files of tokens, a .json file of at most so many bytes holds their settings or statistics."""
 _MAY_NAME_A_SPLIT = re.compile(r"(?<![a-z])(val|dev|test|eval)|^data/(?!train-\d).*-of-", re.IGNORECASE)
@@ -81,6 +83,23 @@ def _find_splits(folder: Folder, subset: str | None, options: ReadOptions) -> Sp
     if _is_saved(folder, prefix):
         return _saved(folder, prefix)
     return _inferred(folder, [name for name in folder.sizes if name.startswith(prefix)], prefix, options)
+
+
+def require_whole_export(folder: Folder) -> None:
+    """An export lists its files, so one that is missing is noticed. The folder may also be one of its splits."""
+    if not any(map(_EXPORTED_SHARD.search, folder.sizes)):
+        return
+    path = (folder.path if files.is_url(folder.path) else os.path.abspath(folder.path)).rstrip("/")
+    above, _, split = path.rpartition("/")
+    places = [(path, ""), *([(above, f"{split}/")] if split in (TRAIN, VALIDATION) else [])]
+    for root, prefix in places:
+        with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+            listed = [file["path"] for file in json.loads(files.read(files.join(root, EXPORT_MANIFEST)))["files"]]
+            shards = [name.removeprefix(prefix) for name in listed if name.startswith(prefix) and name[0] != "."]
+            if missing := [name for name in shards if _EXPORTED_SHARD.search(name) and name not in folder.sizes]:
+                raise VarprepError(
+                    f"{folder.name}: the export lacks {some_names(missing)}. Copy it again, or name its files."
+                )
 
 
 def _choose_subset(folder: Folder, names: list[str], wanted: str | None) -> str:
@@ -250,7 +269,11 @@ def _files_of_tokens(folder: Folder, formats: dict[str, str | None], options: Re
     ]
     records = (name for name, format in formats.items() if format not in (None, "text", "excel", "tokens"))
     has_records = any(not name.endswith(".json") or folder.sizes[name] > _LARGEST_NOTES for name in records)
-    return [] if has_records or options.format_of("") else found
+    if has_records or options.format_of(""):
+        return []
+    is_there = folder.sizes.__contains__
+    companions.require_alike(formats, lambda name: companions.index_of(name, is_there), "index")
+    return found
 
 
 def is_metadata(path: str) -> bool:

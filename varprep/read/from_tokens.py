@@ -133,7 +133,7 @@ class _BlockPartedAtEos:
     file: _IdFile
     tokens: range
     is_whole: bool
-    """A header has shown that nothing is missing. Such shards are cut at a round size, inside a document."""
+    """The file need not end in EOS: a header shows that nothing is missing, or an EOS starts each document."""
 
     def load(self) -> _Documents:
         file, eos_id, low = self.file, self.file.check.vocabulary.eos_id, max(self.tokens.start - 1, 0)
@@ -152,7 +152,10 @@ class _BlockPartedAtEos:
         if lengths.max() * file.id_size > file.limit:
             raise self._too_long(int(bounds[lengths.argmax()]))
         if lengths[-1] == file.tokens and ids[-1] != eos_id:
-            raise VarprepError(f"{file.name}: it has no EOS (id {eos_id}) to part documents at. {self._eos_remedy}")
+            raise VarprepError(
+                f"{file.name}: it has no index beside it, and no EOS (id {eos_id}) to part documents at. Put its index "
+                "there, or check --tokenizer and --eos-token. If it is one long text, append that id to the file."
+            )
         return file.loaded(self.size, start, ids, lengths, is_cut=bool(ids[-1] != eos_id) and not self.is_whole)
 
     def _until_eos(self, document_start: int, start: int) -> Iterator[Ints]:
@@ -166,10 +169,6 @@ class _BlockPartedAtEos:
             if len(ends):
                 return
 
-    @property
-    def _eos_remedy(self) -> str:
-        return "Name the --tokenizer that made these ids, and the --eos-token that ends a document."
-
     def _too_long(self, start: int) -> VarprepError:
         hint = f"It has no EOS (id {self.file.check.vocabulary.eos_id}): check --tokenizer and --eos-token. "
         return too_large(self.file.name, f"token {start + 1:,}", self.file.limit, hint)
@@ -182,6 +181,11 @@ def cut(opened: OpenedFile) -> list[Block]:
     assert vocabulary is not None, "see `Inputs.with_vocabulary`"
     index_path, mask_path = companions.index_of(path), companions.mask_of(path)
     index = open_index(index_path) if index_path else None
+    if mask_path and not index:
+        raise VarprepError(
+            f"{name}: it has a loss mask and no index, and an EOS doesn't tell where a chat or a padded row ends. Put "
+            "its index beside it, or save its examples as Parquet, with the columns input_ids and loss_mask."
+        )
     header = _Header(token_type=index.token_type) if index and index.token_type else _header(opened)
     tokens = header.tokens if index is None else _tokens_of(index)
     dtype = _token_type(opened, header, tokens, size - header.size)
@@ -197,7 +201,8 @@ def cut(opened: OpenedFile) -> list[Block]:
     if index is not None:
         return list(_indexed_blocks(file, index, block_tokens))
     stretches = (range(start, min(start + block_tokens, tokens)) for start in range(0, tokens, block_tokens))
-    return [_BlockPartedAtEos(len(some) * file.id_size, file, some, header.tokens is not None) for some in stretches]
+    is_whole = header.tokens is not None or (tokens > 0 and int(file.ids(0, 1)[0]) == vocabulary.eos_id)
+    return [_BlockPartedAtEos(len(some) * file.id_size, file, some, is_whole) for some in stretches]
 
 
 def _tokens_of(index: DocumentIndex) -> int:

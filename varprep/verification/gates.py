@@ -67,7 +67,8 @@ def _source_ledgers(manifest: Manifest) -> list[tuple[str, Ledger]]:
 def check_shares(measured: dict[str, Share], manifest: Manifest, options: VerifyOptions) -> Iterator[Problem]:
     if options.min_fill is not None:
         if (fill := measured.get("fill")) is None:
-            yield Problem("min-fill", "--min-fill needs rows, and these are examples. Run `pack` or `pad` first")
+            message = "--min-fill needs rows, and these are examples. Run `pack` or `pad` first"
+            yield Problem("min-fill", message, could_check=False)
         elif fill.fraction < options.min_fill:
             yield Problem("min-fill", f"tokens fill {fill} cells of train, under --min-fill {options.min_fill}")
     named = [(f" of {name}", ledger) for name, ledger in _source_ledgers(manifest)]

@@ -18,7 +18,7 @@ from varprep.model.manifest import InputFile, Manifest, Source
 from varprep.options.encoding import EncodeOptions
 from varprep.options.reading import format_named_by
 from varprep.options.stages import TokenizeOptions
-from varprep.read import IdRange, InputSource
+from varprep.read import IdRange, InputSource, companions
 from varprep.runtime import Executor
 from varprep.stages.tokenize import reading
 
@@ -30,6 +30,7 @@ class Whereabouts:
     """Looks where `--input` says, then where a file was, then from the working directory and from near the dataset."""
 
     def __init__(self, inputs: Sequence[InputFile], given: Sequence[str], dataset: str) -> None:
+        given = list(dict.fromkeys(map(companions.data_file_of, given)))
         for path in given:
             if not files.is_url(path) and not os.path.exists(path):
                 raise UsageError(f"--input {path}: no such file or folder. Check the path.")

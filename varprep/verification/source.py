@@ -207,9 +207,9 @@ class _Check:
         tally.read += sources
         with_digest = [file for file in sources if entries[file].size is not None]
         changed = [file for file in with_digest if digests.of_values(seen[file]) != entries[file].digest]
-        tally.problems += [
-            Problem("source", "it has changed since it was tokenized", file=file) for file in changed[:1]
-        ]
+        for file in changed[:1]:
+            what = "it, its index or its mask" if sources[file].holds_tokens else "it"
+            tally.problems.append(Problem("source", f"{what} has changed since it was tokenized", file=file))
 
 
 def check_source(

@@ -22,7 +22,7 @@ _LINES = {
     NO_SPACE: "prompt and answer meet with no whitespace in {}. "
     "If that is not meant, add some with --prompt-format or --completion-format, or pass --as-chat.",
     BLANK_ANSWER: "blank answers in {} are not trained. A chat with no other answer is dropped as empty.",
-    PADDING: "tokens with an attention_mask of 0 were removed from {} as padding.",
+    PADDING: "padding, such as tokens with an attention_mask of 0, was removed from {}.",
     NO_EOS: "no EOS ends {} of token ids, and none was added. Unless they were cut short, check --tokenizer.",
 }
 

@@ -31,6 +31,10 @@ def converted(files: Files, name: str, revision: str | None) -> Files:
             f"{missing}, and its tokenizer is the model's own code, which varprep never runs. If you trust that code, "
             f"{_instructions(name, revision, trust_remote_code=True)} Not all such code can save a {TOKENIZER}."
         )
+    if not read_settings(files, SETTINGS, name) and not read_settings(files, MODEL, name):
+        raise VarprepError(
+            f"{missing}, nor a {SETTINGS} or {MODEL} that says how to read its vocabulary. Copy the model's there."
+        )
     if importlib.util.find_spec("transformers") is None:
         raise VarprepError(f"{missing}, only an older format. To convert it, {_instructions(name, revision)}")
     try:

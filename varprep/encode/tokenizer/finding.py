@@ -52,6 +52,10 @@ def find_tokenizer(name: str, revision: str | None = None, meanwhile: Callable[[
     if isinstance(name, SavedTokenizer):
         return {file: data for file, data in name.files.items() if any(map(Path(file).match, _TOKENIZER_FILES))}
     if path.is_file():
+        if any(map(path.match, _OLDER_VOCABULARIES)) and b'"added_tokens"' not in path.read_bytes():
+            raise UsageError(
+                f"{name} is a vocabulary in an older format, not a {TOKENIZER}. Pass its folder, which is converted."
+            )
         # The files beside `other.json` may belong to another tokenizer.
         owns_folder = path.name == TOKENIZER or not path.with_name(TOKENIZER).exists()
         beside = read_folder(path.parent) if owns_folder else {}

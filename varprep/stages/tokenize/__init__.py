@@ -41,6 +41,7 @@ from varprep.transforms.recording import recorded
 from varprep.version import __version__
 
 _TRIED = 20  # records
+_FIRST_BLOCKS = "reading the first records"  # in the log, while a slow pipe is waited for
 
 
 def try_first_records(inputs: Inputs, options: TokenizeOptions) -> None:
@@ -102,9 +103,9 @@ def _tokenize(
     read_from = inputs.paths_read(options)
     before, skip_bad = reading.stamps(sources), options.on_bad_record == "skip"
 
-    records, blocks = reading.sample(
-        blocks or reading.blocks_of(inputs.train, 0, options.limit), sources, skip_bad=skip_bad, record_map=record_map
-    )
+    with resources.stage(_FIRST_BLOCKS):
+        blocks = blocks or reading.blocks_of(inputs.train, 0, options.limit)
+        records, blocks = reading.sample(blocks, sources, skip_bad=skip_bad, record_map=record_map)
     encoder = make_encoder(records, tokenizer, options.only(EncodeOptions), record_map=record_map)
     if has_differed_before(encoder, cache or resources.scratch):
         options = dataclasses.replace(options, accelerator="off")
@@ -143,7 +144,8 @@ def _tokenize(
     collector, preview = Collector(inputs, head, skip_bad, shares), None
     takes_images = encoder.takes_images
     pipe = PipeWriter(sys.stdout.buffer, privacy.public_manifest(head), read_from, takes_images) if stream else None
-    first = list(itertools.islice(work, 2))
+    with resources.stage(_FIRST_BLOCKS):
+        first = list(itertools.islice(work, 2))
     threads = None if is_cluster else resources.workers if len(first) == 1 else 1
     is_local = not is_cluster and not files.is_url(resources.scratch)
     gate = MemoryGate(resources.scratch, resources.memory // resources.workers) if is_local else None
