@@ -166,6 +166,15 @@ def test_rows_come_near_the_prefix_tree_and_differ_between_epochs(agents, tmp_pa
     assert changes > len(rows) / 4
 
 
+def test_sharing_takes_no_more_rows_than_ordinary_packing(tmp_path):
+    """Two answers and their prompt take over half a row, and three examples by themselves fit."""
+    prompts = [[6 + number] * 16 for number in range(30)]
+    rng = random.Random(0)
+    answers = [(p, [100 + a] * rng.randint(60, 110)) for p in prompts for a in (0, 1)]
+    examples = tokenized(tmp_path, [{"input_ids": p + a, "labels": [IGNORE] * 16 + a} for p, a in answers])
+    assert len(varprep.pack(examples, seq_len=310, share_prefixes=True)) <= len(varprep.pack(examples, seq_len=310))
+
+
 def test_ranks_are_balanced_by_the_cells_that_attention_visits(agents, tmp_path):
     def imbalance(**options):
         trees = varprep.pack(agents, seq_len=128, share_prefixes=True)
@@ -220,7 +229,8 @@ def test_a_long_pair_fills_its_row_with_one_prompt(tmp_path, rule, kept):
 def test_stats_foretells_the_rows_and_estimates_them_from_a_sample(agents, monkeypatch):
     (forecast,) = varprep.stats(agents, widths=[256])["widths"]
     rows = varprep.stats(varprep.pack(agents, seq_len=256, share_prefixes=True))
-    saved_share = 1 - (256 * rows["rows"] - rows["padding"]) / rows["tokens"]
+    saved_share = rows["shared_tokens"] / rows["tokens"]
+    assert rows["tokens"] - rows["shared_tokens"] + rows["padding"] == 256 * rows["rows"]
     expected = {"rows": rows["rows"], "fill": rows["fill"], "saved_share": saved_share}
     assert forecast["shared"] == pytest.approx(expected | {"exact": True})
     monkeypatch.setattr(sharing, "_SAMPLE_EXAMPLES", 250)

@@ -47,6 +47,7 @@ def figures_of(opened: Opened, train: Survey, widths: Sequence[int] = ()) -> Fig
         **{key: getattr(shape, key) if shape else None for key in ("seq_len", "target", "strategy", "lower_bound")},
         **{key: getattr(shape, key) if shape else None for key in ("align", "loss_weights")},
         "extra_columns": [{"name": c.name, "dtype": c.dtype, "size": c.size} for c in extra_columns(manifest)],
+        "shared_tokens": train.shared_tokens if manifest.has_trees else None,
         "rows_above_bound": _above_bound(train, manifest),
         "buckets": _buckets(train, manifest),
         **{key: getattr(run, key) if run else None for key in _RUN},

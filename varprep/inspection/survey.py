@@ -14,6 +14,7 @@ from varprep.base.arrays import Ints, starts_of, total
 from varprep.inspection import usage
 from varprep.inspection.lengths import Lengths
 from varprep.inspection.opened import Opened
+from varprep.model import row_costs
 from varprep.model.contents import Split
 from varprep.model.manifest import TRAIN, Manifest
 from varprep.model.steps import phases_within, steps_within
@@ -32,6 +33,8 @@ class Survey:
     source_trained: Ints
     phase_tokens: Ints
     """The number of tokens, by phase and source."""
+    shared_tokens: int
+    """Those that `--share-prefixes` has saved."""
     imbalance: NDArray[np.float64]
     """How uneven the ranks' work is in each step, if there are several ranks."""
 
@@ -88,6 +91,7 @@ def _of_part(manifest: Manifest, part: Split) -> tuple[Survey, list[Ints]]:
         Counter(dict(zip(widths.values.tolist(), widths.counts.tolist(), strict=True)) if widths else {}),
         np.bincount(pieces.source, trained, sources).astype(np.int64),
         phase_tokens,
+        total(pieces.sequence_tokens - row_costs.filled_cells(pieces, manifest)) if manifest.has_trees else 0,
         usage.imbalance(part, manifest) if any(phase.world_size > 1 for phase in manifest.phases) else np.zeros(0),
     )
     return found, undecided

@@ -67,6 +67,8 @@ def overview(figures: Figures) -> list[tuple[str, str, str]]:
         ("tokens", f"{figures['tokens']:,}", ""),
         ("trained tokens", f"{figures['trained_tokens']:,}", f"{trained} of the tokens"),
     ]
+    if figures["shared_tokens"] is not None:
+        lines += [("shared tokens", f"{figures['shared_tokens']:,}", "are not held again, since rows share prefixes")]
     if figures["rows"]:
         lines += [("fill", _fill(figures), f"{words.counted(figures['padding'], 'token')} of padding")]
     if balance := figures["balance"]:

@@ -7,6 +7,7 @@ which holds the subtree's prefix once. Those are the items of the subtree above,
 import bisect
 import heapq
 import itertools
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -76,15 +77,39 @@ class _TreePacker:
                 items[owner] += [_Bundle(size, list(range(start, stop)))] if size <= self._width else below[start]
             below = {}
             for owner, (start, depth) in enumerate(zip(forks.starts.tolist(), forks.depths.tolist(), strict=True)):
-                bundles = self._without_emptiest(self._bundled(items[owner], depth, is_root=level == 0), depth)
+                bundles = self._packed(items[owner], depth, is_root=level == 0)
                 full += [bundle for bundle in bundles if bundle.size >= _FULL_ENOUGH * self._width]
                 below[start] = [bundle for bundle in bundles if bundle.size < _FULL_ENOUGH * self._width]
-        return full + below[0]
+        return self._with_fewer(full + below[0], int(forks.depths[0]), most_unshared=math.inf)
 
-    def _bundled(self, items: list[_Bundle], depth: int, *, is_root: bool) -> list[_Bundle]:
-        """Items that all begin with the same `depth` tokens, in few bundles."""
+    def _packed(self, items: list[_Bundle], depth: int, *, is_root: bool) -> list[_Bundle]:
+        """The items of one subtree, which all begin with the same `depth` tokens, in few bundles."""
+        is_large = sum(item.size - depth for item in items) > _SEARCHED_ROWS * (self._width - depth)
+        bundles = self._without_emptiest(self._bundled(items, depth, is_searched=is_root or is_large), depth)
+        return self._with_fewer(bundles, depth, most_unshared=self._width) if is_root or is_large else bundles
+
+    def _with_fewer(self, bundles: list[_Bundle], depth: int, most_unshared: float) -> list[_Bundle]:
+        """Large branches may leave more padding than they save. Then their pieces are better packed one by one.
+
+        This tries the bundles that would take no more than `most_unshared` if they shared only `depth` tokens.
+        """
+        tried, kept, length = list[_Bundle](), list[_Bundle](), 0
+        for bundle in bundles:
+            unshared = sum(map(self._widths.__getitem__, bundle.pieces)) - depth * len(bundle.pieces)
+            if depth + unshared <= most_unshared:
+                tried.append(bundle)
+                length += unshared
+            else:
+                kept.append(bundle)
+        is_shared = length > sum(bundle.size - depth for bundle in tried)
+        if not is_shared or length > (len(tried) - 1) * (self._width - depth):
+            return bundles
+        singles = [_Bundle(self._widths[piece], [piece]) for bundle in tried for piece in bundle.pieces]
+        return kept + min(tried, self._bundled(singles, depth, is_searched=True), key=len)
+
+    def _bundled(self, items: list[_Bundle], depth: int, *, is_searched: bool) -> list[_Bundle]:
         lengths, room = [item.size - depth for item in items], self._width - depth
-        if items and (is_root or sum(lengths) >= _SEARCHED_ROWS * room):
+        if items and is_searched:
             rows = BestFit(np.array(lengths), room, None, self._tokens).dealt(self._seed)
             order = rows.order.tolist()
             groups = [order[start:stop] for start, stop in itertools.pairwise([0, *rows.ends.tolist()])]
