@@ -21,7 +21,7 @@ def rejected(result):
 def test_it_agrees_with_brute_force(tokenized, curated, tmp_path, caplog):
     caplog.set_level(logging.INFO)
     rng = random.Random(0)
-    tests = [rng.choices(WORDS, k=rng.randint(5, 40)) for _ in range(150)]
+    tests = [rng.choices(WORDS, k=rng.randint(8, 40)) for _ in range(150)]
     tests += tests[:5]
     documents = []
     for _ in range(400):
@@ -51,11 +51,11 @@ def test_case_accents_spacing_and_punctuation_dont_hide_a_passage(tokenized, cur
         re.sub(r"[^\w\s]", "", QUESTION),
         re.sub(r"\W+", " \n\t", QUESTION),
         QUESTION.replace("é", "e\u0301").replace("ë", "e").replace("'", "’").replace("1,200", "１２００"),
-        f"题目：{CHINESE[3:20].replace('，', ', ')}……",
+        f"题目：{CHINESE[1:30].replace('，', ', ')}……",
         LINE.rsplit(" ", 2)[0],
         "WHO wrote *Hamlet*",
     ]
-    clean = [LINE.rsplit(" ", 3)[0], CHINESE[:13], "Who wrote Hamlets?", "Who wrote", "Hamlet", "mu nu xi omicron"]
+    clean = [LINE.rsplit(" ", 3)[0], CHINESE[:25], "Who wrote Hamlets?", "Who wrote", "Hamlet", "mu nu xi omicron"]
     against = write_jsonl(tmp_path / "test.jsonl", [{"q": q} for q in (QUESTION, CHINESE, LINE, "Who wrote Hamlet?")])
     examples = tokenized([{"text": text} for text in clean + disguised], tokenizer=request.getfixturevalue(tokenizer))
     assert curated(varprep.decontaminate, examples, against=against).lines == [1, 2, 3, 4, 5, 6]
@@ -145,15 +145,15 @@ def test_an_instruction_that_the_test_records_share_removes_nothing(tokenized, c
 
 
 def test_a_question_whose_parts_are_all_short_or_common_is_found_whole(tokenized, curated, tmp_path):
-    halves = [words(20 * number, 15) for number in range(8)]
-    tests = [{"question": f"{one} w299 {other}"} for one in halves[:4] for other in halves[4:]]
+    halves = [words(15 * number, 14) for number in range(12)]
+    tests = [{"question": f"{one} w299 {other}"} for one in halves[:6] for other in halves[6:]]
     tests += [{"instruction": "w200 w201 w202", "input": "w203 w204"}]
     written = [
-        halves[0],
-        f"{halves[4]} w299 {halves[0]}",
+        f"w9 {halves[0]}",
+        f"{halves[6]} w299 {halves[0]}",
         f"w9 {tests[5]['question']} w9",
         words(199, 4),
-        words(199, 7),
+        words(200, 5),
     ]
     examples = tokenized([{"text": text} for text in written])
     assert curated(varprep.decontaminate, examples, against=write_jsonl(tmp_path / "t.jsonl", tests)).lines == [1, 2, 4]
@@ -164,6 +164,78 @@ def test_an_article_or_a_question_that_some_records_share_is_looked_for(tokenize
     tests += [{"question": words(200, 20), "answer": f"{words(200, 20)} w{number}"} for number in range(4)]
     examples = tokenized([{"text": text} for text in (words(90, 60), words(203, 15), words(250, 30))])
     assert curated(varprep.decontaminate, examples, against=write_jsonl(tmp_path / "t.jsonl", tests)).lines == [3]
+
+
+@pytest.fixture
+def removes(tokenized, tmp_path, smollm):
+    """Which of some messages of a user go for some test records."""
+
+    def removes(tests, messages):
+        examples = tokenized([chat(text, "Fine.") for text in [*messages, "Hi"]], tokenizer=smollm)
+        against, rejects = write_jsonl(tmp_path / "t.jsonl", tests), tmp_path / "r.jsonl"
+        varprep.decontaminate(examples, against=against, rejects=rejects, workers=1)
+        return [messages[json.loads(line)["line"] - 1] for line in rejects.read_text().splitlines()]
+
+    return removes
+
+
+def test_variants_of_a_question_hide_nothing_and_an_instruction_is_no_variant(removes):
+    rng = random.Random(0)
+    asked = [" ".join(rng.choices(WORDS, k=30)) for _ in range(200)]
+    tests = [f"{asked[0]}\nA. {n}1\nB. {n}2" for n in range(4)] + [f"{name} sings. {asked[1]}" for name in "XYZ"]
+    tests += [f"{asked[2]} {words(5 * n, 5)}" for n in range(8)] + [f"{asked[3]} {words(n, 2)}" for n in range(60)]
+    # One instruction is most of its questions, and the other is in only three.
+    tests += [f"{asked[4]} {words(9 * n, 9)}" for n in range(14)] + [f"{asked[5][:70]} {one}" for one in asked[6:9]]
+    copies = [f"Solve: {asked[0]}", f"Solve: {asked[1]}", asked[2].rsplit(" ", 1)[0], asked[3]]
+    clean = [f"{asked[4]} Name a bird.", f"{asked[5][:70]} Name a bird."]
+    assert removes([{"question": one} for one in tests + asked[9:]], copies + clean) == copies
+
+
+ORDER = "Name three birds of the north."
+WRAPPER = "Answer the following question as well as you can, and put your final answer on the last line."
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda asked: {"question": f"{asked}\nA. red\nB. green and blue\nC. none of these at all"},
+        lambda asked: {"prompt": f"{WRAPPER}\n\n{asked}"},
+        lambda asked: {"id": "a1", "turns": [asked, f"Can you write {asked[::-1]} again, and make it rhyme?"]},
+        lambda asked: {"frage": asked, "antwort": f"{asked[::-1]} {LINE}"},
+    ],
+)
+def test_a_short_question_is_found_whatever_stands_beside_it(removes, form):
+    tests = [form(one) for one in [ORDER, *(f"Name {number} fish of the south." for number in range(9))]]
+    assert removes(tests, [ORDER, f"{WRAPPER} Name one bird."]) == [ORDER]
+
+
+def test_a_short_question_counts_only_where_it_is_asked(removes):
+    tests = [{"question": one} for one in (ORDER, "What is 7 - 3?", "What is $2^{10}$?", "One of the most important")]
+    tests += [
+        {"question": "who sang the last waltz"},
+        {"question": "中华人民共和国全国人民代表大会常务委员会的任期是几年？"},
+    ]
+    tests += [{"instruction": "Describe the mood of this poem.", "input": "the effects of climate change"}]
+    tests += [{"messages": chat("Mail Bob.", f"Of course, I can help you with that. {LINE[:50]}")["messages"]}]
+    copies = [f"Please {ORDER.lower()}", "Tell me, what is 7 - 3? Be brief.", "So who sang the last waltz?"]
+    copies += ["Describe the mood of this poem.\n### Input:\nThe effects of climate change", "What is $2^{10}$"]
+    clean = ["Name three birds of the north coast.", "What is 7 - 3.5?", "What is $2^{10} - 24$?"]
+    clean += ["One of the most important birds.", "We fear the effects of climate change."]
+    clean += ["Describe the mood of this poem.\nRoses are red.", "中华人民共和国全国人民代表大会常务委员会今天开会。"]
+    clean += [f"Say: Of course, I can help you with that. {LINE[:50]}."]
+    assert removes(tests, copies + clean) == copies
+
+
+def test_a_stem_with_other_options_is_another_question(removes):
+    stem, chinese = "Which of the following is true?", "下列关于细胞的说法，正确的是"
+    tests = [{"question": stem, "choices": ["Whales are fish", "Bats fly"], "answer": "B"}]
+    tests += [{"question": f"{chinese}____", "A": "细胞都能分裂", "B": "病毒有细胞"}]
+    tests += [{"question": "Pick the right one here.", "choices": [f"{n} owls", f"{n} hens"]} for n in range(9)]
+    copies = [stem, f"{stem}\n(a) Bats fly (b) Ants bark", f"{chinese}：A.病毒有细胞 B.都有膜"]
+    copies += ["Pick the right one here.\n- 3 hens\n- 3 owls"]
+    clean = [f"{stem} A. TCP is lossy B. UDP is", f"{stem}\nOptions:\n1) Up\n2) Down", f"{chinese}：A.都有核 B.都有膜"]
+    clean += ["Pick the right one here.\n- red\n- green"]
+    assert removes(tests, copies + clean) == copies
 
 
 CALLS = (
@@ -192,7 +264,7 @@ def test_code_is_found_in_calls_and_results_but_not_in_tools_or_with_other_opera
     assert curated(varprep.decontaminate, examples, against=against).lines == [4, 5]
 
 
-ASKED = words(0, 6)
+ASKED = words(0, 8)
 GEMINI = {
     "systemInstruction": {"parts": [{"text": words(100, 30)}]},
     "tools": [{"functionDeclarations": [{"name": "f", "description": words(100, 30)}]}],
@@ -207,9 +279,9 @@ GEMINI = {
         ("t.json", json.dumps({"dev": [{"q": words(100, 9)}], "test": [{"q": ASKED}]}), {"field": "test"}),
         ("t.csv", f"{ASKED};w7;B\n", {"csv_columns": "question,option,label", "csv_separator": ";"}),
         ("t.csv", 'messages\n"' + json.dumps(chat(ASKED, words(100, 7))["messages"]).replace('"', '""') + '"\n', {}),
-        ("t.dat", f"{words(0, 3)}\n{words(3, 3)}\n", {"format": "text", "text_unit": "paragraph"}),
+        ("t.dat", f"{words(0, 4)}\n{words(4, 4)}\n", {"format": "text", "text_unit": "paragraph"}),
         ("t.jsonl", json.dumps(GEMINI), {}),
-        ("t.jsonl", json.dumps({"input_ids": list(range(6, 12))}), {}),
+        ("t.jsonl", json.dumps({"input_ids": list(range(6, 14))}), {}),
         ("t.jsonl", f'{{"q": \n{{"q": "{ASKED}"}}\n', {"on_bad_record": "skip"}),
         ("t.jsonl", json.dumps({"q": ASKED.split()}), {"map": lambda record: {"q": " ".join(record["q"])}}),
     ],
@@ -249,8 +321,8 @@ def test_validation_is_cleaned_unless_it_is_the_test_set(tokenized, curated, tmp
 
 
 def test_a_passage_that_many_examples_hold_is_named(tokenized, tmp_path, caplog):
-    examples = tokenized([{"text": f"w7 w8 w9 w1 w2 {word}"} for word in WORDS[:30]] + [{"text": "w9"}])
-    varprep.decontaminate(examples, against=write_jsonl(tmp_path / "test.jsonl", [{"text": "W7 W8 W9 W1, W2"}]))
+    examples = tokenized([{"text": f"{word} w7 w8 w9 w1 w2"} for word in WORDS[:30]] + [{"text": "w9"}])
+    varprep.decontaminate(examples, against=write_jsonl(tmp_path / "test.jsonl", [{"text": "W7 W8 W9 W1, W2."}]))
     assert "30 examples of train hold 'w7 w8 w9 w1 w2'" in caplog.text
 
 

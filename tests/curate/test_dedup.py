@@ -156,7 +156,7 @@ def test_a_system_prompt_tools_or_a_format_make_no_examples_alike(tokenized, cur
 
     shared, question = [phrase(400) for _ in range(10)], phrase(120)
     parts = [(phrase(12), phrase(3), shared[number // 2]) for number in range(20)]
-    parts += [(f"{question} w{number}", "w1", shared[number]) for number in (1, 2)]
+    parts += [(f"{question} w{number}", question[:50], shared[1 if form == "prompt" else number]) for number in (1, 2)]
     records, options = [chat(*part) for part in parts], {}
     if form in ("moved", "tools"):
         options["chat_template"] = tmp_path / "template.jinja"
@@ -172,6 +172,42 @@ def test_a_system_prompt_tools_or_a_format_make_no_examples_alike(tokenized, cur
         records = table(tokenized(records).save(tmp_path / "ids").path).select(["input_ids", "labels"]).to_pylist()
     result = curated(varprep.dedup, tokenized(records, **options), near=0.8, by="prompt" if form == "prompt" else None)
     assert result.lines == list(range(1, 22))
+
+
+RUBRIC = " ".join(random.Random(1).choices(WORDS, k=400))
+SOLVED = [*chat(RUBRIC, "w1 w2")["messages"][:1], {"role": "assistant", "content": RUBRIC}]
+AROUND_ONE_TEXT = {
+    "system prompts": lambda own: chat("w1 w2 w3 w4 w5 w6", "w7", system=own),
+    "system prompts and a rubric": lambda own: chat(RUBRIC, "w7", system=own),
+    "solved turns": lambda own: {"messages": SOLVED + chat(own, "w7")["messages"]},
+    "inputs": lambda own: chat(f"{RUBRIC} {own}", "w7"),
+    "inputs and a stock reply": lambda own: chat(f"{RUBRIC} {own}", RUBRIC[:90]),
+    "answers": lambda own: chat(RUBRIC, own),
+    "rejected answers": lambda own: {"prompt": "w1", "chosen": f" {RUBRIC}", "rejected": f" {own}"},
+    "chosen answers": lambda own: {"prompt": "w1", "chosen": f" {own}", "rejected": f" {RUBRIC}"},
+}
+
+
+@pytest.mark.parametrize("form", AROUND_ONE_TEXT)
+def test_one_long_text_makes_no_copies_of_examples_that_differ_in_their(tokenized, curated, form):
+    own = [" ".join(WORDS[start : start + 7]) for start in range(0, 70, 7)]
+    records = [AROUND_ONE_TEXT[form](text) for text in [*own, f"{own[0]} w299"]]
+    assert curated(varprep.dedup, tokenized(records), near=0.8).lines == list(range(1, 11))
+
+
+def test_another_label_verdict_or_order_of_a_pair_makes_no_near_copy(tokenized, curated):
+    labelled = [chat(RUBRIC, label) for label in ("w1", "w2")]
+    judged = [{"prompt": RUBRIC, "completion": " w2", "label": label} for label in (True, False)]
+    answers = f" {RUBRIC[:900]} w1", f" {RUBRIC[900:]}"
+    swapped = [{"prompt": "w1", "chosen": one, "rejected": other} for one, other in (answers, answers[::-1])]
+    for records in labelled, judged, swapped:
+        assert curated(varprep.dedup, tokenized(records), near=0.8).lines == [1, 2]
+
+
+def test_a_long_answer_makes_a_copy_whatever_the_system_prompt_and_a_prompt_needs_its_own(tokenized, curated):
+    examples = tokenized([chat("w1 w2 w3", RUBRIC, system=" ".join(WORDS[start : start + 50])) for start in (0, 50)])
+    assert curated(varprep.dedup, examples, near=0.8).lines == [1]
+    assert curated(varprep.dedup, examples, near=0.8, by="prompt").lines == [1, 2]
 
 
 def test_a_task_that_stands_in_the_system_prompt_counts(tokenized, curated):
@@ -196,6 +232,8 @@ def test_symbols_count_and_punctuation_does_not(tokenized, curated, gpt2):
         "return total - size",
         "i++",
         "i",
+        *("if (!ready) stop", "if (ready) stop", "value = *head", "value = head", "f'(x)", "f(x)", "x²", "x2"),
+        *("$5", "€5", "I am 😀", "I am 😡"),
     ]
     same = ["Simplify a+b, for *real* numbers!", "SIMPLIFY a \N{MINUS SIGN} b (for real numbers)", "x=-3."]
     examples = tokenized([{"text": text} for text in unlike + same], tokenizer=gpt2)

@@ -42,13 +42,12 @@ def test_the_answers_to_one_prompt_stay_on_one_side(tokenized, tmp_path, form):
     train, held = sides(examples, tmp_path / "out", validation=0.1)
     assert len(held) == 20 and not {line % 50 for line in train} & {line % 50 for line in held}
     assert varprep.verify(tmp_path / "out")["prompts_in_both_splits"] == 0
-    if form != "other system prompts":
-        train, held = sides(examples, tmp_path / "out", validation=0.1, by="example")
-        leaked = sum(line % 50 in {other % 50 for other in train} for line in held)
-        run = varprep.repeat_epochs(varprep.pad(tmp_path / "out", seq_len=16), epochs=2)
-        assert leaked > 10 and all(
-            varprep.verify(one)["prompts_in_both_splits"] == leaked for one in (tmp_path / "out", run)
-        )
+    train, held = sides(examples, tmp_path / "out", validation=0.1, by="example")
+    leaked = sum(line % 50 in {other % 50 for other in train} for line in held)
+    run = varprep.repeat_epochs(varprep.pad(tmp_path / "out", seq_len=16), epochs=2)
+    assert leaked > 10 and all(
+        varprep.verify(one)["prompts_in_both_splits"] == leaked for one in (tmp_path / "out", run)
+    )
 
 
 @settings(max_examples=25)
@@ -74,8 +73,48 @@ def test_solved_examples_before_every_question_join_nothing(tokenized, tmp_path)
     assert len(sides(tokenized(records, train_on="last"), tmp_path / "out", validation=7)[1]) == 7
 
 
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda own: chat("w1", "w2", own, "w3"),
+        lambda own: {"messages": [{"role": "assistant", "content": "w1"}, *chat(own, "w3")["messages"]]},
+        lambda own: chat(" ".join(WORDS[:20]), "w3", system=own),
+    ],
+    ids=["the user's greeting", "the assistant's greeting", "one question on each system prompt"],
+)
+def test_a_greeting_or_an_instruction_joins_nothing(tokenized, tmp_path, form):
+    records = [form(own) for own in WORDS[:40] * 2]
+    for number, record in enumerate(records):
+        record["messages"][-1]["content"] = WORDS[number]
+    train, held = sides(tokenized(records), tmp_path / "out", validation=8)
+    assert len(held) == 8 and not {line % 40 for line in train} & {line % 40 for line in held}
+    assert varprep.verify(tmp_path / "out")["prompts_in_both_splits"] == 0
+
+
+def test_a_prompt_is_the_same_in_chats_that_were_stored_without_roles(tokenized, tmp_path, smollm):
+    solved = ("Is 2 even?", "Yes.")
+    records = [chat(*solved * (n % 2), f"What is {n} squared?", "No.", system="Be brief.") for n in range(40)]
+    rendered = tokenized(records, tokenizer=smollm, train_on="last").save(tmp_path / "ids").path
+    as_ids = tokenized(table(rendered).select(["input_ids", "labels"]).to_pylist(), tokenizer=smollm)
+    for record in records:
+        record["messages"][-1]["content"] = "Many."
+    blend = varprep.mix([as_ids, tokenized(records, tokenizer=smollm, train_on="last")])
+    train, held = sides(blend, tmp_path / "out", validation=20)
+    assert len(held) == 10 and not train & held
+
+
+def test_groups_by_a_column_and_by_prompt_can_both_be_kept(tokenized, tmp_path):
+    records = [chat(WORDS[n // 2], WORDS[n]) | {"task": f"{n // 8}-{n % 2}"} for n in range(80)]
+    train, held = sides(tokenized(records, keep="task"), tmp_path / "out", validation=16, by=["task", "prompt"])
+    assert len(held) == 16 and not {(line - 1) // 8 for line in train} & {(line - 1) // 8 for line in held}
+
+
 def test_groups_that_allow_no_split_name_the_way_out(tokenized, tmp_path, caplog):
-    examples = tokenized([chat("w1", "w2", question, "w3") for question in WORDS[:40]])
+    opened = [chat(" ".join(WORDS[:20]), "w2", question, "w3") for question in WORDS[:40]]
+    mostly = tokenized([*opened, *(chat(question, "w3") for question in WORDS[:20])])
+    assert min(sides(mostly, tmp_path / "out", validation=9)[1]) > 40
+    assert "begin like" in caplog.text and "line 1, so validation has none of those" in caplog.text
+    examples = tokenized(opened)
     with pytest.raises(varprep.VarprepError, match=r"all 40 examples begin with one prompt.*--by example"):
         varprep.split(examples, validation=4)
     assert len(sides(examples, tmp_path / "out", validation=4, by="example")[1]) == 4
@@ -95,7 +134,7 @@ def test_a_columns_values_stay_on_one_side_and_a_missing_one_joins_nothing(token
 
 def test_a_wrong_grouping_gets_one_line(tokenized):
     examples = tokenized([record | {"task": "x"} for record in texts(9)], keep="task")
-    for by, said in {"prompt": "plain text", "level": "or task. .* --keep level", "task": "have one task"}.items():
+    for by, said in {"prompt": "plain text", "level": "or task. .* --keep level", "task": "one group by task"}.items():
         with pytest.raises(varprep.VarprepError, match=said):
             varprep.split(examples, validation=2, by=by)
 

@@ -23,6 +23,7 @@ MARKUP = (Role.TEMPLATE, Role.HEADER)
 SHARED = (*MARKUP, Role.SYSTEM)
 """What unlike examples may well have in common."""
 ASKING = (Role.PROMPT, Role.USER)
+ANSWERING = (Role.ANSWER, Role.STOP)
 
 _LONG_TOKENS, _OVERLAP = 2**17, 2**12
 """A longer example is read in parts, since its words take about 150 bytes a token."""
@@ -33,16 +34,18 @@ class TextReader:
     spelling: Spelling
     user_opening: tuple[int, ...] = ()
     """The ids with which the template opens a user's turn, if some examples were stored without roles."""
+    answer_opening: tuple[int, ...] = ()
+    """Likewise, those with which it closes that turn and opens the answer."""
 
     @classmethod
     def of(cls, contents: Contents) -> "TextReader":
         tokenizer = stored_tokenizer(contents.attachments)
         lacks_roles = any(_lacks_roles(split.pieces) for split in contents.splits.values())
-        return cls(Spelling.of(contents.attachments, markup=False), _user_opening(tokenizer) if lacks_roles else ())
+        return cls(Spelling.of(contents.attachments, markup=False), *(_openings(tokenizer) if lacks_roles else ()))
 
     def roles(self, batch: ScannedTokens) -> Ints:
-        """Each token's role. Where none was stored, the mask shows the answers, and the first user's turn ends the
-        system prompt and the tools."""
+        """Each token's role. Where none was stored, the mask shows the answers, the template's markup shows the
+        turns, and the first user's turn ends the system prompt and the tools."""
         roles, mask, firsts = batch.roles.copy(), batch.tokens.mask, starts_of(batch.lengths)
         if mask is not None and (is_unknown := roles == Role.TEXT).any():
             is_trained = mask.copy()
@@ -50,33 +53,46 @@ class TextReader:
             is_supervised = np.repeat(run_sums(is_trained, batch.lengths) < batch.lengths, batch.lengths)
             np.copyto(roles, np.where(is_trained, Role.ANSWER, Role.PROMPT), "unsafe", is_unknown & is_supervised)
         if self.user_opening:
-            before = span_indexes(*self._before_first_user(batch))
-            roles[before[has_role(roles[before], (Role.TEXT, *ASKING))]] = Role.SYSTEM
+            self._mark_turns(batch, roles)
         if (is_system := roles == Role.SYSTEM).any():
             # Where the user says nothing, the task is in the system prompt.
             is_unasked = run_sums(has_role(roles, (Role.TEXT, *ASKING)), batch.lengths) == 0
             roles[is_system & np.repeat(is_unasked, batch.lengths)] = Role.USER
         return roles
 
-    def _before_first_user(self, batch: ScannedTokens) -> tuple[Ints, Ints]:
-        """Spans from the start of each example that has a user's turn to the end of that turn's opening."""
-        ids, size = batch.tokens.ids, len(self.user_opening)
-        found = np.flatnonzero(ids[: max(len(ids) - size, 0)] == self.user_opening[0])
-        for distance, wanted in enumerate(self.user_opening):
-            found = found[ids[found + distance] == wanted]
-        ends = ends_of(batch.lengths)
-        owners, firsts = np.unique(np.searchsorted(ends, found, side="right"), return_index=True)
-        starts = ends[owners] - batch.lengths[owners]
-        return starts, np.minimum(found[firsts] + size, ends[owners]) - starts
+    def _mark_turns(self, batch: ScannedTokens, roles: Ints) -> None:
+        """Gives roles to the system prompt, to the markup around the user's turns, and to the untrained answers."""
 
-    def words(self, batch: ScannedTokens, without: Collection[Role]) -> Iterator[tuple[Words, int]]:
-        """The words of some examples at a time, and the place of the first of those. A long one comes several times."""
+        def mark(starts: Ints, stops: Ints, role: Role, among: Collection[Role] = (Role.PROMPT,)) -> None:
+            tokens = span_indexes(starts, np.minimum(stops, ends[np.searchsorted(ends, starts, side="right")]) - starts)
+            roles[tokens[has_role(roles[tokens], among)]] = role
+
+        ids, ends, size = batch.tokens.ids, ends_of(batch.lengths), len(self.user_opening)
+        users = _places_of(self.user_opening, ids)
+        owners, firsts = np.unique(np.searchsorted(ends, users, side="right"), return_index=True)
+        mark(users, users + size, Role.TEMPLATE)
+        mark(ends[owners] - batch.lengths[owners], users[firsts] + size, Role.SYSTEM, (Role.TEXT, *ASKING))
+        if self.answer_opening:
+            opened = _places_of(self.answer_opening, ids)
+            mark(opened, opened + len(self.answer_opening), Role.HEADER)
+            # What follows is more of the header if a trained answer ends it, and otherwise an untrained answer.
+            edges = np.unique(np.concatenate([runs_of(has_role(roles, ANSWERING), batch.lengths)[0], users, ends]))
+            stops = edges[np.searchsorted(edges, opened, side="right")]
+            is_trained = has_role(roles.take(stops, mode="clip"), ANSWERING)
+            mark(opened[is_trained], stops[is_trained], Role.HEADER)
+            mark(opened[~is_trained], stops[~is_trained], Role.ANSWER)
+
+    def words(self, batch: ScannedTokens, is_out: Bools) -> Iterator[tuple[Words, int]]:
+        """The words of some examples at a time, and the place of the first of those. A long one comes several times.
+
+        The tokens that `is_out` marks are left out.
+        """
         ids, lengths = batch.tokens.ids, batch.lengths
-        if (is_out := has_role(self.roles(batch), without)).any():
-            # A space stands for each stretch that is left out, so that the words on its two sides stay apart.
+        if is_out.any():
+            # A line break stands for each stretch that is left out, so that the sentences on its two sides stay apart.
             is_kept = ~is_out | ~np.roll(is_out, 1)
             is_kept[starts_of(lengths)] = True
-            ids = np.where(is_out[is_kept], self.spelling.space, ids[is_kept].astype(np.int32))
+            ids = np.where(is_out[is_kept], self.spelling.line_break, ids[is_kept].astype(np.int32))
             lengths = run_sums(is_kept, lengths)
         edges, first = np.append(0, ends_of(lengths)), 0
         for long in [*np.flatnonzero(lengths > _LONG_TOKENS).tolist(), len(lengths)]:
@@ -112,17 +128,29 @@ def _lacks_roles(pieces: Pieces) -> bool:
     return not all(run_sums(some.role == Role.HEADER, some.counts).all() for some in segments)
 
 
-def _user_opening(tokenizer: Tokenizer) -> tuple[int, ...]:
-    """What the template writes before every user's message, from its first added token on."""
+def _places_of(wanted: tuple[int, ...], ids: Ints) -> Ints:
+    found = np.flatnonzero(ids[: max(len(ids) - len(wanted), 0)] == wanted[0])
+    for distance, token in enumerate(wanted):
+        found = found[ids[found + distance] == token]
+    return found
+
+
+def _openings(tokenizer: Tokenizer) -> tuple[tuple[int, ...], ...]:
+    """What the template writes before every user's message and after it, each from its first added token on."""
     if not has_template(tokenizer.files):
         return ()
     added = [token.content for token in tokenizer.engine.added.values()]
     messages = [{"role": role, "content": f"Qz{role}"} for role in ("user", "assistant") * 2]
     try:
         template = load_template(tokenizer.files, tokens=tokenizer.roles, added_tokens=added, arguments={}, name="")
-        *leads, _ = template.render(messages).text.split("Qzuser")
+        parts = template.render(messages).text.split("Qzuser")
     except (VarprepError, RecordError):
         return ()
-    shared = os.path.commonprefix([lead[::-1] for lead in leads])[::-1].rstrip()  # noqa: RUF071
-    marker = re.search(any_of(added), shared)
-    return tuple(tokenizer.engine.encode_one(shared[marker.start() :])) if marker else ()
+
+    def as_ids(markup: str) -> tuple[int, ...]:
+        marker = re.search(any_of(added), markup)
+        return tuple(tokenizer.engine.encode_one(markup[marker.start() :].rstrip())) if marker else ()
+
+    before = os.path.commonprefix([part[::-1] for part in parts[:-1]])[::-1]  # noqa: RUF071
+    after = os.path.commonprefix([part.partition("Qzassistant")[0] for part in parts[1:]])  # noqa: RUF071
+    return as_ids(before), as_ids(after)

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from varprep.base import large
-from varprep.base.arrays import Bools, Ints, run_sums
+from varprep.base.arrays import Bools, Ints, run_sums, starts_of
 from varprep.base.large_array import guarded
 from varprep.model.pieces import Pieces
 from varprep.model.tokens import Tokens
@@ -63,9 +63,8 @@ class Examples:
         indexes, counts = self.pieces_of(chosen)
         pieces = self.pieces.take(indexes)
         segments = pieces.segments
-        return Spans(
-            *pieces.spans(), run_sums(pieces.length, counts), identities(pieces), segments.length, segments.role
-        )
+        lengths, forks = run_sums(pieces.length, counts), starts_of(segments.length)[segments.parent > 1]
+        return Spans(*pieces.spans(), lengths, identities(pieces), segments.length, segments.role, forks)
 
     def prompts(self) -> "Examples":
         """The same examples, each cut before its last answer. Those with no prompt stay whole."""
@@ -86,6 +85,8 @@ class Spans:
     """Another layout of the same dataset may have other examples at these addresses."""
     segment_lengths: Ints
     segment_roles: Ints
+    forks: Ints
+    """The tokens at which an example's next branch begins, such as the rejected answer of a pair."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Near copies. MinHash proposes pairs, and each pair's exact similarity decides."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -46,7 +46,7 @@ class _Signer:
     def __call__(self, batch: ScannedTokens) -> Ints:
         least = np.full((self.bands, self.rows, len(batch.lengths)), 2**32 - 1, np.uint32)
         has_words = np.zeros(len(batch.lengths), bool)
-        for shingles, places, counts in self.shingler.shingles(batch):
+        for shingles, places, counts in self.shingler.of_messages(batch):
             if len(shingles):
                 starts, factors = starts_of(counts), self._factors[:, :, :1].astype(np.uint32)
                 found = [np.minimum.reduceat(band * shingles, starts, axis=1) for band in factors]
@@ -56,10 +56,12 @@ class _Signer:
         return np.where(has_words, keys, np.uint64(_NO_KEY)).T
 
 
-def near_copies(examples: Examples, exact: Pairs, threshold: float, reader: TextReader, scanner: Scanner) -> Pairs:
+def near_copies(
+    examples: Examples, exact: Pairs, threshold: float, reader: TextReader, scanner: Scanner, *, are_prompts: bool
+) -> Pairs:
     """The near copies among the examples that aren't `exact` ones."""
     left, repeats = _without_blend_copies(examples, exact.later)
-    found = _near_copies(examples, left, threshold, Shingler(reader), scanner)
+    found = _near_copies(examples, left, _Signer(Shingler(reader), threshold), scanner, are_prompts=are_prompts)
     # A blend's repeats of an example go where it goes.
     found = found.take(large.argsort(found.later))
     repeats = repeats.where(lambda _, first: is_among(first, found.later))
@@ -83,12 +85,13 @@ def _without_blend_copies(examples: Examples, gone: Ints) -> tuple[Ints, Pairs]:
     return large.where(np.logical_not, is_gone), repeats
 
 
-def _near_copies(examples: Examples, chosen: Ints, threshold: float, shingler: Shingler, scanner: Scanner) -> Pairs:
+def _near_copies(examples: Examples, chosen: Ints, signer: _Signer, scanner: Scanner, *, are_prompts: bool) -> Pairs:
     """Those of the `chosen` examples that are similar to an earlier one that stays, each with that one.
 
     So a chain of small changes never links two examples that have little in common.
     """
-    signer, count = _Signer(shingler, threshold), len(examples)
+    count, is_text = len(examples), examples.firsts.plain.all()
+    confirm = partial(signer.shingler.ask_the_same, signer.threshold) if are_prompts else signer.shingler.teach_the_same
     signed = list(scanner.scan("signing", signer, examples, chosen))
     tried, is_dropped = np.zeros(0, np.int64), large.zeros(count, bool)
     similar = dropped = Pairs(tried, tried, np.zeros(0, np.float32))
@@ -96,7 +99,9 @@ def _near_copies(examples: Examples, chosen: Ints, threshold: float, shingler: S
     def is_wanted(pairs: Ints) -> Bools:
         """With `--train-on each` a chat's examples begin alike, and each trains another answer."""
         later, earlier = (examples.firsts.take(some) for some in np.divmod(pairs, count))
-        apart: Bools = record_numbers(later) != record_numbers(earlier)
+        apart: Bools = (record_numbers(later) != record_numbers(earlier)) & (
+            (later.label == earlier.label) | are_prompts
+        )
         return apart & ~is_among(pairs, tried)
 
     # An example is compared with the first of each of its buckets. If that one goes, another round finds the next.
@@ -105,10 +110,15 @@ def _near_copies(examples: Examples, chosen: Ints, threshold: float, shingler: S
             lambda some: some[is_wanted(some)], _proposals(signed, chosen, signer.bands, is_dropped)
         )
         sides = large.compute(lambda some: some // count, proposed), large.compute(lambda some: some % count, proposed)
-        measured = scanner.each("measuring", shingler.similarity, np.float64, examples, *sides)
-        if not len(close := large.where(lambda some: some >= threshold, measured)):
+        measured = scanner.each("measuring", signer.shingler.similarity, np.float64, examples, *sides)
+        places = large.where(lambda some: some >= signer.threshold, measured)
+        close = Pairs(*sides, large.copy(measured, np.float32)).take(places)
+        if not is_text:
+            confirmed = scanner.each("confirming", confirm, bool, examples, close.later, close.earlier)
+            close = close.take(large.where(np.asarray, confirmed))
+        if not len(close):
             break
-        similar = Pairs.join([similar, Pairs(*sides, large.copy(measured, np.float32)).take(close)])
+        similar = Pairs.join([similar, close])
         dropped, tried = _keep_firsts(similar, count), sorted_unique(large.concatenate([tried, proposed]))
         is_dropped[:] = False
         large.put(is_dropped, dropped.later, True)

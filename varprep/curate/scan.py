@@ -33,6 +33,8 @@ class ScannedTokens:
     lengths: Ints
     first: int
     """The index of the batch's first example among the examples of its task."""
+    forks: Ints
+    """The tokens at which an example's next branch begins, such as the rejected answer of a pair."""
 
 
 Work = Callable[..., Ints]
@@ -88,7 +90,8 @@ class _ScanTask:
         ends = np.append(0, ends_of(side.lengths))
         for low, high in parts:
             own = slice(ends[low], ends[high])
-            yield ScannedTokens(tokens[own], roles[own], side.lengths[low:high], low)
+            forks = side.forks[slice(*np.searchsorted(side.forks, (own.start, own.stop)))] - own.start
+            yield ScannedTokens(tokens[own], roles[own], side.lengths[low:high], low, forks)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 A passage is found where the same letters and symbols stand between two edges of words, however they are spaced.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,10 +12,11 @@ import numpy as np
 from varprep.base.arrays import Bools, Ints, span_indexes, take_spans
 from varprep.base.large import first_of_each, numbered
 from varprep.curate.example_text import ASKING, MARKUP, TextReader, has_role, runs_of
-from varprep.curate.passages import ANCHORS, LENGTH_MASK, Passages, anchor_sizes
+from varprep.curate.passages import ANCHORS, LENGTH_MASK, Passages, Placement, anchor_sizes
 from varprep.curate.scan import ScannedTokens
 from varprep.curate.sorting import sorted_unique
-from varprep.curate.words import Words
+from varprep.curate.stems import Stem
+from varprep.curate.words import QUESTION_MARK, SENTENCE_END, Words
 from varprep.model.segments import Role
 
 _SPARE_TOKENS = 16
@@ -55,22 +56,27 @@ class PassageSearch:
     """Those of the passages, sorted. Each is listed once for each different quote that it is part of."""
     quotes: Ints
     needed: Ints
-    is_message: Bools
-    """It counts only as a whole message or document."""
+    placements: Ints
     entries: Ints
     """Its first entry in `Passages`."""
     longest_message: int
+    stems: Mapping[int, Stem]
+    is_stem: Bools
+    """Its hash is in `stems`."""
 
     @classmethod
-    def of(cls, passages: Passages, reader: TextReader) -> "PassageSearch":
-        lengths, is_message = passages.stops - passages.starts, passages.keys == 0
+    def of(cls, passages: Passages, stems: Mapping[int, Stem], reader: TextReader) -> "PassageSearch":
+        lengths, is_message = passages.stops - passages.starts, passages.placements == Placement.MESSAGE
         sizes = np.where(is_message, 0, anchor_sizes(lengths))
         anchors = (_Anchors(int(size), sorted_unique(passages.keys[sizes == size])) for size in ANCHORS)
-        entries = first_of_each(passages.hashes, passages.quotes)
-        columns = (column[entries] for column in (passages.hashes, passages.quotes, passages.needed, is_message))
-        hashes, quotes, needed, messages = columns
+        entries = first_of_each(passages.hashes, passages.quotes, passages.placements)
+        columns = (
+            column[entries] for column in (passages.hashes, passages.quotes, passages.needed, passages.placements)
+        )
+        hashes, quotes, needed, placements = columns
         used, longest = tuple(each for each in anchors if len(each.keys)), int(lengths[is_message].max(initial=0))
-        return cls(reader, used, hashes, quotes, needed, messages, entries, longest)
+        is_stem = np.isin(hashes, np.array(list(stems), np.uint64))
+        return cls(reader, used, hashes, quotes, needed, placements, entries, longest, stems, is_stem)
 
     def __call__(self, batch: ScannedTokens) -> Ints:
         """Rows of an example and a passage's entry in `Passages`, where the example holds enough of that one's quote.
@@ -87,21 +93,38 @@ class PassageSearch:
         rows = np.union1d(first_of_each(examples), first_of_each(self.quotes[places]))
         return np.stack([examples[rows] + batch.first, self.entries[places[rows]]], axis=1)
 
-    def _hits(self, examples: Ints, hashes: Ints, *, are_messages: bool) -> Ints:
-        """For the stretches that are passages: a row of their examples, and one of their places in `hashes`."""
+    def _hits(self, hashes: Ints, *, are_messages: bool) -> Ints:
+        """For the stretches that are passages: a row of their indexes, and one of their places in `self.hashes`."""
         firsts = np.searchsorted(self.hashes, hashes)
         counts = np.searchsorted(self.hashes, hashes, side="right") - firsts
         places = span_indexes(firsts, counts)
-        return np.stack([np.repeat(examples, counts), places])[:, self.is_message[places] == are_messages]
+        is_wanted = (self.placements[places] == Placement.MESSAGE) == are_messages
+        return np.stack([np.repeat(np.arange(len(hashes)), counts), places])[:, is_wanted]
 
     def _anywhere(self, batch: ScannedTokens) -> Iterator[Ints]:
         """A system prompt is searched too, since a test question may stand there as an example."""
-        for words, first in self.reader.words(batch, without=MARKUP) if self.anchors else ():
+        if not self.anchors:
+            return
+        for words, first in self.reader.words(batch, has_role(self.reader.roles(batch), MARKUP)):
             starts, stops = map(np.concatenate, zip(*(each.candidates(words) for each in self.anchors), strict=True))
             whole = np.flatnonzero(words.is_edge.take(stops, mode="clip"))
             whole = whole[np.argsort(starts[whole], kind="stable")]
-            examples = np.searchsorted(words.starts[words.ends], starts[whole]) + first
-            yield self._hits(examples, words.hashes(starts[whole], stops[whole]), are_messages=False)
+            found, places = self._hits(words.hashes(starts[whole], stops[whole]), are_messages=False)
+            starts, stops, counts = starts[whole[found]], stops[whole[found]], np.ones(len(places), bool)
+            for hit in np.flatnonzero((self.placements[places] != Placement.ANYWHERE) | self.is_stem[places]).tolist():
+                counts[hit] = self._is_asked(places[hit], words, starts[hit], stops[hit])
+            yield np.stack([np.searchsorted(words.starts[words.ends], starts) + first, places])[:, counts]
+
+    def _is_asked(self, place: int, words: Words, start: int, stop: int) -> bool:
+        """Whether a short question stands here, and not the same words in another sentence or with other options."""
+        placement = self.placements[place]
+        if placement != Placement.ANYWHERE and not words.is_followed_by(stop, SENTENCE_END):
+            return False
+        if placement == Placement.SENTENCE and not (
+            words.starts_sentence(start) or words.is_followed_by(stop, QUESTION_MARK)
+        ):
+            return False
+        return not self.is_stem[place] or self.stems[int(self.hashes[place])].is_asked(words, stop)
 
     def _as_messages(self, batch: ScannedTokens) -> Iterator[Ints]:
         if not self.longest_message:
@@ -109,4 +132,5 @@ class PassageSearch:
         starts, lengths, owners = runs_of(has_role(self.reader.roles(batch), (Role.TEXT, *ASKING)), batch.lengths)
         if len(short := np.flatnonzero(lengths <= 2 * self.longest_message + _SPARE_TOKENS)):
             words = self.reader.words_of(take_spans(batch.tokens.ids, starts[short], lengths[short]), lengths[short])
-            yield self._hits(owners[short], words.hashes(*words.text_spans), are_messages=True)
+            found, places = self._hits(words.hashes(*words.text_spans), are_messages=True)
+            yield np.stack([owners[short[found]], places])

@@ -25,21 +25,21 @@ _BYTE_OF = dict(enumerate(sorted(set(range(256)) - set(_VISIBLE)), 256))
 @dataclass(frozen=True)
 class Spelling:
     table: pa.Array
-    """The UTF-8 bytes of each id, then a space and last `END`. A character may span tokens."""
+    """The UTF-8 bytes of each id, then a line break and last `END`. A character may span tokens."""
 
     @classmethod
     def of(cls, attachments: Mapping[str, bytes], *, markup: bool) -> "Spelling":
-        """For the tokenizer among a dataset's attachments. Without `markup`, a special token is a space."""
+        """For the tokenizer among a dataset's attachments. Without `markup`, a special token is a line break."""
         engine = stored_tokenizer(attachments).engine
         spell = _speller(engine)
         spelt = [b"" if index in engine.added else spell(token) for index, token in enumerate(engine.vocabulary)]
         for index, token in engine.added.items():
-            spelt[index] = token.content.encode() if markup or not token.special else b" "
-        return cls(arrow.strings([*(token.replace(END.encode(), b" ") for token in spelt), b" ", END.encode()]))
+            spelt[index] = token.content.encode() if markup or not token.special else b"\n"
+        return cls(arrow.strings([*(token.replace(END.encode(), b" ") for token in spelt), b"\n", END.encode()]))
 
     @property
-    def space(self) -> int:
-        """An id for a space. The vocabulary's own ids are all below it."""
+    def line_break(self) -> int:
+        """An id for a line break. The vocabulary's own ids are all below it."""
         return len(self.table) - 2
 
     def spell(self, ids: Ints, lengths: Ints) -> tuple[bytes, Ints]:

@@ -10,7 +10,7 @@ import numpy as np
 from varprep.base import words
 from varprep.base.arrays import Bools, Ints, ends_of, starts_of
 from varprep.curate.against import AgainstFile
-from varprep.curate.passages import Passages, choose_passages
+from varprep.curate.passages import Passages, Placement, choose_passages
 from varprep.errors import VarprepError
 from varprep.model.privacy import public_name
 
@@ -56,7 +56,8 @@ class Wanted:
     def summary(self, found: Ints) -> Iterator[str]:
         """`found` has an entry of each quote that some example holds."""
         passages = self.passages
-        marks = (np.isin(passages.quotes, passages.quotes[found]), np.ones(len(passages), bool), passages.keys != 0)
+        is_anywhere = passages.placements != Placement.MESSAGE
+        marks = np.isin(passages.quotes, passages.quotes[found]), np.ones(len(passages), bool), is_anywhere
         counts = zip(*map(self._records_with, marks), strict=True)
         for file, common, (held, sought, anywhere) in zip(self.files, self.common, counts, strict=True):
             line = f"{file.name}: found {held:,} of {words.counted(len(file.records), 'test record')}"

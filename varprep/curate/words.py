@@ -23,9 +23,17 @@ _BACKSLASHES = re.compile(r"\\\\+")
 _ESCAPED_CHARACTERS = re.compile(r"\\u[0-9a-fA-F]{4}(?:\\u[0-9a-fA-F]{4})*")
 _ESCAPED_SPACE = re.compile(r"\\[nrtNRT]")
 
-_SYMBOLS = "^%&/"
-"""With Unicode's mathematical symbols, such as + < = |, these always count."""
-_MARKS = "-*.!([{)]}"
+_LONGEST_GAP = 20
+_STOPS = '\0\n?"“”。！？：；؟।…'
+_SENTENCE_START = re.compile(rf"[.!:;>{_STOPS}][\W_]*$")
+SENTENCE_END = re.compile(rf"[\W_]{{0,{_LONGEST_GAP}}}?(?:[.!:;](?!\d)|</|[{_STOPS}])")
+"""Also the end of a line or a quotation."""
+FINAL_MARK = re.compile(rf"[^\w\0\n]{{0,{_LONGEST_GAP}}}?[.!?。！？؟।]")
+QUESTION_MARK = re.compile(rf"[^\w\0\n]{{0,{_LONGEST_GAP}}}?[?？؟]")
+
+_SYMBOLS = re.compile("[%^&/\U0001f300-\U0001faff]")
+"""These and emoji always count, with Unicode's mathematical symbols, such as + < = |, and currencies."""
+_MARKS = "-*.!'([{)]}"
 """These are symbols in a formula and punctuation in prose. `_are_symbols` tells which."""
 
 # What a character stands for: 0 if it only parts words, or else a code point, perhaps with one of these flags above it.
@@ -50,6 +58,9 @@ class Words:
     """Where each entry starts in `letters`."""
     ends: Ints
     """The entry that ends each text."""
+    text: str
+    places: Ints
+    """Where each letter stands in `text`."""
     _sums: Ints
     """Before each letter, the sum of all earlier ones, each times a power of `_BASE`."""
     _inverses: Ints
@@ -57,7 +68,7 @@ class Words:
     @classmethod
     def of(cls, text: str) -> "Words":
         """Split texts into words. In `text`, each of them is followed by `END`."""
-        folded = _folded(_unescaped(text))
+        text, folded = _folded(_unescaped(text))
         is_kept = folded != 0
         places = np.flatnonzero(is_kept)
         letters = folded.take(places)
@@ -69,7 +80,8 @@ class Words:
         powers, inverses = _usual_powers() if len(letters) <= _USUAL_LETTERS else _powers(len(letters))
         sums = np.zeros(len(letters) + 1, np.uint64)
         np.cumsum(letters * powers[: len(letters)], out=sums[1:])
-        return cls(letters, is_edge, starts, np.flatnonzero(letters.take(starts) == _END), sums, inverses)
+        ends = np.flatnonzero(letters.take(starts) == _END)
+        return cls(letters, is_edge, starts, ends, text, places, sums, inverses)
 
     @classmethod
     def of_texts(cls, texts: Iterable[str]) -> "Words":
@@ -109,6 +121,15 @@ class Words:
         letters, edges = self.letters[start:stop] & np.uint32(_CODE_POINT), np.flatnonzero(self.is_edge[start:stop])
         return np.insert(letters, edges[1:], ord(" ")).tobytes().decode("utf-32-le")
 
+    def starts_sentence(self, start: int) -> bool:
+        """Whether a sentence, a line or a quotation starts with this letter."""
+        first = int(self.places[start])
+        return start == 0 or bool(_SENTENCE_START.search(self.text[max(first - _LONGEST_GAP, 0) : first]))
+
+    def is_followed_by(self, stop: int, pattern: re.Pattern[str]) -> bool:
+        """Whether the text goes on with this pattern after the letter before `stop`."""
+        return bool(pattern.match(self.text, int(self.places[stop - 1]) + 1))
+
     def hashes(self, starts: Ints, stops: Ints) -> Ints:
         """A hash of each stretch of letters. Its high bits are the good ones."""
         hashes: Ints = self._sums.take(stops, mode="clip")
@@ -135,21 +156,22 @@ def _unescaped(text: str) -> str:
     if "\\" not in text:
         return text
     text = _ESCAPED_CHARACTERS.sub(_characters, _BACKSLASHES.sub(r"\\", text))
-    return _ESCAPED_SPACE.sub(" ", text).replace('\\"', '"')
+    return _ESCAPED_SPACE.sub("\n", text).replace('\\"', '"')
 
 
 def _characters(escaped: re.Match[str]) -> str:
     return str(json.loads(f'"{escaped[0]}"')).replace(END, " ")
 
 
-def _folded(text: str) -> Ints:
+def _folded(text: str) -> tuple[str, Ints]:
+    """The text with characters such as ß written out, and what each of its characters stands for."""
     table = _table()
     codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
     folded: Ints = table.take(codes)
     if folded.max(initial=0) < _SEVERAL:
         marks = np.flatnonzero(folded >= _MARK)
         folded[marks] = np.where(_are_symbols(marks, folded, codes), folded[marks] ^ np.uint32(_MARK | _SYMBOL), 0)
-        return folded
+        return text, folded
     for code in np.unique(codes[folded >= _SEVERAL]).tolist():
         table[code] = _entry(plain := _plain(chr(code)))
         if table[code] == _SEVERAL:  # such as ß or ﬁ
@@ -158,7 +180,7 @@ def _folded(text: str) -> Ints:
 
 
 def _are_symbols(marks: Ints, folded: Ints, codes: Ints) -> Bools:
-    """Which of the marks stand in a formula, as in `a-b`, `-3`, `1.5`, `n!`, `f(x)` and `width * height`.
+    """Which of the marks stand in a formula, as in `a-b`, `-3`, `1.5`, `n!`, `!done`, `f'(x)` and `width * height`.
 
     Those of `well-known`, `(see below)`, `*stress*` and a sentence's end don't.
     """
@@ -188,15 +210,23 @@ def _are_symbols(marks: Ints, folded: Ints, codes: Ints) -> Bools:
         left, right = (places + side * (1 + _is_one_of(at(places + side), "*")) for side in (-1, 1))
         is_tight = (is_letter(at(left)) | _is_one_of(at(left), ")]}")) & (is_letter(at(right)) | is_before(places, "("))
         is_spaced = (codes.take(left, mode="wrap") == ord(" ")) & (codes.take(right, mode="wrap") == ord(" "))
-        return np.asarray(is_tight | is_spaced | is_before(places, "="))
+        is_pointer = (at(beside(places, -1)) & _SYMBOL > 0) & is_letter(at(places + 1))
+        return np.asarray(is_tight | is_spaced | is_pointer | is_before(places, "="))
+
+    def is_negation(places: Ints) -> Bools:
+        return np.asarray(~is_letter(at(places - 1)) & (is_letter(at(places + 1)) | _is_one_of(at(places + 1), "(")))
+
+    def is_doubled(places: Ints) -> Bools:
+        return np.asarray(at(places + 1) == at(places))
 
     rules: dict[str, Callable[[Ints], Bools]] = {
         ".": lambda places: is_digit(at(beside(places, -1))) & is_digit(at(beside(places, 1))),
         "-": lambda places: has_operand(places, 1) | is_before(places, "(=>"),
         "*": is_product,
-        "!": lambda places: has_operand(places, -1) | is_before(places, "="),
-        "([{": lambda places: has_operand(places, 1),
-        ")]}": lambda places: has_operand(places, -1),
+        "!": lambda places: has_operand(places, -1) | is_before(places, "=") | is_negation(places),
+        "'": lambda places: _is_one_of(at(places + 1), "(") | is_doubled(places) & _is_one_of(at(places + 2), "("),
+        "([{": lambda places: has_operand(places, 1) | is_doubled(places),
+        ")]}": lambda places: has_operand(places, -1) | is_doubled(places),
     }
     kinds, result = folded.take(marks), np.zeros(len(marks), bool)
     for characters, rule in rules.items():
@@ -212,6 +242,8 @@ def _is_one_of(values: Ints, characters: str) -> Bools:
 def _plain(character: str) -> str:
     if character == "\N{MINUS SIGN}":
         return "-"
+    if character in "²³":
+        return f"^{unicodedata.digit(character)}"
     if not unicodedata.category(character).startswith(("L", "N", "M")):
         narrow = unicodedata.normalize("NFKC", character)
         is_kept = len(narrow) == 1 and (narrow in _MARKS or _is_symbol(narrow))
@@ -223,7 +255,8 @@ def _plain(character: str) -> str:
 
 
 def _is_symbol(character: str) -> bool:
-    return character in _SYMBOLS or unicodedata.category(character) == "Sm"
+    """`$` is none, since it also encloses LaTeX's formulas."""
+    return character != "$" and (bool(_SYMBOLS.match(character)) or unicodedata.category(character) in ("Sm", "Sc"))
 
 
 def _entry(plain: str) -> int:

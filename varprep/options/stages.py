@@ -181,9 +181,11 @@ class SplitOptions(StageOptions):
         "How many examples to hold out.",
         required=True,
     )
-    by: str | None = option(
-        text("example|prompt|COLUMN"),
-        "What stays on one side. A column must be given to `tokenize --keep`. Default: prompt; for text, example.",
+    by: str | Sequence[str] = option(
+        several(text("example|prompt|COLUMN")),
+        "What stays on one side. May be repeated. A column must be given to `tokenize --keep`. "
+        "Default: prompt; for text, example.",
+        (),
     )
     after: Any = _after("Keep an earlier run's validation examples held out, and hold out nothing that it trained.")
     seed: int = _seed()

@@ -35,6 +35,13 @@ def connected_groups(hashes: Ints, *keys: Ints) -> Ints:
         lowest = lower
 
 
+def largest_group(groups: Ints) -> tuple[int, int]:
+    """The number of the group that has the most pieces, and how many those are."""
+    sizes = large.numbered(groups)[1]
+    place = int(sizes.argmax())
+    return int(large.unique(groups)[place]), int(sizes[place])
+
+
 def wanted_count(amount: float, count: int) -> int:
     return round(amount * count) if amount < 1 else int(amount)
 

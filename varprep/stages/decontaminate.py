@@ -14,6 +14,7 @@ from varprep.curate.examples import Examples
 from varprep.curate.scan import Scanner
 from varprep.curate.search import PassageSearch
 from varprep.curate.spelling import Spelling
+from varprep.curate.stems import stems_of
 from varprep.curate.wanted import Wanted
 from varprep.model.contents import Contents
 from varprep.model.ledger import CONTAMINATED
@@ -40,10 +41,9 @@ def apply(contents: Contents, options: DecontaminateOptions, resources: Resource
     removing.check_rejects(contents, options, resources, paths)
     reader = TextReader(Spelling.of(contents.attachments, markup=False))
     tests = Wanted.of(read_test_sets(inputs.train, options, reader.spelling), options.words)
-    search, scanner = (
-        PassageSearch.of(tests.passages, reader),
-        removing.scanner_for(contents, options, resources, tests.digests),
-    )
+    stems = stems_of([record for file in tests.files for record in file.records])
+    search = PassageSearch.of(tests.passages, stems, reader)
+    scanner = removing.scanner_for(contents, options, resources, tests.digests)
 
     def removed(examples: Examples, matches: Ints) -> removing.Removed:
         pieces, counts = examples.pieces_of(matches[:, 0])

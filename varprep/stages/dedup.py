@@ -31,18 +31,18 @@ def apply(contents: Contents, options: DedupOptions, resources: Resources) -> Co
         both = join([validation, both], contents.manifest)
     examples, held_pieces = Examples.of(both.pieces, both.tokens), len(validation or ())
     held_out = len(Examples.of(validation.pieces, validation.tokens)) if validation else 0
-    compared = examples.prompts() if options.by == "prompt" else examples
+    by_prompt = options.by == "prompt"
+    compared = examples.prompts() if by_prompt else examples
     scanner = removing.scanner_for(contents, options, resources)
 
-    exact = exact_copies(compared, held_out, scanner, ids_only=options.by == "prompt")
-    found = {SAME_PROMPT if options.by == "prompt" else DUPLICATE: exact}
-    notes = []
+    exact = exact_copies(compared, held_out, scanner, ids_only=by_prompt)
+    found = {SAME_PROMPT if by_prompt else DUPLICATE: exact}
     if options.near:
         from varprep.curate.example_text import TextReader
         from varprep.curate.near import near_copies
 
-        found[NEAR_DUPLICATE] = near = near_copies(compared, exact, options.near, TextReader.of(contents), scanner)
-        notes += _largest_cluster(near, examples, contents.manifest)
+        reader = TextReader.of(contents)
+        found[NEAR_DUPLICATE] = near_copies(compared, exact, options.near, reader, scanner, are_prompts=by_prompt)
 
     def removed(reason: str, pairs: Pairs, first_piece: int) -> removing.Removed:
         pieces, pairs = pairs.by_piece(examples)
@@ -61,14 +61,18 @@ def apply(contents: Contents, options: DedupOptions, resources: Resources) -> Co
     leaked = Pairs.join(list(found.values())).where(lambda later, earlier: (earlier < held_out) & (later >= held_out))
     removals[TRAIN].append(removed(IN_VALIDATION, leaked, held_pieces))
     remedy = "They are all in the validation split too. Validate on other records."
-    return removing.without(contents, removals, options, remedy).with_message(*notes)
+    result = removing.without(contents, removals, options, remedy)
+    return _with_largest_cluster(result, found[NEAR_DUPLICATE], examples) if options.near else result
 
 
-def _largest_cluster(near: Pairs, examples: Examples, manifest: Manifest) -> list[str]:
-    """Examples that quote one long text, or fill in one long form, are near copies. The user may want to know."""
+def _with_largest_cluster(contents: Contents, near: Pairs, examples: Examples) -> Contents:
+    """Texts that fill in one long form are near copies. The user may want to know."""
     copies = examples.firsts.new_column()
     np.add.at(copies, near.earlier, 1)
     if copies[kept := int(copies.argmax())] < _LARGE_CLUSTER:
-        return []
-    file = manifest.inputs[examples.firsts.file[kept]]
-    return [f"the most near copies, {copies[kept]:,}, were of {file.name} {file.unit} {examples.firsts.line[kept]}"]
+        return contents
+    file = contents.manifest.inputs[examples.firsts.file[kept]]
+    line = f"the most near copies, {copies[kept]:,}, were of {file.name} {file.unit} {examples.firsts.line[kept]}"
+    if copies[kept] < len(examples) / 4:
+        return contents.with_message(line)
+    return contents.with_warning(f"{line}. If those only share a long text, raise --near, or drop it.")

@@ -1,12 +1,15 @@
 """Hold out a validation split."""
 
+import functools
+
 import numpy as np
 
 from varprep.base import digests, words
 from varprep.base.arrays import Bools, Ints
 from varprep.curate.example_text import TextReader
 from varprep.curate.examples import Examples, identities
-from varprep.curate.identity import column_hashes, prompt_hashes, record_numbers
+from varprep.curate.identity import column_hashes, record_numbers
+from varprep.curate.prompts import piece_prompts, prompt_hashes
 from varprep.curate.scan import Scanner
 from varprep.encode.records.field_values import key_for
 from varprep.errors import UsageError, VarprepError
@@ -15,46 +18,49 @@ from varprep.model.history import held_out_before, trained_before
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import TRAIN, VALIDATION, Manifest
 from varprep.options.stages import SplitOptions
-from varprep.plan.holdout import Unsplittable, connected_groups, earliest_copies, hold_out, wanted_count
+from varprep.plan.holdout import Unsplittable, connected_groups, earliest_copies, hold_out, largest_group, wanted_count
 from varprep.runtime.resources import Resources
 from varprep.transforms.merging import join
 from varprep.transforms.planner import continuing
 
 EXAMPLE, PROMPT = "example", "prompt"
+_LARGE_GROUP = 20
 
 
 def check(manifest: Manifest, options: SplitOptions) -> None:
     _grouping(manifest, options)
 
 
-def _grouping(manifest: Manifest, options: SplitOptions) -> str:
-    """`EXAMPLE`, `PROMPT` or the name of a kept column."""
-    is_text = not manifest.has_mask
-    if options.by == PROMPT and is_text:
-        raise UsageError("--by prompt needs prompts and answers, and this is plain text. Drop it.")
-    if options.by in (None, EXAMPLE, PROMPT):
-        return options.by or (EXAMPLE if is_text else PROMPT)
-    if column := key_for(str(options.by), manifest.kept_columns):
-        return column
-    known = words.either([EXAMPLE, PROMPT, *manifest.kept_columns])
-    raise UsageError(f"--by takes {known}. To group by a column, pass --keep {options.by} to `tokenize`.")
+def _grouping(manifest: Manifest, options: SplitOptions) -> list[str]:
+    """What joins examples: `PROMPT` and the names of kept columns. None of them for `--by example`."""
+    found = []
+    for by in options.by or [PROMPT if manifest.has_mask else EXAMPLE]:
+        if by == PROMPT and not manifest.has_mask:
+            raise UsageError("--by prompt needs prompts and answers, and this is plain text. Drop it.")
+        if not (name := by if by in (EXAMPLE, PROMPT) else key_for(by, manifest.kept_columns)):
+            known = words.either([EXAMPLE, PROMPT, *manifest.kept_columns])
+            raise UsageError(f"--by takes {known}. To group by a column, pass --keep {by} to `tokenize`.")
+        if name != EXAMPLE and name not in found:
+            found.append(name)
+    return found
 
 
-def _groups(contents: Contents, by: str, resources: Resources) -> Ints:
+def _groups(contents: Contents, grouping: list[str], resources: Resources) -> Ints:
     """A hash for each piece. Equal examples and the examples of one record always have the same."""
     pieces = contents.train.pieces
     keys = [pieces.compute(record_numbers)] if pieces.sibling.any() else []
-    if by == PROMPT:
+    if PROMPT in grouping:
         scanner = Scanner(resources, digests.of_values(contents.manifest.fingerprint, SplitOptions.NAME))
-        keys.append(prompt_hashes(Examples.of(pieces, contents.train.tokens), TextReader.of(contents), scanner))
-    elif by != EXAMPLE:
-        keys.append(pieces.compute(lambda some: column_hashes(some, by)))
+        examples = Examples.of(pieces, contents.train.tokens)
+        keys.append(piece_prompts(examples, prompt_hashes({TRAIN: examples}, TextReader.of(contents), scanner)[TRAIN]))
+    keys += [pieces.compute(functools.partial(column_hashes, name=by)) for by in grouping if by != PROMPT]
     return connected_groups(pieces.hash, *keys)
 
 
 def apply(contents: Contents, options: SplitOptions, resources: Resources) -> Contents:
-    train, pieces, by = contents.train, contents.train.pieces, _grouping(contents.manifest, options)
-    examples, groups = pieces.compute(identities), _groups(contents, by, resources)
+    train, pieces, grouping = contents.train, contents.train.pieces, _grouping(contents.manifest, options)
+    examples, groups = pieces.compute(identities), _groups(contents, grouping, resources)
+    by = " and ".join(grouping) or EXAMPLE
     earlier_messages = len(contents.messages)
     contents = continuing.add_history(contents, options.after, resources)
     try:
@@ -63,6 +69,8 @@ def apply(contents: Contents, options: SplitOptions, resources: Resources) -> Co
         else:
             leaves = hold_out(groups, examples, pieces.source, options.validation, options.seed)
             contents = _checked_count(contents, examples, leaves, by, options)
+            if by == PROMPT:
+                contents = contents.with_warning(*_large_group(contents, groups, leaves))
     except Unsplittable as error:
         raise VarprepError(f"{error} {_one_group(by, has_siblings=bool(pieces.sibling.any()))}") from None
 
@@ -96,11 +104,9 @@ def _distinct(values: Ints) -> int:
 def _one_group(by: str, *, has_siblings: bool) -> str:
     """Reads on from "all 100 examples"."""
     if by == PROMPT:
-        return "begin with one prompt, so none can be held out. If that is only a greeting, pass --by example."
+        return "begin with one prompt, so none can be held out. If that is only an opening, pass --by example."
     if by != EXAMPLE:
-        return (
-            f"have one {by}, or are joined by copies, so none can be held out. Run `dedup` first, or pass --by example."
-        )
+        return f"are one group by {by}, with their copies, so none can be held out. Run `dedup`, or change --by."
     if has_siblings:
         return (
             "are of chats that share one, such as an opening exchange, so no chat can be held out whole. Give that "
@@ -118,9 +124,22 @@ def _checked_count(contents: Contents, examples: Ints, leaves: Bools, by: str, o
     if wanted / 2 <= held <= max(2 * wanted, wanted + 10):
         return contents
     fault = f"the groups by {by} are so large that {held:,} examples are the nearest to {wanted:,}."
-    if options.by is None and held > max(10 * wanted, count / 10):
+    if not options.by and held > max(10 * wanted, count / 10):
         raise VarprepError(f"{fault} Pass --by prompt to hold out so many, or --by example.")
     return contents.with_warning(f"{fault} Pass --by example if they need not stay together.")
+
+
+def _large_group(contents: Contents, groups: Ints, leaves: Bools) -> list[str]:
+    """Validation is no fair sample if much of the data has one prompt, since that all falls on one side."""
+    pieces, (group, size) = contents.train.pieces, largest_group(groups)
+    if size < max(_LARGE_GROUP, len(pieces) / 4):
+        return []
+    first = int(np.argmax(groups == group))
+    file = contents.manifest.inputs[pieces.file[first]]
+    return [
+        f"{words.percent(size, len(pieces))} of the examples begin like {file.name} {file.unit} {pieces.line[first]}, "
+        f"so {TRAIN if leaves[first] else VALIDATION} has none of those. If that is only an opening, pass --by example."
+    ]
 
 
 def _without_validation(contents: Contents) -> list[str]:

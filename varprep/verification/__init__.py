@@ -25,6 +25,7 @@ from varprep.verification.one_shard import tasks_of
 from varprep.verification.planning import check_planning, unchecked_promises
 from varprep.verification.problems import Problem
 from varprep.verification.result import result_of
+from varprep.verification.shared_prompts import prompts_in_both_splits
 from varprep.verification.split_examples import Rereader
 
 
@@ -99,7 +100,7 @@ def _check(
     measured |= {name: share.fraction for name, share in shares.items()}
     measured["unchecked"] = unchecked_promises(manifest)
     measured["in_both_splits"] = in_both_splits(found, found.pieces.hash, train["rows"])
-    measured["prompts_in_both_splits"] = in_both_splits(found, found.prompts, train["rows"])
+    measured["prompts_in_both_splits"] = prompts_in_both_splits(store, resources)
     if (leaked := measured["in_both_splits"]) and manifest.run:
         remedy = "Plan the run again, which leaves them out of train"
         problems.append(

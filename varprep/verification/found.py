@@ -23,16 +23,12 @@ class Found:
     ids: Ints
     masks: Ints
     """Like `ids`, a digest of what the shard holds: which tokens are trained, plus their weights and token columns."""
-    prompts: Ints
-    """Likewise, of the ids before its first trained answer. 0 for text."""
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def take(self, chosen: Ints) -> "Found":
-        return Found(
-            self.pieces.take(chosen), self.rows[chosen], self.ids[chosen], self.masks[chosen], self.prompts[chosen]
-        )
+        return Found(self.pieces.take(chosen), self.rows[chosen], self.ids[chosen], self.masks[chosen])
 
     def problems(self, bad: Bools | Ints, check: str, fault: str) -> list[Problem]:
         """A problem with the first of the bad pieces, if there is one."""
@@ -46,10 +42,7 @@ class GrowingFound:
     """The findings of one shard after another. Their large columns go to scratch files as they come."""
 
     def __init__(self) -> None:
-        self._pieces, self._columns = (
-            GrowingPieces(),
-            {name: large.Growing() for name in ("rows", "ids", "masks", "prompts")},
-        )
+        self._pieces, self._columns = GrowingPieces(), {name: large.Growing() for name in ("rows", "ids", "masks")}
 
     def append(self, found: Found) -> None:
         self._pieces.append(found.pieces)

@@ -207,17 +207,7 @@ def _digested(batch: CheckedBatch, held: HeldTokens, base: int) -> Found:
         said = due[piece] if due[piece] != trained[piece] else pieces.trained[piece]
         batch.note(rows[piece], "labels", f"a piece has {trained[piece]:,} trained tokens, not {said:,}")
     ids = hashes.of_spans(held.ids, held.starts, pieces.length)
-    return Found(pieces, rows + (base + placed.first_row), ids, masks, _prompt_digests(pieces, held))
-
-
-def _prompt_digests(pieces: Pieces, held: HeldTokens) -> Ints:
-    """Where the whole chat is trained, the labels don't show the first answer, and the prompt is that of the last."""
-    if held.trained is None or pieces.plain.all():
-        return np.broadcast_to(np.uint64(0), len(pieces))
-    answers = np.append(np.flatnonzero(held.trained[1:] & ~held.trained[:-1]) + 1, len(held.trained))
-    first = answers[np.searchsorted(answers, held.starts)] - held.starts
-    lengths = np.where((first > 1) & (first < pieces.length), first, pieces.prompt)
-    return np.asarray(hashes.of_spans(held.ids, held.starts, lengths) * ((pieces.plain == 0) & (lengths > 1)))
+    return Found(pieces, rows + (base + placed.first_row), ids, masks)
 
 
 def _first_problem(batch: CheckedBatch, found: Found, start: int) -> Problem | None:

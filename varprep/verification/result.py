@@ -82,7 +82,7 @@ def summary(result: Mapping[str, Any]) -> list[str]:
     if asked := result["prompts_in_both_splits"]:
         lines.append(
             f"warning: train has the prompt of {words.counted(asked, 'validation example')}, so the validation loss "
-            "will look too good. `varprep split` keeps each prompt on one side."
+            "will look too good. `varprep split --by prompt` keeps each prompt on one side."
         )
     if source := result["source"]:
         lines.append(
