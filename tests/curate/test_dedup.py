@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import varprep
 from tests.samples import TEMPLATE, WORDS, table, texts
 from varprep.curate import exact, example_text
-from varprep.curate.examples import Pairs
 from varprep.curate.near import _keep_firsts
+from varprep.curate.whole_examples import CopyPairs
 
 
 def chat(question, answer, system=None):
@@ -264,7 +264,7 @@ def test_an_example_goes_exactly_if_it_is_like_an_earlier_one_that_stays(similar
     kept = []
     for example in range(12):
         kept += [example] * all((example, other) not in similar for other in kept)
-    dropped = _keep_firsts(Pairs(*np.array(sorted(similar)).T, np.ones(len(similar))), 12)
+    dropped = _keep_firsts(CopyPairs(*np.array(sorted(similar)).T, np.ones(len(similar))), 12)
     assert sorted([*dropped.later, *kept]) == list(range(12))
     assert all(pair in similar and pair[1] in kept for pair in zip(dropped.later, dropped.earlier, strict=True))
 

@@ -4,15 +4,15 @@ import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Bools, Ints, run_sums, starts_of
-from varprep.curate.examples import Examples, Pairs, identities
 from varprep.curate.identity import content_hashes
 from varprep.curate.scan import ScannedTokens, Scanner
-from varprep.curate.sorting import bucketed, followers
+from varprep.curate.sorted_arrays import bucketed, followers
+from varprep.curate.whole_examples import CopyPairs, WholeExamples, identities
 
 _DIFFERENT, _SAME_IDS, _SAME = range(3)
 
 
-def exact_copies(examples: Examples, held_out: int, scanner: Scanner, *, ids_only: bool) -> Pairs:
+def exact_copies(examples: WholeExamples, held_out: int, scanner: Scanner, *, ids_only: bool) -> CopyPairs:
     """The examples that repeat an earlier one, each with the first of its kind.
 
     The first `held_out` examples are validation. A later one repeats them if it has their ids, whatever it trains.
@@ -37,10 +37,10 @@ def exact_copies(examples: Examples, held_out: int, scanner: Scanner, *, ids_onl
         sides, verdicts = (large.take(later, alike), large.take(first, alike)), large.zeros(len(later), np.int8)
         large.put(verdicts, alike, scanner.each("comparing", _compare, np.int8, examples, *sides))
         copies = large.compute(is_copy, later, first, verdicts)
-        pairs = Pairs(later, first, np.broadcast_to(np.float32(1), len(later)))
+        pairs = CopyPairs(later, first, np.broadcast_to(np.float32(1), len(later)))
         found.append(pairs.take(large.where(np.asarray, copies)).where(is_another_record))
         pending = large.compute(lambda some, gone: some[~gone], later, copies)
-    return Pairs.join(found)
+    return CopyPairs.join(found)
 
 
 def _compare(one: ScannedTokens, other: ScannedTokens) -> Ints:
@@ -53,7 +53,7 @@ def _compare(one: ScannedTokens, other: ScannedTokens) -> Ints:
     return verdicts
 
 
-def _same_answers(examples: Examples, later: Ints, first: Ints) -> Bools:
+def _same_answers(examples: WholeExamples, later: Ints, first: Ints) -> Bools:
     """The pieces of preference data say where the answers lie, and which is good."""
     if examples.groups is not None:
         return np.ones(len(later), bool)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from varprep.base.arrays import Bools, Ints, ends_of, run_sums, span_indexes, starts_of
+from varprep.curate.hashed_words import HashedWords
 from varprep.curate.scan import ScannedTokens
-from varprep.curate.spelling import Spelling, stored_tokenizer
-from varprep.curate.words import Words
+from varprep.curate.token_bytes import TokenBytes, stored_tokenizer
 from varprep.encode.chat import has_template, load_template
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.encode.tokenizer.offsets import any_of
@@ -31,7 +31,7 @@ _LONG_TOKENS, _OVERLAP = 2**17, 2**12
 
 @dataclass(frozen=True)
 class TextReader:
-    spelling: Spelling
+    token_bytes: TokenBytes
     user_opening: tuple[int, ...] = ()
     """The ids with which the template opens a user's turn, if some examples were stored without roles."""
     answer_opening: tuple[int, ...] = ()
@@ -41,7 +41,7 @@ class TextReader:
     def of(cls, contents: Contents) -> "TextReader":
         tokenizer = stored_tokenizer(contents.attachments)
         lacks_roles = any(_lacks_roles(split.pieces) for split in contents.splits.values())
-        return cls(Spelling.of(contents.attachments, markup=False), *(_openings(tokenizer) if lacks_roles else ()))
+        return cls(TokenBytes.of(contents.attachments, markup=False), *(_openings(tokenizer) if lacks_roles else ()))
 
     def roles(self, batch: ScannedTokens) -> Ints:
         """Each token's role. Where none was stored, the mask shows the answers, the template's markup shows the
@@ -82,7 +82,7 @@ class TextReader:
             mark(opened[is_trained], stops[is_trained], Role.HEADER)
             mark(opened[~is_trained], stops[~is_trained], Role.ANSWER)
 
-    def words(self, batch: ScannedTokens, is_out: Bools) -> Iterator[tuple[Words, int]]:
+    def words(self, batch: ScannedTokens, is_out: Bools) -> Iterator[tuple[HashedWords, int]]:
         """The words of some examples at a time, and the place of the first of those. A long one comes several times.
 
         The tokens that `is_out` marks are left out.
@@ -92,7 +92,7 @@ class TextReader:
             # A line break stands for each stretch that is left out, so that the sentences on its two sides stay apart.
             is_kept = ~is_out | ~np.roll(is_out, 1)
             is_kept[starts_of(lengths)] = True
-            ids = np.where(is_out[is_kept], self.spelling.line_break, ids[is_kept].astype(np.int32))
+            ids = np.where(is_out[is_kept], self.token_bytes.line_break, ids[is_kept].astype(np.int32))
             lengths = run_sums(is_kept, lengths)
         edges, first = np.append(0, ends_of(lengths)), 0
         for long in [*np.flatnonzero(lengths > _LONG_TOKENS).tolist(), len(lengths)]:
@@ -103,8 +103,8 @@ class TextReader:
                 part = own[start : start + _LONG_TOKENS]
                 yield self.words_of(part, np.array([len(part)])), long
 
-    def words_of(self, ids: Ints, lengths: Ints) -> Words:
-        return Words.of(self.spelling.spell(ids, lengths)[0].decode(errors="replace"))
+    def words_of(self, ids: Ints, lengths: Ints) -> HashedWords:
+        return HashedWords.of(self.token_bytes.spell(ids, lengths)[0].decode(errors="replace"))
 
 
 def has_role(roles: Ints, among: Collection[Role]) -> Bools:

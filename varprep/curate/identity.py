@@ -5,8 +5,8 @@ import pyarrow as pa
 
 from varprep.base import arrow, hashes, large
 from varprep.base.arrays import Ints
-from varprep.curate.examples import Examples, identities
 from varprep.curate.scan import ScannedTokens, Scanner
+from varprep.curate.whole_examples import WholeExamples, identities
 from varprep.model.pieces import Pieces
 
 
@@ -15,7 +15,7 @@ def record_numbers(pieces: Pieces) -> Ints:
     return np.asarray(identities(pieces) - pieces.sibling)
 
 
-def content_hashes(examples: Examples, scanner: Scanner) -> Ints:
+def content_hashes(examples: WholeExamples, scanner: Scanner) -> Ints:
     """The hash of what each example holds now. Only those that were cut are read."""
     firsts = examples.firsts
     cut = large.where(np.not_equal, examples.lengths, firsts.full_length)

@@ -9,11 +9,11 @@ from varprep.base import files, large
 from varprep.base.arrays import Bools, Ints, starts_of
 from varprep.base.seeds import generator
 from varprep.curate.example_text import TextReader
-from varprep.curate.examples import Examples, Pairs, identities
 from varprep.curate.identity import record_numbers
-from varprep.curate.scan import Scanned, ScannedTokens, Scanner, read_column
+from varprep.curate.scan import ScannedTokens, Scanner, ScanResult, read_column
 from varprep.curate.shingles import Shingler
-from varprep.curate.sorting import bucketed, followers, is_among, is_new, sorted_unique
+from varprep.curate.sorted_arrays import bucketed, followers, is_among, is_new, sorted_unique
+from varprep.curate.whole_examples import CopyPairs, WholeExamples, identities
 
 _HASHES = 128
 _RECALL = 0.93
@@ -57,8 +57,14 @@ class _Signer:
 
 
 def near_copies(
-    examples: Examples, exact: Pairs, threshold: float, reader: TextReader, scanner: Scanner, *, are_prompts: bool
-) -> Pairs:
+    examples: WholeExamples,
+    exact: CopyPairs,
+    threshold: float,
+    reader: TextReader,
+    scanner: Scanner,
+    *,
+    are_prompts: bool,
+) -> CopyPairs:
     """The near copies among the examples that aren't `exact` ones."""
     left, repeats = _without_blend_copies(examples, exact.later)
     found = _near_copies(examples, left, _Signer(Shingler(reader), threshold), scanner, are_prompts=are_prompts)
@@ -66,26 +72,28 @@ def near_copies(
     found = found.take(large.argsort(found.later))
     repeats = repeats.where(lambda _, first: is_among(first, found.later))
     followed = found.take(large.compute(found.later.searchsorted, repeats.earlier))
-    return Pairs.join([found, Pairs(repeats.later, followed.earlier, followed.similarity)])
+    return CopyPairs.join([found, CopyPairs(repeats.later, followed.earlier, followed.similarity)])
 
 
-def _without_blend_copies(examples: Examples, gone: Ints) -> tuple[Ints, Pairs]:
+def _without_blend_copies(examples: WholeExamples, gone: Ints) -> tuple[Ints, CopyPairs]:
     """The examples that aren't `gone`, each record once. Then a blend's other copies, each with the first."""
     is_gone = large.zeros(len(examples), bool)
     large.put(is_gone, gone, True)
     left = large.where(np.logical_not, is_gone)
     if not examples.firsts.copy.any():
-        return left, Pairs(left[:0], left[:0], np.zeros(0, np.float32))
+        return left, CopyPairs(left[:0], left[:0], np.zeros(0, np.float32))
     records = large.compute(lambda some: identities(examples.firsts.take(some)), left)
     order = large.argsort(records)
     records, left = large.take(records, order), large.take(left, order)
     firsts = large.compute(lambda some: left[np.searchsorted(records, some)], records)
-    repeats = Pairs(left, firsts, np.broadcast_to(np.float32(1), len(left))).where(np.not_equal)
+    repeats = CopyPairs(left, firsts, np.broadcast_to(np.float32(1), len(left))).where(np.not_equal)
     large.put(is_gone, repeats.later, True)
     return large.where(np.logical_not, is_gone), repeats
 
 
-def _near_copies(examples: Examples, chosen: Ints, signer: _Signer, scanner: Scanner, *, are_prompts: bool) -> Pairs:
+def _near_copies(
+    examples: WholeExamples, chosen: Ints, signer: _Signer, scanner: Scanner, *, are_prompts: bool
+) -> CopyPairs:
     """Those of the `chosen` examples that are similar to an earlier one that stays, each with that one.
 
     So a chain of small changes never links two examples that have little in common.
@@ -94,7 +102,7 @@ def _near_copies(examples: Examples, chosen: Ints, signer: _Signer, scanner: Sca
     confirm = partial(signer.shingler.ask_the_same, signer.threshold) if are_prompts else signer.shingler.teach_the_same
     signed = list(scanner.scan("signing", signer, examples, chosen))
     tried, is_dropped = np.zeros(0, np.int64), large.zeros(count, bool)
-    similar = dropped = Pairs(tried, tried, np.zeros(0, np.float32))
+    similar = dropped = CopyPairs(tried, tried, np.zeros(0, np.float32))
 
     def is_wanted(pairs: Ints) -> Bools:
         """With `--train-on each` a chat's examples begin alike, and each trains another answer."""
@@ -112,13 +120,13 @@ def _near_copies(examples: Examples, chosen: Ints, signer: _Signer, scanner: Sca
         sides = large.compute(lambda some: some // count, proposed), large.compute(lambda some: some % count, proposed)
         measured = scanner.each("measuring", signer.shingler.similarity, np.float64, examples, *sides)
         places = large.where(lambda some: some >= signer.threshold, measured)
-        close = Pairs(*sides, large.copy(measured, np.float32)).take(places)
+        close = CopyPairs(*sides, large.copy(measured, np.float32)).take(places)
         if not is_text:
             confirmed = scanner.each("confirming", confirm, bool, examples, close.later, close.earlier)
             close = close.take(large.where(np.asarray, confirmed))
         if not len(close):
             break
-        similar = Pairs.join([similar, close])
+        similar = CopyPairs.join([similar, close])
         dropped, tried = _keep_firsts(similar, count), sorted_unique(large.concatenate([tried, proposed]))
         is_dropped[:] = False
         large.put(is_dropped, dropped.later, True)
@@ -127,11 +135,11 @@ def _near_copies(examples: Examples, chosen: Ints, signer: _Signer, scanner: Sca
     return dropped
 
 
-def _proposals(signed: list[Scanned], chosen: Ints, bands: int, left_out: Bools) -> Ints:
+def _proposals(signed: list[ScanResult], chosen: Ints, bands: int, left_out: Bools) -> Ints:
     """Each example with the first that shares a key with it, as `later * count + earlier`, a band at a time."""
     count, sizes, pairs = len(left_out), [files.size(part.path) or 0 for part in signed], np.zeros(0, np.int64)
 
-    def keys_of(part: Scanned, size: int, band: int) -> Ints:
+    def keys_of(part: ScanResult, size: int, band: int) -> Ints:
         places = chosen[part.chosen]
         keys = read_column(part.path, len(places), bands, band, size)
         return np.asarray(bucketed(keys, places, count)[(keys != _NO_KEY) & ~left_out[places]])
@@ -143,7 +151,7 @@ def _proposals(signed: list[Scanned], chosen: Ints, bands: int, left_out: Bools)
     return pairs
 
 
-def _keep_firsts(similar: Pairs, count: int) -> Pairs:
+def _keep_firsts(similar: CopyPairs, count: int) -> CopyPairs:
     """What going through the examples in order would drop: each one that is similar to an earlier one that was kept."""
     waiting, dropped = similar.take(large.argsort(similar.later, similar.earlier)), []
     is_dropped, is_open = large.zeros(count, bool), large.zeros(count, bool)
@@ -154,4 +162,4 @@ def _keep_firsts(similar: Pairs, count: int) -> Pairs:
         dropped.append(decided.take(large.where(np.asarray, is_new(decided.later))))
         large.put(is_dropped, decided.later, True)
         waiting = waiting.where(lambda later, earlier: ~is_dropped[later] & ~is_dropped[earlier])
-    return Pairs.join(dropped)
+    return CopyPairs.join(dropped)

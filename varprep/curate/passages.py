@@ -9,9 +9,9 @@ import numpy as np
 
 from varprep.base.arrays import Bools, Ints, run_sums
 from varprep.base.large import first_of_each, stretches
-from varprep.curate.against import MOST_VARIANTS, USUAL_WORDS, FieldKind, RecordField, many_of
-from varprep.curate.sorting import is_among
-from varprep.curate.words import FINAL_MARK, Words, windows
+from varprep.curate.evaluation_records import MOST_VARIANTS, USUAL_WORDS, FieldKind, RecordField, many_of
+from varprep.curate.hashed_words import FINAL_MARK, HashedWords, windows
+from varprep.curate.sorted_arrays import is_among
 
 ANCHORS = np.array([1, 4, 12, 32])
 """A passage is looked up by its first letters: as many as the largest of these that it has."""
@@ -74,13 +74,13 @@ class Passages:
         return len(self.hashes)
 
     def quoted(self, entry: int, record: Sequence[RecordField]) -> str:
-        return Words.of_texts([record[self.texts[entry]].text]).spaced(self.starts[entry], self.stops[entry])
+        return HashedWords.of_texts([record[self.texts[entry]].text]).spaced(self.starts[entry], self.stops[entry])
 
 
 class _Fields(NamedTuple):
     """Some records' fields, with an entry in each array for each."""
 
-    words: Words
+    words: HashedWords
     records: Ints
     texts: Ints
     kinds: Ints
@@ -248,7 +248,7 @@ def _origins(some: _Fields, starts: Ints, stops: Ints) -> list[Ints]:
     return [column.astype(np.int32) for column in (some.records[owners], some.texts[owners], *places)]
 
 
-def _hashes(words: Words, firsts: Ints, stops: Ints) -> Ints:
+def _hashes(words: HashedWords, firsts: Ints, stops: Ints) -> Ints:
     """Of the entries from `firsts` up to `stops`."""
     return words.hashes(words.starts[firsts], words.stops[stops - 1])
 
@@ -260,4 +260,4 @@ def _in_batches(records: Sequence[Sequence[RecordField]]) -> Iterator[_Fields]:
         if listed:
             numbers, texts, own = zip(*listed, strict=True)
             kinds = np.array([one.kind for one in own])
-            yield _Fields(Words.of_texts(one.text for one in own), np.array(numbers), np.array(texts), kinds)
+            yield _Fields(HashedWords.of_texts(one.text for one in own), np.array(numbers), np.array(texts), kinds)

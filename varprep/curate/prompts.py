@@ -12,10 +12,10 @@ import numpy as np
 from varprep.base import hashes, large
 from varprep.base.arrays import Bools, Ints, ramps, run_sums, starts_of, take_spans
 from varprep.curate.example_text import ANSWERING, ASKING, TextReader, has_role, runs_of
-from varprep.curate.examples import Examples
 from varprep.curate.scan import ScannedTokens, Scanner
-from varprep.curate.sorting import is_new
-from varprep.curate.spelling import END
+from varprep.curate.sorted_arrays import is_new
+from varprep.curate.token_bytes import END
+from varprep.curate.whole_examples import WholeExamples
 from varprep.model.segments import Role
 
 NO_PROMPT = 0
@@ -26,7 +26,7 @@ _MANY = 20
 _EXAMPLE, _PROMPT, _IS_TRAINED, _SEQUEL, _SYSTEM = _COLUMNS = range(5)
 
 
-def prompt_hashes(parts: Mapping[str, Examples], reader: TextReader, scanner: Scanner) -> dict[str, Ints]:
+def prompt_hashes(parts: Mapping[str, WholeExamples], reader: TextReader, scanner: Scanner) -> dict[str, Ints]:
     """For each example, the shortest of its prompts that any example trains an answer to, or else `NO_PROMPT`.
 
     So examples that share a prompt have one hash, and so do chats of which one is the start of the other. Those that
@@ -88,7 +88,7 @@ class _PromptReader:
         is_first, stops = is_new(owners), np.searchsorted(said, answers)
         starts = np.where(is_first, np.searchsorted(said, starts_of(batch.lengths)[owners]), np.roll(stops, 1))
         ids = take_spans(batch.tokens.ids[said], starts, stops - starts)
-        texts = self.reader.spelling.spell(ids, stops - starts)[0].translate(None, _WHITE_SPACE)
+        texts = self.reader.token_bytes.spell(ids, stops - starts)[0].translate(None, _WHITE_SPACE)
         data = np.frombuffer(texts, np.uint8)
         ends = np.flatnonzero(data == ord(END))
         lengths = np.diff(ends, prepend=-1) - 1
@@ -107,7 +107,7 @@ class _PromptReader:
         return np.asarray(np.stack([column.astype(np.int64) for column in columns], axis=1)[prompts != NO_PROMPT])
 
 
-def piece_prompts(examples: Examples, prompts: Ints) -> Ints:
+def piece_prompts(examples: WholeExamples, prompts: Ints) -> Ints:
     """For each piece its example's prompt, or its own hash if that has none."""
     having = large.where(np.asarray, prompts)
     pieces, counts = examples.pieces_of(having)

@@ -11,7 +11,7 @@ import numpy as np
 from varprep.base import digests, files, large
 from varprep.base.arrays import Ints, ends_of, total
 from varprep.base.large import stretches
-from varprep.curate.examples import Examples, Spans
+from varprep.curate.whole_examples import ExampleSpans, WholeExamples
 from varprep.model import checked
 from varprep.model.tokens import TokenArrays, Tokens
 from varprep.runtime.markers import once
@@ -42,7 +42,7 @@ Work = Callable[..., Ints]
 
 
 @dataclass(frozen=True)
-class Scanned:
+class ScanResult:
     """The result of one task."""
 
     path: str
@@ -65,7 +65,7 @@ class _ScanTask:
     folder: str
     key: str
 
-    def __call__(self, sides: Sequence[Spans]) -> str:
+    def __call__(self, sides: Sequence[ExampleSpans]) -> str:
         arrays = [np.ascontiguousarray(array) for side in sides for array in vars(side).values()]
         name = digests.of_bytes(self.key.encode(), *arrays)
 
@@ -77,7 +77,7 @@ class _ScanTask:
         once(files.join(self.folder, f"{name}.json"), self.folder, write)
         return files.join(self.folder, f"{name}.npy")
 
-    def _results(self, sides: Sequence[Spans]) -> Ints:
+    def _results(self, sides: Sequence[ExampleSpans]) -> Ints:
         for side in sides:
             self.tokens.read_ahead(side.starts, side.sizes)
         sizes = np.sum([side.lengths for side in sides], axis=0)
@@ -85,7 +85,7 @@ class _ScanTask:
         results = list(map(self.work, *batches))
         return np.concatenate(results)
 
-    def _batches(self, side: Spans, parts: Sequence[tuple[int, int]]) -> Iterator[ScannedTokens]:
+    def _batches(self, side: ExampleSpans, parts: Sequence[tuple[int, int]]) -> Iterator[ScannedTokens]:
         tokens, roles = self.tokens.gather(side.starts, side.sizes), np.repeat(side.segment_roles, side.segment_lengths)
         ends = np.append(0, ends_of(side.lengths))
         for low, high in parts:
@@ -100,7 +100,7 @@ class Scanner:
     key: str
     """A digest of the dataset and of the options that decide a result."""
 
-    def scan(self, label: str, work: Work, examples: Examples, *sides: Ints) -> Iterator[Scanned]:
+    def scan(self, label: str, work: Work, examples: WholeExamples, *sides: Ints) -> Iterator[ScanResult]:
         """Call `work` on the examples that a side lists. With two sides, it gets both examples of each pair.
 
         `label` must tell `work` from any other under this key.
@@ -116,10 +116,10 @@ class Scanner:
         results = self.resources.executor.map(task, items, holds_gil=True)
         with contextlib.closing(results), self.resources.progress(label, total(sizes), "token") as advance:
             for part, path in zip(parts, results, strict=True):
-                yield Scanned(path, order, part)
+                yield ScanResult(path, order, part)
                 advance(total(sizes[part]))
 
-    def each(self, label: str, work: Work, dtype: Any, examples: Examples, *sides: Ints) -> Ints:
+    def each(self, label: str, work: Work, dtype: Any, examples: WholeExamples, *sides: Ints) -> Ints:
         """For `work` that gives one value for each example or pair: all those values."""
         values = large.zeros(len(sides[0]), dtype)
         for scanned in self.scan(label, work, examples, *sides):

@@ -9,9 +9,9 @@ import numpy as np
 from varprep.base import large
 from varprep.base.arrays import Bools, Ints, ends_of, ramps, run_sums, span_indexes, starts_of
 from varprep.curate.example_text import ANSWERING, ASKING, MARKUP, SHARED, TextReader, has_role, runs_of
+from varprep.curate.hashed_words import windows
 from varprep.curate.scan import ScannedTokens
-from varprep.curate.sorting import is_new
-from varprep.curate.words import windows
+from varprep.curate.sorted_arrays import is_new
 
 _WORDS = 5
 _LONG_ANSWER = 30

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from varprep.curate.against import OPTION_LIST, USUAL_WORDS, FieldKind, RecordField
-from varprep.curate.spelling import END
-from varprep.curate.words import Words
+from varprep.curate.evaluation_records import OPTION_LIST, USUAL_WORDS, FieldKind, RecordField
+from varprep.curate.hashed_words import HashedWords
+from varprep.curate.token_bytes import END
 
 _OPTIONS_AT_ONCE = re.compile(rf"(?:[^\w\0]|_){{0,20}}?(?:\w+[:：]\s*)?{OPTION_LIST}")
 """A heading such as "Options:" may come first."""
@@ -22,11 +22,11 @@ _BATCH_RECORDS = 256
 @dataclass(frozen=True)
 class Stem:
     sequels: frozenset[str]
-    """How the options or the inputs begin that test records give it, as `Words.spaced` writes them."""
+    """How the options or the inputs begin that test records give it, as `HashedWords.spaced` writes them."""
     is_generic: bool
     """It identifies nothing without one of those. Another stem needs one only where a list of options follows it."""
 
-    def is_asked(self, words: Words, stop: int) -> bool:
+    def is_asked(self, words: HashedWords, stop: int) -> bool:
         """Whether the example in which the stem ends at the letter `stop` is asking a test record's question."""
         if not self.is_generic and not words.is_followed_by(stop, _OPTIONS_AT_ONCE):
             return True
@@ -41,7 +41,7 @@ def stems_of(records: Sequence[Sequence[RecordField]]) -> dict[int, Stem]:
     instructions = set()
     for first in range(0, len(groups), _BATCH_RECORDS):
         batch = groups[first : first + _BATCH_RECORDS]
-        words = Words.of_texts(one.text for stems, sequels in batch for one in (*stems, *sequels))
+        words = HashedWords.of_texts(one.text for stems, sequels in batch for one in (*stems, *sequels))
         counts, sizes, firsts, field = words.counts, words.sizes, words.firsts, 0
         starts, stops = words.starts[firsts], words.stops[firsts + counts.clip(1, _FIRST_WORDS) - 1]
         hashes = words.hashes(starts, words.stops[firsts + counts.clip(1) - 1]).tolist()

@@ -11,10 +11,10 @@ import numpy as np
 from varprep.base import large
 from varprep.base.arrays import Ints, ramps, run_sums, starts_of
 from varprep.base.hashes import of_columns, of_spans
-from varprep.curate.examples import Examples, identities
 from varprep.curate.scan import ScannedTokens, Scanner
-from varprep.curate.sorting import is_among, is_new, sorted_unique
-from varprep.curate.stored import stored_examples
+from varprep.curate.sorted_arrays import is_among, is_new, sorted_unique
+from varprep.curate.stored_examples import stored_examples
+from varprep.curate.whole_examples import WholeExamples, identities
 from varprep.errors import UsageError
 from varprep.model.channels import TRAINED, WEIGHTS, Channel
 from varprep.model.contents import Contents, RowSplit, Split
@@ -69,7 +69,7 @@ def _table(contents: Contents, name: str, scanner: Scanner, roughly: bool) -> _T
     return {column: large.take(table[column], chosen) for column in _COLUMNS}
 
 
-def _entries(examples: Examples, manifest: Manifest, scanner: Scanner, roughly: bool) -> _Table:
+def _entries(examples: WholeExamples, manifest: Manifest, scanner: Scanner, roughly: bool) -> _Table:
     firsts, (masks, values) = examples.firsts, (large.zeros(len(examples), np.uint64) for _ in range(2))
     lacking = large.compute(np.subtract, firsts.full_length, examples.lengths)
     if not (kind := manifest.examples).has_token_loss:

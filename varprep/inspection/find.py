@@ -10,11 +10,11 @@ import numpy as np
 
 from varprep.base import digests, large
 from varprep.base.arrays import Ints, ends_of, ramps, starts_of
-from varprep.curate.examples import Examples, identities
 from varprep.curate.scan import ScannedTokens, Scanner
-from varprep.curate.sorting import is_among, is_new, sorted_unique
-from varprep.curate.spelling import END, Spelling
-from varprep.curate.stored import Stored, stored_examples
+from varprep.curate.sorted_arrays import is_among, is_new, sorted_unique
+from varprep.curate.stored_examples import StoredExamples, stored_examples
+from varprep.curate.token_bytes import END, TokenBytes
+from varprep.curate.whole_examples import WholeExamples, identities
 from varprep.errors import UsageError
 from varprep.model.contents import Contents, RowSplit
 from varprep.model.manifest import TRAIN
@@ -34,7 +34,7 @@ def find(dataset: DatasetLike, text: str, **options: Any) -> dict[str, Any]:
         raise UsageError("`find` needs a text to look for. Give it after the dataset, in quotes.")
     with inspecting(chosen.job) as resources:
         contents = store_of(dataset, resources).load(resources)
-        search = _Search(Spelling.of(contents.attachments, markup=True), _pattern(text.replace(END, " ")))
+        search = _Search(TokenBytes.of(contents.attachments, markup=True), _pattern(text.replace(END, " ")))
         scanner = Scanner(resources, digests.of_values(contents.manifest.fingerprint, text))
         count, matches = 0, list[dict[str, Any]]()
         for name, split in contents.splits.items():
@@ -42,7 +42,7 @@ def find(dataset: DatasetLike, text: str, **options: Any) -> dict[str, Any]:
             parts = [_hits(stored, search, scanner, name, chosen.limit) for stored in phases]
             found = sorted_unique(large.concatenate(part.found for part in parts))
             count += len(found)
-            matches += _described(contents, name, parts, found[: chosen.limit - len(matches)], search.spelling)
+            matches += _described(contents, name, parts, found[: chosen.limit - len(matches)], search.token_bytes)
     return {"examples": count, "matches": matches}
 
 
@@ -59,12 +59,12 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 @dataclass(frozen=True)
 class _Search:
-    spelling: Spelling
+    token_bytes: TokenBytes
     pattern: re.Pattern[str]
 
     def __call__(self, batch: ScannedTokens) -> Ints:
         """For each match: its example, the tokens at which it starts and stops there, and whether the mask has any."""
-        data, token_starts = self.spelling.spell(batch.tokens.ids, batch.lengths)
+        data, token_starts = self.token_bytes.spell(batch.tokens.ids, batch.lengths)
         text = data.decode(errors="surrogateescape")
         edges = [edge for match in self.pattern.finditer(text) for edge in match.span()]
         if not edges:
@@ -82,7 +82,7 @@ class _Search:
 
 @dataclass(frozen=True)
 class _Hits:
-    stored: Stored
+    stored: StoredExamples
     found: Ints
     """The identity of every example that holds the text."""
     matches: Ints
@@ -90,7 +90,7 @@ class _Hits:
     identities: Ints
 
 
-def _hits(stored: Stored, search: _Search, scanner: Scanner, split: str, limit: int) -> _Hits:
+def _hits(stored: StoredExamples, search: _Search, scanner: Scanner, split: str, limit: int) -> _Hits:
     examples, found = stored.examples, large.Growing()
     matches, owners = np.zeros((0, 4), np.int64), np.zeros(0, np.int64)
     for scanned in scanner.scan(f"searching {split}", search, examples, large.arange(len(examples))):
@@ -106,7 +106,7 @@ def _hits(stored: Stored, search: _Search, scanner: Scanner, split: str, limit: 
 
 
 def _described(
-    contents: Contents, name: str, parts: list[_Hits], wanted: Ints, spelling: Spelling
+    contents: Contents, name: str, parts: list[_Hits], wanted: Ints, token_bytes: TokenBytes
 ) -> Iterator[dict[str, Any]]:
     manifest, split, described = contents.manifest, contents.splits[name], dict[int, dict[str, Any]]()
     is_run = name == TRAIN and manifest.run is not None
@@ -119,7 +119,7 @@ def _described(
             trained &= matches[:, _STOP] > firsts.prompt
         for index in np.flatnonzero(is_new(owners)).tolist():
             origin = {"file": manifest.inputs[firsts.file[index]].name, "line": int(firsts.line[index])}
-            excerpt = _excerpt(examples, matches[index], spelling)
+            excerpt = _excerpt(examples, matches[index], token_bytes)
             entry = {"split": name, **origin, "excerpt": excerpt, "trained": False, "rows": []}
             described.setdefault(int(owners[index]), entry)
         for owner in np.unique(owners[trained]).tolist():
@@ -133,7 +133,7 @@ def _described(
         yield entry | {"rows": sorted(set(entry["rows"])), "steps": steps}
 
 
-def _entries(stored: Stored, matches: Ints) -> tuple[Ints, Ints]:
+def _entries(stored: StoredExamples, matches: Ints) -> tuple[Ints, Ints]:
     """The entries of the stored order that hold a part of these matches, and the piece of each."""
     pieces, counts = stored.examples.pieces_of(matches[:, _EXAMPLE])
     lengths = stored.examples.pieces.length[pieces]
@@ -147,9 +147,9 @@ def _entries(stored: Stored, matches: Ints) -> tuple[Ints, Ints]:
     return entries + stored.first_entry, stored.order[entries]
 
 
-def _excerpt(examples: Examples, match: Ints, spelling: Spelling) -> str:
+def _excerpt(examples: WholeExamples, match: Ints, token_bytes: TokenBytes) -> str:
     example, start, stop, _ = match.tolist()
     spans = examples.spans(np.array([example]))
     ids = examples.tokens.gather(spans.starts, spans.sizes).ids
     shown = ids[max(0, start - _CONTEXT) : min(stop, start + _LONGEST) + _CONTEXT]
-    return spelling.spell(shown, np.array([len(shown)]))[0][:-1].decode(errors="ignore")
+    return token_bytes.spell(shown, np.array([len(shown)]))[0][:-1].decode(errors="ignore")

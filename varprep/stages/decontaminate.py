@@ -8,14 +8,14 @@ import numpy as np
 
 from varprep.base import digests, files
 from varprep.base.arrays import Ints
-from varprep.curate.against import read_test_sets
+from varprep.curate.evaluation_records import read_test_sets
+from varprep.curate.evaluation_sets import EvaluationSets
 from varprep.curate.example_text import TextReader
-from varprep.curate.examples import Examples
+from varprep.curate.passage_search import PassageSearch
 from varprep.curate.scan import Scanner
-from varprep.curate.search import PassageSearch
-from varprep.curate.spelling import Spelling
 from varprep.curate.stems import stems_of
-from varprep.curate.wanted import Wanted
+from varprep.curate.token_bytes import TokenBytes
+from varprep.curate.whole_examples import WholeExamples
 from varprep.model.contents import Contents
 from varprep.model.ledger import CONTAMINATED
 from varprep.model.local_folders import original_path
@@ -39,13 +39,13 @@ def apply(contents: Contents, options: DecontaminateOptions, resources: Resource
     inputs = inputs.with_vocabulary(IdRange(tokenizer.vocab_size, tokenizer.eos_id))
     paths = [source.path for source in inputs.train if source.path]
     removing.check_rejects(contents, options, resources, paths)
-    reader = TextReader(Spelling.of(contents.attachments, markup=False))
-    tests = Wanted.of(read_test_sets(inputs.train, options, reader.spelling), options.words)
+    reader = TextReader(TokenBytes.of(contents.attachments, markup=False))
+    tests = EvaluationSets.of(read_test_sets(inputs.train, options, reader.token_bytes), options.words)
     stems = stems_of([record for file in tests.files for record in file.records])
     search = PassageSearch.of(tests.passages, stems, reader)
     scanner = removing.scanner_for(contents, options, resources, tests.digests)
 
-    def removed(examples: Examples, matches: Ints) -> removing.Removed:
+    def removed(examples: WholeExamples, matches: Ints) -> removing.Removed:
         pieces, counts = examples.pieces_of(matches[:, 0])
         passages = np.repeat(matches[:, 1], counts)
         return removing.Removed(CONTAMINATED, pieces, lambda some: map(described, passages[some].tolist()))
@@ -54,7 +54,7 @@ def apply(contents: Contents, options: DecontaminateOptions, resources: Resource
     found: list[Ints] = []
     removals, warnings = {}, []
     for name, split in contents.splits.items():
-        examples = Examples.of(split.pieces, split.tokens)
+        examples = WholeExamples.of(split.pieces, split.tokens)
         # A test set may itself be the validation split.
         exempt = [] if name == TRAIN else _files_at(contents.manifest, paths)
         chosen = np.flatnonzero(~np.isin(examples.firsts.file, exempt))
@@ -85,7 +85,7 @@ def _files_at(manifest: Manifest, paths: Sequence[str]) -> list[int]:
 
 
 def _matches(
-    split: str, examples: Examples, chosen: Ints, search: PassageSearch, scanner: Scanner, found: list[Ints]
+    split: str, examples: WholeExamples, chosen: Ints, search: PassageSearch, scanner: Scanner, found: list[Ints]
 ) -> Ints:
     """A row of `search` for each chosen example that has one, in order. Adds every row's passage to `found`."""
     matches = [np.zeros((0, 2), np.int64)]

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from varprep.curate.exact import exact_copies
-from varprep.curate.examples import Examples, Pairs
+from varprep.curate.whole_examples import CopyPairs, WholeExamples
 from varprep.errors import UsageError
 from varprep.model.contents import Contents
 from varprep.model.ledger import DUPLICATE, IN_VALIDATION, NEAR_DUPLICATE, SAME_PROMPT
@@ -29,8 +29,8 @@ def apply(contents: Contents, options: DedupOptions, resources: Resources) -> Co
     validation, both = contents.splits.get(VALIDATION), contents.train
     if validation:
         both = join([validation, both], contents.manifest)
-    examples, held_pieces = Examples.of(both.pieces, both.tokens), len(validation or ())
-    held_out = len(Examples.of(validation.pieces, validation.tokens)) if validation else 0
+    examples, held_pieces = WholeExamples.of(both.pieces, both.tokens), len(validation or ())
+    held_out = len(WholeExamples.of(validation.pieces, validation.tokens)) if validation else 0
     by_prompt = options.by == "prompt"
     compared = examples.prompts() if by_prompt else examples
     scanner = removing.scanner_for(contents, options, resources)
@@ -44,7 +44,7 @@ def apply(contents: Contents, options: DedupOptions, resources: Resources) -> Co
         reader = TextReader.of(contents)
         found[NEAR_DUPLICATE] = near_copies(compared, exact, options.near, reader, scanner, are_prompts=by_prompt)
 
-    def removed(reason: str, pairs: Pairs, first_piece: int) -> removing.Removed:
+    def removed(reason: str, pairs: CopyPairs, first_piece: int) -> removing.Removed:
         pieces, pairs = pairs.by_piece(examples)
 
         def matched(some: slice) -> list[dict[str, Any]]:
@@ -58,14 +58,16 @@ def apply(contents: Contents, options: DedupOptions, resources: Resources) -> Co
     for reason, pairs in found.items():
         removals[VALIDATION].append(removed(reason, pairs.where(lambda later, _: later < held_out), 0))
         removals[TRAIN].append(removed(reason, pairs.where(lambda _, earlier: earlier >= held_out), held_pieces))
-    leaked = Pairs.join(list(found.values())).where(lambda later, earlier: (earlier < held_out) & (later >= held_out))
+    leaked = CopyPairs.join(list(found.values())).where(
+        lambda later, earlier: (earlier < held_out) & (later >= held_out)
+    )
     removals[TRAIN].append(removed(IN_VALIDATION, leaked, held_pieces))
     remedy = "They are all in the validation split too. Validate on other records."
     result = removing.without(contents, removals, options, remedy)
     return _with_largest_cluster(result, found[NEAR_DUPLICATE], examples) if options.near else result
 
 
-def _with_largest_cluster(contents: Contents, near: Pairs, examples: Examples) -> Contents:
+def _with_largest_cluster(contents: Contents, near: CopyPairs, examples: WholeExamples) -> Contents:
     """Texts that fill in one long form are near copies. The user may want to know."""
     copies = examples.firsts.new_column()
     np.add.at(copies, near.earlier, 1)

@@ -7,10 +7,10 @@ import numpy as np
 from varprep.base import digests, words
 from varprep.base.arrays import Bools, Ints
 from varprep.curate.example_text import TextReader
-from varprep.curate.examples import Examples, identities
 from varprep.curate.identity import column_hashes, record_numbers
 from varprep.curate.prompts import piece_prompts, prompt_hashes
 from varprep.curate.scan import Scanner
+from varprep.curate.whole_examples import WholeExamples, identities
 from varprep.encode.records.field_values import key_for
 from varprep.errors import UsageError, VarprepError
 from varprep.model.contents import Contents, Split
@@ -51,7 +51,7 @@ def _groups(contents: Contents, grouping: list[str], resources: Resources) -> In
     keys = [pieces.compute(record_numbers)] if pieces.sibling.any() else []
     if PROMPT in grouping:
         scanner = Scanner(resources, digests.of_values(contents.manifest.fingerprint, SplitOptions.NAME))
-        examples = Examples.of(pieces, contents.train.tokens)
+        examples = WholeExamples.of(pieces, contents.train.tokens)
         keys.append(piece_prompts(examples, prompt_hashes({TRAIN: examples}, TextReader.of(contents), scanner)[TRAIN]))
     keys += [pieces.compute(functools.partial(column_hashes, name=by)) for by in grouping if by != PROMPT]
     return connected_groups(pieces.hash, *keys)

@@ -7,8 +7,8 @@ import numpy as np
 
 from varprep.base import large, words
 from varprep.base.arrays import Bools, Ints
-from varprep.curate.sorting import sorted_unique
-from varprep.curate.stored import distinct_pieces
+from varprep.curate.sorted_arrays import sorted_unique
+from varprep.curate.stored_examples import distinct_pieces
 from varprep.errors import VarprepError
 from varprep.model.contents import Contents, RowContents, RowSplit, RunContents, Split, about
 from varprep.model.distinct import each_token_once

@@ -4,10 +4,10 @@ import numpy as np
 
 from varprep.base import digests, large
 from varprep.curate.example_text import TextReader
-from varprep.curate.examples import identities
 from varprep.curate.prompts import NO_PROMPT, prompt_hashes
 from varprep.curate.scan import Scanner
-from varprep.curate.stored import stored_examples
+from varprep.curate.stored_examples import stored_examples
+from varprep.curate.whole_examples import identities
 from varprep.model.manifest import TRAIN, VALIDATION
 from varprep.runtime.resources import Resources
 from varprep.store.store import Store

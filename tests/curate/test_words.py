@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from varprep.curate.spelling import END, Spelling
-from varprep.curate.words import Words
+from varprep.curate.hashed_words import HashedWords
+from varprep.curate.token_bytes import END, TokenBytes
 from varprep.encode.tokenizer.loading import load_tokenizer
 from varprep.options.encoding import EncodeOptions
 
@@ -16,7 +16,7 @@ TEXT = "The naïve tokenization of 1,234 unbelievable strings:\n\tПривет, 
 
 
 def words_of(text):
-    return Words.of(text + END).spaced().split()[:-1]
+    return HashedWords.of(text + END).spaced().split()[:-1]
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,7 @@ def words_of(text):
 def test_the_table_spells_the_words_that_the_tokenizer_decodes(name):
     tokenizer = load_tokenizer(EncodeOptions(tokenizer=name))
     ids = np.array(tokenizer.engine.encode_one(TEXT))
-    spelt = Spelling.of(tokenizer.files, markup=False).spell(ids, np.array([len(ids)]))[0].decode()
+    spelt = TokenBytes.of(tokenizer.files, markup=False).spell(ids, np.array([len(ids)]))[0].decode()
     assert words_of(spelt.removesuffix(END)) == words_of(tokenizer.decode(ids)) == words_of(TEXT)
 
 
@@ -61,6 +61,6 @@ def test_bytes_that_stand_in_for_a_missing_character_are_spelt():
     }
     files = {"tokenizer.json": json.dumps(definition).encode(), "tokenizer_config.json": b'{"eos_token": "</s>"}'}
     assert (
-        Spelling.of(files, markup=False).spell(np.array([2, 1, 4 + 0xC3, 4 + 0xA9]), np.array([3, 1]))[0]
+        TokenBytes.of(files, markup=False).spell(np.array([2, 1, 4 + 0xC3, 4 + 0xA9]), np.array([3, 1]))[0]
         == b"a \xc3\0\xa9\0"
     )

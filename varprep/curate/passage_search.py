@@ -12,11 +12,11 @@ import numpy as np
 from varprep.base.arrays import Bools, Ints, span_indexes, take_spans
 from varprep.base.large import first_of_each, numbered
 from varprep.curate.example_text import ASKING, MARKUP, TextReader, has_role, runs_of
+from varprep.curate.hashed_words import QUESTION_MARK, SENTENCE_END, HashedWords
 from varprep.curate.passages import ANCHORS, LENGTH_MASK, Passages, Placement, anchor_sizes
 from varprep.curate.scan import ScannedTokens
-from varprep.curate.sorting import sorted_unique
+from varprep.curate.sorted_arrays import sorted_unique
 from varprep.curate.stems import Stem
-from varprep.curate.words import QUESTION_MARK, SENTENCE_END, Words
 from varprep.model.segments import Role
 
 _SPARE_TOKENS = 16
@@ -37,7 +37,7 @@ class _Anchors:
         table[self.keys >> shift] = True
         return table, shift
 
-    def candidates(self, words: Words) -> tuple[Ints, Ints]:
+    def candidates(self, words: HashedWords) -> tuple[Ints, Ints]:
         """The letters at which a passage may start and stop."""
         starts, (table, shift) = words.starts, self._table
         hashes = words.hashes(starts, starts + self.size)
@@ -115,7 +115,7 @@ class PassageSearch:
                 counts[hit] = self._is_asked(places[hit], words, starts[hit], stops[hit])
             yield np.stack([np.searchsorted(words.starts[words.ends], starts) + first, places])[:, counts]
 
-    def _is_asked(self, place: int, words: Words, start: int, stop: int) -> bool:
+    def _is_asked(self, place: int, words: HashedWords, start: int, stop: int) -> bool:
         """Whether a short question stands here, and not the same words in another sentence or with other options."""
         placement = self.placements[place]
         if placement != Placement.ANYWHERE and not words.is_followed_by(stop, SENTENCE_END):

@@ -9,22 +9,22 @@ import numpy as np
 
 from varprep.base import words
 from varprep.base.arrays import Bools, Ints, ends_of, starts_of
-from varprep.curate.against import AgainstFile
+from varprep.curate.evaluation_records import EvaluationFile
 from varprep.curate.passages import Passages, Placement, choose_passages
 from varprep.errors import VarprepError
 from varprep.model.privacy import public_name
 
 
 @dataclass(frozen=True)
-class Wanted:
-    files: Sequence[AgainstFile]
+class EvaluationSets:
+    files: Sequence[EvaluationFile]
     passages: Passages
     """Their records are numbered through all the files."""
     common: Sequence[str | None]
     """For each file, a sample of the passages that were left out since many of its records hold them."""
 
     @classmethod
-    def of(cls, files: Sequence[AgainstFile], size: int | None) -> "Wanted":
+    def of(cls, files: Sequence[EvaluationFile], size: int | None) -> "EvaluationSets":
         each, common = zip(*(choose_passages(file.records, size) for file in files), strict=True)
         firsts = starts_of(np.array([len(file.records) for file in files])).tolist()
         passages = Passages.join(

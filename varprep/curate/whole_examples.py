@@ -17,7 +17,7 @@ _EXAMPLE_BITS = 44
 
 
 @dataclass(frozen=True)
-class Examples:
+class WholeExamples:
     """Examples in the order of their first pieces. Each of a blend's copies of an example is listed."""
 
     pieces: Pieces
@@ -26,7 +26,7 @@ class Examples:
     """Each example's pieces, in the order of its text. None if every piece is an example."""
 
     @classmethod
-    def of(cls, pieces: Pieces, tokens: Tokens) -> "Examples":
+    def of(cls, pieces: Pieces, tokens: Tokens) -> "WholeExamples":
         pieces = pieces.with_extras(None)
         if not large.total(np.not_equal, pieces.length, pieces.full_length):
             return cls(pieces, tokens)
@@ -59,22 +59,24 @@ class Examples:
         groups = self.groups.take(chosen)
         return groups.order, groups.counts
 
-    def spans(self, chosen: Ints) -> "Spans":
+    def spans(self, chosen: Ints) -> "ExampleSpans":
         indexes, counts = self.pieces_of(chosen)
         pieces = self.pieces.take(indexes)
         segments = pieces.segments
         lengths, forks = run_sums(pieces.length, counts), starts_of(segments.length)[segments.parent > 1]
-        return Spans(*pieces.spans(), lengths, identities(pieces), segments.length, segments.role, forks)
+        return ExampleSpans(*pieces.spans(), lengths, identities(pieces), segments.length, segments.role, forks)
 
-    def prompts(self) -> "Examples":
+    def prompts(self) -> "WholeExamples":
         """The same examples, each cut before its last answer. Those with no prompt stay whole."""
         pieces = self.pieces
         length = large.compute(lambda some: np.where(has_prompt(some), some.prompt, some.length), pieces)
-        return Examples(Pieces.join(pieces[c].keep((0, length[c])) for c in pieces.chunks()), self.tokens, self.groups)
+        return WholeExamples(
+            Pieces.join(pieces[c].keep((0, length[c])) for c in pieces.chunks()), self.tokens, self.groups
+        )
 
 
 @dataclass(frozen=True)
-class Spans:
+class ExampleSpans:
     """Where some examples' tokens are stored. It is all that a task needs to know about them."""
 
     starts: Ints
@@ -90,7 +92,7 @@ class Spans:
 
 
 @dataclass(frozen=True)
-class Pairs:
+class CopyPairs:
     """Examples by their places, each with an earlier one that it is like."""
 
     later: Ints
@@ -102,22 +104,22 @@ class Pairs:
             object.__setattr__(self, field.name, guarded(getattr(self, field.name)))
 
     @classmethod
-    def join(cls, parts: Sequence["Pairs"]) -> "Pairs":
+    def join(cls, parts: Sequence["CopyPairs"]) -> "CopyPairs":
         return cls(*(large.concatenate(getattr(part, field.name) for part in parts) for field in fields(cls)))
 
     def __len__(self) -> int:
         return len(self.later)
 
-    def take(self, chosen: Ints) -> "Pairs":
-        return Pairs(*(large.take(getattr(self, field.name), chosen) for field in fields(self)))
+    def take(self, chosen: Ints) -> "CopyPairs":
+        return CopyPairs(*(large.take(getattr(self, field.name), chosen) for field in fields(self)))
 
-    def by_piece(self, examples: Examples) -> tuple[Ints, "Pairs"]:
+    def by_piece(self, examples: WholeExamples) -> tuple[Ints, "CopyPairs"]:
         """The pieces of the later examples, in the order of those, and the pair of each piece."""
         pairs = self.take(large.argsort(self.later))
         pieces, counts = examples.pieces_of(pairs.later)
         return guarded(pieces), pairs.take(large.repeat(large.arange(len(counts)), counts))
 
-    def where(self, holds: Callable[[Ints, Ints], Bools]) -> "Pairs":
+    def where(self, holds: Callable[[Ints, Ints], Bools]) -> "CopyPairs":
         """The pairs for whose later and earlier example something holds."""
         return self.take(large.where(holds, self.later, self.earlier))
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from varprep.base import digests
-from varprep.curate.spelling import END, Spelling
-from varprep.curate.words import Words
+from varprep.curate.hashed_words import HashedWords
+from varprep.curate.token_bytes import END, TokenBytes
 from varprep.encode.records.chats import UNKNOWN, Message
 from varprep.encode.records.column_names import QUESTIONS, ColumnKind, suggested_by
 from varprep.encode.records.field_values import Record, key_for, listed
@@ -74,7 +74,7 @@ def many_of(records: int) -> float:
 
 
 @dataclass
-class AgainstFile:
+class EvaluationFile:
     name: str
     records: list[list[RecordField]] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)
@@ -86,11 +86,11 @@ class AgainstFile:
 
 
 def read_test_sets(
-    sources: Sequence[InputSource], options: DecontaminateOptions, spelling: Spelling
-) -> list[AgainstFile]:
+    sources: Sequence[InputSource], options: DecontaminateOptions, token_bytes: TokenBytes
+) -> list[EvaluationFile]:
     """Each file needs one of the columns of `--against-column`, and each of those a file."""
     columns = options.against_column
-    fields = _FieldReader(columns, ignored_names(options.ignore), spelling)
+    fields = _FieldReader(columns, ignored_names(options.ignore), token_bytes)
     record_map, found = RecordMap.of(options.map) if options.map else None, []
     for source in sources:
         file = _read(source, fields, record_map, skip_bad=options.on_bad_record == "skip")
@@ -108,8 +108,10 @@ def read_test_sets(
     return found
 
 
-def _read(source: InputSource, fields: "_FieldReader", record_map: RecordMap | None, *, skip_bad: bool) -> AgainstFile:
-    file, before = AgainstFile(source.name), 0
+def _read(
+    source: InputSource, fields: "_FieldReader", record_map: RecordMap | None, *, skip_bad: bool
+) -> EvaluationFile:
+    file, before = EvaluationFile(source.name), 0
     for block in source.blocks():
         loaded = block.load()
         parsed = loaded.parse()
@@ -169,7 +171,7 @@ def _lines(one: RecordField) -> list[str]:
 class _FieldReader:
     columns: Sequence[str]
     ignored: Ignored
-    spelling: Spelling
+    token_bytes: TokenBytes
 
     def of(self, record: Record) -> list[RecordField]:
         """If nothing shows which of its fields is the question, the first and the longest may be."""
@@ -209,7 +211,7 @@ class _FieldReader:
             yield from self._in_object(value)
         elif isinstance(value, list | tuple):
             if snake_case(key) == "input_ids" and self._are_ids(value):
-                text = self.spelling.spell(np.array(value), np.array([len(value)]))[0].decode(errors="replace")
+                text = self.token_bytes.spell(np.array(value), np.array([len(value)]))[0].decode(errors="replace")
                 yield RecordField(text.removesuffix(END), FieldKind.QUESTION)
             for item in value:
                 if not isinstance(item, int | float):
@@ -223,7 +225,7 @@ class _FieldReader:
             return None
 
     def _are_ids(self, values: Sequence[Any]) -> bool:
-        return bool(values) and all(type(one) is int and 0 <= one < self.spelling.line_break for one in values)
+        return bool(values) and all(type(one) is int and 0 <= one < self.token_bytes.line_break for one in values)
 
 
 def _in_messages(messages: list[Message]) -> Iterator[RecordField]:
@@ -250,7 +252,7 @@ def _asks(text: str) -> bool:
 
 
 def _is_short_instruction(text: str) -> bool:
-    return not _asks(text) and len(text) < _SHORT_CHARACTERS and Words.of_texts([text]).sizes[0] < USUAL_WORDS
+    return not _asks(text) and len(text) < _SHORT_CHARACTERS and HashedWords.of_texts([text]).sizes[0] < USUAL_WORDS
 
 
 def _is_one_word(text: str) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Ints
-from varprep.curate.examples import Examples
+from varprep.curate.whole_examples import WholeExamples
 from varprep.model.contents import RowSplit, Split
 from varprep.model.manifest import TRAIN, Manifest
 from varprep.model.pieces import Pieces
@@ -15,22 +15,22 @@ from varprep.plan.rows import Rows
 
 
 @dataclass(frozen=True)
-class Stored:
-    examples: Examples
+class StoredExamples:
+    examples: WholeExamples
     first_entry: int
     order: Ints | None
     """For each entry of the stored order from `first_entry` on, its place in `examples.pieces`. None: the same."""
 
 
-def stored_examples(split: Split, name: str, manifest: Manifest) -> Iterator[Stored]:
+def stored_examples(split: Split, name: str, manifest: Manifest) -> Iterator[StoredExamples]:
     """Each phase of a run on its own, since two may cut an example differently."""
     if not isinstance(split, RowSplit):
-        yield Stored(Examples.of(split.pieces, split.tokens), 0, None)
+        yield StoredExamples(WholeExamples.of(split.pieces, split.tokens), 0, None)
         return
     for rows in [phase.rows for phase in manifest.phases if name == TRAIN] or [range(len(split))]:
         entries = split.entries(rows.start, rows.stop)
         firsts, order = distinct_pieces(split.pieces, split.rows.order[entries])
-        yield Stored(Examples.of(split.pieces.take(firsts), split.tokens), entries.start, order)
+        yield StoredExamples(WholeExamples.of(split.pieces.take(firsts), split.tokens), entries.start, order)
 
 
 def distinct_pieces(pieces: Pieces, order: Ints) -> tuple[Ints, Ints]:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from varprep.base.arrays import Bools, Ints, run_sums, span_indexes
-from varprep.curate.spelling import END
+from varprep.curate.token_bytes import END
 
 _ACCENTS = re.compile("[\u0300-\u036f\ufe00-\ufe0f]")
 _WORD_BY_ITSELF = re.compile("[\u3005-\u3007\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]")
@@ -47,7 +47,7 @@ _USUAL_LETTERS = 2**19
 
 
 @dataclass(frozen=True)
-class Words:
+class HashedWords:
     """The words of several texts. After each text comes one more entry, for its end, which is no word of it."""
 
     letters: Ints
@@ -66,7 +66,7 @@ class Words:
     _inverses: Ints
 
     @classmethod
-    def of(cls, text: str) -> "Words":
+    def of(cls, text: str) -> "HashedWords":
         """Split texts into words. In `text`, each of them is followed by `END`."""
         text, folded = _folded(_unescaped(text))
         is_kept = folded != 0
@@ -84,7 +84,7 @@ class Words:
         return cls(letters, is_edge, starts, ends, text, places, sums, inverses)
 
     @classmethod
-    def of_texts(cls, texts: Iterable[str]) -> "Words":
+    def of_texts(cls, texts: Iterable[str]) -> "HashedWords":
         return cls.of("".join(unicodedata.normalize("NFC", text).replace(END, " ") + END for text in texts))
 
     @property

@@ -23,12 +23,12 @@ _BYTE_OF = dict(enumerate(sorted(set(range(256)) - set(_VISIBLE)), 256))
 
 
 @dataclass(frozen=True)
-class Spelling:
+class TokenBytes:
     table: pa.Array
     """The UTF-8 bytes of each id, then a line break and last `END`. A character may span tokens."""
 
     @classmethod
-    def of(cls, attachments: Mapping[str, bytes], *, markup: bool) -> "Spelling":
+    def of(cls, attachments: Mapping[str, bytes], *, markup: bool) -> "TokenBytes":
         """For the tokenizer among a dataset's attachments. Without `markup`, a special token is a line break."""
         engine = stored_tokenizer(attachments).engine
         spell = _speller(engine)
