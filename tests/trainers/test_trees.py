@@ -305,3 +305,22 @@ def test_check_trainer_passes_only_the_collator_that_gives_the_mask(home, model_
     for collator, message in [(collate, "no input_ids"), (renamed, "doesn't see the prefix.*collate_tree")]:
         with pytest.raises(varprep.VarprepError, match=message):
             check(collator)
+
+
+@pytest.mark.parametrize(
+    ("is_shared", "dropped"), [(True, None), (True, "attention_mask"), (True, "position_ids"), (False, "position_ids")]
+)
+def test_a_subclass_must_give_the_model_what_keeps_examples_apart(home, is_shared, dropped):
+    class Own(transformers.Trainer):
+        def compute_loss(self, model, inputs, num_items_in_batch):
+            given = {name: inputs.get(name) for name in ("attention_mask", "position_ids") if name != dropped}
+            outputs = model(inputs["input_ids"], given.pop("attention_mask", None), **given)
+            return handing.summed_loss(outputs, inputs["labels"], num_items_in_batch)
+
+    run = home / "SFT" if is_shared else varprep.repeat_epochs(varprep.pack(home / "chats", seq_len=72), steps=1)
+    trainer = Own(**trainer_inputs(run, build("llama"), handing.arguments(**PLAIN_DESCENT)))
+    if dropped:
+        with pytest.raises(varprep.UsageError, match=f"Own.compute_loss doesn't give the model the batch's {dropped}"):
+            trainer.train()
+    else:
+        assert_same_step(handing.descend(trainer), expected_step(home, "SFT", build("llama")))

@@ -50,6 +50,8 @@ class Handoff:
             trainer.add_callback(hooks.WhenTrainingBegins(lambda: collator.fit(trainer.model, trainer.args)))
             if manifest.is_preference:
                 _check_reference_before_use(trainer, collator)
+            elif advice.rows_of(manifest).packed:
+                step_loss.require_boundaries(trainer)
         if advice.rows_of(manifest).loss_weights:
             step_loss.apply_weights(trainer)
         step_loss.keep_float32(trainer, manifest)

@@ -1,5 +1,6 @@
 """A step's loss is one mean over all its micro-batches and ranks: of trained tokens, by their weights, or of pairs."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,6 +15,8 @@ from varprep.targets import advice
 from varprep.targets.extra_columns import LOSS_WEIGHTS
 
 _PLAIN_LOSS = {"label_smoothing_factor": 0.0, "loss_type": "nll", "use_liger_kernel": False}
+_BOUNDARIES = ("position_ids", "attention_mask", "cu_seq_lens_q", "seq_idx")
+"""The inputs by which a model may know the examples of a packed row."""
 
 
 def weight_of(batch: Mapping[str, Any], manifest: Manifest) -> torch.Tensor:
@@ -112,8 +115,39 @@ def apply_weights(trainer: Any) -> None:
 
 def is_known_to_apply_weights(trainer: Any) -> bool:
     """False where the user has put a loss of their own in place of that of `apply_weights`."""
-    library = type(trainer).compute_loss.__module__.partition(".")[0]
-    return library in ("transformers", "trl") and isinstance(trainer.compute_loss_func, _WeightedLoss)
+    return not _overrides_compute_loss(trainer) and isinstance(trainer.compute_loss_func, _WeightedLoss)
+
+
+def _overrides_compute_loss(trainer: Any) -> bool:
+    return type(trainer).compute_loss.__module__.partition(".")[0] not in ("transformers", "trl")
+
+
+def require_boundaries(trainer: Any) -> None:
+    """A subclass's `compute_loss` may pick the model's inputs by name, and so drop what keeps examples apart."""
+    is_checked = False
+
+    def compute_loss(original: Callable[..., Any], model: Any, inputs: Any, *given: Any, **options: Any) -> Any:
+        nonlocal is_checked
+        if is_checked:
+            return original(model, inputs, *given, **options)
+        needed, calls = [name for name in _BOUNDARIES if name in inputs], []
+
+        def watch(module: Any, positional: Any, named: Mapping[str, Any]) -> None:
+            by_name = dict(zip(inspect.signature(module.forward).parameters, positional, strict=False)) | dict(named)
+            calls.append([name for name in needed if by_name.get(name) is None])
+
+        with trainer.model.register_forward_pre_hook(watch, with_kwargs=True):
+            loss = original(model, inputs, *given, **options)
+        if calls and all(calls):  # it may also run the model on something else
+            raise UsageError(
+                f"{type(trainer).__name__}.compute_loss doesn't give the model the batch's {calls[0][0]}, so the "
+                "examples of a row would not be trained as if alone. Call `model(**inputs)`."
+            )
+        is_checked = True
+        return loss
+
+    if _overrides_compute_loss(trainer):
+        hooks.wrap(trainer, "compute_loss", compute_loss)
 
 
 class _WeightedLoss:
