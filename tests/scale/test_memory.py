@@ -199,8 +199,8 @@ def test_memory_does_not_grow_with_shared_prefixes(small_chunks, monkeypatch):
         data, job = varprep.tokenize(table, tokenizer=tiny_tokenizer()), {"workers": 1, "memory": "64MB"}
         return peak_bytes(lambda: repeat_epochs(pack(data, seq_len=256, share_prefixes=True, **job), epochs=1, **job))
 
-    peak(1000)  # imports
-    assert peak(40_000) - peak(10_000) < 4 * 30_000  # bytes: one column
+    peak(FEW // 2)  # imports
+    assert peak(3 * FEW) - peak(FEW) < 4 * 2 * FEW  # bytes: one column
 
 
 def continued(data, home, **job):
