@@ -83,8 +83,7 @@ def _tokenizer(roles, marks, image_roles=None):
 
 def load_processor(folder, **settings):
     """The model's own processor. Qwen's also holds one for video, which needs torchvision, so that is left out."""
-    config = Path(folder, "preprocessor_config.json")
-    name = json.loads(config.read_text())["processor_class"] if config.exists() else ""
+    name = json.loads(next(Path(folder).glob("*processor_config.json")).read_text())["processor_class"]
     if not name.startswith("Qwen"):
         return transformers.AutoProcessor.from_pretrained(folder, **settings)
     attributes = classmethod(lambda cls: ["image_processor", "tokenizer"])

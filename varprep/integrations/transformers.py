@@ -4,6 +4,7 @@ from typing import Any
 
 import varprep
 from varprep.errors import UsageError
+from varprep.integrations.images.pixels import Pixels
 from varprep.integrations.trainer import arguments, hooks, model_checks, run_guard, step_loss, trainer_checks
 from varprep.integrations.trainer.dataset_tokenizer import DatasetTokenizer
 from varprep.integrations.trainer.handoff import HANDOFFS, Handoff
@@ -31,7 +32,8 @@ def trainer_inputs(
         raise UsageError(f"{model!r} is a name, and the model itself is tested for leaks. Load it, and pass that.")
     args = arguments.defaults(manifest, model) if args is None else args
     arguments.check_method(manifest, args)
-    tokenizer = DatasetTokenizer.of(reader)
+    pixels = Pixels.of(reader)
+    tokenizer = DatasetTokenizer.of(reader, pixels)
     vocabulary = model_checks.check_model(model, args, manifest, tokenizer.tokenizer, new_tokenizer=new_tokenizer)
     if advice.rows_of(manifest).loss_weights:
         step_loss.check_weights_apply(args)
@@ -41,10 +43,16 @@ def trainer_inputs(
     if advice.has_validation(manifest):
         inputs["eval_dataset"] = LazyDataset.of(varprep.open(dataset, VALIDATION))
     if arguments.method_of(args):
-        inputs["processing_class"] = tokenizer.tokenizer
+        inputs["processing_class"] = tokenizer.to_save(None)
     collator = None
     if manifest.sides_in_row > 1 or not manifest.is_preference:  # TRL pads preference data for itself
-        inputs["data_collator"] = collator = ModelCollator(manifest)
+        collator = ModelCollator(manifest, pixels)
+    elif pixels:
+        from varprep.integrations.trl import pair_collator
+
+        collator = ModelCollator(manifest, pixels, pair_collator(pixels.pad_id, args))
+    if collator:
+        inputs["data_collator"] = collator
         collator.fit_if_ready(model, args)
     sizes = arguments.given_sizes(args), arguments.batch_sizes(completed)
     hooks.when_built(Handoff(reader, *sizes, tokenizer, vocabulary, new_tokenizer, collator).finish, rows, completed)
@@ -64,7 +72,7 @@ def check_trainer(trainer: Any, dataset: DatasetLike, *, new_tokenizer: bool = F
     _check_rows(manifest, other_targets=("axolotl", "llama-factory"))  # which have the columns of hf
     if trainer in HANDOFFS:
         new_tokenizer = new_tokenizer or HANDOFFS[trainer].new_tokenizer
-    model, tokenizer = trainer.model, DatasetTokenizer.of(reader)
+    model, tokenizer = trainer.model, DatasetTokenizer.of(reader, Pixels.of(reader))
     if own := model_checks.check_model(model, trainer.args, manifest, tokenizer.tokenizer, new_tokenizer=new_tokenizer):
         model_checks.check_new_tokens_train(model, own, tokenizer.tokenizer)
     tokenizer.check_saved(trainer.processing_class)

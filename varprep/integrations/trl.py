@@ -117,6 +117,12 @@ class _MaskingCollator:
         return batch
 
 
+def pair_collator(pad_id: int, args: Any) -> Callable[[Rows], Any]:
+    """The one that `DPOTrainer` makes for itself."""
+    multiple = args.pad_to_multiple_of if isinstance(args.pad_to_multiple_of, int) else None
+    return _MaskingCollator(trl.trainer.dpo_trainer.DataCollatorForPreference(pad_id, pad_to_multiple_of=multiple))
+
+
 class _ReferenceMixin:
     """Takes the model, as it is now, for the reference. TRL would load that again by its name."""
 

@@ -9,7 +9,7 @@ import transformers
 from peft import LoraConfig
 
 import varprep
-from tests.trainers import handing, tiny
+from tests.trainers import handing, tiny, vision_families
 from tests.trainers.programs.jobs import serve
 
 
@@ -27,6 +27,7 @@ def work(job):
     """Train, evaluate and save. A refusal is reported."""
     for name in [name for name in os.environ if name.startswith(("ACCELERATE_", "FSDP_"))]:
         del os.environ[name]
+    os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"  # or DDP is given the number of a GPU
     transformers.integrations.deepspeed.unset_hf_deepspeed_config()
     settings, parts = {"use_cpu": False, "dataloader_pin_memory": False, **job["arguments"]}, {}
     if sizes := job.get("parallelism"):
@@ -34,7 +35,8 @@ def work(job):
         settings["parallelism_config"] = accelerate.ParallelismConfig(**sizes, sp_handler=handler)
     name = job.get("trainer", "Trainer")
     args = handing.arguments(name, **settings)  # under ZeRO-3, a model that is loaded after these is sharded at once
-    model, seen = tiny.load(job["model"]), set()
+    load = vision_families.load_model if job.get("sees_images") else tiny.load
+    model, seen = load(job["model"]), set()
     if job.get("halved"):  # so that it differs from the stored one
         assert hasattr(model.lm_head.weight, "ds_tensor") == ("deepspeed" in settings)
         getattr(model.lm_head.weight, "ds_tensor", model.lm_head.weight).data.mul_(0.5)

@@ -14,6 +14,8 @@ from varprep.model.row_schema import SUBTREE_ENDS, TREE_IDS
 
 Rows = Sequence[Mapping[str, Any]] | Mapping[str, Any]
 
+IMAGE_COLUMNS = ("image_ids", "image_starts", "image_lengths")
+"""How the names of those columns end."""
 _ALWAYS_RAGGED = "seq_lengths"
 _REBUILT_WHEN_FLAT = frozenset({"input_ids", "labels", "position_ids", "attention_mask", _ALWAYS_RAGGED})
 
@@ -87,7 +89,13 @@ def collate_flat(rows: Rows, *, seq_idx: bool = False) -> dict[str, Any]:
 
 
 def _by_column(rows: Rows) -> Mapping[str, Any]:
-    return rows if isinstance(rows, Mapping) else {name: [row[name] for row in rows] for name in rows[0]}
+    columns = rows if isinstance(rows, Mapping) else {name: [row[name] for row in rows] for name in rows[0]}
+    if any(name.endswith(IMAGE_COLUMNS[1]) for name in columns):
+        raise UsageError(
+            "these rows have images, and this collator makes no pixels. Use `trainer_inputs`, or `loader` with "
+            "model=model and no collate_fn."
+        )
+    return columns
 
 
 def _stacked(name: str, values: Any) -> Any:

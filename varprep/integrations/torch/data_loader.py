@@ -44,7 +44,7 @@ def loader(
     `load_state_dict` takes it on any number of ranks. `steps()` gives the same micro-batches a step at a time.
 
     `model`, of transformers and on its device, is tested for leaks, and the batches are then in the format that it
-    needs. Rows that share prefixes need that or a `collate_fn`. For others, the default is `collate`.
+    needs. Rows that share prefixes or have images need that or a `collate_fn`. For others, the default is `collate`.
 
     Data with loss weights needs `weighted=True`, which says that the loop applies them, as `Step.loss` does.
     """
@@ -56,7 +56,6 @@ def loader(
         )
     if model is not None and collate_fn is not None:
         raise UsageError("`model` chooses the collator, so pass either that or `collate_fn`.")
-    collate_fn = collate_fn or _default_collator(reader, model)
     assumes_one_process = False
     if _is_distributed():
         if rank is None and world_size not in (None, 1, torch.distributed.get_world_size()):
@@ -68,6 +67,7 @@ def loader(
             raise UsageError(f"world_size is {world_size}, and torch.distributed is not running. Pass `rank` too.")
         assumes_one_process, world_size = world_size is None, 1
     batches = _MicroBatches(reader, rank or 0, world_size, batch_size, start_step)
+    collate_fn = collate_fn or _default_collator(reader, model, batches.world_size)
     made = PlannedLoader(
         batches, batch_size=None, num_workers=num_workers, collate_fn=collate_fn, pin_memory=pin_memory
     )
@@ -75,7 +75,7 @@ def loader(
     return made
 
 
-def _default_collator(reader: Reader, model: Any) -> Callable[[Rows], Any]:
+def _default_collator(reader: Reader, model: Any, ranks: int) -> Callable[[Rows], Any]:
     manifest = reader._manifest
     if model is None:
         if manifest.has_trees:
@@ -83,12 +83,23 @@ def _default_collator(reader: Reader, model: Any) -> Callable[[Rows], Any]:
                 f"the rows of {reader._store.name} share prefixes, and not every model can take their mask. Pass "
                 "model=model to `loader`, which tests it. For a model of your own, pass collate_fn=collate_tree."
             )
+        if manifest.images:
+            raise UsageError(
+                f"the rows of {reader._store.name} have images, whose inputs depend on the model. Pass model=model "
+                "to `loader`, which tests it and makes the pixels."
+            )
         return collate
-    if not (manifest.rows and manifest.rows.packed and advice.takes_one_call(manifest)):
+    has_padded_images = manifest.images and not manifest.is_preference
+    if not (manifest.rows and (manifest.rows.packed or has_padded_images) and advice.takes_one_call(manifest)):
+        if manifest.images:
+            raise UsageError("`loader` makes pixels for packed rows, or for padded chats. Run `varprep pack` first.")
         raise UsageError("`model` is for rows that were packed for the target hf or trl. Leave it out.")
-    from varprep.integrations.trainer import input_formats  # it needs transformers
+    from varprep.integrations.images.pixels import Pixels  # these need transformers
+    from varprep.integrations.trainer.input_formats import ModelCollator
 
-    return input_formats.choose_format(unwrapped(model), None, manifest)
+    collator = ModelCollator(manifest, Pixels.of(reader))
+    collator.fit(unwrapped(model), None, ranks)
+    return collator
 
 
 def _is_distributed() -> bool:

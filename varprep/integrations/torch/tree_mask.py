@@ -34,19 +34,19 @@ class TreeMask:
         if "transformers" in sys.modules:
             _extend_mask_builders()
 
-    @classmethod
-    def of_packed(cls, position_ids: torch.Tensor) -> "TreeMask":
+    @staticmethod
+    def of_packed(position_ids: torch.Tensor) -> "TreeMask":
         """For ordinary packed rows, where each piece is a tree with no branches."""
         pieces = (position_ids == 0).cumsum(-1)
-        return cls(torch.searchsorted(pieces, pieces, right=True), position_ids)
+        return _PieceMask(torch.searchsorted(pieces, pieces, right=True), position_ids)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A loader's worker makes the mask, and the model's process must have the builders too."""
-        return TreeMask, (self.subtree_ends, self.position_ids)
+        return type(self), (self.subtree_ends, self.position_ids)
 
     def to(self, device: Any, non_blocking: bool = False) -> "TreeMask":
         moved = (values.to(device, non_blocking=non_blocking) for values in (self.subtree_ends, self.position_ids))
-        return TreeMask(*moved)
+        return type(self)(*moved)
 
     def mask_function(self, by_position: MaskFunction | None = None) -> MaskFunction:
         """`by_position` is a further rule, such as a window. It gets the tokens' positions, not their indexes."""
@@ -73,6 +73,19 @@ class TreeMask:
 
     def reshape(self, size: int) -> torch.Tensor:
         return torch.ones_like(self.subtree_ends).reshape(size)
+
+
+class _PieceMask(TreeMask):
+    """The model's own rule, within each piece. That may let a token see later ones, as Gemma's does within an image.
+
+    The rule gets indexes, since it looks a token's type up by them. In a piece, they are as far apart as positions.
+    """
+
+    def mask_function(self, by_position: MaskFunction | None = None) -> MaskFunction:
+        if by_position is None:
+            return super().mask_function()
+        ends = self.subtree_ends
+        return lambda row, head, query, key: (ends[row, query] == ends[row, key]) & by_position(row, head, query, key)
 
 
 @functools.cache

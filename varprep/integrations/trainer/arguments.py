@@ -56,6 +56,8 @@ def check_method(manifest: Manifest, args: Any) -> None:
             f"{type(args).__name__} is not for {manifest.examples.noun}. "
             f"Pass {words.either(fitting or ['TrainingArguments', 'SFTConfig'])}."
         )
+    if manifest.images and method_of(args) == "Reward":
+        raise UsageError("TRL's RewardTrainer takes no images, and these pairs have some. Train them with a DPOConfig.")
     if manifest.sides_in_row > 1 and method_of(args) == "Reward":
         raise UsageError("a reward model scores one answer a row, and these pairs are packed. Use `varprep pad`.")
 

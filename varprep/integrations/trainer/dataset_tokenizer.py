@@ -13,6 +13,8 @@ import transformers
 from varprep.encode.chat import load_template
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.errors import VarprepError
+from varprep.integrations.images import saved_processor
+from varprep.integrations.images.pixels import Pixels
 from varprep.model.manifest import Manifest
 from varprep.store.reader import Reader
 
@@ -27,9 +29,11 @@ class DatasetTokenizer:
     """The tokens that the rows train a model to stop at."""
     stored_template: Any
     """That which rendered the rows' chats, without the defaults. None if they have none."""
+    pixels: Pixels | None
+    """For rows with images, whose model is saved with a processor."""
 
     @classmethod
-    def of(cls, reader: Reader) -> "DatasetTokenizer":
+    def of(cls, reader: Reader, pixels: Pixels | None) -> "DatasetTokenizer":
         files, manifest = reader._store.tokenizer_files(), reader._manifest
         with tempfile.TemporaryDirectory() as folder:
             for name, content in files.items():
@@ -43,10 +47,15 @@ class DatasetTokenizer:
             arguments = _shared_arguments(manifest)
             stops = tokenizer.convert_tokens_to_ids(_stop_tokens(files, arguments, manifest.tokenizer.name))
             tokenizer.chat_template = _with_defaults(tokenizer.chat_template, arguments)
-        return cls(tokenizer, list(dict.fromkeys([*stops, manifest.tokenizer.eos_id])), stored_template)
+        return cls(tokenizer, list(dict.fromkeys([*stops, manifest.tokenizer.eos_id])), stored_template, pixels)
 
     def to_save(self, given: Any) -> Any:
         """What a trainer saves in place of the `processing_class` that it was given: that, with the rows' template."""
+        if self.pixels:
+            self._check_ids(given, "Leave processing_class out, and the dataset's own is saved.")
+            if not hasattr(given, "image_processor"):
+                return saved_processor.with_tokenizer(self.pixels, self.tokenizer)
+            self.pixels.check_processor(given)
         if given is None or given is self.tokenizer:
             return self.tokenizer
         self._check_ids(given, "Leave processing_class out, and the dataset's own is saved.")
@@ -65,6 +74,8 @@ class DatasetTokenizer:
             "Load processing_class from the dataset's folder .tokenizer, or build the trainer from `trainer_inputs`."
         )
         self._check_ids(given, remedy)
+        if self.pixels and hasattr(given, "image_processor"):
+            self.pixels.check_processor(given)
         fitting = (self.stored_template, self.tokenizer.chat_template)
         if self.stored_template is not None and getattr(given, "chat_template", fitting[0]) not in fitting:
             raise VarprepError(f"the trainer would save a tokenizer without the rows' chat template. {remedy}")

@@ -1,14 +1,19 @@
 """The formats in which a model can be told where the pieces of a packed row begin, and the choice among them."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from varprep.base import words
+from varprep.encode.images.processor import cause_of
 from varprep.errors import UsageError, VarprepError
+from varprep.integrations.images import model_test
+from varprep.integrations.images.collator import ImageCollator
+from varprep.integrations.images.pixels import Pixels
+from varprep.integrations.images.positions import ImagePositions
 from varprep.integrations.torch.collators import Rows, collate, collate_flat, collate_tree
 from varprep.integrations.torch.tree_mask import KERNELS
 from varprep.integrations.trainer import arguments, leaks
@@ -47,21 +52,23 @@ class InputFormat:
         return batch | {"use_cache": False}  # with a cache, transformers looks for no boundaries
 
 
-def _candidates(model: Any, manifest: Manifest) -> Iterator[InputFormat]:
+def _candidates(model: Any, manifest: Manifest, pixels: Pixels | None) -> Iterator[InputFormat]:
     """The cheapest first: without flash attention, flattened rows cost the square of their joint length."""
-    if not manifest.has_trees:
+    # Token types that serve no positions serve a mask. Given positions alone, Gemma looks up those of other tokens.
+    masks_images = pixels is not None and bool(pixels.dummy.per_token) and ImagePositions.of(model) is None
+    if not (manifest.has_trees or (masks_images and _kernel_of(model) in KERNELS)):
         for axes in (0, 4):
             yield InputFormat(position_axes=axes)
             yield InputFormat(flat=True, position_axes=axes)
     yield InputFormat(masked=True)
 
 
-def choose_format(model: Any, args: Any, manifest: Manifest) -> InputFormat:
+def choose_format(model: Any, args: Any, manifest: Manifest, pixels: Pixels | None = None) -> InputFormat:
     """The first format in which this model keeps pieces apart. Raises `VarprepError` if there is none."""
     reason, cause = untestable_fault(model, args, manifest), None
-    candidates = [] if reason else _candidates(model, manifest)
+    candidates = [] if reason else _candidates(model, manifest, pixels)
     for candidate in candidates:
-        fault, error = _try_format(candidate, model, args, manifest)
+        fault, error = _try_format(candidate, model, args, manifest, pixels)
         if fault is None:
             return candidate
         if not candidate.position_axes:
@@ -81,15 +88,34 @@ def choose_format(model: Any, args: Any, manifest: Manifest) -> InputFormat:
 
 
 def _try_format(
-    candidate: InputFormat, model: Any, args: Any, manifest: Manifest
+    candidate: InputFormat, model: Any, args: Any, manifest: Manifest, pixels: Pixels | None
 ) -> tuple[str | None, Exception | None]:
     """What is wrong with the model on rows in this format, and the error if it raises one."""
     rows, piece = leaks.synthetic_rows(manifest)
     rows = [{name: row[name] for name in _TESTED_COLUMNS if name in row} for row in rows]
     try:
-        return leaks.find_leak(model, args, candidate(rows), piece), None
+        fault = leaks.find_leak(model, args, candidate(rows), piece)
+        if pixels and not fault:
+            fault = model_test.find_fault(model, args, candidate, pixels, packed=True)
+        return fault, None
     except Exception as error:  # models reject an input that they don't know with any type of error
         return f"it raises {type(error).__name__} on them", error
+
+
+def check_images(model: Any, args: Any, pixels: Pixels) -> None:
+    """Raises `VarprepError` unless the model is right on padded rows with images."""
+    model_test.check_takes_images(model, pixels)
+    if args is not None and (name := arguments.sequence_parallelism(args)):
+        raise UsageError(f"{name} would part the tokens of an image from its pixels. Train without it.")
+    try:
+        fault, cause = model_test.find_fault(model, args, InputFormat(), pixels, packed=False), None
+    except Exception as error:  # as in `_try_format`
+        fault, cause = f"it raises {type(error).__name__} ({cause_of(error)})", error
+    if fault:
+        raise VarprepError(
+            f"{model.config.model_type} can't take what the dataset's processor makes of an image: {fault}. Tokenize "
+            'with this model, and only a --processor-arg that suits it. Load it with attn_implementation="sdpa".'
+        ) from cause
 
 
 def untestable_fault(model: Any, args: Any, manifest: Manifest) -> str | None:
@@ -150,20 +176,33 @@ def _commands(stage: str, target: str, manifest: Manifest) -> str:
 class ModelCollator:
     """Collates rows in the format that `fit` found for the model."""
 
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(
+        self, manifest: Manifest, pixels: Pixels | None, collate_pairs: Callable[[Any], Any] | None = None
+    ) -> None:
+        """`collate_pairs` is TRL's, for padded pairs with images."""
         self._manifest, self._model_id, self._reference_id = manifest, 0, 0
+        self._pixels, self._collate_pairs = pixels, collate_pairs
         self._format: InputFormat | None = None
+        self._with_images: ImageCollator | None = None
 
-    def fit(self, model: Any, args: Any) -> None:
-        if advice.rows_of(self._manifest).packed:
-            self._format = choose_format(model, args, self._manifest)
+    def fit(self, model: Any, args: Any, ranks: int | None = None) -> None:
+        """Without a trainer, `args` is None and the number of `ranks` is given."""
+        packed = advice.rows_of(self._manifest).packed
+        if self._pixels:
+            check_images(model, args, self._pixels)
+        if packed:
+            text_format = choose_format(model, args, self._manifest, self._pixels)
         else:
-            self._format = InputFormat(adds_positions=bool(arguments.sequence_parallelism(args)))
-        self._model_id = id(model)
+            text_format = InputFormat(adds_positions=args is not None and bool(arguments.sequence_parallelism(args)))
+        if self._pixels:
+            positions, needs_dummy = ImagePositions.of(model) if packed else None, (ranks or args.world_size) > 1
+            self._with_images = ImageCollator(self._collate_pairs or text_format, self._pixels, positions, needs_dummy)
+        self._format, self._model_id = text_format, id(model)
 
     def fit_if_ready(self, model: Any, args: Any) -> None:
         """So that a refusal comes early, and a trainer can evaluate before it trains."""
-        needs_model = advice.rows_of(self._manifest).packed and not untestable_fault(model, args, self._manifest)
+        is_tested = advice.rows_of(self._manifest).packed or self._pixels is not None
+        needs_model = is_tested and not untestable_fault(model, args, self._manifest)
         if id(model) != self._model_id and (not needs_model or is_ready(model, args)):
             self.fit(model, args)
 
@@ -171,9 +210,11 @@ class ModelCollator:
         """DPO's reference model gets the same batches, and may be of another family or have another kernel."""
         if reference is None or self._format is None or id(reference) == self._reference_id:
             return
-        fault, cause = untestable_fault(reference, args, self._manifest), None
-        if not fault:
-            fault, cause = _try_format(self._format, reference, args, self._manifest)
+        if self._pixels:
+            check_images(reference, args, self._pixels)
+        fault, cause = None, None
+        if advice.rows_of(self._manifest).packed and not (fault := untestable_fault(reference, args, self._manifest)):
+            fault, cause = _try_format(self._format, reference, args, self._manifest, self._pixels)
         if fault:
             raise VarprepError(
                 f"ref_model can't score these rows as the model does: {fault}. Load it with the model's "
@@ -187,7 +228,7 @@ class ModelCollator:
                 "the model has not been tested for leaks, since it was not ready to run. Build the trainer first, and "
                 "with DeepSpeed or FSDP train before you evaluate."
             )
-        return self._format(rows)
+        return (self._with_images or self._format)(rows)
 
 
 def is_ready(model: Any, args: Any) -> bool:

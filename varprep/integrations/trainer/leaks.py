@@ -39,6 +39,17 @@ class Watched(NamedTuple):
     own: list[int]
 
 
+class Images(NamedTuple):
+    """For a batch whose pieces have images."""
+
+    alone: Mapping[str, Any]
+    """What the processor gives for the watched piece, besides its ids."""
+    others_changed: Mapping[str, Any]
+    """The same batch, with other pixels in the other pieces."""
+    others_moved: Mapping[str, Any]
+    """The same batch, with the other pieces' images a few tokens later."""
+
+
 def synthetic_rows(manifest: Manifest, count: int = 2) -> tuple[list[Row], Watched]:
     """One or two short rows with the columns of every target that `Trainer` reads, and the piece to watch."""
     shape, tokenizer = advice.rows_of(manifest), manifest.tokenizer
@@ -85,7 +96,9 @@ def find_ids(ids: Sequence[int] | Any, piece: Sequence[int] | Any, start: int = 
     return None if place < 0 else place // 8
 
 
-def find_leak(model: Any, args: Any, batch: Mapping[str, Any], piece: Watched) -> str | None:
+def find_leak(
+    model: Any, args: Any, batch: Mapping[str, Any], piece: Watched, images: Images | None = None
+) -> str | None:
     """What is wrong with the logits that `piece` gets in this batch, if anything."""
     ids, device = batch["input_ids"].flatten(), model.get_input_embeddings().weight.device
     prefix, own = (_span_of(ids, part) for part in piece)
@@ -93,17 +106,20 @@ def find_leak(model: Any, args: Any, batch: Mapping[str, Any], piece: Watched) -
         return "the collator changes the tokens of a row"
     is_other = torch.ones(len(ids), dtype=torch.bool, device=device)
     is_other[prefix] = is_other[own] = False
-    inputs = {name: value.to(device) if hasattr(value, "to") else value for name, value in batch.items()}
-    inputs.pop("labels", None)
+    inputs = _inputs_on(device, batch)
     with preserving_state(model), autocast(args, device):
         with torch.no_grad():
             whole = {"input_ids": torch.tensor([piece.prefix + piece.own], device=device), "use_cache": False}
+            whole |= _inputs_on(device, images.alone if images else {})
             alone, together = _logits(model, whole, slice(len(piece.prefix), None)), _logits(model, inputs, own)
+
+            def is_same_in(other: Mapping[str, Any]) -> bool:
+                return bool(torch.equal(together, _logits(model, _inputs_on(device, other), own)))
 
             def is_same_with(name: str, cells: Any, value: int) -> bool:
                 changed = inputs[name].clone()
                 changed.view(-1)[cells] = value
-                return bool(torch.equal(together, _logits(model, inputs | {name: changed}, own)))
+                return is_same_in(inputs | {name: changed})
 
             if piece.prefix and is_same_with("input_ids", prefix, piece.own[0]):
                 return "an example doesn't see the prefix that it shares"
@@ -111,13 +127,24 @@ def find_leak(model: Any, args: Any, batch: Mapping[str, Any], piece: Watched) -
             if piece.prefix and ("position_ids" not in inputs or is_same_with("position_ids", own, len(piece.prefix))):
                 return "a token's position is taken from its place in the row"
             # A backward pass would disturb a sharded model's engine, so there it is the last resort.
-            is_isolated = (args is None or is_sharded(args)) and is_same_with("input_ids", is_other, piece.own[0])
+            if images:  # with their many tokens, it would also take much memory
+                is_isolated = is_same_in(images.others_changed)
+                if is_isolated and not is_same_in(images.others_moved):
+                    return "an example's logits depend on where the others have their images"
+            else:
+                is_isolated = (args is None or is_sharded(args)) and is_same_with("input_ids", is_other, piece.own[0])
         if not is_isolated and _depends_on(model, inputs, own, is_other):
             return "attention or state crosses from one example to the next"
     dtype = torch.bfloat16 if _has_mixed_precision(args) else model.dtype
     if _distance(together, alone) > _ROUNDING.get(dtype, _ROUNDING_IN_16_BITS):
         return "an example's logits depend on where it lies in its row"
     return None
+
+
+def _inputs_on(device: torch.device, batch: Mapping[str, Any]) -> dict[str, Any]:
+    inputs = {name: value.to(device) if hasattr(value, "to") else value for name, value in batch.items()}
+    inputs.pop("labels", None)
+    return inputs
 
 
 def _span_of(ids: torch.Tensor, part: list[int]) -> slice | None:

@@ -12,6 +12,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 
 from varprep.base import words
 from varprep.errors import VarprepError
+from varprep.integrations.images.pixels import Pixels
 from varprep.integrations.trainer import arguments, hooks, trainer_checks
 from varprep.integrations.training_progress import TrainingProgress
 from varprep.store.reader import Reader
@@ -108,4 +109,6 @@ class _RunGuard(transformers.TrainerCallback):  # type: ignore[misc]
         for padding in (facts.pad_id, getattr(trainer.processing_class, "pad_token_id", None)):
             if padding is not None and padding < len(counts):
                 counts[padding] = 0
+        if images := self._reader._manifest.images:  # a batch without one gets a dummy image
+            counts[Pixels(self._reader, images).dummy.ids] = 0
         return trainer.accelerator.reduce(counts.to(trainer.args.device), "sum")

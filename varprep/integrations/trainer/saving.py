@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers import utils
 
+from varprep.integrations.images import saved_processor
 from varprep.integrations.trainer import adapter_base, hooks, model_checks
 from varprep.integrations.trainer.dataset_tokenizer import DatasetTokenizer
 
@@ -36,6 +37,8 @@ def save_whole_models(trainer: Any, tokenizer: DatasetTokenizer, *, new_tokenize
             _clear_earlier_model(folder, model, base_copy)
         with _unshared_adapter_tensors(model):
             original(output_dir, **options)
+        if trainer.args.should_save and tokenizer.pixels:
+            saved_processor.add_video_settings(folder, trainer.processing_class, tokenizer.pixels.files)
         if trainer.args.should_save and (folder / utils.ADAPTER_CONFIG_NAME).exists():
             base_copy.add_if_needed(folder, model, trainer.processing_class)
 

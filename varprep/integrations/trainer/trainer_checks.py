@@ -11,6 +11,8 @@ import torch
 from varprep.base import words
 from varprep.base.arrays import IGNORE
 from varprep.errors import VarprepError
+from varprep.integrations.images.pixels import images_of_batch
+from varprep.integrations.torch.collators import IMAGE_COLUMNS
 from varprep.integrations.trainer import arguments, hooks, input_formats, leaks, step_loss
 from varprep.model.manifest import Manifest
 from varprep.model.row_schema import TREE_IDS
@@ -109,6 +111,8 @@ def _check_batch(trainer: Any, batch: Mapping[str, Any], rows: list[dict[str, An
     if "input_ids" not in batch:
         raise VarprepError("the trainer's batches have no input_ids. Build the trainer from `trainer_inputs`.")
     ids, trained, place, count = batch["input_ids"].cpu().flatten().numpy(), _trained_mask(batch), 0, 0
+    if images_of_batch(rows) and not any(name.startswith("pixel_values") for name in batch):
+        raise VarprepError("the rows have images, and the batches no pixels. Build the trainer from `trainer_inputs`.")
     is_relabelled = False
     collator = getattr(trainer.data_collator, "__name__", type(trainer.data_collator).__name__)
     for tokens, mask in _planned_sequences(rows):
@@ -187,6 +191,8 @@ def _synthetic_value(real: Any, row: leaks.Row, name: str) -> Any:
     """A synthetic row's value for one column of the trainer's dataset."""
     if not np.ndim(real):
         return real
+    if name.endswith(IMAGE_COLUMNS):
+        return real[:0]
     shape = (len(row["input_ids"]), *np.shape(real)[1:])
     values = row[name] if name in row else np.resize(np.asarray(real), shape)
     return torch.from_numpy(values) if torch.is_tensor(real) else values.tolist()
