@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import curating
+import images
 import memory
 import planning
 import shared_prefixes
@@ -22,6 +23,7 @@ from measure import CommandFailed, header, row
 
 WITH_TARGETS = (
     shared_prefixes.shared_prefixes,
+    images.images,
     planning.packing,
     tokenizing.text,
     tokenizing.chats,
