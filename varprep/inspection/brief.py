@@ -9,7 +9,7 @@ from varprep.base.arrays import Ints, starts_of
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.inspection import marks
 from varprep.inspection.opened import Opened
-from varprep.inspection.shown_rows import resumes_at
+from varprep.inspection.shown_rows import image_name, resumes_at
 from varprep.inspection.stats_text import aligned
 from varprep.inspection.tables import Figures
 from varprep.model.manifest import TRAIN, Manifest
@@ -52,6 +52,7 @@ def _pieces(opened: Opened, split: str, rows: Ints) -> Iterator[tuple[int, Figur
             for index in range(firsts[place], firsts[place] + batch.counts[place]):
                 source, file = int(pieces.source[index]), manifest.inputs[pieces.file[index]]
                 opening = batch.ids[starts[index] :][: min(pieces.length[index], _OPENING_TOKENS)]
+                images = pieces[index : index + 1].listed_segments().image
                 yield (
                     source,
                     {
@@ -64,6 +65,7 @@ def _pieces(opened: Opened, split: str, rows: Ints) -> Iterator[tuple[int, Figur
                         "tokens": int(pieces.length[index]),
                         "trained_tokens": int(pieces.trained[index]),
                         "example_tokens": int(pieces.full_length[index]),
+                        "images": [image_name(opened.store.images, image) for image in images[images != 0].tolist()],
                         "begins": tokenizer.decode(np.asarray(opening).tolist()),
                     },
                 )
@@ -72,10 +74,13 @@ def _pieces(opened: Opened, split: str, rows: Ints) -> Iterator[tuple[int, Figur
 def as_text(listed: Figures) -> str:
     where = ["row", "rank"] if any(piece["rank"] for piece in listed["pieces"]) else ["row"]
     pieces = [[*where, "source", "file", "line", "from token", "tokens", "trained", "begins"]]
+    if has_images := any(piece["images"] for piece in listed["pieces"]):
+        pieces[0].append("images")
     for piece in listed["pieces"]:
         counts = (f"{piece[key]:,}" for key in ("offset", "tokens", "trained_tokens"))
         place = [str(piece[key]) for key in (*where, "source", "file", "line")]
-        pieces.append([*place, *counts, marks.one_line(piece["begins"][:_OPENING_CHARACTERS])])
+        images = [marks.one_line(" ".join(piece["images"]))] if has_images else []
+        pieces.append([*place, *counts, marks.one_line(piece["begins"][:_OPENING_CHARACTERS]), *images])
     whole = sum(source["tokens"] for source in listed["sources"])
     sources = [["source", "pieces", "tokens", "trained", "share"]] + [
         [
@@ -85,4 +90,6 @@ def as_text(listed: Figures) -> str:
         ]
         for source in listed["sources"]
     ]
-    return "\n".join([*aligned(pieces, ">" * len(where) + "<<>>>><"), "", *aligned(sources), "", ""])
+    return "\n".join(
+        [*aligned(pieces, ">" * len(where) + ("<<>>>><<" if has_images else "<<>>>><")), "", *aligned(sources), "", ""]
+    )

@@ -25,6 +25,7 @@ _STYLES = {
     "origin": "36",
     "trained": "32",
     "masked": "2",
+    "image": "34",
     "shared": "34",
     "padding": "33",
     "mark": "35",

@@ -16,6 +16,7 @@ from varprep.inspection.row_tree import tree_lines
 from varprep.model import row_costs
 from varprep.model.channels import WEIGHTS
 from varprep.model.contents import Batch
+from varprep.model.images import Images, hex_id
 from varprep.model.manifest import TRAIN, Manifest
 from varprep.model.pieces import Pieces
 from varprep.model.tokens import TokenArrays
@@ -28,10 +29,12 @@ _SHARED_ENDING = 8  # tokens
 @dataclass(frozen=True)
 class Stretch:
     role: str
-    """trained, masked, shared or padding"""
+    """trained, masked, image, shared or padding"""
     tokens: int
     text: str
     """For padding, one pad token. For tokens that are shared with the sequence before, the last few."""
+    image: int = field(default=0, kw_only=True)
+    """The id of an image, whose `text` is its name and its size."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ def shown_rows(opened: Opened, split: str, rows: Ints, most_pieces: int | None =
     """These ascending rows."""
     manifest = opened.manifest
     tokenizer = Tokenizer.from_files(opened.store.tokenizer_files(), manifest.tokenizer.name)
-    decoder = _RowDecoder(manifest, tokenizer, split)
+    decoder = _RowDecoder(manifest, tokenizer, split, opened.store.images)
     for numbers, batch in opened.store.tokens(split, rows):
         piece_edges, token_edges = np.append(0, ends_of(batch.counts)), np.append(0, ends_of(batch.pieces.length))
         for place, row in enumerate(numbers.tolist()):
@@ -72,6 +75,7 @@ class _RowDecoder:
     manifest: Manifest
     tokenizer: Tokenizer
     split: str
+    images: Images
 
     def shown_row(self, row: int, batch: Batch, place: int, pieces: Pieces, held: slice, most: int | None) -> ShownRow:
         manifest, tokens, edges = self.manifest, batch.tokens[held], np.append(0, ends_of(pieces.length))
@@ -119,7 +123,7 @@ class _RowDecoder:
             places = span_indexes(*piece.sequences.spans(slice(number, number + 1)))
             padding = self._gap(len(places), piece) + self._padding(width - len(places))
             shared = int(row_costs.tree_sequences(piece).shared[number]) if self.manifest.has_trees else 0
-            stretches = self._stretches(ids[places], mask[places], piece, shared) + padding
+            stretches = self._stretches(ids[places], mask[places], piece, shared, places) + padding
             yield ShownSequence([name, words.counted(len(places), "token")], stretches)
 
     def _gap(self, length: int, piece: Pieces) -> list[Stretch]:
@@ -137,15 +141,24 @@ class _RowDecoder:
             facts.append(f"{channel.name}={_short(_listed(tokens.values(channel)[:_KEPT_VALUE].tolist()))}")
         return facts
 
-    def _stretches(self, ids: Ints, mask: Bools, piece: Pieces, shared: int = 0) -> list[Stretch]:
-        ending = max(shared - _SHARED_ENDING, 0)
-        cuts = sorted({ending, shared, *(np.flatnonzero(mask[1:] != mask[:-1]) + 1).tolist()} - {0})
+    def _stretches(
+        self, ids: Ints, mask: Bools, piece: Pieces, shared: int = 0, places: Ints | None = None
+    ) -> list[Stretch]:
+        """Of one piece, or of the tokens at some `places` in it."""
+        ending, segments = max(shared - _SHARED_ENDING, 0), piece.segments
+        numbers = np.repeat(np.arange(len(segments.length)), segments.length)
+        numbers = numbers if places is None else numbers[places]
+        images = segments.image[numbers]
+        is_edge = (mask[1:] != mask[:-1]) | (np.diff(np.where(images, numbers, -1)) != 0)
+        cuts = sorted({ending, shared, *(np.flatnonzero(is_edge) + 1).tolist()} - {0})
         before = [self.manifest.tokenizer.eos_id] if piece.offset[0] else []
         texts = decode_stretches(self.tokenizer.engine.decode, ids.tolist(), cuts, before)
         stretches = []
         for (start, stop), text in zip(itertools.pairwise([0, *cuts, len(ids)]), texts, strict=True):
             if stop == shared:
                 stretches.append(Stretch("shared", shared, f"...{text}" if ending else text))
+            elif image := int(images[start]):
+                stretches.append(Stretch("image", stop - start, image_caption(self.images, image), image=image))
             elif stop > shared:
                 stretches.append(Stretch("trained" if mask[start] else "masked", stop - start, text))
         return stretches
@@ -185,6 +198,16 @@ class _RowDecoder:
         if piece.extras is not None:
             facts += [f"{name}={_short(piece.extras[name][0].as_py())}" for name in self.manifest.kept_columns]
         return facts
+
+
+def image_name(images: Images, image: int) -> str:
+    """That of its file, or its id if a record held the bytes."""
+    return images.describe(image).name or hex_id(image)
+
+
+def image_caption(images: Images, image: int) -> str:
+    info = images.describe(image)
+    return f"{image_name(images, image)}, {info.width:,} x {info.height:,}"
 
 
 def resumes_at(piece: Pieces) -> int:

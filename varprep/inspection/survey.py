@@ -17,6 +17,7 @@ from varprep.inspection.opened import Opened
 from varprep.model import row_costs
 from varprep.model.contents import Split
 from varprep.model.manifest import TRAIN, Manifest
+from varprep.model.segments import Segments
 from varprep.model.steps import phases_within, steps_within
 from varprep.targets import TARGETS
 
@@ -35,20 +36,27 @@ class Survey:
     """The number of tokens, by phase and source."""
     shared_tokens: int
     """Those that `--share-prefixes` has saved."""
+    images: int
+    """Each counts as often as it is stored in an example or a row."""
+    image_tokens: int
+    image_ids: Ints
+    """Of the distinct images, rising."""
     imbalance: NDArray[np.float64]
     """How uneven the ranks' work is in each step, if there are several ranks."""
 
 
-_SUMS = [field.name for field in dataclasses.fields(Survey) if field.name != "imbalance"]
+_SUMS = [field.name for field in dataclasses.fields(Survey) if field.name not in ("image_ids", "imbalance")]
 
 
 def survey(opened: Opened, split: str) -> Survey:
     manifest = opened.manifest if split == TRAIN else opened.manifest.without_run()
     whole, imbalance, undecided = None, large.Growing(), [large.Growing() for _ in range(4)]
+    image_ids = large.Growing()
     for part, columns in opened.map(split, functools.partial(_of_part, manifest)):
         sums: dict[str, Any] = {name: getattr(whole, name) + getattr(part, name) for name in _SUMS} if whole else {}
         whole = dataclasses.replace(part, **sums)
         imbalance.append(part.imbalance)
+        image_ids.append(part.image_ids)
         for growing, column in zip(undecided, columns, strict=True):
             growing.append(column)
     assert whole is not None
@@ -56,7 +64,8 @@ def survey(opened: Opened, split: str) -> Survey:
     order = large.argsort(*identity)
     lasts = large.compute(lambda ends: order[ends - 1], large.run_ends(*(large.take(key, order) for key in identity)))
     examples = sum((Lengths.of(lengths[some]) for (some,) in large.each(lasts)), whole.examples)
-    return dataclasses.replace(whole, examples=examples, imbalance=imbalance.finish())
+    distinct = large.unique(image_ids.finish()) if whole.images else whole.image_ids
+    return dataclasses.replace(whole, examples=examples, image_ids=distinct, imbalance=imbalance.finish())
 
 
 def _of_part(manifest: Manifest, part: Split) -> tuple[Survey, list[Ints]]:
@@ -83,6 +92,8 @@ def _of_part(manifest: Manifest, part: Split) -> tuple[Survey, list[Ints]]:
         held = part.entries(rows.start, rows.stop)
         phase_tokens[number] = np.bincount(pieces.source[held], pieces.length[held], sources)
     widths = Lengths.of(part.cells[steps_within(manifest, part.first_row, len(part))[1]]) if run else None
+    segments = pieces.listed_segments() if manifest.images else Segments.whole(np.zeros(0, np.int64))
+    is_image = segments.image != 0
     found = Survey(
         Lengths.of(pieces.longest_sequence),
         Lengths.of(lengths[counts & is_alone]),
@@ -92,6 +103,9 @@ def _of_part(manifest: Manifest, part: Split) -> tuple[Survey, list[Ints]]:
         np.bincount(pieces.source, trained, sources).astype(np.int64),
         phase_tokens,
         total(pieces.sequence_tokens - row_costs.filled_cells(pieces, manifest)) if manifest.has_trees else 0,
+        total(is_image),
+        total(segments.length[is_image]),
+        np.unique(segments.image[is_image]),
         usage.imbalance(part, manifest) if any(phase.world_size > 1 for phase in manifest.phases) else np.zeros(0),
     )
     return found, undecided

@@ -69,6 +69,10 @@ def overview(figures: Figures) -> list[tuple[str, str, str]]:
     ]
     if figures["shared_tokens"] is not None:
         lines += [("shared tokens", f"{figures['shared_tokens']:,}", "are not held again, since rows share prefixes")]
+    if figures["images"] is not None:
+        share = words.percent(figures["image_tokens"], figures["tokens"])
+        remark = f"{figures['distinct_images']:,} distinct; {figures['image_tokens']:,} tokens, {share} of all"
+        lines += [("images", f"{figures['images']:,}", remark)]
     if figures["rows"]:
         lines += [("fill", _fill(figures), f"{words.counted(figures['padding'], 'token')} of padding")]
     if balance := figures["balance"]:

@@ -17,9 +17,11 @@ def used_cells(split: Split, manifest: Manifest) -> Ints:
 
 
 def imbalance(split: Split, manifest: Manifest) -> NDArray[np.float64]:
-    """For each step, the slowest rank's attention cost over the mean."""
+    """For each step, the slowest rank's attention cost, with that of its images, over the mean."""
     pieces = split.pieces
     each = row_costs.tree_attention(pieces) if manifest.has_trees else pieces.longest_sequence.astype(np.int64) ** 2
+    if manifest.images:
+        each += row_costs.IMAGE_TOKEN_COST * pieces.image_tokens
     costs = split.row_sums(each)
     phases = phases_within(manifest, split.first_row, len(split))
     return np.concatenate(

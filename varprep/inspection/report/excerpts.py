@@ -57,6 +57,6 @@ def _shortened(sequence: ShownSequence) -> ShownSequence:
 
 def _excerpt(stretch: Stretch, room: int) -> Stretch:
     text, ending = stretch.text, room // 3
-    if len(text) <= room + ending:
+    if len(text) <= room + ending or stretch.image:
         return stretch
     return Excerpt(stretch.role, stretch.tokens, text[: room - ending], len(text) - room, text[-ending:])

@@ -15,6 +15,7 @@ from varprep.inspection.report.course import course, mixture_edges
 from varprep.inspection.report.drawing import HALF_PAGE, WHOLE_PAGE
 from varprep.inspection.report.excerpts import excerpts
 from varprep.inspection.report.picture import chosen_rows, picture
+from varprep.inspection.report.thumbnails import thumbnails
 from varprep.inspection.stats import figures_of
 from varprep.inspection.survey import survey
 from varprep.inspection.tables import Entry
@@ -26,6 +27,7 @@ from varprep.version import __version__
 _COLORS = 7
 """The largest sources get a colour each, and all others share one more."""
 _LISTED = 24
+_GALLERY = 12
 _LONGEST_LINE = 300
 
 
@@ -45,6 +47,8 @@ def page(opened: Opened, name: str | None) -> str:
     largest = np.argsort([-source.tokens for source in manifest.sources], kind="stable")
     colors: Ints = np.minimum(np.argsort(largest), _COLORS)
     lengths, along = train.examples if shape else train.lengths, course(opened, colors)
+    # Ids are hashes, so the lowest are a random choice.
+    samples, gallery = excerpts(opened, along.first_rows), train.image_ids[:_GALLERY].tolist()
     heading, *sources = tables.sources(figures)
     return _template().render(
         name=name or manifest.sources[0].name + (" and more" if len(sources) > 1 else ""),
@@ -70,7 +74,9 @@ def page(opened: Opened, name: str | None) -> str:
         mixture=charts.mixture(along.mixture, mixture_edges(manifest), manifest) if len(sources) > 1 else None,
         source_heading=heading,
         sources=[(colors[index], sources[index]) for index in largest[:_LISTED]],
-        samples=excerpts(opened, along.first_rows),
+        samples=samples,
+        gallery=gallery,
+        thumbnails=thumbnails(opened.store.images, gallery, samples),
         commands=_commands(manifest),
     )
 
