@@ -47,6 +47,7 @@ TRAINERS_PAGES = [
     "reference/exports.md",
     "reference/reader.md",
     "reference/trainers.md",
+    "tutorials/images.md",
 ]
 # What can't run as written. tests/scale does the like with a mock of the Hub and a local cluster.
 NEEDS_MORE = re.compile("VARPREP_TEST_DATA|^dask |hf://datasets/OWNER|#SBATCH")
