@@ -39,10 +39,23 @@ def test_a_cut_file_that_passes_can_be_decoded(format, share, progressive):
         assert size == decode(data).size and decode(data).tobytes() == decode(whole).tobytes()
 
 
+@settings(max_examples=300, deadline=None, derandomize=True)
+@given(st.sampled_from(["JPEG", "PNG"]), st.floats(0, 1), st.binary(min_size=1, max_size=20), st.booleans())
+def test_a_damaged_file_that_passes_can_be_decoded(format, share, damage, is_marker):
+    whole = saved((200, 170), format)
+    place, damage = int(share * len(whole)), b"\xff" + damage if is_marker else damage
+    data = whole[:place] + damage + whole[place + len(damage) :]
+    try:
+        size = upright_size(data)
+    except RecordError:
+        return
+    assert size == decode(data).size
+
+
 def test_the_end_mark_of_a_thumbnail_is_not_that_of_a_cut_jpeg():
     data = saved((300, 200), "JPEG", comment=saved((8, 8), "JPEG"))
     assert upright_size(data + b"a camera's trailer") == (300, 200)
-    with pytest.raises(RecordError, match="cut short"):
+    with pytest.raises(RecordError, match="truncated"):
         upright_size(data[:-100])
 
 

@@ -120,6 +120,7 @@ def test_every_way_to_keep_an_image_gives_the_same_example(model, tmp_path):
         "marks": [marked | {"images": [path]}, marked | {"image": path}, marked | {"images": [url]}],
         "slots": [asking([{"type": "image", "index": 0, "text": None}, text], images=[{"path": path, "bytes": None}])],
         "no_marks": [asking("what is this", image_path=path)],
+        "image_folder": [asking("what is this", file_name=path)],
         "ollama": [{"messages": [{"role": "user", "content": "what is this", "images": [encoded]}, ANSWER]}],
         "llava": [{"image": path, "conversations": [
             {"from": "human", "value": "<image>what is this"}, {"from": "gpt", "value": ANSWER["content"]}
@@ -136,7 +137,7 @@ def test_every_way_to_keep_an_image_gives_the_same_example(model, tmp_path):
     in_python = [marked | {"images": [data]}, marked | {"image": Image.open(tmp_path / path)}]
     made.append(varprep.tokenize(in_python, tokenizer=model, **QUIET))
     rows = [row for dataset in made for row in rows_of(dataset)]
-    assert len(rows) == 23 and all(row == rows[0] for row in rows)
+    assert len(rows) == 24 and all(row == rows[0] for row in rows)
     assert varprep.open(made[1]).image_bytes(rows[0]["image_ids"][0]) == data
 
 
@@ -170,7 +171,7 @@ def test_bad_images_are_bad_records(model, tmp_path):
         (asking([audio]), "not text"),
     ]
     path = jsonl(tmp_path / "chats.jsonl", [asking("<image>", images=["good.jpg"]), *(record for record, _ in bad)])
-    with pytest.raises(VarprepError, match=r"chats.jsonl line 2: the image 'cut.jpg' can't be decoded \(it is cut"):
+    with pytest.raises(VarprepError, match=r"chats.jsonl line 2: the image 'cut.jpg' .*truncated"):
         varprep.tokenize(path, tokenizer=model, **QUIET)
     varprep.tokenize(path, tokenizer=model, on_bad_record="skip", output=tmp_path / "out", **QUIET)
     skipped = map(json.loads, (tmp_path / "out/.provenance/skipped.jsonl").read_text().splitlines())

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG200
 """Not every format that Pillow knows: it reads some by running another program."""
 _ORIENTATION, _ON_ITS_SIDE = 0x0112, (5, 6, 7, 8)
 _JPEG_START = 256  # bytes of compressed pixels, enough to make the decoder use its tables
+_JPEG_MARKER, _JPEG_END = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]"), b"\xff\xd9"
 _PNG_ORIENTATION_MARKS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 
 
@@ -51,10 +53,8 @@ def upright_size(data: bytes) -> tuple[int, int]:
     with _opened(data) as image:
         width, height = image.size
         if image.format in ("JPEG", "MPO"):
-            header_end = image.fp.tell()
-            is_turned = image.getexif().get(_ORIENTATION) in _ON_ITS_SIDE
-            _check_jpeg(image, data, header_end)
-            return (height, width) if is_turned else (width, height)
+            _check_jpeg(data, image.fp.tell())
+            return (height, width) if image.getexif().get(_ORIENTATION) in _ON_ITS_SIDE else (width, height)
         if image.format == "PNG" and not any(mark in data for mark in _PNG_ORIENTATION_MARKS):
             image.verify()
             return width, height
@@ -62,15 +62,17 @@ def upright_size(data: bytes) -> tuple[int, int]:
     return width, height
 
 
-def _check_jpeg(image: Any, data: bytes, header_end: int) -> None:
-    if data.rfind(b"\xff\xd9") < header_end:  # a thumbnail in the header has an end mark too
-        raise OSError("it is cut short")
-    with _pillow().open(io.BytesIO(data[: header_end + _JPEG_START]), formats=["JPEG"]) as start:
-        start.draft(None, (1, 1))
+def _check_jpeg(data: bytes, header_end: int) -> None:
+    """Only a marker can stop the decoder once it has begun. So if the first one ends the image, the start will do."""
+    marker = _JPEG_MARKER.search(data, header_end)
+    is_one_scan = marker is not None and marker[0] == _JPEG_END
+    tried = data[: header_end + _JPEG_START] if is_one_scan else data
+    with _pillow().open(io.BytesIO(tried), formats=["JPEG"]) as image:
+        image.draft(None, (1, 1))
         try:
-            start.load()
+            image.load()
         except OSError as error:
-            if "truncated" not in str(error):
+            if not (is_one_scan and "truncated" in str(error)):
                 raise
 
 

@@ -16,14 +16,14 @@ from varprep.encode.chat import Template, has_template, load_template
 from varprep.encode.chat.shield import shield_for, turn_markers
 from varprep.encode.drafts import draft_records
 from varprep.encode.encoded import Encoded, Tally
-from varprep.encode.images.chat_images import ChatImages, ImageRules, for_images
+from varprep.encode.images.chat_images import ChatImages, ImageRules, expects_images, with_processor_template
 from varprep.encode.images.image_tokens import with_image_tokens
 from varprep.encode.images.loading import ImageLoader
 from varprep.encode.images.processor import has_processor
 from varprep.encode.marked import mark_chats, mark_plain
 from varprep.encode.records import counted_warnings
 from varprep.encode.records.field_values import Record, fold, keys_in
-from varprep.encode.records.image_fields import has_images, names_images
+from varprep.encode.records.image_fields import names_images
 from varprep.encode.records.kept_columns import kept_types, read_kept
 from varprep.encode.records.keys import snake_case
 from varprep.encode.records.label_column import read_labels
@@ -38,7 +38,7 @@ from varprep.encode.text import Encode, encode_texts
 from varprep.encode.tokenized import encode_tokenized
 from varprep.encode.tokenizer import engine
 from varprep.encode.tokenizer.accelerator import Accelerator, AcceleratorDiffered, load_accelerator
-from varprep.encode.tokenizer.finding import TOKENIZER
+from varprep.encode.tokenizer.finding import PROCESSOR_TEMPLATE, TOKENIZER
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.encode.tokenizer.offsets import ruler_for
 from varprep.errors import RecordError
@@ -245,14 +245,15 @@ def _named_columns(options: EncodeOptions) -> list[str]:
     return [*options.keep, *options.token_column, *filter(None, [options.weight_column])]
 
 
-def expects_images(sample: Sequence[Record], options: EncodeOptions) -> bool:
-    return any(map(has_images, _without_ignored(sample[:_VOTERS], options)))
+def has_images(sample: Sequence[Record], tokenizer: Tokenizer, options: EncodeOptions) -> bool:
+    rule = layout_of(sample, tokenizer, options)[0]
+    return expects_images(_without_ignored(sample[:_VOTERS], options), rule, options)
 
 
 def layout_of(sample: Sequence[Record], tokenizer: Tokenizer, options: EncodeOptions) -> tuple[ColumnRule, list[str]]:
     """The records' schema with its rule, and the columns that it reads. Files with one layout share an encoder."""
     voters = _without_ignored(sample[:_VOTERS], options)
-    can_chat = has_template(tokenizer.files)
+    can_chat = has_template(tokenizer.files) or PROCESSOR_TEMPLATE in tokenizer.files
     schema = find_schema(voters, options, has_template=can_chat)
     takes_images = schema.is_chat and has_processor(tokenizer.files)
     read = [key for key in keys_in(voters) if schema.reads(key) or (takes_images and names_images(key))]
@@ -278,10 +279,11 @@ def make_encoder(
     It starts no thread, so the process may fork afterwards. It never loads `options.map`: only a caller that knows
     that the user asked for it passes a `record_map`. A `template` that these options gave before saves loading it.
     """
-    voters, given = _without_ignored(sample[:_VOTERS], options), tokenizer
-    tokenizer, options = for_images(voters, tokenizer, options)
-    template = template if tokenizer is given else None
     rule, read = layout_of(sample, tokenizer, options)
+    voters = _without_ignored(sample[:_VOTERS], options)
+    if has_processor(tokenizer.files) and expects_images(voters, rule, options):
+        given, tokenizer = tokenizer, with_processor_template(tokenizer)
+        options, template = dataclasses.replace(options, with_images=True), template if tokenizer is given else None
     schema, options = rule.schema, dataclasses.replace(options, map=None)
     columns = None if record_map else _wanted_columns(sample[:_VOTERS], rule, options)
     if tokenizer.setting("split_special_tokens") and not options.special_tokens:

@@ -74,7 +74,7 @@ def fit(contents: Contents, limit: Limit) -> tuple[Contents, dict[str, Ledger]]:
         fitted = fitted.with_warning(
             f"at {limit.flag}, each text of odd length loses a token. A width of 3 loses none."
         )
-    if contents.manifest.images and limit.overflow != "window" and changes[TRAIN].cut:
+    if contents.manifest.images and (changes[TRAIN].cut or changes[TRAIN].split):
         fitted = fitted.with_warning(*_lost_images_warning(fitted.train.pieces, contents.train.pieces, limit))
     return fitted.with_warning(*_loss_warning(contents, changes[TRAIN], limit)), changes
 

@@ -22,15 +22,16 @@ from varprep.encode.records.chats import IMAGE_PART, IMAGES, PARTS, Chat, Messag
 from varprep.encode.records.field_values import Record, keys_in
 from varprep.encode.records.image_fields import (
     MARK,
-    has_images,
     image_column,
     names_images,
     sources_in,
     with_images_placed,
 )
 from varprep.encode.records.keys import texts_in
+from varprep.encode.records.prompts_and_answers import ChatReader
 from varprep.encode.records.refusals import Refusal, Remedy
-from varprep.encode.records.unused_keys import Ignored
+from varprep.encode.records.unused_columns import ColumnRule
+from varprep.encode.records.unused_keys import Ignored, ignored_names
 from varprep.encode.tokenizer import finding
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.errors import RecordError, UsageError
@@ -92,7 +93,7 @@ class ImageRules:
             not options.with_images
             and (lacks_bos or bool(finding.processor_template(tokenizer.files, tokenizer.name))),
             options.with_images and lacks_bos,
-            any(map(names_images, keys_in(sample))),
+            bool(with_column) or any(map(names_images, keys_in(sample))),
             any(MARK in text for record in with_column for text in texts_in(record)),
         )
 
@@ -141,17 +142,23 @@ def _lacks_bos(tokenizer: Tokenizer, template: Template) -> bool:
     return not text.startswith(tokenizer.roles.get("bos_token", "\0"))
 
 
-def for_images(
-    sample: Sequence[Record], tokenizer: Tokenizer, options: EncodeOptions
-) -> tuple[Tokenizer, EncodeOptions]:
-    """With the processor's template and `--with-images`, if the records have images or a flag says so."""
-    is_asked = options.with_images or options.processor_arg or options.image_root
-    if not has_processor(tokenizer.files) or not (is_asked or any(map(has_images, sample))):
-        return tokenizer, options
-    if template := finding.processor_template(tokenizer.files, tokenizer.name):
-        files = finding.with_template(tokenizer.files, {finding.TEMPLATE: template.encode()}, tokenizer.name)
-        tokenizer = dataclasses.replace(tokenizer, files=files)
-    return tokenizer, dataclasses.replace(options, with_images=True)
+def expects_images(sample: Sequence[Record], rule: ColumnRule, options: EncodeOptions) -> bool:
+    """Whether a flag says that images come, or one of these records has some."""
+    if options.with_images or options.processor_arg or options.image_root:
+        return True
+    reader = ChatReader(rule, options.as_chat, options.system, ignored_names(options.ignore), takes_images=True)
+    for record in sample if rule.schema.is_chat else ():
+        with contextlib.suppress(RecordError, RecursionError):  # it will be a bad record
+            if image_column(record) or any(IMAGES in one for chat in reader.read(record) for one in chat.messages):
+                return True
+    return False
+
+
+def with_processor_template(tokenizer: Tokenizer) -> Tokenizer:
+    if (template := finding.processor_template(tokenizer.files, tokenizer.name)) is None:
+        return tokenizer
+    files = finding.with_template(tokenizer.files, {finding.TEMPLATE: template.encode()}, tokenizer.name)
+    return dataclasses.replace(tokenizer, files=files)
 
 
 @dataclass(frozen=True)
@@ -173,6 +180,8 @@ class ChatImages:
     def loaded(self, chat: Chat, column: Sequence[str | bytes]) -> Chat:
         """The chat with a `ChatImage` for each of its images. Raises RecordError."""
         rules = self.rules
+        if not (column or rules.reads_marks or any(IMAGES in message for message in chat.messages)):
+            return chat
         chat = with_images_placed(chat, column, reads_marks=rules.reads_marks, needs_marks=rules.needs_marks)
         if not (count := sum(len(message[IMAGES]) for message in chat.messages if IMAGES in message)):
             return chat

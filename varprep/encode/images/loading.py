@@ -76,14 +76,14 @@ class ImageLoader:
         self.stamps[path] = file_stamp(path)
         try:
             if files.is_url(path):
-                size = files.size(path) or 0
+                data = files.read(path, 0, MOST_BYTES + 1)
             elif stat.S_ISREG((status := os.stat(path)).st_mode):
-                size = status.st_size
+                data = files.read(path, 0, min(status.st_size, MOST_BYTES + 1))
             else:
                 raise RecordError("missing image", "is no file. Fix the path.")
-            if size > MOST_BYTES:
+            if len(data) > MOST_BYTES:
                 raise RecordError("image too large", f"takes more than {words.size(MOST_BYTES)}. Scale it down.")
-            return files.read(path)
+            return data
         except (FileNotFoundError, NotADirectoryError, ValueError):
             remedy = (
                 "Fix the path" if os.path.isabs(given) else "Pass --image-root with the folder where the path starts"

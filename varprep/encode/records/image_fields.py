@@ -16,6 +16,7 @@ ImageSource = str | bytes
 """A path, a URL or the image itself."""
 
 _COLUMN = re.compile(r"(image|img|picture|photo|screenshot)s?(_(path|url|uri|file|data|bytes|b64|base64)s?)?")
+_IMAGE_FILE = re.compile(r"(?i)\.(jpe?g|png|webp|gif|bmp|tiff?|avif)\Z")
 _PART_KINDS = ("image", "image_url", "input_image")
 _SOURCE_KEYS = (
     *("bytes", "data", "base64", "inline_data", "source", "image"),  # these come first, since `datasets` gives both
@@ -69,25 +70,13 @@ def sources_in(value: Any, name: str, ignored: Ignored) -> list[ImageSource]:
 def image_column(record: Record) -> str | None:
     """The column that holds the record's images. Any second one is left to the rule for unused columns."""
     found = [key for key in record if names_images(key) and not _is_no_image(record[key])]
+    if not found and isinstance(name := record.get("file_name"), str) and _IMAGE_FILE.search(name):
+        return "file_name"  # as in the metadata of `datasets`' image folders
     return min(found, key=lambda key: snake_case(key) not in ("images", "image"), default=None)
 
 
 def _is_no_image(value: Any) -> bool:
     return isinstance(value, int | float) or is_blank(value)
-
-
-def has_images(value: Any) -> bool:
-    """Whether a record seems to have any, before it is read."""
-    if isinstance(value, list):
-        return any(map(has_images, value))
-    if isinstance(value, dict):
-        kind = value.get("type")
-        return kind in _PART_KINDS or image_column(value) is not None or has_images(list(value.values()))
-    return isinstance(value, str) and value.startswith(("[", "image/")) and "image" in value and _spells_images(value)
-
-
-def _spells_images(text: str) -> bool:
-    return bool(re.match(r"image/\w+\Z", text) or re.search(r"""["']type["']: ?["'](input_)?image""", text))
 
 
 def with_images_placed(chat: Chat, column: Sequence[ImageSource], *, reads_marks: bool, needs_marks: bool) -> Chat:

@@ -24,7 +24,7 @@ from varprep.transforms.vocabularies import Vocabulary, ids_agree
 
 _SHAPING_ANSWERS = ("train_on", "system", "prompt_format", "completion_format", "as_chat", "template_arg")
 """The options that decide how a prompt and its answer become an example. They mean nothing for text or ids."""
-_NAMING_FILES = ("tokenizer", "revision", "chat_template", "validation_input", "accelerator")
+_NAMING_FILES = ("tokenizer", "revision", "chat_template", "validation_input", "accelerator", "image_root")
 """The only options in which the parts of one `tokenize` may differ. What those files held is compared instead."""
 
 

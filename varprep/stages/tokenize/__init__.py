@@ -139,6 +139,7 @@ def _tokenize(
         tokenizer=TokenizerFacts(**tokenizer.facts),
         kept_columns=dict(encoder.kept),
         extra_channels=encoder.token_columns,
+        images=encoder.images.processor.settings if encoder.images and encoder.images.are_expected else None,
     )
 
     collector, preview = Collector(inputs, head, skip_bad, shares), None
@@ -210,7 +211,8 @@ def _contents(
         for file, (source, read) in enumerate(zip(collector.sources, collector.digests, strict=True))
     )
     inputs = with_example_digests(inputs, [split.pieces for split in splits.values()])
-    manifest = dataclasses.replace(collector.manifest, kind=kind, inputs=inputs, part=part)
+    images = collector.manifest.images if any(split.pieces.has_images for split in splits.values()) else None
+    manifest = dataclasses.replace(collector.manifest, kind=kind, inputs=inputs, part=part, images=images)
     attachments = {TOKENIZER_FOLDER + name: data for name, data in tokenizer.files.items()}
     if collector.skipped:
         attachments[SKIPPED_FILE] = "".join(json.dumps(entry) + "\n" for entry in collector.skipped).encode()

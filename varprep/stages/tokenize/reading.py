@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from varprep.base import files, words
-from varprep.encode.encoder import Encoder, expects_images, layout_of, make_encoder
+from varprep.encode.encoder import Encoder, has_images, layout_of, make_encoder
 from varprep.encode.records.mapping import RecordMap
 from varprep.encode.tokenized import TokenRecords
 from varprep.encode.tokenizer.loading import Tokenizer
@@ -154,7 +154,7 @@ def have_images(sources: Sequence[InputSource], encoder: Encoder) -> bool:
     """Whether the first records of any of these files have images."""
     for source in sources:
         with contextlib.suppress(VarprepError):  # tokenizing the file will name the fault
-            if expects_images(_first_records(source, encoder.record_map), encoder.options):
+            if has_images(_first_records(source, encoder.record_map), encoder.tokenizer, encoder.options):
                 return True
     return False
 
