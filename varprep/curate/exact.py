@@ -50,6 +50,7 @@ def _compare(one: ScannedTokens, other: ScannedTokens) -> Ints:
         differs[starts_of(one.lengths)] = False  # a first token is never trained
         verdicts[run_sums(differs, one.lengths) > 0] = _SAME_IDS
     verdicts[run_sums(one.tokens.ids != other.tokens.ids, one.lengths) > 0] = _DIFFERENT
+    verdicts[one.images != other.images] = _DIFFERENT
     return verdicts
 
 

@@ -19,7 +19,7 @@ from varprep.model.contents import Contents
 from varprep.model.pieces import Pieces
 from varprep.model.segments import Role
 
-MARKUP = (Role.TEMPLATE, Role.HEADER)
+MARKUP = (Role.TEMPLATE, Role.HEADER, Role.IMAGE)
 SHARED = (*MARKUP, Role.SYSTEM)
 """What unlike examples may well have in common."""
 ASKING = (Role.PROMPT, Role.USER)

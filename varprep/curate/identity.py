@@ -27,7 +27,7 @@ def content_hashes(examples: WholeExamples, scanner: Scanner) -> Ints:
 
 
 def _hash_ids(batch: ScannedTokens) -> Ints:
-    return hashes.of_ids(batch.tokens.ids, batch.lengths)
+    return np.asarray(hashes.of_ids(batch.tokens.ids, batch.lengths) + batch.images)
 
 
 def column_hashes(pieces: Pieces, name: str) -> Ints:

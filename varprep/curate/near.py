@@ -52,7 +52,7 @@ class _Signer:
                 found = [np.minimum.reduceat(band * shingles, starts, axis=1) for band in factors]
                 least[:, :, places] = np.minimum(least[:, :, places], found)
                 has_words[places] = True
-        keys = (least * self._factors[:, :, 1:]).sum(axis=1) | np.uint64(1)
+        keys = ((least * self._factors[:, :, 1:]).sum(axis=1) + batch.images) | np.uint64(1)
         return np.where(has_words, keys, np.uint64(_NO_KEY)).T
 
 
@@ -110,6 +110,7 @@ def _near_copies(
         apart: Bools = (record_numbers(later) != record_numbers(earlier)) & (
             (later.label == earlier.label) | are_prompts
         )
+        apart &= later.image_hashes() == earlier.image_hashes()
         return apart & ~is_among(pairs, tried)
 
     # An example is compared with the first of each of its buckets. If that one goes, another round finds the next.

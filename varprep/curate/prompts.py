@@ -1,7 +1,7 @@
 """What makes two examples share a prompt. `split` keeps those together, and `verify` counts those that are apart.
 
-A prompt is what the user and the tools have said before an answer, whatever its white space. It has no system prompt
-and no earlier answers, since templates move the one and rewrite the others.
+A prompt is what the user and the tools have said and shown before an answer, whatever its white space. It has no
+system prompt and no earlier answers, since templates move the one and rewrite the others.
 """
 
 from collections.abc import Mapping
@@ -99,6 +99,8 @@ class _PromptReader:
             return np.asarray(sums - (sums - values)[np.arange(len(values)) - turns])
 
         prompts = so_far(hashes.of_columns(hashes.of_spans(data, ends - lengths, lengths), turns) * (lengths > 0))
+        if len(batch.image_ids):
+            prompts += batch.image_hashes(starts_of(batch.lengths)[owners], answers)
         sequels = np.roll(prompts * ~is_first, -1) * (so_far(lengths) <= _GREETING_BYTES)
         is_trained = batch.tokens.mask[answers + sizes - 1]
         counts = run_sums(is_system := roles == Role.SYSTEM, batch.lengths)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from varprep.base import digests, files, large
-from varprep.base.arrays import Ints, ends_of, total
+from varprep.base import digests, files, hashes, large
+from varprep.base.arrays import Ints, ends_of, span_indexes, starts_of, total
 from varprep.base.large import stretches
 from varprep.curate.whole_examples import ExampleSpans, WholeExamples
 from varprep.model import checked
@@ -35,6 +35,21 @@ class ScannedTokens:
     """The index of the batch's first example among the examples of its task."""
     forks: Ints
     """The tokens at which an example's next branch begins, such as the rejected answer of a pair."""
+    image_starts: Ints
+    image_ids: Ints
+
+    def image_hashes(self, starts: Ints, stops: Ints) -> Ints:
+        """A hash of the images in each of these spans of its tokens, or 0."""
+        firsts = np.searchsorted(self.image_starts, starts)
+        counts = np.searchsorted(self.image_starts, stops) - firsts
+        return hashes.of_lists(self.image_ids[span_indexes(firsts, counts)], counts)
+
+    @property
+    def images(self) -> Ints:
+        """For each example, its `Pieces.image_hashes`."""
+        if not len(self.image_ids):
+            return np.zeros(len(self.lengths), np.uint64)
+        return self.image_hashes(starts_of(self.lengths), ends_of(self.lengths))
 
 
 Work = Callable[..., Ints]
@@ -88,10 +103,14 @@ class _ScanTask:
     def _batches(self, side: ExampleSpans, parts: Sequence[tuple[int, int]]) -> Iterator[ScannedTokens]:
         tokens, roles = self.tokens.gather(side.starts, side.sizes), np.repeat(side.segment_roles, side.segment_lengths)
         ends = np.append(0, ends_of(side.lengths))
+        images = np.flatnonzero(side.segment_images)
+        image_starts, image_ids = starts_of(side.segment_lengths)[images], side.segment_images[images]
         for low, high in parts:
             own = slice(ends[low], ends[high])
             forks = side.forks[slice(*np.searchsorted(side.forks, (own.start, own.stop)))] - own.start
-            yield ScannedTokens(tokens[own], roles[own], side.lengths[low:high], low, forks)
+            shown = slice(*np.searchsorted(image_starts, (own.start, own.stop)))
+            starts = image_starts[shown] - own.start
+            yield ScannedTokens(tokens[own], roles[own], side.lengths[low:high], low, forks, starts, image_ids[shown])
 
 
 @dataclass(frozen=True)

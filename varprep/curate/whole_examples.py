@@ -64,7 +64,9 @@ class WholeExamples:
         pieces = self.pieces.take(indexes)
         segments = pieces.segments
         lengths, forks = run_sums(pieces.length, counts), starts_of(segments.length)[segments.parent > 1]
-        return ExampleSpans(*pieces.spans(), lengths, identities(pieces), segments.length, segments.role, forks)
+        return ExampleSpans(
+            *pieces.spans(), lengths, identities(pieces), segments.length, segments.role, segments.image, forks
+        )
 
     def prompts(self) -> "WholeExamples":
         """The same examples, each cut before its last answer. Those with no prompt stay whole."""
@@ -87,6 +89,7 @@ class ExampleSpans:
     """Another layout of the same dataset may have other examples at these addresses."""
     segment_lengths: Ints
     segment_roles: Ints
+    segment_images: Ints
     forks: Ints
     """The tokens at which an example's next branch begins, such as the rejected answer of a pair."""
 

@@ -21,6 +21,7 @@ from varprep.store.store import Store
 from varprep.verification import accounts, gates, other_files, vocabulary
 from varprep.verification.all_shards import check_shards
 from varprep.verification.examples import check_examples, in_both_splits
+from varprep.verification.image_checks import check_images
 from varprep.verification.one_shard import tasks_of
 from varprep.verification.planning import check_planning, unchecked_promises
 from varprep.verification.problems import Problem
@@ -89,6 +90,8 @@ def _check(
     if unsound:
         return problems + unsound, {}
 
+    undecodable, images = check_images(store.images, found.pieces, resources) if manifest.images else ([], 0)
+    problems += undecodable
     shares = gates.shares(manifest, train, census)
     problems += gates.check_shares(shares, manifest, options)
     problems += gates.check_expected(manifest, int(found.pieces.longest_sequence.max()), options)
@@ -98,6 +101,7 @@ def _check(
     }
     measured: dict[str, Any] = {"splits": splits, "steps": manifest.run and manifest.run.steps}
     measured |= {name: share.fraction for name, share in shares.items()}
+    measured["images"] = images
     measured["unchecked"] = unchecked_promises(manifest)
     measured["in_both_splits"] = in_both_splits(found, found.pieces.hash, train["rows"])
     measured["prompts_in_both_splits"] = prompts_in_both_splits(store, resources)

@@ -206,7 +206,7 @@ def _digested(batch: CheckedBatch, held: HeldTokens, base: int) -> Found:
     if (piece := first((trained != due) | (trained != pieces.trained))) is not None:
         said = due[piece] if due[piece] != trained[piece] else pieces.trained[piece]
         batch.note(rows[piece], "labels", f"a piece has {trained[piece]:,} trained tokens, not {said:,}")
-    ids = hashes.of_spans(held.ids, held.starts, pieces.length)
+    ids = hashes.of_spans(held.ids, held.starts, pieces.length) + pieces.image_hashes()
     return Found(pieces, rows + (base + placed.first_row), ids, masks)
 
 

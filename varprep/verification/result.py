@@ -16,6 +16,7 @@ MEASURES = (
     "dropped",
     "cut",
     "hashed",
+    "images",
     "in_both_splits",
     "prompts_in_both_splits",
     "source",
@@ -77,6 +78,8 @@ def summary(result: Mapping[str, Any]) -> list[str]:
         lines.append(
             f"{words.percent(result['hashed'], 1)} of the tokens were checked against their example's hash{rest}"
         )
+    if result["images"]:
+        lines.append(f"decoded {words.counted(result['images'], 'distinct image')}")
     if leaked := result["in_both_splits"]:
         lines.append(f"warning: {words.counted(leaked, 'validation example')} also in train. See `varprep dedup`.")
     if asked := result["prompts_in_both_splits"]:
