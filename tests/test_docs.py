@@ -16,7 +16,7 @@ from tests.samples import pairs, texts, tiny_tokenizer, write_jsonl
 EVERY_PAGE = sorted(str(path.relative_to(ROOT)) for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
 # These run as written. tests/trainers/test_tutorials.py also runs the blocks that train.
-WALKTHROUGHS = ["README.md", "docs/tutorials/fine-tuning.md", "docs/tutorials/pretraining.md"]
+WALKTHROUGHS = ["README.md", *(f"docs/tutorials/{name}.md" for name in ("fine-tuning", "agents", "pretraining"))]
 
 # The datasets that each page takes for granted.
 PAGES = {

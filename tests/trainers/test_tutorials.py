@@ -21,7 +21,9 @@ AutoModelForCausalLM.from_pretrained = tiny
 TRAINED_THE_RUN = "\nimport varprep\nassert trainer.state.global_step == varprep.open('run').steps"
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorials/fine-tuning.md", "docs/tutorials/pretraining.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/tutorials/{name}.md" for name in ("fine-tuning", "agents", "pretraining"))]
+)
 def test_a_walkthrough_trains_a_model(page, shell, tmp_path):
     manual.copy_samples(tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as server:
