@@ -9,6 +9,10 @@ import xxhash
 from varprep.base import files
 from varprep.model.manifest import StoredFile
 
+_WRITE_SIZE = 1 << 20
+"""So much stays in the processor's cache between hashing and writing. And for a write of 2 MiB, Linux takes a huge page,
+which a virtual machine must often get back from its host first: that makes writing several times as slow."""
+
 
 class CheckedWriter:
     """A write-only stream that hashes what passes through it. Arrow can write to it."""
@@ -22,8 +26,10 @@ class CheckedWriter:
 
     def write(self, data: Any) -> None:
         view = memoryview(data).cast("B")
-        self._hasher.update(view)
-        self._stream.write(view)
+        for start in range(0, len(view), _WRITE_SIZE):
+            piece = view[start : start + _WRITE_SIZE]
+            self._hasher.update(piece)
+            self._stream.write(piece)
         self._size += len(view)
 
     @property

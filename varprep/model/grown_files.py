@@ -15,7 +15,7 @@ _PREFIX_LENGTHS = [2**power for power in range(11)]  # in examples
 
 def with_example_digests(inputs: Sequence[InputFile], splits: Iterable[Pieces]) -> tuple[InputFile, ...]:
     """The inputs with their counts and digests of examples, which are in the order in which they were read."""
-    result = [dataclasses.replace(entry, examples=0) for entry in inputs]
+    found: dict[int, InputFile] = {}
     for pieces in splits:
         bounds = np.searchsorted(pieces.file, np.arange(len(inputs) + 1, dtype=pieces.file.dtype))
         sums = examples_digests(pieces, len(inputs))
@@ -24,10 +24,10 @@ def with_example_digests(inputs: Sequence[InputFile], splits: Iterable[Pieces]) 
                 continue
             hashes = np.ascontiguousarray(pieces.hash[start : min(stop, start + _PREFIX_LENGTHS[-1])], "<u8")
             prefixes = (digests.of_bytes(hashes[:length])[:16] for length in _PREFIX_LENGTHS if length <= len(hashes))
-            result[file] = dataclasses.replace(
+            found[file] = dataclasses.replace(
                 inputs[file], prefixes=tuple(prefixes), examples=stop - start, examples_digest=sums[file]
             )
-    return tuple(result)
+    return tuple(found.get(file) or dataclasses.replace(entry, examples=0) for file, entry in enumerate(inputs))
 
 
 def examples_digests(examples: Pieces, files: int) -> list[str]:

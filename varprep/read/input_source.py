@@ -36,7 +36,7 @@ class InputSource:
     vocabulary: IdRange | None = None
     """Needed to read a file of token ids."""
 
-    @property
+    @cached_property
     def holds_tokens(self) -> bool:
         """Whether it is a file of token ids. It is not opened to tell."""
         return not self.is_stream and self.options.format_of(self.name) == "tokens"

@@ -8,7 +8,7 @@ still in one piece, so nothing merges differently.
 import functools
 import itertools
 import re
-import secrets
+import uuid
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -22,7 +22,7 @@ from varprep.encode.tokenizer.engine import Engine, load_engine
 from varprep.encode.tokenizer.offsets import any_of
 from varprep.errors import RecordError
 
-_NONCE = f"{secrets.randbelow(10**24):024}"
+_NONCE = f"{uuid.uuid4().int % 10**24:024}"
 """No record holds this, and no id depends on it. Digits pass through filters and normalizers unchanged."""
 _HIDDEN = re.compile(_NONCE + r"(\d{10})")
 

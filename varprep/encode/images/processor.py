@@ -1,7 +1,6 @@
 """The model's own processor, from the files that a dataset keeps. transformers is imported when one is first loaded."""
 
 import contextlib
-import importlib.metadata
 import inspect
 import json
 import os
@@ -31,7 +30,9 @@ class LoadedProcessor:
 
     @property
     def library(self) -> str:
-        return f"transformers {importlib.metadata.version('transformers')}"
+        from importlib.metadata import version  # slow to import, and text doesn't need it
+
+        return f"transformers {version('transformers')}"
 
     @property
     def image_token(self) -> str:
