@@ -3,11 +3,16 @@
 import ctypes
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LEAST_KEPT, _MOST_KEPT = 64 << 20, 512 << 20  # bytes
 
 
-def keep_freed_buffers() -> None:
-    """Every block and shard needs the same large buffers. If glibc gave them back, each page would fault again."""
-    libc = ctypes.CDLL(None)
+def keep_freed_buffers(memory: int = 0) -> None:
+    """Every block and shard needs the same large buffers. If glibc gave them back, each page would fault again.
+
+    A process that may use much `memory` keeps more: the buffers for one document of 10 MB take some 200 MB.
+    """
+    libc, kept = ctypes.CDLL(None), min(max(memory // 8, _LEAST_KEPT), _MOST_KEPT)
     if hasattr(libc, "mallopt"):
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+        if not libc.mallopt(_M_MMAP_THRESHOLD, kept // 2):
+            libc.mallopt(_M_MMAP_THRESHOLD, _LEAST_KEPT // 2)  # the most that an older glibc takes
+        libc.mallopt(_M_TRIM_THRESHOLD, kept)

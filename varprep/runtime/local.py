@@ -25,6 +25,8 @@ _function: Callable[[Any], Any]  # in a forked worker, what it runs
 @dataclass
 class LocalExecutor:
     workers: int
+    memory: int = 0
+    """The bytes that all workers together may use."""
     is_cluster: bool = False
 
     def map(
@@ -38,7 +40,7 @@ class LocalExecutor:
             return
         with contextlib.ExitStack() as stack:
             if holds_gil and _can_fork():
-                pool, children = stack.enter_context(_forked_pool(function, workers))
+                pool, children = stack.enter_context(_forked_pool(function, workers, self.memory // workers))
                 function = _run
             else:
                 pool, children = (
@@ -94,11 +96,12 @@ def _can_fork() -> bool:
 
 
 @contextlib.contextmanager
-def _forked_pool(function: Callable[[Any], Any], workers: int) -> Iterator[tuple[Any, list[Any]]]:
+def _forked_pool(function: Callable[[Any], Any], workers: int, memory: int) -> Iterator[tuple[Any, list[Any]]]:
     import multiprocessing
     from concurrent.futures import ProcessPoolExecutor
 
-    pool: Any = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start, (function, os.getpid()))
+    context = multiprocessing.get_context("fork")
+    pool: Any = ProcessPoolExecutor(workers, context, _start, (function, os.getpid(), memory))
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)  # until each worker has its own handlers
     try:
         try:
@@ -120,14 +123,14 @@ def _forked_pool(function: Callable[[Any], Any], workers: int) -> Iterator[tuple
         pool.shutdown()
 
 
-def _start(function: Callable[[Any], Any], parent: int) -> None:
+def _start(function: Callable[[Any], Any], parent: int, memory: int) -> None:
     global _function
     _function = function
     # A worker that outlived a killed parent would keep the next stage's pipe open.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(0)
-    keep_freed_buffers()
+    keep_freed_buffers(memory)
     # A block is up to a million small objects and no cycle, which the collector would walk again and again.
     gc.freeze()
     gc.set_threshold(500_000)

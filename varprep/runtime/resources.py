@@ -36,7 +36,7 @@ class Resources:
         self.output = options.output
         self.memory = int(options.memory or machine.memory() // 2)
         self.workers = options.workers or max(1, min(machine.cores(), self.memory // _WORKER_MEMORY))
-        self.local = LocalExecutor(self.workers)
+        self.local = LocalExecutor(self.workers, self.memory)
         """For work on arrays that only this process holds."""
         self.token_memory = MemoryBudget(0 if options.scheduler else min(self.memory // 8, _MOST_TOKEN_MEMORY))
         self.temporary: Scratch | None = None
