@@ -10,8 +10,8 @@ from varprep.base import files
 from varprep.model.manifest import StoredFile
 
 _WRITE_SIZE = 1 << 20
-"""So much stays in the processor's cache between hashing and writing. And for a write of 2 MiB, Linux takes a huge page,
-which a virtual machine must often get back from its host first: that makes writing several times as slow."""
+"""So much stays in the processor's cache between hashing and writing. And for a write of 2 MiB, Linux takes a huge
+page, which a virtual machine must often get back from its host first: that makes writing several times as slow."""
 
 
 class CheckedWriter:
