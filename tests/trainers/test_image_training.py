@@ -136,6 +136,17 @@ def test_pairs_have_the_loss_and_the_gradients_of_dpo_one_by_one(families, name,
     assert_same_step(handing.descend(trainer), dpo_one_by_one(family, pairs))
 
 
+@pytest.mark.parametrize("stage", ["pack", "pad"])
+def test_dummy_images_leave_dpos_step_as_it_was(qwen, stage, monkeypatch):
+    fit = input_formats.ModelCollator.fit
+    monkeypatch.setattr(input_formats.ModelCollator, "fit", lambda *given: fit(*given, ranks=2))
+    pairs, model = as_pairs(vision_families.chats(qwen.home, MOSTLY_TEXT, seed=1)), qwen.model()
+    run = qwen.one_step(stage, qwen.tokenize(pairs), target="trl", batch_size=1)
+    trainer = handing.build("DPO", run, model, {"ref_model": other_weights(model)}, **handing.PLAIN_DESCENT)
+    assert all("pixel_values" in batch for batch in trainer.get_train_dataloader())
+    assert_same_step(handing.descend(trainer), dpo_one_by_one(qwen, pairs))
+
+
 def loop_step(batches, model):
     (step,) = batches.steps()
     return handing.with_gradients(sum(step.loss(model, batch) for batch in step.batches), model)
@@ -245,11 +256,31 @@ def test_nothing_trains_the_placeholders_without_their_pixels(qwen):
             collator(varprep.open(run)[0:2])
     with pytest.raises(varprep.UsageError, match="Pass model=model"):
         loader(run)
-    with pytest.raises(varprep.VarprepError, match="the batches no pixels"):
+    with pytest.raises(varprep.VarprepError, match="lack the pixel_values"):
         check_trainer(handing.by_hand(run, qwen.model()), run)
     with pytest.raises(varprep.UsageError, match="RewardTrainer takes no images"):
         handing.build("Reward", qwen.one_step("pad", qwen.tokenize(as_pairs(qwen.records)), target="trl"), qwen.model())
     check_trainer(handing.build("Trainer", run, qwen.model()), run)
+
+
+def test_a_collator_or_a_loss_of_ones_own_must_keep_what_images_need(qwen):
+    run = qwen.one_step("pack")
+
+    def train(change):
+        inputs = trainer_inputs(run, qwen.model(), handing.arguments())
+        ours = inputs.pop("data_collator")
+        transformers.Trainer(**inputs, data_collator=lambda rows: change(ours(rows))).train()
+
+    train(lambda batch: batch)
+    with pytest.raises(varprep.VarprepError, match="lack the position_ids"):
+        train(lambda batch: batch | {"position_ids": batch["position_ids"][:1].repeat(4, 1, 1)})
+
+    class Blind(transformers.Trainer):
+        def compute_loss(self, model, inputs, **options):
+            return model(**{name: inputs[name] for name in inputs if name != "pixel_values"}).loss
+
+    with pytest.raises(varprep.UsageError, match="doesn't give the model the batch's pixel_values"):
+        Blind(**trainer_inputs(qwen.one_step("pad"), qwen.model(), handing.arguments())).train()
 
 
 def test_evaluation_has_the_loss_of_the_examples_one_by_one(qwen):

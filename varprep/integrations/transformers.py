@@ -8,7 +8,7 @@ from varprep.integrations.images.pixels import Pixels
 from varprep.integrations.trainer import arguments, hooks, model_checks, run_guard, step_loss, trainer_checks
 from varprep.integrations.trainer.dataset_tokenizer import DatasetTokenizer
 from varprep.integrations.trainer.handoff import HANDOFFS, Handoff
-from varprep.integrations.trainer.input_formats import ModelCollator
+from varprep.integrations.trainer.input_formats import collator_for
 from varprep.integrations.trainer.lazy_dataset import LazyDataset
 from varprep.model.manifest import VALIDATION, Manifest
 from varprep.pipeline.dataset import DatasetLike
@@ -44,14 +44,7 @@ def trainer_inputs(
         inputs["eval_dataset"] = LazyDataset.of(varprep.open(dataset, VALIDATION))
     if arguments.method_of(args):
         inputs["processing_class"] = tokenizer.to_save(None)
-    collator = None
-    if manifest.sides_in_row > 1 or not manifest.is_preference:  # TRL pads preference data for itself
-        collator = ModelCollator(manifest, pixels)
-    elif pixels:
-        from varprep.integrations.trl import pair_collator
-
-        collator = ModelCollator(manifest, pixels, pair_collator(pixels.pad_id, args))
-    if collator:
+    if collator := collator_for(manifest, pixels, args):
         inputs["data_collator"] = collator
         collator.fit_if_ready(model, args)
     sizes = arguments.given_sizes(args), arguments.batch_sizes(completed)
@@ -77,7 +70,7 @@ def check_trainer(trainer: Any, dataset: DatasetLike, *, new_tokenizer: bool = F
         model_checks.check_new_tokens_train(model, own, tokenizer.tokenizer)
     tokenizer.check_saved(trainer.processing_class)
     trainer_checks.check_steps(trainer, reader)
-    trainer_checks.check_batches_and_loss(trainer, reader)
+    trainer_checks.check_batches_and_loss(trainer, reader, tokenizer.pixels)
     run_guard.add(trainer, reader)
 
 

@@ -56,7 +56,7 @@ class Pixels:
     """It can be sent to a loader's workers, each of which loads the processor for itself."""
 
     def __init__(self, reader: Reader, settings: ImageSettings) -> None:
-        self._reader, self._settings = reader, settings
+        self.reader, self._settings = reader, settings
         self.pad_id = reader._manifest.tokenizer.pad_id
 
     @classmethod
@@ -69,12 +69,12 @@ class Pixels:
         return pixels
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Pixels, (self._reader, self._settings)
+        return Pixels, (self.reader, self._settings)
 
     @functools.cached_property
     def files(self) -> dict[str, bytes]:
         """Those of the tokenizer and the processor."""
-        return self._reader._store.tokenizer_files()
+        return self.reader._store.tokenizer_files()
 
     @functools.cached_property
     def loaded(self) -> LoadedProcessor:
@@ -95,7 +95,7 @@ class Pixels:
     def process_stored(self, images: Sequence[StoredImage], processor: Any = None) -> Processed:
         """All images in one call, so that the processor itself joins their pixels. Raises if it gives other tokens."""
         tokenizer = self.loaded.processor.tokenizer
-        pictures = {image.id: self._reader.image(image.id) for image in images}
+        pictures = {image.id: self.reader.image(image.id) for image in images}
         text = tokenizer.eos_token.join([self.loaded.image_token] * len(images))
         processed = self.process(text, [pictures[image.id] for image in images], processor)
         of_each = np.split(processed.ids, np.flatnonzero(processed.ids == tokenizer.eos_token_id))
@@ -110,7 +110,7 @@ class Pixels:
         return ids[places[0] : places[-1] + 1] if len(places) else ids[:0]
 
     def _disagreement(self, image: StoredImage, ids: Ints, *, is_given: bool) -> str:
-        info = self._reader._store.images.describe(image.id)
+        info = self.reader._store.images.describe(image.id)
         made, stored = len(self.placeholders(ids)), len(self.placeholders(image.tokens))
         fault = f"gives {info.name or hex_id(image.id)} ({info.width} x {info.height}) "
         fault += (
@@ -125,13 +125,19 @@ class Pixels:
 
     def check_processor(self, processor: Any = None) -> None:
         """Compare the dataset's processor as it runs here, or another one, with the stored tokens of some images."""
-        for image in self._sample:
+        for length, number in self._sample.items():
+            image = next(image for image in images_of_batch([self.reader[number]]) if len(image.tokens) == length)
             self.process_stored([image], processor)
 
+    @property
+    def sample_rows(self) -> list[int]:
+        """The numbers of a few rows that have images."""
+        return list(self._sample.values())
+
     @functools.cached_property
-    def _sample(self) -> list[StoredImage]:
-        """Among the first images, some from the fewest tokens to the most."""
-        store, split = self._reader._store, self._reader._split
+    def _sample(self) -> dict[int, int]:
+        """Some lengths of the first images, from the shortest to the longest, each with a row that has such a one."""
+        store, split = self.reader._store, self.reader._split
         row_by_length: dict[int, int] = {}
         scanned = 0
         for shard in range(len(store.shard_starts(split)) - 1):
@@ -146,12 +152,7 @@ class Pixels:
                 break
         ascending = sorted(row_by_length)
         places = np.linspace(0, len(ascending) - 1, min(len(ascending), _SAMPLED_LENGTHS)).round().astype(int)
-        return [
-            next(
-                image for image in images_of_batch([self._reader[row_by_length[length]]]) if len(image.tokens) == length
-            )
-            for length in (ascending[place] for place in places)
-        ]
+        return {ascending[place]: row_by_length[ascending[place]] for place in places}
 
     @functools.cached_property
     def dummy(self) -> Processed:

@@ -50,8 +50,8 @@ class Handoff:
             trainer.add_callback(hooks.WhenTrainingBegins(lambda: collator.fit(trainer.model, trainer.args)))
             if manifest.is_preference:
                 _check_reference_before_use(trainer, collator)
-            elif advice.rows_of(manifest).packed:
-                step_loss.require_boundaries(trainer)
+            elif advice.rows_of(manifest).packed or manifest.images:
+                step_loss.require_inputs(trainer, manifest)
         if advice.rows_of(manifest).loss_weights:
             step_loss.apply_weights(trainer)
         step_loss.keep_float32(trainer, manifest)
@@ -86,7 +86,7 @@ class Handoff:
         has_own_collator = self.collator is not None and collator is not self.collator
         has_own_loss = advice.rows_of(manifest).loss_weights and not step_loss.is_known_to_apply_weights(trainer)
         if has_own_collator or has_own_loss:
-            trainer_checks.check_batches_and_loss(trainer, self.reader)
+            trainer_checks.check_batches_and_loss(trainer, self.reader, self.tokenizer.pixels)
 
 
 def _check_reference_before_use(trainer: Any, collator: ModelCollator) -> None:

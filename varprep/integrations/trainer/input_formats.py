@@ -201,8 +201,8 @@ class ModelCollator:
 
     def fit_if_ready(self, model: Any, args: Any) -> None:
         """So that a refusal comes early, and a trainer can evaluate before it trains."""
-        is_tested = advice.rows_of(self._manifest).packed or self._pixels is not None
-        needs_model = is_tested and not untestable_fault(model, args, self._manifest)
+        is_tested = advice.rows_of(self._manifest).packed and not untestable_fault(model, args, self._manifest)
+        needs_model = is_tested or self._pixels is not None
         if id(model) != self._model_id and (not needs_model or is_ready(model, args)):
             self.fit(model, args)
 
@@ -229,6 +229,17 @@ class ModelCollator:
                 "with DeepSpeed or FSDP train before you evaluate."
             )
         return (self._with_images or self._format)(rows)
+
+
+def collator_for(manifest: Manifest, pixels: Pixels | None, args: Any) -> ModelCollator | None:
+    """None for preference data without images, which TRL pads for itself."""
+    if manifest.sides_in_row > 1 or not manifest.is_preference:
+        return ModelCollator(manifest, pixels)
+    if pixels is None:
+        return None
+    from varprep.integrations.trl import pair_collator
+
+    return ModelCollator(manifest, pixels, pair_collator(pixels.pad_id, args))
 
 
 def is_ready(model: Any, args: Any) -> bool:

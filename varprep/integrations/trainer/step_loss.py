@@ -17,6 +17,8 @@ from varprep.targets.extra_columns import LOSS_WEIGHTS
 _PLAIN_LOSS = {"label_smoothing_factor": 0.0, "loss_type": "nll", "use_liger_kernel": False}
 _BOUNDARIES = ("position_ids", "attention_mask", "cu_seq_lens_q", "seq_idx")
 """The inputs by which a model may know the examples of a packed row."""
+_OF_IMAGES = ("pixel_values", "token_type_ids", "mm_token_type_ids")
+"""The inputs for images without which a model still runs."""
 
 
 def weight_of(batch: Mapping[str, Any], manifest: Manifest) -> torch.Tensor:
@@ -122,15 +124,14 @@ def _overrides_compute_loss(trainer: Any) -> bool:
     return type(trainer).compute_loss.__module__.partition(".")[0] not in ("transformers", "trl")
 
 
-def require_boundaries(trainer: Any) -> None:
-    """A subclass's `compute_loss` may pick the model's inputs by name, and so drop what keeps examples apart."""
-    is_checked = False
+def require_inputs(trainer: Any, manifest: Manifest) -> None:
+    """A subclass's `compute_loss` may pick the model's inputs by name, and so drop pixels or boundaries."""
+    required, checked = _OF_IMAGES + (_BOUNDARIES if advice.rows_of(manifest).packed else ()), set[str]()
 
     def compute_loss(original: Callable[..., Any], model: Any, inputs: Any, *given: Any, **options: Any) -> Any:
-        nonlocal is_checked
-        if is_checked:
+        needed, calls = [name for name in required if name in inputs], []
+        if checked.issuperset(needed):
             return original(model, inputs, *given, **options)
-        needed, calls = [name for name in _BOUNDARIES if name in inputs], []
 
         def watch(module: Any, positional: Any, named: Mapping[str, Any]) -> None:
             by_name = dict(zip(inspect.signature(module.forward).parameters, positional, strict=False)) | dict(named)
@@ -143,7 +144,7 @@ def require_boundaries(trainer: Any) -> None:
                 f"{type(trainer).__name__}.compute_loss doesn't give the model the batch's {calls[0][0]}, so the "
                 "examples of a row would not be trained as if alone. Call `model(**inputs)`."
             )
-        is_checked = True
+        checked.update(needed)
         return loss
 
     if _overrides_compute_loss(trainer):

@@ -11,9 +11,10 @@ import torch
 from varprep.base import words
 from varprep.base.arrays import IGNORE
 from varprep.errors import VarprepError
-from varprep.integrations.images.pixels import images_of_batch
+from varprep.integrations.images.pixels import Pixels
 from varprep.integrations.torch.collators import IMAGE_COLUMNS
 from varprep.integrations.trainer import arguments, hooks, input_formats, leaks, step_loss
+from varprep.integrations.trainer.lazy_dataset import LazyDataset
 from varprep.model.manifest import Manifest
 from varprep.model.row_schema import TREE_IDS
 from varprep.store.reader import Reader
@@ -61,12 +62,14 @@ def _train_loader(trainer: Any) -> Any:
         return trainer.get_train_dataloader()
 
 
-def check_batches_and_loss(trainer: Any, reader: Reader) -> None:
+def check_batches_and_loss(trainer: Any, reader: Reader, pixels: Pixels | None) -> None:
     """Test the loader's batches, the model on them and the loss: now, or as soon as the model can run."""
     manifest, loader, ranks = reader._manifest, _train_loader(trainer), hooks.data_parallel_ranks(trainer)
 
     def check() -> None:
         with leaks.preserving_state(trainer.model):
+            if pixels:
+                _check_image_inputs(trainer, loader, manifest, pixels)
             _check_batches(trainer, loader, reader, ranks)
             if manifest.sides_in_row > 1 or not manifest.is_preference:  # or else each answer has a row to itself
                 batch, piece = _synthetic_batch(trainer, loader, manifest)
@@ -79,6 +82,26 @@ def check_batches_and_loss(trainer: Any, reader: Reader) -> None:
         check()
     else:
         trainer.add_callback(hooks.WhenTrainingBegins(check))
+
+
+def _check_image_inputs(trainer: Any, loader: Any, manifest: Manifest, pixels: Pixels) -> None:
+    """For a row with an image, the trainer's collator must give all that varprep's does. The pixels may differ."""
+    if not pixels.sample_rows:
+        return
+    expected_collator = input_formats.collator_for(manifest, pixels, trainer.args)
+    assert expected_collator is not None
+    expected_collator.fit(trainer.model, trainer.args)
+    number = pixels.sample_rows[-1]
+    expected = expected_collator([LazyDataset.of(pixels.reader)[number]])
+    stored = loader.dataset
+    batch = loader.collate_fn([stored[number] if hasattr(stored, "__len__") else pixels.reader[number]])
+    for name in sorted(expected.keys() - {"use_cache"}, key=lambda name: not name.startswith("pixel")):
+        is_alike = name in batch and type(batch[name]) is type(expected[name])
+        if not is_alike or (name == "position_ids" and not torch.equal(batch[name], expected[name])):
+            raise VarprepError(
+                f"the rows have images, and the trainer's batches lack the {name} that the model needs for them. "
+                "Build the trainer from `trainer_inputs`, and keep its data_collator or call it from yours."
+            )
 
 
 def _check_batches(trainer: Any, loader: Any, reader: Reader, ranks: int) -> None:
@@ -111,8 +134,6 @@ def _check_batch(trainer: Any, batch: Mapping[str, Any], rows: list[dict[str, An
     if "input_ids" not in batch:
         raise VarprepError("the trainer's batches have no input_ids. Build the trainer from `trainer_inputs`.")
     ids, trained, place, count = batch["input_ids"].cpu().flatten().numpy(), _trained_mask(batch), 0, 0
-    if images_of_batch(rows) and not any(name.startswith("pixel_values") for name in batch):
-        raise VarprepError("the rows have images, and the batches no pixels. Build the trainer from `trainer_inputs`.")
     is_relabelled = False
     collator = getattr(trainer.data_collator, "__name__", type(trainer.data_collator).__name__)
     for tokens, mask in _planned_sequences(rows):
