@@ -560,7 +560,7 @@ def test_one_store_twice_is_trained_and_counted_as_one(stores, tmp_path, weights
 
 
 def test_verify_fails_sources_that_repeat_each_other_while_tokens_wait(stores, monkeypatch):
-    monkeypatch.setattr(Drawer, "_with_overlap", lambda self, sources, choose, length: choose())
+    monkeypatch.setattr(Drawer, "_with_overlap", lambda self, sources, choose, *_: choose())
     rows = varprep.pack(varprep.mix([stores / "short", stores / "half"], weights=[2, 1]), seq_len=32)
     assert [problem["check"] for problem in varprep.verify(varprep.repeat_epochs(rows, steps=25))["problems"]] == [
         "repeats"
@@ -624,3 +624,15 @@ def test_the_fill_of_pairs_for_trl_is_what_its_padding_leaves():
     pairs = varprep.tokenize(samples.pairs(20), tokenizer=tiny_tokenizer())
     trl, hf = (varprep.pad(pairs, seq_len=64, target=target) for target in ("trl", "hf"))
     assert varprep.stats(trl)["fill"] == varprep.stats(hf)["fill"] == varprep.verify(trl)["fill"] < 0.5
+
+
+@pytest.mark.parametrize(("stage", "seed"), [("pad", 1), ("pad", 3), ("pack", 8)])
+def test_many_sources_that_all_overlap_keep_their_shares_in_a_run_of_so_many_steps(tmp_path, stage, seed):
+    rng, common = random.Random(seed), samples.texts(5, 30, 99)
+    own = [samples.texts(20, 30, 100 * seed + number) + rng.sample(common, 1) for number in range(30)]
+    records = [{"text": one["text"], "domain": f"d{number}"} for number, some in enumerate(own) for one in some]
+    path = write_jsonl(tmp_path / "in.jsonl", records)
+    examples = varprep.tokenize(path, tokenizer=tiny_tokenizer(), source_column="domain")
+    blend = varprep.mix([examples], weights={f"d{number}": 1 + number % 5 for number in range(30)})
+    run = varprep.repeat_epochs(getattr(varprep, stage)(blend, seq_len=40), steps=30, batch_size=4)
+    assert varprep.verify(run.save(tmp_path / "run"))["problems"] == []

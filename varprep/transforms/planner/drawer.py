@@ -58,31 +58,61 @@ class Drawer:
         shape = self._pool.shape
         if shape.strategy == "concat":
             return self._drawn(lambda: self._holding_exactly(wanted * shape.width))
-        return self._drawn(lambda: self._filling(wanted) if shape.packed else self._of_entries(wanted))
+        return self._drawn(lambda: self._filling(wanted) if shape.packed else self._of_entries(wanted), rows=wanted)
 
-    def _drawn(self, choose: Callable[[], Choice], length: float | None = None) -> Drawn:
-        """`length` is that which the choice will have, if it is known."""
+    def _drawn(self, choose: Callable[[], Choice], length: float | None = None, rows: int | None = None) -> Drawn:
+        """`length` is that which the choice will have, if it is known. `rows` are those that it must fit in."""
         overlapping = drawing_order(self._pool, self._quotas)
-        choice = choose() if len(overlapping) < 2 else self._with_overlap(overlapping, choose, length)
+        choice = choose() if len(overlapping) < 2 else self._with_overlap(overlapping, choose, length, rows)
         if not choice.counts.any():
             raise VarprepError("a blend that short holds no example. Raise --tokens.")
         return self._layout.drawn(choice)
 
-    def _with_overlap(self, sources: list[int], choose: Callable[[], Choice], length: float | None) -> Choice:
+    def _with_overlap(
+        self, sources: list[int], choose: Callable[[], Choice], length: float | None, rows: int | None
+    ) -> Choice:
         """Their queues are planned for a length, and may change it. So this repeats until the two agree."""
         if length is None:
             self._use(OverlapPlan({}, self._quotas, []))
             length = self._length_of(choose())
         queues = list(map(self._queue, sources))
         for _ in range(_TRIES):
-            _check_size(self._pool, amounts := self._quotas.at(length))
-            self._use(plan_overlap(self._pool, queues, self._quotas, length, self._longest_whole(amounts)))
-            choice = choose()
+            self._plan_for(length, queues)
+            try:
+                choice = choose()
+            except _TooFewRows as error:
+                return self._searching_with_overlap(queues, choose, length, error.rows)
             assumed, length = length, self._length_of(choice)
             half_an_entry = 0.5 / max(total(choice.counts), 1)
             if abs(length - assumed) <= length * max(_LENGTH_TOLERANCE, half_an_entry):
                 break
+        else:
+            if rows:
+                return self._searching_with_overlap(queues, choose, length, rows)
         return dataclasses.replace(choice, amounts=self._quotas.at(length))
+
+    def _plan_for(self, length: float, queues: list[SourceQueue]) -> None:
+        _check_size(self._pool, amounts := self._quotas.at(length))
+        self._use(plan_overlap(self._pool, queues, self._quotas, length, self._longest_whole(amounts)))
+
+    def _searching_with_overlap(
+        self, queues: list[SourceQueue], choose: Callable[[], Choice], guess: float, rows: int
+    ) -> Choice:
+        """Where the settled sources are nearly all, the others can't make up the length. So each try plans all anew."""
+        low, high, length, step = 0.0, math.inf, guess, _LENGTH_TOLERANCE * guess
+        while high - low > _LENGTH_TOLERANCE * guess:
+            self._plan_for(length, queues)
+            low, high = (length, high) if self._rows_of(self._choice(length)) <= rows else (low, length)
+            step *= 2
+            length = low + step if high == math.inf else max(high - step, (low + high) / 2)
+        self._plan_for(low, queues)
+        choice = self._choice(low)
+        if not self._pool.shape.packed or total(choice.counts) < rows or self._rows_of(choice) > rows:
+            choice = choose()
+        return dataclasses.replace(choice, amounts=self._quotas.at(self._length_of(choice)))
+
+    def _rows_of(self, choice: Choice) -> int:
+        return self._layout.row_count(choice) if self._pool.shape.packed else total(choice.counts)
 
     def _length_of(self, choice: Choice) -> float:
         return total(self._table.sizes(choice)[self._quotas.rates > 0])
@@ -153,7 +183,7 @@ class Drawer:
     def _of_entries(self, wanted: int) -> Choice:
         choice = self._choice(self._reaching(lambda choice: total(choice.counts) > wanted)[0], wanted)
         if total(choice.counts) > wanted:
-            raise _too_many_passes_given(wanted)
+            raise _TooFewRows(wanted)
         return choice
 
     def _filling(self, wanted: int) -> Choice:
@@ -174,7 +204,7 @@ class Drawer:
             guess = (length + fixed) * aim / max(rows, 1) - fixed
             length = guess if low < guess < high else (low + high) / 2
         if best is None:
-            raise _too_many_passes_given(wanted)
+            raise _TooFewRows(wanted)
         return best if total(best.counts) >= wanted else self._of_entries(wanted)
 
 
@@ -200,8 +230,10 @@ def _check_size(pool: PiecePool, amounts: Amounts) -> None:
     require_scratch(entries * _ENTRY_BYTES, f"a blend of {words.counted(entries, 'example')}", remedy)
 
 
-def _too_many_passes_given(rows: int) -> VarprepError:
-    return VarprepError(
-        f"the sources whose amounts are in passes don't fit in {words.counted(rows, 'row')}. "
-        "Lower their passes, or ask for a longer run."
-    )
+class _TooFewRows(VarprepError):
+    def __init__(self, rows: int) -> None:
+        super().__init__(
+            f"the sources whose amounts are in passes don't fit in {words.counted(rows, 'row')}. "
+            "Lower their passes, or ask for a longer run."
+        )
+        self.rows = rows
