@@ -36,23 +36,23 @@ def phases(bench):
 
 def _many_sources(bench):
     """Ten times the sources, each as large, in three phases that are ten times as long."""
-    size, commands = bench.sized(1000), {}
+    counts, commands = (2, 20) if bench.is_quick else (30, 300), {}
     with open(bench.work / SHORT) as lines:
-        records = list(map(json.loads, itertools.islice(lines, 300 * size)))
-    for count in (30, 300):
-        own = (record | {"domain": f"d{number % count}"} for number, record in enumerate(records[: count * size]))
+        records = list(map(json.loads, itertools.islice(lines, counts[1] * 1000)))
+    for count in counts:
+        own = (record | {"domain": f"d{number % count}"} for number, record in enumerate(records[: count * 1000]))
         (bench.work / "sources.jsonl").write_text("".join(json.dumps(record) + "\n" for record in own))
         store = f"sources-{count}"
         options = "--tokenizer gpt2 --source-column domain --layout indexed --overwrite"
         bench.once(f"varprep tokenize sources.jsonl {options} -o {store}")
         weights = [{f"d{number}": 1 + (number + phase) % 5 for number in range(count)} for phase in range(3)]
-        steps = {"seq-len": bench.sized(2048), "steps": count, "world-size": 4}
+        steps = {"seq-len": 2048, "steps": count, "world-size": 4}
         commands[f"{count} sources in three phases"] = bench.recipe(
             store, inputs=[{"dataset": store}], phases=[{"weights": each, **steps} for each in weights], layout="linked"
         )
     bench.time(commands, 3)
     bench.ratio(*reversed(commands), most=12)
-    clear(*(bench.work / name for name in ("sources.jsonl", "sources-30", "sources-300")))
+    clear(bench.work / "sources.jsonl", *(bench.work / f"sources-{count}" for count in counts))
 
 
 def _continued_run(bench):

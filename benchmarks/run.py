@@ -15,6 +15,7 @@ import images
 import memory
 import planning
 import shared_prefixes
+import shared_training
 import storing
 import tokenizing
 from bench import Bench
@@ -23,6 +24,7 @@ from measure import CommandFailed, header, row
 
 WITH_TARGETS = (
     shared_prefixes.shared_prefixes,
+    shared_training.shared_epoch,
     images.images,
     planning.packing,
     tokenizing.text,
@@ -42,6 +44,7 @@ ON_REQUEST = (
     storing.reading,
     curating.datatrove_accuracy,
     memory.memory_100m,
+    shared_training.shared_flex,
 )
 SECTIONS = {section.__name__: section for section in (*WITH_TARGETS, *ON_REQUEST)}
 

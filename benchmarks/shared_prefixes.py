@@ -11,7 +11,7 @@ from measure import clear, header, row, times_header
 
 WIDTH = 8192
 PACK = f"varprep pack examples --seq-len {WIDTH}"
-LOGS = {"agent logs": 300, "short chats": 20_000}
+LOGS = {"agent logs": 150, "short chats": 20_000}
 """How many records the smaller input of each kind has."""
 
 

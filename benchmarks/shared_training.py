@@ -5,7 +5,7 @@ from pathlib import Path
 
 from measure import clear, header, row
 
-PROGRAM = Path(__file__).resolve().parent / "training_epoch.py"
+PROGRAM = Path(__file__).resolve().parent / "programs/training_epoch.py"
 PACKINGS = {"ordinary": "", "shared": "--share-prefixes"}
 
 

@@ -221,3 +221,4 @@ def test_a_pairs_prompt_loses_whole_turns_by_default(tmp_path_factory, seed, wid
                 found[line]["input_ids" if is_packed else "chosen_input_ids"][: len(shortest_prompt)] == shortest_prompt
             )
     assert varprep.verify(out, source=True)["problems"] == []
+    assert set(varprep.stats(out)["splits"]["train"]["ledger"]["dropped"]) <= {"no whole turn fits"}

@@ -33,7 +33,8 @@ class Preference(ExampleKind):
         for rule, chosen in (("truncate", np.flatnonzero(chats)), ("truncate-prompt", np.flatnonzero(~chats))):
             if len(chosen):
                 pieces = pieces.patch(chosen, self.shorten(pieces.take(chosen), dataclasses.replace(cut, rule=rule)))
-        return pieces
+        is_all_prompt = chats & (pieces.length == pieces.prompt)
+        return pieces.keep((0, np.where(is_all_prompt, 0, pieces.length))) if is_all_prompt.any() else pieces
 
     def _without_turns(self, pieces: Pieces, cut: Cut) -> Pieces:
         """Each with the longest prompt that leaves room for its whole answers, or else with its shortest."""
