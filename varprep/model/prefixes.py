@@ -35,7 +35,7 @@ class Prefixes:
         self._compared = tokens.with_channels((manifest.channels[0], *manifest.token_columns))
 
     @cached_property
-    def _offered(self) -> Pieces:
+    def _beginnings(self) -> Pieces:
         """What each piece has for the next to share: all but its last token, or the last of a pair's prompt."""
 
         def of(some: Pieces) -> Pieces:
@@ -57,13 +57,13 @@ class Prefixes:
                 limits[chosen] = _first_marked(trained, some.length) - 1
             return limits
 
-        return self._pieces.compute(of) if kind.has_token_loss else self._offered.length
+        return self._pieces.compute(of) if kind.has_token_loss else self._beginnings.length
 
     def shared_with_previous(self, indexes: Ints) -> Ints:
         """What each of these pieces shares if it follows the one before it in a row."""
 
         def of(earlier: Ints, later: Ints) -> Ints:
-            most = np.minimum(self._offered.length[earlier], self.limits[later])
+            most = np.minimum(self._beginnings.length[earlier], self.limits[later])
             return self._common_lengths(earlier, later, np.zeros(len(later), np.int32), most)
 
         return large.concatenate([np.zeros(1, np.int32), large.compute(of, indexes[:-1], indexes[1:])])
@@ -85,14 +85,14 @@ class Prefixes:
 
     @cached_property
     def tree(self) -> PrefixTree:
-        return PrefixTree.of(*self.sorted(), self.widths, self.limits, self._manifest.rows.width)
+        return PrefixTree.of(*self._sort(), self.widths, self.limits, self._manifest.rows.width)
 
     def rows_in_order(self, indexes: Ints) -> Rows:
         """For `--strategy ordered`: rows of these pieces, by their places here."""
         widths, shared = large.take(self.widths, indexes), self.shared_with_previous(indexes)
         return fill_in_order(widths, shared, self._manifest.rows.width)
 
-    def sorted(self) -> tuple[Ints, Ints]:
+    def _sort(self) -> tuple[Ints, Ints]:
         """The order of the pieces by their tokens, and how many each then has in common with the one before it.
 
         It is a quicksort of all groups at once, where a group is pieces that have not differed yet. Equal pieces go by
@@ -106,7 +106,9 @@ class Prefixes:
             members, groups = large.take(order, places), large.repeat(large.arange(len(sizes)), sizes)
             middles = large.compute(lambda end, size: end - (size + 1) // 2, large.cumsum(sizes), sizes)
             pivots = large.take(large.take(members, middles), groups)
-            found = large.concatenate_all(self._beside(*some) for some in large.each(members, pivots, known))
+            found = large.concatenate_all(
+                self._compare_with_pivots(*some) for some in large.each(members, pivots, known)
+            )
             moves = large.argsort(groups, *found[1:])
             known, sides, keys = (large.take(column, moves) for column in found)
             large.put(order, places, large.take(members, moves))
@@ -123,9 +125,9 @@ class Prefixes:
             sizes = large.take(sizes, large.where(np.asarray, is_open))
         return order, common
 
-    def _beside(self, members: Ints, pivots: Ints, known: Ints) -> tuple[Ints, Ints, Ints]:
+    def _compare_with_pivots(self, members: Ints, pivots: Ints, known: Ints) -> tuple[Ints, Ints, Ints]:
         """How many tokens each member has in common with its pivot, and two keys that sort the members."""
-        most = np.minimum(self._offered.length[members], self._offered.length[pivots])
+        most = np.minimum(self._beginnings.length[members], self._beginnings.length[pivots])
         common = self._common_lengths(members, pivots, np.where(members == pivots, most, known), most)
         keys = self._keys(members, common)
         # Among those that come after the pivot, the sooner one differs from it, the later it comes.
@@ -133,7 +135,10 @@ class Prefixes:
 
     def _keys(self, indexes: Ints, places: Ints) -> Ints:
         """A number for the token that each piece has at that place."""
-        keys, having = np.full(len(indexes), _ENDED, np.uint64), np.flatnonzero(places < self._offered.length[indexes])
+        keys, having = (
+            np.full(len(indexes), _ENDED, np.uint64),
+            np.flatnonzero(places < self._beginnings.length[indexes]),
+        )
         for part in self._batches(ones := np.ones(len(having), np.int32)):
             held = self._read(indexes[having[part]], places[having[part]], ones[part])
             own = held.ids.astype(np.uint64) + np.uint64(1)
@@ -165,9 +170,9 @@ class Prefixes:
         return (slice(*edges) for edges in (large.stretches(lengths, limit) if len(lengths) else ()))
 
     def _read(self, indexes: Ints, starts: Ints, lengths: Ints) -> TokenArrays:
-        if not self._offered.lists_segments:
-            return self._compared.gather(self._offered.start[indexes] + starts, lengths)
-        return self._compared.gather(*self._offered.take(indexes).keep((starts, starts + lengths)).spans())
+        if not self._beginnings.lists_segments:
+            return self._compared.gather(self._beginnings.start[indexes] + starts, lengths)
+        return self._compared.gather(*self._beginnings.take(indexes).keep((starts, starts + lengths)).spans())
 
 
 def _first_marked(marks: Ints, lengths: Ints) -> Ints:

@@ -122,7 +122,7 @@ def _whole_sequences(cells: ViewCells) -> ViewCells:
     shared = np.asarray(layout.shared)
     whole = ViewCells(CellLayout.unpadded(layout.lengths + shared), cells.pieces)
 
-    def unfolded(values: Ints, *, only_own: bool = False) -> Ints:
+    def unfold(values: Ints, *, only_own: bool = False) -> Ints:
         result = np.zeros((total(whole.layout.lengths), *values.shape[1:]), values.dtype)
         copy_spans(values, layout.starts, layout.lengths, result, whole.layout.starts + shared)
         if not only_own:
@@ -130,8 +130,8 @@ def _whole_sequences(cells: ViewCells) -> ViewCells:
         return result
 
     assert cells.trained is not None
-    whole.ids, whole.trained = unfolded(cells.ids), unfolded(cells.trained, only_own=True)
-    whole.values = [unfolded(values, only_own=values is cells.weights) for values in cells.values]
+    whole.ids, whole.trained = unfold(cells.ids), unfold(cells.trained, only_own=True)
+    whole.values = [unfold(values, only_own=values is cells.weights) for values in cells.values]
     return whole
 
 

@@ -78,7 +78,7 @@ class SortedPieces:
                 mean = self.size(starts, stops) / (stops - starts)
                 highest = depths + np.clip(_CHANCE_TOKENS, _LEAST_SAVING * mean, _CLEAR_SAVING * mean)
             cuts = large.take(joints, large.where(np.less_equal, shared, large.take(highest, owners)))
-            firsts, lasts = _sorted(starts, cuts), _sorted(cuts, stops)
+            firsts, lasts = _merge(starts, cuts), _merge(cuts, stops)
             fits = large.compute(lambda first, last: self.size(first, last) <= width, firsts, lasts)
             yield Forks(starts, stops, depths, firsts, lasts, fits)
             too_large = large.where(np.logical_not, fits)
@@ -93,7 +93,7 @@ class SortedPieces:
         return found
 
 
-def _sorted(*parts: Ints) -> Ints:
+def _merge(*parts: Ints) -> Ints:
     values = large.copy(large.concatenate(parts))
     values.sort()
     return values
@@ -139,8 +139,8 @@ class PrefixTree:
         """What each piece adds to the whole tree."""
         return large.compute(lambda width, rank: width - self.whole.shared[rank], self.widths, self.ranks)
 
-    def sorted(self, pieces: Ints) -> SortedPieces:
-        """Of a few pieces whose ranks rise. Where one falls, another tree begins."""
+    def subset(self, pieces: Ints) -> SortedPieces:
+        """A few pieces whose ranks rise. Where one falls, another tree begins."""
         ranks = self.ranks[pieces]
         shared = np.zeros(len(pieces), np.int32)
         if len(pieces) > 1:

@@ -45,7 +45,7 @@ def pack_trees(tree: PrefixTree, of_tokens: int) -> Rows:
     order, counts = large.Growing(), large.Growing()
     for start in range(0, len(by_rank), _POOL_PIECES):
         pool = np.array(by_rank[start : start + _POOL_PIECES])
-        bundles = _TreePacker(tree.sorted(pool), tree.width, of_tokens, start).rows()
+        bundles = _TreePacker(tree.subset(pool), tree.width, of_tokens, start).rows()
         order.append(pool[np.fromiter(itertools.chain.from_iterable(sorted(b.pieces) for b in bundles), np.int64)])
         counts.append(np.array([len(bundle.pieces) for bundle in bundles], np.int64))
     return Rows(order.finish(), large.cumsum(counts.finish()))
@@ -77,18 +77,18 @@ class _TreePacker:
                 items[owner] += [_Bundle(size, list(range(start, stop)))] if size <= self._width else below[start]
             below = {}
             for owner, (start, depth) in enumerate(zip(forks.starts.tolist(), forks.depths.tolist(), strict=True)):
-                bundles = self._packed(items[owner], depth, is_root=level == 0)
+                bundles = self._pack_subtree(items[owner], depth, is_root=level == 0)
                 full += [bundle for bundle in bundles if bundle.size >= _FULL_ENOUGH * self._width]
                 below[start] = [bundle for bundle in bundles if bundle.size < _FULL_ENOUGH * self._width]
-        return self._with_fewer(full + below[0], int(forks.depths[0]), most_unshared=math.inf)
+        return self._take_apart(full + below[0], int(forks.depths[0]), most_unshared=math.inf)
 
-    def _packed(self, items: list[_Bundle], depth: int, *, is_root: bool) -> list[_Bundle]:
+    def _pack_subtree(self, items: list[_Bundle], depth: int, *, is_root: bool) -> list[_Bundle]:
         """The items of one subtree, which all begin with the same `depth` tokens, in few bundles."""
         is_large = sum(item.size - depth for item in items) > _SEARCHED_ROWS * (self._width - depth)
-        bundles = self._without_emptiest(self._bundled(items, depth, is_searched=is_root or is_large), depth)
-        return self._with_fewer(bundles, depth, most_unshared=self._width) if is_root or is_large else bundles
+        bundles = self._without_emptiest(self._make_bundles(items, depth, is_searched=is_root or is_large), depth)
+        return self._take_apart(bundles, depth, most_unshared=self._width) if is_root or is_large else bundles
 
-    def _with_fewer(self, bundles: list[_Bundle], depth: int, most_unshared: float) -> list[_Bundle]:
+    def _take_apart(self, bundles: list[_Bundle], depth: int, most_unshared: float) -> list[_Bundle]:
         """Large branches may leave more padding than they save. Then their pieces are better packed one by one.
 
         This tries the bundles that would take no more than `most_unshared` if they shared only `depth` tokens.
@@ -105,9 +105,9 @@ class _TreePacker:
         if not is_shared or length > (len(tried) - 1) * (self._width - depth):
             return bundles
         singles = [_Bundle(self._widths[piece], [piece]) for bundle in tried for piece in bundle.pieces]
-        return kept + min(tried, self._bundled(singles, depth, is_searched=True), key=len)
+        return kept + min(tried, self._make_bundles(singles, depth, is_searched=True), key=len)
 
-    def _bundled(self, items: list[_Bundle], depth: int, *, is_searched: bool) -> list[_Bundle]:
+    def _make_bundles(self, items: list[_Bundle], depth: int, *, is_searched: bool) -> list[_Bundle]:
         lengths, room = [item.size - depth for item in items], self._width - depth
         if items and is_searched:
             rows = BestFit(np.array(lengths), room, None, self._tokens).dealt(self._seed)

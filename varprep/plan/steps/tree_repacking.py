@@ -21,7 +21,7 @@ from varprep.plan.steps.row_pools import RowPool, pools_of
 
 def repack_trees(tree: PrefixTree, pools: Iterator[RowPool]) -> Generator[Rows, None, None]:
     """A `Repack` for rows of this tree's pieces."""
-    return (_repacked(tree, pool) for pool in pools)
+    return (_repack_pool(tree, pool) for pool in pools)
 
 
 class TreeFit:
@@ -39,12 +39,12 @@ class TreeFit:
         return Rows(order, large.cumsum(counts))
 
 
-def _repacked(tree: PrefixTree, pool: RowPool) -> Rows:
+def _repack_pool(tree: PrefixTree, pool: RowPool) -> Rows:
     given, counts = pool.rows.order, pool.rows.counts
     homes = np.repeat(np.arange(len(counts)), counts)
     epochs = homes // (len(counts) // pool.epochs)
     by_rank = stable_order(epochs * len(tree.whole) + tree.ranks[given])
-    pieces = tree.sorted(given[by_rank])
+    pieces = tree.subset(given[by_rank])
 
     # From here on a piece is its place in `pieces`. `places` lists those row by row.
     places, firsts = stable_order(homes[by_rank]), starts_of(counts)

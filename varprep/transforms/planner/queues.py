@@ -100,7 +100,7 @@ class SourceQueue:
                 if self.is_stable:
                     order = large.argsort(large.take(order, one.parent))
                 if self.groups is not None and rng is not None:
-                    order = _grouped(order, large.take(self.groups, one.parent), rng)
+                    order = _keep_groups_together(order, large.take(self.groups, one.parent), rng)
                 for (some,) in large.each(order):
                     part = one.take(some)
                     yield dataclasses.replace(part, parent=part.parent + self.first, copy=_repeated(passes, len(some)))
@@ -117,7 +117,7 @@ class SourceQueue:
         count = len(self.sizes)
         order = _permutations(count, passes, rng)
         if self.groups is not None and rng is not None and passes:
-            order = _grouped(order, self.groups, rng)
+            order = _keep_groups_together(order, self.groups, rng)
         for chunk in large.chunks(len(order)) if passes else ():
             first, last = chunk.start // count, (chunk.stop - 1) // count
             copies = _repeated(before + first, chunk.stop - chunk.start)
@@ -138,7 +138,7 @@ def _permutations(count: int, times: int, rng: np.random.Generator | None) -> In
     return order.ravel()
 
 
-def _grouped(order: Ints, groups: Ints, rng: np.random.Generator) -> Ints:
+def _keep_groups_together(order: Ints, groups: Ints, rng: np.random.Generator) -> Ints:
     """Each of these orders of all the things, with its groups at random places and in their own order."""
     passes, salt = large.compute(lambda place: place // len(groups), large.arange(len(order))), rng.integers(2**62)
     keys = large.compute(lambda some, number: hashes.of_columns(groups[some], number + salt), order, passes)
