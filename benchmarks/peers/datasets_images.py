@@ -2,7 +2,8 @@
 
 datasets_images.py RECORDS PROCESSOR_DIR COUNT
 
-It keeps only the ids, and doesn't pack. The `seconds` that it prints leave out imports and loading.
+It keeps only the ids, and doesn't pack. The `seconds` that it prints are those spent on records, over the cores.
+They leave out imports and starting processes, so that they can be scaled to more records.
 """
 
 import json
@@ -33,14 +34,15 @@ processor = (QwenWithoutVideo if "Qwen" in folder.name else transformers.AutoPro
 
 
 def encode(row):
-    record = json.loads(row["line"])
+    started, record = time.perf_counter(), json.loads(row["line"])
     text = processor.apply_chat_template(record["messages"], tokenize=False)
     pictures = [Image.open(path.parent / name) for name in record["images"]]
-    return {"input_ids": processor(text=[text], images=[pictures], return_tensors="np")["input_ids"][0]}
+    ids = processor(text=[text], images=[pictures], return_tensors="np")["input_ids"][0]
+    return {"input_ids": ids, "seconds": time.perf_counter() - started}
 
 
 records = Dataset.from_dict({"line": path.read_text().splitlines()[:count]})
-started = time.perf_counter()
-encoded = records.map(encode, num_proc=len(os.sched_getaffinity(0)), new_fingerprint="encoded")
-seconds = time.perf_counter() - started
+cores = len(os.sched_getaffinity(0))
+encoded = records.map(encode, num_proc=cores, new_fingerprint="encoded")
+seconds = sum(encoded["seconds"]) / cores
 print(json.dumps({"seconds": seconds, "tokens": sum(map(len, encoded["input_ids"]))}))

@@ -42,3 +42,14 @@ def test_a_walkthrough_trains_a_model(page, shell, tmp_path):
         printed = shell(prelude + code).stdout
         if block.trains:
             block.check("".join(printed.splitlines()[-1:]))
+
+            block.check("".join(printed.splitlines()[-1:]))
+
+
+def test_the_tutorial_on_images_prints_what_it_shows_and_its_model_names_the_colours(shell):
+    """Even its varprep commands need transformers, so all its output is checked here."""
+    for block in manual.blocks("docs/tutorials/images.md"):
+        if block.language == "python":
+            block.check(shell(f"{sys.executable} -c {shlex.quote(block.code)}").stdout)
+        else:
+            block.check(shell("set -eo pipefail; exec 2>&1\n" + block.code).stdout)
