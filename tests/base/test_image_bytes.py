@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from varprep.base.image_bytes import decode, encoded, upright_size
+from varprep.base.image_bytes import decode, to_file_bytes, upright_size
 from varprep.errors import RecordError
 
 
@@ -62,6 +62,6 @@ def test_the_end_mark_of_a_thumbnail_is_not_that_of_a_cut_jpeg():
 def test_a_pil_image_keeps_its_file_only_while_it_is_unchanged():
     data = saved((30, 20), "JPEG", 6)
     picture = Image.open(io.BytesIO(data))
-    assert encoded(picture) == data
+    assert to_file_bytes(picture) == data
     picture.putpixel((0, 0), (255, 0, 0))
-    assert decode(encoded(picture)).getpixel((19, 0)) == (255, 0, 0)
+    assert decode(to_file_bytes(picture)).getpixel((19, 0)) == (255, 0, 0)

@@ -61,7 +61,7 @@ def test_every_function_gives_what_numpy_gives(values):
         (large.differences(np.cumsum(values)), values),
         (large.repeat(places, values), np.repeat(places, values)),
         (large.bincount(values, 6, places), np.bincount(values, places, 6)),
-        (large.numbered(values)[0], np.unique(values, return_inverse=True)[1]),
+        (large.number_keys(values)[0], np.unique(values, return_inverse=True)[1]),
         (large.least(places, places // 4, len(places[::4])), places[::4]),
         (large.tiled_range(3, len(values)), np.tile(np.arange(3), (len(values), 1))),
         (large.unique(values), np.unique(values)),

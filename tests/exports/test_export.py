@@ -307,14 +307,14 @@ def test_a_cut_pipe_publishes_nothing(text, tmp_path, shell):
 def test_a_second_try_keeps_the_finished_shards(text, tmp_path, monkeypatch, caplog):
     from varprep.model import checked
 
-    def creating(folder, name, create=checked.creating):
+    def creating(folder, name, create=checked.checked_writer):
         if "00002-of" in name:
             raise KeyboardInterrupt
         return create(folder, name)
 
     options = {"to": "nanotron", "shard_size": 2000, "workers": 1}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(checked, "creating", creating)
+        patch.setattr(checked, "checked_writer", creating)
         varprep.export(text, output=tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
     with caplog.at_level(logging.INFO, "varprep"):

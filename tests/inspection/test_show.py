@@ -181,6 +181,6 @@ def test_the_data_can_be_read_back_from_its_marks(text):
 
 @given(st.text("ab 日"), st.integers(2, 9))
 def test_wrapping_fits_the_terminal_and_loses_nothing(line, width):
-    parts = terminal.wrapped(line, width)
+    parts = terminal.wrap_line(line, width)
     assert "".join(parts) == line
     assert max(len(part) + part.count("日") for part in parts) <= width

@@ -19,7 +19,7 @@ from varprep.base import files
 )
 def test_a_credential_in_a_url_is_in_no_message_and_no_traceback(url, shown):
     assert files.redact(url) == shown
-    with pytest.raises(files.StoreError) as failure, files.reaching(url):
+    with pytest.raises(files.StoreError) as failure, files.remote_errors(url):
         raise ValueError(f"bad name {url.partition('://')[2]!r}")
     assert shown in str(failure.value)
     assert "hunter2" not in "".join(traceback.format_exception(failure.value))
@@ -34,18 +34,18 @@ def test_a_url_without_credentials_is_shown_as_it_is(url):
 def test_a_file_appears_whole_or_not_at_all(scheme, tmp_path):
     folder = f"{scheme}{tmp_path}/folder"
     files.write(f"{folder}/file", b"old")
-    with pytest.raises(KeyboardInterrupt), files.creating(f"{folder}/file") as stream:
+    with pytest.raises(KeyboardInterrupt), files.atomic_writer(f"{folder}/file") as stream:
         stream.write(b"new")
         raise KeyboardInterrupt
     assert files.read(f"{folder}/file") == b"old"
-    assert files.listing(folder) == ["file"]
+    assert files.list_files(folder) == ["file"]
 
 
 def test_a_sweep_spares_other_files_and_those_that_are_still_being_written(tmp_path):
     for name in (".dead.0123abcd.tmp", "notes.tmp", ".notes.tmp"):
         (tmp_path / name).touch()
         os.utime(tmp_path / name, (0, 0))
-    with files.creating(str(tmp_path / "live")):
+    with files.atomic_writer(str(tmp_path / "live")):
         files.sweep(str(tmp_path), older_than=600)
     assert sorted(os.listdir(tmp_path)) == [".notes.tmp", "live", "notes.tmp"]
 

@@ -212,7 +212,7 @@ def test_listings_of_over_a_thousand_keys_are_read_and_cleared_to_their_end(shel
         put(bucket.name, f"out/.partial/gone/train/data-{number:05d}-of-01100.arrow", b"x")
     for number, record in enumerate(records):
         put(bucket.name, f"in/part-{number}.jsonl.gz", gzip.compress(json.dumps(record).encode()))
-    assert len(files.listing(f"{bucket.url}/in")) == 1103
+    assert len(files.list_files(f"{bucket.url}/in")) == 1103
     command = f"tokenize {bucket.url}/in '{bucket.url}/in/**/*.gz' --tokenizer {shelf}/tokenizer --workers 1"
     run(f"{command} -o {bucket.url}/out", tmp_path)
     assert bucket.keys("out/") == bucket.shown("out/")
@@ -313,7 +313,7 @@ def test_credentials_in_a_url_reach_no_message_manifest_or_card(commands, shelf,
 
 @pytest.mark.parametrize("size", [1000, 17 << 20])
 def test_a_writer_that_fails_publishes_no_object_and_aborts_its_upload(size, bucket, front):
-    with pytest.raises(KeyboardInterrupt), files.creating(f"{bucket.url}/object") as stream:
+    with pytest.raises(KeyboardInterrupt), files.atomic_writer(f"{bucket.url}/object") as stream:
         stream.write(bytes(size))
         raise KeyboardInterrupt
     del stream

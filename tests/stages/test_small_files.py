@@ -75,7 +75,7 @@ def test_small_files_of_another_shape_keep_their_own_reading(tmp_path):
 def test_one_more_file_changes_only_its_own_group():
     def groups(numbers):
         sources = (small_files.InputSource(f"{number}.txt", "", 9000, None) for number in numbers)
-        return {tuple(source.name for source in group.sources) for group in small_files.grouped(sources)}
+        return {tuple(source.name for source in group.sources) for group in small_files.group_small_files(sources)}
 
     before, after = groups(range(0, 4000, 2)), groups(sorted([*range(0, 4000, 2), 101]))
     assert len(before) > 10 and len(before - after) == 1

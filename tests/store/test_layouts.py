@@ -17,7 +17,7 @@ import varprep
 from tests import samples
 from varprep.options.job import JobOptions
 from varprep.pipeline.dataset import store_of
-from varprep.store.publish.output import inspecting
+from varprep.store.publish.output import read_only_resources
 
 LAYOUTS = ["rendered", "indexed", "linked"]
 RUN = {"epochs": 2, "batch_size": 2, "world_size": 2}
@@ -125,7 +125,7 @@ def test_every_store_gives_the_plan_and_the_tokens_of_any_rows(case, tmp_path, m
     entries, count = [entry for entry in entries if entry["length"]], len(unsaved)
     span, chosen, tokens = range(3, count - 2), np.array([0, 1, 6, count // 2, count - 1]), []
     for dataset in (unsaved, tmp_path / "pipe", *folders.values(), f"file://{folders['rendered']}"):
-        with inspecting(JobOptions()) as resources:
+        with read_only_resources(JobOptions()) as resources:
             store = store_of(dataset, resources)
             parts = list(store.plan("train", span, ["hash"]))
             found = [pair for part in parts for pair in zip(part.entry_rows, part.pieces.hash, strict=True)]

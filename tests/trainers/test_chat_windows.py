@@ -24,8 +24,8 @@ from tests.trainers.test_templates import (
     tools_of,
     user,
 )
-from varprep.encode.chat.each import switched
-from varprep.encode.chat.fitting import fitted, has_reasoning
+from varprep.encode.chat.each import thinking_variables
+from varprep.encode.chat.fitting import fit_to_template, has_reasoning
 from varprep.encode.records.chats import Chat
 
 MORE = " and so on" * 12
@@ -58,11 +58,11 @@ def tokenizer_for(source):
 
 def prompt_for(source, template, name, messages, text, thinks):
     """Transformers' prompt for those of the messages whose keywords are in the text, and those messages."""
-    chat, _ = fitted(Chat(messages, tools_of(name), None), template.habits, frozenset())
+    chat, _ = fit_to_template(Chat(messages, tools_of(name), None), template.habits, frozenset())
     found = set(KEYWORD.findall(text))
     kept = [at for at, one in enumerate(messages) if one["role"] == "system" or found & {*KEYWORD.findall(str(one))}]
     shown = template._default.markup.form.adapt([chat.messages[at] for at in kept])
-    return by_transformers(source, shown, name, True, variables=switched(template, None, thinks))[0], kept
+    return by_transformers(source, shown, name, True, variables=thinking_variables(template, None, thinks))[0], kept
 
 
 def check_windows(source, template, tokenizer, name, folder):

@@ -219,7 +219,7 @@ def test_control_gemma_without_the_mask_is_refused_for_pack_in_any_precision(fam
     """Given positions alone, its sliding layers take the places of images from the row's first example."""
     family = families["gemma3"]
     trainer_inputs(family.one_step("pack"), family.model(dtype=dtype), handing.arguments())
-    monkeypatch.setattr(input_formats, "_candidates", lambda *given: [input_formats.InputFormat()])
+    monkeypatch.setattr(input_formats, "_candidates", lambda *given: [input_formats.TrainerFormat()])
     with pytest.raises(varprep.VarprepError, match=r"where the others have their images. Pad the examples"):
         trainer_inputs(family.one_step("pack"), family.model(dtype=dtype), handing.arguments())
 

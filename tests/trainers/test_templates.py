@@ -16,8 +16,8 @@ from transformers.utils.chat_template_utils import _normalize_chat_messages, ren
 import varprep
 from tests.samples import IGNORE, table
 from varprep.encode.chat import load_template
-from varprep.encode.chat.each import kinds_of, render_each, switched
-from varprep.encode.chat.fitting import fitted, has_reasoning
+from varprep.encode.chat.each import kinds_of, render_each, thinking_variables
+from varprep.encode.chat.fitting import fit_to_template, has_reasoning
 from varprep.encode.chat.roles import find_roles
 from varprep.encode.records.chats import Chat
 from varprep.errors import RecordError, VarprepError
@@ -318,7 +318,7 @@ EACH_CHATS = {name: one for name, one in CHATS.items() if name not in ("consecut
 def check_each(source, name, template):
     """Whether the chat is trained. If so, each answer stands once, whole, after transformers' prompt for it."""
     given = [message | {"content": message["content"] or ""} for message in EACH_CHATS[name]]
-    chat, _ = fitted(Chat(given, tools_of(name), ARGUMENTS.get(name)), template.habits, frozenset())
+    chat, _ = fit_to_template(Chat(given, tools_of(name), ARGUMENTS.get(name)), template.habits, frozenset())
     turns = tuple(turn for turn, message in enumerate(given) if message["role"] == "assistant" and turn)
     try:
         examples = render_each(template, chat, kinds_of(chat.messages), turns)
@@ -330,7 +330,7 @@ def check_each(source, name, template):
     messages = template._default.markup.form.adapt(chat.messages)
     for turn in turns:
         (own,) = [one for one in examples if turn in one.turns]
-        variables = switched(template, chat.variables, has_reasoning(chat.messages[turn]))
+        variables = thinking_variables(template, chat.variables, has_reasoning(chat.messages[turn]))
         prompt = by_transformers(source, messages[:turn], name, prompt=True, variables=variables)[0]
         as_last = by_transformers(source, messages[: turn + 1], name, variables=variables)[0]
         spans = [(start, end) for index, start, end in own.spans if index == turn]
@@ -406,7 +406,7 @@ ROLE_OF = {"U": Role.USER, "S": Role.SYSTEM, "T": Role.RESULT}
 def check_roles(template, name):
     """Each keyword has its message's role, and no part that people wrote holds a tool or a tag."""
     given = [message | {"content": message["content"] or ""} for message in EACH_CHATS[name]]
-    chat, _ = fitted(Chat(given, tools_of(name), ARGUMENTS.get(name)), template.habits, frozenset())
+    chat, _ = fit_to_template(Chat(given, tools_of(name), ARGUMENTS.get(name)), template.habits, frozenset())
     turns = tuple(turn for turn, message in enumerate(given) if message["role"] == "assistant" and turn)
     for text, spans, _, count in render_each(template, chat, kinds_of(chat.messages), turns):
         cuts, roles = find_roles(text, spans, chat, count, template.header(chat.tools))

@@ -31,7 +31,7 @@ def total(values: Ints) -> int:
     return int(values.sum(dtype=np.int64))
 
 
-def aligned(lengths: Ints, multiple: Ints | int) -> Ints:
+def round_up(lengths: Ints, multiple: Ints | int) -> Ints:
     """Each length, rounded up to a multiple."""
     return lengths if isinstance(multiple, int) and multiple == 1 else lengths + -lengths % multiple
 

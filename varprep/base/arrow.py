@@ -17,12 +17,12 @@ from varprep.base.arrays import Ints
 def flat(values: NDArray[Any]) -> pa.Array:
     """A column of numbers or booleans. An array of two dimensions gives a `FixedSizeList` for each of its rows."""
     if values.ndim > 1:
-        return fixed(values.reshape(-1), values.shape[1])
+        return fixed_list_column(values.reshape(-1), values.shape[1])
     data = np.packbits(values, bitorder="little") if values.dtype == np.bool_ else np.ascontiguousarray(values)
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(data)])
 
 
-def ragged(values: NDArray[Any] | pa.Array, lengths: Ints) -> pa.Array:
+def list_column(values: NDArray[Any] | pa.Array, lengths: Ints) -> pa.Array:
     """A `List` column whose entries have these lengths."""
     if len(values) >= 2**31:
         raise OverflowError("an Arrow batch holds fewer than 2**31 values")
@@ -32,7 +32,7 @@ def ragged(values: NDArray[Any] | pa.Array, lengths: Ints) -> pa.Array:
     return pa.Array.from_buffers(pa.list_(child.type), len(lengths), [None, pa.py_buffer(offsets)], children=[child])
 
 
-def fixed(values: NDArray[Any], width: int) -> pa.Array:
+def fixed_list_column(values: NDArray[Any], width: int) -> pa.Array:
     """A `FixedSizeList` column."""
     child = flat(values)
     return pa.Array.from_buffers(pa.list_(child.type, width), len(child) // width, [None], children=[child])

@@ -102,7 +102,7 @@ def filesystem(url: str, *, fresh: bool = True) -> tuple[Any, str]:
 
 
 @contextlib.contextmanager
-def reaching(path: str) -> Iterator[None]:
+def remote_errors(path: str) -> Iterator[None]:
     """Turn whatever a remote store raises into one line. A missing file stays a `FileNotFoundError`."""
     try:
         yield
@@ -120,7 +120,7 @@ def reaching(path: str) -> Iterator[None]:
 def open_read(path: str) -> IO[bytes]:
     if not is_url(path):
         return open(path, "rb")
-    with reaching(path):
+    with remote_errors(path):
         system, key = filesystem(path)
         stream: IO[bytes] = system.open(key, "rb", block_size=_BLOCK)
         return stream
@@ -128,7 +128,7 @@ def open_read(path: str) -> IO[bytes]:
 
 def read(path: str, start: int = 0, stop: int | None = None) -> bytes:
     if is_url(path):
-        with reaching(path):
+        with remote_errors(path):
             # A file has many ranges, and the Hub limits how often one may ask whether its repository exists.
             system, key = filesystem(path, fresh=stop is None)
             return bytes(system.cat_file(key, start=start or None, end=stop))
@@ -146,10 +146,10 @@ def prefetch(path: str, starts: list[int], sizes: list[int]) -> None:
 
 
 @contextlib.contextmanager
-def creating(path: str) -> Iterator[IO[bytes]]:
+def atomic_writer(path: str) -> Iterator[IO[bytes]]:
     """Write a file that appears whole or not at all."""
     if is_url(path):
-        with reaching(path), _uploading(path) as upload:
+        with remote_errors(path), _upload_stream(path) as upload:
             yield upload
         return
     folder, name = os.path.split(path)
@@ -168,7 +168,7 @@ def creating(path: str) -> Iterator[IO[bytes]]:
 
 
 @contextlib.contextmanager
-def _uploading(url: str) -> Iterator[IO[bytes]]:
+def _upload_stream(url: str) -> Iterator[IO[bytes]]:
     system, key = _writable(url)
     # These stores show an object only once it is closed, and then take a small one in a single request.
     is_atomic = url.partition("://")[0] in _EXTRAS
@@ -195,7 +195,7 @@ def _writable(url: str) -> tuple[Any, str]:
 
 def copy(source: str, target: str) -> None:
     """Copy an object within one remote store, which does the work itself."""
-    with reaching(target):
+    with remote_errors(target):
         system, key = _writable(target)
         system.cp_file(filesystem(source)[1], key)
 
@@ -221,7 +221,7 @@ def sweep(folder: str, *, older_than: float = 0) -> None:
 
 
 def write(path: str, data: bytes) -> None:
-    with creating(path) as stream:
+    with atomic_writer(path) as stream:
         stream.write(data)
 
 
@@ -238,17 +238,17 @@ def size(path: str) -> int | None:
     try:
         if not is_url(path):
             return os.path.getsize(path)
-        with reaching(path):
+        with remote_errors(path):
             system, key = filesystem(path)
             return int(system.size(key))
     except (FileNotFoundError, NotADirectoryError):
         return None
 
 
-def listing(folder: str) -> list[str]:
+def list_files(folder: str) -> list[str]:
     """Every file below `folder`, hidden ones too, as sorted relative paths with forward slashes."""
     if is_url(folder):
-        with reaching(folder):
+        with remote_errors(folder):
             system, key = filesystem(folder)
             prefix = key.rstrip("/") + "/"
             return sorted(name[len(prefix) :] for name in system.find(key) if name.startswith(prefix))
@@ -256,17 +256,17 @@ def listing(folder: str) -> list[str]:
     return sorted(os.path.relpath(path, folder).replace(os.sep, "/") for path in found)
 
 
-def matching(pattern: str) -> list[str]:
+def glob_files(pattern: str) -> list[str]:
     if not is_url(pattern):
         return glob.glob(pattern)
-    with reaching(pattern):
+    with remote_errors(pattern):
         system, key = filesystem(pattern)
         return [system.unstrip_protocol(name) for name in system.glob(key)]
 
 
 def remove(path: str) -> None:
     """Delete a file or a folder, if it is there."""
-    with contextlib.suppress(FileNotFoundError), reaching(path):
+    with contextlib.suppress(FileNotFoundError), remote_errors(path):
         if is_url(path):
             system, key = filesystem(path)
             system.rm(key, recursive=True)
@@ -301,7 +301,7 @@ def stamps(paths: Sequence[str | None]) -> list[object]:
 
 def digest(path: str) -> str:
     """A value that changes whenever the file's content does: its hash, or a remote store's own checksum of it."""
-    with reaching(path):
+    with remote_errors(path):
         if is_url(path):
             system, key = filesystem(path)
             info = system.info(key)

@@ -26,13 +26,13 @@ def needs_extra(package: str) -> VarprepError:
 
 def decode(data: bytes) -> Any:
     """The upright RGB image, as transformers loads one. Raises RecordError, whose message lacks only its subject."""
-    with _opened(data) as image:
+    with _open_image(data) as image:
         from PIL import ImageOps
 
         return ImageOps.exif_transpose(image).convert("RGB")
 
 
-def encoded(image: Any) -> bytes:
+def to_file_bytes(image: Any) -> bytes:
     """A PIL image as a file: the one that it was opened from if its pixels are still unread, and otherwise a PNG."""
     from PIL import ImageOps
 
@@ -50,7 +50,7 @@ def is_image(data: bytes) -> bool:
 
 def upright_size(data: bytes) -> tuple[int, int]:
     """The width and the height that `decode` gives. Of a JPEG or a PNG it checks the structure and not the pixels."""
-    with _opened(data) as image:
+    with _open_image(data) as image:
         width, height = image.size
         if image.format in ("JPEG", "MPO"):
             _check_jpeg(data, image.fp.tell())
@@ -87,7 +87,7 @@ def _pillow() -> Any:
 
 
 @contextlib.contextmanager
-def _opened(data: bytes) -> Iterator[Any]:
+def _open_image(data: bytes) -> Iterator[Any]:
     pillow = _pillow()
     too_large = f"has more than {MOST_PIXELS:,} pixels. Scale it down."
     try:

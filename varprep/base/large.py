@@ -70,7 +70,7 @@ def free_space() -> int | None:
     return shutil.disk_usage(folder).free
 
 
-def mapped(file: IO[bytes]) -> mmap.mmap:
+def map_file(file: IO[bytes]) -> mmap.mmap:
     """Close a scratch file, and memory-map all that was written to it."""
     with file:
         file.flush()
@@ -135,7 +135,7 @@ class Growing:
         """The parts end to end, of which there was at least one. It can be called once."""
         parts, self._parts = self._parts, []
         if self._file:
-            return np.frombuffer(mapped(self._file), self._dtype)
+            return np.frombuffer(map_file(self._file), self._dtype)
         if len(parts) == 1:
             return parts[0]
         return np.concatenate(parts, dtype=self._dtype)
@@ -169,7 +169,7 @@ def zeros(count: int, dtype: DTypeLike = np.int64) -> Array:
     file, block = scratch_file(), memoryview(bytes(min(size, 8 * CHUNK)))
     for start in range(0, size, len(block)):
         file.write(block[: size - start])
-    return np.frombuffer(mapped(file), dtype)
+    return np.frombuffer(map_file(file), dtype)
 
 
 def arange(count: int, start: int = 0) -> Array:
@@ -316,7 +316,7 @@ def first_of_each(*keys: Array) -> Array:
     return concatenate([order[:1], take(order, ends[:-1])])
 
 
-def numbered(*keys: Array) -> tuple[Array, Array]:
+def number_keys(*keys: Array) -> tuple[Array, Array]:
     """For each entry the number of its key among the distinct ones, which rise, and how often each of those occurs."""
     order, numbers = argsort(*keys), zeros(len(keys[0]))
     counts = differences(run_ends(*(take(key, order) for key in keys)))

@@ -28,7 +28,7 @@ def is_long(count: int) -> bool:
     return count > _PART_CHUNKS * large.CHUNK and not large.fits(8 * count)
 
 
-def guarded(values: _Value) -> _Value:
+def as_large_array(values: _Value) -> _Value:
     """A long array of one dimension as a `LargeArray`. Anything else as it is."""
     return cast(Any, values).view(LargeArray) if _is_long_array(values) else values
 
@@ -39,7 +39,7 @@ def _is_long_array(values: Any) -> bool:
 
 def _result(values: Array) -> Array:
     """`large` gives one value repeated as a read-only view, where NumPy's results can be written to."""
-    return guarded(values if values.flags.writeable else large.copy(values))
+    return as_large_array(values if values.flags.writeable else large.copy(values))
 
 
 def _plain(value: Any) -> Any:
@@ -61,11 +61,11 @@ def _entry_by_entry(function: Callable[..., Array], *arguments: Any, **options: 
     return large.compute(of, *(arguments[place] for place in places))
 
 
-def _selected(marks: Array, values: Array) -> Array:
+def _select(marks: Array, values: Array) -> Array:
     return large.compute(np.extract, marks, values)
 
 
-def _sorted(values: Array) -> Array:
+def _sort(values: Array) -> Array:
     ordered = large.copy(values)
     ordered.sort()
     return ordered
@@ -116,12 +116,12 @@ _FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.copy: large.copy,
     np.cumsum: _cumsum,
     np.diff: lambda values: large.compute(np.subtract, values[1:], values[:-1]),
-    np.extract: _selected,
+    np.extract: _select,
     np.flatnonzero: lambda values: large.where(np.asarray, values),
     np.isin: _isin,
     np.repeat: lambda values, counts: large.repeat(values, np.broadcast_to(counts, len(values))),
     np.searchsorted: _searchsorted,
-    np.sort: _sorted,
+    np.sort: _sort,
     np.unique: large.unique,
     np.where: lambda marks, one, other: _entry_by_entry(np.where, marks, one, other),
     np.zeros_like: lambda values, dtype=None: large.zeros(len(values), dtype or values.dtype),
@@ -174,7 +174,7 @@ class LargeArray(np.ndarray):
         if method in ("reduce", "at") or not any(map(_is_long_array, inputs)):
             return function(*inputs, **options)
         if "out" in options:
-            return guarded(function(*inputs, **options))
+            return as_large_array(function(*inputs, **options))
         if method == "__call__" and ufunc.nout == 1 and "where" not in options:
             result = _entry_by_entry(function, *inputs, **options)
             if result is not NotImplemented:
@@ -188,11 +188,11 @@ class LargeArray(np.ndarray):
     def __getitem__(self, chosen: Any) -> Any:
         values, chosen = self.view(np.ndarray), _plain(chosen)
         if values.ndim == 1 and _is_long_array(chosen):
-            return _result(_selected(chosen, values) if chosen.dtype == np.bool_ else large.take(values, chosen))
-        return guarded(values[chosen])
+            return _result(_select(chosen, values) if chosen.dtype == np.bool_ else large.take(values, chosen))
+        return as_large_array(values[chosen])
 
     def astype(self, dtype: Any, *_: Any, copy: bool = True) -> Any:  # type: ignore[override]
-        return guarded(large.copy(_plain(self), dtype)) if copy or self.dtype != dtype else self
+        return as_large_array(large.copy(_plain(self), dtype)) if copy or self.dtype != dtype else self
 
     def copy(self) -> Any:  # type: ignore[override]
         return _call(np.copy, self)

@@ -39,7 +39,7 @@ class GrowingTable:
         self._flush()
         file, writer = self._written
         writer.close()
-        return pa.ipc.open_stream(pa.py_buffer(large.mapped(file))).read_all()
+        return pa.ipc.open_stream(pa.py_buffer(large.map_file(file))).read_all()
 
 
 def take(table: pa.Table, indexes: Ints) -> pa.Table:

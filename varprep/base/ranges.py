@@ -69,7 +69,7 @@ def version(url: str) -> Version | None:
 def versions(urls: Sequence[str]) -> list[Version | None]:
     """The versions of files in one folder. A listing gives a thousand at once, but not everyone may ask for one."""
     listed: dict[str, Version] = {}
-    with contextlib.suppress(files.StoreError, FileNotFoundError), files.reaching(urls[0]):
+    with contextlib.suppress(files.StoreError, FileNotFoundError), files.remote_errors(urls[0]):
         system, folder = files.filesystem(urls[0].rpartition("/")[0])
         for entry in system.ls(folder, detail=True, **_time_limit(system)):
             listed[entry["name"].rpartition("/")[2]] = _version_in(entry)
@@ -91,7 +91,7 @@ def _with_retries(url: str, attempt: Callable[[], _Result], answers: Sized = ())
     while True:
         before = len(answers)
         try:
-            with files.reaching(url):
+            with files.remote_errors(url):
                 return attempt()
         except files.StoreError:
             failures = 0 if len(answers) > before else failures + 1
@@ -123,7 +123,7 @@ def _read_signed(url: str, spans: Mapping[int, tuple[int, int]]) -> dict[int, by
     botocore takes milliseconds of processor time to build and sign each request, which would hold a reader to a few
     hundred pieces a second. So the file's URL is signed once, and its ranges are plain HTTP requests.
     """
-    signed, proxy = _signed(url, int(time.time()) // _SIGNED_FOR)
+    signed, proxy = _sign_url(url, int(time.time()) // _SIGNED_FOR)
     starts, stops = [start for start, _ in spans.values()], [stop for _, stop in spans.values()]
     web = _web(os.getpid(), _STALL, encoded=True)
     answers = web.cat_ranges([signed] * len(spans), starts, stops, on_error="return", proxy=proxy)
@@ -135,7 +135,7 @@ def _read_signed(url: str, spans: Mapping[int, tuple[int, int]]) -> dict[int, by
 
 
 @functools.lru_cache(8192)
-def _signed(url: str, period: int) -> tuple[str, str | None]:
+def _sign_url(url: str, period: int) -> tuple[str, str | None]:
     system, key = files.filesystem(url, fresh=False)
     signed = system.sign(key, expiration=2 * _SIGNED_FOR)
     parts = urllib.parse.urlsplit(signed)

@@ -35,7 +35,7 @@ def _refuse_expanded_glob(words: Sequence[str], inputs: Sequence[str]) -> None:
             )
 
 
-def _repeating(flag: str, words: Sequence[str]) -> list[str]:
+def _repeat_flag(flag: str, words: Sequence[str]) -> list[str]:
     """`--against a b` as `--against a --against b`. The list ends at the next flag, or at a dataset's folder."""
     spelt: list[str] = []
     for word in words:
@@ -55,5 +55,5 @@ def stage_command(name: str) -> click.Command:
     made = command(name, STAGES[name], STAGES[name].EXAMPLE, [_argument(name)], call)
     if flag := STAGES[name].LIST_FLAG:
         parse = made.parse_args
-        made.parse_args = lambda ctx, args: parse(ctx, _repeating(flag, args))  # type: ignore[method-assign]
+        made.parse_args = lambda ctx, args: parse(ctx, _repeat_flag(flag, args))  # type: ignore[method-assign]
     return made

@@ -78,9 +78,9 @@ class Condition:
         manifest = self.manifest
         columns = {name: arrow.flat(getattr(pieces, name).astype(np.int64)) for name in ("length", "trained", "line")}
         columns |= {
-            "source": _named(pieces.source, [source.name for source in manifest.sources]),
-            "file": _named(pieces.file, [entry.name for entry in manifest.inputs]),
-            "split": _named(np.zeros(len(pieces), np.int32), [split]),
+            "source": _names_column(pieces.source, [source.name for source in manifest.sources]),
+            "file": _names_column(pieces.file, [entry.name for entry in manifest.inputs]),
+            "split": _names_column(np.zeros(len(pieces), np.int32), [split]),
         }
         own = {name: columns[name] for name in OWN_COLUMNS if name not in hidden_columns(manifest)}
         return own if pieces.extras is None else {name: pieces.extras[name] for name in manifest.kept_columns} | own
@@ -176,6 +176,6 @@ class _Stream:
         return self.table.__arrow_c_stream__(requested_schema)
 
 
-def _named(indexes: Ints, names: list[str]) -> pa.Array:
+def _names_column(indexes: Ints, names: list[str]) -> pa.Array:
     texts = arrow.strings([name.encode(errors="replace") for name in names])
     return pa.DictionaryArray.from_arrays(arrow.flat(indexes), texts.view(pa.large_string()))

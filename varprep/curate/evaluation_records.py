@@ -14,7 +14,7 @@ from varprep.curate.hashed_words import HashedWords
 from varprep.curate.token_bytes import END, TokenBytes
 from varprep.encode.records.chats import UNKNOWN, Message
 from varprep.encode.records.column_names import QUESTIONS, ColumnKind, suggested_by
-from varprep.encode.records.field_values import Record, key_for, listed
+from varprep.encode.records.field_values import Record, key_for, list_names
 from varprep.encode.records.keys import snake_case, texts_in
 from varprep.encode.records.mapping import RecordMap
 from varprep.encode.records.messages import MessageReader, holds_messages
@@ -96,7 +96,7 @@ def read_test_sets(
         file = _read(source, fields, record_map, skip_bad=options.on_bad_record == "skip")
         if file.columns and columns and not any(key_for(column, file.columns) for column in columns):
             raise UsageError(
-                f"--against-column {columns[0]}: {source.name} has no such column. It has {listed(file.columns)}."
+                f"--against-column {columns[0]}: {source.name} has no such column. It has {list_names(file.columns)}."
             )
         if not any(file.records):
             raise VarprepError(f"{source.name} has no text to look for. Check that it is the right file and column.")
@@ -104,7 +104,7 @@ def read_test_sets(
     seen = dict.fromkeys(key for file in found for key in file.columns)
     for column in columns:
         if not key_for(column, seen):
-            raise UsageError(f"--against-column {column}: no test set has such a column. They have {listed(seen)}.")
+            raise UsageError(f"--against-column {column}: no test set has such a column. They have {list_names(seen)}.")
     return found
 
 

@@ -6,7 +6,7 @@ from varprep.base import large
 from varprep.base.arrays import Bools, Ints, run_sums, starts_of
 from varprep.curate.identity import content_hashes
 from varprep.curate.scan import ScannedTokens, Scanner
-from varprep.curate.sorted_arrays import bucketed, followers
+from varprep.curate.sorted_arrays import followers, hashes_with_places
 from varprep.curate.whole_examples import CopyPairs, WholeExamples, identities
 
 _DIFFERENT, _SAME_IDS, _SAME = range(3)
@@ -32,7 +32,9 @@ def exact_copies(examples: WholeExamples, held_out: int, scanner: Scanner, *, id
     pending, found = large.arange(count), []
     # Each round compares the examples that share a hash with the first of them. Those that differ go on to the next.
     while len(pending):
-        later, first = followers(large.compute(lambda some: bucketed(hashes[some], some, count), pending), count)
+        later, first = followers(
+            large.compute(lambda some: hashes_with_places(hashes[some], some, count), pending), count
+        )
         alike = large.where(lambda one, other: examples.lengths[one] == examples.lengths[other], later, first)
         sides, verdicts = (large.take(later, alike), large.take(first, alike)), large.zeros(len(later), np.int8)
         large.put(verdicts, alike, scanner.each("comparing", _compare, np.int8, examples, *sides))

@@ -68,7 +68,7 @@ class HashedWords:
     @classmethod
     def of(cls, text: str) -> "HashedWords":
         """Split texts into words. In `text`, each of them is followed by `END`."""
-        text, folded = _folded(_unescaped(text))
+        text, folded = _fold_case(_unescape(text))
         is_kept = folded != 0
         places = np.flatnonzero(is_kept)
         letters = folded.take(places)
@@ -148,7 +148,7 @@ def windows(firsts: Ints, counts: Ints, size: Ints | int) -> tuple[Ints, Ints, I
     return starts, starts + np.repeat(np.minimum(counts, size), each), each
 
 
-def _unescaped(text: str) -> str:
+def _unescape(text: str) -> str:
     r"""The text with JSON's escapes read, however often it was written into JSON.
 
     All texts are read so, and `\n` in source code is thus the same in a tool call as in an answer.
@@ -163,7 +163,7 @@ def _characters(escaped: re.Match[str]) -> str:
     return str(json.loads(f'"{escaped[0]}"')).replace(END, " ")
 
 
-def _folded(text: str) -> tuple[str, Ints]:
+def _fold_case(text: str) -> tuple[str, Ints]:
     """The text with characters such as ß written out, and what each of its characters stands for."""
     table = _table()
     codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
@@ -176,7 +176,7 @@ def _folded(text: str) -> tuple[str, Ints]:
         table[code] = _entry(plain := _plain(chr(code)))
         if table[code] == _SEVERAL:  # such as ß or ﬁ
             text = text.replace(chr(code), plain)
-    return _folded(text)
+    return _fold_case(text)
 
 
 def _are_symbols(marks: Ints, folded: Ints, codes: Ints) -> Bools:

@@ -12,7 +12,7 @@ from varprep.curate.example_text import TextReader
 from varprep.curate.identity import record_numbers
 from varprep.curate.scan import ScannedTokens, Scanner, ScanResult, read_column
 from varprep.curate.shingles import Shingler
-from varprep.curate.sorted_arrays import bucketed, followers, is_among, is_new, sorted_unique
+from varprep.curate.sorted_arrays import followers, hashes_with_places, is_among, is_new, sorted_unique
 from varprep.curate.whole_examples import CopyPairs, WholeExamples, identities
 
 _HASHES = 128
@@ -143,7 +143,7 @@ def _proposals(signed: list[ScanResult], chosen: Ints, bands: int, left_out: Boo
     def keys_of(part: ScanResult, size: int, band: int) -> Ints:
         places = chosen[part.chosen]
         keys = read_column(part.path, len(places), bands, band, size)
-        return np.asarray(bucketed(keys, places, count)[(keys != _NO_KEY) & ~left_out[places]])
+        return np.asarray(hashes_with_places(keys, places, count)[(keys != _NO_KEY) & ~left_out[places]])
 
     for band in range(bands):
         keys = large.concatenate(keys_of(part, size, band) for part, size in zip(signed, sizes, strict=True))

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from varprep.base.arrays import Bools, Ints, span_indexes, take_spans
-from varprep.base.large import first_of_each, numbered
+from varprep.base.large import first_of_each, number_keys
 from varprep.curate.example_text import ASKING, MARKUP, TextReader, has_role, runs_of
 from varprep.curate.hashed_words import QUESTION_MARK, SENTENCE_END, HashedWords
 from varprep.curate.passages import ANCHORS, LENGTH_MASK, Passages, Placement, anchor_sizes
@@ -87,7 +87,7 @@ class PassageSearch:
         examples, places = np.concatenate(hits, axis=1)
         distinct = np.sort(first_of_each(examples, places))
         examples, places = examples[distinct], places[distinct]
-        pairs, counts = numbered(examples, self.quotes[places])
+        pairs, counts = number_keys(examples, self.quotes[places])
         enough = counts[pairs] >= self.needed[places]
         examples, places = examples[enough], places[enough]
         rows = np.union1d(first_of_each(examples), first_of_each(self.quotes[places]))

@@ -85,12 +85,12 @@ class _Fields(NamedTuple):
     texts: Ints
     kinds: Ints
 
-    def windows(self, size: int) -> "_Windows":
+    def windows(self, size: int) -> "_WordWindows":
         """The passages of `size` words. A question's lines have none, since the question has them all."""
         firsts, stops, each = windows(self.words.firsts, self.words.counts * (self.kinds != FieldKind.LINE), size)
-        return _Windows(firsts, stops, _hashes(self.words, firsts, stops), each)
+        return _WordWindows(firsts, stops, _hashes(self.words, firsts, stops), each)
 
-    def covered(self, passages: "_Windows", among: Ints) -> Bools:
+    def covered(self, passages: "_WordWindows", among: Ints) -> Bools:
         """For each entry of `words`, whether it is in a passage that has one of these sorted hashes."""
         chosen, count = is_among(passages.hashes, among), len(self.words.starts)
         opened, closed = (np.bincount(edges[chosen], minlength=count) for edges in (passages.firsts, passages.stops))
@@ -103,7 +103,7 @@ class _Fields(NamedTuple):
         return np.searchsorted(self.words.ends, firsts), firsts, stops - firsts
 
 
-class _Windows(NamedTuple):
+class _WordWindows(NamedTuple):
     firsts: Ints
     stops: Ints
     hashes: Ints

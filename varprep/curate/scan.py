@@ -85,7 +85,7 @@ class _ScanTask:
         name = digests.of_bytes(self.key.encode(), *arrays)
 
         def write() -> tuple[None, list[Any]]:
-            with checked.creating(self.folder, f"{name}.npy") as sink:
+            with checked.checked_writer(self.folder, f"{name}.npy") as sink:
                 np.save(sink, np.asfortranarray(self._results(sides)))
             return None, [sink.stored]
 

@@ -27,7 +27,7 @@ def is_among(values: Ints, ordered: Ints) -> Bools:
     return np.asarray(ordered.take(np.searchsorted(ordered, values), mode="clip") == values)
 
 
-def bucketed(hashes: Ints, places: Ints, count: int) -> Ints:
+def hashes_with_places(hashes: Ints, places: Ints, count: int) -> Ints:
     """Each hash with a place below `count` in its low bits, so that one plain sort brings equal hashes together."""
     return np.asarray(hashes & ~_place_mask(count) | places.astype(np.uint64))
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Bools, Ints, run_sums, starts_of
-from varprep.base.large_array import guarded
+from varprep.base.large_array import as_large_array
 from varprep.model.pieces import Pieces
 from varprep.model.tokens import Tokens
 from varprep.plan.rows import Rows
@@ -104,7 +104,7 @@ class CopyPairs:
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            object.__setattr__(self, field.name, guarded(getattr(self, field.name)))
+            object.__setattr__(self, field.name, as_large_array(getattr(self, field.name)))
 
     @classmethod
     def join(cls, parts: Sequence["CopyPairs"]) -> "CopyPairs":
@@ -120,7 +120,7 @@ class CopyPairs:
         """The pieces of the later examples, in the order of those, and the pair of each piece."""
         pairs = self.take(large.argsort(self.later))
         pieces, counts = examples.pieces_of(pairs.later)
-        return guarded(pieces), pairs.take(large.repeat(large.arange(len(counts)), counts))
+        return as_large_array(pieces), pairs.take(large.repeat(large.arange(len(counts)), counts))
 
     def where(self, holds: Callable[[Ints, Ints], Bools]) -> "CopyPairs":
         """The pairs for whose later and earlier example something holds."""

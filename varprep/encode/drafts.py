@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from varprep.base.arrays import Ints
 from varprep.encode.chat import Template
-from varprep.encode.chat.each import Example, kinds_of, render_each, switched
-from varprep.encode.chat.fitting import Marks, check_roles, check_variables, fitted, has_reasoning
+from varprep.encode.chat.each import Example, kinds_of, render_each, thinking_variables
+from varprep.encode.chat.fitting import Marks, check_roles, check_variables, fit_to_template, has_reasoning
 from varprep.encode.chat.losses import CONTENT, REASONING, refusal
 from varprep.encode.chat.roles import find_roles
 from varprep.encode.chat.shield import Shield
@@ -162,7 +162,7 @@ class _ChatDrafter:
         thinks = any(has_reasoning(side.chat.messages[turn]) for side in sides for turn in side.turns)
         drafts = []
         for side in sides:
-            chat = side.chat._replace(variables=switched(self.template, side.chat.variables, thinks))
+            chat = side.chat._replace(variables=thinking_variables(self.template, side.chat.variables, thinks))
             drafts += self._render(side._replace(chat=chat), noticed)
         return drafts
 
@@ -180,7 +180,7 @@ class _ChatDrafter:
         )
         weights: dict[int, float] = {}
         if not (turns := _plain_answers(kinds)):
-            chat, marks = fitted(chat, self.template.habits, self.ignored)
+            chat, marks = fit_to_template(chat, self.template.habits, self.ignored)
             if self.train_on != "all":
                 check_roles(chat.messages, self.template.habits)
             kinds, turns = kinds_of(chat.messages), self._answers(chat.messages, marks, is_good, noticed)

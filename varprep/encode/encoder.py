@@ -21,6 +21,7 @@ from varprep.encode.images.image_tokens import with_image_tokens
 from varprep.encode.images.loading import ImageLoader
 from varprep.encode.images.processor import has_processor
 from varprep.encode.marked import mark_chats, mark_plain
+from varprep.encode.plain_text import Encode, encode_texts
 from varprep.encode.records import counted_warnings
 from varprep.encode.records.field_values import Record, fold, keys_in
 from varprep.encode.records.image_fields import names_images
@@ -34,7 +35,6 @@ from varprep.encode.records.unused_columns import ColumnRule
 from varprep.encode.records.unused_keys import ignored_names
 from varprep.encode.records.weight_column import WEIGHTLESS, check_weight_column, read_weights
 from varprep.encode.remedy_check import RemedyCheck, representatives
-from varprep.encode.text import Encode, encode_texts
 from varprep.encode.tokenized import encode_tokenized
 from varprep.encode.tokenizer import engine
 from varprep.encode.tokenizer.accelerator import Accelerator, AcceleratorDiffered, load_accelerator
@@ -155,7 +155,7 @@ class Encoder:
         if accelerator and accelerator.has_differed:
             raise AcceleratorDiffered(accelerator.complaint)
         return dataclasses.replace(
-            examples if weights is None else _weighted(examples, weights[examples.records]),
+            examples if weights is None else _apply_weights(examples, weights[examples.records]),
             label=None if labels is None else labels[examples.records],
             kept={name: list(map(values.__getitem__, examples.records.tolist())) for name, values in kept.items()},
             weightless=[index for index, error in tally.bad.items() if error is WEIGHTLESS],
@@ -186,9 +186,9 @@ class Encoder:
         if self.kind == "pairs":
             return masks.pairs(marked, is_chat=bool(self.template))
         if self.kind == "unpaired":
-            return masks.unpaired(marked)
+            return masks.unpaired_examples(marked)
         tally.counts[counted_warnings.REPEATED] += masks.repeated_tokens(marked)
-        return masks.supervised(marked, train_all=self.options.train_on == "all")
+        return masks.supervised_examples(marked, train_all=self.options.train_on == "all")
 
 
 @dataclass(frozen=True)
@@ -232,7 +232,7 @@ def _of_origins(examples: Encoded, mapped: MappedRecords) -> Encoded:
     )
 
 
-def _weighted(examples: Encoded, weights: Ints) -> Encoded:
+def _apply_weights(examples: Encoded, weights: Ints) -> Encoded:
     """The examples, with the weights of their tokens multiplied by one for each example."""
     if (weights == 1).all():
         return examples

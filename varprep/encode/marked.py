@@ -13,9 +13,9 @@ from varprep.base.arrays import Bools, Ints, run_sums, span_indexes, starts_of, 
 from varprep.encode.chat.shield import Shield
 from varprep.encode.drafts import Draft, Drafts
 from varprep.encode.encoded import Tally
+from varprep.encode.plain_text import Encode, bodies, encode_or_refuse, with_specials, wrap
 from varprep.encode.records import counted_warnings
-from varprep.encode.text import Encode, bodies, encode_or_refuse, with_specials, wrap
-from varprep.encode.tokenizer.engine import Tokens
+from varprep.encode.tokenizer.engine import FlatIds
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.encode.tokenizer.offsets import Ruler, ruler_for
 from varprep.errors import RecordError
@@ -66,8 +66,8 @@ class Marked:
         return dataclasses.replace(self, parts=self.parts._replace(spans=spans))
 
     @property
-    def tokens(self) -> Tokens:
-        return Tokens(self.ids, self.lengths)
+    def tokens(self) -> FlatIds:
+        return FlatIds(self.ids, self.lengths)
 
     def trained_turns(self) -> tuple[Ints, Ints]:
         """The first and the last trained turn of each text."""

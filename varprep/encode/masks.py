@@ -9,7 +9,7 @@ from varprep.model.channels import WEIGHTS
 from varprep.model.segments import Role, Segments
 
 
-def supervised(marked: Marked, *, train_all: bool) -> Encoded:
+def supervised_examples(marked: Marked, *, train_all: bool) -> Encoded:
     """The trained turns are labelled. With `train_all`, so is everything between the turns."""
     offsets = np.repeat(starts_of(marked.lengths), marked.turn_counts)
     apart = marked.trained != train_all
@@ -45,7 +45,7 @@ def _common_prefix_lengths(ids: Ints, first: Ints, second: Ints, limits: Ints) -
     return lengths
 
 
-def unpaired(marked: Marked) -> Encoded:
+def unpaired_examples(marked: Marked) -> Encoded:
     prompt = marked.starts[marked.trained_turns()[0]]
     return Encoded(marked.ids, marked.lengths, marked.owners, _answer_labels(marked), prompt, _segments(marked))
 

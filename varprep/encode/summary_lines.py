@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from varprep.encode import dialects
 from varprep.encode.chat import Template, has_template
 from varprep.encode.records.column_names import OTHER_TEXT, SHAPES
-from varprep.encode.records.field_values import Record, fold, keys_in, listed
+from varprep.encode.records.field_values import Record, fold, keys_in, list_names
 from varprep.encode.records.format_strings import names_in
-from varprep.encode.records.keys import snake_case, texts_in, written
+from varprep.encode.records.keys import as_written, snake_case, texts_in
 from varprep.encode.records.messages import SETTING_COLUMNS
 from varprep.encode.records.shapes import RecordSchema
 from varprep.encode.records.unused_keys import is_bookkeeping, names_setting
@@ -36,7 +36,7 @@ def _name_of(schema: RecordSchema) -> str:
 def found(schema: RecordSchema, columns: Sequence[str]) -> str:
     """How the records are read. Columns with other names than the usual ones are explained."""
     usual = {name for names in SHAPES.values() for name in names}
-    line = f"found {'requests and responses' if schema.is_log else _name_of(schema)} in {listed(columns)}"
+    line = f"found {'requests and responses' if schema.is_log else _name_of(schema)} in {list_names(columns)}"
     read = [name for source in (schema.first, *schema.answers) if source for name in names_in(source)]
     if schema.answers and not schema.is_log and not usual.issuperset(map(fold, read)):
         parts = zip(
@@ -45,7 +45,7 @@ def found(schema: RecordSchema, columns: Sequence[str]) -> str:
             strict=True,
         )
         line = line.replace(_NAMES["alpaca"], "questions and answers", 1)
-        line += f" ({', '.join(f'{part}: {listed(names_in(source))}' for part, source in parts if source)})"
+        line += f" ({', '.join(f'{part}: {list_names(names_in(source))}' for part, source in parts if source)})"
     if schema.is_chat:
         return line + ", rendered with the chat template"
     return line + ", joined as plain text" if schema.answers else line
@@ -96,11 +96,11 @@ def left_out(sample: Sequence[Record], schema: RecordSchema, used: Sequence[str]
     unread = [{key: value for key, value in record.items() if fold(key) not in known} for record in sample]
     if schema.is_chat and not dialects.SIGNS_OF_A_REQUEST.isdisjoint(map(snake_case, keys_in(unread))):
         unread = [
-            {written(key): value for key, value in dialects.request(columns).items() if _is_unused(key)}
+            {as_written(key): value for key, value in dialects.request(columns).items() if _is_unused(key)}
             for columns in unread
         ]
     others = [key for key in keys_in(unread) if not names_setting(snake_case(key)) and _holds_text(key, unread)]
-    return [f"left out the text in {listed(others)}"] if others else []
+    return [f"left out the text in {list_names(others)}"] if others else []
 
 
 def _is_unused(key: str) -> bool:

@@ -12,7 +12,7 @@ from varprep.base.arrays import IGNORE, Bools, Ints, ends_of, run_sums, starts_o
 from varprep.encode.encoded import Encoded, Tally
 from varprep.encode.records import counted_warnings
 from varprep.encode.records.column_names import BOUNDARIES, EXAMPLE_STARTS, LOSS_MASKS, POSITIONS
-from varprep.encode.records.field_values import Record, decoded, fold, required, wrong_type
+from varprep.encode.records.field_values import Record, decode_json_string, fold, required_field, wrong_type
 from varprep.encode.records.token_columns import read_token_column
 from varprep.encode.records.unused_columns import ColumnRule
 from varprep.encode.tokenizer.loading import Tokenizer
@@ -151,9 +151,12 @@ def _read(
             continue
         try:
             rule.schema.check(record)
-            own_ids = _integers(required(record, "input_ids"), "input_ids")
+            own_ids = _integers(required_field(record, "input_ids"), "input_ids")
             given = {fold(key): value for key, value in record.items() if _is_given(value)}
-            own_labels, own_mask = _beside(given, "labels", own_ids), _beside(given, "attention_mask", own_ids)
+            own_labels, own_mask = (
+                _per_token_values(given, "labels", own_ids),
+                _per_token_values(given, "attention_mask", own_ids),
+            )
             _refuse_packed(given, own_ids, own_mask)
             rule.check(record)
             own_columns = {column: read_token_column(record, column, len(own_ids)) for column in columns}
@@ -208,7 +211,7 @@ def _loss_mask(given: Record, ids: "array[int]") -> bytes:
     """For each token, 1 if all of the record's masks let it be trained."""
     allowed = b"\1" * len(ids)
     for name in filter(given.__contains__, LOSS_MASKS):
-        mask = np.asarray(_beside(given, name, ids))
+        mask = np.asarray(_per_token_values(given, name, ids))
         if len(wrong := mask[(mask != 0) & (mask != 1)]):
             raise RecordError("wrong mask", f"{name} holds {wrong[0]}, not 0 or 1. Fix the record.")
         allowed = (np.frombuffer(allowed, bool) & (mask == 1)).tobytes()
@@ -217,18 +220,18 @@ def _loss_mask(given: Record, ids: "array[int]") -> bytes:
 
 def _refuse_packed(given: Record, ids: "array[int]", mask: "array[int] | None") -> None:
     for name in filter(given.__contains__, POSITIONS):
-        positions = np.asarray(_beside(given, name, ids))
+        positions = np.asarray(_per_token_values(given, name, ids))
         if (np.diff(positions[np.asarray(mask) != 0] if mask else positions) <= 0).any():
             raise RecordError("already packed", f"{name} start again: {_UNPACK}")
     for name in filter(given.__contains__, BOUNDARIES):
-        written = decoded(given[name], repr(name))
+        written = decode_json_string(given[name], repr(name))
         pieces = _integers([written] if type(written) is int else written, name)
         real = len(ids) - (mask.count(0) if mask else 0)
         if [piece for piece in pieces if piece] not in ([], [len(ids)], [real]):
             raise RecordError("already packed", f"{name} divides the ids: {_UNPACK}")
 
 
-def _beside(given: Record, name: str, ids: "array[int]") -> "array[int] | None":
+def _per_token_values(given: Record, name: str, ids: "array[int]") -> "array[int] | None":
     if name not in given:
         return None
     values = _integers(given[name], name)
@@ -239,7 +242,7 @@ def _beside(given: Record, name: str, ids: "array[int]") -> "array[int] | None":
 
 
 def _integers(written: Any, name: str) -> "array[int]":
-    values = written.tolist() if isinstance(written, np.ndarray) else decoded(written, repr(name))
+    values = written.tolist() if isinstance(written, np.ndarray) else decode_json_string(written, repr(name))
     if not isinstance(values, list):
         raise wrong_type(repr(name), values, "a list of whole numbers")
     is_mask = name == "attention_mask" or name in LOSS_MASKS

@@ -35,7 +35,11 @@ def _record(batch: Batch, manifest: Manifest) -> pa.RecordBatch:
     trained = manifest.examples.trained_tokens(batch.pieces, batch.mask)
     copy_spans(trained, starts_of(lengths) + 1, lengths - 1, mask, places)
     starts = (places - np.repeat(starts_of(row_lengths), batch.counts)).astype(np.int32)
-    columns = [arrow.ragged(tokens, row_lengths), arrow.ragged(mask, row_lengths), arrow.ragged(starts, batch.counts)]
+    columns = [
+        arrow.list_column(tokens, row_lengths),
+        arrow.list_column(mask, row_lengths),
+        arrow.list_column(starts, batch.counts),
+    ]
     return pa.record_batch(columns, ["input_ids", "loss_mask", "seq_start_id"])
 
 

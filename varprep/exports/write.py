@@ -12,7 +12,7 @@ from varprep.base.arrays import total
 from varprep.errors import UsageError
 from varprep.exports import ids
 from varprep.exports.export_format import Exported, ExportFormat
-from varprep.model.contents import Contents, about
+from varprep.model.contents import Contents, split_line
 from varprep.model.manifest import EXPORT_MANIFEST, Manifest, StoredFile
 from varprep.options.export import FORMAT_NAMES, ExportOptions
 from varprep.runtime.resources import Resources
@@ -51,7 +51,7 @@ def check(manifest: Manifest, options: ExportOptions) -> None:
     if manifest.changes_step_size and options.to != "parquet":
         raise UsageError(f"{flag} is read with one step size, and this run's phases differ in that. Export each alone.")
     format.check(manifest)
-    if format.holds == "ids" and not options.drop_mask and (masked := _masked(manifest)):
+    if format.holds == "ids" and not options.drop_mask and (masked := _count_masked_tokens(manifest)):
         others = words.either(name for name, other in FORMATS.items() if other.holds != "ids")
         raise UsageError(
             f"{options.to}'s files hold no loss mask, so {words.counted(masked, 'masked token')} would be trained. "
@@ -59,7 +59,7 @@ def check(manifest: Manifest, options: ExportOptions) -> None:
         )
 
 
-def _masked(manifest: Manifest) -> int:
+def _count_masked_tokens(manifest: Manifest) -> int:
     """The tokens that a mask keeps from being trained. A piece's first never is, with a mask or without."""
     splits = manifest.splits.values() if manifest.has_mask else ()
     return sum(facts.tokens - facts.pieces - facts.trained_tokens for facts in splits)
@@ -104,10 +104,10 @@ def _summary(exported: Exported, options: ExportOptions, listed: Sequence[Stored
     manifest, lines = exported.manifest, []
     for name, facts in manifest.splits.items():
         held = words.counted(facts.rows, "row" if manifest.rows else "example")
-        lines.append(about(name, f"exported {held}, {words.counted(facts.tokens, 'token')}"))
+        lines.append(split_line(name, f"exported {held}, {words.counted(facts.tokens, 'token')}"))
     if size := _token_bytes(manifest, options):
         lines.append(f"{size} bytes a token, no padding")
-    if options.drop_mask and (masked := _masked(manifest)):
+    if options.drop_mask and (masked := _count_masked_tokens(manifest)):
         lines.append(f"dropped the loss mask: {words.counted(masked, 'more token')} will be trained")
     every_shard = [shard for split in exported.shards.values() for shard in split]
     return [*lines, shard_writer.summary(exported.name, every_shard, sum(file.size for file in listed))]
@@ -132,7 +132,7 @@ def _export_manifest(exported: Exported, options: ExportOptions, listed: Sequenc
         "varprep_version": __version__,
         "to": options.to,
         "token_bytes": _token_bytes(manifest, options),
-        "mask_dropped": options.drop_mask and _masked(manifest) > 0,
+        "mask_dropped": options.drop_mask and _count_masked_tokens(manifest) > 0,
         "splits": splits,
         "files": [dataclasses.asdict(file) for file in listed],
         "dataset": json.loads(manifest.to_json()),

@@ -10,7 +10,7 @@ from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.inspection import marks
 from varprep.inspection.opened import Opened
 from varprep.inspection.shown_rows import image_name, resumes_at
-from varprep.inspection.stats_text import aligned
+from varprep.inspection.stats_text import format_table
 from varprep.inspection.tables import Figures
 from varprep.model.manifest import TRAIN, Manifest
 
@@ -24,7 +24,7 @@ def step_facts(manifest: Manifest, step: int) -> list[str]:
     return [both, *named, words.counted(phase.step_rows, "row")]
 
 
-def listing(opened: Opened, split: str, rows: Ints, step: int | None) -> Figures:
+def list_pieces(opened: Opened, split: str, rows: Ints, step: int | None) -> Figures:
     """The pieces of the chosen rows, as JSON values. docs/reference/inspecting.md describes each key."""
     manifest, pieces = opened.manifest, list(_pieces(opened, split, rows))
     sources: dict[int, Figures] = {}
@@ -91,5 +91,11 @@ def as_text(listed: Figures) -> str:
         for source in listed["sources"]
     ]
     return "\n".join(
-        [*aligned(pieces, ">" * len(where) + ("<<>>>><<" if has_images else "<<>>>><")), "", *aligned(sources), "", ""]
+        [
+            *format_table(pieces, ">" * len(where) + ("<<>>>><<" if has_images else "<<>>>><")),
+            "",
+            *format_table(sources),
+            "",
+            "",
+        ]
     )

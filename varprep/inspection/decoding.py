@@ -19,7 +19,7 @@ def decode_stretches(decode: Decode, ids: list[int], cuts: Sequence[int], before
 
     A character that spans a cut goes with its last token. `before` stands for whatever `ids` continues.
     """
-    text, low, high = _decoded(decode, ids, list(before))
+    text, low, high = _decode_stretch(decode, ids, list(before))
     inner = [len(before) + min(max(cut, low), high) - low for cut in cuts]
     start, *places = _places(decode, [*before, *ids[low:high]], text, [len(before), *inner])
     text = _BROKEN * low + text[start:] + _BROKEN * (len(ids) - high)
@@ -27,7 +27,7 @@ def decode_stretches(decode: Decode, ids: list[int], cuts: Sequence[int], before
     return [text[first:last] for first, last in itertools.pairwise([0, *ends, len(text)])]
 
 
-def _decoded(decode: Decode, ids: list[int], before: list[int]) -> tuple[str, int, int]:
+def _decode_stretch(decode: Decode, ids: list[int], before: list[int]) -> tuple[str, int, int]:
     """The text of `before` and `ids[low:high]`, with `low` and `high`.
 
     A piece may begin or end within a character. Byte fallback would then give up on all the bytes around it.

@@ -25,7 +25,7 @@ from varprep.options.searching import DiffOptions
 from varprep.options.stages import STAGES
 from varprep.pipeline.dataset import DatasetLike, store_of
 from varprep.store.card import command_line
-from varprep.store.publish.output import inspecting
+from varprep.store.publish.output import read_only_resources
 
 CHANGES = ("came", "went", "cut", "mask", "values")
 
@@ -38,14 +38,14 @@ def diff(dataset: DatasetLike, other: DatasetLike, **options: Any) -> dict[str, 
     chosen, given = DiffOptions.from_keywords(options), [dataset, other]
     if given == [STANDARD_STREAM] * 2:
         raise UsageError("standard input can be read only once. Write one of the datasets to a folder.")
-    with inspecting(chosen.job) as resources:
+    with read_only_resources(chosen.job) as resources:
         both = [store_of(each, resources).load(resources) for each in given]
         # Rows that weigh by example keep a weight only to its last bit.
         roughly = any(each.manifest.rows and each.manifest.rows.loss_weights == "example" for each in both)
         splits = {}
         for name in {**both[0].splits, **both[1].splits}:
             tables = [_table(each, name, Scanner(resources, f"{n} {name}"), roughly) for n, each in enumerate(both)]
-            splits[name] = _compared(tables[0], tables[1], [each.manifest for each in both], chosen.limit)
+            splits[name] = _compare_examples(tables[0], tables[1], [each.manifest for each in both], chosen.limit)
             splits[name]["first_different_row"] = _first_different_row(*(each.splits.get(name) for each in both))
     differing = list(_different_options(*(_settings(each.manifest) for each in both)))
     changed = [s["first_different_row"] is not None or any(s[c]["examples"] for c in CHANGES) for s in splits.values()]
@@ -119,18 +119,24 @@ class _Digest:
         return run_sums(digests, np.bincount(owners[changes], minlength=len(batch.lengths))).view(np.uint64)
 
 
-def _compared(before: _Table, after: _Table, manifests: Sequence[Manifest], limit: int) -> dict[str, Any]:
+def _compare_examples(before: _Table, after: _Table, manifests: Sequence[Manifest], limit: int) -> dict[str, Any]:
     """Examples are paired off by as much as they agree on. The first thing that a pair differs in names its change."""
     left, right, changed = large.arange(len(before["ids"])), large.arange(len(after["ids"])), {}
     for count in range(len(_COLUMNS) - 1, 0, -1):
-        ours, theirs = _numbered(before, left, _COLUMNS[:count]), _numbered(after, right, _COLUMNS[:count])
-        (paired, right), (_, left) = _parted(right, theirs, ours), _parted(left, ours, theirs)
-        changed[_COLUMNS[count]] = _listed(after, paired, manifests[1], limit)
-    changed |= {"came": _listed(after, right, manifests[1], limit), "went": _listed(before, left, manifests[0], limit)}
+        ours, theirs = (
+            _occurrence_digests(before, left, _COLUMNS[:count]),
+            _occurrence_digests(after, right, _COLUMNS[:count]),
+        )
+        (paired, right), (_, left) = _partition(right, theirs, ours), _partition(left, ours, theirs)
+        changed[_COLUMNS[count]] = _list_origins(after, paired, manifests[1], limit)
+    changed |= {
+        "came": _list_origins(after, right, manifests[1], limit),
+        "went": _list_origins(before, left, manifests[0], limit),
+    }
     return {change: changed[change] for change in CHANGES}
 
 
-def _numbered(table: _Table, chosen: Ints, columns: Sequence[str]) -> Ints:
+def _occurrence_digests(table: _Table, chosen: Ints, columns: Sequence[str]) -> Ints:
     """For the chosen examples, a digest of these columns and of how many earlier ones have the same."""
     digests = large.compute(lambda some: of_columns(*(table[column][some] for column in columns)), chosen)
     order = large.argsort(digests) if len(chosen) else chosen
@@ -139,14 +145,14 @@ def _numbered(table: _Table, chosen: Ints, columns: Sequence[str]) -> Ints:
     return digests
 
 
-def _parted(chosen: Ints, digests: Ints, others: Ints) -> tuple[Ints, Ints]:
+def _partition(chosen: Ints, digests: Ints, others: Ints) -> tuple[Ints, Ints]:
     """The chosen examples whose digests are among `others`, and the rest."""
     ordered = sorted_unique(large.copy(others))
     found = large.compute(lambda some: is_among(some, ordered), digests)
     return large.compute(np.compress, found, chosen), large.compute(lambda mask, some: some[~mask], found, chosen)
 
 
-def _listed(table: _Table, chosen: Ints, manifest: Manifest, limit: int) -> dict[str, Any]:
+def _list_origins(table: _Table, chosen: Ints, manifest: Manifest, limit: int) -> dict[str, Any]:
     places = zip(table["file"][chosen[:limit]].tolist(), table["line"][chosen[:limit]].tolist(), strict=True)
     return {"examples": len(chosen), "first": [{"file": manifest.inputs[f].name, "line": line} for f, line in places]}
 

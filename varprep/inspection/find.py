@@ -20,7 +20,7 @@ from varprep.model.contents import Contents, RowSplit
 from varprep.model.manifest import TRAIN
 from varprep.options.searching import FindOptions
 from varprep.pipeline.dataset import DatasetLike, store_of
-from varprep.store.publish.output import inspecting
+from varprep.store.publish.output import read_only_resources
 
 _CONTEXT, _LONGEST = 8, 48
 """The tokens that an excerpt shows on each side of a match, and of the match itself."""
@@ -32,7 +32,7 @@ def find(dataset: DatasetLike, text: str, **options: Any) -> dict[str, Any]:
     chosen = FindOptions.from_keywords(options)
     if not isinstance(text, str) or not text.replace(END, " ").strip():
         raise UsageError("`find` needs a text to look for. Give it after the dataset, in quotes.")
-    with inspecting(chosen.job) as resources:
+    with read_only_resources(chosen.job) as resources:
         contents = store_of(dataset, resources).load(resources)
         search = _Search(TokenBytes.of(contents.attachments, markup=True), _pattern(text.replace(END, " ")))
         scanner = Scanner(resources, digests.of_values(contents.manifest.fingerprint, text))
@@ -42,7 +42,9 @@ def find(dataset: DatasetLike, text: str, **options: Any) -> dict[str, Any]:
             parts = [_hits(stored, search, scanner, name, chosen.limit) for stored in phases]
             found = sorted_unique(large.concatenate(part.found for part in parts))
             count += len(found)
-            matches += _described(contents, name, parts, found[: chosen.limit - len(matches)], search.token_bytes)
+            matches += _describe_matches(
+                contents, name, parts, found[: chosen.limit - len(matches)], search.token_bytes
+            )
     return {"examples": count, "matches": matches}
 
 
@@ -105,7 +107,7 @@ def _hits(stored: StoredExamples, search: _Search, scanner: Scanner, split: str,
     return _Hits(stored, found.finish(), matches, owners)
 
 
-def _described(
+def _describe_matches(
     contents: Contents, name: str, parts: list[_Hits], wanted: Ints, token_bytes: TokenBytes
 ) -> Iterator[dict[str, Any]]:
     manifest, split, described = contents.manifest, contents.splits[name], dict[int, dict[str, Any]]()

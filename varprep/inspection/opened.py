@@ -11,7 +11,7 @@ from varprep.options.job import JobOptions
 from varprep.pipeline.dataset import DatasetLike, store_of
 from varprep.runtime import Result
 from varprep.runtime.resources import Resources
-from varprep.store.publish.output import inspecting
+from varprep.store.publish.output import read_only_resources
 from varprep.store.store import Store
 
 MEMORY = 512_000_000
@@ -34,6 +34,9 @@ class Opened:
 
 
 @contextlib.contextmanager
-def opening(dataset: DatasetLike) -> Iterator[Opened]:
-    with inspecting(JobOptions()) as resources, large.stored_in(resources.local_scratch, min(resources.memory, MEMORY)):
+def open_for_inspection(dataset: DatasetLike) -> Iterator[Opened]:
+    with (
+        read_only_resources(JobOptions()) as resources,
+        large.stored_in(resources.local_scratch, min(resources.memory, MEMORY)),
+    ):
         yield Opened(store_of(dataset, resources), resources)

@@ -51,7 +51,7 @@ class SharingForecast:
         pieces = overflow.fit_some(self._sample.pieces, self._sample, limit, manifest)[0]
         if not len(pieces):
             return {"rows": 0, "fill": None, "saved_share": 0.0, "exact": is_exact}
-        rows = packing.arranged(self._sample.replace(pieces=pieces), manifest, 0, TRAIN)[0]
+        rows = packing.arrange_in_rows(self._sample.replace(pieces=pieces), manifest, 0, TRAIN)[0]
         filled = rows.row_sums(row_costs.filled_cells(rows.pieces, manifest))
         # The whole has one row that is partly empty, not one for each sample's worth of it.
         count = len(rows) if is_exact else math.ceil(self._scale * (len(rows) - 1 + filled.min() / width))

@@ -11,7 +11,7 @@ from varprep.base import words
 from varprep.base.arrays import Ints
 from varprep.errors import UsageError
 from varprep.inspection import brief, marks, terminal
-from varprep.inspection.opened import opening
+from varprep.inspection.opened import open_for_inspection
 from varprep.inspection.shown_rows import ShownRow, Stretch, shown_rows
 from varprep.model.manifest import Manifest
 from varprep.options.function import public
@@ -42,15 +42,15 @@ show = public("show", ShowOptions, _show)
 def paragraphs(dataset: DatasetLike, options: ShowOptions, columns: int | None) -> Iterator[str]:
     """The text, a row at a time. With `columns`, long lines are wrapped."""
     style = _Style(terminal.wants_color(options.color), columns)
-    with opening(dataset) as opened:
-        manifest, rows = opened.manifest, _chosen(opened.manifest, options)
+    with open_for_inspection(dataset) as opened:
+        manifest, rows = opened.manifest, _rows_to_show(opened.manifest, options)
         if options.json:
-            yield json.dumps(brief.listing(opened, options.split, rows, options.step), indent=2) + "\n"
+            yield json.dumps(brief.list_pieces(opened, options.split, rows, options.step), indent=2) + "\n"
             return
         if options.step is not None:
             yield style.heading(brief.step_facts(manifest, options.step)) + "\n\n"
         if options.brief:
-            yield brief.as_text(brief.listing(opened, options.split, rows, options.step))
+            yield brief.as_text(brief.list_pieces(opened, options.split, rows, options.step))
         for sample in () if options.brief else shown_rows(opened, options.split, rows):
             yield "\n".join([*style.lines(sample), "", ""])
     available = words.counted(manifest.splits[options.split].rows, _unit(manifest))
@@ -61,7 +61,7 @@ def _unit(manifest: Manifest) -> str:
     return "row" if manifest.rows else "example"
 
 
-def _chosen(manifest: Manifest, options: ShowOptions) -> Ints:
+def _rows_to_show(manifest: Manifest, options: ShowOptions) -> Ints:
     if options.split not in manifest.splits:
         raise UsageError(f"this dataset has no {options.split} split. Make one with `varprep split`.")
     count, run = manifest.splits[options.split].rows, manifest.run
@@ -106,7 +106,7 @@ class _Style:
         lines = marks.visible(stretch.text).removesuffix("\n").split("\n")
         if self.columns:
             room = max(self.columns - len(label.format("")), _NARROWEST)
-            lines = [part for line in lines for part in terminal.wrapped(line, room)]
+            lines = [part for line in lines for part in terminal.wrap_line(line, room)]
         for index, line in enumerate(lines):
             parts = marks.MARK.split(label.format("" if index else f"{stretch.tokens:,}") + line)
             yield "".join(

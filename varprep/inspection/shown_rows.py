@@ -138,7 +138,7 @@ class _RowDecoder:
             runs = [f"{weight:.3g} x {len(list(run)):,}" for weight, run in itertools.groupby(weights.tolist())]
             facts.append(f"{'loss_weights' if rule else WEIGHTS.name}={_short(', '.join(runs))}")
         for channel in self.manifest.token_columns:
-            facts.append(f"{channel.name}={_short(_listed(tokens.values(channel)[:_KEPT_VALUE].tolist()))}")
+            facts.append(f"{channel.name}={_short(_format_value(tokens.values(channel)[:_KEPT_VALUE].tolist()))}")
         return facts
 
     def _stretches(
@@ -222,7 +222,7 @@ def _short(value: Any) -> str:
     return text if len(text) <= _KEPT_VALUE else text[:_KEPT_VALUE] + "..."
 
 
-def _listed(value: Any) -> str:
+def _format_value(value: Any) -> str:
     if isinstance(value, list):
-        return f"[{', '.join(map(_listed, value))}]"
+        return f"[{', '.join(map(_format_value, value))}]"
     return f"{value:.3g}" if isinstance(value, float) else str(value)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from varprep.base.arrays import Ints, total
 from varprep.errors import UsageError
-from varprep.inspection.opened import Opened, opening
+from varprep.inspection.opened import Opened, open_for_inspection
 from varprep.inspection.survey import Survey, survey
 from varprep.inspection.tables import Figures
 from varprep.inspection.widths import likely_widths, outcomes
@@ -25,7 +25,7 @@ _STEP = ("batch_size", "world_size", "grad_accum")
 
 
 def _stats(dataset: DatasetLike, options: StatsOptions) -> Figures:
-    with opening(dataset) as opened:
+    with open_for_inspection(dataset) as opened:
         if options.widths and opened.manifest.rows:
             raise UsageError("--widths is for examples, and these are rows. Give it what `pack` or `pad` was given.")
         return figures_of(opened, survey(opened, TRAIN), sorted({int(width) for width in options.widths}))

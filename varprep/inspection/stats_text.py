@@ -1,5 +1,6 @@
 """A dataset's figures for the terminal."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from varprep.base import words
@@ -16,25 +17,27 @@ def as_text(figures: Figures) -> str:
 def _parts(figures: Figures) -> Iterator[list[str]]:
     target = f", target {figures['target']}" if figures["target"] else ""
     yield [f"{tables.title(figures)} (tokenizer {figures['tokenizer']}{target})"]
-    yield aligned(tables.overview(figures), "<><")
+    yield format_table(tables.overview(figures), "<><")
     if figures["extra_columns"]:
-        yield aligned([("column", "holds"), *tables.extra_columns(figures)], "<<")
+        yield format_table([("column", "holds"), *tables.extra_columns(figures)], "<<")
     if len(figures["splits"]) > 1:
-        yield aligned(tables.splits(figures))
+        yield format_table(tables.splits(figures))
     if tables.has_phases(figures):
-        yield aligned(tables.phases(figures))
+        yield format_table(tables.phases(figures))
     if figures["groups"]:
-        yield aligned(tables.groups(figures))
+        yield format_table(tables.groups(figures))
     if tables.has_sources(figures):
-        yield aligned(tables.sources(figures))
+        yield format_table(tables.sources(figures))
     for name, split in figures["splits"].items():
         lines = [(f"{e.sign} {e.label}", f"{e.examples:,}", f"{e.tokens:,}") for e in tables.entries(split["ledger"])]
-        records = tables.records(split["ledger"])
-        yield aligned([(f"ledger of {name}", "examples", "tokens"), *lines]) + [records] * bool(records)
+        text = format_table([(f"ledger of {name}", "examples", "tokens"), *lines])
+        if records := tables.records(split["ledger"]):
+            text.append(records)
+        yield text
     if figures["widths"]:
         yield _histogram(figures)
         for table, assumption in (tables.widths(figures), *tables.alternatives(figures)):
-            yield [*aligned(table, ">"), assumption]
+            yield [*format_table(table, ">"), assumption]
     if figures["trainer_settings"]:
         yield ["trainer settings", *(f"  {line}" for line in figures["trainer_settings"])]
 
@@ -45,16 +48,16 @@ def _histogram(figures: Figures) -> list[str]:
     table = [("length", "examples", "so far", "")]
     for each in bins:
         so_far += each["count"]
-        span = f"{each['min']:,}" + f"-{each['max']:,}" * (each["max"] > each["min"])
-        bar = "#" * -(-_BAR * each["count"] // tallest)
+        span = f"{each['min']:,}-{each['max']:,}" if each["max"] > each["min"] else f"{each['min']:,}"
+        bar = "#" * math.ceil(_BAR * each["count"] / tallest)
         table.append((span, f"{each['count']:,}", words.percent(so_far, figures["pieces"]), bar))
     return [
-        *aligned(table, ">>><"),
+        *format_table(table, ">>><"),
         "   ".join(f"{name} {value}" for name, value in tables.percentiles(figures["lengths"])),
     ]
 
 
-def aligned(table: Sequence[Sequence[str]], sides: str = "<") -> list[str]:
+def format_table(table: Sequence[Sequence[str]], sides: str = "<") -> list[str]:
     """`sides` aligns the first columns. The others are aligned on the right."""
     cells = [[words.printable(cell) for cell in row] for row in table]
     sizes = [max(map(len, column)) for column in zip(*cells, strict=True)]

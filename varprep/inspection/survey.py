@@ -18,7 +18,7 @@ from varprep.model import row_costs
 from varprep.model.contents import Split
 from varprep.model.manifest import TRAIN, Manifest
 from varprep.model.segments import Segments
-from varprep.model.steps import phases_within, steps_within
+from varprep.model.step_rows import phases_within, steps_within
 from varprep.targets import TARGETS
 
 

@@ -250,7 +250,7 @@ def windows(figures: Figures) -> tuple[Table, str] | None:
     return table, "With --overflow window, a longer chat becomes several, each with its start and its recent turns."
 
 
-def sharing(figures: Figures) -> tuple[Table, str] | None:
+def sharing_table(figures: Figures) -> tuple[Table, str] | None:
     """The outcome of each width with `--share-prefixes`, if that saves anything worth having."""
     every = figures["widths"]
     if not any(each["shared"] and each["shared"]["saved_share"] >= _NOTABLE_SAVING for each in every):
@@ -269,4 +269,4 @@ def sharing(figures: Figures) -> tuple[Table, str] | None:
 
 def alternatives(figures: Figures) -> list[tuple[Table, str]]:
     """The tables that follow that of `widths`."""
-    return [table for table in (windows(figures), sharing(figures)) if table]
+    return [table for table in (windows(figures), sharing_table(figures)) if table]

@@ -22,7 +22,7 @@ def wants_color(choice: str) -> bool:
     return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
-def wrapped(line: str, width: int) -> list[str]:
+def wrap_line(line: str, width: int) -> list[str]:
     """`line` in parts of at most `width` cells, cut after a space where there is one. No character is lost."""
     parts, start, used = [], 0, 0
     for place, character in enumerate(line):

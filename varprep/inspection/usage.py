@@ -7,7 +7,7 @@ from varprep.base.arrays import Ints
 from varprep.model import row_costs
 from varprep.model.contents import Split
 from varprep.model.manifest import Manifest
-from varprep.model.steps import phases_within
+from varprep.model.step_rows import phases_within
 from varprep.plan.steps import step_imbalance
 
 

@@ -17,11 +17,11 @@ from varprep.model.kinds.windows import has_roles, has_spare_turns
 from varprep.model.ledger import NO_TRAINED_TOKEN, Count, Ledger
 from varprep.model.manifest import LENGTH, TRAIN, Manifest, RowShape
 from varprep.model.tokens import Tokens, scaled_down
-from varprep.plan.overflow import split_long
 from varprep.plan.packing import pack_ordered
-from varprep.plan.packing.budget import SearchBudget
 from varprep.plan.packing.histogram import Histogram, row_count
 from varprep.plan.packing.search import search
+from varprep.plan.packing.search_budget import SearchBudget
+from varprep.plan.text_splitting import split_long
 from varprep.transforms import overflow
 
 _WIDEST = 2**24
@@ -68,7 +68,7 @@ def outcomes(opened: Opened, widths: Sequence[int]) -> list[dict[str, Any]]:
             for way in totals:
                 fitted[way].append(_fit(some, *way, manifest))
         return Lengths.of(part.pieces.longest_sequence), {
-            way: _summed(f, way[0], manifest) for way, f in fitted.items()
+            way: _sum_outcomes(f, way[0], manifest) for way, f in fitted.items()
         }
 
     for lengths, results in opened.map(TRAIN, fit):
@@ -147,7 +147,7 @@ class _Summed(NamedTuple):
     """The same for each piece, if `pack` would keep their order."""
 
 
-def _summed(parts: Sequence[_Fitted], width: int, manifest: Manifest) -> _Summed:
+def _sum_outcomes(parts: Sequence[_Fitted], width: int, manifest: Manifest) -> _Summed:
     change, sizes = Ledger.sum([part.change.flat() for part in parts]), np.concatenate([part.sizes for part in parts])
     in_order, distinct = _NONE, Lengths.of(sizes)
     if manifest.sort and manifest.sort.by != LENGTH:

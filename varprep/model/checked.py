@@ -38,14 +38,14 @@ class CheckedWriter:
 
 
 @contextlib.contextmanager
-def creating(folder: str, name: str) -> Iterator[CheckedWriter]:
+def checked_writer(folder: str, name: str) -> Iterator[CheckedWriter]:
     """Write `name` below `folder`, whole or not at all."""
-    with files.creating(files.join(folder, name)) as stream:
+    with files.atomic_writer(files.join(folder, name)) as stream:
         yield CheckedWriter(stream, name)
 
 
 def write(folder: str, name: str, data: Any) -> StoredFile:
-    with creating(folder, name) as writer:
+    with checked_writer(folder, name) as writer:
         writer.write(data)
     return writer.stored
 

@@ -303,6 +303,6 @@ class RunContents(RowContents):
     manifest: RunManifest
 
 
-def about(split: str, line: str) -> str:
+def split_line(split: str, line: str) -> str:
     """A line of a summary, with the split's name before it unless that is train."""
     return line if split == TRAIN else f"{split}: {line}"

@@ -6,7 +6,7 @@ import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Bools, Ints, ends_of
-from varprep.base.large_array import guarded
+from varprep.base.large_array import as_large_array
 
 
 def by_hash(*hashes: Ints) -> Iterator[list[Ints | slice]]:
@@ -25,4 +25,4 @@ def by_hash(*hashes: Ints) -> Iterator[list[Ints | slice]]:
 
 def is_among(hashes: Ints, many: Ints) -> Bools:
     """`isin`, which sorts only those of the `many` that occur."""
-    return guarded(large.isin(hashes, large.compute(np.extract, large.isin(many, hashes), many)))
+    return as_large_array(large.isin(hashes, large.compute(np.extract, large.isin(many, hashes), many)))

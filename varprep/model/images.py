@@ -90,7 +90,7 @@ class ImageBuffer:
         with contextlib.suppress(FileNotFoundError):
             if digests.of_bytes(index := files.read(path)) == self.index.checksum:
                 return np.frombuffer(index, ENTRY)
-        raise _damaged(path)
+        raise _damage_error(path)
 
     def read(self, entries: Any) -> list[bytes]:
         """The bytes of these images, each checked against its id."""
@@ -103,9 +103,9 @@ class ImageBuffer:
             else:
                 found = list(map(functools.partial(files.read, self.path), starts, stops))
         except FileNotFoundError:
-            raise _damaged(self.path) from None
+            raise _damage_error(self.path) from None
         if list(map(image_id, found)) != entries["id"].tolist():
-            raise _damaged(self.path)
+            raise _damage_error(self.path)
         return found
 
     def batches(self) -> Iterator[ImageBatch]:
@@ -199,7 +199,7 @@ class ImageWriter:
 
     def add(self, batch: ImageBatch) -> None:
         if self._data is None:
-            self._data = self._open_files.enter_context(checked.creating(self._folder, self._name + DATA_SUFFIX))
+            self._data = self._open_files.enter_context(checked.checked_writer(self._folder, self._name + DATA_SUFFIX))
         entries = batch.entries.copy()
         entries["start"] += self._size
         self._entries += entries.tobytes()
@@ -219,7 +219,7 @@ class ImageWriter:
             self.buffer = ImageBuffer(self._folder, self._data.stored, stored)
 
 
-def _damaged(path: str) -> VarprepError:
+def _damage_error(path: str) -> VarprepError:
     return VarprepError(f"{files.redact(path)} is missing or damaged. Copy the dataset or build it again.")
 
 

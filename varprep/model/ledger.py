@@ -112,10 +112,10 @@ class Ledger:
         return dataclasses.replace(self, sources={}) if self.sources else self
 
     def __add__(self, other: "Ledger") -> "Ledger":
-        return _combined(self, other, 1)
+        return _combine(self, other, 1)
 
     def __sub__(self, other: "Ledger") -> "Ledger":
-        return _combined(self, other, -1)
+        return _combine(self, other, -1)
 
     @property
     def all_dropped(self) -> Count:
@@ -169,14 +169,14 @@ class Ledger:
         return dataclasses.replace(whole, copied=run.repeated, unused=run.unscheduled)
 
 
-def dropping(reason: str, counts: Mapping[int, Count]) -> Ledger:
+def ledger_of_dropped(reason: str, counts: Mapping[int, Count]) -> Ledger:
     return Ledger.of_counts(counts, lambda count: Ledger(dropped={reason: count}))
 
 
 _NAMES = [entry.name for entry in fields(Ledger)]
 
 
-def _combined(first: Ledger, second: Ledger, sign: int) -> Ledger:
+def _combine(first: Ledger, second: Ledger, sign: int) -> Ledger:
     return Ledger(**{name: _sum(getattr(first, name), getattr(second, name), sign) for name in _NAMES})
 
 

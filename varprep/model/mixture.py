@@ -23,7 +23,7 @@ def sizes_of(pieces: Pieces, by: str) -> Ints:
         return pieces.length if by == "tokens" else pieces.trained
     if not large.total(lambda some: some.is_part, pieces):
         return np.broadcast_to(np.int32(ONE_EXAMPLE), len(pieces))
-    example, counts = large.numbered(pieces.source, pieces.example, pieces.copy)
+    example, counts = large.number_keys(pieces.source, pieces.example, pieces.copy)
     tokens = large.bincount(example, len(counts), pieces.length)
     return large.compute(lambda some, length: ONE_EXAMPLE * length.astype(int) // tokens[some], example, pieces.length)
 

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from varprep.base import hashes, large, large_tables
 from varprep.base.arrays import Bools, Ints, ends_of, ramps, run_sums, span_indexes, starts_of, total
-from varprep.base.large_array import guarded, is_long
+from varprep.base.large_array import as_large_array, is_long
 from varprep.model.ledger import Count
 from varprep.model.segments import SEGMENT_DTYPES, Role, Segments
 from varprep.model.sequences import Sequences
@@ -91,7 +91,7 @@ class Pieces:
     def __post_init__(self) -> None:
         if is_long(len(self)):
             for name in _DEFAULTS:
-                object.__setattr__(self, name, guarded(getattr(self, name)))
+                object.__setattr__(self, name, as_large_array(getattr(self, name)))
 
     @classmethod
     def of(cls, length: Ints, extras: pa.Table | None = None, **columns: Ints | int) -> "Pieces":
@@ -100,7 +100,7 @@ class Pieces:
         return cls(
             extras=extras,
             segment_table=None,
-            **{name: _filled(name, value, len(length)) for name, value in given.items()},
+            **{name: _as_column(name, value, len(length)) for name, value in given.items()},
         )
 
     @classmethod
@@ -148,7 +148,7 @@ class Pieces:
         return found
 
     def replace(self, **columns: Ints | int) -> "Pieces":
-        filled: dict[str, Any] = {name: _filled(name, value, len(self)) for name, value in columns.items()}
+        filled: dict[str, Any] = {name: _as_column(name, value, len(self)) for name, value in columns.items()}
         return dataclasses.replace(self, **filled)
 
     def only(self, *names: str) -> "Pieces":
@@ -170,7 +170,7 @@ class Pieces:
             chosen = chosen.astype(np.intp)  # or NumPy would do that for each column
         columns = {name: getattr(self, name) for name in _DEFAULTS}
         taken = {
-            name: _filled(name, column[0], len(chosen)) if large.is_uniform(column) else large.take(column, chosen)
+            name: _as_column(name, column[0], len(chosen)) if large.is_uniform(column) else large.take(column, chosen)
             for name, column in columns.items()
         }
         taken["length"] = large.take(self.length, chosen)
@@ -190,15 +190,15 @@ class Pieces:
 
     def compute(self, function: Callable[["Pieces"], Ints]) -> Ints:
         """A new column. `function` is given a part of the table at a time, in order, and may use any of NumPy."""
-        return guarded(large.concatenate(function(self[chunk]) for chunk in self.chunks()))
+        return as_large_array(large.concatenate(function(self[chunk]) for chunk in self.chunks()))
 
     def new_column(self, dtype: DTypeLike = np.int64) -> Ints:
         """A column of zeros, to be written to."""
-        return guarded(large.zeros(len(self), dtype))
+        return as_large_array(large.zeros(len(self), dtype))
 
     def indexes(self) -> Ints:
         """0, 1, 2 and so on."""
-        return guarded(large.arange(len(self)))
+        return as_large_array(large.arange(len(self)))
 
     def patch(self, chosen: Ints, changed: "Pieces") -> "Pieces":
         """These pieces, with those at `chosen` replaced. Columns that don't change are shared."""
@@ -421,7 +421,7 @@ class Pieces:
 
 
 def _unpickled(count: int, columns: dict[str, Any], extras: pa.Table | None, table: dict[str, Ints] | None) -> Pieces:
-    filled = {name: _filled(name, value, count) for name, value in columns.items()}
+    filled = {name: _as_column(name, value, count) for name, value in columns.items()}
     compact = table and Segments.of(filled["segment_count"], **table).columns
     return Pieces(extras=extras, segment_table=compact, **filled)
 
@@ -478,7 +478,7 @@ class GrowingPieces:
         return Pieces(extras=self._extras.finish(), segment_table=table, **columns)
 
 
-def _filled(name: str, value: Any, count: int) -> Ints:
+def _as_column(name: str, value: Any, count: int) -> Ints:
     needs_cast = isinstance(value, np.ndarray) and value.ndim and value.dtype != DTYPES[name]
     array = large.copy(value, DTYPES[name]) if needs_cast else np.asarray(value, DTYPES[name])
     return array if array.ndim else np.ndarray((count,), array.dtype, array.tobytes(), strides=(0,))

@@ -13,7 +13,7 @@ from varprep.base import hashes, large
 from varprep.base.arrays import Ints, run_sums, starts_of
 from varprep.model import row_costs
 from varprep.model.contents import RowSplit
-from varprep.model.kinds.example_kind import gathered
+from varprep.model.kinds.example_kind import gather_batches
 from varprep.model.manifest import RowsManifest
 from varprep.model.pieces import Pieces
 from varprep.model.tokens import GATHER_TOKENS, TokenArrays, Tokens, scaled_down
@@ -52,7 +52,7 @@ class Prefixes:
 
         def of(pieces: Pieces) -> Ints:
             limits = np.zeros(len(pieces), np.int32)
-            for chosen, some, held in gathered(pieces, pieces.plain == 0, self._tokens):
+            for chosen, some, held in gather_batches(pieces, pieces.plain == 0, self._tokens):
                 trained = kind.trained_tokens(some, held.mask)
                 limits[chosen] = _first_marked(trained, some.length) - 1
             return limits

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from varprep.base import large
-from varprep.base.arrays import Ints, aligned, run_sums, starts_of
+from varprep.base.arrays import Ints, round_up, run_sums, starts_of
 from varprep.model.manifest import Manifest
 from varprep.model.pieces import Pieces
 from varprep.model.sequences import Sequences
@@ -38,7 +38,9 @@ def required_width(pieces: Pieces, manifest: Manifest) -> Ints:
 
     def of(some: Pieces) -> Ints:
         sequences, reduce = some.sequences, np.add if manifest.sides_in_row > 1 else np.maximum
-        return np.asarray(sequences.by_example(aligned(sequences.lengths, alignment(some, manifest)), reduce), np.int32)
+        return np.asarray(
+            sequences.by_example(round_up(sequences.lengths, alignment(some, manifest)), reduce), np.int32
+        )
 
     return pieces.compute(of)
 

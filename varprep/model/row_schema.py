@@ -123,7 +123,7 @@ TREE_IDS = Column("tree_ids", ColumnRole.IDS)
 SUBTREE_ENDS = Column("subtree_ends", ColumnRole.SUBTREE_ENDS)
 
 
-def prefixed(prefix: str, view: TokenView, *columns: Column) -> tuple[Column, ...]:
+def with_prefix(prefix: str, view: TokenView, *columns: Column) -> tuple[Column, ...]:
     """The same columns over another view, such as `chosen_input_ids` for `input_ids`."""
     return tuple(Column(f"{prefix}_{column.name}", column.role, view, column.dtype) for column in columns)
 

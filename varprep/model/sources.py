@@ -23,7 +23,7 @@ class Renumbering:
     files: Ints
 
     def pieces(self, pieces: Pieces) -> Pieces:
-        return pieces.replace(source=_mapped(self.sources, pieces.source), file=_mapped(self.files, pieces.file))
+        return pieces.replace(source=_renumber(self.sources, pieces.source), file=_renumber(self.files, pieces.file))
 
     def ledger(self, ledger: Ledger) -> Ledger:
         own = dict(zip(self.sources.tolist(), ledger.by_source(len(self.sources)), strict=True))
@@ -37,7 +37,7 @@ class Renumbering:
         return dataclasses.replace(portion, sources=sources, parts=tuple(map(self.portion, portion.parts)))
 
 
-def _mapped(numbers: Ints, column: Ints) -> Ints | int:
+def _renumber(numbers: Ints, column: Ints) -> Ints | int:
     if large.is_uniform(column):
         return int(numbers[column[0]])
     return column if np.array_equal(numbers, np.arange(len(numbers))) else large.take(numbers, column)

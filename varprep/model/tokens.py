@@ -135,7 +135,7 @@ def write_buffer(
     """Write `parts` end to end as one buffer."""
     count = 0
     with contextlib.ExitStack() as stack:
-        sinks = [stack.enter_context(checked.creating(folder, name + _suffix(channels, c))) for c in channels]
+        sinks = [stack.enter_context(checked.checked_writer(folder, name + _suffix(channels, c))) for c in channels]
         for part in filter(len, parts):
             count += len(part)
             for channel, sink in zip(channels, sinks, strict=True):
@@ -221,7 +221,7 @@ class Tokens:
         return out
 
     def _copy(self, starts: Ints, lengths: Ints, arrays: Mapping[str, Ints]) -> None:
-        starts, lengths = _merged(starts, lengths)
+        starts, lengths = _merge_spans(starts, lengths)
         places = starts_of(lengths)
 
         def copy(index: int, chosen: Ints | slice) -> None:
@@ -287,7 +287,7 @@ def _suffix(channels: tuple[Channel, ...], channel: Channel) -> str:
     return f".{channel.name if channel.name in (IDS, MASK) else channels.index(channel)}"
 
 
-def _merged(starts: Ints, lengths: Ints) -> tuple[Ints, Ints]:
+def _merge_spans(starts: Ints, lengths: Ints) -> tuple[Ints, Ints]:
     """The same tokens in fewer spans, where many spans follow one another."""
     begins = np.flatnonzero(np.diff(starts, prepend=-1) != np.append(0, lengths[:-1]))
     if 2 * len(begins) >= len(starts):

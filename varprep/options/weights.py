@@ -62,7 +62,7 @@ def _by_name(weights: Mapping[Any, Any]) -> dict[str, Any]:
     return {str(name): _entry(str(name), value) for name, value in weights.items()}
 
 
-def _parsed(text: str) -> Any:
+def _parse(text: str) -> Any:
     if text.lstrip().startswith(("{", "[")):
         import yaml
 
@@ -82,7 +82,7 @@ def _parsed(text: str) -> Any:
 
 
 def _weights(value: Any) -> Weights:
-    value = _parsed(value) if isinstance(value, str) else value
+    value = _parse(value) if isinstance(value, str) else value
     value = value.tolist() if hasattr(value, "tolist") else value  # a NumPy array
     if not isinstance(value, Mapping):
         return tuple(map(amount, value if isinstance(value, list | tuple) else [value]))

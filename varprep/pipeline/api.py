@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from varprep.runtime.resources import Resources
 
 
-def _listed(given: Any) -> list[Any]:
+def _as_list(given: Any) -> list[Any]:
     items = [given] if isinstance(given, str | os.PathLike) else list(given)
     if not items:
         raise UsageError("no input was given. Name at least one.")
@@ -33,12 +33,12 @@ def _tokenize(inputs: PathLike | Iterable[Any], options: stages.TokenizeOptions)
     from varprep.read import find_inputs
     from varprep.read.from_memory import as_inputs
     from varprep.stages.tokenize import tokenize
-    from varprep.store.publish.output import running
+    from varprep.store.publish.output import job_resources
 
     if options.layout == LINKED and options.output not in (None, STANDARD_STREAM):
         raise UsageError("--layout linked stores no tokens, and `tokenize` makes new ones. Pass --layout indexed.")
     found = find_inputs(as_inputs(inputs), options)
-    with running(options, resumable=not found.has_stream) as (resources, output):
+    with job_resources(options, resumable=not found.has_stream) as (resources, output):
         output.protect(found.paths_read(options))
         streams = output.is_pipe and not options.source_column  # whose sources are known only at the end
         contents = tokenize(found, options, resources, stream=streams)
@@ -49,7 +49,7 @@ def _tokenize(inputs: PathLike | Iterable[Any], options: stages.TokenizeOptions)
 def _apply_all(datasets: DatasetLike | Sequence[DatasetLike], options: stages.StageOptions) -> Dataset:
     from varprep.pipeline import driver
 
-    given = _listed(datasets)
+    given = _as_list(datasets)
     return transform(
         given,
         options,
@@ -69,7 +69,7 @@ def _convert(dataset: DatasetLike, options: ConvertOptions) -> Dataset:
 def _join(datasets: DatasetLike | Sequence[DatasetLike], options: stages.JoinOptions) -> Dataset:
     from varprep.pipeline import driver
 
-    given = _listed(datasets)
+    given = _as_list(datasets)
     ranges = [step_range(item) if isinstance(item, str) and item else None for item in given]
     places = [steps.location if steps else item for steps, item in zip(ranges, given, strict=True)]
     distinct = list(dict.fromkeys(places))  # a run of which several ranges are taken is read once
@@ -83,7 +83,7 @@ def _join(datasets: DatasetLike | Sequence[DatasetLike], options: stages.JoinOpt
 
 def _export(dataset: DatasetLike, options: ExportOptions) -> None:
     from varprep.exports import write
-    from varprep.pipeline.driver import drawn, summarize
+    from varprep.pipeline.driver import draw_if_mixed, summarize
 
     with loading_inputs([dataset], options, lambda head: write.check(head, options)) as (
         (contents,),
@@ -91,7 +91,7 @@ def _export(dataset: DatasetLike, options: ExportOptions) -> None:
         output,
     ):
         output.protect(contents.read_from)
-        summarize(write.write(drawn(contents, resources), options, resources, output), output)
+        summarize(write.write(draw_if_mixed(contents, resources), options, resources, output), output)
 
 
 tokenize = public("tokenize", stages.TokenizeOptions, _tokenize)

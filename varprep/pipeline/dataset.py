@@ -86,10 +86,10 @@ class Dataset:
 
     def to_datasets(self, split: str = "train") -> Any:
         """One split as a `datasets.Dataset`. A local rendered folder is mapped; any other is rendered into memory."""
-        from varprep.store.publish.output import inspecting
+        from varprep.store.publish.output import read_only_resources
         from varprep.store.to_datasets import to_datasets
 
-        with inspecting(JobOptions(quiet=True)) as resources:
+        with read_only_resources(JobOptions(quiet=True)) as resources:
             return to_datasets(store_of(self, resources), split, resources)
 
     def save(self, output: PathLike, **options: Any) -> "Dataset":
@@ -105,12 +105,12 @@ def open(path: DatasetLike, split: str = "train", *, source: str | int | None = 
 
     With `source`, a name or a number as in `stats`, only that source's validation rows are read.
     """
-    from varprep.store.publish.output import running
+    from varprep.store.publish.output import job_resources
     from varprep.store.reader import Reader
 
     if source is not None and split != "validation":
         raise UsageError("`source` chooses among validation rows. Pass split='validation' too.")
-    with running(JobOptions(quiet=True)) as (resources, _):
+    with job_resources(JobOptions(quiet=True)) as (resources, _):
         reader = Reader(store_of(path, resources), split, owner=_scratch_of([path], resources))
     return reader if source is None else reader._of_source(source)
 
@@ -122,9 +122,9 @@ def store_of(dataset: DatasetLike, resources: "Resources") -> "Store":
     store = open_store(_held_by(dataset), resources)
     if not store.manifest.is_undrawn:
         return store
-    from varprep.pipeline.driver import drawn
+    from varprep.pipeline.driver import draw_if_mixed
 
-    return open_store(drawn(store.load(resources), resources), resources)
+    return open_store(draw_if_mixed(store.load(resources), resources), resources)
 
 
 def _held_by(dataset: DatasetLike) -> "str | Contents":
@@ -161,11 +161,11 @@ def loading_inputs(
     """Takes the output, and loads the datasets. `check` sees each manifest before any data is read."""
     from varprep.pipeline import driver
     from varprep.store.open_store import is_pipe
-    from varprep.store.publish.output import running
+    from varprep.store.publish.output import job_resources
 
     given = [_held_by(dataset) for dataset in datasets]
     has_pipe = any(map(is_pipe, given))
-    with running(options, resumable=not has_pipe) as (resources, output):
+    with job_resources(options, resumable=not has_pipe) as (resources, output):
         yield driver.load_inputs(given, check, resources, output), resources, output
 
 

@@ -15,7 +15,7 @@ from varprep.runtime.resources import Resources
 from varprep.store import save
 from varprep.store.open_store import open_store
 from varprep.store.publish.output import Output
-from varprep.transforms.recording import recorded
+from varprep.transforms.recording import record_stage
 
 _log = logging.getLogger("varprep")
 
@@ -63,7 +63,7 @@ def apply(datasets: Sequence[Contents], options: StageOptions, resources: Resour
     """The result of any stage but `tokenize`."""
     for contents in datasets:
         check(contents.manifest, options)
-    given = [contents if _keeps_draw(contents.manifest, options) else _undrawn(contents) for contents in datasets]
+    given = [contents if _keeps_draw(contents.manifest, options) else _undo_draw(contents) for contents in datasets]
     with resources.stage(options.NAME):
         result = _module(options).apply(given if options.TAKES_SEVERAL else given[0], options, resources)
     earlier = sum(len(contents.messages) for contents in datasets)
@@ -72,7 +72,7 @@ def apply(datasets: Sequence[Contents], options: StageOptions, resources: Resour
     fingerprints = [contents.manifest.fingerprint for contents in datasets]
     fingerprints += [steps.trained for steps in result.manifest.history]
     fingerprints += [f"{c.chosen_steps.start}:{c.chosen_steps.stop}" for c in datasets if c.chosen_steps]
-    return recorded(result.replace(location=None), options, fingerprints)
+    return record_stage(result.replace(location=None), options, fingerprints)
 
 
 def _keeps_draw(manifest: Manifest, options: StageOptions) -> bool:
@@ -81,13 +81,13 @@ def _keeps_draw(manifest: Manifest, options: StageOptions) -> bool:
     return not is_blend or (manifest.rows is not None and options.NAME == "filter")
 
 
-def _undrawn(contents: Contents) -> Contents:
-    from varprep.transforms.planner.undoing import undrawn
+def _undo_draw(contents: Contents) -> Contents:
+    from varprep.transforms.planner.undoing import undo_draw
 
-    return undrawn(contents)
+    return undo_draw(contents)
 
 
-def drawn(contents: Contents, resources: Resources) -> Contents:
+def draw_if_mixed(contents: Contents, resources: Resources) -> Contents:
     """The dataset as it is saved or read. A mixture that is not planned into a run yet is one epoch of it."""
     if not contents.manifest.is_undrawn:
         return contents
@@ -101,7 +101,7 @@ def deliver(contents: Contents, resources: Resources, output: Output) -> Content
     output.protect(contents.read_from)
     if output.destination:
         with resources.stage("saving"):
-            contents = save.to_folder(drawn(contents, resources), resources, output)
+            contents = save.to_folder(draw_if_mixed(contents, resources), resources, output)
     elif output.is_pipe:
         contents = save.to_pipe(contents, resources, output)
     return summarize(contents, output)

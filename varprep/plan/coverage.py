@@ -78,7 +78,7 @@ class TrainedCounts:
         """
         whole: Bools = self.most <= count
         due = self.uneven.take((self.uneven_counts <= count) & ~whole[self.uneven.key])
-        parts = merged(due)
+        parts = merge_spans(due)
         return whole, parts.take(parts.lengths > 1)
 
     def next_above(self, count: int) -> int | None:
@@ -117,7 +117,7 @@ class TrainedSpans:
         sizes = _runs(sharers)[1]
         is_simple = np.repeat(run_sums(matches, sizes) == sizes, sizes)
         most = np.zeros(len(spans), np.int32)
-        most[order] = _shared(self._sizes[groups], sizes)
+        most[order] = _deal_counts(self._sizes[groups], sizes)
 
         rest = np.flatnonzero(~is_simple)
         cells, counts = self._by_stretch(groups[rest], Spans(sharers[rest], start[rest], stop[rest]))
@@ -153,7 +153,7 @@ class TrainedSpans:
             # A span that was trained just as it stands is served first, so that its overlapping copies stay whole.
             exact = _exact_matches(low * len(edges) + high, trained_ends[0] * len(edges) + trained_ends[1])
             order = stable_order(cells * (int(exact.max()) + 1) - exact[owners] + exact.max())
-            shares[order] = _shared(shares[order], _runs(cells[order])[1])
+            shares[order] = _deal_counts(shares[order], _runs(cells[order])[1])
         firsts, sizes = _runs(owners, shares)
         start, stop = _position(edges[cells[firsts]]), _position(edges[cells[firsts] + sizes])
         return Spans(owners[firsts], start, stop), shares[firsts].astype(np.int32)
@@ -171,7 +171,7 @@ def overlay(layers: Sequence[tuple[Spans, Ints | None]]) -> tuple[Spans, list[In
     return Spans(keys[inside], _position(edges[inside]), _position(edges[inside + 1])), sums
 
 
-def merged(spans: Spans) -> Spans:
+def merge_spans(spans: Spans) -> Spans:
     """Sorted spans that don't overlap, with those that touch made one."""
     begins = _changes(spans.key)
     begins[1:] |= spans.start[1:] != spans.stop[:-1]
@@ -205,11 +205,11 @@ def _exact_matches(asked: Ints, trained: Ints) -> Ints:
     order, trained, matches = stable_order(asked), np.sort(trained), np.empty(len(asked), np.int64)
     asked = asked[order]
     equal = np.searchsorted(trained, asked, side="right") - np.searchsorted(trained, asked)
-    matches[order] = _shared(equal, _runs(asked)[1])
+    matches[order] = _deal_counts(equal, _runs(asked)[1])
     return matches
 
 
-def _shared(counts: Ints, sizes: Ints) -> Ints:
+def _deal_counts(counts: Ints, sizes: Ints) -> Ints:
     """Each run of these sizes has one count, repeated. Deal it out among the run, from its first entry on."""
     if len(sizes) == len(counts):
         return counts

@@ -7,7 +7,7 @@ import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Bools, Ints, starts_of, total
-from varprep.base.large_array import guarded
+from varprep.base.large_array import as_large_array
 from varprep.base.seeds import generator
 from varprep.errors import VarprepError
 
@@ -20,8 +20,8 @@ def connected_groups(hashes: Ints, *keys: Ints) -> Ints:
     """One number for all pieces that share their hash or any key, directly or through others: their lowest hash."""
     if not keys:
         return hashes
-    hash_of, distinct = large.numbered(hashes)[0], large.unique(hashes)
-    links, lowest = [large.numbered(key) for key in keys], large.arange(len(distinct))
+    hash_of, distinct = large.number_keys(hashes)[0], large.unique(hashes)
+    links, lowest = [large.number_keys(key) for key in keys], large.arange(len(distinct))
     while True:
         lower = lowest
         for key_of, counts in links:
@@ -31,13 +31,13 @@ def connected_groups(hashes: Ints, *keys: Ints) -> Ints:
             np.minimum.at(lower, some, part)
         lower = large.take(lower, lower)
         if not large.total(np.not_equal, lower, lowest):
-            return guarded(large.take(distinct, large.take(lowest, hash_of)))
+            return as_large_array(large.take(distinct, large.take(lowest, hash_of)))
         lowest = lower
 
 
 def largest_group(groups: Ints) -> tuple[int, int]:
     """The number of the group that has the most pieces, and how many those are."""
-    sizes = large.numbered(groups)[1]
+    sizes = large.number_keys(groups)[1]
     place = int(sizes.argmax())
     return int(large.unique(groups)[place]), int(sizes[place])
 
@@ -58,7 +58,7 @@ def hold_out(
     `before` says which pieces an earlier run held out, and which it trained. The first stay out, even beyond `amount`.
     The second stay in with their groups, even if too few others are left.
     """
-    group_of, pieces = large.numbered(large.compute(lambda some: _scramble(some, seed), groups))
+    group_of, pieces = large.number_keys(large.compute(lambda some: _scramble(some, seed), groups))
     firsts = large.first_of_each(examples)
     sizes = large.bincount(large.take(group_of, firsts), len(pieces))
     count = total(sizes)
@@ -72,7 +72,7 @@ def hold_out(
     strata = _strata(group_of, len(sizes), sources, firsts)
     if before is None:
         none = np.broadcast_to(False, len(sizes))
-        return guarded(large.take(_choose_in_strata(sizes, strata, wanted, none, none), group_of))
+        return as_large_array(large.take(_choose_in_strata(sizes, strata, wanted, none, none), group_of))
 
     stays_out = large.compute(lambda held, trained: held & ~trained, *before)
     has_held, has_trained = (large.copy(large.bincount(group_of, len(sizes), marks), bool) for marks in before)
@@ -80,7 +80,7 @@ def hold_out(
     parted = large.total(lambda first: stays_out[first] & has_trained[group_of[first]], firsts)
     is_held = large.compute(lambda held, trained: held & ~trained, has_held, has_trained)
     chosen = _choose_in_strata(sizes, strata, wanted - parted, is_held, has_trained)
-    return guarded(large.compute(lambda group, out: chosen[group] | out, group_of, stays_out))
+    return as_large_array(large.compute(lambda group, out: chosen[group] | out, group_of, stays_out))
 
 
 def _strata(group_of: Ints, count: int, sources: Ints, firsts: Ints) -> list[Ints]:
@@ -143,9 +143,9 @@ def _choose_in_strata(sizes: Ints, strata: list[Ints], wanted: int, is_held: Boo
 
 def earliest_copies(examples: Ints, copies: Ints) -> Bools:
     """Which pieces belong to the lowest copy that there is of their example."""
-    example_of, counts = large.numbered(examples)
+    example_of, counts = large.number_keys(examples)
     lowest = large.take(large.least(copies, example_of, len(counts)), example_of)
-    return guarded(large.compute(np.equal, copies, lowest))
+    return as_large_array(large.compute(np.equal, copies, lowest))
 
 
 def _scramble(hashes: Ints, seed: int) -> Ints:
@@ -166,7 +166,7 @@ def _choose(sizes: Ints, wanted: int) -> Bools:
     if len(spare) >= missing:
         large.put(chosen, spare[:missing], True)
         return chosen
-    kind_of, stock = large.numbered(sizes)
+    kind_of, stock = large.number_keys(sizes)
     kinds, liked = large.unique(sizes), large.bincount(kind_of, len(stock), chosen)
     taken = _subset_sum(kinds.tolist(), stock.tolist(), liked.tolist(), wanted)
     by_size = large.argsort(kind_of)

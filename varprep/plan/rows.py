@@ -7,7 +7,7 @@ import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Ints, run_sums, take_spans
-from varprep.base.large_array import guarded
+from varprep.base.large_array import as_large_array
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,8 @@ class Rows:
     ends: Ints
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "order", guarded(self.order))
-        object.__setattr__(self, "ends", guarded(self.ends))
+        object.__setattr__(self, "order", as_large_array(self.order))
+        object.__setattr__(self, "ends", as_large_array(self.ends))
 
     @classmethod
     def singles(cls, count: int) -> "Rows":
@@ -32,7 +32,7 @@ class Rows:
     @property
     def counts(self) -> Ints:
         """The number of pieces in each row."""
-        return guarded(large.differences(self.ends))
+        return as_large_array(large.differences(self.ends))
 
     def chunks(self) -> Iterator["Rows"]:
         """The rows in order, few enough at a time for plain NumPy."""
@@ -41,11 +41,11 @@ class Rows:
 
     def sums(self, values: Ints) -> Ints:
         """Each row's sum of a value that is given for each piece."""
-        return guarded(large.concatenate(run_sums(values[some.order], some.counts) for some in self.chunks()))
+        return as_large_array(large.concatenate(run_sums(values[some.order], some.counts) for some in self.chunks()))
 
     def of_pieces(self, values: Ints) -> Ints:
         """A value for each row, once for each of its pieces."""
-        return guarded(large.repeat(values, self.counts))
+        return as_large_array(large.repeat(values, self.counts))
 
     def left_out(self, count: int) -> Ints:
         """Which of so many pieces no row holds."""

@@ -141,7 +141,10 @@ class StretchPacker:
         if not emptiest:
             return [], rows
         spans = [(int(rows.ends[row] - counts[row]), int(rows.ends[row])) for row in emptiest]
-        others = Rows(_without(rows.order, spans), large.cumsum(_without(counts, [(row, row + 1) for row in emptiest])))
+        others = Rows(
+            _outside_spans(rows.order, spans),
+            large.cumsum(_outside_spans(counts, [(row, row + 1) for row in emptiest])),
+        )
         opened = [rows.order[start:stop].tolist() for start, stop in spans]
         return sorted(opened, key=lambda row: total(self._lengths[row])), others
 
@@ -162,7 +165,7 @@ class StretchPacker:
         return filled, large.compute(lambda some: some[~np.isin(some, taken)], entries)
 
 
-def _without(values: Ints, spans: Sequence[tuple[int, int]]) -> Ints:
+def _outside_spans(values: Ints, spans: Sequence[tuple[int, int]]) -> Ints:
     """The values outside these rising spans."""
     edges = [0, *(edge for span in spans for edge in span), len(values)]
     return large.concatenate([values[start:stop] for start, stop in zip(edges[::2], edges[1::2], strict=True)])

@@ -18,7 +18,7 @@ from varprep.read import companions, listing
 from varprep.read.blocks import IdRange
 from varprep.read.folders import Folder, find_splits, is_metadata, left_out_note, require_whole_export, some_names
 from varprep.read.input_source import STDIN, InputSource, PipedInput
-from varprep.read.opening import reading
+from varprep.read.opening import read_errors
 
 _BARE_HOST = re.compile(r".*://[^/]*")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w.%-]+)?")
@@ -202,7 +202,7 @@ def _in_memory(given: Any, number: str, options: ReadOptions) -> _FoundInput:
 
 def _file(path: str, name: str, options: ReadOptions) -> InputSource | None:
     """The file at this path, or None if it is a folder or does not exist."""
-    with reading(path, name):
+    with read_errors(path, name):
         try:
             if files.is_url(path):
                 system, key = files.filesystem(path)
@@ -221,7 +221,7 @@ def _file(path: str, name: str, options: ReadOptions) -> InputSource | None:
 
 
 def _glob(pattern: str, name: str, options: ReadOptions) -> _FoundInput:
-    matches, passed = listing.glob_without_outputs(pattern, listing.matching(pattern))
+    matches, passed = listing.glob_without_outputs(pattern, listing.match_pattern(pattern))
     if passed and not matches:
         raise listing.own_output_error(files.redact(passed[0]), passed[0])
     metadata = list(filter(is_metadata, matches))

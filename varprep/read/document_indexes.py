@@ -11,7 +11,7 @@ from varprep.base import files
 from varprep.base.arrays import Ints
 from varprep.errors import VarprepError
 from varprep.read import companions
-from varprep.read.opening import changed, reading
+from varprep.read.opening import file_changed_error, read_errors
 
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type code, sequences, entries of the document table
 _MEGATRON_TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
@@ -34,7 +34,7 @@ class DocumentIndex(Protocol):
 
 
 def open_index(path: str) -> DocumentIndex:
-    with reading(path, files.redact(path)):
+    with read_errors(path, files.redact(path)):
         if path.endswith(companions.MEGATRON_INDEX):
             return _MegatronIndex.open(path)
         return _DatatroveIndex.open(path) if path.endswith(companions.DATATROVE_INDEX) else _ListedIndex.of_olmo(path)
@@ -61,7 +61,7 @@ class _MegatronIndex:
     def open(cls, path: str) -> "_MegatronIndex":
         name, size = files.redact(path), files.size(path) or 0
         if size < _MEGATRON_HEADER.size:
-            raise _damaged(path, "it is cut off")
+            raise _damage_error(path, "it is cut off")
         magic, version, code, sequences, entries = _MEGATRON_HEADER.unpack(files.read(path, 0, _MEGATRON_HEADER.size))
         if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in _MEGATRON_TYPES:
             raise VarprepError(
@@ -72,10 +72,10 @@ class _MegatronIndex:
         if sequences and size == expected + sequences:
             raise VarprepError(f"{name}: this is a multimodal dataset, whose sequences need not be text. Leave it out.")
         if size != expected:
-            raise _damaged(path, f"it has {size:,} bytes where its header states {expected:,}")
+            raise _damage_error(path, f"it has {size:,} bytes where its header states {expected:,}")
         last = int(_numbers(path, "<i8", expected - 8, 1)[0]) if entries else 0
         if last not in (0, sequences):
-            raise _damaged(path, f"its documents end at sequence {last:,} of {sequences:,}")
+            raise _damage_error(path, f"its documents end at sequence {last:,} of {sequences:,}")
         return cls(path, _MEGATRON_TYPES[code], sequences, entries - 1 if last else sequences, last > 0)
 
     def bounds(self, first: int, stop: int) -> Ints:
@@ -85,13 +85,13 @@ class _MegatronIndex:
         if self.has_documents:
             edges = _numbers(self.path, "<i8", documents_at + 8 * first, len(edges))
             if (np.diff(edges, prepend=0, append=self.sequences) < 0).any() or (first == 0 and edges[0]):
-                raise _damaged(self.path, "its documents are out of order")
+                raise _damage_error(self.path, "its documents are out of order")
         low, high = max(int(edges[0]) - 1, 0), int(edges[-1])  # with the one before, so that every offset is checked
         lengths = _numbers(self.path, "<i4", lengths_at + 4 * low, high - low).astype(np.int64)
         offsets = _numbers(self.path, "<i8", offsets_at + 8 * low, high - low)
         bounds = np.cumsum(np.append(offsets[0] // size if low else 0, lengths))
         if (lengths < 0).any() or bounds[0] < 0 or not np.array_equal(bounds[:-1] * size, offsets):
-            raise _damaged(self.path, "its sequences don't lie end to end")
+            raise _damage_error(self.path, "its sequences don't lie end to end")
         return bounds[edges - low]
 
     def only(self, first: int, stop: int) -> "_MegatronIndex":
@@ -110,7 +110,7 @@ class _DatatroveIndex:
     def open(cls, path: str) -> "_DatatroveIndex":
         documents, rest = divmod(files.size(path) or 0, 8)
         if rest:
-            raise _damaged(path, "it is cut off")
+            raise _damage_error(path, "it is cut off")
         return cls(path, documents)
 
     def bounds(self, first: int, stop: int) -> Ints:
@@ -119,7 +119,7 @@ class _DatatroveIndex:
         else:
             bounds = np.append(0, _numbers(self.path, "<i8", 0, stop))
         if (np.diff(bounds, prepend=0) < 0).any():
-            raise _damaged(self.path, "its documents are out of order")
+            raise _damage_error(self.path, "its documents are out of order")
         return bounds
 
     def only(self, first: int, stop: int) -> "_DatatroveIndex":
@@ -152,11 +152,11 @@ class _ListedIndex:
                     csv.ConvertOptions(include_columns=list(columns), column_types=columns, null_values=[]),
                 )
         except (pa.ArrowException, OSError) as error:
-            raise _damaged(path, " ".join(str(error).split())[:200]) from error
+            raise _damage_error(path, " ".join(str(error).split())[:200]) from error
         starts, ends = (arrow.numbers(column.combine_chunks()) for column in table.columns)
         bounds = np.append(0, ends)
         if not np.array_equal(starts, bounds[:-1]) or (ends < starts).any():
-            raise _damaged(path, "its documents don't lie end to end")
+            raise _damage_error(path, "its documents don't lie end to end")
         return cls(0, bounds)
 
     @property
@@ -172,12 +172,12 @@ class _ListedIndex:
 
 def _numbers(path: str, dtype: str, offset: int, count: int) -> Ints:
     size = count * np.dtype(dtype).itemsize
-    with reading(path, files.redact(path)):
+    with read_errors(path, files.redact(path)):
         data = files.read(path, offset, offset + size) if size else b""
     if len(data) != size:
-        raise changed(files.redact(path))
+        raise file_changed_error(files.redact(path))
     return np.frombuffer(data, dtype)
 
 
-def _damaged(path: str, cause: str) -> VarprepError:
+def _damage_error(path: str, cause: str) -> VarprepError:
     return VarprepError(f"{files.redact(path)}: the index is damaged: {cause}. Download or copy it again.")

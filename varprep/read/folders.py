@@ -20,7 +20,7 @@ from varprep.model.manifest import EXPORT_MANIFEST, MANIFEST, TRAIN, VALIDATION
 from varprep.options.reading import COMPRESSION_SUFFIXES, ReadOptions, format_marked_by, format_named_by, suffix_of
 from varprep.read import companions
 from varprep.read.listing import Sizes, own_output_error
-from varprep.read.opening import is_binary, reading
+from varprep.read.opening import is_binary, read_errors
 
 _METADATA = re.compile(
     r"(readme|licen[cs]e|notice|citation)(\.(md|txt|rst|cff))?|dataset_infos?\.json|dataset_dict\.json"
@@ -51,7 +51,7 @@ class Folder:
     sizes: Sizes
 
     def text(self, name: str) -> str:
-        with reading(self.path, files.join(self.name, name)):
+        with read_errors(self.path, files.join(self.name, name)):
             return files.read(files.join(self.path, name)).decode("utf-8-sig", "replace")
 
 
@@ -71,7 +71,7 @@ def _find_splits(folder: Folder, subset: str | None, options: ReadOptions) -> Sp
     if not _is_saved(folder, "") and (configs := _card_configs(folder)):
         by_name, default = {str(name): config for name, config in configs.items()}, configs.get_default_config_name()
         name = _choose_subset(folder, list(by_name), subset or (None if default is None else str(default)))
-        return _configured(folder, by_name[name], options)
+        return _configured_splits(folder, by_name[name], options)
     prefix = ""
     if subset not in (None, "default"):
         children = [] if _is_saved(folder, "") else sorted({name.split("/")[0] for name in folder.sizes if "/" in name})
@@ -81,8 +81,8 @@ def _find_splits(folder: Folder, subset: str | None, options: ReadOptions) -> Sp
         if saved := [child for child in children if f"{child}/dataset_dict.json" in folder.sizes]:
             prefix = _choose_subset(folder, children if len(saved) < len(children) else saved, None) + "/"
     if _is_saved(folder, prefix):
-        return _saved(folder, prefix)
-    return _inferred(folder, [name for name in folder.sizes if name.startswith(prefix)], prefix, options)
+        return _saved_splits(folder, prefix)
+    return _splits_by_name(folder, [name for name in folder.sizes if name.startswith(prefix)], prefix, options)
 
 
 def require_whole_export(folder: Folder) -> None:
@@ -119,7 +119,7 @@ def _is_saved(folder: Folder, prefix: str) -> bool:
     )
 
 
-def _saved(folder: Folder, prefix: str) -> Splits:
+def _saved_splits(folder: Folder, prefix: str) -> Splits:
     """What `save_to_disk` wrote. Its state lists the files, since stale ones and caches may lie beside them."""
     if f"{prefix}dataset_dict.json" in folder.sizes:
         names = json.loads(folder.text(f"{prefix}dataset_dict.json"))["splits"]
@@ -150,12 +150,12 @@ def _card_configs(folder: Folder) -> Any:
         raise ValueError("README.md does not start with valid YAML") from error
 
 
-def _configured(folder: Folder, config: dict[str, Any], options: ReadOptions) -> Splits:
+def _configured_splits(folder: Folder, config: dict[str, Any], options: ReadOptions) -> Splits:
     from datasets.data_files import sanitize_patterns
 
     prefix = posixpath.normpath(config["data_dir"]) + "/" if config.get("data_dir") not in (None, ".") else ""
     if not config.get("data_files"):
-        return _inferred(folder, [name for name in folder.sizes if name.startswith(prefix)], prefix, options)
+        return _splits_by_name(folder, [name for name in folder.sizes if name.startswith(prefix)], prefix, options)
     splits: dict[str, list[str]] = {}
     for split, patterns in sanitize_patterns(config["data_files"]).items():
         regexes = [_regex([posixpath.normpath(prefix + pattern)]) for pattern in patterns]
@@ -166,7 +166,7 @@ def _configured(folder: Folder, config: dict[str, Any], options: ReadOptions) ->
     return Splits(splits, chosen.are_documents, chosen.notes)
 
 
-def _inferred(folder: Folder, names: list[str], prefix: str, options: ReadOptions) -> Splits:
+def _splits_by_name(folder: Folder, names: list[str], prefix: str, options: ReadOptions) -> Splits:
     """Splits by the names of files and folders, such as `train.jsonl` or `test/0.parquet`."""
     saved = [name.removesuffix("state.json") for name in names if posixpath.basename(name) == "state.json"]
     for inner in saved:
@@ -302,6 +302,6 @@ def _is_binary(folder: Folder, name: str, options: ReadOptions) -> bool:
         return False
     if (options.encoding or "").startswith(("utf-16", "utf-32")):
         return False
-    with reading(path, path):
+    with read_errors(path, path):
         head = files.read(path, 0, 1024)
     return is_binary(head) and not format_marked_by(head)

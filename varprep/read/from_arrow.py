@@ -18,7 +18,7 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 def cut(opened: OpenedFile) -> Iterator[Block]:
     batches = _file_batches(opened) if opened.stream.peek(6) == b"ARROW1" else _stream_batches(opened)
-    with decoding(opened.name, "Arrow"):
+    with arrow_errors(opened.name, "Arrow"):
         yield from table_blocks(batches, opened.name, opened.block_size, opened.limit)
 
 
@@ -27,7 +27,7 @@ def _stream_batches(opened: OpenedFile) -> Iterator[tuple[pa.RecordBatch, int]]:
         reader = pa.ipc.open_stream(pa.PythonFile(opened.stream, mode="r"))
         for batch in reader:
             is_last = opened.stream.peek(len(_END_OF_STREAM) + 1) == _END_OF_STREAM
-            yield _checked(batch, opened), (is_last and opened.size) or opened.stored.position
+            yield _check_batch(batch, opened), (is_last and opened.size) or opened.stored.position
         # To pyarrow, a stream that is cut between two batches is whole.
         if opened.stream.tail != _END_OF_STREAM:
             raise VarprepError(f"{opened.name}: the Arrow stream is cut off. Download or write it again.")
@@ -39,10 +39,10 @@ def _file_batches(opened: OpenedFile) -> Iterator[tuple[pa.RecordBatch, int]]:
     with opened.seekable() as stored:
         file, size = pa.ipc.open_file(stored), opened.size or opened.stored.position
         for index in range(file.num_record_batches):
-            yield _checked(file.get_batch(index), opened), size * (index + 1) // file.num_record_batches
+            yield _check_batch(file.get_batch(index), opened), size * (index + 1) // file.num_record_batches
 
 
-def _checked(batch: pa.RecordBatch, opened: OpenedFile) -> pa.RecordBatch:
+def _check_batch(batch: pa.RecordBatch, opened: OpenedFile) -> pa.RecordBatch:
     if any(key.startswith(b"varprep") for key in batch.schema.metadata or ()):
         raise own_output_error(opened.name, opened.path)
     # Arrow trusts a file's offsets, and a damaged one would crash the process.
@@ -65,7 +65,7 @@ class TableBlock(BytesBlock):
         for name, column in zip(table.schema.names, table.columns, strict=True):
             if columns is not None and name not in columns:
                 continue
-            values, failures = _decoded(column)
+            values, failures = _decode_column(column)
             for row, value in zip(rows, values, strict=True):
                 row[name] = value
             if columns is not None:
@@ -90,18 +90,18 @@ def table_blocks(
             if part.nbytes > limit:
                 raise too_large(name, f"row {row}", limit)
             if held and (size >= block_size // 2 or part.schema != held[0].schema):
-                yield TableBlock(reached - counted, serialized(held))
+                yield TableBlock(reached - counted, serialize(held))
                 held, size, counted = [], 0, reached
             held.append(part)
             size, row, done = size + part.nbytes, row + len(part), done + len(part)
             reached = before + (after - before) * done // len(batch)
         before = after
     if held:
-        yield TableBlock(before - counted, serialized(held))
+        yield TableBlock(before - counted, serialize(held))
 
 
 @contextlib.contextmanager
-def decoding(name: str, format: str) -> Iterator[None]:
+def arrow_errors(name: str, format: str) -> Iterator[None]:
     """Turn pyarrow's complaints about a file into one line."""
     try:
         yield
@@ -120,7 +120,7 @@ def _halves(batch: pa.RecordBatch, most: int) -> Iterator[pa.RecordBatch]:
         yield batch
 
 
-def serialized(batches: list[pa.RecordBatch]) -> bytes:
+def serialize(batches: list[pa.RecordBatch]) -> bytes:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batches[0].schema.remove_metadata()) as writer:
         # Joining copies, so no byte of a neighbouring row reaches the digest.
@@ -143,14 +143,14 @@ def _sliceable(kind: pa.DataType) -> pa.DataType:
     return kind
 
 
-def _decoded(column: pa.ChunkedArray) -> tuple[list[Any], dict[int, str]]:
+def _decode_column(column: pa.ChunkedArray) -> tuple[list[Any], dict[int, str]]:
     """A column's values, and by their index the cause for those that can't be decoded. Bytes stand in for them."""
     try:
         return _values(column), {}
     except (ValueError, OverflowError) as error:
         if len(column) == 1:
             return [str(error).encode()], {0: str(error)}
-    cells = [_decoded(column.slice(index, 1)) for index in range(len(column))]
+    cells = [_decode_column(column.slice(index, 1)) for index in range(len(column))]
     return [values[0] for values, _ in cells], {index: cause[0] for index, (_, cause) in enumerate(cells) if cause}
 
 
@@ -161,7 +161,7 @@ def _values(column: pa.ChunkedArray) -> list[Any]:
     if pa.types.is_floating(column.type):  # NaN is how pandas writes an empty cell
         return [value if value == value else None for value in values]
     convert = _to_json(column.type)
-    return values if convert is None else _converted(values, convert)
+    return values if convert is None else _convert_values(values, convert)
 
 
 def _to_json(kind: pa.DataType) -> Callable[[Any], Any] | None:
@@ -181,7 +181,7 @@ def _to_json(kind: pa.DataType) -> Callable[[Any], Any] | None:
         }
     if _is_list(kind):
         inner = _to_json(kind.value_type)
-        return inner and (lambda values: _converted(values, inner))
+        return inner and (lambda values: _convert_values(values, inner))
     if pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
         return _text_if_utf8
     if pa.types.is_decimal(kind):
@@ -189,7 +189,7 @@ def _to_json(kind: pa.DataType) -> Callable[[Any], Any] | None:
     return str if pa.types.is_temporal(kind) else None
 
 
-def _converted(values: list[Any], convert: Callable[[Any], Any]) -> list[Any]:
+def _convert_values(values: list[Any], convert: Callable[[Any], Any]) -> list[Any]:
     return [None if value is None else convert(value) for value in values]
 
 

@@ -87,7 +87,7 @@ def _array(data: bytes, dtype: str = "", written_shape: str = "") -> Any:
 
 
 def cut(opened: OpenedFile) -> Iterator[Block]:
-    rows, columns = _described(opened)
+    rows, columns = _index_entry(opened)
 
     def read(size: int) -> bytes:
         if len(data := opened.stream.read(size)) < size:
@@ -107,7 +107,7 @@ def cut(opened: OpenedFile) -> Iterator[Block]:
         yield _MdsBlock(opened.advance(), data, tuple(sizes.values()), columns)
 
 
-def _described(opened: OpenedFile) -> tuple[int, tuple[tuple[str, str, int | None], ...]]:
+def _index_entry(opened: OpenedFile) -> tuple[int, tuple[tuple[str, str, int | None], ...]]:
     """The shard's rows and columns, by its entry in the index."""
     path = opened.stored_path or ""
     try:

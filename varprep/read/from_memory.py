@@ -15,7 +15,7 @@ from typing import Any
 
 import orjson
 
-from varprep.base.image_bytes import encoded, is_image
+from varprep.base.image_bytes import is_image, to_file_bytes
 from varprep.errors import RecordError, UsageError, VarprepError
 from varprep.options.reading import ReadOptions
 from varprep.read.blocks import Block, ParsedRecords, TextBlock, collect, one_a_line
@@ -154,7 +154,7 @@ def _as_json(value: Any) -> Any:
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
         return str(value)
     if _is_a(value, "PIL.Image", "Image"):
-        value = encoded(value)
+        value = to_file_bytes(value)
     if isinstance(value, bytes):
         try:
             return value.decode()

@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 from varprep.base import files
 from varprep.errors import VarprepError
 from varprep.read.blocks import Block
-from varprep.read.from_arrow import TableBlock, decoding, serialized, table_blocks
-from varprep.read.opening import CHUNK, OpenedFile, changed, reading
+from varprep.read.from_arrow import TableBlock, arrow_errors, serialize, table_blocks
+from varprep.read.opening import CHUNK, OpenedFile, file_changed_error, read_errors
 
 _LARGEST_GROUP = 16 << 20
 _MOST_ROWS = 1 << 18
@@ -22,13 +22,13 @@ _MOST_ROWS = 1 << 18
 
 def cut(opened: OpenedFile) -> Iterable[Block]:
     if opened.path is None or opened.size is None:
-        return _streamed(opened)
-    with reading(opened.path, opened.name), opened.seekable() as stored, decoding(opened.name, "Parquet"):
+        return _stream_blocks(opened)
+    with read_errors(opened.path, opened.name), opened.seekable() as stored, arrow_errors(opened.name, "Parquet"):
         groups = _groups(_open(stored), opened.name)
     most = min(_LARGEST_GROUP, opened.limit)
     # Dictionary encoding can make a group of very many rows look small.
     if any(group.total_byte_size > most or group.num_rows > _MOST_ROWS for group in groups):
-        return _streamed(opened)
+        return _stream_blocks(opened)
     return list(_references(opened, opened.path, opened.size, groups))
 
 
@@ -49,8 +49,8 @@ def _require_rows(found: int, stated: int, name: str) -> None:
         )
 
 
-def _streamed(opened: OpenedFile) -> Iterator[Block]:
-    with opened.seekable() as stored, decoding(opened.name, "Parquet"):
+def _stream_blocks(opened: OpenedFile) -> Iterator[Block]:
+    with opened.seekable() as stored, arrow_errors(opened.name, "Parquet"):
         yield from table_blocks(_batches(_open(stored), opened), opened.name, opened.block_size, opened.limit)
 
 
@@ -87,10 +87,14 @@ class _RowGroups:
     indices: range
 
     def load(self) -> TableBlock:
-        with reading(self.path, self.name), files.open_read(self.path) as stored, decoding(self.name, "Parquet"):
+        with (
+            read_errors(self.path, self.name),
+            files.open_read(self.path) as stored,
+            arrow_errors(self.name, "Parquet"),
+        ):
             if stored.seek(0, 2) != self.file_size:
-                raise changed(self.name)
+                raise file_changed_error(self.name)
             file = _open(stored)
             table = file.read_row_groups(self.indices, use_threads=False)
             _require_rows(len(table), sum(file.metadata.row_group(index).num_rows for index in self.indices), self.name)
-            return TableBlock(self.size, serialized(table.to_batches()))
+            return TableBlock(self.size, serialize(table.to_batches()))

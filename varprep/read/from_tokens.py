@@ -20,7 +20,7 @@ from varprep.read import companions
 from varprep.read.blocks import BadRecord, Block, ParsedRecords
 from varprep.read.document_indexes import DocumentIndex, all_bounds, open_index
 from varprep.read.id_checks import IdCheck
-from varprep.read.opening import OpenedFile, changed, reading, too_large
+from varprep.read.opening import OpenedFile, file_changed_error, read_errors, too_large
 from varprep.read.tokens_in_place import TokensInPlace, stamp_of
 
 _LLM_C_TYPES = {20240520: "uint16", 20240801: "uint32"}  # by the first number of the header
@@ -70,10 +70,10 @@ class _IdFile:
         return _Documents(size, ids, lengths, trained, eos_id, is_cut, place if self.stamp else None)
 
     def _read(self, path: str, offset: int, size: int) -> bytes:
-        with reading(path, self.name):
+        with read_errors(path, self.name):
             data = files.read(path, offset, offset + size) if size else b""
         if len(data) != size:
-            raise changed(self.name)
+            raise file_changed_error(self.name)
         return data
 
 

@@ -15,7 +15,7 @@ from varprep.options.reading import FORMATS, ReadOptions, format_marked_by
 from varprep.read.blocks import Block, IdRange
 from varprep.read.companions import TOKEN_SUFFIXES, companions_of
 from varprep.read.header import TableRow
-from varprep.read.opening import CHUNK, HEAD, ByteStream, OpenedFile, open_stored, reading
+from varprep.read.opening import CHUNK, HEAD, ByteStream, OpenedFile, open_stored, read_errors
 
 STDIN = "-"
 _SAMPLE_WINDOWS, _SAMPLE_WINDOW = 32, 1 << 20
@@ -64,7 +64,7 @@ class InputSource:
     def digest(self) -> str:
         """A hash that changes whenever the content does, or that of its index or mask. A stream has none."""
         assert self.path is not None
-        with reading(self.path, self.name):
+        with read_errors(self.path, self.name):
             return "".join(map(files.digest, [self.path, *companions_of(self.path)]))
 
     def sample_digest(self) -> str:
@@ -72,7 +72,7 @@ class InputSource:
         assert self.path is not None and self.size is not None
         path, size = self.path, self.size
         starts = range(0, size, max(size // _SAMPLE_WINDOWS, _SAMPLE_WINDOW))
-        with reading(path, self.name):
+        with read_errors(path, self.name):
             return digests.of_parts(files.read(path, start, min(start + _SAMPLE_WINDOW, size)) for start in starts)
 
     def blocks(self) -> Iterator[Block]:
@@ -88,7 +88,7 @@ class InputSource:
 
     def spread_blocks(self, count: int) -> list[Block]:
         """At most `count` blocks, evenly spaced. A file that must be read in order gives its first ones."""
-        with reading(self.path or "", self.name):
+        with read_errors(self.path or "", self.name):
             blocks = self._cut() if self.splittable else self.blocks()
             if not isinstance(blocks, Sequence):
                 return list(itertools.islice(blocks, count))
@@ -96,7 +96,7 @@ class InputSource:
         return [blocks[place] for place in sorted(places)]
 
     def _blocks(self) -> Iterator[Block]:
-        with reading(self.path or "", self.name):
+        with read_errors(self.path or "", self.name):
             yield from self._cut()
 
     def _cut(self) -> Iterable[Block]:
@@ -114,7 +114,7 @@ class InputSource:
 
     def _chunks(self) -> Iterator[bytes]:
         assert self.path is not None
-        with reading(self.path, self.name):
+        with read_errors(self.path, self.name):
             # Opening a URL fetches megabytes ahead, and the head is often all that this process needs.
             head = files.read(self.path, 0, min(2 * HEAD, self.size or 2 * HEAD)) if self.size != 0 else b""
             yield head
@@ -141,7 +141,7 @@ class PipedInput(InputSource):
 
     def _chunks(self) -> Iterator[bytes]:
         with (
-            reading(self._origin, self.name),
+            read_errors(self._origin, self.name),
             contextlib.nullcontext(sys.stdin.buffer) if self._origin == STDIN else open(self._origin, "rb") as file,
         ):
             while chunk := file.read(2 * HEAD):

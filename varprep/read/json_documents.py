@@ -130,7 +130,7 @@ class JsonDocument:
         line, keys, was_found = self.line, [], False
         self._at += 1
         while (character := self._next()) == '"':
-            keys.append(key := _decoded(self._peek()[0]))
+            keys.append(key := _decode_key(self._peek()[0]))
             key_text = self._take()
             if self._next() != ":":
                 break
@@ -240,7 +240,7 @@ def _lists_of_records(value: dict[str, Any], options: ReadOptions) -> list[str]:
     lists = {key: items for key, items in value.items() if _are_records(key, items)}
     settings = (str(given) for name, given in vars(options).items() if given and name.endswith(("_column", "_format")))
     named = " ".join(settings).lower()
-    for key in map(_decoded, value):
+    for key in map(_decode_key, value):
         if re.search(rf"(?<!\w){re.escape(key.lower())}(?!\w)", named) and key:
             return []
     for key in value.keys() - lists.keys():
@@ -248,7 +248,7 @@ def _lists_of_records(value: dict[str, Any], options: ReadOptions) -> list[str]:
             return []
     if any(_are_messages(key, items) for key, items in lists.items()):
         return []
-    return list(map(_decoded, lists))
+    return list(map(_decode_key, lists))
 
 
 def _are_records(key: str, value: Any) -> bool:
@@ -275,7 +275,7 @@ def _are_messages(key: str, items: list[Any]) -> bool:
     return _CHAT_KEY.fullmatch(key) is not None and not holds_a_chat
 
 
-def _decoded(key: str) -> str:
+def _decode_key(key: str) -> str:
     """A key that was read as Latin-1, as the user would type it."""
     with contextlib.suppress(UnicodeError):
         return key.encode("latin-1").decode()

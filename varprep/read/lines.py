@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from varprep.base import files
 from varprep.read.blocks import Block, ParsedRecords, TextBlock
-from varprep.read.opening import CHUNK, HEAD, OpenedFile, changed, reading, too_large
+from varprep.read.opening import CHUNK, HEAD, OpenedFile, file_changed_error, read_errors, too_large
 
 Parser = Callable[[bytes], ParsedRecords]
 
@@ -62,10 +62,10 @@ class _FileOfLines:
     parser: Parser
 
     def read(self, start: int, stop: int) -> bytes:
-        with reading(self.path, self.name):
+        with read_errors(self.path, self.name):
             data = files.read(self.path, start, stop := min(stop, self.size))
         if len(data) != stop - start:
-            raise changed(self.name)
+            raise file_changed_error(self.name)
         return data
 
     def line_at(self, place: int) -> int:

@@ -12,7 +12,7 @@ from typing import TypeVar
 from varprep.base import files
 from varprep.errors import VarprepError
 from varprep.model.manifest import EXPORT_MANIFEST, MANIFEST
-from varprep.read.opening import reading
+from varprep.read.opening import read_errors
 
 Sizes = dict[str, int]
 """Files in sorted order, each with its size in bytes."""
@@ -34,7 +34,7 @@ def is_hidden(relative: str) -> bool:
 
 def below(folder: str) -> Sizes:
     """Every file below `folder` that is not hidden, by its relative path with forward slashes."""
-    with reading(folder, files.redact(folder)):
+    with read_errors(folder, files.redact(folder)):
         if not files.is_url(folder):
             return dict(sorted(_walk(folder, "", frozenset())))
         system, key = files.filesystem(folder)
@@ -55,14 +55,14 @@ def fixed_folder(pattern: str) -> str:
     return pattern[: pattern.rfind("/", 0, wildcard.start()) + 1]
 
 
-def matching(pattern: str) -> dict[str, int | None]:
+def match_pattern(pattern: str) -> dict[str, int | None]:
     """What `pattern` matches, in sorted order, each with its size if that is known and it is a file."""
     if not files.is_url(pattern):
         import glob
 
         return dict.fromkeys(sorted(set(glob.glob(pattern, recursive=True))))
     folder = fixed_folder(pattern)
-    with reading(pattern, files.redact(pattern)):
+    with read_errors(pattern, files.redact(pattern)):
         system, key = files.filesystem(folder)
         prefix = key.rstrip("/") + "/"
         found = system.glob(prefix + pattern[len(folder) :], detail=True)
@@ -78,7 +78,7 @@ def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str
     real = os.path.realpath(folder)
     if real in above:
         return
-    with reading(folder, folder), os.scandir(folder) as scan:
+    with read_errors(folder, folder), os.scandir(folder) as scan:
         entries = [entry for entry in scan if not is_hidden(entry.name)]
     for entry in entries:
         if entry.is_dir():

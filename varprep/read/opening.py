@@ -135,7 +135,7 @@ def open_stored(name: str, stored: ByteStream, path: str | None, size: int | Non
         COMPRESSION_SUFFIXES
     )
     if not starts_with_number and (codec := codec_of(head)):
-        content = ByteStream(_decompressed(stored, codec, name))
+        content = ByteStream(_decompress(stored, codec, name))
         return OpenedFile(name, options, content, stored, size, None, _block_size(size and 4 * size))
     if len(head) < 6 and name.lower().endswith(COMPRESSION_SUFFIXES):
         raise VarprepError(f"{name}: the compressed file is cut off. Download or copy it again.")
@@ -154,10 +154,10 @@ def is_binary(head: bytes) -> bool:
 
 
 @contextlib.contextmanager
-def reading(path: str, name: str) -> Iterator[None]:
+def read_errors(path: str, name: str) -> Iterator[None]:
     """Turn a failure to read `path` into one line."""
     try:
-        with files.reaching(path):
+        with files.remote_errors(path):
             yield
     except FileNotFoundError:
         raise VarprepError(f"{name}: no such file. Check the path.") from None
@@ -165,7 +165,7 @@ def reading(path: str, name: str) -> Iterator[None]:
         raise VarprepError(f"{name}: can't be read: {error.strerror or error}.") from error
 
 
-def changed(name: str) -> VarprepError:
+def file_changed_error(name: str) -> VarprepError:
     return VarprepError(f"{name}: the file changed while it was read. Run again when it is complete.")
 
 
@@ -184,7 +184,7 @@ def _block_size(size: int | None) -> int:
     return min(max(1 << (size // 32).bit_length(), _SMALLEST_BLOCK), _LARGEST_BLOCK)
 
 
-def _decompressed(stored: ByteStream, codec: str, name: str) -> Iterator[bytes]:
+def _decompress(stored: ByteStream, codec: str, name: str) -> Iterator[bytes]:
     """Every member or frame, a chunk at a time. One that is cut off or damaged is an error."""
     import bz2
     import lzma

@@ -83,7 +83,7 @@ def is_small(source: InputSource) -> bool:
     return source.size is not None and source.size <= SMALL and not source.holds_tokens
 
 
-def grouped(sources: Iterable[InputSource]) -> Iterator[SmallFiles]:
+def group_small_files(sources: Iterable[InputSource]) -> Iterator[SmallFiles]:
     """Small files in groups of about a megabyte.
 
     A file's name decides whether a group ends with it. So one more file changes one group, and the cache has the rest.

@@ -15,16 +15,16 @@ _SCREEN, _FEWEST_WARNINGS, _MOST_STAGE_LINES = 25, 3, 3
 
 
 @contextlib.contextmanager
-def naming(name: str) -> Iterator[None]:
+def errors_about(name: str) -> Iterator[None]:
     """An error in this block says which input or phase it is about."""
     try:
         yield
     except VarprepError as error:
         kind = UsageError if isinstance(error, UsageError) else VarprepError
-        raise kind(_about(name, str(error))) from error
+        raise kind(_with_name(name, str(error))) from error
 
 
-def _about(name: str | None, line: str) -> str:
+def _with_name(name: str | None, line: str) -> str:
     return line if name is None or line.startswith((f"{name} ", f"{name}:")) else f"{name}: {line.strip()}"
 
 
@@ -38,7 +38,7 @@ class LogLine:
 
     @property
     def text(self) -> str:
-        return _about(self.subject, self.line)
+        return _with_name(self.subject, self.line)
 
 
 @dataclass
@@ -83,7 +83,7 @@ def _warnings(messages: list[LogLine], most: int) -> list[str]:
     for message in sorted(messages, key=lambda message: message.section != "result"):
         if message.level > logging.INFO:
             subjects.setdefault(message.line, []).extend(filter(None, [message.subject]))
-    lines = [_about(words.some(names) if names else None, line) for line, names in subjects.items()]
+    lines = [_with_name(words.some(names) if names else None, line) for line, names in subjects.items()]
     if len(lines) > most:
         lines[most - 1 :] = [
             f"there are {len(lines) - most + 1:,} more warnings. Build it with --json to see them all."

@@ -25,7 +25,7 @@ def cache(*, clear: bool = False, cache_dir: PathLike | None = None) -> dict[str
     options = CacheOptions(clear=clear, cache_dir=cache_dir)
     folder, names = blocks_folder(options.cache_dir), []
     with contextlib.suppress(FileNotFoundError):
-        names = files.listing(folder)
+        names = files.list_files(folder)
     held = {
         "path": files.redact(cache_home(options.cache_dir)),
         "blocks": sum(name.endswith(".json") for name in names),

@@ -12,18 +12,18 @@ from varprep.options.stages import JoinOptions, MixOptions, StageOptions
 from varprep.options.steps import StepRange
 from varprep.pipeline import driver
 from varprep.read import Inputs
-from varprep.recipes.build_log import BuildLog, naming
+from varprep.recipes.build_log import BuildLog, errors_about
 from varprep.recipes.recipe import PhasePlan, Recipe, RecipeInput
 from varprep.runtime.resources import Resources
 from varprep.stages import mix
 from varprep.store.open_store import open_store
 from varprep.transforms.planner.continuing import add_history
-from varprep.transforms.planner.undoing import undrawn
-from varprep.transforms.recording import recorded
+from varprep.transforms.planner.undoing import undo_draw
+from varprep.transforms.recording import record_stage
 from varprep.transforms.source_summary import MANY_PASSES, many_passes_warning, often_repeated
 
 
-def stored(entry: RecipeInput, resources: Resources) -> Contents:
+def load_dataset_input(entry: RecipeInput, resources: Resources) -> Contents:
     """An input's `dataset`. Several are joined as one source."""
     stores = ((path, open_store(path, resources, may_be_empty=True)) for path in entry.paths)
     datasets = [store.load(resources).replace(location=files.redact(path)) for path, store in stores]
@@ -32,7 +32,7 @@ def stored(entry: RecipeInput, resources: Resources) -> Contents:
     return driver.apply(datasets, JoinOptions(), resources)
 
 
-def named(contents: Contents, entry: RecipeInput) -> Contents:
+def with_recipe_name(contents: Contents, entry: RecipeInput) -> Contents:
     """With the name that the recipe gives it. An input of several sources is a group of that name."""
     sources = contents.manifest.sources
     if len(sources) == 1 and sources[0].value is None:
@@ -56,28 +56,28 @@ def build_inputs(
     entries, parts = list(zip(recipe.inputs, found, strict=True)), []
     for entry, inputs in entries[1:]:
         if entry.tokenize and inputs:
-            with naming(entry.name):
+            with errors_about(entry.name):
                 try_first_records(inputs, entry.tokenize)
     for entry, inputs in entries:
-        with naming(entry.name) if len(entries) > 1 else contextlib.nullcontext():
+        with errors_about(entry.name) if len(entries) > 1 else contextlib.nullcontext():
             if entry.tokenize and inputs:
                 contents = tokenize(inputs, entry.tokenize, resources, cache=cache)
             else:
-                contents = stored(entry, resources)
-            contents = through(named(contents, entry), entry.stages, resources)
+                contents = load_dataset_input(entry, resources)
+            contents = through(with_recipe_name(contents, entry), entry.stages, resources)
         parts.append(log.take(contents, "inputs", entry.name if len(entries) > 1 else None))
     return parts
 
 
 def build(recipe: Recipe, parts: Sequence[Contents], resources: Resources, log: BuildLog) -> Contents:
     """The recipe's result, from its inputs."""
-    contents, inputs = mixed(recipe, parts, resources)
+    contents, inputs = mix_inputs(recipe, parts, resources)
     for stage in recipe.stages:
         contents = driver.apply([log.take(contents, "stages")], stage, resources)
     runs: list[Contents] = []
     contents = log.take(contents, "stages" if recipe.phases else "result")
     for phase in recipe.phases:
-        with naming(f"phase {phase.name}"):
+        with errors_about(f"phase {phase.name}"):
             after = [StepRange(runs[-1].location or "", held=runs[-1], may_be_unrelated=True)] if runs else []
             pool = phase_pool(add_history(contents, after, resources), inputs, phase, resources)
             run = through(pool, [phase.rows, phase.run], resources)
@@ -112,7 +112,7 @@ def _with_phases_repeats(joined: Contents, phases: Sequence[Contents]) -> Conten
     return joined.with_warning(many_passes_warning(dict(sorted(parts.items(), key=lambda entry: -entry[1]))))
 
 
-def mixed(recipe: Recipe, parts: Sequence[Contents], resources: Resources) -> tuple[Contents, list[Portion]]:
+def mix_inputs(recipe: Recipe, parts: Sequence[Contents], resources: Resources) -> tuple[Contents, list[Portion]]:
     """All inputs as one dataset. With phases, each of those sets its own weights, by the inputs that are given too."""
     if recipe.mix is None:
         return parts[0], []
@@ -121,16 +121,16 @@ def mixed(recipe: Recipe, parts: Sequence[Contents], resources: Resources) -> tu
         return driver.apply(located, recipe.mix, resources), []
     for part in parts:
         driver.check(part.manifest, recipe.mix)
-    contents, inputs = mix.together(list(map(undrawn, located)))
+    contents, inputs = mix.together(list(map(undo_draw, located)))
     contents = add_history(contents, recipe.mix.after, resources)
     fingerprints = [*(part.manifest.fingerprint for part in parts), *(s.trained for s in contents.manifest.history)]
-    return recorded(contents, MixOptions(after=recipe.mix.after), fingerprints), inputs
+    return record_stage(contents, MixOptions(after=recipe.mix.after), fingerprints), inputs
 
 
 def phase_pool(contents: Contents, inputs: Sequence[Portion], phase: PhasePlan, resources: Resources) -> Contents:
     """What a phase draws from, with its weights. Its own stages leave validation as it is."""
     chosen = through(contents.replace(splits={TRAIN: contents.train}), phase.stages, resources)
-    chosen = mix.weighted(
+    chosen = mix.with_mixture(
         chosen.replace(splits={**contents.splits, TRAIN: chosen.train}), inputs, phase.mix, by_phase=True
     )
-    return recorded(chosen, phase.mix, [chosen.manifest.fingerprint, *(s.trained for s in chosen.manifest.history)])
+    return record_stage(chosen, phase.mix, [chosen.manifest.fingerprint, *(s.trained for s in chosen.manifest.history)])

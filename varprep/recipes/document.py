@@ -37,7 +37,7 @@ class Node:
             raise self.wrong(f"{what} must be lines of the form `key: value`.")
         entries: dict[str, Node] = {}
         for key, node in self.value.items():
-            if entries.setdefault(dashed(key), node) is not node:
+            if entries.setdefault(with_dashes(key), node) is not node:
                 raise node.wrong(f"{key} is given twice. Remove one.")
         self.value = entries
         return entries
@@ -47,7 +47,7 @@ class Node:
         return self.value if isinstance(self.value, list) else [] if self.value is None else [self]
 
 
-def dashed(key: str) -> str:
+def with_dashes(key: str) -> str:
     return key.replace("_", "-").removeprefix("--")
 
 
@@ -82,12 +82,12 @@ def parse(text: bytes | str, name: str, folder: str, *, with_lines: bool = True)
                 if len(others) < len(child.items()):
                     raise child.wrong("<< must be lines of the form `key: value`.")
                 # Keys keep their spelling, since those of `template-arg` are a template's variables.
-                merged = {dashed(k): (k, v) for other in reversed(others) for k, v in other.items()}
+                merged = {with_dashes(k): (k, v) for other in reversed(others) for k, v in other.items()}
             elif not isinstance(key.value, str):
                 raise child.wrong("a key must be a name. Put a value that begins with { or [ in quotes.")
             elif entries.setdefault(key.value, child) is not child:
                 raise child.wrong(f"{key.value} is given twice. Remove one.")
-        inherited = dict(entry for key, entry in merged.items() if key not in map(dashed, entries))
+        inherited = dict(entry for key, entry in merged.items() if key not in map(with_dashes, entries))
         return Node(inherited | entries, place, folder=folder)
 
     try:

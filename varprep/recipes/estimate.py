@@ -66,14 +66,14 @@ def estimate(recipe: Recipe, found: Sequence[Inputs | None], resources: Resource
         else:
             sample = sampling.of_datasets(entry, resources)
         contents = composing.through(
-            composing.named(sample.contents, entry), _on_sample(entry.stages, [sample]), resources
+            composing.with_recipe_name(sample.contents, entry), _on_sample(entry.stages, [sample]), resources
         )
         samples.append(dataclasses.replace(sample, contents=contents))
     figures = _from_samples(recipe, samples, resources)
     is_small = figures.pop("pieces") <= 10 * MOST_EXAMPLES and figures["tokens"] <= MOST_TOKENS
     if is_small and all(sample.is_exact for sample in samples):
         built = composing.build(recipe, [sample.contents for sample in samples], resources, BuildLog())
-        figures = _exactly(driver.drawn(built, resources), recipe.job.layout)
+        figures = _exactly(driver.draw_if_mixed(built, resources), recipe.job.layout)
     elif recipe.after:
         _log.warning("the estimate includes what `after` has trained")
     return figures | {"cache_bytes": round(cache_bytes), "bad_records": bad_records}
@@ -108,7 +108,9 @@ def _on_sample(stages: Sequence[StageOptions], samples: Sequence[InputSample]) -
 def _from_samples(recipe: Recipe, samples: Sequence[InputSample], resources: Resources) -> dict[str, Any]:
     scales = np.concatenate([np.full(len(each.contents.manifest.sources), each.scale) for each in samples])
     blend = recipe.mix and dataclasses.replace(recipe.mix, after=())
-    pool, inputs = composing.mixed(dataclasses.replace(recipe, mix=blend), [s.contents for s in samples], resources)
+    pool, inputs = composing.mix_inputs(
+        dataclasses.replace(recipe, mix=blend), [s.contents for s in samples], resources
+    )
     runs = [stage for stage in recipe.stages if isinstance(stage, RepeatEpochsOptions)]
     if stored := pool.manifest.run:  # its rows stand for those of its epochs
         scales = scales / stored.epochs
@@ -116,10 +118,10 @@ def _from_samples(recipe: Recipe, samples: Sequence[InputSample], resources: Res
         runs, pool = runs or [RepeatEpochsOptions(**steps)], sampling.as_rows(pool)
     pool = composing.through(pool, _on_sample([s for s in recipe.stages if s not in runs], samples), resources)
     layout = recipe.job.layout
-    estimates = [] if recipe.phases else [_estimated(pool, scales, runs[-1] if runs else None, layout, resources)]
+    estimates = [] if recipe.phases else [_estimate_sizes(pool, scales, runs[-1] if runs else None, layout, resources)]
     for phase in recipe.phases:
         own = composing.through(composing.phase_pool(pool, inputs, phase, resources), [phase.rows], resources)
-        estimates.append(_estimated(own, scales, phase.run, layout, resources))
+        estimates.append(_estimate_sizes(own, scales, phase.run, layout, resources))
     passes = sum(part.passes for part in estimates)
     sizes = np.max([part.sizes.tokens for part in estimates], axis=0)
     _warn_of_refusals(recipe, pool.manifest, np.asarray(passes), estimates)
@@ -146,7 +148,7 @@ def _from_samples(recipe: Recipe, samples: Sequence[InputSample], resources: Res
     }
 
 
-def _estimated(
+def _estimate_sizes(
     pool: Contents, scales: Amounts, run: RepeatEpochsOptions | None, layout: str, resources: Resources
 ) -> _Estimate:
     manifest, pieces = pool.manifest, pool.train.pieces
@@ -195,7 +197,7 @@ def _short_blend(
     alone = pool.replace(splits={TRAIN: train}).with_manifest(
         mixture=weights, history=(), earlier_sources=(), sort=None
     )
-    return driver.drawn(alone, resources)
+    return driver.draw_if_mixed(alone, resources)
 
 
 def _length(request: RunRequest, manifest: Manifest, epoch_tokens: float, row_tokens: float) -> tuple[int, float]:

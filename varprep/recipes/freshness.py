@@ -33,13 +33,17 @@ def recipe_key(recipe: Recipe, found: Sequence[Inputs | None]) -> str | None:
     if any(source.is_stream for source in sources):
         return None
     with ThreadPoolExecutor(_READERS) as pool:
-        asked = {names: pool.submit(_fetch, *names) for names in {_named(e) for e in recipe.inputs if e.tokenize}}
+        asked = {
+            names: pool.submit(_fetch, *names) for names in {_tokenizer_names(e) for e in recipe.inputs if e.tokenize}
+        }
         contents = list(pool.map(lambda source: (_relative(source, recipe.folder), source.digest()), sources))
     described: list[Any] = []
     for entry, inputs in zip(recipe.inputs, found, strict=True):
         described += [entry.name, _stages(entry.stages)]
         if entry.tokenize and inputs:
-            tokenizer = [{n: digests.of_bytes(data) for n, data in f.items()} for f in asked[_named(entry)].result()]
+            tokenizer = [
+                {n: digests.of_bytes(data) for n, data in f.items()} for f in asked[_tokenizer_names(entry)].result()
+            ]
             reshaping = {"map": entry.tokenize.map and RecordMap.of(entry.tokenize.map).digest}
             described += [
                 entry.tokenize.recorded() | _BY_CONTENT | reshaping,
@@ -62,7 +66,7 @@ def stamps(recipe: Recipe, found: Sequence[Inputs | None]) -> list[object]:
     paths += [source.path for stage in stages for source in _test_sets(stage)]
     paths += [str(named).rpartition(":")[0] for stage in stages if (named := getattr(stage, "map", None))]
     for entry in recipe.inputs:
-        named = _named(entry)[::2] if entry.tokenize else [files.join(path, MANIFEST) for path in entry.paths]
+        named = _tokenizer_names(entry)[::2] if entry.tokenize else [files.join(path, MANIFEST) for path in entry.paths]
         map_file = str(entry.tokenize.map or "").rpartition(":")[0] if entry.tokenize else None
         for path in filter(None, [*named, map_file]):
             inside = sorted(glob.glob(os.path.join(glob.escape(path), "*.j*")))  # JSON and Jinja
@@ -70,7 +74,7 @@ def stamps(recipe: Recipe, found: Sequence[Inputs | None]) -> list[object]:
     return files.stamps(paths)
 
 
-def existing(output: str) -> Manifest | None:
+def existing_manifest(output: str) -> Manifest | None:
     try:
         return read_manifest(output)
     except VarprepError:
@@ -80,7 +84,7 @@ def existing(output: str) -> Manifest | None:
 def is_whole(output: str, manifest: Manifest, *, read_all: bool) -> bool:
     """Whether the files are all there. Without `read_all`, only those changed after the manifest are read."""
     if files.is_url(output):
-        if not set(files.listing(output)) >= {stored.path for stored in manifest.stored_files()}:
+        if not set(files.list_files(output)) >= {stored.path for stored in manifest.stored_files()}:
             return False
         suspects = manifest.stored_files() if read_all else []
     else:
@@ -95,7 +99,7 @@ def is_whole(output: str, manifest: Manifest, *, read_all: bool) -> bool:
 
 
 def _checksum(path: str) -> str:
-    with files.reaching(path), files.open_read(path) as stream:
+    with files.remote_errors(path), files.open_read(path) as stream:
         return digests.of_stream(stream)
 
 
@@ -103,7 +107,7 @@ def _sources(found: Sequence[Inputs | None]) -> list[InputSource]:
     return [source for inputs in found if inputs for source in inputs.sources]
 
 
-def _named(entry: RecipeInput) -> tuple[str, str | None, str | None]:
+def _tokenizer_names(entry: RecipeInput) -> tuple[str, str | None, str | None]:
     assert entry.tokenize is not None
     template = entry.tokenize.chat_template
     return os.fspath(entry.tokenize.tokenizer), entry.tokenize.revision, None if template is None else str(template)

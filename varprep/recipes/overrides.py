@@ -8,7 +8,7 @@ from varprep.base.words import suggestion
 from varprep.options.declare import ASSIGNMENTS, Options
 from varprep.options.stages import STAGES, TokenizeOptions
 from varprep.recipes import document
-from varprep.recipes.document import Node, dashed
+from varprep.recipes.document import Node, with_dashes
 
 LENGTHS = {"epochs", "steps", "tokens"}
 _ARGUMENTS = "template-arg"
@@ -18,8 +18,8 @@ _TEXT_KEYS = ("where", "system", "prompt-format", "completion-format", "eos-toke
 def keys_of(options: type[Options]) -> dict[str, dataclasses.Field[Any]]:
     """Each option under the names that its flag has."""
     fields = dataclasses.fields(options)
-    second = {dashed(alias): f for f in fields if (alias := f.metadata["alias"]) and len(alias) > 1}
-    return {dashed(field.name): field for field in fields} | second
+    second = {with_dashes(alias): f for f in fields if (alias := f.metadata["alias"]) and len(alias) > 1}
+    return {with_dashes(field.name): field for field in fields} | second
 
 
 def stage_entry(node: Node) -> tuple[str, Node]:
@@ -38,7 +38,7 @@ def input_entry(node: Node) -> dict[str, Node]:
 
 
 def override(root: Node, key: str, value: Any) -> None:
-    parts = [dashed(part) for part in key.split(".")]
+    parts = [with_dashes(part) for part in key.split(".")]
     new = _node(value, f"--set {key}", is_text=parts[-1] in _TEXT_KEYS or _ARGUMENTS in parts[:-1])
     top = root.mapping("a recipe")
     if parts[0] == "inputs" and len(parts) > 2 and "inputs" in top:
@@ -86,7 +86,7 @@ def _input_number(inputs: Node, parts: list[str], new: Node) -> list[str]:
     """With an input's place from 0 for its name, which may have dots."""
     entries = [input_entry(entry) for entry in inputs.items()]
     named = (keys.get("name") or keys.get("path") or keys.get("dataset") for keys in entries)
-    names = [dashed(node.items()[0].written or "") if node and node.items() else "" for node in named]
+    names = [with_dashes(node.items()[0].written or "") if node and node.items() else "" for node in named]
     for count in range(len(parts), 0, -1):
         if (name := ".".join(parts[:count])) in names and not name.isdigit():
             return [str(names.index(name)), *parts[count:]]
@@ -97,7 +97,7 @@ def _input_number(inputs: Node, parts: list[str], new: Node) -> list[str]:
 
 def _phase(phases: Node, wanted: str, new: Node) -> Node:
     """A phase by its name, or by its place from 0."""
-    names = [dashed(node.mapping("a phase").get("name", Node(None, "")).written or "") for node in phases.items()]
+    names = [with_dashes(node.mapping("a phase").get("name", Node(None, "")).written or "") for node in phases.items()]
     for known in (names, list(map(str, range(len(names))))):
         if wanted in known:
             return phases.items()[known.index(wanted)]

@@ -18,7 +18,7 @@ from varprep.options.stages import STAGES, MixOptions, RepeatEpochsOptions, RowO
 from varprep.options.steps import STEP_RANGE, StepRange
 from varprep.options.weights import AMOUNT, WEIGHTS
 from varprep.recipes import document
-from varprep.recipes.document import Node, dashed
+from varprep.recipes.document import Node, with_dashes
 from varprep.recipes.overrides import LENGTHS, input_entry, keys_of, override, stage_entry
 
 _JOB_KEYS = keys_of(JobOptions)
@@ -84,7 +84,7 @@ def load(location: str, options: RunOptions) -> Recipe:
 
     shared = {key: node for key, node in top.items() if key in _TOKENIZE_KEYS}
     inputs = tuple(
-        _input(entry, inherited) for entry, inherited in zip(entries, _inherited(entries, shared), strict=True)
+        _input(entry, inherited) for entry, inherited in zip(entries, _inherit_options(entries, shared), strict=True)
     )
     allowed = _FOR_ONE_INPUT if "phases" in top else tuple(name for name in STAGES if name not in ("tokenize", "join"))
     stages = _stages(top.get("stages"), allowed)
@@ -100,7 +100,9 @@ def load(location: str, options: RunOptions) -> Recipe:
         raise UsageError(f"{location}: it names no folder to write. Add a line such as `output: out`, or pass -o.")
     blend, own = _mix(mix, entries, top["inputs"]), tuple(_stage(*stage) for stage in stages)
     phases = _phases(top, inputs, blend) if "phases" in top else ()
-    after = _converted(several(STEP_RANGE), "after", top["after"]) if "after" in top and top["after"].items() else ()
+    after = (
+        _convert_value(several(STEP_RANGE), "after", top["after"]) if "after" in top and top["after"].items() else ()
+    )
     return _with_after(Recipe(folder, inputs, MixOptions() if phases else blend, own, job, phases), after)
 
 
@@ -153,14 +155,14 @@ def _phase(name: str, node: Node, keys: dict[str, Node], blend: MixOptions | Non
         known = keys_of(STAGES[stage]).keys() - without
         return _options(STAGES[stage], {key: value for key, value in keys.items() if key in known}, node, given)
 
-    is_padded = "pad" in keys and _converted(SWITCH, "pad", keys["pad"])
+    is_padded = "pad" in keys and _convert_value(SWITCH, "pad", keys["pad"])
     for key in keys.keys() & keys_of(STAGES["pack"]).keys() - keys_of(STAGES["pad"]).keys() - {"seed"}:
         if is_padded:
             raise keys[key].wrong(f"{key} is for packed rows, and this phase pads. Remove one.")
     weights = keys.get("weights")
     for key, weight in weights.value.items() if weights and isinstance(weights.value, dict) and names else ():
         is_group = isinstance(weight.value, dict) and "of" in weight.value
-        if not is_group and dashed(key) not in map(dashed, names):
+        if not is_group and with_dashes(key) not in map(with_dashes, names):
             raise weight.wrong(f"no input is named {key}. {suggestion(key, names)}")
     return PhasePlan(
         name,
@@ -171,7 +173,7 @@ def _phase(name: str, node: Node, keys: dict[str, Node], blend: MixOptions | Non
     )
 
 
-def _inherited(entries: list[Node], shared: Mapping[str, Node]) -> list[dict[str, Node]]:
+def _inherit_options(entries: list[Node], shared: Mapping[str, Node]) -> list[dict[str, Node]]:
     """The options at the top of the recipe that each input takes. None may go unused."""
     own = [input_entry(entry) for entry in entries]
     readers = [index for index, keys in enumerate(own) if "path" in keys]
@@ -238,7 +240,7 @@ def _datasets(pattern: str, where: Node) -> list[str]:
     """The folders that a path or a glob names. A glob leaves out what is no dataset, such as a job's log."""
     if not glob.has_magic(pattern) or os.path.exists(pattern):
         return [pattern]
-    if not (found := sorted(files.matching(files.join(pattern, MANIFEST)))):
+    if not (found := sorted(files.glob_files(files.join(pattern, MANIFEST)))):
         raise where.wrong(f"no dataset matches {files.redact(pattern)}. Check the pattern.")
     return [path.removesuffix(f"/{MANIFEST}") for path in found]
 
@@ -266,8 +268,8 @@ def _amount(entry: Node) -> Any:
     if "weight" in keys and "passes" in keys:
         raise keys["passes"].wrong("this input has a weight too. Give one of the two.")
     if "passes" in keys:
-        return f"{_converted(AMOUNT, 'passes', keys['passes'])}".removesuffix("x") + "x"
-    return _converted(AMOUNT, "weight", keys["weight"]) if "weight" in keys else None
+        return f"{_convert_value(AMOUNT, 'passes', keys['passes'])}".removesuffix("x") + "x"
+    return _convert_value(AMOUNT, "weight", keys["weight"]) if "weight" in keys else None
 
 
 def _stages(node: Node | None, allowed: tuple[str, ...]) -> list[tuple[str, Node]]:
@@ -308,14 +310,14 @@ def _options(
         field: dataclasses.Field[Any] = keys[key]
         if field.name in values:
             raise node.wrong(f"{key} is a second name of an option that is given already. Remove one.")
-        values[field.name] = None if node.value is None else _converted(field.metadata["kind"], key, node)
+        values[field.name] = None if node.value is None else _convert_value(field.metadata["kind"], key, node)
     try:
         return declared(**(values | dict(given or {})))
     except UsageError as error:
         raise parent.wrong(str(error).replace("--", "")) from None
 
 
-def _converted(kind: Kind, key: str, node: Node) -> Any:
+def _convert_value(kind: Kind, key: str, node: Node) -> Any:
     def scalar(item: Node) -> Any:
         if kind.is_path or kind.may_be_path:
             return _path(item, or_name=kind.may_be_path)

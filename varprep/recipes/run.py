@@ -39,7 +39,7 @@ def _run(recipe: PathLike, options: RunOptions) -> Dataset | dict[str, Any]:
     if options.dry_run:
         return _dry_run(loaded, found)
     output, stamps = str(loaded.job.output), freshness.stamps(loaded, found)
-    key, there = freshness.recipe_key(loaded, found), freshness.existing(output)
+    key, there = freshness.recipe_key(loaded, found), freshness.existing_manifest(output)
     of_records, _, of_images = ((there and there.recipe_key) or "").partition(_IMAGES_FOLLOW)
     is_current = of_records == key and (not of_images or of_images == _images_key_now(loaded, found, options))
     if there and is_current and freshness.is_whole(output, there, read_all=options.overwrite or options.no_cache):
@@ -72,10 +72,10 @@ def _images_key(inputs: "Sequence[Contents]") -> str:
 def _images_key_now(recipe: Recipe, found: list[Inputs | None], options: RunOptions) -> str:
     from varprep.recipes.build_log import BuildLog
     from varprep.recipes.composing import build_inputs
-    from varprep.store.publish.output import inspecting
+    from varprep.store.publish.output import read_only_resources
 
     job = dataclasses.replace(recipe.job, output=None, scheduler=None, temp_dir=None)
-    with inspecting(job) as resources:
+    with read_only_resources(job) as resources:
         return _images_key(build_inputs(recipe, found, resources, _cache_of(recipe, options), BuildLog()))
 
 
@@ -100,24 +100,24 @@ def _build(
 
     for name in {entry.tokenize.tokenizer for entry in recipe.inputs if entry.tokenize}:
         compiling.start(name)
-    from varprep.pipeline.driver import drawn, summarize
+    from varprep.pipeline.driver import draw_if_mixed, summarize
     from varprep.recipes.build_log import BuildLog
     from varprep.recipes.composing import build, build_inputs
-    from varprep.store.publish.output import running
+    from varprep.store.publish.output import job_resources
     from varprep.store.save import to_folder
     from varprep.transforms.source_summary import loss_lines
 
     if cache := _cache_of(recipe, options):
         files.sweep(cache, older_than=_ABANDONED)
     is_resumable = not any(inputs and inputs.has_stream for inputs in found)
-    with running(recipe.job, resumable=is_resumable) as (resources, output):
+    with job_resources(recipe.job, resumable=is_resumable) as (resources, output):
         for entry, inputs in zip(recipe.inputs, found, strict=True):
             output.protect(inputs.paths_read(entry.tokenize) if inputs and entry.tokenize else entry.paths)
         log = BuildLog()
         tokenized = build_inputs(recipe, found, resources, cache, log)
         images_key, contents = _images_key(tokenized) if any(found) else "", build(recipe, tokenized, resources, log)
         del tokenized
-        contents = log.take(drawn(contents, resources), "result")
+        contents = log.take(draw_if_mixed(contents, resources), "result")
         output.protect(contents.read_from)
         if (recipe_key := key()) and images_key:
             recipe_key += _IMAGES_FOLLOW + images_key
@@ -130,9 +130,9 @@ def _build(
 
 def _dry_run(recipe: Recipe, found: list[Inputs | None]) -> dict[str, Any]:
     from varprep.recipes.estimate import estimate
-    from varprep.store.publish.output import inspecting
+    from varprep.store.publish.output import read_only_resources
 
-    with inspecting(dataclasses.replace(recipe.job, output=None, scheduler=None, temp_dir=None)) as resources:
+    with read_only_resources(dataclasses.replace(recipe.job, output=None, scheduler=None, temp_dir=None)) as resources:
         return estimate(recipe, found, resources)
 
 

@@ -17,7 +17,7 @@ from varprep.model.tokens import TokenArrays, Tokens
 from varprep.options.stages import TokenizeOptions
 from varprep.plan.rows import Rows
 from varprep.read import Inputs
-from varprep.recipes.composing import stored
+from varprep.recipes.composing import load_dataset_input
 from varprep.recipes.recipe import RecipeInput
 from varprep.runtime.resources import Resources
 from varprep.stages.tokenize import tokenize
@@ -76,11 +76,11 @@ def of_files(inputs: Inputs, options: TokenizeOptions, resources: Resources) -> 
 def of_datasets(entry: RecipeInput, resources: Resources) -> InputSample:
     """The sample's scale comes from the manifests, so the count of tokens is exact."""
     if is_pipe(entry.paths[0]):
-        return InputSample(stored(entry, resources))
+        return InputSample(load_dataset_input(entry, resources))
     parts = [open_store(path, resources, may_be_empty=True) for path in entry.paths]
     splits = [split for part in parts for split in part.manifest.splits.values()]
     if sum(split.tokens + split.ledger.unscheduled.tokens for split in splits) <= SAMPLE_TOKENS:
-        return InputSample(stored(entry, resources))
+        return InputSample(load_dataset_input(entry, resources))
     parts = [part for part in parts if part.manifest.splits]
     tokens = sum(part.manifest.splits[TRAIN].tokens for part in parts)
     largest = max(parts, key=lambda part: part.manifest.splits[TRAIN].tokens)

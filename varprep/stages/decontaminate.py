@@ -69,7 +69,7 @@ def apply(contents: Contents, options: DecontaminateOptions, resources: Resource
             )
     remedy = "Check that --against is the test set, and name its questions with --against-column."
     return (
-        removing.without(contents, removals, options, remedy)
+        removing.remove_examples(contents, removals, options, remedy)
         .with_message(*inputs.notes, *tests.summary(np.concatenate([np.zeros(0, np.int64), *found])))
         .with_warning(*warnings)
         .replace(read_from=(*contents.read_from, *(os.path.abspath(p) for p in paths if not files.is_url(p))))

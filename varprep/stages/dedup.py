@@ -63,7 +63,7 @@ def apply(contents: Contents, options: DedupOptions, resources: Resources) -> Co
     )
     removals[TRAIN].append(removed(IN_VALIDATION, leaked, held_pieces))
     remedy = "They are all in the validation split too. Validate on other records."
-    result = removing.without(contents, removals, options, remedy)
+    result = removing.remove_examples(contents, removals, options, remedy)
     return _with_largest_cluster(result, found[NEAR_DUPLICATE], examples) if options.near else result
 
 

@@ -32,7 +32,7 @@ def apply(contents: Contents, options: FilterOptions, resources: Resources) -> C
         result = withdraw(contents.as_rows(), kept, options, remedy)
     else:
         removals = {name: [removing.Removed(FILTERED, np.flatnonzero(~stays))] for name, stays in kept.items()}
-        result = removing.without(contents, removals, options, remedy)
+        result = removing.remove_examples(contents, removals, options, remedy)
     for name in hidden_columns(contents.manifest):
         result = result.with_message(f"in --where, {name} is the kept column of that name")
     if unknown := sum(int(np.count_nonzero(given == NULL)) for given in verdicts.values()):

@@ -17,7 +17,7 @@ from varprep.options.stages import MixOptions
 from varprep.options.weights import Amount, passes_in
 from varprep.plan.mixing import Amounts
 from varprep.runtime.resources import Resources
-from varprep.transforms.merging import gathered, in_common, join
+from varprep.transforms.merging import in_common, join, merged_contents
 from varprep.transforms.planner import continuing
 from varprep.transforms.source_summary import leaked_examples, source_lines
 
@@ -25,7 +25,7 @@ from varprep.transforms.source_summary import leaked_examples, source_lines
 def apply(datasets: Sequence[Contents], options: MixOptions, resources: Resources) -> Contents:
     mixed, inputs = together(datasets)
     mixed = continuing.add_history(mixed, options.after, resources)
-    return _summary(weighted(mixed, inputs, options), datasets, options)
+    return _summary(with_mixture(mixed, inputs, options), datasets, options)
 
 
 def together(datasets: Sequence[Contents]) -> tuple[Contents, list[Portion]]:
@@ -51,11 +51,11 @@ def together(datasets: Sequence[Contents]) -> tuple[Contents, list[Portion]]:
         sort=_merged_sort([dataset.manifest.sort for dataset in datasets]),
         sources=tuple(known.sources),
         inputs=tuple(known.inputs),
-        history=continuing.united((steps for dataset in datasets for steps in dataset.manifest.history), files),
+        history=continuing.unite_steps((steps for dataset in datasets for steps in dataset.manifest.history), files),
         earlier_sources=tuple(earlier.sources),
     )
     joined = {name: join(parts, manifest) for name, parts in splits.items() if parts}
-    return with_files(gathered(datasets, common.replace(manifest=manifest), joined), files), inputs
+    return with_files(merged_contents(datasets, common.replace(manifest=manifest), joined), files), inputs
 
 
 def _counted_once(ledger: Ledger, are_known: Sequence[bool]) -> Ledger:
@@ -96,11 +96,13 @@ def _merged_sort(sorts: Sequence[Sort | None]) -> Sort | None:
     return Sort(f"{' and '.join(sorted({sort.by for sort in sorts if sort}))} within sources")
 
 
-def weighted(contents: Contents, inputs: Sequence[Portion], options: MixOptions, *, by_phase: bool = False) -> Contents:
+def with_mixture(
+    contents: Contents, inputs: Sequence[Portion], options: MixOptions, *, by_phase: bool = False
+) -> Contents:
     """With the mixture that the options ask for. A phase need not name the sources that it leaves out."""
     manifest, weights = contents.manifest, options.weights
     if isinstance(weights, Mapping):
-        portions = tuple(_named(weights, _PortionsByName(manifest, inputs)))
+        portions = tuple(_portions_of(weights, _PortionsByName(manifest, inputs)))
         _check_members(portions, manifest, must_be_all=not by_phase)
     elif weights:
         portions = _in_order(weights, inputs, manifest)
@@ -173,10 +175,10 @@ class _PortionsByName:
         raise UsageError(f"the weights name {name}, which is no input or source. {words.suggestion(name, self._exact)}")
 
 
-def _named(weights: Mapping[str, Any], names: _PortionsByName) -> Iterator[Portion]:
+def _portions_of(weights: Mapping[str, Any], names: _PortionsByName) -> Iterator[Portion]:
     for name, entry in weights.items():
         if isinstance(entry, Mapping):
-            yield _with_amount(Portion(name, parts=tuple(_named(entry["of"], names))), entry["weight"])
+            yield _with_amount(Portion(name, parts=tuple(_portions_of(entry["of"], names))), entry["weight"])
         else:
             yield _with_amount(names[name], entry)
 
@@ -206,7 +208,9 @@ def _summary(mixed: Contents, datasets: Sequence[Contents], options: MixOptions)
         f"{words.counted(held.examples, 'example')} of {words.counted(held.tokens, 'token')}"
     )
     if manifest.history:
-        mixed = mixed.with_message(f"{continuing.described(manifest)}: the least-trained tokens will be taken first")
+        mixed = mixed.with_message(
+            f"{continuing.describe_history(manifest)}: the least-trained tokens will be taken first"
+        )
     if manifest.is_weighted:
         amounts, passes = _one_epoch(mixed)[0], [source.passes for source in manifest.sources]
         mixed = mixed.with_message(*source_lines(manifest.sources, {options.by: amounts.tolist()}, passes, " an epoch"))

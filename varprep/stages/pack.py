@@ -10,8 +10,8 @@ from varprep.options.stages import PackOptions
 from varprep.plan.packing import ORDERED_REACH
 from varprep.runtime.resources import Resources
 from varprep.targets import TARGETS
-from varprep.transforms import rows
-from varprep.transforms.packing import arranged
+from varprep.transforms import row_fitting
+from varprep.transforms.packing import arrange_in_rows
 
 _COSTLY = 0.1
 
@@ -24,7 +24,7 @@ def _shape(manifest: Manifest, options: PackOptions) -> RowShape:
         manifest.sort and manifest.sort.by != LENGTH,
     )
     strategy = options.strategy or ("concat" if needs_concat else "ordered" if has_curriculum else "best")
-    shape = rows.shape(manifest, options, strategy, options.max_per_row, options.align, options.share_prefixes)
+    shape = row_fitting.shape(manifest, options, strategy, options.max_per_row, options.align, options.share_prefixes)
     if needs_concat and strategy != "concat":
         raise UsageError(
             f"{options.target} would train on the padding of --strategy {strategy}. Use --strategy concat."
@@ -61,10 +61,10 @@ def check(manifest: Manifest, options: PackOptions) -> None:
 
 def apply(contents: Contents, options: PackOptions, resources: Resources) -> Contents:
     shape, sort = _shape(contents.manifest, options), contents.manifest.sort
-    fitted, changes = rows.fit(contents, options, shape)
+    fitted, changes = row_fitting.fit(contents, options, shape)
     splits, bounds = {}, {}
     for name, split in fitted.splits.items():
-        splits[name], change, bounds[name] = arranged(split, fitted.manifest, options.seed, name)
+        splits[name], change, bounds[name] = arrange_in_rows(split, fitted.manifest, options.seed, name)
         changes[name] += change
     if fitted.manifest.is_weighted:
         mixture = fitted.manifest.mixture
@@ -75,7 +75,7 @@ def apply(contents: Contents, options: PackOptions, resources: Resources) -> Con
     excess = len(splits[TRAIN]) - bounds[TRAIN]
     quality = f"; no packing has fewer than {bounds[TRAIN]:,} rows" if excess else "; no packing has fewer rows"
     shape = dataclasses.replace(shape, lower_bound=None if fitted.manifest.is_weighted else bounds[TRAIN])
-    done = rows.finish(contents, fitted.replace(splits=splits), shape, changes, quality)
+    done = row_fitting.finish(contents, fitted.replace(splits=splits), shape, changes, quality)
     if shape.strategy == "ordered":
         if excess > max(1, _COSTLY * bounds[TRAIN]):
             done = done.with_warning(

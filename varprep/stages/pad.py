@@ -5,15 +5,17 @@ from varprep.model.manifest import Manifest
 from varprep.options.stages import PadOptions
 from varprep.plan.rows import Rows
 from varprep.runtime.resources import Resources
-from varprep.transforms import rows
+from varprep.transforms import row_fitting
 
 
 def check(manifest: Manifest, options: PadOptions) -> None:
-    rows.shape(manifest, options, None)
+    row_fitting.shape(manifest, options, None)
 
 
 def apply(contents: Contents, options: PadOptions, resources: Resources) -> Contents:
-    shape = rows.shape(contents.manifest, options, None)
-    fitted, changes = rows.fit(contents, options, shape)
-    splits = {name: rows.in_rows(split, Rows.singles(len(split)), shape.width) for name, split in fitted.splits.items()}
-    return rows.finish(contents, fitted.replace(splits=splits), shape, changes)
+    shape = row_fitting.shape(contents.manifest, options, None)
+    fitted, changes = row_fitting.fit(contents, options, shape)
+    splits = {
+        name: row_fitting.in_rows(split, Rows.singles(len(split)), shape.width) for name, split in fitted.splits.items()
+    }
+    return row_fitting.finish(contents, fitted.replace(splits=splits), shape, changes)

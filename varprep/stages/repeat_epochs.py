@@ -118,5 +118,5 @@ def _summary(planned: RunContents) -> list[str]:
         *run_source_lines(planned),
     ]
     if manifest.history:
-        lines.append(f"{continuing.described(manifest)}: the least-trained tokens come first")
+        lines.append(f"{continuing.describe_history(manifest)}: the least-trained tokens come first")
     return lines

@@ -56,7 +56,7 @@ def _column_keys(pieces: Pieces, name: str, descending: bool, manifest: Manifest
     values, is_text = pieces.extras[name], pa.types.is_string(pieces.extras[name].type)
     if is_text and not _is_mostly_numerals(pieces, values):
         ranks = pc.rank(values, "descending" if descending else "ascending", tiebreaker="first")
-        return arrow.numbers(arrow.fresh(ranks)).astype(np.int64), ", as text" + _missing(values.null_count)
+        return arrow.numbers(arrow.fresh(ranks)).astype(np.int64), ", as text" + _missing_values_note(values.null_count)
 
     def keys_of(some: Pieces) -> Ints:
         assert some.extras is not None
@@ -64,10 +64,10 @@ def _column_keys(pieces: Pieces, name: str, descending: bool, manifest: Manifest
         return _keys(arrow.fresh(numbers), descending)
 
     keys = pieces.compute(keys_of)
-    return keys, (", as numbers" if is_text else "") + _missing(int(np.count_nonzero(keys == _LAST)))
+    return keys, (", as numbers" if is_text else "") + _missing_values_note(int(np.count_nonzero(keys == _LAST)))
 
 
-def _missing(count: int) -> str:
+def _missing_values_note(count: int) -> str:
     return f"; {count:,} with no value come last" if count else ""
 
 

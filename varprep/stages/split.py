@@ -28,10 +28,10 @@ _LARGE_GROUP = 20
 
 
 def check(manifest: Manifest, options: SplitOptions) -> None:
-    _grouping(manifest, options)
+    _group_keys(manifest, options)
 
 
-def _grouping(manifest: Manifest, options: SplitOptions) -> list[str]:
+def _group_keys(manifest: Manifest, options: SplitOptions) -> list[str]:
     """What joins examples: `PROMPT` and the names of kept columns. None of them for `--by example`."""
     found = []
     for by in options.by or [PROMPT if manifest.has_mask else EXAMPLE]:
@@ -58,7 +58,7 @@ def _groups(contents: Contents, grouping: list[str], resources: Resources) -> In
 
 
 def apply(contents: Contents, options: SplitOptions, resources: Resources) -> Contents:
-    train, pieces, grouping = contents.train, contents.train.pieces, _grouping(contents.manifest, options)
+    train, pieces, grouping = contents.train, contents.train.pieces, _group_keys(contents.manifest, options)
     examples, groups = pieces.compute(identities), _groups(contents, grouping, resources)
     by = " and ".join(grouping) or EXAMPLE
     earlier_messages = len(contents.messages)
@@ -158,7 +158,7 @@ def _after(contents: Contents, groups: Ints, examples: Ints, options: SplitOptio
     was_held = np.isin(pieces.hash, held_out_before(contents))
     was_trained = np.isin(pieces.hash, trained_before(contents).key)
     leaves = hold_out(groups, examples, pieces.source, options.validation, options.seed, (was_held, was_trained))
-    after = continuing.described(contents.manifest)
+    after = continuing.describe_history(contents.manifest)
     if not leaves.any():
         raise VarprepError(f"{after}, no untrained example is left to hold out. Add data, or drop `split`.")
     if leaves.all():

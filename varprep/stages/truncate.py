@@ -1,7 +1,7 @@
 """`truncate`: cut or drop the examples that exceed a length."""
 
 from varprep.base import words
-from varprep.model.contents import Contents, about
+from varprep.model.contents import Contents, split_line
 from varprep.model.manifest import Manifest
 from varprep.options.stages import TruncateOptions
 from varprep.runtime.resources import Resources
@@ -19,5 +19,7 @@ def apply(contents: Contents, options: TruncateOptions, resources: Resources) ->
     )
     for name, split in contents.splits.items():
         limited = f"limited {words.counted(len(split), 'example')} to {width:,} tokens"
-        fitted = fitted.with_message(about(name, f"{limited}: {overflow.losses(changes[name]) or 'none was longer'}"))
+        fitted = fitted.with_message(
+            split_line(name, f"{limited}: {overflow.losses(changes[name]) or 'none was longer'}")
+        )
     return fitted

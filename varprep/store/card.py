@@ -62,7 +62,7 @@ def card(manifest: Manifest) -> str:
         counts = split.rows, split.tokens, split.trained_tokens, split.padding, *lost
         lines.append(f"| {name} | {' | '.join(f'{count:,}' for count in counts)} |")
     if manifest.layout != RENDERED:
-        lines += ["", "## Opening it", "", *_opening(manifest)]
+        lines += ["", "## Opening it", "", *_opening_lines(manifest)]
     if settings := trainer_settings(manifest):
         lines += ["", "## Training on it", "", *(f"    {words.printable(line)}" for line in settings)]
     lines += ["", "## How it was made", ""]
@@ -79,7 +79,7 @@ def _commands(stages: tuple[Stage, ...]) -> list[str]:
     return [f"    {words.printable(command_line(stage))}" for stage in stages]
 
 
-def _opening(manifest: Manifest) -> list[str]:
+def _opening_lines(manifest: Manifest) -> list[str]:
     lines = [
         f"Its layout is `{manifest.layout}`: it holds a plan over tokens that are stored once, and `datasets` can't "
         "open it. Read its rows with `varprep.open(FOLDER)`, or write them out:",

@@ -17,7 +17,7 @@ from varprep.model.tokens import TokenBuffer, Tokens
 from varprep.runtime import Executor
 from varprep.runtime.resources import Resources
 from varprep.store import image_files, provenance, shared_files
-from varprep.store.listed_files import Identity, identity, read_listed, replaced
+from varprep.store.listed_files import Identity, identity, read_listed, replaced_error
 from varprep.store.manifest_file import read_manifest
 from varprep.store.row_sources import RowSource
 from varprep.store.store import Store, finish_loading
@@ -126,4 +126,4 @@ class FolderStore(Store):
         if self._opened_as and identity(files.join(self.location, MANIFEST)) == self._opened_as:
             return
         if read_manifest(self.location) != self.manifest:
-            raise replaced(self.location)
+            raise replaced_error(self.location)

@@ -23,10 +23,10 @@ def open_images(location: str, manifest: Manifest) -> Images:
 def used_by(contents: Contents, *, only_scheduled: bool = False) -> LocatedImages:
     """The images that its pieces name. A run of under one epoch has pieces that are in no row."""
     splits = contents.splits.values()
-    return contents.images.locate(ids_in(_scheduled(s).pieces if only_scheduled else s.pieces for s in splits))
+    return contents.images.locate(ids_in(_scheduled_pieces(s).pieces if only_scheduled else s.pieces for s in splits))
 
 
-def _scheduled(split: Split) -> Split:
+def _scheduled_pieces(split: Split) -> Split:
     if not isinstance(split, RowSplit) or not split.pieces.has_images:
         return split
     return split.replace(pieces=split.pieces.only().take(large.unique(split.rows.order)))

@@ -31,7 +31,7 @@ class ListedFile:
                     self.data = mapped.read_buffer()
         except OSError as error:
             if isinstance(error, FileNotFoundError | NotADirectoryError) or os.path.isdir(self.path):
-                raise damaged(self.path, "is missing") from None
+                raise damage_error(self.path, "is missing") from None
             raise
 
     def fault(self, *, checksum: bool = True) -> str | None:
@@ -71,7 +71,7 @@ def read_listed(folder: str, stored: StoredFile, *, checksum: bool = True) -> Li
     """The file, if it has the listed size and `checksum`."""
     file = ListedFile(folder, stored)
     if fault := file.fault(checksum=checksum):
-        raise damaged(file.path, fault)
+        raise damage_error(file.path, fault)
     return file
 
 
@@ -103,9 +103,9 @@ def versions_of(folder: str, listed: Sequence[StoredFile]) -> list[Any]:
         sizes = list(map(files.size, paths))
     for path, stored, version, size in zip(paths, listed, versions, sizes, strict=True):
         if version is None:
-            raise damaged(path, "is missing")
+            raise damage_error(path, "is missing")
         if size not in (None, stored.size):
-            raise damaged(path, _wrong_size(size, stored))
+            raise damage_error(path, _wrong_size(size, stored))
     return versions
 
 
@@ -113,13 +113,13 @@ def _wrong_size(size: int, stored: StoredFile) -> str:
     return f"has {size:,} bytes, not {stored.size:,}"
 
 
-def damaged(path: str, fault: str) -> VarprepError:
+def damage_error(path: str, fault: str) -> VarprepError:
     return VarprepError(f"{files.redact(path)} {fault}. Copy the dataset or build it again.")
 
 
 def broken_stream(path: str) -> VarprepError:
-    return damaged(path, "is not a whole Arrow stream")
+    return damage_error(path, "is not a whole Arrow stream")
 
 
-def replaced(location: str) -> VarprepError:
+def replaced_error(location: str) -> VarprepError:
     return VarprepError(f"{files.redact(location)} was replaced or changed after it was opened. Open it again.")

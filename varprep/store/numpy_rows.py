@@ -33,15 +33,15 @@ def concatenate_rows(parts: list[Columns], *, stack: bool) -> Columns:
     """Rows of several widths are stored ragged, but those of one step have one width, and can `stack`."""
     columns = parts[0]
     if len(parts) > 1:
-        columns = {name: _concatenated([part[name] for part in parts]) for name in columns}
-    return {name: _stacked(values) for name, values in columns.items()} if stack else columns
+        columns = {name: _concatenate([part[name] for part in parts]) for name in columns}
+    return {name: _stack(values) for name, values in columns.items()} if stack else columns
 
 
-def _concatenated(parts: list[Any]) -> Any:
+def _concatenate(parts: list[Any]) -> Any:
     return list(itertools.chain.from_iterable(parts)) if isinstance(parts[0], list) else np.concatenate(parts)
 
 
-def _stacked(values: Any) -> Any:
+def _stack(values: Any) -> Any:
     return np.array(values) if isinstance(values, list) and len(set(map(len, values))) == 1 else values
 
 

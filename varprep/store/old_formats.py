@@ -62,7 +62,7 @@ def _segments_of_turns(lengths: Ints, plain: Ints, turns: Ints, counts: Ints) ->
     return segments.replace(role=np.where(segments.repeated(plain != 0), Role.TEXT, segments.role))
 
 
-def upgraded(contents: Contents) -> Contents:
+def upgrade(contents: Contents) -> Contents:
     """A dataset that was just loaded, as the newest format would have given it."""
     return _with_source_ledgers(public(contents)) if contents.manifest.format_version < 3 else contents
 
@@ -86,8 +86,10 @@ def _ledger(split: Split, name: str, manifest: Manifest) -> Ledger:
     own = {}
     for number, stored in split.stored_counts().items():
         source = manifest.sources[number]
-        read = _divided(stored, source.epochs) if name == TRAIN else stored
-        epoch = _divided(stored, source.epochs / (source.passes or 1)) if name == TRAIN and manifest.run else stored
+        read = _divide_count(stored, source.epochs) if name == TRAIN else stored
+        epoch = (
+            _divide_count(stored, source.epochs / (source.passes or 1)) if name == TRAIN and manifest.run else stored
+        )
         own[number] = Ledger(read=read).as_blend(epoch, read).as_run(stored, epoch)
     own = _with_records(own, split)
     whole = Ledger.of_sources(own)
@@ -111,5 +113,5 @@ def _with_records(ledgers: dict[int, Ledger], split: Split) -> dict[int, Ledger]
     }
 
 
-def _divided(count: Count, times: float) -> Count:
+def _divide_count(count: Count, times: float) -> Count:
     return Count(*(round(figure / (times or 1)) for figure in dataclasses.astuple(count)))

@@ -91,15 +91,17 @@ class PipeWriter:
 
     def _columns(self, batch: Batch) -> dict[str, pa.Array]:
         lengths = arrow.numbers(provenance.column_of(batch, batch.pieces.length))
-        columns = {"input_ids": arrow.ragged(batch.ids, lengths)}
+        columns = {"input_ids": arrow.list_column(batch.ids, lengths)}
         if self._head.has_mask:
-            columns["labels"] = arrow.ragged(batch.labels, lengths)
+            columns["labels"] = arrow.list_column(batch.labels, lengths)
         # Weights may first turn up late in an input, so every batch has their column. It is empty if all are 1.
         weights = batch.tokens.channels.get(WEIGHTS.name, np.zeros(0, WEIGHTS.dtype))
-        columns[_CHANNEL + WEIGHTS.name] = arrow.ragged(weights, lengths if len(weights) else np.zeros_like(lengths))
+        columns[_CHANNEL + WEIGHTS.name] = arrow.list_column(
+            weights, lengths if len(weights) else np.zeros_like(lengths)
+        )
         for channel in self._head.token_columns:
             values = batch.tokens.values(channel).reshape(-1)
-            columns[_CHANNEL + channel.name] = arrow.ragged(values, lengths * (channel.size or 1))
+            columns[_CHANNEL + channel.name] = arrow.list_column(values, lengths * (channel.size or 1))
         if batch.pieces.extras is not None:
             columns |= {name: arrow.fresh(batch.pieces.extras[name]) for name in self._head.kept_columns}
         return columns

@@ -15,7 +15,7 @@ from varprep.model.pieces import WINDOW_COLUMNS, GrowingPieces, Pieces
 from varprep.model.tokens import Tokens
 from varprep.plan.rows import Rows
 from varprep.store import old_formats, segment_column
-from varprep.store.listed_files import ListedFile, damaged
+from varprep.store.listed_files import ListedFile, damage_error
 
 _ALWAYS = ("example", "source", "copy", "file", "line", "hash", "full_length", "offset", "length", "trained")
 _OF_SEGMENTS = ("length", "offset", "full_length", "prompt", "plain", "shared", *WINDOW_COLUMNS)
@@ -101,7 +101,7 @@ def read(file: ListedFile, manifest: Manifest, columns: Collection[str] | None =
         for table in file.batches(without=set(piece_columns(manifest)) - set(names)):
             yield from_arrow(table, manifest, names=names)
     except (ValueError, KeyError, IndexError) as error:
-        raise damaged(file.path, "is no provenance") from error
+        raise damage_error(file.path, "is no provenance") from error
 
 
 class GrowingPlaced:

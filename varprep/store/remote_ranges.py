@@ -10,7 +10,7 @@ from varprep.base import files
 from varprep.base.arrays import Ints, starts_of, take_spans, total
 from varprep.base.ranges import read
 from varprep.model.manifest import StoredFile
-from varprep.store.listed_files import damaged
+from varprep.store.listed_files import damage_error
 
 _WIDEST_GAP = 16 << 10  # bytes that are fetched for nothing, rather than make one more request
 _PAGE, _MOST_PAGES = 16 << 10, 4096
@@ -32,14 +32,14 @@ def ranges(url: str, lows: Ints, highs: Ints) -> tuple[Ints, Ints]:
     try:
         data = np.frombuffer(b"".join(read(url, starts.tolist(), stops.tolist())), np.uint8)
     except FileNotFoundError:
-        raise damaged(url, "is missing") from None
+        raise damage_error(url, "is missing") from None
     if len(data) != total(stops - starts):
-        raise damaged(url, "is cut short")
+        raise damage_error(url, "is cut short")
     holder = np.searchsorted(starts, lows, side="right") - 1
     return data, starts_of(stops - starts)[holder] + lows - starts[holder]
 
 
-def cached(location: str, stored: StoredFile, starts: Ints, size: int) -> Ints:
+def read_cached(location: str, stored: StoredFile, starts: Ints, size: int) -> Ints:
     """The `size` bytes at each of these places, end to end. The pages around them are kept, up to 64 MiB in all."""
     numbers, page_of = np.unique(starts // _PAGE, return_inverse=True)
     keys = [(stored.checksum, number) for number in numbers.tolist()]

@@ -59,7 +59,7 @@ def to_pipe(contents: Contents, resources: Resources, output: Output) -> Content
 
 
 def _with_unscheduled(splits: dict[str, Split]) -> dict[str, Split]:
-    left = plan.unscheduled(splits[TRAIN])
+    left = plan.unscheduled_pieces(splits[TRAIN])
     return splits if left is None else splits | {UNSCHEDULED: left}
 
 

@@ -31,7 +31,7 @@ class ImpossibleSegments(ValueError):
 def to_arrow(segments: Segments, fields: Sequence[str], counts: Ints | None = None) -> pa.Array:
     """`counts` replaces that of `segments`, where the column has more entries than there are pieces."""
     structs = pa.StructArray.from_arrays([arrow.flat(getattr(segments, name)) for name in fields], fields)
-    return arrow.ragged(structs, segments.counts if counts is None else counts)
+    return arrow.list_column(structs, segments.counts if counts is None else counts)
 
 
 def from_arrow(column: pa.Array, pieces: Pieces, sides: int | None = None) -> Pieces:

@@ -14,7 +14,7 @@ from varprep.base.arrays import Ints
 from varprep.model import checked
 from varprep.model.contents import Batch, RowSplit, Split
 from varprep.model.manifest import TRAIN, Manifest, StoredFile
-from varprep.model.steps import step_edges
+from varprep.model.step_rows import step_edges
 from varprep.runtime import AHEAD
 from varprep.runtime.markers import Outcome, once
 from varprep.runtime.resources import Resources
@@ -89,7 +89,7 @@ def portable(split: Split, start: int, stop: int, resources: Resources) -> tuple
 
 
 @dataclass(frozen=True)
-class _ShardTask:
+class _WriteTask:
     split: Split
     start: int
     stop: int
@@ -103,12 +103,12 @@ class _Writer:
     manifest: Manifest
     format: ShardFormat
 
-    def __call__(self, task: _ShardTask) -> Outcome:
+    def __call__(self, task: _WriteTask) -> Outcome:
         return once(task.marker, self.folder, lambda: (None, self._write(task)))
 
-    def _write(self, task: _ShardTask) -> list[StoredFile]:
+    def _write(self, task: _WriteTask) -> list[StoredFile]:
         with contextlib.ExitStack() as stack:
-            sinks = [stack.enter_context(checked.creating(self.folder, name)) for name in task.names]
+            sinks = [stack.enter_context(checked.checked_writer(self.folder, name)) for name in task.names]
             batches = self.format.batches(task.split, task.start, task.stop, self.manifest.row_group)
             self.format.write(batches, sinks, self.manifest)
         return [sink.stored for sink in sinks]
@@ -131,11 +131,11 @@ def write_shards(
     key = plan_key(split, manifest)
     ready = spill.sequential(split, resources, key)
 
-    def tasks() -> Iterator[_ShardTask]:
+    def tasks() -> Iterator[_WriteTask]:
         for index, (start, stop) in enumerate(bounds):
             names = format.names(name, index, len(bounds))
             marker = digests.of_values(key, names, start, stop, manifest.compression)
-            yield _ShardTask(
+            yield _WriteTask(
                 *portable(ready, start, stop, resources), names, files.join(resources.scratch, f"{marker}.json")
             )
 

@@ -121,7 +121,7 @@ def finish_loading(contents: Contents, name: str) -> Contents:
             pieces, bases = pieces.shifted(tokens.end), left.tokens.bases + tokens.end
             tokens = Tokens([*tokens.buffers, *left.tokens.buffers], tokens.channels, np.append(tokens.bases, bases))
         splits[TRAIN] = train.replace(pieces=Pieces.join([train.pieces, pieces]), tokens=tokens)
-    return old_formats.upgraded(contents.replace(splits=splits))
+    return old_formats.upgrade(contents.replace(splits=splits))
 
 
 def _check_count(name: str, split: str, found: Count, expected: Count) -> None:

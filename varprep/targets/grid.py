@@ -7,10 +7,10 @@ import numpy as np
 
 from varprep.base.arrays import (
     Ints,
-    aligned,
     copy_spans,
     ends_of,
     ramps,
+    round_up,
     run_sums,
     span_indexes,
     starts_of,
@@ -38,7 +38,7 @@ class Grid:
 
     @cached_property
     def _lengths_with_gaps(self) -> Ints:
-        return aligned(self.lengths, self.align)
+        return round_up(self.lengths, self.align)
 
     @cached_property
     def padding(self) -> Ints:

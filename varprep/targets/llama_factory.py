@@ -9,7 +9,7 @@ from varprep.model.row_schema import (
     ColumnRole,
     RowSchema,
     TokenView,
-    prefixed,
+    with_prefix,
 )
 from varprep.targets import advice
 from varprep.targets.target import Target, refuse_packed_pairs, require_multiple
@@ -19,7 +19,7 @@ _NO_MEDIA = tuple(Column(name, ColumnRole.NULLS, dtype="null") for name in ("ima
 _PADDED = INPUT_IDS, ATTENTION_MASK, LABELS
 _KTO = (
     *_PADDED,
-    *prefixed("kl", TokenView(side=0, is_borrowed=True), *_PADDED),
+    *with_prefix("kl", TokenView(side=0, is_borrowed=True), *_PADDED),
     Column("kto_tags", ColumnRole.EXAMPLE_LABEL, dtype="bool"),
 )
 

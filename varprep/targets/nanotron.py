@@ -16,10 +16,10 @@ def schema(manifest: RowsManifest) -> RowSchema:
 def config(manifest: Manifest, folder: str, tokenizer: str | None = None, id_bytes: int | None = None) -> list[str]:
     """Keys of nanotron's YAML, for an export's train folder. Only the export itself knows the last two arguments."""
     # Its default loader passes arguments that datatrove 0.10.1 doesn't take. The old one is nanotron's own.
-    dataset = f"dataset_folder: {_quoted(folder)}, shuffle_files: false, use_old_brrr_dataloader: true"
+    dataset = f"dataset_folder: {_quote(folder)}, shuffle_files: false, use_old_brrr_dataloader: true"
     # Otherwise it reads these from the metadata of a local folder, and loads the tokenizer by the name there.
     if tokenizer and (files.is_url(folder) or advice.has_own_tokenizer(manifest)):
-        name, size = _quoted(tokenizer), manifest.tokenizer.vocab_size
+        name, size = _quote(tokenizer), manifest.tokenizer.vocab_size
         dataset += f", tokenizer_name: {name}, vocab_size: {size}, token_size_in_bytes: {id_bytes}"
     lines = [
         '# for nanotron c737f00: later commits fail after one step, unless the folder\'s path contains "s3"',
@@ -36,7 +36,7 @@ def config(manifest: Manifest, folder: str, tokenizer: str | None = None, id_byt
     return lines
 
 
-def _quoted(text: str) -> str:
+def _quote(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 

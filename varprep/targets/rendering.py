@@ -105,8 +105,8 @@ class _ViewRenderer:
     def _as_rows(self, cells: Ints) -> pa.Array:
         rows = self.manifest.rows
         if rows and self.schema.pads and not rows.buckets:  # `datasets` can't load several fixed widths
-            return arrow.fixed(cells, rows.width)
-        return arrow.ragged(cells, self._grid.widths)
+            return arrow.fixed_list_column(cells, rows.width)
+        return arrow.list_column(cells, self._grid.widths)
 
     @cached_property
     def _ids(self) -> Ints:
@@ -160,7 +160,7 @@ class _ViewRenderer:
         grid = self._grid
         lengths, counts = grid.parts[grid.parts > 0].astype(column.dtype), grid.counts + (grid.padding > 0)
         if column.size is None:
-            return arrow.ragged(lengths, counts)
+            return arrow.list_column(lengths, counts)
         filled = np.zeros((len(counts), column.size), column.dtype)
         filled[np.repeat(np.arange(len(counts)), counts), ramps(counts)] = lengths
         return arrow.flat(filled)
@@ -170,13 +170,13 @@ class _ViewRenderer:
         return row_images(self.batch.pieces, self._spans, self._grid)
 
     def image_ids(self, column: Column) -> pa.Array:
-        return arrow.ragged(self._images.ids.astype(column.dtype), self._images.counts)
+        return arrow.list_column(self._images.ids.astype(column.dtype), self._images.counts)
 
     def image_starts(self, column: Column) -> pa.Array:
-        return arrow.ragged(self._images.starts.astype(column.dtype), self._images.counts)
+        return arrow.list_column(self._images.starts.astype(column.dtype), self._images.counts)
 
     def image_lengths(self, column: Column) -> pa.Array:
-        return arrow.ragged(self._images.lengths.astype(column.dtype), self._images.counts)
+        return arrow.list_column(self._images.lengths.astype(column.dtype), self._images.counts)
 
     def length(self, column: Column) -> pa.Array:
         return arrow.flat(self._grid.lengths.astype(column.dtype))

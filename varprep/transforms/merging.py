@@ -83,7 +83,7 @@ def common_image_settings(datasets: Sequence[Contents], names: Sequence[str]) ->
     return found[0][1] if found else None
 
 
-def gathered(datasets: Sequence[Contents], common: Contents, splits: Mapping[str, Split]) -> Contents:
+def merged_contents(datasets: Sequence[Contents], common: Contents, splits: Mapping[str, Split]) -> Contents:
     """`common` with these splits, and with the skipped records and the summaries of those it was made of."""
     skipped = b"".join(dict.fromkeys(dataset.attachments.get(SKIPPED_FILE, b"") for dataset in datasets))
     return Contents(

@@ -14,10 +14,10 @@ from varprep.model.contents import Contents, Split
 from varprep.model.kinds import kind_named
 from varprep.model.kinds.example_kind import Cut, ExampleKind
 from varprep.model.kinds.windows import has_roles, has_spare_turns
-from varprep.model.ledger import NO_TRAINED_TOKEN, NO_WHOLE_TURN, TOO_LONG, Count, Ledger, dropping
+from varprep.model.ledger import NO_TRAINED_TOKEN, NO_WHOLE_TURN, TOO_LONG, Count, Ledger, ledger_of_dropped
 from varprep.model.manifest import TRAIN, Manifest
 from varprep.model.pieces import Pieces
-from varprep.plan.overflow import TextParts, split_long
+from varprep.plan.text_splitting import TextParts, split_long
 from varprep.transforms.windowing import in_windows
 
 _WARN_ABOVE = 0.05
@@ -220,7 +220,7 @@ def fit_some(original: Pieces, split: Split, limit: Limit, manifest: Manifest) -
 
     change, kept = Ledger(), np.ones(len(pieces), bool)
     for reason, chosen in reasons.items():
-        change += dropping(reason, original.counts(chosen[kept[chosen]]))
+        change += ledger_of_dropped(reason, original.counts(chosen[kept[chosen]]))
         kept[chosen] = False
     cut = too_long[kept[too_long] & (pieces.length[too_long] < original.length[too_long])]
     left = pieces.counts(cut)
@@ -237,7 +237,7 @@ def fit_some(original: Pieces, split: Split, limit: Limit, manifest: Manifest) -
         pieces, divided = divide(pieces, split_long(pieces.length, limit.width, to_split))
         change += divided
         if not pieces.trained.all():  # only at a width of 2, where an odd length must leave one token over
-            change += dropping(NO_TRAINED_TOKEN, pieces.counts(pieces.trained == 0))
+            change += ledger_of_dropped(NO_TRAINED_TOKEN, pieces.counts(pieces.trained == 0))
             pieces = pieces.take(np.flatnonzero(pieces.trained))
     return pieces, change, cut_again
 

@@ -9,20 +9,20 @@ from varprep.base.arrays import ends_of, starts_of, total
 from varprep.errors import VarprepError
 from varprep.model import row_costs
 from varprep.model.contents import Split
-from varprep.model.ledger import NO_TRAINED_TOKEN, Ledger, dropping
+from varprep.model.ledger import NO_TRAINED_TOKEN, Ledger, ledger_of_dropped
 from varprep.model.manifest import LENGTH, TRAIN, Manifest, RowShape, RowsManifest
 from varprep.model.pieces import Pieces
 from varprep.model.prefixes import Prefixes, with_shared
 from varprep.model.tokens import Tokens
-from varprep.plan.overflow import concatenate
 from varprep.plan.packing import Packing, by_longest, pack_best, pack_ordered
 from varprep.plan.rows import Rows
 from varprep.plan.steps.tree_repacking import TreeFit
+from varprep.plan.text_splitting import concatenate
 from varprep.targets import TARGETS
-from varprep.transforms import overflow, rows
+from varprep.transforms import overflow, row_fitting
 
 
-def arranged(split: Split, manifest: Manifest, seed: int, name: str) -> tuple[Split, Ledger, int]:
+def arrange_in_rows(split: Split, manifest: Manifest, seed: int, name: str) -> tuple[Split, Ledger, int]:
     """Pieces that fit, in the manifest's rows if it has any, what that changed, and a lower bound on the rows.
 
     The train pieces of a mixture stand alone until they are drawn.
@@ -31,17 +31,17 @@ def arranged(split: Split, manifest: Manifest, seed: int, name: str) -> tuple[Sp
         return split, Ledger(), 0
     shape = manifest.rows
     if not shape.packed or (name == TRAIN and manifest.is_weighted):
-        singles = rows.in_rows(split, Rows.singles(len(split.pieces)), shape.width)
+        singles = row_fitting.in_rows(split, Rows.singles(len(split.pieces)), shape.width)
         return with_shared(singles, manifest), Ledger(), len(split.pieces)
     groups = _by_source(split.pieces) if name != TRAIN and shape.source_ids else [split.pieces]
     pieces, packings, losses = zip(
-        *(packed(group, split.tokens, manifest, seed, name) for group in groups), strict=True
+        *(pack_pieces(group, split.tokens, manifest, seed, name) for group in groups), strict=True
     )
     change = Ledger.sum(list(losses))
     split = Split(Pieces.join(pieces), split.tokens, split.ledger + change)
     plan = _end_to_end([packing.rows for packing in packings])
     bound = sum(int(packing.bound) for packing in packings)
-    return with_shared(rows.in_rows(split, plan, shape.width), manifest), change, bound
+    return with_shared(row_fitting.in_rows(split, plan, shape.width), manifest), change, bound
 
 
 def _by_source(pieces: Pieces) -> list[Pieces]:
@@ -58,13 +58,13 @@ def _end_to_end(plans: list[Rows]) -> Rows:
     return Rows(order, large.concatenate([plan.ends + first for plan, first in shifted]))
 
 
-def packed(
+def pack_pieces(
     pieces: Pieces, tokens: Tokens, manifest: RowsManifest, seed: int, name: str
 ) -> tuple[Pieces, Packing, Ledger]:
     """The pieces in rows. Only `concat` changes the pieces, and the ledger says how."""
     shape, sort = manifest.rows, manifest.sort
     if shape.strategy == "concat":
-        return _concatenated(pieces, shape, name)
+        return _concatenate_and_cut(pieces, shape, name)
     lengths = row_costs.required_width(pieces, manifest)
     if shape.share_prefixes:
         packing = _in_trees(Prefixes(pieces, tokens, manifest), shape, seed)
@@ -86,7 +86,7 @@ def _in_trees(prefixes: Prefixes, shape: RowShape, seed: int) -> Packing:
     return Packing(plan, -(-tree.tokens // shape.width))
 
 
-def _concatenated(pieces: Pieces, shape: RowShape, name: str) -> tuple[Pieces, Packing, Ledger]:
+def _concatenate_and_cut(pieces: Pieces, shape: RowShape, name: str) -> tuple[Pieces, Packing, Ledger]:
     full_only = TARGETS[shape.target].trains_on_padding
     parts, ends = concatenate(pieces.length, shape.width, may_end_early=not full_only)
     pieces, change = overflow.divide(pieces, parts)
@@ -100,7 +100,7 @@ def _concatenated(pieces: Pieces, shape: RowShape, name: str) -> tuple[Pieces, P
         )
     if not usable.all():
         stays = plan.of_pieces(usable)
-        change += dropping("last row not full" if full_only else NO_TRAINED_TOKEN, pieces.counts(~stays))
+        change += ledger_of_dropped("last row not full" if full_only else NO_TRAINED_TOKEN, pieces.counts(~stays))
         pieces = pieces.filter(stays)
         plan = Rows(pieces.indexes(), np.cumsum(plan.counts[usable]))
     return pieces, Packing(plan, len(plan)), change

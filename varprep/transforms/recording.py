@@ -10,7 +10,7 @@ from varprep.model.privacy import public_manifest
 from varprep.options.stages import StageOptions
 
 
-def recorded(contents: Contents, options: StageOptions, fingerprints: Sequence[str]) -> Contents:
+def record_stage(contents: Contents, options: StageOptions, fingerprints: Sequence[str]) -> Contents:
     stage = Stage(options.NAME, options.recorded())
     if contents.manifest.fingerprint not in ("", *fingerprints):  # the stage read more than its datasets
         fingerprints = [*fingerprints, contents.manifest.fingerprint]

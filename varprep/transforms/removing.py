@@ -12,8 +12,8 @@ from varprep.base import digests, files, large, words
 from varprep.base.arrays import Ints
 from varprep.curate.scan import Scanner
 from varprep.errors import UsageError, VarprepError
-from varprep.model.contents import Contents, Split, about
-from varprep.model.ledger import Ledger, dropping
+from varprep.model.contents import Contents, Split, split_line
+from varprep.model.ledger import Ledger, ledger_of_dropped
 from varprep.model.local_folders import original_path
 from varprep.model.manifest import Manifest
 from varprep.model.pieces import Pieces
@@ -75,7 +75,7 @@ def write_rejects(contents: Contents, removals: Removals, options: CuratingOptio
     ]
     if earlier and files.size(path) is None:
         earlier = []
-    with files.creating(path) as stream:
+    with files.atomic_writer(path) as stream:
         for name, split in contents.splits.items():
             for removed in removals[name]:
                 for start in range(0, len(removed.pieces), _LINES):
@@ -94,7 +94,7 @@ def write_rejects(contents: Contents, removals: Removals, options: CuratingOptio
     )
 
 
-def without(contents: Contents, removals: Removals, options: CuratingOptions, remedy: str) -> Contents:
+def remove_examples(contents: Contents, removals: Removals, options: CuratingOptions, remedy: str) -> Contents:
     """The examples that remain. `remedy` is for a split that would have none."""
     contents = write_rejects(contents, removals, options)
     splits = {}
@@ -103,15 +103,17 @@ def without(contents: Contents, removals: Removals, options: CuratingOptions, re
         for removed in removals[name]:
             large.put(is_gone, removed.pieces, True)
         if is_gone.all():
-            raise emptied(options, name, len(is_gone), remedy)
-        change = Ledger.sum([dropping(each.reason, split.pieces.counts(each.pieces)) for each in removals[name]])
+            raise emptied_error(options, name, len(is_gone), remedy)
+        change = Ledger.sum(
+            [ledger_of_dropped(each.reason, split.pieces.counts(each.pieces)) for each in removals[name]]
+        )
         pieces = split.pieces.take(large.where(np.logical_not, is_gone)) if is_gone.any() else split.pieces
         splits[name] = split.replace(pieces=pieces, ledger=split.ledger + change)
-        contents = contents.with_message(about(name, _summary(split, change)))
+        contents = contents.with_message(split_line(name, _summary(split, change)))
     return contents.replace(splits=splits)
 
 
-def emptied(options: CuratingOptions, split: str, count: int, remedy: str) -> VarprepError:
+def emptied_error(options: CuratingOptions, split: str, count: int, remedy: str) -> VarprepError:
     return VarprepError(f"`{options.NAME}` would remove all {words.counted(count, 'example')} of {split}. {remedy}")
 
 

@@ -3,9 +3,9 @@
 import numpy as np
 
 from varprep.base.arrays import Bools, Ints
-from varprep.model.kinds.example_kind import ExampleKind, gathered
+from varprep.model.kinds.example_kind import ExampleKind, gather_batches
 from varprep.model.kinds.windows import cut_into_windows
-from varprep.model.ledger import NO_WHOLE_TURN, Count, Ledger, dropping
+from varprep.model.ledger import NO_WHOLE_TURN, Count, Ledger, ledger_of_dropped
 from varprep.model.pieces import Pieces
 from varprep.model.tokens import Tokens
 
@@ -16,7 +16,7 @@ def in_windows(
     """The pieces with the marked ones cut into windows, the origin of each, the ledger, and which lost tokens."""
     origins, tables = [np.flatnonzero(~marks)], [pieces.filter(~marks)]
     count, held, distinct, trained, lost_answers = np.zeros((5, len(pieces)), np.int64)
-    for chosen, chats, arrays in gathered(pieces, marks, tokens):
+    for chosen, chats, arrays in gather_batches(pieces, marks, tokens):
         windows = cut_into_windows(chats, tokens, kind.trained_tokens(chats, arrays.mask), width)
         lost_answers[chosen] = windows.lost_answers
         if len(windows.pieces):
@@ -30,7 +30,7 @@ def in_windows(
 
     lost = pieces.replace(length=pieces.length - distinct, trained=pieces.trained - trained)
     is_cut = (count > 0) & (lost.length > 0)
-    change = dropping(NO_WHOLE_TURN, pieces.counts(marks & (count == 0)))
+    change = ledger_of_dropped(NO_WHOLE_TURN, pieces.counts(marks & (count == 0)))
     change += Ledger.of_counts(lost.counts(is_cut), lambda some: Ledger(cut=some))
     change += Ledger.of_counts(pieces.counts(count > 1), lambda some: Ledger(split=some))
     figures = np.maximum(count - 1, 0), held - distinct, lost_answers

@@ -10,7 +10,7 @@ from varprep.base.arrays import Bools, Ints
 from varprep.curate.sorted_arrays import sorted_unique
 from varprep.curate.stored_examples import distinct_pieces
 from varprep.errors import VarprepError
-from varprep.model.contents import Contents, RowContents, RowSplit, RunContents, Split, about
+from varprep.model.contents import Contents, RowContents, RowSplit, RunContents, Split, split_line
 from varprep.model.distinct import each_token_once
 from varprep.model.ledger import FILTERED, Count, Ledger
 from varprep.model.manifest import TRAIN, RowsManifest, Selection
@@ -29,12 +29,14 @@ def withdraw(contents: RowContents, kept: Mapping[str, Bools], options: FilterOp
     manifest, splits, removals = contents.manifest, {}, {}
     for name, split in contents.splits.items():
         if not split.stored(kept[name]).any():
-            raise removing.emptied(options, name, split.ledger.kept.examples, remedy)
+            raise removing.emptied_error(options, name, split.ledger.kept.examples, remedy)
         gone = large.where(np.logical_not, kept[name])
         removed = sorted_unique(distinct_pieces(split.pieces.replace(copy=0), gone)[0])
         removals[name] = [removing.Removed(FILTERED, removed)]
-        splits[name] = _without(split, kept[name], removed, manifest, is_run=name == TRAIN and bool(manifest.run))
-        contents = contents.with_message(about(name, _summary(split, splits[name])))
+        splits[name] = _remaining_split(
+            split, kept[name], removed, manifest, is_run=name == TRAIN and bool(manifest.run)
+        )
+        contents = contents.with_message(split_line(name, _summary(split, splits[name])))
     if manifest.is_weighted or any(phase.selection and phase.selection.is_drawn for phase in manifest.phases):
         contents = contents.with_warning(*_moved_shares(contents.train, splits[TRAIN], manifest))
     contents = removing.write_rejects(contents, removals, options).as_rows()
@@ -65,7 +67,7 @@ def _moved_shares(before: RowSplit, after: RowSplit, manifest: RowsManifest) -> 
     return [f"{manifest.sources[worst].name} falls from {shares[0]} to {shares[1]} of the tokens. {_REMEDY}"]
 
 
-def _without(split: RowSplit, kept: Bools, removed: Ints, manifest: RowsManifest, *, is_run: bool) -> RowSplit:
+def _remaining_split(split: RowSplit, kept: Bools, removed: Ints, manifest: RowsManifest, *, is_run: bool) -> RowSplit:
     """A run keeps a row that has nothing left, as padding. Other splits lose it."""
     if not len(removed):
         return split

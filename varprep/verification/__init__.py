@@ -16,15 +16,15 @@ from varprep.runtime.resources import Resources
 from varprep.store.folder_store import FolderStore
 from varprep.store.manifest_file import ManifestError
 from varprep.store.open_store import open_folder
-from varprep.store.publish.output import inspecting
+from varprep.store.publish.output import read_only_resources
 from varprep.store.store import Store
 from varprep.verification import accounts, gates, other_files, vocabulary
 from varprep.verification.all_shards import check_shards
-from varprep.verification.examples import check_examples, in_both_splits
 from varprep.verification.image_checks import check_images
 from varprep.verification.one_shard import tasks_of
 from varprep.verification.planning import check_planning, unchecked_promises
 from varprep.verification.problems import Problem
+from varprep.verification.rejoined_examples import check_examples, in_both_splits
 from varprep.verification.result import result_of
 from varprep.verification.shared_prompts import prompts_in_both_splits
 from varprep.verification.split_examples import Rereader
@@ -35,7 +35,7 @@ def _verify(dataset: DatasetLike, options: VerifyOptions) -> dict[str, Any]:
     shared = JobOptions(
         workers=options.workers, memory=options.memory, temp_dir=options.temp_dir, scheduler=options.scheduler
     )
-    with inspecting(shared) as resources:
+    with read_only_resources(shared) as resources:
         try:
             store = _in_a_folder(store_of(dataset, resources), resources)
             list(store.manifest.inputs)  # reads any file that lists them

@@ -8,8 +8,8 @@ from typing import Any
 
 from varprep.model.ledger import Count, Ledger
 from varprep.model.manifest import TRAIN, Manifest
-from varprep.verification.examples import Census
 from varprep.verification.problems import Problem
+from varprep.verification.rejoined_examples import Census
 
 FIGURES = ("rows", "pieces", "tokens", "trained_tokens", "padding")
 

@@ -10,7 +10,7 @@ from varprep.base.arrays import Bools, Ints
 from varprep.model.contents import PlacedPieces
 from varprep.model.manifest import Manifest
 from varprep.model.pieces import GrowingPieces, Pieces
-from varprep.model.steps import phase_numbers
+from varprep.model.step_rows import phase_numbers
 from varprep.verification.problems import Problem, earliest
 
 

@@ -11,8 +11,8 @@ from varprep.options.declare import flag_name
 from varprep.options.verify import VerifyOptions
 from varprep.transforms.source_summary import phase_ledgers
 from varprep.verification.accounts import whole_ledger
-from varprep.verification.examples import Census
 from varprep.verification.problems import Problem
+from varprep.verification.rejoined_examples import Census
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def shares(manifest: Manifest, train: Counter[str], census: Census) -> dict[str,
     The shards can't tell a loss from what a blend or a short run had no room for, so the ledger caps what they show.
     """
     ledger = whole_ledger(manifest)
-    records, lost = _dropped(ledger).whole, (ledger.all_dropped - ledger.removed).examples
+    records, lost = _count_lost(ledger).whole, (ledger.all_dropped - ledger.removed).examples
     dropped = min(max(ledger.wanted.examples - census.examples, 0), lost)
     return {
         **({"fill": Share(train["cells"] - train["padding"], train["cells"])} if manifest.rows else {}),
@@ -44,7 +44,7 @@ def shares(manifest: Manifest, train: Counter[str], census: Census) -> dict[str,
     }
 
 
-def _dropped(ledger: Ledger) -> Share:
+def _count_lost(ledger: Ledger) -> Share:
     """The bad records and the examples that were lost. What the user asked to remove is no loss."""
     return Share(ledger.bad_records + ledger.lost.examples, ledger.bad_records + ledger.wanted.examples)
 
@@ -75,7 +75,7 @@ def check_shares(measured: dict[str, Share], manifest: Manifest, options: Verify
     named = named if len(named) > 1 else []
     if options.max_dropped is not None:
         whole = whole_ledger(manifest)
-        found = [(measured["dropped"], "", whole), *((_dropped(ledger), whose, ledger) for whose, ledger in named)]
+        found = [(measured["dropped"], "", whole), *((_count_lost(ledger), whose, ledger) for whose, ledger in named)]
         share, whose, ledger = max(found, key=lambda entry: entry[0].fraction)
         reasons = {why: count for why, count in ledger.skipped.items() if why not in HARMLESS}
         reasons |= {why: count.examples for why, count in ledger.dropped.items() if why not in ON_REQUEST}

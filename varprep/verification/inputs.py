@@ -68,7 +68,7 @@ class Whereabouts:
 def _is_file(path: str) -> bool:
     if not files.is_url(path):
         return os.path.isfile(path)
-    with files.reaching(path):
+    with files.remote_errors(path):
         system, key = files.filesystem(path)
         return bool(system.isfile(key))
 
@@ -131,7 +131,7 @@ def encoder_of(
     maps: Sequence[Any],
 ) -> Encoder:
     """An encoder for the `chosen` files. `train` is the source's first training files, up to one that has records."""
-    options, origin = _relocated(manifest, source), manifest.sources[source]
+    options, origin = _options_with_original_paths(manifest, source), manifest.sources[source]
     record_map = _map_of(origin, maps)
     records = reading.sample(reading.blocks_of(train, 0, options.limit), train, skip_bad=True, record_map=record_map)[0]
     tokenizer, failure = None, None
@@ -145,7 +145,7 @@ def encoder_of(
                 raise
             failure = error
     tokenizer = tokenizer or Tokenizer.from_files(stored, manifest.tokenizer.name)
-    with _dated(origin.encoder.get("date")):
+    with _with_today(origin.encoder.get("date")):
         encoder = make_encoder(records, tokenizer, options.only(EncodeOptions), record_map=record_map)
         if "other_shapes" in origin.encoder:
             encoder = reading.with_other_shapes(encoder, chosen, executor)
@@ -173,7 +173,7 @@ def _differ(first: Source, second: Source, option: str) -> bool:
     return len({repr((each.options.get(option), each.option_folders.get(option))) for each in (first, second)}) > 1
 
 
-def _relocated(manifest: Manifest, source: int) -> TokenizeOptions:
+def _options_with_original_paths(manifest: Manifest, source: int) -> TokenizeOptions:
     """The source's options, with the files that they name at the paths where `tokenize` found them."""
     options, folders = recorded_options(manifest, source), manifest.sources[source].option_folders
     # A relative path starts where `tokenize` ran, which an input's relative name and its full path give away.
@@ -192,7 +192,7 @@ def _relocated(manifest: Manifest, source: int) -> TokenizeOptions:
 
 
 @contextlib.contextmanager
-def _dated(day: str | None) -> Iterator[None]:
+def _with_today(day: str | None) -> Iterator[None]:
     """A chat template that is loaded meanwhile takes this day for today."""
     before = os.environ.get(_DATE)
     if day:

@@ -101,7 +101,7 @@ class ShardChecker:
                 return ShardResult(dataclasses.replace(seen, check="checksum", fault=fault))
         if self.findings_folder and not result.problem:
             path = files.join(self.findings_folder, f"{task.number}.found")
-            with files.creating(path) as stream:
+            with files.atomic_writer(path) as stream:
                 pickle.dump((result.found, result.visits), stream, pickle.HIGHEST_PROTOCOL)
             return dataclasses.replace(result, found=[], visits=[], findings_file=path)
         return result
@@ -125,15 +125,15 @@ class ShardChecker:
             ids_copy = None
             if self.ids_folder:
                 result.ids_file = files.join(self.ids_folder, f"{task.number}.ids")
-                ids_copy = stack.enter_context(files.creating(result.ids_file))
+                ids_copy = stack.enter_context(files.atomic_writer(result.ids_file))
             try:
                 for record, table in self._rendered(task.shard, data, provenance):
                     placed = read_placement(table, row, len(record), task.split, self.manifest)
                     batch = CheckedBatch(record, placed, self.manifest)
                     held = check_columns(batch)
-                    found = _digested(batch, held, task.base)
+                    found = _digest_pieces(batch, held, task.base)
                     if problem := _first_problem(batch, found, task.base + row):
-                        return ShardResult(_within(problem, task))
+                        return ShardResult(_clamp_to_shard(problem, task))
                     _count(result, batch, held)
                     _keep(result, batch, held, found, data.data, ids_copy, is_run=self._is_run(task))
                     widths.append(placed.widths)
@@ -141,10 +141,12 @@ class ShardChecker:
                     result.counts["trained_tokens"] += total(trained[-1])
                     row += len(record)
             except UnreadableError as error:
-                return ShardResult(_within(Problem(error.check, error.fault, task.base + row + error.row), task))
+                return ShardResult(
+                    _clamp_to_shard(Problem(error.check, error.fault, task.base + row + error.row), task)
+                )
         if row - task.first_row != task.shard.rows or not widths:
             fault = f"it has {row - task.first_row:,} rows, and the manifest says {task.shard.rows:,}"
-            return ShardResult(_within(Problem("shape", fault, task.base + row), task))
+            return ShardResult(_clamp_to_shard(Problem("shape", fault, task.base + row), task))
         if self.manifest.rows:
             result.problem = self._check_steps(task, np.concatenate(widths), np.concatenate(trained), start)
         return result
@@ -184,7 +186,7 @@ def _step_problem(widths: Ints, trained: Ints, start: int, step: int, size: int)
     return None
 
 
-def _within(problem: Problem, task: ShardTask) -> Problem:
+def _clamp_to_shard(problem: Problem, task: ShardTask) -> Problem:
     """A row beyond those that the manifest gives this shard would be taken for the next shard's."""
     assert problem.row is not None
     if problem.row < task.base + task.first_row + task.shard.rows:
@@ -192,7 +194,7 @@ def _within(problem: Problem, task: ShardTask) -> Problem:
     return dataclasses.replace(problem, row=None, shard=task.number)
 
 
-def _digested(batch: CheckedBatch, held: HeldTokens, base: int) -> Found:
+def _digest_pieces(batch: CheckedBatch, held: HeldTokens, base: int) -> Found:
     """Also notes where a piece's trained tokens are not as many as its provenance says."""
     placed, pieces = batch.placed, batch.placed.pieces
     rows, masks = np.repeat(np.arange(len(placed.counts)), placed.counts), np.zeros(len(pieces), np.uint64)

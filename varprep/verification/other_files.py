@@ -48,7 +48,7 @@ def read_other_files(folder: str, manifest: Manifest) -> tuple[dict[str, bytes],
     for stored in manifest.other_files:
         path, is_kept = files.join(folder, stored.path), not stored.path.startswith((HISTORY_FOLDER, SKIPPED_FILE))
         try:
-            with files.reaching(path), files.open_read(path) as stream:
+            with files.remote_errors(path), files.open_read(path) as stream:
                 data = stream.read() if is_kept else b""
                 checksum = digests.of_bytes(data) if is_kept else digests.of_stream(stream)
                 is_intact = (stream.tell(), checksum) == (stored.size, stored.checksum)
@@ -69,7 +69,7 @@ def check_loaders(store: FolderStore, others: Mapping[str, bytes]) -> Iterator[P
         if not others.get("README.md", REFUSAL.encode()).startswith(REFUSAL.encode()):
             yield Problem("files", "README.md would let load_dataset take this folder for rows")
         return
-    present, listed = files.listing(store.location), {stored.path for stored in manifest.other_files}
+    present, listed = files.list_files(store.location), {stored.path for stored in manifest.other_files}
     for name in sorted(set(present) & set(_MISLEADING)):
         yield Problem("files", f"{name} would mislead load_dataset. Remove it")
     stamp = content_hash(manifest)

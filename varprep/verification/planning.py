@@ -185,8 +185,8 @@ class _TimesTrained:
         }
         if not len(both["hash"]):
             return
-        texts, text_of = _numbered([both["hash"], both["source"]])
-        examples, example_of = _numbered([text_of, both["example"]])
+        texts, text_of = _number_combinations([both["hash"], both["source"]])
+        examples, example_of = _number_combinations([text_of, both["example"]])
         cells, (depth,) = overlay([(Spans(example_of, both["start"], both["stop"]), None)])
         cells = cells.take(depth > 0)
         own = Spans(text_of[: len(places)], taken["start"], taken["stop"])
@@ -217,7 +217,7 @@ class _TimesTrained:
         self.most[source[higher]], self.piece[source[higher]] = most[higher], piece_of[cells.key[higher]]
 
 
-def _numbered(keys: Sequence[Ints]) -> tuple[Ints, Ints]:
+def _number_combinations(keys: Sequence[Ints]) -> tuple[Ints, Ints]:
     """Where each distinct combination first occurs, in their order, and each entry's number among them."""
     order = np.lexsort(keys[::-1])
     is_new = np.append(True, functools.reduce(np.logical_or, (np.diff(key[order]) != 0 for key in keys)))

@@ -246,7 +246,7 @@ def check_source(
                 )
             )
     problems = comparison.problems(tally.read if everything else [])
-    problems = problems or list(_unaccounted(manifest, tally, everything))[:1]
+    problems = problems or list(_ledger_problems(manifest, tally, everything))[:1]
     if manifest.varprep_version != __version__:
         cause = f" (varprep {manifest.varprep_version} wrote it; if the input is unchanged, tokenize it again)"
         problems = [dataclasses.replace(problem, fault=problem.fault + cause) for problem in problems]
@@ -264,7 +264,7 @@ def _narrowest(manifest: Manifest, source: int) -> float:
     return min(widths, default=np.inf)
 
 
-def _unaccounted(manifest: Manifest, tally: _InputCounts, everything: bool) -> Iterator[Problem]:
+def _ledger_problems(manifest: Manifest, tally: _InputCounts, everything: bool) -> Iterator[Problem]:
     ledger = whole_ledger(manifest)
     gone = (ledger.all_dropped + left_out(ledger)).examples
     if manifest.run and manifest.run.joined:  # it keeps each source's validation set of one phase

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from varprep.plan.packing import pack_best, pack_ordered
 from varprep.plan.packing.best_fit import best_fit
-from varprep.plan.packing.budget import SearchBudget
 from varprep.plan.packing.histogram import Histogram
 from varprep.plan.packing.pricing import dearest_rows
 from varprep.plan.packing.relaxation import relax
 from varprep.plan.packing.search import search
+from varprep.plan.packing.search_budget import SearchBudget
 
 
 def fewest_rows(lengths, width, limit):

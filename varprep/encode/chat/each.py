@@ -27,7 +27,7 @@ from varprep.encode.chat.losses import (
 )
 from varprep.encode.chat.samples import TOOLS, sample
 from varprep.encode.records.chats import Chat, Message
-from varprep.encode.records.refusals import Refusal, Remedy, ignoring
+from varprep.encode.records.refusals import Refusal, Remedy, ignore_remedy
 from varprep.errors import RecordError
 
 Variables = Mapping[str, Any] | None
@@ -68,7 +68,7 @@ def _kind(message: Message) -> str:
     return "+".join([*parts, "calls" if len(message["tool_calls"]) > 1 else "call"])
 
 
-def switched(template: Template, variables: Variables, thinks: bool) -> Variables:
+def thinking_variables(template: Template, variables: Variables, thinks: bool) -> Variables:
     """The variables for an answer with or without reasoning, unless the user or the record has set the switch."""
     habits = template.habits
     if habits.switch is None or (variables and not habits.switches.isdisjoint(variables)):
@@ -85,7 +85,7 @@ def render_each(template: Template, chat: Chat, kinds: tuple[str, ...], turns: t
         examples = []
         for thinks in (False, True):
             if group := tuple([turn for turn in turns if kinds[turn].startswith(("reasoned", "thought")) == thinks]):
-                own = Chat(chat.messages, chat.tools, switched(template, chat.variables, thinks))
+                own = Chat(chat.messages, chat.tools, thinking_variables(template, chat.variables, thinks))
                 examples += _render_group(template, own, kinds, group, turns)
     return examples if len(examples) == 1 else _fewest(examples)
 
@@ -94,7 +94,7 @@ def _render_group(
     template: Template, chat: Chat, kinds: tuple[str, ...], turns: tuple[int, ...], trained: tuple[int, ...]
 ) -> list[Example]:
     """`turns` are those of the `trained` answers that have the chat's variables."""
-    if turns[-1] == trained[-1] and (whole := _shared(template, chat, kinds, turns, trained)):
+    if turns[-1] == trained[-1] and (whole := _render_whole_chat(template, chat, kinds, turns, trained)):
         return [whole]
     examples: list[Example] = []
     waiting = list(turns)
@@ -104,7 +104,7 @@ def _render_group(
         question = _last_question(kinds, last)
         # All the answers so far, or else those since the user last spoke, or else this one.
         groups = dict.fromkeys([tuple(waiting), tuple(turn for turn in waiting if turn >= question), (last,)])
-        found = (_shared(template, so_far, kinds[: last + 1], group, trained) for group in groups)
+        found = (_render_whole_chat(template, so_far, kinds[: last + 1], group, trained) for group in groups)
         own = next(filter(None, found), None) or _alone(template, so_far, trained)
         del waiting[-len(own.turns) :]
         examples.append(own)
@@ -120,7 +120,7 @@ def _fewest(examples: list[Example]) -> list[Example]:
     kept: list[Example] = []
     for example in sorted(examples, key=lambda example: -example.turns[-1]):
         for place in reversed(range(max(len(kept) - _NEIGHBOURS, 0), len(kept))):
-            if both := _merged(example, kept[place]):
+            if both := _merge_examples(example, kept[place]):
                 kept[place] = both
                 break
         else:
@@ -128,7 +128,7 @@ def _fewest(examples: list[Example]) -> list[Example]:
     return kept[::-1]
 
 
-def _merged(earlier: Example, later: Example) -> Example | None:
+def _merge_examples(earlier: Example, later: Example) -> Example | None:
     own = [span for span in earlier.spans if span[0] in earlier.turns]
     if not own or not later.text.startswith(earlier.text[: own[-1][2]]):
         return None
@@ -138,7 +138,7 @@ def _merged(earlier: Example, later: Example) -> Example | None:
     return Example(later.text, spans, sorted([*earlier.turns, *later.turns]), later.end)
 
 
-def _shared(
+def _render_whole_chat(
     template: Template, chat: Chat, kinds: tuple[str, ...], turns: tuple[int, ...], trained: tuple[int, ...]
 ) -> Example | None:
     """The chat as the template writes it, if there each of `turns` stands after its own prompt and has lost nothing."""
@@ -146,7 +146,7 @@ def _shared(
     if len(kinds) <= _SHORT_CHAT:
         is_shared = _shares_in_short_chat(template, kinds, turns, chat.tools is not None, variables)
     else:
-        is_shared = _shares_in_sample(template, *_shortened(kinds, turns), chat.tools is not None, variables)
+        is_shared = _shares_in_sample(template, *_shorten_chat(kinds, turns), chat.tools is not None, variables)
     if not is_shared:
         return None
     text, spans, lost = template.render(*chat)
@@ -189,10 +189,10 @@ class _Hashable:
 def _shares_in_short_chat(
     template: Template, kinds: tuple[str, ...], turns: tuple[int, ...], has_tools: bool, variables: _Hashable | None
 ) -> bool:
-    return _shares_in_sample(template, *_shortened(kinds, turns), has_tools, variables)
+    return _shares_in_sample(template, *_shorten_chat(kinds, turns), has_tools, variables)
 
 
-def _shortened(kinds: tuple[str, ...], turns: tuple[int, ...]) -> tuple[tuple[str, ...], tuple[int, ...]]:
+def _shorten_chat(kinds: tuple[str, ...], turns: tuple[int, ...]) -> tuple[tuple[str, ...], tuple[int, ...]]:
     """The kinds and the trained turns of a chat with each kind of exchange only a few times. An exchange is an answer
     and the messages up to the next one."""
     starts = [index for index, kind in enumerate(kinds) if kind not in ("system", "developer", "user", "tool")]
@@ -277,7 +277,7 @@ def _other_prompt(turn: int, has_thought: bool, is_opened: bool) -> RecordError:
         ways_out = ["pass another --chat-template", without_prompt]
     elif has_thought:
         cause = f"message {turn + 1} has reasoning, but its prompt switches thinking off"
-        ways_out = ["leave the switch unset, so that it follows each record", ignoring(["reasoning"])]
+        ways_out = ["leave the switch unset, so that it follows each record", ignore_remedy(["reasoning"])]
     else:
         cause = f"message {turn + 1} has no reasoning, but the chat template's prompt always opens a thought"
         ways_out = ["add reasoning", "pass another --chat-template", without_prompt]

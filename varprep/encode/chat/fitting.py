@@ -20,7 +20,7 @@ from varprep.encode.records.chats import (
     Tools,
 )
 from varprep.encode.records.keys import is_blank, snake_case
-from varprep.encode.records.refusals import Refusal, Remedy, ignoring
+from varprep.encode.records.refusals import Refusal, Remedy, ignore_remedy
 from varprep.encode.records.tools import read_tools
 from varprep.encode.records.unused_keys import Ignored, unused_keys_error
 from varprep.errors import RecordError
@@ -40,7 +40,7 @@ class Marks(NamedTuple):
     cut_off: tuple[str, Any] | None = None
 
 
-def fitted(chat: Chat, habits: Habits, ignored: Ignored) -> tuple[Chat, dict[int, Marks]]:
+def fit_to_template(chat: Chat, habits: Habits, ignored: Ignored) -> tuple[Chat, dict[int, Marks]]:
     """The chat with only what the template is to see, and the marks of the messages that have some."""
     messages: list[Message] = []
     marks: dict[int, Marks] = {}
@@ -71,7 +71,7 @@ def fitted(chat: Chat, habits: Habits, ignored: Ignored) -> tuple[Chat, dict[int
                 )
         if own != Marks():
             marks[len(messages)] = own
-        messages += _unwrapped(message) if role == "tool" and habits.wraps_results else [message]
+        messages += _unwrap_results(message) if role == "tool" and habits.wraps_results else [message]
     return Chat(messages, tools, chat.variables), marks
 
 
@@ -90,7 +90,7 @@ def check_roles(messages: list[Message], habits: Habits) -> None:
                 f"neither varprep nor the chat template knows the role {role[:40]!r}, so it may be an answer",
                 "rename it with --map",
                 Remedy({"train_on": "all"}, "to train every token"),
-                ignoring([role], "to leave out its messages"),
+                ignore_remedy([role], "to leave out its messages"),
             )
 
 
@@ -151,7 +151,7 @@ def has_reasoning(message: Message) -> bool:
     return bool(match and (match[1] or match[3] or "").strip())
 
 
-def _unwrapped(message: Message) -> Iterator[Message]:
+def _unwrap_results(message: Message) -> Iterator[Message]:
     """Hermes data writes the tags around its results itself, and several results in one message."""
     content, results, end = message["content"], [], 0
     while match := _RESULT.match(content, end):

@@ -24,20 +24,20 @@ def learn_headers(probes: list[Probe], render: Prompter) -> dict[str, tuple[str,
             role = probe.messages[index - 1]["role"] if index else ""
             turn, lead = probe.text[start:end], _lead(probe, index, start, end)
             prompt = _prompt_before(probe, index, start, render) if role == "tool" else ""
-            if base and base in (shared := _shared(usual, turn)):
+            if base and base in (shared := _common_header(usual, turn)):
                 header = shared
             elif prompt.strip() and turn.startswith(prompt):
                 header = prompt
             elif base and (at := lead.rfind(base)) >= 0:
                 # Such as a default system message, which the loop's first turn writes.
-                header = lead[:at] + _shared(usual.lstrip(), turn[at:])
+                header = lead[:at] + _common_header(usual.lstrip(), turn[at:])
             elif role == "user":
                 if base:
                     # The template's mistake. Records with such a turn will be refused.
                     continue
-                header = _shared(usual, turn)
+                header = _common_header(usual, turn)
             elif "tool_calls" in probe.messages[index] or lead == usual_lead:
-                header = "" if base else _shared(usual, turn)
+                header = "" if base else _common_header(usual, turn)
             else:
                 header = _without_thinking(lead) if lead.strip() else ""
             found.setdefault(role, set()).add(header)
@@ -58,7 +58,7 @@ def _lead(probe: Probe, index: int, start: int, end: int) -> str:
     return turn[: min(said, default=0)]
 
 
-def _shared(prompt: str, turn: str) -> str:
+def _common_header(prompt: str, turn: str) -> str:
     """The common prefix of both texts. If they differ inside a tag, it stops before that tag."""
     if not turn.startswith(prompt):
         same = next((at for at, (a, b) in enumerate(zip(prompt, turn, strict=False)) if a != b), len(turn))
@@ -88,7 +88,7 @@ def _usual_prompt(plain: Probe, render: Prompter) -> str:
         # With no generation prompt to go by, the header is all that comes before the answer.
         return _without_thinking(lead) if lead.strip() else ""
     prompt = _prompt_before(plain, index, start, render)
-    added = prompted[len(_shared(prompted, bare)) :]
+    added = prompted[len(_common_header(prompted, bare)) :]
     if prompt.strip():
         if lead.startswith(_without_thinking(prompt).rstrip()):
             return prompt

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from varprep.encode.records.chats import UNKNOWN, Message
 from varprep.encode.records.keys import texts_in
-from varprep.encode.records.refusals import Refusal, Remedy, ignoring, quoted
+from varprep.encode.records.refusals import Refusal, Remedy, ignore_remedy, quote_names
 from varprep.encode.records.tools import FUNCTION_KEYS
 from varprep.encode.records.unused_keys import count_words, unused_keys_error
 from varprep.errors import RecordError
@@ -137,7 +137,7 @@ def refusal(loss: Loss, messages: list[Message], *, could_train_each: bool = Fal
         return unused_keys_error("a tool" if loss.message < 0 else f"message {loss.message + 1}", [loss.key])
     what, name = "the tools", "tools"
     if loss.kind == VARIABLE:
-        what, name = f"the variable {quoted([loss.key])}", loss.key
+        what, name = f"the variable {quote_names([loss.key])}", loss.key
     elif loss.kind == REASONING:
         what, name = f"the reasoning of message {loss.message + 1}", "reasoning"
     elif loss.kind == CALLS:
@@ -150,5 +150,5 @@ def refusal(loss: Loss, messages: list[Message], *, could_train_each: bool = Fal
     if could_train_each:
         ways_out = [Remedy({"train_on": "each"}, "to train every answer as the last turn")]
     if name:
-        ways_out.append(ignoring([name]))
+        ways_out.append(ignore_remedy([name]))
     return Refusal(f"{loss.kind} left out by the chat template", f"the chat template leaves out {what}", *ways_out)

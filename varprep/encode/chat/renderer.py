@@ -33,7 +33,7 @@ class Renderer:
 
     def _compile(self) -> None:
         source, given, _, date, _ = self._state
-        self._program = _compiled(source)
+        self._program = _compile_template(source)
         self._variables = self._program.variables | _DEFAULTS | _clock(date) | given
         self._markups: dict[str, TurnMarkup] = {}
 
@@ -115,7 +115,7 @@ def _clock(date: str) -> dict[str, Any]:
     return {"strftime_now": lambda form: moment.strftime(form)}
 
 
-def _compiled(source: str) -> Program:
+def _compile_template(source: str) -> Program:
     try:
         return compile_template(source)
     except TemplateSyntaxError as error:

@@ -172,7 +172,7 @@ def _pay_for_widths(node: nodes.Filter | nodes.Call, name: str) -> None:
             keyword.value = code("budget.width({})", keyword.value)
 
 
-def _assigned(loop: nodes.For) -> set[str]:
+def _assigned_names(loop: nodes.For) -> set[str]:
     return {name.name for name in loop.find_all(nodes.Name) if name.ctx != "load"}
 
 
@@ -184,7 +184,11 @@ def _message_of(loop: nodes.For) -> nodes.Expr | None:
     if not (isinstance(loop.iter, nodes.Call) and _is_name(loop.iter.node, "range")):
         return _load(variable)
     for use in loop.find_all(nodes.Getitem):
-        if _is_name(use.arg, variable) and isinstance(use.node, nodes.Name) and use.node.name not in _assigned(loop):
+        if (
+            _is_name(use.arg, variable)
+            and isinstance(use.node, nodes.Name)
+            and use.node.name not in _assigned_names(loop)
+        ):
             return code("peek({}, {})", _load(use.node.name), _load(variable))
     return None
 
@@ -199,7 +203,7 @@ def _sinks_of(loop: nodes.For) -> list[nodes.Expr]:
         for use in assignment.find_all(nodes.Getattr)
         if _is_name(use.node, target.name) and use.attr == target.attr
     }
-    local = _assigned(loop) if grown else set()
+    local = _assigned_names(loop) if grown else set()
     sinks = [code("held({}, {})", _load(name), nodes.Const(field)) for name, field in grown if name not in local]
     writes = next(loop.find_all((nodes.Output, nodes.CallBlock)), None) is not None
     return [code(BUFFER), *sinks] if writes else sinks

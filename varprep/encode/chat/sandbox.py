@@ -88,7 +88,7 @@ def _fields_of(owner: Any) -> dict[str, Any]:
     return owner.__dict__
 
 
-def _held(owner: Any, name: str) -> Any:
+def _namespace_value(owner: Any, name: str) -> Any:
     """The text or list in a namespace, or nothing."""
     value = owner.__dict__.get(name) if type(owner) is Namespace else None
     return value if isinstance(value, (str, list)) else ""
@@ -113,6 +113,6 @@ def helpers() -> dict[str, Any]:
         "call": _call,
         "method": _method,
         "fields_of": _fields_of,
-        "held": _held,
+        "held": _namespace_value,
         "peek": _peek,
     }

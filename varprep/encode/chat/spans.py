@@ -2,7 +2,7 @@
 
 from varprep.encode.chat.losses import CONTENT, Loss, holds, lost_from_turn, lost_keys
 from varprep.encode.chat.markup import TurnMarkup
-from varprep.encode.chat.trace import Span, Trace, untrusted
+from varprep.encode.chat.trace import Span, Trace, unreliable_mask_error
 from varprep.encode.records.chats import IMAGES, PARTS, Message
 
 
@@ -27,9 +27,9 @@ def find_spans(trace: Trace, messages: list[Message], markup: TurnMarkup) -> tup
                 start = opening + len(header)
                 break
         else:
-            raise untrusted(f"message {index + 1} doesn't start with the template's assistant header")
+            raise unreliable_mask_error(f"message {index + 1} doesn't start with the template's assistant header")
         if start < position:
-            raise untrusted("the template writes the turns out of order")
+            raise unreliable_mask_error("the template writes the turns out of order")
         for number in range(checked, first):
             other = messages[number]
             said = other.get("content")
@@ -79,7 +79,7 @@ def _split_joined(
         said = (messages[index].get("content") or "").strip()
         at = text.find(said, start, end)
         if at < 0 or not said or messages[index].get("tool_calls"):
-            raise untrusted(f"the template joins message {index + 1} with the next")
+            raise unreliable_mask_error(f"the template joins message {index + 1} with the next")
         lost += lost_from_turn(text, messages[index], index, start, end)
         spans.append((index, start, at + len(said)))
         start = at + len(said)
@@ -92,7 +92,7 @@ def _check_turn(text: str, message: Message, index: int, opening: int, start: in
         # The generation prompt may supply the first characters of the content, such as "<think>".
         lost = lost_from_turn(text, message, index, opening, end)
     if Loss(index, CONTENT) in lost and not message.get("tool_calls") and holds(text, message["content"], 0, len(text)):
-        raise untrusted(f"the content of message {index + 1} is not in its turn")
+        raise unreliable_mask_error(f"the content of message {index + 1} is not in its turn")
     return lost
 
 
@@ -101,7 +101,7 @@ def _lost_between(text: str, message: Message, index: int, start: int, end: int)
     role, said = message["role"], message.get("content")
     if role == "assistant":
         if said and said.strip() and text.find(said.strip(), start, end) >= 0:
-            raise untrusted("the template writes an assistant turn outside its loop over the messages")
+            raise unreliable_mask_error("the template writes an assistant turn outside its loop over the messages")
         return lost_from_turn(text, message, index, start, end)
     if role in ("system", "developer"):  # templates move these, as far as into the last user turn
         start, end = 0, len(text)
@@ -112,7 +112,7 @@ def _lost_between(text: str, message: Message, index: int, start: int, end: int)
     if not said or holds(text, said, start, end):
         return lost
     if role == "user" and said.strip() in text:
-        raise untrusted("a user's message is not between the turns around it")
+        raise unreliable_mask_error("a user's message is not between the turns around it")
     return [*lost, Loss(index, CONTENT)]
 
 
@@ -120,7 +120,7 @@ def _find_results(text: str, around: tuple[str, str], count: int, start: int, en
     """Where the model stops for the results inside its turn, and where it goes on."""
     opener, closer = around
     if text.count(opener, start, end) != count or text.count(closer, start, end) != count:
-        raise untrusted(f"a turn with {count} tool results has another number of {opener} or {closer}")
+        raise unreliable_mask_error(f"a turn with {count} tool results has another number of {opener} or {closer}")
     return text.find(opener, start, end) + len(opener), text.rfind(closer, start, end) + len(closer)
 
 
@@ -136,4 +136,4 @@ def _stop_outside(
     if markup.stops.ahead and not text[end:].strip():
         text += markup.stops.after_call if messages[index].get("tool_calls") else markup.stops.usual
         return text, len(text)
-    raise untrusted(f"message {index + 1} doesn't end in a stop token")
+    raise unreliable_mask_error(f"message {index + 1} doesn't end in a stop token")

@@ -17,7 +17,7 @@ Span = tuple[int, int, int]
 ENDLESS = "endless template"
 
 
-def untrusted(cause: str) -> RecordError:
+def unreliable_mask_error(cause: str) -> RecordError:
     return RecordError(
         "no reliable mask",
         f"can't tell which text to train on: {cause}. Fix the chat, or pass another --chat-template.",
@@ -92,7 +92,7 @@ class Trace:
                 if (at := text.find(form, position)) >= 0:
                     break
             else:
-                raise untrusted("the template changes a turn after writing it")
+                raise unreliable_mask_error("the template changes a turn after writing it")
             found.append((item, form, at))
             position = at + len(form)
         turns = []
@@ -101,7 +101,7 @@ class Trace:
             position = text.rfind(form, 0, position)
             if form and type(item) is dict and item.get("role") == "assistant":
                 if position != at:
-                    raise untrusted("the text of a turn occurs twice")
+                    raise unreliable_mask_error("the text of a turn occurs twice")
                 turns.append((item, at, at + len(form)))
         return turns[::-1]
 
@@ -113,7 +113,7 @@ class Trace:
         if self.joined:
             indexes = [index for index in indexes if roles[index + 1 : index + 2] != ["assistant"]]
         if len(indexes) != len(written):
-            raise untrusted("the template adds, drops or repeats assistant turns")
+            raise unreliable_mask_error("the template adds, drops or repeats assistant turns")
         return [(index, start, end) for index, (_, start, end) in zip(indexes, written, strict=True)]
 
     def tagged(self) -> list[tuple[int, int]]:

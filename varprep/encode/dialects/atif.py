@@ -27,15 +27,15 @@ def message(fields: Fields) -> None:
         put(fields, "weight", 0)
     parts = as_parts(fields.pop("message"))
     if isinstance(fields.get("tool_calls"), list):
-        parts += [_typed("tool_call", call) for call in fields.pop("tool_calls")]
+        parts += [_with_type("tool_call", call) for call in fields.pop("tool_calls")]
     if isinstance(observation := fields.get("observation"), dict) and isinstance(observation.get("results"), list):
-        parts += [_typed("tool_result", result) for result in observation["results"]]
+        parts += [_with_type("tool_result", result) for result in observation["results"]]
         fields["observation"] = {key: value for key, value in observation.items() if key != "results"}
         lift(fields, "observation")
     put(fields, "content", parts)
 
 
-def _typed(kind: str, item: object) -> object:
+def _with_type(kind: str, item: object) -> object:
     if not isinstance(item, dict):
         return item
     return {"type": kind} | {k: value for k, value in item.items() if k not in ("extra", "subagent_trajectory_ref")}

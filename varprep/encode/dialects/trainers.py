@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from varprep.encode.records.field_values import decoded, truth_of, weight_of
+from varprep.encode.records.field_values import decode_json_string, truth_of, weight_of
 from varprep.encode.records.keys import Fields, is_blank, put, rename, snake_case
 from varprep.errors import RecordError
 
@@ -87,7 +87,7 @@ def part(fields: Fields) -> None:
     elif kind == "tool_call" and "value" in fields:
         rename(fields, "tool_calls", "value")
     if kind in ("tool_call", "function") and isinstance(fields.get("function"), str):
-        fields["function"] = decoded(fields["function"], "a tool call")
+        fields["function"] = decode_json_string(fields["function"], "a tool call")
 
 
 def take_weight(fields: Fields) -> float | None:

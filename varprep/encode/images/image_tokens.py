@@ -29,13 +29,13 @@ def with_image_tokens(marked: Marked, drafts: Drafts, rules: ImageRules, tally: 
     images = [image for side in sides for image in side.images]
     repeats = np.ones(len(marked.ids), np.int32)
     repeats[is_image_token] = [run for image in images for run in image.replacement.runs]
-    marked = _repeated(marked, repeats)
+    marked = _repeat_tokens(marked, repeats)
     if rules.adds_bos:
         marked = _opened_with(marked, rules.tokenizer.opening)
     return dataclasses.replace(marked, images=np.array([image.id for image in images], np.int64))
 
 
-def _repeated(marked: Marked, repeats: Ints) -> Marked:
+def _repeat_tokens(marked: Marked, repeats: Ints) -> Marked:
     places = np.append(0, ends_of(repeats))
     firsts = np.repeat(starts_of(marked.lengths), marked.parts.counts)[:, None]
     parts = marked.parts._replace(spans=places[marked.parts.spans + firsts] - places[firsts])

@@ -59,7 +59,7 @@ class ImageLoader:
             if (data := _held_in(given)) is not None:
                 return self._measured(data, "", label)
             assert isinstance(given, str)
-            label = f"the image {_shown(given)!r}"
+            label = f"the image {_public_path(given)!r}"
             loaded = self._measured(self._read(given), re.split(r"[/\\]", given)[-1], label)
         except RecordError as error:
             raise RecordError(error.reason, f"{label} {error.message}") from None
@@ -130,6 +130,6 @@ def _held_in(given: str | bytes) -> bytes | None:
         raise RecordError("unreadable image", "is not valid base64. Encode it again.") from None
 
 
-def _shown(given: str) -> str:
+def _public_path(given: str) -> str:
     """Skipped records are listed in the dataset, which keeps no absolute path."""
     return (os.path.basename(given) if given.startswith(("/", "file://")) else files.redact(given))[-120:]

@@ -10,7 +10,15 @@ from varprep.encode.records.column_names import ColumnKind, names_passage, sugge
 from varprep.encode.records.field_values import Record, value_of
 from varprep.encode.records.format_strings import ColumnOrFormat, FormatString, as_items, fits_format, text_from
 from varprep.encode.records.messages import holds_messages
-from varprep.encode.records.refusals import Refusal, Remedy, cut_off, ignoring, not_text, prefilled, quoted
+from varprep.encode.records.refusals import (
+    Refusal,
+    Remedy,
+    cut_off,
+    ignore_remedy,
+    not_text,
+    prefill_refusal,
+    quote_names,
+)
 from varprep.encode.records.shapes import RecordSchema
 from varprep.errors import RecordError
 
@@ -28,19 +36,19 @@ def column_refusal(needed: dict[str, ColumnKind], record: Record, schema: Record
     names = [key for key in needed if needed[key] in group]
     value = record.get(names[0])
     if holds is ColumnKind.MEDIA:
-        return not_text(f"the column {quoted(names)}", names, Remedy({"as_chat": True}))
+        return not_text(f"the column {quote_names(names)}", names, Remedy({"as_chat": True}))
     if holds is ColumnKind.FINISH:
         return cut_off(names[0], value)
     if holds in (ColumnKind.VERDICT, ColumnKind.TRAIN, ColumnKind.EXCLUDE):
-        cause = f"the column {quoted(names)} says that this record is not one to learn from"
-        return Refusal("ruled out", cause, ignoring(names, "to train it all the same"))
+        cause = f"the column {quote_names(names)} says that this record is not one to learn from"
+        return Refusal("ruled out", cause, ignore_remedy(names, "to train it all the same"))
     if holds is ColumnKind.ANSWER and schema.is_chat and isinstance(value, dict) and holds_messages(value):
-        return prefilled(names[0])
-    columns = f"the column {quoted(names)} seems" if len(names) == 1 else f"the columns {quoted(names)} seem"
+        return prefill_refusal(names[0])
+    columns = f"the column {quote_names(names)} seems" if len(names) == 1 else f"the columns {quote_names(names)} seem"
     ways_out: list[str | Remedy] = [*_ways_to_read(holds, names, record, schema, has_template), _RESHAPE]
     # Without its options, an answer such as "B" means nothing.
     if not _answer_names_an_option(_option_columns(names), record, schema):
-        ways_out.append(ignoring(names))
+        ways_out.append(ignore_remedy(names))
     return Refusal("unused column", f"{columns} to hold {holds.value}, and would be left out", *ways_out)
 
 

@@ -46,17 +46,17 @@ def value_of(record: Record, name: str) -> Any:
 _key_among = functools.lru_cache(maxsize=1024)(key_for)
 
 
-def required(record: Record, name: str) -> Any:
+def required_field(record: Record, name: str) -> Any:
     value = value_of(record, name)
     if value is not None:
         return value
     if key_for(name, record) is not None:
         raise RecordError("null field", f"{name!r} is null. Give it a value, or remove the record.")
-    raise RecordError("missing field", f"no field {name!r} among {listed(record)}. Add it, or remove the record.")
+    raise RecordError("missing field", f"no field {name!r} among {list_names(record)}. Add it, or remove the record.")
 
 
 def text_of(record: Record, name: str) -> str:
-    value = required(record, name)
+    value = required_field(record, name)
     if not isinstance(value, str):
         raise wrong_type(repr(name), value, "text")
     return value
@@ -67,14 +67,14 @@ def wrong_type(what: str, value: Any, wanted: str) -> RecordError:
     return RecordError("wrong type", f"{what} is {kind}, not {wanted}. Fix or remove the record.")
 
 
-def listed(names: Iterable[str]) -> str:
+def list_names(names: Iterable[str]) -> str:
     shown = [repr(str(name)[:40]) for name in names]
     if len(shown) > 12:
         shown[12:] = ["..."]
     return ", ".join(shown) or "no fields"
 
 
-def decoded(value: Any, what: str) -> Any:
+def decode_json_string(value: Any, what: str) -> Any:
     """`value`, or what it spells if it is a string: CSV cells and some datasets hold JSON, or Python's `repr`."""
     if not isinstance(value, str):
         return value

@@ -9,7 +9,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from varprep.encode.records.field_values import Record, decoded, required, text_of, value_of, wrong_type
+from varprep.encode.records.field_values import (
+    Record,
+    decode_json_string,
+    required_field,
+    text_of,
+    value_of,
+    wrong_type,
+)
 from varprep.encode.records.keys import is_blank
 from varprep.errors import RecordError, UsageError
 
@@ -38,7 +45,7 @@ class FormatString:
     def parse(cls, written: str, flag: str) -> "FormatString":
         remedy = "Write a field as {name}, and a brace as {{ or }}."
         try:
-            parsed = list(string.Formatter().parse(_unescaped(written)))
+            parsed = list(string.Formatter().parse(_unescape(written)))
         except ValueError:
             raise UsageError(f"{flag} has a brace with no partner. {remedy}") from None
         for _, name, style, conversion in parsed:
@@ -80,7 +87,7 @@ def names_in(source: ColumnOrFormat) -> list[str]:
 def text_from(record: Record, source: ColumnOrFormat) -> str:
     if isinstance(source, FormatString):
         return source.fill(record)
-    value = required(record, source)
+    value = required_field(record, source)
     return str(value) if type(value) is int else text_of(record, source)
 
 
@@ -93,12 +100,12 @@ def as_items(value: Any) -> list[str]:
     """The items of a list, also of one that a CSV cell spells. Any other value is one item."""
     if isinstance(value, str) and value.startswith("["):
         with contextlib.suppress(RecordError):
-            value = spelled if fits_format(spelled := decoded(value, "")) else value
+            value = spelled if fits_format(spelled := decode_json_string(value, "")) else value
     return list(map(str, value)) if type(value) is list else [str(value)]
 
 
 def _field_text(record: Record, name: str, first_label: str) -> str:
-    value = required(record, name)
+    value = required_field(record, name)
     if not fits_format(value):
         raise wrong_type(repr(name), value, "text, a number or a list of those")
     if not first_label:
@@ -112,7 +119,7 @@ def _field_text(record: Record, name: str, first_label: str) -> str:
     return "\n".join(f"{label}. {item}" for label, item in zip(labels, items, strict=False))
 
 
-def _unescaped(written: str) -> str:
+def _unescape(written: str) -> str:
     return re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], written)
 
 
@@ -131,7 +138,7 @@ def _slots_without(written: str, missing: tuple[str, ...]) -> list[_Slot]:
     """
     kept: list[str] = []
     follows_removed = False
-    for line in _unescaped(written).split("\n"):
+    for line in _unescape(written).split("\n"):
         fields = [slot for slot in _slots(line) if slot.name]
         if fields and all(slot.is_optional and slot.name in missing for slot in fields):
             if line.startswith("{") and kept and kept[-1].endswith(":") and "{" not in kept[-1]:

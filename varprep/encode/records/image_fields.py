@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from varprep.encode.records.chats import IMAGE_PART, IMAGES, PARTS, Chat, Message
-from varprep.encode.records.field_values import Record, decoded, wrong_type
+from varprep.encode.records.field_values import Record, decode_json_string, wrong_type
 from varprep.encode.records.keys import Fields, fields_of, is_blank, snake_case
 from varprep.encode.records.unused_keys import Ignored, refuse_unread
 from varprep.errors import RecordError
@@ -46,7 +46,7 @@ def source_of_part(fields: Fields, ignored: Ignored) -> ImageSource | int | None
 def _source_in(value: Any, ignored: Ignored) -> ImageSource | None:
     if isinstance(value, bytes) or (isinstance(value, str) and not value.startswith("{")):
         return value.strip() or None if isinstance(value, str) else value
-    if not isinstance(value := decoded(value, "an image"), dict):
+    if not isinstance(value := decode_json_string(value, "an image"), dict):
         raise wrong_type("an image", value, "a path, a data: URL or bytes")
     fields = fields_of(value)
     others = {key: item for key, item in fields.items() if key not in _SOURCE_KEYS and key not in _FORMAT_KEYS}
@@ -59,7 +59,7 @@ def _source_in(value: Any, ignored: Ignored) -> ImageSource | None:
 def sources_in(value: Any, name: str, ignored: Ignored) -> list[ImageSource]:
     """The images of a column, or of a message's key: one, a list, or a list as a CSV cell spells it."""
     if isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip().endswith("]"):
-        value = decoded(value, repr(name))
+        value = decode_json_string(value, repr(name))
     items = value if isinstance(value, list) else [value]
     sources = [None if item is None else _source_in(item, ignored) for item in items]
     if not all(sources):
@@ -100,14 +100,14 @@ def with_images_placed(chat: Chat, column: Sequence[ImageSource], *, reads_marks
     if set(indexes) != set(range(len(column))):
         raise _count_error(len(places), len(column))
     sources = iter([column[index] for index in indexes])
-    return chat._replace(messages=[_filled(message, sources) for message in messages] if places else messages)
+    return chat._replace(messages=[_with_images(message, sources) for message in messages] if places else messages)
 
 
 def _places_for_column(messages: Sequence[Message]) -> list[int | None]:
     return [one for message in messages for one in message.get(IMAGES, ()) if not isinstance(one, str | bytes)]
 
 
-def _filled(message: Message, sources: Any) -> Message:
+def _with_images(message: Message, sources: Any) -> Message:
     if IMAGES not in message:
         return message
     return message | {IMAGES: [one if isinstance(one, str | bytes) else next(sources) for one in message[IMAGES]]}

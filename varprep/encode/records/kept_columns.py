@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from varprep.encode.encoded import Tally
-from varprep.encode.records.field_values import Record, check_unicode, fold, key_for, listed, value_of, wrong_type
+from varprep.encode.records.field_values import Record, check_unicode, fold, key_for, list_names, value_of, wrong_type
 from varprep.errors import RecordError, UsageError
 from varprep.model.kinds import kind_named
 
@@ -27,7 +27,7 @@ def kept_types(names: Sequence[str], source_column: str | None, sample: Sequence
         if first is None and any(key_for(name, record) for record in sample):
             raise UsageError(f"{flag}: it is null in the first records, so its type is unknown. Fill one in.")
         if first is None:
-            raise UsageError(f"{flag}: no such column. The first record has {listed(sample[0])}.")
+            raise UsageError(f"{flag}: no such column. The first record has {list_names(sample[0])}.")
         if type(first) not in _TYPES:
             raise UsageError(f"{flag}: only text, numbers and booleans can be kept. Convert it in the input.")
         types[name] = _TYPES[type(first)]
@@ -45,14 +45,14 @@ def read_kept(
             try:
                 if is_source and (value is None or (isinstance(value, str) and not value.strip())):
                     raise RecordError("no source", f"{name} is empty, so the record has no source. Fill it in.")
-                values[index] = None if value is None else _converted(name, value, wanted)
+                values[index] = None if value is None else _convert(name, value, wanted)
             except RecordError as error:
                 tally.bad.setdefault(index, error)
         columns[name] = values
     return columns
 
 
-def _converted(name: str, value: Any, wanted: str) -> Any:
+def _convert(name: str, value: Any, wanted: str) -> Any:
     if _TYPES.get(type(value)) != wanted:
         raise wrong_type(f"the column {name!r}", value, f"{_WANTED[wanted]} like its first value")
     if type(value) is int:

@@ -34,13 +34,13 @@ def snake_case(name: object) -> Key:
     return _key(_SEPARATORS.sub("_", parted.lower()).strip("_") or str(name), str(name))
 
 
-def written(key: str) -> str:
+def as_written(key: str) -> str:
     return key.written if isinstance(key, Key) else key
 
 
 def written_key(fields: Fields, name: str) -> str:
     """How the record wrote the key that is now `name`."""
-    return next(written(key) for key in fields if key == name)
+    return next(as_written(key) for key in fields if key == name)
 
 
 def fields_of(value: Mapping[Any, Any]) -> Fields:
@@ -61,7 +61,7 @@ def put(fields: Fields, key: str, value: Any) -> None:
     while key in fields and not is_blank(fields[key]) and fields[key] != value:
         if is_blank(value):
             return
-        key = _key(f"other_{key}", written(key))
+        key = _key(f"other_{key}", as_written(key))
     fields.pop(key, None)
     fields[key] = value
 

@@ -7,7 +7,7 @@ import numpy as np
 from varprep.base import words
 from varprep.base.arrays import Ints
 from varprep.encode.encoded import Tally
-from varprep.encode.records.field_values import Record, fold, required
+from varprep.encode.records.field_values import Record, fold, required_field
 from varprep.encode.records.shapes import RecordSchema
 from varprep.errors import RecordError
 from varprep.model.kinds import kind_named
@@ -23,7 +23,7 @@ def read_labels(schema: RecordSchema, records: Sequence[Record], tally: Tally) -
     for index, record in enumerate(records):
         try:
             schema.check(record)
-            if fold(value := required(record, name)) not in numbers:
+            if fold(value := required_field(record, name)) not in numbers:
                 wanted = words.either(kind.label_names.values())
                 raise RecordError("wrong label", f"{name!r} is {str(value)[:40]!r}, not {wanted}. Fix the record.")
             labels[index] = numbers[fold(value)]

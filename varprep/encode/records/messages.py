@@ -22,10 +22,19 @@ from varprep.encode.records.chats import (
     Tools,
 )
 from varprep.encode.records.column_names import is_setting
-from varprep.encode.records.field_values import decoded, listed, truth_of, wrong_type
+from varprep.encode.records.field_values import decode_json_string, list_names, truth_of, wrong_type
 from varprep.encode.records.image_fields import image_column, is_image_part, source_of_part, sources_in
-from varprep.encode.records.keys import Fields, as_parts, fields_of, is_blank, rename, snake_case, written, written_key
-from varprep.encode.records.refusals import RESHAPE, Refusal, ignoring, not_text, quoted
+from varprep.encode.records.keys import (
+    Fields,
+    as_parts,
+    as_written,
+    fields_of,
+    is_blank,
+    rename,
+    snake_case,
+    written_key,
+)
+from varprep.encode.records.refusals import RESHAPE, Refusal, ignore_remedy, not_text, quote_names
 from varprep.encode.records.tools import read_call, read_calls, read_tools, same_call
 from varprep.encode.records.turns import check_first_result, partly_trained, with_speakers, with_whole_turns
 from varprep.encode.records.unused_keys import (
@@ -95,12 +104,12 @@ class MessageReader:
     def read_column(self, given: Any, name: str, *, is_answer: bool) -> list[Message]:
         """The messages of a prompt's or an answer's column."""
         if is_answer:
-            _refuse_alternatives(name, decoded(given, repr(name)))
+            _refuse_alternatives(name, decode_json_string(given, repr(name)))
         return self.read(given, name, is_answer=is_answer)
 
     def read(self, given: Any, name: str, *, is_answer: bool = False) -> list[Message]:
         """The messages of a list, of one message, of a whole request or response, or of any of these as text."""
-        value = decoded(given, repr(name)) if type(given) is str else given
+        value = decode_json_string(given, repr(name)) if type(given) is str else given
         if isinstance(value, dict):
             return self._request(value, name, is_answer)
         if not isinstance(value, list):
@@ -131,9 +140,9 @@ class MessageReader:
             key = written_key(fields, "stored_prompt")
             raise Refusal(
                 "missing history",
-                f"{quoted([key])} names a part of the prompt that the provider keeps, and that the record lacks",
+                f"{quote_names([key])} names a part of the prompt that the provider keeps, and that the record lacks",
                 "add that part with --map",
-                ignoring([key], "if the record holds all of it"),
+                ignore_remedy([key], "if the record holds all of it"),
             )
         if not is_blank(system := fields.pop("system", None)):
             self._set_system(system)
@@ -141,7 +150,7 @@ class MessageReader:
             if not is_blank(value := fields.pop(name, None)):
                 if name == "enable_thinking" and (value := truth_of(given := value)) is None:
                     raise wrong_type(repr(name), given, "true or false")
-                self._set_variables({name: decoded(value, repr(name)) if name == "documents" else value})
+                self._set_variables({name: decode_json_string(value, repr(name)) if name == "documents" else value})
         self._take_tools_and_variables(fields)
         return fields
 
@@ -189,7 +198,7 @@ class MessageReader:
                 raise RecordError("two prompts", "the record has two lists of tools that differ. Keep one, with --map.")
             self.tools = tools
         if not is_blank(given := fields.pop("chat_template_kwargs", None)):
-            if not isinstance(variables := decoded(given, "'chat_template_kwargs'"), dict | None):
+            if not isinstance(variables := decode_json_string(given, "'chat_template_kwargs'"), dict | None):
                 raise wrong_type("'chat_template_kwargs'", variables, "an object")
             self._set_variables(variables or {})
 
@@ -213,7 +222,7 @@ class MessageReader:
         first = pieces[0]
         assert isinstance(first, _Content)
         if fields and self.takes_images and (key := image_column(fields)):  # as Ollama writes them
-            first.images[:0] = [(0, source) for source in sources_in(fields.pop(key), written(key), self.ignored)]
+            first.images[:0] = [(0, source) for source in sources_in(fields.pop(key), as_written(key), self.ignored)]
         if reasoning and "reasoning" not in self.ignored:
             _add_thought(first, self._text(reasoning, "a message's reasoning"))
         # LangChain lists a call both among the parts and in `tool_calls`.
@@ -250,9 +259,9 @@ class MessageReader:
         lost = unread(fields, self.ignored, lambda value: value == content or _repeats(value, said))
         if role == "tool" and not any(map(str.strip, said.texts)):  # only these say what became of the call
             lost |= {key: value for key, value in fields.items() if (key, value) in _FAILURES}
-        if unknown := {written(key): value for key, value in lost.items()}:
+        if unknown := {as_written(key): value for key, value in lost.items()}:
             details[UNKNOWN] = unknown
-        if metadata := {written(key): value for key, value in fields.items() if is_bookkeeping(key, value)}:
+        if metadata := {as_written(key): value for key, value in fields.items() if is_bookkeeping(key, value)}:
             details[METADATA] = metadata
         return details
 
@@ -266,7 +275,9 @@ class MessageReader:
                 is_blank(given.get("content")) or snake_case(kind) in self.ignored
             ):
                 return self._skip_or_refuse("an item", kind)
-            raise RecordError("missing field", f"a message has no 'role' among {listed(given)}. Add one, with --map.")
+            raise RecordError(
+                "missing field", f"a message has no 'role' among {list_names(given)}. Add one, with --map."
+            )
         turns = [{"role": role, "content": said.pop(role)} for role in ("system", "user", "assistant") if role in said]
         # Its other keys, such as a weight, are the answer's.
         return [message for turn in (*turns[:-1], said | turns[-1]) for message in self._message(turn)]
@@ -277,7 +288,7 @@ class MessageReader:
         if kind == "media" or names_media(snake_case(kind)):
             raise not_text(f"{what} of the type {kind[:40]!r}", [kind])
         cause = f"{what} of the type {kind[:40]!r} would not reach the example"
-        raise Refusal("unknown part", cause, RESHAPE, ignoring([kind]))
+        raise Refusal("unknown part", cause, RESHAPE, ignore_remedy([kind]))
 
     def _parts(self, content: Any) -> list[_Content | Message]:
         """What the parts hold, in order: a content, and after each tool's result another."""
@@ -292,7 +303,7 @@ class MessageReader:
             if not isinstance(part, dict):
                 raise wrong_type("a part of a message", part, "text or an object")
             fields = self._without_ignored(dialects.part(part))
-            kind = str(fields.pop("type", "text" if "text" in fields or not fields else written(next(iter(fields)))))
+            kind = str(fields.pop("type", "text" if "text" in fields or not fields else as_written(next(iter(fields)))))
             kind = snake_case(kind) if snake_case(kind) == "text" else kind
             if kind != "text" and not self.ignored.isdisjoint(map(snake_case, (kind, str(part.get("type") or kind)))):
                 continue
@@ -339,7 +350,7 @@ class MessageReader:
 
 def _refuse_alternatives(name: str, answers: Any) -> None:
     if isinstance(answers, list) and len(answers) > 1 and snake_case(name) in ("choices", "candidates"):
-        cause = f"{quoted([name])} has {len(answers)} answers to one request"
+        cause = f"{quote_names([name])} has {len(answers)} answers to one request"
         raise Refusal("several answers", cause, "make a record of each with --map")
 
 
@@ -351,7 +362,7 @@ def _repeats(value: Any, said: _Content) -> bool:
     if not isinstance(value, list | dict):
         return False
     with contextlib.suppress(RecordError):
-        if text.lstrip().startswith(("{", "[")) and decoded(text, "") == value:
+        if text.lstrip().startswith(("{", "[")) and decode_json_string(text, "") == value:
             return True
     with contextlib.suppress(RecordError):
         if all(any(same_call(one, call) for call in said.calls) for one in read_calls(value, [], frozenset())):
@@ -377,7 +388,7 @@ def _message_from(role: str, content: _Content) -> Message:
     if len(texts) > 1 and content.is_cited:
         message["content"] = "".join(texts)
     elif len(texts) > 1:
-        message["content"] = _joined(texts) if role == "assistant" else "\n".join(texts)
+        message["content"] = _join_parts(texts) if role == "assistant" else "\n".join(texts)
         message[PARTS] = [{"type": "text", "text": text} for text in texts]
     if content.images:
         parts = [{"type": "text", "text": text} for text in content.texts]
@@ -392,11 +403,11 @@ def _message_from(role: str, content: _Content) -> Message:
     if role != "assistant" and (thoughts or content.calls):
         what = "reasoning" if thoughts else "tool_calls"
         cause = f"a message of the role {role[:40]!r} has {what}, as only an answer can"
-        raise Refusal("unused field", cause, RESHAPE, ignoring([what]))
+        raise Refusal("unused field", cause, RESHAPE, ignore_remedy([what]))
     return message
 
 
-def _joined(texts: list[str]) -> str:
+def _join_parts(texts: list[str]) -> str:
     """An answer's parts may be the chunks of a stream, so a line break is added only where no space parts them."""
     joined = [texts[0]]
     for text in texts[1:]:
@@ -443,7 +454,7 @@ def roles_in(value: Any) -> list[str]:
     """The known roles of the messages in a value, whatever else may be wrong with them."""
     roles = []
     with contextlib.suppress(RecordError, RecursionError):
-        value = decoded(value, "")
+        value = decode_json_string(value, "")
         if isinstance(value, dict) and _is_request(value):
             value = dialects.request(value)["messages"]
         for one in as_parts(value):

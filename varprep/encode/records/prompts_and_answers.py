@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from varprep.encode import dialects
 from varprep.encode.records.chats import IN_PROMPT, UNKNOWN, Chat, Message, same_message
-from varprep.encode.records.field_values import Record, decoded, required, text_of, value_of
+from varprep.encode.records.field_values import Record, decode_json_string, required_field, text_of, value_of
 from varprep.encode.records.format_strings import ColumnOrFormat, text_from
-from varprep.encode.records.keys import is_blank, snake_case, written
+from varprep.encode.records.keys import as_written, is_blank, snake_case
 from varprep.encode.records.messages import SETTING_COLUMNS, MessageReader, holds_messages
-from varprep.encode.records.refusals import Refusal, ignoring, prefilled
+from varprep.encode.records.refusals import Refusal, ignore_remedy, prefill_refusal
 from varprep.encode.records.shapes import RecordSchema
 from varprep.encode.records.turns import with_whole_turns
 from varprep.encode.records.unused_columns import ColumnRule
@@ -63,7 +63,7 @@ class ChatReader:
         schema, reader = self.rule.schema, MessageReader(self.ignored, self.takes_images)
         if not self.as_chat and not schema.is_written_as_chat(record):
             for name in schema.needed:
-                required(record, name)
+                required_field(record, name)
             raise _mixed_shapes_error("text", "messages")
         others = self._other_columns(record, reader) if len(record) > 1 else None
         prompt = self._prompt(record, reader)
@@ -84,7 +84,7 @@ class ChatReader:
         elif answers and prompt and answers[0] and same_message(prompt[-1], answers[0][0]):
             prompt = prompt[:-1]
         elif answers and schema.is_log and prompt and answers[0] and _are_answers(prompt[-1], answers[0][0]):
-            raise prefilled(str(schema.answers[0]))
+            raise prefill_refusal(str(schema.answers[0]))
         if schema.kind != "supervised" and not all(answer and answer[0]["role"] == "assistant" for answer in answers):
             raise RecordError("no answer", "the judged answer is not the assistant's turn. Fix or remove the record.")
         if reader.system or self.system:
@@ -102,7 +102,7 @@ class ChatReader:
         others = self.rule.unread(record)
         if _REQUEST_COLUMNS.isdisjoint(map(snake_case, others)):
             return others
-        return {written(key): value for key, value in reader.settings(others).items()}
+        return {as_written(key): value for key, value in reader.settings(others).items()}
 
     def _prompt(self, record: Record, reader: MessageReader) -> list[Message]:
         schema = self.rule.schema
@@ -112,7 +112,7 @@ class ChatReader:
             return _turns(record, schema.first, "user", schema, reader)
         name = str(schema.first)
         if schema.form != "alpaca":
-            return reader.read(required(record, name), name)
+            return reader.read(required_field(record, name), name)
         parts = [text_of(record, name)]
         if name != "input" and not is_blank(value_of(record, "input")):
             parts.append(text_from(record, "input"))
@@ -130,7 +130,9 @@ class ChatReader:
         if prompt[0]["role"] == "developer":
             return [own, *prompt]
         cause = "the 'system' column differs from the chat's own system message"
-        raise Refusal("two prompts", cause, "join them with --map", ignoring(["system"], "to leave the column out"))
+        raise Refusal(
+            "two prompts", cause, "join them with --map", ignore_remedy(["system"], "to leave the column out")
+        )
 
 
 def _are_answers(*messages: Message) -> bool:
@@ -151,7 +153,7 @@ def _turns(
     record: Record, source: ColumnOrFormat, role: str, schema: RecordSchema, reader: MessageReader
 ) -> list[Message]:
     if isinstance(source, str) and schema.has_messages(record, source):
-        return reader.read_column(required(record, source), source, is_answer=role == "assistant")
+        return reader.read_column(required_field(record, source), source, is_answer=role == "assistant")
     return [{"role": role, "content": text_from(record, source)}]
 
 
@@ -160,7 +162,7 @@ def _history(given: Any, reader: MessageReader) -> list[Message]:
         return []
     if holds_messages(given):
         return reader.read(given, "history")
-    rounds = decoded(given, "'history'")
+    rounds = decode_json_string(given, "'history'")
     if not isinstance(rounds, list) or not all(
         isinstance(one, list) and list(map(type, one)) == [str, str] for one in rounds
     ):

@@ -67,33 +67,34 @@ def _message(cause: str, ways_out: Sequence[str]) -> str:
     return f"{cause}. {choice[0].upper()}{choice[1:]}."
 
 
-def ignoring(names: Iterable[str], purpose: str = "") -> Remedy:
+def ignore_remedy(names: Iterable[str], purpose: str = "") -> Remedy:
     # The snake_case of a name matches it too, and is safe in a terminal.
     safe = [name if name.isprintable() and name[:1] != "-" else str(snake_case(name)) for name in names]
     return Remedy({"ignore": tuple(dict.fromkeys(name[:200] for name in safe[:_MOST_NAMES]))}, purpose)
 
 
-def quoted(names: Iterable[str]) -> str:
+def quote_names(names: Iterable[str]) -> str:
     return ", ".join(repr(name[:80]) for name in list(names)[:_MOST_NAMES])
 
 
 def not_text(what: str, names: list[str], *ways_out: Remedy) -> Refusal:
     cause = f"this record has {what}. Beside text, varprep takes only a chat's images, for a model with a processor"
-    return Refusal("not text", cause, *ways_out, ignoring(names, "if the text stands alone"))
+    return Refusal("not text", cause, *ways_out, ignore_remedy(names, "if the text stands alone"))
 
 
 def cut_off(key: str, reason: Any) -> Refusal:
     return Refusal(
         "cut-off answer",
-        f"{quoted([key])} is {str(reason)[:40]!r}, so the answer is unfinished, "
+        f"{quote_names([key])} is {str(reason)[:40]!r}, so the answer is unfinished, "
         "and would teach the model to stop there",
-        ignoring([key], "to train it all the same"),
+        ignore_remedy([key], "to train it all the same"),
     )
 
 
-def prefilled(column: str) -> Refusal:
+def prefill_refusal(column: str) -> Refusal:
     return Refusal(
         "two answers in a row",
-        f"the request ends in the assistant's text, which the response in {quoted([column])} may continue or replace",
+        f"the request ends in the assistant's text, which the response in {quote_names([column])} "
+        "may continue or replace",
         "make one answer of the two with --map",
     )

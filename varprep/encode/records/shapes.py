@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from varprep.encode.records import column_names
 from varprep.encode.records.column_names import SHAPES, ColumnKind, suggested_by
-from varprep.encode.records.field_values import Record, fold, key_for, keys_in, listed, value_of
+from varprep.encode.records.field_values import Record, fold, key_for, keys_in, list_names, value_of
 from varprep.encode.records.format_strings import ColumnOrFormat, FormatString, names_in
 from varprep.encode.records.keys import is_blank, snake_case, texts_in
 from varprep.encode.records.messages import SETTING_COLUMNS, holds_messages, roles_in
@@ -94,7 +94,7 @@ class RecordSchema:
 
     def check(self, record: Record) -> None:
         """Refuse a record that another shape fits, since reading it as this one could lose its meaning."""
-        if self.other_shapes_columns is None or self.other_shapes_columns.isdisjoint(_folded(tuple(record))):
+        if self.other_shapes_columns is None or self.other_shapes_columns.isdisjoint(_fold_keys(tuple(record))):
             return
         others = [shape for shape in _shapes_that_fit(record) if shape not in (self.shape, self.form)]
         if self.shape == "pairs":
@@ -117,7 +117,9 @@ def find_schema(sample: Sequence[Record], options: EncodeOptions, *, has_templat
     if options.shape in KINDS and (kind := kind_named(options.shape)).labels and not kind.has_mask:
         text = find_schema(sample, dataclasses.replace(options, shape="text"), has_template=has_template)
         if "label" not in _filled_columns(sample):
-            raise VarprepError(f"no column 'label': the records have {listed(keys_in(sample))}. Rename the right one.")
+            raise VarprepError(
+                f"no column 'label': the records have {list_names(keys_in(sample))}. Rename the right one."
+            )
         return dataclasses.replace(text, shape=options.shape, label="label")
     records = list({keys_and_types(record): record for record in reversed(sample)}.values())[::-1]
     keys = keys_in(records)
@@ -141,7 +143,7 @@ def find_schema(sample: Sequence[Record], options: EncodeOptions, *, has_templat
     for name in schema.needed:
         if name in optional or any(key_for(name, record) for record in records):
             continue
-        fault = f"no column {name!r}: the records have {listed(keys)}."
+        fault = f"no column {name!r}: the records have {list_names(keys)}."
         if (name, None) in (("prompt", prompt), ("completion", answer)) and (prompt or answer):
             whole = " To train on all of one column, pass --text-column instead." if name == "completion" else ""
             raise UsageError(f"{fault} Say what the {name} is with --{name}-format or --{name}-column.{whole}")
@@ -382,7 +384,7 @@ def _flags_for(schema: RecordSchema) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def _folded(keys: tuple[str, ...]) -> frozenset[str]:
+def _fold_keys(keys: tuple[str, ...]) -> frozenset[str]:
     return frozenset(map(fold, keys))
 
 

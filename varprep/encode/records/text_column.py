@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from varprep.encode.records.column_names import ANSWERS, OTHER_TEXT, QUESTIONS, ColumnKind, suggested_by
-from varprep.encode.records.field_values import Record, fold, keys_in, listed
+from varprep.encode.records.field_values import Record, fold, keys_in, list_names
 from varprep.encode.records.keys import snake_case, texts_in
 from varprep.encode.records.messages import holds_messages
 from varprep.errors import UsageError
@@ -48,7 +48,7 @@ def only_text_column(sample: Sequence[Record], shape_columns: frozenset[str], ke
     lists = [value for value in sample[0].values() if isinstance(value, list) and value]
     is_wrapper = len(sample) == 1 and any(isinstance(value[0], dict) for value in lists)
     raise UsageError(
-        f"can't tell what to tokenize among {listed(keys)}{doubt and ': '}{doubt}. Pass --text-column, "
+        f"can't tell what to tokenize among {list_names(keys)}{doubt and ': '}{doubt}. Pass --text-column, "
         "--messages-column, --prompt-column with --completion-column, "
         "or --prompt-format with --completion-format; or reshape the records with --map."
         + (" If one key holds the records, name it with --field." if is_wrapper else "")
@@ -64,10 +64,11 @@ def _describes_the_file(column: str, sample: Sequence[Record]) -> bool:
 
 def _about_numbers(keys: Sequence[str], answer: str) -> str:
     question = next((key for key in keys if fold(key) in QUESTIONS), "QUESTION")
-    cause = f"can't tell what to tokenize among {listed(keys)}: {answer!r} holds numbers"
+    cause = f"can't tell what to tokenize among {list_names(keys)}: {answer!r} holds numbers"
     if options := [key for key in keys if suggested_by(key) is ColumnKind.OPTIONS]:
         return (
-            f"{cause}, which seem to count the options in {listed(options)}. Number those alike in --prompt-format, "
+            f"{cause}, which seem to count the options in {list_names(options)}. "
+            "Number those alike in --prompt-format, "
             f"as in {{{options[0]}:0}} or {{{options[0]}:1}}, and pass --completion-column {answer}; "
             "or reshape the records with --map."
         )

@@ -7,7 +7,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from varprep.base.arrays import Ints
-from varprep.encode.records.field_values import Record, decoded, fold, key_for, listed, required, wrong_type
+from varprep.encode.records.field_values import (
+    Record,
+    decode_json_string,
+    fold,
+    key_for,
+    list_names,
+    required_field,
+    wrong_type,
+)
 from varprep.encode.records.kept_columns import OWN_COLUMNS
 from varprep.errors import RecordError, UsageError
 from varprep.model.channels import IDS, MASK, Channel
@@ -28,7 +36,7 @@ def token_channels(names: Sequence[str], sample: Sequence[Record], kind: str) ->
         if fold(name) in _RESERVED:
             raise UsageError(f"--token-column {name}: varprep uses that name itself. Rename the column in the input.")
         if not any(key_for(name, record) for record in sample):
-            raise UsageError(f"--token-column {name}: no such column. The first record has {listed(sample[0])}.")
+            raise UsageError(f"--token-column {name}: no such column. The first record has {list_names(sample[0])}.")
         sizes, has_fractions = Counter[int | None](), False
         for record in sample:
             with contextlib.suppress(RecordError):  # it is reported with its line, when it is encoded
@@ -67,7 +75,7 @@ def read_token_column(record: Record, channel: Channel, tokens: int) -> Ints:
 
 
 def _numbers(record: Record, name: str) -> Ints:
-    written = decoded(required(record, name), repr(name))
+    written = decode_json_string(required_field(record, name), repr(name))
     if not isinstance(written, list | np.ndarray):
         raise wrong_type(repr(name), written, _WANTED)
     try:

@@ -8,8 +8,8 @@ from typing import Any
 
 from varprep.encode import dialects
 from varprep.encode.records.chats import Tools
-from varprep.encode.records.field_values import decoded, wrong_type
-from varprep.encode.records.keys import Fields, drop, is_blank, rename, snake_case, written
+from varprep.encode.records.field_values import decode_json_string, wrong_type
+from varprep.encode.records.keys import Fields, as_written, drop, is_blank, rename, snake_case
 from varprep.encode.records.unused_keys import Ignored, is_ignored, refuse_unread
 from varprep.errors import RecordError
 
@@ -20,11 +20,11 @@ def read_tools(given: Any, ignored: Ignored) -> Tools:
     """The tools of a list, of one tool, of a group of them, or of any of these as JSON text."""
     if "tools" in ignored or (isinstance(given, str) and is_blank(given)):
         return []
-    value = decoded(_without_nulls(given), "'tools'")
+    value = decode_json_string(_without_nulls(given), "'tools'")
     if not isinstance(value, list | dict | None):
         raise wrong_type("'tools'", value, "a list")
     listed = [value] if isinstance(value, dict) else value or []
-    return [tool for one in listed for tool in _tools(decoded(one, "a tool"), ignored)]
+    return [tool for one in listed for tool in _tools(decode_json_string(one, "a tool"), ignored)]
 
 
 def _tools(tool: Any, ignored: Ignored) -> Tools:
@@ -39,13 +39,13 @@ def _tools(tool: Any, ignored: Ignored) -> Tools:
         if fields.get("name") == "functions":  # harmony's namespace
             del fields["name"]
         others = {key: value for key, value in fields.items() if not is_ignored(key, ignored)}
-        return [*group, {written(key): value for key, value in others.items()}] if others else group
+        return [*group, {as_written(key): value for key, value in others.items()}] if others else group
     if "name" not in fields:  # a provider's built-in tool, which only a template can make sense of
         return [tool] if fields else []
     if isinstance(schema := fields.get("parameters"), str) and schema.lstrip().startswith("{"):
-        fields["parameters"] = decoded(schema, "a tool's 'parameters'")
+        fields["parameters"] = decode_json_string(schema, "a tool's 'parameters'")
     function = {
-        str(key) if snake_case(written(key)) in FUNCTION_KEYS or key in FUNCTION_KEYS else written(key): value
+        str(key) if snake_case(as_written(key)) in FUNCTION_KEYS or key in FUNCTION_KEYS else as_written(key): value
         for key, value in fields.items()
         if key in FUNCTION_KEYS or not is_ignored(key, ignored)
     }
@@ -66,10 +66,10 @@ def _without_nulls(value: Any) -> Any:
 
 def read_calls(given: Any, tools: Tools, ignored: Ignored) -> list[dict[str, Any]]:
     """The calls of a list, of one call, or of either as JSON text."""
-    value = decoded(given, "a tool call") if given else []
+    value = decode_json_string(given, "a tool call") if given else []
     calls = []
     for one in value if type(value) is list else [value]:
-        call = decoded(one, "a tool call")
+        call = decode_json_string(one, "a tool call")
         if not isinstance(call, dict):
             raise wrong_type("a tool call", call, "an object")
         fields = dialects.part(call)
@@ -85,7 +85,7 @@ def read_call(fields: Fields, tools: Tools, ignored: Ignored, *, is_text: bool =
     name, given, call_id = fields.pop("name", None), fields.pop("arguments", ""), fields.pop("id", "")
     if not isinstance(name, str) or not name.strip():
         raise RecordError("missing field", "a tool call has no function name. Add it, or remove the call.")
-    arguments = {} if given == "" else decoded(given, "a tool call's 'arguments'")
+    arguments = {} if given == "" else decode_json_string(given, "a tool call's 'arguments'")
     refuse_unread(fields, ignored, "a tool call", lambda value: value == arguments)
     if not isinstance(arguments, dict):
         raise wrong_type("a tool call's 'arguments'", arguments, "an object")

@@ -11,7 +11,7 @@ def with_whole_turns(messages: list[Message]) -> list[Message]:
     turns: list[Message] = []
     for message in messages:
         if turns and message["role"] == "assistant" == turns[-1]["role"] and _is_continued_by(turns[-1], message):
-            turns[-1] = _joined(turns[-1], message)
+            turns[-1] = _join_answers(turns[-1], message)
         else:
             turns.append(message)
     for index, message in enumerate(turns):
@@ -71,7 +71,7 @@ def _is_continued_by(answer: Message, following: Message) -> bool:
     return own is not None and own == other
 
 
-def _joined(answer: Message, following: Message) -> Message:
+def _join_answers(answer: Message, following: Message) -> Message:
     # In ms-swift, the first call's mark holds for all the calls.
     weight = answer.get(WEIGHT, 1)
     is_unmarked_thought = WEIGHT not in answer and not answer["content"] and "tool_calls" not in answer

@@ -23,7 +23,7 @@ from varprep.encode.records.column_names import (
     suggested_by,
 )
 from varprep.encode.records.column_remedies import column_refusal
-from varprep.encode.records.field_values import Record, decoded, fold, keys_in, truth_of, value_of
+from varprep.encode.records.field_values import Record, decode_json_string, fold, keys_in, truth_of, value_of
 from varprep.encode.records.keys import is_blank, leaves, snake_case, texts_in
 from varprep.encode.records.messages import MessageReader, holds_messages
 from varprep.encode.records.shapes import RecordSchema
@@ -183,7 +183,7 @@ class _RecordCheck:
             is_long = isinstance(value, str) and len(value) >= 2 * _PASSAGE
             return ColumnKind.UNKNOWN if is_long and self._is_new_passage(value) else None
         with contextlib.suppress(RecordError):
-            inner = decoded(value, "") if isinstance(value, str) and value.startswith("{") else value
+            inner = decode_json_string(value, "") if isinstance(value, str) and value.startswith("{") else value
             if isinstance(inner, dict) and any(names_passage(k) and self._is_new_passage(v) for k, v in inner.items()):
                 return ColumnKind.CONTEXT
         return None
@@ -283,11 +283,11 @@ class _RecordCheck:
             return ColumnKind.ANSWER
         if any(value_of(self._record, name) is not None for name in ("labels", *LOSS_MASKS)):
             return None
-        length = len(decoded(value_of(self._record, "input_ids"), "'input_ids'"))
+        length = len(decode_json_string(value_of(self._record, "input_ids"), "'input_ids'"))
         if holds is ColumnKind.PROMPT_LENGTH:
             return holds if str(value) not in ("0", str(length), "") else None
         with contextlib.suppress(RecordError):
-            values = decoded(value, "") if isinstance(value, str) and value.startswith("[") else value
+            values = decode_json_string(value, "") if isinstance(value, str) and value.startswith("[") else value
             if isinstance(values, list | np.ndarray) and len(values) == length and fold(key) != "special_tokens_mask":
                 is_binary = all(isinstance(one, int | float | np.number) and one in (0, 1) for one in values)
                 return ColumnKind.MASK if (is_binary and len(set(values)) == 2) or -100 in list(values) else None
@@ -318,7 +318,7 @@ def _spells_tools(value: Any) -> bool:
         if not value.startswith("[") or "name" not in value:
             return False
         with contextlib.suppress(RecordError):
-            value = decoded(value, "")
+            value = decode_json_string(value, "")
     return holds_tools(value)
 
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from varprep.encode.records.keys import Fields, fields_of, is_blank, snake_case, texts_in, written
-from varprep.encode.records.refusals import RESHAPE, Refusal, ignoring, not_text, quoted
+from varprep.encode.records.keys import Fields, as_written, fields_of, is_blank, snake_case, texts_in
+from varprep.encode.records.refusals import RESHAPE, Refusal, ignore_remedy, not_text, quote_names
 
 Ignored = frozenset[str]
 """The names that `--ignore` gave, in snake_case."""
@@ -52,7 +52,7 @@ def ignored_names(names: Iterable[str]) -> Ignored:
 
 
 def is_ignored(key: str, ignored: Ignored) -> bool:
-    return bool(ignored) and (key in ignored or snake_case(written(key)) in ignored)
+    return bool(ignored) and (key in ignored or snake_case(as_written(key)) in ignored)
 
 
 def count_words(text: str) -> int:
@@ -120,11 +120,13 @@ def _may_be_left_out(
 
 
 def refuse_unread(fields: Fields, ignored: Ignored, owner: str, is_repeat: Callable[[Any], bool] | None = None) -> None:
-    if fields and (names := list(map(written, unread(fields, ignored, is_repeat)))):
+    if fields and (names := list(map(as_written, unread(fields, ignored, is_repeat)))):
         raise unused_keys_error(owner, names)
 
 
 def unused_keys_error(owner: str, names: list[str]) -> Refusal:
     if media := [name for name in names if names_media(snake_case(name))]:
-        return not_text(f"{quoted(media)} in {owner}", media)
-    return Refusal("unused field", f"{quoted(names)} in {owner} would not reach the example", RESHAPE, ignoring(names))
+        return not_text(f"{quote_names(media)} in {owner}", media)
+    return Refusal(
+        "unused field", f"{quote_names(names)} in {owner} would not reach the example", RESHAPE, ignore_remedy(names)
+    )

@@ -11,7 +11,7 @@ import orjson
 
 from varprep.base.arrays import starts_of, take_spans
 from varprep.encode.tokenizer.digits import DigitsAsAddedTokens
-from varprep.encode.tokenizer.engine import IS_FAST, Engine, Tokens, load_engine
+from varprep.encode.tokenizer.engine import IS_FAST, Engine, FlatIds, load_engine
 from varprep.errors import VarprepError
 
 _CHECKED_SHARE = 1 / 256
@@ -41,7 +41,7 @@ class Accelerator:
     def complaint(self) -> str:
         return f"{self.name} gave other ids than tokenizers, so none of its work is kept. Pass --accelerator off."
 
-    def encode(self, texts: Sequence[str], *, literal: bool = False) -> Tokens:
+    def encode(self, texts: Sequence[str], *, literal: bool = False) -> FlatIds:
         """The ids of `Engine.encode`. A sample is compared; after one difference the engine does all the work."""
         if texts and not self.has_differed:
             with _ignoring_failure():
@@ -51,9 +51,9 @@ class Accelerator:
                 self.has_differed = True
         return self._engine.encode(texts, literal=literal)
 
-    def _encode(self, texts: Sequence[str], literal: bool) -> Tokens:
+    def _encode(self, texts: Sequence[str], literal: bool) -> FlatIds:
         ids, offsets = self._core.encode_batch_flat(list(texts), False, literal)
-        tokens = Tokens(np.frombuffer(ids, "<i4").copy(), np.diff(np.frombuffer(offsets, "<i8")))
+        tokens = FlatIds(np.frombuffer(ids, "<i4").copy(), np.diff(np.frombuffer(offsets, "<i8")))
         if not self._digits:
             return tokens
         return self._digits.restored(
@@ -62,14 +62,14 @@ class Accelerator:
 
     def encode_one(self, text: str) -> list[int]:
         """Unchecked, and with no thread."""
-        tokens = Tokens.of([self._core.encode(text).ids])
+        tokens = FlatIds.of([self._core.encode(text).ids])
         if self._digits:
             tokens = self._digits.restored(
-                tokens, lambda some: Tokens.of([self._engine.encode_one(text) for _ in some])
+                tokens, lambda some: FlatIds.of([self._engine.encode_one(text) for _ in some])
             )
         return list(tokens.ids.tolist())
 
-    def _agrees(self, texts: Sequence[str], tokens: Tokens, literal: bool) -> bool:
+    def _agrees(self, texts: Sequence[str], tokens: FlatIds, literal: bool) -> bool:
         """Compares texts spread over the block. Of a long one, an excerpt is encoded again by both."""
         if len(tokens.lengths) != len(texts):
             return False
@@ -78,7 +78,7 @@ class Accelerator:
         count = max(sizes.sum() * _CHECKED_SHARE, _CHECKED_AT_LEAST) / mean
         chosen = np.linspace(0, len(texts) - 1, min(len(texts), int(count) + 1)).astype(np.int64)
         whole = chosen[sizes[chosen] <= _LONGEST_CHECKED]
-        got = Tokens(
+        got = FlatIds(
             take_spans(tokens.ids, starts_of(tokens.lengths)[whole], tokens.lengths[whole]), tokens.lengths[whole]
         )
         long = [texts[place] for place in chosen[sizes[chosen] > _LONGEST_CHECKED].tolist()]
@@ -127,5 +127,5 @@ def _ignoring_failure() -> Iterator[None]:
         pass
 
 
-def _equal(one: Tokens, other: Tokens) -> bool:
+def _equal(one: FlatIds, other: FlatIds) -> bool:
     return np.array_equal(one.lengths, other.lengths) and np.array_equal(one.ids, other.ids)

@@ -32,7 +32,7 @@ class Compiled(NamedTuple):
     saved_pad_token: str | None
 
 
-def compiled(definition: bytes, extra: Sequence[Any] = ()) -> Compiled:
+def compile_tokenizer(definition: bytes, extra: Sequence[Any] = ()) -> Compiled:
     """`extra` are tokens to add, as named tuples of `AddedToken`'s arguments."""
     with _lock:
         return _compile(definition, tuple(extra))
@@ -44,7 +44,7 @@ def start(name: object) -> None:
     def work() -> None:
         with contextlib.suppress(Exception):
             path = Path(str(name)).expanduser()
-            compiled((path / TOKENIZER if path.is_dir() else path).read_bytes())
+            compile_tokenizer((path / TOKENIZER if path.is_dir() else path).read_bytes())
 
     if os.path.isdir(str(name)) or os.path.isfile(str(name)):
         threading.Thread(target=work).start()

@@ -22,7 +22,7 @@ _BUILT_IN_TOKENS = 2
 """A class that doesn't find its vocabulary file raises no error. It has its special tokens and at most so many more."""
 
 
-def converted(files: Files, name: str, revision: str | None) -> Files:
+def convert_tokenizer(files: Files, name: str, revision: str | None) -> Files:
     """The files that transformers saves for a tokenizer that has no tokenizer.json, with the model's configs."""
     missing = f"{name}: found no {TOKENIZER}"
     own_classes = read_settings(files, SETTINGS, name).get("auto_map") or ()

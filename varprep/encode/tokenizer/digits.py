@@ -11,7 +11,7 @@ import numpy as np
 import tokenizers
 
 from varprep.base.arrays import ends_of, span_indexes, starts_of, take_spans
-from varprep.encode.tokenizer.engine import Engine, Tokens
+from varprep.encode.tokenizer.engine import Engine, FlatIds
 from varprep.encode.tokenizer.overlay import added_token
 
 _END_OF_NUMERALS = 0x20000  # Unicode's later planes have none
@@ -30,7 +30,7 @@ class DigitsAsAddedTokens:
         missing = sorted(byte for byte in _PRE_TOKENIZERS.ByteLevel.alphabet() if byte not in model["vocab"])
         self._first_numeral = self._first_byte + len(missing)
         each = list(map(engine.encode_one, numerals))  # `encode` may start threads, and this process may yet fork
-        self._spelt = Tokens.of(each)
+        self._spelt = FlatIds.of(each)
         added = [
             added_token({"content": numeral, "normalized": False})._asdict()
             | {"id": ids[0] if numeral.isascii() and len(ids) == 1 else placeholder}
@@ -58,7 +58,7 @@ class DigitsAsAddedTokens:
             return None
         return cls(definition, engine, numerals)
 
-    def restored(self, tokens: Tokens, encode_again: Callable[[list[int]], Tokens]) -> Tokens:
+    def restored(self, tokens: FlatIds, encode_again: Callable[[list[int]], FlatIds]) -> FlatIds:
         """These tokens without placeholders. The texts that have a byte with no token are encoded again, by number."""
         if tokens.ids.max(initial=0) < self._first_byte:
             return tokens
@@ -80,7 +80,7 @@ class DigitsAsAddedTokens:
         lengths = tokens.lengths.copy()
         np.add.at(lengths, texts, counts - 1)
         lengths[again] = fresh.lengths
-        return Tokens(np.delete(ids, replaced + np.searchsorted(np.sort(before), replaced, "right")), lengths)
+        return FlatIds(np.delete(ids, replaced + np.searchsorted(np.sort(before), replaced, "right")), lengths)
 
 
 def _numerals() -> list[str]:

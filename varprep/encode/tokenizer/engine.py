@@ -25,14 +25,14 @@ _RARE_TEXT = "\U00013000 \U0001f9ff \U0002a6d6"
 _JOIN_PROBES = ("a", "b c", " d ", "", "\n\n", "é1", "2", "'s", "  ")
 
 
-class Tokens(NamedTuple):
+class FlatIds(NamedTuple):
     """The ids of several texts, end to end."""
 
     ids: Ints
     lengths: Ints
 
     @classmethod
-    def of(cls, lists: Sequence[Sequence[int]]) -> "Tokens":
+    def of(cls, lists: Sequence[Sequence[int]]) -> "FlatIds":
         lengths = np.fromiter(map(len, lists), np.int64, len(lists))
         return cls(np.fromiter(itertools.chain.from_iterable(lists), np.int32, total(lengths)), lengths)
 
@@ -70,7 +70,7 @@ class Engine:
     """Only `encode` may start threads, so a process that has not called it can fork."""
 
     def __init__(self, definition: bytes, extra: Sequence[Added]) -> None:
-        self._core, self.normalizes, self.continuation, self.is_bpe, self.saved_pad_token = compiling.compiled(
+        self._core, self.normalizes, self.continuation, self.is_bpe, self.saved_pad_token = compiling.compile_tokenizer(
             definition, extra
         )
         added = self._core.added_tokens if IS_FAST else self._core.get_added_tokens_decoder()
@@ -106,7 +106,7 @@ class Engine:
             self._core.encode_special_tokens = False
         return list(self._core.encode(text, add_special_tokens=post_process).ids)
 
-    def encode(self, texts: Sequence[str], *, literal: bool = False) -> Tokens:
+    def encode(self, texts: Sequence[str], *, literal: bool = False) -> FlatIds:
         """The ids of each text. With `literal`, a special token typed in a text is read as ordinary characters."""
         if not IS_FAST:
             self._core.encode_special_tokens = literal
@@ -116,10 +116,10 @@ class Engine:
             return self._encode_joined(texts, self._separator)
         return self._encode_new(texts, literal)
 
-    def _encode_old(self, texts: Sequence[str]) -> Tokens:
-        return Tokens.of([encoding.ids for encoding in self._core.encode_batch_fast(texts, add_special_tokens=False)])
+    def _encode_old(self, texts: Sequence[str]) -> FlatIds:
+        return FlatIds.of([encoding.ids for encoding in self._core.encode_batch_fast(texts, add_special_tokens=False)])
 
-    def _encode_new(self, texts: Sequence[str], literal: bool = False) -> Tokens:
+    def _encode_new(self, texts: Sequence[str], literal: bool = False) -> FlatIds:
         encodings = self._core.encode_batch(texts, add_special_tokens=False, encode_special_tokens=literal)
         lengths = np.fromiter(map(len, encodings), np.int64, len(encodings))
         ids = np.empty(total(lengths), np.int32)
@@ -130,9 +130,9 @@ class Engine:
             if end > start:
                 ids[start:end] = np.from_dlpack(encoding.ids_dlpack)
             end = start
-        return Tokens(ids, lengths)
+        return FlatIds(ids, lengths)
 
-    def _encode_joined(self, texts: Sequence[str], separator: int) -> Tokens:
+    def _encode_joined(self, texts: Sequence[str], separator: int) -> FlatIds:
         """Short texts cost more to hand over than to tokenize, so they go in as one, with a special token between."""
         mark = self.added[separator].content
         groups = [texts[start : start + _JOINED] for start in range(0, len(texts), _JOINED)]
@@ -144,7 +144,7 @@ class Engine:
             ends = is_mark.nonzero()[0]
             if len(ends) == len(group):
                 ends[1:] -= ends[:-1] + 1
-                parts.append(Tokens(ids[~is_mark], ends))
+                parts.append(FlatIds(ids[~is_mark], ends))
             else:  # a text holds the token itself
                 parts.append(self._encode_new(group))
         return _concatenate(parts)
@@ -177,7 +177,7 @@ def _batches(texts: Sequence[str], size: int) -> Iterator[Sequence[str]]:
             start, held = end, 0
 
 
-def _concatenate(parts: Sequence[Tokens]) -> Tokens:
+def _concatenate(parts: Sequence[FlatIds]) -> FlatIds:
     if not parts:
-        return Tokens(np.empty(0, np.int32), np.empty(0, np.int64))
-    return Tokens(np.concatenate([part.ids for part in parts]), np.concatenate([part.lengths for part in parts]))
+        return FlatIds(np.empty(0, np.int32), np.empty(0, np.int64))
+    return FlatIds(np.concatenate([part.ids for part in parts]), np.concatenate([part.lengths for part in parts]))

@@ -114,13 +114,13 @@ def load_tokenizer(options: EncodeOptions) -> Tokenizer:
     if options.chat_template is not None:
         files = finding.with_template(files, finding.find_template(os.fspath(options.chat_template)), name)
     if options.add_tokens or files.get(finding.TEMPLATE) == finding.CHATML:
-        tokenizer = _extended(files, str(name), options)
+        tokenizer = _extend_tokenizer(files, str(name), options)
     else:
         tokenizer = Tokenizer.from_files(files, str(name), options.eos_token, options.pad_token)
     return dataclasses.replace(tokenizer, warnings=(*tokenizer.warnings, *_prefix_space_warning(tokenizer)))
 
 
-def _extended(files: finding.Files, name: str, options: EncodeOptions) -> Tokenizer:
+def _extend_tokenizer(files: finding.Files, name: str, options: EncodeOptions) -> Tokenizer:
     """The tokenizer with `--add-tokens`. A `--chat-template`'s stop token becomes its EOS, unless one was chosen."""
     engine, is_chatml = load_engine(files[finding.TOKENIZER]), files.get(finding.TEMPLATE) == finding.CHATML
     special = [_CHATML_START, _CHATML_STOP] if is_chatml else []
@@ -183,14 +183,14 @@ def files_as_loaded(name: str, revision: str | None = None) -> finding.Files:
     """A tokenizer's files, in which tokenizer.json alone gives the ids that transformers would."""
     files = finding.find_tokenizer(name, revision, meanwhile=_compile_ahead)
     if finding.TOKENIZER not in files:
-        from varprep.encode.tokenizer.converting import converted
+        from varprep.encode.tokenizer.converting import convert_tokenizer
 
-        files = converted(files, name, revision)
+        files = convert_tokenizer(files, name, revision)
     engine = _compile(files, name)
     # An object has already been built, and may have been changed since.
     if not isinstance(name, SavedTokenizer) and (built := as_its_class_builds_it(files, name)) is not files:
         files, engine = built, _compile(built, name)
-    return overlay.applied(files, engine, name)
+    return overlay.apply_overlay(files, engine, name)
 
 
 def _compile_ahead(cached: Path) -> None:

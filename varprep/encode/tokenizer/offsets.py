@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from varprep.base.arrays import Ints, ends_of, run_sums, starts_of
-from varprep.encode.tokenizer.engine import Engine, Tokens
+from varprep.encode.tokenizer.engine import Engine, FlatIds
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
@@ -46,8 +46,8 @@ class Ruler:
         self,
         texts: Sequence[str],
         cuts: Sequence[Sequence[int]],
-        tokens: Tokens,
-        encode: Callable[[Sequence[str]], Tokens],
+        tokens: FlatIds,
+        encode: Callable[[Sequence[str]], FlatIds],
     ) -> Ints:
         """Each text's cuts (start, end, start, end...) in tokens. A token that straddles a cut is inside the span."""
         dtype: Any = np.int32 if len(tokens.ids) * self._widest < 2**30 else np.int64  # int32 is twice as fast

@@ -18,7 +18,7 @@ _DECODER, _EXTRA, _OLD_EXTRA = "added_tokens_decoder", "extra_special_tokens", "
 _OWN, _SPECIAL = "model_specific_special_tokens", {"special": True}
 
 
-def applied(files: Files, engine: Engine, name: str) -> Files:
+def apply_overlay(files: Files, engine: Engine, name: str) -> Files:
     """`files`, with every token that they list in tokenizer.json, and every token's name in tokenizer_config.json."""
     settings = read_settings(files, SETTINGS, name)
     _refuse_unsupported(files, settings, engine, name)
@@ -62,7 +62,7 @@ def added_token(written: Any, *, special: bool = False) -> Added:
 def token_names(files: Files, name: str) -> dict[str, str]:
     """The tokens that have a name, such as `eos_token` or `image_token`, once `applied` has settled them."""
     settings, token_map = (read_settings(files, file, name) for file in (SETTINGS, TOKEN_MAP))
-    given = [(key, token_map.get(key)) for key in _ROLES] + list(_named(settings).items())
+    given = [(key, token_map.get(key)) for key in _ROLES] + list(_named_tokens(settings).items())
     groups = [group for key in (_OWN, _EXTRA) if isinstance(group := settings.get(key), dict)]
     texts = [(key, _text(token)) for key, token in (*given, *(item for group in groups for item in group.items()))]
     return {key: text for key, text in texts if text and isinstance(text, str)}
@@ -110,7 +110,7 @@ def _text(token: Any) -> Any:
     return token.get("content") if isinstance(token, dict) else token
 
 
-def _named(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _named_tokens(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: token for key, token in settings.items() if key.endswith("_token") and isinstance(token, str | dict)}
 
 
@@ -121,14 +121,14 @@ def _special_tokens(
     added_tokens.json special. The steps are those of transformers, in its order."""
     if _OLD_EXTRA in settings and not settings.get(_EXTRA):
         settings[_EXTRA] = settings.pop(_OLD_EXTRA)
-    own = {key: token for key, token in _named(settings).items() if key not in _ROLES and isinstance(token, str)}
+    own = {key: token for key, token in _named_tokens(settings).items() if key not in _ROLES and isinstance(token, str)}
     own |= settings.pop(_EXTRA) if isinstance(settings.get(_EXTRA), dict) else {}
     for key, value in token_map.items():
         if key == _EXTRA and isinstance(value, list):
             value = [*(settings.get(key) or ()), *(one | _SPECIAL if isinstance(one, dict) else one for one in value)]
         settings[key] = value | _SPECIAL if isinstance(value, dict) and key != _EXTRA else value
     own = (own or settings.get(_OWN) or {}) | (settings.pop(_EXTRA) if isinstance(settings.get(_EXTRA), dict) else {})
-    others = {key: token for key, token in _named(settings).items() if key not in own or key in token_map}
+    others = {key: token for key, token in _named_tokens(settings).items() if key not in own or key in token_map}
     named = {key: token for key, token in (dict.fromkeys(_ROLES) | others | own).items() if token}
     early = {_text(token) for token in (*map(named.get, _ROLES), *(settings.get(_EXTRA) or ()))}
     return named, list(settings.get(_EXTRA, settings.get(_OLD_EXTRA)) or ()), early

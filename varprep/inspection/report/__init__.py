@@ -6,7 +6,7 @@ import sys
 
 from varprep.base import files, words
 from varprep.errors import UsageError
-from varprep.inspection.opened import opening
+from varprep.inspection.opened import open_for_inspection
 from varprep.inspection.report.page import page
 from varprep.options.function import public
 from varprep.options.job import STANDARD_STREAM
@@ -18,7 +18,7 @@ def _report(dataset: DatasetLike, options: ReportOptions) -> str:
     output = None if options.output is None else os.fspath(options.output)
     if output not in (None, STANDARD_STREAM):
         _check_replaceable(str(output))
-    with opening(dataset) as opened:
+    with open_for_inspection(dataset) as opened:
         name = os.path.basename(opened.store.read_from[0].rstrip("/")) if opened.store.location else None
         html = page(opened, name)
         if output == STANDARD_STREAM:

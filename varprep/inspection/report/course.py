@@ -14,7 +14,7 @@ from varprep.inspection.report.drawing import even_edges
 from varprep.inspection.report.picture import chosen_rows
 from varprep.model.contents import Split
 from varprep.model.manifest import TRAIN, Manifest
-from varprep.model.steps import steps_within
+from varprep.model.step_rows import steps_within
 
 _MIXTURE_POINTS = 60
 _MIXTURE_PIECES = 200

@@ -27,9 +27,9 @@ class Excerpt(Stretch):
 
 
 def excerpts(opened: Opened, first_rows: dict[int, int]) -> list[ShownRow]:
-    found = shown_rows(opened, TRAIN, _varied(opened.manifest.splits[TRAIN].rows, first_rows), _PIECES)
+    found = shown_rows(opened, TRAIN, _choose_varied_rows(opened.manifest.splits[TRAIN].rows, first_rows), _PIECES)
     return [
-        dataclasses.replace(sample, sequences=list(map(_shortened, sample.sequences)), tree=_first_lines(sample.tree))
+        dataclasses.replace(sample, sequences=list(map(_shorten, sample.sequences)), tree=_first_lines(sample.tree))
         for sample in found
     ]
 
@@ -39,13 +39,13 @@ def _first_lines(tree: list[str]) -> list[str]:
     return [*tree[:_TREE_LINES], f"and {more:,} more"] if more > 0 else tree
 
 
-def _varied(rows: int, first_rows: dict[int, int]) -> Ints:
+def _choose_varied_rows(rows: int, first_rows: dict[int, int]) -> Ints:
     """A row that begins with each of the largest sources, and then rows from all over the dataset."""
     firsts = [first_rows[color] for color in range(_SAMPLES) if color in first_rows]
     return np.sort(list(dict.fromkeys([*firsts, *even_edges(rows, _SAMPLES)[:-1].tolist()]))[:_SAMPLES])
 
 
-def _shortened(sequence: ShownSequence) -> ShownSequence:
+def _shorten(sequence: ShownSequence) -> ShownSequence:
     stretches = sequence.stretches
     if len(stretches) > _STRETCHES:
         middle = stretches[_STRETCHES - 3 : -2]

@@ -89,7 +89,12 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    filters: dict[str, Any] = {"line": _line, "marked": _marked, "counted": words.counted, "percent": words.percent}
+    filters: dict[str, Any] = {
+        "line": _line,
+        "marked": _split_at_marks,
+        "counted": words.counted,
+        "percent": words.percent,
+    }
     environment.filters |= filters
     return environment.get_template("page.html")
 
@@ -99,7 +104,7 @@ def _line(text: str) -> str:
     return marks.one_line(text if len(text) <= _LONGEST_LINE else f"{text[:half]}…{text[-half:]}")
 
 
-def _marked(text: str) -> list[str]:
+def _split_at_marks(text: str) -> list[str]:
     """Split a text into a list that alternates plain text and marks for invisible characters."""
     return marks.MARK.split(marks.visible(text))
 

@@ -26,7 +26,7 @@ def collate(rows: Rows) -> dict[str, Any]:
     `seq_lengths` stays a list of tensors, and columns that are null are left out.
     """
     return {
-        name: [_tensor(np.asarray(row)) for row in values] if name == _ALWAYS_RAGGED else _stacked(name, values)
+        name: [_tensor(np.asarray(row)) for row in values] if name == _ALWAYS_RAGGED else _stack(name, values)
         for name, values in _by_column(rows).items()
         if values[0] is not None
     }
@@ -64,13 +64,13 @@ def collate_flat(rows: Rows, *, seq_idx: bool = False) -> dict[str, Any]:
         )
     others = {name: values for name, values in columns.items() if name not in _REBUILT_WHEN_FLAT and np.ndim(values[0])}
     cells = {"input_ids": columns["input_ids"], "labels": columns.get("labels", columns["input_ids"]), **others}
-    flat = {name: _concatenated(values) for name, values in cells.items()}
+    flat = {name: _concatenate(values) for name, values in cells.items()}
     if "position_ids" in columns:
-        flat["position_ids"] = _concatenated(columns["position_ids"])
+        flat["position_ids"] = _concatenate(columns["position_ids"])
     else:
         flat["position_ids"] = ramps(np.array([len(row) for row in columns["input_ids"]]))
         if "attention_mask" in columns:
-            real = _concatenated(columns["attention_mask"]) != 0
+            real = _concatenate(columns["attention_mask"]) != 0
             flat = {name: values[real] for name, values in flat.items()}
     is_first = flat["position_ids"] == 0
     flat["labels"][is_first] = IGNORE  # or the end of one piece would be trained to predict the next
@@ -98,7 +98,7 @@ def _by_column(rows: Rows) -> Mapping[str, Any]:
     return columns
 
 
-def _stacked(name: str, values: Any) -> Any:
+def _stack(name: str, values: Any) -> Any:
     try:
         array = np.asarray(values)
     except ValueError:
@@ -110,7 +110,7 @@ def _stacked(name: str, values: Any) -> Any:
     return _tensor(array) if array.dtype.kind in "biuf" else list(values)
 
 
-def _concatenated(values: Any) -> NDArray[Any]:
+def _concatenate(values: Any) -> NDArray[Any]:
     return np.concatenate([np.asarray(row) for row in values])
 
 

@@ -14,7 +14,7 @@ from varprep.base import words
 from varprep.base.arrays import IGNORE
 from varprep.errors import UsageError
 from varprep.integrations.torch.collators import Rows, collate
-from varprep.integrations.torch.token_loss import router_factor_of, unwrapped, weighted_token_loss
+from varprep.integrations.torch.token_loss import router_factor_of, unwrap_model, weighted_token_loss
 from varprep.integrations.training_progress import TrainingProgress, read_loss_weights
 from varprep.model.manifest import TRAIN, Manifest
 from varprep.pipeline.dataset import DatasetLike
@@ -98,7 +98,7 @@ def _default_collator(reader: Reader, model: Any, ranks: int) -> Callable[[Rows]
     from varprep.integrations.trainer.input_formats import ModelCollator
 
     collator = ModelCollator(manifest, Pixels.of(reader))
-    collator.fit(unwrapped(model), None, ranks)
+    collator.fit(unwrap_model(model), None, ranks)
     return collator
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from varprep.errors import UsageError
-from varprep.integrations.torch.token_loss import unwrapped
+from varprep.integrations.torch.token_loss import unwrap_model
 from varprep.integrations.trainer import (
     arguments,
     evaluation,
@@ -93,7 +93,7 @@ def _check_reference_before_use(trainer: Any, collator: ModelCollator) -> None:
     """TRL prepares its reference model last, so that is ready only when a loss is asked for."""
 
     def compute_loss(original: Callable[..., Any], *given: Any, **options: Any) -> Any:
-        collator.check_reference(unwrapped(trainer.ref_model), trainer.args)
+        collator.check_reference(unwrap_model(trainer.ref_model), trainer.args)
         return original(*given, **options)
 
     hooks.wrap(trainer, "compute_loss", compute_loss)

@@ -28,7 +28,7 @@ _MASKED_LAYERS = frozenset({"full_attention", "sliding_attention", "chunked_atte
 
 
 @dataclass(frozen=True)
-class InputFormat:
+class TrainerFormat:
     """A collator. The default gives stacked rows with their `position_ids`, which most models understand."""
 
     flat: bool = False
@@ -52,18 +52,18 @@ class InputFormat:
         return batch | {"use_cache": False}  # with a cache, transformers looks for no boundaries
 
 
-def _candidates(model: Any, manifest: Manifest, pixels: Pixels | None) -> Iterator[InputFormat]:
+def _candidates(model: Any, manifest: Manifest, pixels: Pixels | None) -> Iterator[TrainerFormat]:
     """The cheapest first: without flash attention, flattened rows cost the square of their joint length."""
     # Token types that serve no positions serve a mask. Given positions alone, Gemma looks up those of other tokens.
     masks_images = pixels is not None and bool(pixels.dummy.per_token) and ImagePositions.of(model) is None
     if not (manifest.has_trees or (masks_images and _kernel_of(model) in KERNELS)):
         for axes in (0, 4):
-            yield InputFormat(position_axes=axes)
-            yield InputFormat(flat=True, position_axes=axes)
-    yield InputFormat(masked=True)
+            yield TrainerFormat(position_axes=axes)
+            yield TrainerFormat(flat=True, position_axes=axes)
+    yield TrainerFormat(masked=True)
 
 
-def choose_format(model: Any, args: Any, manifest: Manifest, pixels: Pixels | None = None) -> InputFormat:
+def choose_format(model: Any, args: Any, manifest: Manifest, pixels: Pixels | None = None) -> TrainerFormat:
     """The first format in which this model keeps pieces apart. Raises `VarprepError` if there is none."""
     reason, cause = untestable_fault(model, args, manifest), None
     candidates = [] if reason else _candidates(model, manifest, pixels)
@@ -88,7 +88,7 @@ def choose_format(model: Any, args: Any, manifest: Manifest, pixels: Pixels | No
 
 
 def _try_format(
-    candidate: InputFormat, model: Any, args: Any, manifest: Manifest, pixels: Pixels | None
+    candidate: TrainerFormat, model: Any, args: Any, manifest: Manifest, pixels: Pixels | None
 ) -> tuple[str | None, Exception | None]:
     """What is wrong with the model on rows in this format, and the error if it raises one."""
     rows, piece = leaks.synthetic_rows(manifest)
@@ -108,7 +108,7 @@ def check_images(model: Any, args: Any, pixels: Pixels) -> None:
     if args is not None and (name := arguments.sequence_parallelism(args)):
         raise UsageError(f"{name} would part the tokens of an image from its pixels. Train without it.")
     try:
-        fault, cause = model_test.find_fault(model, args, InputFormat(), pixels, packed=False), None
+        fault, cause = model_test.find_fault(model, args, TrainerFormat(), pixels, packed=False), None
     except Exception as error:  # as in `_try_format`
         fault, cause = f"it raises {type(error).__name__} ({cause_of(error)})", error
     if fault:
@@ -182,7 +182,7 @@ class ModelCollator:
         """`collate_pairs` is TRL's, for padded pairs with images."""
         self._manifest, self._model_id, self._reference_id = manifest, 0, 0
         self._pixels, self._collate_pairs = pixels, collate_pairs
-        self._format: InputFormat | None = None
+        self._format: TrainerFormat | None = None
         self._with_images: ImageCollator | None = None
 
     def fit(self, model: Any, args: Any, ranks: int | None = None) -> None:
@@ -193,7 +193,7 @@ class ModelCollator:
         if packed:
             text_format = choose_format(model, args, self._manifest, self._pixels)
         else:
-            text_format = InputFormat(adds_positions=args is not None and bool(arguments.sequence_parallelism(args)))
+            text_format = TrainerFormat(adds_positions=args is not None and bool(arguments.sequence_parallelism(args)))
         if self._pixels:
             positions, needs_dummy = ImagePositions.of(model) if packed else None, (ranks or args.world_size) > 1
             self._with_images = ImageCollator(self._collate_pairs or text_format, self._pixels, positions, needs_dummy)

@@ -231,11 +231,11 @@ def _check_leaks(model: Any, args: Any, batch: Mapping[str, Any], piece: leaks.W
     remedy = "Pass data_collator=default_data_collator,"
     if is_packed:
         fitting = input_formats.choose_format(model, args, manifest)  # it raises, if nothing but padding helps
-        if fitting == input_formats.InputFormat(flat=True):
+        if fitting == input_formats.TrainerFormat(flat=True):
             remedy = "Collate with varprep.integrations.torch.collate_flat(rows, seq_idx=True),"
         elif manifest.has_trees:
             remedy = "Collate with varprep.integrations.torch.collate_tree and remove_unused_columns=False,"
-        elif fitting != input_formats.InputFormat():
+        elif fitting != input_formats.TrainerFormat():
             raise VarprepError(f"{fault}. This model needs inputs of its own: build the trainer from `trainer_inputs`.")
         elif not leaks.find_leak(model, args, {**batch, "use_cache": False}, piece):
             remedy = "Set model.config.get_text_config().use_cache = False once the trainer is built,"

@@ -122,7 +122,7 @@ class ExampleKind:
     def recount(self, pieces: Pieces, tokens: Tokens) -> Pieces:
         """The pieces with those columns brought up to date that follow from their tokens."""
         trained = np.maximum(pieces.length - 1, 0)
-        for chosen, some, held in gathered(pieces, self.has_mask, tokens):
+        for chosen, some, held in gather_batches(pieces, self.has_mask, tokens):
             trained[chosen] = run_sums(self.trained_tokens(some, held.mask), some.length)
         return pieces.replace(trained=trained)
 
@@ -131,7 +131,7 @@ class ExampleKind:
         return {NO_TRAINED_TOKEN: pieces.trained <= 0}
 
 
-def gathered(pieces: Pieces, wanted: Bools | bool, tokens: Tokens) -> Iterator[tuple[Ints, Pieces, TokenArrays]]:
+def gather_batches(pieces: Pieces, wanted: Bools | bool, tokens: Tokens) -> Iterator[tuple[Ints, Pieces, TokenArrays]]:
     """The wanted pieces, a batch at a time: their indexes, themselves and their tokens."""
     chosen = np.flatnonzero(wanted & (pieces.length > 0))
     chosen = chosen[np.argsort(pieces.start[chosen], kind="stable")]  # a cold disk is read from front to back

@@ -4,13 +4,13 @@ import dataclasses
 
 import numpy as np
 
-from varprep.base.arrays import Bools, Ints, aligned, ramps, run_sums, starts_of, take_spans
-from varprep.model.kinds.example_kind import Cut, ExampleKind, gathered
+from varprep.base.arrays import Bools, Ints, ramps, round_up, run_sums, starts_of, take_spans
+from varprep.model.kinds.example_kind import Cut, ExampleKind, gather_batches
 from varprep.model.kinds.supervised import prompt_first
 from varprep.model.kinds.windows import is_chat, shorter_prompts
 from varprep.model.ledger import NO_TRAINED_TOKEN
 from varprep.model.pieces import Pieces
-from varprep.model.row_schema import PROMPT, Column, ColumnRole, TokenView, answer_columns, prefixed
+from varprep.model.row_schema import PROMPT, Column, ColumnRole, TokenView, answer_columns, with_prefix
 from varprep.model.tokens import TokenArrays, Tokens
 
 _PROMPT_IDS = Column("prompt_ids", ColumnRole.IDS, PROMPT)
@@ -63,7 +63,7 @@ class Preference(ExampleKind):
     def recount(self, pieces: Pieces, tokens: Tokens) -> Pieces:
         """An example that has lost all the trained tokens of one side has no loss at all."""
         trained = np.zeros(len(pieces), np.int32)
-        for chosen, some, held in gathered(pieces, pieces.sequences.counts == len(self.sides), tokens):
+        for chosen, some, held in gather_batches(pieces, pieces.sequences.counts == len(self.sides), tokens):
             by_side = run_sums(self.trained_tokens(some, held.mask), some.sequences.own).reshape(len(some), -1)
             trained[chosen] = np.where(by_side.all(axis=1), by_side.sum(axis=1), 0)
         return pieces.replace(trained=trained)
@@ -89,8 +89,8 @@ class Pairs(Preference):
     )
     method = "DPO"
     padded_columns = (
-        *prefixed("chosen", TokenView(side=0), *ExampleKind.padded_columns),
-        *prefixed("rejected", TokenView(side=1), *ExampleKind.padded_columns),
+        *with_prefix("chosen", TokenView(side=0), *ExampleKind.padded_columns),
+        *with_prefix("rejected", TokenView(side=1), *ExampleKind.padded_columns),
     )
     example_columns = (
         _PROMPT_IDS,
@@ -106,7 +106,7 @@ class Pairs(Preference):
         if cut.shares_prompt:
             return _longest_side_in_tree(pieces, cut)
         sequences = pieces.sequences
-        shorter = aligned(sequences.by_example(sequences.lengths, np.minimum), shared_row)
+        shorter = round_up(sequences.by_example(sequences.lengths, np.minimum), shared_row)
         return np.asarray(np.maximum(width - shorter, width // (2 * shared_row) * shared_row))
 
     def unusable(self, pieces: Pieces, tokens: Tokens) -> dict[str, Bools]:
@@ -114,7 +114,7 @@ class Pairs(Preference):
         # Without a prompt, an answer's first token is not trained.
         untrained = (pieces.trained <= 0) | (shorter <= (pieces.prompt == 0))
         equal = np.zeros(len(pieces), bool)
-        for chosen, some, held in gathered(pieces, ~untrained & (shorter == longer), tokens):
+        for chosen, some, held in gather_batches(pieces, ~untrained & (shorter == longer), tokens):
             equal[chosen] = _common_prefix_lengths(some, held) == longer[chosen]
         return {NO_TRAINED_TOKEN: untrained, "equal sides": equal}
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from varprep.base.arrays import Ints
-from varprep.model.kinds.example_kind import Cut, ExampleKind, gathered, leading_bos, without_start
+from varprep.model.kinds.example_kind import Cut, ExampleKind, gather_batches, leading_bos, without_start
 from varprep.model.pieces import Pieces, Span
 from varprep.model.row_schema import LABELS
 from varprep.model.tokens import Tokens
@@ -40,7 +40,7 @@ class Supervised(ExampleKind):
     def _with_last_answer(self, pieces: Pieces, tokens: Tokens) -> Pieces:
         """Where a cut removed a chat's last answer, `prompt` becomes the start of the last answer that remains."""
         prompt = np.array(pieces.prompt)
-        for chosen, some, held in gathered(pieces, pieces.prompt == pieces.length, tokens):
+        for chosen, some, held in gather_batches(pieces, pieces.prompt == pieces.length, tokens):
             mask = self.loss_mask(some, held.mask)
             assert mask is not None
             prompt[chosen] = some.segments.last_answer_start(mask)

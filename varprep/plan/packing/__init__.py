@@ -3,6 +3,6 @@
 from varprep.plan.packing.assign import assign_rows
 from varprep.plan.packing.best import BestFit, pack_best
 from varprep.plan.packing.ordered import ORDERED_REACH, pack_ordered
-from varprep.plan.packing.result import Packing, by_longest
+from varprep.plan.packing.packed_rows import Packing, by_longest
 
 __all__ = ["ORDERED_REACH", "BestFit", "Packing", "assign_rows", "by_longest", "pack_best", "pack_ordered"]

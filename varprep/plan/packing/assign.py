@@ -24,7 +24,7 @@ def assign_rows(lengths: Sequence[int] | Ints, seq_len: int, *, max_per_row: int
         raise UsageError(f"seq_len must be from 1 to {_WIDEST:,}, not {seq_len:,}.")
     if max_per_row is not None and (max_per_row := _whole("max_per_row", max_per_row)) < 1:
         raise UsageError(f"max_per_row must be at least 1, not {max_per_row:,}. Pass None for no limit.")
-    seed, array = _whole("seed", seed), _checked(lengths, seq_len)
+    seed, array = _whole("seed", seed), _check_lengths(lengths, seq_len)
     return best_rows(array, seq_len, max_per_row, seed)[0] if len(array) else np.zeros(0, np.int64)
 
 
@@ -34,7 +34,7 @@ def _whole(name: str, value: Any) -> int:
     return operator.index(value)
 
 
-def _checked(lengths: Sequence[int] | Ints, seq_len: int) -> Ints:
+def _check_lengths(lengths: Sequence[int] | Ints, seq_len: int) -> Ints:
     not_flat = "lengths must be a flat sequence with one integer for each example, such as [len(ids) for ids in data]."
     try:
         array = np.asarray(lengths)

@@ -6,11 +6,11 @@ from varprep.base import large
 from varprep.base.arrays import Ints
 from varprep.plan.packing.best_fit import best_fit
 from varprep.plan.packing.bound import lower_bound
-from varprep.plan.packing.budget import SearchBudget
 from varprep.plan.packing.deal import deal
 from varprep.plan.packing.histogram import Histogram, Pattern, row_count
-from varprep.plan.packing.result import NOTHING, Packing
+from varprep.plan.packing.packed_rows import NOTHING, Packing
 from varprep.plan.packing.search import search
+from varprep.plan.packing.search_budget import SearchBudget
 from varprep.plan.rows import Rows
 
 _BLOCK = 1 << 18
@@ -26,7 +26,7 @@ def pack_best(lengths: Ints, width: int, *, max_per_row: int | None, seed: int) 
     if not len(lengths):
         return NOTHING
     numbers, bound = best_rows(lengths, width, max_per_row, seed)
-    return Packing(_grouped(numbers), bound)
+    return Packing(_group_into_rows(numbers), bound)
 
 
 class BestFit:
@@ -39,7 +39,7 @@ class BestFit:
         self.rows = row_count(self._patterns)
 
     def dealt(self, seed: int) -> Rows:
-        return _grouped(deal(self._lengths, self._histogram, self._patterns, seed))
+        return _group_into_rows(deal(self._lengths, self._histogram, self._patterns, seed))
 
 
 def _patterns_of_part(histogram: Histogram, of_tokens: int) -> list[Pattern]:
@@ -59,7 +59,7 @@ def best_rows(lengths: Ints, width: int, max_per_row: int | None, seed: int) -> 
     return deal(lengths, histogram, patterns, seed), bound
 
 
-def _grouped(numbers: Ints) -> Rows:
+def _group_into_rows(numbers: Ints) -> Rows:
     """The rows that `numbers` names, built in its memory."""
     if len(numbers) >= 1 << 32:
         return Rows(large.argsort(numbers), large.cumsum(large.bincount(numbers, int(numbers.max()) + 1)))

@@ -3,8 +3,8 @@
 import numpy as np
 
 from varprep.plan.packing.best_fit import best_fit
-from varprep.plan.packing.budget import SearchBudget
 from varprep.plan.packing.histogram import Histogram, Pattern
+from varprep.plan.packing.search_budget import SearchBudget
 from varprep.plan.packing.stock import Stock
 
 _CLOSING = 3

@@ -10,7 +10,7 @@ from varprep.base import large
 from varprep.base.arrays import Ints
 from varprep.plan.packing.bound import lower_bound
 from varprep.plan.packing.histogram import Histogram
-from varprep.plan.packing.result import NOTHING, Packing
+from varprep.plan.packing.packed_rows import NOTHING, Packing
 from varprep.plan.rows import Rows
 
 ORDERED_REACH = 32

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.plan.packing.budget import SearchBudget
 from varprep.plan.packing.histogram import Histogram, Pattern, row_count
 from varprep.plan.packing.pricing import Column, dearest_rows, pricing_cost
+from varprep.plan.packing.search_budget import SearchBudget
 
 _ROW_PRICE = 1 << 40
 _TOLERANCE = 1e-6

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from varprep.plan.packing.best_fit import best_fit
 from varprep.plan.packing.bound import lower_bound
-from varprep.plan.packing.budget import SearchBudget
 from varprep.plan.packing.exact_fill import exact_fill
 from varprep.plan.packing.exhaustive import HANDFUL, fit_into
 from varprep.plan.packing.histogram import Histogram, Pattern, row_count
 from varprep.plan.packing.relaxation import Relaxation, affordable, relax
+from varprep.plan.packing.search_budget import SearchBudget
 from varprep.plan.packing.stock import LONGEST
 
 _CROWDS = (16, 64)

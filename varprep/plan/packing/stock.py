@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from varprep.base.arrays import Ints, total
-from varprep.plan.packing.budget import SearchBudget
 from varprep.plan.packing.histogram import Histogram
+from varprep.plan.packing.search_budget import SearchBudget
 
 LONGEST = 1 << 20
 """A stock has a bit for every length up to its longest. Beyond this, its searches cost more than they find."""

@@ -88,7 +88,7 @@ class Repacker:
         """For each row, the row that it trades with (or itself), and how many of its first pieces it gives."""
         ends = ends_of(counts)
         starts = ends - counts
-        before = _running(sizes)
+        before = _prefix_sums(sizes)
         slack = room - (before[ends] - before[starts])
         offers = self._offers(before, starts, counts, slack, pool, rng)
 
@@ -106,7 +106,7 @@ class Repacker:
         if self.max_per_row is not None:
             fits &= _both_have_room(pieces, self.max_per_row - counts[row])
         if sizes.min() < 2:
-            trained = _running(sizes > 1)
+            trained = _prefix_sums(sizes > 1)
             spare = trained[ends] - trained[starts] - 1
             fits &= _both_have_room(trained[starts[row]] - trained[starts[row] + pieces], spare[row])
 
@@ -144,7 +144,7 @@ def _pairs_together(origins: Ints, homes: Ints) -> int:
     return _pairs(np.diff(np.flatnonzero(both[1:] != both[:-1]), prepend=-1, append=len(both) - 1))
 
 
-def _running(values: Ints) -> Ints:
+def _prefix_sums(values: Ints) -> Ints:
     """The sum of the values before each place, and of them all."""
     sums = np.zeros(len(values) + 1, np.int64)
     np.cumsum(values, out=sums[1:])

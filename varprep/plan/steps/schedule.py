@@ -116,7 +116,7 @@ def plan_run(
             f"the run ends in epoch {full_epochs + 1:,}, after {beyond:,} of its "
             f"{sizes.rows(full_epochs + 1) - sizes.rows(full_epochs):,} rows"
         )
-    return _arranged(
+    return _arrange_rows(
         Schedule(run, epochs, None, len(run) // size, full_epochs, is_spread, notes, warnings),
         epochs,
         lengths,
@@ -153,10 +153,10 @@ def run_of_rows(
     per_row = round(epochs, 2) / len(rows)
     numbers = large.compute(lambda row: (row * per_row).astype(np.int32), large.arange(len(rows)))
     run = Schedule(rows, numbers, None, len(rows) // request.step_rows, 0, False, [], [])
-    return _arranged(run, stretches, lengths, request, attention)
+    return _arrange_rows(run, stretches, lengths, request, attention)
 
 
-def _arranged(
+def _arrange_rows(
     run: Schedule, parts: Ints, lengths: Ints, request: RunRequest, attention: AttentionCosts | None
 ) -> Schedule:
     """`parts` has a rising number for each row. Rows move only within a part, and take their numbers along."""

@@ -79,7 +79,7 @@ def join_examples(datasets: Sequence[Contents]) -> Contents:
     splits[TRAIN] = splits[TRAIN].replace(ledger=splits[TRAIN].ledger + of_empty_parts)
     attachments = {path: data for dataset in reversed(datasets) for path, data in dataset.attachments.items()}
     attachments |= tokenizer_files(widest, datasets)
-    if skipped := b"".join(map(_skipped, placed)):
+    if skipped := b"".join(map(_skipped_records, placed)):
         attachments[SKIPPED_FILE] = skipped
     joined = Contents(manifest, splits, attachments, tuple(path for dataset in datasets for path in dataset.read_from))
     joined = joined.replace(images=Images.join(dataset.images for dataset in datasets))
@@ -108,7 +108,7 @@ def _splits(
             if (split := each.dataset.splits.get(name)) is None:
                 continue
             shift = examples - int(split.pieces.example[0]) if all_raw and len(split) else first
-            renumbered.append(_renumbered(each, name, shift, values))
+            renumbered.append(_renumber(each, name, shift, values))
             examples += len(split)
         if renumbered:
             splits[name] = join(renumbered, manifest)
@@ -233,7 +233,7 @@ def _of_wholes(datasets: Sequence[Contents]) -> tuple[list[_PlacedDataset], list
     return placed, inputs, source
 
 
-def _renumbered(placed: _PlacedDataset, name: str, shift: int, values: Sequence[str]) -> Split:
+def _renumber(placed: _PlacedDataset, name: str, shift: int, values: Sequence[str]) -> Split:
     split, sources = placed.dataset.splits[name], placed.dataset.manifest.sources
     numbers = [values.index(source.value) if source.value is not None else 0 for source in sources]
     pieces = split.pieces.replace(
@@ -243,7 +243,7 @@ def _renumbered(placed: _PlacedDataset, name: str, shift: int, values: Sequence[
     return Renumbering(np.array(numbers, np.int32), placed.files.astype(np.int32)).split(split.replace(pieces=pieces))
 
 
-def _skipped(placed: _PlacedDataset) -> bytes:
+def _skipped_records(placed: _PlacedDataset) -> bytes:
     lines = dict(zip((entry.name for entry in placed.dataset.manifest.inputs), placed.lines.tolist(), strict=True))
     entries = map(json.loads, placed.dataset.attachments.get(SKIPPED_FILE, b"").splitlines())
     return "".join(json.dumps(e | {"line": e["line"] + lines[e["file"]]}) + "\n" for e in entries).encode()

@@ -32,7 +32,7 @@ def joined_ledger(train: Split, runs: Sequence[tuple[Contents, Renumbering]], so
         # Each phase splits examples in its own way, so the pieces that count are those that the run holds.
         # Windows hold some tokens again, so they count as in the chosen run.
         split = ledger if ledger.context else splitting[number]
-        ledger = _holding(dataclasses.replace(ledger, split=split.split, extra_pieces=split.extra_pieces), held)
+        ledger = _restore_held(dataclasses.replace(ledger, split=split.split, extra_pieces=split.extra_pieces), held)
         ledgers[number] = ledger.as_run(stored.get(number, Count()), held)
     unowned: list[Ledger] = []
     for place in sorted(chosen_runs):
@@ -49,7 +49,7 @@ def _of_no_source(run: Contents) -> Ledger:
     return dataclasses.replace(gone, read=read, records=read.examples + sum(gone.skipped.values()))
 
 
-def _holding(ledger: Ledger, held: Count) -> Ledger:
+def _restore_held(ledger: Ledger, held: Count) -> Ledger:
     """What one phase filtered out or lost and another holds is not lost to the run."""
     excess, dropped = (held - ledger.kept).positive(), dict(ledger.dropped)
     if not excess.tokens:

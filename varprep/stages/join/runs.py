@@ -15,7 +15,7 @@ from varprep.errors import UsageError, VarprepError
 from varprep.model.contents import Contents, RowSplit, RunContents, Split
 from varprep.model.grouping import is_among
 from varprep.model.history import with_files
-from varprep.model.ledger import IN_TRAINING, Ledger, dropping
+from varprep.model.ledger import IN_TRAINING, Ledger, ledger_of_dropped
 from varprep.model.manifest import (
     TRAIN,
     VALIDATION,
@@ -73,10 +73,12 @@ def join_runs(runs: Sequence[RunContents], options: JoinOptions) -> Contents:
     common, known, parts = merging.in_common(runs, names), SourceList(), list[_ChosenSteps]()
     numberings = [known.merge(run.manifest) for run in runs]
     for run, chosen, name, numbering in zip(runs, given, names, numberings, strict=True):
-        parts += [_ChosenSteps(run, n, phase, numbering) for n, phase in _chosen(run.manifest, chosen, name, numbering)]
+        parts += [
+            _ChosenSteps(run, n, phase, numbering) for n, phase in _chosen_phases(run.manifest, chosen, name, numbering)
+        ]
     phases, first = _in_sequence([part.phase for part in parts]), parts[0].phase
     order = "keep" if all(run.manifest.run.order == "keep" for run in runs) else "shuffle"
-    steps, validating = sum(phase.steps for phase in phases), _validating(parts, len(known.sources))
+    steps, validating = sum(phase.steps for phase in phases), _validation_parts(parts, len(known.sources))
     shape = _row_shape(parts, [int(part.run.splits[VALIDATION].cells[0]) for part, _ in validating])
     whole = RunShape(steps, 1, 0, first.batch_size, first.world_size, first.grad_accum, order, joined=phases)
     manifest = dataclasses.replace(
@@ -88,12 +90,14 @@ def join_runs(runs: Sequence[RunContents], options: JoinOptions) -> Contents:
     _check_target(manifest)
     train = merging.join_rows([part.split(manifest.rows) for part in parts], manifest)
     train = train.replace(ledger=joined_ledger(train, list(zip(runs, numberings, strict=True)), len(known.sources)))
-    joined = merging.gathered(runs, common.replace(manifest=manifest), {TRAIN: train})
+    joined = merging.merged_contents(runs, common.replace(manifest=manifest), {TRAIN: train})
     joined = _with_passes(_with_validation(_with_history(joined, parts).as_run(), validating))
     return _summary(_with_repeats_checked(joined.as_run(), are_allowed=options.allow_repeats))
 
 
-def _chosen(manifest: Manifest, given: StepRange, name: str, numbering: Renumbering) -> Iterator[tuple[int, Phase]]:
+def _chosen_phases(
+    manifest: Manifest, given: StepRange, name: str, numbering: Renumbering
+) -> Iterator[tuple[int, Phase]]:
     steps = dataclasses.replace(given, location=given.location or name).within(sum(p.steps for p in manifest.phases))
     for number, phase in enumerate(manifest.phases):
         first, last = max(steps.start, phase.first_step), min(steps.stop, phase.first_step + phase.steps)
@@ -124,10 +128,10 @@ def _planned_after(run: Manifest, number: int) -> tuple[tuple[str, int, int], ..
     """The steps that a phase of a run is known to follow. The phases of a joined run were checked when it was made."""
     if not run.phases[number].name:
         return tuple((steps.origin, steps.start, steps.stop) for steps in run.history)
-    return _following(run.phases[number], run.phases[:number]).after
+    return _with_predecessors(run.phases[number], run.phases[:number]).after
 
 
-def _following(phase: Phase, earlier: Sequence[Phase]) -> Phase:
+def _with_predecessors(phase: Phase, earlier: Sequence[Phase]) -> Phase:
     steps = ((other.origin, other.origin_step, other.origin_step + other.steps) for other in earlier)
     return dataclasses.replace(phase, after=tuple(dict.fromkeys([*phase.after, *steps])))
 
@@ -144,7 +148,7 @@ def _in_sequence(phases: Sequence[Phase]) -> tuple[Phase, ...]:
     return tuple(placed)
 
 
-def _validating(parts: Sequence[_ChosenSteps], sources: int) -> list[tuple[_ChosenSteps, list[int]]]:
+def _validation_parts(parts: Sequence[_ChosenSteps], sources: int) -> list[tuple[_ChosenSteps, list[int]]]:
     """Each source has the validation set of the last part that has one for it. Gives the parts with their sources."""
     found, is_done = [], np.zeros(sources, bool)
     for part in reversed(parts):
@@ -168,7 +172,9 @@ def _with_validation(joined: RunContents, validating: Sequence[tuple[_ChosenStep
             split = split.replace(tokens=split.tokens.with_channels(manifest.channels))
             if part.shape.packed == manifest.rows.packed:
                 return joined.replace(splits={**joined.splits, VALIDATION: split})
-        ledger = Ledger.of_sources({n: ledgers[n] for n in sources}) + dropping(IN_TRAINING, pieces.counts(is_trained))
+        ledger = Ledger.of_sources({n: ledgers[n] for n in sources}) + ledger_of_dropped(
+            IN_TRAINING, pieces.counts(is_trained)
+        )
         pieces = pieces.filter(~is_trained)
         splits.append(
             Split(pieces.replace(align=part.shape.align if manifest.rows.aligns_differ else 0), split.tokens, ledger)
@@ -184,7 +190,7 @@ def _with_validation(joined: RunContents, validating: Sequence[tuple[_ChosenStep
     width = max(int(part.run.splits[VALIDATION].cells[0]) for part, _ in validating)
     strategy = manifest.rows.strategy and ("concat" if TARGETS[manifest.rows.target].trains_on_padding else "best")
     shaped = manifest.with_rows(dataclasses.replace(manifest.rows, width=width, strategy=strategy))
-    validation = packing.arranged(merging.join(splits, manifest), shaped, 0, VALIDATION)[0]
+    validation = packing.arrange_in_rows(merging.join(splits, manifest), shaped, 0, VALIDATION)[0]
     return joined.replace(splits={**joined.splits, VALIDATION: validation})
 
 
@@ -255,8 +261,8 @@ def _with_history(joined: Contents, parts: Sequence[_ChosenSteps]) -> Contents:
             reached = max(reached, first + count)
     skipped = [dataclasses.replace(steps, skipped=True) for steps in skipped]
     before = [continuing.history_before(part.run.manifest, part.phase.first_step + part.phase.steps) for part in parts]
-    remembered = continuing.united(itertools.chain(skipped, *before), files)
-    left = [rest for steps in remembered for rest in continuing.without(steps, held[steps.origin], files)]
+    remembered = continuing.unite_steps(itertools.chain(skipped, *before), files)
+    left = [rest for steps in remembered for rest in continuing.subtract_steps(steps, held[steps.origin], files)]
     return with_files(joined.with_manifest(history=tuple(left)), files)
 
 
@@ -283,18 +289,18 @@ def _with_repeats_checked(joined: RunContents, *, are_allowed: bool) -> RunConte
                 "wait. Plan it with --after the earlier parts, or pass --allow-repeats if you mean it."
             )
         number = phases.index(phase)
-        phases[number] = dataclasses.replace(_following(phase, phases[:number]), may_repeat=True)
+        phases[number] = dataclasses.replace(_with_predecessors(phase, phases[:number]), may_repeat=True)
     return joined.with_manifest(run=dataclasses.replace(run, joined=tuple(phases)))
 
 
-def described(phase: Phase) -> str:
+def describe_phase(phase: Phase) -> str:
     widths = words.either(f"{width:,}" for width in phase.widths)
     last = phase.first_step + phase.steps - 1
     return f"steps {phase.first_step:,} to {last:,}, each {words.counted(phase.step_rows, 'row')} of {widths}"
 
 
 def phase_lines(phases: Sequence[Phase]) -> list[str]:
-    lines = [f"  {phase.name}: {described(phase)}" for phase in phases]
+    lines = [f"  {phase.name}: {describe_phase(phase)}" for phase in phases]
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES - 2 : -1] = [f"  {len(lines) - _MOST_LINES + 1:,} more phases"]
     return lines

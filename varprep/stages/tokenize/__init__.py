@@ -34,10 +34,10 @@ from varprep.stages.tokenize.collector import Collector
 from varprep.stages.tokenize.image_paths import ImageRoots
 from varprep.stages.tokenize.parts import FileShare
 from varprep.stages.tokenize.source_column import by_source_column
-from varprep.stages.tokenize.summary import first_example, summarized, without_records
+from varprep.stages.tokenize.summary import first_example, with_summary, without_records
 from varprep.store.describe import describe
 from varprep.store.pipe import PipeWriter
-from varprep.transforms.recording import recorded
+from varprep.transforms.recording import record_stage
 from varprep.version import __version__
 
 _TRIED = 20  # records
@@ -175,7 +175,7 @@ def _tokenize(
             )
 
     contents = _contents(collector, encoder, tokenizer, options, inputs.named).replace(read_from=read_from)
-    contents = summarized(contents.with_message(*inputs.notes), collector, encoder, preview or "")
+    contents = with_summary(contents.with_message(*inputs.notes), collector, encoder, preview or "")
     if options.limit is None and not part:
         contents = without_records(contents, collector, inputs.named)
     if options.source_column:
@@ -223,7 +223,7 @@ def _contents(
     read = [entry.digest + entry.split for entry in inputs]
     if manifest.images:  # the records may only name them
         read += [digests.of_bytes(np.ascontiguousarray(split.pieces.hash)) for split in splits.values()]
-    return recorded(contents, options, [encoder.fingerprint, *read])
+    return record_stage(contents, options, [encoder.fingerprint, *read])
 
 
 def _part(collector: Collector, encoder: Encoder, index: int, count: int) -> Part:

@@ -66,7 +66,7 @@ def work_of(shares: Iterable[FileShare], encoder: Encoder, train_files: int, *, 
         alike = [share for _, share in numbered]
         if key is not None and len(alike) >= small_files.FEWEST:
             file = alike[0].file
-            for group in small_files.grouped(share.source for share in alike):
+            for group in small_files.group_small_files(share.source for share in alike):
                 yield file, group
                 file += len(group.sources)
             continue
@@ -126,7 +126,11 @@ def with_other_shapes(first: Encoder, sources: Mapping[int, InputSource], execut
     stored = {file: source for file, source in sources.items() if not source.is_stream}
     tasks: list[Sequence[InputSource]] = []
     for are_small, some in itertools.groupby(stored.values(), small_files.is_small):
-        tasks += [group.sources for group in small_files.grouped(some)] if are_small else [[source] for source in some]
+        tasks += (
+            [group.sources for group in small_files.group_small_files(some)]
+            if are_small
+            else [[source] for source in some]
+        )
     found = executor.map(functools.partial(_layouts, first), tasks, holds_gil=True)
     layouts = dict(zip(stored, itertools.chain.from_iterable(found), strict=True))
     groups: dict[object, list[int]] = {}

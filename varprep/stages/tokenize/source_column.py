@@ -33,7 +33,7 @@ def by_source_column(contents: Contents, column: str, *, keeps_it: bool) -> Cont
     sources = tuple(
         dataclasses.replace(manifest.sources[0], name=name, value=name, key="", shares_files=True) for name in names
     )
-    splits = {name: _divided(split, column, names, keeps_it) for name, split in contents.splits.items()}
+    splits = {name: _divide_into_sources(split, column, names, keeps_it) for name, split in contents.splits.items()}
     result = contents.replace(splits=splits).with_manifest(sources=sources, kept_columns=kept)
     counts = sum((split.ledger for split in splits.values()), Ledger()).by_source(len(names))
     return result.replace(manifest=result.manifest.with_source_keys()).with_message(
@@ -49,7 +49,7 @@ def _names(pieces: Pieces, column: str) -> pa.ChunkedArray:
     return pc.utf8_trim_whitespace(pieces.extras[column].cast(pa.string()))
 
 
-def _divided(split: Split, column: str, names: list[str], keeps_it: bool) -> Split:
+def _divide_into_sources(split: Split, column: str, names: list[str], keeps_it: bool) -> Split:
     import pyarrow.compute as pc
 
     def numbers(some: Pieces) -> Ints:

@@ -10,7 +10,7 @@ from varprep.encode.encoder import Encoder
 from varprep.encode.records import counted_warnings
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.errors import VarprepError
-from varprep.model.contents import SKIPPED_FILE, Contents, Split, about
+from varprep.model.contents import SKIPPED_FILE, Contents, Split, split_line
 from varprep.model.images import ids_in
 from varprep.model.manifest import VALIDATION
 from varprep.model.tokens import TokenArrays
@@ -34,12 +34,12 @@ def without_records(contents: Contents, collector: Collector, named: Sequence[st
     )
 
 
-def summarized(contents: Contents, collector: Collector, encoder: Encoder, preview: str) -> Contents:
+def with_summary(contents: Contents, collector: Collector, encoder: Encoder, preview: str) -> Contents:
     for name, split in contents.splits.items():
         ledger, trained = split.ledger, int(split.pieces.trained.sum(dtype=np.int64))
         share = f" ({words.percent(trained, ledger.read.tokens)} trained)" if contents.manifest.has_mask else ""
         contents = contents.with_message(
-            about(name, f"tokenized {words.counted(ledger.records, 'record')} into ")
+            split_line(name, f"tokenized {words.counted(ledger.records, 'record')} into ")
             + f"{words.counted(ledger.read.examples, 'example')} of {words.counted(ledger.read.tokens, 'token')}{share}"
             + (f"; skipped {by_reason(ledger.skipped)}" if ledger.skipped else "")
         )

@@ -23,7 +23,7 @@ from varprep.model.segments import Segments
 from varprep.model.tokens import TokenArrays, Tokens
 from varprep.plan.rows import Rows
 from varprep.store import provenance, segment_column, shard_writer
-from varprep.store.listed_files import damaged, read_listed
+from varprep.store.listed_files import damage_error, read_listed
 
 _ORIGIN = ("example", "copy", "file", "line", "hash", "full_length", "offset", "packed_row", "packed_piece")
 """The columns that only the provenance has."""
@@ -129,7 +129,7 @@ def _as_damage(path: str) -> Iterator[None]:
         yield
     except (ValueError, KeyError, IndexError, TypeError) as error:
         cause = str(error) if str(error).startswith("it ") else "it lacks a column"
-        raise damaged(path, f"is no plan of this dataset: {cause}") from error
+        raise damage_error(path, f"is no plan of this dataset: {cause}") from error
 
 
 def beside_provenance(
@@ -167,7 +167,7 @@ def batches(split: Split, start: int, stop: int, unit: int = 1) -> Iterator[Batc
         yield split.part(start + low, start + high).whole(TokenArrays({}))
 
 
-def unscheduled(split: Split) -> Split | None:
+def unscheduled_pieces(split: Split) -> Split | None:
     """The pieces that a run of under one epoch leaves out, one to a row."""
     if (
         not isinstance(split, RowSplit)

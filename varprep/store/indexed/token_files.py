@@ -22,7 +22,7 @@ from varprep.model.checked import CheckedWriter
 from varprep.model.manifest import Manifest, TokenFile
 from varprep.model.tokens import TokenArrays, Tokens, bytes_per_token, map_file
 from varprep.store import shared_files
-from varprep.store.listed_files import damaged, identity, read_listed, written_in_place
+from varprep.store.listed_files import damage_error, identity, read_listed, written_in_place
 
 BLOCK = 1024
 """The bytes that one checksum covers. It is part of the stored format."""
@@ -34,7 +34,8 @@ _NEARBY = 16 << 10  # bytes; a disk reads this much as fast as it reads less
 def write(tokens: TokenArrays, channels: Sequence[Channel], data: CheckedWriter, checksums: CheckedWriter) -> None:
     values = [tokens.values(channel) for channel in channels]
     columns = [
-        arrow.fixed(v.reshape(-1), c.size) if c.size else arrow.flat(v) for c, v in zip(channels, values, strict=True)
+        arrow.fixed_list_column(v.reshape(-1), c.size) if c.size else arrow.flat(v)
+        for c, v in zip(channels, values, strict=True)
     ]
     record = pa.RecordBatch.from_arrays(columns, [channel.name for channel in channels])
     with pa.ipc.new_stream(data, record.schema) as writer:
@@ -149,7 +150,7 @@ class _OpenTokenFile:
             raise self._damaged()
 
     def _damaged(self) -> VarprepError:
-        return damaged(self._stored.path, "does not match its checksums")
+        return damage_error(self._stored.path, "does not match its checksums")
 
 
 class _Mapped(_OpenTokenFile):
@@ -181,7 +182,7 @@ class _Mapped(_OpenTokenFile):
         try:
             expected = np.frombuffer(map_file(self._stored.checksums_path), _CHECKSUM)[column.first_block + blocks]
         except (FileNotFoundError, IndexError, ValueError):
-            raise damaged(self._stored.checksums_path, "is missing or cut short") from None
+            raise damage_error(self._stored.checksums_path, "is missing or cut short") from None
         self._check(column, blocks, data, blocks * BLOCK, expected)
         return data, lows
 
@@ -200,7 +201,9 @@ class _Remote(_OpenTokenFile):
         stops = np.minimum((blocks + 1) * BLOCK, column.size)
         data, places = remote_ranges.ranges(self._stored.path, column.offset + blocks * BLOCK, column.offset + stops)
         entries = (column.first_block + blocks) * _CHECKSUM.itemsize
-        expected = remote_ranges.cached(self._stored.folder, self._stored.file.checksums, entries, _CHECKSUM.itemsize)
+        expected = remote_ranges.read_cached(
+            self._stored.folder, self._stored.file.checksums, entries, _CHECKSUM.itemsize
+        )
         self._check(column, blocks, data, places, expected.view(_CHECKSUM))
         wanted = take_spans(data, places[np.searchsorted(blocks, lows // BLOCK)] + lows % BLOCK, highs - lows)
         return wanted, starts_of(highs - lows)

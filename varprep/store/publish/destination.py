@@ -11,7 +11,7 @@ from varprep.base import files, words
 from varprep.errors import UsageError, VarprepError
 from varprep.model.manifest import DATASET_DICT, EXPORT_MANIFEST, MANIFEST, TRAIN, VALIDATION
 from varprep.runtime.scratch import work_folder
-from varprep.store.publish.staging import StagingFolder, beside
+from varprep.store.publish.staging import StagingFolder, work_folder_of
 
 _DATASET_ENTRIES = {
     MANIFEST,
@@ -51,7 +51,7 @@ class FolderDestination:
         self.name, self._path, self._overwrite = output, os.path.realpath(output), overwrite
         if os.path.ismount(self._path) or self._path == os.getcwd():
             raise UsageError(f"{output} can't be replaced by a rename. Write to a new folder inside it.")
-        partial = beside(output)
+        partial = work_folder_of(output)
         if not os.path.exists(partial):
             self._check_vacant()
         self._staging = StagingFolder(partial, output, work_folder(temp_dir, self._path) if temp_dir else None)
@@ -82,7 +82,7 @@ class FolderDestination:
         if MANIFEST in entries:
             ours = _DATASET_ENTRIES
         elif EXPORT_MANIFEST in entries:
-            ours = {EXPORT_MANIFEST} | _exported(os.path.join(self._path, EXPORT_MANIFEST))
+            ours = {EXPORT_MANIFEST} | _exported_files(os.path.join(self._path, EXPORT_MANIFEST))
         else:
             raise VarprepError(f"{self.name} exists and is not a varprep dataset. Choose another output.")
         if not self._overwrite:
@@ -138,14 +138,16 @@ def check_room(folder: str, needed: int, name: str) -> None:
     os.makedirs(folder, exist_ok=True)
     status = os.statvfs(folder)
     free = status.f_bavail * status.f_frsize
-    if status.f_blocks and needed > free + sum(os.path.getsize(os.path.join(folder, n)) for n in files.listing(folder)):
+    if status.f_blocks and needed > free + sum(
+        os.path.getsize(os.path.join(folder, n)) for n in files.list_files(folder)
+    ):
         raise VarprepError(
             f"{name} needs about {words.size(needed)}, and its disk has {words.size(free)} free. "
             "Free some space, pass --layout indexed, or write elsewhere."
         )
 
 
-def _exported(manifest: str) -> set[str]:
+def _exported_files(manifest: str) -> set[str]:
     try:
         return {entry["path"].split("/")[0] for entry in json.loads(files.read(manifest))["files"]}
     except (ValueError, KeyError, TypeError):

@@ -19,7 +19,7 @@ class HubDestination:
         if files.is_url(temp_dir or "") or (on_cluster and not temp_dir):
             raise UsageError(f"{self.name} is built on disk first. Pass --temp-dir with a folder that all workers see.")
         try:
-            with files.reaching(output):
+            with files.remote_errors(output):
                 self._place = files.filesystem(output)[0].resolve_path(self._url)
         except FileNotFoundError:
             # Whether it is public is not for varprep to decide.
@@ -38,7 +38,7 @@ class HubDestination:
 
     def _check_vacant(self) -> None:
         with contextlib.suppress(FileNotFoundError):  # a folder that the repository doesn't have yet
-            check_empty(self.name, [name for name in files.listing(self._url) if name != ".gitattributes"])
+            check_empty(self.name, [name for name in files.list_files(self._url) if name != ".gitattributes"])
 
     def protect(self, inputs: Iterable[str]) -> None:
         """Does nothing: an output on the Hub never replaces an input."""
@@ -48,7 +48,7 @@ class HubDestination:
 
         self._staging.complete(written, last)
         api, place = HfApi(), self._place
-        with files.reaching(self._url):
+        with files.remote_errors(self._url):
             additions = [
                 CommitOperationAdd(f"{place.path_in_repo}/{name}".lstrip("/"), os.path.join(self.folder, name))
                 for name in [*written, *last]

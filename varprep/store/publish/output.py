@@ -35,7 +35,7 @@ class Output:
 
 
 @contextlib.contextmanager
-def running(options: JobOptions, *, resumable: bool = True) -> Iterator[tuple[Resources, Output]]:
+def job_resources(options: JobOptions, *, resumable: bool = True) -> Iterator[tuple[Resources, Output]]:
     """What a command works with, and where it writes. Work on a stream is not `resumable`: it can't be read again.
 
     With no output, `Resources.temporary` holds the result's tokens, and lives as long as the caller keeps it.
@@ -66,9 +66,9 @@ def running(options: JobOptions, *, resumable: bool = True) -> Iterator[tuple[Re
 
 
 @contextlib.contextmanager
-def inspecting(options: JobOptions) -> Iterator[Resources]:
+def read_only_resources(options: JobOptions) -> Iterator[Resources]:
     """For a command that writes no dataset, and so leaves nothing in scratch space."""
-    with running(options) as (resources, _), resources.stage("inspecting"):
+    with job_resources(options) as (resources, _), resources.stage("inspecting"):
         yield resources
     resources.delete_temporary()
 

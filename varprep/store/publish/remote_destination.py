@@ -48,7 +48,7 @@ class RemoteDestination:
             raise
 
     def _check_vacant(self) -> None:
-        names = [name for name in files.listing(self._url) if name and not name.endswith("/")]
+        names = [name for name in files.list_files(self._url) if name and not name.endswith("/")]
         outside = [name for name in names if not name.startswith(f"{PARTIAL}/")]
         if not _is_published(names):
             claimed = set(self._claimed().get("files", ())) if _CLAIM in names else set()
@@ -67,7 +67,7 @@ class RemoteDestination:
     def _claim(self, claim: dict[str, list[str]]) -> None:
         url = files.join(self._url, _CLAIM)
         try:
-            with files.reaching(url):
+            with files.remote_errors(url):
                 system, key = files.filesystem(url)
                 system.pipe_file(key, json.dumps(claim).encode(), mode="create")
         except files.StoreError:
@@ -105,7 +105,7 @@ class RemoteDestination:
         try:
             # Litter is no reason to fail a run. Any later run that is aimed here clears it.
             with contextlib.suppress(files.StoreError):
-                names = files.listing(self._url)
+                names = files.list_files(self._url)
                 is_over = is_over or _is_published(names)
                 own = f"{PARTIAL}/{self.folder.rpartition('/')[2]}/"
                 is_alone = all(name.startswith((own, f"{PARTIAL}/work/")) for name in names)

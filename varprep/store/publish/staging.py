@@ -43,7 +43,7 @@ class StagingFolder:
         _bar(self.folder)
         files.sweep(self.folder)
         files.sweep(self.scratch)
-        names = set(files.listing(self.scratch))
+        names = set(files.list_files(self.scratch))
         marked = {name for name in names if f"{name.partition('.')[0]}.json" in names}
         self._has_earlier_work = bool(marked)
         for name in () if files.is_url(self.scratch) else names - marked:  # no lock covers a URL
@@ -51,7 +51,7 @@ class StagingFolder:
 
     def complete(self, written: Collection[str], last: dict[str, bytes]) -> None:
         """Leave in `folder` the files `written` and `last`, and no others."""
-        there = set(files.listing(self.folder))
+        there = set(files.list_files(self.folder))
         if missing := sorted(set(written) - there):
             raise VarprepError(f"{os.path.join(self.folder, missing[0])} was removed. Run the command again.")
         for name in there - {*written, *_BARS}:  # from a try with other options
@@ -68,7 +68,7 @@ class StagingFolder:
         """A try that fails never deletes the work of the tries before it: its fault may be a mistyped option."""
         keep_work = (keep_work or self._has_earlier_work) and not self.is_finished
         try:
-            keep_work = keep_work and bool(files.listing(self.scratch))
+            keep_work = keep_work and bool(files.list_files(self.scratch))
             if not keep_work:
                 for name in ("old", "new"):
                     _dismantle(os.path.join(self._path, name))
@@ -77,8 +77,8 @@ class StagingFolder:
             self._release(not keep_work)
 
 
-def beside(output: str) -> str:
-    """The workshop of an output folder: a sibling, so that a rename can publish from it."""
+def work_folder_of(output: str) -> str:
+    """Where an output folder is prepared: in a sibling, so that a rename can publish from it."""
     parent, name = os.path.split(os.path.realpath(output))
     return os.path.join(parent, f".{name}{PARTIAL}")
 
@@ -87,12 +87,12 @@ def tidy(output: str, temp_dir: str | None) -> None:
     """Delete what is left around a published output, if its run was killed while it cleaned up."""
     with contextlib.suppress(OSError, VarprepError):
         if files.is_url(output):
-            if files.listing(partial := files.join(output, PARTIAL)):
+            if files.list_files(partial := files.join(output, PARTIAL)):
                 files.clear(partial)
-        elif os.path.exists(path := beside(output)):
-            workshop = StagingFolder(path, output, temp_dir and work_folder(temp_dir, os.path.realpath(output)))
-            workshop.is_finished = not os.path.exists(workshop.folder)
-            workshop.close(keep_work=True)
+        elif os.path.exists(path := work_folder_of(output)):
+            staging = StagingFolder(path, output, temp_dir and work_folder(temp_dir, os.path.realpath(output)))
+            staging.is_finished = not os.path.exists(staging.folder)
+            staging.close(keep_work=True)
 
 
 def _empty(path: str) -> None:
@@ -116,6 +116,6 @@ def _dismantle(folder: str) -> None:
         return
     with contextlib.suppress(OSError):  # the disk may be full
         _bar(folder)
-    for name in set(files.listing(folder)) - set(_BARS):
+    for name in set(files.list_files(folder)) - set(_BARS):
         files.remove(os.path.join(folder, name))
     files.remove(folder)

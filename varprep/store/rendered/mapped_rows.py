@@ -15,7 +15,7 @@ import pyarrow as pa
 from varprep.base import digests
 from varprep.errors import VarprepError
 from varprep.model.manifest import Manifest, Shard
-from varprep.store.listed_files import Identity, broken_stream, identity, read_listed, replaced, written_in_place
+from varprep.store.listed_files import Identity, broken_stream, identity, read_listed, replaced_error, written_in_place
 from varprep.store.numpy_rows import Columns, NumpyView
 from varprep.store.row_sources import overlaps
 
@@ -52,7 +52,7 @@ class _MappedShard:
         try:
             file = read_listed(folder, shard.data, checksum=False)
         except VarprepError as error:
-            raise replaced(folder) from error
+            raise replaced_error(folder) from error
         self._folder, self._checksum, self._path, self._data = folder, shard.data.checksum, file.path, file.data
         self._identity = identity(self._path)
         if self._identity != opened_as:
@@ -79,13 +79,13 @@ class _MappedShard:
     def check_unchanged(self) -> None:
         if now := written_in_place(self._path, self._identity):
             if os.path.getsize(self._path) != self._data.size:  # reading past a file's end would kill the process
-                raise replaced(self._folder)
+                raise replaced_error(self._folder)
             self._compare_checksum()
             self._identity = now
 
     def _compare_checksum(self) -> None:
         if digests.of_bytes(self._data) != self._checksum:
-            raise replaced(self._folder)
+            raise replaced_error(self._folder)
 
 
 def sizes_in(data: bytes) -> tuple[int, int]:

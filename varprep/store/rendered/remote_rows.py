@@ -20,7 +20,7 @@ from varprep.base.arrays import Ints, copy_spans
 from varprep.errors import VarprepError
 from varprep.model.manifest import Manifest, Shard
 from varprep.store import remote_ranges
-from varprep.store.listed_files import broken_stream, replaced
+from varprep.store.listed_files import broken_stream, replaced_error
 from varprep.store.numpy_rows import Columns, NumpyView
 from varprep.store.rendered.mapped_rows import sizes_in
 from varprep.store.row_sources import overlaps
@@ -63,7 +63,7 @@ class RemoteRows:
         for index in {index for span in spans for index, _, _ in overlaps(self._starts, span.start, span.stop)}:
             if ranges.version(files.join(self._url, self._shards[index].data.path)) != self._versions[index]:
                 self._opened.cache_clear()
-                raise replaced(self._url)
+                raise replaced_error(self._url)
 
     def _fetch(self, spans: Sequence[slice]) -> Iterator[list[Columns]]:
         shard_at = functools.cache(self._shard)  # the shared cache may drop a shard, and what was walked of it

@@ -27,7 +27,7 @@ from varprep.runtime.markers import once
 from varprep.runtime.resources import Resources
 from varprep.store import provenance
 from varprep.store.folder_store import FolderStore, ShardLoader
-from varprep.store.listed_files import damaged, read_listed, versions_of
+from varprep.store.listed_files import damage_error, read_listed, versions_of
 from varprep.store.rendered.mapped_rows import MappedRows
 from varprep.store.row_sources import RowSource
 from varprep.targets.rendering import invert
@@ -38,7 +38,7 @@ class RenderedStore(FolderStore):
     opens_in_datasets = True
 
     def _shard_with_tokens(self, split: str, shard: int) -> Iterator[Split]:
-        for placed, tokens in _inverted(self.location, self.manifest, self.manifest.splits[split].shards[shard]):
+        for placed, tokens in _read_as_pieces(self.location, self.manifest, self.manifest.splits[split].shards[shard]):
             yield self._split_of(placed, [tokens])
 
     def _row_source(self, split: str) -> RowSource:
@@ -77,7 +77,7 @@ class RenderedStore(FolderStore):
             yield record, origin
 
 
-def _inverted(location: str, manifest: Manifest, shard: Shard) -> Iterator[tuple[PlacedPieces, TokenArrays]]:
+def _read_as_pieces(location: str, manifest: Manifest, shard: Shard) -> Iterator[tuple[PlacedPieces, TokenArrays]]:
     """A shard as the pieces that it was rendered from."""
     records, tables = (read_listed(location, file).batches() for file in (shard.data, shard.provenance))
     try:
@@ -88,7 +88,7 @@ def _inverted(location: str, manifest: Manifest, shard: Shard) -> Iterator[tuple
                 raise ValueError("the counts differ")
             yield placed, held if manifest.has_mask else held.without(TRAINED)
     except (ValueError, KeyError, IndexError) as error:
-        raise damaged(files.join(location, shard.data.path), "does not match its provenance") from error
+        raise damage_error(files.join(location, shard.data.path), "does not match its provenance") from error
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class _RenderedShardLoader:
         placed = provenance.concatenate(batches, manifest)
         if not self.tokens:
             return placed, []
-        parts = (tokens for _, tokens in _inverted(self.location, manifest, shard))
+        parts = (tokens for _, tokens in _read_as_pieces(self.location, manifest, shard))
         count = placed.pieces.count().tokens
         if self.scratch is None:
             return placed, [hold_in_memory(parts, count, channels)[0]]

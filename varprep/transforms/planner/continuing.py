@@ -44,7 +44,7 @@ def add_history(contents: Contents, after: Sequence[StepRange], resources: Resou
         runs.append(run.manifest)
         read_from += run.read_from
     sources = tuple(dataclasses.replace(s, stages=(), groups=(), epochs=0, tokens=0) for s in known.sources)
-    remembered = contents.with_manifest(history=united(earlier, files), earlier_sources=sources)
+    remembered = contents.with_manifest(history=unite_steps(earlier, files), earlier_sources=sources)
     remembered = history.with_files(remembered.replace(read_from=read_from), files)
     if all(given.may_be_unrelated for given in after) or _is_related(remembered):
         return remembered
@@ -131,15 +131,15 @@ def _spans_in(run: Store, split: str, rows: range) -> list[Ints]:
     return large.concatenate_all(map(columns, run.plan(split, rows, ("hash", "offset", "full_length", "plain"))))
 
 
-def united(earlier: Iterable[EarlierSteps], files: dict[str, bytes]) -> tuple[EarlierSteps, ...]:
+def unite_steps(earlier: Iterable[EarlierSteps], files: dict[str, bytes]) -> tuple[EarlierSteps, ...]:
     """Each step once, however many of the runs remember it."""
     found: list[EarlierSteps] = []
     for steps in earlier:
-        found += without(steps, [range(o.start, o.stop) for o in found if o.origin == steps.origin], files)
+        found += subtract_steps(steps, [range(o.start, o.stop) for o in found if o.origin == steps.origin], files)
     return tuple(found)
 
 
-def without(steps: EarlierSteps, ranges: Iterable[range], files: dict[str, bytes]) -> list[EarlierSteps]:
+def subtract_steps(steps: EarlierSteps, ranges: Iterable[range], files: dict[str, bytes]) -> list[EarlierSteps]:
     """What is left of some earlier steps once these are taken out."""
     left = [range(steps.start, steps.stop)]
     for gone in ranges:
@@ -183,7 +183,7 @@ def seed_after(seed: int, manifest: Manifest) -> int:
     return int(digests.of_values(seed, [(steps.start, steps.stop) for steps in manifest.history])[:15], 16)
 
 
-def described(manifest: Manifest) -> str:
+def describe_history(manifest: Manifest) -> str:
     """Such as "after 20 steps of main"."""
     counts = collections.Counter[bool]()
     for steps in manifest.history:

@@ -15,13 +15,13 @@ from varprep.plan.memory import require_scratch
 from varprep.plan.mixing import Amounts, Quotas, boundary
 from varprep.plan.steps import MOST_EPOCHS
 from varprep.targets import TARGETS
-from varprep.transforms.packing import packed
+from varprep.transforms.packing import pack_pieces
 from varprep.transforms.planner.choosing import Choice, QueueTable
 from varprep.transforms.planner.overlapping import OverlapPlan, drawing_order, plan_overlap
 from varprep.transforms.planner.pool import PiecePool
 from varprep.transforms.planner.queues import SourceQueue
 from varprep.transforms.planner.row_layout import Drawn, RowLayout
-from varprep.transforms.rows import with_example_totals
+from varprep.transforms.row_fitting import with_example_totals
 
 _ENTRY_BYTES = 160
 _LARGE_SHARE = 0.0025
@@ -212,7 +212,9 @@ def in_rows(drawn: Drawn, pool: PiecePool) -> Drawn:
     """With `concat`, the drawn text cut into rows."""
     if drawn.rows is not None:
         return drawn
-    pieces, packing, _ = packed(drawn.pieces, pool.contents.train.tokens, pool.manifest.with_rows(pool.shape), 0, TRAIN)
+    pieces, packing, _ = pack_pieces(
+        drawn.pieces, pool.contents.train.tokens, pool.manifest.with_rows(pool.shape), 0, TRAIN
+    )
     if pool.shape.loss_weights == "example":
         pieces = with_example_totals(pieces, only_whole=True)
     return dataclasses.replace(drawn, pieces=pieces, rows=packing.rows)

@@ -10,7 +10,7 @@ from varprep.errors import VarprepError
 from varprep.model import history
 from varprep.model.contents import Contents, Split
 from varprep.model.grouping import is_among
-from varprep.model.ledger import IN_TRAINING, IN_VALIDATION, Ledger, dropping
+from varprep.model.ledger import IN_TRAINING, IN_VALIDATION, Ledger, ledger_of_dropped
 from varprep.model.manifest import TRAIN, VALIDATION, Manifest
 from varprep.model.pieces import Pieces
 from varprep.transforms import packing
@@ -30,13 +30,13 @@ def with_validation_apart(contents: Contents) -> Contents:
         is_copy = large.isin(train.hash, validation.pieces.hash)
         if is_copy.any():
             contents = contents.with_message(f"left {_examples(train, is_copy)} out of train, which validation has too")
-            contents = _dropped(contents, TRAIN, is_copy, IN_VALIDATION)
+            contents = _drop_pieces(contents, TRAIN, is_copy, IN_VALIDATION)
     still_held = large.compute(lambda hashes, spent: hashes[~spent], held_before, is_among(held_before, trained))
     train = contents.train.pieces
     is_held = large.isin(train.hash, still_held)
     if is_held.any():
         contents = contents.with_message(f"held out {_examples(train, is_held)}, as an earlier run did")
-        contents = _moved(contents, TRAIN, is_held)
+        contents = _move_pieces(contents, TRAIN, is_held)
     if not len(contents.train.pieces):
         raise VarprepError("every example of train is held out for validation too. Validate on other records.")
     validation = contents.splits.get(VALIDATION)
@@ -57,8 +57,8 @@ def _without_trained_validation(contents: Contents, trained: Ints) -> Contents:
     )
     is_train_file = np.array([entry.split == TRAIN for entry in contents.manifest.inputs])
     goes_back = large.compute(lambda spent, file: spent & is_train_file[file], is_spent, pieces.file)
-    contents = _moved(contents, VALIDATION, goes_back)
-    return _dropped(contents, VALIDATION, is_among(contents.splits[VALIDATION].pieces.hash, trained), IN_TRAINING)
+    contents = _move_pieces(contents, VALIDATION, goes_back)
+    return _drop_pieces(contents, VALIDATION, is_among(contents.splits[VALIDATION].pieces.hash, trained), IN_TRAINING)
 
 
 def _without_validation(contents: Contents) -> Contents:
@@ -73,15 +73,17 @@ def _without_validation(contents: Contents) -> Contents:
     return contents.replace(splits={TRAIN: dataclasses.replace(contents.train, ledger=ledger - returned)})
 
 
-def _dropped(contents: Contents, name: str, is_gone: Bools, reason: str) -> Contents:
+def _drop_pieces(contents: Contents, name: str, is_gone: Bools, reason: str) -> Contents:
     if not is_gone.any():
         return contents
     split = contents.splits[name]
-    rest = _without(split, is_gone, dropping(reason, split.pieces.counts(is_gone)), contents.manifest, name)
+    rest = _remaining_split(
+        split, is_gone, ledger_of_dropped(reason, split.pieces.counts(is_gone)), contents.manifest, name
+    )
     return contents.replace(splits={**contents.splits, name: rest})
 
 
-def _moved(contents: Contents, name: str, is_moved: Bools) -> Contents:
+def _move_pieces(contents: Contents, name: str, is_moved: Bools) -> Contents:
     """With these pieces of one split at the end of the other."""
     if not is_moved.any():
         return contents
@@ -92,17 +94,17 @@ def _moved(contents: Contents, name: str, is_moved: Bools) -> Contents:
         parts.insert(0, Split(other.entry_pieces(slice(None)), other.tokens, other.ledger))
     change = Ledger.of_counts(moved.counts(), lambda count: Ledger(held_out=count))
     splits = {
-        name: _without(split, is_moved, change, manifest, name),
-        other_name: packing.arranged(join(parts, manifest), manifest, 0, other_name)[0],
+        name: _remaining_split(split, is_moved, change, manifest, name),
+        other_name: packing.arrange_in_rows(join(parts, manifest), manifest, 0, other_name)[0],
     }
     return contents.replace(splits={TRAIN: splits[TRAIN], VALIDATION: splits[VALIDATION]})
 
 
-def _without(split: Split, is_gone: Bools, change: Ledger, manifest: Manifest, name: str) -> Split:
+def _remaining_split(split: Split, is_gone: Bools, change: Ledger, manifest: Manifest, name: str) -> Split:
     """The other pieces, in rows again if they were and there are any."""
     stays = large.where(np.logical_not, split.stored(is_gone))
     rest = Split(split.entry_pieces(stays), split.tokens, split.ledger + change)
-    return packing.arranged(rest, manifest, 0, name)[0] if len(stays) else rest
+    return packing.arrange_in_rows(rest, manifest, 0, name)[0] if len(stays) else rest
 
 
 def _examples(pieces: Pieces, chosen: Bools) -> str:

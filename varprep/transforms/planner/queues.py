@@ -40,7 +40,7 @@ class QueueEntries:
 
     def take(self, chosen: Ints | slice) -> "QueueEntries":
         columns = vars(self).values()
-        return QueueEntries(*(c[chosen] if isinstance(chosen, slice) else _taken(c, chosen) for c in columns))
+        return QueueEntries(*(c[chosen] if isinstance(chosen, slice) else _take(c, chosen) for c in columns))
 
     @property
     def parts(self) -> Ints:
@@ -51,16 +51,16 @@ class QueueEntries:
 
     def pieces(self, pool: Pieces, chosen: Ints | None = None) -> Pieces:
         if chosen is not None:
-            return dataclasses.replace(self, size=_repeated(0, len(self))).take(chosen).pieces(pool)
+            return dataclasses.replace(self, size=_constant_column(0, len(self))).take(chosen).pieces(pool)
         pieces, cut = pool.take(self.parent).replace(copy=self.copy), self.parts
         return with_parts(pieces, Spans(cut, large.take(self.start, cut), large.take(self.stop, cut)))
 
 
-def _taken(column: Ints, chosen: Ints) -> Ints:
+def _take(column: Ints, chosen: Ints) -> Ints:
     return np.broadcast_to(column[0], len(chosen)) if large.is_uniform(column) else large.take(column, chosen)
 
 
-def _repeated(value: int, count: int) -> Ints:
+def _constant_column(value: int, count: int) -> Ints:
     return np.broadcast_to(np.int32(value), count)
 
 
@@ -103,7 +103,9 @@ class SourceQueue:
                     order = _keep_groups_together(order, large.take(self.groups, one.parent), rng)
                 for (some,) in large.each(order):
                     part = one.take(some)
-                    yield dataclasses.replace(part, parent=part.parent + self.first, copy=_repeated(passes, len(some)))
+                    yield dataclasses.replace(
+                        part, parent=part.parent + self.first, copy=_constant_column(passes, len(some))
+                    )
                 amount, passes = amount - total(one.size), passes + 1
         last_passes = max(math.ceil(amount / size), 0)
         yield from self._whole_passes(passes, last_passes, rng)
@@ -120,14 +122,14 @@ class SourceQueue:
             order = _keep_groups_together(order, self.groups, rng)
         for chunk in large.chunks(len(order)) if passes else ():
             first, last = chunk.start // count, (chunk.stop - 1) // count
-            copies = _repeated(before + first, chunk.stop - chunk.start)
+            copies = _constant_column(before + first, chunk.stop - chunk.start)
             if last > first:
                 copies = (before + np.arange(chunk.start, chunk.stop) // count).astype(np.int32)
             yield self._whole(order[chunk], copies)
 
     def _whole(self, pieces: Ints, copies: Ints) -> QueueEntries:
-        zeros = _repeated(0, len(pieces))
-        return QueueEntries(pieces + self.first, copies, zeros, zeros, _taken(self.sizes, pieces))
+        zeros = _constant_column(0, len(pieces))
+        return QueueEntries(pieces + self.first, copies, zeros, zeros, _take(self.sizes, pieces))
 
 
 def _permutations(count: int, times: int, rng: np.random.Generator | None) -> Ints:
@@ -163,12 +165,14 @@ def _until(parts: Iterator[QueueEntries], amount: int) -> Iterator[QueueEntries]
 def entries_of(due: "DuePieces", lengths: Ints, sizes: Ints) -> QueueEntries:
     size, count = large.take(sizes, due.parent), len(due.parent)
     if not len(due.parts):
-        return QueueEntries(due.parent, _repeated(0, count), _repeated(0, count), _repeated(0, count), size)
+        return QueueEntries(
+            due.parent, _constant_column(0, count), _constant_column(0, count), _constant_column(0, count), size
+        )
     start, stop, size = large.zeros(count, np.int32), large.zeros(count, np.int32), large.copy(size)
     for key, low, high in large.each(due.parts.key, due.parts.start, due.parts.stop):
         start[key], stop[key] = low, high
         size[key] = size[key].astype(np.int64) * (high - low) // lengths[due.parent[key]]
-    return QueueEntries(due.parent, _repeated(0, count), start, stop, size)
+    return QueueEntries(due.parent, _constant_column(0, count), start, stop, size)
 
 
 @dataclass(frozen=True)

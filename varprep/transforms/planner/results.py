@@ -19,7 +19,7 @@ from varprep.plan.mixing import Amounts
 from varprep.plan.rows import Rows
 from varprep.plan.steps import RunRequest
 from varprep.runtime.resources import Resources
-from varprep.transforms import rows
+from varprep.transforms import row_fitting
 from varprep.transforms.planner import repack_tasks
 from varprep.transforms.planner.continuing import seed_after, with_earlier_numbers
 from varprep.transforms.planner.drawer import in_rows
@@ -82,7 +82,7 @@ def planned_run(contents: Contents, request: RunRequest, resources: Resources) -
         selection=Selection(pool.by, draws, is_drawn=amounts is not None),
     )
     train = train.replace(ledger=train.ledger.replace_sources(ledgers))
-    result = _finished(contents, train, pool, stored).as_rows().with_run(shape_of_run)
+    result = _with_train_and_passes(contents, train, pool, stored).as_rows().with_run(shape_of_run)
     check_passes(pool, _passes(result), request)
     return with_repeat_warnings(result).as_run().with_message(*run.notes).with_warning(*run.warnings)
 
@@ -114,12 +114,12 @@ def drawn_blend(contents: Contents, resources: Resources) -> Contents:
     drawn = in_rows(drawn, pool) if manifest.rows else drawn
     train = Split(drawn.pieces, given.tokens, given.ledger)
     if manifest.rows and drawn.rows:
-        train = with_shared(rows.in_rows(train, drawn.rows, manifest.rows.width), contents.as_rows().manifest)
+        train = with_shared(row_fitting.in_rows(train, drawn.rows, manifest.rows.width), contents.as_rows().manifest)
     stored, distinct, ledgers = train.stored_counts(), counts_held(pieces, drawn.pieces), []
     for number, ledger in enumerate(given.ledger.by_source(len(manifest.sources))):
         ledgers.append(ledger.as_blend(stored.get(number, Count()), distinct.get(number, Count())))
     train = train.replace(ledger=given.ledger.replace_sources(ledgers))
-    result = _finished(contents, train, pool, stored)
+    result = _with_train_and_passes(contents, train, pool, stored)
     check_passes(pool, _passes(result), None)
     sources = tuple(dataclasses.replace(source, passes=source.epochs) for source in result.manifest.sources)
     size = words.counted(len(train), "row" if manifest.rows else "example")
@@ -149,7 +149,7 @@ def _with_places(contents: RowContents) -> RowContents:
     return contents.replace(splits=splits)
 
 
-def _finished(contents: Contents, train: Split, pool: PiecePool, stored: Mapping[int, Count]) -> Contents:
+def _with_train_and_passes(contents: Contents, train: Split, pool: PiecePool, stored: Mapping[int, Count]) -> Contents:
     """With this train split, each source's passes, and the list of the pool's pieces that were trained otherwise."""
     manifest, files = contents.manifest, dict[str, bytes]()
     passes = (pool.passes_before + pool.passes_added(train, stored)).tolist()

@@ -14,10 +14,10 @@ from varprep.model.manifest import TRAIN
 from varprep.model.pieces import Pieces
 from varprep.options.stages import RepeatEpochsOptions
 from varprep.plan.rows import Rows
-from varprep.transforms import packing, rows
+from varprep.transforms import packing, row_fitting
 
 
-def undrawn(contents: Contents) -> Contents:
+def undo_draw(contents: Contents) -> Contents:
     """A saved blend, or a run of one, as the pieces that it was drawn from, as far as it holds them."""
     manifest, train = contents.manifest, contents.train
     if manifest.mixture is None or not (manifest.is_weighted and manifest.mixture.is_drawn):
@@ -25,7 +25,7 @@ def undrawn(contents: Contents) -> Contents:
     held = train.pieces.take(train.rows.order) if isinstance(train, RowSplit) else train.pieces
     pieces = each_token_once(held)
     if manifest.rows and manifest.rows.strategy == "concat":
-        pieces = _rejoined(pieces)
+        pieces = _rejoin_texts(pieces)
     if manifest.rows:
         pieces = pieces.take(large.where(np.asarray, pieces.trained))
     pieces = pieces.take(large.argsort(pieces.packed_piece)).replace(copy=0, packed_piece=0, packed_row=0)
@@ -40,10 +40,12 @@ def undrawn(contents: Contents) -> Contents:
         sources=tuple(sources), mixture=dataclasses.replace(manifest.mixture, is_drawn=False)
     )
     split = Split(pieces, train.tokens, train.ledger.replace_sources(ledgers))
-    return contents.replace(splits={**contents.splits, TRAIN: packing.arranged(split, contents.manifest, 0, TRAIN)[0]})
+    return contents.replace(
+        splits={**contents.splits, TRAIN: packing.arrange_in_rows(split, contents.manifest, 0, TRAIN)[0]}
+    )
 
 
-def _rejoined(pieces: Pieces) -> Pieces:
+def _rejoin_texts(pieces: Pieces) -> Pieces:
     """Texts that were cut at the ends of rows, whole again where their tokens still lie end to end."""
 
     def begins(before: Pieces, after: Pieces) -> Bools:
@@ -66,7 +68,7 @@ def without_row_cuts(contents: Contents) -> Contents:
     """Rows of `concat` as the texts that they were cut from, each in a row of its own until it is drawn."""
     train = contents.train
     cut = train.entry_pieces(slice(None))
-    whole = _rejoined(cut)
+    whole = _rejoin_texts(cut)
     before, after = cut.counts(), whole.counts()
     change = Ledger.of_sources({n: Ledger(extra_pieces=after[n].examples - before[n].examples) for n in after})
     return contents.replace(splits={**contents.splits, TRAIN: Split(whole, train.tokens, train.ledger + change)})
@@ -85,7 +87,7 @@ def before_its_run(contents: Contents, width: int) -> RowContents:
             f"Give `repeat-epochs` the output of `pack` or `pad`.{keeping}"
         )
     if manifest.is_weighted:
-        contents = undrawn(contents)
+        contents = undo_draw(contents)
     else:
         counts, whole = pieces.counts(), {"repeated": Count(), "unscheduled": Count()}
         # Formats 1 and 2 leave only an estimate of what each source has.
@@ -95,7 +97,7 @@ def before_its_run(contents: Contents, width: int) -> RowContents:
         }
         ledger = dataclasses.replace(train.ledger, sources=own, **whole)  # type: ignore[arg-type]
         plan = Rows(large.arange(len(pieces)), large.run_ends(pieces.packed_row))
-        restored = rows.in_rows(Split(pieces, train.tokens, ledger), plan, width)
+        restored = row_fitting.in_rows(Split(pieces, train.tokens, ledger), plan, width)
         contents = contents.replace(splits={**contents.splits, TRAIN: restored})
     contents = contents.replace(manifest=contents.manifest.without_run()).with_manifest(stages=stages)
     return contents.as_rows().with_message("the input is a run: planning again from its examples")

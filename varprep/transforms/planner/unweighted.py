@@ -21,7 +21,7 @@ from varprep.plan.rows import Rows
 from varprep.plan.steps import MOST_EPOCHS, Repack, RunRequest, Schedule, plan_run, spread
 from varprep.plan.steps.tree_repacking import repack_trees
 from varprep.runtime.resources import Resources
-from varprep.transforms.packing import packed
+from varprep.transforms.packing import pack_pieces
 from varprep.transforms.planner.drawer import Drawer
 from varprep.transforms.planner.pool import SIZE_COLUMNS, PiecePool
 from varprep.transforms.planner.queues import DuePieces, partial_passes
@@ -122,9 +122,9 @@ def _in_rows(due: DuePieces, train: RowSplit, manifest: RowsManifest, seed: int)
         return None, Rows(large.arange(len(due.parent)), large.cumsum(large.compute(lambda some: some[some > 0], held)))
     if cut is None and manifest.rows.strategy != "concat":
         needed = train.pieces if manifest.has_trees else train.pieces.only(*SIZE_COLUMNS)
-        return None, packed(due.pieces(needed), train.tokens, manifest, seed, TRAIN)[1].rows
+        return None, pack_pieces(due.pieces(needed), train.tokens, manifest, seed, TRAIN)[1].rows
     try:
-        pieces, packing, _ = packed(
+        pieces, packing, _ = pack_pieces(
             due.pieces(train.pieces) if cut is None else cut, train.tokens, manifest, seed, TRAIN
         )
     except VarprepError:

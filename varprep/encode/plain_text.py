@@ -12,11 +12,11 @@ from varprep.encode.encoded import Encoded, Tally
 from varprep.encode.records import counted_warnings
 from varprep.encode.records.field_values import Record, check_unicode, text_of
 from varprep.encode.records.unused_columns import ColumnRule
-from varprep.encode.tokenizer.engine import Tokens
+from varprep.encode.tokenizer.engine import FlatIds
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.errors import RecordError
 
-Encode = Callable[[Sequence[str]], Tokens]
+Encode = Callable[[Sequence[str]], FlatIds]
 
 _TRAILING = 3  # tokens of white space after a typed EOS
 
@@ -37,7 +37,7 @@ def encode_texts(
     return Encoded(*wrap(tokens.ids, starts, lengths, tokenizer), filled)
 
 
-def encode_or_refuse(texts: Sequence[str], owners: Sequence[int], encode: Encode, tally: Tally) -> Tokens:
+def encode_or_refuse(texts: Sequence[str], owners: Sequence[int], encode: Encode, tally: Tally) -> FlatIds:
     """The ids of each text. One that the engine rejects gets none, and its record is tallied as bad."""
     texts = list(texts)
     # The usual cause is the cheap one to look for.
@@ -62,7 +62,7 @@ def _check_encodable(text: str, encode: Encode) -> None:
         raise RecordError("not encodable", f"the tokenizer rejects the text ({cause}). Fix the record.") from None
 
 
-def with_specials(tokens: Tokens, tokenizer: Tokenizer) -> Ints:
+def with_specials(tokens: FlatIds, tokenizer: Tokenizer) -> Ints:
     """The texts that hold a special token. Those ids lie near the vocabulary's ends, so two comparisons find them."""
     is_special = np.zeros(tokenizer.facts["vocab_size"] + 1, bool)  # the last stands for any id beyond
     is_special[tokenizer.specials] = True
@@ -76,7 +76,7 @@ def with_specials(tokens: Tokens, tokenizer: Tokenizer) -> Ints:
     return np.flatnonzero(np.bincount(owners))
 
 
-def bodies(tokens: Tokens, tokenizer: Tokenizer) -> tuple[Ints, Ints]:
+def bodies(tokens: FlatIds, tokenizer: Tokenizer) -> tuple[Ints, Ints]:
     """The start and length of each text without the BOS and EOS typed at its ends, which `wrap` would double."""
     starts, lengths = starts_of(tokens.lengths), tokens.lengths.copy()
     if not len(tokens.ids):
@@ -104,7 +104,7 @@ def _length_before_eos(ids: Ints, tokenizer: Tokenizer) -> int:
     return length
 
 
-def wrap(ids: Ints, starts: Ints, lengths: Ints, tokenizer: Tokenizer) -> Tokens:
+def wrap(ids: Ints, starts: Ints, lengths: Ints, tokenizer: Tokenizer) -> FlatIds:
     """Spans of `ids`, each between what the post-processor puts before a text and the closing EOS."""
     before, after = tokenizer.opening, tokenizer.closing
     whole = lengths + (len(before) + len(after))
@@ -115,7 +115,7 @@ def wrap(ids: Ints, starts: Ints, lengths: Ints, tokenizer: Tokenizer) -> Tokens
         out[places + offset] = token
     for offset, token in enumerate(after, len(before)):
         out[places + lengths + offset] = token
-    return Tokens(out, whole)
+    return FlatIds(out, whole)
 
 
 def _read_regular(records: Sequence[Record], rule: ColumnRule) -> list[str] | None:

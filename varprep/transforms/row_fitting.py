@@ -7,7 +7,7 @@ from varprep.base.arrays import run_lengths, run_sums
 from varprep.encode.tokenizer.finding import MODEL, read_settings
 from varprep.encode.tokenizer.model import carries_state
 from varprep.errors import UsageError
-from varprep.model.contents import TOKENIZER_FOLDER, Contents, RowSplit, Split, about
+from varprep.model.contents import TOKENIZER_FOLDER, Contents, RowSplit, Split, split_line
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import TRAIN, Manifest, RowShape
 from varprep.model.mixture import left_out
@@ -109,11 +109,11 @@ def finish(given: Contents, made: Contents, rows: RowShape, changes: dict[str, L
                 quality if name == TRAIN else ""
             )
             line = f"{verb} {examples} into {words.counted(len(split), 'row')} of {rows.width:,} tokens ({full})"
-        made = made.with_message(about(name, line))
+        made = made.with_message(split_line(name, line))
         if name == TRAIN and not made.manifest.is_weighted:
             made = made.with_message(*sharing_lines(split, made.manifest))
         if lost := overflow.losses(changes[name]):
-            made = made.with_message(about(name, lost))
+            made = made.with_message(split_line(name, lost))
     if rows.loss_weights:
         divisor = " over its example's trained tokens" if rows.loss_weights == "example" else ""
         made = made.with_message(f"loss_weights holds each token's weight{divisor}")
