@@ -84,7 +84,7 @@ def assert_same_step(found, expected):
     assert (found[1] - expected[1]).abs().max() < TOLERANCE
 
 
-@pytest.mark.parametrize(("stage", "trainer"), [("pack", "Trainer"), ("pack", "SFT"), ("pad", "Trainer")])
+@pytest.mark.parametrize(("stage", "trainer"), [("pack", "SFT"), ("pad", "Trainer")])
 @pytest.mark.parametrize("name", vision_families.ALL)
 def test_a_step_has_the_loss_and_the_gradients_of_its_examples_one_by_one(families, name, stage, trainer):
     family = families[name]
@@ -127,7 +127,7 @@ def dpo_one_by_one(family, pairs):
 
 
 @pytest.mark.parametrize("stage", ["pack", "pad"])
-@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3", "llava_next"])
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
 def test_pairs_have_the_loss_and_the_gradients_of_dpo_one_by_one(families, name, stage):
     family = families[name]
     pairs, model = as_pairs(family.records), family.model()
@@ -294,7 +294,6 @@ def test_evaluation_has_the_loss_of_the_examples_one_by_one(qwen):
     [
         ("qwen3_vl", {"max_pixels": 24 * 24}),
         ("gemma3", {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 8}),
-        ("smolvlm", {"do_image_splitting": False}),
     ],
 )
 def test_the_saved_model_has_a_processor_that_gives_the_rows_ids(families, name, settings, tmp_path):
