@@ -231,11 +231,21 @@ def test_stats_foretells_the_rows_and_estimates_them_from_a_sample(agents, monke
     rows = varprep.stats(varprep.pack(agents, seq_len=256, share_prefixes=True))
     saved_share = rows["shared_tokens"] / rows["tokens"]
     assert rows["tokens"] - rows["shared_tokens"] + rows["padding"] == 256 * rows["rows"]
-    expected = {"rows": rows["rows"], "fill": rows["fill"], "saved_share": saved_share}
+    expected = {"rows": rows["rows"], "fill": rows["fill"], "saved_share": saved_share, "trained_share": 1}
     assert forecast["shared"] == pytest.approx(expected | {"exact": True})
     monkeypatch.setattr(sharing, "_SAMPLE_EXAMPLES", 250)
     (forecast,) = varprep.stats(agents, widths=[256])["widths"]
     assert forecast["shared"] == pytest.approx(expected | {"exact": False}, rel=0.1)
+
+
+def test_stats_says_what_each_way_keeps_of_pairs(tmp_path):
+    pairs = tokenized(tmp_path, samples.pairs(30))
+    figures = varprep.stats(pairs, widths=[30])
+    (told,), whole = figures["widths"], figures["trained_tokens"]
+    made = [varprep.pad(pairs, seq_len=30), *(varprep.pack(pairs, seq_len=30, share_prefixes=s) for s in (True, False))]
+    kept = [varprep.stats(rows)["trained_tokens"] / whole for rows in made]
+    assert [told["trained_share"], told["shared"]["trained_share"], told["packed_trained_share"]] == pytest.approx(kept)
+    assert kept[0] > kept[1] > kept[2]
 
 
 def test_show_and_the_report_draw_a_rows_tree(tmp_path):
@@ -271,7 +281,7 @@ def test_what_knows_no_trees_refuses_them(agents, tmp_path):
     for format in FORMAT_NAMES:
         with pytest.raises(varprep.UsageError, match="share prefixes"):
             varprep.export(varprep.pack(agents, seq_len=128, share_prefixes=True), to=format, output=tmp_path / "out")
-    for options in ({"align": 2}, {"max_per_row": 2}):
+    for options in ({"align": 2}, {"max_per_row": 2}, {"sequence_parallel": 2}):
         with pytest.raises(varprep.UsageError, match="Drop one"):
             varprep.pack(agents, seq_len=128, share_prefixes=True, **options)
     with pytest.raises(varprep.UsageError, match="plain text"):

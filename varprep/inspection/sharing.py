@@ -50,7 +50,7 @@ class SharingForecast:
         limit = overflow.Limit(width, rule, f"a width of {width}", "split")
         pieces = overflow.fit_some(self._sample.pieces, self._sample, limit, manifest)[0]
         if not len(pieces):
-            return {"rows": 0, "fill": None, "saved_share": 0.0, "exact": is_exact}
+            return {"rows": 0, "fill": None, "saved_share": 0.0, "trained_share": 0.0, "exact": is_exact}
         rows = packing.arrange_in_rows(self._sample.replace(pieces=pieces), manifest, 0, TRAIN)[0]
         filled = rows.row_sums(row_costs.filled_cells(rows.pieces, manifest))
         # The whole has one row that is partly empty, not one for each sample's worth of it.
@@ -59,5 +59,6 @@ class SharingForecast:
             "rows": count,
             "fill": self._scale * total(filled) / (count * width),
             "saved_share": 1 - total(filled) / total(pieces.sequence_tokens),
+            "trained_share": total(pieces.trained) / total(self._sample.pieces.trained),
             "exact": is_exact,
         }

@@ -211,11 +211,18 @@ def percentiles(lengths: Figures) -> list[tuple[str, str]]:
     return [(names.get(key, key), f"{round(value):,}") for key, value in numbers.items()]
 
 
+def _has_sides(figures: Figures) -> bool:
+    """Then `pad`, `pack` and `pack --share-prefixes` each need other room for an example, and so cut it otherwise."""
+    return len(kind_named(figures["kind"]).sides) > 1
+
+
 def widths(figures: Figures) -> tuple[Table, str]:
     """The outcome of each width, and what it assumes."""
     ways = ["padded", "packed"] if figures["widths"][0]["packed"] else ["padded"]
     table = [["width", "too long", "tokens beyond", "tokens cut", "dropped", "trained kept"]]
     table[0] += [heading for way in ways for heading in (f"{way} rows", "fill")]
+    if cuts_differ := _has_sides(figures):
+        table[0].append("trained kept by pack")
     for each in figures["widths"]:
         table.append(
             [
@@ -228,6 +235,8 @@ def widths(figures: Figures) -> tuple[Table, str]:
                 *(cell for way in ways for cell in (f"{each[way]['rows']:,}", _fill(each[way]))),
             ]
         )
+        if cuts_differ:
+            table[-1].append(words.percent(each["packed_trained_share"], 1))
     return table, kind_named(figures["kind"]).overflow_summary
 
 
@@ -256,12 +265,16 @@ def sharing_table(figures: Figures) -> tuple[Table, str] | None:
     if not any(each["shared"] and each["shared"]["saved_share"] >= _NOTABLE_SAVING for each in every):
         return None
     table = [["width", "tokens saved", "packed rows", "fill"]]
+    if cuts_differ := _has_sides(figures):
+        table[0].append("trained kept")
     if every[0]["windows"]:
         table[0] += ["with windows: saved", "packed rows", "fill"]
     for each in every:
         line = [f"{each['width']:,}"]
         for own in (each["shared"], each["windows"]["shared"]) if each["windows"] else (each["shared"],):
             line += [words.percent(own["saved_share"], 1), f"{own['rows']:,}", _fill(own)]
+        if cuts_differ:
+            line.append(words.percent(each["shared"]["trained_share"], 1))
         table.append(line)
     note = "With `pack --share-prefixes`, a row holds once what its examples begin alike with."
     return table, note if every[0]["shared"]["exact"] else f"{note} This is estimated from a sample."

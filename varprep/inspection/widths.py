@@ -84,13 +84,15 @@ def outcomes(opened: Opened, widths: Sequence[int]) -> list[dict[str, Any]]:
 
     def outcome(width: int) -> dict[str, Any]:
         padded, windows = totals[width, _PAD], totals.get((width, _WINDOWS))
+        packed = totals.get((width, _PACK), padded)
         losses = {"beyond": beyond[width], "cut": padded.change.cut, "dropped": padded.change.all_dropped}
         return {
             "width": width,
             **{name: {"examples": count.examples, "tokens": count.tokens} for name, count in losses.items()},
             "trained_share": padded.trained_share(),
             "padded": padded.padded_rows(),
-            "packed": None if kind.why_not_packed else totals.get((width, _PACK), padded).packed_rows(),
+            "packed": None if kind.why_not_packed else packed.packed_rows(),
+            "packed_trained_share": None if kind.why_not_packed else packed.trained_share(),
             "shared": sharing and sharing.at(width, None),
             "windows": windows
             and {

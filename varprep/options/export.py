@@ -16,7 +16,7 @@ class ExportOptions(JobOptions):
 
     Give examples to megatron, nanogpt and olmo, which make their own rows. Give packed rows to megatron-bridge, and
     those of `pack --target nanotron` to nanotron. The files of megatron, nanogpt and nanotron hold no loss mask.
-    mds (MosaicML streaming) and parquet take any dataset, and have the columns of its folder.
+    mds (MosaicML streaming) and parquet have the columns of the dataset's folder. No format takes shared prefixes.
     """
 
     to: str = option(choice(*FORMAT_NAMES), "The format to write.", required=True)

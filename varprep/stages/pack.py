@@ -50,8 +50,12 @@ def _check_trees(manifest: Manifest, shape: RowShape) -> None:
         raise UsageError("--share-prefixes compares ids, and those of two different images are alike. Drop it.")
     if shape.strategy == "concat":
         raise UsageError("--strategy concat cuts examples wherever a row ends, so it can't --share-prefixes. Drop one.")
-    if shape.max_per_row or shape.align > 1:
-        flag = "--max-per-row" if shape.max_per_row else "--align"
+    given = {
+        "--max-per-row": shape.max_per_row,
+        "--align": shape.align > 1,
+        "--sequence-parallel": shape.sequence_parallel > 1,
+    }
+    if flag := next(filter(given.get, given), None):
         raise UsageError(f"--share-prefixes makes each row one tree, which has no place for {flag}. Drop one of them.")
 
 
