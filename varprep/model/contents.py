@@ -163,12 +163,15 @@ class Split:
         tokens = self.tokens.gather(*self.pieces.spans()) if tokens is None else tokens
         return Batch(self.pieces, tokens, self.first_row, self.counts, self.row_epochs, self.cells)
 
-    def batches(self, start: int = 0, stop: int | None = None, unit: int = 1) -> Iterator[Batch]:
-        """Gather rows `start` to `stop`, in batches of whole groups of `unit` rows.
+    def batches(
+        self, start: int = 0, stop: int | None = None, unit: int = 1, tokens: int | None = None
+    ) -> Iterator[Batch]:
+        """Gather rows `start` to `stop`, in batches of about so many `tokens` and of whole groups of `unit` rows.
 
         Many batches share one gather, which visits every buffer of the store.
         """
-        gathered, batched = (scaled_down(size, self.tokens.channels) for size in (GATHER_TOKENS, BATCH_TOKENS))
+        sizes = GATHER_TOKENS, tokens or BATCH_TOKENS
+        gathered, batched = (scaled_down(size, self.tokens.channels) for size in sizes)
         for low, high in stretches(self.cells[start:stop], gathered, unit):
             yield from self.part(start + low, start + high).whole().divided(batched, unit)
 

@@ -1,9 +1,11 @@
 """`varprep.run`."""
 
 import dataclasses
+import importlib
 import logging
 import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from varprep.base import digests, files, words
@@ -39,7 +41,12 @@ def _run(recipe: PathLike, options: RunOptions) -> Dataset | dict[str, Any]:
     if options.dry_run:
         return _dry_run(loaded, found)
     output, stamps = str(loaded.job.output), freshness.stamps(loaded, found)
-    key, there = freshness.recipe_key(loaded, found), freshness.existing_manifest(output)
+    there = freshness.existing_manifest(output)
+    with ThreadPoolExecutor(1) as pool:
+        hashing = pool.submit(freshness.recipe_key, loaded, found)
+        if there is None:  # it will be built whatever the key, so start up while the inputs are hashed
+            _start_up(loaded)
+        key = hashing.result()
     of_records, _, of_images = ((there and there.recipe_key) or "").partition(_IMAGES_FOLLOW)
     is_current = of_records == key and (not of_images or of_images == _images_key_now(loaded, found, options))
     if there and is_current and freshness.is_whole(output, there, read_all=options.overwrite or options.no_cache):
@@ -57,6 +64,8 @@ def _run(recipe: PathLike, options: RunOptions) -> Dataset | dict[str, Any]:
             f"{output} {'is damaged' if is_current else 'was made from other inputs or options'}. To replace it, pass "
             "--overwrite or add `overwrite: true` to the recipe."
         )
+    if there:
+        _start_up(loaded)
     messages = _build(loaded, found, options, lambda: key if freshness.stamps(loaded, found) == stamps else None)
     return _as_json(output, messages) if options.json else saved_at(output)
 
@@ -92,14 +101,19 @@ def _as_json(output: str, messages: list[dict[str, str]] | None) -> dict[str, An
     return head | stats(output)
 
 
-def _build(
-    recipe: Recipe, found: list[Inputs | None], options: RunOptions, key: Callable[[], str | None]
-) -> list[dict[str, str]]:
-    """`key` is asked for once the inputs are read: if they changed meanwhile, the output is up to date with none."""
+def _start_up(recipe: Recipe) -> None:
+    """Compile the tokenizers in the background, and import what builds a recipe."""
     from varprep.encode.tokenizer import compiling
 
     for name in {entry.tokenize.tokenizer for entry in recipe.inputs if entry.tokenize}:
         compiling.start(name)
+    importlib.import_module("varprep.recipes.composing")
+
+
+def _build(
+    recipe: Recipe, found: list[Inputs | None], options: RunOptions, key: Callable[[], str | None]
+) -> list[dict[str, str]]:
+    """`key` is asked for once the inputs are read: if they changed meanwhile, the output is up to date with none."""
     from varprep.pipeline.driver import draw_if_mixed, summarize
     from varprep.recipes.build_log import BuildLog
     from varprep.recipes.composing import build, build_inputs

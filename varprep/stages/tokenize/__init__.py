@@ -41,6 +41,7 @@ from varprep.transforms.recording import record_stage
 from varprep.version import __version__
 
 _TRIED = 20  # records
+_PIPE_BATCH = 2**22  # tokens; a usual block goes as one batch, since each costs both ends a millisecond
 _FIRST_BLOCKS = "reading the first records"  # in the log, while a slow pipe is waited for
 
 
@@ -162,7 +163,7 @@ def _tokenize(
                 examples = collector.add(file, block)
                 preview = preview or first_example(examples, tokenizer)
                 if pipe:
-                    for batch in examples.batches():
+                    for batch in examples.batches(tokens=_PIPE_BATCH):
                         pipe.write(collector.split_of(file), batch)
                     for images in block.images.batches() if block.images and len(examples) else ():
                         pipe.write_images(images)
