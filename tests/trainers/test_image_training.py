@@ -94,6 +94,24 @@ def test_a_step_has_the_loss_and_the_gradients_of_its_examples_one_by_one(famili
     assert_same_step(handing.descend(built), family.one_by_one())
 
 
+def test_so_it_has_where_the_processor_counts_an_image_otherwise_beside_another(tmp_path):
+    """LLaVA-OneVision cuts an image into tiles only if its example has no other."""
+    family = Family("llava_next", tmp_path)
+    for path in family.folder.glob("*processor_config.json"):
+        settings = json.loads(path.read_text().replace("LlavaNext", "LlavaOnevision"))
+        settings |= {"size": {"height": 16, "width": 16}, "num_image_tokens": 4}
+        path.write_text(json.dumps(settings | {"vision_feature_select_strategy": "full"}))
+    config = family.model().config.to_dict() | {"vision_feature_select_strategy": "full"}
+    config["vision_config"] |= {"model_type": "siglip_vision_model", "vision_use_head": False}
+    del config["model_type"]
+    config = transformers.LlavaOnevisionConfig(**config)
+    transformers.LlavaOnevisionForConditionalGeneration(config).save_pretrained(family.folder)
+    family.processor = vision_families.load_processor(family.folder)
+    family.records = vision_families.chats(tmp_path, [1, 0, 1, 1])
+    trainer = handing.build("Trainer", family.one_step("pack"), family.model(), **handing.PLAIN_DESCENT)
+    assert_same_step(handing.descend(trainer), family.one_by_one())
+
+
 def as_pairs(records):
     return [
         {"prompt": each["messages"][:-1], "chosen": each["messages"][-1:], "rejected": [REJECTED]}

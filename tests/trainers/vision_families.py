@@ -82,9 +82,9 @@ def _tokenizer(roles, marks, image_roles=None):
 
 
 def load_processor(folder, **settings):
-    """The model's own processor. Qwen's also holds one for video, which needs torchvision, so that is left out."""
+    """The model's own processor. Some also hold one for video, which needs torchvision, so that is left out."""
     name = json.loads(next(Path(folder).glob("*processor_config.json")).read_text())["processor_class"]
-    if not name.startswith("Qwen"):
+    if not name.startswith(("Qwen", "LlavaOnevision")):
         return transformers.AutoProcessor.from_pretrained(folder, **settings)
     attributes = classmethod(lambda cls: ["image_processor", "tokenizer"])
     return type(name, (getattr(transformers, name),), {"get_attributes": attributes}).from_pretrained(

@@ -34,8 +34,8 @@ def find_fault(
     """What is wrong with the model on batches in this format, if anything. It may also raise any error."""
     collator = ImageCollator(collate_text, pixels, ImagePositions.of(model) if packed else None, needs_dummy=False)
     other_text, watched_text = (text.format(pixels.loaded.image_token) for text in (_OTHER_TEXT, _WATCHED_TEXT))
-    other_ids = pixels.process(other_text, [noise(_OTHER_SIZE)]).ids
-    watched, others = pixels.process(watched_text, [noise(_WATCHED_SIZE)]), 2 if packed else 1
+    other_ids = pixels.process([other_text], [noise(_OTHER_SIZE)]).ids
+    watched, others = pixels.process([watched_text], [noise(_WATCHED_SIZE)]), 2 if packed else 1
 
     def batch(seed: int = 0, shift: int = 0) -> dict[str, Any]:
         other = np.roll(other_ids, shift)
@@ -43,7 +43,7 @@ def find_fault(
         width = max(sum(map(len, examples)) for examples in examples_by_row)
         rows = [_row(examples, width, pixels.pad_id, packed=packed) for examples in examples_by_row]
         pictures = [*[noise(_OTHER_SIZE, seed)] * others, noise(_WATCHED_SIZE)]
-        return collator.with_images(rows, pixels.process(other_text * others + watched_text, pictures))
+        return collator.with_images(rows, pixels.process([*[other_text] * others, watched_text], pictures))
 
     alone = {name: values[None] for name, values in watched.per_token.items()} | watched.of_images
     images = leaks.Images(alone, others_changed=batch(seed=1), others_moved=batch(shift=3))

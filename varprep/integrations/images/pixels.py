@@ -43,9 +43,10 @@ def images_of_batch(rows: Sequence[Mapping[str, Any]]) -> list[StoredImage]:
 
 @dataclass(frozen=True)
 class Processed:
-    """What a processor makes of one text and its images."""
+    """What a processor makes of some texts and their images. Their tokens lie end to end."""
 
     ids: Ints
+    lengths: Ints
     per_token: dict[str, torch.Tensor]
     """Such as Gemma's `token_type_ids`, by which an image's tokens attend both ways."""
     of_images: dict[str, Any]
@@ -84,22 +85,22 @@ class Pixels:
         """The places, counted row after row, of the tokens that a model replaces with an image's features."""
         return np.flatnonzero(np.isin(np.asarray(ids), self._settings.token_ids))
 
-    def process(self, text: str, pictures: list[Any], processor: Any = None) -> Processed:
+    def process(self, texts: list[str], pictures: list[Any], processor: Any = None) -> Processed:
+        """Each text has one picture. They go in one call, so that the processor itself joins their pixels."""
         call = processor or functools.partial(self.loaded.processor, **self.loaded.call_arguments)
-        outputs = dict(call(text=[text], images=[pictures], add_special_tokens=False, return_tensors="pt"))
-        ids = outputs.pop("input_ids")
-        outputs.pop("attention_mask", None)
-        per_token = {name: outputs.pop(name)[0] for name in list(outputs) if name.endswith("token_type_ids")}
-        return Processed(ids[0].numpy(), per_token, outputs)
+        images = [[picture] for picture in pictures]
+        outputs = dict(call(text=texts, images=images, add_special_tokens=False, padding=True, return_tensors="pt"))
+        is_token = outputs.pop("attention_mask").bool()
+        ids = outputs.pop("input_ids")[is_token].numpy()
+        per_token = {name: outputs.pop(name)[is_token] for name in list(outputs) if name.endswith("token_type_ids")}
+        return Processed(ids, is_token.sum(1).numpy(), per_token, outputs)
 
     def process_stored(self, images: Sequence[StoredImage], processor: Any = None) -> Processed:
-        """All images in one call, so that the processor itself joins their pixels. Raises if it gives other tokens."""
-        tokenizer = self.loaded.processor.tokenizer
+        """Raises `VarprepError` if the processor gives an image other tokens than the stored ones."""
         pictures = {image.id: self.reader.image(image.id) for image in images}
-        text = tokenizer.eos_token.join([self.loaded.image_token] * len(images))
-        processed = self.process(text, [pictures[image.id] for image in images], processor)
-        of_each = np.split(processed.ids, np.flatnonzero(processed.ids == tokenizer.eos_token_id))
-        for image, ids in zip(images, of_each, strict=False):
+        marks = [self.loaded.image_token] * len(images)
+        processed = self.process(marks, [pictures[image.id] for image in images], processor)
+        for image, ids in zip(images, np.split(processed.ids, processed.lengths.cumsum()[:-1]), strict=True):
             if not np.array_equal(self._inner(ids), self._inner(image.tokens)):
                 raise VarprepError(self._disagreement(image, ids, is_given=processor is not None))
         return processed
@@ -157,7 +158,7 @@ class Pixels:
     @functools.cached_property
     def dummy(self) -> Processed:
         """An image that takes few tokens. Some processors give a narrow one fewer tiles."""
-        tried = (self.process(self.loaded.image_token, [noise(size)]) for size in ((64, 64), (256, 64)))
+        tried = (self.process([self.loaded.image_token], [noise(size)]) for size in ((64, 64), (256, 64)))
         return min(tried, key=lambda processed: len(processed.ids))
 
 

@@ -74,7 +74,9 @@ class DatasetTokenizer:
             "Load processing_class from the dataset's folder .tokenizer, or build the trainer from `trainer_inputs`."
         )
         self._check_ids(given, remedy)
-        if self.pixels and hasattr(given, "image_processor"):
+        if self.pixels and given is not None:
+            if not hasattr(given, "image_processor"):
+                raise VarprepError(f"the trainer would save a model for images without its processor. {remedy}")
             self.pixels.check_processor(given)
         fitting = (self.stored_template, self.tokenizer.chat_template)
         if self.stored_template is not None and getattr(given, "chat_template", fitting[0]) not in fitting:

@@ -47,7 +47,7 @@ class Handoff:
             model_checks.check_new_tokens_train(trainer.model, self.model_vocabulary, self.tokenizer.tokenizer)
         if collator := self.collator:
             collator.fit_if_ready(trainer.model, trainer.args)
-            trainer.add_callback(hooks.WhenTrainingBegins(lambda: collator.fit(trainer.model, trainer.args)))
+            hooks.when_training_begins(trainer, lambda: collator.fit(trainer.model, trainer.args))
             if manifest.is_preference:
                 _check_reference_before_use(trainer, collator)
             elif advice.rows_of(manifest).packed or manifest.images:

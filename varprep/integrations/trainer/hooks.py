@@ -38,9 +38,12 @@ def _extend_trainer_init() -> None:
     transformers.Trainer.__init__ = init
 
 
-class WhenTrainingBegins(transformers.TrainerCallback):  # type: ignore[misc]
+def when_training_begins(trainer: Any, action: Callable[[], None]) -> None:
     """By then the model is on its device, with its final kernels, and DeepSpeed or FSDP have taken it over."""
+    trainer.callback_handler.callbacks.append(_AtStart(action))  # `add_callback` warns of a second one of a class
 
+
+class _AtStart(transformers.TrainerCallback):  # type: ignore[misc]
     def __init__(self, action: Callable[[], None]) -> None:
         self._action = action
 

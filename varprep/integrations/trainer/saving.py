@@ -44,7 +44,7 @@ def save_whole_models(trainer: Any, tokenizer: DatasetTokenizer, *, new_tokenize
 
     use_dataset_tokenizer(trainer, tokenizer)
     set_stop_tokens()
-    trainer.add_callback(hooks.WhenTrainingBegins(set_stop_tokens))  # `model_init` makes another model by then
+    hooks.when_training_begins(trainer, set_stop_tokens)  # `model_init` makes another model by then
     hooks.wrap(trainer, "_save", save)
 
 

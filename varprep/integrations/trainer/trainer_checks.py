@@ -81,7 +81,7 @@ def check_batches_and_loss(trainer: Any, reader: Reader, pixels: Pixels | None) 
     if input_formats.is_ready(trainer.model, trainer.args):
         check()
     else:
-        trainer.add_callback(hooks.WhenTrainingBegins(check))
+        hooks.when_training_begins(trainer, check)
 
 
 def _check_image_inputs(trainer: Any, loader: Any, manifest: Manifest, pixels: Pixels) -> None:
