@@ -14,7 +14,7 @@ from measure import clear, header, row, times_header
 PEER = Path(__file__).resolve().parent / "peers/datatrove_curating.py"
 PEER_DIVISOR = 5
 PLANTED, DECOYS, PASSAGE_WORDS = 200, 1800, 40
-TEST_SEEDS = 20, 21, 22
+COPY_SEED, TEST_SEEDS = 1, (30, 31, 32)
 STAGES = {
     "filter": "filter {} --where 'length > 64'",
     "dedup": "dedup {}",
@@ -72,7 +72,7 @@ def _scores(bench, removed_by):
     header("set", "near copies found", "precision", "test items found", "precision")
     scores, kinds = [], planted.kinds(bench.data, bench.work / TEXT)
     for name, kind in itertools.islice(kinds.items(), bench.sized(len(kinds))):
-        records, items, clusters = planted.with_copies(kind)
+        records, items, clusters = planted.with_copies(kind, COPY_SEED)
         copies = planted.score_copies(items, clusters, removed_by(bench, "dedup --near", records, name))
         planted_in, removed = [], set()
         for seed in TEST_SEEDS:  # one set has too few clean examples to show a share of 0.1%
@@ -88,7 +88,7 @@ def _scores(bench, removed_by):
 
 
 def _recall_and_precision(score):
-    return f"{score.found:.1%}", f"{1 - score.wrong / max(score.removed, 1):.1%}"
+    return f"{score.found:.2%}", f"{1 - score.wrong / max(score.removed, 1):.2%}"
 
 
 def _removed_by_varprep(bench, stage, records, kind):

@@ -238,6 +238,13 @@ def test_a_stem_with_other_options_is_another_question(removes):
     assert removes(tests, copies + clean) == copies
 
 
+def test_a_passage_of_latex_is_quoted_with_its_commands(removes, tmp_path):
+    asked = r"Find $\tan \theta$ if $2 \times \theta \neq 0$."
+    assert removes([{"problem": asked}], [asked]) == [asked]
+    passage = json.loads((tmp_path / "r.jsonl").read_text())["matched"]["passage"]
+    assert passage == r"find \tan \theta if 2 \times \theta \neq 0"
+
+
 CALLS = (
     "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content | tojson if m.role == 'tool' else m.content }}"

@@ -21,10 +21,11 @@ _ACCENTS = re.compile("[\u0300-\u036f\ufe00-\ufe0f]")
 _WORD_BY_ITSELF = re.compile("[\u3005-\u3007\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]")
 _BACKSLASHES = re.compile(r"\\\\+")
 _ESCAPED_CHARACTERS = re.compile(r"\\u[0-9a-fA-F]{4}(?:\\u[0-9a-fA-F]{4})*")
-_ESCAPED_SPACE = re.compile(r"\\[nrtNRT]")
+_ESCAPED_SPACES = {"n": "\x1c", "r": "\x1d", "t": "\x1e"}
+"""Each is read as a line break of its own kind, so that a quoted passage can show LaTeX's `\\theta` as it was."""
 
 _LONGEST_GAP = 20
-_STOPS = '\0\n?"“”。！？：；؟।…'
+_STOPS = '\0\n\x1c-\x1e?"“”。！？：；؟।…'
 _SENTENCE_START = re.compile(rf"[.!:;>{_STOPS}][\W_]*$")
 SENTENCE_END = re.compile(rf"[\W_]{{0,{_LONGEST_GAP}}}?(?:[.!:;](?!\d)|</|[{_STOPS}])")
 """Also the end of a line or a quotation."""
@@ -121,6 +122,13 @@ class HashedWords:
         letters, edges = self.letters[start:stop] & np.uint32(_CODE_POINT), np.flatnonzero(self.is_edge[start:stop])
         return np.insert(letters, edges[1:], ord(" ")).tobytes().decode("utf-32-le")
 
+    def quoted(self, start: int, stop: int) -> str:
+        """Like `spaced`, but a word that began with an escape, as in `\\times`, has that again."""
+        escapes = {line_break: f"\\{letter}" for letter, line_break in _ESCAPED_SPACES.items()}
+        places = self.places[start:stop][self.is_edge[start:stop]].tolist()
+        listed = zip(places, self.spaced(start, stop).split(" "), strict=True)
+        return " ".join(escapes.get(self.text[place - 1], "") + word for place, word in listed)
+
     def starts_sentence(self, start: int) -> bool:
         """Whether a sentence, a line or a quotation starts with this letter."""
         first = int(self.places[start])
@@ -156,7 +164,9 @@ def _unescape(text: str) -> str:
     if "\\" not in text:
         return text
     text = _ESCAPED_CHARACTERS.sub(_characters, _BACKSLASHES.sub(r"\\", text))
-    return _ESCAPED_SPACE.sub("\n", text).replace('\\"', '"')
+    for letter, line_break in _ESCAPED_SPACES.items():
+        text = text.replace(f"\\{letter}", line_break).replace(f"\\{letter.upper()}", line_break)
+    return text.replace('\\"', '"')
 
 
 def _characters(escaped: re.Match[str]) -> str:

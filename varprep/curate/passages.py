@@ -74,7 +74,7 @@ class Passages:
         return len(self.hashes)
 
     def quoted(self, entry: int, record: Sequence[RecordField]) -> str:
-        return HashedWords.of_texts([record[self.texts[entry]].text]).spaced(self.starts[entry], self.stops[entry])
+        return HashedWords.of_texts([record[self.texts[entry]].text]).quoted(self.starts[entry], self.stops[entry])
 
 
 class _Fields(NamedTuple):

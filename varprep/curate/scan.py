@@ -128,7 +128,9 @@ class Scanner:
             return
         order = _by_address(large.take(examples.firsts.start, sides[0]))
         sizes = large.take(examples.lengths, sides[0] if order is None else large.take(sides[0], order))
-        parts = [slice(*part) for part in stretches(sizes, TASK_TOKENS // len(sides))]
+        # A task holds some numbers for each example too, so very short ones count as longer.
+        costs = large.compute(lambda some: np.maximum(some, TASK_TOKENS // large.CHUNK), sizes)
+        parts = [slice(*part) for part in stretches(costs, TASK_TOKENS // len(sides))]
         key = digests.of_values(__version__, self.key, label)
         task = _ScanTask(work, examples.tokens, self.resources.scratch, key)
         items = ([examples.spans(side[_places(order, part)]) for side in sides] for part in parts)
