@@ -143,8 +143,12 @@ def with_copies(kind, seed=0):
             cluster.append(_edited(rng.choice([original, rng.choice(cluster)]), rng.choice(EDITS), vocabulary, rng))
         listed += [(item, original) for item in cluster[1:]]
     rng.shuffle(listed)
-    # The copies of an answer are all calls or all text. Each has a system prompt and tools of its own choice.
-    seeds = [original if kind.answers_in_calls else place for place, (_, original) in enumerate(listed)]
+    # The copies of an answer are all calls or all text. Each has a system prompt and tools of its own choice, unless
+    # the answer is only a label: with another system prompt, that may be another task.
+    seeds = [
+        original if kind.answers_in_calls or _length(original[-1]) < 8 else place
+        for place, (_, original) in enumerate(listed)
+    ]
     records = [kind.record(item, random.Random(str(own))) for (item, _), own in zip(listed, seeds, strict=True)]
     return records, *zip(*listed, strict=True)
 

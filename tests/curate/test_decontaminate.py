@@ -6,7 +6,7 @@ import re
 import pytest
 
 import varprep
-from tests.samples import WORDS, manifest, provenance, tiny_tokenizer, write_jsonl
+from tests.samples import WORDS, manifest, provenance, table, tiny_tokenizer, write_jsonl
 from varprep.curate import example_text
 
 QUESTION = "Zoë's well-known café sold 1,200 cakes on Straße 9 in April, and then half as many in May. How many in all?"
@@ -236,6 +236,13 @@ def test_a_stem_with_other_options_is_another_question(removes):
     clean = [f"{stem} A. TCP is lossy B. UDP is", f"{stem}\nOptions:\n1) Up\n2) Down", f"{chinese}：A.都有核 B.都有膜"]
     clean += ["Pick the right one here.\n- red\n- green"]
     assert removes(tests, copies + clean) == copies
+
+
+def test_a_whole_message_is_found_in_a_chat_that_was_stored_without_roles(tokenized, curated, tmp_path, smollm):
+    chats = tokenized([chat("Who was Odin?", "A god."), chat("Who was Odin's son?", "Thor.")], tokenizer=smollm)
+    as_ids = table(chats.save(tmp_path / "ids").path).select(["input_ids", "labels"]).to_pylist()
+    against = write_jsonl(tmp_path / "t.jsonl", [{"question": "Who was Odin?"}])
+    assert curated(varprep.decontaminate, tokenized(as_ids, tokenizer=smollm), against=against).lines == [2]
 
 
 def test_a_passage_of_latex_is_quoted_with_its_commands(removes, tmp_path):

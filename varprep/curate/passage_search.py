@@ -103,9 +103,12 @@ class PassageSearch:
 
     def _anywhere(self, batch: ScannedTokens) -> Iterator[Ints]:
         """A system prompt is searched too, since a test question may stand there as an example."""
-        if not self.anchors:
-            return
-        for words, first in self.reader.words(batch, has_role(self.reader.roles(batch), MARKUP)):
+        for words, first in self.reader.words(batch, has_role(batch.roles, MARKUP)):
+            if batch.tokens.mask is None:  # each text is a whole document
+                found, places = self._hits(words.hashes(*words.text_spans), are_messages=True)
+                yield np.stack([found + first, places])
+            if not self.anchors:
+                continue
             starts, stops = map(np.concatenate, zip(*(each.candidates(words) for each in self.anchors), strict=True))
             whole = np.flatnonzero(words.is_edge.take(stops, mode="clip"))
             whole = whole[np.argsort(starts[whole], kind="stable")]
@@ -127,7 +130,7 @@ class PassageSearch:
         return not self.is_stem[place] or self.stems[int(self.hashes[place])].is_asked(words, stop)
 
     def _as_messages(self, batch: ScannedTokens) -> Iterator[Ints]:
-        if not self.longest_message:
+        if not self.longest_message or batch.tokens.mask is None:
             return
         starts, lengths, owners = runs_of(has_role(self.reader.roles(batch), (Role.TEXT, *ASKING)), batch.lengths)
         if len(short := np.flatnonzero(lengths <= 2 * self.longest_message + _SPARE_TOKENS)):

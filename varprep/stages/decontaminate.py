@@ -14,7 +14,6 @@ from varprep.curate.example_text import TextReader
 from varprep.curate.passage_search import PassageSearch
 from varprep.curate.scan import Scanner
 from varprep.curate.stems import stems_of
-from varprep.curate.token_bytes import TokenBytes
 from varprep.curate.whole_examples import WholeExamples
 from varprep.model.contents import Contents
 from varprep.model.ledger import CONTAMINATED
@@ -39,7 +38,7 @@ def apply(contents: Contents, options: DecontaminateOptions, resources: Resource
     inputs = inputs.with_vocabulary(IdRange(tokenizer.vocab_size, tokenizer.eos_id))
     paths = [source.path for source in inputs.train if source.path]
     removing.check_rejects(contents, options, resources, paths)
-    reader = TextReader(TokenBytes.of(contents.attachments, markup=False))
+    reader = TextReader.of(contents)
     tests = EvaluationSets.of(read_test_sets(inputs.train, options, reader.token_bytes), options.words)
     stems = stems_of([record for file in tests.files for record in file.records])
     search = PassageSearch.of(tests.passages, stems, reader)
