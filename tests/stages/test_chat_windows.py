@@ -222,3 +222,18 @@ def test_a_pairs_prompt_loses_whole_turns_by_default(tmp_path_factory, seed, wid
             )
     assert varprep.verify(out, source=True)["problems"] == []
     assert set(varprep.stats(out)["splits"]["train"]["ledger"]["dropped"]) <= {"no whole turn fits"}
+
+
+def test_a_pair_with_no_turn_to_spare_loses_the_middle_of_its_question_or_is_dropped(tmp_path):
+    def message(role, first, count):
+        return {"role": role, "content": " ".join(f"w{first + number}" for number in range(count))}
+
+    sides = {"chosen": [message("assistant", 1, 80)], "rejected": [message("assistant", 2, 80)]}
+    records = [{"prompt": [message("system", 0, size), message("user", 100, 200)], **sides} for size in (20, 85)]
+    dataset = varprep.tokenize(write_jsonl(tmp_path / "in.jsonl", records), tokenizer=tiny_tokenizer())
+    out = varprep.truncate(dataset, max_length=126, output=tmp_path / "out")
+    (row,) = table(out).to_pylist()
+    question = {"role": "user", "content": f"{message('', 100, 25)['content']} {message('', 275, 25)['content']}"}
+    assert row["prompt_ids"] == [*render([message("system", 0, 20), question]), 5]
+    assert len(row["chosen_ids"]) == len(row["rejected_ids"]) == 50
+    assert list(manifest(out)["splits"]["train"]["ledger"]["dropped"]) == ["no whole turn fits"]

@@ -43,6 +43,7 @@ def steps(numbers, is_reasoned=False):
 CHATS = {
     "talk": [system("SS1x Be brief."), *exchanges(range(8))],
     "tools": [system("SS1x"), user("UU0x"), *steps(range(1, 13)), answer("AA0x")],
+    "tools, asked again": [*exchanges(range(2)), user("UU2x"), *steps(range(3, 15)), answer("AA2x")],
     "tools, reasoned": [user("UU0x"), *steps(range(1, 13), True), answer("AA0x", reasoning_content="AR0x")],
 }
 
@@ -86,6 +87,7 @@ def check_windows(source, template, tokenizer, name, folder):
             roles = [messages[at]["role"] for at in kept]
             assert kept[:2] == [0, 1][:turn] or roles[0] == "user" == messages[0]["role"]
             assert kept[-1] == turn - 1
+            assert max(at for at in range(turn) if messages[at]["role"] == "user") in kept
             assert all(at - 1 in kept for at in kept if messages[at]["role"] == "tool")
             assert all(at + 1 in kept for at in kept if "tool_calls" in messages[at])
             trained.update(set(words))

@@ -7,12 +7,13 @@ import numpy as np
 from varprep.base.arrays import Bools, Ints, ramps, round_up, run_sums, starts_of, take_spans
 from varprep.model.kinds.example_kind import Cut, ExampleKind, gather_batches
 from varprep.model.kinds.supervised import prompt_first
-from varprep.model.kinds.windows import is_chat, shorter_prompts
+from varprep.model.kinds.windows import is_chat, shorter_prompts, with_shorter_messages
 from varprep.model.ledger import NO_TRAINED_TOKEN
 from varprep.model.pieces import Pieces
 from varprep.model.row_schema import PROMPT, Column, ColumnRole, TokenView, answer_columns, with_prefix
 from varprep.model.tokens import TokenArrays, Tokens
 
+_SHORTEST_ANSWER = 32  # tokens that a cut must leave of it
 _PROMPT_IDS = Column("prompt_ids", ColumnRole.IDS, PROMPT)
 _VERDICT = Column("label", ColumnRole.EXAMPLE_LABEL, dtype="bool")
 # Not positive and negative: those usually label a text's sentiment.
@@ -28,13 +29,25 @@ class Preference(ExampleKind):
         if cut.rule != "window":
             side = self.longest_side(pieces, cut)
             return self.recount(prompt_first(pieces, cut, side), cut.tokens)
-        # A chat's prompt loses whole turns and nothing else. A plain prompt has no turns, so it loses its start.
-        chats, pieces = is_chat(pieces), self._without_turns(pieces, cut)
-        for rule, chosen in (("truncate", np.flatnonzero(chats)), ("truncate-prompt", np.flatnonzero(~chats))):
-            if len(chosen):
-                pieces = pieces.patch(chosen, self.shorten(pieces.take(chosen), dataclasses.replace(cut, rule=rule)))
-        is_all_prompt = chats & (pieces.length == pieces.prompt)
-        return pieces.keep((0, np.where(is_all_prompt, 0, pieces.length))) if is_all_prompt.any() else pieces
+        # A plain prompt has no turns, so it loses its start.
+        chats, by_start = is_chat(pieces), dataclasses.replace(cut, rule="truncate-prompt")
+        if len(plain := np.flatnonzero(~chats)):
+            pieces = pieces.patch(plain, self.shorten(pieces.take(plain), by_start))
+        if len(chosen := np.flatnonzero(chats)):
+            pieces = pieces.patch(chosen, self._shorten_chats(pieces.take(chosen), cut))
+        return pieces
+
+    def _shorten_chats(self, pieces: Pieces, cut: Cut) -> Pieces:
+        """The prompt loses whole turns, then the middles of long messages, and last the answers lose their ends."""
+        pieces = self._without_turns(pieces, cut)
+        sides = self.longest_side(pieces, dataclasses.replace(cut, rule="truncate-prompt"))
+        fits = pieces.longest_sequence <= self.longest_side(pieces, cut)
+        pieces = with_shorter_messages(pieces, np.where(fits, pieces.longest_sequence, sides))
+        shorter = self.shorten(pieces, dataclasses.replace(cut, rule="truncate"))
+        # The verdict was on whole answers, and says nothing of their first few words.
+        is_stub = shorter.longest_sequence - shorter.prompt < min(_SHORTEST_ANSWER, cut.width // 8 + 1)
+        is_lost = is_stub & (shorter.length < pieces.length)
+        return shorter.keep((0, np.where(is_lost, 0, shorter.length))) if is_lost.any() else shorter
 
     def _without_turns(self, pieces: Pieces, cut: Cut) -> Pieces:
         """Each with the longest prompt that leaves room for its whole answers, or else with its shortest."""

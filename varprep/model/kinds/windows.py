@@ -6,9 +6,10 @@
 
 Capitals are trained. A turn is an answer and the messages that follow it, so a call stays with its result. What is
 left when turns are taken out is the template's own rendering of the shorter chat. An answer is trained only after the
-whole turn before it, which has the message that it replies to.
+whole turn before it, and after the turn that has the user's latest request.
 """
 
+import itertools
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -22,7 +23,11 @@ from varprep.model.tokens import Tokens
 
 _SAID = (Role.PROMPT, Role.SYSTEM, Role.USER, Role.RESULT, Role.IMAGE)
 _ASKED = (Role.USER, Role.IMAGE)
-_LONGEST_OPENING = 32  # tokens
+_LONGEST_OPENING, _SHORTEST_MESSAGE = 32, 32  # tokens
+_MOST_MESSAGES = 8  # that one prompt has shortened
+
+Gaps = list[tuple[Ints, Ints]]
+"""Spans to take out of each of some pieces, in rising order."""
 
 
 def has_roles(pieces: Pieces) -> Bools:
@@ -55,6 +60,8 @@ class Turns:
     """For each turn, the place that would follow the header if it were its chat's first. Mostly the answer's start."""
     has_system: Bools
     """For each turn, whether it holds a system prompt. Mistral's templates put that and the tools in a late turn."""
+    has_request: Bools
+    """For each turn, whether the user says anything in it."""
 
     @classmethod
     def of(cls, pieces: Pieces, tokens: Tokens | None) -> "Turns":
@@ -83,6 +90,7 @@ class Turns:
             np.where(has_header, starts[begins - 1], -1),
             starts[begins] + shifts,
             np.diff(systems[begins], append=systems[-1]) > 0,
+            np.diff(users[begins], append=users[-1]) > 0,
         )
 
     @cached_property
@@ -96,15 +104,28 @@ class Turns:
         return np.searchsorted(self.chats, self.chats)
 
     @cached_property
-    def left_out(self) -> list[tuple[Ints, Ints]]:
-        """For each turn, the two spans that a window lacks if it resumes there.
+    def _system_turns(self) -> Ints:
+        """For each turn, the first one of its chat or a later chat that has a system prompt."""
+        with_system = np.append(np.flatnonzero(self.has_system), len(self.answers))
+        return np.asarray(with_system[np.searchsorted(with_system, self.first_turns)])
 
-        Between them lies the first turn that has a system prompt. Without such a turn, the second span is empty.
+    @cached_property
+    def _request_turns(self) -> Ints:
+        """For each turn, the latest one up to it in which the user speaks, or -1."""
+        return np.maximum.accumulate(np.where(self.has_request, np.arange(len(self.answers)), -1))
+
+    def left_out(self, resumes: Ints, needed: Ints) -> Gaps:
+        """The three spans that a window lacks if it resumes at a turn, and trains what follows the turn `needed`.
+
+        Between them lie the turns that it keeps all the same: those of the system prompt and of the latest request.
         """
-        turns = np.arange(len(self.answers))
-        with_system = np.append(np.flatnonzero(self.has_system), len(turns))
-        pinned = np.minimum(with_system[np.searchsorted(with_system, self.first_turns)], turns)
-        return [self._between(self.first_turns, pinned), self._between(np.minimum(pinned + 1, turns), turns)]
+        first, request = self.first_turns[resumes], self._request_turns[needed]
+        kept = self._system_turns[resumes], np.where(request < first, resumes, request)
+        earlier, later = np.sort(np.minimum(kept, resumes), axis=0)
+        turns = (first, earlier), (np.minimum(earlier + 1, later), later), (np.minimum(later + 1, resumes), resumes)
+        edges = np.maximum.accumulate([edge for pair in turns for edge in self._between(*pair)], axis=0)
+        edges -= self.chat_starts[self.chats[resumes]]
+        return list(zip(edges[0::2], edges[1::2], strict=True))
 
     def _between(self, first: Ints, last: Ints) -> tuple[Ints, Ints]:
         """From header to header, or if either turn has none, from answer to answer."""
@@ -112,15 +133,9 @@ class Turns:
         start, stop = (np.where(both, self.headers[turn], self.bodies[turn]) for turn in (first, last))
         return start, stop
 
-    @cached_property
-    def saved(self) -> Ints:
-        """For each turn, how many tokens a window saves by resuming there."""
-        return np.sum([stop - start for start, stop in self.left_out], axis=0)  # type: ignore[no-any-return]
-
-    def spans(self, turns: Ints) -> list[tuple[Ints, Ints]]:
-        """`left_out` of these turns, as places within their chats."""
-        base = self.chat_starts[self.chats[turns]]
-        return [(start[turns] - base, stop[turns] - base) for start, stop in self.left_out]
+    def saved(self, resumes: Ints, needed: Ints) -> Ints:
+        """The tokens of `left_out`."""
+        return np.asarray(sum(stop - start for start, stop in self.left_out(resumes, needed)))
 
 
 def _opening_shifts(pieces: Pieces, tokens: Tokens, answers: Ints, has_header: Bools) -> Ints:
@@ -180,7 +195,7 @@ def cut_into_windows(chats: Pieces, tokens: Tokens, is_trained: Bools, width: in
     before = np.searchsorted(turns.answers, to_train, side="right") - 2
     resumes = np.flatnonzero((before >= 0) & (np.append(turns.chats, -1)[np.maximum(before, -1)] == chat))
     limits = turns.chat_starts[chat] + width
-    limits[resumes] += turns.saved[before[resumes]]
+    limits[resumes] += turns.saved(before[resumes], before[resumes])
     fits = ends <= limits
     firsts, lasts = _fewest_windows(chat[fits], ends[fits], limits[fits])
     firsts, lasts = np.flatnonzero(fits)[firsts], np.flatnonzero(fits)[lasts]
@@ -189,13 +204,14 @@ def cut_into_windows(chats: Pieces, tokens: Tokens, is_trained: Bools, width: in
     whole = chats.take(owners)
     is_last = np.diff(turns.answer_chats, append=-1)[to_train[lasts]] != 0
     stops = np.where(is_last & (base + whole.length <= limits[firsts]), whole.length, ends[lasts] - base)
-    gaps = _gaps(turns, owners, stops - width)
+    gaps = _gaps(turns, before[firsts], stops - width)
     # A window trains all that follows the answers before it. With --train-on all, that is more than answers.
     is_later = np.diff(chat, prepend=-1)[firsts] == 0
     trains_from = np.where(is_later, ends[firsts - 1] - base, 0)
     whole = whole.replace(context=np.maximum(whole.context, trains_from))
     whole = _with_shares(whole, owners, np.where(is_later, _in_example(chats, base + trains_from), 0))
-    held = [(base + low, base + high) for low, high in ((0, gaps[0][0]), (gaps[0][1], gaps[1][0]), (gaps[1][1], stops))]
+    kept = [base + edge for edge in (0, *itertools.chain(*gaps), stops)]
+    held = list(zip(kept[0::2], kept[1::2], strict=True))
     lost_answers = np.bincount(chat[~fits], minlength=len(chats))
     return Windows(whole.without(*gaps, (stops, whole.length)), owners, _new_tokens(held), lost_answers)
 
@@ -211,13 +227,17 @@ def _fewest_windows(chats: Ints, ends: Ints, limits: Ints) -> tuple[Ints, Ints]:
     return np.flatnonzero(is_first), stops[is_first] - 1
 
 
-def _gaps(turns: Turns, chats: Ints, excess: Ints) -> list[tuple[Ints, Ints]]:
-    """The fewest turns without which each of these chats is shorter by `excess`, as two spans."""
+def _gaps(turns: Turns, needed: Ints, excess: Ints) -> Gaps:
+    """The fewest turns without which each window is shorter by `excess`. It resumes at the turn `needed` or before."""
     long = np.flatnonzero(excess > 0)
-    reach = np.maximum.accumulate(turns.chat_starts[turns.chats] + turns.saved)
-    chosen = np.searchsorted(reach, turns.chat_starts[chats[long]] + excess[long])
-    edges = np.zeros((2, 2, len(chats)), np.int64)
-    edges[:, :, long] = turns.spans(chosen)
+    needed = needed[long]
+    too_early, enough = turns.first_turns[needed], needed
+    while (enough - too_early > 1).any():
+        middle = (too_early + enough + 1) // 2
+        is_enough = turns.saved(middle, needed) >= excess[long]
+        too_early, enough = np.where(is_enough, too_early, middle), np.where(is_enough, middle, enough)
+    edges = np.zeros((3, 2, len(excess)), np.int64)
+    edges[:, :, long] = turns.left_out(enough, needed)
     return [(start, stop) for start, stop in edges]
 
 
@@ -253,9 +273,32 @@ def has_spare_turns(pieces: Pieces) -> bool:
     return len(pieces) > 0 and bool(has_roles(pieces)[shorter_prompts(pieces, None)[0]].any())
 
 
-def shorter_prompts(pieces: Pieces, tokens: Tokens | None) -> tuple[Ints, list[tuple[Ints, Ints]]]:
+def shorter_prompts(pieces: Pieces, tokens: Tokens | None) -> tuple[Ints, Gaps]:
     """Each way to take turns out of a prompt: the piece, and the spans that it loses. A piece's longest comes first."""
     turns = Turns.of(pieces, tokens)
-    is_in_prompt = turns.answer_ends[turns.answers] <= (turns.chat_starts + pieces.prompt)[turns.chats]
-    chosen = np.flatnonzero(is_in_prompt & (turns.saved > 0))
-    return turns.chats[chosen], turns.spans(chosen)
+    in_prompt = np.flatnonzero(turns.answer_ends[turns.answers] <= (turns.chat_starts + pieces.prompt)[turns.chats])
+    chats = turns.chats[in_prompt]
+    needed = in_prompt[np.searchsorted(chats, chats, side="right") - 1]
+    is_shorter = turns.saved(in_prompt, needed) > 0
+    return chats[is_shorter], turns.left_out(in_prompt[is_shorter], needed[is_shorter])
+
+
+def with_shorter_messages(chats: Pieces, sides: Ints) -> Pieces:
+    """For prompts that have no turn to spare. Their longest messages lose their middles, so that `sides` is the length
+    of a whole sequence, or else until the messages and the answers have as much room. Markup and system prompt stay."""
+    segments = chats.segments
+    is_said = np.isin(segments.role, (Role.PROMPT, Role.USER, Role.RESULT, Role.ANSWER))
+    sizes = np.where(is_said & (segments.starts < segments.repeated(chats.prompt)), segments.length, 0)
+    by_size, places = np.lexsort((-sizes, segments.repeated(np.arange(len(chats))))), np.arange(_MOST_MESSAGES)
+    longest = by_size[segments.firsts[:, None] + np.minimum(places, segments.counts[:, None] - 1)]
+    sizes = np.where(places < segments.counts[:, None], sizes[longest], 0)
+    said = sizes.sum(axis=1)
+    room = sides - (chats.prompt - said)
+    excess = np.minimum(chats.longest_sequence - sides, said - room // 2)
+    # The most that each may keep, if the first so many are cut to one length.
+    most = ((sizes.cumsum(axis=1) - excess[:, None]) // (places + 1)).max(axis=1)
+    lost = np.maximum(sizes - np.maximum(most, _SHORTEST_MESSAGE)[:, None], 0)
+    starts = np.where(lost > 0, segments.starts[longest] + (sizes - lost) // 2, 0)
+    order = np.argsort(starts, axis=1)
+    starts, lost = (np.take_along_axis(column, order, axis=1) for column in (starts, lost))
+    return chats.without(*zip(starts.T, (starts + lost).T, strict=True))
