@@ -115,7 +115,7 @@ def _loss_warning(given: Contents, change: Ledger, limit: Limit) -> list[str]:
     for source, own in enumerate(change.by_source(len(manifest.sources))):
         if had := held.get(source):
             # A window that only lacks turns has lost nothing that was to be trained.
-            cut = Count() if limit.overflow == "window" and not own.cut.trained else own.cut
+            cut = Count() if limit.overflow == "window" and not manifest.is_preference else own.cut
             harmed = (cut + own.all_dropped).examples / had.examples, own.lost.trained / max(had.trained, 1)
             harms += [(max(harmed), *harmed, source)] if max(harmed) > _WARN_ABOVE else []
     if not harms:
@@ -127,6 +127,14 @@ def _loss_warning(given: Contents, change: Ledger, limit: Limit) -> list[str]:
     others = words.either(rule for rule in kind.overflow_rules if rule not in (limit.rule(kind), "window"))
     room = np.sort(row_costs.required_width(own_pieces, manifest))
     needed = int(room[math.ceil((1 - _WARN_ABOVE) * (len(room) - 1))])
+    whose = f" of {manifest.sources[source].name}" if len(manifest.sources) > 1 else ""
+    more = f" {words.counted(len(harms) - 1, 'other source')} lost over 5% too." if len(harms) > 1 else ""
+    if answers := change.by_source(len(manifest.sources))[source].lost_answers:
+        return [
+            f"no window of {limit.flag} has room for {words.counted(answers, 'answer')}{whose}, with "
+            f"{words.percent(trained, 1)} of the trained tokens. `varprep stats` shows what wider rows would keep."
+            f"{_savings(own_pieces, kind, limit, manifest)}{more}"
+        ]
     if needed > limit.width:
         remedy = f"A width of {needed:,} holds 95% of them whole; or pass --overflow {others}."
     elif (longest := int(room.max())) > limit.width and trained > _WARN_ABOVE:
@@ -135,8 +143,6 @@ def _loss_warning(given: Contents, change: Ledger, limit: Limit) -> list[str]:
         remedy = "Most of those fit; see why with `varprep show`."
     if "`varprep show`" not in remedy:
         remedy += _savings(own_pieces, kind, limit, manifest)
-    whose = f" of {manifest.sources[source].name}" if len(manifest.sources) > 1 else ""
-    more = f" {words.counted(len(harms) - 1, 'other source')} lost over 5% too." if len(harms) > 1 else ""
     return [
         f"{words.percent(examples, 1)} of the examples{whose} were cut or dropped at {limit.flag}, with "
         f"{words.percent(trained, 1)} of the trained tokens. {remedy}{more}"
@@ -147,7 +153,7 @@ def _savings(pieces: Pieces, kind: ExampleKind, limit: Limit, manifest: Manifest
     """What would train more of these pieces at the same width, if anything."""
     too_long = pieces.filter(row_costs.required_width(pieces, manifest) > limit.width)
     has_turns, advice = any(has_spare_turns(too_long[chunk]) for chunk in too_long.chunks()), ""
-    if has_turns and limit.rule(kind) != "window":
+    if has_turns and kind.has_token_loss and limit.rule(kind) != "window":
         advice += " --overflow window keeps answers whole, and leaves out earlier turns instead."
     if manifest.has_trees or kind.why_not_packed:
         return advice

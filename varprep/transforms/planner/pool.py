@@ -106,11 +106,15 @@ class PiecePool:
 
     @cached_property
     def partly_trained(self) -> dict[int, Count]:
-        """For each source, the chats and windows of which the history has trained some answers more than others."""
-        if not self._exact_counts:
+        """For each source, the chats and windows of which the history has trained some answers more than others, and
+        about how many of their tokens lag behind."""
+        if not (counts := self._exact_counts):
             return {}
-        uneven = large.unique(self._exact_counts.uneven.key)
-        return self.pieces.counts(uneven[large.take(self.pieces.plain, uneven) == 0])
+        keys, lags = counts.uneven.key, counts.uneven_counts < large.take(counts.most, counts.uneven.key)
+        lagging = counts.uneven.take(lags & (large.take(self.pieces.plain, keys) == 0))
+        tokens = np.bincount(large.take(self.pieces.source, lagging.key), lagging.lengths)
+        chats = self.pieces.counts(large.unique(lagging.key))
+        return {source: Count(count.examples, int(tokens[source])) for source, count in chats.items()}
 
     def counts_of(self, source: int, also_trained: Spans | None = None) -> TrainedCounts | None:
         own = self.pieces_of(source)

@@ -172,11 +172,12 @@ def _with_train_and_passes(contents: Contents, train: Split, pool: PiecePool, st
         pools = (PoolFile(path, tuple(range(len(sources))), tuple(steps.trained for steps in manifest.history)),)
     mixture = manifest.mixture and dataclasses.replace(manifest.mixture, is_drawn=True)
     result = contents.replace(splits={**contents.splits, TRAIN: train})
-    if partly := sum(pool.partly_trained.values(), Count()).examples:
+    if partly := sum(pool.partly_trained.values(), Count()):
         result = result.with_warning(
-            f"the earlier steps cut chats into other windows, and trained a part of {words.counted(partly, 'piece')} "
-            "here. Those count as trained, so their other answers wait for the next pass. To avoid that, give both "
-            "runs the output of one `truncate --overflow window`."
+            f"the earlier steps trained {words.counted(partly.examples, 'piece')} in part, in other windows. Those "
+            f"count as trained, so the answers in about {partly.tokens:,} of their tokens "
+            f"({words.percent(partly.tokens, int(pool.sizes.tokens.sum()))} of all) wait for the next pass. To avoid "
+            "that, give the narrower run --overflow drop, which leaves the long chats whole for the wider one."
         )
     return history.with_files(result.with_manifest(sources=sources, pools=pools, mixture=mixture), files)
 
