@@ -43,6 +43,7 @@ TEXT = {
     "gptj": {"rotary_dim": 8},
     "mpt": {"max_seq_len": 512},
     "mixtral": _EXPERTS,
+    "llama4_text": {"intermediate_size_mlp": 32, "num_local_experts": 2, "no_rope_layers": [1, 0]},
     "olmoe": _EXPERTS,
     "qwen3_moe": _EXPERTS,
     "gpt_oss": {**_EXPERTS, **_WINDOW},

@@ -7,7 +7,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from transformers import AttentionInterface, Trainer, default_data_collator
+from transformers import AttentionInterface, FalconConfig, FalconForCausalLM, Trainer, default_data_collator
 
 import varprep
 from tests import samples
@@ -16,6 +16,7 @@ from varprep.integrations.transformers import check_trainer, trainer_inputs
 
 NEED_KERNELS = "qwen3_next qwen3_5 qwen3_5_text qwen3_5_moe_text lfm2 granitemoehybrid falcon_h1 nemotron_h mamba2"
 REFUSED = {"bloom", "mamba", *NEED_KERNELS.split()}
+FALCON = {"vocab_size": tiny.VOCABULARY, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 NO_DROPOUT = dict.fromkeys(["dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
 
 
@@ -154,10 +155,17 @@ def test_a_leak_that_begins_only_after_128_tokens_is_found(home):
         trainer_inputs(varprep.pack(home / "EXAMPLES", seq_len=256), families.build("deepseek_v4"), handing.arguments())
 
 
-def test_attention_in_chunks_shorter_than_a_row_is_refused(home):
-    model = families.build("llama4_text", attention_chunk_size=64, intermediate_size_mlp=32, num_local_experts=2)
-    with pytest.raises(varprep.VarprepError, match="restarts every 64 positions"):
-        trainer_inputs(home / "run", model, handing.arguments())
+@pytest.mark.parametrize(
+    ("build", "reason"),
+    [
+        (lambda: families.build("llama4_text", attention_chunk_size=64), "restarts every 64 positions"),
+        (lambda: families.build("llama4_text", floor_scale=64), "temperature changes every 64 positions"),
+        (lambda: FalconForCausalLM(FalconConfig(**FALCON, alibi=True)), "ALiBi is counted along the row"),
+    ],
+)
+def test_what_is_counted_along_a_row_is_refused(home, build, reason):
+    with pytest.raises(varprep.VarprepError, match=reason):
+        trainer_inputs(home / "run", build(), handing.arguments())
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral", "mamba"])

@@ -36,6 +36,7 @@ def loader(
     collate_fn: Callable[[Rows], Any] | None = None,
     pin_memory: bool = False,
     weighted: bool = False,
+    new_tokenizer: bool = False,
 ) -> "PlannedLoader":
     """A `DataLoader` of one rank's collated micro-batches, in the order of the plan, from the start of a step.
 
@@ -43,8 +44,9 @@ def loader(
     rows, and one given only `rank` is one of the planned ranks. Its `state_dict` is the same on every rank, and
     `load_state_dict` takes it on any number of ranks. `steps()` gives the same micro-batches a step at a time.
 
-    `model`, of transformers and on its device, is tested for leaks, and the batches are then in the format that it
-    needs. Rows that share prefixes or have images need that or a `collate_fn`. For others, the default is `collate`.
+    `model`, of transformers and on its device, gets the tests of `trainer_inputs`, whose `new_tokenizer` this is too.
+    The batches are then in the format that it needs. Rows that share prefixes or have images need that or a
+    `collate_fn`. For others, the default is `collate`.
 
     Data with loss weights needs `weighted=True`, which says that the loop applies them, as `Step.loss` does.
     """
@@ -67,7 +69,7 @@ def loader(
             raise UsageError(f"world_size is {world_size}, and torch.distributed is not running. Pass `rank` too.")
         assumes_one_process, world_size = world_size is None, 1
     batches = _MicroBatches(reader, rank or 0, world_size, batch_size, start_step)
-    collate_fn = collate_fn or _default_collator(reader, model, batches.world_size)
+    collate_fn = collate_fn or _default_collator(reader, model, batches.world_size, new_tokenizer)
     made = PlannedLoader(
         batches, batch_size=None, num_workers=num_workers, collate_fn=collate_fn, pin_memory=pin_memory
     )
@@ -75,7 +77,7 @@ def loader(
     return made
 
 
-def _default_collator(reader: Reader, model: Any, ranks: int) -> Callable[[Rows], Any]:
+def _default_collator(reader: Reader, model: Any, ranks: int, new_tokenizer: bool) -> Callable[[Rows], Any]:
     manifest = reader._manifest
     if model is None:
         if manifest.has_trees:
@@ -95,10 +97,16 @@ def _default_collator(reader: Reader, model: Any, ranks: int) -> Callable[[Rows]
             raise UsageError("`loader` makes pixels for packed rows, or for padded chats. Run `varprep pack` first.")
         raise UsageError("`model` is for rows that were packed for the target hf or trl. Leave it out.")
     from varprep.integrations.images.pixels import Pixels  # these need transformers
+    from varprep.integrations.trainer import model_checks
+    from varprep.integrations.trainer.dataset_tokenizer import DatasetTokenizer
     from varprep.integrations.trainer.input_formats import ModelCollator
 
-    collator = ModelCollator(manifest, Pixels.of(reader))
-    collator.fit(unwrap_model(model), None, ranks)
+    model, pixels = unwrap_model(model), Pixels.of(reader)
+    tokenizer = DatasetTokenizer.of(reader, pixels).tokenizer
+    if own := model_checks.check_model(model, None, manifest, tokenizer, new_tokenizer=new_tokenizer):
+        model_checks.check_new_tokens_train(model, own, tokenizer)
+    collator = ModelCollator(manifest, pixels)
+    collator.fit(model, None, ranks)
     return collator
 
 

@@ -66,13 +66,20 @@ class TreeMask:
         return self.mask_function(by_position)(rows.view(-1, 1, 1, 1), heads, queries[:, None], keys)
 
     # TRL counts a batch's tokens by `mask.sum()`, and models with experts balance those of `mask.reshape(-1)`.
-    # As in packed rows, which have no mask, every cell counts.
+    # Llama 4 looks for left padding. As in packed rows, which have no mask, they find that every cell is a token.
 
     def sum(self) -> torch.Tensor:
         return self.reshape(-1).sum()
 
     def reshape(self, size: int) -> torch.Tensor:
         return torch.ones_like(self.subtree_ends).reshape(size)
+
+    def cumsum(self, dim: int) -> torch.Tensor:
+        return torch.ones_like(self.subtree_ends).cumsum(dim)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return torch.zeros_like(args[0].subtree_ends) if function is torch.zeros_like else NotImplemented
 
 
 class _PieceMask(TreeMask):

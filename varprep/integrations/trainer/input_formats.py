@@ -99,7 +99,7 @@ def _try_format(
             fault = model_test.find_fault(model, args, candidate, pixels, packed=True)
         return fault, None
     except Exception as error:  # models reject an input that they don't know with any type of error
-        return f"it raises {type(error).__name__} on them", error
+        return f"it raises {type(error).__name__} on them ({cause_of(error)})", error
 
 
 def check_images(model: Any, args: Any, pixels: Pixels) -> None:
@@ -126,6 +126,10 @@ def untestable_fault(model: Any, args: Any, manifest: Manifest) -> str | None:
     chunk = getattr(config, "attention_chunk_size", None)
     if chunk and chunk < width:
         return f"its attention restarts every {chunk:,} positions of a row, in the middle of examples"
+    if getattr(config, "attn_temperature_tuning", False) and config.floor_scale < width:
+        return f"its attention's temperature changes every {config.floor_scale:,} positions of a row"
+    if getattr(config, "alibi", False):
+        return "its ALiBi is counted along the row in bfloat16, which rounds the distances in later examples"
     if not manifest.has_trees:
         return None
     if others := sorted(set(getattr(config, "layer_types", None) or ()) - _MASKED_LAYERS):
@@ -150,7 +154,9 @@ def _unshared_remedy(model: Any, args: Any, manifest: Manifest) -> str:
     except VarprepError:
         remedy = _padding_remedy(manifest)
     else:
-        remedy = f"Pack the examples without sharing: `{_commands('pack', shape.target, manifest)} -o packed`."
+        remedy = "Build the run again as it was, with no --share-prefixes in any phase."
+        if _is_one_pipe(manifest):
+            remedy = f"Pack the examples without sharing: `{_commands('pack', shape.target, manifest)} -o packed`."
     if _kernel_of(model) in KERNELS:
         return remedy
     kernels = words.either(f'"{kernel}"' for kernel in KERNELS)
@@ -159,7 +165,14 @@ def _unshared_remedy(model: Any, args: Any, manifest: Manifest) -> str:
 
 def _padding_remedy(manifest: Manifest) -> str:
     target = "trl" if manifest.is_preference else advice.rows_of(manifest).target
+    if not _is_one_pipe(manifest):
+        return f"Build the run again as it was, with `varprep pad --target {target}` in place of every `pack`."
     return f"Pad the examples that `pack` was given instead: `{_commands('pad', target, manifest)} -o padded`."
+
+
+def _is_one_pipe(manifest: Manifest) -> bool:
+    """Whether `_commands` can say it all. It knows nothing of phases, or of a run that this one follows."""
+    return len(manifest.phases) <= 1 and not any(stage.options.get("after") for stage in manifest.all_stages)
 
 
 def _commands(stage: str, target: str, manifest: Manifest) -> str:
