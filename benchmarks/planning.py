@@ -52,6 +52,7 @@ def _many_sources(bench):
         )
     bench.time(commands, 3)
     bench.ratio(*reversed(commands), most=12)
+    bench.once("varprep verify out", fresh=False)
     clear(bench.work / "sources.jsonl", *(bench.work / f"sources-{count}" for count in counts))
 
 

@@ -636,3 +636,15 @@ def test_many_sources_that_all_overlap_keep_their_shares_in_a_run_of_so_many_ste
     blend = varprep.mix([examples], weights={f"d{number}": 1 + number % 5 for number in range(30)})
     run = varprep.repeat_epochs(getattr(varprep, stage)(blend, seq_len=40), steps=30, batch_size=4)
     assert varprep.verify(run.save(tmp_path / "run"))["problems"] == []
+
+
+def test_verify_lets_a_source_train_a_shared_text_as_often_as_it_holds_it(tmp_path):
+    common, records = samples.texts(10, 30, 99), []
+    for number, copies in enumerate((1, 2, 8)):
+        records += [{"text": one["text"], "d": f"d{number}"} for one in samples.texts(40, 30, number) + copies * common]
+    path = write_jsonl(tmp_path / "in.jsonl", records)
+    examples = varprep.tokenize(path, tokenizer=tiny_tokenizer(), source_column="d")
+    rows = varprep.pack(varprep.mix([examples], weights={"d0": 1, "d1": 1, "d2": 2}), seq_len=40)
+    assert (
+        varprep.verify(varprep.repeat_epochs(rows, steps=60, batch_size=1, output=tmp_path / "run"))["problems"] == []
+    )

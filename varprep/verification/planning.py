@@ -203,7 +203,12 @@ class _TimesTrained:
         least, most = (earlier + by_all) // holders, np.where(added > 0, -(-(earlier + added) // holders), 0)
         self.tokens = np.pad(self.tokens, ((0, 0), (0, max(int(least.max()) + 1 - self.tokens.shape[1], 0))))
         np.add.at(self.tokens, (source, least), cells.lengths * (cells.lengths > 1))  # one token has nothing to train
-        repeated = np.flatnonzero((added > 0) & (by_all > added) & (earlier + by_all > holders))
+        repeated = np.flatnonzero((added > 0) & (by_all > added))
+        if len(repeated):  # a source that holds a text several times may bring its count up to that, whoever began
+            _, text = _number_combinations([both["hash"][texts][cells.key[repeated]], cells.start[repeated]])
+            most_holders = np.zeros(len(repeated), np.int64)
+            np.maximum.at(most_holders, text, holders[repeated])
+            repeated = repeated[(earlier + by_all)[repeated] > most_holders[text]]
         hashes, starts = both["hash"][texts][cells.key[repeated]], cells.start[repeated]
         order = np.lexsort((source[repeated], starts, hashes))
         is_same = (np.diff(hashes[order]) == 0) & (np.diff(starts[order]) == 0)
