@@ -21,6 +21,7 @@ _ACCENTS = re.compile("[\u0300-\u036f\ufe00-\ufe0f]")
 _WORD_BY_ITSELF = re.compile("[\u3005-\u3007\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]")
 _BACKSLASHES = re.compile(r"\\\\+")
 _ESCAPED_CHARACTERS = re.compile(r"\\u[0-9a-fA-F]{4}(?:\\u[0-9a-fA-F]{4})*")
+_ESCAPE = re.compile(r'\\([nrtNRT"])')
 _ESCAPED_SPACES = {"n": "\x1c", "r": "\x1d", "t": "\x1e"}
 """Each is read as a line break of its own kind, so that a quoted passage can show LaTeX's `\\theta` as it was."""
 
@@ -164,9 +165,7 @@ def _unescape(text: str) -> str:
     if "\\" not in text:
         return text
     text = _ESCAPED_CHARACTERS.sub(_characters, _BACKSLASHES.sub(r"\\", text))
-    for letter, line_break in _ESCAPED_SPACES.items():
-        text = text.replace(f"\\{letter}", line_break).replace(f"\\{letter.upper()}", line_break)
-    return text.replace('\\"', '"')
+    return _ESCAPE.sub(lambda escape: _ESCAPED_SPACES.get(escape[1].lower(), '"'), text)
 
 
 def _characters(escaped: re.Match[str]) -> str:
