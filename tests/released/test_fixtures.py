@@ -37,3 +37,12 @@ def test_a_changed_input_of_a_released_dataset_is_noticed(tmp_path):
     (inputs / "comma.csv").write_text((inputs / "comma.csv").read_text().replace("w27", "w28"))
     (problem,) = varprep.verify(FIXTURES / "v1/formats", source=True, input=inputs)["problems"]
     assert "comma.csv line 3: the record gives other ids" in problem["message"]
+
+
+def test_a_released_run_with_images_has_its_rows_and_their_original_bytes():
+    """Without `verify`, which would need Pillow."""
+    reader = varprep.open(FIXTURES / "images/run")
+    rows = [{name: np.asarray(value).tolist() for name, value in reader[i].items()} for i in range(len(reader))]
+    assert rows == json.loads((FIXTURES / "images/run.json").read_text())
+    stored = {bytes(reader.image_bytes(image)) for row in rows for image in row["image_ids"]}
+    assert stored == {path.read_bytes() for path in (FIXTURES / "images/inputs").glob("*.png")}
