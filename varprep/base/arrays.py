@@ -112,3 +112,12 @@ def take_spans(source: Ints, starts: Ints, lengths: Ints, dtype: Any = None) -> 
 def _windows(array: Ints, size: int) -> NDArray[np.void]:
     """Every stretch of `size` items of a contiguous array, each seen as one opaque item."""
     return np.ndarray((len(array) - size + 1,), f"V{size * array.itemsize}", array, strides=(array.itemsize,))
+
+
+def common_prefix_lengths(ids: Ints, first: Ints, second: Ints, limits: Ints) -> Ints:
+    """For spans that start at `first` and at `second`, how many ids agree, up to `limits`."""
+    lengths = limits.copy()
+    if len(differing := np.flatnonzero(take_spans(ids, first, limits) != take_spans(ids, second, limits))):
+        owners = np.searchsorted(ends_of(limits), differing, "right")
+        np.minimum.at(lengths, owners, differing - starts_of(limits)[owners])
+    return lengths

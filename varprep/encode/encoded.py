@@ -40,7 +40,7 @@ class Encoded:
     left_out: int = 0
     """How many records `--map` gave nothing for."""
     counts: dict[str, int] = field(default_factory=dict)
-    """How many records each warning of `cautions` applies to."""
+    """How many records each warning of `counted_warnings` applies to."""
 
 
 @dataclass(frozen=True)

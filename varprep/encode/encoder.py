@@ -45,7 +45,7 @@ from varprep.errors import RecordError
 from varprep.model.channels import WEIGHTS, Channel
 from varprep.options.encoding import EncodeOptions
 
-__all__ = ["Encoded", "Encoder", "layout_of", "make_encoder"]
+__all__ = ["Encoded", "Encoder", "column_rule_of", "make_encoder"]
 
 _VOTERS = 1000
 """The records that decide the shape. Later ones that don't fit it are bad records."""
@@ -246,11 +246,13 @@ def _named_columns(options: EncodeOptions) -> list[str]:
 
 
 def has_images(sample: Sequence[Record], tokenizer: Tokenizer, options: EncodeOptions) -> bool:
-    rule = layout_of(sample, tokenizer, options)[0]
+    rule = column_rule_of(sample, tokenizer, options)[0]
     return expects_images(_without_ignored(sample[:_VOTERS], options), rule, options)
 
 
-def layout_of(sample: Sequence[Record], tokenizer: Tokenizer, options: EncodeOptions) -> tuple[ColumnRule, list[str]]:
+def column_rule_of(
+    sample: Sequence[Record], tokenizer: Tokenizer, options: EncodeOptions
+) -> tuple[ColumnRule, list[str]]:
     """The records' schema with its rule, and the columns that it reads. Files with one layout share an encoder."""
     voters = _without_ignored(sample[:_VOTERS], options)
     can_chat = has_template(tokenizer.files) or PROCESSOR_TEMPLATE in tokenizer.files
@@ -279,7 +281,7 @@ def make_encoder(
     It starts no thread, so the process may fork afterwards. It never loads `options.map`: only a caller that knows
     that the user asked for it passes a `record_map`. A `template` that these options gave before saves loading it.
     """
-    rule, read = layout_of(sample, tokenizer, options)
+    rule, read = column_rule_of(sample, tokenizer, options)
     voters = _without_ignored(sample[:_VOTERS], options)
     if has_processor(tokenizer.files) and expects_images(voters, rule, options):
         given, tokenizer = tokenizer, with_processor_template(tokenizer)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from varprep.base.arrays import IGNORE, Ints, ends_of, span_indexes, starts_of, take_spans, total
+from varprep.base.arrays import IGNORE, Ints, common_prefix_lengths, span_indexes, starts_of, take_spans, total
 from varprep.encode.encoded import Encoded
 from varprep.encode.marked import Marked
 from varprep.model.channels import WEIGHTS
@@ -33,16 +33,7 @@ def repeated_tokens(marked: Marked) -> int:
         return 0
     starts = starts_of(marked.lengths)
     limits = np.minimum(marked.lengths[later], marked.lengths[later - 1])
-    return total(_common_prefix_lengths(marked.ids, starts[later], starts[later - 1], limits))
-
-
-def _common_prefix_lengths(ids: Ints, first: Ints, second: Ints, limits: Ints) -> Ints:
-    """For spans that start at `first` and at `second`, how many ids agree, up to `limits`."""
-    lengths = limits.copy()
-    if len(differing := np.flatnonzero(take_spans(ids, first, limits) != take_spans(ids, second, limits))):
-        owners = np.searchsorted(ends_of(limits), differing, "right")
-        np.minimum.at(lengths, owners, differing - starts_of(limits)[owners])
-    return lengths
+    return total(common_prefix_lengths(marked.ids, starts[later], starts[later - 1], limits))
 
 
 def unpaired_examples(marked: Marked) -> Encoded:
@@ -56,7 +47,7 @@ def pairs(marked: Marked, *, is_chat: bool) -> Encoded:
     In a chat, only the assistant's turns are trained. Plain text has no turns, so all that the sides don't share is.
     """
     starts, answers = starts_of(marked.lengths), marked.starts[marked.trained_turns()[0]]
-    prompt = _common_prefix_lengths(marked.ids, starts[0::2], starts[1::2], np.minimum(answers[0::2], answers[1::2]))
+    prompt = common_prefix_lengths(marked.ids, starts[0::2], starts[1::2], np.minimum(answers[0::2], answers[1::2]))
     if not is_chat:
         marked = marked.with_answers(np.repeat(prompt, 2), marked.ends)
     skipped = np.zeros_like(starts)

@@ -32,7 +32,7 @@ def _record(batch: Batch, manifest: Manifest) -> pa.RecordBatch:
     tokens, mask = np.full(total(padded), manifest.tokenizer.eos_id, np.int32), np.zeros(total(padded), np.int8)
     copy_spans(batch.ids, starts_of(lengths), lengths, tokens, places)
     # Its mask is shifted: a token's entry says whether the next token is trained.
-    trained = manifest.examples.trained_tokens(batch.pieces, batch.mask)
+    trained = manifest.example_kind.trained_tokens(batch.pieces, batch.mask)
     copy_spans(trained, starts_of(lengths) + 1, lengths - 1, mask, places)
     starts = (places - np.repeat(starts_of(row_lengths), batch.counts)).astype(np.int32)
     columns = [

@@ -28,7 +28,7 @@ def _write(batches: Iterator[Batch], sinks: Sequence[CheckedWriter], manifest: M
     for batch in batches:
         data.write(ids.stored_ids(batch, manifest))
         for mask in masks:
-            mask.write(manifest.examples.trained_tokens(batch.pieces, batch.mask))
+            mask.write(manifest.example_kind.trained_tokens(batch.pieces, batch.mask))
         ends = count + ends_of(batch.pieces.length)
         documents = pa.record_batch([arrow.flat(ends - batch.pieces.length), arrow.flat(ends)], ["start", "end"])
         csv.write_csv(documents, lines, csv.WriteOptions(include_header=False))

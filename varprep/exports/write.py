@@ -44,8 +44,10 @@ def check(manifest: Manifest, options: ExportOptions) -> None:
         raise UsageError(f"{flag} keeps the loss mask. Drop --drop-mask.")
     if format.largest_shard and int(options.shard_size) > format.largest_shard:
         raise UsageError(f"{flag} takes shards of at most {words.size(format.largest_shard)}. Lower --shard-size.")
-    if format.holds != "columns" and not manifest.examples.has_token_loss:
-        raise UsageError(f"{flag} has no place for the columns of {manifest.examples.noun}. Use --to parquet or mds.")
+    if format.holds != "columns" and not manifest.example_kind.has_token_loss:
+        raise UsageError(
+            f"{flag} has no place for the columns of {manifest.example_kind.noun}. Use --to parquet or mds."
+        )
     if format.holds != "columns" and (names := ", ".join(column.name for column in extra_columns(manifest))):
         raise UsageError(f"{flag} would drop what each token has besides its id ({names}). Use --to parquet or mds.")
     if manifest.changes_step_size and options.to != "parquet":

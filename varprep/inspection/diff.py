@@ -72,7 +72,7 @@ def _table(contents: Contents, name: str, scanner: Scanner, roughly: bool) -> _T
 def _entries(examples: WholeExamples, manifest: Manifest, scanner: Scanner, roughly: bool) -> _Table:
     firsts, (masks, values) = examples.firsts, (large.zeros(len(examples), np.uint64) for _ in range(2))
     lacking = large.compute(np.subtract, firsts.full_length, examples.lengths)
-    if not (kind := manifest.examples).has_token_loss:
+    if not (kind := manifest.example_kind).has_token_loss:
         masks = large.compute(lambda some: of_columns(kind.structure_hashes(some), some.trained), firsts)
     elif manifest.has_mask:
         masked = large.where(lambda some: some.trained < some.length - 1, firsts)

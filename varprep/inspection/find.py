@@ -117,7 +117,7 @@ def _describe_matches(
         matches, owners = part.matches[chosen], part.identities[chosen]
         firsts = examples.firsts.take(matches[:, _EXAMPLE])
         trained = matches[:, _TRAINED] > 0
-        if not manifest.examples.has_token_loss:
+        if not manifest.example_kind.has_token_loss:
             trained &= matches[:, _STOP] > firsts.prompt
         for index in np.flatnonzero(is_new(owners)).tolist():
             origin = {"file": manifest.inputs[firsts.file[index]].name, "line": int(firsts.line[index])}

@@ -22,7 +22,7 @@ _STRETCHES = 8
 
 
 def can_share(manifest: Manifest) -> bool:
-    return manifest.has_mask and not (manifest.examples.why_not_packed or manifest.images)
+    return manifest.has_mask and not (manifest.example_kind.why_not_packed or manifest.images)
 
 
 class SharingForecast:
@@ -37,7 +37,7 @@ class SharingForecast:
         batches = [batch for _, batch in opened.store.tokens(TRAIN, rows)]
         tokens = Tokens([batch.tokens for batch in batches], channels)
         pieces = Pieces.join(
-            batch.pieces.with_extras(None).moved(base + starts_of(batch.pieces.length))
+            batch.pieces.with_extras(None).gathered_at(base + starts_of(batch.pieces.length))
             for base, batch in zip(tokens.bases, batches, strict=True)
         )
         self._sample, self._scale = Split(pieces, tokens, Ledger()), facts.tokens / total(pieces.length)

@@ -80,7 +80,7 @@ class _RowDecoder:
     def shown_row(self, row: int, batch: Batch, place: int, pieces: Pieces, held: slice, most: int | None) -> ShownRow:
         manifest, tokens, edges = self.manifest, batch.tokens[held], np.append(0, ends_of(pieces.length))
         facts, width = self._position(row, int(batch.epochs[place])), int(batch.widths[place])
-        shape, kind, mask = manifest.rows, manifest.examples, self._mask(pieces, tokens)
+        shape, kind, mask = manifest.rows, manifest.example_kind, self._mask(pieces, tokens)
         width = width if row_schema(manifest).pads else 0
         facts += [f"label {kind.label_names.get(label, label)}" for label in pieces.label.tolist() if kind.labels]
         if manifest.row_sides > 1:
@@ -112,14 +112,14 @@ class _RowDecoder:
 
     def _mask(self, pieces: Pieces, tokens: TokenArrays) -> Bools:
         """Rows have the mask that their trainer applies, and examples the one that they store."""
-        shape, kind = self.manifest.rows, self.manifest.examples
+        shape, kind = self.manifest.rows, self.manifest.example_kind
         if shape and TARGETS[shape.target].trains_on_padding:  # it knows no boundary but the row's
             return np.arange(len(tokens)) > 0
         mask = kind.trained_tokens(pieces, tokens.mask) if shape else kind.loss_mask(pieces, tokens.mask)
         return np.ones(len(tokens), bool) if mask is None else mask
 
     def _sides(self, ids: Ints, mask: Bools, piece: Pieces, width: int) -> Iterator[ShownSequence]:
-        for number, name in enumerate(self.manifest.examples.sides):
+        for number, name in enumerate(self.manifest.example_kind.sides):
             places = span_indexes(*piece.sequences.spans(slice(number, number + 1)))
             padding = self._gap(len(places), piece) + self._padding(width - len(places))
             shared = int(row_costs.tree_sequences(piece).shared[number]) if self.manifest.has_trees else 0
@@ -212,7 +212,7 @@ def image_caption(images: Images, image: int) -> str:
 
 def resumes_at(piece: Pieces) -> int:
     """Where one piece begins in its example, not counting a BOS that outlived a cut."""
-    stretches = piece.segments.stretches()
+    stretches = piece.segments.merged_between_cuts()
     has_lone_bos = len(stretches) > 1 and stretches.length[0] == 1 and not piece.offset[0]
     return int(stretches.offsets[1] if has_lone_bos else piece.offset[0])
 

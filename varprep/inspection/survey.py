@@ -73,7 +73,7 @@ def _of_part(manifest: Manifest, part: Split) -> tuple[Survey, list[Ints]]:
     pieces, run, sources = part.pieces, manifest.run, len(manifest.sources)
     # Provenance has no uncut length for a pair's sides.
     lengths = (
-        pieces.longest_sequence if manifest.rows is None or len(manifest.examples.sides) > 1 else pieces.full_length
+        pieces.longest_sequence if manifest.rows is None or len(manifest.example_kind.sides) > 1 else pieces.full_length
     )
     is_alone, counts = pieces.length == pieces.full_length, np.ones(len(pieces), bool)
     if run and not run.has_equal_epochs:

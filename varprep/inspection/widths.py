@@ -53,7 +53,7 @@ _Way = tuple[int, str]
 
 def outcomes(opened: Opened, widths: Sequence[int]) -> list[dict[str, Any]]:
     """One entry for each of these ascending widths."""
-    manifest, kind = opened.manifest, opened.manifest.examples
+    manifest, kind = opened.manifest, opened.manifest.example_kind
     names = [_PAD]
     if len(kind.sides) > 1:  # `pack` must fit all sides in the width, so it may cut more than `pad`
         names.append(_PACK)
@@ -123,7 +123,7 @@ def _with_needed_tokens(opened: Opened, part: Split, width: int) -> Iterator[Spl
     """The part's examples, some at a time, with `packed_piece` as their place. Only a cut reads tokens, or a check
     whether a pair's sides are equal."""
     pieces, channels = part.pieces.replace(packed_piece=np.arange(len(part))), opened.manifest.channels
-    is_read = (pieces.plain == 0) & ((pieces.length > width) | (len(opened.manifest.examples.sides) > 1))
+    is_read = (pieces.plain == 0) & ((pieces.length > width) | (len(opened.manifest.example_kind.sides) > 1))
     if not is_read.all():
         yield Split(pieces.filter(~is_read), Tokens([], channels), Ledger())
     chosen = np.flatnonzero(is_read)
@@ -131,7 +131,7 @@ def _with_needed_tokens(opened: Opened, part: Split, width: int) -> Iterator[Spl
         batches = [batch for _, batch in opened.store.tokens(TRAIN, part.first_row + chosen[low:high])]
         tokens = Tokens([batch.tokens for batch in batches], channels)
         starts = [base + starts_of(batch.pieces.length) for base, batch in zip(tokens.bases, batches, strict=True)]
-        yield Split(pieces.take(chosen[low:high]).moved(np.concatenate(starts)), tokens, Ledger())
+        yield Split(pieces.take(chosen[low:high]).gathered_at(np.concatenate(starts)), tokens, Ledger())
 
 
 def _fit(some: Split, width: int, way: str, manifest: Manifest) -> _Fitted:
@@ -154,7 +154,7 @@ def _sum_outcomes(parts: Sequence[_Fitted], width: int, manifest: Manifest) -> _
     in_order, distinct = _NONE, Lengths.of(sizes)
     if manifest.sort and manifest.sort.by != LENGTH:
         in_order = sizes[np.argsort(np.concatenate([part.places for part in parts]), kind="stable")]
-    if not manifest.examples.mixes_with_text:
+    if not manifest.example_kind.mixes_with_text:
         return _Summed(change, distinct, in_order)
     split = split_long(distinct.values, width, distinct.values > width)
     counts = np.bincount(split.length, distinct.counts[split.parent], 2).astype(np.int64)
@@ -179,7 +179,7 @@ class _Totals:
         return 1 - self.change.lost.trained / max(self._manifest.splits[TRAIN].trained_tokens, 1)
 
     def padded_rows(self) -> dict[str, Any]:
-        return self._rows(total(self._sizes.counts), self._width * len(self._manifest.examples.sides))
+        return self._rows(total(self._sizes.counts), self._width * len(self._manifest.example_kind.sides))
 
     def packed_rows(self) -> dict[str, Any]:
         histogram = Histogram(self._sizes.values, self._sizes.counts, self._width, self._width)

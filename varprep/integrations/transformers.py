@@ -77,8 +77,10 @@ def check_trainer(trainer: Any, dataset: DatasetLike, *, new_tokenizer: bool = F
 def _check_rows(manifest: Manifest, other_targets: tuple[str, ...] = ()) -> None:
     if manifest.rows is None:
         raise UsageError("these are examples, and a trainer takes rows. Run `varprep pack` or `varprep pad` on them.")
-    if not TARGETS["trl"].takes(manifest.examples):
-        raise UsageError(f"this is for language models, not for {manifest.examples.noun}. Follow the dataset's card.")
+    if not TARGETS["trl"].takes(manifest.example_kind):
+        raise UsageError(
+            f"this is for language models, not for {manifest.example_kind.noun}. Follow the dataset's card."
+        )
     if not advice.takes_one_call(manifest) and (manifest.is_preference or manifest.rows.target not in other_targets):
         raise UsageError(
             f"these rows are for the target {manifest.rows.target}. "

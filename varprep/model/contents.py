@@ -144,7 +144,7 @@ class Split:
 
     def entry_pieces(self, entries: Ints | slice) -> Pieces:
         pieces = self.pieces.take(self._piece_indexes(entries))
-        return pieces if self.addresses is None else pieces.moved(_at(self.addresses, entries))
+        return pieces if self.addresses is None else pieces.gathered_at(_at(self.addresses, entries))
 
     def _piece_indexes(self, entries: Ints | slice) -> Ints | slice:
         return entries

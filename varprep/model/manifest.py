@@ -545,16 +545,16 @@ class Manifest:
         return next(phase for phase in reversed(self.phases) if phase.first_row <= row)
 
     @property
-    def examples(self) -> "ExampleKind":
+    def example_kind(self) -> "ExampleKind":
         return kind_named(self.kind)
 
     @property
     def is_preference(self) -> bool:
-        return self.examples.is_preference
+        return self.example_kind.is_preference
 
     @property
     def has_mask(self) -> bool:
-        return self.examples.has_mask
+        return self.example_kind.has_mask
 
     @property
     def has_weights(self) -> bool:
@@ -575,12 +575,12 @@ class Manifest:
     @property
     def sides_in_row(self) -> int:
         """How many sequences of one piece lie beside each other in a row: two for a packed pair."""
-        return len(self.examples.sides) if self.rows and self.rows.packed else 1
+        return len(self.example_kind.sides) if self.rows and self.rows.packed else 1
 
     @property
     def row_sides(self) -> int:
         """How many times a row has its width: twice for a padded pair, which has columns for each side."""
-        return len(self.examples.sides) // self.sides_in_row
+        return len(self.example_kind.sides) // self.sides_in_row
 
     @property
     def has_siblings(self) -> bool:
@@ -598,7 +598,7 @@ class Manifest:
             "sibling": self.has_siblings,
             **dict.fromkeys(("context", "window_start", "window_stop"), self.has_windows),
         }
-        return *self.examples.piece_columns, *(name for name, is_needed in needed.items() if is_needed)
+        return *self.example_kind.piece_columns, *(name for name, is_needed in needed.items() if is_needed)
 
     @property
     def channels(self) -> tuple[Channel, ...]:
@@ -609,7 +609,7 @@ class Manifest:
     @property
     def row_group(self) -> int:
         """How many rows are rendered together. KTO's rows borrow one another's completions; others stand alone."""
-        return max(2, self.run.batch_size if self.run else 1) if self.rows and self.examples.compares_rows else 1
+        return max(2, self.run.batch_size if self.run else 1) if self.rows and self.example_kind.compares_rows else 1
 
     @property
     def shared_files(self) -> tuple[SharedFile, ...]:

@@ -21,7 +21,7 @@ def sizes_of(pieces: Pieces, by: str) -> Ints:
     """What each piece counts towards its source's share."""
     if by != "examples":
         return pieces.length if by == "tokens" else pieces.trained
-    if not large.total(lambda some: some.is_part, pieces):
+    if not large.total(lambda some: some.is_one_of_several, pieces):
         return np.broadcast_to(np.int32(ONE_EXAMPLE), len(pieces))
     example, counts = large.number_keys(pieces.source, pieces.example, pieces.copy)
     tokens = large.bincount(example, len(counts), pieces.length)

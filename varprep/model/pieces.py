@@ -54,28 +54,35 @@ class Pieces:
     window_stop: Ints = _column("int32")
     """For one of a chat's windows, the span of the uncut example whose answers it trains. Otherwise both are 0."""
     plain: Ints = _column("int8", 1)
-    """1 for text, which may be split; 0 for a supervised example."""
+    """1 for plain text, which may be split, and 0 for every other kind."""
     label: Ints = _column("int8")
+    """For a kind whose examples have a label, its number."""
     example_trained: Ints = _column("int32")
     """With `--loss-weights example`, the trained tokens in all the pieces of its example."""
     align: Ints = _column("int32")
     """Where phases differ in `--align`, that of its phase. Otherwise 0."""
     shared: Ints = _column("int32")
-    """With `--share-prefixes`, how many of its first tokens its row holds only for the pieces before it."""
+    """With `--share-prefixes`, how many leading tokens it reuses from earlier pieces of its row."""
 
     example: Ints = _column("int64")
+    """The number of its example within its source."""
     sibling: Ints = _column("int32")
-    """With `--train-on each`, how many examples of the same chat come before its own. They are numbered in a row."""
+    """Its example's place among the examples of the same record, which have consecutive numbers."""
     source: Ints = _column("int32")
+    """An index into `Manifest.sources`."""
     copy: Ints = _column("int32")
+    """Which pass over its source drew it, from 0."""
     file: Ints = _column("int32")
+    """An index into `Manifest.inputs`."""
     line: Ints = _column("int64")
     hash: Ints = _column("uint64")
+    """A hash of the uncut example, by which other datasets know it."""
     full_length: Ints = _column("int32")
+    """The length of its example before any cut."""
     packed_row: Ints = _column("int64")
     """In a run, the row that `pack` or `pad` gave it."""
     packed_piece: Ints = _column("int64")
-    """In a run or a saved blend, its place among the pieces that those were planned from."""
+    """In a run or a saved blend, its index in the table of pieces that the planner was given."""
 
     start: Ints = _column("int64")
     """The address of its first token in the split's `Tokens`."""
@@ -84,7 +91,7 @@ class Pieces:
     """With `first_segment`, its entries in `segment_table`. 0 for one segment of text."""
 
     extras: pa.Table | None = None
-    """The kept columns. Only examples have them."""
+    """The columns of `--keep`. Only examples have them."""
     segment_table: Mapping[str, Ints] | None = None
     """The columns of `Segments`. It never changes, so that `take` can share it and move no segment."""
 
@@ -152,7 +159,7 @@ class Pieces:
         return dataclasses.replace(self, **filled)
 
     def only(self, *names: str) -> "Pieces":
-        """With the default in every other column but its length, window and segments, so `take` has less to move."""
+        """These columns, with the length, window and segments. The rest get defaults, so `take` has less to move."""
         columns = {name: getattr(self, name) for name in (*names, *WINDOW_COLUMNS, "first_segment", "segment_count")}
         return dataclasses.replace(Pieces.of(self.length, **columns), segment_table=self.segment_table)
 
@@ -232,7 +239,7 @@ class Pieces:
         return np.asarray(self.window_stop > 0)
 
     @property
-    def is_part(self) -> Bools:
+    def is_one_of_several(self) -> Bools:
         """Whether other pieces may train the rest of each one's example, as for split text and windows."""
         return np.asarray(((self.plain != 0) & (self.length < self.full_length)) | self.is_window)
 
@@ -304,13 +311,16 @@ class Pieces:
         return self.map(lambda some: some.with_segments(some.segments.without_roles()))
 
     def keep(self, *spans: Span) -> "Pieces":
-        """Only these spans of each piece, which are in rising order, and only whole images. `trained` stays."""
+        """Only these spans of each piece, which are in rising order, and only whole images.
+
+        `trained` is then out of date: call the kind's `recount`.
+        """
         starts, stops = (
             np.stack([np.minimum(edge, self.length) for edge in edges], axis=1) for edges in zip(*spans, strict=True)
         )
         stops = np.maximum(starts, stops)
         if self._may_have("image", 0):
-            starts, stops = self.segments.without_parted_images(starts, stops)
+            starts, stops = self.segments.shrink_to_whole_images(starts, stops)
         prompt, context = (
             np.clip(first[:, None] - starts, 0, stops - starts).sum(axis=1) if _any(first) else 0
             for first in (self.prompt, self.context)
@@ -339,7 +349,7 @@ class Pieces:
         """Where each piece's tokens start and stop in the uncut example, from its last gap on."""
         if not self._may_have("gap", 0):
             return self.offset, self.offset + self.length
-        stretches = self.segments.stretches()
+        stretches = self.segments.merged_between_cuts()
         last = ends_of(stretches.counts) - 1
         start = (self.offset + stretches.offsets[last]).astype(np.int32)
         return start, start + stretches.length[last]
@@ -385,18 +395,18 @@ class Pieces:
             return self.start, self.length
 
         def of(some: Pieces) -> tuple[Ints, Ints]:
-            stretches = some.segments.stretches()
+            stretches = some.segments.merged_between_cuts()
             is_filled = stretches.length > 0
             return (stretches.repeated(some.start) + stretches.addresses)[is_filled], stretches.length[is_filled]
 
         starts, lengths = large.concatenate_all(of(self.only("start")[chunk]) for chunk in self.chunks())
         return starts, lengths
 
-    def shifted(self, distance: int) -> "Pieces":
+    def with_addresses_shifted(self, distance: int) -> "Pieces":
         """These pieces, once all the addresses of their tokens have risen by this much."""
         return self.replace(start=large.compute(lambda start: start + distance, self.start)) if distance else self
 
-    def moved(self, start: Ints) -> "Pieces":
+    def gathered_at(self, start: Ints) -> "Pieces":
         """These pieces, once their tokens have been gathered to these addresses."""
         return self.replace(start=start).with_skips(0)
 

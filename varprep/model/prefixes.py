@@ -1,7 +1,7 @@
 """Finds which pieces begin alike, for `--share-prefixes`.
 
-A piece may share the tokens that it doesn't train, but for the last of them. So every label stays in a cell of its
-own piece, right after the cell that predicts it.
+A piece may share its leading untrained tokens, except the one just before its first trained token. So every label
+stays in a cell of its own piece, right after the cell that predicts it.
 """
 
 from collections.abc import Iterator
@@ -39,7 +39,7 @@ class Prefixes:
         """What each piece has for the next to share: all but its last token, or the last of a pair's prompt."""
 
         def of(some: Pieces) -> Pieces:
-            reach = some.length if self._manifest.examples.has_token_loss else some.prompt
+            reach = some.length if self._manifest.example_kind.has_token_loss else some.prompt
             return some.without_roles().keep((0, np.where(some.plain, 0, np.maximum(reach - 1, 0)))).only("start")
 
         pieces = self._pieces.only("start", "prompt", "plain")
@@ -48,7 +48,7 @@ class Prefixes:
     @cached_property
     def limits(self) -> Ints:
         """The most tokens that each piece can share with one before it."""
-        kind = self._manifest.examples
+        kind = self._manifest.example_kind
 
         def of(pieces: Pieces) -> Ints:
             limits = np.zeros(len(pieces), np.int32)

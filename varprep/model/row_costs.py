@@ -19,7 +19,7 @@ takes the language model, which is 12 times its hidden size in the units of squa
 def alignment(pieces: Pieces, manifest: Manifest) -> Ints | int:
     """The `--align` of each sequence of these pieces, or of all."""
     if manifest.rows and manifest.rows.aligns_differ:
-        return np.repeat(pieces.align, len(manifest.examples.sides))
+        return np.repeat(pieces.align, len(manifest.example_kind.sides))
     return manifest.rows.align if manifest.rows else 1
 
 

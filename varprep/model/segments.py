@@ -68,10 +68,10 @@ class Kept(NamedTuple):
 
 @dataclass(frozen=True)
 class Segments:
-    """The segments of some examples, in memory. Each example has at least one, and each column an entry for each."""
+    """The segments of some examples, in memory. Each column has an entry for each segment."""
 
     counts: Ints
-    """How many segments each example has."""
+    """How many segments each example has. Only in `Pieces.listed_segments` may it be 0, for plain text."""
     length: Ints
     role: Ints
     parent: Ints
@@ -175,7 +175,7 @@ class Segments:
         chosen = span_indexes(self.firsts[examples], self.counts[examples])
         return Segments.of(self.counts[examples], **{name: values[chosen] for name, values in self.columns.items()})
 
-    def of_examples(self, marked: Bools) -> "Segments":
+    def only_for(self, marked: Bools) -> "Segments":
         """The segments of the marked examples. The others get none, which `Pieces` takes for plain text."""
         return (
             self
@@ -230,7 +230,7 @@ class Segments:
     def has_images(self) -> bool:
         return bool(self.image[:1].any() if large.is_uniform(self.image) else self.image.any())
 
-    def without_parted_images(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
+    def shrink_to_whole_images(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
         """Spans as `keep` takes them, made shorter where they begin or end inside an image."""
         images = np.flatnonzero(self.image)
         owners = self.repeated(np.arange(len(self.counts)))[images]
@@ -275,7 +275,7 @@ class Segments:
         parent[numbers[forks] - 1] = numbers[forks] - numbers[parents + 1] + 1
         return merged.replace(parent=parent)
 
-    def stretches(self) -> "Segments":
+    def merged_between_cuts(self) -> "Segments":
         """The fewest spans of the uncut examples that hold the same tokens, whatever their roles and parents."""
         return self._merged(self.is_first | (self.gap > 0) | (self.skip > 0))
 

@@ -121,7 +121,7 @@ def _hits(sizes: Ints) -> dict[int, int]:
 def _split_of(batches: list[Batch], manifest: Manifest) -> Split:
     pieces = Pieces.join(batch.pieces for batch in batches)
     held = TokenArrays({c.name: np.concatenate([b.tokens.values(c) for b in batches]) for c in manifest.channels})
-    split = Split(pieces.moved(starts_of(pieces.length)), Tokens([held], manifest.channels), ledger_of(pieces))
+    split = Split(pieces.gathered_at(starts_of(pieces.length)), Tokens([held], manifest.channels), ledger_of(pieces))
     if not manifest.rows:
         return split
     counts, widths = (np.concatenate([getattr(batch, name) for batch in batches]) for name in ("counts", "widths"))

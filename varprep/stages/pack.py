@@ -13,12 +13,12 @@ from varprep.targets import TARGETS
 from varprep.transforms import row_fitting
 from varprep.transforms.packing import arrange_in_rows
 
-_COSTLY = 0.1
+_EXTRA_ROWS_TO_WARN = 0.1
 
 
 def _shape(manifest: Manifest, options: PackOptions) -> RowShape:
-    if reason := manifest.examples.why_not_packed:
-        raise UsageError(f"{manifest.examples.noun} can't be packed, since {reason}. Use `varprep pad`.")
+    if reason := manifest.example_kind.why_not_packed:
+        raise UsageError(f"{manifest.example_kind.noun} can't be packed, since {reason}. Use `varprep pad`.")
     needs_concat, has_curriculum = (
         TARGETS[options.target].trains_on_padding,
         manifest.sort and manifest.sort.by != LENGTH,
@@ -29,12 +29,12 @@ def _shape(manifest: Manifest, options: PackOptions) -> RowShape:
         raise UsageError(
             f"{options.target} would train on the padding of --strategy {strategy}. Use --strategy concat."
         )
-    if strategy == "concat" and "split" not in manifest.examples.overflow_rules:
+    if strategy == "concat" and not manifest.example_kind.may_be_plain:
         raise UsageError("--strategy concat would separate answers from their prompts. Use --strategy best or ordered.")
     if strategy == "concat" and (options.max_per_row or options.align > 1):
         flag = "--max-per-row" if options.max_per_row else "--align"
         raise UsageError(f"--strategy concat fills every row, whatever it takes. Drop {flag}, or use best.")
-    if shape.width < (least := len(manifest.examples.sides) * shape.align):
+    if shape.width < (least := len(manifest.example_kind.sides) * shape.align):
         raise UsageError(f"--seq-len {shape.seq_len} has no room for both sides of a pair. Use at least {least}.")
     if shape.share_prefixes:
         _check_trees(manifest, shape)
@@ -81,7 +81,7 @@ def apply(contents: Contents, options: PackOptions, resources: Resources) -> Con
     shape = dataclasses.replace(shape, lower_bound=None if fitted.manifest.is_weighted else bounds[TRAIN])
     done = row_fitting.finish(contents, fitted.replace(splits=splits), shape, changes, quality)
     if shape.strategy == "ordered":
-        if excess > max(1, _COSTLY * bounds[TRAIN]):
+        if excess > max(1, _EXTRA_ROWS_TO_WARN * bounds[TRAIN]):
             done = done.with_warning(
                 f"keeping the order takes up to {words.percent(excess, bounds[TRAIN])} more rows. "
                 "If it doesn't matter, pass --strategy best."

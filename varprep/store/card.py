@@ -31,7 +31,7 @@ def command_line(stage: Stage) -> str:
 
 def headline(manifest: Manifest) -> str:
     """What the dataset is, in one sentence."""
-    held, shape, run = manifest.examples.noun, manifest.rows, manifest.run
+    held, shape, run = manifest.example_kind.noun, manifest.rows, manifest.run
     if shape is None:
         return f"Tokenized {held}, not yet in rows."
     widths = words.either(f"{width:,}" for width in shape.buckets or [shape.width])

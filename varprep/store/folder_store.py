@@ -97,12 +97,12 @@ class FolderStore(Store):
         attachments = self.attachments((TOKENIZER_FOLDER, SKIPPED_FILE, HISTORY_FOLDER))
         return finish_loading(Contents(manifest, splits, attachments, self.read_from, images=self.images), self.name)
 
-    def check_links(self) -> None:
+    def check_linked_files(self) -> None:
         shared_files.check_present(self.manifest, self.location)
 
     def faults_beside_shards(self, executor: Executor) -> list[str]:
         """For `verify`: reads the files that the rows point into, whole. Raises if one isn't there."""
-        self.check_links()
+        self.check_linked_files()
         return shared_files.faults(self.manifest, self.location, executor)
 
     @abstractmethod

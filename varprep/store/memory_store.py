@@ -48,5 +48,5 @@ class MemoryStore(Store):
     def load(self, resources: Resources, *, tokens: bool = True) -> Contents:
         return self._contents
 
-    def check_links(self) -> None:
+    def check_linked_files(self) -> None:
         """They were checked when it was loaded."""

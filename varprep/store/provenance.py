@@ -55,7 +55,7 @@ def with_segments(pieces: Pieces, entries: pa.RecordBatch, manifest: Manifest) -
     """The pieces of these entries of a provenance or a plan, with the segments that those list."""
     if manifest.format_version < 3:
         return old_formats.with_segments(pieces, entries)
-    return segment_column.from_arrow(entries[segment_column.NAME], pieces, len(manifest.examples.sides))
+    return segment_column.from_arrow(entries[segment_column.NAME], pieces, len(manifest.example_kind.sides))
 
 
 def only_pieces(table: pa.RecordBatch, manifest: Manifest) -> pa.RecordBatch:
@@ -75,7 +75,7 @@ def from_arrow(
     table: pa.RecordBatch, manifest: Manifest, data: pa.RecordBatch | None = None, names: Sequence[str] | None = None
 ) -> PlacedPieces:
     """The inverse of `to_arrow`. Kept columns are taken from `data`. Nothing in the result points into either."""
-    columns: dict[str, Ints | int] = {"plain": int(manifest.examples.is_plain)}
+    columns: dict[str, Ints | int] = {"plain": int(manifest.example_kind.is_plain)}
     entries = only_pieces(table, manifest)
     for name in names or piece_columns(manifest):
         values = arrow.numbers(entries[name])
@@ -147,4 +147,4 @@ def as_split_in_order(placed: PlacedPieces, tokens: Tokens, manifest: Manifest) 
     firsts = np.searchsorted(start, tokens.bases[1:] - np.arange(1, len(tokens.bases))).tolist()
     for shift, (first, stop) in enumerate(itertools.pairwise([*firsts, len(start)]), 1):
         start[first:stop] += shift
-    return split.replace(pieces=split.pieces.moved(start))
+    return split.replace(pieces=split.pieces.gathered_at(start))

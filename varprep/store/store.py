@@ -56,7 +56,7 @@ class Store(ABC):
 
     @abstractmethod
     def rendering(self, split: str) -> RowSource:
-        """Gives any rows of a split with their target's columns. What is missing is an error now, not hours later."""
+        """Gives any rows of a split with their target's columns. A missing file raises at once, not hours later."""
 
     @abstractmethod
     def attachments(self, prefix: str | tuple[str, ...]) -> dict[str, bytes]:
@@ -67,7 +67,7 @@ class Store(ABC):
         """The whole dataset. Without `tokens` it may be the plan alone."""
 
     @abstractmethod
-    def check_links(self) -> None:
+    def check_linked_files(self) -> None:
         """Raise if another dataset no longer has the files that this one takes from it."""
 
     def plan(self, split: str, rows: range, columns: Collection[str] | None = None) -> Iterator[Split]:
@@ -78,7 +78,7 @@ class Store(ABC):
 
     def map_plan(self, split: str, function: Callable[[Split], Result], executor: Executor) -> Iterator[Result]:
         """The result of `function` for each shard's plan. At the end, the pieces must be those of the ledger."""
-        self.check_links()
+        self.check_linked_files()
 
         def task(shard: int) -> tuple[Count, Result]:
             part = self.shard_plan(split, shard)
@@ -118,7 +118,7 @@ def finish_loading(contents: Contents, name: str) -> Contents:
     if (left := splits.pop(UNSCHEDULED, None)) is not None:
         train, tokens, pieces = splits[TRAIN], splits[TRAIN].tokens, left.pieces
         if not contents.manifest.token_files:  # a pipe brought their tokens apart from those of train
-            pieces, bases = pieces.shifted(tokens.end), left.tokens.bases + tokens.end
+            pieces, bases = pieces.with_addresses_shifted(tokens.end), left.tokens.bases + tokens.end
             tokens = Tokens([*tokens.buffers, *left.tokens.buffers], tokens.channels, np.append(tokens.bases, bases))
         splits[TRAIN] = train.replace(pieces=Pieces.join([train.pieces, pieces]), tokens=tokens)
     return old_formats.upgrade(contents.replace(splits=splits))

@@ -20,7 +20,7 @@ TARGETS: dict[str, Target] = {
 
 def row_schema(manifest: Manifest) -> RowSchema:
     """The columns of this dataset. Raises `UsageError` if its target can't take it."""
-    kind, extra = manifest.examples, extra_columns(manifest)
+    kind, extra = manifest.example_kind, extra_columns(manifest)
     if not isinstance(manifest, RowsManifest):
         kept = [Column(name, ColumnRole.KEPT_COLUMN, dtype=dtype) for name, dtype in manifest.kept_columns.items()]
         return with_image_columns(RowSchema((*kind.example_columns, *extra, *kept), pads=False), manifest)
@@ -45,13 +45,13 @@ def row_schema(manifest: Manifest) -> RowSchema:
 
 def _would_take(target: Target, manifest: RowsManifest) -> bool:
     try:
-        return target.takes(manifest.examples) and bool(target.schema(manifest))
+        return target.takes(manifest.example_kind) and bool(target.schema(manifest))
     except UsageError:
         return False
 
 
 def _check_extra_column(name: str, target: Target, manifest: RowsManifest) -> None:
-    rows, kind = manifest.rows, manifest.examples
+    rows, kind = manifest.rows, manifest.example_kind
     if rows.loss_weights and not kind.has_token_loss:
         raise UsageError(f"the loss on {kind.noun} weighs no single token. Drop --loss-weights.")
     if not rows.packed and not kind.has_token_loss:

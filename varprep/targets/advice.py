@@ -34,19 +34,19 @@ def has_own_tokenizer(manifest: Manifest) -> bool:
 
 def is_for_another_architecture(manifest: Manifest) -> bool:
     """Whether the rows have next-token labels, and the tokenizer's model is not decoder-only."""
-    predicts_tokens = manifest.examples.has_token_loss or manifest.is_preference
+    predicts_tokens = manifest.example_kind.has_token_loss or manifest.is_preference
     return predicts_tokens and manifest.tokenizer.architecture in ("encoder", "encoder-decoder")
 
 
 def takes_one_call(manifest: Manifest) -> bool:
     """Whether `trainer_inputs` serves rows of this target and kind."""
     rows = rows_of(manifest)
-    return rows.target == "trl" or (rows.target == "hf" and (rows.packed or manifest.examples.has_token_loss))
+    return rows.target == "trl" or (rows.target == "hf" and (rows.packed or manifest.example_kind.has_token_loss))
 
 
 def one_call(manifest: Manifest, folder: str) -> list[str]:
     """Python that trains through `trainer_inputs`. `folder` is source code."""
-    kind, lines = manifest.examples, ["from varprep.integrations.transformers import trainer_inputs"]
+    kind, lines = manifest.example_kind, ["from varprep.integrations.transformers import trainer_inputs"]
     trainer, config = f"{kind.method}Trainer", f"{kind.method}Config"
     if kind.is_preference:
         lines.append(f"from varprep.integrations.trl import {trainer}")

@@ -9,7 +9,7 @@ from varprep.targets.target import Target
 
 def schema(manifest: RowsManifest) -> RowSchema:
     """The kind's own columns, which go by the names of a transformers model's arguments."""
-    kind = manifest.examples
+    kind = manifest.example_kind
     if manifest.has_trees:
         return RowSchema((TREE_IDS, LABELS, POSITION_IDS, SUBTREE_ENDS))
     return RowSchema(kind.packed_columns if manifest.rows.packed else kind.padded_columns)

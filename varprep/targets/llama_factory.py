@@ -27,7 +27,7 @@ _KTO = (
 def schema(manifest: RowsManifest) -> RowSchema:
     require_multiple(manifest, 8, "LLaMA-Factory's collators would widen these rows")
     refuse_packed_pairs(manifest, "LLaMA-Factory")
-    kind = manifest.examples
+    kind = manifest.example_kind
     if kind.method == "DPO":
         return RowSchema((*kind.padded_columns, *_NO_MEDIA))
     if kind.method == "KTO":
@@ -39,7 +39,7 @@ def settings(manifest: RowsManifest) -> list[str]:
     rows, run = manifest.rows, manifest.run
     values: dict[str, object] = {
         # Text too goes through `sft`: the collator of `pt` makes labels of its own.
-        "stage": manifest.examples.method.lower(),
+        "stage": manifest.example_kind.method.lower(),
         "tokenized_path": "FOLDER",
         "dataset": "unused  # required, but never read",
         "cutoff_len": rows.width,

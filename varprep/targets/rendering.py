@@ -25,7 +25,7 @@ NO_SOURCE = -1
 
 def render(batch: Batch, manifest: Manifest) -> pa.RecordBatch:
     """The batch's rows in new arrays, whose bytes depend only on the batch and the manifest."""
-    schema, mask = row_schema(manifest), manifest.examples.loss_mask(batch.pieces, batch.mask)
+    schema, mask = row_schema(manifest), manifest.example_kind.loss_mask(batch.pieces, batch.mask)
     views = {view: _ViewRenderer(batch, mask, manifest, schema, view) for view in (ALL_SEQUENCES, *schema.views)}
     arrays = [_RENDERERS[column.role](views[column.view], column) for column in schema.columns]
     return pa.RecordBatch.from_arrays(arrays, [column.name for column in schema.columns])
@@ -36,7 +36,7 @@ def _grid(view: TokenView, lengths: Ints, placed: Batch | PlacedPieces, manifest
         return Grid(lengths, placed.counts, lengths)
     if view.side is not None:
         return Grid(lengths, placed.counts, placed.widths)
-    counts = placed.counts * len(manifest.examples.sides)
+    counts = placed.counts * len(manifest.example_kind.sides)
     if manifest.has_trees:
         tree = row_costs.tree_sequences(placed.pieces)
         return Grid(tree.own, counts, placed.widths, shared=tree.shared)
@@ -67,7 +67,7 @@ class _ViewRenderer:
     def _parts(self) -> list[tuple[Ints, Ints]]:
         """For a view of one side: where each row's prompt and answer start in the batch's tokens, and their lengths."""
         pieces, view = self.batch.pieces, self.view
-        sequences, chosen = pieces.sequences, view.chosen(len(self.manifest.examples.sides))
+        sequences, chosen = pieces.sequences, view.chosen(len(self.manifest.example_kind.sides))
         lengths = sequences.lengths[chosen] - pieces.prompt
         starts = (sequences.starts + sequences.own)[chosen] - lengths
         if view.is_borrowed:
@@ -100,7 +100,7 @@ class _ViewRenderer:
 
     def _per_sequence(self, values: Ints) -> Ints:
         """A value for each piece, once for each of its sequences in the view."""
-        return np.repeat(values, len(self.manifest.examples.sides)) if self.view.side is None else values
+        return np.repeat(values, len(self.manifest.example_kind.sides)) if self.view.side is None else values
 
     def _as_rows(self, cells: Ints) -> pa.Array:
         rows = self.manifest.rows
@@ -220,7 +220,7 @@ def _weighs_examples(manifest: Manifest) -> bool:
 
 def invert(record: pa.RecordBatch, placed: PlacedPieces, manifest: Manifest) -> TokenArrays:
     """The pieces' tokens, end to end. They may point into `record`. The mask is left out where all are trained."""
-    schema, pieces, sides = row_schema(manifest), placed.pieces, len(manifest.examples.sides)
+    schema, pieces, sides = row_schema(manifest), placed.pieces, len(manifest.example_kind.sides)
     views = {view: _channels(record, placed, manifest, schema, view) for view in schema.views if not view.is_borrowed}
     grids = {view: _grid(view, view.lengths(pieces, sides), placed, manifest, schema) for view in views}
     if manifest.has_trees:

@@ -69,7 +69,7 @@ def refuse_packed_pairs(manifest: RowsManifest, trainer: str) -> None:
 def only_ids(manifest: RowsManifest, trainer: str) -> RowSchema:
     """The schema of a trainer that shifts a row itself, and trains on all of it."""
     rows = manifest.rows
-    if not manifest.examples.may_be_plain:
+    if not manifest.example_kind.may_be_plain:
         raise UsageError(
             f"{trainer} reads no labels, so it would train on the prompts too. "
             "Use --target hf, trl, llama-factory or torchtune."

@@ -10,7 +10,7 @@ _TOKENS = Column("tokens", ColumnRole.IDS)
 
 def schema(manifest: RowsManifest) -> RowSchema:
     refuse_packed_pairs(manifest, "torchtune")
-    rows, kind = manifest.rows, manifest.examples
+    rows, kind = manifest.rows, manifest.example_kind
     if kind.method == "DPO":
         return RowSchema(tuple(column for column in kind.padded_columns if column.role is not ColumnRole.ATTENTION))
     if not rows.packed:
@@ -22,7 +22,7 @@ def schema(manifest: RowsManifest) -> RowSchema:
 
 def settings(manifest: RowsManifest) -> list[str]:
     values: dict[str, object] = {}
-    if manifest.examples.method == "SFT":
+    if manifest.example_kind.method == "SFT":
         values["dataset.packed"] = manifest.rows.packed
     if advice.has_order(manifest):
         values["shuffle"] = False

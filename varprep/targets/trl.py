@@ -11,7 +11,7 @@ _KL_COMPLETION = answer_columns("KL_completion", TokenView(side=0, has_prompt=Fa
 
 
 def schema(manifest: RowsManifest) -> RowSchema:
-    kind = manifest.examples
+    kind = manifest.example_kind
     if manifest.rows.packed:
         return RowSchema((*kind.packed_columns, _SEQ_LENGTHS))
     if kind.method == "SFT":
@@ -25,7 +25,7 @@ def schema(manifest: RowsManifest) -> RowSchema:
 
 
 def settings(manifest: RowsManifest) -> list[str]:
-    rows, method, lines = manifest.rows, manifest.examples.method, []
+    rows, method, lines = manifest.rows, manifest.example_kind.method, []
     arguments: dict[str, object]
     if method == "SFT":
         arguments = {"max_length": None, "packing": False, "dataset_kwargs": '{"skip_prepare_dataset": True}'}

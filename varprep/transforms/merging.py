@@ -35,7 +35,7 @@ def in_common(datasets: Sequence[Contents], names: Sequence[str]) -> Contents:
                 f"{names[ranks.index(max(ranks))]} and {name} were made with different tokenizers ({both}), so their "
                 "ids mean different things. Tokenize both with one."
             )
-        if other.kind != first.kind and not (other.examples.mixes_with_text and first.examples.mixes_with_text):
+        if other.kind != first.kind and not (other.example_kind.mixes_with_text and first.example_kind.mixes_with_text):
             raise VarprepError(
                 f"{names[0]} ({first.kind}) and {name} ({other.kind}) need different columns, and can't be mixed. "
                 "Train on them one after the other."
@@ -46,7 +46,7 @@ def in_common(datasets: Sequence[Contents], names: Sequence[str]) -> Contents:
                 "Tokenize both with the same --token-column."
             )
     manifest = Manifest(
-        kind=next((other.kind for other in manifests if not other.examples.is_plain), first.kind),
+        kind=next((other.kind for other in manifests if not other.example_kind.is_plain), first.kind),
         tokenizer=widest.manifest.tokenizer,
         kept_columns={
             n: t for n, t in first.kept_columns.items() if all(m.kept_columns.get(n) == t for m in manifests)
@@ -133,7 +133,7 @@ def join(splits: Sequence[Split], manifest: Manifest) -> Split:
     if len(splits) == 1 and not manifest.kept_columns:
         return Split(splits[0].pieces.with_extras(None), tokens, splits[0].ledger)
     pieces = (
-        some.shifted(shift).with_extras(_extras(some, manifest))
+        some.with_addresses_shifted(shift).with_extras(_extras(some, manifest))
         for split, shift in zip(splits, shifts, strict=True)
         for (some,) in large.each(split.pieces)
     )

@@ -1,6 +1,5 @@
 """Makes every example fit a width, as `--overflow` says, and accounts for what that costs."""
 
-import dataclasses
 import math
 from dataclasses import dataclass
 
@@ -32,19 +31,19 @@ class Limit:
     for_text: str
     """What happens to plain text when `overflow` is None or is meant for chats. "keep" leaves it whole."""
 
-    def rule(self, kind: ExampleKind) -> str:
+    def rule(self, kind: ExampleKind, manifest: Manifest) -> str:
         if self.overflow in kind.overflow_rules:
             return self.overflow
-        return self.for_text if kind.is_plain else kind.overflow_rules[0]
+        return self.for_text if kind.is_plain else kind.default_overflow(has_images=bool(manifest.images))
 
 
 def _kind_of(manifest: Manifest, *, plain: bool) -> ExampleKind:
     """Text that was mixed with other examples is still cut as text."""
-    return kind_named("text") if plain else manifest.examples
+    return kind_named("text") if plain else manifest.example_kind
 
 
 def check(manifest: Manifest, overflow: str | None) -> None:
-    kind = manifest.examples
+    kind = manifest.example_kind
     splits_its_text = overflow == "split" and any(source.shape == "text" for source in manifest.sources)
     if overflow and overflow not in kind.overflow_rules and not splits_its_text:
         choices = words.either(kind.overflow_rules)
@@ -54,11 +53,9 @@ def check(manifest: Manifest, overflow: str | None) -> None:
 def fit(contents: Contents, limit: Limit) -> tuple[Contents, dict[str, Ledger]]:
     """Examples of at most the width that each have a trained token, and what each split's ledger gained."""
     splits, changes = {}, {}
-    if contents.manifest.images and contents.manifest.is_preference and not limit.overflow:
-        limit = dataclasses.replace(limit, overflow="truncate")  # their usual rule would cut the image away first
     for name, split in contents.splits.items():
         pieces, changes[name], cut_again = _fit(split, limit, contents.manifest)
-        # The ledger counts an example that two stages cut once. A short piece of a split one can't be told from it.
+        # An example that two stages cut counts once. After a split that can't be told, as its pieces look cut.
         counted = Ledger() if any(each.ledger.split for each in contents.splits.values()) else cut_again
         splits[name] = split.replace(pieces=pieces, ledger=split.ledger + changes[name] + counted)
         if not len(pieces):
@@ -124,7 +121,7 @@ def _loss_warning(given: Contents, change: Ledger, limit: Limit) -> list[str]:
     own_pieces = pieces.only("source", "plain", "prompt")
     own_pieces = own_pieces.filter(pieces.source == source)
     kind = _kind_of(manifest, plain=bool(own_pieces.plain.all()))
-    others = words.either(rule for rule in kind.overflow_rules if rule not in (limit.rule(kind), "window"))
+    others = words.either(rule for rule in kind.overflow_rules if rule not in (limit.rule(kind, manifest), "window"))
     room = np.sort(row_costs.required_width(own_pieces, manifest))
     needed = int(room[math.ceil((1 - _WARN_ABOVE) * (len(room) - 1))])
     whose = f" of {manifest.sources[source].name}" if len(manifest.sources) > 1 else ""
@@ -153,7 +150,7 @@ def _savings(pieces: Pieces, kind: ExampleKind, limit: Limit, manifest: Manifest
     """What would train more of these pieces at the same width, if anything."""
     too_long = pieces.filter(row_costs.required_width(pieces, manifest) > limit.width)
     has_turns, advice = any(has_spare_turns(too_long[chunk]) for chunk in too_long.chunks()), ""
-    if has_turns and kind.has_token_loss and limit.rule(kind) != "window":
+    if has_turns and kind.has_token_loss and limit.rule(kind, manifest) != "window":
         advice += " --overflow window keeps answers whole, and leaves out earlier turns instead."
     if manifest.has_trees or kind.why_not_packed:
         return advice
@@ -204,7 +201,7 @@ def fit_some(original: Pieces, split: Split, limit: Limit, manifest: Manifest) -
     reasons, to_split, to_window = {}, np.zeros(len(pieces), bool), np.zeros(len(pieces), bool)
     for plain in (True, False):
         chosen, kind = too_long[pieces.plain[too_long] == plain], _kind_of(manifest, plain=plain)
-        if not len(chosen) or (rule := limit.rule(kind)) == "keep":
+        if not len(chosen) or (rule := limit.rule(kind, manifest)) == "keep":
             continue
         if rule == "error":
             raise _too_long(split.pieces, limit, manifest)
@@ -217,11 +214,11 @@ def fit_some(original: Pieces, split: Split, limit: Limit, manifest: Manifest) -
         elif rule == "drop":
             reasons[TOO_LONG] = too_long
         else:
-            shared_row = manifest.rows.align if manifest.rows and manifest.sides_in_row > 1 else None
-            request = Cut(rule, limit.width, split.tokens, manifest.tokenizer.bos_id, shared_row, manifest.has_trees)
+            pair_align = manifest.rows.align if manifest.rows and manifest.sides_in_row > 1 else None
+            request = Cut(rule, limit.width, split.tokens, manifest.tokenizer.bos_id, pair_align, manifest.has_trees)
             pieces = pieces.patch(chosen, kind.shorten(pieces.take(chosen), request))
     reasons[NO_WHOLE_TURN] = np.flatnonzero(pieces.length == 0)
-    for reason, marks in manifest.examples.unusable(pieces, split.tokens).items():
+    for reason, marks in manifest.example_kind.unusable(pieces, split.tokens).items():
         reasons[reason] = np.flatnonzero(marks)
 
     change, kept = Ledger(), np.ones(len(pieces), bool)
@@ -236,7 +233,9 @@ def fit_some(original: Pieces, split: Split, limit: Limit, manifest: Manifest) -
     if not kept.all():
         pieces, to_split, to_window = pieces.take(np.flatnonzero(kept)), to_split[kept], to_window[kept]
     if to_window.any():
-        windows, origins, windowed, is_cut = in_windows(pieces, to_window, split.tokens, manifest.examples, limit.width)
+        windows, origins, windowed, is_cut = in_windows(
+            pieces, to_window, split.tokens, manifest.example_kind, limit.width
+        )
         cut_again += _cut_again(pieces, np.flatnonzero(is_cut))
         pieces, to_split, change = windows, to_split[origins], change + windowed
     if to_split.any():
@@ -249,7 +248,7 @@ def fit_some(original: Pieces, split: Split, limit: Limit, manifest: Manifest) -
 
 
 def _cut_again(pieces: Pieces, cut: Ints) -> Ledger:
-    """Takes those of the `cut` pieces out of the count that were short already."""
+    """A negative count of the `cut` pieces that an earlier stage had already cut."""
     were_short = pieces.counts(cut[pieces.length[cut] < pieces.full_length[cut]])
     return Ledger.of_counts(were_short, lambda count: Ledger(cut=Count(-count.examples)))
 
@@ -289,5 +288,5 @@ def _too_long(pieces: Pieces, limit: Limit, manifest: Manifest) -> VarprepError:
     others = f", as do {len(pieces) - 1:,} more (the longest has {room.max():,})" if len(pieces) > 1 else ""
     return VarprepError(
         f"{source.name} {source.unit} {pieces.line[0]}: {room[0]:,} tokens exceed {limit.flag}{others}. "
-        f"Raise it, or pass --overflow {manifest.examples.overflow_rules[0]}."
+        f"Raise it, or pass --overflow {manifest.example_kind.overflow_rules[0]}."
     )

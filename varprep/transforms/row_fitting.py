@@ -86,7 +86,7 @@ def with_example_totals(pieces: Pieces, *, only_whole: bool = False) -> Pieces:
     With `only_whole`, a window, or a text that lacks some of its tokens here, keeps the number that it has.
     """
     totals = (pieces.example_trained if only_whole else pieces.trained).copy()
-    split_at = np.flatnonzero(pieces.is_part)
+    split_at = np.flatnonzero(pieces.is_one_of_several)
     parts = pieces.only("source", "example", "copy", "trained", "full_length").take(split_at)
     for indexes, group in parts.group_by(parts.source, parts.example, parts.copy):
         own, counts = split_at[indexes], run_lengths(group.source, group.example, group.copy)

@@ -127,9 +127,11 @@ def _check(split: RowSplit, has_new_padding: bool, manifest: RowsManifest, *, is
             )
     if not is_run and not trained.all():
         raise VarprepError(f"a row would have nothing to train, so its loss would be NaN. {_REMEDY}")
-    can_be_empty = row_schema(manifest).pads and (manifest.rows.packed or manifest.examples.has_token_loss)
+    can_be_empty = row_schema(manifest).pads and (manifest.rows.packed or manifest.example_kind.has_token_loss)
     if not can_be_empty and not split.counts.all():
-        raise VarprepError(f"{target} can't train on a row of {manifest.examples.noun} that is all padding. {_REMEDY}")
+        raise VarprepError(
+            f"{target} can't train on a row of {manifest.example_kind.noun} that is all padding. {_REMEDY}"
+        )
 
 
 def _with_run(result: RunContents, before: RowSplit) -> RunContents:

@@ -57,7 +57,7 @@ def check_columns(batch: CheckedBatch) -> HeldTokens:
         _check_repeated_prompt(batch, view, views[view], held, columns[ColumnRole.IDS].name)
         if view.is_borrowed:
             _check_borrowed(batch, view, views[view], held, columns[ColumnRole.IDS].name)
-    if manifest.rows and held.trained is not None and not manifest.examples.has_token_loss:
+    if manifest.rows and held.trained is not None and not manifest.example_kind.has_token_loss:
         _check_answers(batch, held.trained, held.starts)
     return held
 
@@ -76,7 +76,7 @@ def _check_rows(batch: CheckedBatch, shape: RowShape) -> None:
     require(
         placed.counts > most, "shape", lambda i: f"it has {placed.counts[i]:,} pieces, and at most {most:,} are due"
     )
-    sequences, sides = placed.pieces.sequences, batch.manifest.examples.sides
+    sequences, sides = placed.pieces.sequences, batch.manifest.example_kind.sides
     if not sequences.are_single:
         rows = np.repeat(batch.rows, len(sides))
         require(sequences.lengths < 1, "labels", lambda i: f"its {sides[i % len(sides)]} side is empty", rows)
@@ -86,7 +86,7 @@ def _check_rows(batch: CheckedBatch, shape: RowShape) -> None:
 
 def _locate(batch: CheckedBatch, schema: RowSchema, view: TokenView) -> ViewCells:
     """Where the provenance puts the sequences of a view."""
-    placed, shape, sides = batch.placed, batch.manifest.rows, len(batch.manifest.examples.sides)
+    placed, shape, sides = batch.placed, batch.manifest.rows, len(batch.manifest.example_kind.sides)
     fixed_width = shape.width if shape and schema.pads and not shape.buckets else None
     per_piece = sides if view.side is None else 1
     pieces = np.repeat(np.arange(len(placed.pieces)), per_piece)
@@ -110,7 +110,7 @@ def _shared_in_trees(batch: CheckedBatch, pieces: Ints, lengths: Ints) -> Ints:
     is_second_side = np.diff(pieces, prepend=-1) == 0
     shared = np.where(is_second_side, np.maximum(table.prompt[pieces] - 1, 0), table.shared[pieces])
     most = np.where(np.diff(rows, prepend=-1) == 0, np.minimum(lengths, np.roll(lengths, 1)) - 1, 0)
-    if not batch.manifest.examples.has_token_loss:
+    if not batch.manifest.example_kind.has_token_loss:
         most = np.minimum(most, table.prompt[pieces])
     require((shared < 0) | (shared > most), "provenance", lambda _: "a piece shares tokens that it can't", rows)
     return shared
@@ -149,7 +149,7 @@ def _borrowed_lengths(batch: CheckedBatch, schema: RowSchema, view: TokenView, f
 
 def _join(batch: CheckedBatch, views: Mapping[TokenView, ViewCells]) -> tuple[Ints, Ints, Bools | None, list[Ints]]:
     """The ids, the pieces' starts, the trained tokens and the values. Each token is taken from its first sequence."""
-    pieces, sides = batch.placed.pieces, len(batch.manifest.examples.sides)
+    pieces, sides = batch.placed.pieces, len(batch.manifest.example_kind.sides)
     if list(views) == [ALL_SEQUENCES] and sides == 1:
         cells = views[ALL_SEQUENCES]
         return cells.ids, cells.layout.starts, cells.trained, cells.values
@@ -186,7 +186,7 @@ def _differ(left: Ints, left_starts: Ints, right: Ints, right_starts: Ints, leng
 
 def _check_repeated_prompt(batch: CheckedBatch, view: TokenView, cells: ViewCells, held: HeldTokens, name: str) -> None:
     """A rejected side, or a row with a borrowed answer, begins with the prompt of its piece."""
-    pieces, sides = batch.placed.pieces, len(batch.manifest.examples.sides)
+    pieces, sides = batch.placed.pieces, len(batch.manifest.example_kind.sides)
     if view.has_prompt and (view.is_borrowed or (sides > 1 and view.side != 0)):
         lengths = pieces.prompt if view.is_borrowed else pieces.sequences.shared[view.chosen(sides)]
         differs = _differ(cells.ids, cells.layout.starts, held.ids, held.starts[cells.pieces], lengths)

@@ -52,7 +52,7 @@ def check_column(batch: CheckedBatch, column: Column, layout: CellLayout, ids: I
 def _image_segments(batch: CheckedBatch, column: Column, layout: CellLayout) -> Ints:
     """For each cell of the column's view, the number of the segment whose image it shows, or -1."""
     pieces, view = batch.placed.pieces, column.view
-    segments, chosen = pieces.segments, view.chosen(len(batch.manifest.examples.sides))
+    segments, chosen = pieces.segments, view.chosen(len(batch.manifest.example_kind.sides))
     by_token = segments.per_token(np.where(segments.image != 0, np.arange(len(segments), dtype=np.int32), -1))
     whole = take_spans(by_token, *pieces.sequences.spans(chosen))
     starts = starts_of(pieces.sequences.lengths[chosen]) + (0 if view.has_prompt else pieces.prompt)

@@ -202,7 +202,7 @@ def _digest_pieces(batch: CheckedBatch, held: HeldTokens, base: int) -> Found:
     if held.trained is not None and np.count_nonzero(held.trained) != total(trained):
         trained = np.add.reduceat(held.trained, held.starts, dtype=np.int32)
         masks = hashes.of_masks(held.trained, held.starts, pieces.length, trained)
-    masks += batch.manifest.examples.structure_hashes(pieces)
+    masks += batch.manifest.example_kind.structure_hashes(pieces)
     masks += hashes.of_values(held.values, held.starts, pieces.length)
     due = np.where(pieces.plain, pieces.length - 1, pieces.trained)
     if (piece := first((trained != due) | (trained != pieces.trained))) is not None:

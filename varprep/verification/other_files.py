@@ -33,7 +33,7 @@ def manifest_fault(manifest: Manifest) -> str | None:
         return "it lists no inputs"
     if shape and (
         shape.width != TARGETS[shape.target].row_width(shape.seq_len)
-        or (shape.packed and manifest.examples.why_not_packed)
+        or (shape.packed and manifest.example_kind.why_not_packed)
     ):
         return "its rows have an impossible shape"
     ledger, rows = splits[TRAIN].ledger, sum(shard.rows for shard in splits[TRAIN].shards)

@@ -132,7 +132,7 @@ def _check_shares(
 ) -> Iterator[Problem]:
     """To half a point, or to one row. The pieces of a split example don't show how much of it they are."""
     draws, counts = [draw for draw in selection.draws if draw.share is not None], taken.counts()
-    if selection.by == "examples" and large.total(lambda some: some.is_part, taken):
+    if selection.by == "examples" and large.total(lambda some: some.is_one_of_several, taken):
         return
     figure = {"tokens": "tokens", "trained-tokens": "trained", "examples": "examples"}[selection.by]
     held = {source: getattr(count, figure) for source, count in counts.items()}

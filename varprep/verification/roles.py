@@ -37,7 +37,7 @@ class ViewCells:
     trained: Bools | None = None
     """None if it has neither labels nor a mask."""
     values: list[Ints] = field(default_factory=list)
-    """What only the inputs can confirm: the trained tokens' own weights, and then each token column."""
+    """What only `--source` can check: the trained tokens' own weights, and then each token column."""
     weights: Ints | None = None
     """The weights among `values`."""
 
@@ -87,7 +87,7 @@ def _check_labels(batch: CheckedBatch, column: Column, cells: ViewCells) -> None
         fault = "which trains the first token of a piece"
         batch.note_cell(int(layout.starts[sequence]), layout, column, "boundaries", fault)
     trained[layout.starts] = False
-    if not batch.manifest.examples.has_token_loss:
+    if not batch.manifest.example_kind.has_token_loss:
         cell = _other_than(False, trained, layout.starts, batch.placed.pieces.prompt[cells.pieces] - layout.shared)
         batch.note_cell(cell, layout, column, "labels", "which trains the prompt")
 
@@ -118,8 +118,8 @@ def _check_subtree_ends(batch: CheckedBatch, column: Column, cells: ViewCells) -
     """A token's subtree is itself and the subtrees of its children."""
     layout = cells.layout
     sizes = batch.cells(column, layout) - ramps(layout.widths)
-    due = 1 + np.bincount(RowTrees(layout).parents() + 1, sizes, len(sizes) + 1)[1:]
-    if len(wrong := np.flatnonzero(sizes != due)):
+    expected = 1 + np.bincount(RowTrees(layout).parents() + 1, sizes, len(sizes) + 1)[1:]
+    if len(wrong := np.flatnonzero(sizes != expected)):
         # A wrong size also puts its parent's in the wrong, so the last in the row is the true fault.
         row_end = ends_of(layout.widths)[np.searchsorted(ends_of(layout.widths), wrong[0], "right")]
         fault = "which is not where the tokens that follow from it end"
@@ -157,7 +157,7 @@ def _check_loss_weights(batch: CheckedBatch, column: Column, cells: ViewCells) -
     batch.note_cell(first(np.where(trained, weights <= 0, weights != 0)), layout, column, "weights", fault)
     if shape.loss_weights == "example":
         divisors, own = np.maximum(pieces.example_trained, 1).astype(np.float32), np.maximum(pieces.trained, 1)
-        wrong = np.where(pieces.is_part, pieces.example_trained < own, pieces.example_trained != own)
+        wrong = np.where(pieces.is_one_of_several, pieces.example_trained < own, pieces.example_trained != own)
         batch.note_first(wrong, batch.rows, "provenance", "a piece miscounts its example's trained tokens")
     if batch.manifest.has_weights:
         cells.values.append(weights)
@@ -187,10 +187,10 @@ def _check_sequence_lengths(batch: CheckedBatch, column: Column, cells: ViewCell
     sizes = counts if column.size is None else np.full_like(counts, column.size)
     lists = CellLayout(counts, np.ones_like(counts), sizes, fixed_width=column.size)
     values = batch.cells(column, lists)
-    due = np.zeros(len(values), np.int64)
-    due[span_indexes(lists.starts, counts)] = np.diff(cells.layout.boundaries, append=total(cells.layout.widths))
+    expected = np.zeros(len(values), np.int64)
+    expected[span_indexes(lists.starts, counts)] = np.diff(cells.layout.boundaries, append=total(cells.layout.widths))
     fault = "which is not the length of that piece or of the padding"
-    batch.note_cell(first(values != due), lists, column, "boundaries", fault)
+    batch.note_cell(first(values != expected), lists, column, "boundaries", fault)
 
 
 def _check_images(batch: CheckedBatch, column: Column, cells: ViewCells) -> None:

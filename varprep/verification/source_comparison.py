@@ -82,7 +82,7 @@ class Comparison:
     def _compare(self, stored: Ints, examples: Ints, encoded: Encoded) -> None:
         found = self._found.take(stored)
         pieces, begins = found.pieces, starts_of(encoded.lengths)[examples]
-        held = pieces.segments.stretches()
+        held = pieces.segments.merged_between_cuts()
         spans = held.repeated(begins + pieces.offset) + held.offsets, held.length
         starts = starts_of(pieces.length)
         ids = hashes.of_spans(take_spans(encoded.ids, *spans, np.int32), starts, pieces.length)
@@ -95,9 +95,9 @@ class Comparison:
         masks = found.masks - hashes.of_values(self._values(encoded, spans, pieces, trained), starts, pieces.length)
         if trained is not None:
             masks -= hashes.of_masks(trained, starts, pieces.length, run_sums(trained, pieces.length) - trained[starts])
-        if not self._manifest.examples.has_token_loss:
+        if not self._manifest.example_kind.has_token_loss:
             due = _as_pieces(encoded).take(examples).keep(*_spans_held(pieces))
-            masks -= self._manifest.examples.structure_hashes(due)
+            masks -= self._manifest.example_kind.structure_hashes(due)
         same_mask = masks == 0
         self._judge(stored[same_ids], _OTHER_MASK)
         self._judge(stored[same_ids & same_mask], _SAME)
@@ -125,7 +125,7 @@ def _as_pieces(encoded: Encoded) -> Pieces:
 
 def _spans_held(pieces: Pieces) -> Iterator[tuple[Ints, Ints]]:
     """Where each piece's first stretch starts and stops in its example, then its second, and so on."""
-    held = pieces.segments.stretches()
+    held = pieces.segments.merged_between_cuts()
     for number in range(int(held.counts.max())):
         chosen = held.firsts + np.minimum(number, held.counts - 1)
         start = pieces.offset + held.offsets[chosen]

@@ -63,7 +63,7 @@ def page(opened: Opened, name: str | None) -> str:
             "masked": along.used_cells - facts.trained_tokens,
             "padding": facts.padding,
         },
-        sides=len(manifest.examples.sides),
+        sides=len(manifest.example_kind.sides),
         pads=row_schema(manifest).pads,
         percentiles=tables.percentiles(lengths.summary()),
         histogram=charts.histogram(lengths, shape.width if shape else None),

@@ -134,8 +134,10 @@ class Step:
 
     def loss(self, model: Any, batch: Mapping[str, Any]) -> torch.Tensor:
         """Run a language model of transformers on one of the `batches`, and give its share of the step's mean loss."""
-        if not self._manifest.examples.has_token_loss:
-            raise UsageError(f"`step.loss` is the next-token loss, which is not for {self._manifest.examples.noun}.")
+        if not self._manifest.example_kind.has_token_loss:
+            raise UsageError(
+                f"`step.loss` is the next-token loss, which is not for {self._manifest.example_kind.noun}."
+            )
         needed = ["input_ids", "labels"]
         if is_weighted := _has_weights(self._manifest):
             needed.append(LOSS_WEIGHTS)

@@ -38,7 +38,7 @@ def defaults(manifest: Manifest, model: Any) -> Any:
     least_versions.require("trl")
     import trl
 
-    method = manifest.examples.method if is_language_model(model) else "Reward"
+    method = manifest.example_kind.method if is_language_model(model) else "Reward"
     return getattr(trl, f"{method}Config")(bf16=False)  # TRL's default fails on hardware without bfloat16
 
 
@@ -53,7 +53,7 @@ def check_method(manifest: Manifest, args: Any) -> None:
     if _KINDS.get(method_of(args) or "") != (manifest.kind if manifest.is_preference else None):
         fitting = [f"{method}Config" for method, kind in _KINDS.items() if kind == manifest.kind]
         raise UsageError(
-            f"{type(args).__name__} is not for {manifest.examples.noun}. "
+            f"{type(args).__name__} is not for {manifest.example_kind.noun}. "
             f"Pass {words.either(fitting or ['TrainingArguments', 'SFTConfig'])}."
         )
     if manifest.images and method_of(args) == "Reward":

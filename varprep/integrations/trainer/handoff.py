@@ -73,7 +73,7 @@ class Handoff:
         arguments.check_method(manifest, trainer.args)
         if manifest.is_preference and getattr(trainer, "stored_rows_method", None) != method:
             raise UsageError(
-                f"{type(trainer).__name__} can't train {manifest.examples.noun} with a {method}Config. "
+                f"{type(trainer).__name__} can't train {manifest.example_kind.noun} with a {method}Config. "
                 f"Use varprep.integrations.trl.{method}Trainer."
             )
 

@@ -25,7 +25,7 @@ def weight_of(batch: Mapping[str, Any], manifest: Manifest) -> torch.Tensor:
     """What the loss of this batch is a mean over: the number of its trained tokens or examples, or their weight."""
     ids = batch["input_ids"]
     if manifest.is_preference:
-        count = packed_pairs.count(batch) if manifest.sides_in_row > 1 else len(ids) // len(manifest.examples.sides)
+        count = packed_pairs.count(batch) if manifest.sides_in_row > 1 else len(ids) // len(manifest.example_kind.sides)
         return torch.tensor(float(count), device=ids.device)
     if LOSS_WEIGHTS in batch:
         return batch[LOSS_WEIGHTS].sum()

@@ -24,8 +24,8 @@ class Cut:
     width: int
     tokens: Tokens
     bos_id: int | None
-    shared_row: int | None = None
-    """If all sequences of a piece must fit in the width together, the multiple that each is rounded up to."""
+    pair_align: int | None = None
+    """`--align`, if both sides of a pair must fit in one packed row. Otherwise None."""
     shares_prompt: bool = False
     """The row then holds their prompt once."""
 
@@ -53,7 +53,7 @@ class ExampleKind:
     mixes_with_text = False
     """One dataset may hold such examples and plain text."""
     is_preference = False
-    """It needs a preference trainer. Only the trainers' settings and integrations ask this."""
+    """It needs a preference trainer."""
     method = "SFT"
     """How it is trained, as in `Target.methods`. SFT stands for any training on the next token."""
     why_not_packed: str | None = None
@@ -75,7 +75,7 @@ class ExampleKind:
 
     @property
     def may_be_plain(self) -> bool:
-        """Whether its examples are plain text, or may yet turn out to be."""
+        """True for text, and for records of ids until all are read and show whether they have a mask."""
         return "split" in self.overflow_rules
 
     @property
@@ -98,11 +98,16 @@ class ExampleKind:
             return np.zeros(len(pieces), np.uint64)
         return hashes.of_columns(pieces.prompt, pieces.fork_hashes(), pieces.label)
 
+    def default_overflow(self, *, has_images: bool) -> str:
+        return self.overflow_rules[0]
+
     def shorten(self, pieces: Pieces, cut: Cut) -> Pieces:
         """The pieces cut to the width by the rule, with their trained tokens counted again."""
         if cut.rule == "truncate-left":
             return self.recount(without_start(pieces, pieces.length - cut.width, pieces.length, cut), cut.tokens)
-        return self.recount(pieces.keep((0, cut.width)), cut.tokens)
+        if cut.rule == "truncate":
+            return self.recount(pieces.keep((0, cut.width)), cut.tokens)
+        raise NotImplementedError(f"{self.noun} list --overflow {cut.rule}, so their `shorten` must apply it")
 
     def loss_mask(self, pieces: Pieces, mask: Bools | None) -> Bools | None:
         """The tokens that its columns mark for training, given the stored mask. None stands for all."""

@@ -4,9 +4,9 @@ import dataclasses
 
 import numpy as np
 
-from varprep.base.arrays import Bools, Ints, ramps, round_up, run_sums, starts_of, take_spans
+from varprep.base.arrays import Bools, Ints, common_prefix_lengths, round_up, run_sums
 from varprep.model.kinds.example_kind import Cut, ExampleKind, gather_batches
-from varprep.model.kinds.supervised import prompt_first
+from varprep.model.kinds.supervised import trim_prompt_first
 from varprep.model.kinds.windows import is_chat, shorter_prompts, with_shorter_messages
 from varprep.model.ledger import NO_TRAINED_TOKEN
 from varprep.model.pieces import Pieces
@@ -27,8 +27,8 @@ class Preference(ExampleKind):
 
     def shorten(self, pieces: Pieces, cut: Cut) -> Pieces:
         if cut.rule != "window":
-            side = self.longest_side(pieces, cut)
-            return self.recount(prompt_first(pieces, cut, side), cut.tokens)
+            side = self.max_side_length(pieces, cut)
+            return self.recount(trim_prompt_first(pieces, cut, side), cut.tokens)
         # A plain prompt has no turns, so it loses its start.
         chats, by_start = is_chat(pieces), dataclasses.replace(cut, rule="truncate-prompt")
         if len(plain := np.flatnonzero(~chats)):
@@ -40,8 +40,8 @@ class Preference(ExampleKind):
     def _shorten_chats(self, pieces: Pieces, cut: Cut) -> Pieces:
         """The prompt loses whole turns, then the middles of long messages, and last the answers lose their ends."""
         pieces = self._without_turns(pieces, cut)
-        sides = self.longest_side(pieces, dataclasses.replace(cut, rule="truncate-prompt"))
-        fits = pieces.longest_sequence <= self.longest_side(pieces, cut)
+        sides = self.max_side_length(pieces, dataclasses.replace(cut, rule="truncate-prompt"))
+        fits = pieces.longest_sequence <= self.max_side_length(pieces, cut)
         pieces = with_shorter_messages(pieces, np.where(fits, pieces.longest_sequence, sides))
         shorter = self.shorten(pieces, dataclasses.replace(cut, rule="truncate"))
         # The verdict was on whole answers, and says nothing of their first few words.
@@ -55,13 +55,17 @@ class Preference(ExampleKind):
         if not len(owners):
             return pieces
         tried = pieces.only("prompt").without_roles().take(owners).without(*spans)
-        fits = tried.longest_sequence <= self.longest_side(tried, cut)
+        fits = tried.longest_sequence <= self.max_side_length(tried, cut)
         usable = np.flatnonzero(fits | (np.diff(owners, append=-1) != 0))
         best = usable[np.diff(owners[usable], prepend=-1) != 0]
         shorter = pieces.take(owners[best]).without(*((start[best], stop[best]) for start, stop in spans))
         return pieces.patch(owners[best], shorter)
 
-    def longest_side(self, pieces: Pieces, cut: Cut) -> Ints | int:
+    def default_overflow(self, *, has_images: bool) -> str:
+        """The usual rule shortens the prompt, and would cut an image away first."""
+        return "truncate" if has_images else self.overflow_rules[0]
+
+    def max_side_length(self, pieces: Pieces, cut: Cut) -> Ints | int:
         """The most tokens that a sequence of each piece may keep."""
         return cut.width
 
@@ -111,16 +115,16 @@ class Pairs(Preference):
         *answer_columns("rejected", TokenView(side=1, has_prompt=False)),
     )
 
-    def longest_side(self, pieces: Pieces, cut: Cut) -> Ints | int:
+    def max_side_length(self, pieces: Pieces, cut: Cut) -> Ints | int:
         """In a packed row a side gets half of the width, and whatever the other side leaves of its half."""
-        width, shared_row = cut.width, cut.shared_row
-        if shared_row is None:
+        width, pair_align = cut.width, cut.pair_align
+        if pair_align is None:
             return width
         if cut.shares_prompt:
-            return _longest_side_in_tree(pieces, cut)
+            return _max_side_length_in_tree(pieces, cut)
         sequences = pieces.sequences
-        shorter = round_up(sequences.by_example(sequences.lengths, np.minimum), shared_row)
-        return np.asarray(np.maximum(width - shorter, width // (2 * shared_row) * shared_row))
+        shorter = round_up(sequences.by_example(sequences.lengths, np.minimum), pair_align)
+        return np.asarray(np.maximum(width - shorter, width // (2 * pair_align) * pair_align))
 
     def unusable(self, pieces: Pieces, tokens: Tokens) -> dict[str, Bools]:
         shorter, longer = _answer_lengths(pieces)
@@ -128,12 +132,12 @@ class Pairs(Preference):
         untrained = (pieces.trained <= 0) | (shorter <= (pieces.prompt == 0))
         equal = np.zeros(len(pieces), bool)
         for chosen, some, held in gather_batches(pieces, ~untrained & (shorter == longer), tokens):
-            equal[chosen] = _common_prefix_lengths(some, held) == longer[chosen]
+            equal[chosen] = _common_answer_lengths(some, held) == longer[chosen]
         return {NO_TRAINED_TOKEN: untrained, "equal sides": equal}
 
 
-def _longest_side_in_tree(pairs: Pieces, cut: Cut) -> Ints:
-    """The answers divide what the prompt leaves, which is held once but for its last token."""
+def _max_side_length_in_tree(pairs: Pieces, cut: Cut) -> Ints:
+    """The row holds the prompt once, and its last token twice. The answers divide the rest."""
     room = cut.width - (pairs.prompt > 0)
     # The least that the rule leaves of a long prompt. `truncate-prompt` leaves half of a side.
     by_rule: dict[str, Ints | int] = {"truncate-prompt": room // 3, "truncate-left": 1}
@@ -148,9 +152,7 @@ def _answer_lengths(pieces: Pieces) -> tuple[Ints, Ints]:
     return shortest - pieces.prompt, longest - pieces.prompt
 
 
-def _common_prefix_lengths(pairs: Pieces, tokens: TokenArrays) -> Ints:
+def _common_answer_lengths(pairs: Pieces, tokens: TokenArrays) -> Ints:
     """The length of the common prefix of the chosen and the rejected answer, neither of which is empty."""
     lengths, starts = _answer_lengths(pairs)[0], pairs.sequences.starts
-    chosen, rejected = (take_spans(tokens.ids, at, lengths) for at in (starts[0::2] + pairs.prompt, starts[1::2]))
-    differences = np.where(chosen != rejected, ramps(lengths), np.repeat(lengths, lengths))
-    return np.minimum.reduceat(differences, starts_of(lengths))
+    return common_prefix_lengths(tokens.ids, starts[0::2] + pairs.prompt, starts[1::2], lengths)

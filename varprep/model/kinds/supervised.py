@@ -31,7 +31,7 @@ class Supervised(ExampleKind):
         elif cut.rule == "truncate-left":
             shorter = without_start(pieces, pieces.length - cut.width, pieces.prompt, cut)
         else:
-            shorter = prompt_first(pieces, cut, cut.width)
+            shorter = trim_prompt_first(pieces, cut, cut.width)
         return self.recount(shorter, cut.tokens)
 
     def recount(self, pieces: Pieces, tokens: Tokens) -> Pieces:
@@ -54,7 +54,7 @@ class Tokenized(Supervised):
     overflow_rules = ("split", *Supervised.overflow_rules)
 
 
-def prompt_first(pieces: Pieces, cut: Cut, width: Ints | int) -> Pieces:
+def trim_prompt_first(pieces: Pieces, cut: Cut, width: Ints | int) -> Pieces:
     """Shorten the prompt from its start, as far as the rule allows, and then each sequence from its end."""
     if cut.rule == "truncate":
         least_prompt: Ints | int = pieces.prompt
@@ -62,11 +62,11 @@ def prompt_first(pieces: Pieces, cut: Cut, width: Ints | int) -> Pieces:
         least_prompt = width // 2
     else:
         least_prompt = leading_bos(pieces, cut) + 1
-    excess, ends = _prompt_first_cuts(pieces, width, least_prompt)
+    excess, ends = _trim_prompt_first_cuts(pieces, width, least_prompt)
     return without_start(pieces, excess, pieces.prompt, cut, *ends)
 
 
-def _prompt_first_cuts(pieces: Pieces, width: Ints | int, least_prompt: Ints | int) -> tuple[Ints, list[Span]]:
+def _trim_prompt_first_cuts(pieces: Pieces, width: Ints | int, least_prompt: Ints | int) -> tuple[Ints, list[Span]]:
     """How many tokens each prompt loses at its start, and the span that each sequence then loses at its end."""
     excess = np.maximum(np.minimum(pieces.longest_sequence - width, pieces.prompt - least_prompt), 0)
     sequences = pieces.sequences

@@ -57,7 +57,7 @@ class Turns:
     headers: Ints
     """For each turn, where the header of that answer starts. Where the template writes none, -1."""
     bodies: Ints
-    """For each turn, the place that would follow the header if it were its chat's first. Mostly the answer's start."""
+    """For each turn, where to cut if the template writes no header: at or near the start of its answer."""
     has_system: Bools
     """For each turn, whether it holds a system prompt. Mistral's templates put that and the tools in a late turn."""
     has_request: Bools
@@ -209,7 +209,7 @@ def cut_into_windows(chats: Pieces, tokens: Tokens, is_trained: Bools, width: in
     is_later = np.diff(chat, prepend=-1)[firsts] == 0
     trains_from = np.where(is_later, ends[firsts - 1] - base, 0)
     whole = whole.replace(context=np.maximum(whole.context, trains_from))
-    whole = _with_shares(whole, owners, np.where(is_later, _in_example(chats, base + trains_from), 0))
+    whole = _with_window_bounds(whole, owners, np.where(is_later, _in_example(chats, base + trains_from), 0))
     kept = [base + edge for edge in (0, *itertools.chain(*gaps), stops)]
     held = list(zip(kept[0::2], kept[1::2], strict=True))
     lost_answers = np.bincount(chat[~fits], minlength=len(chats))
@@ -248,7 +248,7 @@ def _in_example(chats: Pieces, ends: Ints) -> Ints:
     return np.asarray(places[np.searchsorted(ends_of(segments.length), ends)])
 
 
-def _with_shares(windows: Pieces, chats: Ints, starts: Ints) -> Pieces:
+def _with_window_bounds(windows: Pieces, chats: Ints, starts: Ints) -> Pieces:
     """The windows of a chat divide what it stood for: its example, or its part of that if it was a window before."""
     starts = np.maximum(starts, windows.window_start)
     is_last = np.diff(chats, append=-1) != 0

@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from varprep.base import large
-from varprep.base.arrays import Bools, Ints, total
+from varprep.base.arrays import Ints, total
 from varprep.plan.mixing import queue_entries
 
 _CHANCE_TOKENS = 12
@@ -32,8 +32,7 @@ class Forks:
     """The tokens that all the pieces of each subtree share."""
     branch_starts: Ints
     branch_stops: Ints
-    branch_fits: Bools
-    """The other branches are the subtrees of the next level."""
+    """The branches that are too large for a row are the subtrees of the next level."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ class SortedPieces:
             cuts = large.take(joints, large.where(np.less_equal, shared, large.take(highest, owners)))
             firsts, lasts = _merge(starts, cuts), _merge(cuts, stops)
             fits = large.compute(lambda first, last: self.size(first, last) <= width, firsts, lasts)
-            yield Forks(starts, stops, depths, firsts, lasts, fits)
+            yield Forks(starts, stops, depths, firsts, lasts)
             too_large = large.where(np.logical_not, fits)
             starts, stops = firsts[too_large], lasts[too_large]
 

@@ -204,7 +204,7 @@ def _row_shape(parts: Sequence[_ChosenSteps], other_widths: Sequence[int]) -> Ro
             raise UsageError(
                 f"{names[0]} and {name} have different columns: they were made with another {flag}. Make both alike."
             )
-        if shape.packed != first.packed and len(parts[0].run.manifest.examples.sides) > 1:
+        if shape.packed != first.packed and len(parts[0].run.manifest.example_kind.sides) > 1:
             raise UsageError(
                 f"{name} is padded, with columns for each answer, and another part is packed. Make both alike."
             )
@@ -225,8 +225,8 @@ def _row_shape(parts: Sequence[_ChosenSteps], other_widths: Sequence[int]) -> Ro
 
 def _check_target(manifest: RunManifest) -> None:
     target, remedy = manifest.rows.target, "Train them one after the other, or make them for --target hf."
-    if manifest.changes_step_size and manifest.examples.compares_rows:
-        noun = manifest.examples.noun
+    if manifest.changes_step_size and manifest.example_kind.compares_rows:
+        noun = manifest.example_kind.noun
         raise UsageError(f"the loss on {noun} compares a batch's rows, so give every phase one step size.")
     if manifest.changes_step_size and not TARGETS[target].takes_any_step_size:
         raise UsageError(f"{target} can't change the size of a step or a batch within a run, as these do. {remedy}")

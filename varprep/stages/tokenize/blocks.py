@@ -200,7 +200,7 @@ class BlockEncoder:
             columns["sibling"] = siblings
         arrays = {key: arrow.flat(values.astype(DTYPES[key])) for key, values in columns.items()}
         if encoded.segments is not None:
-            segments = encoded.segments.of_examples(columns["plain"] == 0)
+            segments = encoded.segments.only_for(columns["plain"] == 0)
             fields = segment_column.with_images(("length", "role", "parent"), encoded.images)
             arrays[segment_column.NAME] = segment_column.to_arrow(segments, fields)
         for column, kind in self.encoder.kept.items():

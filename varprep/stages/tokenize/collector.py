@@ -63,7 +63,7 @@ class Collector:
             self.skipped.append({"file": self.sources[own].name, **dataclasses.asdict(fault), "line": line})
         pieces = part.pieces(sum(each.examples for each in self.tallies.values()), place_of)
         alone = Split(pieces, Tokens([part.buffer], part.scratch.channels), Ledger(), first_row=tally.examples)
-        tally.pieces.append(pieces.shifted(tally.address))
+        tally.pieces.append(pieces.with_addresses_shifted(tally.address))
         tally.buffers.append(part.buffer)
         if WEIGHTS in part.scratch.channels:
             self.manifest = self.manifest.with_weights()

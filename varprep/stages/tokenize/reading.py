@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from varprep.base import files, words
-from varprep.encode.encoder import Encoder, has_images, layout_of, make_encoder
+from varprep.encode.encoder import Encoder, column_rule_of, has_images, make_encoder
 from varprep.encode.records.mapping import RecordMap
 from varprep.encode.tokenized import TokenRecords
 from varprep.encode.tokenizer.loading import Tokenizer
@@ -176,7 +176,7 @@ def _layouts(first: Encoder, sources: Sequence[InputSource]) -> list[object]:
             records = _first_records(source, first.record_map)
             outline = frozenset(map(_outline, records))
             if outline not in known:
-                rule, read = layout_of(records, first.tokenizer, first.options)
+                rule, read = column_rule_of(records, first.tokenizer, first.options)
                 known[outline] = (rule, tuple(read)) if rule.schema.kind == first.kind else None
             layouts.append(known[outline])
         except VarprepError:

@@ -35,7 +35,7 @@ class IndexedStore(FolderStore):
     def _tokens(self) -> Tokens:
         return open_tokens(self.location, self.manifest)
 
-    def check_links(self) -> None:
+    def check_linked_files(self) -> None:
         self._tokens  # noqa: B018 (opening them checks)
 
     def _shard_with_tokens(self, split: str, shard: int) -> Iterator[Split]:

@@ -39,7 +39,7 @@ def address(token_file: Ints, start: Ints) -> Ints:
 
 
 def _piece_columns(manifest: Manifest) -> list[str]:
-    left_out = (*_ORIGIN, "trained") if manifest.examples.is_plain else _ORIGIN
+    left_out = (*_ORIGIN, "trained") if manifest.example_kind.is_plain else _ORIGIN
     return [name for name in provenance.piece_columns(manifest) if name not in left_out]
 
 
@@ -93,10 +93,10 @@ def from_arrow(plan: pa.RecordBatch, origin: pa.RecordBatch | None, manifest: Ma
 
 def _stored_as(pieces: Pieces, planned: Pieces) -> Pieces:
     """The provenance's pieces at the plan's addresses. Stored tokens are passed over only where a cut left a gap."""
-    pieces = pieces.moved(planned.start)
+    pieces = pieces.gathered_at(planned.start)
     if not (planned.lists_segments or pieces.has_images):
         return pieces
-    segments, stretches = pieces.segments, planned.segments.stretches()
+    segments, stretches = pieces.segments, planned.segments.merged_between_cuts()
     gaps, skips = np.flatnonzero(segments.gap), np.flatnonzero(stretches.skip)
     places, skipped_at = starts_of(segments.length)[gaps], starts_of(stretches.length)[skips]
     if not (np.isin(skipped_at, places).all() and np.array_equal(pieces.sequences.own, planned.sequences.own)):

@@ -45,7 +45,7 @@ def distinct_tokens(pieces: Pieces) -> tuple[Pieces, Rows | None, Pieces]:
     starts, skips = large.zeros(len(pieces)), None
     for chosen in _whole_examples(needed):
         some = needed.take(chosen)
-        spans = some.segments.stretches()
+        spans = some.segments.merged_between_cuts()
         new, ends, addresses = _distinct(some, spans)
         starts[chosen] = addresses[spans.firsts] + tokens
         if len(spans) > len(some):  # the stretches after a piece's first begin with the segments that have a gap
