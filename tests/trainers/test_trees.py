@@ -182,6 +182,19 @@ def test_an_adapter_is_its_own_reference(home, model_folder):
     assert trainer.train().training_loss == pytest.approx(expected, abs=tiny.TOLERANCE)
 
 
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_a_micro_batch_that_lost_all_its_pairs_adds_nothing(home, is_shared):
+    rows = varprep.pack(home / "pairs", seq_len=128, share_prefixes=is_shared)
+    run = varprep.repeat_epochs(rows, epochs=1, batch_size=8, output="run")
+    line = samples.provenance(run)["line"][0].as_py()
+    run = varprep.filter(run, where=f"line = {line} or split = 'validation'", output="one")
+    left = varprep.filter(home / "pairs", where=f"line = {line} or split = 'validation'", output="left")
+    reference, settings = reference_of("llama"), {"per_device_train_batch_size": 1, **PLAIN_DESCENT}
+    expected = handing.dpo_one_by_one(build("llama"), reference, table(left).to_pylist())
+    trainer = handing.build("DPO", run, build("llama"), {"ref_model": reference}, **settings)
+    assert_same_step(handing.descend(trainer), expected)
+
+
 def test_two_ranks_take_the_same_step(home):
     jobs = {
         run: {"trainer": name, "folder": home / run, "family": "olmo3", "descend": True, "arguments": PLAIN_DESCENT}

@@ -40,6 +40,8 @@ def count(batch: Mapping[str, Any]) -> int:
 def as_padded(batch: Mapping[str, Any]) -> dict[str, Any]:
     """The batch that TRL's collator would make of these pairs. It also carries the packed rows, for `run_packed`."""
     starts, lengths = _side_spans(batch)
+    if is_empty := not len(starts):  # `filter` has emptied its rows. TRL needs a pair, whose share of the step is 0.
+        starts, lengths = starts.new_zeros(2), lengths.new_full((2,), 2)
     offsets = torch.arange(int(lengths.max()), device=starts.device)
     is_token = offsets < lengths[:, None]
     # Padding points at the very first token, which is never trained.
@@ -47,7 +49,7 @@ def as_padded(batch: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "input_ids": batch["input_ids"].flatten()[cells],
         "attention_mask": is_token.long(),
-        "completion_mask": (batch["labels"].flatten()[cells] != IGNORE).long(),
+        "completion_mask": (cells if is_empty else batch["labels"].flatten()[cells] != IGNORE).long(),
         _PACKED: batch,
         _CELLS: cells,
     }
