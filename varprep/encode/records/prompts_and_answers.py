@@ -20,6 +20,7 @@ from varprep.errors import RecordError
 
 _REQUEST_COLUMNS = SETTING_COLUMNS | dialects.SIGNS_OF_A_REQUEST
 _ANSWER_HEADER = re.compile(r"(?:^|\n)(?:### ?)?(?:Assistant|ASSISTANT|Response):")
+_NO_MESSAGES: tuple[list[Message], ...] = ([], [{"role": "assistant", "content": ""}])
 
 
 class PromptAndAnswer(NamedTuple):
@@ -67,10 +68,11 @@ class ChatReader:
             raise _mixed_shapes_error("text", "messages")
         others = self._other_columns(record, reader) if len(record) > 1 else None
         prompt = self._prompt(record, reader)
-        answers = [_turns(record, source, "assistant", schema, reader) for source in schema.answers]
+        sources = schema.answers
+        answers = [_turns(record, source, "assistant", schema, reader) for source in sources] if sources else []
         if others:
             self.rule.check(record, others, [prompt, answers, reader.system, reader.tools], answers or [prompt])
-        if all(answer in ([], [{"role": "assistant", "content": ""}]) for answer in answers or [prompt]):
+        if all(map(_NO_MESSAGES.__contains__, answers or [prompt])):
             return []
         if schema.kind == "pairs":
             if schema.first is None and not schema.is_written_as_chat(record):

@@ -50,7 +50,7 @@ class RecordSchema:
     message_columns: tuple[str, ...] = ()
     """The prompt's and the answers' columns that hold messages in most of the first records."""
 
-    @property
+    @functools.cached_property
     def kind(self) -> str:
         return "supervised" if self.shape in SUPERVISED_SHAPES else self.shape
 
