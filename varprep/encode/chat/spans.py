@@ -35,7 +35,9 @@ def find_spans(trace: Trace, messages: list[Message], markup: TurnMarkup) -> tup
             said = other.get("content")
             if not said or len(other) > 2 or text.find(said, position, start) < 0 or other["role"] == "assistant":
                 lost += _lost_between(text, other, number, position, start)
-        if len(message) > 2 or text.find(content, start, end) < 0:
+        # It is usually right after the header, where comparing is much quicker than searching.
+        is_held = text.startswith(content, start, end) or text.find(content, start, end) >= 0
+        if len(message) > 2 or not is_held:
             if not headers[-1] and content.startswith(header):
                 # What looked like a header is the content of a turn that has none.
                 start = opening if text.startswith(content, opening) else start
