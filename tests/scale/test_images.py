@@ -42,7 +42,7 @@ def model(tmp_path, monkeypatch):
     folder = shutil.copytree(samples.tiny_tokenizer(), tmp_path / "model")
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     (folder / "preprocessor_config.json").write_text('{"image_processor_type": "StandIn"}')
-    monkeypatch.setattr(chat_images, "load_processor", lambda *arguments, **options: OneTokenForEachColumn())
+    monkeypatch.setattr(chat_images, "load_for_counting", lambda *arguments, **options: OneTokenForEachColumn())
     return folder
 
 

@@ -164,6 +164,7 @@ def test_bad_images_are_bad_records(model, tmp_path):
         (asking("<image>", images=["good.jpg"] * 2), "images and marks don't match"),
         (asking("<image>", images=[]), "images and marks don't match"),
         (asking("no mark", images=["good.jpg"]), "images and marks don't match"),
+        (asking([{"type": "image", "image": "good.jpg"}, "<image> too"]), "images and marks don't match"),
         (asking([{"type": "image"}]), "images and marks don't match"),
         (asking([{"type": "image", "image": "good.jpg", "max_pixels": 9}]), "unused field"),
         (answered | {"images": ["good.jpg"]}, "image in an answer"),
@@ -177,6 +178,16 @@ def test_bad_images_are_bad_records(model, tmp_path):
     skipped = map(json.loads, (tmp_path / "out/.provenance/skipped.jsonl").read_text().splitlines())
     assert [entry["reason"] for entry in skipped] == [reason for _, reason in bad]
     assert stored_images(tmp_path / "out") == len(whole)
+
+
+def test_a_mark_without_any_image_is_refused_unless_it_is_part_of_a_sentence(model):
+    with pytest.raises(VarprepError, match="1 <image> mark or image part, and its image column has 0 images"):
+        varprep.tokenize([asking("<image>\nwhat is this")], tokenizer=model, **QUIET)
+    for record, options in [
+        (asking("what is <image> in SVG"), {}),
+        (asking("<image>what is this", images=["absent.jpg"]), {"ignore": ["images"]}),
+    ]:
+        assert "image_ids" not in varprep.tokenize([record], tokenizer=model, **options, **QUIET)[0]
 
 
 def test_a_typed_image_token_stays_text_or_is_refused(model, processor):
@@ -248,6 +259,15 @@ def test_a_dataset_holds_each_image_once_in_every_layout(chats, model, processor
     assert "does not match its checksum" in str(varprep.verify(runs["rendered"], workers=1)["problems"])
     with pytest.raises(VarprepError, match="is missing or damaged"):
         assert_images_are_whole(runs["rendered"], processor)
+
+
+def test_an_image_that_changes_before_the_dataset_is_saved_is_noticed(model, tmp_path):
+    (tmp_path / "a.jpg").write_bytes(picture(1))
+    dataset = varprep.tokenize([asking("<image>", images=[str(tmp_path / "a.jpg")])], tokenizer=model, **QUIET)
+    (tmp_path / "a.jpg").write_bytes(picture(2))
+    with pytest.raises(VarprepError, match=r"a\.jpg is gone or has changed"):
+        dataset.save(tmp_path / "out")
+    assert not (tmp_path / "out").exists()
 
 
 def test_verify_decodes_what_the_headers_let_through(model, tmp_path):

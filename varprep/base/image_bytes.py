@@ -3,11 +3,11 @@
 import contextlib
 import functools
 import io
-import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from varprep.base.jpeg_header import whole_jpeg
 from varprep.errors import RecordError, VarprepError
 
 MOST_PIXELS = 89_000_000
@@ -16,7 +16,8 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG200
 """Not every format that Pillow knows: it reads some by running another program."""
 _ORIENTATION, _ON_ITS_SIDE = 0x0112, (5, 6, 7, 8)
 _JPEG_START = 256  # bytes of compressed pixels, enough to make the decoder use its tables
-_JPEG_MARKER, _JPEG_END = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]"), b"\xff\xd9"
+_MOST_TABLES = 1000
+_decodable_tables: set[bytes] = set()
 _PNG_ORIENTATION_MARKS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 
 
@@ -50,30 +51,35 @@ def is_image(data: bytes) -> bool:
 
 def upright_size(data: bytes) -> tuple[int, int]:
     """The width and the height that `decode` gives. Of a JPEG or a PNG it checks the structure and not the pixels."""
+    jpeg = whole_jpeg(data)
+    if jpeg and jpeg.tables in _decodable_tables and not jpeg.has_metadata and jpeg.width * jpeg.height <= MOST_PIXELS:
+        return jpeg.width, jpeg.height
     with _open_image(data) as image:
         width, height = image.size
-        if image.format in ("JPEG", "MPO"):
-            _check_jpeg(data, image.fp.tell())
-            return (height, width) if image.getexif().get(_ORIENTATION) in _ON_ITS_SIDE else (width, height)
         if image.format == "PNG" and not any(mark in data for mark in _PNG_ORIENTATION_MARKS):
             image.verify()
             return width, height
+        if image.format in ("JPEG", "MPO"):
+            image.draft(None, (1, 1))  # the least scale
+            if jpeg is None:
+                image.load()
+            elif jpeg.tables not in _decodable_tables:
+                _decode_start(image)
+                if len(_decodable_tables) < _MOST_TABLES:
+                    _decodable_tables.add(jpeg.tables)
+            return (height, width) if image.getexif().get(_ORIENTATION) in _ON_ITS_SIDE else (width, height)
     width, height = decode(data).size
     return width, height
 
 
-def _check_jpeg(data: bytes, header_end: int) -> None:
-    """Only a marker can stop the decoder once it has begun. So if the first one ends the image, the start will do."""
-    marker = _JPEG_MARKER.search(data, header_end)
-    is_one_scan = marker is not None and marker[0] == _JPEG_END
-    tried = data[: header_end + _JPEG_START] if is_one_scan else data
-    with _pillow().open(io.BytesIO(tried), formats=["JPEG"]) as image:
-        image.draft(None, (1, 1))
-        try:
-            image.load()
-        except OSError as error:
-            if not (is_one_scan and "truncated" in str(error)):
-                raise
+def _decode_start(image: Any) -> None:
+    """Decode enough of a JPEG to try its tables."""
+    image.fp.truncate(image.fp.tell() + _JPEG_START)
+    try:
+        image.load()
+    except OSError as error:
+        if "truncated" not in str(error):
+            raise
 
 
 @functools.cache

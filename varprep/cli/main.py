@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import click
 
-from varprep.base import files, words
+from varprep.base import files, machine, words
 from varprep.base.allocator import keep_freed_buffers
 from varprep.errors import UsageError, VarprepError
 from varprep.options.stages import STAGES
@@ -162,6 +162,7 @@ def main() -> NoReturn:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     gc.set_threshold(100_000)  # a command is mostly imports, which make many objects and no garbage
     keep_freed_buffers()
+    machine.is_command = True
     log = logging.getLogger("varprep")
     log.addHandler(_StderrHandler())
     log.setLevel(logging.INFO)

@@ -75,7 +75,7 @@ def draft_records(
             is_good = labels is None or bool(labels[index])
             if drafter and images:
                 rest, column = images.take_column(record)
-                sides = drafter.draft([images.loaded(chat, column) for chat in reader.read(rest)], is_good, noticed)
+                sides = drafter.draft([images.load_chat(chat, column) for chat in reader.read(rest)], is_good, noticed)
             elif drafter:
                 sides = drafter.draft(reader.read(record), is_good, noticed)
             else:
@@ -258,9 +258,9 @@ class _ChatDrafter:
                 cuts, roles, trained = [0, len(text)], bytearray([Role.ANSWER]), [True]
             if not any(trained):
                 continue
-            shown = [image for one in chat.messages[:end] for image in one.get(IMAGES, ())] if self.images else ()
+            shown = self.images.of_messages(chat.messages[:end]) if self.images else ()
             if self.images and shown:
-                text, cuts, roles = self.images.written(text, cuts, roles, shown)
+                text, cuts, roles = self.images.write_out(text, cuts, roles, shown)
             if self.shield and hidden:
                 noticed.add(counted_warnings.SHIELDED)
                 text, cuts = self.shield.reveal(text, cuts)

@@ -295,7 +295,7 @@ def make_encoder(
     kept = kept_types(options.keep, options.source_column, sample, schema.kind) if kept is None else kept
     token_columns = token_channels(options.token_column, sample[:_VOTERS], schema.kind)
     template = (template or _template(tokenizer, options)) if schema.is_chat else None
-    images = ImageRules.of(voters, tokenizer, template, options)
+    images = ImageRules.of(voters, tokenizer, template, options, record_map is not None)
     accelerator = _accelerator(tokenizer, options, schema)
     if schema.answers or template:
         ruler_for(tokenizer.engine, options.special_tokens == "text" and not template)  # once, for all workers

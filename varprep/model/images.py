@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import itertools
+import operator
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,9 +23,13 @@ NAME_BYTES = 48
 ENTRY = np.dtype(
     [("id", "<i8"), ("start", "<i8"), ("size", "<i8"), ("width", "<i4"), ("height", "<i4"), ("name", f"S{NAME_BYTES}")]
 )
-"""One image in an index, which is sorted by id. It is part of the stored format."""
+"""One image in an index, which is sorted by id. It is part of the stored format.
+
+On the way to a dataset, an image that is a local file is not copied. Its `start` is then negative, and `~start` is
+where its path stands in place of its bytes, with a zero after it."""
 DATA_SUFFIX, INDEX_SUFFIX = ".images", ".index"
 _BATCH_BYTES = 2**22
+_LONGEST_PATH = 4096
 _CACHED_INDEXES = 4096
 
 
@@ -63,9 +69,11 @@ class ImageBatch(NamedTuple):
     data: Any
 
     @classmethod
-    def single(cls, image: int, data: bytes, width: int, height: int, name: str) -> "ImageBatch":
+    def single(cls, image: int, data: bytes, size: tuple[int, int], name: str, path: str | None) -> "ImageBatch":
+        """With the `path` of a local file, only that is kept."""
         short = name.encode(errors="replace")[-NAME_BYTES:].decode(errors="ignore").encode()
-        return cls(np.array([(image, 0, len(data), width, height, short)], ENTRY), data)
+        entries = np.array([(image, 0 if path is None else ~0, len(data), *size, short)], ENTRY)
+        return cls(entries, data if path is None else os.fsencode(path) + b"\0")
 
 
 @dataclass(frozen=True)
@@ -92,25 +100,34 @@ class ImageBuffer:
                 return np.frombuffer(index, ENTRY)
         raise _damage_error(path)
 
-    def read(self, entries: Any) -> list[bytes]:
-        """The bytes of these images, each checked against its id."""
-        starts, stops = entries["start"].tolist(), (entries["start"] + entries["size"]).tolist()
+    def read(self, entries: Any, *, keeps_paths: bool = False) -> list[bytes]:
+        """The bytes of these images, each checked against its id. With `keeps_paths`, a path stays one."""
+        listed = entries[["id", "start", "size"]].tolist()
+        starts = [start if start >= 0 else ~start for _, start, _ in listed]
+        sizes = [size if start >= 0 else _LONGEST_PATH for _, start, size in listed]
+        found = self._ranges(starts, sizes)
+        for place, (image, start, size) in enumerate(listed):
+            if start < 0:
+                path = found[place].partition(b"\0")[0]
+                found[place] = path + b"\0" if keeps_paths else _read_original(os.fsdecode(path), image, size)
+            elif image_id(found[place]) != image:
+                raise _damage_error(self.path)
+        return found
+
+    def _ranges(self, starts: list[int], sizes: list[int]) -> list[bytes]:
         try:
             if files.is_url(self.folder):
                 from varprep.base import ranges  # which is slow to import
 
-                found = ranges.read(self.path, starts, stops)
-            else:
-                found = list(map(functools.partial(files.read, self.path), starts, stops))
+                return ranges.read(self.path, starts, list(map(operator.add, starts, sizes)))
+            with open(self.path, "rb", buffering=0) as stream:
+                return [os.pread(stream.fileno(), size, start) for start, size in zip(starts, sizes, strict=True)]
         except FileNotFoundError:
             raise _damage_error(self.path) from None
-        if list(map(image_id, found)) != entries["id"].tolist():
-            raise _damage_error(self.path)
-        return found
 
-    def batches(self) -> Iterator[ImageBatch]:
+    def located(self) -> "LocatedImages":
         entries = self.entries()
-        return LocatedImages((self,), np.zeros(len(entries), np.int32), entries).batches()
+        return LocatedImages((self,), np.zeros(len(entries), np.int32), entries)
 
     def delete(self) -> None:
         for stored in (self.data, self.index):
@@ -130,14 +147,18 @@ class LocatedImages:
         used, numbers = np.unique(self.numbers[start:stop], return_inverse=True)
         return LocatedImages([self.buffers[number] for number in used], numbers, np.array(self.entries[start:stop]))
 
-    def batches(self) -> Iterator[ImageBatch]:
+    def batches(self, *, keeps_paths: bool = False) -> Iterator[ImageBatch]:
         for start, stop in large.stretches(self.entries["size"], _BATCH_BYTES) if len(self.entries) else ():
             some, found = self.part(start, stop), dict[int, bytes]()
             for number, buffer in enumerate(some.buffers):
                 places = np.flatnonzero(some.numbers == number)
-                found.update(zip(places.tolist(), buffer.read(some.entries[places]), strict=True))
-            some.entries["start"] = starts_of(some.entries["size"])
-            yield ImageBatch(some.entries, b"".join(found[place] for place in range(len(found))))
+                found.update(
+                    zip(places.tolist(), buffer.read(some.entries[places], keeps_paths=keeps_paths), strict=True)
+                )
+            parts = [found[place] for place in range(len(found))]
+            starts = starts_of(np.array(list(map(len, parts))))
+            some.entries["start"] = np.where(keeps_paths & (some.entries["start"] < 0), ~starts, starts)
+            yield ImageBatch(some.entries, b"".join(parts))
 
 
 class Images:
@@ -201,7 +222,8 @@ class ImageWriter:
         if self._data is None:
             self._data = self._open_files.enter_context(checked.checked_writer(self._folder, self._name + DATA_SUFFIX))
         entries = batch.entries.copy()
-        entries["start"] += self._size
+        starts = entries["start"]
+        starts += np.where(starts < 0, -self._size, self._size)
         self._entries += entries.tobytes()
         self._data.write(batch.data)
         self._size += len(batch.data)
@@ -217,6 +239,20 @@ class ImageWriter:
             index = entries[np.unique(entries["id"], return_index=True)[1]].tobytes()
             stored = checked.write(self._folder, self._name + INDEX_SUFFIX, index)
             self.buffer = ImageBuffer(self._folder, self._data.stored, stored)
+
+
+def _read_original(path: str, image: int, size: int) -> bytes:
+    with contextlib.suppress(OSError, ValueError):
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            if image_id(data := os.read(descriptor, size)) == image:
+                return data
+        finally:
+            os.close(descriptor)
+    raise VarprepError(
+        f"the image {path} is gone or has changed since `tokenize` read it. Tokenize again. If a pipe leads to another "
+        "machine or is kept, pass --layout indexed to the stage that writes it, which sends the images along."
+    )
 
 
 def _damage_error(path: str) -> VarprepError:

@@ -21,7 +21,7 @@ from varprep.base.arrays import IGNORE
 from varprep.errors import VarprepError
 from varprep.model.channels import WEIGHTS, Channel
 from varprep.model.contents import HISTORY_FOLDER, Batch, Contents, PlacedPieces, Split
-from varprep.model.images import ENTRY, ImageBatch, Images, ImageWriter
+from varprep.model.images import ENTRY, ImageBatch, Images, ImageWriter, LocatedImages
 from varprep.model.manifest import UNSCHEDULED, Manifest
 from varprep.model.tokens import (
     TokenArrays,
@@ -81,7 +81,12 @@ class PipeWriter:
             self._writer = pa.ipc.new_stream(self._stream, self._schema)
         self._writer.write_batch(record, custom_metadata={_SPLIT: split})
 
-    def write_images(self, batch: ImageBatch) -> None:
+    def write_images(self, images: LocatedImages, *, is_whole: bool) -> None:
+        """An image that is still in its own file goes as its path, unless the pipe is a file or must be whole."""
+        for batch in images.batches(keeps_paths=not (is_whole or self._stream.seekable())):
+            self._write_images(batch)
+
+    def _write_images(self, batch: ImageBatch) -> None:
         assert self._writer is not None, "an example comes before its image"
         held = arrow.strings([batch.entries.tobytes(), batch.data])
         columns = [held if field.name == _IMAGES else pa.nulls(2, field.type) for field in self._schema]

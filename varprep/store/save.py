@@ -52,8 +52,8 @@ def to_pipe(contents: Contents, resources: Resources, output: Output) -> Content
         ready = split if is_linked else spill.sequential(split, resources, shard_writer.plan_key(split, manifest))
         for batch in plan.batches(split, 0, len(split)) if is_linked else ready.batches():
             writer.write(name, batch)
-    for some in () if is_linked else images.batches():
-        writer.write_images(some)
+    if not is_linked:
+        writer.write_images(images, is_whole=output.options.layout == INDEXED)
     writer.finish(manifest, contents.attachments)
     return contents.replace(manifest=manifest)
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from varprep.encode.chat import Template
 from varprep.encode.images.loading import ImageLoader
-from varprep.encode.images.processor import LoadedProcessor, has_processor, load_processor
+from varprep.encode.images.processor import LoadedProcessor, has_processor, load_for_counting
 from varprep.encode.images.replacements import Replacement, Replacements
 from varprep.encode.records.chats import IMAGE_PART, IMAGES, PARTS, Chat, Message
 from varprep.encode.records.field_values import Record, keys_in
@@ -25,6 +25,7 @@ from varprep.encode.records.image_fields import (
     image_column,
     names_images,
     sources_in,
+    speaks_of_images,
     with_images_placed,
 )
 from varprep.encode.records.keys import texts_in
@@ -38,6 +39,7 @@ from varprep.errors import RecordError, UsageError
 from varprep.model.segments import Role
 from varprep.options.encoding import EncodeOptions
 
+MOST_IMAGES = 2000
 _TWO_IMAGES: list[Message] = [
     {
         "role": "user",
@@ -50,8 +52,6 @@ _TWO_IMAGES: list[Message] = [
 
 
 class ChatImage(NamedTuple):
-    """What a message lists under `IMAGES` once those are loaded."""
-
     id: int
     replacement: Replacement
 
@@ -71,10 +71,16 @@ class ImageRules:
     reads_marks: bool
     """A mark stands for an image even in a record that has none."""
     needs_marks: bool
+    has_map: bool
 
     @classmethod
     def of(
-        cls, sample: Sequence[Record], tokenizer: Tokenizer, template: Template | None, options: EncodeOptions
+        cls,
+        sample: Sequence[Record],
+        tokenizer: Tokenizer,
+        template: Template | None,
+        options: EncodeOptions,
+        has_map: bool,
     ) -> "ImageRules | None":
         if not has_processor(tokenizer.files):
             if options.processor_arg or options.with_images:
@@ -95,6 +101,7 @@ class ImageRules:
             options.with_images and lacks_bos,
             bool(with_column) or any(map(names_images, keys_in(sample))),
             any(MARK in text for record in with_column for text in texts_in(record)),
+            has_map,
         )
 
     @property
@@ -105,8 +112,7 @@ class ImageRules:
 
     @functools.cached_property
     def processor(self) -> LoadedProcessor:
-        # The other backend would start torch's threads, which don't survive a fork.
-        return load_processor(self.tokenizer.files, self.arguments, backend="pil")
+        return load_for_counting(self.tokenizer.files, self.arguments, runs_user_code=self.has_map)
 
     @functools.cached_property
     def replacements(self) -> Replacements:
@@ -168,26 +174,30 @@ class ChatImages:
     rules: ImageRules
     loader: ImageLoader
     ignored: Ignored
+    _by_id: dict[int, ChatImage] = dataclasses.field(default_factory=dict)
 
     def take_column(self, record: Record) -> tuple[Record, list[str | bytes]]:
         """The record without its column of images, and those."""
         if (name := image_column(record)) is None:
             return record, []
-        return {key: value for key, value in record.items() if key != name}, sources_in(
-            record[name], name, self.ignored
-        )
+        rest = {key: value for key, value in record.items() if key != name}
+        return rest, sources_in(record[name], name, self.ignored)
 
-    def loaded(self, chat: Chat, column: Sequence[str | bytes]) -> Chat:
-        """The chat with a `ChatImage` for each of its images. Raises RecordError."""
+    def load_chat(self, chat: Chat, column: Sequence[str | bytes]) -> Chat:
+        """The chat with the id of each of its images. Raises RecordError."""
         rules = self.rules
-        if not (column or rules.reads_marks or any(IMAGES in message for message in chat.messages)):
+        if not (column or rules.reads_marks or speaks_of_images(chat)):
             return chat
-        chat = with_images_placed(chat, column, reads_marks=rules.reads_marks, needs_marks=rules.needs_marks)
+        if not column and any(map(names_images, self.ignored)) and not any(IMAGES in one for one in chat.messages):
+            return chat  # its marks are those of the images that are left out
+        chat = with_images_placed(chat, column, needs_marks=rules.needs_marks)
         if not (count := sum(len(message[IMAGES]) for message in chat.messages if IMAGES in message)):
             return chat
         if rules.is_other_template:
             cause = "this record has an image, and the first ones were written as the model's tokenizer writes text"
             raise Refusal("late image", cause, Remedy({"with_images": True}, "to write all as its processor does"))
+        if count > MOST_IMAGES:
+            raise RecordError("too many images", f"it has more than {MOST_IMAGES:,} images. Split it with --map.")
         if count > 1 and not rules.replacements.are_independent:
             name = rules.processor.settings.processor
             raise RecordError(
@@ -204,14 +214,18 @@ class ChatImages:
 
         return chat._replace(messages=[with_images(one) if IMAGES in one else one for one in chat.messages])
 
-    def _load(self, source: str | bytes, number: int) -> ChatImage:
+    def _load(self, source: str | bytes, number: int) -> int:
         image = self.loader.load(source, number)
         try:
-            return ChatImage(image.id, self.rules.replacements.of(image.size))
+            self._by_id[image.id] = ChatImage(image.id, self.rules.replacements.of(image.size))
         except RecordError as error:
             raise RecordError(error.reason, f"{image.label} {error.message}") from None
+        return image.id
 
-    def written(
+    def of_messages(self, messages: Sequence[Message]) -> list[ChatImage]:
+        return [self._by_id[image] for message in messages if IMAGES in message for image in message[IMAGES]]
+
+    def write_out(
         self, text: str, cuts: Sequence[int], roles: bytes | bytearray, images: Sequence[ChatImage]
     ) -> tuple[str, list[int], bytearray]:
         """A rendered text and its parts, as in `Draft`, with each image written out as a part of its own."""

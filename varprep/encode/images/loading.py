@@ -41,6 +41,7 @@ class ImageLoader:
 
     def __init__(self, root: str, keep: Callable[[ImageBatch], object] = id) -> None:
         self.root, self._keep = root, keep
+        self._is_remote = files.is_url(root)
         self._sizes: dict[int, tuple[int, int]] = {}
         self._by_path: dict[str, LoadedImage] = {}
         self.stamps: dict[str, Any] = {}
@@ -57,25 +58,26 @@ class ImageLoader:
         label = f"image {number}"
         try:
             if (data := _held_in(given)) is not None:
-                return self._measured(data, "", label)
+                return self._measure(data, "", label, None)
             assert isinstance(given, str)
             label = f"the image {_public_path(given)!r}"
-            loaded = self._measured(self._read(given), re.split(r"[/\\]", given)[-1], label)
+            path = self._path_of(given)
+            name, local = given.replace("\\", "/").rpartition("/")[2], None if self._is_remote else path
+            loaded = self._measure(self._read(path, is_absolute=given.startswith("/")), name, label, local)
         except RecordError as error:
             raise RecordError(error.reason, f"{label} {error.message}") from None
         return self._by_path.setdefault(given, loaded)
 
-    def _measured(self, data: bytes, name: str, label: str) -> LoadedImage:
+    def _measure(self, data: bytes, name: str, label: str, path: str | None) -> LoadedImage:
         if (image := image_id(data)) not in self._sizes:
             self._sizes[image] = upright_size(data)
-            self._keep(ImageBatch.single(image, data, *self._sizes[image], name))
+            self._keep(ImageBatch.single(image, data, self._sizes[image], name, path))
         return LoadedImage(image, self._sizes[image], label)
 
-    def _read(self, given: str) -> bytes:
-        path = self._path_of(given)
+    def _read(self, path: str, *, is_absolute: bool) -> bytes:
         self.stamps[path] = file_stamp(path)
         try:
-            if files.is_url(path):
+            if self._is_remote:
                 data = files.read(path, 0, MOST_BYTES + 1)
             elif stat.S_ISREG((status := os.stat(path)).st_mode):
                 data = files.read(path, 0, min(status.st_size, MOST_BYTES + 1))
@@ -85,9 +87,7 @@ class ImageLoader:
                 raise RecordError("image too large", f"takes more than {words.size(MOST_BYTES)}. Scale it down.")
             return data
         except (FileNotFoundError, NotADirectoryError, ValueError):
-            remedy = (
-                "Fix the path" if os.path.isabs(given) else "Pass --image-root with the folder where the path starts"
-            )
+            remedy = "Fix the path" if is_absolute else "Pass --image-root with the folder where the path starts"
             raise RecordError("missing image", f"was not found. {remedy}.") from None
         except OSError as error:
             raise RecordError("missing image", f"can't be read ({error.strerror}). Fix the file or the path.") from None
@@ -95,16 +95,12 @@ class ImageLoader:
     def _path_of(self, given: str) -> str:
         if given.startswith("file://"):
             given = urllib.parse.unquote(given.removeprefix("file://"))
-        if not files.is_url(self.root) and not files.is_url(given):
+        if not self._is_remote and not files.is_url(given):
             path = os.path.join(self.root, os.path.expanduser(given))
             return path.replace("\\", "/") if "\\" in path and not os.path.lexists(path) else path
         # Records that lie in an object store may name images in the same bucket, and nothing else.
         bucket = "/".join(self.root.split("/")[:3]) + "/"
-        if (
-            files.is_url(self.root)
-            and "::" not in given
-            and (path := files.resolve(self.root, given)).startswith(bucket)
-        ):
+        if self._is_remote and "::" not in given and (path := files.resolve(self.root, given)).startswith(bucket):
             return path
         raise RecordError(
             "image elsewhere",
@@ -132,4 +128,10 @@ def _held_in(given: str | bytes) -> bytes | None:
 
 def _public_path(given: str) -> str:
     """Skipped records are listed in the dataset, which keeps no absolute path."""
-    return (os.path.basename(given) if given.startswith(("/", "file://")) else files.redact(given))[-120:]
+    return (
+        os.path.basename(given)
+        if given.startswith(("/", "file://"))
+        else files.redact(given)
+        if "://" in given
+        else given
+    )[-120:]

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import json
 import os
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
@@ -11,13 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from varprep.base import digests, words
+from varprep.base import digests, machine, words
 from varprep.base.image_bytes import needs_extra
 from varprep.encode.tokenizer import finding
 from varprep.errors import UsageError, VarprepError
 from varprep.model.manifest import ImageSettings
 
 _PARTS = ["image_processor", "tokenizer"]
+_TORCH = ("torch", "torchvision", "torchaudio")
 _loaded: dict[str, "LoadedProcessor"] = {}
 
 
@@ -54,6 +56,26 @@ def load_processor(
         with quietly():
             _loaded[key] = _load(files, dict(arguments), backend)
     return _loaded[key]
+
+
+def load_for_counting(
+    files: Mapping[str, bytes], arguments: Mapping[str, Any], *, runs_user_code: bool
+) -> LoadedProcessor:
+    """With the backend that starts none of torch's threads, which don't survive a fork.
+
+    transformers imports torch if it finds it, and that takes as long as counting 10,000 images. So a process that does
+    nothing else hides torch, unless the processor turns out to need it.
+    """
+    if machine.is_command and not runs_user_code and sys.modules.keys().isdisjoint([*_TORCH, "transformers"]):
+        sys.modules.update(dict.fromkeys(_TORCH))  # type: ignore[arg-type]
+    try:
+        return load_processor(files, arguments, backend="pil")
+    except VarprepError as error:
+        if isinstance(error, UsageError) or sys.modules.get("torch", "not hidden") is not None:
+            raise
+    for name in [name for name in sys.modules if name.partition(".")[0] in (*_TORCH, "transformers")]:
+        del sys.modules[name]
+    return load_processor(files, arguments, backend="pil")
 
 
 def _load(files: Mapping[str, bytes], arguments: dict[str, Any], backend: str | None) -> LoadedProcessor:

@@ -21,8 +21,8 @@ from varprep.errors import RecordError, VarprepError
 Size = tuple[int, int]
 """A width and a height."""
 
-_FEW_SIZES, _MOST_SIZES = 12, 100_000
-_LANDSCAPES = ((9, 7), (90, 70), (600, 400), (1500, 1000), (1100, 130))
+_FEW_SIZES, _MOST_SIZES = 4, 100_000
+_LANDSCAPES = ((9, 7), (90, 70), (600, 400), (1050, 700), (1100, 130))
 _TRIED_SIZES = (*_LANDSCAPES, *((height, width) for width, height in _LANDSCAPES), (333, 333), (1, 1))
 _SAME_TOKENS_SOONER = {"do_rescale": False, "do_normalize": False, "resample": 0}
 

@@ -24,7 +24,7 @@ ROLES = frozenset(["system", "developer", "user", "assistant", "tool"])
 PARTS = "_parts"
 """The content as `{"type": "text", "text": ...}` parts, if it had several, for a template that joins them itself."""
 IMAGES = "_images"
-"""Its images, one for each `IMAGE_PART` among its `PARTS`: as the record gives them, and later as they were loaded."""
+"""Its images, one for each `IMAGE_PART` among its `PARTS`: as the record gives them, and once loaded, their ids."""
 IMAGE_PART = {"type": "image"}
 WEIGHT = "_weight"
 IN_PROMPT = "_in_prompt"

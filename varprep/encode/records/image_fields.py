@@ -79,16 +79,24 @@ def _is_no_image(value: Any) -> bool:
     return isinstance(value, int | float) or is_blank(value)
 
 
-def with_images_placed(chat: Chat, column: Sequence[ImageSource], *, reads_marks: bool, needs_marks: bool) -> Chat:
-    """The chat with the column's images in the places of its empty image parts, or else of its marks.
+def speaks_of_images(chat: Chat) -> bool:
+    """Whether it has an image part, or a mark at either end of a user's message, where one is hardly ever text."""
+    for message in chat.messages:
+        if IMAGES in message:
+            return True
+        said = message["content"].strip() if MARK in message["content"] and message["role"] == "user" else ""
+        if said.startswith(MARK) or said.endswith(MARK):
+            return True
+    return False
+
+
+def with_images_placed(chat: Chat, column: Sequence[ImageSource], *, needs_marks: bool) -> Chat:
+    """The chat with the column's images in the places of its empty image parts and its marks.
 
     Without either, they open the first message of the user, unless the record `needs_marks`.
     """
-    messages = chat.messages
+    messages = [_with_marks_as_parts(message) for message in chat.messages]
     places = _places_for_column(messages)
-    if not places and (column or reads_marks):
-        messages = [_with_marks_as_parts(message) for message in messages]
-        places = _places_for_column(messages)
     if column and not places and not needs_marks and not any(IMAGES in message for message in messages):
         first = next((at for at, message in enumerate(messages) if message["role"] == "user"), None)
         messages = [with_leading_images(one, column) if at == first else one for at, one in enumerate(messages)]
