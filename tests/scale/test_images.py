@@ -25,10 +25,10 @@ TEMPLATE = (
 
 
 class OneTokenForEachColumn:
-    image_token, library, call_arguments = "<unk>", "none", {}
+    image_token, library, call_arguments, counting_arguments = "<unk>", "none", {}, {}
     settings = ImageSettings("StandIn", {}, (0,), "")
     tokenizer = SimpleNamespace(convert_ids_to_tokens=lambda ids: ["<unk>"])
-    image_processor = SimpleNamespace(valid_kwargs=SimpleNamespace(__annotations__={}))
+    image_processor = None
     processor = property(lambda self: self)
 
     def __call__(self, images, **options):

@@ -88,6 +88,10 @@ def test_a_setting_that_the_processor_would_ignore_is_refused(folders, tmp_path)
     records = vision_families.chats(tmp_path, [1])
     with pytest.raises(UsageError, match=r"max_pixel: Qwen2_5_VLProcessor has no such setting.*max_pixels"):
         varprep.tokenize(records, tokenizer=folders["qwen2_5_vl"], processor_arg={"max_pixel": 1000})
+    with pytest.raises(VarprepError, match="Check --processor-arg"):
+        varprep.tokenize(
+            records, tokenizer=folders["qwen2_5_vl"], processor_arg={"patch_size": 0}, on_bad_record="skip"
+        )
 
 
 def test_a_size_that_the_processor_refuses_is_a_bad_record(folders, tmp_path):

@@ -23,7 +23,7 @@ def whole_jpeg(data: bytes) -> JpegHeader | None:
     """The header of a baseline JPEG that has one scan and then ends. Only a marker stops a decoder that has begun."""
     if not data.startswith(b"\xff\xd8"):
         return None
-    place, tables, width, height, has_metadata, kind = 2, [], 0, 0, False, 0
+    place, tables, width, height, has_metadata, kind = 2, list[bytes](), 0, 0, False, 0
     while kind != _SCAN:
         if len(head := data[place : place + 9]) < 9 or head[0] != 0xFF:
             return None

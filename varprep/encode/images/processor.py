@@ -1,6 +1,7 @@
 """The model's own processor, from the files that a dataset keeps. transformers is imported when one is first loaded."""
 
 import contextlib
+import functools
 import inspect
 import json
 import os
@@ -19,6 +20,7 @@ from varprep.errors import UsageError, VarprepError
 from varprep.model.manifest import ImageSettings
 
 _PARTS = ["image_processor", "tokenizer"]
+_SOONER = {"do_rescale": False, "do_normalize": False, "resample": 0}
 _TORCH = ("torch", "torchvision", "torchaudio")
 _loaded: dict[str, "LoadedProcessor"] = {}
 
@@ -29,6 +31,12 @@ class LoadedProcessor:
     settings: ImageSettings
     call_arguments: Mapping[str, Any]
     """To be given in every call, since a processor's class may have defaults that beat its saved settings."""
+
+    @property
+    def counting_arguments(self) -> dict[str, Any]:
+        """`call_arguments`, and those that give the same tokens sooner but other pixels."""
+        known = self.processor.image_processor.valid_kwargs.__annotations__
+        return {**self.call_arguments, **{key: value for key, value in _SOONER.items() if key in known}}
 
     @property
     def library(self) -> str:
@@ -69,13 +77,28 @@ def load_for_counting(
     if machine.is_command and not runs_user_code and sys.modules.keys().isdisjoint([*_TORCH, "transformers"]):
         sys.modules.update(dict.fromkeys(_TORCH))  # type: ignore[arg-type]
     try:
-        return load_processor(files, arguments, backend="pil")
+        return _try_on_an_image(load_processor(files, arguments, backend="pil"))
     except VarprepError as error:
         if isinstance(error, UsageError) or sys.modules.get("torch", "not hidden") is not None:
             raise
     for name in [name for name in sys.modules if name.partition(".")[0] in (*_TORCH, "transformers")]:
         del sys.modules[name]
-    return load_processor(files, arguments, backend="pil")
+    _loaded.clear()
+    return _try_on_an_image(load_processor(files, arguments, backend="pil"))
+
+
+@functools.cache
+def _try_on_an_image(loaded: LoadedProcessor) -> LoadedProcessor:
+    """So that a fault of the processor's own is not taken for one of every record."""
+    from PIL import Image
+
+    try:
+        with quietly():
+            loaded.processor.image_processor([[Image.new("RGB", (224, 224))]], **loaded.counting_arguments)
+    except Exception as error:
+        remedy = "Check --processor-arg" if loaded.settings.arguments else "Install what it needs"
+        raise VarprepError(f"{loaded.settings.processor} fails on any image ({cause_of(error)}). {remedy}.") from error
+    return loaded
 
 
 def _load(files: Mapping[str, bytes], arguments: dict[str, Any], backend: str | None) -> LoadedProcessor:

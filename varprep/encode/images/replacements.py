@@ -24,7 +24,6 @@ Size = tuple[int, int]
 _FEW_SIZES, _MOST_SIZES = 4, 100_000
 _LANDSCAPES = ((9, 7), (90, 70), (600, 400), (1050, 700), (1100, 130))
 _TRIED_SIZES = (*_LANDSCAPES, *((height, width) for width, height in _LANDSCAPES), (333, 333), (1, 1))
-_SAME_TOKENS_SOONER = {"do_rescale": False, "do_normalize": False, "resample": 0}
 
 
 class Replacement(NamedTuple):
@@ -104,8 +103,6 @@ class Replacements:
         from PIL import Image
 
         loaded = self._loaded
-        known = loaded.processor.image_processor.valid_kwargs.__annotations__
-        arguments = {**loaded.call_arguments, **{k: v for k, v in _SAME_TOKENS_SOONER.items() if k in known}}
         try:
             with quietly():
                 result = loaded.processor(
@@ -113,7 +110,7 @@ class Replacements:
                     images=[[Image.new("RGB", size) for size in sizes]],
                     add_special_tokens=False,
                     return_text_replacement_offsets=True,
-                    **arguments,
+                    **loaded.counting_arguments,
                 )
         except MemoryError:
             raise
