@@ -91,7 +91,7 @@ def _measure(bench, home, model):
 
     clear(bench.work / "examples")
     bench.once(f"{tokenize} {home}/all.jsonl -o examples")
-    lengths = np.array([len(example["input_ids"]) for example in varprep.open(bench.work / "examples")])
+    lengths = np.array([example["length"] for example in varprep.open(bench.work / "examples")])
     if lengths[:sampled].sum() != sample["tokens"]:
         raise CommandFailed("varprep and the processor gave different numbers of tokens")
     bench.compare(f"{model}: fill of padded batches of {PADDED_BATCH}, %", 100 * _padded_fill(lengths))

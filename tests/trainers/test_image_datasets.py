@@ -85,7 +85,7 @@ def assert_images_are_whole(dataset, processor):
     )
     for row in reader:
         for prefix in [name.removesuffix("image_ids") for name in row if name.endswith("image_ids")]:
-            ids = row.get(f"{prefix}input_ids", row.get(f"{prefix}ids")).tolist()
+            ids = row.get(f"multimodal_{prefix}input_ids", row.get(f"multimodal_{prefix}ids")).tolist()
             for image, start, length in zip(
                 *(row[f"{prefix}image_{n}"] for n in ("ids", "starts", "lengths")), strict=True
             ):
@@ -286,7 +286,7 @@ def test_the_same_words_about_another_image_are_another_example(model):
     words = "what is in this picture, and is the red circle one or two of the green and blue squares"
     records = [asking(f"<image>{words}", images=[picture(seed)]) for seed in range(20)]
     twice = varprep.tokenize(records * 2, tokenizer=model, **QUIET)
-    cut = varprep.truncate(twice, max_length=len(twice[0]["input_ids"]) - 1, **QUIET)
+    cut = varprep.truncate(twice, max_length=len(twice[0]["multimodal_input_ids"]) - 1, **QUIET)
     for dataset in (twice, cut):
         for options in ({}, {"by": "prompt"}, {"near": 0.8}):
             assert len(varprep.dedup(dataset, **options, **QUIET)) == 20

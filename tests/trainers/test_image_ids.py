@@ -49,7 +49,7 @@ def assert_as_the_processor(dataset, records, processor):
     assert len(reader) == len(records)
     for row, record in zip(reader, records, strict=True):
         expected = vision_families.processed(processor, record, return_tensors=None)["input_ids"][0]
-        assert row["input_ids"].tolist() == list(expected), record
+        assert row["multimodal_input_ids"].tolist() == list(expected), record
         assert [reader.image_bytes(image) for image in row["image_ids"]] == [
             Path(path).read_bytes() for path in record["images"]
         ]

@@ -5,9 +5,11 @@ import json
 import pickle
 import sys
 
+import datasets
 import pytest
 import torch
 import transformers
+import trl
 from peft import LoraConfig
 
 import varprep
@@ -135,8 +137,10 @@ def dpo_one_by_one(family, pairs):
     for pair, example in zip(pairs, varprep.open(family.tokenize(pairs)), strict=True):
         ratios = []
         for side in ("chosen", "rejected"):
-            answer = torch.tensor(example[f"{side}_ids"]).where(torch.tensor(example[f"{side}_mask"]) != 0, IGNORE)
-            labels = [IGNORE] * len(example["prompt_ids"]) + answer.tolist()
+            answer = torch.tensor(example[f"multimodal_{side}_ids"]).where(
+                torch.tensor(example[f"{side}_mask"]) != 0, IGNORE
+            )
+            labels = [IGNORE] * len(example["multimodal_prompt_ids"]) + answer.tolist()
             record = {"messages": pair["prompt"] + pair[side], "images": pair["images"]}
             own, theirs = (family.log_probability(scorer, record, labels) for scorer in (model, reference))
             ratios.append(own - theirs.detach())
@@ -281,6 +285,22 @@ def test_nothing_trains_the_placeholders_without_their_pixels(qwen):
     check_trainer(handing.build("Trainer", run, qwen.model()), run)
 
 
+@pytest.mark.parametrize("trainer", ["Trainer", "SFTTrainer", "DPOTrainer"])
+def test_a_trainer_that_makes_no_pixels_fails(qwen, trainer, tmp_path):
+    records = as_pairs(qwen.records) if trainer == "DPOTrainer" else qwen.records
+    target = "hf" if trainer == "Trainer" else "trl"
+    rows = varprep.pad(qwen.tokenize(records), seq_len=WIDTH, target=target, output=tmp_path / "rows", **QUIET)
+    given = {"model": qwen.model(), "train_dataset": datasets.load_from_disk(rows.path)["train"]}
+    settings = {"output_dir": tmp_path / "run", "max_steps": 1, "use_cpu": True, "bf16": False, "report_to": []}
+    with pytest.raises((ValueError, KeyError, TypeError), match=r"input_ids|not NoneType|text|chosen|prompt"):
+        if trainer == "Trainer":
+            transformers.Trainer(args=transformers.TrainingArguments(**settings), **given).train()
+        else:
+            args = getattr(trl, trainer.replace("Trainer", "Config"))(**settings)
+            reference = {"ref_model": qwen.model()} if trainer == "DPOTrainer" else {}
+            getattr(trl, trainer)(args=args, processing_class=qwen.processor, **reference, **given).train()
+
+
 def test_a_collator_or_a_loss_of_ones_own_must_keep_what_images_need(qwen):
     run = qwen.one_step("pack")
 
@@ -324,6 +344,6 @@ def test_the_saved_model_has_a_processor_that_gives_the_rows_ids(families, name,
     def ids_from(processor):
         return [vision_families.processed(processor, record)["input_ids"][0].tolist() for record in family.records]
 
-    stored = [example["input_ids"].tolist() for example in varprep.open(examples)]
+    stored = [example["multimodal_input_ids"].tolist() for example in varprep.open(examples)]
     assert ids_from(vision_families.load_processor(tmp_path)) == stored != ids_from(family.processor)
     assert ("video_processor" in json.loads((tmp_path / "processor_config.json").read_text())) == ("qwen" in name)

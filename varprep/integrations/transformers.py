@@ -25,7 +25,7 @@ def trainer_inputs(
     Raises `VarprepError`, with the remedy, if a setting contradicts the plan or the model would train wrongly. What
     only the trainer knows is checked when that is built.
     """
-    reader = varprep.open(dataset)
+    reader = varprep.open(dataset)._for_pixels()
     manifest = reader._manifest
     _check_rows(manifest)
     if isinstance(model, str):
@@ -41,7 +41,7 @@ def trainer_inputs(
     completed, rows = arguments.complete(args, manifest, model), LazyDataset.of(reader)
     inputs = {"model": model, "args": completed, "train_dataset": rows}
     if advice.has_validation(manifest):
-        inputs["eval_dataset"] = LazyDataset.of(varprep.open(dataset, VALIDATION))
+        inputs["eval_dataset"] = LazyDataset.of(varprep.open(dataset, VALIDATION)._for_pixels())
     if arguments.method_of(args):
         inputs["processing_class"] = tokenizer.to_save(None)
     if collator := collator_for(manifest, pixels, args):
@@ -60,7 +60,7 @@ def check_trainer(trainer: Any, dataset: DatasetLike, *, new_tokenizer: bool = F
     trainer checks its first step, and resumes only a checkpoint of the same steps. `new_tokenizer` is as for
     `trainer_inputs`, and a trainer from there has it already.
     """
-    reader = varprep.open(dataset)
+    reader = varprep.open(dataset)._for_pixels()
     manifest = reader._manifest
     _check_rows(manifest, other_targets=("axolotl", "llama-factory"))  # which have the columns of hf
     if trainer in HANDOFFS:

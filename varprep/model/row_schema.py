@@ -6,9 +6,10 @@
 """
 
 import enum
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from varprep.base.arrays import Ints
 from varprep.model.pieces import Pieces
@@ -121,6 +122,13 @@ POSITION_IDS = Column("position_ids", ColumnRole.POSITIONS)
 TREE_IDS = Column("tree_ids", ColumnRole.IDS)
 """Not `input_ids`, so that a trainer that knows no trees fails. With positions alone, it would train wrongly."""
 SUBTREE_ENDS = Column("subtree_ends", ColumnRole.SUBTREE_ENDS)
+MULTIMODAL = "multimodal_"
+"""It comes before the name of every column of ids where there are images. So a trainer that makes no pixels fails."""
+
+
+def with_usual_names(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """For what does make pixels: the ids under the names that models and trainers know."""
+    return {name.removeprefix(MULTIMODAL) if name.endswith("_ids") else name: each for name, each in columns.items()}
 
 
 def with_prefix(prefix: str, view: TokenView, *columns: Column) -> tuple[Column, ...]:

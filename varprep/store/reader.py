@@ -18,7 +18,7 @@ from varprep.model.images import hex_id
 from varprep.model.manifest import TRAIN, Manifest, Phase
 from varprep.model.tokens import scaled_down
 from varprep.store.numpy_rows import Columns, concatenate_rows
-from varprep.store.row_sources import ChosenRows, overlaps
+from varprep.store.row_sources import ChosenRows, UsuallyNamedRows, overlaps
 from varprep.store.store import Store
 
 _FIRST_WINDOW, _LARGEST_WINDOW = 2**16, 2**23  # tokens read together; the first micro-batch comes at once
@@ -33,7 +33,9 @@ class Reader:
     arrays: torch's losses take no narrower labels, and the caller may write to them.
     """
 
-    def __init__(self, store: Store, split: str, chosen: Ints | None = None, owner: object = None) -> None:
+    def __init__(
+        self, store: Store, split: str, chosen: Ints | None = None, owner: object = None, gets_pixels: bool = False
+    ) -> None:
         """Reads only the `chosen` rows, if given. An unsaved dataset's tokens last as long as their `owner`."""
         self._store, self._split, self._chosen, self._owner = store, split, chosen, owner
         self._manifest = manifest = store.manifest
@@ -41,10 +43,13 @@ class Reader:
             raise UsageError(f"{store.name} has no split {split!r}. Open {words.either(map(repr, manifest.splits))}.")
         self._figures, self._has_buckets = manifest.splits[split], bool(manifest.rows and manifest.rows.buckets)
         self._source = store.rendering(split) if chosen is None else ChosenRows(store.rendering(split), chosen)
+        self._gets_pixels = gets_pixels
+        if gets_pixels:
+            self._source = UsuallyNamedRows(self._source)
         self._shard_plan = functools.lru_cache(2)(functools.partial(store.shard_plan, split, columns=_PLAN_COLUMNS))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Reader, (self._store, self._split, self._chosen)
+        return Reader, (self._store, self._split, self._chosen, None, self._gets_pixels)
 
     def __repr__(self) -> str:
         name = repr(self._store.name) if self._store.location else "an unsaved dataset"
@@ -98,6 +103,10 @@ class Reader:
             name = self._store.images.describe(operator.index(image_id)).name or hex_id(operator.index(image_id))
             raise VarprepError(f"{self._store.name}: the image {name} {error.message}") from None
 
+    def _for_pixels(self) -> "Reader":
+        """For a trainer whose collator makes the pixels of any images: the ids have their usual names."""
+        return Reader(self._store, self._split, self._chosen, self._owner, True) if self._manifest.images else self
+
     def _plan(self, start: int, stop: int) -> Iterator[Split]:
         """The pieces in rows `start` to `stop` of the whole split, a shard at a time. It reads no token."""
         for shard, low, high in overlaps(self._store.shard_starts(self._split), start, stop):
@@ -120,7 +129,7 @@ class Reader:
             raise UsageError("these validation rows mix their sources. Pack them with --source-ids.")
         if number not in sources:
             raise UsageError(f"the source {source!r} has no validation rows. Run `split` on it before `mix`.")
-        return Reader(self._store, self._split, np.flatnonzero(sources == number), self._owner)
+        return Reader(self._store, self._split, np.flatnonzero(sources == number), self._owner, self._gets_pixels)
 
     def _micro_batches(
         self, rank: int, start_step: int, world_size: int | None, batch_size: int | None

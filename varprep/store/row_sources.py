@@ -1,4 +1,4 @@
-"""`RowSource` gives a reader its rows. Here are the two that belong to no layout."""
+"""`RowSource` gives a reader its rows. Here are those that belong to no layout."""
 
 import bisect
 import functools
@@ -12,6 +12,7 @@ from varprep.base.arrays import Ints, merge_ranges, span_indexes
 from varprep.base.large import stretches
 from varprep.model.contents import Batch, Split
 from varprep.model.manifest import Manifest
+from varprep.model.row_schema import with_usual_names
 from varprep.model.tokens import scaled_down
 from varprep.store.numpy_rows import Columns, NumpyView
 from varprep.targets.rendering import render
@@ -87,6 +88,14 @@ class ChosenRows:
         runs = [_consecutive_runs(self._rows[span]) for span in spans]
         found = self._whole.read(list(itertools.chain.from_iterable(runs)))
         return ([part for parts in itertools.islice(found, len(some)) for part in parts] for some in runs)
+
+
+class UsuallyNamedRows:
+    def __init__(self, rows: RowSource) -> None:
+        self._rows, self.is_remote = rows, rows.is_remote
+
+    def read(self, spans: Sequence[slice]) -> Iterator[list[Columns]]:
+        return (list(map(with_usual_names, parts)) for parts in self._rows.read(spans))
 
 
 def _consecutive_runs(rows: Ints) -> list[slice]:

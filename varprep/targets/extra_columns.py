@@ -1,8 +1,10 @@
 """The columns beside a target's own: loss weights, source ids, those of `--token-column`, and images."""
 
+from dataclasses import replace
+
 from varprep.model.channels import WEIGHTS
 from varprep.model.manifest import Manifest
-from varprep.model.row_schema import Column, ColumnRole, RowSchema
+from varprep.model.row_schema import MULTIMODAL, Column, ColumnRole, RowSchema
 
 LOSS_WEIGHTS, SOURCE_IDS = "loss_weights", "source_ids"
 _OF_IMAGES = (
@@ -13,14 +15,15 @@ _OF_IMAGES = (
 
 
 def with_image_columns(schema: RowSchema, manifest: Manifest) -> RowSchema:
-    """Each column of ids gets those that list its images: `chosen_image_ids` for `chosen_input_ids`, and so on."""
+    """Each column of ids gets another name, and those that list its images, such as `chosen_image_ids`."""
     if not manifest.images:
         return schema
     added = []
     for view, columns in schema.views.items():
         prefix = columns[ColumnRole.IDS].name.removesuffix("ids").removesuffix("input_")
         added += [Column(prefix + column.name, column.role, view, column.dtype) for column in _OF_IMAGES]
-    return RowSchema((*schema.columns, *added), schema.pads)
+    own = (replace(one, name=MULTIMODAL + one.name) if one.role is ColumnRole.IDS else one for one in schema.columns)
+    return RowSchema((*own, *added), schema.pads)
 
 
 def extra_columns(manifest: Manifest) -> list[Column]:

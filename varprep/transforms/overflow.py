@@ -152,7 +152,7 @@ def _savings(pieces: Pieces, kind: ExampleKind, limit: Limit, manifest: Manifest
     has_turns, advice = any(has_spare_turns(too_long[chunk]) for chunk in too_long.chunks()), ""
     if has_turns and kind.has_token_loss and limit.rule(kind, manifest) != "window":
         advice += " --overflow window keeps answers whole, and leaves out earlier turns instead."
-    if manifest.has_trees or kind.why_not_packed:
+    if manifest.has_trees or manifest.images or kind.why_not_packed:
         return advice
     if len(kind.sides) > 1:
         return f"{advice} `pack --share-prefixes` holds a pair's prompt once, so it needs less room."

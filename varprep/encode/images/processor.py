@@ -92,9 +92,10 @@ def _try_on_an_image(loaded: LoadedProcessor) -> LoadedProcessor:
     """So that a fault of the processor's own is not taken for one of every record."""
     from PIL import Image
 
+    arguments = {**getattr(loaded.processor, "images_kwargs", {}), **loaded.counting_arguments}
     try:
         with quietly():
-            loaded.processor.image_processor([[Image.new("RGB", (224, 224))]], **loaded.counting_arguments)
+            loaded.processor.image_processor([[Image.new("RGB", (224, 224))]], **arguments)
     except Exception as error:
         remedy = "Check --processor-arg" if loaded.settings.arguments else "Install what it needs"
         raise VarprepError(f"{loaded.settings.processor} fails on any image ({cause_of(error)}). {remedy}.") from error

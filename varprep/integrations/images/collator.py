@@ -12,6 +12,7 @@ from varprep.errors import VarprepError
 from varprep.integrations.images.pixels import Pixels, Processed, images_of_batch
 from varprep.integrations.images.positions import ImagePositions
 from varprep.integrations.torch.collators import IMAGE_COLUMNS, Rows
+from varprep.model.row_schema import with_usual_names
 
 _MULTIPLE = 8
 """A dummy image widens rows by a multiple of this, so that they still suit the GPU's kernels."""
@@ -29,6 +30,7 @@ class ImageCollator:
     def __call__(self, rows: Rows) -> dict[str, Any]:
         if isinstance(rows, Mapping):
             rows = [dict(zip(rows, values, strict=True)) for values in zip(*rows.values(), strict=True)]
+        rows = list(map(with_usual_names, rows))
         images = images_of_batch(rows)
         texts = [{name: value for name, value in row.items() if not name.endswith(IMAGE_COLUMNS)} for row in rows]
         if images:

@@ -57,7 +57,7 @@ class Pixels:
     """It can be sent to a loader's workers, each of which loads the processor for itself."""
 
     def __init__(self, reader: Reader, settings: ImageSettings) -> None:
-        self.reader, self._settings = reader, settings
+        self.reader, self._settings = reader._for_pixels(), settings
         self.pad_id = reader._manifest.tokenizer.pad_id
 
     @classmethod

@@ -25,6 +25,7 @@ from varprep.model.images import Images
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import TRAIN, InputFile, Manifest, Part, PartOfFile, Source, TokenizerFacts
 from varprep.options.encoding import EncodeOptions
+from varprep.options.job import INDEXED
 from varprep.options.stages import TokenizeOptions
 from varprep.read import BadRecord, Block, Inputs, small_files
 from varprep.runtime.resources import Resources
@@ -165,8 +166,8 @@ def _tokenize(
                 if pipe:
                     for batch in examples.batches(tokens=_PIPE_BATCH):
                         pipe.write(collector.split_of(file), batch)
-                    for images in block.images.batches() if block.images and len(examples) else ():
-                        pipe.write_images(images)
+                    if block.images and len(examples):
+                        pipe.write_images(block.images.located(), is_whole=options.layout == INDEXED)
                     block.delete()
                 advance(block.size)
     for source, old, new in zip(sources, before, reading.stamps(sources), strict=True):
