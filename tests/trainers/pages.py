@@ -6,7 +6,6 @@ from tests import samples
 def follow_page(name, shell, folder, **names):
     """Run every block in `folder`, which must be the working directory, and give the names that the Python ones set."""
     samples.write_jsonl(folder / "corpus.jsonl", samples.texts(200))
-    samples.write_jsonl(folder / "pairs.jsonl", samples.pairs(20))
     for language, code in samples.snippets(f"docs/{name}"):
         if language == "sh":
             shell("set -eo pipefail\n" + code.replace("openai-community/gpt2", samples.tiny_tokenizer()))

@@ -189,5 +189,5 @@ def test_settings_that_would_change_the_run_are_refused(model_folder, tmp_path):
 def test_the_page_on_the_reader_runs(model_folder, shell, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = tiny.load(model_folder)
-    follow_page("reference/reader.md", shell, tmp_path, model=model, tokenizer=tiny.tokenizer())
+    follow_page("reference/reader.md", shell, tmp_path, model=model)
     assert not torch.equal(model.lm_head.weight, tiny.load(model_folder).lm_head.weight)
