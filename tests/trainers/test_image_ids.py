@@ -112,6 +112,12 @@ def test_the_processors_own_template_is_used_once_any_file_has_images(folders, t
     dataset = varprep.tokenize([tmp_path / "a.jsonl", tmp_path / "b.jsonl"], tokenizer=folder, quiet=True)
     assert_as_the_processor(dataset, records, vision_families.load_processor(folder))
 
+    text, with_image = (varprep.tokenize(tmp_path / name, tokenizer=folder) for name in ("a.jsonl", "b.jsonl"))
+    with pytest.raises(VarprepError, match=r"a.jsonl were written as the tokenizer does.*--with-images"):
+        varprep.mix([text, with_image])
+    text = varprep.tokenize(tmp_path / "a.jsonl", tokenizer=folder, with_images=True)
+    assert_as_the_processor(varprep.mix([text, with_image]), records, vision_families.load_processor(folder))
+
     late = [*[records[0]] * 1000, records[2]]
     with pytest.raises(VarprepError, match=r"row 1001: this record has an image.*--with-images"):
         varprep.tokenize(late, tokenizer=folder)

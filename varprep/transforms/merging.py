@@ -72,13 +72,19 @@ def tokenizer_files(widest: Contents, datasets: Sequence[Contents]) -> dict[str,
 
 
 def common_image_settings(datasets: Sequence[Contents], names: Sequence[str]) -> ImageSettings | None:
-    """One processor makes the pixels of all images, so it must have counted them all."""
+    """One processor makes the pixels of all images, so it must have counted them all, and written every chat."""
     found = [(name, each.manifest.images) for name, each in zip(names, datasets, strict=True) if each.manifest.images]
     for name, settings in found:
         if settings.digest != found[0][1].digest:
             raise VarprepError(
                 f"the images of {found[0][0]} and {name} were counted with different settings of the processor. "
                 "Tokenize both with one model and the same --processor-arg."
+            )
+    for name, dataset in zip(names, datasets, strict=True) if found else ():
+        if any(source.encoder.get("images", {}).get("is_other_template") for source in dataset.manifest.sources):
+            raise VarprepError(
+                f"the chats of {name} were written as the tokenizer does, and those of {found[0][0]} as the processor "
+                "does, which is another way. Tokenize the former again with --with-images."
             )
     return found[0][1] if found else None
 

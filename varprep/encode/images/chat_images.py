@@ -108,7 +108,8 @@ class ImageRules:
     def facts(self) -> dict[str, Any]:
         """What decides a result besides the tokenizer and the options. Loading now lets all workers share that."""
         library = self.processor.library if self.are_expected else None
-        return {"reads_marks": self.reads_marks, "needs_marks": self.needs_marks, "library": library}
+        marks = {"reads_marks": self.reads_marks, "needs_marks": self.needs_marks}
+        return {**marks, "is_other_template": self.is_other_template, "library": library}
 
     @functools.cached_property
     def processor(self) -> LoadedProcessor:
