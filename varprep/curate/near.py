@@ -105,7 +105,7 @@ def _near_copies(
     similar = dropped = CopyPairs(tried, tried, np.zeros(0, np.float32))
 
     def is_wanted(pairs: Ints) -> Bools:
-        """With `--train-on each` a chat's examples begin alike, and each trains another answer."""
+        """With `--train-on each` a chat's examples share a prefix, and each trains another answer."""
         later, earlier = (examples.firsts.take(some) for some in np.divmod(pairs, count))
         apart: Bools = (record_numbers(later) != record_numbers(earlier)) & (
             (later.label == earlier.label) | are_prompts

@@ -276,7 +276,7 @@ def sharing_table(figures: Figures) -> tuple[Table, str] | None:
         if cuts_differ:
             line.append(words.percent(each["shared"]["trained_share"], 1))
         table.append(line)
-    note = "With `pack --share-prefixes`, a row holds once what its examples begin alike with."
+    note = "With `pack --share-prefixes`, a row stores a prefix that its examples share only once."
     return table, note if every[0]["shared"]["exact"] else f"{note} This is estimated from a sample."
 
 

@@ -234,7 +234,7 @@ class RowShape:
     source_ids: bool = False
     """The rows have that column, and each row of `validation` has one source."""
     share_prefixes: bool = False
-    """Each row is a tree, which holds once what its sequences begin alike with."""
+    """Each row is a tree, which stores the common prefixes of its sequences once."""
 
     @property
     def packed(self) -> bool:

@@ -1,4 +1,4 @@
-"""Finds which pieces begin alike, for `--share-prefixes`.
+"""Finds the common prefixes of pieces, for `--share-prefixes`.
 
 A piece may share its leading untrained tokens, except the one just before its first trained token. So every label
 stays in a cell of its own piece, right after the cell that predicts it.
@@ -148,7 +148,7 @@ class Prefixes:
         return keys
 
     def _common_lengths(self, left: Ints, right: Ints, known: Ints, most: Ints) -> Ints:
-        """How many tokens two pieces begin alike with, which is at least `known`, up to `most`."""
+        """The length of the common prefix of two pieces, which is at least `known`, up to `most`."""
         common, look = known.astype(np.int32), _FIRST_LOOK
         undecided = np.flatnonzero(common < most)
         while len(undecided):

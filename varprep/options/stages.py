@@ -264,7 +264,7 @@ class PackOptions(RowOptions):
     align: int = option(whole(), "Start each example at a multiple of N, as context parallelism needs.", 1)
     share_prefixes: bool = option(
         SWITCH,
-        "Hold once what the examples of a row begin alike with: a system prompt, tools, earlier turns or a pair's "
+        "Store only once a prefix that a row's examples share: a system prompt, tools, earlier turns or a pair's "
         "prompt. Such rows train through varprep.integrations.",
         False,
     )
