@@ -6,6 +6,8 @@ from typing import IO, Any
 
 import xxhash
 
+_JSON = json.JSONEncoder(sort_keys=True, default=str)
+
 
 def of_bytes(*parts: Any) -> str:
     """The digest of some buffers, end to end."""
@@ -21,7 +23,7 @@ def of_parts(parts: Iterable[Any]) -> str:
 
 def of_values(*values: Any) -> str:
     """The digest of JSON values. The order of a mapping's keys doesn't count."""
-    return of_bytes(json.dumps(values, sort_keys=True, default=str).encode())
+    return of_bytes(_JSON.encode(values).encode())
 
 
 def of_stream(stream: IO[bytes]) -> str:

@@ -22,6 +22,7 @@ _SQL_QUOTING = re.compile(
     r"""(?P<name>"[^"]*")|(?P<rest>(--|/\*|\$|\b[eE]').*)|(?P<text>('[^']*')+)""",
     re.DOTALL,
 )
+_UPWARDS = re.compile(r"^(\.\./)+")
 _VOCABULARY_FILES = ("tokenizer.json", "added_tokens.json", "special_tokens_map.json")
 _TOKEN_SETTING = re.compile(r"(tokens?|tokens_decoder|template)$")
 
@@ -102,7 +103,7 @@ def _public_inputs(inputs: Sequence[InputFile], named: Sequence[str]) -> tuple[I
             result.append(entry if name == entry.name else dataclasses.replace(entry, name=name))
             continue
         name = short[path] if _absolute(entry.name) else entry.name
-        ending = re.sub(r"^(\.\./)+", "", os.path.normpath(name))
+        ending = _UPWARDS.sub("", os.path.normpath(name))
         if not path.endswith(os.sep + ending):
             ending = os.path.basename(path)
         folder = os.path.normpath(path.removesuffix(ending))

@@ -280,8 +280,9 @@ def _folder(folder: Folder, subset: str | None, options: ReadOptions) -> _FoundI
     if dataset.are_documents:
         options = dataclasses.replace(options, format="text")
     root = folder.path if files.is_url(folder.path) else os.path.abspath(folder.path)
+    shown, root = files.join(folder.name, ""), files.join(root, "")
     splits: dict[str | None, list[InputSource]] = {
-        split: [InputSource(files.join(folder.name, n), files.join(root, n), folder.sizes[n], options) for n in names]
+        split: [InputSource(shown + name, root + name, folder.sizes[name], options) for name in names]
         for split, names in dataset.files.items()
     }
     return _FoundInput(folder.name, splits, dataset.notes + _outputs_note(folder.name, passed))

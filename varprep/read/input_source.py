@@ -7,7 +7,8 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from types import ModuleType
 
 from varprep.base import digests, files, words
 from varprep.errors import UsageError, VarprepError
@@ -104,7 +105,7 @@ class InputSource:
         opened, format = self._open()
         if not self.is_stream:
             opened.reopen = lambda: self._open()[0]
-        blocks: Iterable[Block] = importlib.import_module(f"varprep.read.from_{format}").cut(opened)
+        blocks: Iterable[Block] = _reader_of(format).cut(opened)
         return blocks
 
     def _open(self) -> tuple[OpenedFile, str]:
@@ -146,6 +147,11 @@ class PipedInput(InputSource):
         ):
             while chunk := file.read(2 * HEAD):
                 yield chunk
+
+
+@cache
+def _reader_of(format: str) -> ModuleType:
+    return importlib.import_module(f"varprep.read.from_{format}")
 
 
 def _choose_format(opened: OpenedFile, is_stream: bool) -> str:

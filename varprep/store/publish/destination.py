@@ -49,6 +49,8 @@ class Destination(Protocol):
 class FolderDestination:
     def __init__(self, output: str, *, overwrite: bool, temp_dir: str | None) -> None:
         self.name, self._path, self._overwrite = output, os.path.realpath(output), overwrite
+        self._protected: set[str] = set()
+        """The inputs that have been checked, which a stage names again before it saves."""
         if os.path.ismount(self._path) or self._path == os.getcwd():
             raise UsageError(f"{output} can't be replaced by a rename. Write to a new folder inside it.")
         partial = work_folder_of(output)
@@ -97,7 +99,7 @@ class FolderDestination:
     def protect(self, inputs: Iterable[str]) -> None:
         real_folder = functools.cache(os.path.realpath)  # there may be a million files in one
         for path in inputs:
-            if files.is_url(path):
+            if path in self._protected or files.is_url(path):
                 continue
             folder, name = os.path.split(path)
             is_plain = name not in ("", os.curdir, os.pardir) and not os.path.islink(path)
@@ -109,6 +111,7 @@ class FolderDestination:
                 )
             if output.startswith(given) and os.path.exists(given + MANIFEST):
                 raise UsageError(f"{self.name} lies inside the input dataset {path}. Choose an output beside it.")
+            self._protected.add(path)
 
     def publish(self, written: Collection[str], last: dict[str, bytes]) -> None:
         self._staging.complete(written, last)
