@@ -59,6 +59,15 @@ def test_the_end_mark_of_a_thumbnail_is_not_that_of_a_cut_jpeg():
         upright_size(data[:-100])
 
 
+def test_no_picture_goes_blank_in_rgb():
+    drawing = Image.new("RGBA", (9, 9))
+    drawing.putpixel((4, 4), (0, 0, 0, 255))
+    gradient = Image.linear_gradient("L").convert("I").point(lambda value: value * 257).convert("I;16")
+    for picture, levels in ((drawing, 2), (gradient, 256)):
+        picture.save(file := io.BytesIO(), "PNG")
+        assert len(decode(file.getvalue()).getcolors()) >= levels - 1 and len(decode(file.getvalue()).getcolors()) > 1
+
+
 def test_a_pil_image_keeps_its_file_only_while_it_is_unchanged():
     data = saved((30, 20), "JPEG", 6)
     picture = Image.open(io.BytesIO(data))

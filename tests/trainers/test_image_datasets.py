@@ -146,6 +146,7 @@ def test_bad_images_are_bad_records(model, tmp_path):
     broken_tables = whole.replace(b"\xff\xc4", b"\xff\xc4\x00\x05\xff\xff\xff\xff\xc4", 1)
     contents = {"good.jpg": whole, "cut.jpg": whole[:-200], "cut.png": picture(format="PNG")[:-30], "empty.jpg": b""}
     contents |= {"page.jpg": b"<html>404</html>", "cut.webp": picture(format="WEBP")[:-20], "tables.jpg": broken_tables}
+    contents["zeros.jpg"] = whole[: len(whole) // 2].ljust(len(whole), b"\0")
     for name, data in contents.items():
         (tmp_path / name).write_bytes(data)
     Image.new("1", (10_000, 9_000)).save(tmp_path / "huge.png")
@@ -159,6 +160,7 @@ def test_bad_images_are_bad_records(model, tmp_path):
         (asking("<image>", images=["absent.jpg"]), "missing image"),
         (asking("<image>", images=["."]), "missing image"),
         (asking("<image>", images=[None, "good.jpg"]), "missing image"),
+        (asking("no mark", images=[None]), "missing image"),
         (asking("<image>", images=["https://example.invalid/a.jpg"]), "image elsewhere"),
         (asking("<image><image>", images=["good.jpg"]), "images and marks don't match"),
         (asking("<image>", images=["good.jpg"] * 2), "images and marks don't match"),
@@ -188,6 +190,26 @@ def test_a_mark_without_any_image_is_refused_unless_it_is_part_of_a_sentence(mod
         (asking("<image>what is this", images=["absent.jpg"]), {"ignore": ["images"]}),
     ]:
         assert "image_ids" not in varprep.tokenize([record], tokenizer=model, **options, **QUIET)[0]
+
+
+@pytest.mark.parametrize("column", ["image", "file_name", "path"])
+def test_a_caption_is_refused_with_the_flags_that_train_it(model, tmp_path, column):
+    (tmp_path / "a.jpg").write_bytes(picture())
+    path = jsonl(tmp_path / "captions.jsonl", [{"text": "a red circle", column: "a.jpg"}])
+    with pytest.raises(
+        VarprepError, match=r"--prompt-format 'Describe the image\.' --completion-column text --as-chat"
+    ):
+        varprep.tokenize(path, tokenizer=model, **QUIET)
+    flags = {"prompt_format": "Describe the image.", "completion_column": "text", "as_chat": True}
+    assert len(varprep.tokenize(path, tokenizer=model, **flags, **QUIET)[0]["image_ids"]) == 1
+    assert "input_ids" in varprep.tokenize(path, tokenizer=model, ignore=[column], **QUIET)[0]
+
+
+def test_marks_and_templates_that_would_misplace_an_image_are_refused(model):
+    with pytest.raises(VarprepError, match="marks an image as <image 2>"):
+        varprep.tokenize([asking("<image 2> or <image 1>", images=[picture(1), picture(2)])], tokenizer=model)
+    with pytest.raises(VarprepError, match=r"doesn't write <\|image_pad\|> for each image"):
+        varprep.tokenize([asking("<image>", images=[picture()])], tokenizer=model, chat_template="chatml")
 
 
 def test_a_typed_image_token_stays_text_or_is_refused(model, processor):

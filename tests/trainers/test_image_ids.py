@@ -94,6 +94,12 @@ def test_a_setting_that_the_processor_would_ignore_is_refused(folders, tmp_path)
         )
 
 
+def test_a_wrong_value_of_a_setting_is_not_blamed_on_an_image(folders, tmp_path):
+    records, settings = vision_families.chats(tmp_path, [0, 1]), {"do_image_splitting": "no"}
+    with pytest.raises(VarprepError, match="Check --processor-arg"):
+        varprep.tokenize(records, tokenizer=folders["smolvlm"], processor_arg=settings, on_bad_record="skip")
+
+
 def test_a_size_that_the_processor_refuses_is_a_bad_record(folders, tmp_path):
     vision_families.draw(900, 2).save(tmp_path / "strip.png")
     with pytest.raises(VarprepError, match=r"row 1: the image 'strip.png' has 900 x 2 pixels, which the processor ref"):

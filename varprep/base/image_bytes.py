@@ -30,17 +30,32 @@ def decode(data: bytes) -> Any:
     with _open_image(data) as image:
         from PIL import ImageOps
 
-        return ImageOps.exif_transpose(image).convert("RGB")
+        return _in_rgb(ImageOps.exif_transpose(image))
+
+
+def _in_rgb(image: Any) -> Any:
+    """As transformers converts it, unless that would leave nothing to see."""
+    if image.mode.startswith("I") and image.getextrema()[1] > 255:  # of 16 bits, which would be cut off at 255
+        image = image.convert("I").point(lambda value: value * (1 / 257))
+    rgb = image.convert("RGB")
+    if image.has_transparency_data and (colours := rgb.getcolors(1)):  # drawn by its opacity alone
+        ground = _pillow().new("RGBA", image.size, "black" if min(colours[0][1]) > 200 else "white")
+        return _pillow().alpha_composite(ground, image.convert("RGBA")).convert("RGB")
+    return rgb
 
 
 def to_file_bytes(image: Any) -> bytes:
     """A PIL image as a file: the one that it was opened from if its pixels are still unread, and otherwise a PNG."""
     from PIL import ImageOps
 
-    if getattr(image, "tile", None) and (stream := getattr(image, "fp", None)) and not image.tell():
+    if (
+        getattr(image, "tile", None)
+        and (stream := getattr(image, "fp", None))
+        and not (image.tell() or image.decoderconfig)
+    ):
         stream.seek(0)
         return bytes(stream.read())
-    ImageOps.exif_transpose(image).convert("RGB").save(saved := io.BytesIO(), "PNG", compress_level=1)
+    _in_rgb(ImageOps.exif_transpose(image)).save(saved := io.BytesIO(), "PNG", compress_level=1)
     return saved.getvalue()
 
 
@@ -60,6 +75,8 @@ def upright_size(data: bytes) -> tuple[int, int]:
             image.verify()
             return width, height
         if image.format in ("JPEG", "MPO"):
+            if jpeg is None and data.rfind(b"\xff\xd9") < image.fp.tell():  # Pillow would decode a tail of zeros
+                raise OSError("the file is truncated")
             image.draft(None, (1, 1))  # the least scale
             if jpeg is None:
                 image.load()

@@ -259,7 +259,7 @@ def column_rule_of(
     schema = find_schema(voters, options, has_template=can_chat)
     takes_images = schema.is_chat and has_processor(tokenizer.files)
     read = [key for key in keys_in(voters) if schema.reads(key) or (takes_images and names_images(key))]
-    return ColumnRule.of(schema, voters, options, can_chat), sorted(read)
+    return ColumnRule.of(schema, voters, options, can_chat, has_processor(tokenizer.files)), sorted(read)
 
 
 def _wanted_columns(sample: Sequence[Record], rule: ColumnRule, options: EncodeOptions) -> WantedColumns:

@@ -149,6 +149,8 @@ def _as_json(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if isinstance(value, decimal.Decimal):
         return float(value)
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from varprep.base import hashes, large, words
-from varprep.base.arrays import Ints, run_sums
+from varprep.base.arrays import Ints, run_sums, total
 from varprep.errors import UsageError, VarprepError
 from varprep.model import row_costs
 from varprep.model.contents import Contents, Split
@@ -152,6 +152,9 @@ def _savings(pieces: Pieces, kind: ExampleKind, limit: Limit, manifest: Manifest
     has_turns, advice = any(has_spare_turns(too_long[chunk]) for chunk in too_long.chunks()), ""
     if has_turns and kind.has_token_loss and limit.rule(kind, manifest) != "window":
         advice += " --overflow window keeps answers whole, and leaves out earlier turns instead."
+    if image_tokens := total(too_long.image_tokens):
+        share = words.percent(image_tokens, total(too_long.length))
+        advice += f" Images are {share} of the long ones' tokens: `tokenize --processor-arg` lowers their resolution."
     if manifest.has_trees or manifest.images or kind.why_not_packed:
         return advice
     if len(kind.sides) > 1:

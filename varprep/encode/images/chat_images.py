@@ -123,8 +123,11 @@ class ImageRules:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     @functools.cached_property
-    def wrapper(self) -> tuple[str, str]:
-        """The tokens that the template writes before and after every image, such as <|vision_start|>."""
+    def wrapper(self) -> tuple[str, str] | None:
+        """The tokens that the template writes before and after every image, such as <|vision_start|>.
+
+        None if it doesn't write images.
+        """
         with contextlib.suppress(RecordError, ValueError):
             before, between, after = self.template.render(_TWO_IMAGES).text.split(self.processor.image_token)
             added = [token.content for token in self.tokenizer.engine.added.values() if token.content.strip()]
@@ -132,7 +135,7 @@ class ImageRules:
             between = between.removesuffix(opening)
             closings = (one for one in added if between.startswith(one) and after.startswith(one))
             return opening, max(closings, key=len, default="")
-        return "", ""
+        return None
 
 
 _replacements_of = functools.lru_cache(maxsize=8)(Replacements)
@@ -197,6 +200,9 @@ class ChatImages:
         if rules.is_other_template:
             cause = "this record has an image, and the first ones were written as the model's tokenizer writes text"
             raise Refusal("late image", cause, Remedy({"with_images": True}, "to write all as its processor does"))
+        if rules.wrapper is None:
+            cause = f"the chat template doesn't write {rules.processor.image_token} for each image"
+            raise RecordError("images left out by the chat template", f"{cause}. Use the model's own template.")
         if count > MOST_IMAGES:
             raise RecordError("too many images", f"it has more than {MOST_IMAGES:,} images. Split it with --map.")
         if count > 1 and not rules.replacements.are_independent:
@@ -230,7 +236,7 @@ class ChatImages:
         self, text: str, cuts: Sequence[int], roles: bytes | bytearray, images: Sequence[ChatImage]
     ) -> tuple[str, list[int], bytearray]:
         """A rendered text and its parts, as in `Draft`, with each image written out as a part of its own."""
-        token, (opening, closing) = self.rules.processor.image_token, self.rules.wrapper
+        token, (opening, closing) = self.rules.processor.image_token, self.rules.wrapper or ("", "")
         places = [match.start() for match in re.finditer(re.escape(token), text)]
         if len(places) != len(images):
             raise RecordError(

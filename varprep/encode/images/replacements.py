@@ -23,6 +23,7 @@ Size = tuple[int, int]
 
 _FEW_SIZES, _MOST_SIZES = 4, 100_000
 _LANDSCAPES = ((9, 7), (90, 70), (600, 400), (1050, 700), (1100, 130))
+_ORDINARY = (224, 224)
 _TRIED_SIZES = (*_LANDSCAPES, *((height, width) for width, height in _LANDSCAPES), (333, 333), (1, 1))
 
 
@@ -65,6 +66,10 @@ class Replacements:
         with contextlib.suppress(RecordError):
             return self._processed(sizes) == [self._processed([size])[0] for size in sizes]
         return False
+
+    @functools.cached_property
+    def _ordinary(self) -> list[Replacement]:
+        return self._processed([_ORDINARY])
 
     def _counts(self, size: Size) -> tuple[Any, ...] | None:
         """The image's tokens, and what else the processor can tell without pixels. None if it can't."""
@@ -115,6 +120,11 @@ class Replacements:
         except MemoryError:
             raise
         except Exception as error:  # a processor is a program, and can fail in any way
+            if list(sizes) == [_ORDINARY]:
+                remedy = "Check --processor-arg" if loaded.settings.arguments else "Upgrade transformers"
+                cause = f"{loaded.settings.processor} fails on any image ({cause_of(error)})"
+                raise VarprepError(f"{cause}. {remedy}.") from error
+            self._ordinary  # noqa: B018 (raises if the fault is not this image's)
             message = f"has {sizes[0][0]} x {sizes[0][1]} pixels, which the processor refuses ({cause_of(error)})."
             raise RecordError("image refused by the processor", f"{message} Crop or scale it.") from None
         texts = [each["replacement"] for each in (result.get("text_replacement_offsets") or [[]])[0]]

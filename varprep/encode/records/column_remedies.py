@@ -29,14 +29,16 @@ _MARKS = ".,;:!?'\"()[]*`"
 _RESHAPE = "reshape the records with --map"
 
 
-def column_refusal(needed: dict[str, ColumnKind], record: Record, schema: RecordSchema, has_template: bool) -> Refusal:
+def column_refusal(
+    needed: dict[str, ColumnKind], record: Record, schema: RecordSchema, has_template: bool, takes_images: bool = False
+) -> Refusal:
     """`needed` has the unused columns of the record, and what each seems to hold."""
     holds = next(iter(needed.values()))
     group = _OF_THE_PROMPT if holds in _OF_THE_PROMPT else (holds,)
     names = [key for key in needed if needed[key] in group]
     value = record.get(names[0])
     if holds is ColumnKind.MEDIA:
-        return not_text(f"the column {quote_names(names)}", names, Remedy({"as_chat": True}))
+        return _media_refusal(names, schema, takes_images)
     if holds is ColumnKind.FINISH:
         return cut_off(names[0], value)
     if holds in (ColumnKind.VERDICT, ColumnKind.TRAIN, ColumnKind.EXCLUDE):
@@ -50,6 +52,23 @@ def column_refusal(needed: dict[str, ColumnKind], record: Record, schema: Record
     if not _answer_names_an_option(_option_columns(names), record, schema):
         ways_out.append(ignore_remedy(names))
     return Refusal("unused column", f"{columns} to hold {holds.value}, and would be left out", *ways_out)
+
+
+def _media_refusal(names: list[str], schema: RecordSchema, takes_images: bool) -> Refusal:
+    columns, without = f"the column {quote_names(names)}", ignore_remedy(names, "if the text stands alone")
+    if any(re.search("(?i)audio|video", name) for name in names) or schema.kind == "tokenized":
+        return not_text(columns, names)
+    if not takes_images:
+        cause = f"this record has {columns}, and the tokenizer comes with no image processor"
+        return Refusal("not text", cause, "give --tokenizer a vision model's name, folder or processor", without)
+    if schema.is_chat:
+        cause = f"{columns} would be left out, since a chat's images are read from one column"
+        return Refusal("not text", cause, "put them all in a list 'images' with --map", without)
+    way = Remedy({"as_chat": True})
+    if schema.form == "text":
+        changes = {"text_column": None, "prompt_format": "Describe the image.", "completion_column": schema.first}
+        way = Remedy(changes | {"as_chat": True}, "to train the text as its caption")
+    return Refusal("not text", f"this record has {columns}, and only a chat can have images", way, without)
 
 
 def _ways_to_read(

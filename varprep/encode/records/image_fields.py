@@ -17,6 +17,8 @@ ImageSource = str | bytes
 
 _COLUMN = re.compile(r"(image|img|picture|photo|screenshot)s?(_(path|url|uri|file|data|bytes|b64|base64)s?)?")
 _IMAGE_FILE = re.compile(r"(?i)\.(jpe?g|png|webp|gif|bmp|tiff?|avif)\Z")
+_OTHER_MARK = re.compile(r"(?i)<\|?(image|img|vision_start|start_of_image)([ _-]?\w{1,5})?\|?>")
+_MISMATCH = "images and marks don't match"
 _PART_KINDS = ("image", "image_url", "input_image")
 _SOURCE_KEYS = (
     *("bytes", "data", "base64", "inline_data", "source", "image"),  # these come first, since `datasets` gives both
@@ -28,6 +30,11 @@ _FORMAT_KEYS = ("type", "source_type", "mime_type", "media_type", "format", "det
 @functools.lru_cache(maxsize=4096)
 def names_images(key: object) -> bool:
     return bool(_COLUMN.fullmatch(snake_case(key)))
+
+
+@functools.lru_cache(maxsize=4096)
+def names_file(key: object) -> bool:
+    return snake_case(key) in ("file_name", "filename", "file", "file_path", "filepath", "path")
 
 
 def is_image_part(kind: str, fields: Fields) -> bool:
@@ -70,13 +77,14 @@ def sources_in(value: Any, name: str, ignored: Ignored) -> list[ImageSource]:
 def image_column(record: Record) -> str | None:
     """The column that holds the record's images. Any second one is left to the rule for unused columns."""
     found = [key for key in record if names_images(key) and not _is_no_image(record[key])]
-    if not found and isinstance(name := record.get("file_name"), str) and _IMAGE_FILE.search(name):
-        return "file_name"  # as in the metadata of `datasets`' image folders
+    if not found:  # such as the `file_name` of `datasets`' image folders
+        found = [key for key in record if names_file(key) and _IMAGE_FILE.search(str(record[key])[-8:])]
     return min(found, key=lambda key: snake_case(key) not in ("images", "image"), default=None)
 
 
 def _is_no_image(value: Any) -> bool:
-    return isinstance(value, int | float) or is_blank(value)
+    """An empty entry of a list is an image that is missing."""
+    return not value if isinstance(value, list) else isinstance(value, int | float) or is_blank(value)
 
 
 def speaks_of_images(chat: Chat) -> bool:
@@ -98,17 +106,24 @@ def with_images_placed(chat: Chat, column: Sequence[ImageSource], *, needs_marks
     messages = [_with_marks_as_parts(message) for message in chat.messages]
     places = _places_for_column(messages)
     if column and not places and not needs_marks and not any(IMAGES in message for message in messages):
+        if other := _OTHER_MARK.search(" ".join(one["content"] for one in messages if one["role"] != "assistant")):
+            raise RecordError(_MISMATCH, f"it marks an image as {other[0]}. Rewrite its marks as {MARK} with --map.")
         first = next((at for at, message in enumerate(messages) if message["role"] == "user"), None)
         messages = [with_leading_images(one, column) if at == first else one for at, one in enumerate(messages)]
         if first is not None:
             return chat._replace(messages=messages)
-    if not places and [source for message in messages for source in message.get(IMAGES, ())] == list(column):
-        return chat
+    own = [source for message in messages for source in message.get(IMAGES, ())]
+    if not places and list(map(_without_folder, own)) == list(map(_without_folder, column)):
+        return chat  # the column only repeats what the parts say
     indexes = [place if isinstance(place, int) else number for number, place in enumerate(places)]
     if set(indexes) != set(range(len(column))):
         raise _count_error(len(places), len(column))
     sources = iter([column[index] for index in indexes])
     return chat._replace(messages=[_with_images(message, sources) for message in messages] if places else messages)
+
+
+def _without_folder(source: ImageSource) -> ImageSource:
+    return source.rpartition("/")[2] if isinstance(source, str) and _IMAGE_FILE.search(source[-8:]) else source
 
 
 def _places_for_column(messages: Sequence[Message]) -> list[int | None]:
@@ -151,7 +166,7 @@ def _with_marks_as_parts(message: Message) -> Message:
 
 def _count_error(places: int, images: int) -> RecordError:
     return RecordError(
-        "images and marks don't match",
+        _MISMATCH,
         f"its prompts have {places} {MARK} {'mark or image part' if places == 1 else 'marks or image parts'}, and its "
         f"image column has {images} {'image' if images == 1 else 'images'}. Give each image one mark.",
     )

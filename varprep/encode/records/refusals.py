@@ -77,9 +77,9 @@ def quote_names(names: Iterable[str]) -> str:
     return ", ".join(repr(name[:80]) for name in list(names)[:_MOST_NAMES])
 
 
-def not_text(what: str, names: list[str], *ways_out: Remedy) -> Refusal:
+def not_text(what: str, names: list[str]) -> Refusal:
     cause = f"this record has {what}. Beside text, varprep takes only a chat's images, for a model with a processor"
-    return Refusal("not text", cause, *ways_out, ignore_remedy(names, "if the text stands alone"))
+    return Refusal("not text", cause, ignore_remedy(names, "if the text stands alone"))
 
 
 def cut_off(key: str, reason: Any) -> Refusal:

@@ -24,6 +24,7 @@ from varprep.encode.records.column_names import (
 )
 from varprep.encode.records.column_remedies import column_refusal
 from varprep.encode.records.field_values import Record, decode_json_string, fold, keys_in, truth_of, value_of
+from varprep.encode.records.image_fields import image_column, names_file, names_images
 from varprep.encode.records.keys import is_blank, leaves, snake_case, texts_in
 from varprep.encode.records.messages import MessageReader, holds_messages
 from varprep.encode.records.shapes import RecordSchema
@@ -62,10 +63,17 @@ class ColumnRule:
     is_answer_named: bool
     """Whether flags chose what to train. The user then knows of the answers that were not chosen."""
     has_template: bool
+    takes_images: bool = False
+    """Whether the model has a processor."""
 
     @classmethod
     def of(
-        cls, schema: RecordSchema, sample: Sequence[Record], options: EncodeOptions, has_template: bool
+        cls,
+        schema: RecordSchema,
+        sample: Sequence[Record],
+        options: EncodeOptions,
+        has_template: bool,
+        takes_images: bool = False,
     ) -> "ColumnRule":
         accounted = {*map(fold, [*options.keep, *options.token_column, *filter(None, [options.weight_column])])}
         for name in LABELS:
@@ -78,7 +86,7 @@ class ColumnRule:
         chats = [key for key in beside_text if any(holds_messages(record.get(key)) for record in sample)]
         flags = ("text_column", "messages_column", "completion_column", "completion_format", "chosen_column")
         is_named = options.shape == "text" or any(getattr(options, flag) for flag in flags)
-        return cls(schema, frozenset(accounted), frozenset(chats), is_named, has_template)
+        return cls(schema, frozenset(accounted), frozenset(chats), is_named, has_template, takes_images)
 
     @functools.cached_property
     def _is_unread(self) -> dict[str, bool]:
@@ -100,12 +108,16 @@ class ColumnRule:
         if fold(key) in (self.schema.other_shapes_columns or ()) and fold(key) not in self.schema.columns:
             return True
         is_unused = fold(key) not in self.accounted and fold(key) not in self.schema.columns
+        if is_unused and self.takes_images and (names_images(key) or names_file(key)):
+            return True
         return (
             is_unused and not self.is_answer_named and (key in self.chat_columns or suggested_by(key) in _BESIDE_TEXT)
         )
 
     def is_harmless(self, key: str, sample: Sequence[Record]) -> bool:
         """Whether a table's column can go undecoded: by its name and its type, no value of it could matter."""
+        if self.takes_images and names_file(key):
+            return False
         if self.schema.looks_at(key) or suggested_by(key) not in (ColumnKind.METADATA, ColumnKind.UNKNOWN):
             return False
         values = [value for record in sample if (value := record.get(key)) is not None][:20]
@@ -128,7 +140,7 @@ class ColumnRule:
             if (holds := check.needed_as(key, value)) and fold(key) not in self.accounted:
                 needed[key] = holds
         if needed:
-            raise column_refusal(needed, record, self.schema, self.has_template)
+            raise column_refusal(needed, record, self.schema, self.has_template, self.takes_images)
 
 
 class _RecordCheck:
@@ -251,6 +263,8 @@ class _RecordCheck:
         """A document is whole by itself, unless it is a question, a message or a prompt with its answer."""
         if is_blank(value):
             return None
+        if self._rule.takes_images and image_column({key: value}):  # the text is its caption
+            return ColumnKind.MEDIA
         if holds in _TRAINING_MARKS:
             return holds if _changes_training(holds, value) else None
         if holds_messages(value):

@@ -153,7 +153,7 @@ def _tokenize(
     is_local = not is_cluster and not files.is_url(resources.scratch)
     gate = MemoryGate(resources.scratch, resources.memory // resources.workers) if is_local else None
     is_shared = not stream and (record_map is None or record_map.is_repeatable)
-    image_roots = ImageRoots.of(enumerate(sources), options.image_root) if takes_images else None
+    image_roots = ImageRoots.of(enumerate(sources), options.image_root) if encoder.rule.takes_images else None
     task = BlockEncoder(encoder, cache or resources.scratch, head.channels, threads, is_shared, gate, image_roots)
     results = resources.executor.map(task, itertools.chain(first, work), holds_gil=True)
     sizes = [source.size for source in sources]

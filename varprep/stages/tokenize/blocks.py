@@ -148,10 +148,12 @@ class BlockEncoder:
     def _part(self, block: Block, image_root: str | None) -> TokenizedBlock:
         loaded = block.load()
         digest = loaded.digest
-        name = digests.of_values(__version__, self.encoder.fingerprint, digest, loaded.parsing, image_root)
+        name = digests.of_values(
+            __version__, self.encoder.fingerprint, digest, loaded.parsing, self.encoder.images and image_root
+        )
         name = name if self.shared else uuid.uuid4().hex
         marker = files.join(self.folder, f"{name}.json")
-        if image_root and not are_unchanged(self.folder, name):
+        if self.encoder.images and not are_unchanged(self.folder, name):
             files.remove(marker)
         with self.gate.admit(loaded) if self.gate else contextlib.nullcontext():
             outcome = once(marker, self.folder, lambda: self._encode(loaded, name, image_root))
@@ -209,7 +211,7 @@ class BlockEncoder:
         with pa.ipc.new_stream(sink, record.schema) as writer:
             writer.write_batch(record)
         written.append(checked.write(self.folder, f"{name}.arrow", sink.getvalue()))
-        if image_root:
+        if self.encoder.images:
             written.append(write_stamps(self.folder, name, loader.stamps))
         if images.buffer and encoded.images:
             written += [images.buffer.data, images.buffer.index]
