@@ -11,7 +11,7 @@ from PIL import Image
 import varprep
 from tests import samples
 from tests.scale.test_s3 import bucket, front, server  # noqa: F401
-from varprep.encode.images import chat_images
+from varprep.encode.images import image_rules
 from varprep.errors import VarprepError
 from varprep.model.manifest import ImageSettings
 
@@ -42,7 +42,7 @@ def model(tmp_path, monkeypatch):
     folder = shutil.copytree(samples.tiny_tokenizer(), tmp_path / "model")
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     (folder / "preprocessor_config.json").write_text('{"image_processor_type": "StandIn"}')
-    monkeypatch.setattr(chat_images, "load_for_counting", lambda *arguments, **options: OneTokenForEachColumn())
+    monkeypatch.setattr(image_rules, "load_for_counting", lambda *arguments, **options: OneTokenForEachColumn())
     return folder
 
 

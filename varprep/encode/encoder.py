@@ -16,7 +16,8 @@ from varprep.encode.chat import Template, has_template, load_template
 from varprep.encode.chat.shield import shield_for, turn_markers
 from varprep.encode.drafts import draft_records
 from varprep.encode.encoded import Encoded, Tally
-from varprep.encode.images.chat_images import ChatImages, ImageRules, expects_images, with_processor_template
+from varprep.encode.images.chat_images import ChatImages
+from varprep.encode.images.image_rules import ImageRules, expects_images, with_processor_template
 from varprep.encode.images.image_tokens import with_image_tokens
 from varprep.encode.images.loading import ImageLoader
 from varprep.encode.images.processor import has_processor

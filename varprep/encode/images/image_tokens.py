@@ -8,7 +8,7 @@ import numpy as np
 from varprep.base.arrays import Ints, ends_of, run_sums, starts_of
 from varprep.encode.drafts import Drafts
 from varprep.encode.encoded import Tally
-from varprep.encode.images.chat_images import ImageRules
+from varprep.encode.images.image_rules import ImageRules
 from varprep.encode.marked import Marked
 from varprep.errors import RecordError
 
