@@ -160,7 +160,7 @@ def _savings(pieces: Pieces, kind: ExampleKind, limit: Limit, manifest: Manifest
     if len(kind.sides) > 1:
         return f"{advice} `pack --share-prefixes` holds a pair's prompt once, so it needs less room."
     if has_turns:
-        return f"{advice} `pack --share-prefixes` holds what examples begin alike with once, so wide rows cost less."
+        return f"{advice} `pack --share-prefixes` stores a shared prefix only once, so wide rows cost less."
     return advice
 
 
