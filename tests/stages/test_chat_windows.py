@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import varprep
 from tests.samples import BOS, EOS, IGNORE, manifest, provenance, table, tiny_tokenizer, write_jsonl
+from varprep.plan.coverage import TrainedCounts
 
 OPENERS = {"system": 3, "user": 4, "assistant": 5}
 RELEASED = Path(__file__).parents[1] / "released" / "fixtures"
@@ -166,18 +167,82 @@ def test_a_chats_windows_stay_on_one_side_of_a_split(examples, tmp_path, by):
     assert len(validation) > len(set(validation)) == 10 and not set(train) & set(validation)
 
 
-@pytest.mark.parametrize("later_width", [42, 60])
-def test_a_later_run_repeats_no_answer(examples, tmp_path, later_width, caplog):
+@settings(max_examples=12)
+@given(
+    widths=st.tuples(st.sampled_from([42, 50, 60]), st.sampled_from([26, 42, 60, 128])),
+    overflow=st.sampled_from(["window", "truncate"]),
+    stage=st.sampled_from(["pad", "pack", "trees"]),
+    by=st.sampled_from([None, "tokens", "trained-tokens", "examples"]),
+    layout=st.sampled_from(["rendered", "indexed"]),
+    steps=st.integers(3, 25),
+    epochs=st.integers(1, 2),
+)
+def test_a_later_run_finishes_the_pass_at_any_width(
+    examples, tmp_path_factory, widths, overflow, stage, by, layout, steps, epochs
+):
+    folder = tmp_path_factory.mktemp("later")
+    rows = varprep.pack(examples, seq_len=widths[0], overflow="window")
+    first = varprep.repeat_epochs(rows, steps=steps, batch_size=1, output=folder / "first")
+
+    def in_rows(dataset, **more):
+        more |= {"share_prefixes": True} if stage == "trees" else {}
+        return (varprep.pad if stage == "pad" else varprep.pack)(dataset, seq_len=widths[1], overflow=overflow, **more)
+
+    rows = in_rows(varprep.mix([examples], weights=[1], by=by, after=first) if by else examples)
+    second = varprep.repeat_epochs(rows, epochs=epochs, batch_size=1, after=first, output=folder / "b", layout=layout)
+    joined = varprep.join([first, second], output=folder / "joined", layout="rendered") if stage == "pack" else second
+    for run in {second, joined}:
+        result = varprep.verify(run, source=True)
+        assert (result["problems"], result["unchecked"]) == ([], [])
+    if stage == "trees":  # `verify` has compared its labels with the inputs
+        return
+    second = varprep.convert(second, output=folder / "rendered", layout="rendered")
+    before, added = (trained_answers(stored_pieces(run)) for run in (first, second))
+    wanted = trained_answers(stored_pieces(in_rows(examples, output=folder / "all")))
+    times = {before[answer] + added[answer] for answer in wanted}
+    assert max(times) - min(times) <= 1 and min(times) >= 1
+    assert times == {epochs} or (by and epochs > 1)
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_whole_chats_after_windows_make_exactly_one_pass(examples, tmp_path, is_saved):
     rows = varprep.pack(examples, seq_len=42, overflow="window")
     first = varprep.repeat_epochs(rows, steps=20, batch_size=1, output=tmp_path / "first")
-    rows = varprep.pack(examples, seq_len=later_width, overflow="window")
-    second = varprep.repeat_epochs(rows, epochs=1, batch_size=1, after=tmp_path / "first", output=tmp_path / "second")
-    both = trained_answers(stored_pieces(first) + stored_pieces(second))
-    assert set(both.values()) == {1}
-    assert (both == trained_answers(stored_pieces(examples))) == (later_width == 42)
-    assert ("other windows" in caplog.text) == (later_width != 42)
-    joined = varprep.join([first, second], output=tmp_path / "joined")
-    assert [varprep.verify(run, source=True)["problems"] for run in (second, joined)] == [[], []]
+    blend = varprep.mix([examples], after=first, max_passes=1, output=tmp_path / "blend" if is_saved else None)
+    second = varprep.repeat_epochs(varprep.pack(blend, seq_len=128), epochs=1, batch_size=1, output=tmp_path / "second")
+    assert trained_answers(stored_pieces(first) + stored_pieces(second)) == trained_answers(stored_pieces(examples))
+    assert manifest(second)["sources"][0]["passes_in_all"] == pytest.approx(1)
+    assert varprep.verify(second, source=True)["problems"] == []
+
+
+def test_a_saved_blend_that_holds_two_parts_of_a_chat_accounts_for_it_once(examples, tmp_path):
+    rows = varprep.pack(examples, seq_len=36, overflow="window")
+    first = varprep.repeat_epochs(rows, steps=50, batch_size=1, output=tmp_path / "first")
+    other = varprep.tokenize([{"text": "w1 w2 w3 " * 9}] * 40, tokenizer=tiny_tokenizer())
+    blend = varprep.mix([examples, other], weights=[1, 1], after=first, output=tmp_path / "blend")
+    second = varprep.repeat_epochs(varprep.pack(blend, seq_len=128), epochs=2, batch_size=1, output=tmp_path / "second")
+    assert varprep.verify(second)["problems"] == []
+
+
+def test_verify_finds_a_pass_that_skips_the_rest_of_a_chat(examples, tmp_path, monkeypatch):
+    rows = varprep.pack(examples, seq_len=42, overflow="window")
+    first = varprep.repeat_epochs(rows, steps=20, batch_size=1, output=tmp_path / "first")
+    at_most = TrainedCounts.at_most
+    monkeypatch.setattr(TrainedCounts, "at_most", lambda self, count: (at_most(self, count)[0], self.uneven.take([])))
+    rows = varprep.pack(examples, seq_len=128)
+    second = varprep.repeat_epochs(rows, epochs=1.5, batch_size=1, after=first, output=tmp_path / "second")
+    monkeypatch.undo()
+    assert [problem["check"] for problem in varprep.verify(second)["problems"]] == ["repeats"]
+
+
+def test_a_joined_run_reports_the_cuts_of_its_worst_phase(examples, tmp_path):
+    rows = varprep.pack(examples, seq_len=42, output=tmp_path / "short")
+    first = varprep.repeat_epochs(rows, steps=5, batch_size=1, output=tmp_path / "first")
+    rows = varprep.pack(examples, seq_len=128)
+    second = varprep.repeat_epochs(rows, epochs=1, batch_size=1, after=first, output=tmp_path / "second")
+    result = varprep.verify(varprep.join([first, second], output=tmp_path / "joined"), max_cut=0.01)
+    assert [problem["check"] for problem in result["problems"]] == ["max-cut"]
+    assert result["cut"] == varprep.verify(tmp_path / "short")["cut"] > 0.01
 
 
 def test_the_warning_on_cuts_names_windows_and_they_need_none(examples, caplog):

@@ -43,16 +43,26 @@ def counts_held(given: Pieces, taken: Pieces) -> dict[int, Count]:
     A given piece counts as an example once all of it was taken.
     """
     is_whole = large.zeros(len(given), bool)
-    whole = large.compute(lambda place, length: place[length == given.length[place]], taken.packed_piece, taken.length)
+    whole = large.compute(
+        lambda place, length, context: place[(length == given.length[place]) & (context == given.context[place])],
+        taken.packed_piece,
+        taken.length,
+        taken.context,
+    )
     large.put(is_whole, whole, True)
     parts = each_token_once(taken.take(large.where(lambda place: ~is_whole[place], taken.packed_piece)))
     if len(parts):
-        held = large.bincount(parts.packed_piece, len(given), parts.length)
-        is_whole = large.compute(lambda marks, some, length: marks | (some == length), is_whole, held, given.length)
+        held = large.bincount(parts.packed_piece, len(given), _own_tokens(parts))
+        is_whole = large.compute(lambda marks, some, own: marks | (some == own), is_whole, held, _own_tokens(given))
     counts = given.counts(is_whole)
     for source, count in parts.counts(large.compute(lambda place: ~is_whole[place], parts.packed_piece)).items():
         counts[source] = counts.get(source, Count()) + Count(0, count.tokens, count.trained)
     return counts
+
+
+def _own_tokens(pieces: Pieces) -> Ints:
+    """The tokens after each piece's context. Those of its parts add up to them."""
+    return large.compute(np.subtract, pieces.length, pieces.context)
 
 
 def _of_whole_examples(pieces: Pieces) -> tuple[Ints, Spans]:

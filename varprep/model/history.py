@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from varprep.base import arrow, digests, large
-from varprep.base.arrays import Ints
+from varprep.base.arrays import Ints, run_sums
 from varprep.errors import VarprepError
 from varprep.model.contents import HISTORY_FOLDER, Contents
 from varprep.model.grouping import by_hash
@@ -18,12 +18,15 @@ from varprep.plan.coverage import Spans, TrainedCounts, TrainedSpans
 
 Files = Mapping[str, bytes]
 Columns = dict[str, Ints]
+Recount = Callable[[Pieces], Pieces]
+"""Counts the trained tokens of some parts of chats, which takes their masks."""
 _Counted = tuple[Ints | slice, TrainedCounts]
 
 _SPANS = {"hash": "uint64", "start": "int32", "stop": "int32"}
 TRAINED = {**_SPANS, "step": "int64"}
 HELD_OUT = {"hash": "uint64"}
 POOL = {**_SPANS, "length": "int32", "source": "int32", "example": "int64"}
+"""An entry of length 0 is a stretch in which the piece that covers it has nothing to train."""
 
 
 def spans_of(pieces: Pieces) -> Spans:
@@ -40,20 +43,44 @@ def spans_of(pieces: Pieces) -> Spans:
     return Spans(pieces.hash, *large.concatenate_all(of(light[chunk]) for chunk in light.chunks()))
 
 
-def with_parts(pieces: Pieces, parts: Spans) -> Pieces:
-    """With each piece that is a key of `parts` cut down to that stretch of its text."""
-    if not len(parts):
-        return pieces
-    return pieces.patch(parts.key, Pieces.join(parts_of(pieces, parts.take(c)) for c in large.chunks(len(parts))))
+def with_parts(pieces: Pieces, parts: Spans, recount: Recount | None = None) -> Pieces:
+    """With each piece that is a key of `parts` cut down to what trains that stretch of its example.
+
+    Without `recount`, the `trained` of a chat's part is out of date.
+    """
+    is_text = large.take(pieces.plain, parts.key) != 0
+    if len(texts := parts.take(is_text)):
+        pieces = pieces.patch(
+            texts.key, Pieces.join(_text_parts(pieces, texts.take(c)) for c in large.chunks(len(texts)))
+        )
+    if len(chats := parts.take(~is_text)):
+        windows = chat_parts(pieces, chats)
+        pieces = pieces.patch(chats.key, windows.map(recount) if recount else windows)
+    return pieces
 
 
-def parts_of(pieces: Pieces, parts: Spans) -> Pieces:
+def _text_parts(pieces: Pieces, parts: Spans) -> Pieces:
     """These stretches of text, each keyed by its piece. A BOS that outlived a cut stays with the stretch after it."""
     whole = pieces.take(parts.key)
     start, stop = whole.last_span()
     shift = whole.length - stop
     cut = whole.keep((np.where(parts.start > start, parts.start + shift, 0), parts.stop + shift))
     return cut.replace(trained=cut.length - 1)
+
+
+def chat_parts(pieces: Pieces, parts: Spans) -> Pieces:
+    """A window for each stretch: its piece up to the end of the stretch, with all before the stretch as context."""
+
+    def cut(windows: Pieces) -> Pieces:
+        segments = windows.segments
+        places = segments.repeated(windows.offset) + segments.offsets
+        context, length = (
+            run_sums(np.clip(segments.repeated(edge) - places, 0, segments.length), segments.counts)
+            for edge in (windows.window_start, windows.window_stop)
+        )
+        return windows.replace(context=context).keep((0, np.maximum(length, 1)))
+
+    return pieces.take(parts.key).replace(window_start=parts.start, window_stop=parts.stop).map(cut)
 
 
 def columns_of(pieces: Pieces) -> Columns:
@@ -129,21 +156,17 @@ def counts_of(
     return TrainedCounts(most, Spans(key, start, stop), times)
 
 
-def with_whole_chats(counts: TrainedCounts, pieces: Pieces) -> TrainedCounts:
-    """Only text can be taken in parts. Any other piece counts as trained once a part of it is, in another window."""
-    is_text = large.take(pieces.plain, counts.uneven.key) != 0
-    return TrainedCounts(counts.most, counts.uneven.take(is_text), counts.uneven_counts[is_text])
-
-
 def passes_made(pieces: Pieces, counts: TrainedCounts, sources: int) -> NDArray[np.float64]:
     """For each source, how often its average token was trained."""
     sums, sizes = np.zeros(sources), np.zeros(sources)
     for chunk, some in counts.chunks():
         held = pieces[chunk]
-        stretches, times = some.stretches(spans_of(held))
+        spans = spans_of(held)
+        stretches, times = some.stretches(spans)
         lengths, source = held.length[stretches.key], held.source[stretches.key]
-        tokens = np.where(held.is_window[stretches.key], lengths, np.minimum(stretches.lengths, lengths))
-        sums += np.bincount(source, tokens.astype(np.int64) * times, sources)
+        of_chat = lengths * (stretches.lengths / spans.lengths[stretches.key])
+        tokens = np.where(held.plain[stretches.key], np.minimum(stretches.lengths, lengths), of_chat)
+        sums += np.bincount(source, tokens * times, sources)
         sizes += np.bincount(source, tokens, sources)
     return sums / np.maximum(sizes, 1)
 

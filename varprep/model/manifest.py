@@ -189,8 +189,6 @@ class Draw:
     """Another source had a notable share of its examples too."""
     examples: float | None = None
     """Where shares are of examples, how many it took. A piece of a split example is a fraction of one."""
-    partly_trained: int = 0
-    """How many of its pieces the history has trained a part of, in other windows. They count as trained."""
 
 
 @dataclass(frozen=True)

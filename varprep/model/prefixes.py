@@ -30,20 +30,22 @@ _ENDED = 0
 class Prefixes:
     """Compares the beginnings of some pieces. It holds a bounded number of their tokens at a time."""
 
-    def __init__(self, pieces: Pieces, tokens: Tokens, manifest: RowsManifest) -> None:
-        self._pieces, self._tokens, self._manifest = pieces, tokens, manifest
+    def __init__(self, pieces: Pieces, tokens: Tokens, manifest: RowsManifest, shortest: Ints | None = None) -> None:
+        """`shortest` is the length that each piece may yet be cut to. No more of it can be shared."""
+        self._pieces, self._tokens, self._manifest, self._shortest = pieces, tokens, manifest, shortest
         self._compared = tokens.with_channels((manifest.channels[0], *manifest.token_columns))
 
     @cached_property
     def _beginnings(self) -> Pieces:
         """What each piece has for the next to share: all but its last token, or the last of a pair's prompt."""
 
-        def of(some: Pieces) -> Pieces:
-            reach = some.length if self._manifest.example_kind.has_token_loss else some.prompt
+        def of(some: Pieces, reach: Ints) -> Pieces:
             return some.without_roles().keep((0, np.where(some.plain, 0, np.maximum(reach - 1, 0)))).only("start")
 
         pieces = self._pieces.only("start", "prompt", "plain")
-        return Pieces.join(of(pieces[chunk]) for chunk in pieces.chunks())
+        lengths = pieces.length if self._shortest is None else self._shortest
+        reach = lengths if self._manifest.example_kind.has_token_loss else pieces.prompt
+        return Pieces.join(of(pieces[chunk], reach[chunk]) for chunk in pieces.chunks())
 
     @cached_property
     def limits(self) -> Ints:

@@ -100,7 +100,7 @@ def _check(
         for name, counts in read.counts.items()
     }
     measured: dict[str, Any] = {"splits": splits, "steps": manifest.run and manifest.run.steps}
-    measured |= {name: share.fraction for name, share in shares.items()}
+    measured |= gates.reported(shares, manifest)
     measured["images"] = images
     measured["unchecked"] = unchecked_promises(manifest)
     measured["in_both_splits"] = in_both_splits(found, found.pieces.hash, train["rows"])

@@ -44,6 +44,17 @@ def shares(manifest: Manifest, train: Counter[str], census: Census) -> dict[str,
     }
 
 
+def reported(measured: dict[str, Share], manifest: Manifest) -> dict[str, float]:
+    """The fractions. A joined run may hold an example whole in one phase and cut in another, so the worst counts."""
+    fractions = {name: share.fraction for name, share in measured.items()}
+    for phase in manifest.run.joined if manifest.run else ():
+        if phase.selection:
+            ledger = Ledger.sum([draw.ledger for draw in phase.selection.draws])
+            fractions["dropped"] = max(fractions["dropped"], _count_lost(ledger).fraction)
+            fractions["cut"] = max(fractions["cut"], _cut(ledger).fraction)
+    return fractions
+
+
 def _count_lost(ledger: Ledger) -> Share:
     """The bad records and the examples that were lost. What the user asked to remove is no loss."""
     return Share(ledger.bad_records + ledger.lost.examples, ledger.bad_records + ledger.wanted.examples)

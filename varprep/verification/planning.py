@@ -49,7 +49,7 @@ def check_planning(store: Store, resources: Resources) -> list[Problem]:
 
 def unchecked_promises(manifest: Manifest) -> list[str]:
     """What `check_planning` has to pass over in this dataset, and why."""
-    older, partial, repeating, recut = [], [], [], []
+    older, partial, repeating = [], [], []
     for phase in manifest.phases:
         name = phase.name or "this run"
         if phase.selection is None:
@@ -58,13 +58,10 @@ def unchecked_promises(manifest: Manifest) -> list[str]:
             partial.append(name)
         if phase.may_repeat:
             repeating.append(name)
-        if phase.selection and any(draw.partly_trained for draw in phase.selection.draws):
-            recut.append(name)
     reasons = {
         "the shares and the order of passes in {}, which format 1 or 2 doesn't record": older,
         "the shares and the order of passes within {}, of which `join` or `filter` left a part out": partial,
         "repeats in {}, which --allow-repeats has allowed": repeating,
-        "the order of passes in {}, whose chats earlier steps had cut into other windows": recut,
     }
     return [reason.format(words.some(list(dict.fromkeys(names)))) for reason, names in reasons.items() if names]
 
@@ -110,7 +107,7 @@ def _check_phase(plan: RunContents, phase: Phase, selection: Selection, pool: Po
         lost = max(phase.widths) * (int(rows.row_epochs.max()) + 1)
     for draw in selection.draws:
         most, waiting = int(levels.most[draw.source]), levels.waiting(draw.source, draw.size)
-        if waiting > (0 if selection.is_drawn else lost) and not draw.partly_trained:
+        if waiting > (0 if selection.is_drawn else lost):
             piece = int(levels.piece[draw.source])
             fault = (
                 f"tokens of this example are trained {most:,} times, while {words.counted(waiting, 'other token')} of "
@@ -190,18 +187,20 @@ class _TimesTrained:
         cells, (depth,) = overlay([(Spans(example_of, both["start"], both["stop"]), None)])
         cells = cells.take(depth > 0)
         own = Spans(text_of[: len(places)], taken["start"], taken["stop"])
+        is_empty = listed["length"] == 0
         layers = [
             Spans(text_of[examples][cells.key], cells.start, cells.stop),
             own,
+            Spans(text_of[len(places) :], listed["start"], listed["stop"]).take(is_empty),
             *(_of_each(both["hash"][texts], spans) for spans in (trained, history.spans_in(taken))),
         ]
-        cells, (holders, added, earlier, by_all) = overlay([(spans, None) for spans in layers])
-        is_known = holders > 0
+        cells, (holders, added, empty, earlier, by_all) = overlay([(spans, None) for spans in layers])
+        np.add.at(self.known, both["source"][texts][cells.key], cells.lengths * holders)
+        is_known = (holders > 0) & (empty == 0)  # a stretch that has nothing to train neither waits nor repeats
         cells, source = cells.take(is_known), both["source"][texts][cells.key[is_known]]
         holders, added, earlier, by_all = (column[is_known] for column in (holders, added, earlier, by_all))
-        np.add.at(self.known, source, cells.lengths * holders)
         least, most = (earlier + by_all) // holders, np.where(added > 0, -(-(earlier + added) // holders), 0)
-        self.tokens = np.pad(self.tokens, ((0, 0), (0, max(int(least.max()) + 1 - self.tokens.shape[1], 0))))
+        self.tokens = np.pad(self.tokens, ((0, 0), (0, max(int(least.max(initial=0)) + 1 - self.tokens.shape[1], 0))))
         np.add.at(self.tokens, (source, least), cells.lengths * (cells.lengths > 1))  # one token has nothing to train
         repeated = np.flatnonzero((added > 0) & (by_all > added))
         if len(repeated):  # a source that holds a text several times may bring its count up to that, whoever began

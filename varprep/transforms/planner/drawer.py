@@ -1,6 +1,7 @@
 """Finds how much to take of each source's queue, so that all have their shares of some tokens or rows."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from functools import cached_property
@@ -140,8 +141,8 @@ class Drawer:
         pool, own = self._pool, self._pool.pieces_of(source)
         seed = self._seed if self._shuffle and not pool.is_sorted(source) else None
         groups = None if pool.prefixes is None else pool.prefixes.tree.groups[own]
-        lengths, sizes = pool.pieces.length[own], pool.piece_sizes[own]
-        return SourceQueue(source, own.start, lengths, sizes, pool.counts_of(source), seed, groups=groups)
+        sizes, entries_of = pool.piece_sizes[own], functools.partial(pool.entries_of, source)
+        return SourceQueue(source, own.start, sizes, entries_of, pool.counts_of(source), seed, groups=groups)
 
     def _longest_whole(self, amounts: Amounts) -> float | None:
         """Texts are cut only where no rows are packed from whole pieces."""

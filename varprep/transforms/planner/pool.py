@@ -19,7 +19,7 @@ from varprep.plan.coverage import Spans, TrainedCounts
 from varprep.plan.key_sort import stable_order
 from varprep.plan.mixing import Amounts, Quotas
 from varprep.runtime.resources import Resources
-from varprep.transforms.planner.queues import entries_of, partial_passes
+from varprep.transforms.planner.queues import DuePieces, QueueEntries, entries_of, partial_passes
 
 SIZE_COLUMNS = ("plain", "offset", "full_length", "trained", "prompt", "align")
 """The columns of a piece that decide its size in a row."""
@@ -68,7 +68,11 @@ class PiecePool:
         """None unless the rows share prefixes."""
         if not self.manifest.has_trees:
             return None
-        return Prefixes(self.pieces, self.contents.train.tokens, self.contents.as_rows().manifest)
+        shortest = None
+        if self.counts and len(chats := self._of_chats(self.counts.uneven)):
+            shortest = large.copy(self.pieces.length)
+            np.minimum.at(shortest, chats.key, history.chat_parts(self.sized_pieces, chats).length)
+        return Prefixes(self.pieces, self.contents.train.tokens, self.contents.as_rows().manifest, shortest)
 
     def indexes_of(self, pieces: Pieces) -> Ints:
         """For pieces of this pool, or parts of them: where they stand in it."""
@@ -93,36 +97,67 @@ class PiecePool:
         return history.trained_before(self.contents)
 
     @cached_property
-    def _exact_counts(self) -> TrainedCounts | None:
+    def _history_counts(self) -> tuple[TrainedCounts | None, Spans]:
         if not self.manifest.history:
-            return None
-        spans = history.spans_of(self.pieces)
-        return history.counts_of(spans, self._trained, self.pieces.source, self._resources.local.map)
+            return None, Spans.join([])
+        return self._count(self.pieces, self._trained)
 
-    @cached_property
+    @property
     def counts(self) -> TrainedCounts | None:
         """How often the history has trained each piece's tokens."""
-        return self._exact_counts and history.with_whole_chats(self._exact_counts, self.pieces)
+        return self._history_counts[0]
 
-    @cached_property
-    def partly_trained(self) -> dict[int, Count]:
-        """For each source, the chats and windows of which the history has trained some answers more than others, and
-        about how many of their tokens lag behind."""
-        if not (counts := self._exact_counts):
-            return {}
-        keys, lags = counts.uneven.key, counts.uneven_counts < large.take(counts.most, counts.uneven.key)
-        lagging = counts.uneven.take(lags & (large.take(self.pieces.plain, keys) == 0))
-        tokens = np.bincount(large.take(self.pieces.source, lagging.key), lagging.lengths)
-        chats = self.pieces.counts(large.unique(lagging.key))
-        return {source: Count(count.examples, int(tokens[source])) for source, count in chats.items()}
+    @property
+    def empty_stretches(self) -> Spans:
+        """The stretches that `counts` leaves out, keyed by their piece."""
+        return self._history_counts[1]
 
     def counts_of(self, source: int, also_trained: Spans | None = None) -> TrainedCounts | None:
         own = self.pieces_of(source)
         if not also_trained:
             return self.counts.part(own) if self.counts else None
         trained = Spans.join([self._trained, also_trained]) if self.manifest.history else also_trained
-        counts = history.counts_of(history.spans_of(self.pieces[own]), trained, None, self._resources.local.map)
-        return history.with_whole_chats(counts, self.pieces[own])
+        return self._count(self.pieces[own], trained)[0]
+
+    def _count(self, pieces: Pieces, trained: Spans) -> tuple[TrainedCounts, Spans]:
+        """The counts, and the stretches that they leave out, since those have nothing to train and are never due.
+
+        Such a stretch of a chat has only answers that the piece has lost. A loss over whole answers takes no parts.
+        """
+        counts = history.counts_of(history.spans_of(pieces), trained, pieces.source, self._resources.local.map)
+        uneven = counts.uneven
+        is_empty = large.compute(lambda key: pieces.plain[key] == 0, uneven.key)
+        if not len(chats := large.where(np.asarray, is_empty)):
+            return counts, Spans.join([])
+        if self.manifest.example_kind.has_token_loss:
+            parts = history.chat_parts(pieces, uneven.take(chats)).map(self.recount)
+            large.put(is_empty, chats, parts.trained == 0)
+        return TrainedCounts(counts.most, uneven.take(~is_empty), counts.uneven_counts[~is_empty]), uneven.take(
+            is_empty
+        )
+
+    def _of_chats(self, stretches: Spans) -> Spans:
+        return stretches.take(large.take(self.pieces.plain, stretches.key) == 0)
+
+    def recount(self, parts: Pieces) -> Pieces:
+        """Parts of this pool's chats, with their trained tokens counted."""
+        return self.manifest.example_kind.recount(parts, self.contents.train.tokens)
+
+    def entries_of(self, source: int, due: DuePieces) -> QueueEntries:
+        """A pass over some of a source's pieces, which both number from 0."""
+        own = self.pieces_of(source)
+        pieces, sizes = self.pieces[own], self.piece_sizes[own]
+        entries = entries_of(due, pieces.length, sizes)
+        places = large.compute(lambda key: key[pieces.plain[due.parent[key]] == 0], due.parts.key)
+        for (some,) in large.each(places) if len(places) else ():
+            chats = Spans(due.parent[some], entries.start[some], entries.stop[some])
+            parts = history.chat_parts(pieces, chats)
+            if self.by == "examples":
+                share = chats.lengths / history.spans_of(pieces.take(chats.key)).lengths
+                entries.size[some] = np.ceil(sizes[chats.key] * share)
+            else:
+                entries.size[some] = parts.length if self.by == "tokens" else parts.map(self.recount).trained
+        return entries
 
     @cached_property
     def passes_before(self) -> Amounts:
@@ -163,9 +198,9 @@ class PiecePool:
         """The size of each source's least-trained tokens."""
         sizes = self.sizes.size.copy()
         for source in np.flatnonzero(sizes).tolist() if self.counts else ():
-            own, counts = self.pieces_of(source), self.counts_of(source)
+            counts = self.counts_of(source)
             if counts and (first := next(partial_passes(counts), None)):
-                sizes[source] = entries_of(first[0], self.pieces.length[own], self.piece_sizes[own]).size.sum(dtype=int)
+                sizes[source] = self.entries_of(source, first[0]).size.sum(dtype=int)
         return sizes
 
     @cached_property
@@ -204,14 +239,20 @@ class PiecePool:
         tokens = np.zeros(self._sources)
         for source, count in stored.items():
             tokens[source] = count.tokens
+        if self.counts and len(self._of_chats(self.counts.uneven)):
+            # A part of a chat counts by its share of the chat, whatever context it holds.
+            is_own_window = (train.pieces.plain == 0) & train.pieces.is_window & ~self.is_shared(train.pieces)
+            parts = train.entry_pieces(large.where(np.asarray, train.stored(is_own_window)))
+            whole = self.pieces.take(self.indexes_of(parts))
+            counted = whole.length * (history.spans_of(parts).lengths / history.spans_of(whole).lengths)
+            tokens += np.bincount(parts.source, counted - parts.length, self._sources)
         if self.overlapping:
             taken = train.entry_pieces(large.where(np.asarray, train.stored(self.is_shared(train.pieces))))
             held = self.pieces.take(large.where(np.asarray, self.is_shared(self.pieces)))
-            in_threads = self._resources.local.map
-            counts = history.counts_of(history.spans_of(held), history.spans_of(taken), held.source, in_threads)
+            counts = self._count(held, history.spans_of(taken))[0]
             tokens -= mixture.by_source(taken, taken.length, self._sources)
             held_tokens = mixture.by_source(held, held.length, self._sources)
-            tokens += history.passes_made(held, history.with_whole_chats(counts, held), self._sources) * held_tokens
+            tokens += history.passes_made(held, counts, self._sources) * held_tokens
         return np.asarray(tokens / np.maximum(self.sizes.tokens, 1))
 
     @cached_property

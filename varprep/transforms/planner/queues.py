@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from varprep.base import hashes, large
 from varprep.base.arrays import Ints, starts_of, total
 from varprep.base.seeds import generator
-from varprep.model.history import with_parts
+from varprep.model.history import Recount, with_parts
 from varprep.model.pieces import Pieces
 from varprep.plan.coverage import Spans, TrainedCounts
 
@@ -49,11 +49,15 @@ class QueueEntries:
             return np.zeros(0, np.int64)
         return large.where(np.asarray, self.stop)
 
-    def pieces(self, pool: Pieces, chosen: Ints | None = None) -> Pieces:
+    def pieces(self, pool: Pieces, chosen: Ints | None = None, recount: Recount | None = None) -> Pieces:
         if chosen is not None:
-            return dataclasses.replace(self, size=_constant_column(0, len(self))).take(chosen).pieces(pool)
+            return (
+                dataclasses.replace(self, size=_constant_column(0, len(self)))
+                .take(chosen)
+                .pieces(pool, recount=recount)
+            )
         pieces, cut = pool.take(self.parent).replace(copy=self.copy), self.parts
-        return with_parts(pieces, Spans(cut, large.take(self.start, cut), large.take(self.stop, cut)))
+        return with_parts(pieces, Spans(cut, large.take(self.start, cut), large.take(self.stop, cut)), recount)
 
 
 def _take(column: Ints, chosen: Ints) -> Ints:
@@ -66,12 +70,12 @@ def _constant_column(value: int, count: int) -> Ints:
 
 @dataclass(frozen=True)
 class SourceQueue:
-    """The endless queue of a source, which is the pool's pieces from `first` on, of these `lengths` and `sizes`."""
+    """The endless queue of a source, which is the pool's pieces from `first` on, of these `sizes`."""
 
     source: int
     first: int
-    lengths: Ints
     sizes: Ints
+    entries_of: Callable[["DuePieces"], QueueEntries]
     counts: TrainedCounts | None
     """How often their tokens were trained before."""
     seed: int | None
@@ -94,7 +98,7 @@ class SourceQueue:
         yield from self._whole_passes(0, passes, rng)
         amount -= passes * size
         for due, times in partial_passes(self.counts) if self.counts else ():
-            one = entries_of(due, self.lengths, self.sizes)
+            one = self.entries_of(due)
             for _ in range(times):
                 order = _permutations(count if self.is_stable else len(one), 1, rng)
                 if self.is_stable:
@@ -163,6 +167,7 @@ def _until(parts: Iterator[QueueEntries], amount: int) -> Iterator[QueueEntries]
 
 
 def entries_of(due: "DuePieces", lengths: Ints, sizes: Ints) -> QueueEntries:
+    """A part has its share of its piece's size, as a part of a text does."""
     size, count = large.take(sizes, due.parent), len(due.parent)
     if not len(due.parts):
         return QueueEntries(
@@ -184,8 +189,8 @@ class DuePieces:
     parts: Spans
     """The parts among them, keyed by their place in `parent`."""
 
-    def pieces(self, table: Pieces) -> Pieces:
-        return with_parts(table.take(self.parent), self.parts)
+    def pieces(self, table: Pieces, recount: Recount | None = None) -> Pieces:
+        return with_parts(table.take(self.parent), self.parts, recount)
 
 
 def partial_passes(counts: TrainedCounts) -> Iterator[tuple[DuePieces, int]]:

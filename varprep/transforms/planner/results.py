@@ -65,7 +65,6 @@ def planned_run(contents: Contents, request: RunRequest, resources: Resources) -
             ledger=ledger,
             overlaps=number in pool.overlapping,
             examples=float(taken[number] / ONE_EXAMPLE) if taken is not None and pool.by == "examples" else None,
-            partly_trained=pool.partly_trained.get(number, Count()).examples,
         )
         for number, ledger in enumerate(ledgers)
         if sizes[number]
@@ -167,18 +166,20 @@ def _with_train_and_passes(contents: Contents, train: Split, pool: PiecePool, st
         is_listed = pool.is_shared(pool.pieces)
         if pool.counts:
             is_listed = large.compute(np.logical_or, is_listed, pool.counts.most)
-        listed = history.columns_of(pool.pieces.only("hash", "source", "example", *SIZE_COLUMNS).filter(is_listed))
+        light, empty = pool.pieces.only("hash", "source", "example", *SIZE_COLUMNS), pool.empty_stretches
+        listed = history.columns_of(light.filter(is_listed))
+        if len(empty):
+            more = history.columns_of(light.take(empty.key).replace(length=0)) | {
+                "start": empty.start,
+                "stop": empty.stop,
+            }
+            listed = {name: large.concatenate([column, more[name]]) for name, column in listed.items()}
         path = history.write(files, history.POOL, listed)
         pools = (PoolFile(path, tuple(range(len(sources))), tuple(steps.trained for steps in manifest.history)),)
     mixture = manifest.mixture and dataclasses.replace(manifest.mixture, is_drawn=True)
     result = contents.replace(splits={**contents.splits, TRAIN: train})
-    if partly := sum(pool.partly_trained.values(), Count()):
-        result = result.with_warning(
-            f"the earlier steps trained {words.counted(partly.examples, 'piece')} in part, in other windows. Those "
-            f"count as trained, so the answers in about {partly.tokens:,} of their tokens "
-            f"({words.percent(partly.tokens, int(pool.sizes.tokens.sum()))} of all) wait for the next pass. To avoid "
-            "that, give the narrower run --overflow drop, which leaves the long chats whole for the wider one."
-        )
+    if not manifest.has_windows and train.pieces.window_stop.any():  # it takes parts of chats
+        result = result.with_manifest(has_windows=True)
     return history.with_files(result.with_manifest(sources=sources, pools=pools, mixture=mixture), files)
 
 

@@ -104,7 +104,7 @@ class RowLayout:
         else:
             order = self._order(choice)
         self._packing = self._kept = None
-        pieces = self._table.cut_entries(choice).pieces(self._pool.pieces, order)
+        pieces = self._table.cut_entries(choice).pieces(self._pool.pieces, order, self._pool.recount)
         if shape and not shape.packed:
             rows = Rows.singles(len(pieces))
             if shape.buckets:

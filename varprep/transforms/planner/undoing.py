@@ -28,9 +28,11 @@ def undo_draw(contents: Contents) -> Contents:
         pieces = _rejoin_texts(pieces)
     if manifest.rows:
         pieces = pieces.take(large.where(np.asarray, pieces.trained))
-    pieces = pieces.take(large.argsort(pieces.packed_piece)).replace(copy=0, packed_piece=0, packed_row=0)
+    pieces = pieces.take(large.argsort(pieces.packed_piece))
+    ledger = train.ledger + _ledger_of_extra_windows(pieces) if manifest.has_windows else train.ledger
+    pieces = pieces.replace(copy=0, packed_piece=0, packed_row=0)
     stored, kept, sources = held.counts(), pieces.counts(), list(manifest.sources)
-    ledgers = train.ledger.by_source(len(sources))
+    ledgers = ledger.by_source(len(sources))
     for number, source in enumerate(sources):
         count = kept.get(number, Count())
         ledgers[number] = ledgers[number].as_blend(count, count)
@@ -39,9 +41,22 @@ def undo_draw(contents: Contents) -> Contents:
     contents = contents.with_manifest(
         sources=tuple(sources), mixture=dataclasses.replace(manifest.mixture, is_drawn=False)
     )
-    split = Split(pieces, train.tokens, train.ledger.replace_sources(ledgers))
+    split = Split(pieces, train.tokens, ledger.replace_sources(ledgers))
     return contents.replace(
         splits={**contents.splits, TRAIN: packing.arrange_in_rows(split, contents.manifest, 0, TRAIN)[0]}
+    )
+
+
+def _ledger_of_extra_windows(pieces: Pieces) -> Ledger:
+    """A blend may hold several parts of one chat, which are windows from now on. They stand together in `pieces`."""
+    is_extra = large.compute(
+        lambda earlier, later, plain: (earlier == later) & (plain == 0),
+        pieces.packed_piece[:-1],
+        pieces.packed_piece[1:],
+        pieces.plain[1:],
+    )
+    return Ledger.of_counts(
+        pieces[1:].counts(is_extra), lambda extra: Ledger(extra_pieces=extra.examples, context=Count(extra.examples, 0))
     )
 
 

@@ -10,10 +10,9 @@ from varprep.base import large
 from varprep.base.arrays import Ints, total
 from varprep.errors import VarprepError
 from varprep.model import row_costs
-from varprep.model.contents import RowContents, RowSplit
 from varprep.model.distinct import counts_held
 from varprep.model.ledger import Count
-from varprep.model.manifest import TRAIN, RowsManifest
+from varprep.model.manifest import TRAIN
 from varprep.model.pieces import Pieces
 from varprep.model.prefixes import Prefixes
 from varprep.plan.coverage import TrainedCounts
@@ -36,7 +35,7 @@ def plan_epochs(
     """
     given = pool.contents.as_rows()
     manifest, train = given.manifest, given.train
-    tables, opening = _opening_epochs(given, pool.counts, request)
+    tables, opening = _opening_epochs(pool, request)
     pieces = Pieces.join(tables)
     closing = (
         _last_epoch_chooser(pool, pieces, request.seed, resources) if np.count_nonzero(pool.sizes.pieces) > 1 else None
@@ -59,16 +58,14 @@ def plan_epochs(
     return run, used, pieces.counts(is_used) if len(tables) == 1 else counts_held(train.pieces, used), False
 
 
-def _opening_epochs(
-    given: RowContents, counts: TrainedCounts | None, request: RunRequest
-) -> tuple[list[Pieces], list[Rows]]:
+def _opening_epochs(pool: PiecePool, request: RunRequest) -> tuple[list[Pieces], list[Rows]]:
     """The given pieces and those that the opening epochs cut anew, and those epochs' rows over all these tables."""
-    train = given.train
+    train, counts = pool.contents.train, pool.counts
     tables, opening, sizes = [train.pieces], list[Rows](), list[int]()
     for due, times in partial_passes(_above_least(counts, train.pieces.source)) if counts else ():
         if _is_enough(request, list(map(len, opening)), sizes):
             break
-        if not (found := _in_rows(due, train, given.manifest, request.seed)):
+        if not (found := _in_rows(due, pool, request.seed)):
             continue
         (pieces, rows), times = found, min(times, MOST_EPOCHS + 1)
         if pieces is None:
@@ -107,12 +104,14 @@ def _is_enough(request: RunRequest, rows: list[int], tokens: list[int]) -> bool:
     return len(rows) >= needed and sum(rows[needed:]) >= request.step_rows - 1
 
 
-def _in_rows(due: DuePieces, train: RowSplit, manifest: RowsManifest, seed: int) -> tuple[Pieces | None, Rows] | None:
+def _in_rows(due: DuePieces, pool: PiecePool, seed: int) -> tuple[Pieces | None, Rows] | None:
     """A pass in rows of the same kind as the given ones, or None if it is too short for one.
 
     Its pieces are given only if some are cut anew. Otherwise they are those of `due.parent`.
     """
-    cut = due.pieces(train.pieces) if len(due.parts) else None
+    given = pool.contents.as_rows()
+    train, manifest = given.train, given.manifest
+    cut = due.pieces(train.pieces, pool.recount) if len(due.parts) else None
     if not manifest.rows.packed:
         return cut, Rows.singles(len(due.parent))
     is_due = large.zeros(len(train.pieces), bool)
