@@ -147,7 +147,7 @@ class TruncateOptions(StageOptions):
 
     max_length: int = option(WIDTH, "The most tokens in an example.", required=True, alias="seq_len")
     overflow: str | None = option(
-        _OVERFLOW, "What happens to a longer example. Default: truncate; for preference data, window."
+        _OVERFLOW, "What happens to a longer example. Default: truncate; for preference data without images, window."
     )
 
 
@@ -232,7 +232,7 @@ class RowOptions(StageOptions):
     overflow: str | None = option(
         _OVERFLOW,
         "What happens to a longer example. Default: split for text, truncate for supervised examples, "
-        "window for preference data.",
+        "window for preference data without images.",
     )
     target: str = option(choice(*TARGET_NAMES), "The trainer whose columns are written.", "hf")
     sequence_parallel: int = option(whole(), "The ranks that share one row. They must divide --seq-len.", 1)
