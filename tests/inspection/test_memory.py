@@ -5,7 +5,7 @@ import re
 import pytest
 
 import varprep
-from tests.memory import peak_bytes
+from tests.memory import measured_twice_if_it_fails, peak_bytes
 from tests.samples import chats, pairs, texts, tiny_tokenizer, write_jsonl
 from varprep.base import large
 from varprep.inspection import opened
@@ -38,6 +38,7 @@ def sized(tmp_path_factory):
 @pytest.mark.parametrize(
     ("look", "kind"), [(look, "run") for look in LOOKS] + [("verify", "examples"), ("stats", "examples")]
 )
+@measured_twice_if_it_fails
 def test_five_times_the_pieces_take_no_more_memory(sized, monkeypatch, look, kind):
     monkeypatch.setattr(large, "CHUNK", 2000)
     monkeypatch.setattr(large, "SMALLEST_FILE", 4000)

@@ -122,8 +122,8 @@ def test_long_text_of_nothing_but_marks_and_masks_stays_under_the_limit(tmp_path
 
 
 def test_very_many_steps_and_sources_stay_under_the_limit(tmp_path):
-    source = tokenized(tmp_path / f"{'<' * 200}.jsonl", texts(20))
-    rows = varprep.pad(varprep.mix([varprep.mix([source] * 30)] * 40), seq_len=48)
+    records = [record | {"origin": f"{'<' * 200}{number % 1200}"} for number, record in enumerate(texts(6000))]
+    rows = varprep.pad(tokenized(tmp_path / "t.jsonl", records, source_column="origin"), seq_len=48)
     html = varprep.report(varprep.repeat_epochs(rows, steps=50_000, world_size=2))
     assert "of 1,200 sources" in html
     assert len(html.encode()) < LIMIT / 4

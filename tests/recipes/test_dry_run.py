@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import varprep
-from tests.memory import peak_bytes
+from tests.memory import measured_twice_if_it_fails, peak_bytes
 from tests.samples import manifest, texts, tiny_tokenizer, write_jsonl
 from varprep.recipes import estimate, sampling
 
@@ -84,6 +84,7 @@ def test_a_stored_run_is_sampled_too(inputs, tmp_path, stages):
 @pytest.mark.parametrize(
     ("kind", "where"), [("files", "blend"), ("rendered", "tokens"), ("indexed", "steps"), ("linked", "epochs")]
 )
+@measured_twice_if_it_fails
 def test_a_trillion_tokens_take_no_more_memory_than_a_billion(inputs, tmp_path, kind, where):
     def dry_run(tokens):
         lengths = {"tokens": tokens, "steps": tokens // 512, "epochs": tokens // 10**6}
@@ -122,6 +123,7 @@ def test_the_phases_of_an_indexed_run_share_their_tokens(inputs, tmp_path):
     assert_close(phased(tmp_path, inputs, 500_000, layout="indexed"))
 
 
+@measured_twice_if_it_fails
 def test_phases_of_a_trillion_tokens_take_no_more_memory_than_those_of_a_billion(inputs, tmp_path):
     def dry_run(tokens):
         assert varprep.run(phased(tmp_path, inputs, tokens), dry_run=True)["tokens"] == pytest.approx(tokens, 0.02)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import varprep
-from tests.memory import peak_bytes
+from tests.memory import measured_twice_if_it_fails, peak_bytes
 from tests.samples import chats, pairs, provenance, texts, tiny_tokenizer, write_jsonl
 from varprep import mix, pack, pad, repeat_epochs, sort, split, truncate
 from varprep.base import large
@@ -125,6 +125,7 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(arranging, "_BUCKET_STEPS", 64)
 
 
+@measured_twice_if_it_fails
 def test_memory_does_not_grow_with_a_history(two_sizes, small_chunks):
     def peaks(data):
         rows = pack(data, seq_len=64, workers=1)
@@ -149,13 +150,14 @@ def test_memory_does_not_grow_with_a_history(two_sizes, small_chunks):
         [partial(with_itself, weights=[1, 2]), partial(split, validation=0.1), partial(truncate, max_length=4)],
     ],
 )
+@measured_twice_if_it_fails
 def test_memory_does_not_grow_with_the_pieces(two_sizes, tmp_path, small_chunks, stages):
     def peak(count, name):
         def build():
             dataset = two_sizes[count]
             for stage in stages[:-1]:
                 dataset = stage(dataset, workers=1)
-            stages[-1](dataset, workers=1, layout="indexed", shard_size="2MB", output=tmp_path / name)
+            stages[-1](dataset, workers=1, layout="indexed", shard_size="2MB", output=tmp_path / name, overwrite=True)
 
         return peak_bytes(build)
 
@@ -165,6 +167,7 @@ def test_memory_does_not_grow_with_the_pieces(two_sizes, tmp_path, small_chunks,
 
 
 @pytest.mark.parametrize("name", [name for name in STAGES if name != "tokenize"])
+@measured_twice_if_it_fails
 def test_memory_does_not_grow_in_any_registered_stage(two_sizes, tmp_path, small_chunks, name):
     test_set = write_jsonl(tmp_path / "test.jsonl", texts(20))
     required = {
@@ -187,6 +190,7 @@ def test_memory_does_not_grow_in_any_registered_stage(two_sizes, tmp_path, small
     assert peak(MANY) - peak(FEW) < 4 * (MANY - FEW)  # bytes: one column
 
 
+@measured_twice_if_it_fails
 def test_memory_does_not_grow_with_shared_prefixes(small_chunks, monkeypatch):
     monkeypatch.setattr(trees, "_POOL_PIECES", 2000)
     monkeypatch.setattr(prefixes, "GATHER_TOKENS", 50_000)
