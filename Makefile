@@ -41,7 +41,7 @@ test-old-engine: .venv-old-engine/.installed
 	.venv-old-engine/bin/pytest -q -n auto tests/encode tests/stages tests/inspection/test_show.py
 
 test-trainers:
-	PYTHON="$(PYTHON)" tests/trainers/run
+	PYTHON="$(PYTHON)" OMP_NUM_THREADS=1 tests/trainers/run -q -n auto --maxprocesses 4 --dist loadfile
 
 test-least:
 	PYTHON="$(PYTHON)" tests/least
