@@ -45,10 +45,10 @@ def plan_overlap(
     if not (pool.manifest.is_weighted or pool.manifest.history):  # an epoch passes over each, whatever they share
         whole_passes = int(round(pool.sizes.passes(amounts)[queues[0].source], 9))
     hashed = pool.sized_pieces.replace(hash=pool.pieces.hash, packed_piece=pool.pieces.packed_piece)
-    planned, taken, rounded_off = dict[int, SourceQueue](), list[Spans](), 0.0
+    planned, taken, rounded_off = dict[int, SourceQueue](), Spans.join([]), 0.0
     for queue in queues:
         source = queue.source
-        counts = pool.counts_of(source, Spans.join(taken))
+        counts = pool.counts_of(source, taken)
         planned[source] = dataclasses.replace(queue, counts=counts, whole_passes=whole_passes, is_stable=True)
         if queue is queues[-1]:
             break
@@ -60,5 +60,6 @@ def plan_overlap(
         rounded_off += amounts[source] - fixed[source]
         entries = table.cut_entries(choice)
         first = int(np.searchsorted(entries.copy, np.int32(whole_passes)))
-        taken.append(pool.shared_spans(entries.take(slice(first, choice.counts[source])).pieces(hashed)))
+        added = pool.shared_spans(entries.take(slice(first, choice.counts[source])).pieces(hashed))
+        taken = Spans.join([taken, added]) if taken else added
     return OverlapPlan(planned, Quotas(fixed, rates), list(planned)[:-1])

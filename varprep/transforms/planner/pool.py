@@ -116,8 +116,10 @@ class PiecePool:
         own = self.pieces_of(source)
         if not also_trained:
             return self.counts.part(own) if self.counts else None
-        trained = Spans.join([self._trained, also_trained]) if self.manifest.history else also_trained
-        return self._count(self.pieces[own], trained)[0]
+        # This is asked for each source in turn, so the spans of other examples are left out before any is sorted.
+        pieces, every = self.pieces[own], [self._trained, also_trained] if self.manifest.history else [also_trained]
+        trained = (spans.take(large.where(np.asarray, large.isin(spans.key, pieces.hash))) for spans in every)
+        return self._count(pieces, Spans.join(list(trained)))[0]
 
     def _count(self, pieces: Pieces, trained: Spans) -> tuple[TrainedCounts, Spans]:
         """The counts, and the stretches that they leave out, since those have nothing to train and are never due.
