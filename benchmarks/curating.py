@@ -53,11 +53,15 @@ def curating(bench):
 
 
 def accuracy(bench):
-    for name, copies, test_items, clean in _scores(bench, _removed_by_varprep):
-        bench.compare(f"{name}: pairs found, %", 100 * min(copies.found, copies.found_in_small), least=98)
-        bench.compare(f"{name}: removed with no match above 0.5", copies.wrong, most=0)
-        bench.compare(f"{name}: test items found, %", 100 * test_items.found, least=99)
-        bench.compare(f"{name}: clean examples removed, %", 100 * test_items.wrong / clean, most=0.1)
+    if not (scores := _scores(bench, _removed_by_varprep)):
+        return
+    _, copies, test_items, clean = zip(*scores, strict=True)
+    found = min(min(each.found, each.found_in_small) for each in copies)
+    removed = max(each.wrong / count for each, count in zip(test_items, clean, strict=True))
+    bench.compare("worst set: pairs found, %", 100 * found, least=98)
+    bench.compare("worst set: removed with no match above 0.5", max(each.wrong for each in copies), most=0)
+    bench.compare("worst set: test items found, %", 100 * min(each.found for each in test_items), least=99)
+    bench.compare("worst set: clean examples removed, %", 100 * removed, most=0.1)
 
 
 def datatrove_accuracy(bench):
