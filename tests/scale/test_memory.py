@@ -204,7 +204,7 @@ def test_memory_does_not_grow_with_shared_prefixes(small_chunks, monkeypatch):
         return peak_bytes(lambda: repeat_epochs(pack(data, seq_len=256, share_prefixes=True, **job), epochs=1, **job))
 
     peak(FEW // 2)  # imports
-    assert peak(3 * FEW) - peak(FEW) < 4 * 2 * FEW  # bytes: one column
+    assert peak(5 * FEW) - peak(FEW) < 4 * 4 * FEW  # bytes: one column
 
 
 def continued(data, home, **job):

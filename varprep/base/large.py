@@ -343,7 +343,7 @@ def isin(values: Array, among: Array) -> Array:
     if not len(among):
         return np.broadcast_to(False, len(values))
     known = unique(among)
-    slots = 1 << min(len(known).bit_length() + 4, 24)
+    slots = 1 << min(len(known).bit_length() + 4, CHUNK.bit_length() + 5)  # at most 16 MB
     is_possible = np.zeros(slots, bool)
     for (some,) in each(known):
         is_possible[(some & some.dtype.type(slots - 1)).astype(np.intp)] = True
