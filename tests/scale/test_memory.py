@@ -204,7 +204,8 @@ def test_memory_does_not_grow_with_shared_prefixes(small_chunks, monkeypatch):
         return peak_bytes(lambda: repeat_epochs(pack(data, seq_len=256, share_prefixes=True, **job), epochs=1, **job))
 
     peak(FEW // 2)  # imports
-    assert peak(5 * FEW) - peak(FEW) < 4 * 4 * FEW  # bytes: one column
+    # Python's small objects for each tiny chunk take up to 4 bytes an example, and any column would add 4 more.
+    assert peak(5 * FEW) - peak(FEW) < 6 * 4 * FEW
 
 
 def continued(data, home, **job):
