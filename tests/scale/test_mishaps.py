@@ -46,10 +46,12 @@ def test_an_interrupted_run_says_so_and_resumes(number, whom, place, commands, c
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the workers are threads")
 def test_a_dead_worker_fails_the_run_in_one_line_and_the_work_is_kept(commands, clean, old, tmp_path):
     command = f"{commands['tokenize']} -o out --overwrite"
-    failed = run(command, tmp_path, Trap(".ids.", 4, whom="itself"), status=1)
+    before_a_rename = Trap(".ids\n", 4, whom="itself")
+    failed = run(command, tmp_path, before_a_rename, status=1)
     assert failed.said.startswith("error: a worker process died")
     assert failed.said.count("\n") == 1
     assert contents(tmp_path / "out") == old
+    assert not list(tmp_path.rglob("*.tmp"))
     assert "reused" in assert_resumes(command, clean["tokenize"][1], tmp_path).said
 
 

@@ -41,8 +41,7 @@ class StagingFolder:
         _empty(os.path.join(self._path, _BAR))
         _dismantle(os.path.join(self._path, "old"))
         _bar(self.folder)
-        files.sweep(self.folder)
-        files.sweep(self.scratch)
+        self._remove_half_written()
         names = set(files.list_files(self.scratch))
         marked = {name for name in names if f"{name.partition('.')[0]}.json" in names}
         self._has_earlier_work = bool(marked)
@@ -68,6 +67,8 @@ class StagingFolder:
         """A try that fails never deletes the work of the tries before it: its fault may be a mistyped option."""
         keep_work = (keep_work or self._has_earlier_work) and not self.is_finished
         try:
+            if keep_work:
+                self._remove_half_written()
             keep_work = keep_work and bool(files.list_files(self.scratch))
             if not keep_work:
                 for name in ("old", "new"):
@@ -75,6 +76,11 @@ class StagingFolder:
                 files.clear(self.scratch)
         finally:
             self._release(not keep_work)
+
+    def _remove_half_written(self) -> None:
+        """A killed worker leaves the file that it was writing, and one worker's failure kills the others."""
+        files.sweep(self.folder)
+        files.sweep(self.scratch)
 
 
 def work_folder_of(output: str) -> str:
