@@ -173,5 +173,5 @@ def test_wrong_calls_get_one_line(run, shell):
 
 
 def test_the_docs_name_every_key(run):
-    page = (Path(__file__).parents[2] / "docs/reference/inspecting.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs/guides/checking.md").read_text("utf-8")
     assert [key for key in varprep.stats(run) if f"`{key}`" not in page] == []

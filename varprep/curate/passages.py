@@ -1,4 +1,4 @@
-"""Chooses the passages by which a test record is looked for. docs/reference/curating.md gives the rules."""
+"""Chooses the passages by which a test record is looked for. docs/guides/curating.md has an outline."""
 
 import enum
 from collections.abc import Iterator, Sequence

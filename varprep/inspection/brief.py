@@ -25,7 +25,7 @@ def step_facts(manifest: Manifest, step: int) -> list[str]:
 
 
 def list_pieces(opened: Opened, split: str, rows: Ints, step: int | None) -> Figures:
-    """The pieces of the chosen rows, as JSON values. docs/reference/inspecting.md describes each key."""
+    """The pieces of the chosen rows, as JSON values. docs/guides/checking.md describes each key."""
     manifest, pieces = opened.manifest, list(_pieces(opened, split, rows))
     sources: dict[int, Figures] = {}
     for number, piece in pieces:

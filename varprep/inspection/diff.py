@@ -1,4 +1,4 @@
-"""`diff`: how two datasets differ. docs/reference/curating.md describes each key."""
+"""`diff`: how two datasets differ. docs/guides/checking.md describes each key."""
 
 import dataclasses
 from collections import Counter

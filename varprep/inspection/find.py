@@ -1,4 +1,4 @@
-"""`find`: where a text is. docs/reference/curating.md describes each key."""
+"""`find`: where a text is. docs/guides/checking.md describes each key."""
 
 import itertools
 import re

@@ -1,4 +1,4 @@
-"""A dataset's figures as plain JSON values. docs/reference/inspecting.md describes each key."""
+"""A dataset's figures as plain JSON values. docs/guides/checking.md describes each key."""
 
 import dataclasses
 from collections.abc import Sequence
