@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
@@ -15,10 +16,39 @@ TOKENIZERS = {"gpt2": "openai-community/gpt2", "smollm": "HuggingFaceTB/SmolLM2-
 THREE_EPOCHS = [{"pack": {"seq-len": 2048}}, {"repeat-epochs": {"epochs": 3, "batch-size": 2, "world-size": 8}}]
 
 
+@dataclass(frozen=True)
+class Figure:
+    value: float
+    detail: str
+    least: float | None
+    most: float | None
+
+    @property
+    def excess(self):
+        """How far it is on the wrong side of its target. It is negative where there is room."""
+        if self.least is not None:
+            return self.least - self.value
+        return 0 if self.most is None else self.value - self.most
+
+    @property
+    def measured(self):
+        return f"{_rounded(self.value)} ({self.detail})" if self.detail else _rounded(self.value)
+
+    @property
+    def target(self):
+        if self.least is not None:
+            return f"at least {self.least:,}"
+        return "" if self.most is None else f"at most {self.most:,}"
+
+
+def _rounded(value):
+    return f"{value:,.0f}" if isinstance(value, int) or value >= 100 else f"{value:,.2f}"
+
+
 class Bench:
     def __init__(self, work, peers, *, is_quick):
         self.work, self.peers, self.is_quick = work, peers / "bin", is_quick
-        self.results, self.comparisons, self.missed = {}, [], []
+        self.results, self.figures, self.other_rows = {}, {}, []
         self.environment = os.environ | {
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "VARPREP_CACHE": str(work / "cache"),
@@ -77,17 +107,26 @@ class Bench:
     def seconds(self, name):
         return self.results[name].seconds
 
-    def compare(self, what, value, *, least=None, most=None):
-        shown = f"{value:,.0f}" if isinstance(value, int) or value >= 100 else f"{value:,.2f}"
-        if least is None and most is None:
-            self.comparisons.append((what, shown, "none", ""))
-            return
-        is_met = value >= least if most is None else value <= most
-        target = f"at least {least:,}" if most is None else f"at most {most:,}"
-        verdict = "" if self.is_quick else "met" if is_met else "MISSED"
-        self.comparisons.append((what, shown, target, verdict))
-        if verdict == "MISSED":
-            self.missed.append(f"{what} is {shown}, and should be {target}")
+    def table_row(self, table, *cells):
+        """A row for a table of docs/benchmarks.md that has columns of its own."""
+        row(*cells)
+        self.other_rows.append((table, *cells))
 
-    def ratio(self, slow, fast, **bound):
-        self.compare(f"{slow} ÷ {fast}", self.seconds(slow) / self.seconds(fast), **bound)
+    def figure(self, table, what, value, *, least=None, most=None, detail=""):
+        """A row for that table of docs/benchmarks.md. Of several figures with one `what`, the worst stands."""
+        figure = Figure(value, detail, least, most)
+        if (table, what) not in self.figures or figure.excess > self.figures[table, what].excess:
+            self.figures[table, what] = figure
+
+    def ratio(self, table, what, above, below, unit="", **bound):
+        self.figure(table, what, above / below, detail=f"{_rounded(above)}{unit} ÷ {_rounded(below)}{unit}", **bound)
+
+    def time_ratio(self, table, what, above, below, **bound):
+        """The ratio of two commands that `time` has run, by their names."""
+        self.ratio(table, what, self.seconds(above), self.seconds(below), " s", **bound)
+
+    def figure_rows(self):
+        """For each figure: its table, what it is, its value, its target and the verdict."""
+        for (table, what), figure in self.figures.items():
+            verdict = "" if self.is_quick or not figure.target else "met" if figure.excess <= 0 else "MISSED"
+            yield table, what, figure.measured, figure.target, verdict

@@ -41,14 +41,15 @@ def curating(bench):
         start_up, on_sample = seconds
         scaled = start_up + (on_sample - start_up) * sum(map(len, texts)) / sum(map(len, texts[::PEER_DIVISOR]))
         row(f"datatrove: {name}", f"{scaled:.0f} s", "", "")
-        bench.compare(f"datatrove ÷ {name}", scaled / bench.seconds(name), least=20)
+        bench.ratio("speed", f"100 MB: datatrove ÷ `{name}`", scaled, bench.seconds(name), " s", least=20)
 
     bench.once(tokenize.format(LARGE))
     for name in PEER_JOBS:
         limited = f"1 GB in 512MB: {name}"
         bench.time({limited: f"{commands[name]} --memory 512MB"})
-        bench.ratio(limited, name, most=12)
-        bench.compare(f"{limited}, all processes in MB", round(bench.results[limited].total_mb), most=1000)
+        bench.time_ratio("growth", "curating: 1 GB in 512MB ÷ 100 MB", limited, name, most=12)
+        total = round(bench.results[limited].total_mb)
+        bench.figure("memory", "curating 1 GB in 512MB, all processes together", total, most=1000)
     clear(bench.work / "dealt", bench.work / "test.jsonl")
 
 
@@ -58,10 +59,10 @@ def accuracy(bench):
     _, copies, test_items, clean = zip(*scores, strict=True)
     found = min(min(each.found, each.found_in_small) for each in copies)
     removed = max(each.wrong / count for each, count in zip(test_items, clean, strict=True))
-    bench.compare("worst set: pairs found, %", 100 * found, least=98)
-    bench.compare("worst set: removed with no match above 0.5", max(each.wrong for each in copies), most=0)
-    bench.compare("worst set: test items found, %", 100 * min(each.found for each in test_items), least=99)
-    bench.compare("worst set: clean examples removed, %", 100 * removed, most=0.1)
+    bench.figure("accuracy", "near copies found, %", 100 * found, least=98)
+    bench.figure("accuracy", "removed with no match above 0.5", max(each.wrong for each in copies), most=0)
+    bench.figure("accuracy", "test items found, %", 100 * min(each.found for each in test_items), least=99)
+    bench.figure("accuracy", "clean examples removed, %", 100 * removed, most=0.1)
 
 
 def datatrove_accuracy(bench):
@@ -85,7 +86,7 @@ def _scores(bench, removed_by):
             removed.update(place + len(planted_in) for place in removed_by(bench, "decontaminate", records, name))
             planted_in += [None if number is None else (seed, number) for number in numbers]
         test_items = planted.score_test_items(planted_in, removed)
-        row(name, *_recall_and_precision(copies), *_recall_and_precision(test_items))
+        bench.table_row("found", name, *_recall_and_precision(copies), *_recall_and_precision(test_items))
         scores.append((name, copies, test_items, planted_in.count(None)))
     clear(*(bench.work / name for name in ("dealt", "planted.jsonl", "test.jsonl", "rejects.jsonl")))
     return scores

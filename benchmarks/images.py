@@ -84,20 +84,20 @@ def _measure(bench, home, model):
     sample = bench.reported(f"{program} {home}/all.jsonl {home / model} {sampled}", 1)
     peer_seconds = sample["seconds"] * count / sampled
     row(f"{peer}, scaled from {sampled:,} records", f"{peer_seconds:.2f} s", "", "")
-    bench.compare(f"{peer} ÷ {whole}", peer_seconds / bench.seconds(whole), least=30)
-    growth = bench.results[whole].largest_mb / bench.results[quarter].largest_mb
-    bench.compare(f"{model}: memory for all images ÷ for a quarter", growth, most=1.25)
-    bench.compare(f"{model}: fill of packed rows, %", 100 * fill, least=98)
+    bench.ratio("speed", f"{peer} ÷ pipeline", peer_seconds, bench.seconds(whole), " s", least=30)
+    peaks = bench.results[whole].largest_mb, bench.results[quarter].largest_mb
+    bench.ratio("memory", "all the images ÷ a quarter of them", *peaks, " MB", most=1.25)
+    bench.figure("training", "images: fill of packed rows, %", 100 * fill, least=98)
 
     clear(bench.work / "examples")
     bench.once(f"{tokenize} {home}/all.jsonl -o examples")
     lengths = np.array([example["length"] for example in varprep.open(bench.work / "examples")])
     if lengths[:sampled].sum() != sample["tokens"]:
         raise CommandFailed("varprep and the processor gave different numbers of tokens")
-    bench.compare(f"{model}: fill of padded batches of {PADDED_BATCH}, %", 100 * _padded_fill(lengths))
+    bench.figure("training", f"{model}: fill of padded batches of {PADDED_BATCH}, %", 100 * _padded_fill(lengths))
     bench.once(f"{pack} examples | {command} repeat-epochs --epochs 3 --layout indexed -o out")
     stored = _bytes_in(out) / _bytes_in(home / "pictures")
-    bench.compare(f"{model}: three indexed epochs ÷ the images' bytes", stored, most=1.2)
+    bench.figure("disk", "three indexed epochs ÷ the images' bytes", stored, most=1.2)
 
 
 def images(bench):

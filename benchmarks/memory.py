@@ -35,9 +35,10 @@ def _measure(bench, few, many):
         commands = {f"{millions} million: {name}": f"varprep {line}" for name, line in COMMANDS.items()}
         bench.time({name: f"{command} --memory 512MB" for name, command in commands.items()}, fresh=False)
     clear(bench.work / "tiny.jsonl")
-    bench.compare("largest process, MB", round(max(each.largest_mb for each in bench.results.values())), most=800)
+    largest = max(each.largest_mb for each in bench.results.values())
+    bench.figure("memory", f"up to {many} million examples, in 512MB", round(largest), most=800)
     small, large = (sum(bench.seconds(f"{millions} million: {name}") for name in COMMANDS) for millions in (few, many))
-    bench.compare(f"time for {many} ÷ for {few} million", large / small, most=12)
+    bench.ratio("growth", f"{many} ÷ {few} million examples", large, small, " s", most=12)
 
 
 def memory(bench):

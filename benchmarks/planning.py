@@ -23,8 +23,9 @@ def packing(bench):
         return run
 
     own, peer, tenth = plan("varprep", 1, 3), plan("lightbinpack", 1, 1), plan("varprep", 0.1, 3)
-    bench.compare("memory ÷ lightbinpack's", own["peak_mb"] / peer["peak_mb"], most=0.33)
-    bench.compare("time for 16 million ÷ for 1.6 million", own["seconds"] / tenth["seconds"], most=12)
+    bench.ratio("speed", "packing 16 million lengths: lightbinpack ÷ varprep", peer["seconds"], own["seconds"], " s")
+    bench.ratio("memory", "packing: varprep ÷ lightbinpack", own["peak_mb"], peer["peak_mb"], " MB", most=0.33)
+    bench.ratio("growth", "packing: 16 ÷ 1.6 million lengths", own["seconds"], tenth["seconds"], " s", most=12)
 
 
 def phases(bench):
@@ -51,7 +52,7 @@ def _many_sources(bench):
             store, inputs=[{"dataset": store}], phases=[{"weights": each, **steps} for each in weights], layout="linked"
         )
     bench.time(commands, 3)
-    bench.ratio(*reversed(commands), most=12)
+    bench.time_ratio("growth", "three phases: 300 ÷ 30 sources", *reversed(commands), most=12)
     bench.once("varprep verify out", fresh=False)
     clear(bench.work / "sources.jsonl", *(bench.work / f"sources-{count}" for count in counts))
 
@@ -64,8 +65,8 @@ def _continued_run(bench):
     command = f"varprep repeat-epochs rows --steps {steps} --world-size 4 {LINKED} out"
     afresh, after = "half an epoch, afresh", "half an epoch, with `--after`"
     bench.time({afresh: command, after: f"{command} --after first-run@{steps // 2}"}, 3)
-    bench.ratio(after, afresh)
-    bench.compare(f"{after}: largest process, MB", round(bench.results[after].largest_mb), most=1000)
+    bench.time_ratio("speed", "planning half an epoch: with `--after` ÷ afresh", after, afresh)
+    bench.figure("memory", "planning with `--after`, in 1GB", round(bench.results[after].largest_mb), most=1000)
     clear(bench.work / "first-run")
 
 
@@ -80,4 +81,4 @@ def _dry_runs(bench):
     command = f"{bench.recipe('blend', inputs=inputs, stages=stages, layout='indexed')} --dry-run --set mix.tokens="
     small, large = "dry run of 1B tokens", "dry run of 1T tokens"
     bench.time({small: command + "1B", large: command + "1000B"}, 3)
-    bench.ratio(large, small, most=3)
+    bench.time_ratio("growth", "a dry run: a trillion ÷ a billion tokens", large, small, most=3)

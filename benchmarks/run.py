@@ -1,11 +1,11 @@
-"""Measures varprep beside its peers, and prints the tables of docs/benchmarks.md. `make bench` sets it up.
+"""Measures varprep beside its peers, for docs/benchmarks.md. `make bench` sets it up.
 
-WORK holds the corpora of make_corpus.py. Each section's tables are saved in WORK/results, from where update_docs.py
+WORK holds the corpora of make_corpus.py. Each section's figures are saved in WORK/results, from where update_docs.py
 puts them in the page. The exit status is 1 if a target is missed or a section fails.
 """
 
 import argparse
-import contextlib
+import json
 import sys
 import time
 from pathlib import Path
@@ -49,39 +49,30 @@ ON_REQUEST = (
 SECTIONS = {section.__name__: section for section in (*WITH_TARGETS, *ON_REQUEST)}
 
 
-class Tee:
-    def __init__(self, *streams):
-        self._streams = streams
-
-    def write(self, text):
-        for stream in self._streams:
-            stream.write(text)
-
-    def flush(self):
-        for stream in self._streams:
-            stream.flush()
-
-
 def run_section(name, bench, results):
-    """Gives a line for each target that it misses. Its saved tables are replaced only once it has ended."""
+    """Gives a line for each target that it misses. Its saved figures are replaced only once it has ended."""
     print(f"\n## {name}\n", flush=True)
-    unfinished, started = results / f"{name}.unfinished", time.perf_counter()
+    started = time.perf_counter()
     try:
-        with unfinished.open("w") as saved, contextlib.redirect_stdout(Tee(sys.stdout, saved)):
-            SECTIONS[name](bench)
-            if bench.comparisons:
-                print()
-                header("comparison", "measured", "target", "")
-                for cells in bench.comparisons:
-                    row(*cells)
+        SECTIONS[name](bench)
     except CommandFailed as error:
         print(error, file=sys.stderr)
         return [f"{name} FAILED"]
     finally:
         bench.clean_up()
-    unfinished.replace(results / f"{name}.md")
+    figures = list(bench.figure_rows())
+    if figures:
+        print()
+        header("figure", "measured", "target", "")
+        for _, *cells in figures:
+            row(*cells)
+    (results / f"{name}.json").write_text(json.dumps([*bench.other_rows, *figures]))
     print(f"\n{name} took {time.perf_counter() - started:.0f} s", flush=True)
-    return [f"{name} MISSED: {line}" for line in bench.missed]
+    return [
+        f"{name} MISSED: {what} is {measured}, and should be {target}"
+        for _, what, measured, target, verdict in figures
+        if verdict == "MISSED"
+    ]
 
 
 def main():

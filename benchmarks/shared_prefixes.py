@@ -39,10 +39,11 @@ def _rows(bench, data, template):
 
     glaive = f"{data}/glaive_toolcall_en_demo.json --chat-template {template} --train-on each"
     plain, shared, bound = packed("Glaive", glaive, _prefix_tree)
-    bench.compare("Glaive: rows ÷ those of ordinary packing", shared / plain, most=0.5)
-    bench.compare("Glaive: rows ÷ the bound of its prefix tree", shared / bound, most=1.1)
-    _, shared, bound = packed("DPO", data / "dpo_en_demo.json", _each_prompt_once)
-    bench.compare("DPO: rows ÷ the bound of each prompt held once", shared / bound, most=1.03)
+    bench.ratio("training", "Glaive: rows that share prefixes ÷ ordinary rows", shared, plain, most=0.5)
+    bench.ratio("training", "Glaive: those rows ÷ their bound", shared, bound, most=1.1)
+    plain, shared, bound = packed("DPO", data / "dpo_en_demo.json", _each_prompt_once)
+    bench.ratio("training", "DPO: rows that share prefixes ÷ ordinary rows", shared, plain)
+    bench.ratio("training", "DPO: those rows ÷ their bound", shared, bound, most=1.03)
 
 
 def _table(folder):
@@ -75,10 +76,11 @@ def _times(bench, template):
                 "pack": f"{PACK} --share-prefixes --memory 512MB --layout rendered -o out",
             }
             bench.time({f"{records:,} {kind}: {name}": command for name, command in commands.items()}, 3)
-            bench.ratio(f"{records:,} {kind}: pack", f"{records:,} {kind}: tokenize", most=2)
+            names = f"{records:,} {kind}: pack", f"{records:,} {kind}: tokenize"
+            bench.time_ratio("speed", "`pack --share-prefixes` ÷ `tokenize`", *names, most=2)
         few, many = f"{count:,} {kind}: pack", f"{10 * count:,} {kind}: pack"
-        bench.ratio(many, few, most=12)
-        bench.compare(f"{many} in 512MB, largest process in MB", bench.results[many].largest_mb, most=800)
+        bench.time_ratio("growth", "`pack --share-prefixes`: ten times the chats", many, few, most=12)
+        bench.figure("memory", "`pack --share-prefixes`, in 512MB", bench.results[many].largest_mb, most=800)
     clear(bench.work / "logs.jsonl")
 
 

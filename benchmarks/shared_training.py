@@ -43,5 +43,5 @@ def _epochs(bench, device, width, least):
         epochs[name] = epoch = json.loads(bench.once(f"{python} train out {device}", fresh=False).output)
         row(name, str(epoch["steps"]), f"{epoch['seconds']:.1f} s")
     clear(data, bench.work / "small-tokenizer")
-    ratio = epochs["ordinary"]["seconds"] / epochs["shared"]["seconds"]
-    bench.compare(f"an epoch on {device}: ordinary ÷ shared", ratio, least=least)
+    seconds = epochs["ordinary"]["seconds"], epochs["shared"]["seconds"]
+    bench.ratio("training", f"an epoch on {device}: ordinary rows ÷ shared prefixes", *seconds, " s", least=least)

@@ -4,11 +4,10 @@ import json
 
 from bench import HERE, THREE_EPOCHS
 from make_corpus import TEXT
-from measure import CommandFailed, header, row
+from measure import CommandFailed, header
 
 
 def sizes(bench):
-    header("three epochs of 100 MB", "bytes a token")
     bench.once(f"varprep tokenize {TEXT} --tokenizer gpt2 --layout indexed -o examples")
     found, stored = {}, [{"dataset": "examples"}]
     for layout in ("rendered", "indexed", "linked"):
@@ -19,11 +18,11 @@ def sizes(bench):
     inputs = [*stored, {"path": "one.jsonl"}]
     bench.once(bench.recipe("sizes", inputs=inputs, stages=THREE_EPOCHS, layout="indexed", tokenizer="gpt2"))
     found["indexed, with a loss mask"] = _bytes_a_token(bench.work / "out")
-    for name, size in found.items():
-        row(name, f"{size:.3f}")
-    bench.compare("indexed, bytes a token", found["indexed"], most=2.2)
-    bench.compare("what a loss mask adds", found["indexed, with a loss mask"] - found["indexed"], most=0.2)
-    bench.compare("linked, bytes a token", found["linked"], most=0.15)
+    mask = found["indexed, with a loss mask"] - found["indexed"]
+    bench.figure("disk", "rendered, bytes a token", found["rendered"])
+    bench.figure("disk", "indexed, bytes a token", found["indexed"], most=2.2)
+    bench.figure("disk", "what a loss mask adds to that", mask, most=0.2)
+    bench.figure("disk", "linked, bytes a token", found["linked"], most=0.15)
 
 
 def _bytes_a_token(folder):
@@ -41,9 +40,9 @@ def reading(bench):
     checksums = set()
     for name, given in readers.items():
         run = bench.reported(f"{bench.peers}/python {HERE}/programs/time_reader.py {given} 2", 3)
-        row(name, f"{run['rows'] * 2048 / run['seconds'] / 1e6:.0f}")
+        bench.table_row("reading", name, f"{run['rows'] * 2048 / run['seconds'] / 1e6:.0f}")
         checksums.add(run["checksum"])
     if len(checksums) > 1:
         raise CommandFailed("the readers gave different data")
     run = bench.reported(f"python {HERE}/programs/time_remote_reader.py out", 1)
-    row("indexed, one rank over S3", f"{run['tokens'] / run['seconds'] / 1e6:.1f}")
+    bench.table_row("reading", "indexed, one rank over S3", f"{run['tokens'] / run['seconds'] / 1e6:.1f}")

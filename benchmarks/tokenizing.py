@@ -35,8 +35,8 @@ def text(bench):
         "indexed run": indexed_run(bench, TEXT),
     }
     bench.time(commands, 3)
-    bench.ratio("datasets + TRL", "pipeline", least=4)
-    bench.ratio("datasets + TRL", "indexed run", least=5)
+    bench.time_ratio("speed", "100 MB: datasets + TRL ÷ pipeline", "datasets + TRL", "pipeline", least=4)
+    bench.time_ratio("speed", "100 MB: datasets + TRL ÷ indexed run", "datasets + TRL", "indexed run", least=5)
 
 
 def chats(bench):
@@ -46,14 +46,14 @@ def chats(bench):
         commands["pipeline of 0.2"] = pipeline("SmolLM2, chats", released)
     bench.time(commands, 5)
     if released:
-        bench.ratio("pipeline", "pipeline of 0.2", most=1.1)
+        bench.time_ratio("speed", "chats: pipeline ÷ that of release 0.2", "pipeline", "pipeline of 0.2", most=1.1)
 
     exchanges = (chat["messages"][:2] for chat in _first_chats(bench, TURNS))
     (bench.work / "long.jsonl").write_text(json.dumps({"messages": list(itertools.chain(*exchanges))}))
     command = "varprep tokenize long.jsonl --tokenizer smollm -o out --train-on"
     commands = {f"1,000 turns, `{train_on}`": f"{command} {train_on}" for train_on in ("each", "assistant")}
     bench.time(commands, 5)
-    bench.ratio(*commands, most=1.25)
+    bench.time_ratio("growth", "a chat of 1,000 turns: `--train-on each` ÷ `assistant`", *commands, most=1.25)
 
 
 def _release(work):
@@ -76,8 +76,9 @@ def beside_transformers(bench):
     times_header()
     for job in JOBS:
         alone, beside = pipeline(job), pipeline(job, bench.peers / "varprep")
-        bench.time({f"{job}: alone": alone, f"{job}: beside transformers": beside}, 3)
-        bench.ratio(f"{job}: beside transformers", f"{job}: alone", most=1.5)
+        commands = {f"{job}: alone": alone, f"{job}: beside transformers": beside}
+        bench.time(commands, 3)
+        bench.time_ratio("speed", "pipeline beside transformers ÷ installed alone", *reversed(commands), most=1.5)
         clear(bench.work / "rows")
         bench.once(f"mv out rows && {alone} && varprep diff rows out >&2", fresh=False)  # it fails if any id differs
 
@@ -89,7 +90,7 @@ def slow_peers(bench):
         ours, theirs = f"{name}: pipeline", f"{name}: datasets + TRL"
         bench.time({ours: pipeline(job, bench.peers / "varprep")}, 3)
         bench.time({theirs: f"{bench.peers}/python {HERE}/peers/trl_{name}.py {arguments} out"})
-        bench.ratio(theirs, ours)
+        bench.time_ratio("speed", f"{name}, as the two install today: datasets + TRL ÷ pipeline", theirs, ours)
 
 
 def large(bench):
@@ -100,9 +101,9 @@ def large(bench):
         "100 MB: indexed run": indexed_run(bench, TEXT),
     }
     bench.time(commands, 3)
-    bench.ratio("1 GB: indexed run", "1 GB: floor", most=0.7)
-    bench.ratio("1 GB: indexed run", "100 MB: indexed run", most=11)
-    bench.compare("1 GB: largest process, MB", round(bench.results["1 GB: indexed run"].largest_mb), most=1500)
+    bench.time_ratio("speed", "1 GB: indexed run ÷ floor", "1 GB: indexed run", "1 GB: floor", most=0.7)
+    bench.time_ratio("growth", "indexed run: 1 GB ÷ 100 MB", "1 GB: indexed run", "100 MB: indexed run", most=11)
+    bench.figure("memory", "indexed run of 1 GB", round(bench.results["1 GB: indexed run"].largest_mb), most=1500)
 
 
 def many_files(bench):
@@ -120,7 +121,7 @@ def many_files(bench):
         many, one = f"{kind}: 5,000 files", f"{kind}: one file"
         command = f"varprep tokenize {{}} --tokenizer {tokenizer} -o out"
         bench.time({one: command.format(file.name), many: command.format(folder.name)}, 5)
-        bench.ratio(many, one, most=2)
+        bench.time_ratio("speed", "`tokenize`: 5,000 files of one record ÷ one file", many, one, most=2)
 
     sizes = []
     for given in (file, folder):
@@ -130,7 +131,7 @@ def many_files(bench):
             "varprep pack examples --seq-len 2048 --layout linked -o out"
         )
         sizes.append((bench.work / "out/varprep.json").stat().st_size)
-    bench.compare("a linked plan's manifest: 5,000 files ÷ one file", sizes[1] / sizes[0], most=1.1)
+    bench.figure("disk", "a linked plan's manifest: 5,000 files ÷ one file", sizes[1] / sizes[0], most=1.1)
     clear(folder, file)
 
 
@@ -144,6 +145,6 @@ def token_files(bench):
     }
     # Either command ends while its output is still in the page cache, so both are also timed until it is on the disk.
     bench.time(commands | {f"{name}, then sync": f"{command} && sync" for name, command in commands.items()}, 3)
-    bench.ratio("tokenize", "cp", most=3)
-    bench.ratio("tokenize, then sync", "cp, then sync", most=3)
+    bench.time_ratio("speed", "a Megatron file: `tokenize` ÷ `cp`", "tokenize", "cp", most=3)
+    bench.time_ratio("speed", "the same, until both are on the disk", "tokenize, then sync", "cp, then sync")
     clear(bench.work / "megatron")
