@@ -237,7 +237,7 @@ def widths(figures: Figures) -> tuple[Table, str]:
         )
         if cuts_differ:
             table[-1].append(words.percent(each["packed_trained_share"], 1))
-    return table, kind_named(figures["kind"]).overflow_summary
+    return table, kind_named(figures["kind"]).describe_default_overflow(has_images=figures["images"] is not None)
 
 
 def windows(figures: Figures) -> tuple[Table, str] | None:

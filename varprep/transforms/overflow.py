@@ -1,4 +1,4 @@
-"""Makes every example fit a width, as `--overflow` says, and accounts for what that costs."""
+"""Has each example's kind cut it to a width, as `--overflow` says, and accounts for what that costs."""
 
 import math
 from dataclasses import dataclass
@@ -6,13 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from varprep.base import hashes, large, words
-from varprep.base.arrays import Ints, run_sums, total
+from varprep.base.arrays import Bools, Ints, run_sums, total
 from varprep.errors import UsageError, VarprepError
 from varprep.model import row_costs
 from varprep.model.contents import Contents, Split
 from varprep.model.kinds import kind_named
 from varprep.model.kinds.example_kind import Cut, ExampleKind
-from varprep.model.kinds.windows import has_roles, has_spare_turns
 from varprep.model.ledger import NO_TRAINED_TOKEN, NO_WHOLE_TURN, TOO_LONG, Count, Ledger, ledger_of_dropped
 from varprep.model.manifest import TRAIN, Manifest
 from varprep.model.pieces import Pieces
@@ -112,7 +111,7 @@ def _loss_warning(given: Contents, change: Ledger, limit: Limit) -> list[str]:
     for source, own in enumerate(change.by_source(len(manifest.sources))):
         if had := held.get(source):
             # A window that only lacks turns has lost nothing that was to be trained.
-            cut = Count() if limit.overflow == "window" and not manifest.is_preference else own.cut
+            cut = Count() if limit.overflow == manifest.example_kind.dividing_rule == "window" else own.cut
             harmed = (cut + own.all_dropped).examples / had.examples, own.lost.trained / max(had.trained, 1)
             harms += [(max(harmed), *harmed, source)] if max(harmed) > _WARN_ABOVE else []
     if not harms:
@@ -148,9 +147,11 @@ def _loss_warning(given: Contents, change: Ledger, limit: Limit) -> list[str]:
 
 def _savings(pieces: Pieces, kind: ExampleKind, limit: Limit, manifest: Manifest) -> str:
     """What would train more of these pieces at the same width, if anything."""
-    too_long = pieces.filter(row_costs.required_width(pieces, manifest) > limit.width)
+    from varprep.model.kinds.windows import has_spare_turns
+
+    too_long = pieces.filter(_is_long(pieces, limit, manifest))
     has_turns, advice = any(has_spare_turns(too_long[chunk]) for chunk in too_long.chunks()), ""
-    if has_turns and kind.has_token_loss and limit.rule(kind, manifest) != "window":
+    if has_turns and kind.dividing_rule == "window" and limit.rule(kind, manifest) != "window":
         advice += " --overflow window keeps answers whole, and leaves out earlier turns instead."
     if image_tokens := total(too_long.image_tokens):
         share = words.percent(image_tokens, total(too_long.length))
@@ -200,9 +201,10 @@ def _fit(split: Split, limit: Limit, manifest: Manifest) -> tuple[Pieces, Ledger
 def fit_some(original: Pieces, split: Split, limit: Limit, manifest: Manifest) -> tuple[Pieces, Ledger, Ledger]:
     """`_fit` for some of a split's pieces, which are few enough for plain NumPy."""
     pieces = original
-    too_long = np.flatnonzero(row_costs.required_width(pieces, manifest) > limit.width)
-    reasons, to_split, to_window = {}, np.zeros(len(pieces), bool), np.zeros(len(pieces), bool)
-    for plain in (True, False):
+    too_long = np.flatnonzero(_is_long(pieces, limit, manifest))
+    reasons, to_divide = {}, []
+    pair_align = manifest.rows.align if manifest.rows and manifest.sides_in_row > 1 else None
+    for plain in (False, True):
         chosen, kind = too_long[pieces.plain[too_long] == plain], _kind_of(manifest, plain=plain)
         if not len(chosen) or (rule := limit.rule(kind, manifest)) == "keep":
             continue
@@ -210,15 +212,12 @@ def fit_some(original: Pieces, split: Split, limit: Limit, manifest: Manifest) -
             raise _too_long(split.pieces, limit, manifest)
         if rule == limit.overflow == "window":
             _require_roles(pieces.take(chosen), limit, manifest)
-        if rule == "split":
-            to_split[chosen] = True
-        elif rule == "window" and kind.has_token_loss:
-            to_window[chosen] = True
-        elif rule == "drop":
+        request = Cut(rule, limit.width, split.tokens, manifest.tokenizer.bos_id, pair_align, manifest.has_trees)
+        if rule == "drop":
             reasons[TOO_LONG] = too_long
+        elif rule == kind.dividing_rule:
+            to_divide.append((plain, kind, request))  # last, since it changes the pieces' indexes
         else:
-            pair_align = manifest.rows.align if manifest.rows and manifest.sides_in_row > 1 else None
-            request = Cut(rule, limit.width, split.tokens, manifest.tokenizer.bos_id, pair_align, manifest.has_trees)
             pieces = pieces.patch(chosen, kind.shorten(pieces.take(chosen), request))
     reasons[NO_WHOLE_TURN] = np.flatnonzero(pieces.length == 0)
     for reason, marks in manifest.example_kind.unusable(pieces, split.tokens).items():
@@ -234,20 +233,17 @@ def fit_some(original: Pieces, split: Split, limit: Limit, manifest: Manifest) -
     change += Ledger.of_counts(lost, lambda count: Ledger(cut=count))
     cut_again = _cut_again(original, cut)
     if not kept.all():
-        pieces, to_split, to_window = pieces.take(np.flatnonzero(kept)), to_split[kept], to_window[kept]
-    if to_window.any():
-        windows, origins, windowed, is_cut = in_windows(
-            pieces, to_window, split.tokens, manifest.example_kind, limit.width
-        )
-        cut_again += _cut_again(pieces, np.flatnonzero(is_cut))
-        pieces, to_split, change = windows, to_split[origins], change + windowed
-    if to_split.any():
-        pieces, divided = divide(pieces, split_long(pieces.length, limit.width, to_split))
-        change += divided
-        if not pieces.trained.all():  # only at a width of 2, where an odd length must leave one token over
-            change += ledger_of_dropped(NO_TRAINED_TOKEN, pieces.counts(pieces.trained == 0))
-            pieces = pieces.take(np.flatnonzero(pieces.trained))
+        pieces = pieces.take(np.flatnonzero(kept))
+    for plain, kind, request in to_divide:
+        if len(pieces) and (is_long := _is_long(pieces, limit, manifest) & (pieces.plain == plain)).any():
+            divided = kind.divide(pieces, is_long, request)
+            cut_again += _cut_again(pieces, divided.shortened)
+            pieces, change = divided.pieces, change + divided.change
     return pieces, change, cut_again
+
+
+def _is_long(pieces: Pieces, limit: Limit, manifest: Manifest) -> Bools:
+    return row_costs.required_width(pieces, manifest) > limit.width
 
 
 def _cut_again(pieces: Pieces, cut: Ints) -> Ledger:
@@ -257,6 +253,8 @@ def _cut_again(pieces: Pieces, cut: Ints) -> Ledger:
 
 
 def _require_roles(pieces: Pieces, limit: Limit, manifest: Manifest) -> None:
+    from varprep.model.kinds.windows import has_roles
+
     if len(unknown := np.flatnonzero(~has_roles(pieces))):
         source, line = manifest.inputs[pieces.file[unknown[0]]], pieces.line[unknown[0]]
         raise VarprepError(
@@ -265,31 +263,12 @@ def _require_roles(pieces: Pieces, limit: Limit, manifest: Manifest) -> None:
         )
 
 
-def divide(pieces: Pieces, parts: TextParts) -> tuple[Pieces, Ledger]:
-    """The pieces that `parts` makes of text."""
-    if len(parts.parent) == len(pieces):
-        return pieces, Ledger()
-
-    def of(parents: Ints, starts: Ints, lengths: Ints) -> Pieces:
-        whole = pieces.take(parents)
-        trained = np.where(lengths < whole.length, lengths - 1, whole.trained)
-        return whole.keep((starts, starts + lengths)).replace(trained=trained)
-
-    divided = Pieces.join(of(*chunk) for chunk in large.each(parts.parent, parts.position, parts.length))
-    were_split = large.compute(lambda count: count > 1, large.bincount(parts.parent, len(pieces)))
-    before, after = pieces.counts(), divided.counts()
-    changes = {
-        source: Ledger(split=count, extra_pieces=after[source].examples - before[source].examples)
-        for source, count in pieces.counts(were_split).items()
-    }
-    return divided, Ledger.of_sources(changes)
-
-
 def _too_long(pieces: Pieces, limit: Limit, manifest: Manifest) -> VarprepError:
-    pieces = pieces.filter(row_costs.required_width(pieces, manifest) > limit.width)
+    pieces = pieces.filter(_is_long(pieces, limit, manifest))
     source, room = manifest.inputs[pieces.file[0]], row_costs.required_width(pieces, manifest)
     others = f", as do {len(pieces) - 1:,} more (the longest has {room.max():,})" if len(pieces) > 1 else ""
+    rule = manifest.example_kind.default_overflow(has_images=bool(manifest.images))
     return VarprepError(
         f"{source.name} {source.unit} {pieces.line[0]}: {room[0]:,} tokens exceed {limit.flag}{others}. "
-        f"Raise it, or pass --overflow {manifest.example_kind.overflow_rules[0]}."
+        f"Raise it, or pass --overflow {rule}."
     )

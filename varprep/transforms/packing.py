@@ -19,7 +19,8 @@ from varprep.plan.rows import Rows
 from varprep.plan.steps.tree_repacking import TreeFit
 from varprep.plan.text_splitting import concatenate
 from varprep.targets import TARGETS
-from varprep.transforms import overflow, row_fitting
+from varprep.transforms import row_fitting
+from varprep.model.kinds.text import in_parts
 
 
 def arrange_in_rows(split: Split, manifest: Manifest, seed: int, name: str) -> tuple[Split, Ledger, int]:
@@ -89,7 +90,7 @@ def _in_trees(prefixes: Prefixes, shape: RowShape, seed: int) -> Packing:
 def _concatenate_and_cut(pieces: Pieces, shape: RowShape, name: str) -> tuple[Pieces, Packing, Ledger]:
     full_only = TARGETS[shape.target].trains_on_padding
     parts, ends = concatenate(pieces.length, shape.width, may_end_early=not full_only)
-    pieces, change = overflow.divide(pieces, parts)
+    pieces, change = in_parts(pieces, parts)
     plan = Rows(pieces.indexes(), ends)
     column, least = (pieces.length, shape.width) if full_only else (pieces.trained, 1)
     usable = plan.sums(column) >= least

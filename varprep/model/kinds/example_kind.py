@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
+from typing import NamedTuple
 
 import numpy as np
 
 from varprep.base import hashes
 from varprep.base.arrays import Bools, Ints, run_sums, span_indexes, starts_of
 from varprep.base.large import stretches
-from varprep.model.ledger import NO_TRAINED_TOKEN
+from varprep.model.ledger import NO_TRAINED_TOKEN, Ledger
 from varprep.model.pieces import Pieces, Span
 from varprep.model.row_schema import ATTENTION_MASK, INPUT_IDS, LABELS, POSITION_IDS, Column, ColumnRole
 from varprep.model.tokens import GATHER_TOKENS, TokenArrays, Tokens, scaled_down
@@ -17,7 +18,7 @@ from varprep.model.tokens import GATHER_TOKENS, TokenArrays, Tokens, scaled_down
 
 @dataclass(frozen=True)
 class Cut:
-    """A request to shorten some pieces."""
+    """A request to make some pieces fit a width."""
 
     rule: str
     """A value of `--overflow`."""
@@ -30,15 +31,24 @@ class Cut:
     """The row then holds their prompt once."""
 
 
+class Divided(NamedTuple):
+    """A table in which several pieces stand in the place of each long one."""
+
+    pieces: Pieces
+    change: Ledger
+    shortened: Ints
+    """The indexes, in the given table, of those that the ledger counts as cut: some of their tokens are in no piece."""
+
+
 class ExampleKind:
     """The defaults are for one sequence, all of it trained, that may lose either end."""
 
     noun: str
     """What messages call such examples."""
     overflow_rules: tuple[str, ...] = ("truncate", "truncate-left", "drop", "error")
-    """The values of `--overflow` that apply. The first is the default."""
-    overflow_summary = "A longer example is truncated."
-    """What that default does, for `stats`."""
+    """The values of `--overflow` that apply. `drop` and `error` cut nothing, and need no code here."""
+    dividing_rule: str | None = None
+    """The one of them that makes several pieces of an example. `divide` applies it, and `shorten` the others."""
     sides: tuple[str, ...] = ("",)
     """The names of an example's sequences."""
     labels: Mapping[str, int] = MappingProxyType({})
@@ -101,6 +111,10 @@ class ExampleKind:
     def default_overflow(self, *, has_images: bool) -> str:
         return self.overflow_rules[0]
 
+    def describe_default_overflow(self, *, has_images: bool) -> str:
+        """For `stats`."""
+        return "A longer example is truncated."
+
     def shorten(self, pieces: Pieces, cut: Cut) -> Pieces:
         """The pieces cut to the width by the rule, with their trained tokens counted again."""
         if cut.rule == "truncate-left":
@@ -108,6 +122,10 @@ class ExampleKind:
         if cut.rule == "truncate":
             return self.recount(pieces.keep((0, cut.width)), cut.tokens)
         raise NotImplementedError(f"{self.noun} list --overflow {cut.rule}, so their `shorten` must apply it")
+
+    def divide(self, pieces: Pieces, is_long: Bools, cut: Cut) -> Divided:
+        """The pieces in their order, with each long one divided by the `dividing_rule`."""
+        raise NotImplementedError(f"{self.noun} name a `dividing_rule`, so their `divide` must apply it")
 
     def loss_mask(self, pieces: Pieces, mask: Bools | None) -> Bools | None:
         """The tokens that its columns mark for training, given the stored mask. None stands for all."""

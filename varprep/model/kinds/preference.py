@@ -63,7 +63,12 @@ class Preference(ExampleKind):
 
     def default_overflow(self, *, has_images: bool) -> str:
         """The usual rule shortens the prompt, and would cut an image away first."""
-        return "truncate" if has_images else self.overflow_rules[0]
+        return "truncate" if has_images else "window"
+
+    def describe_default_overflow(self, *, has_images: bool) -> str:
+        if self.default_overflow(has_images=has_images) == "truncate":
+            return "A prompt stays whole, and an answer loses its end."
+        return "A prompt loses turns before an answer is cut."
 
     def max_side_length(self, pieces: Pieces, cut: Cut) -> Ints | int:
         """The most tokens that a sequence of each piece may keep."""
@@ -90,20 +95,19 @@ class Unpaired(Preference):
     noun = "unpaired preferences"
     sides = ("completion",)
     labels = dict.fromkeys(_GOOD, 1) | dict.fromkeys(_BAD, 0)
-    overflow_summary = "A prompt loses turns before its answer is cut. Unpaired preferences can't be packed."
     method = "KTO"
     why_not_packed = "their loss compares rows"
     compares_rows = True
     padded_columns = (*ExampleKind.padded_columns, _VERDICT)
     example_columns = (_PROMPT_IDS, *answer_columns("completion", TokenView(side=0, has_prompt=False)), _VERDICT)
 
+    def describe_default_overflow(self, *, has_images: bool) -> str:
+        return f"{super().describe_default_overflow(has_images=has_images)} Unpaired preferences can't be packed."
+
 
 class Pairs(Preference):
     noun = "preference pairs"
     sides = ("chosen", "rejected")
-    overflow_summary = (
-        "A pair is as long as its longer side. Its prompt loses turns first. `pack` fits both sides, and may cut more."
-    )
     method = "DPO"
     padded_columns = (
         *with_prefix("chosen", TokenView(side=0), *ExampleKind.padded_columns),
@@ -114,6 +118,10 @@ class Pairs(Preference):
         *answer_columns("chosen", TokenView(side=0, has_prompt=False)),
         *answer_columns("rejected", TokenView(side=1, has_prompt=False)),
     )
+
+    def describe_default_overflow(self, *, has_images: bool) -> str:
+        rule = super().describe_default_overflow(has_images=has_images)
+        return f"A pair is as long as its longer side. {rule} `pack` fits both sides, and may cut more."
 
     def max_side_length(self, pieces: Pieces, cut: Cut) -> Ints | int:
         """In a packed row a side gets half of the width, and whatever the other side leaves of its half."""

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from varprep.base.arrays import Ints
-from varprep.model.kinds.example_kind import Cut, ExampleKind, gather_batches, leading_bos, without_start
+from varprep.base.arrays import Bools, Ints
+from varprep.model.kinds.example_kind import Cut, Divided, ExampleKind, gather_batches, leading_bos, without_start
 from varprep.model.pieces import Pieces, Span
 from varprep.model.row_schema import LABELS
 from varprep.model.tokens import Tokens
@@ -20,9 +20,17 @@ class Supervised(ExampleKind):
         "drop",
         "error",
     )
-    overflow_summary = "A longer example is truncated, and dropped if no trained token is left. Plain text is split."
+    dividing_rule = "window"
     has_mask = mixes_with_text = True
     example_columns = (*ExampleKind.example_columns, LABELS)
+
+    def describe_default_overflow(self, *, has_images: bool) -> str:
+        return "A longer example is truncated, and dropped if no trained token is left. Plain text is split."
+
+    def divide(self, pieces: Pieces, is_long: Bools, cut: Cut) -> Divided:
+        from varprep.model.kinds.windows import in_windows
+
+        return in_windows(pieces, is_long, cut, self)
 
     def shorten(self, pieces: Pieces, cut: Cut) -> Pieces:
         pieces = self._with_last_answer(pieces, cut.tokens)  # format 1 stored the prompt of an answer that was cut away

@@ -17,6 +17,8 @@ from typing import NamedTuple
 import numpy as np
 
 from varprep.base.arrays import Bools, Ints, ends_of, run_sums, starts_of
+from varprep.model.kinds.example_kind import Cut, Divided, ExampleKind, gather_batches
+from varprep.model.ledger import NO_WHOLE_TURN, Count, Ledger, ledger_of_dropped
 from varprep.model.pieces import Pieces
 from varprep.model.segments import Role
 from varprep.model.tokens import Tokens
@@ -173,7 +175,41 @@ def _opening_shifts(pieces: Pieces, tokens: Tokens, answers: Ints, has_header: B
     return shifts
 
 
-class Windows(NamedTuple):
+def in_windows(pieces: Pieces, is_long: Bools, cut: Cut, kind: ExampleKind) -> Divided:
+    """Puts windows in the place of the long chats, and accounts for what they repeat and what they lose."""
+    origins, tables = [np.flatnonzero(~is_long)], [pieces.filter(~is_long)]
+    count, held, distinct, trained, lost_answers = np.zeros((5, len(pieces)), np.int64)
+    for chosen, chats, arrays in gather_batches(pieces, is_long, cut.tokens):
+        windows = _windows_of(chats, cut.tokens, kind.trained_tokens(chats, arrays.mask), cut.width)
+        lost_answers[chosen] = windows.lost_answers
+        if len(windows.pieces):
+            made, owners = kind.recount(windows.pieces, cut.tokens), chosen[windows.chats]
+            origins.append(owners)
+            tables.append(made)
+            np.add.at(count, owners, 1)
+            np.add.at(held, owners, made.length)
+            np.add.at(distinct, owners, windows.new_tokens)
+            np.add.at(trained, owners, made.trained)
+
+    lost = pieces.replace(length=pieces.length - distinct, trained=pieces.trained - trained)
+    is_cut = (count > 0) & (lost.length > 0)
+    change = ledger_of_dropped(NO_WHOLE_TURN, pieces.counts(is_long & (count == 0)))
+    change += Ledger.of_counts(lost.counts(is_cut), lambda some: Ledger(cut=some))
+    change += Ledger.of_counts(pieces.counts(count > 1), lambda some: Ledger(split=some))
+    figures = np.maximum(count - 1, 0), held - distinct, lost_answers
+    by_source = zip(*(np.bincount(pieces.source, values).astype(int).tolist() for values in figures), strict=True)
+    change += Ledger.of_sources(
+        {
+            source: Ledger(extra_pieces=extra, context=Count(extra, repeated), lost_answers=answers)
+            for source, (extra, repeated, answers) in enumerate(by_source)
+            if extra or answers
+        }
+    )
+    order = np.argsort(np.concatenate(origins), kind="stable")
+    return Divided(Pieces.join(tables).take(order), change, np.flatnonzero(is_cut))
+
+
+class _Windows(NamedTuple):
     pieces: Pieces
     """In the order of their chats. Their trained tokens have yet to be counted."""
     chats: Ints
@@ -184,7 +220,7 @@ class Windows(NamedTuple):
     """For each chat, how many of the answers to train fit in no window."""
 
 
-def cut_into_windows(chats: Pieces, tokens: Tokens, is_trained: Bools, width: int) -> Windows:
+def _windows_of(chats: Pieces, tokens: Tokens, is_trained: Bools, width: int) -> _Windows:
     """The fewest windows that train each answer that can fit. `is_trained` has an entry for each token."""
     turns = Turns.of(chats, tokens)
     edges = np.stack([turns.answer_starts, turns.answer_ends], axis=1).ravel()
@@ -213,7 +249,7 @@ def cut_into_windows(chats: Pieces, tokens: Tokens, is_trained: Bools, width: in
     kept = [base + edge for edge in (0, *itertools.chain(*gaps), stops)]
     held = list(zip(kept[0::2], kept[1::2], strict=True))
     lost_answers = np.bincount(chat[~fits], minlength=len(chats))
-    return Windows(whole.without(*gaps, (stops, whole.length)), owners, _new_tokens(held), lost_answers)
+    return _Windows(whole.without(*gaps, (stops, whole.length)), owners, _new_tokens(held), lost_answers)
 
 
 def _fewest_windows(chats: Ints, ends: Ints, limits: Ints) -> tuple[Ints, Ints]:
