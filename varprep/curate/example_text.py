@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,13 +17,7 @@ from varprep.encode.tokenizer.offsets import any_of
 from varprep.errors import RecordError, VarprepError
 from varprep.model.contents import Contents
 from varprep.model.pieces import Pieces
-from varprep.model.segments import Role
-
-MARKUP = (Role.TEMPLATE, Role.HEADER, Role.IMAGE)
-SHARED = (*MARKUP, Role.SYSTEM)
-"""What unlike examples may well have in common."""
-ASKING = (Role.PROMPT, Role.USER)
-ANSWERING = (Role.ANSWER, Role.STOP)
+from varprep.model.segments import Role, Trait, has_trait
 
 _LONG_TOKENS, _OVERLAP = 2**17, 2**12
 """A longer example is read in parts, since its words take about 150 bytes a token."""
@@ -56,29 +50,30 @@ class TextReader:
             self._mark_turns(batch, roles)
         if (is_system := roles == Role.SYSTEM).any():
             # Where the user says nothing, the task is in the system prompt.
-            is_unasked = run_sums(has_role(roles, (Role.TEXT, *ASKING)), batch.lengths) == 0
+            is_unasked = run_sums(has_trait(roles, Trait.REQUEST | Trait.UNKNOWN), batch.lengths) == 0
             roles[is_system & np.repeat(is_unasked, batch.lengths)] = Role.USER
         return roles
 
     def _mark_turns(self, batch: ScannedTokens, roles: Ints) -> None:
         """Gives roles to the system prompt, to the markup around the user's turns, and to the untrained answers."""
 
-        def mark(starts: Ints, stops: Ints, role: Role, among: Collection[Role] = (Role.PROMPT,)) -> None:
+        def mark(starts: Ints, stops: Ints, role: Role, among: Trait | None = None) -> None:
+            """Only over tokens that have such a role, or by default the role PROMPT."""
             tokens = span_indexes(starts, np.minimum(stops, ends[np.searchsorted(ends, starts, side="right")]) - starts)
-            roles[tokens[has_role(roles[tokens], among)]] = role
+            roles[tokens[has_trait(roles[tokens], among) if among else roles[tokens] == Role.PROMPT]] = role
 
         ids, ends, size = batch.tokens.ids, ends_of(batch.lengths), len(self.user_opening)
         users = _places_of(self.user_opening, ids)
         owners, firsts = np.unique(np.searchsorted(ends, users, side="right"), return_index=True)
         mark(users, users + size, Role.TEMPLATE)
-        mark(ends[owners] - batch.lengths[owners], users[firsts] + size, Role.SYSTEM, (Role.TEXT, *ASKING))
+        mark(ends[owners] - batch.lengths[owners], users[firsts] + size, Role.SYSTEM, Trait.REQUEST | Trait.UNKNOWN)
         if self.answer_opening:
             opened = _places_of(self.answer_opening, ids)
             mark(opened, opened + len(self.answer_opening), Role.HEADER)
             # What follows is more of the header if a trained answer ends it, and otherwise an untrained answer.
-            edges = np.unique(np.concatenate([runs_of(has_role(roles, ANSWERING), batch.lengths)[0], users, ends]))
+            edges = np.unique(np.concatenate([runs_of(has_trait(roles, Trait.OUTPUT), batch.lengths)[0], users, ends]))
             stops = edges[np.searchsorted(edges, opened, side="right")]
-            is_trained = has_role(roles.take(stops, mode="clip"), ANSWERING)
+            is_trained = has_trait(roles.take(stops, mode="clip"), Trait.OUTPUT)
             mark(opened[is_trained], stops[is_trained], Role.HEADER)
             mark(opened[~is_trained], stops[~is_trained], Role.ANSWER)
 
@@ -105,13 +100,6 @@ class TextReader:
 
     def words_of(self, ids: Ints, lengths: Ints) -> HashedWords:
         return HashedWords.of(self.token_bytes.spell(ids, lengths)[0].decode(errors="replace"))
-
-
-def has_role(roles: Ints, among: Collection[Role]) -> Bools:
-    found = np.zeros(len(roles), bool)
-    for role in among:
-        found |= roles == int(role)
-    return found
 
 
 def runs_of(marks: Bools, lengths: Ints) -> tuple[Ints, Ints, Ints]:

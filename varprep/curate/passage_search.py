@@ -11,13 +11,13 @@ import numpy as np
 
 from varprep.base.arrays import Bools, Ints, span_indexes, take_spans
 from varprep.base.large import first_of_each, number_keys
-from varprep.curate.example_text import ASKING, MARKUP, TextReader, has_role, runs_of
+from varprep.curate.example_text import TextReader, runs_of
 from varprep.curate.hashed_words import QUESTION_MARK, SENTENCE_END, HashedWords
 from varprep.curate.passages import ANCHORS, LENGTH_MASK, Passages, Placement, anchor_sizes
 from varprep.curate.scan import ScannedTokens
 from varprep.curate.sorted_arrays import sorted_unique
 from varprep.curate.stems import Stem
-from varprep.model.segments import Role
+from varprep.model.segments import Trait, has_trait
 
 _SPARE_TOKENS = 16
 """A message with the letters of a passage has at most two tokens for each, and these for its markup."""
@@ -103,7 +103,7 @@ class PassageSearch:
 
     def _anywhere(self, batch: ScannedTokens) -> Iterator[Ints]:
         """A system prompt is searched too, since a test question may stand there as an example."""
-        for words, first in self.reader.words(batch, has_role(batch.roles, MARKUP)):
+        for words, first in self.reader.words(batch, has_trait(batch.roles, Trait.WORDLESS)):
             if batch.tokens.mask is None:  # each text is a whole document
                 found, places = self._hits(words.hashes(*words.text_spans), are_messages=True)
                 yield np.stack([found + first, places])
@@ -132,7 +132,9 @@ class PassageSearch:
     def _as_messages(self, batch: ScannedTokens) -> Iterator[Ints]:
         if not self.longest_message or batch.tokens.mask is None:
             return
-        starts, lengths, owners = runs_of(has_role(self.reader.roles(batch), (Role.TEXT, *ASKING)), batch.lengths)
+        starts, lengths, owners = runs_of(
+            has_trait(self.reader.roles(batch), Trait.REQUEST | Trait.UNKNOWN), batch.lengths
+        )
         if len(short := np.flatnonzero(lengths <= 2 * self.longest_message + _SPARE_TOKENS)):
             words = self.reader.words_of(take_spans(batch.tokens.ids, starts[short], lengths[short]), lengths[short])
             found, places = self._hits(words.hashes(*words.text_spans), are_messages=True)

@@ -11,12 +11,12 @@ import numpy as np
 
 from varprep.base import hashes, large
 from varprep.base.arrays import Bools, Ints, ramps, run_sums, starts_of, take_spans
-from varprep.curate.example_text import ANSWERING, ASKING, TextReader, has_role, runs_of
+from varprep.curate.example_text import TextReader, runs_of
 from varprep.curate.scan import ScannedTokens, Scanner
 from varprep.curate.sorted_arrays import is_new
 from varprep.curate.token_bytes import END
 from varprep.curate.whole_examples import WholeExamples
-from varprep.model.segments import Role
+from varprep.model.segments import Role, Trait, has_trait
 
 NO_PROMPT = 0
 
@@ -80,10 +80,10 @@ class _PromptReader:
         The sequel is the example's next prompt if this one is short enough to be a greeting, or else 0.
         """
         roles = self.reader.roles(batch)
-        answers, sizes, owners = runs_of(has_role(roles, ANSWERING), batch.lengths)
+        answers, sizes, owners = runs_of(has_trait(roles, Trait.OUTPUT), batch.lengths)
         if not len(answers) or batch.tokens.mask is None:
             return np.zeros((0, len(_COLUMNS)), np.int64)
-        said = np.flatnonzero(has_role(roles, (*ASKING, Role.RESULT)))
+        said = np.flatnonzero(has_trait(roles, Trait.INPUT, but_not=Trait.BOILERPLATE))
         # What is said before each answer, since the one before it or since the example's start.
         is_first, stops = is_new(owners), np.searchsorted(said, answers)
         starts = np.where(is_first, np.searchsorted(said, starts_of(batch.lengths)[owners]), np.roll(stops, 1))

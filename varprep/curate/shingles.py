@@ -8,10 +8,11 @@ import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Bools, Ints, ends_of, ramps, run_sums, span_indexes, starts_of
-from varprep.curate.example_text import ANSWERING, ASKING, MARKUP, SHARED, TextReader, has_role, runs_of
+from varprep.curate.example_text import TextReader, runs_of
 from varprep.curate.hashed_words import windows
 from varprep.curate.scan import ScannedTokens
 from varprep.curate.sorted_arrays import is_new
+from varprep.model.segments import Trait, has_trait
 
 _WORDS = 5
 _LONG_ANSWER = 30
@@ -45,7 +46,7 @@ class Shingler:
 
     def of_messages(self, batch: ScannedTokens) -> Iterator[tuple[Ints, Ints, Ints]]:
         """The shingles of all but the template, the tools and the system prompt."""
-        return self._shingles(batch, has_role(self.reader.roles(batch), SHARED))
+        return self._shingles(batch, has_trait(self.reader.roles(batch), Trait.BOILERPLATE))
 
     def _shingles(self, batch: ScannedTokens, is_out: Bools, size: int = _WORDS) -> Iterator[tuple[Ints, Ints, Ints]]:
         """For some examples at a time: the 32-bit hash of every shingle, the examples' places, and how many each has.
@@ -64,7 +65,9 @@ class Shingler:
     def similarity(self, one: ScannedTokens, other: ScannedTokens) -> Ints:
         """The Jaccard similarity of the messages of each pair of examples."""
         batches = one, other
-        return self._overlap(batches, [has_role(self.reader.roles(batch), SHARED) for batch in batches]).similarity
+        return self._overlap(
+            batches, [has_trait(self.reader.roles(batch), Trait.BOILERPLATE) for batch in batches]
+        ).similarity
 
     def teach_the_same(self, one: ScannedTokens, other: ScannedTokens) -> Bools:
         """Which pairs of similar examples are near copies, and not two tasks around one long rubric or document.
@@ -83,11 +86,11 @@ class Shingler:
             are_alike &= overlap.is_at_least(1 / 2)
         are_copies = are_alike & (shared >= _LONG_ANSWER)
         if (is_open := ~are_copies & (shared > 0)).any():
-            outside_messages = [has_role(own, SHARED) for own in roles]
+            outside_messages = [has_trait(own, Trait.BOILERPLATE) for own in roles]
             is_open &= self._changed_words(batches, outside_messages) <= _FEW_WORDS
             if is_open.any():
                 are_long = (self._overlap(batches, outside_messages).shared >= _LONG_MESSAGES) & (shared >= _SENTENCE)
-                changed = self._changed_words(batches, [has_role(own, MARKUP) for own in roles])
+                changed = self._changed_words(batches, [has_trait(own, Trait.WORDLESS) for own in roles])
                 are_copies |= is_open & (are_long | (changed <= _FEW_WORDS))
         # Plain text has no answer to judge by.
         is_text = [run_sums(own > 0, batch.lengths) == 0 for batch, own in zip(batches, answers, strict=True)]
@@ -97,8 +100,10 @@ class Shingler:
         """Which pairs of similar prompts are so with their system prompts too, and in the user's last message."""
         batches = one, other
         roles = [self.reader.roles(batch) for batch in batches]
-        whole = self._overlap(batches, [has_role(own, MARKUP) for own in roles])
-        last = [_last_runs(has_role(own, ASKING), batch.lengths) for batch, own in zip(batches, roles, strict=True)]
+        whole = self._overlap(batches, [has_trait(own, Trait.WORDLESS) for own in roles])
+        last = [
+            _last_runs(has_trait(own, Trait.REQUEST), batch.lengths) for batch, own in zip(batches, roles, strict=True)
+        ]
         return whole.is_at_least(threshold) & self._overlap(batches, [~own for own in last]).is_at_least(threshold)
 
     def _sorted(self, batches: _Sides, left_out: list[Bools], size: int) -> Ints:
@@ -145,4 +150,4 @@ def _last_answers(batch: ScannedTokens, roles: Ints) -> Ints:
     ends = np.union1d(ends_of(batch.lengths), batch.forks[batch.forks > 0])
     lengths = np.diff(ends, prepend=0)
     numbers = ramps(np.bincount(np.searchsorted(ends_of(batch.lengths), ends))) + 1
-    return np.asarray(np.repeat(numbers, lengths) * _last_runs(has_role(roles, ANSWERING), lengths))
+    return np.asarray(np.repeat(numbers, lengths) * _last_runs(has_trait(roles, Trait.OUTPUT), lengths))

@@ -21,31 +21,69 @@ from varprep.base import hashes, large
 from varprep.base.arrays import Bools, Ints, ends_of, ramps, run_sums, span_indexes, starts_of
 
 
-class Role(enum.IntEnum):
-    """What a segment holds. The numbers are stored, so they never change."""
+class Trait(enum.Flag):
+    """What cutting and curating need to know of a role."""
 
-    TEXT = 0
+    INPUT = enum.auto()
+    """It is part of a message that the model is given, and so parts one answer from the next."""
+    FROM_USER = enum.auto()
+    """It is known to be the user's. A window keeps the latest turn that has any."""
+    REQUEST = enum.auto()
+    """Its words state the task."""
+    OUTPUT = enum.auto()
+    """It is part of an answer."""
+    UNKNOWN = enum.auto()
+    """It may hold a request, an answer or both."""
+    MARKUP = enum.auto()
+    """The template writes it."""
+    WORDLESS = enum.auto()
+    """Its tokens spell none of the record's words."""
+    BOILERPLATE = enum.auto()
+    """Unlike examples may well have the same tokens there."""
+    SHORTENABLE = enum.auto()
+    """In the prompt of preference data, it may lose its middle."""
+    SHOWS_TURNS = enum.auto()
+    """Only an example whose messages were found has it."""
+
+
+class Role(enum.IntEnum):
+    """What a segment holds: a number, which is stored and so never changes, and the role's traits."""
+
+    traits: Trait
+
+    def __new__(cls, number: int, traits: Trait) -> "Role":
+        role = int.__new__(cls, number)
+        role._value_, role.traits = number, traits
+        return role
+
+    TEXT = 0, Trait.UNKNOWN
     """Nothing more is known: plain text, anything in rows, and whole exchanges in formats 1 and 2."""
-    PROMPT = 1
+    PROMPT = 1, Trait.INPUT | Trait.REQUEST | Trait.SHORTENABLE
     """Not part of an answer, and not known to be any of those below."""
-    ANSWER = 2
-    STOP = 3
+    ANSWER = 2, Trait.OUTPUT | Trait.SHORTENABLE
+    STOP = 3, Trait.OUTPUT
     """The last token of an answer."""
-    TEMPLATE = 4
+    TEMPLATE = 4, Trait.MARKUP | Trait.WORDLESS | Trait.BOILERPLATE | Trait.SHOWS_TURNS
     """What the chat template writes around the messages. That includes the definitions of tools."""
-    HEADER = 5
+    HEADER = 5, Trait.MARKUP | Trait.WORDLESS | Trait.BOILERPLATE
     """What the template opens an answer with, such as its generation prompt. Some templates have none."""
-    SYSTEM = 6
+    SYSTEM = 6, Trait.INPUT | Trait.BOILERPLATE | Trait.SHOWS_TURNS
     """Standing instructions: a system prompt, the template's variables, or the fixed text of `--prompt-format`."""
-    USER = 7
-    RESULT = 8
+    USER = 7, Trait.INPUT | Trait.FROM_USER | Trait.REQUEST | Trait.SHORTENABLE | Trait.SHOWS_TURNS
+    RESULT = 8, Trait.INPUT | Trait.SHORTENABLE
     """What a tool returned."""
-    IMAGE = 9
+    IMAGE = 9, Trait.INPUT | Trait.FROM_USER | Trait.WORDLESS | Trait.BOILERPLATE
     """All the tokens that stand for one image. No cut parts them."""
 
 
-IN_ANSWERS = (Role.TEXT, Role.ANSWER, Role.STOP)
-"""The roles that the segments of an answer may have."""
+def has_trait(roles: Ints | Role, any_of: Trait, *, but_not: Trait | None = None) -> Bools:
+    """For each of these roles, whether it has any of the traits."""
+    found = np.zeros(np.shape(roles), bool)
+    for role in Role:  # a few comparisons of bytes are faster than one lookup in a table
+        if role.traits & any_of and not (but_not and role.traits & but_not):
+            found |= roles == int(role)
+    return found
+
 
 SEGMENT_DTYPES = {
     "length": "int32",
@@ -112,7 +150,7 @@ class Segments:
         """
         firsts = starts_of(lengths)
         shift = np.repeat(firsts, counts)
-        stops = np.maximum(ends - np.isin(role, IN_ANSWERS), starts)
+        stops = np.maximum(ends - has_trait(role, Trait.OUTPUT | Trait.UNKNOWN), starts)
         edges = np.stack([starts + shift, stops + shift, ends + shift], axis=1).ravel()
         roles = np.tile(np.array([rest, 0, Role.STOP], np.int8), len(starts))
         roles[1::3] = role
@@ -291,7 +329,7 @@ class Segments:
 
     def last_answer_start(self, mask: Bools) -> Ints:
         """For each example, where its last run of trained tokens within one answer starts, or its length."""
-        is_trained = mask & self.per_token(np.isin(self.role, IN_ANSWERS))
+        is_trained = mask & self.per_token(has_trait(self.role, Trait.OUTPUT | Trait.UNKNOWN))
         follows = np.roll(is_trained, 1)
         is_break = self.is_first | (self.gap > 0) | (np.roll(self.role, 1) == Role.STOP)
         follows[starts_of(self.length)[is_break & (self.length > 0)]] = False

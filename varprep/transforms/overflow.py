@@ -12,11 +12,9 @@ from varprep.model import row_costs
 from varprep.model.contents import Contents, Split
 from varprep.model.kinds import kind_named
 from varprep.model.kinds.example_kind import Cut, ExampleKind
-from varprep.model.ledger import NO_TRAINED_TOKEN, NO_WHOLE_TURN, TOO_LONG, Count, Ledger, ledger_of_dropped
+from varprep.model.ledger import NO_WHOLE_TURN, TOO_LONG, Count, Ledger, ledger_of_dropped
 from varprep.model.manifest import TRAIN, Manifest
 from varprep.model.pieces import Pieces
-from varprep.plan.text_splitting import TextParts, split_long
-from varprep.transforms.windowing import in_windows
 
 _WARN_ABOVE = 0.05
 

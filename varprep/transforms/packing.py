@@ -9,6 +9,7 @@ from varprep.base.arrays import ends_of, starts_of, total
 from varprep.errors import VarprepError
 from varprep.model import row_costs
 from varprep.model.contents import Split
+from varprep.model.kinds.text import in_parts
 from varprep.model.ledger import NO_TRAINED_TOKEN, Ledger, ledger_of_dropped
 from varprep.model.manifest import LENGTH, TRAIN, Manifest, RowShape, RowsManifest
 from varprep.model.pieces import Pieces
@@ -20,7 +21,6 @@ from varprep.plan.steps.tree_repacking import TreeFit
 from varprep.plan.text_splitting import concatenate
 from varprep.targets import TARGETS
 from varprep.transforms import row_fitting
-from varprep.model.kinds.text import in_parts
 
 
 def arrange_in_rows(split: Split, manifest: Manifest, seed: int, name: str) -> tuple[Split, Ledger, int]:

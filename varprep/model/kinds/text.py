@@ -51,5 +51,3 @@ def in_parts(pieces: Pieces, parts: "TextParts") -> tuple[Pieces, Ledger]:
         for source, count in pieces.counts(were_split).items()
     }
     return divided, Ledger.of_sources(changes)
-
-

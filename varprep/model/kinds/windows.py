@@ -20,11 +20,9 @@ from varprep.base.arrays import Bools, Ints, ends_of, run_sums, starts_of
 from varprep.model.kinds.example_kind import Cut, Divided, ExampleKind, gather_batches
 from varprep.model.ledger import NO_WHOLE_TURN, Count, Ledger, ledger_of_dropped
 from varprep.model.pieces import Pieces
-from varprep.model.segments import Role
+from varprep.model.segments import Role, Trait, has_trait
 from varprep.model.tokens import Tokens
 
-_SAID = (Role.PROMPT, Role.SYSTEM, Role.USER, Role.RESULT, Role.IMAGE)
-_ASKED = (Role.USER, Role.IMAGE)
 _LONGEST_OPENING, _SHORTEST_MESSAGE = 32, 32  # tokens
 _MOST_MESSAGES = 8  # that one prompt has shortened
 
@@ -35,13 +33,13 @@ Gaps = list[tuple[Ints, Ints]]
 def has_roles(pieces: Pieces) -> Bools:
     """Whether each piece's messages are known. Those of tokenized records, and of formats 1 and 2, are not."""
     segments = pieces.segments
-    return run_sums(np.isin(segments.role, (Role.SYSTEM, Role.USER, Role.TEMPLATE)), segments.counts) > 0
+    return run_sums(has_trait(segments.role, Trait.SHOWS_TURNS), segments.counts) > 0
 
 
 def is_chat(pieces: Pieces) -> Bools:
     """Whether a template wrote each piece's prompt. A plain prompt has no markup but a BOS."""
     segments = pieces.segments
-    is_markup = np.isin(segments.role, (Role.TEMPLATE, Role.HEADER)) & ~segments.is_first
+    is_markup = has_trait(segments.role, Trait.MARKUP) & ~segments.is_first
     return run_sums(is_markup & (segments.starts < segments.repeated(pieces.prompt)), segments.counts) > 0
 
 
@@ -71,14 +69,14 @@ class Turns:
         segments = pieces.segments
         role, chat = segments.role, segments.repeated(np.arange(len(segments.counts)))
         starts = starts_of(segments.length)
-        is_answer = np.isin(role, (Role.ANSWER, Role.STOP))
+        is_answer, is_users = has_trait(role, Trait.OUTPUT), has_trait(role, Trait.FROM_USER)
         goes_on = is_answer & (np.roll(role, 1) == Role.ANSWER) & ~segments.is_first & (segments.parent == 1)
         firsts, lasts = np.flatnonzero(is_answer & ~goes_on), np.flatnonzero(is_answer & ~np.roll(goes_on, -1))
-        said, users, systems = (np.cumsum(np.isin(role, some)) for some in (_SAID, _ASKED, Role.SYSTEM))
+        said, users, systems = map(np.cumsum, (has_trait(role, Trait.INPUT), is_users, role == Role.SYSTEM))
         # Two answers in a row are one turn, since the results of the first may come after the second.
         follows_message = np.diff(said[firsts], prepend=0) > 0
-        users_before: Ints = users - segments.repeated((users - np.isin(role, _ASKED))[segments.firsts])
-        has_user = run_sums(np.isin(role, _ASKED), segments.counts) > 0
+        users_before: Ints = users - segments.repeated((users - is_users)[segments.firsts])
+        has_user = run_sums(is_users, segments.counts) > 0
         answers = np.flatnonzero(follows_message & ((users_before[firsts] > 0) | ~has_user[chat[firsts]]))
         begins = firsts[answers]
         has_header = (role[begins - 1] == Role.HEADER) & ~segments.is_first[begins]
@@ -323,7 +321,7 @@ def with_shorter_messages(chats: Pieces, sides: Ints) -> Pieces:
     """For prompts that have no turn to spare. Their longest messages lose their middles, so that `sides` is the length
     of a whole sequence, or else until the messages and the answers have as much room. Markup and system prompt stay."""
     segments = chats.segments
-    is_said = np.isin(segments.role, (Role.PROMPT, Role.USER, Role.RESULT, Role.ANSWER))
+    is_said = has_trait(segments.role, Trait.SHORTENABLE)
     sizes = np.where(is_said & (segments.starts < segments.repeated(chats.prompt)), segments.length, 0)
     by_size, places = np.lexsort((-sizes, segments.repeated(np.arange(len(chats))))), np.arange(_MOST_MESSAGES)
     longest = by_size[segments.firsts[:, None] + np.minimum(places, segments.counts[:, None] - 1)]
