@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from varprep.plan.coverage import Spans, TrainedSpans, overlay
+from varprep.plan.coverage import Spans, TrainedSpans, distinct_spans, overlay
 from varprep.plan.key_sort import stable_order
 
 KEYS = [0, 1, 2**63, 2**63 + 1, 2**64 - 1]
@@ -39,6 +39,21 @@ def test_the_holders_of_a_token_share_its_count_evenly(trained, asked, data):
     assert counts.most.tolist() == [most[index] for index in range(len(asked))]
     for (_, key, place), held in shares.items():
         assert sum(held) == tokens_of(trained)[key, place] and max(held) - min(held) <= 1
+
+
+@given(span_lists(keys=[7, 9]), span_lists(keys=[7, 9]).filter(len))
+def test_equal_spans_that_are_summed_count_as_they_did_one_by_one(trained, asked):
+    trained = trained + trained[::2]
+    spans, times = distinct_spans(as_spans(trained), np.ones(len(trained), np.int64))
+    assert list(zip(zip(spans.key, spans.start, spans.stop, strict=True), times, strict=True)) == sorted(
+        Counter(trained).items()
+    )
+    results = (
+        TrainedSpans(spans, times).counts(as_spans(asked)),
+        TrainedSpans(as_spans(trained)).counts(as_spans(asked)),
+    )
+    summed, singly = ([own.most, own.uneven_counts, *vars(own.uneven).values()] for own in results)
+    assert [column.tolist() for column in summed] == [column.tolist() for column in singly]
 
 
 def test_of_two_copies_that_were_cut_differently_the_trained_piece_is_the_one_that_counts():

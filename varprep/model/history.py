@@ -133,14 +133,14 @@ def trained_before(contents: Contents) -> Spans:
 
 
 def counts_of(
-    spans: Spans, trained: Spans, owners: Ints | None, in_threads: Callable[..., Iterable[_Counted]]
+    spans: Spans, trained: Spans, times: Ints | None, owners: Ints, in_threads: Callable[..., Iterable[_Counted]]
 ) -> TrainedCounts:
-    """`TrainedSpans(trained).counts(spans, owners)`, a group of examples at a time. `in_threads` works like `map`."""
+    """`TrainedSpans(trained, times).counts(spans, owners)`, a group of examples at a time. `in_threads` is a `map`."""
 
     def count(group: list[Ints | slice]) -> _Counted:
         asked, earlier = group
-        own = None if owners is None else owners[asked]
-        return asked, TrainedSpans(trained.take(earlier)).counts(spans.take(asked), own)
+        known = TrainedSpans(trained.take(earlier), None if times is None else times[earlier])
+        return asked, known.counts(spans.take(asked), owners[asked])
 
     most, uneven = large.zeros(len(spans), np.int32), [large.Growing() for _ in range(4)]
     for asked, counts in in_threads(count, by_hash(spans.key, trained.key)):
@@ -152,8 +152,8 @@ def counts_of(
             column.append(part)
     columns = [column.finish() for column in uneven]
     order = large.argsort(columns[0])
-    key, start, stop, times = (large.take(column, order) for column in columns)
-    return TrainedCounts(most, Spans(key, start, stop), times)
+    key, start, stop, uneven_counts = (large.take(column, order) for column in columns)
+    return TrainedCounts(most, Spans(key, start, stop), uneven_counts)
 
 
 def passes_made(pieces: Pieces, counts: TrainedCounts, sources: int) -> NDArray[np.float64]:

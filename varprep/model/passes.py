@@ -14,7 +14,7 @@ from varprep.model.contents import Contents, RowSplit
 from varprep.model.grouping import by_hash
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import TRAIN, Manifest, Source
-from varprep.plan.coverage import Spans, overlay
+from varprep.plan.coverage import Spans, distinct_spans, overlay
 from varprep.plan.key_sort import stable_order
 
 SEEN = ("never", "once", "twice", "more")
@@ -118,9 +118,10 @@ def _of_group(known: list[history.Columns], trained: Spans, weights: Ints) -> It
         np.minimum.reduceat(start, firsts),
         np.maximum.reduceat(np.minimum(stop, start + length), firsts),
     )
-    hashes, by_key = columns["hash"][order[firsts]], stable_order(trained.key)
-    low, high = (np.searchsorted(trained.key[by_key], hashes, side) for side in ("left", "right"))
-    matches = by_key[span_indexes(low, high - low)]
+    # Each source that holds an example is matched with all its trained spans, so equal ones are summed first.
+    hashes, (trained, weights) = columns["hash"][order[firsts]], distinct_spans(trained, weights)
+    low, high = (np.searchsorted(trained.key, hashes, side) for side in ("left", "right"))
+    matches = span_indexes(low, high - low)
     matched = Spans(np.repeat(extents.key, high - low), trained.start[matches], trained.stop[matches])
     cells, (is_known, counts) = overlay([(extents, None), (matched, weights[matches])])
     cells, counts = cells.take(is_known > 0), counts[is_known > 0]

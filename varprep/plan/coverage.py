@@ -90,9 +90,13 @@ class TrainedCounts:
 class TrainedSpans:
     """Trained spans, in any order and with any overlap, ready to be looked up by their example."""
 
-    def __init__(self, spans: Spans) -> None:
-        self._spans = spans = spans.take(stable_order(spans.key))
+    def __init__(self, spans: Spans, times: Ints | None = None) -> None:
+        """Each was trained so many `times`, by default once."""
+        order = stable_order(spans.key)
+        self._spans = spans = spans.take(order)
         self._firsts, self._sizes = _runs(spans.key)
+        self._times = None if times is None else times[order]
+        self._totals = self._sizes if self._times is None else run_sums(self._times, self._sizes)
         self._keys = spans.key[self._firsts]
         differs = _changes(spans.start) | _changes(spans.stop)
         differs[self._firsts] = False
@@ -117,7 +121,7 @@ class TrainedSpans:
         sizes = _runs(sharers)[1]
         is_simple = np.repeat(run_sums(matches, sizes) == sizes, sizes)
         most = np.zeros(len(spans), np.int32)
-        most[order] = _deal_counts(self._sizes[groups], sizes)
+        most[order] = _deal_counts(self._totals[groups], sizes)
 
         rest = np.flatnonzero(~is_simple)
         cells, counts = self._by_stretch(groups[rest], Spans(sharers[rest], start[rest], stop[rest]))
@@ -144,14 +148,15 @@ class TrainedSpans:
         entries = span_indexes(self._firsts[groups], sizes)
         trained = Spans(np.repeat(np.arange(len(groups)), sizes), self._spans.start[entries], self._spans.stop[entries])
         edges, (asked_ends, trained_ends) = _edges([asked, trained])
-        (low, high), counts = asked_ends, _depths(*trained_ends, len(edges))
+        times = np.ones(len(entries), np.int64) if self._times is None else self._times[entries]
+        (low, high), counts = asked_ends, _depths(*trained_ends, len(edges), times)
         spans = high - low
         require_memory(_CELL_BYTES * total(spans), "matching so many repeats", "Remove them with `varprep dedup`.")
         owners, cells = np.repeat(np.arange(len(asked)), spans), span_indexes(low, spans)
         shares = counts[cells]
         if _depths(low, high, len(edges)).max(initial=0) > 1:
             # A span that was trained just as it stands is served first, so that its overlapping copies stay whole.
-            exact = _exact_matches(low * len(edges) + high, trained_ends[0] * len(edges) + trained_ends[1])
+            exact = _exact_matches(low * len(edges) + high, trained_ends[0] * len(edges) + trained_ends[1], times)
             order = stable_order(cells * (int(exact.max()) + 1) - exact[owners] + exact.max())
             shares[order] = _deal_counts(shares[order], _runs(cells[order])[1])
         firsts, sizes = _runs(owners, shares)
@@ -169,6 +174,15 @@ def overlay(layers: Sequence[tuple[Spans, Ints | None]]) -> tuple[Spans, list[In
     inside = np.flatnonzero(keys[1:] == keys[:-1])
     sums = [_depths(*pair, len(edges), weights)[inside] for pair, (_, weights) in zip(ends, layers, strict=True)]
     return Spans(keys[inside], _position(edges[inside]), _position(edges[inside + 1])), sums
+
+
+def distinct_spans(spans: Spans, times: Ints) -> tuple[Spans, Ints]:
+    """Each of these spans once, sorted, with the sum of its `times`."""
+    places = spans.start.astype(np.int64) << _POSITION_BITS | spans.stop
+    order = stable_order(places)
+    order = order[stable_order(spans.key[order])]
+    firsts, sizes = _runs(spans.key[order], places[order])
+    return spans.take(order[firsts]), run_sums(times[order], sizes)
 
 
 def merge_spans(spans: Spans) -> Spans:
@@ -200,11 +214,11 @@ def _depths(low: Ints, high: Ints, edges: int, weights: Ints | None = None) -> I
     return np.cumsum((np.bincount(low, weights, edges) - np.bincount(high, weights, edges)).astype(np.int64))
 
 
-def _exact_matches(asked: Ints, trained: Ints) -> Ints:
-    """How many of `trained` equal each of `asked`, shared among those of `asked` that are equal."""
-    order, trained, matches = stable_order(asked), np.sort(trained), np.empty(len(asked), np.int64)
-    asked = asked[order]
-    equal = np.searchsorted(trained, asked, side="right") - np.searchsorted(trained, asked)
+def _exact_matches(asked: Ints, trained: Ints, times: Ints) -> Ints:
+    """The `times` of those of `trained` that equal each of `asked`, shared among those of `asked` that are equal."""
+    order, by_value, matches = stable_order(asked), np.argsort(trained), np.empty(len(asked), np.int64)
+    asked, trained, before = asked[order], trained[by_value], np.append(0, np.cumsum(times[by_value]))
+    equal = before[np.searchsorted(trained, asked, side="right")] - before[np.searchsorted(trained, asked)]
     matches[order] = _deal_counts(equal, _runs(asked)[1])
     return matches
 

@@ -19,7 +19,7 @@ def require_scratch(size: int, what: str, remedy: str) -> None:
 
 def require_memory(size: int, what: str, remedy: str) -> None:
     """Raise unless the machine, or the container, has `size` bytes in all."""
-    if size > (limit := machine.memory()):
+    if size > large.SMALLEST_FILE and size > (limit := machine.memory()):
         raise VarprepError(
             f"{what} takes about {words.size(size)} to plan, and this machine has {words.size(limit)}. {remedy}"
         )

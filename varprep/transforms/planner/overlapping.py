@@ -6,7 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from varprep.plan.coverage import Spans
+from varprep.base import large
+from varprep.base.arrays import Ints
+from varprep.model.grouping import by_hash
+from varprep.plan.coverage import Spans, distinct_spans
 from varprep.plan.mixing import Quotas
 from varprep.transforms.planner.choosing import QueueTable
 from varprep.transforms.planner.pool import PiecePool
@@ -20,6 +23,26 @@ class OverlapPlan:
     quotas: Quotas
     settled: list[int]
     """All those sources but the last. The queues after theirs rely on what they take, so their quotas are fixed."""
+
+
+class _Taken:
+    """The spans that sources have taken, and how many times. Every later source reads them all, so equal ones are
+    summed whenever their number has doubled."""
+
+    def __init__(self) -> None:
+        self.spans, self._summed = Spans.join([]), 0
+        self.times: Ints = np.zeros(0, np.int64)
+
+    def add(self, spans: Spans) -> None:
+        once = np.broadcast_to(1, len(spans))
+        if not self.spans:
+            self.spans, self.times, self._summed = spans, once, len(spans)
+            return
+        self.spans, self.times = Spans.join([self.spans, spans]), large.concatenate([self.times, once])
+        if len(self.spans) > 2 * max(self._summed, len(spans)):
+            groups = (distinct_spans(self.spans.take(some), self.times[some]) for (some,) in by_hash(self.spans.key))
+            *columns, self.times = large.concatenate_all((s.key, s.start, s.stop, times) for s, times in groups)
+            self.spans, self._summed = Spans(*columns), len(self.times)
 
 
 def drawing_order(pool: PiecePool, quotas: Quotas) -> list[int]:
@@ -45,10 +68,10 @@ def plan_overlap(
     if not (pool.manifest.is_weighted or pool.manifest.history):  # an epoch passes over each, whatever they share
         whole_passes = int(round(pool.sizes.passes(amounts)[queues[0].source], 9))
     hashed = pool.sized_pieces.replace(hash=pool.pieces.hash, packed_piece=pool.pieces.packed_piece)
-    planned, taken, rounded_off = dict[int, SourceQueue](), Spans.join([]), 0.0
+    planned, taken, rounded_off = dict[int, SourceQueue](), _Taken(), 0.0
     for queue in queues:
         source = queue.source
-        counts = pool.counts_of(source, taken)
+        counts = pool.counts_after(source, taken.spans, taken.times)
         planned[source] = dataclasses.replace(queue, counts=counts, whole_passes=whole_passes, is_stable=True)
         if queue is queues[-1]:
             break
@@ -60,6 +83,5 @@ def plan_overlap(
         rounded_off += amounts[source] - fixed[source]
         entries = table.cut_entries(choice)
         first = int(np.searchsorted(entries.copy, np.int32(whole_passes)))
-        added = pool.shared_spans(entries.take(slice(first, choice.counts[source])).pieces(hashed))
-        taken = Spans.join([taken, added]) if taken else added
+        taken.add(pool.shared_spans(entries.take(slice(first, choice.counts[source])).pieces(hashed)))
     return OverlapPlan(planned, Quotas(fixed, rates), list(planned)[:-1])

@@ -112,21 +112,32 @@ class PiecePool:
         """The stretches that `counts` leaves out, keyed by their piece."""
         return self._history_counts[1]
 
-    def counts_of(self, source: int, also_trained: Spans | None = None) -> TrainedCounts | None:
-        own = self.pieces_of(source)
-        if not also_trained:
-            return self.counts.part(own) if self.counts else None
-        # This is asked for each source in turn, so the spans of other examples are left out before any is sorted.
-        pieces, every = self.pieces[own], [self._trained, also_trained] if self.manifest.history else [also_trained]
-        trained = (spans.take(large.where(np.asarray, large.isin(spans.key, pieces.hash))) for spans in every)
-        return self._count(pieces, Spans.join(list(trained)))[0]
+    def counts_of(self, source: int) -> TrainedCounts | None:
+        return self.counts.part(self.pieces_of(source)) if self.counts else None
 
-    def _count(self, pieces: Pieces, trained: Spans) -> tuple[TrainedCounts, Spans]:
+    def counts_after(self, source: int, taken: Spans, times: Ints) -> TrainedCounts | None:
+        """`counts_of`, once these spans have been trained too, each so many times."""
+        if not taken:
+            return self.counts_of(source)
+        # This is asked for each source in turn, so the spans of other examples are left out before any is sorted.
+        pieces = self.pieces[self.pieces_of(source)]
+
+        def of_its_examples(spans: Spans) -> Ints:
+            return large.where(np.asarray, large.isin(spans.key, pieces.hash))
+
+        own = of_its_examples(taken)
+        taken, times = taken.take(own), large.take(times, own)
+        if self.manifest.history:
+            earlier = self._trained.take(of_its_examples(self._trained))
+            taken, times = Spans.join([earlier, taken]), large.concatenate([np.broadcast_to(1, len(earlier)), times])
+        return self._count(pieces, taken, times)[0]
+
+    def _count(self, pieces: Pieces, trained: Spans, times: Ints | None = None) -> tuple[TrainedCounts, Spans]:
         """The counts, and the stretches that they leave out, since those have nothing to train and are never due.
 
         Such a stretch of a chat has only answers that the piece has lost. A loss over whole answers takes no parts.
         """
-        counts = history.counts_of(history.spans_of(pieces), trained, pieces.source, self._resources.local.map)
+        counts = history.counts_of(history.spans_of(pieces), trained, times, pieces.source, self._resources.local.map)
         uneven = counts.uneven
         is_empty = large.compute(lambda key: pieces.plain[key] == 0, uneven.key)
         if not len(chats := large.where(np.asarray, is_empty)):
