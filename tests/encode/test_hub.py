@@ -1,5 +1,6 @@
 import hashlib
 import json
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -99,6 +100,16 @@ def test_without_the_hub_a_cached_copy_is_used(hub):
     find_tokenizer("org/model")
     hub.is_down = True
     assert find_tokenizer("org/model")["tokenizer.json"] == b"one"
+
+
+def test_a_hub_that_never_answers_is_given_up_for_the_cached_copy_or_one_line(hub, monkeypatch):
+    find_tokenizer("org/model")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 0.02)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        assert find_tokenizer("org/model")["tokenizer.json"] == b"one"
+        with pytest.raises(VarprepError, match=r"timed out.* no copy is cached"):
+            find_tokenizer("org/other")
 
 
 def test_without_the_hub_or_a_copy_there_is_one_line(hub):

@@ -1,12 +1,14 @@
 """A model's small files from the Hugging Face Hub. huggingface_hub does the requests, the retries and the cache."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, errors, snapshot_download, try_to_load_from_cache
+from huggingface_hub import HfApi, constants, errors, snapshot_download, try_to_load_from_cache
+from huggingface_hub.utils import filter_repo_objects
 from huggingface_hub.utils.tqdm import tqdm
 
 from varprep.base.files import redact
@@ -24,21 +26,37 @@ def fetch_model(name: str, revision: str | None, patterns: Sequence[str], meanwh
     If a copy of the first of `patterns` is cached, `meanwhile` gets its folder while the Hub is being asked.
     """
     with ThreadPoolExecutor(1) as pool:
-        asked = pool.submit(
-            snapshot_download,
-            name,
-            revision=revision,
-            allow_patterns=list(patterns),
-            local_files_only=constants.HF_HUB_OFFLINE,
-            tqdm_class=_NoBar,
-        )
+        asked = pool.submit(_newest_copy, name, revision, list(patterns))
         with contextlib.suppress(OSError, ValueError):
             if isinstance(cached := try_to_load_from_cache(name, patterns[0], revision=revision), str):
                 meanwhile(Path(cached).parent)
         try:
-            return Path(str(asked.result()))
+            return asked.result()
         except Exception as error:  # the library lets the errors of its HTTP client through
             raise VarprepError(redact(f"{name}: {_explain(error, revision)}")) from error
+
+
+def _newest_copy(name: str, revision: str | None, patterns: list[str]) -> Path:
+    """The Hub's files, or the cached ones if it doesn't answer.
+
+    `snapshot_download` waits for the Hub with no timeout, so it goes online only once the Hub has answered.
+    """
+    snapshot = functools.partial(snapshot_download, name, revision=revision, allow_patterns=patterns, tqdm_class=_NoBar)
+    if constants.HF_HUB_OFFLINE:
+        return Path(str(snapshot(local_files_only=True)))
+    cached = None
+    with contextlib.suppress(OSError):
+        cached = Path(str(snapshot(local_files_only=True)))
+    try:
+        model = HfApi().model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except Exception as error:
+        if cached is None or isinstance(error, errors.RevisionNotFoundError):
+            raise
+        return cached
+    wanted = filter_repo_objects((file.rfilename for file in model.siblings or ()), allow_patterns=patterns)
+    if cached and cached.name == model.sha and all((cached / file).is_file() for file in wanted):
+        return cached
+    return Path(str(snapshot()))
 
 
 def _explain(error: Exception, revision: str | None) -> str:
