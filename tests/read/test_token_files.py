@@ -119,6 +119,36 @@ def test_a_megatron_dataset_is_read_once_by_any_of_its_names(named):
     assert examples(*named) == DOCUMENTS
 
 
+@pytest.mark.parametrize("names", [("A.BIN", "A.IDX"), ("A.bin", "A.IDX"), ("A.BIN", "A.idx")], ids=" ".join)
+def test_the_case_of_megatrons_suffixes_does_not_matter(names):
+    os.mkdir("d")
+    write_megatron("a.bin")
+    data, index = (f"d/{name}" for name in names)
+    os.rename("a.bin", data)
+    os.rename("a.idx", index)
+    for named in ([data], [index], [data, index], ["d/A"], ["d/*"], ["d"]):
+        assert examples(*named) == DOCUMENTS
+    varprep.tokenize(index, tokenizer=tiny_tokenizer(), output="out")
+    os.rename("d", "moved")
+    assert varprep.verify("out", source="all", input=[f"moved/{names[1]}"])["ok"]
+
+
+@pytest.mark.parametrize(
+    ("write", "data", "mask"), [(write_datatrove, "a.ds", "a.ds.loss"), (write_olmo, "data-0.npy", "mask-0.npy")]
+)
+def test_names_in_upper_case_keep_their_index_and_their_mask(write, data, mask):
+    os.mkdir("d")
+    write(f"d/{data}")
+    write_flat(f"d/{mask}", [token % 2 for token in IDS], "uint8")
+    varprep.tokenize("d", tokenizer=tiny_tokenizer(), output="lower")
+    for name in os.listdir("d"):
+        os.rename(f"d/{name}", f"d/{name.upper()}")
+    for named in ("d", f"d/{data.upper()}"):
+        varprep.tokenize(named, tokenizer=tiny_tokenizer(), output="upper", overwrite=True)
+        assert table("upper") == table("lower")
+    assert IGNORE in table("upper")["labels"][0].as_py()
+
+
 def test_a_folder_with_the_text_too_gives_the_text_unless_tokens_are_asked_for():
     os.mkdir("d")
     write_megatron("d/a.bin")

@@ -2,43 +2,66 @@
 
 import posixpath
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from varprep.base import files
 from varprep.errors import VarprepError
 
 MEGATRON_INDEX, DATATROVE_INDEX, OLMO_INDEX = ".idx", ".ds.index", ".csv.gz"
 MDS_INDEX = "index.json"
-TOKEN_SUFFIXES = (".bin", ".npy", ".ds")
+_TOKEN_SUFFIXES = (".bin", ".npy", ".ds")
 
-_INDEXES = {".bin": MEGATRON_INDEX, ".ds": DATATROVE_INDEX, ".npy": OLMO_INDEX}
+# Each rule is a pattern of a file's name, and what takes its place in the name of the file beside it.
+_Rules = Sequence[tuple[str, str]]
+_INDEXES = ((r"\.bin$", MEGATRON_INDEX), (r"\.ds$", DATATROVE_INDEX), (r"\.npy$", OLMO_INDEX))
 _MASKS = (
     (r"\.ds$", ".ds.loss"),  # datatrove
     (r"(?<![^/])data(-[^/]*\.npy)$", r"mask\1"),  # varprep's export for OLMo
     (r"token_ids(_part_\d+\.npy)$", r"labels_mask\1"),  # Open Instruct
-    (r"input_ids\.npy$", "label_mask.npy"),  # the first OLMo
+    (r"input_ids(\.npy)$", r"label_mask\1"),  # the first OLMo
 )
+_METADATA = ((r"$", ".metadata"),)
+_MEGATRON_DATA = ((r"\.idx$", ".bin"),)
 
 
 def exists(path: str) -> bool:
     return files.size(path) is not None
 
 
+def has_token_suffix(path: str) -> bool:
+    return path.lower().endswith(_TOKEN_SUFFIXES)
+
+
+def is_megatron_index(path: str) -> bool:
+    return path.lower().endswith(MEGATRON_INDEX)
+
+
+def _beside(path: str, rules: _Rules, is_there: Callable[[str], bool]) -> str | None:
+    """The first file that a rule names, in lower or in upper case."""
+    names = (
+        re.sub(pattern, spelling, path, flags=re.IGNORECASE)
+        for pattern, replacement in rules
+        if re.search(pattern, path, re.IGNORECASE)
+        for spelling in (replacement, replacement.upper())
+    )
+    return next(filter(is_there, names), None)
+
+
 def index_of(path: str, is_there: Callable[[str], bool] = exists) -> str | None:
     """The file that says where the documents of a file of tokens lie."""
-    beside = (path.removesuffix(suffix) + index for suffix, index in _INDEXES.items() if path.endswith(suffix))
-    return next(filter(is_there, beside), None)
+    return _beside(path, _INDEXES, is_there)
 
 
 def mask_of(path: str, is_there: Callable[[str], bool] = exists) -> str | None:
     """The file that says, with a byte for each token, whether it is trained."""
-    beside = (re.sub(pattern, mask, path) for pattern, mask in _MASKS if re.search(pattern, path))
-    return next(filter(is_there, beside), None)
+    return _beside(path, _MASKS, is_there)
 
 
 def data_file_of(path: str) -> str:
-    """Megatron's datasets also go by the name of their index."""
-    return path.removesuffix(MEGATRON_INDEX) + ".bin" if path.endswith(MEGATRON_INDEX) else path
+    """Megatron's datasets also go by the name of their index. The file may be missing."""
+    if not is_megatron_index(path):
+        return path
+    return _beside(path, _MEGATRON_DATA, exists) or path[: -len(MEGATRON_INDEX)] + ".bin"
 
 
 def mds_index_of(path: str) -> str:
@@ -47,20 +70,18 @@ def mds_index_of(path: str) -> str:
 
 def companions_of(path: str, is_there: Callable[[str], bool] = exists) -> list[str]:
     if re.search(r"\.mds(\.\w+)?$", path):
-        found = [mds_index_of(path)]
-    elif path.endswith(TOKEN_SUFFIXES):
-        found = list(filter(None, [index_of(path, is_there), mask_of(path, is_there), f"{path}.metadata"]))
-    else:
+        return list(filter(is_there, [mds_index_of(path)]))
+    if not has_token_suffix(path):
         return []
-    return list(filter(is_there, found))
+    return [found for rules in (_INDEXES, _MASKS, _METADATA) if (found := _beside(path, rules, is_there))]
 
 
 def require_alike(paths: Collection[str], find: Callable[[str], str | None], what: str) -> None:
     """Of the token files in a folder, all have a companion or none does. Otherwise one was lost in a copy."""
     first_seen: dict[tuple[str, str], dict[bool, str]] = {}
     for path in paths:
-        if path.endswith(TOKEN_SUFFIXES):
-            seen = first_seen.setdefault((posixpath.dirname(path), posixpath.splitext(path)[1]), {})
+        if has_token_suffix(path):
+            seen = first_seen.setdefault((posixpath.dirname(path), posixpath.splitext(path)[1].lower()), {})
             seen.setdefault(find(path) is not None, path)
             if len(seen) == 2:
                 raise VarprepError(

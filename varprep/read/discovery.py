@@ -110,7 +110,7 @@ def _with_companions(sources: list[InputSource]) -> list[InputSource]:
         if source.path in belonging:
             continue
         if source.path and source.options.format in (None, "tokens"):
-            if source.path.endswith(companions.MEGATRON_INDEX):
+            if companions.is_megatron_index(source.path):
                 source = _data_beside(source.path, source.name, source.options)
             if companions.index_of(str(source.path)):
                 source = dataclasses.replace(source, options=dataclasses.replace(source.options, format="tokens"))
@@ -121,7 +121,8 @@ def _with_companions(sources: list[InputSource]) -> list[InputSource]:
 
 
 def _data_beside(index_path: str, index_name: str, options: ReadOptions) -> InputSource:
-    path, name = map(companions.data_file_of, (index_path, index_name))
+    path = companions.data_file_of(index_path)
+    name = os.path.splitext(index_name)[0] + os.path.splitext(path)[1]
     if not (source := _file(path, name, options)):
         raise VarprepError(f"{index_name}: its tokens belong in {name}, which is missing. Put that file beside it.")
     return source
@@ -178,8 +179,10 @@ def _find(written: str, subset: str | None, options: ReadOptions) -> _FoundInput
     is_folder = os.path.isdir(path) or files.is_url(path)
     sizes = listing.below(path) if is_folder else {}
     # Megatron names a dataset by the prefix of its files. With a suffix, a bare bucket or host would be another one.
-    if not sizes and not _BARE_HOST.fullmatch(path) and (index := _file(f"{path}.idx", f"{name}.idx", options)):
-        return _FoundInput(name, {None: [index]})
+    if not sizes and not _BARE_HOST.fullmatch(path):
+        for suffix in (companions.MEGATRON_INDEX, companions.MEGATRON_INDEX.upper()):
+            if index := _file(path + suffix, name + suffix, options):
+                return _FoundInput(name, {None: [index]})
     if is_folder:
         return _folder(Folder(path, name, sizes), subset, options)
     if _HUB_NAME.fullmatch(path) and not format_named_by(path) and not os.path.exists(path.partition("/")[0]):
@@ -270,7 +273,7 @@ def _folder(folder: Folder, subset: str | None, options: ReadOptions) -> _FoundI
     require_whole_export(folder)
     dataset = find_splits(folder, subset, options)
     chosen = [name for names in dataset.files.values() for name in names]
-    may_be_tokens = any(name.endswith(companions.TOKEN_SUFFIXES) for name in folder.sizes)
+    may_be_tokens = any(map(companions.has_token_suffix, folder.sizes))
     are_scripts = not dataset.are_documents and not options.format and all(name.endswith(".py") for name in chosen)
     if not chosen or (may_be_tokens and are_scripts):  # nanoGPT keeps prepare.py beside its tokens
         remedy = (

@@ -35,9 +35,11 @@ class DocumentIndex(Protocol):
 
 def open_index(path: str) -> DocumentIndex:
     with read_errors(path, files.redact(path)):
-        if path.endswith(companions.MEGATRON_INDEX):
+        if companions.is_megatron_index(path):
             return _MegatronIndex.open(path)
-        return _DatatroveIndex.open(path) if path.endswith(companions.DATATROVE_INDEX) else _ListedIndex.of_olmo(path)
+        if path.lower().endswith(companions.DATATROVE_INDEX):
+            return _DatatroveIndex.open(path)
+        return _ListedIndex.of_olmo(path)
 
 
 def all_bounds(index: DocumentIndex) -> Iterator[tuple[int, Ints]]:

@@ -179,7 +179,7 @@ def _splits_by_name(folder: Folder, names: list[str], prefix: str, options: Read
     splits = _by_split(chosen.names, prefix)
     unnamed = splits.pop("", [])
     # Among loose documents, `test_lexer.py` is a document like the others.
-    are_data = (format_named_by(name) or name.endswith(companions.TOKEN_SUFFIXES) for name in chosen.names)
+    are_data = (format_named_by(name) or companions.has_token_suffix(name) for name in chosen.names)
     are_loose = chosen.are_documents or not all(are_data)
     if unnamed and (are_loose or set(splits) <= {"train"}):
         return all_train
@@ -260,7 +260,7 @@ def _choose_files(folder: Folder, names: Collection[str], options: ReadOptions) 
 def _files_of_tokens(folder: Folder, formats: dict[str, str | None], options: ReadOptions) -> list[str]:
     """Those to read as token ids. Unless a flag says so, none are where the folder holds records too."""
     if options.format_of("") == "tokens":
-        named = [name for name in formats if name.endswith(companions.TOKEN_SUFFIXES)]
+        named = [name for name in formats if companions.has_token_suffix(name)]
         return named or [name for name, format in formats.items() if format is None]
     found = [
         name

@@ -14,7 +14,7 @@ from varprep.base import digests, files, words
 from varprep.errors import UsageError, VarprepError
 from varprep.options.reading import FORMATS, ReadOptions, format_marked_by
 from varprep.read.blocks import Block, IdRange
-from varprep.read.companions import TOKEN_SUFFIXES, companions_of
+from varprep.read.companions import companions_of, has_token_suffix
 from varprep.read.header import TableRow
 from varprep.read.opening import CHUNK, HEAD, ByteStream, OpenedFile, open_stored, read_errors
 
@@ -164,7 +164,7 @@ def _choose_format(opened: OpenedFile, is_stream: bool) -> str:
     format = format_marked_by(head) or options.format_of(opened.name)
     if format and FORMATS[format].is_binary:
         return format
-    if not format and (opened.name.endswith(TOKEN_SUFFIXES) or head.startswith(b"\x93NUMPY")):
+    if not format and (has_token_suffix(opened.name) or head.startswith(b"\x93NUMPY")):
         raise VarprepError(
             f"{opened.name}: no index lies beside it. Put Megatron's .idx file there, or for a flat file of token ids "
             "pass --format tokens."
