@@ -1,3 +1,4 @@
+import json
 import sys
 import unicodedata
 from pathlib import Path
@@ -110,33 +111,37 @@ def test_a_bad_record_does_not_switch_the_accelerator_off(encode, double):
     assert result.reasons == {200: "lone surrogate"} and not result.warnings
 
 
-@pytest.fixture(scope="module")
-def splitting_digits(smollm):
+@pytest.fixture(scope="module", params=["as published", "with an added token and no step for digits"])
+def with_smollm(smollm, request):
     """The real fastokens with SmolLM2's tokenizer. It gives its ids unchecked, and then those of `tokenizers`."""
     if accelerator.IS_FAST:
         pytest.skip("fastokens is used only beside tokenizers 0.x")
     pytest.importorskip("fastokens")
-    loaded = accelerator.load_accelerator.__wrapped__(Path(smollm, "tokenizer.json").read_bytes())
-    assert loaded._digits
+    definition = json.loads(Path(smollm, "tokenizer.json").read_bytes())
+    if request.param != "as published":
+        definition["pre_tokenizer"] = definition["pre_tokenizer"]["pretokenizers"][1]
+        definition["added_tokens"].append(definition["added_tokens"][0] | {"id": 49152, "content": "<|im_image|>"})
+    loaded = accelerator.load_accelerator.__wrapped__(json.dumps(definition).encode())
+    assert loaded._adapted
     return lambda texts, literal=False: [
         [part.tolist() for part in tokens]
         for tokens in (loaded._encode(texts, literal), loaded._engine.encode(texts, literal=literal))
     ]
 
 
-_AROUND_DIGITS = [*"07 \n\t.!aé½²٣𝟗Ⅷ一\x04\x1d\xa0\U00040000", "  ", "'s", "<|im_end|>", "<|im_"]
+_AROUND_DIGITS = [*"07 \n\t.!aé½²٣𝟗Ⅷ一\x04\x1d\xa0\U00040000", "  ", "'s", "<|im_end|>", "<|im_", "image|>"]
 
 
 @settings(max_examples=400)
 @given(
     st.lists(st.lists(st.sampled_from(_AROUND_DIGITS), max_size=12).map("".join), min_size=1, max_size=5), st.booleans()
 )
-def test_digits_as_added_tokens_change_no_id(splitting_digits, texts, literal):
-    ours, theirs = splitting_digits(texts, literal)
+def test_adapting_a_tokenizer_changes_no_id(with_smollm, texts, literal):
+    ours, theirs = with_smollm(texts, literal)
     assert ours == theirs
 
 
-def test_every_numeral_is_split_off(splitting_digits):
+def test_every_numeral_is_split_off(with_smollm):
     numerals = [c for c in map(chr, range(sys.maxunicode + 1)) if unicodedata.category(c).startswith("N")]
-    ours, theirs = splitting_digits([f"a  {numeral}{numeral} {numeral}b" for numeral in numerals])
+    ours, theirs = with_smollm([f"a  {numeral}{numeral} {numeral}b" for numeral in numerals])
     assert ours == theirs

@@ -10,7 +10,7 @@ import numpy as np
 import orjson
 
 from varprep.base.arrays import starts_of, take_spans
-from varprep.encode.tokenizer.digits import DigitsAsAddedTokens
+from varprep.encode.tokenizer.adapted import AdaptedTokenizer
 from varprep.encode.tokenizer.engine import IS_FAST, Engine, FlatIds, load_engine
 from varprep.errors import VarprepError
 
@@ -30,12 +30,12 @@ class AcceleratorDiffered(VarprepError):
 
 
 class Accelerator:
-    def __init__(self, engine: Engine, core: Any, name: str, digits: DigitsAsAddedTokens | None) -> None:
+    def __init__(self, engine: Engine, core: Any, name: str, adapted: AdaptedTokenizer | None) -> None:
         self.name = name
         self.has_differed = False
         self._engine = engine
         self._core = core
-        self._digits = digits
+        self._adapted = adapted
 
     @property
     def complaint(self) -> str:
@@ -54,17 +54,17 @@ class Accelerator:
     def _encode(self, texts: Sequence[str], literal: bool) -> FlatIds:
         ids, offsets = self._core.encode_batch_flat(list(texts), False, literal)
         tokens = FlatIds(np.frombuffer(ids, "<i4").copy(), np.diff(np.frombuffer(offsets, "<i8")))
-        if not self._digits:
+        if not self._adapted:
             return tokens
-        return self._digits.restored(
+        return self._adapted.restored(
             tokens, lambda some: self._engine.encode([texts[n] for n in some], literal=literal)
         )
 
     def encode_one(self, text: str) -> list[int]:
         """Unchecked, and with no thread."""
         tokens = FlatIds.of([self._core.encode(text).ids])
-        if self._digits:
-            tokens = self._digits.restored(
+        if self._adapted:
+            tokens = self._adapted.restored(
                 tokens, lambda some: FlatIds.of([self._engine.encode_one(text) for _ in some])
             )
         return list(tokens.ids.tolist())
@@ -101,9 +101,9 @@ def load_accelerator(definition: bytes) -> Accelerator | None:
         os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
         bare = orjson.loads(definition) | dict.fromkeys(["truncation", "padding", "post_processor"])
         bare["model"]["dropout"] = None
-        digits = DigitsAsAddedTokens.of(bare, engine)
-        core = fastokens.Tokenizer.from_json_str(orjson.dumps(digits.definition if digits else bare).decode())
-        accelerator = Accelerator(engine, core, f"fastokens {_version()}", digits)
+        adapted = AdaptedTokenizer.of(bare, engine)
+        core = fastokens.Tokenizer.from_json_str(orjson.dumps(adapted.definition if adapted else bare).decode())
+        accelerator = Accelerator(engine, core, f"fastokens {_version()}", adapted)
         some = [token.content for token in engine.added.values()]
         probes = [*_PROBES, *(f"a{token}b {token} c\n{token}{token}" for token in some[:8] + some[8:][-8:])]
         if all(accelerator.encode_one(probe) == engine.encode_one(probe) for probe in probes):

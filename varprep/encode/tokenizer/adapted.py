@@ -1,4 +1,4 @@
-"""Keeps fastokens fast on a tokenizer that splits off every digit first, as SmolLM2's does.
+"""A tokenizer as fastokens needs it, if it splits off every digit first or has no token for some bytes, as SmolLM2's.
 
 fastokens is ten times slower with that `Digits` step than without. An added token splits a text in the same way and
 costs it nothing. So it gets the tokenizer without the step, and with every numeric character as an added token.
@@ -18,16 +18,16 @@ _END_OF_NUMERALS = 0x20000  # Unicode's later planes have none
 _PRE_TOKENIZERS: Any = tokenizers.pre_tokenizers  # those of the 0.x line, the only one that gets an accelerator
 
 
-class DigitsAsAddedTokens:
+class AdaptedTokenizer:
     """Two things get placeholders, which are ids beyond the vocabulary.
 
     One is a numeral other than 0 to 9, such as ½, since it may be several tokens. The other is a byte with no token:
-    `tokenizers` leaves it out, but fastokens without the step would fail.
+    `tokenizers` leaves it out, but fastokens would fail.
     """
 
     def __init__(self, definition: dict[str, Any], engine: Engine, numerals: Sequence[str]) -> None:
         model, self._first_byte = definition["model"], len(engine.vocabulary)
-        missing = sorted(byte for byte in _PRE_TOKENIZERS.ByteLevel.alphabet() if byte not in model["vocab"])
+        missing = _missing_bytes(model)
         self._first_numeral = self._first_byte + len(missing)
         each = list(map(engine.encode_one, numerals))  # `encode` may start threads, and this process may yet fork
         self._spelt = FlatIds.of(each)
@@ -36,27 +36,30 @@ class DigitsAsAddedTokens:
             | {"id": ids[0] if numeral.isascii() and len(ids) == 1 else placeholder}
             for placeholder, (numeral, ids) in enumerate(zip(numerals, each, strict=True), self._first_numeral)
         ]
+        # It takes no gap in the model's ids, where added tokens stand. No text can spell these, which have a space.
+        fillers = {f" {id}": id for id in set(range(self._first_byte)).difference(model["vocab"].values())}
+        placeholders = {byte: id for id, byte in enumerate(missing, self._first_byte)}
         self.definition = definition | {
-            "model": model
-            | {"vocab": model["vocab"] | {byte: id for id, byte in enumerate(missing, self._first_byte)}},
-            "pre_tokenizer": definition["pre_tokenizer"]["pretokenizers"][1],
+            "model": model | {"vocab": model["vocab"] | fillers | placeholders},
             "added_tokens": [*definition["added_tokens"], *added],
         }
         """The tokenizer.json for fastokens."""
 
     @classmethod
-    def of(cls, definition: dict[str, Any], engine: Engine) -> "DigitsAsAddedTokens | None":
-        """None for a tokenizer that has no such step, or one whose ids this could change."""
+    def of(cls, definition: dict[str, Any], engine: Engine) -> "AdaptedTokenizer | None":
+        """None for a tokenizer that needs no change, or one whose ids this could change."""
         match definition.get("pre_tokenizer"):
             case {"pretokenizers": [{"type": "Digits", "individual_digits": True}, {"type": "ByteLevel"} as rest]}:
                 if rest.get("add_prefix_space") or definition.get("normalizer"):
                     return None
+            case {"type": "ByteLevel"} if _missing_bytes(definition["model"]):
+                return cls(definition, engine, ())
             case _:
                 return None
         numerals = _numerals()
         if not set(numerals).isdisjoint("".join(token.content for token in engine.added.values())):
             return None
-        return cls(definition, engine, numerals)
+        return cls(definition | {"pre_tokenizer": rest}, engine, numerals)
 
     def restored(self, tokens: FlatIds, encode_again: Callable[[list[int]], FlatIds]) -> FlatIds:
         """These tokens without placeholders. The texts that have a byte with no token are encoded again, by number."""
@@ -81,6 +84,10 @@ class DigitsAsAddedTokens:
         np.add.at(lengths, texts, counts - 1)
         lengths[again] = fresh.lengths
         return FlatIds(np.delete(ids, replaced + np.searchsorted(np.sort(before), replaced, "right")), lengths)
+
+
+def _missing_bytes(model: dict[str, Any]) -> list[str]:
+    return sorted(byte for byte in _PRE_TOKENIZERS.ByteLevel.alphabet() if byte not in model["vocab"])
 
 
 def _numerals() -> list[str]:
