@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from varprep.base.image_bytes import decode, to_file_bytes, upright_size
+from varprep.base.image_bytes import checked_size, decode, to_file_bytes, upright_size
 from varprep.errors import RecordError
 
 
@@ -59,13 +59,34 @@ def test_the_end_mark_of_a_thumbnail_is_not_that_of_a_cut_jpeg():
         upright_size(data[:-100])
 
 
-def test_no_picture_goes_blank_in_rgb():
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}])
+def test_a_cut_jpeg_with_an_end_mark_is_found_in_its_pixels(options):
+    whole = saved((300, 200), "JPEG", **options)
+    with_filling = whole[:-2] + bytes(30) + whole[-2:]  # libjpeg warns of this too
+    assert upright_size(whole) == checked_size(whole) == checked_size(with_filling) == (300, 200)
+    with pytest.raises(RecordError, match="premature end"):
+        checked_size(whole[:-100] + whole[-2:])
+
+
+def test_a_drawing_on_transparent_is_put_on_white_and_refused_if_that_hides_it():
     drawing = Image.new("RGBA", (9, 9))
     drawing.putpixel((4, 4), (0, 0, 0, 255))
-    gradient = Image.linear_gradient("L").convert("I").point(lambda value: value * 257).convert("I;16")
-    for picture, levels in ((drawing, 2), (gradient, 256)):
-        picture.save(file := io.BytesIO(), "PNG")
-        assert len(decode(file.getvalue()).getcolors()) >= levels - 1 and len(decode(file.getvalue()).getcolors()) > 1
+    drawing.save(black := io.BytesIO(), "PNG")
+    assert checked_size(black.getvalue()) == (9, 9)
+    assert sorted(decode(black.getvalue()).getcolors()) == [(1, (0, 0, 0)), (80, (255, 255, 255))]
+    drawing.putpixel((4, 4), (255, 255, 255, 255))
+    drawing.save(white := io.BytesIO(), "PNG")
+    with pytest.raises(RecordError, match="white on transparent"):
+        checked_size(white.getvalue())
+
+
+@pytest.mark.parametrize(("mode", "format"), [("I;16", "PNG"), ("I", "TIFF"), ("F", "TIFF")])
+def test_grey_of_over_8_bits_is_refused(mode, format):
+    picture = Image.new(mode, (9, 9), 1000)
+    picture.save(file := io.BytesIO(), format)
+    for data in (file.getvalue(), to_file_bytes(picture)):
+        with pytest.raises(RecordError, match="Scale it to 8 bits"):
+            upright_size(data)
 
 
 def test_a_pil_image_keeps_its_file_only_while_it_is_unchanged():

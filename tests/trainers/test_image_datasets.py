@@ -293,15 +293,16 @@ def test_an_image_that_changes_before_the_dataset_is_saved_is_noticed(model, tmp
 
 
 def test_verify_decodes_what_the_headers_let_through(model, tmp_path):
-    """The checksums of this PNG's chunks are right, and what they hold is no picture."""
+    """The checksums of this PNG's chunks are right, and what they hold is no picture. The JPEG is cut."""
     data = picture(format="PNG")
     start = data.index(b"IDAT")
     size = int.from_bytes(data[start - 4 : start], "big")
     chunk = b"IDAT" + bytes(size)
     data = data[:start] + chunk + zlib.crc32(chunk).to_bytes(4, "big") + data[start + size + 8 :]
-    dataset = varprep.tokenize([asking("hello"), asking("<image>", images=[data])], tokenizer=model, **QUIET)
-    (problem,) = varprep.verify(dataset, workers=1)["problems"]
-    assert (problem["check"], problem["line"]) == ("images", 2) and "can't be decoded" in problem["message"]
+    for damaged in (data, picture(format="JPEG")[:-40] + b"\xff\xd9"):
+        dataset = varprep.tokenize([asking("hello"), asking("<image>", images=[damaged])], tokenizer=model, **QUIET)
+        (problem,) = varprep.verify(dataset, workers=1)["problems"]
+        assert (problem["check"], problem["line"]) == ("images", 2) and "can't be decoded" in problem["message"]
 
 
 def test_the_same_words_about_another_image_are_another_example(model):

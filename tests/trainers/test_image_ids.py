@@ -4,6 +4,7 @@ import json
 import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -67,6 +68,20 @@ def test_ids_are_the_processors_and_only_answers_are_trained(family, folders, tm
     dataset = varprep.tokenize(records, tokenizer=folders[family], output=tmp_path / "out", workers=1, quiet=True)
     assert_as_the_processor(dataset, records, vision_families.load_processor(folders[family]))
     assert varprep.verify(dataset, workers=1)["problems"] == []
+
+
+@pytest.mark.parametrize("family", vision_families.ALL)
+def test_a_transparent_image_gives_the_pixels_that_the_processor_makes_of_it(family, folders, tmp_path):
+    picture = vision_families.draw(40, 30)
+    picture.putalpha(Image.linear_gradient("L").resize(picture.size))
+    paths = [tmp_path / name for name in ("rgba.png", "la.png", "palette.gif")]
+    picture.save(paths[0])
+    picture.convert("LA").save(paths[1])
+    picture.convert("RGB").quantize(4).save(paths[2], transparency=0)
+    reader = varprep.open(varprep.tokenize([chat(*paths, "what")], tokenizer=folders[family], workers=1, quiet=True))
+    process = vision_families.load_processor(folders[family]).image_processor
+    ours, theirs = list(map(reader.image, reader[0]["image_ids"])), list(map(Image.open, paths))
+    assert np.array_equal(process([ours])["pixel_values"], process([theirs])["pixel_values"])
 
 
 @pytest.mark.parametrize(

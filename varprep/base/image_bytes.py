@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +15,10 @@ MOST_PIXELS = 89_000_000
 """Just under the size at which Pillow suspects a decompression bomb."""
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
 """Not every format that Pillow knows: it reads some by running another program."""
+_JPEG = ("JPEG", "MPO")
+_DEEP_MODES = ("I", "F")
+_LOST_PIXELS = re.compile(r"Corrupt JPEG data: (?!\d+ extraneous bytes)|Premature end")
+"""libjpeg's other warnings are about oddities of whole files, as many cameras write them."""
 _ORIENTATION, _ON_ITS_SIDE = 0x0112, (5, 6, 7, 8)
 _JPEG_START = 256  # bytes of compressed pixels, enough to make the decoder use its tables
 _MOST_TABLES = 1000
@@ -26,28 +31,49 @@ def needs_extra(package: str) -> VarprepError:
 
 
 def decode(data: bytes) -> Any:
-    """The upright RGB image, as transformers loads one. Raises RecordError, whose message lacks only its subject."""
+    """The upright RGB image, on white where it is transparent, as transformers' processors and vLLM make it.
+
+    Raises RecordError, whose message lacks only its subject.
+    """
     with _open_image(data) as image:
-        from PIL import ImageOps
-
-        return _in_rgb(ImageOps.exif_transpose(image))
+        return _upright_rgb(image)
 
 
-def _in_rgb(image: Any) -> Any:
-    """As transformers converts it, unless that would leave nothing to see."""
-    if image.mode.startswith("I") and image.getextrema()[1] > 255:  # of 16 bits, which would be cut off at 255
-        image = image.convert("I").point(lambda value: value * (1 / 257))
-    rgb = image.convert("RGB")
-    if image.has_transparency_data and (colours := rgb.getcolors(1)):  # drawn by its opacity alone
-        ground = _pillow().new("RGBA", image.size, "black" if min(colours[0][1]) > 200 else "white")
-        return _pillow().alpha_composite(ground, image.convert("RGBA")).convert("RGB")
-    return rgb
+def _upright_rgb(image: Any) -> Any:
+    from PIL import ImageOps
+
+    image = ImageOps.exif_transpose(image)
+    if image.has_transparency_data:
+        image = _pillow().alpha_composite(_pillow().new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def checked_size(data: bytes) -> tuple[int, int]:
+    """The size that `decode` gives, from all the pixels. Raises RecordError also if they don't show the picture."""
+    with _open_image(data) as image:
+        rgb = _upright_rgb(image)
+        if image.format in _JPEG:
+            _check_jpeg(data)
+        if image.has_transparency_data and rgb.getcolors(1) and not image.convert("RGBA").getcolors(1):
+            raise RecordError("blank image", "is white on transparent, which a model sees as blank. Give it a ground.")
+        return rgb.width, rgb.height
+
+
+def _check_jpeg(data: bytes) -> None:
+    """Where compressed pixels end early or are damaged, libjpeg warns and paints grey. Pillow drops the warning."""
+    try:
+        import simplejpeg
+    except ImportError:
+        raise needs_extra("simplejpeg") from None
+    try:
+        simplejpeg.decode_jpeg(data, min_height=1, min_width=1, strict=True)  # at the least scale
+    except ValueError as error:
+        if _LOST_PIXELS.search(str(error)):
+            raise
 
 
 def to_file_bytes(image: Any) -> bytes:
     """A PIL image as a file: the one that it was opened from if its pixels are still unread, and otherwise a PNG."""
-    from PIL import ImageOps
-
     if (
         getattr(image, "tile", None)
         and (stream := getattr(image, "fp", None))
@@ -55,7 +81,11 @@ def to_file_bytes(image: Any) -> bytes:
     ):
         stream.seek(0)
         return bytes(stream.read())
-    _in_rgb(ImageOps.exif_transpose(image)).save(saved := io.BytesIO(), "PNG", compress_level=1)
+    saved = io.BytesIO()
+    if image.mode.startswith(_DEEP_MODES):  # to be refused as its record's fault
+        image.save(saved, "TIFF")
+    else:
+        _upright_rgb(image).save(saved, "PNG", compress_level=1)
     return saved.getvalue()
 
 
@@ -74,7 +104,7 @@ def upright_size(data: bytes) -> tuple[int, int]:
         if image.format == "PNG" and not any(mark in data for mark in _PNG_ORIENTATION_MARKS):
             image.verify()
             return width, height
-        if image.format in ("JPEG", "MPO"):
+        if image.format in _JPEG:
             if jpeg is None and data.rfind(b"\xff\xd9") < image.fp.tell():  # Pillow would decode a tail of zeros
                 raise OSError("the file is truncated")
             image.draft(None, (1, 1))  # the least scale
@@ -85,8 +115,7 @@ def upright_size(data: bytes) -> tuple[int, int]:
                 if len(_decodable_tables) < _MOST_TABLES:
                     _decodable_tables.add(jpeg.tables)
             return (height, width) if image.getexif().get(_ORIENTATION) in _ON_ITS_SIDE else (width, height)
-    width, height = decode(data).size
-    return width, height
+    return checked_size(data)
 
 
 def _decode_start(image: Any) -> None:
@@ -117,8 +146,11 @@ def _open_image(data: bytes) -> Iterator[Any]:
         with pillow.open(io.BytesIO(data), formats=_FORMATS) as image:
             if image.width * image.height > MOST_PIXELS:
                 raise RecordError("image too large", too_large)
+            if image.mode.startswith(_DEEP_MODES):
+                message = "is grey in over 8 bits, and a processor makes all levels from 255 white. Scale it to 8 bits."
+                raise RecordError("image of over 8 bits", message)
             yield image
-    except (RecordError, MemoryError):
+    except (VarprepError, MemoryError):
         raise
     except pillow.DecompressionBombError:
         raise RecordError("image too large", too_large) from None

@@ -12,8 +12,8 @@ from varprep.model.sequences import Sequences
 from varprep.plan.rows import Rows
 
 IMAGE_TOKEN_COST = 2**15
-"""An image's patches are in proportion to its tokens. Those of one token take the encoder about as long as a token
-takes the language model, which is 12 times its hidden size in the units of squared length."""
+"""An image's patches are about in proportion to its tokens. Those of one token take the encoder about as long as a
+token takes the language model, which is 12 times its hidden size in the units of squared length."""
 
 
 def alignment(pieces: Pieces, manifest: Manifest) -> Ints | int:

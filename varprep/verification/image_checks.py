@@ -86,7 +86,7 @@ def _faults_of(images: LocatedImages) -> tuple[int, dict[int, str]]:
         for image, start, size, width, height, name in entries.tolist():
             label = f"the image {words.printable(name.decode(errors='replace')) or hex_id(image)}"
             try:
-                if (found := image_bytes.decode(data[start : start + size]).size) != (width, height):
+                if (found := image_bytes.checked_size(data[start : start + size])) != (width, height):
                     faults[image] = f"{label} is {found[0]} x {found[1]}, and was counted as {width} x {height}"
             except RecordError as error:
                 faults[image] = f"{label} {error.message.rstrip('.')}"
