@@ -1,12 +1,13 @@
 """The size of a JPEG, in a tenth of the time that Pillow takes to open one. What is unusual is left to Pillow."""
 
-import re
 from typing import NamedTuple
 
-_BASELINE, _SCAN, _METADATA = 0xC0, 0xDA, 0xE1
+import numpy as np
+
+_BASELINE, _END, _SCAN, _METADATA = 0xC0, 0xD9, 0xDA, 0xE1
+_WITHIN_A_SCAN = bytes([*range(0xD0, 0xD8), 0xFF])  # restart marks, and filling
 _TABLES = (0xC4, 0xDB, 0xDD, 0xEE)  # Huffman, quantization, restart interval, Adobe's colour space
 _PASSED_OVER = (0xE0, 0xFE)  # JFIF, a comment
-_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 _LONGEST_SIDE = 65_500  # libjpeg's
 
 
@@ -38,7 +39,16 @@ def whole_jpeg(data: bytes) -> JpegHeader | None:
         else:
             return None
         place = end
-    marker = _MARKER.search(data, place)
-    if not (marker and marker[0] == b"\xff\xd9" and 0 < min(width, height) <= max(width, height) <= _LONGEST_SIDE):
+    if not (_next_marker(data, place) == _END and 0 < min(width, height) <= max(width, height) <= _LONGEST_SIDE):
         return None
     return JpegHeader(width, height, b"".join(tables), has_metadata)
+
+
+def _next_marker(data: bytes, start: int) -> int | None:
+    """The kind of the marker that ends the scan. In compressed pixels, a byte 0xFF is followed by a zero."""
+    scan = np.frombuffer(data, np.uint8)[start:]
+    is_marker = scan[:-1] == 0xFF
+    is_marker &= scan[1:] != 0
+    first = is_marker.argmax() if len(is_marker) else 0  # most files have one, at their end, and this is quick
+    kinds = scan[1 + first :][is_marker[first:]].tobytes().lstrip(_WITHIN_A_SCAN)
+    return kinds[0] if kinds else None

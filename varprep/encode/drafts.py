@@ -12,7 +12,7 @@ from varprep.encode.chat.fitting import Marks, check_roles, check_variables, fit
 from varprep.encode.chat.losses import CONTENT, REASONING, refusal
 from varprep.encode.chat.roles import find_roles
 from varprep.encode.chat.shield import Shield
-from varprep.encode.encoded import Tally
+from varprep.encode.encoded import Tally, too_deep
 from varprep.encode.images.chat_images import ChatImage, ChatImages
 from varprep.encode.records import counted_warnings
 from varprep.encode.records.chats import IMAGES, UNKNOWN, Chat, Message
@@ -66,6 +66,7 @@ def draft_records(
     train_on = (options.train_on or "each") if schema.kind == "supervised" else None
     drafter = template and _ChatDrafter(template, shield, train_on, ignored, images)
     literals = schema.first.literals if isinstance(schema.first, FormatString) else []
+    with_images = images.read_block(records, reader, tally) if drafter and images else {}
     for index, record in enumerate(records):
         if index in tally.bad:
             continue
@@ -74,8 +75,7 @@ def draft_records(
             schema.check(record)
             is_good = labels is None or bool(labels[index])
             if drafter and images:
-                rest, column = images.take_column(record)
-                sides = drafter.draft([images.load_chat(chat, column) for chat in reader.read(rest)], is_good, noticed)
+                sides = drafter.draft(with_images[index], is_good, noticed)
             elif drafter:
                 sides = drafter.draft(reader.read(record), is_good, noticed)
             else:
@@ -88,7 +88,7 @@ def draft_records(
             tally.bad[index] = error
             continue
         except RecursionError:
-            tally.bad[index] = RecordError("nested too deeply", "JSON in one of its texts is too deep. Flatten it.")
+            tally.bad[index] = too_deep()
             continue
         if not sides:
             tally.empty.append(index)

@@ -1,13 +1,16 @@
 """The examples that a block of records gives, with the counts of what was skipped or warned about."""
 
 from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from varprep.base.arrays import Ints
 from varprep.errors import RecordError
 from varprep.model.manifest import ImageSettings
 from varprep.model.segments import Segments
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -50,3 +53,19 @@ class Tally:
     bad: dict[int, RecordError] = field(default_factory=dict)
     empty: list[int] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
+
+    def attempt(self, step: Callable[[int], Result], indexes: Iterable[int]) -> dict[int, Result]:
+        """What `step` gives for each of these records. One for which it raises RecordError becomes a bad one."""
+        results = {}
+        for index in indexes:
+            try:
+                results[index] = step(index)
+            except RecordError as error:
+                self.bad[index] = error
+            except RecursionError:
+                self.bad[index] = too_deep()
+        return results
+
+
+def too_deep() -> RecordError:
+    return RecordError("nested too deeply", "JSON in one of its texts is too deep. Flatten it.")

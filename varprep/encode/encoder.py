@@ -279,7 +279,7 @@ def make_encoder(
 ) -> Encoder:
     """An encoder for records like those of `sample`, which `record_map` has already reshaped.
 
-    It starts no thread, so the process may fork afterwards. It never loads `options.map`: only a caller that knows
+    It leaves no thread, so the process may fork afterwards. It never loads `options.map`: only a caller that knows
     that the user asked for it passes a `record_map`. A `template` that these options gave before saves loading it.
     """
     rule, read = column_rule_of(sample, tokenizer, options)
@@ -297,7 +297,8 @@ def make_encoder(
     token_columns = token_channels(options.token_column, sample[:_VOTERS], schema.kind)
     template = (template or _template(tokenizer, options)) if schema.is_chat else None
     images = ImageRules.of(voters, tokenizer, template, options, record_map is not None)
-    accelerator = _accelerator(tokenizer, options, schema)
+    load = functools.partial(_accelerator, tokenizer, options, schema)
+    accelerator = images.load_beside(load) if images else load()
     if schema.answers or template:
         ruler_for(tokenizer.engine, options.special_tokens == "text" and not template)  # once, for all workers
     facts: dict[str, Any] = {

@@ -5,6 +5,7 @@ import functools
 import itertools
 import operator
 import os
+import struct
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ ENTRY = np.dtype(
 
 On the way to a dataset, an image that is a local file is not copied. Its `start` is then negative, and `~start` is
 where its path stands in place of its bytes, with a zero after it."""
+_PACKED_ENTRY = struct.Struct(f"<qqqii{NAME_BYTES}s")
 DATA_SUFFIX, INDEX_SUFFIX = ".images", ".index"
 _BATCH_BYTES = 2**22
 _LONGEST_PATH = 4096
@@ -67,13 +69,6 @@ class ImageBatch(NamedTuple):
 
     entries: Any
     data: Any
-
-    @classmethod
-    def single(cls, image: int, data: bytes, size: tuple[int, int], name: str, path: str | None) -> "ImageBatch":
-        """With the `path` of a local file, only that is kept."""
-        short = name.encode(errors="replace")[-NAME_BYTES:].decode(errors="ignore").encode()
-        entries = np.array([(image, 0 if path is None else ~0, len(data), *size, short)], ENTRY)
-        return cls(entries, data if path is None else os.fsencode(path) + b"\0")
 
 
 @dataclass(frozen=True)
@@ -219,14 +214,23 @@ class ImageWriter:
         return self
 
     def add(self, batch: ImageBatch) -> None:
-        if self._data is None:
-            self._data = self._open_files.enter_context(checked.checked_writer(self._folder, self._name + DATA_SUFFIX))
         entries = batch.entries.copy()
         starts = entries["start"]
         starts += np.where(starts < 0, -self._size, self._size)
-        self._entries += entries.tobytes()
-        self._data.write(batch.data)
-        self._size += len(batch.data)
+        self._write(entries.tobytes(), batch.data)
+
+    def add_one(self, image: int, data: bytes, size: tuple[int, int], name: str, path: str | None) -> None:
+        """With the `path` of a local file, only that is kept."""
+        short = name.encode(errors="replace")[-NAME_BYTES:].decode(errors="ignore").encode()
+        start, held = (self._size, data) if path is None else (~self._size, os.fsencode(path) + b"\0")
+        self._write(_PACKED_ENTRY.pack(image, start, len(data), *size, short), held)
+
+    def _write(self, entries: bytes, data: Any) -> None:
+        if self._data is None:
+            self._data = self._open_files.enter_context(checked.checked_writer(self._folder, self._name + DATA_SUFFIX))
+        self._entries += entries
+        self._data.write(data)
+        self._size += len(data)
 
     @property
     def size(self) -> int:
@@ -241,14 +245,22 @@ class ImageWriter:
             self.buffer = ImageBuffer(self._folder, self._data.stored, stored)
 
 
+def read_start(path: str, size: int) -> bytes:
+    """Up to `size` bytes of a local file, in half the system calls of `open`. It doesn't wait for a named pipe."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        data = os.read(descriptor, size)
+        while len(data) < size and (more := os.read(descriptor, size - len(data))):
+            data += more
+        return data
+    finally:
+        os.close(descriptor)
+
+
 def _read_original(path: str, image: int, size: int) -> bytes:
     with contextlib.suppress(OSError, ValueError):
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            if image_id(data := os.read(descriptor, size)) == image:
-                return data
-        finally:
-            os.close(descriptor)
+        if image_id(data := read_start(path, size)) == image:
+            return data
     raise VarprepError(
         f"the image {path} is gone or has changed since `tokenize` read it. Tokenize again. If a pipe leads to another "
         "machine or is kept, pass --layout indexed to the stage that writes it, which sends the images along."

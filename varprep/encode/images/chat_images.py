@@ -6,24 +6,26 @@ edges may merge with the text around it. Only the long runs of image tokens are 
 
 import bisect
 import dataclasses
-import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from varprep.encode.encoded import Tally
 from varprep.encode.images.image_rules import ImageRules
-from varprep.encode.images.loading import ImageLoader
+from varprep.encode.images.loading import ImageLoader, LoadedImage
 from varprep.encode.images.replacements import Replacement
 from varprep.encode.records.chats import IMAGES, Chat, Message
 from varprep.encode.records.field_values import Record
 from varprep.encode.records.image_fields import (
+    ImageSource,
     image_column,
     names_images,
     sources_in,
     speaks_of_images,
     with_images_placed,
 )
+from varprep.encode.records.prompts_and_answers import ChatReader
 from varprep.encode.records.refusals import Refusal, Remedy
 from varprep.encode.records.unused_keys import Ignored
 from varprep.errors import RecordError
@@ -46,15 +48,28 @@ class ChatImages:
     ignored: Ignored
     _by_id: dict[int, ChatImage] = dataclasses.field(default_factory=dict)
 
-    def take_column(self, record: Record) -> tuple[Record, list[str | bytes]]:
-        """The record without its column of images, and those."""
-        if (name := image_column(record)) is None:
-            return record, []
-        rest = {key: value for key, value in record.items() if key != name}
-        return rest, sources_in(record[name], name, self.ignored)
+    def read_block(self, records: Sequence[Record], reader: ChatReader, tally: Tally) -> dict[int, list[Chat]]:
+        """The chats of each record that is not bad, with the id of each of their images.
 
-    def load_chat(self, chat: Chat, column: Sequence[str | bytes]) -> Chat:
-        """The chat with the id of each of its images. Raises RecordError."""
+        Each step is taken for all records before the next, so that the processor counts their images together.
+        """
+        good = [index for index in range(len(records)) if index not in tally.bad]
+        chats = tally.attempt(lambda index: self._read(records[index], reader), good)
+        loaded = tally.attempt(lambda index: [self._load(chat) for chat in chats[index]], chats)
+        if self.loader.has_loaded:
+            self.rules.replacements.expect(self.loader.sizes)
+        return tally.attempt(lambda index: list(map(self._with_ids, chats[index], loaded[index])), loaded)
+
+    def _read(self, record: Record, reader: ChatReader) -> list[Chat]:
+        reader.rule.schema.check(record)
+        column: list[ImageSource] = []
+        if (name := image_column(record)) is not None:
+            column = sources_in(record[name], name, self.ignored)
+            record = {key: value for key, value in record.items() if key != name}
+        return [self._with_sources(chat, column) for chat in reader.read(record)]
+
+    def _with_sources(self, chat: Chat, column: Sequence[ImageSource]) -> Chat:
+        """The chat with each image in its message, as the record gives it."""
         rules = self.rules
         if not (column or rules.reads_marks or speaks_of_images(chat)):
             return chat
@@ -76,24 +91,25 @@ class ChatImages:
             raise RecordError(
                 "several images", f"{name} treats an image otherwise beside another. Give each record one image."
             )
-        numbers = itertools.count(1)
+        if any(IMAGES in message and message["role"] == "assistant" for message in chat.messages):
+            raise RecordError("image in an answer", "an answer has an image, which no model can be taught. Remove it.")
+        return chat
 
-        def with_images(message: Message) -> Message:
-            if message["role"] == "assistant":
-                raise RecordError(
-                    "image in an answer", "an answer has an image, which no model can be taught. Remove it."
-                )
-            return message | {IMAGES: [self._load(source, next(numbers)) for source in message[IMAGES]]}
+    def _load(self, chat: Chat) -> list[LoadedImage]:
+        sources = [source for message in chat.messages if IMAGES in message for source in message[IMAGES]]
+        return [self.loader.load(source, number) for number, source in enumerate(sources, 1)]
 
-        return chat._replace(messages=[with_images(one) if IMAGES in one else one for one in chat.messages])
-
-    def _load(self, source: str | bytes, number: int) -> int:
-        image = self.loader.load(source, number)
-        try:
-            self._by_id[image.id] = ChatImage(image.id, self.rules.replacements.of(image.size))
-        except RecordError as error:
-            raise RecordError(error.reason, f"{image.label} {error.message}") from None
-        return image.id
+    def _with_ids(self, chat: Chat, images: list[LoadedImage]) -> Chat:
+        if not images:
+            return chat
+        for image in images:
+            try:
+                self._by_id[image.id] = ChatImage(image.id, self.rules.replacements.of(image.size))
+            except RecordError as error:
+                raise RecordError(error.reason, f"{image.label} {error.message}") from None
+        ids = (image.id for image in images)
+        messages = [one | {IMAGES: [next(ids) for _ in one[IMAGES]]} if IMAGES in one else one for one in chat.messages]
+        return chat._replace(messages=messages)
 
     def of_messages(self, messages: Sequence[Message]) -> list[ChatImage]:
         return [self._by_id[image] for message in messages if IMAGES in message for image in message[IMAGES]]

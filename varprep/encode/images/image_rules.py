@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from varprep.encode.chat import Template
 from varprep.encode.images.processor import LoadedProcessor, has_processor, load_for_counting
@@ -26,6 +27,7 @@ from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.errors import RecordError, UsageError
 from varprep.options.encoding import EncodeOptions
 
+Result = TypeVar("Result")
 _TWO_IMAGES: list[Message] = [
     {
         "role": "user",
@@ -84,6 +86,15 @@ class ImageRules:
             any(MARK in text for record in with_column for text in texts_in(record)),
             has_map,
         )
+
+    def load_beside(self, work: Callable[[], Result]) -> Result:
+        """The result of `work`, done in a thread while the processor is loaded, if that is needed."""
+        if not self.are_expected:
+            return work()
+        with ThreadPoolExecutor(1) as pool:
+            result = pool.submit(work)
+            self.processor  # noqa: B018
+        return result.result()
 
     @property
     def facts(self) -> dict[str, Any]:

@@ -5,13 +5,12 @@ import os
 import re
 import stat
 import urllib.parse
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from varprep.base import files, words
 from varprep.base.image_bytes import upright_size
 from varprep.errors import RecordError
-from varprep.model.images import ImageBatch, image_id
+from varprep.model.images import ImageWriter, image_id, read_start
 
 MOST_BYTES = 200_000_000
 _BASE64 = re.compile(r"[A-Za-z0-9+/\s]{64,}=*\s*")
@@ -28,24 +27,29 @@ class LoadedImage(NamedTuple):
 def file_stamp(path: str) -> Any:
     """A JSON value that changes when an image's file does. None if it is not there."""
     try:
-        if files.is_url(path):
-            return files.digest(path)
-        status = os.stat(path)
+        return files.digest(path) if files.is_url(path) else _stamp_of(os.stat(path))
     except (OSError, ValueError):
         return None
+
+
+def _stamp_of(status: os.stat_result) -> list[int]:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 class ImageLoader:
-    """Loads the images of one block. Each distinct one is given to `keep`, and none stays in memory."""
+    """Loads the images of one block. Each distinct one is given to `writer`, and none stays in memory."""
 
-    def __init__(self, root: str, keep: Callable[[ImageBatch], object] = id) -> None:
-        self.root, self._keep = root, keep
+    def __init__(self, root: str, writer: ImageWriter | None = None) -> None:
+        self.root, self._writer = root, writer
         self._is_remote = files.is_url(root)
         self._sizes: dict[int, tuple[int, int]] = {}
         self._by_path: dict[str, LoadedImage] = {}
         self.stamps: dict[str, Any] = {}
         """The `file_stamp` of every path that a record has named, as it was before the file was read."""
+
+    @property
+    def sizes(self) -> set[tuple[int, int]]:
+        return set(self._sizes.values())
 
     @property
     def has_loaded(self) -> bool:
@@ -71,18 +75,14 @@ class ImageLoader:
     def _measure(self, data: bytes, name: str, label: str, path: str | None) -> LoadedImage:
         if (image := image_id(data)) not in self._sizes:
             self._sizes[image] = upright_size(data)
-            self._keep(ImageBatch.single(image, data, self._sizes[image], name, path))
+            if self._writer:
+                self._writer.add_one(image, data, self._sizes[image], name, path)
         return LoadedImage(image, self._sizes[image], label)
 
     def _read(self, path: str, *, is_absolute: bool) -> bytes:
-        self.stamps[path] = file_stamp(path)
+        self.stamps[path] = file_stamp(path) if self._is_remote else None
         try:
-            if self._is_remote:
-                data = files.read(path, 0, MOST_BYTES + 1)
-            elif stat.S_ISREG((status := os.stat(path)).st_mode):
-                data = files.read(path, 0, min(status.st_size, MOST_BYTES + 1))
-            else:
-                raise RecordError("missing image", "is no file. Fix the path.")
+            data = files.read(path, 0, MOST_BYTES + 1) if self._is_remote else self._read_local(path)
             if len(data) > MOST_BYTES:
                 raise RecordError("image too large", f"takes more than {words.size(MOST_BYTES)}. Scale it down.")
             return data
@@ -91,6 +91,12 @@ class ImageLoader:
             raise RecordError("missing image", f"was not found. {remedy}.") from None
         except OSError as error:
             raise RecordError("missing image", f"can't be read ({error.strerror}). Fix the file or the path.") from None
+
+    def _read_local(self, path: str) -> bytes:
+        self.stamps[path] = _stamp_of(status := os.stat(path))
+        if not stat.S_ISREG(status.st_mode):
+            raise RecordError("missing image", "is no file. Fix the path.")
+        return read_start(path, min(status.st_size, MOST_BYTES + 1))
 
     def _path_of(self, given: str) -> str:
         if given.startswith("file://"):

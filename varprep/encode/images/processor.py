@@ -81,7 +81,7 @@ def load_for_counting(
     except VarprepError as error:
         if isinstance(error, UsageError) or sys.modules.get("torch", "not hidden") is not None:
             raise
-    for name in [name for name in sys.modules if name.partition(".")[0] in (*_TORCH, "transformers")]:
+    for name in [name for name in list(sys.modules) if name.partition(".")[0] in (*_TORCH, "transformers")]:
         del sys.modules[name]
     _loaded.clear()
     return _try_on_an_image(load_processor(files, arguments, backend="pil"))

@@ -8,8 +8,8 @@ some awkward ones. If sizes with equal counts get equal text there, the processo
 import contextlib
 import functools
 import re
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from varprep.errors import RecordError, VarprepError
 
 Size = tuple[int, int]
 """A width and a height."""
+Counts = tuple[int, str]
+"""An image's tokens, and what else the processor can tell without pixels."""
 
 _FEW_SIZES, _MOST_SIZES = 4, 100_000
 _LANDSCAPES = ((9, 7), (90, 70), (600, 400), (1050, 700), (1100, 130))
@@ -41,7 +43,14 @@ class Replacements:
         self._tokens = loaded.processor.tokenizer.convert_ids_to_tokens(self.token_ids.tolist())
         self._run = re.compile(rf"({any_of(self._tokens)})\1*")
         self._by_size: dict[Size, Replacement] = {}
-        self._by_counts: dict[Hashable, Replacement] = {}
+        self._by_counts: dict[Counts, Replacement] = {}
+        self._counted_ahead: dict[Size, Counts] = {}
+
+    def expect(self, sizes: Iterable[Size]) -> None:
+        """Count these together, which takes a fifth of the time, before `of` is asked for each."""
+        new = [size for size in sizes if size not in self._by_size]
+        if len(new) > _FEW_SIZES and self._counts_decide and self._can_count_together:
+            self._counted_ahead = self._count(new)
 
     def of(self, size: Size) -> Replacement:
         """Raises RecordError if the processor refuses the size. Its message lacks only its subject."""
@@ -52,7 +61,9 @@ class Replacements:
         return found
 
     def _of_new(self, size: Size) -> Replacement:
-        counts = self._counts(size) if len(self._by_size) >= _FEW_SIZES else None
+        counts = self._counted_ahead.get(size)
+        if counts is None and len(self._by_size) >= _FEW_SIZES:
+            counts = self._count([size]).get(size)
         if counts is None or not self._counts_decide:
             return self._processed([size])[0]
         if counts not in self._by_counts:
@@ -71,36 +82,43 @@ class Replacements:
     def _ordinary(self) -> list[Replacement]:
         return self._processed([_ORDINARY])
 
-    def _counts(self, size: Size) -> tuple[Any, ...] | None:
-        """The image's tokens, and what else the processor can tell without pixels. None if it can't."""
-        processor, arguments, (width, height) = self._loaded.processor, self._loaded.call_arguments, size
+    def _count(self, sizes: Sequence[Size]) -> dict[Size, Counts]:
+        """Empty if the processor can't count them all."""
+        processor, arguments = self._loaded.processor, self._loaded.call_arguments
         try:
-            counted = processor._get_num_multimodal_tokens(image_sizes=[(height, width)], **arguments)
+            counted = processor._get_num_multimodal_tokens(image_sizes=[size[::-1] for size in sizes], **arguments)
             tiles = getattr(processor.image_processor, "get_number_of_image_patches", None)
-            return int(counted.num_image_tokens[0]), repr(tiles and tiles(height, width, dict(arguments)))
+            return {
+                (width, height): (int(tokens), repr(tiles and tiles(height, width, dict(arguments))))
+                for (width, height), tokens in zip(sizes, counted.num_image_tokens, strict=True)
+            }
         except Exception:  # the first is private, and both may refuse a size
-            return None
+            return {}
 
     @functools.cached_property
-    def _trials(self) -> list[tuple[tuple[Any, ...], Replacement]]:
-        trials = []
+    def _trials(self) -> dict[Size, tuple[Counts, Replacement]]:
+        trials = {}
         for size in _TRIED_SIZES:
             with contextlib.suppress(RecordError):
-                if counts := self._counts(size):
-                    trials.append((counts, self._processed([size])[0]))
+                if counts := self._count([size]).get(size):
+                    trials[size] = counts, self._processed([size])[0]
         return trials
 
     @functools.cached_property
+    def _can_count_together(self) -> bool:
+        return self._count(list(self._trials)) == {size: counts for size, (counts, _) in self._trials.items()}
+
+    @functools.cached_property
     def _counts_decide(self) -> bool:
-        by_counts = dict(self._trials)
-        agree = all(by_counts[counts] == found for counts, found in self._trials)
+        by_counts = dict(self._trials.values())
+        agree = all(by_counts[counts] == found for counts, found in self._trials.values())
         return agree and 2 * len(self._trials) > len(_TRIED_SIZES)
 
     @functools.cached_property
     def _is_one_run(self) -> bool:
-        return all(found == self._one_run(counts) for counts, found in self._trials)
+        return all(found == self._one_run(counts) for counts, found in self._trials.values())
 
-    def _one_run(self, counts: tuple[Any, ...]) -> Replacement:
+    def _one_run(self, counts: Counts) -> Replacement:
         return Replacement(self._tokens[0], (counts[0],))
 
     def _processed(self, sizes: Sequence[Size]) -> list[Replacement]:

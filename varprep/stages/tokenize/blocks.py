@@ -182,7 +182,7 @@ class BlockEncoder:
         records = loaded.parse(self.encoder.columns)
         try:
             with ImageWriter(self.folder, name) as images:
-                encoded = self.encoder.encode(records.values, loader := ImageLoader(image_root or ".", images.add))
+                encoded = self.encoder.encode(records.values, loader := ImageLoader(image_root or ".", images))
         except AcceleratorDiffered:
             files.write(_difference_marker(self.encoder, self.folder), b"")
             raise
