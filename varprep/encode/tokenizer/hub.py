@@ -4,11 +4,11 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfApi, constants, errors, snapshot_download, try_to_load_from_cache
-from huggingface_hub.utils import filter_repo_objects
 from huggingface_hub.utils.tqdm import tqdm
 
 from varprep.base.files import redact
@@ -53,7 +53,8 @@ def _newest_copy(name: str, revision: str | None, patterns: list[str]) -> Path:
         if cached is None or isinstance(error, errors.RevisionNotFoundError):
             raise
         return cached
-    wanted = filter_repo_objects((file.rfilename for file in model.siblings or ()), allow_patterns=patterns)
+    listed = (file.rfilename for file in model.siblings or ())
+    wanted = (file for file in listed if any(fnmatch(file, pattern) for pattern in patterns))
     if cached and cached.name == model.sha and all((cached / file).is_file() for file in wanted):
         return cached
     return Path(str(snapshot()))
