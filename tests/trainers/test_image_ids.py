@@ -1,6 +1,7 @@
 """Chats with images get the ids of the model's own processor, whatever the sizes, rotations and modes."""
 
 import json
+import pickle
 import random
 from pathlib import Path
 
@@ -10,7 +11,11 @@ from PIL import Image
 
 import varprep
 from tests.trainers import vision_families
+from varprep.encode.encoder import make_encoder
+from varprep.encode.images.processor import LoadedProcessor
+from varprep.encode.tokenizer.loading import load_tokenizer
 from varprep.errors import UsageError, VarprepError
+from varprep.options.encoding import EncodeOptions
 
 AWKWARD = [(1, 1), (1, 150), (150, 1), (7, 9), (16, 16), (17, 16), (32, 33), (33, 32), (300, 40), (40, 300), (500, 499)]
 
@@ -113,6 +118,16 @@ def test_a_wrong_value_of_a_setting_is_not_blamed_on_an_image(folders, tmp_path)
     records, settings = vision_families.chats(tmp_path, [0, 1]), {"do_image_splitting": "no"}
     with pytest.raises(VarprepError, match="Check --processor-arg"):
         varprep.tokenize(records, tokenizer=folders["smolvlm"], processor_arg=settings, on_bad_record="skip")
+
+
+def test_an_encoder_can_be_sent_to_a_worker_that_has_the_same_transformers(folders, tmp_path, monkeypatch):
+    records, options = vision_families.chats(tmp_path, [1, 2]), EncodeOptions(tokenizer=str(folders["qwen2_5_vl"]))
+    encoder = make_encoder(records, load_tokenizer(options), options)
+    sent = pickle.dumps(encoder)
+    assert np.array_equal(pickle.loads(sent).encode(records).ids, encoder.encode(records).ids)
+    monkeypatch.setattr(LoadedProcessor, "library", "transformers 4.0")
+    with pytest.raises(VarprepError, match=r"a worker has transformers 4\.0, not transformers 5"):
+        pickle.loads(sent).encode(records)
 
 
 def test_a_size_that_the_processor_refuses_is_a_bad_record(folders, tmp_path):

@@ -14,6 +14,7 @@ from peft import LoraConfig
 
 import varprep
 from tests.samples import IGNORE
+from tests.scale.test_s3 import bucket, front, server  # noqa: F401
 from tests.trainers import handing, processes, vision_families
 from tests.trainers.test_sharded import FSDP, deepspeed
 from tests.trainers.tiny import LEAK, TOLERANCE
@@ -179,6 +180,15 @@ def test_the_loaders_workers_make_the_pixels(qwen, stage):
     model = qwen.model()
     batches = loader(qwen.one_step(stage).save(qwen.home / stage), model=model, num_workers=1)
     assert_same_step(loop_step(batches, model), qwen.one_by_one())
+
+
+@pytest.mark.parametrize("layout", ["rendered", "indexed"])
+def test_pixels_are_made_of_images_in_a_bucket(qwen, layout, bucket):  # noqa: F811
+    url, model, expected = f"{bucket.url}/run", qwen.model(), qwen.one_by_one()
+    qwen.one_step("pack").save(url, layout=layout, **QUIET)
+    assert_same_step(loop_step(loader(url, model=model, num_workers=1), model), expected)
+    built = handing.build("Trainer", url, qwen.model(), dataloader_num_workers=1, **handing.PLAIN_DESCENT)
+    assert_same_step(handing.descend(built), expected)
 
 
 def test_a_spawned_worker_gets_the_collator_without_the_models_weights(qwen):

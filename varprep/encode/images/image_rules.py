@@ -24,7 +24,7 @@ from varprep.encode.records.unused_columns import ColumnRule
 from varprep.encode.records.unused_keys import ignored_names
 from varprep.encode.tokenizer import finding
 from varprep.encode.tokenizer.loading import Tokenizer
-from varprep.errors import RecordError, UsageError
+from varprep.errors import RecordError, UsageError, VarprepError
 from varprep.options.encoding import EncodeOptions
 
 Result = TypeVar("Result")
@@ -55,6 +55,8 @@ class ImageRules:
     """A mark stands for an image even in a record that has none."""
     needs_marks: bool
     has_map: bool
+    senders_library: str | None = None
+    """On a cluster's worker, the version of transformers that the command has."""
 
     @classmethod
     def of(
@@ -105,14 +107,19 @@ class ImageRules:
 
     @functools.cached_property
     def processor(self) -> LoadedProcessor:
-        return load_for_counting(self.tokenizer.files, self.arguments, runs_user_code=self.has_map)
+        loaded = load_for_counting(self.tokenizer.files, self.arguments, runs_user_code=self.has_map)
+        if self.senders_library not in (None, loaded.library):
+            cause = f"a worker has {loaded.library}, not {self.senders_library}, and may count images otherwise"
+            raise VarprepError(f"{cause}. Install the same versions on every worker.")
+        return loaded
 
     @functools.cached_property
     def replacements(self) -> Replacements:
         return _replacements_of(self.processor, self.tokenizer.engine)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        state = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return state | {"senders_library": self.facts["library"]}
 
     @functools.cached_property
     def wrapper(self) -> tuple[str, str] | None:
