@@ -51,7 +51,7 @@ class ExportFormat:
     settings: Callable[[Exported], list[str]]
     """How to give the export to its trainer."""
     warnings: Callable[[Exported], list[str]] = lambda exported: []
-    check: Callable[[Manifest], None] = lambda manifest: None
+    check: Callable[[Manifest], object] = lambda manifest: None
     """Raises `UsageError`, naming what works, for a dataset that the format's reader would misread."""
     other_files: Callable[[Exported], Mapping[str, bytes]] = lambda exported: {}
     """Small files to write beside the shards, by their path."""

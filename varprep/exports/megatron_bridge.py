@@ -12,21 +12,22 @@ from varprep.exports import parquet
 from varprep.exports.export_format import Exported, ExportFormat, data_files
 from varprep.model.checked import CheckedWriter
 from varprep.model.contents import Batch
-from varprep.model.manifest import TRAIN, VALIDATION, Manifest
+from varprep.model.manifest import TRAIN, VALIDATION, Manifest, RowShape
 from varprep.targets import advice
 
 _PATH_KEYS = {TRAIN: "packed_train_data_path", VALIDATION: "packed_val_data_path"}
 _GROUP_ROWS = 32  # its reader decodes a whole row group to get one row
 
 
-def _check(manifest: Manifest) -> None:
+def _require_rows(manifest: Manifest) -> RowShape:
     if not manifest.rows:
         raise UsageError("Megatron-Bridge reads packed rows, and these are examples. Run `varprep pack` first.")
+    return manifest.rows
 
 
 def _record(batch: Batch, manifest: Manifest) -> pa.RecordBatch:
     """The reader drops each piece's last input, so a piece is padded with EOS to one more than the multiple."""
-    lengths, multiple = batch.pieces.length, advice.rows_of(manifest).align
+    lengths, multiple = batch.pieces.length, _require_rows(manifest).align
     padded = lengths + (1 - lengths) % multiple
     places, row_lengths = starts_of(padded), run_sums(padded, batch.counts)
     tokens, mask = np.full(total(padded), manifest.tokenizer.eos_id, np.int32), np.zeros(total(padded), np.int8)
@@ -49,12 +50,12 @@ def _write(batches: Iterator[Batch], sinks: Sequence[CheckedWriter], manifest: M
 
 def _settings(exported: Exported) -> list[str]:
     manifest = exported.manifest
-    seq_len, is_ordered = advice.rows_of(manifest).seq_len, advice.has_order(manifest)
+    shape, is_ordered = _require_rows(manifest), advice.has_order(manifest)
     paths = {_PATH_KEYS[split]: repr(exported.path(split, "*.parquet")) for split in exported.shards}
-    specs = {"packed_sequence_size": seq_len, "pad_seq_to_mult": advice.rows_of(manifest).align, **paths}
+    specs = {"packed_sequence_size": shape.seq_len, "pad_seq_to_mult": shape.align, **paths}
     dataset = {
         "dataset_root": repr(exported.name),
-        "seq_length": seq_len,
+        "seq_length": shape.seq_len,
         "enable_offline_packing": True,
         "offline_packing_specs": advice.call("PackedSequenceSpecs", specs),
         "do_validation": advice.has_validation(manifest),
@@ -63,7 +64,7 @@ def _settings(exported: Exported) -> list[str]:
     }
     lines = [
         f"config.dataset = {advice.call('GPTSFTDatasetConfig', dataset)}",
-        f"config.model.seq_length = {seq_len}",
+        f"config.model.seq_length = {shape.seq_len}",
         "config.train.micro_batch_size = 1",  # all that it allows for packed rows
     ]
     if run := manifest.run:
@@ -74,4 +75,4 @@ def _settings(exported: Exported) -> list[str]:
     return lines
 
 
-FORMAT = ExportFormat("ids and mask", data_files(".parquet"), _write, _settings, check=_check, is_parquet=True)
+FORMAT = ExportFormat("ids and mask", data_files(".parquet"), _write, _settings, check=_require_rows, is_parquet=True)

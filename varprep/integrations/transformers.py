@@ -10,7 +10,7 @@ from varprep.integrations.trainer.dataset_tokenizer import DatasetTokenizer
 from varprep.integrations.trainer.handoff import HANDOFFS, Handoff
 from varprep.integrations.trainer.input_formats import collator_for
 from varprep.integrations.trainer.lazy_dataset import LazyDataset
-from varprep.model.manifest import VALIDATION, Manifest
+from varprep.model.manifest import VALIDATION, Manifest, RowsManifest
 from varprep.pipeline.dataset import DatasetLike
 from varprep.targets import TARGETS, advice
 
@@ -26,8 +26,7 @@ def trainer_inputs(
     only the trainer knows is checked when that is built.
     """
     reader = varprep.open(dataset)._for_pixels()
-    manifest = reader._manifest
-    _check_rows(manifest)
+    manifest = _trainable_rows(reader._manifest)
     if isinstance(model, str):
         raise UsageError(f"{model!r} is a name, and the model itself is tested for leaks. Load it, and pass that.")
     args = arguments.defaults(manifest, model) if args is None else args
@@ -35,7 +34,7 @@ def trainer_inputs(
     pixels = Pixels.of(reader)
     tokenizer = DatasetTokenizer.of(reader, pixels)
     vocabulary = model_checks.check_model(model, args, manifest, tokenizer.tokenizer, new_tokenizer=new_tokenizer)
-    if advice.rows_of(manifest).loss_weights:
+    if manifest.rows.loss_weights:
         step_loss.check_weights_apply(args)
 
     completed, rows = arguments.complete(args, manifest, model), LazyDataset.of(reader)
@@ -48,7 +47,8 @@ def trainer_inputs(
         inputs["data_collator"] = collator
         collator.fit_if_ready(model, args)
     sizes = arguments.given_sizes(args), arguments.batch_sizes(completed)
-    hooks.when_built(Handoff(reader, *sizes, tokenizer, vocabulary, new_tokenizer, collator).finish, rows, completed)
+    handoff = Handoff(reader, manifest, *sizes, tokenizer, vocabulary, new_tokenizer, collator)
+    hooks.when_built(handoff.finish, rows, completed)
     return inputs
 
 
@@ -61,8 +61,9 @@ def check_trainer(trainer: Any, dataset: DatasetLike, *, new_tokenizer: bool = F
     `trainer_inputs`, and a trainer from there has it already.
     """
     reader = varprep.open(dataset)._for_pixels()
-    manifest = reader._manifest
-    _check_rows(manifest, other_targets=("axolotl", "llama-factory"))  # which have the columns of hf
+    manifest = _trainable_rows(
+        reader._manifest, other_targets=("axolotl", "llama-factory")
+    )  # which have the columns of hf
     if trainer in HANDOFFS:
         new_tokenizer = new_tokenizer or HANDOFFS[trainer].new_tokenizer
     model, tokenizer = trainer.model, DatasetTokenizer.of(reader, Pixels.of(reader))
@@ -70,12 +71,12 @@ def check_trainer(trainer: Any, dataset: DatasetLike, *, new_tokenizer: bool = F
         model_checks.check_new_tokens_train(model, own, tokenizer.tokenizer)
     tokenizer.check_saved(trainer.processing_class)
     trainer_checks.check_steps(trainer, reader)
-    trainer_checks.check_batches_and_loss(trainer, reader, tokenizer.pixels)
+    trainer_checks.check_batches_and_loss(trainer, reader, manifest, tokenizer.pixels)
     run_guard.add(trainer, reader)
 
 
-def _check_rows(manifest: Manifest, other_targets: tuple[str, ...] = ()) -> None:
-    if manifest.rows is None:
+def _trainable_rows(manifest: Manifest, other_targets: tuple[str, ...] = ()) -> RowsManifest:
+    if not isinstance(manifest, RowsManifest):
         raise UsageError("these are examples, and a trainer takes rows. Run `varprep pack` or `varprep pad` on them.")
     if not TARGETS["trl"].takes(manifest.example_kind):
         raise UsageError(
@@ -86,3 +87,4 @@ def _check_rows(manifest: Manifest, other_targets: tuple[str, ...] = ()) -> None
             f"these rows are for the target {manifest.rows.target}. "
             f"Make them with --target {'trl' if manifest.is_preference else 'hf'}."
         )
+    return manifest

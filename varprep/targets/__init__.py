@@ -93,6 +93,8 @@ def trainer_settings(manifest: Manifest) -> list[str]:
 def short_settings(manifest: Manifest, folder: str) -> list[str]:
     """How to train on a dataset, for the summary: the one call, where there is one."""
     settings = trainer_settings(manifest)
+    if not isinstance(manifest, RowsManifest):
+        return settings
     if settings and advice.takes_one_call(manifest) and len(advice.step_sizes(manifest)) <= 1:
         return advice.one_call(manifest, json.dumps(folder, ensure_ascii=False))
     return settings

@@ -3,12 +3,7 @@
 from collections.abc import Mapping
 
 from varprep.base import words
-from varprep.model.manifest import VALIDATION, Manifest, RowShape
-
-
-def rows_of(manifest: Manifest) -> RowShape:
-    assert manifest.rows is not None
-    return manifest.rows
+from varprep.model.manifest import VALIDATION, Manifest, RowsManifest
 
 
 def has_order(manifest: Manifest) -> bool:
@@ -38,19 +33,19 @@ def is_for_another_architecture(manifest: Manifest) -> bool:
     return predicts_tokens and manifest.tokenizer.architecture in ("encoder", "encoder-decoder")
 
 
-def takes_one_call(manifest: Manifest) -> bool:
+def takes_one_call(manifest: RowsManifest) -> bool:
     """Whether `trainer_inputs` serves rows of this target and kind."""
-    rows = rows_of(manifest)
+    rows = manifest.rows
     return rows.target == "trl" or (rows.target == "hf" and (rows.packed or manifest.example_kind.has_token_loss))
 
 
-def one_call(manifest: Manifest, folder: str) -> list[str]:
+def one_call(manifest: RowsManifest, folder: str) -> list[str]:
     """Python that trains through `trainer_inputs`. `folder` is source code."""
     kind, lines = manifest.example_kind, ["from varprep.integrations.transformers import trainer_inputs"]
     trainer, config = f"{kind.method}Trainer", f"{kind.method}Config"
     if kind.is_preference:
         lines.append(f"from varprep.integrations.trl import {trainer}")
-    elif rows_of(manifest).target != "trl":
+    elif manifest.rows.target != "trl":
         trainer, config = "Trainer", "TrainingArguments"
     return [*lines, f"{trainer}(**trainer_inputs({folder}, model, {config}())).train()"]
 
@@ -63,12 +58,12 @@ def phase_shapes(manifest: Manifest) -> list[str]:
     ]
 
 
-def own_loop(manifest: Manifest) -> list[str]:
+def own_loop(manifest: RowsManifest) -> list[str]:
     """For a run whose step size changes, which no trainer's settings can say."""
     given = ["FOLDER"]
     if manifest.has_trees:
         given.append("model=model")
-    if rows_of(manifest).loss_weights:
+    if manifest.rows.loss_weights:
         given.append("weighted=True")
     return [
         "# in a loop of your own, since the size of a step changes:",

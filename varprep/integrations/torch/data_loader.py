@@ -16,7 +16,7 @@ from varprep.errors import UsageError
 from varprep.integrations.torch.collators import Rows, collate
 from varprep.integrations.torch.token_loss import router_factor_of, unwrap_model, weighted_token_loss
 from varprep.integrations.training_progress import TrainingProgress, read_loss_weights
-from varprep.model.manifest import TRAIN, Manifest
+from varprep.model.manifest import TRAIN, Manifest, RowsManifest
 from varprep.pipeline.dataset import DatasetLike
 from varprep.store.reader import Reader
 from varprep.targets import TARGETS, advice
@@ -92,7 +92,11 @@ def _default_collator(reader: Reader, model: Any, ranks: int, new_tokenizer: boo
             )
         return collate
     has_padded_images = manifest.images and not manifest.is_preference
-    if not (manifest.rows and (manifest.rows.packed or has_padded_images) and advice.takes_one_call(manifest)):
+    if not (
+        isinstance(manifest, RowsManifest)
+        and (manifest.rows.packed or has_padded_images)
+        and advice.takes_one_call(manifest)
+    ):
         if manifest.images:
             raise UsageError("`loader` makes pixels for packed rows, or for padded chats. Run `varprep pack` first.")
         raise UsageError("`model` is for rows that were packed for the target hf or trl. Leave it out.")

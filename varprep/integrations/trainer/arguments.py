@@ -10,7 +10,7 @@ import transformers
 from varprep.base import words
 from varprep.errors import UsageError
 from varprep.integrations import least_versions
-from varprep.model.manifest import Manifest
+from varprep.model.manifest import Manifest, RowsManifest
 from varprep.targets import advice
 
 _METHODS = {"SFTConfig": "SFT", "DPOConfig": "DPO", "KTOConfig": "KTO", "RewardConfig": "Reward"}
@@ -31,9 +31,9 @@ def method_of(args: Any) -> str | None:
     return next((_METHODS[kind.__name__] for kind in type(args).__mro__ if kind.__name__ in _METHODS), None)
 
 
-def defaults(manifest: Manifest, model: Any) -> Any:
+def defaults(manifest: RowsManifest, model: Any) -> Any:
     """The arguments for a caller who gave none."""
-    if advice.rows_of(manifest).target != "trl" and not manifest.is_preference:
+    if manifest.rows.target != "trl" and not manifest.is_preference:
         return transformers.TrainingArguments()
     least_versions.require("trl")
     import trl
@@ -46,7 +46,7 @@ def is_language_model(model: Any) -> bool:
     return bool(model.can_generate() and not model.config.is_encoder_decoder)
 
 
-def check_method(manifest: Manifest, args: Any) -> None:
+def check_method(manifest: RowsManifest, args: Any) -> None:
     """Refuse the arguments of a trainer for another kind of data."""
     if method_of(args):
         least_versions.require("trl")
@@ -84,7 +84,7 @@ def step_rows(manifest: Manifest) -> int:
     return sizes[0]
 
 
-def complete(args: Any, manifest: Manifest, model: Any) -> Any:
+def complete(args: Any, manifest: RowsManifest, model: Any) -> Any:
     """A copy of `args` that follows the plan. A value that differs from its default and from the plan is refused."""
     changes: dict[str, Any] = {"remove_unused_columns": False}
     for name, value, otherwise in _settings(args, manifest):
@@ -131,7 +131,7 @@ def given_sizes(args: Any) -> dict[str, int]:
     return {name: value for name, value in batch_sizes(args).items() if _is_set(args, name)}
 
 
-def check_unchanged(trainer: Any, manifest: Manifest) -> None:
+def check_unchanged(trainer: Any, manifest: RowsManifest) -> None:
     """Refuse what was set on a trainer's arguments after `complete`, if that would have refused it."""
     args = trainer.args
     for name, value, otherwise in _settings(args, manifest):
@@ -146,7 +146,7 @@ def check_unchanged(trainer: Any, manifest: Manifest) -> None:
         )
 
 
-def follow_ranks(trainer: Any, given: dict[str, int], manifest: Manifest, ranks: int) -> None:
+def follow_ranks(trainer: Any, given: dict[str, int], manifest: RowsManifest, ranks: int) -> None:
     """Give a trainer that is built the batch sizes and the accumulation for its data-parallel ranks."""
     args = trainer.args
     if manifest.run:
@@ -174,7 +174,7 @@ def order_settings(manifest: Manifest, ranks: int) -> Iterator[Setting]:
         yield Setting("average_tokens_across_devices", True, "would weigh a token by the rank that it falls on")
 
 
-def _settings(args: Any, manifest: Manifest) -> Iterator[Setting]:
+def _settings(args: Any, manifest: RowsManifest) -> Iterator[Setting]:
     yield from order_settings(manifest, args.world_size)
     if advice.has_order(manifest) or manifest.is_preference:
         yield Setting("train_sampling_strategy", "sequential", "would lose the planned order")
@@ -221,9 +221,9 @@ def format_settings(settings: dict[str, int]) -> str:
     return " and ".join(f"{name}={value}" for name, value in settings.items())
 
 
-def _length_settings(args: Any, manifest: Manifest, method: str) -> dict[str, Any]:
+def _length_settings(args: Any, manifest: RowsManifest, method: str) -> dict[str, Any]:
     """Keep TRL from cutting or dropping rows."""
-    width = advice.rows_of(manifest).width
+    width = manifest.rows.width
     if _is_set(args, "max_length") and args.max_length is not None and args.max_length < width:
         raise UsageError(
             f"max_length={args.max_length} is less than these rows' {width:,} tokens. Leave it out: --seq-len sets it."

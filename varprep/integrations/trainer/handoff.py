@@ -19,8 +19,8 @@ from varprep.integrations.trainer import (
 )
 from varprep.integrations.trainer.dataset_tokenizer import DatasetTokenizer
 from varprep.integrations.trainer.input_formats import ModelCollator
+from varprep.model.manifest import RowsManifest
 from varprep.store.reader import Reader
-from varprep.targets import advice
 
 HANDOFFS: "weakref.WeakKeyDictionary[Any, Handoff]" = weakref.WeakKeyDictionary()
 """That of each trainer which was built from `trainer_inputs`."""
@@ -29,6 +29,7 @@ HANDOFFS: "weakref.WeakKeyDictionary[Any, Handoff]" = weakref.WeakKeyDictionary(
 @dataclass(frozen=True)
 class Handoff:
     reader: Reader
+    manifest: RowsManifest
     given_sizes: dict[str, int]
     """The batch sizes and the accumulation that the user set."""
     completed_sizes: dict[str, int]
@@ -39,7 +40,7 @@ class Handoff:
     collator: ModelCollator | None
 
     def finish(self, trainer: Any) -> None:
-        manifest = self.reader._manifest
+        manifest = self.manifest
         self._check_class(trainer)
         set_since = dict(arguments.batch_sizes(trainer.args).items() - self.completed_sizes.items())
         arguments.follow_ranks(trainer, self.given_sizes | set_since, manifest, hooks.data_parallel_ranks(trainer))
@@ -50,9 +51,9 @@ class Handoff:
             hooks.when_training_begins(trainer, lambda: collator.fit(trainer.model, trainer.args))
             if manifest.is_preference:
                 _check_reference_before_use(trainer, collator)
-            elif advice.rows_of(manifest).packed or manifest.images:
+            elif manifest.rows.packed or manifest.images:
                 step_loss.require_inputs(trainer, manifest)
-        if advice.rows_of(manifest).loss_weights:
+        if manifest.rows.loss_weights:
             step_loss.apply_weights(trainer)
         step_loss.keep_float32(trainer, manifest)
         step_loss.average_by_step(trainer, manifest)
@@ -69,7 +70,7 @@ class Handoff:
 
     def _check_class(self, trainer: Any) -> None:
         """Any other trainer would fail on preference data, or train the next token of both answers."""
-        manifest, method = self.reader._manifest, arguments.method_of(trainer.args)
+        manifest, method = self.manifest, arguments.method_of(trainer.args)
         arguments.check_method(manifest, trainer.args)
         if manifest.is_preference and getattr(trainer, "stored_rows_method", None) != method:
             raise UsageError(
@@ -79,14 +80,14 @@ class Handoff:
 
     def _check_changes(self, trainer: Any) -> None:
         """What the user has changed since `trainer_inputs` gets the tests of `check_trainer`."""
-        manifest = self.reader._manifest
+        manifest = self.manifest
         arguments.check_unchanged(trainer, manifest)
         saving.use_dataset_tokenizer(trainer, self.tokenizer)
         collator = getattr(trainer.data_collator, "inner", trainer.data_collator)
         has_own_collator = self.collator is not None and collator is not self.collator
-        has_own_loss = advice.rows_of(manifest).loss_weights and not step_loss.is_known_to_apply_weights(trainer)
+        has_own_loss = manifest.rows.loss_weights and not step_loss.is_known_to_apply_weights(trainer)
         if has_own_collator or has_own_loss:
-            trainer_checks.check_batches_and_loss(trainer, self.reader, self.tokenizer.pixels)
+            trainer_checks.check_batches_and_loss(trainer, self.reader, manifest, self.tokenizer.pixels)
 
 
 def _check_reference_before_use(trainer: Any, collator: ModelCollator) -> None:

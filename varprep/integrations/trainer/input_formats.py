@@ -17,10 +17,9 @@ from varprep.integrations.images.positions import ImagePositions
 from varprep.integrations.torch.collators import Rows, collate, collate_flat, collate_tree
 from varprep.integrations.torch.tree_mask import KERNELS
 from varprep.integrations.trainer import arguments, leaks
-from varprep.model.manifest import Manifest, Stage
+from varprep.model.manifest import RowsManifest, Stage
 from varprep.model.row_schema import SUBTREE_ENDS, TREE_IDS
 from varprep.store.card import command_line
-from varprep.targets import advice
 
 _TESTED_COLUMNS = ("input_ids", "labels", "position_ids", TREE_IDS.name, SUBTREE_ENDS.name)
 _MASKED_LAYERS = frozenset({"full_attention", "sliding_attention", "chunked_attention", "attention"})
@@ -52,7 +51,7 @@ class TrainerFormat:
         return batch | {"use_cache": False}  # with a cache, transformers looks for no boundaries
 
 
-def _candidates(model: Any, manifest: Manifest, pixels: Pixels | None) -> Iterator[TrainerFormat]:
+def _candidates(model: Any, manifest: RowsManifest, pixels: Pixels | None) -> Iterator[TrainerFormat]:
     """The cheapest first: without flash attention, flattened rows cost the square of their joint length."""
     # Token types that serve no positions serve a mask. Given positions alone, Gemma looks up those of other tokens.
     masks_images = pixels is not None and bool(pixels.dummy.per_token) and ImagePositions.of(model) is None
@@ -63,7 +62,7 @@ def _candidates(model: Any, manifest: Manifest, pixels: Pixels | None) -> Iterat
     yield TrainerFormat(masked=True)
 
 
-def choose_format(model: Any, args: Any, manifest: Manifest, pixels: Pixels | None = None) -> TrainerFormat:
+def choose_format(model: Any, args: Any, manifest: RowsManifest, pixels: Pixels | None = None) -> TrainerFormat:
     """The first format in which this model keeps pieces apart. Raises `VarprepError` if there is none."""
     reason, cause = untestable_fault(model, args, manifest), None
     candidates = [] if reason else _candidates(model, manifest, pixels)
@@ -88,7 +87,7 @@ def choose_format(model: Any, args: Any, manifest: Manifest, pixels: Pixels | No
 
 
 def _try_format(
-    candidate: TrainerFormat, model: Any, args: Any, manifest: Manifest, pixels: Pixels | None
+    candidate: TrainerFormat, model: Any, args: Any, manifest: RowsManifest, pixels: Pixels | None
 ) -> tuple[str | None, Exception | None]:
     """What is wrong with the model on rows in this format, and the error if it raises one."""
     rows, piece = leaks.synthetic_rows(manifest)
@@ -118,9 +117,9 @@ def check_images(model: Any, args: Any, pixels: Pixels) -> None:
         ) from cause
 
 
-def untestable_fault(model: Any, args: Any, manifest: Manifest) -> str | None:
+def untestable_fault(model: Any, args: Any, manifest: RowsManifest) -> str | None:
     """What is wrong with packed rows that a short test in one process can't show, or can't explain."""
-    config, width = model.config.get_text_config(), advice.rows_of(manifest).width
+    config, width = model.config.get_text_config(), manifest.rows.width
     if args is not None and (name := arguments.sequence_parallelism(args)):
         return f"{name} drops the mask between examples"
     chunk = getattr(config, "attention_chunk_size", None)
@@ -146,9 +145,9 @@ def _kernel_of(model: Any) -> str:
     return str(model.config.get_text_config()._attn_implementation)
 
 
-def _unshared_remedy(model: Any, args: Any, manifest: Manifest) -> str:
+def _unshared_remedy(model: Any, args: Any, manifest: RowsManifest) -> str:
     """Ordinary packing if the model passes the test for that, and otherwise padding."""
-    shape = dataclasses.replace(advice.rows_of(manifest), share_prefixes=False)
+    shape = dataclasses.replace(manifest.rows, share_prefixes=False)
     try:
         choose_format(model, args, dataclasses.replace(manifest, rows=shape))
     except VarprepError:
@@ -163,19 +162,19 @@ def _unshared_remedy(model: Any, args: Any, manifest: Manifest) -> str:
     return f"{remedy} Or load the model with attn_implementation={kernels}."
 
 
-def _padding_remedy(manifest: Manifest) -> str:
-    target = "trl" if manifest.is_preference else advice.rows_of(manifest).target
+def _padding_remedy(manifest: RowsManifest) -> str:
+    target = "trl" if manifest.is_preference else manifest.rows.target
     if not _is_one_pipe(manifest):
         return f"Build the run again as it was, with `varprep pad --target {target}` in place of every `pack`."
     return f"Pad the examples that `pack` was given instead: `{_commands('pad', target, manifest)} -o padded`."
 
 
-def _is_one_pipe(manifest: Manifest) -> bool:
+def _is_one_pipe(manifest: RowsManifest) -> bool:
     """Whether `_commands` can say it all. It knows nothing of phases, or of a run that this one follows."""
     return len(manifest.phases) <= 1 and not any(stage.options.get("after") for stage in manifest.all_stages)
 
 
-def _commands(stage: str, target: str, manifest: Manifest) -> str:
+def _commands(stage: str, target: str, manifest: RowsManifest) -> str:
     """The pipe that makes other rows of the same examples, with `pack` or `pad`."""
     options = next(each.options for each in reversed(manifest.all_stages) if each.name == "pack")
     commands = [Stage(stage, {**options, "target": target, "share_prefixes": False})]
@@ -190,7 +189,7 @@ class ModelCollator:
     """Collates rows in the format that `fit` found for the model."""
 
     def __init__(
-        self, manifest: Manifest, pixels: Pixels | None, collate_pairs: Callable[[Any], Any] | None = None
+        self, manifest: RowsManifest, pixels: Pixels | None, collate_pairs: Callable[[Any], Any] | None = None
     ) -> None:
         """`collate_pairs` is TRL's, for padded pairs with images."""
         self._manifest, self._model_id, self._reference_id = manifest, 0, 0
@@ -200,7 +199,7 @@ class ModelCollator:
 
     def fit(self, model: Any, args: Any, ranks: int | None = None) -> None:
         """Without a trainer, `args` is None and the number of `ranks` is given."""
-        packed = advice.rows_of(self._manifest).packed
+        packed = self._manifest.rows.packed
         if self._pixels:
             check_images(model, args, self._pixels)
         if packed:
@@ -214,7 +213,7 @@ class ModelCollator:
 
     def fit_if_ready(self, model: Any, args: Any) -> None:
         """So that a refusal comes early, and a trainer can evaluate before it trains."""
-        is_tested = advice.rows_of(self._manifest).packed and not untestable_fault(model, args, self._manifest)
+        is_tested = self._manifest.rows.packed and not untestable_fault(model, args, self._manifest)
         needs_model = is_tested or self._pixels is not None
         if id(model) != self._model_id and (not needs_model or is_ready(model, args)):
             self.fit(model, args)
@@ -226,7 +225,7 @@ class ModelCollator:
         if self._pixels:
             check_images(reference, args, self._pixels)
         fault, cause = None, None
-        if advice.rows_of(self._manifest).packed and not (fault := untestable_fault(reference, args, self._manifest)):
+        if self._manifest.rows.packed and not (fault := untestable_fault(reference, args, self._manifest)):
             fault, cause = _try_format(self._format, reference, args, self._manifest, self._pixels)
         if fault:
             raise VarprepError(
@@ -244,7 +243,7 @@ class ModelCollator:
         return (self._with_images or self._format)(rows)
 
 
-def collator_for(manifest: Manifest, pixels: Pixels | None, args: Any) -> ModelCollator | None:
+def collator_for(manifest: RowsManifest, pixels: Pixels | None, args: Any) -> ModelCollator | None:
     """None for preference data without images, which TRL pads for itself."""
     if manifest.sides_in_row > 1 or not manifest.is_preference:
         return ModelCollator(manifest, pixels)

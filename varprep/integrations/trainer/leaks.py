@@ -13,9 +13,8 @@ import torch
 
 from varprep.base.arrays import IGNORE, ramps
 from varprep.integrations.trainer import arguments
-from varprep.model.manifest import Manifest
+from varprep.model.manifest import RowsManifest
 from varprep.model.row_schema import SUBTREE_ENDS, TREE_IDS
-from varprep.targets import advice
 
 Row = dict[str, Any]
 
@@ -50,9 +49,9 @@ class Images(NamedTuple):
     """The same batch, with the other pieces' images a few tokens later."""
 
 
-def synthetic_rows(manifest: Manifest, count: int = 2) -> tuple[list[Row], Watched]:
+def synthetic_rows(manifest: RowsManifest, count: int = 2) -> tuple[list[Row], Watched]:
     """One or two short rows with the columns of every target that `Trainer` reads, and the piece to watch."""
-    shape, tokenizer = advice.rows_of(manifest), manifest.tokenizer
+    shape, tokenizer = manifest.rows, manifest.tokenizer
     width = min(max(shape.width // 8 * 8, _NARROWEST), _WIDEST) if shape.packed else _NARROWEST
     low, high = tokenizer.vocab_size // 4, 3 * tokenizer.vocab_size // 4 + 1  # special tokens are at the ends
     random_ids = np.random.default_rng(0).integers(low, high, (2, width))

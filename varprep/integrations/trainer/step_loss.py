@@ -10,8 +10,7 @@ from varprep.base.arrays import IGNORE
 from varprep.errors import UsageError
 from varprep.integrations.torch.token_loss import router_factor_of, weighted_token_loss
 from varprep.integrations.trainer import arguments, hooks, packed_pairs
-from varprep.model.manifest import Manifest
-from varprep.targets import advice
+from varprep.model.manifest import Manifest, RowsManifest
 from varprep.targets.extra_columns import LOSS_WEIGHTS
 
 _PLAIN_LOSS = {"label_smoothing_factor": 0.0, "loss_type": "nll", "use_liger_kernel": False}
@@ -33,7 +32,7 @@ def weight_of(batch: Mapping[str, Any], manifest: Manifest) -> torch.Tensor:
     return (labels != IGNORE).sum().float()
 
 
-def average_by_step(trainer: Any, manifest: Manifest) -> None:
+def average_by_step(trainer: Any, manifest: RowsManifest) -> None:
     step = _StepMean(trainer, manifest)
     for name in ("get_batch_samples", "training_step", "compute_loss"):
         hooks.wrap(trainer, name, getattr(step, name))
@@ -43,7 +42,7 @@ class _StepMean:
     """A trainer that counts a step's tokens divides by that count. Otherwise it averages the micro-batches' means, as
     for Qwen-VL, Ulysses and DPO. Then each mean is scaled here by its micro-batch's share of the step."""
 
-    def __init__(self, trainer: Any, manifest: Manifest) -> None:
+    def __init__(self, trainer: Any, manifest: RowsManifest) -> None:
         self._trainer, self._manifest = trainer, manifest
         self._factors: list[torch.Tensor] = []
         self._factor: torch.Tensor | None = None
@@ -90,10 +89,10 @@ def check_weights_apply(args: Any) -> None:
         )
 
 
-def keep_float32(trainer: Any, manifest: Manifest) -> None:
+def keep_float32(trainer: Any, manifest: RowsManifest) -> None:
     """DeepSpeed would cast weights and token columns to the model's 16 bits, as it does pixels or sound."""
     names = [column.name for column in manifest.token_columns]
-    if advice.rows_of(manifest).loss_weights:
+    if manifest.rows.loss_weights:
         names.append(LOSS_WEIGHTS)
 
     def prepare_inputs(original: Callable[..., Any], inputs: Mapping[str, Any]) -> Any:
@@ -124,9 +123,9 @@ def _overrides_compute_loss(trainer: Any) -> bool:
     return type(trainer).compute_loss.__module__.partition(".")[0] not in ("transformers", "trl")
 
 
-def require_inputs(trainer: Any, manifest: Manifest) -> None:
+def require_inputs(trainer: Any, manifest: RowsManifest) -> None:
     """A subclass's `compute_loss` may pick the model's inputs by name, and so drop pixels or boundaries."""
-    required, checked = _OF_IMAGES + (_BOUNDARIES if advice.rows_of(manifest).packed else ()), set[str]()
+    required, checked = _OF_IMAGES + (_BOUNDARIES if manifest.rows.packed else ()), set[str]()
 
     def compute_loss(original: Callable[..., Any], model: Any, inputs: Any, *given: Any, **options: Any) -> Any:
         needed, calls = [name for name in required if name in inputs], []

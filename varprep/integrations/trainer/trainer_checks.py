@@ -15,7 +15,7 @@ from varprep.integrations.images.pixels import Pixels
 from varprep.integrations.torch.collators import IMAGE_COLUMNS
 from varprep.integrations.trainer import arguments, hooks, input_formats, leaks, step_loss
 from varprep.integrations.trainer.lazy_dataset import LazyDataset
-from varprep.model.manifest import Manifest
+from varprep.model.manifest import RowsManifest
 from varprep.model.row_schema import TREE_IDS
 from varprep.store.reader import Reader
 from varprep.targets import advice
@@ -62,19 +62,19 @@ def _train_loader(trainer: Any) -> Any:
         return trainer.get_train_dataloader()
 
 
-def check_batches_and_loss(trainer: Any, reader: Reader, pixels: Pixels | None) -> None:
+def check_batches_and_loss(trainer: Any, reader: Reader, manifest: RowsManifest, pixels: Pixels | None) -> None:
     """Test the loader's batches, the model on them and the loss: now, or as soon as the model can run."""
-    manifest, loader, ranks = reader._manifest, _train_loader(trainer), hooks.data_parallel_ranks(trainer)
+    loader, ranks = _train_loader(trainer), hooks.data_parallel_ranks(trainer)
 
     def check() -> None:
         with leaks.preserving_state(trainer.model):
             if pixels:
                 _check_image_inputs(trainer, loader, manifest, pixels)
-            _check_batches(trainer, loader, reader, ranks)
+            _check_batches(trainer, loader, reader, manifest, ranks)
             if manifest.sides_in_row > 1 or not manifest.is_preference:  # or else each answer has a row to itself
                 batch, piece = _synthetic_batch(trainer, loader, manifest)
                 _check_leaks(trainer.model, trainer.args, batch, piece, manifest)
-                if advice.rows_of(manifest).loss_weights:
+                if manifest.rows.loss_weights:
                     step_loss.check_weights_apply(trainer.args)
                     _check_weights(trainer, batch)
 
@@ -84,7 +84,7 @@ def check_batches_and_loss(trainer: Any, reader: Reader, pixels: Pixels | None) 
         hooks.when_training_begins(trainer, check)
 
 
-def _check_image_inputs(trainer: Any, loader: Any, manifest: Manifest, pixels: Pixels) -> None:
+def _check_image_inputs(trainer: Any, loader: Any, manifest: RowsManifest, pixels: Pixels) -> None:
     """For a row with an image, the trainer's collator must give all that varprep's does. The pixels may differ."""
     if not pixels.sample_rows:
         return
@@ -104,12 +104,12 @@ def _check_image_inputs(trainer: Any, loader: Any, manifest: Manifest, pixels: P
             )
 
 
-def _check_batches(trainer: Any, loader: Any, reader: Reader, ranks: int) -> None:
+def _check_batches(trainer: Any, loader: Any, reader: Reader, manifest: RowsManifest, ranks: int) -> None:
     """The loader's first micro-batches hold the planned rows, whole, and train the planned tokens."""
-    args, manifest = trainer.args, reader._manifest
+    args = trainer.args
     size, limit = args.per_device_train_batch_size, getattr(args, "max_length", None)
     prepares = not (getattr(args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset")
-    if prepares and limit and limit < advice.rows_of(manifest).width:
+    if prepares and limit and limit < manifest.rows.width:
         raise VarprepError(f"max_length={limit} would cut or drop the longest rows. Set it to None.")
     if advice.has_order(manifest):
         rank = args.process_index // (args.world_size // ranks)
@@ -196,7 +196,7 @@ def _trained_mask(batch: Mapping[str, Any]) -> Any:
     return mask.cpu().flatten().numpy()
 
 
-def _synthetic_batch(trainer: Any, loader: Any, manifest: Manifest) -> tuple[dict[str, Any], leaks.Watched]:
+def _synthetic_batch(trainer: Any, loader: Any, manifest: RowsManifest) -> tuple[dict[str, Any], leaks.Watched]:
     """A tiny batch from the trainer's own collator, and the piece in it to watch."""
     rows, piece = leaks.synthetic_rows(manifest, min(2, trainer.args.per_device_train_batch_size))
     real = next(iter(loader.dataset))
@@ -219,8 +219,8 @@ def _synthetic_value(real: Any, row: leaks.Row, name: str) -> Any:
     return torch.from_numpy(values) if torch.is_tensor(real) else values.tolist()
 
 
-def _check_leaks(model: Any, args: Any, batch: Mapping[str, Any], piece: leaks.Watched, manifest: Manifest) -> None:
-    is_packed = advice.rows_of(manifest).packed
+def _check_leaks(model: Any, args: Any, batch: Mapping[str, Any], piece: leaks.Watched, manifest: RowsManifest) -> None:
+    is_packed = manifest.rows.packed
     if not is_packed and arguments.sequence_parallelism(args):  # the model now takes only its part of a row
         return
     fault = (is_packed and input_formats.untestable_fault(model, args, manifest)) or leaks.find_leak(

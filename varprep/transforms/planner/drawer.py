@@ -11,7 +11,7 @@ import numpy as np
 from varprep.base import words
 from varprep.base.arrays import total
 from varprep.errors import VarprepError
-from varprep.model.manifest import TRAIN
+from varprep.model.manifest import TRAIN, RowShape, RowsManifest
 from varprep.plan.memory import require_scratch
 from varprep.plan.mixing import Amounts, Quotas, boundary
 from varprep.plan.steps import MOST_EPOCHS
@@ -54,9 +54,8 @@ class Drawer:
         is_length = self._pool.by == "tokens" and not self._quotas.fixed.any()
         return self._drawn(lambda: self._without_padding(self._holding(wanted)), wanted if is_length else None)
 
-    def of_rows(self, wanted: int) -> Drawn:
+    def of_rows(self, wanted: int, shape: RowShape) -> Drawn:
         """As much as fits in so many rows. It may fit in fewer, and then has at least one piece for each."""
-        shape = self._pool.shape
         if shape.strategy == "concat":
             return self._drawn(lambda: self._holding_exactly(wanted * shape.width))
         return self._drawn(lambda: self._filling(wanted) if shape.packed else self._of_entries(wanted), rows=wanted)
@@ -103,17 +102,15 @@ class Drawer:
         low, high, length, step = 0.0, math.inf, guess, _LENGTH_TOLERANCE * guess
         while high - low > _LENGTH_TOLERANCE * guess:
             self._plan_for(length, queues)
-            low, high = (length, high) if self._rows_of(self._choice(length)) <= rows else (low, length)
+            low, high = (length, high) if self._layout.row_count(self._choice(length)) <= rows else (low, length)
             step *= 2
             length = low + step if high == math.inf else max(high - step, (low + high) / 2)
         self._plan_for(low, queues)
         choice = self._choice(low)
-        if not self._pool.shape.packed or total(choice.counts) < rows or self._rows_of(choice) > rows:
+        is_packed = self._shape is not None and self._shape.packed
+        if not is_packed or total(choice.counts) < rows or self._layout.row_count(choice) > rows:
             choice = choose()
         return dataclasses.replace(choice, amounts=self._quotas.at(self._length_of(choice)))
-
-    def _rows_of(self, choice: Choice) -> int:
-        return self._layout.row_count(choice) if self._pool.shape.packed else total(choice.counts)
 
     def _length_of(self, choice: Choice) -> float:
         return total(self._table.sizes(choice)[self._quotas.rates > 0])
@@ -210,13 +207,12 @@ class Drawer:
 
 
 def in_rows(drawn: Drawn, pool: PiecePool) -> Drawn:
-    """With `concat`, the drawn text cut into rows."""
-    if drawn.rows is not None:
+    """With `concat`, the drawn text cut into rows. Other rows are made already, and a blend of examples has none."""
+    manifest = pool.manifest
+    if drawn.rows is not None or not isinstance(manifest, RowsManifest):
         return drawn
-    pieces, packing, _ = pack_pieces(
-        drawn.pieces, pool.contents.train.tokens, pool.manifest.with_rows(pool.shape), 0, TRAIN
-    )
-    if pool.shape.loss_weights == "example":
+    pieces, packing, _ = pack_pieces(drawn.pieces, pool.contents.train.tokens, manifest, 0, TRAIN)
+    if manifest.rows.loss_weights == "example":
         pieces = with_example_totals(pieces, only_whole=True)
     return dataclasses.replace(drawn, pieces=pieces, rows=packing.rows)
 

@@ -12,7 +12,7 @@ from varprep.model import history, mixture
 from varprep.model.contents import Contents, Split
 from varprep.model.grouping import by_hash
 from varprep.model.ledger import Count
-from varprep.model.manifest import LENGTH, RowShape
+from varprep.model.manifest import LENGTH
 from varprep.model.pieces import Pieces
 from varprep.model.prefixes import Prefixes
 from varprep.plan.coverage import Spans, TrainedCounts
@@ -43,13 +43,6 @@ class PiecePool:
         pieces = pieces.replace(packed_piece=large.arange(len(pieces)))
         in_order = large.is_uniform(pieces.source) or large.is_sorted(pieces.source)
         return cls(contents, pieces if in_order else pieces.take(large.argsort(pieces.source)), resources)
-
-    @cached_property
-    def shape(self) -> RowShape:
-        """Of the rows that the pieces are for. A blend of examples has none."""
-        if self.manifest.rows is None:
-            raise TypeError("these are examples, not rows")
-        return self.manifest.rows
 
     @cached_property
     def _edges(self) -> Ints:

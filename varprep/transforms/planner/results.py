@@ -12,7 +12,7 @@ from varprep.model import history
 from varprep.model.contents import Contents, RowContents, RunContents, Split
 from varprep.model.distinct import counts_held
 from varprep.model.ledger import Count
-from varprep.model.manifest import TRAIN, Draw, PoolFile, RunShape, Selection
+from varprep.model.manifest import TRAIN, Draw, PoolFile, RowsManifest, RunShape, Selection
 from varprep.model.mixture import ONE_EXAMPLE, by_source
 from varprep.model.prefixes import with_shared
 from varprep.plan.mixing import Amounts
@@ -41,7 +41,7 @@ def planned_run(contents: Contents, request: RunRequest, resources: Resources) -
             contents = without_row_cuts(contents)
         given = contents.train.entry_pieces(slice(None))
         pool = PiecePool.by_source(contents.with_manifest(sort=None) if request.shuffle else contents, given, resources)
-        run, drawn, epochs = plan_weighted(pool, request, repack)
+        run, drawn, epochs = plan_weighted(pool, manifest, request, repack)
         pieces, distinct, amounts = drawn.pieces, counts_held(given, drawn.pieces), drawn.amounts
         has_equal_epochs, taken = False, drawn.sizes
     else:
@@ -109,11 +109,10 @@ def drawn_blend(contents: Contents, resources: Resources) -> Contents:
     manifest, given = contents.manifest, contents.train
     pieces = given.entry_pieces(slice(None))
     pool = PiecePool.by_source(contents, pieces, resources)
-    drawn = draw_epochs(pool, None)[1]
-    drawn = in_rows(drawn, pool) if manifest.rows else drawn
+    drawn = in_rows(draw_epochs(pool, None)[1], pool)
     train = Split(drawn.pieces, given.tokens, given.ledger)
-    if manifest.rows and drawn.rows:
-        train = with_shared(row_fitting.in_rows(train, drawn.rows, manifest.rows.width), contents.as_rows().manifest)
+    if isinstance(manifest, RowsManifest) and drawn.rows:
+        train = with_shared(row_fitting.in_rows(train, drawn.rows, manifest.rows.width), manifest)
     stored, distinct, ledgers = train.stored_counts(), counts_held(pieces, drawn.pieces), []
     for number, ledger in enumerate(given.ledger.by_source(len(manifest.sources))):
         ledgers.append(ledger.as_blend(stored.get(number, Count()), distinct.get(number, Count())))

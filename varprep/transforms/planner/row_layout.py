@@ -9,6 +9,7 @@ from varprep.base import large
 from varprep.base.arrays import Ints, total
 from varprep.base.seeds import generator
 from varprep.model import row_costs
+from varprep.model.manifest import RowShape
 from varprep.model.pieces import Pieces
 from varprep.plan.mixing import Amounts, Interleaving, queue_entries
 from varprep.plan.packing import by_longest, pack_ordered
@@ -49,6 +50,7 @@ class RowLayout:
 
     def __init__(self, pool: PiecePool, table: QueueTable, seed: int, *, shuffle: bool, window: int) -> None:
         self._pool, self._table, self._seed, self._shuffle = pool, table, seed, shuffle
+        self._shape = pool.manifest.rows
         self._window = max(window, _NARROWEST_WINDOW)
         self._packing: tuple[StretchPacker, Choice] | None = None
         """The latest packer, and the choice that its stretches were cut for."""
@@ -76,19 +78,20 @@ class RowLayout:
 
     def fewest_rows(self, choice: Choice) -> float:
         """The rows that a choice would take if they were all full."""
-        shape, pieces = self._pool.shape, total(choice.counts)
-        if not shape.packed:
+        shape, pieces = self._shape, total(choice.counts)
+        if shape is None or not shape.packed:
             return pieces
         positions = total(self._table.sums.held(choice.counts, self._width_sums))
         return max(positions / shape.width, pieces / (shape.max_per_row or shape.width))
 
     def row_count(self, choice: Choice) -> int:
-        """The rows that `best` or `ordered` packs a choice into."""
-        if not choice.counts.any():
-            return 0
-        if self._pool.shape.strategy == "ordered":
-            return len(self._packed_in_order(self._order(choice)))
-        return self._packer(choice).row_count(self._table.firsts + choice.counts)
+        """The rows that `best` or `ordered` packs a choice into. An entry that is not packed counts as one."""
+        shape = self._shape
+        if shape is None or not shape.packed or not choice.counts.any():
+            return total(choice.counts)
+        if shape.strategy == "ordered":
+            return len(self._packed_in_order(self._order(choice), shape))
+        return self._packer(choice, shape).row_count(self._table.firsts + choice.counts)
 
     def keep_rows_of(self, choice: Choice) -> None:
         """`drawn` will give the rows that were just counted for this choice, whatever is counted in between."""
@@ -97,9 +100,9 @@ class RowLayout:
     def drawn(self, choice: Choice) -> Drawn:
         if self._kept and self._kept[0].counts is choice.counts:
             self._packing = self._kept[1]
-        shape, rows, stretch_ends = self._pool.manifest.rows, None, None
+        shape, rows, stretch_ends = self._shape, None, None
         if shape and shape.strategy == "best":
-            packed, stretch_ends = self._packer(choice).rows(self._table.firsts + choice.counts)
+            packed, stretch_ends = self._packer(choice, shape).rows(self._table.firsts + choice.counts)
             order, rows = packed.order, Rows(large.arange(len(packed.order)), packed.ends)
         else:
             order = self._order(choice)
@@ -110,21 +113,19 @@ class RowLayout:
             if shape.buckets:
                 stretch_ends = np.array([*map(total, self._cuts(choice)), len(pieces)])
         elif shape and shape.strategy == "ordered":
-            rows = self._packed_in_order(order)
-        elif rows is not None and stretch_ends is not None and self._pool.is_sorted_by_length:
+            rows = self._packed_in_order(order, shape)
+        elif shape and rows is not None and stretch_ends is not None and self._pool.is_sorted_by_length:
             epoch_ends = stretch_ends[1::2]  # the filled-up rows between two epochs go with the later one
-            rows, stretch_ends = self._by_longest(rows, pieces, epoch_ends), None
+            rows, stretch_ends = self._by_longest(rows, pieces, epoch_ends, shape.width), None
         return Drawn(pieces, choice.amounts, self._table.sizes(choice), rows, stretch_ends)
 
-    def _packed_in_order(self, order: Ints) -> Rows:
+    def _packed_in_order(self, order: Ints, shape: RowShape) -> Rows:
         if self._pool.prefixes is not None:
             return self._pool.prefixes.rows_in_order(large.take(self._table.entries.parent, order))
-        return pack_ordered(
-            large.take(self._widths, order), self._pool.shape.width, max_per_row=self._pool.shape.max_per_row
-        ).rows
+        return pack_ordered(large.take(self._widths, order), shape.width, max_per_row=shape.max_per_row).rows
 
-    def _packer(self, choice: Choice) -> StretchPacker:
-        shape, firsts = self._pool.shape, self._table.firsts
+    def _packer(self, choice: Choice, shape: RowShape) -> StretchPacker:
+        firsts = self._table.firsts
         if self._packing is not None:
             packer, cut_for = self._packing
             is_close = 1 - _SAME_STRETCHES <= total(choice.counts) / total(cut_for.counts) <= 1
@@ -173,11 +174,11 @@ class RowLayout:
             return queue_entries(firsts, firsts + choice.counts)
         return self._interleaving(choice).order()
 
-    def _by_longest(self, rows: Rows, pieces: Pieces, epoch_ends: Ints) -> Rows:
+    def _by_longest(self, rows: Rows, pieces: Pieces, epoch_ends: Ints, width: int) -> Rows:
         """The rows of each epoch in the order of their longest piece."""
         sort = self._pool.manifest.sort
         assert sort is not None
         epochs = large.repeat(np.arange(len(epoch_ends)), np.diff(epoch_ends, prepend=0))
-        per_epoch = -self._pool.shape.width if sort.descending else self._pool.shape.width
+        per_epoch = -width if sort.descending else width
         keys = large.compute(lambda length, epoch: length + epoch * per_epoch, pieces.longest_sequence, epochs)
         return by_longest(rows, keys, descending=sort.descending)

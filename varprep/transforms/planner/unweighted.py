@@ -12,7 +12,7 @@ from varprep.errors import VarprepError
 from varprep.model import row_costs
 from varprep.model.distinct import counts_held
 from varprep.model.ledger import Count
-from varprep.model.manifest import TRAIN
+from varprep.model.manifest import TRAIN, RowShape
 from varprep.model.pieces import Pieces
 from varprep.model.prefixes import Prefixes
 from varprep.plan.coverage import TrainedCounts
@@ -37,9 +37,9 @@ def plan_epochs(
     manifest, train = given.manifest, given.train
     tables, opening = _opening_epochs(pool, request)
     pieces = Pieces.join(tables)
-    closing = (
-        _last_epoch_chooser(pool, pieces, request.seed, resources) if np.count_nonzero(pool.sizes.pieces) > 1 else None
-    )
+    closing = None
+    if np.count_nonzero(pool.sizes.pieces) > 1:
+        closing = _last_epoch_chooser(pool, manifest.rows, pieces, request.seed, resources)
     room = row_costs.required_width(pieces, manifest)
     attention = row_costs.costs_with_images(pieces, room) if manifest.images else None
     if manifest.has_trees:
@@ -132,10 +132,10 @@ def _in_rows(due: DuePieces, pool: PiecePool, seed: int) -> tuple[Pieces | None,
 
 
 def _last_epoch_chooser(
-    pool: PiecePool, pieces: Pieces, seed: int, resources: Resources
+    pool: PiecePool, shape: RowShape, pieces: Pieces, seed: int, resources: Resources
 ) -> Callable[[Rows, int], Rows | None] | None:
     """How a last epoch that is not whole is chosen, so that each source has the share that it has in a whole one."""
-    if pool.manifest.rows is None or pool.manifest.rows.strategy == "concat":
+    if shape.strategy == "concat":
         return None
 
     def part_of(epoch: Rows, rows: int) -> Rows | None:
@@ -144,7 +144,7 @@ def _last_epoch_chooser(
         )
         own.overlapping = []  # an epoch holds each piece once, so none may be taken again in place of another
         longest = own.sizes.size.sum() * min(1.1 * rows / len(epoch), 1)
-        drawn = Drawer(own, own.quotas, longest, seed).of_rows(rows)
+        drawn = Drawer(own, own.quotas, longest, seed).of_rows(rows, shape)
         if drawn.rows is None or drawn.pieces.copy.any() or len(drawn.pieces) == len(own.pieces):
             return None  # the rows have room for nearly all of the epoch, so any choice has the shares
         filled = spread(drawn.rows, drawn.pieces.length, rows)

@@ -11,6 +11,7 @@ from varprep.base.arrays import total
 from varprep.base.seeds import generator
 from varprep.errors import VarprepError
 from varprep.model import row_costs
+from varprep.model.manifest import RowShape, RowsManifest
 from varprep.model.mixture import length_for
 from varprep.model.prefixes import Prefixes
 from varprep.plan.mixing import Amounts, Quotas
@@ -42,18 +43,20 @@ def draw_epochs(pool: PiecePool, request: RunRequest | None) -> tuple[Drawer, Dr
     return drawer, drawer.of_length(length)
 
 
-def plan_weighted(pool: PiecePool, request: RunRequest, repack: Repack) -> tuple[Schedule, Drawn, float]:
+def plan_weighted(
+    pool: PiecePool, manifest: RowsManifest, request: RunRequest, repack: Repack
+) -> tuple[Schedule, Drawn, float]:
     """The run, what its rows refer to, and its length in epochs."""
-    shape, size = pool.shape, request.step_rows
+    shape, size = manifest.rows, request.step_rows
     notes, warnings = list[str](), list[str]()
     if request.epochs is not None:
         drawer, drawn = draw_epochs(pool, request)
         drawn = in_rows(drawn, pool)
         epoch_tokens = total(drawn.pieces.length) / request.epochs
-        drawn = _in_whole_steps(drawer, drawn, pool, request, notes, warnings)
+        drawn = _in_whole_steps(drawer, drawn, pool, shape, request, notes, warnings)
         del drawer  # its queues are as long as the run
     else:
-        drawn = _of_length(pool, request)
+        drawn = _of_length(pool, shape, request)
         epoch_tokens = pool.sizes.tokens_in(pool.epoch_amounts(first=False))
     rows, room = drawn.filled_rows, row_costs.required_width(drawn.pieces, pool.manifest)
     epochs = total(drawn.pieces.length) / epoch_tokens
@@ -63,7 +66,7 @@ def plan_weighted(pool: PiecePool, request: RunRequest, repack: Repack) -> tuple
     attention = row_costs.costs_with_images(drawn.pieces, room) if pool.manifest.images else None
     if pool.prefixes is not None:
         repack = functools.partial(repack_trees, pool.prefixes.tree.take(pool.indexes_of(drawn.pieces), room))
-        attention = Prefixes(drawn.pieces, pool.contents.train.tokens, pool.contents.as_rows().manifest).attention_costs
+        attention = Prefixes(drawn.pieces, pool.contents.train.tokens, manifest).attention_costs
     run = run_of_rows(rows, drawn.stretch_ends, room, shape.width, request, repack, epochs, attention)
     return dataclasses.replace(run, notes=notes + run.notes, warnings=warnings + run.warnings), drawn, epochs
 
@@ -80,9 +83,9 @@ def _drawer(pool: PiecePool, quotas: Quotas, longest: float, request: RunRequest
     return Drawer(pool, quotas, longest, seed, shuffle=request.shuffle, window=window)
 
 
-def _of_length(pool: PiecePool, request: RunRequest) -> Drawn:
+def _of_length(pool: PiecePool, shape: RowShape, request: RunRequest) -> Drawn:
     """The draw of a run of so many steps or tokens."""
-    shape, quotas = pool.shape, pool.quotas
+    quotas = pool.quotas
     row_tokens: float = shape.width
     if not shape.packed:
         row_tokens = pool.sizes.tokens_in(quotas.rates) / float(pool.sizes.passes(quotas.rates) @ pool.sizes.pieces)
@@ -95,16 +98,22 @@ def _of_length(pool: PiecePool, request: RunRequest) -> Drawn:
         _check_estimate(pool, quotas.at(longest / _MARGIN), request)
     drawer = _drawer(pool, quotas, longest, request)
     if not request.tokens:
-        return _in_so_many_rows(drawer, pool, rows)
+        return _in_so_many_rows(drawer, pool, shape, rows)
     least = drawer.of_tokens(request.tokens)
     rows = math.ceil(request.tokens / shape.width) if shape.strategy == "concat" else len(least.filled_rows)
     rows = math.ceil(rows / request.step_rows) * request.step_rows
-    drawn = _in_so_many_rows(drawer, pool, rows)
+    drawn = _in_so_many_rows(drawer, pool, shape, rows)
     return drawn if total(drawn.pieces.length) >= request.tokens else _spread_over(least, rows)
 
 
 def _in_whole_steps(
-    drawer: Drawer, drawn: Drawn, pool: PiecePool, request: RunRequest, notes: list[str], warnings: list[str]
+    drawer: Drawer,
+    drawn: Drawn,
+    pool: PiecePool,
+    shape: RowShape,
+    request: RunRequest,
+    notes: list[str],
+    warnings: list[str],
 ) -> Drawn:
     """The same pieces spread over a few more rows, or else as much more or less as fills the last step."""
     whole_steps = math.ceil(len(drawn.filled_rows) / request.step_rows) * request.step_rows
@@ -116,13 +125,13 @@ def _in_whole_steps(
         return drawn
     if request.remainder == "drop" and held > over:
         notes.append(f"dropped the last {words.counted(over, 'row')}, short of a step of {request.step_rows:,}")
-        return _in_so_many_rows(drawer, pool, held - over)
+        return _in_so_many_rows(drawer, pool, shape, held - over)
     notes.append(f"drew {words.counted(request.step_rows - over, 'more row')} to complete the last step")
-    return _in_so_many_rows(drawer, pool, held - over + request.step_rows)
+    return _in_so_many_rows(drawer, pool, shape, held - over + request.step_rows)
 
 
-def _in_so_many_rows(drawer: Drawer, pool: PiecePool, rows: int) -> Drawn:
-    return _spread_over(in_rows(drawer.of_rows(rows), pool), rows)
+def _in_so_many_rows(drawer: Drawer, pool: PiecePool, shape: RowShape, rows: int) -> Drawn:
+    return _spread_over(in_rows(drawer.of_rows(rows, shape), pool), rows)
 
 
 def _spread_over(drawn: Drawn, rows: int) -> Drawn:
@@ -168,11 +177,12 @@ def _longest_within(pool: PiecePool, limit: float, request: RunRequest | None) -
     length = float((allowed[quotas.rates > 0] / quotas.rates[quotas.rates > 0]).min())
     if length < 1:
         return None
-    if request is None:
+    shape = pool.manifest.rows
+    if request is None or shape is None:
         return f"Shorten the blend with mix --tokens {int(sizes.tokens_in(quotas.at(length)))}"
     try:
         rows = in_rows(_drawer(pool, quotas, 1.01 * length, request).of_length(length), pool).filled_rows
     except VarprepError:  # not even one example is within the limit
         return None
-    steps = (len(rows) - pool.shape.packed) // request.step_rows  # a last packed row may have room for more
+    steps = (len(rows) - shape.packed) // request.step_rows  # a last packed row may have room for more
     return f"Shorten the run with repeat-epochs --steps {steps}" if steps else None
