@@ -49,6 +49,18 @@ def test_a_run_holds_the_examples_that_it_was_made_from(tokenized, tmp_path):
     assert changes(varprep.diff(run, varprep.truncate(examples, max_length=32))) == {"cut": long}
 
 
+def test_an_export_that_is_read_back_differs_only_in_options(tokenized, tmp_path):
+    examples, folder = tokenized(chats(9)), tmp_path / "olmo"
+    varprep.export(examples, to="olmo", output=folder)
+    back = varprep.tokenize(folder, tokenizer=folder / ".tokenizer")
+    result = varprep.diff(examples, back)
+    assert result["options"] and (result["same"], result["same_examples"]) == (False, True)
+    assert varprep.diff(examples, back, ignore_options=True)["same"]
+    assert not varprep.diff(tokenized(chats(9), train_on="all"), back, ignore_options=True)["same"]
+    result = varprep.diff(examples, tokenized(chats(9), add_tokens=["<new>"]), ignore_options=True)
+    assert [entry["option"] for entry in result["options"]] == ["vocabulary"] and not result["same_examples"]
+
+
 def test_the_command_exits_with_1_if_anything_differs(shell, tmp_path):
     write_jsonl(tmp_path / "a.jsonl", texts(30))
     varprep.tokenize(tmp_path / "a.jsonl", tokenizer=tiny_tokenizer(), output=tmp_path / "a")

@@ -36,6 +36,8 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
             yield f"{name}: the first row that differs is {split['first_different_row']}"
     if result["same"]:
         yield "no difference"
+    elif result["same_examples"]:
+        yield "the examples and their order are the same. --ignore-options compares only those."
 
 
 def _diff(a: str, b: str, as_json: bool, **given: Any) -> None:

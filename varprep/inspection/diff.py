@@ -40,16 +40,23 @@ def diff(dataset: DatasetLike, other: DatasetLike, **options: Any) -> dict[str, 
         raise UsageError("standard input can be read only once. Write one of the datasets to a folder.")
     with read_only_resources(chosen.job) as resources:
         both = [store_of(each, resources).load(resources) for each in given]
+        manifests = [each.manifest for each in both]
         # Rows that weigh by example keep a weight only to its last bit.
-        roughly = any(each.manifest.rows and each.manifest.rows.loss_weights == "example" for each in both)
+        roughly = any(each.rows and each.rows.loss_weights == "example" for each in manifests)
         splits = {}
         for name in {**both[0].splits, **both[1].splits}:
             tables = [_table(each, name, Scanner(resources, f"{n} {name}"), roughly) for n, each in enumerate(both)]
-            splits[name] = _compare_examples(tables[0], tables[1], [each.manifest for each in both], chosen.limit)
+            splits[name] = _compare_examples(tables[0], tables[1], manifests, chosen.limit)
             splits[name]["first_different_row"] = _first_different_row(*(each.splits.get(name) for each in both))
-    differing = list(_different_options(*(_settings(each.manifest) for each in both)))
+    differing = list(_different_options(*(_settings(manifest, chosen) for manifest in manifests)))
     changed = [s["first_different_row"] is not None or any(s[c]["examples"] for c in CHANGES) for s in splits.values()]
-    return {"same": not differing and not any(changed), "options": differing, "splits": splits}
+    same_examples = not any(changed) and manifests[0].tokenizer.digest == manifests[1].tokenizer.digest
+    return {
+        "same": same_examples and not differing,
+        "same_examples": same_examples,
+        "options": differing,
+        "splits": splits,
+    }
 
 
 _COLUMNS = ("ids", "cut", "mask", "values", "line", "file")
@@ -177,9 +184,11 @@ def _row_digests(split: Split) -> Ints:
     return large.compute(of_columns, sums, split.cells)
 
 
-def _settings(manifest: Manifest) -> dict[str, Any]:
+def _settings(manifest: Manifest, chosen: DiffOptions) -> dict[str, Any]:
     """The stages by their names, and digests of what the tokenizer's name may hide."""
     settings: dict[str, Any] = {"vocabulary": manifest.tokenizer.digest}
+    if chosen.ignore_options:
+        return settings
     for number, source in enumerate(manifest.sources, 1):
         prefix = f"source {number}: " if len(manifest.sources) > 1 else ""
         settings |= {f"{prefix}chat template": source.encoder.get("template")} | dict(_of_stages(source.stages, prefix))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-from varprep.options.declare import Options, PathLike, option, whole
+from varprep.options.declare import SWITCH, Options, PathLike, option, whole
 from varprep.options.job import JobOptions
 
 
@@ -40,3 +40,5 @@ class DiffOptions(ScanOptions):
     Examples are matched by their tokens, so a new file name or layout changes none. The command exits with status 1 if
     anything differs; the function returns what --json prints, with "same" false.
     """
+
+    ignore_options: bool = option(SWITCH, "Compare only the examples, their order and the vocabulary.", False)
