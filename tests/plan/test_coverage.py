@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from varprep.plan.coverage import Spans, TrainedSpans, distinct_spans, overlay
+from varprep.plan.coverage import Spans, TrainedSpans, distinct_spans, overlay, trained_stretches
 from varprep.plan.key_sort import stable_order
 
 KEYS = [0, 1, 2**63, 2**63 + 1, 2**64 - 1]
@@ -54,6 +54,13 @@ def test_equal_spans_that_are_summed_count_as_they_did_one_by_one(trained, asked
     )
     summed, singly = ([own.most, own.uneven_counts, *vars(own.uneven).values()] for own in results)
     assert [column.tolist() for column in summed] == [column.tolist() for column in singly]
+
+
+def test_an_example_that_many_hold_has_only_as_many_stretches_as_its_count_has_changes():
+    cut_anywhere = [span for cut in range(1, 50) for span in ((7, 0, cut), (7, cut, 50))]
+    trained = as_spans([*cut_anywhere, (7, 0, 20)])
+    stretches, counts = trained_stretches(np.full(30, 7, np.uint64), trained, np.ones(len(trained), np.int64))
+    assert list(zip(stretches.start, stretches.stop, counts, strict=True)) == [(0, 20, 50), (20, 50, 49)] * 30
 
 
 def test_of_two_copies_that_were_cut_differently_the_trained_piece_is_the_one_that_counts():

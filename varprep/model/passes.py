@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from varprep.base import large
-from varprep.base.arrays import Ints, span_indexes
+from varprep.base.arrays import Ints
 from varprep.model import history
 from varprep.model.contents import Contents, RowSplit
 from varprep.model.grouping import by_hash
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import TRAIN, Manifest, Source
-from varprep.plan.coverage import Spans, distinct_spans, overlay
+from varprep.plan.coverage import Spans, overlay, trained_stretches
 from varprep.plan.key_sort import stable_order
 
 SEEN = ("never", "once", "twice", "more")
@@ -118,12 +118,8 @@ def _of_group(known: list[history.Columns], trained: Spans, weights: Ints) -> It
         np.minimum.reduceat(start, firsts),
         np.maximum.reduceat(np.minimum(stop, start + length), firsts),
     )
-    # Each source that holds an example is matched with all its trained spans, so equal ones are summed first.
-    hashes, (trained, weights) = columns["hash"][order[firsts]], distinct_spans(trained, weights)
-    low, high = (np.searchsorted(trained.key, hashes, side) for side in ("left", "right"))
-    matches = span_indexes(low, high - low)
-    matched = Spans(np.repeat(extents.key, high - low), trained.start[matches], trained.stop[matches])
-    cells, (is_known, counts) = overlay([(extents, None), (matched, weights[matches])])
+    matched = trained_stretches(columns["hash"][order[firsts]], trained, weights)
+    cells, (is_known, counts) = overlay([(extents, None), matched])
     cells, counts = cells.take(is_known > 0), counts[is_known > 0]
     source, (each, more) = columns["source"][order[firsts]][cells.key], np.divmod(counts, holders[cells.key])
     yield source, each, cells.lengths * (holders[cells.key] - more)

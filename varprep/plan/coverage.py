@@ -140,23 +140,30 @@ class TrainedSpans:
         groups = np.minimum(np.searchsorted(self._keys, keys), len(self._keys) - 1)
         return groups, self._keys[groups] == keys
 
+    def _of_groups(self, groups: Ints) -> tuple[Spans, Ints]:
+        """The spans of these groups, keyed by their group, and their times."""
+        sizes = self._sizes[groups]
+        entries = span_indexes(self._firsts[groups], sizes)
+        times = np.ones(len(entries), np.int64) if self._times is None else self._times[entries]
+        return Spans(np.repeat(groups, sizes), self._spans.start[entries], self._spans.stop[entries]), times
+
     def _by_stretch(self, groups: Ints, asked: Spans) -> tuple[Spans, Ints]:
         """The stretches of one count in each asked span, keyed by its index. Neighbours with one key share counts."""
         is_first = _changes(asked.key)
+        by_example = Spans(groups, asked.start, asked.stop)
         groups, asked = groups[is_first], Spans(np.cumsum(is_first) - 1, asked.start, asked.stop)
-        sizes = self._sizes[groups]
-        entries = span_indexes(self._firsts[groups], sizes)
-        trained = Spans(np.repeat(np.arange(len(groups)), sizes), self._spans.start[entries], self._spans.stop[entries])
-        edges, (asked_ends, trained_ends) = _edges([asked, trained])
-        times = np.ones(len(entries), np.int64) if self._times is None else self._times[entries]
-        (low, high), counts = asked_ends, _depths(*trained_ends, len(edges), times)
+        trained, times = self._of_groups(groups[_changes(groups)])
+        matched, depths = trained_stretches(groups, trained, times)
+        edges, (asked_ends, trained_ends) = _edges([asked, matched])
+        (low, high), counts = asked_ends, _depths(*trained_ends, len(edges), depths)
         spans = high - low
         require_memory(_CELL_BYTES * total(spans), "matching so many repeats", "Remove them with `varprep dedup`.")
         owners, cells = np.repeat(np.arange(len(asked)), spans), span_indexes(low, spans)
         shares = counts[cells]
         if _depths(low, high, len(edges)).max(initial=0) > 1:
             # A span that was trained just as it stands is served first, so that its overlapping copies stay whole.
-            exact = _exact_matches(low * len(edges) + high, trained_ends[0] * len(edges) + trained_ends[1], times)
+            exact, order = _times_of(by_example, trained, times), stable_order(places := low * len(edges) + high)
+            exact[order] = _deal_counts(exact[order], _runs(places[order])[1])
             order = stable_order(cells * (int(exact.max()) + 1) - exact[owners] + exact.max())
             shares[order] = _deal_counts(shares[order], _runs(cells[order])[1])
         firsts, sizes = _runs(owners, shares)
@@ -174,6 +181,23 @@ def overlay(layers: Sequence[tuple[Spans, Ints | None]]) -> tuple[Spans, list[In
     inside = np.flatnonzero(keys[1:] == keys[:-1])
     sums = [_depths(*pair, len(edges), weights)[inside] for pair, (_, weights) in zip(ends, layers, strict=True)]
     return Spans(keys[inside], _position(edges[inside]), _position(edges[inside + 1])), sums
+
+
+def trained_stretches(examples: Ints, trained: Spans, times: Ints) -> tuple[Spans, Ints]:
+    """The stretches of one count in each of these examples, keyed by its index among them, and those counts.
+
+    An example may be listed very often, as when many sources hold it. So its spans are summed once, and then copied.
+    """
+    order = stable_order(trained.key)
+    trained = trained.take(order)
+    is_new = _changes(trained.key)
+    cells, (counts,) = overlay([(Spans(np.cumsum(is_new) - 1, trained.start, trained.stop), times[order])])
+    firsts, sizes = _runs(cells.key, counts)
+    keys = trained.key[is_new][cells.key[firsts]]
+    low, high = (np.searchsorted(keys, examples, side) for side in ("left", "right"))
+    found = span_indexes(low, high - low)
+    owners, first, last = np.repeat(np.arange(len(examples)), high - low), firsts[found], (firsts + sizes - 1)[found]
+    return Spans(owners, cells.start[first], cells.stop[last]), counts[first]
 
 
 def distinct_spans(spans: Spans, times: Ints) -> tuple[Spans, Ints]:
@@ -214,13 +238,13 @@ def _depths(low: Ints, high: Ints, edges: int, weights: Ints | None = None) -> I
     return np.cumsum((np.bincount(low, weights, edges) - np.bincount(high, weights, edges)).astype(np.int64))
 
 
-def _exact_matches(asked: Ints, trained: Ints, times: Ints) -> Ints:
-    """The `times` of those of `trained` that equal each of `asked`, shared among those of `asked` that are equal."""
-    order, by_value, matches = stable_order(asked), np.argsort(trained), np.empty(len(asked), np.int64)
-    asked, trained, before = asked[order], trained[by_value], np.append(0, np.cumsum(times[by_value]))
-    equal = before[np.searchsorted(trained, asked, side="right")] - before[np.searchsorted(trained, asked)]
-    matches[order] = _deal_counts(equal, _runs(asked)[1])
-    return matches
+def _times_of(asked: Spans, trained: Spans, times: Ints) -> Ints:
+    """For each asked span, the sum of the `times` of the trained ones that equal it."""
+    edges, ends = _edges([asked, trained])
+    wanted, known = (low * len(edges) + high for low, high in ends)
+    order = stable_order(known)
+    known, before = known[order], np.append(0, np.cumsum(times[order]))
+    return np.asarray(before[np.searchsorted(known, wanted, side="right")] - before[np.searchsorted(known, wanted)])
 
 
 def _deal_counts(counts: Ints, sizes: Ints) -> Ints:
