@@ -244,6 +244,11 @@ def test_no_cut_parts_an_image(examples, pairs, processor, tmp_path, stage, is_p
     assert varprep.verify(dataset, workers=1)["problems"] == []
 
 
+def test_the_error_for_a_long_pair_advises_the_rule_that_keeps_its_images(pairs):
+    with pytest.raises(varprep.VarprepError, match=r"pass --overflow truncate\.$"):
+        varprep.pad(pairs, seq_len=90, overflow="error", **QUIET)
+
+
 def test_a_dataset_holds_each_image_once_in_every_layout(chats, model, processor, tmp_path):
     own = tmp_path / "own"
     own.mkdir()

@@ -11,7 +11,7 @@ from varprep.base.arrays import Bools, Ints, ends_of, run_sums, span_indexes, st
 from varprep.curate.hashed_words import HashedWords
 from varprep.curate.scan import ScannedTokens
 from varprep.curate.token_bytes import TokenBytes, stored_tokenizer
-from varprep.encode.chat import has_template, load_template
+from varprep.encode.chat import has_template
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.encode.tokenizer.offsets import any_of
 from varprep.errors import RecordError, VarprepError
@@ -130,8 +130,7 @@ def _openings(tokenizer: Tokenizer) -> tuple[tuple[int, ...], ...]:
     added = [token.content for token in tokenizer.engine.added.values()]
     messages = [{"role": role, "content": f"Qz{role}"} for role in ("user", "assistant") * 2]
     try:
-        template = load_template(tokenizer.files, tokens=tokenizer.roles, added_tokens=added, arguments={}, name="")
-        parts = template.render(messages).text.split("Qzuser")
+        parts = tokenizer.template({}, "").render(messages).text.split("Qzuser")
     except (VarprepError, RecordError):
         return ()
 

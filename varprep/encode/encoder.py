@@ -12,7 +12,7 @@ import numpy as np
 from varprep.base import digests
 from varprep.base.arrays import Ints
 from varprep.encode import masks, summary_lines
-from varprep.encode.chat import Template, has_template, load_template
+from varprep.encode.chat import Template, has_template
 from varprep.encode.chat.shield import shield_for, turn_markers
 from varprep.encode.drafts import draft_records
 from varprep.encode.encoded import Encoded, Tally
@@ -40,7 +40,7 @@ from varprep.encode.tokenized import encode_tokenized
 from varprep.encode.tokenizer import engine
 from varprep.encode.tokenizer.accelerator import Accelerator, AcceleratorDiffered, load_accelerator
 from varprep.encode.tokenizer.finding import PROCESSOR_TEMPLATE, TOKENIZER
-from varprep.encode.tokenizer.loading import Tokenizer
+from varprep.encode.tokenizer.loading import Tokenizer, chosen_template
 from varprep.encode.tokenizer.offsets import ruler_for
 from varprep.errors import RecordError
 from varprep.model.channels import WEIGHTS, Channel
@@ -295,7 +295,7 @@ def make_encoder(
         check_weight_column(options.weight_column, sample, schema.kind)
     kept = kept_types(options.keep, options.source_column, sample, schema.kind) if kept is None else kept
     token_columns = token_channels(options.token_column, sample[:_VOTERS], schema.kind)
-    template = (template or _template(tokenizer, options)) if schema.is_chat else None
+    template = (template or chosen_template(tokenizer, options)) if schema.is_chat else None
     images = ImageRules.of(voters, tokenizer, template, options, record_map is not None)
     load = functools.partial(_accelerator, tokenizer, options, schema)
     accelerator = images.load_beside(load) if images else load()
@@ -358,13 +358,3 @@ def _accelerator(tokenizer: Tokenizer, options: EncodeOptions, schema: RecordSch
     is_wanted = options.accelerator == "auto" and schema.kind != "tokenized"
     accelerator = load_accelerator(tokenizer.files[TOKENIZER]) if is_wanted else None
     return accelerator if accelerator and not accelerator.has_differed else None
-
-
-def _template(tokenizer: Tokenizer, options: EncodeOptions) -> Template:
-    return load_template(
-        tokenizer.files,
-        tokens=tokenizer.roles,
-        added_tokens=[token.content for token in tokenizer.engine.added.values()],
-        arguments=options.template_arg if isinstance(options.template_arg, Mapping) else {},
-        name=str(options.chat_template or tokenizer.name),
-    )

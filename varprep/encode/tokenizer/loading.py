@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from varprep.base import digests, words
 from varprep.encode.tokenizer import finding, overlay
@@ -16,6 +16,9 @@ from varprep.encode.tokenizer.model import architecture, text_model
 from varprep.errors import UsageError, VarprepError
 from varprep.options.encoding import EncodeOptions
 from varprep.options.tokenizer import SavedTokenizer
+
+if TYPE_CHECKING:
+    from varprep.encode.chat import Template
 
 _LONGEST_CONTEXT = 10**9
 """transformers writes 1e30 for a length that it doesn't know."""
@@ -87,6 +90,13 @@ class Tokenizer:
         engine = self.engine
         return [index for index, token in engine.added.items() if token.special and index not in engine.unknown_ids]
 
+    def template(self, arguments: Mapping[str, Any], name: str) -> "Template":
+        """Its chat template with these variables, compiled and probed. Errors call it by the `name`."""
+        from varprep.encode.chat import load_template  # which plain text never needs
+
+        added = [token.content for token in self.engine.added.values()]
+        return load_template(self.files, tokens=self.roles, added_tokens=added, arguments=arguments, name=name)
+
     def setting(self, key: str) -> Any:
         return finding.read_settings(self.files, finding.SETTINGS, self.name).get(key)
 
@@ -134,7 +144,7 @@ def _extend_tokenizer(files: finding.Files, name: str, options: EncodeOptions) -
     tokenizer = Tokenizer.from_files(files, name, options.eos_token, options.pad_token)
     names = {role: tokenizer.roles[role] for role in ("eos_token", "pad_token") if getattr(options, role)}
     if options.chat_template and not options.eos_token:
-        stop = _CHATML_STOP if is_chatml else _stop_token(tokenizer, options)
+        stop = _CHATML_STOP if is_chatml else chosen_template(tokenizer, options).stop
         if stop != tokenizer.roles["eos_token"]:
             # The pad token stays what it was, since many collators mask every token that equals it.
             names = {"eos_token": stop, "pad_token": tokenizer.engine.vocabulary[tokenizer.facts["pad_id"]]}
@@ -152,16 +162,10 @@ def _extend_tokenizer(files: finding.Files, name: str, options: EncodeOptions) -
     return dataclasses.replace(changed, warnings=(_how_to_load(changed, grown, getattr(options, "output", None)),))
 
 
-def _stop_token(tokenizer: Tokenizer, options: EncodeOptions) -> str:
-    from varprep.encode.chat import load_template  # which plain text never needs
-
-    return load_template(
-        tokenizer.files,
-        tokens=tokenizer.roles,
-        added_tokens=[token.content for token in tokenizer.engine.added.values()],
-        arguments=options.template_arg if isinstance(options.template_arg, Mapping) else {},
-        name=str(options.chat_template),
-    ).stop
+def chosen_template(tokenizer: Tokenizer, options: EncodeOptions) -> "Template":
+    """The tokenizer's template with the variables of `--template-arg`."""
+    arguments = options.template_arg if isinstance(options.template_arg, Mapping) else {}
+    return tokenizer.template(arguments, str(options.chat_template or tokenizer.name))
 
 
 def _how_to_load(tokenizer: Tokenizer, grown: int, output: str | None) -> str:

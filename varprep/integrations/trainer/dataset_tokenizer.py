@@ -10,7 +10,6 @@ from typing import Any
 
 import transformers
 
-from varprep.encode.chat import load_template
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.errors import VarprepError
 from varprep.integrations.images import saved_processor
@@ -97,9 +96,7 @@ def _shared_arguments(manifest: Manifest) -> dict[str, Any]:
 
 def _stop_tokens(files: dict[str, bytes], arguments: Mapping[str, Any], name: str) -> list[str]:
     try:
-        tokenizer = Tokenizer.from_files(files, name)
-        added = [token.content for token in tokenizer.engine.added.values()]
-        template = load_template(files, tokens=tokenizer.roles, added_tokens=added, arguments=arguments, name=name)
+        template = Tokenizer.from_files(files, name).template(arguments, name)
     except VarprepError as error:  # the rows may never have gone through it
         _LOG.warning(f"the model gets no stop token from the chat template. {error}")
         return []
