@@ -274,3 +274,7 @@ def test_a_manifest_that_miscounts_its_rows_is_refused_on_opening(examples, tmp_
     for location in (run, f"file://{run}"):
         with pytest.raises(varprep.VarprepError, match="its manifest is damaged"):
             varprep.open(location)
+    for command in (varprep.show, varprep.stats, varprep.report, lambda run: varprep.join([f"{run}@1"])):
+        with pytest.raises(varprep.VarprepError, match="its manifest is damaged"):
+            command(run)
+    assert not varprep.verify(run)["ok"]

@@ -115,11 +115,11 @@ def open(path: DatasetLike, split: str = "train", *, source: str | int | None = 
     return reader if source is None else reader._of_source(source)
 
 
-def store_of(dataset: DatasetLike, resources: "Resources") -> "Store":
+def store_of(dataset: DatasetLike, resources: "Resources", *, may_miscount: bool = False) -> "Store":
     """The store of a dataset that is only read. A mixture that is not yet drawn is read as one epoch of it."""
     from varprep.store.open_store import open_store
 
-    store = open_store(_held_by(dataset), resources)
+    store = open_store(_held_by(dataset), resources, may_miscount=may_miscount)
     if not store.manifest.is_undrawn:
         return store
     from varprep.pipeline.driver import draw_if_mixed

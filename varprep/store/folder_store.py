@@ -19,7 +19,6 @@ from varprep.runtime.resources import Resources
 from varprep.store import image_files, provenance, shared_files
 from varprep.store.listed_files import Identity, identity, read_listed, replaced_error
 from varprep.store.manifest_file import read_manifest
-from varprep.store.row_sources import RowSource
 from varprep.store.store import Store, finish_loading
 
 ShardLoader = Callable[[Shard], tuple[PlacedPieces, list[TokenBuffer]]]
@@ -55,20 +54,17 @@ class FolderStore(Store):
         file = read_listed(self.location, self.manifest.splits[split].shards[shard].provenance)
         return provenance.as_split(provenance.read(file, self.manifest, columns), Tokens([], ()), self.manifest)
 
-    def rendering(self, split: str) -> RowSource:
-        self._check_row_counts(split)
-        return self._row_source(split)
-
-    def _check_row_counts(self, split: str) -> None:
-        rows, counts = self.manifest.splits[split].rows, {"shards": self.shard_starts(split)[-1]}
-        if split == TRAIN and self.manifest.phases:
-            counts["steps"] = self.manifest.phases[-1].rows.stop
-        for place, count in counts.items():
-            if count != rows or not count:
-                raise VarprepError(
-                    f"{self.name}: its manifest is damaged (it gives {split} {words.counted(rows, 'row')}, and its "
-                    f"{place} have {count:,}). Copy the dataset or build it again."
-                )
+    def check_row_counts(self) -> None:
+        for split, facts in self.manifest.splits.items():
+            counts = {"shards": self.shard_starts(split)[-1]}
+            if split == TRAIN and self.manifest.phases:
+                counts["steps"] = self.manifest.phases[-1].rows.stop
+            for place, count in counts.items():
+                if count != facts.rows or not (count or self.manifest.part):
+                    raise VarprepError(
+                        f"{self.name}: its manifest is damaged (it gives {split} {words.counted(facts.rows, 'row')}, "
+                        f"and its {place} have {count:,}). Copy the dataset or build it again."
+                    )
 
     def attachments(self, prefix: str | tuple[str, ...]) -> dict[str, bytes]:
         found = {}
@@ -110,9 +106,6 @@ class FolderStore(Store):
         self, shard: Shard, records: Iterator[pa.RecordBatch], origins: Iterator[pa.RecordBatch]
     ) -> Iterator[tuple[pa.RecordBatch, pa.RecordBatch]]:
         """For `verify`: from the batches of a shard's two files, the rows that a trainer gets and their provenance."""
-
-    @abstractmethod
-    def _row_source(self, split: str) -> RowSource: ...
 
     @abstractmethod
     def _shard_loader(self, resources: Resources, tokens: bool) -> ShardLoader: ...

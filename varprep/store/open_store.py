@@ -25,12 +25,18 @@ Check = Callable[[Manifest, Sequence[str]], object]
 
 
 def open_store(
-    dataset: str | Contents, resources: Resources, check: Check = lambda *head: None, *, may_be_empty: bool = False
+    dataset: str | Contents,
+    resources: Resources,
+    check: Check = lambda *head: None,
+    *,
+    may_be_empty: bool = False,
+    may_miscount: bool = False,
 ) -> Store:
     """A dataset in memory, in a folder, at a URL or in a pipe. A pipe is read to its end, into `resources`.
 
     `check` sees a stored dataset's manifest before any data is read, so that a wrong call fails at once.
-    Only a part that `tokenize --part` wrote `may_be_empty`.
+    Only a part that `tokenize --part` wrote `may_be_empty`. A manifest `may_miscount` its rows only for `verify`,
+    which finds out what is wrong.
     """
 
     def from_pipe(stream: IO[bytes], name: str) -> Store:
@@ -42,6 +48,8 @@ def open_store(
         return MemoryStore(dataset)
     if not is_pipe(dataset):
         store = open_folder(dataset, may_be_empty=may_be_empty)
+        if not may_miscount:
+            store.check_row_counts()
         check(store.manifest, store.read_from)
         return store
     if dataset != STANDARD_STREAM:

@@ -37,7 +37,7 @@ def _verify(dataset: DatasetLike, options: VerifyOptions) -> dict[str, Any]:
     )
     with read_only_resources(shared) as resources:
         try:
-            store = _in_a_folder(store_of(dataset, resources), resources)
+            store = _in_a_folder(store_of(dataset, resources, may_miscount=True), resources)
             list(store.manifest.inputs)  # reads any file that lists them
         except ManifestError as error:
             return result_of([Problem("manifest", str(error).rstrip("."))], None, {})

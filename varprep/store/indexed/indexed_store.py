@@ -46,7 +46,7 @@ class IndexedStore(FolderStore):
         parts = plan.read(self.location, self.manifest, stored, self._tokens, with_provenance=with_provenance)
         return provenance.as_split(parts, self._tokens, self.manifest)
 
-    def _row_source(self, split: str) -> RowSource:
+    def rendering(self, split: str) -> RowSource:
         is_remote = self._tokens.is_remote or files.is_url(self.location)
         if not files.is_url(self.location):
             versions_of(self.location, [shard.data for shard in self.manifest.splits[split].shards])

@@ -41,7 +41,7 @@ class RenderedStore(FolderStore):
         for placed, tokens in _read_as_pieces(self.location, self.manifest, self.manifest.splits[split].shards[shard]):
             yield self._split_of(placed, [tokens])
 
-    def _row_source(self, split: str) -> RowSource:
+    def rendering(self, split: str) -> RowSource:
         shards = self.manifest.splits[split].shards
         if split not in self._versions:
             self._versions[split] = versions_of(self.location, [shard.data for shard in shards])
