@@ -15,11 +15,12 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+
+from varprep.base.frozen import frozen
 
 Array = NDArray[Any]
 
@@ -29,7 +30,7 @@ _FEW_TO_SORT = 2000  # from here on, sorting numbers is faster than NumPy's stab
 _SHARE = 64  # a command holds some dozens of arrays at once
 
 
-@dataclass(frozen=True)
+@frozen
 class _Place:
     folder: Callable[[], str]
     memory: int

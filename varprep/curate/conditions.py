@@ -4,7 +4,6 @@ import functools
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import duckdb
@@ -13,6 +12,7 @@ import pyarrow as pa
 
 from varprep.base import arrow
 from varprep.base.arrays import Ints
+from varprep.base.frozen import frozen
 from varprep.errors import UsageError
 from varprep.model.manifest import Manifest
 from varprep.model.pieces import Pieces
@@ -34,7 +34,7 @@ _ABSOLUTE_PATH = re.compile(r"\b(file|source)\"?\s*(=|==|!=|<>|(not\s+)?(in|like
 _UNKNOWN = re.compile(r'Referenced column "(.*)" (?:was )?not found')
 
 
-@dataclass(frozen=True)
+@frozen
 class Condition:
     where: str
     manifest: Manifest
@@ -166,7 +166,7 @@ def hidden_columns(manifest: Manifest) -> list[str]:
     return [name for name in OWN_COLUMNS if name in map(str.lower, manifest.kept_columns)]
 
 
-@dataclass(frozen=True)
+@frozen
 class _Stream:
     """Given a table itself, DuckDB would import pandas, which takes longer than most filters."""
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from varprep.base import digests
+from varprep.base.frozen import frozen
 from varprep.curate.hashed_words import HashedWords
 from varprep.curate.token_bytes import END, TokenBytes
 from varprep.encode.records.chats import UNKNOWN, Message
@@ -167,7 +168,7 @@ def _lines(one: RecordField) -> list[str]:
     return [line.strip() for line in one.text.splitlines() if line.strip()] if one.is_question else []
 
 
-@dataclass(frozen=True)
+@frozen
 class _FieldReader:
     columns: Sequence[str]
     ignored: Ignored

@@ -1,7 +1,7 @@
 """What `decontaminate` looks for in all its test sets, and what it says of each."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -9,13 +9,14 @@ import numpy as np
 
 from varprep.base import words
 from varprep.base.arrays import Bools, Ints, ends_of, starts_of
+from varprep.base.frozen import frozen
 from varprep.curate.evaluation_records import EvaluationFile
 from varprep.curate.passages import Passages, Placement, choose_passages
 from varprep.errors import VarprepError
 from varprep.model.privacy import public_name
 
 
-@dataclass(frozen=True)
+@frozen
 class EvaluationSets:
     files: Sequence[EvaluationFile]
     passages: Passages

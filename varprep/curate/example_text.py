@@ -3,11 +3,11 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from varprep.base.arrays import Bools, Ints, ends_of, run_sums, span_indexes, starts_of
+from varprep.base.frozen import frozen
 from varprep.curate.hashed_words import HashedWords
 from varprep.curate.scan import ScannedTokens
 from varprep.curate.token_bytes import TokenBytes, stored_tokenizer
@@ -23,7 +23,7 @@ _LONG_TOKENS, _OVERLAP = 2**17, 2**12
 """A longer example is read in parts, since its words take about 150 bytes a token."""
 
 
-@dataclass(frozen=True)
+@frozen
 class TextReader:
     token_bytes: TokenBytes
     user_opening: tuple[int, ...] = ()

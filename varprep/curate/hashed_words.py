@@ -10,11 +10,11 @@ import re
 import sys
 import unicodedata
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 
 import numpy as np
 
 from varprep.base.arrays import Bools, Ints, run_sums, span_indexes
+from varprep.base.frozen import frozen
 from varprep.curate.token_bytes import END
 
 _ACCENTS = re.compile("[\u0300-\u036f\ufe00-\ufe0f]")
@@ -48,7 +48,7 @@ _BASE = 0x9E3779B97F4A7C15
 _USUAL_LETTERS = 2**19
 
 
-@dataclass(frozen=True)
+@frozen
 class HashedWords:
     """The words of several texts. After each text comes one more entry, for its end, which is no word of it."""
 

@@ -1,12 +1,12 @@
 """Near copies. MinHash proposes pairs, and each pair's exact similarity decides."""
 
-from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
 
 from varprep.base import files, large
 from varprep.base.arrays import Bools, Ints, starts_of
+from varprep.base.frozen import frozen
 from varprep.base.seeds import generator
 from varprep.curate.example_text import TextReader
 from varprep.curate.identity import record_numbers
@@ -22,7 +22,7 @@ _ROUNDS = 4
 _NO_KEY = 0
 
 
-@dataclass(frozen=True)
+@frozen
 class _Signer:
     """Gives each example a key for each band of its MinHash signature. Similar examples are likely to share one."""
 

@@ -4,12 +4,12 @@ A passage is found where the same letters and symbols stand between two edges of
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from varprep.base.arrays import Bools, Ints, span_indexes, take_spans
+from varprep.base.frozen import frozen
 from varprep.base.large import first_of_each, number_keys
 from varprep.curate.example_text import TextReader, runs_of
 from varprep.curate.hashed_words import QUESTION_MARK, SENTENCE_END, HashedWords
@@ -23,7 +23,7 @@ _SPARE_TOKENS = 16
 """A message with the letters of a passage has at most two tokens for each, and these for its markup."""
 
 
-@dataclass(frozen=True)
+@frozen
 class _Anchors:
     """The distinct `Passages.keys` of the passages that are looked up by their first `size` letters, sorted."""
 
@@ -48,7 +48,7 @@ class _Anchors:
         return starts, starts + (self.keys[span_indexes(firsts, counts)] & LENGTH_MASK).astype(np.int64)
 
 
-@dataclass(frozen=True)
+@frozen
 class PassageSearch:
     reader: TextReader
     anchors: tuple[_Anchors, ...]

@@ -2,12 +2,12 @@
 
 import enum
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from varprep.base.arrays import Bools, Ints, run_sums
+from varprep.base.frozen import frozen
 from varprep.base.large import first_of_each, stretches
 from varprep.curate.evaluation_records import MOST_VARIANTS, USUAL_WORDS, FieldKind, RecordField, many_of
 from varprep.curate.hashed_words import FINAL_MARK, HashedWords, windows
@@ -47,7 +47,7 @@ class Placement(enum.IntEnum):
     """It must be a whole message of the user, or a whole document."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Passages:
     """An entry for each passage of each record. A quote is a stretch of a field, and its passages overlap."""
 

@@ -5,12 +5,12 @@ system prompt and no earlier answers, since templates move the one and rewrite t
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
 from varprep.base import hashes, large
 from varprep.base.arrays import Bools, Ints, ramps, run_sums, starts_of, take_spans
+from varprep.base.frozen import frozen
 from varprep.curate.example_text import TextReader, runs_of
 from varprep.curate.scan import ScannedTokens, Scanner
 from varprep.curate.sorted_arrays import is_new
@@ -70,7 +70,7 @@ def _has_many(prompts: Ints, values: Ints, least: float) -> Bools:
     return large.isin(prompts, large.compute(lambda end, n: listed[end - 1][n >= least], ends, large.differences(ends)))
 
 
-@dataclass(frozen=True)
+@frozen
 class _PromptReader:
     reader: TextReader
 

@@ -3,13 +3,13 @@
 import contextlib
 import io
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from varprep.base import digests, files, hashes, large
 from varprep.base.arrays import Ints, ends_of, span_indexes, starts_of, total
+from varprep.base.frozen import frozen
 from varprep.base.large import stretches
 from varprep.curate.whole_examples import ExampleSpans, WholeExamples
 from varprep.model import checked
@@ -23,7 +23,7 @@ _BATCH_TOKENS = 2**16
 """What is worked on at once, so that its arrays stay in the processor's cache."""
 
 
-@dataclass(frozen=True)
+@frozen
 class ScannedTokens:
     """Some examples' tokens, end to end."""
 
@@ -56,7 +56,7 @@ Work = Callable[..., Ints]
 """Is given `ScannedTokens` for each side of the scan, and gives an array. A task joins those end to end."""
 
 
-@dataclass(frozen=True)
+@frozen
 class ScanResult:
     """The result of one task."""
 
@@ -73,7 +73,7 @@ class ScanResult:
         return np.asarray(np.load(io.BytesIO(files.read(self.path))))
 
 
-@dataclass(frozen=True)
+@frozen
 class _ScanTask:
     work: Work
     tokens: Tokens
@@ -113,7 +113,7 @@ class _ScanTask:
             yield ScannedTokens(tokens[own], roles[own], side.lengths[low:high], low, forks, starts, image_ids[shown])
 
 
-@dataclass(frozen=True)
+@frozen
 class Scanner:
     resources: Resources
     key: str

@@ -1,13 +1,13 @@
 """What near copies are judged by: an example's set of shingles, which are its runs of five words."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Bools, Ints, ends_of, ramps, run_sums, span_indexes, starts_of
+from varprep.base.frozen import frozen
 from varprep.curate.example_text import TextReader, runs_of
 from varprep.curate.hashed_words import windows
 from varprep.curate.scan import ScannedTokens
@@ -40,7 +40,7 @@ class _Overlap(NamedTuple):
         return np.asarray((self.similarity >= threshold) | (self.either == 0))
 
 
-@dataclass(frozen=True)
+@frozen
 class Shingler:
     reader: TextReader
 

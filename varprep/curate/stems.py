@@ -3,8 +3,8 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from varprep.base.frozen import frozen
 from varprep.curate.evaluation_records import OPTION_LIST, USUAL_WORDS, FieldKind, RecordField
 from varprep.curate.hashed_words import HashedWords
 from varprep.curate.token_bytes import END
@@ -19,7 +19,7 @@ _SEVERAL = 3
 _BATCH_RECORDS = 256
 
 
-@dataclass(frozen=True)
+@frozen
 class Stem:
     sequels: frozenset[str]
     """How the options or the inputs begin that test records give it, as `HashedWords.spaced` writes them."""

@@ -1,12 +1,12 @@
 """A split's stored pieces as examples, each once, however many epochs store it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Ints
+from varprep.base.frozen import frozen
 from varprep.curate.whole_examples import WholeExamples
 from varprep.model.contents import RowSplit, Split
 from varprep.model.manifest import TRAIN, Manifest
@@ -14,7 +14,7 @@ from varprep.model.pieces import Pieces
 from varprep.plan.rows import Rows
 
 
-@dataclass(frozen=True)
+@frozen
 class StoredExamples:
     examples: WholeExamples
     first_entry: int

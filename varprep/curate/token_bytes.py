@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from varprep.base import arrow
 from varprep.base.arrays import Ints, ends_of
+from varprep.base.frozen import frozen
 from varprep.encode.tokenizer.engine import Engine
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.model.contents import TOKENIZER_FOLDER
@@ -22,7 +22,7 @@ _BYTE_OF = dict(enumerate(sorted(set(range(256)) - set(_VISIBLE)), 256))
 """Byte-level vocabularies write the bytes that aren't visible as the characters from 256 on."""
 
 
-@dataclass(frozen=True)
+@frozen
 class TokenBytes:
     table: pa.Array
     """The UTF-8 bytes of each id, then a line break and last `END`. A character may span tokens."""

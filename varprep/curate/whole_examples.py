@@ -1,13 +1,14 @@
 """Pieces, put together again as the examples that they were cut from."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from functools import cached_property
 
 import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Bools, Ints, run_sums, starts_of
+from varprep.base.frozen import frozen
 from varprep.base.large_array import as_large_array
 from varprep.model.pieces import Pieces
 from varprep.model.tokens import Tokens
@@ -16,7 +17,7 @@ from varprep.plan.rows import Rows
 _EXAMPLE_BITS = 44
 
 
-@dataclass(frozen=True)
+@frozen
 class WholeExamples:
     """Examples in the order of their first pieces. Each of a blend's copies of an example is listed."""
 
@@ -77,7 +78,7 @@ class WholeExamples:
         )
 
 
-@dataclass(frozen=True)
+@frozen
 class ExampleSpans:
     """Where some examples' tokens are stored. It is all that a task needs to know about them."""
 
@@ -94,7 +95,7 @@ class ExampleSpans:
     """The tokens at which an example's next branch begins, such as the rejected answer of a pair."""
 
 
-@dataclass(frozen=True)
+@frozen
 class CopyPairs:
     """Examples by their places, each with an earlier one that it is like."""
 

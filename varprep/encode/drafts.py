@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from varprep.base.arrays import Ints
+from varprep.base.frozen import frozen
 from varprep.encode.chat import Template
 from varprep.encode.chat.each import Example, kinds_of, render_each, thinking_variables
 from varprep.encode.chat.fitting import Marks, check_roles, check_variables, fit_to_template, has_reasoning
@@ -43,7 +43,7 @@ class Draft(NamedTuple):
     images: Sequence[ChatImage] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Drafts:
     """A block's drafts: one for each record, two for a pair, and any number with `--train-on each`."""
 
@@ -144,7 +144,7 @@ class _Prepared(NamedTuple):
     weights: dict[int, float]
 
 
-@dataclass(frozen=True)
+@frozen
 class _ChatDrafter:
     template: Template
     shield: Shield | None

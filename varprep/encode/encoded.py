@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, TypeVar
 
 from varprep.base.arrays import Ints
+from varprep.base.frozen import frozen
 from varprep.errors import RecordError
 from varprep.model.manifest import ImageSettings
 from varprep.model.segments import Segments
@@ -13,7 +14,7 @@ from varprep.model.segments import Segments
 Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
+@frozen
 class Encoded:
     """The examples of a block. Every record gives some, or is bad, empty, weightless or left out by the map."""
 
@@ -46,7 +47,7 @@ class Encoded:
     """How many records each warning of `counted_warnings` applies to."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Tally:
     """The records of a block that give no example, and the warnings about those that do."""
 

@@ -4,13 +4,13 @@ import dataclasses
 import functools
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from varprep.base import digests
 from varprep.base.arrays import Ints
+from varprep.base.frozen import frozen
 from varprep.encode import masks, summary_lines
 from varprep.encode.chat import Template, has_template
 from varprep.encode.chat.shield import shield_for, turn_markers
@@ -52,7 +52,7 @@ _VOTERS = 1000
 """The records that decide the shape. Later ones that don't fit it are bad records."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Encoder:
     """It can be pickled. What is compiled stays with the process, and is compiled again where it is missing."""
 
@@ -192,7 +192,7 @@ class Encoder:
         return masks.supervised_examples(marked, train_all=self.options.train_on == "all")
 
 
-@dataclass(frozen=True)
+@frozen
 class WantedColumns:
     """Those that are read, and those that could make a record a bad one."""
 

@@ -4,12 +4,12 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from varprep.base.arrays import Bools, Ints, run_sums, span_indexes, starts_of, take_spans
+from varprep.base.frozen import frozen
 from varprep.encode.chat.shield import Shield
 from varprep.encode.drafts import Draft, Drafts
 from varprep.encode.encoded import Tally
@@ -35,7 +35,7 @@ class Parts(NamedTuple):
         return np.asarray(self.roles == int(Role.ANSWER))
 
 
-@dataclass(frozen=True)
+@frozen
 class Marked:
     ids: Ints
     lengths: Ints

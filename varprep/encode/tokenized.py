@@ -3,12 +3,12 @@
 import itertools
 from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, overload
 
 import numpy as np
 
 from varprep.base.arrays import IGNORE, Bools, Ints, ends_of, run_sums, starts_of, take_spans, total
+from varprep.base.frozen import frozen
 from varprep.encode.encoded import Encoded, Tally
 from varprep.encode.records import counted_warnings
 from varprep.encode.records.column_names import BOUNDARIES, EXAMPLE_STARTS, LOSS_MASKS, POSITIONS
@@ -25,7 +25,7 @@ _UNPACK = "the row is already packed, and would be read as one example. Give the
 _NOT_BRIDGE = {"labels", "attention_mask", *LOSS_MASKS} - {"loss_mask"}
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class TokenRecords(Sequence[dict[str, Any]]):
     """The documents of a file of token ids, whose reader has checked them. They are encoded with no Python loop.
 

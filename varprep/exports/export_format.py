@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Literal
 
 from varprep.base import files
 from varprep.base.arrays import total
+from varprep.base.frozen import frozen
 from varprep.errors import UsageError
 from varprep.exports import ids
 from varprep.model.checked import CheckedWriter
@@ -16,7 +16,7 @@ from varprep.store.shard_writer import Written
 from varprep.targets import advice
 
 
-@dataclass(frozen=True)
+@frozen
 class Exported:
     """An export whose shards are written."""
 
@@ -40,7 +40,7 @@ class Exported:
         return [total(tokens[shard.start : shard.stop]) for shard in self.shards[split]]
 
 
-@dataclass(frozen=True)
+@frozen
 class ExportFormat:
     holds: Literal["ids", "ids and mask", "columns"]
     """What its files have a place for. "columns" is all that the dataset's own folder holds."""

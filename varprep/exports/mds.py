@@ -8,7 +8,6 @@ import json
 import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from numpy.typing import NDArray
 
 from varprep.base import arrow, files
 from varprep.base.arrays import Ints, copy_spans, ends_of, starts_of, total
+from varprep.base.frozen import frozen
 from varprep.errors import UsageError
 from varprep.exports.export_format import Exported, ExportFormat, data_files, run_comment
 from varprep.model.checked import CheckedWriter
@@ -33,7 +33,7 @@ _Field = tuple[NDArray[np.uint8], Ints]
 """Some bytes of every row, end to end, and how many each row has."""
 
 
-@dataclass(frozen=True)
+@frozen
 class _MdsColumn:
     encoding: str
     size: int | None

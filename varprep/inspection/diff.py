@@ -3,13 +3,13 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Ints, ramps, run_sums, starts_of
+from varprep.base.frozen import frozen
 from varprep.base.hashes import of_columns, of_spans
 from varprep.curate.scan import ScannedTokens, Scanner
 from varprep.curate.sorted_arrays import is_among, is_new, sorted_unique
@@ -99,7 +99,7 @@ def _entries(examples: WholeExamples, manifest: Manifest, scanner: Scanner, roug
     return table | {"owner": large.compute(identities, firsts), "lacking": lacking}
 
 
-@dataclass(frozen=True)
+@frozen
 class _Digest:
     """A digest of one channel of each example."""
 

@@ -3,13 +3,13 @@
 import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from varprep.base import digests, large
 from varprep.base.arrays import Ints, ends_of, ramps, starts_of
+from varprep.base.frozen import frozen
 from varprep.curate.scan import ScannedTokens, Scanner
 from varprep.curate.sorted_arrays import is_among, is_new, sorted_unique
 from varprep.curate.stored_examples import StoredExamples, stored_examples
@@ -59,7 +59,7 @@ def _pattern(text: str) -> re.Pattern[str]:
     return re.compile(pattern, re.IGNORECASE)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Search:
     token_bytes: TokenBytes
     pattern: re.Pattern[str]
@@ -82,7 +82,7 @@ class _Search:
         return np.stack([example + batch.first, start - begins, stop - begins, trained], axis=1)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Hits:
     stored: StoredExamples
     found: Ints

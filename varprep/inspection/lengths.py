@@ -1,15 +1,14 @@
 """How long the examples are."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from varprep.base.arrays import Ints, ends_of, total
+from varprep.base.frozen import frozen
 
 _DENSE = 2**22
 
 
-@dataclass(frozen=True)
+@frozen
 class Lengths:
     """`counts[i]` examples have `values[i]` tokens. The values ascend."""
 

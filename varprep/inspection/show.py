@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from varprep.base import words
 from varprep.base.arrays import Ints
+from varprep.base.frozen import frozen
 from varprep.errors import UsageError
 from varprep.inspection import brief, marks, terminal
 from varprep.inspection.opened import open_for_inspection
@@ -79,7 +79,7 @@ def _rows_to_show(manifest: Manifest, options: ShowOptions) -> Ints:
     return np.unique(np.concatenate([span[: options.limit] for span in spans]))[: options.limit]
 
 
-@dataclass(frozen=True)
+@frozen
 class _Style:
     color: bool
     columns: int | None

@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import numpy as np
 
 from varprep.base import words
 from varprep.base.arrays import Bools, Ints, ends_of, span_indexes, total
+from varprep.base.frozen import frozen
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.inspection.decoding import decode_stretches
 from varprep.inspection.opened import Opened
@@ -26,7 +27,7 @@ _KEPT_VALUE = 60
 _SHARED_ENDING = 8  # tokens
 
 
-@dataclass(frozen=True)
+@frozen
 class Stretch:
     role: str
     """trained, masked, image, shared or padding"""
@@ -37,7 +38,7 @@ class Stretch:
     """The id of an image, whose `text` is its name and its size."""
 
 
-@dataclass(frozen=True)
+@frozen
 class ShownSequence:
     """A piece, or one side of a pair."""
 
@@ -45,7 +46,7 @@ class ShownSequence:
     stretches: list[Stretch]
 
 
-@dataclass(frozen=True)
+@frozen
 class ShownRow:
     """A row or an example."""
 
@@ -70,7 +71,7 @@ def shown_rows(opened: Opened, split: str, rows: Ints, most_pieces: int | None =
             yield decoder.shown_row(row, batch, place, batch.pieces.take(slice(first, last)), held, most_pieces)
 
 
-@dataclass(frozen=True)
+@frozen
 class _RowDecoder:
     manifest: Manifest
     tokenizer: Tokenizer

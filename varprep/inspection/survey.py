@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections import Counter
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from varprep.base import large
 from varprep.base.arrays import Ints, starts_of, total
+from varprep.base.frozen import frozen
 from varprep.inspection import usage
 from varprep.inspection.lengths import Lengths
 from varprep.inspection.opened import Opened
@@ -22,7 +22,7 @@ from varprep.model.step_rows import phases_within, steps_within
 from varprep.targets import TARGETS
 
 
-@dataclass(frozen=True)
+@frozen
 class Survey:
     lengths: Lengths
     """The lengths of the stored pieces."""

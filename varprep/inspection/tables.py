@@ -1,9 +1,9 @@
 """A dataset's figures in words, as the terminal and the report both give them."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from varprep.base import words
+from varprep.base.frozen import frozen
 from varprep.model.kinds import kind_named
 from varprep.model.ledger import ON_REQUEST
 
@@ -14,7 +14,7 @@ Table = list[list[str]]
 _NOTABLE_SAVING = 0.02
 
 
-@dataclass(frozen=True)
+@frozen
 class Entry:
     """A line of a ledger. `sign` is + or - for a change, and = for the sum of all changes so far."""
 

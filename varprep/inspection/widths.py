@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Ints, starts_of, total
+from varprep.base.frozen import frozen
 from varprep.inspection.lengths import Lengths
 from varprep.inspection.opened import Opened
 from varprep.inspection.sharing import SharingForecast, can_share
@@ -35,7 +35,7 @@ def likely_widths(lengths: Lengths) -> list[int]:
     return sorted({min(2**power, _WIDEST) for power in range(max(middle - 1, 1), min(middle + 4, longest + 1) + 1)})
 
 
-@dataclass(frozen=True)
+@frozen
 class _Fitted:
     """Some examples after a stage has fitted them to a width."""
 

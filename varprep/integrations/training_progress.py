@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from varprep.base import digests, words
 from varprep.base.arrays import Ints
+from varprep.base.frozen import frozen
 from varprep.errors import UsageError
 from varprep.model.contents import Split
 from varprep.store.reader import Reader
@@ -28,7 +29,7 @@ _HASH = np.dtype("<u8")
 _WEIGHT_ROWS = 16  # rows whose weights are held at a time
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class _PieceSummary:
     """Of the pieces in a split's first `rows` rows."""
 

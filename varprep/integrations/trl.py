@@ -4,7 +4,6 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import datasets
@@ -14,6 +13,7 @@ import trl
 from torch.utils.data import SequentialSampler
 
 from varprep.base import digests
+from varprep.base.frozen import frozen
 from varprep.errors import UsageError
 from varprep.integrations import least_versions
 from varprep.integrations.trainer import packed_pairs, reference_model
@@ -99,7 +99,7 @@ class _StoredRowsMixin:
         return None if isinstance(dataset, datasets.IterableDataset) else SequentialSampler(dataset)
 
 
-@dataclass(frozen=True)
+@frozen
 class _MaskingCollator:
     """TRL's collators mark all of an answer as trained. Rows that varprep 0.2 wrote have no masks, and mean that."""
 

@@ -1,12 +1,12 @@
 """A channel is a value that every token has: its id, whether it is trained, and so on."""
 
-from dataclasses import dataclass
+from varprep.base.frozen import frozen
 
 IDS, MASK = "ids", "mask"
 ID_TYPES = ("uint8", "uint16", "int32")
 
 
-@dataclass(frozen=True)
+@frozen
 class Channel:
     name: str
     dtype: str

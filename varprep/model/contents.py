@@ -3,13 +3,14 @@
 import dataclasses
 import logging
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Self
 
 import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import IGNORE, Bools, Ints, ends_of, total
+from varprep.base.frozen import frozen
 from varprep.base.large import stretches
 from varprep.model.channels import Channel
 from varprep.model.images import Images
@@ -28,7 +29,7 @@ HISTORY_FOLDER = ".history/"
 SKIPPED_FILE = ".provenance/skipped.jsonl"
 
 
-@dataclass(frozen=True)
+@frozen
 class Batch:
     """Some consecutive rows, or examples, as unpadded pieces with their tokens end to end."""
 
@@ -67,7 +68,7 @@ class Batch:
             yield Batch(pieces, tokens, self.first_row + first, self.counts[rows], self.epochs[rows], self.widths[rows])
 
 
-@dataclass(frozen=True)
+@frozen
 class PlacedPieces:
     """Pieces, and the consecutive rows that they fill: a `Batch` without its tokens."""
 
@@ -78,7 +79,7 @@ class PlacedPieces:
     widths: Ints
 
 
-@dataclass(frozen=True)
+@frozen
 class Split:
     """Examples, which are stored in the order of `pieces`. Each counts as a row of its own. See also `RowSplit`."""
 
@@ -176,7 +177,7 @@ class Split:
             yield from self.part(start + low, start + high).whole().divided(batched, unit)
 
 
-@dataclass(frozen=True)
+@frozen
 class RowSplit(Split):
     """Pieces in rows. A piece may be in several rows, as in the epochs of a run."""
 
@@ -232,7 +233,7 @@ def _at(values: Ints, entries: Ints | slice) -> Ints:
     return values[entries] if isinstance(entries, slice) else large.take(values, entries)
 
 
-@dataclass(frozen=True)
+@frozen
 class Contents:
     """Any dataset. A stage that takes only rows asks for `as_rows()`, and one that takes only runs for `as_run()`.
 
@@ -288,7 +289,7 @@ class Contents:
         return self.replace(messages=(*self.messages, *((logging.WARNING, line) for line in lines)))
 
 
-@dataclass(frozen=True)
+@frozen
 class RowContents(Contents):
     manifest: RowsManifest
     splits: Mapping[str, RowSplit]
@@ -301,7 +302,7 @@ class RowContents(Contents):
         return self.replace(manifest=self.manifest.with_run(run)).as_run()
 
 
-@dataclass(frozen=True)
+@frozen
 class RunContents(RowContents):
     manifest: RunManifest
 

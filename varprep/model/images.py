@@ -7,7 +7,6 @@ import operator
 import os
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ import xxhash
 
 from varprep.base import digests, files, large
 from varprep.base.arrays import Ints, starts_of
+from varprep.base.frozen import frozen
 from varprep.errors import VarprepError
 from varprep.model import checked
 from varprep.model.manifest import ImageFile, StoredFile
@@ -71,7 +71,7 @@ class ImageBatch(NamedTuple):
     data: Any
 
 
-@dataclass(frozen=True)
+@frozen
 class ImageBuffer:
     """Images end to end in one file, with their index beside it: in scratch space, or in a dataset."""
 
@@ -129,7 +129,7 @@ class ImageBuffer:
             files.remove(files.join(self.folder, stored.path))
 
 
-@dataclass(frozen=True)
+@frozen
 class LocatedImages:
     """Some images, each with the number of a buffer that has it, and its entry there."""
 

@@ -2,8 +2,10 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import field, fields
 from typing import Any
+
+from varprep.base.frozen import frozen
 
 EMPTY, ZERO_WEIGHT, MAPPED_OUT = "empty", "weight 0", "left out by --map"
 HARMLESS = (EMPTY, ZERO_WEIGHT, MAPPED_OUT)
@@ -17,7 +19,7 @@ ON_REQUEST = (FILTERED, CONTAMINATED, DUPLICATE, NEAR_DUPLICATE, SAME_PROMPT, IN
 """The reasons for which the user wants an example gone. Any other drop is a loss."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Count:
     """Some examples and their tokens. Once an example is split, each of its pieces counts as one."""
 
@@ -43,7 +45,7 @@ class Count:
         return self - (self - limit).positive()
 
 
-@dataclass(frozen=True)
+@frozen
 class Ledger:
     """Ledgers add up field by field, so a stage reports what it did as a ledger of its own."""
 

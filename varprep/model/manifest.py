@@ -7,10 +7,11 @@ import json
 import types
 import typing
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING, Any
 
 from varprep.base import digests
+from varprep.base.frozen import frozen
 from varprep.errors import VarprepError
 from varprep.model.channels import ID_TYPES, IDS, TRAINED, WEIGHTS, Channel, id_channel
 from varprep.model.kinds import KINDS, kind_named
@@ -39,7 +40,7 @@ _NO_EFFECT_ON_IDS |= {"image_root", "images", "accelerator", "engine"}
 """Settings of `tokenize` that only name files, choose records or a library. What the files held is compared instead."""
 
 
-@dataclass(frozen=True)
+@frozen
 class TokenizerFacts:
     name: str
     digest: str
@@ -53,7 +54,7 @@ class TokenizerFacts:
     """`name` is only the end of an absolute path, so a trainer can't load the tokenizer by it."""
 
 
-@dataclass(frozen=True)
+@frozen
 class InputFile:
     """A file that records came from. Provenance names it by its place in `Manifest.inputs`."""
 
@@ -82,13 +83,13 @@ class InputFile:
     """Its place in its source's `all_settings`."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Stage:
     name: str
     options: Mapping[str, Any]
 
 
-@dataclass(frozen=True)
+@frozen
 class TokenizeSettings:
     """How some of a source's files were tokenized. The keys are those of `Source`."""
 
@@ -97,7 +98,7 @@ class TokenizeSettings:
     option_folders: Mapping[str, str]
 
 
-@dataclass(frozen=True)
+@frozen
 class Source:
     """The result of one `tokenize`, or of one value of its `--source-column`. Its number is its place in the list."""
 
@@ -142,7 +143,7 @@ class Source:
         return digests.of_values(self.shape, encoder, options)
 
 
-@dataclass(frozen=True)
+@frozen
 class Portion:
     """A share of a mixture: some sources, which go by their size, or a group of portions."""
 
@@ -158,7 +159,7 @@ class Portion:
         return [*self.sources, *(source for part in self.parts for source in part.members)]
 
 
-@dataclass(frozen=True)
+@frozen
 class Mixture:
     """What `mix` asked for. Pieces are drawn by it when a run is planned or the blend is saved."""
 
@@ -175,7 +176,7 @@ class Mixture:
     """Train holds what was drawn. Otherwise it holds every example once, which only pipes and memory do."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Draw:
     """What a run took of one source."""
 
@@ -191,7 +192,7 @@ class Draw:
     """Where shares are of examples, how many it took. A piece of a split example is a fraction of one."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Selection:
     """How a run chose its pieces. It lets `verify` check the choice."""
 
@@ -203,13 +204,13 @@ class Selection:
     """All that was chosen is here: no `join` or `filter` has left any out."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Sort:
     by: str
     descending: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class RowShape:
     target: str
     seq_len: int
@@ -239,7 +240,7 @@ class RowShape:
         return self.strategy is not None
 
 
-@dataclass(frozen=True)
+@frozen
 class Phase:
     """Consecutive steps of one shape."""
 
@@ -283,7 +284,7 @@ class Phase:
         return self.first_step + step, *divmod(within // self.batch_size, self.world_size)
 
 
-@dataclass(frozen=True)
+@frozen
 class RunShape:
     """The whole run. The shape of its steps is that of its first phase: ask `Manifest.phases` for all."""
 
@@ -313,7 +314,7 @@ class RunShape:
         return not (self.continued or self.joined or (self.selection and self.selection.is_drawn))
 
 
-@dataclass(frozen=True)
+@frozen
 class EarlierSteps:
     """Steps `start` to `stop` of a run that was trained before this dataset."""
 
@@ -330,7 +331,7 @@ class EarlierSteps:
     """A `join` left these steps out. Their data counts as spent, though not as seen."""
 
 
-@dataclass(frozen=True)
+@frozen
 class PoolFile:
     """The pieces that a phase chose among and that its history had trained."""
 
@@ -343,14 +344,14 @@ class PoolFile:
     phase: int = 0
 
 
-@dataclass(frozen=True)
+@frozen
 class StoredFile:
     path: str
     size: int
     checksum: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class SharedFile:
     """A file that one dataset stores, and that linked datasets point to in place of a copy."""
 
@@ -364,7 +365,7 @@ class SharedFile:
         return (self.data,)
 
 
-@dataclass(frozen=True)
+@frozen
 class InputList(SharedFile):
     """Lists consecutive inputs of one source."""
 
@@ -374,14 +375,14 @@ class InputList(SharedFile):
     source: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Shard:
     rows: int
     data: StoredFile
     provenance: StoredFile
 
 
-@dataclass(frozen=True)
+@frozen
 class TokenFile(SharedFile):
     tokens: int
     channels: tuple[Channel, ...]
@@ -393,7 +394,7 @@ class TokenFile(SharedFile):
         return self.data, self.checksums
 
 
-@dataclass(frozen=True)
+@frozen
 class ImageFile(SharedFile):
     """The bytes of images, end to end in the order of their ids."""
 
@@ -408,7 +409,7 @@ class ImageFile(SharedFile):
         return self.data, self.index
 
 
-@dataclass(frozen=True)
+@frozen
 class ImageSettings:
     """How the tokens of images were counted. The processor's own files lie with the tokenizer's."""
 
@@ -421,7 +422,7 @@ class ImageSettings:
     """Of the processor's settings, with the arguments."""
 
 
-@dataclass(frozen=True)
+@frozen
 class PartOfFile:
     """The consecutive blocks of an input file that one part read."""
 
@@ -432,7 +433,7 @@ class PartOfFile:
     """If other parts read the file too, a digest of bytes from all over it."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Part:
     """The result of `tokenize --part`. Its lines count from where it began in each file, until `join` mends them."""
 
@@ -445,7 +446,7 @@ class Part:
     """The counts of a part that has no example, and so no split to keep them in."""
 
 
-@dataclass(frozen=True)
+@frozen
 class SplitFacts:
     rows: int
     pieces: int
@@ -456,7 +457,7 @@ class SplitFacts:
     shards: tuple[Shard, ...] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Manifest:
     """Of examples. Rows have a `RowsManifest`, and a run a `RunManifest`."""
 
@@ -663,7 +664,7 @@ class Manifest:
         return manifest.with_source_keys() if manifest.inputs else manifest
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class RowsManifest(Manifest):
     """Of the rows that `pack` or `pad` made."""
 
@@ -673,7 +674,7 @@ class RowsManifest(Manifest):
         return RunManifest(**self._values(run=run))
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class RunManifest(RowsManifest):
     """Of rows in training order, which `repeat-epochs` or `join` made."""
 

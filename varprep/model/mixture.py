@@ -1,12 +1,12 @@
 """What a mixture's weights come to for each source, given the sources' sizes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Ints
+from varprep.base.frozen import frozen
 from varprep.errors import VarprepError
 from varprep.model.manifest import Manifest, Portion
 from varprep.model.pieces import Pieces
@@ -33,7 +33,7 @@ def by_source(pieces: Pieces, values: Ints, sources: int) -> Amounts:
     return large.bincount(pieces.source, sources, values).astype(float)
 
 
-@dataclass(frozen=True)
+@frozen
 class SourceSizes:
     """The size of one pass over each source."""
 

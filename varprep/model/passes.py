@@ -3,12 +3,12 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Ints
+from varprep.base.frozen import frozen
 from varprep.model import history
 from varprep.model.contents import Contents, RowSplit
 from varprep.model.grouping import by_hash
@@ -21,7 +21,7 @@ SEEN = ("never", "once", "twice", "more")
 _NEGLIGIBLE = 0.001
 
 
-@dataclass(frozen=True)
+@frozen
 class PassHistogram:
     tokens: Ints
     """`tokens[n]` of the source are seen `n` times."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from varprep.base import hashes, large, large_tables
 from varprep.base.arrays import Bools, Ints, ends_of, ramps, run_sums, span_indexes, starts_of, total
+from varprep.base.frozen import frozen
 from varprep.base.large_array import as_large_array, is_long
 from varprep.model.ledger import Count
 from varprep.model.segments import SEGMENT_DTYPES, Role, Segments
@@ -26,7 +26,7 @@ def _column(dtype: str, default: int = 0) -> Any:
     return dataclasses.field(metadata={"dtype": np.dtype(dtype), "default": default})
 
 
-@dataclass(frozen=True)
+@frozen
 class Pieces:
     """One array entry for each piece. A column of one value is a broadcast view and takes no memory.
 

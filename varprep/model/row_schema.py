@@ -7,11 +7,11 @@
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from varprep.base.arrays import Ints
+from varprep.base.frozen import frozen
 from varprep.model.pieces import Pieces
 
 
@@ -83,7 +83,7 @@ ALL_SEQUENCES = TokenView()
 PROMPT = TokenView(side=0, has_answer=False)
 
 
-@dataclass(frozen=True)
+@frozen
 class Column:
     name: str
     role: ColumnRole
@@ -93,7 +93,7 @@ class Column:
     """If each entry is a list of a fixed length, that length."""
 
 
-@dataclass(frozen=True)
+@frozen
 class RowSchema:
     """The columns of a dataset's shards, in their stored order. Together, their views hold every token of a piece."""
 

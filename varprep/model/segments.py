@@ -11,7 +11,6 @@ The segments of an example lie end to end, depth first. The model sees one seque
 
 import dataclasses
 import enum
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -19,6 +18,7 @@ import numpy as np
 
 from varprep.base import hashes, large
 from varprep.base.arrays import Bools, Ints, ends_of, ramps, run_sums, span_indexes, starts_of
+from varprep.base.frozen import frozen
 
 
 class Trait(enum.Flag):
@@ -104,7 +104,7 @@ class Kept(NamedTuple):
     skip: Ints
 
 
-@dataclass(frozen=True)
+@frozen
 class Segments:
     """The segments of some examples, in memory. Each column has an entry for each segment."""
 

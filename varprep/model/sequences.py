@@ -4,16 +4,16 @@ A text or a chat is one sequence. A pair is two, which both begin with the promp
 sequences of a whole row are such a tree too.
 """
 
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from varprep.base.arrays import Ints, ramps, run_sums, starts_of
+from varprep.base.frozen import frozen
 from varprep.model.segments import Segments
 
 
-@dataclass(frozen=True)
+@frozen
 class Sequences:
     """The sequences of some examples, whose tokens lie end to end.
 

@@ -3,19 +3,19 @@
 import collections
 import dataclasses
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Ints
+from varprep.base.frozen import frozen
 from varprep.model.contents import Split
 from varprep.model.ledger import Ledger
 from varprep.model.manifest import InputFile, Manifest, Portion, Source, TokenizeSettings
 from varprep.model.pieces import Pieces
 
 
-@dataclass(frozen=True)
+@frozen
 class Renumbering:
     """The new number of each of a dataset's sources and files."""
 

@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,6 +13,7 @@ import pyarrow as pa
 
 from varprep.base import files, large
 from varprep.base.arrays import Bools, Ints, copy_spans, starts_of, total
+from varprep.base.frozen import frozen
 from varprep.errors import VarprepError
 from varprep.model import checked
 from varprep.model.channels import IDS, MASK, Channel
@@ -44,7 +44,7 @@ class TokenBuffer(Protocol):
     def open(self) -> OpenBuffer: ...
 
 
-@dataclass(frozen=True)
+@frozen
 class TokenArrays:
     """Tokens in memory: an array for each channel, by its name, with an entry for each token."""
 
@@ -89,7 +89,7 @@ class TokenArrays:
         pass
 
 
-@dataclass(frozen=True)
+@frozen
 class ScratchTokens:
     """Tokens in raw files, one for each channel."""
 

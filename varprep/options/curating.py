@@ -1,9 +1,9 @@
 """The options of the stages that remove examples."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from varprep.base.frozen import frozen
 from varprep.errors import UsageError
 from varprep.options.declare import PathLike, choice, option, path, real, several, text, whole
 from varprep.options.encoding import MAP
@@ -12,7 +12,7 @@ from varprep.options.reading import FileOptions, ReadOptions
 from varprep.options.stages import StageOptions
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class CuratingOptions(StageOptions):
     BEFORE = "truncate"
 
@@ -24,7 +24,7 @@ class CuratingOptions(StageOptions):
             raise UsageError("--rejects can't go to standard output, which carries the dataset. Name a file.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class FilterOptions(CuratingOptions):
     """Keep the examples that meet an SQL condition.
 
@@ -42,7 +42,7 @@ class FilterOptions(CuratingOptions):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class DedupOptions(CuratingOptions):
     """Remove duplicate and near-duplicate examples.
 
@@ -59,7 +59,7 @@ class DedupOptions(CuratingOptions):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class _TestSetOptions(CuratingOptions):
     against: PathLike | Sequence[PathLike] = option(
         several(path("FILE...")), "The test records: any inputs that `tokenize` takes.", required=True
@@ -77,7 +77,7 @@ class _TestSetOptions(CuratingOptions):
     map: str | Callable[[Any], Any] | None = option(MAP, "Reshape each test record first, as in `tokenize`.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class DecontaminateOptions(FileOptions, _TestSetOptions):
     """Remove the examples that overlap a test set.
 

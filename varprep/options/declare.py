@@ -7,16 +7,16 @@ import operator
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, TypeVar
 
+from varprep.base.frozen import frozen
 from varprep.errors import UsageError
 
 PathLike = str | os.PathLike[str]
 
 
-@dataclass(frozen=True)
+@frozen
 class Kind:
     """A type of value. `convert` takes a flag's text or a Python value, and raises `ValueError` with what it wants."""
 
@@ -43,7 +43,7 @@ def flag_name(name: str) -> str:
     return f"-{name}" if len(name) == 1 else f"--{name.replace('_', '-')}"
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Options:
     """A set of options whose values are checked and normalized when it is made. None stands for the default."""
 

@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from varprep.base.frozen import frozen
 from varprep.options.declare import ASSIGNMENTS, SWITCH, Kind, PathLike, choice, option, path, several, text
 from varprep.options.tokenizer import TokenizerOptions
 
@@ -47,7 +47,7 @@ def _map(value: Any) -> str:
 MAP = Kind("FILE.py:FUNCTION", _map, is_path=True)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class EncodeOptions(TokenizerOptions):
     shape: str | None = option(choice(*_SHAPES), "What the records are, when their keys fit more than one shape.")
     text_column: str | None = option(text("COLUMN"), "The column that holds plain text.")

@@ -1,7 +1,6 @@
 """The options of `export`."""
 
-from dataclasses import dataclass
-
+from varprep.base.frozen import frozen
 from varprep.errors import UsageError
 from varprep.options.declare import SWITCH, PathLike, choice, option, path
 from varprep.options.job import RENDERED, STANDARD_STREAM, JobOptions
@@ -10,7 +9,7 @@ FORMAT_NAMES = ("megatron", "megatron-bridge", "nanotron", "nanogpt", "olmo", "m
 """Each is a module of `varprep.exports`."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class ExportOptions(JobOptions):
     """Write a dataset as the files of another trainer, or as Parquet.
 

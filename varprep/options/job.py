@@ -3,8 +3,7 @@
 Of these options, only `layout`, `shard_size` and `compression` change the result's bytes.
 """
 
-from dataclasses import dataclass
-
+from varprep.base.frozen import frozen
 from varprep.errors import UsageError
 from varprep.options.declare import SIZE, SWITCH, Options, PathLike, choice, option, path, text, whole
 
@@ -12,7 +11,7 @@ STANDARD_STREAM = "-"
 LAYOUTS = RENDERED, INDEXED, LINKED = "rendered", "indexed", "linked"
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class JobOptions(Options):
     output: PathLike | None = option(
         path("OUT"), "The folder or URL to write. Left out, a command writes to standard output.", alias="o"
@@ -42,7 +41,7 @@ class JobOptions(Options):
             )
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class ConvertOptions(JobOptions):
     """Store a dataset in another --layout.
 

@@ -4,9 +4,9 @@ import codecs
 import functools
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from varprep.base.frozen import frozen
 from varprep.options.declare import (
     SIZE,
     Kind,
@@ -22,7 +22,7 @@ from varprep.options.declare import (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class InputFormat:
     suffixes: tuple[str, ...]
     unit: str = "line"
@@ -81,7 +81,7 @@ def _separator(value: Any) -> str:
     return character
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class FileOptions(Options):
     """How any files become records: the inputs of `tokenize`, and the test sets of `decontaminate`."""
 
@@ -126,7 +126,7 @@ class FileOptions(Options):
         return None if self.text_unit == "line" else "text"
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class ReadOptions(FileOptions):
     validation_split: str | None = option(text("NAME"), "The split of the input that becomes `validation`.")
     validation_input: PathLike | Sequence[PathLike] = option(

@@ -1,11 +1,10 @@
 """The options of `report`."""
 
-from dataclasses import dataclass
-
+from varprep.base.frozen import frozen
 from varprep.options.declare import Options, PathLike, option, path
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class ReportOptions(Options):
     """Describe a dataset on one HTML page.
 

@@ -1,9 +1,9 @@
 """The options of `run`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from varprep.base.frozen import frozen
 from varprep.options.declare import SWITCH, Kind, Options, PathLike, option, path
 from varprep.options.job import JobOptions
 
@@ -22,7 +22,7 @@ def _cache_dir() -> Any:
     return option(path("DIR"), "The cache of tokenized examples. Default: $VARPREP_CACHE, or ~/.cache/varprep.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class RunOptions(JobOptions):
     """Build the dataset that a recipe describes.
 
@@ -52,7 +52,7 @@ class RunOptions(JobOptions):
         return name in self.__dict__.get("_given", ())
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class CacheOptions(Options):
     """Show or clear the cache of tokenized examples.
 

@@ -1,8 +1,9 @@
 """The options of `find` and `diff`."""
 
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import Any
 
+from varprep.base.frozen import frozen
 from varprep.options.declare import SWITCH, Options, PathLike, option, whole
 from varprep.options.job import JobOptions
 
@@ -12,7 +13,7 @@ def _of_every_stage(name: str) -> Any:
     return option(declared["kind"], declared["help"].replace("beside OUT, or ", ""))
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class ScanOptions(Options):
     limit: int = option(whole(scaled=True), "The most examples to list. All are counted.", 20, alias="n")
     workers: int | None = _of_every_stage("workers")
@@ -25,7 +26,7 @@ class ScanOptions(Options):
         return JobOptions(workers=self.workers, memory=self.memory, temp_dir=self.temp_dir, scheduler=self.scheduler)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class FindOptions(ScanOptions):
     """Say where a text is: its file and line, and in a run the steps that train it.
 
@@ -33,7 +34,7 @@ class FindOptions(ScanOptions):
     """
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class DiffOptions(ScanOptions):
     """Compare two datasets: which examples were added, removed or changed, and which options differ.
 

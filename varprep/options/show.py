@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from varprep.base.frozen import frozen
 from varprep.errors import UsageError
 from varprep.options.declare import SWITCH, Kind, Options, choice, comma_list, option, whole
 
@@ -18,7 +18,7 @@ def _span(value: Any) -> range:
     return span
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class ShowOptions(Options):
     """Print examples or rows as text, with their loss masks.
 

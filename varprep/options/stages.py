@@ -3,10 +3,10 @@
 import dataclasses
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from varprep.base import files
+from varprep.base.frozen import frozen
 from varprep.errors import UsageError
 from varprep.options.declare import (
     SWITCH,
@@ -56,7 +56,7 @@ STAGES: dict[str, type["StageOptions"]] = {}
 """Every stage by its name, in the order of a pipeline. The commands, the recipe keys and the card come from here."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class StageOptions(JobOptions):
     """A subclass with a `NAME` is a stage. Its work is in the module of that name in `varprep.stages`."""
 
@@ -101,7 +101,7 @@ def _plain(value: Any) -> Any:
     return files.redact(value) if isinstance(value, str) and files.is_url(value) else value
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class TokenizeOptions(ReadOptions, EncodeOptions, StageOptions):
     """Tokenize text, chats or preference pairs into examples.
 
@@ -135,7 +135,7 @@ class TokenizeOptions(ReadOptions, EncodeOptions, StageOptions):
         return {name: value for name, value in super().recorded().items() if name != "part"}
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class TruncateOptions(StageOptions):
     """Cut or drop the examples that exceed a length.
 
@@ -151,7 +151,7 @@ class TruncateOptions(StageOptions):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class SortOptions(StageOptions):
     """Sort examples by length or by a column.
 
@@ -165,7 +165,7 @@ class SortOptions(StageOptions):
     descending: bool = option(SWITCH, "Largest first.", False)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class SplitOptions(StageOptions):
     """Hold out a validation split.
 
@@ -191,7 +191,7 @@ class SplitOptions(StageOptions):
     seed: int = _seed()
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class MixOptions(StageOptions):
     """Blend datasets by weight, or concatenate them.
 
@@ -224,7 +224,7 @@ class MixOptions(StageOptions):
             raise UsageError("--tokens sets the length of a weighted blend. Pass --weights too.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class RowOptions(StageOptions):
     GROUP = MAKES_ROWS
 
@@ -246,7 +246,7 @@ class RowOptions(StageOptions):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class PackOptions(RowOptions):
     """Pack several examples into each row of --seq-len tokens.
 
@@ -271,7 +271,7 @@ class PackOptions(RowOptions):
     seed: int = _seed()
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class PadOptions(RowOptions):
     """Put each example in a row of its own, padded on the right."""
 
@@ -279,7 +279,7 @@ class PadOptions(RowOptions):
     EXAMPLE = "varprep pad examples --seq-len 1024 -o rows"
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class RepeatEpochsOptions(StageOptions):
     """Lay out a whole training run: every epoch, step and batch, in order.
 
@@ -318,7 +318,7 @@ class RepeatEpochsOptions(StageOptions):
             raise UsageError("give the run's length with exactly one of --epochs, --steps and --tokens.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class JoinOptions(StageOptions):
     """Join runs end to end, or join datasets that were tokenized in parts.
 

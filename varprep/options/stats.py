@@ -1,12 +1,12 @@
 """The options of `stats`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from varprep.base.frozen import frozen
 from varprep.options.declare import WIDTH, Options, comma_list, option
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class StatsOptions(Options):
     """Count what a dataset holds, and where every token went.
 

@@ -2,17 +2,18 @@
 
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from varprep.base import files
+from varprep.base.frozen import frozen
 from varprep.errors import UsageError
 from varprep.options.declare import Kind, path
 
 _RANGE = re.compile(r"(.+)@(?:(\d*):)?(\d*)", re.DOTALL)
 
 
-@dataclass(frozen=True)
+@frozen
 class StepRange:
     location: str
     start: int = 0

@@ -3,11 +3,11 @@
 import dataclasses
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from varprep.base import digests
+from varprep.base.frozen import frozen
 from varprep.options.declare import Kind, Options, PathLike, choice, option, path, several, text
 
 _PATH = path("NAME|DIR|FILE", or_name=True)
@@ -48,7 +48,7 @@ def _tokens(value: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(token for item in items for token in item.replace(",", " ").split()))
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class TokenizerOptions(Options):
     tokenizer: PathLike | Any = option(
         dataclasses.replace(_PATH, convert=_tokenizer),

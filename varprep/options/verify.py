@@ -2,9 +2,9 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from varprep.base.frozen import frozen
 from varprep.errors import UsageError
 from varprep.options.declare import FRACTION, SIZE, WIDTH, Options, PathLike, choice, option, path, several, text, whole
 from varprep.options.encoding import MAP
@@ -17,7 +17,7 @@ _SOURCE = dataclasses.replace(
 )
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class VerifyOptions(Options):
     """Check a dataset by reading all of it.
 

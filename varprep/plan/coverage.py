@@ -1,12 +1,12 @@
 """How many times each token was trained, worked out from spans of examples. No token is read."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Bools, Ints, ramps, run_sums, span_indexes, total
+from varprep.base.frozen import frozen
 from varprep.plan.key_sort import stable_order
 from varprep.plan.memory import require_memory
 
@@ -14,7 +14,7 @@ _POSITION_BITS = 31
 _CELL_BYTES = 64
 
 
-@dataclass(frozen=True)
+@frozen
 class Spans:
     """Span `i` is the tokens from `start[i]` up to `stop[i]` of the example `key[i]`."""
 
@@ -41,7 +41,7 @@ class Spans:
         return lengths
 
 
-@dataclass(frozen=True)
+@frozen
 class TrainedCounts:
     """How many times the tokens of some spans were trained."""
 

@@ -1,13 +1,13 @@
 """How many entries each source gives, so that all have their shares, and in what order those come."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from varprep.base import large
 from varprep.base.arrays import Bools, Ints, span_indexes, total
+from varprep.base.frozen import frozen
 
 Amounts = NDArray[np.float64]
 """A number for each source, in the unit that shares are counted in."""
@@ -17,7 +17,7 @@ _HALVINGS = 64
 _MOMENTS = 2**32
 
 
-@dataclass(frozen=True)
+@frozen
 class Quotas:
     """What each source should give: a fixed amount, or its rate times the length of the blend's flexible part."""
 
@@ -29,7 +29,7 @@ class Quotas:
         return self.fixed + self.rates * length
 
 
-@dataclass(frozen=True)
+@frozen
 class QueueSums:
     """The sizes of each source's entries, in the order in which it gives them. The queues lie end to end."""
 

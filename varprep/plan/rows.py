@@ -1,16 +1,16 @@
 """Which pieces go in which row."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Ints, run_sums, take_spans
+from varprep.base.frozen import frozen
 from varprep.base.large_array import as_large_array
 
 
-@dataclass(frozen=True)
+@frozen
 class Rows:
     """Row `i` holds the pieces `order[ends[i - 1] : ends[i]]`, left to right. Only `filter` empties a row."""
 

@@ -5,13 +5,13 @@ pieces are mixed only within a stretch.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from varprep.base import large
 from varprep.base.arrays import Ints, ends_of, total
+from varprep.base.frozen import frozen
 from varprep.plan.mixing import queue_entries
 from varprep.plan.packing import BestFit
 from varprep.plan.packing.prefix_tree import PrefixTree
@@ -42,7 +42,7 @@ def cut_points(pass_ends: NDArray[np.float64], shortest: float) -> list[float]:
     return [cut for cut in cuts[1:] if cut < 1]
 
 
-@dataclass(frozen=True)
+@frozen
 class _FittedStretch:
     filled: list[list[int]]
     """The open rows of the stretch before, with what they took from this one."""

@@ -1,14 +1,13 @@
 """Where text is split that is longer than a row."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Bools, Ints, ends_of, ramps
+from varprep.base.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class TextParts:
     """Part `i` is the `length[i]` tokens of example `parent[i]` from `position[i]` on."""
 

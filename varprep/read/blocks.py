@@ -1,10 +1,11 @@
 """The unit of reading: a stretch of whole records that any process can load and parse, and what parsing gives."""
 
 from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING, Any, Protocol
 
 from varprep.base import digests
+from varprep.base.frozen import frozen
 from varprep.errors import RecordError
 
 if TYPE_CHECKING:
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 Record = dict[str, Any]
 
 
-@dataclass(frozen=True)
+@frozen
 class IdRange:
     """What the reader of a file of token ids must know of their tokenizer."""
 
@@ -23,7 +24,7 @@ class IdRange:
     """With these, the reader also looks for the EOS of another tokenizer."""
 
 
-@dataclass(frozen=True)
+@frozen
 class BadRecord:
     line: int
     reason: str
@@ -34,7 +35,7 @@ class BadRecord:
     """How many good records of the block come before it. Lines can't tell: a JSON array may be all on one."""
 
 
-@dataclass(frozen=True)
+@frozen
 class ParsedRecords:
     values: Sequence[Record]
     lines: "Ints"
@@ -108,7 +109,7 @@ class Block(Protocol):
         """Read the block's bytes, without parsing them."""
 
 
-@dataclass(frozen=True)
+@frozen
 class BytesBlock(Loaded):
     """A block that carries its bytes. A subclass says how they are parsed."""
 
@@ -127,7 +128,7 @@ class BytesBlock(Loaded):
         return digests.of_bytes(self.data)
 
 
-@dataclass(frozen=True)
+@frozen
 class TextBlock(BytesBlock):
     """UTF-8 bytes, and the module-level function that parses them given `settings` as further arguments."""
 
@@ -142,7 +143,7 @@ class TextBlock(BytesBlock):
         return self.parser(self.data, *self.settings)
 
 
-@dataclass(frozen=True)
+@frozen
 class _FirstRecords:
     size: int
     whole: Loaded

@@ -7,10 +7,10 @@ import stat
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from varprep.base import files
+from varprep.base.frozen import frozen
 from varprep.errors import UsageError, VarprepError
 from varprep.options.encoding import EncodeOptions
 from varprep.options.reading import FORMATS, ReadOptions, format_named_by, suffix_of
@@ -24,7 +24,7 @@ _BARE_HOST = re.compile(r".*://[^/]*")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w.%-]+)?")
 
 
-@dataclass(frozen=True)
+@frozen
 class Inputs:
     train: list[InputSource]
     validation: list[InputSource]
@@ -56,7 +56,7 @@ class Inputs:
         return *local, *map(os.path.abspath, named)
 
 
-@dataclass(frozen=True)
+@frozen
 class _FoundInput:
     """One input. Loose files have no splits, and come under the name None."""
 

@@ -2,13 +2,13 @@
 
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
 from varprep.base import files
 from varprep.base.arrays import Ints
+from varprep.base.frozen import frozen
 from varprep.errors import VarprepError
 from varprep.read import companions
 from varprep.read.opening import file_changed_error, read_errors
@@ -48,7 +48,7 @@ def all_bounds(index: DocumentIndex) -> Iterator[tuple[int, Ints]]:
         yield first, index.bounds(first, min(first + _DOCUMENTS_AT_ONCE, index.documents))
 
 
-@dataclass(frozen=True)
+@frozen
 class _MegatronIndex:
     """After the header come the length of each sequence, its byte offset, and the first sequence of each document."""
 
@@ -100,7 +100,7 @@ class _MegatronIndex:
         return self
 
 
-@dataclass(frozen=True)
+@frozen
 class _DatatroveIndex:
     """The token at which each document ends, as uint64."""
 
@@ -128,7 +128,7 @@ class _DatatroveIndex:
         return self
 
 
-@dataclass(frozen=True)
+@frozen
 class _ListedIndex:
     """An index in memory, for a format that can be read only from its start."""
 

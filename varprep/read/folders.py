@@ -10,11 +10,12 @@ import os
 import posixpath
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import filterfalse
 from typing import Any
 
 from varprep.base import files
+from varprep.base.frozen import frozen
 from varprep.errors import UsageError, VarprepError
 from varprep.model.manifest import EXPORT_MANIFEST, MANIFEST, TRAIN, VALIDATION
 from varprep.options.reading import COMPRESSION_SUFFIXES, ReadOptions, format_marked_by, format_named_by, suffix_of
@@ -35,7 +36,7 @@ _MAY_NAME_A_SPLIT = re.compile(r"(?<![a-z])(val|dev|test|eval)|^data/(?!train-\d
 """A quick first look. Where no name matches, all files are train."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Splits:
     files: dict[str, list[str]]
     """The files of each split, relative to the folder, in order."""
@@ -43,7 +44,7 @@ class Splits:
     notes: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
+@frozen
 class Folder:
     path: str
     name: str
@@ -223,7 +224,7 @@ def _regex(globs: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(glob_translate, globs)))
 
 
-@dataclass(frozen=True)
+@frozen
 class _DataFiles:
     names: list[str]
     are_documents: bool

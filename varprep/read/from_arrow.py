@@ -3,11 +3,11 @@
 import contextlib
 import json
 from collections.abc import Callable, Container, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
+from varprep.base.frozen import frozen
 from varprep.errors import RecordError, VarprepError
 from varprep.read.blocks import Block, BytesBlock, ParsedRecords, Record, collect, one_a_line
 from varprep.read.listing import own_output_error
@@ -50,7 +50,7 @@ def _check_batch(batch: pa.RecordBatch, opened: OpenedFile) -> pa.RecordBatch:
     return batch
 
 
-@dataclass(frozen=True)
+@frozen
 class TableBlock(BytesBlock):
     """Its bytes are an Arrow IPC stream."""
 

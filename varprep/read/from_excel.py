@@ -5,12 +5,12 @@ import itertools
 import math
 import zipfile
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
 from typing import Any
 from xml.etree import ElementTree
 
 import orjson
 
+from varprep.base.frozen import frozen
 from varprep.errors import RecordError, UsageError, VarprepError
 from varprep.read import header
 from varprep.read.blocks import Block, BytesBlock, ParsedRecords, Record, collect
@@ -24,7 +24,7 @@ Cells = tuple[list[str], list[int]]
 """A row's cells, and the places of those that hold an error such as #N/A, or a formula with no value."""
 
 
-@dataclass(frozen=True)
+@frozen
 class SheetBlock(BytesBlock):
     """Its bytes are a line of JSON with the `Cells` of each row."""
 

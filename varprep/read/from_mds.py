@@ -9,12 +9,12 @@ import json
 import os
 import struct
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from varprep.base import files
+from varprep.base.frozen import frozen
 from varprep.errors import RecordError, VarprepError
 from varprep.read.blocks import Block, BytesBlock, ParsedRecords, Record, collect
 from varprep.read.companions import MDS_INDEX, mds_index_of
@@ -28,7 +28,7 @@ _NUMBER_TYPES = {
 """By the byte that starts an array whose column doesn't state its type."""
 
 
-@dataclass(frozen=True)
+@frozen
 class _MdsBlock(BytesBlock):
     sizes: tuple[int, ...]
     columns: tuple[tuple[str, str, int | None], ...]

@@ -4,13 +4,13 @@ Nothing here asks for a column chunk's metadata: where that is damaged, pyarrow 
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from varprep.base import files
+from varprep.base.frozen import frozen
 from varprep.errors import VarprepError
 from varprep.read.blocks import Block
 from varprep.read.from_arrow import TableBlock, arrow_errors, serialize, table_blocks
@@ -76,7 +76,7 @@ def _references(opened: OpenedFile, path: str, size: int, groups: list[Any]) -> 
             first, held, counted = index + 1, 0, reached
 
 
-@dataclass(frozen=True)
+@frozen
 class _RowGroups:
     """Neighbouring row groups."""
 

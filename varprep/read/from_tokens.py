@@ -7,12 +7,12 @@ each ends at an EOS.
 import io
 import itertools
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from varprep.base import digests, files
 from varprep.base.arrays import Bools, Ints
+from varprep.base.frozen import frozen
 from varprep.encode.tokenized import TokenRecords
 from varprep.errors import UsageError, VarprepError
 from varprep.options.reading import COMPRESSION_SUFFIXES
@@ -29,14 +29,14 @@ _READ_AHEAD = 1 << 16  # bytes beyond a block, in which its last document most l
 _UNFINISHED = "the file ends inside this document, with no EOS, so it seems to be cut off. Download or copy it again"
 
 
-@dataclass(frozen=True)
+@frozen
 class _Header:
     size: int = 0
     token_type: str | None = None
     tokens: int | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class _IdFile:
     name: str
     path: str
@@ -77,7 +77,7 @@ class _IdFile:
         return data
 
 
-@dataclass(frozen=True)
+@frozen
 class _Documents:
     """A loaded block."""
 
@@ -109,7 +109,7 @@ class _Documents:
         return ParsedRecords(records[:good], np.arange(1, good + 1), bad, count)
 
 
-@dataclass(frozen=True)
+@frozen
 class _IndexedBlock:
     size: int
     file: _IdFile
@@ -125,7 +125,7 @@ class _IndexedBlock:
         return self.file.loaded(self.size, start, ids, lengths)
 
 
-@dataclass(frozen=True)
+@frozen
 class _BlockPartedAtEos:
     """The documents that start among some tokens."""
 

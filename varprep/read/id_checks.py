@@ -3,12 +3,12 @@
 A wrong type or tokenizer spoils the ids that look right too, so these faults stop the run and are never skipped.
 """
 
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from varprep.base.arrays import Ints
+from varprep.base.frozen import frozen
 from varprep.errors import VarprepError
 from varprep.read.blocks import IdRange
 
@@ -18,7 +18,7 @@ _TELLING = 16
 """So many ids, or documents, don't follow a pattern by chance."""
 
 
-@dataclass(frozen=True)
+@frozen
 class IdCheck:
     name: str
     vocabulary: IdRange

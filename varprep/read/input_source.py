@@ -6,11 +6,11 @@ import itertools
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache, cached_property
 from types import ModuleType
 
 from varprep.base import digests, files, words
+from varprep.base.frozen import frozen
 from varprep.errors import UsageError, VarprepError
 from varprep.options.reading import FORMATS, ReadOptions, format_marked_by
 from varprep.read.blocks import Block, IdRange
@@ -23,7 +23,7 @@ _SAMPLE_WINDOWS, _SAMPLE_WINDOW = 32, 1 << 20
 _JSON_START = re.compile(rb'\s*(\[\s*){0,2}\{\s*"|\s*\[\s*\]\s*\Z')
 
 
-@dataclass(frozen=True)
+@frozen
 class InputSource:
     """A file, by path or URL. Making one reads nothing."""
 

@@ -1,9 +1,9 @@
 """Cutting text into blocks of whole lines."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 from varprep.base import files
+from varprep.base.frozen import frozen
 from varprep.read.blocks import Block, ParsedRecords, TextBlock
 from varprep.read.opening import CHUNK, HEAD, OpenedFile, file_changed_error, read_errors, too_large
 
@@ -51,7 +51,7 @@ def _start_of_overlong_line(data: bytes, limit: int) -> int | None:
     return None
 
 
-@dataclass(frozen=True)
+@frozen
 class _FileOfLines:
     name: str
     path: str
@@ -72,7 +72,7 @@ class _FileOfLines:
         return 1 + sum(self.read(start, min(start + CHUNK, place)).count(b"\n") for start in range(0, place, CHUNK))
 
 
-@dataclass(frozen=True)
+@frozen
 class _ByteRange:
     """The lines that start within a range of bytes. Whoever loads it finds them, so cutting reads nothing."""
 
@@ -100,7 +100,7 @@ class _ByteRange:
         return TextBlock(self.size, data, file.parser)
 
 
-@dataclass(frozen=True)
+@frozen
 class _ByteRanges(Sequence[Block]):
     """A file's blocks, each made when it is asked for: a large file has millions."""
 

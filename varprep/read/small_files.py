@@ -4,9 +4,9 @@ import dataclasses
 import os
 import zlib
 from collections.abc import Container, Iterable, Iterator
-from dataclasses import dataclass
 
 from varprep.base import digests
+from varprep.base.frozen import frozen
 from varprep.read.blocks import BadRecord, Loaded, ParsedRecords, Record
 from varprep.read.input_source import InputSource
 
@@ -18,7 +18,7 @@ _USUAL_BYTES, _MOST_BYTES = 1 << 20, 1 << 22
 _BYTES_FOR_A_FILE = 1000  # opening one takes as long as tokenizing so many
 
 
-@dataclass(frozen=True)
+@frozen
 class SharedBlock:
     """Blocks of neighbouring files, end to end. Their lines count on from one to the next."""
 
@@ -58,7 +58,7 @@ class SharedBlock:
         return ParsedRecords(values, np.array(lines, np.int64), bad, span, members)
 
 
-@dataclass(frozen=True)
+@frozen
 class SmallFiles:
     """Neighbouring inputs that one worker opens and reads."""
 

@@ -3,12 +3,12 @@
 import contextlib
 import os
 import weakref
-from dataclasses import dataclass
 
 import numpy as np
 
 from varprep.base import files
 from varprep.base.arrays import Ints
+from varprep.base.frozen import frozen
 from varprep.errors import VarprepError
 from varprep.model.channels import IDS, Channel
 from varprep.model.tokens import map_file
@@ -26,7 +26,7 @@ def stamp_of(path: str) -> tuple[int, int] | None:
     return None
 
 
-@dataclass(frozen=True)
+@frozen
 class TokensInPlace:
     """A stretch of an input file, as a buffer of `Tokens`."""
 

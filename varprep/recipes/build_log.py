@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from varprep.base import words
+from varprep.base.frozen import frozen
 from varprep.errors import UsageError, VarprepError
 from varprep.model.contents import Contents
 from varprep.model.ledger import Ledger
@@ -28,7 +29,7 @@ def _with_name(name: str | None, line: str) -> str:
     return line if name is None or line.startswith((f"{name} ", f"{name}:")) else f"{name}: {line.strip()}"
 
 
-@dataclass(frozen=True)
+@frozen
 class LogLine:
     section: str
     """"inputs", "stages", "phases", "result" or "output"."""

@@ -7,12 +7,12 @@ import dataclasses
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from varprep.base import words
+from varprep.base.frozen import frozen
 from varprep.model import history, mixture
 from varprep.model.contents import Contents
 from varprep.model.manifest import TRAIN, Manifest, Mixture, Portion
@@ -39,7 +39,7 @@ _HISTORY_BYTES = sum(np.dtype(dtype).itemsize for dtype in (*history.TRAINED.val
 _log = logging.getLogger("varprep")
 
 
-@dataclass(frozen=True)
+@frozen
 class _Estimate:
     """What a run, a phase or a blend will hold."""
 

@@ -4,10 +4,10 @@ import dataclasses
 import glob
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, cast
 
 from varprep.base import files, words
+from varprep.base.frozen import frozen
 from varprep.base.words import suggestion
 from varprep.errors import UsageError
 from varprep.model.manifest import MANIFEST
@@ -34,7 +34,7 @@ _PHASE_OPTIONS |= {"pad"}
 """These may also stand at the top, for every phase."""
 
 
-@dataclass(frozen=True)
+@frozen
 class RecipeInput:
     name: str
     paths: tuple[str, ...]
@@ -43,7 +43,7 @@ class RecipeInput:
     stages: tuple[StageOptions, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class PhasePlan:
     name: str
     stages: tuple[StageOptions, ...]
@@ -56,7 +56,7 @@ class PhasePlan:
         return [*self.stages, self.mix, self.rows, self.run]
 
 
-@dataclass(frozen=True)
+@frozen
 class Recipe:
     folder: str
     inputs: tuple[RecipeInput, ...]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from varprep.base.arrays import Ints, ends_of, starts_of, total
+from varprep.base.frozen import frozen
 from varprep.encode.tokenizer.loading import load_tokenizer
 from varprep.model.contents import TOKENIZER_FOLDER, Batch, Contents, Split
 from varprep.model.images import Images
@@ -33,7 +34,7 @@ _POINTS = 12
 _FIRST_RECORDS = 20_000
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class InputSample:
     contents: Contents
     scale: float = 1

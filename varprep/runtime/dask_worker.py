@@ -5,10 +5,11 @@ import pickle
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from varprep.base import files
+from varprep.base.frozen import frozen
 from varprep.errors import VarprepError
 from varprep.version import __version__
 
@@ -16,7 +17,7 @@ _MOST_KEPT = 8  # a client that is killed dismisses nothing
 _LINGER = 10  # seconds that a stopped run waits for its tasks
 
 
-@dataclass(frozen=True)
+@frozen
 class _KeptFunction:
     function: Callable[[Any], Any]
     holds_gil: bool

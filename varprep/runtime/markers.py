@@ -4,15 +4,15 @@ import contextlib
 import dataclasses
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from varprep.base import digests, files
+from varprep.base.frozen import frozen
 from varprep.model import checked
 from varprep.model.manifest import StoredFile
 
 
-@dataclass(frozen=True)
+@frozen
 class Outcome:
     value: Any
     """The task's result, which must be a JSON value."""

@@ -10,7 +10,6 @@ import itertools
 import json
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import IO
 
 import numpy as np
@@ -18,6 +17,7 @@ import pyarrow as pa
 
 from varprep.base import arrow, large
 from varprep.base.arrays import IGNORE
+from varprep.base.frozen import frozen
 from varprep.errors import VarprepError
 from varprep.model.channels import WEIGHTS, Channel
 from varprep.model.contents import HISTORY_FOLDER, Batch, Contents, PlacedPieces, Split
@@ -125,7 +125,7 @@ class PipeWriter:
         self._stream.flush()
 
 
-@dataclass(frozen=True)
+@frozen
 class _Arrival:
     split: str
     placed: PlacedPieces

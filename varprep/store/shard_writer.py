@@ -4,13 +4,13 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from varprep.base import digests, files, large, words
 from varprep.base.arrays import Ints
+from varprep.base.frozen import frozen
 from varprep.model import checked
 from varprep.model.contents import Batch, RowSplit, Split
 from varprep.model.manifest import TRAIN, Manifest, StoredFile
@@ -25,7 +25,7 @@ from varprep.version import __version__
 _FLUSHING = 4  # shards
 
 
-@dataclass(frozen=True)
+@frozen
 class ShardFormat:
     """The files that one shard consists of."""
 
@@ -39,7 +39,7 @@ class ShardFormat:
     """Gives the rows from a start to a stop, in whole groups of the last number."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Written:
     """Rows `start` to `stop` of a split, as files."""
 
@@ -88,7 +88,7 @@ def portable(split: Split, start: int, stop: int, resources: Resources) -> tuple
     return part.replace(tokens=part.tokens.covering(part.pieces.start)), 0, stop - start
 
 
-@dataclass(frozen=True)
+@frozen
 class _WriteTask:
     split: Split
     start: int
@@ -97,7 +97,7 @@ class _WriteTask:
     marker: str
 
 
-@dataclass(frozen=True)
+@frozen
 class _Writer:
     folder: str
     manifest: Manifest

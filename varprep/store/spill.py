@@ -7,12 +7,12 @@ Every shard then reads one short stretch of each spill file.
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from varprep.base import digests, files, large
 from varprep.base.arrays import Ints, total
+from varprep.base.frozen import frozen
 from varprep.base.large import stretches
 from varprep.model.contents import Split
 from varprep.model.tokens import (
@@ -30,7 +30,7 @@ from varprep.runtime.resources import Resources
 _LARGEST_WINDOW = 1 << 30
 
 
-@dataclass(frozen=True)
+@frozen
 class _Window:
     folder: str
     name: str

@@ -1,6 +1,5 @@
 """Where sequences lie in rows, and the arrays that follow from that alone."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -17,12 +16,13 @@ from varprep.base.arrays import (
     take_spans,
     total,
 )
+from varprep.base.frozen import frozen
 from varprep.model.sequences import Sequences
 
 _LITTLE_PADDING = 0.02  # under this share, filling the padding cell by cell is quicker than filling all rows
 
 
-@dataclass(frozen=True)
+@frozen
 class Grid:
     """Rows of these `widths`, each holding `counts` sequences and then padding. Its arrays run through all the rows.
 

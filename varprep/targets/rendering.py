@@ -1,7 +1,6 @@
 """Pieces to the columns that a dataset's `RowSchema` declares, and back. It knows no target and no kind."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -9,6 +8,7 @@ import pyarrow as pa
 
 from varprep.base import arrow
 from varprep.base.arrays import IGNORE, Bools, Ints, copy_spans, ramps, span_indexes, starts_of, take_spans, total
+from varprep.base.frozen import frozen
 from varprep.model import row_costs
 from varprep.model.channels import IDS, MASK, WEIGHTS
 from varprep.model.contents import Batch, PlacedPieces
@@ -53,7 +53,7 @@ def _lenders(rows: int, group: int) -> Ints:
     return lenders
 
 
-@dataclass(frozen=True)
+@frozen
 class _ViewRenderer:
     """Makes the columns of one view of a batch. It has a method for each role."""
 

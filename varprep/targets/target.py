@@ -1,16 +1,16 @@
 """What a target declares, and the refusals that several share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from varprep.base import words
+from varprep.base.frozen import frozen
 from varprep.errors import UsageError
 from varprep.model.kinds.example_kind import ExampleKind
 from varprep.model.manifest import RowsManifest
 from varprep.model.row_schema import INPUT_IDS, RowSchema
 
 
-@dataclass(frozen=True)
+@frozen
 class Target:
     """The columns that one trainer reads, and how to give them to it."""
 

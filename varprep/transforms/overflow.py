@@ -1,12 +1,12 @@
 """Has each example's kind cut it to a width, as `--overflow` says, and accounts for what that costs."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
 from varprep.base import hashes, large, words
 from varprep.base.arrays import Bools, Ints, run_sums, total
+from varprep.base.frozen import frozen
 from varprep.errors import UsageError, VarprepError
 from varprep.model import row_costs
 from varprep.model.contents import Contents, Split
@@ -19,7 +19,7 @@ from varprep.model.pieces import Pieces
 _WARN_ABOVE = 0.05
 
 
-@dataclass(frozen=True)
+@frozen
 class Limit:
     width: int
     overflow: str | None

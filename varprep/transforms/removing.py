@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import orjson
 
 from varprep.base import digests, files, large, words
 from varprep.base.arrays import Ints
+from varprep.base.frozen import frozen
 from varprep.curate.scan import Scanner
 from varprep.errors import UsageError, VarprepError
 from varprep.model.contents import Contents, Split, split_line
@@ -24,7 +24,7 @@ from varprep.runtime.resources import Resources
 _LINES = 2**16
 
 
-@dataclass(frozen=True)
+@frozen
 class Removed:
     """Pieces that one split loses for one reason."""
 

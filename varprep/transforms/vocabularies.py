@@ -2,15 +2,15 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 from varprep.base import digests
+from varprep.base.frozen import frozen
 from varprep.model.contents import Contents
 from varprep.model.manifest import TokenizerFacts
 from varprep.store.memory_store import MemoryStore
 
 
-@dataclass(frozen=True)
+@frozen
 class Vocabulary:
     facts: TokenizerFacts
     files: Callable[[], Mapping[str, bytes]]

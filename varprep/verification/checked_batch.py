@@ -8,13 +8,14 @@ import pyarrow as pa
 
 from varprep.base import arrow
 from varprep.base.arrays import Bools, Ints, ends_of, run_sums, starts_of, total
+from varprep.base.frozen import frozen
 from varprep.model.contents import PlacedPieces
 from varprep.model.manifest import Manifest
 from varprep.model.row_schema import Column
 from varprep.verification.problems import UnreadableError, first, require
 
 
-@dataclass(frozen=True)
+@frozen
 class CellLayout:
     """Rows of these `widths`, each with `counts` sequences and then padding. Cells are counted through all rows."""
 

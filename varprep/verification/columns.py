@@ -1,11 +1,11 @@
 """A batch against the columns that its dataset declares: each by its role, and then the views against each other."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from varprep.base.arrays import Bools, Ints, copy_spans, run_sums, starts_of, take_spans, total
+from varprep.base.frozen import frozen
 from varprep.errors import UsageError
 from varprep.model import row_costs
 from varprep.model.manifest import RowShape
@@ -19,7 +19,7 @@ from varprep.verification.row_trees import RowTrees
 _ORDER = {role: place for place, role in enumerate(CHECKS)}
 
 
-@dataclass(frozen=True)
+@frozen
 class HeldTokens:
     """Piece `i` is in `ids` from `starts[i]` on; a pair as prompt, chosen and rejected answer."""
 

@@ -1,12 +1,12 @@
 """What is kept of the pieces that were read: a few numbers each, and no tokens."""
 
 import dataclasses
-from dataclasses import dataclass
 
 import numpy as np
 
 from varprep.base import hashes, large
 from varprep.base.arrays import Bools, Ints
+from varprep.base.frozen import frozen
 from varprep.model.contents import PlacedPieces
 from varprep.model.manifest import Manifest
 from varprep.model.pieces import GrowingPieces, Pieces
@@ -14,7 +14,7 @@ from varprep.model.step_rows import phase_numbers
 from varprep.verification.problems import Problem, earliest
 
 
-@dataclass(frozen=True)
+@frozen
 class Found:
     pieces: Pieces
     """For a piece of a split example, `start` is the byte at which its ids begin in its shard's `ids_file`."""
@@ -53,7 +53,7 @@ class GrowingFound:
         return Found(self._pieces.finish(), *(column.finish() for column in self._columns.values()))
 
 
-@dataclass(frozen=True)
+@frozen
 class Visits:
     """For a run: each stored piece's number within an epoch, and a digest of all else about it."""
 

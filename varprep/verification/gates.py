@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from varprep.base import words
+from varprep.base.frozen import frozen
 from varprep.model.ledger import HARMLESS, ON_REQUEST, Ledger
 from varprep.model.manifest import TRAIN, Manifest
 from varprep.options.declare import flag_name
@@ -15,7 +15,7 @@ from varprep.verification.problems import Problem
 from varprep.verification.rejoined_examples import Census
 
 
-@dataclass(frozen=True)
+@frozen
 class Share:
     part: int
     whole: int

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from varprep.base import files, hashes
 from varprep.base.arrays import Ints, run_sums, starts_of, take_spans, total
+from varprep.base.frozen import frozen
 from varprep.errors import VarprepError
 from varprep.model.manifest import TRAIN, Manifest, Shard
 from varprep.model.pieces import Pieces
@@ -26,7 +27,7 @@ from varprep.verification.problems import Problem, UnreadableError, first
 from varprep.verification.provenance_check import read_placement
 
 
-@dataclass(frozen=True)
+@frozen
 class ShardTask:
     number: int
     split: str
@@ -72,7 +73,7 @@ class ShardResult:
             files.remove(self.findings_file)
 
 
-@dataclass(frozen=True)
+@frozen
 class ShardChecker:
     store: FolderStore
     ids_folder: str | None

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Bools, Ints
+from varprep.base.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Problem:
     check: str
     """One of the names that docs/reference/verify.md lists."""

@@ -3,19 +3,19 @@
 import dataclasses
 import math
 import operator
-from dataclasses import dataclass
 
 import numpy as np
 
 from varprep.base import hashes, large
 from varprep.base.arrays import Bools, Ints, span_indexes, total
+from varprep.base.frozen import frozen
 from varprep.model.history import spans_of
 from varprep.verification.found import Found
 from varprep.verification.problems import Problem
 from varprep.verification.split_examples import Rereader
 
 
-@dataclass(frozen=True)
+@frozen
 class Census:
     """The distinct examples of all splits. A blend's copies of an example count once, by the fullest."""
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from varprep.base import digests, hashes, large
 from varprep.base.arrays import Ints, starts_of, total
+from varprep.base.frozen import frozen
 from varprep.base.seeds import generator
 from varprep.encode.encoder import Encoded, Encoder
 from varprep.encode.images.loading import ImageLoader
@@ -37,7 +38,7 @@ _NO_FILE = "it came from a pipe or from memory, so there is no file to compare w
 _FOR_LENGTH = (TOO_LONG, NO_WHOLE_TURN)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Fresh:
     file: int
     size: int
@@ -50,7 +51,7 @@ class _Fresh:
     hashes: Ints
 
 
-@dataclass(frozen=True)
+@frozen
 class _Retokenizer:
     encoder: Encoder
     stride: int
@@ -103,7 +104,7 @@ class _InputCounts:
     problems: list[Problem] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Check:
     manifest: Manifest
     found: Found

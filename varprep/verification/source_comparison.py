@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from varprep.base import hashes, large
 from varprep.base.arrays import IGNORE, Bools, Ints, run_sums, span_indexes, starts_of, take_spans
+from varprep.base.frozen import frozen
 from varprep.encode.encoded import Encoded
 from varprep.model.channels import WEIGHTS
 from varprep.model.manifest import Manifest
@@ -23,7 +23,7 @@ _FAULTS = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class _Index:
     order: Ints
     keys: Ints

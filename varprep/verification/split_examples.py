@@ -4,13 +4,13 @@ import contextlib
 import itertools
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import xxhash
 
 from varprep.base import files
 from varprep.base.arrays import Ints, ends_of, run_sums
+from varprep.base.frozen import frozen
 from varprep.base.large import stretches
 from varprep.model.pieces import Pieces
 from varprep.runtime import Executor
@@ -19,7 +19,7 @@ _TASK_TOKENS = 2**22
 _OPEN_FILES = 16  # for each worker, of the 1,024 or 256 that a process may have
 
 
-@dataclass(frozen=True)
+@frozen
 class Rereader:
     shard_ends: Ints
     ids_files: Sequence[str]
@@ -36,7 +36,7 @@ class Rereader:
         return np.concatenate(list(self.executor.map(_Hasher(self.ids_files), tasks)))
 
 
-@dataclass(frozen=True)
+@frozen
 class _Hasher:
     paths: Sequence[str]
 

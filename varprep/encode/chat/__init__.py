@@ -5,11 +5,11 @@ Jinja is imported only when a template is loaded.
 
 import os
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from datetime import date, datetime, timezone
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from varprep.base import digests
+from varprep.base.frozen import frozen
 from varprep.encode.chat.habits import Habits, learn_habits
 from varprep.encode.chat.losses import Loss
 from varprep.encode.tokenizer.finding import template_sources
@@ -31,7 +31,7 @@ class Rendered(NamedTuple):
     """What did not reach the text."""
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Template:
     """A probed template. It can be pickled, and shared by threads."""
 

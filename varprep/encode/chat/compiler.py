@@ -6,7 +6,6 @@ nothing) are written inline behind a check of the exact type. Everything else st
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import lru_cache
 from io import StringIO
 from typing import Any
@@ -16,6 +15,7 @@ from jinja2.compiler import CodeGenerator, Frame
 from jinja2.idtracking import VAR_LOAD_RESOLVE
 from jinja2.runtime import missing  # type: ignore[attr-defined]
 
+from varprep.base.frozen import frozen
 from varprep.encode.chat.budget import Budget
 from varprep.encode.chat.rewrite import BUFFER, Rewriter
 from varprep.encode.chat.sandbox import ENVIRONMENT, helpers
@@ -36,7 +36,7 @@ _INLINE_TESTS = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Program:
     run: Callable[[dict[str, Any], Budget, Loops, Tags], list[str]]
     """Renders to a list of strings. The first argument must hold every key of `variables`."""

@@ -2,9 +2,9 @@
 
 import contextlib
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from varprep.base.frozen import frozen
 from varprep.errors import RecordError
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ THINKING_VARIABLES = frozenset([*(name for name, _, _ in _SWITCHES), "thinking_m
 """They say how an answer was made and hold none of its text, so a template that lacks them loses nothing."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Habits:
     words: frozenset[str]
     """The roles and the keys that it may know."""

@@ -1,12 +1,12 @@
 """How a template opens and closes its turns, as rendering sample chats shows."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
+from varprep.base.frozen import frozen
 from varprep.encode.chat.message_form import MessageForm
 
 
-@dataclass(frozen=True)
+@frozen
 class Stops:
     usual: str
     """The stop token of a chat's last answer."""
@@ -24,7 +24,7 @@ class Stops:
     """The tokens that end only turns with tool calls."""
 
 
-@dataclass(frozen=True)
+@frozen
 class TurnMarkup:
     form: MessageForm
     loops: frozenset[int]

@@ -1,12 +1,12 @@
 """Puts messages in the form that one template reads."""
 
 import json
-from dataclasses import dataclass
 
+from varprep.base.frozen import frozen
 from varprep.encode.records.chats import IMAGES, PARTS, UNKNOWN, Message
 
 
-@dataclass(frozen=True)
+@frozen
 class MessageForm:
     """The default is what transformers passes: no null values, and reasoning under `thinking` as well."""
 

@@ -8,9 +8,9 @@ import bisect
 import dataclasses
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from varprep.base.frozen import frozen
 from varprep.encode.encoded import Tally
 from varprep.encode.images.image_rules import ImageRules
 from varprep.encode.images.loading import ImageLoader, LoadedImage
@@ -39,7 +39,7 @@ class ChatImage(NamedTuple):
     replacement: Replacement
 
 
-@dataclass(frozen=True)
+@frozen
 class ChatImages:
     """Serves one block."""
 

@@ -5,9 +5,9 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from varprep.base.frozen import frozen
 from varprep.encode.chat import Template
 from varprep.encode.images.processor import LoadedProcessor, has_processor, load_for_counting
 from varprep.encode.images.replacements import Replacements
@@ -39,7 +39,7 @@ _TWO_IMAGES: list[Message] = [
 ]
 
 
-@dataclass(frozen=True)
+@frozen
 class ImageRules:
     """How the images of some records are read, for a model that takes images. It loads nothing by itself."""
 

@@ -9,11 +9,11 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from varprep.base import digests, machine, words
+from varprep.base.frozen import frozen
 from varprep.base.image_bytes import needs_extra
 from varprep.encode.tokenizer import finding
 from varprep.errors import UsageError, VarprepError
@@ -25,7 +25,7 @@ _TORCH = ("torch", "torchvision", "torchaudio")
 _loaded: dict[str, "LoadedProcessor"] = {}
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class LoadedProcessor:
     processor: Any
     settings: ImageSettings

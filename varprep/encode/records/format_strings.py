@@ -6,9 +6,9 @@ import itertools
 import re
 import string
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from varprep.base.frozen import frozen
 from varprep.encode.records.field_values import (
     Record,
     decode_json_string,
@@ -34,7 +34,7 @@ class _Slot(NamedTuple):
     """The letter or the number of a list's first item. Empty if the items get none."""
 
 
-@dataclass(frozen=True)
+@frozen
 class FormatString:
     """Text with `{field}` in it. A `{field?}` may be missing or blank, and `{field:A}` gives a list's items letters."""
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from varprep.base import digests, words
+from varprep.base.frozen import frozen
 from varprep.errors import RecordError, UsageError
 from varprep.options.encoding import MapFunction
 
@@ -38,7 +39,7 @@ class MappedRecords:
         )
 
 
-@dataclass(frozen=True)
+@frozen
 class RecordMap:
     """A file's code travels with it, so a worker needs no copy of the file, and runs exactly what the digest is of."""
 

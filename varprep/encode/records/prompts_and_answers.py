@@ -2,9 +2,9 @@
 
 import itertools
 import re
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from varprep.base.frozen import frozen
 from varprep.encode import dialects
 from varprep.encode.records.chats import IN_PROMPT, UNKNOWN, Chat, Message, same_message
 from varprep.encode.records.field_values import Record, decode_json_string, required_field, text_of, value_of
@@ -51,7 +51,7 @@ def read_plain(record: Record, rule: ColumnRule) -> list[PromptAndAnswer]:
     return [PromptAndAnswer(answer[:end], answer[end:]) for answer in answers]
 
 
-@dataclass(frozen=True)
+@frozen
 class ChatReader:
     rule: ColumnRule
     as_chat: bool

@@ -3,9 +3,9 @@
 import dataclasses
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from varprep.base.frozen import frozen
 from varprep.encode.records.keys import snake_case
 from varprep.errors import RecordError
 from varprep.options.declare import flag_name
@@ -15,7 +15,7 @@ RESHAPE = "reshape it with --map"
 _MOST_NAMES = 12
 
 
-@dataclass(frozen=True)
+@frozen
 class Remedy:
     """A change to the flags of the command."""
 

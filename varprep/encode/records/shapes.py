@@ -4,8 +4,8 @@ import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
+from varprep.base.frozen import frozen
 from varprep.encode.records import column_names
 from varprep.encode.records.column_names import SHAPES, ColumnKind, suggested_by
 from varprep.encode.records.field_values import Record, fold, key_for, keys_in, list_names, value_of
@@ -32,7 +32,7 @@ _SHAPE_COLUMNS = frozenset(
 """The columns by which each shape is recognised."""
 
 
-@dataclass(frozen=True)
+@frozen
 class RecordSchema:
     shape: str
     form: str

@@ -7,11 +7,11 @@ import contextlib
 import functools
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from varprep.base.frozen import frozen
 from varprep.encode.dialects.trainers import ROLES as ROLE_NAMES
 from varprep.encode.records.chats import ROLES, Message
 from varprep.encode.records.column_names import (
@@ -53,7 +53,7 @@ _MEDIA_FILE = re.compile(r"(?i)\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp3|flac|mp4|
 _CLOSING_MARKUP = re.compile(r"(\s|<[^<>]*>|[.!])*\Z")
 
 
-@dataclass(frozen=True)
+@frozen
 class ColumnRule:
     schema: RecordSchema
     accounted: frozenset[str]

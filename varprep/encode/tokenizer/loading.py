@@ -4,11 +4,12 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from varprep.base import digests, words
+from varprep.base.frozen import frozen
 from varprep.encode.tokenizer import finding, overlay
 from varprep.encode.tokenizer.classes import as_its_class_builds_it
 from varprep.encode.tokenizer.engine import VERSION, Added, Engine, load_engine
@@ -27,7 +28,7 @@ _LONGEST_CONTEXT = 10**9
 _CHATML_START, _CHATML_STOP = "<|im_start|>", "<|im_end|>"
 
 
-@dataclass(frozen=True)
+@frozen
 class Tokenizer:
     name: str
     files: dict[str, bytes] = field(repr=False)

@@ -1,13 +1,13 @@
 """How the train split changes from its start to its end, gathered a shard at a time."""
 
 import functools
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from varprep.base import large
 from varprep.base.arrays import Ints, starts_of, total
+from varprep.base.frozen import frozen
 from varprep.inspection import usage
 from varprep.inspection.opened import Opened
 from varprep.inspection.report.drawing import even_edges
@@ -21,7 +21,7 @@ _MIXTURE_PIECES = 200
 """The fewest pieces behind a point. With fewer, chance would hide the shares."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Course:
     """The figures of each step. In a dataset that is not a run, each row or example counts as a step."""
 

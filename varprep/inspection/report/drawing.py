@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import numpy as np
 
 from varprep.base.arrays import Ints
+from varprep.base.frozen import frozen
 
 LEFT, TOP, RIGHT, BOTTOM = 56, 16, 20, 26
 """The margins around the plot."""
 HALF_PAGE, WHOLE_PAGE = 530, 1120
 
 
-@dataclass(frozen=True)
+@frozen
 class Shape:
     style: str
     outline: str
@@ -22,7 +23,7 @@ class Shape:
     tip: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Label:
     x: float
     y: float
@@ -30,7 +31,7 @@ class Label:
     anchor: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Chart:
     """Places in the plot are fractions, from its lower left corner."""
 

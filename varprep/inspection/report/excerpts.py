@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 
 from varprep.base.arrays import Ints
+from varprep.base.frozen import frozen
 from varprep.inspection.opened import Opened
 from varprep.inspection.report.drawing import even_edges
 from varprep.inspection.shown_rows import ShownRow, ShownSequence, Stretch, shown_rows
@@ -18,7 +19,7 @@ _CHARACTERS = 1400
 """The most characters shown of one sequence. One trained or masked stretch gets at most half."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Excerpt(Stretch):
     """`text`, then `omitted` characters, then `ending`."""
 

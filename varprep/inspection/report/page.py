@@ -1,6 +1,5 @@
 """Fills the page's template. Markup comes only from the template, which escapes every value."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import jinja2
@@ -8,6 +7,7 @@ import numpy as np
 
 from varprep.base import words
 from varprep.base.arrays import Ints
+from varprep.base.frozen import frozen
 from varprep.inspection import marks, tables
 from varprep.inspection.opened import Opened
 from varprep.inspection.report import charts
@@ -31,7 +31,7 @@ _GALLERY = 12
 _LONGEST_LINE = 300
 
 
-@dataclass(frozen=True)
+@frozen
 class _Bar:
     """A line of the ledger, drawn from the total before it to the total after it, in percent of the largest."""
 

@@ -2,9 +2,9 @@
 
 import base64
 import io
-from dataclasses import dataclass
 
 from varprep.base import image_bytes
+from varprep.base.frozen import frozen
 from varprep.errors import RecordError, VarprepError
 from varprep.inspection.shown_rows import ShownRow, image_caption
 from varprep.model.images import Images
@@ -13,7 +13,7 @@ _SIDE = 128
 _IN_SAMPLES = 24
 
 
-@dataclass(frozen=True)
+@frozen
 class Thumbnail:
     caption: str
     url: str = ""

@@ -1,13 +1,13 @@
 """Adds pixels to the batches of a collator for text."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
 from varprep.base.arrays import IGNORE
+from varprep.base.frozen import frozen
 from varprep.errors import VarprepError
 from varprep.integrations.images.pixels import Pixels, Processed, images_of_batch
 from varprep.integrations.images.positions import ImagePositions
@@ -18,7 +18,7 @@ _MULTIPLE = 8
 """A dummy image widens rows by a multiple of this, so that they still suit the GPU's kernels."""
 
 
-@dataclass(frozen=True)
+@frozen
 class ImageCollator:
     collate_text: Callable[[Any], dict[str, Any]]
     pixels: Pixels

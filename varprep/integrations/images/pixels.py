@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
 from varprep.base.arrays import Ints
+from varprep.base.frozen import frozen
 from varprep.encode.images.processor import LoadedProcessor, load_processor
 from varprep.errors import VarprepError
 from varprep.model.images import hex_id
@@ -18,7 +18,7 @@ from varprep.store.reader import Reader
 _SAMPLED_LENGTHS, _SCANNED_IMAGES = 8, 10_000
 
 
-@dataclass(frozen=True)
+@frozen
 class StoredImage:
     id: int
     tokens: Ints
@@ -41,7 +41,7 @@ def images_of_batch(rows: Sequence[Mapping[str, Any]]) -> list[StoredImage]:
     return [image for row, view in sequences for image in images_in(row, view)]
 
 
-@dataclass(frozen=True)
+@frozen
 class Processed:
     """What a processor makes of some texts and their images. Their tokens lie end to end."""
 

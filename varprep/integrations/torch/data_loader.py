@@ -12,6 +12,7 @@ import torch
 import varprep
 from varprep.base import words
 from varprep.base.arrays import IGNORE
+from varprep.base.frozen import frozen
 from varprep.errors import UsageError
 from varprep.integrations.torch.collators import Rows, collate
 from varprep.integrations.torch.token_loss import router_factor_of, unwrap_model, weighted_token_loss
@@ -122,7 +123,7 @@ def _has_weights(manifest: Manifest) -> bool:
     return bool(manifest.rows.loss_weights) if manifest.rows else manifest.has_weights
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class Step:
     """One optimizer step, as one rank sees it."""
 

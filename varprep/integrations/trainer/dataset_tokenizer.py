@@ -4,12 +4,12 @@ import copy
 import logging
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import transformers
 
+from varprep.base.frozen import frozen
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.errors import VarprepError
 from varprep.integrations.images import saved_processor
@@ -20,7 +20,7 @@ from varprep.store.reader import Reader
 _LOG = logging.getLogger("varprep")
 
 
-@dataclass(frozen=True)
+@frozen
 class DatasetTokenizer:
     tokenizer: Any
     """As transformers loads it. It pads as the rows do, and its template renders chats as they were trained."""

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from varprep.base.arrays import Ints
+from varprep.base.frozen import frozen
 from varprep.integrations.trainer import hooks, packed_pairs, step_loss
 from varprep.model.manifest import Manifest
 
@@ -24,7 +25,7 @@ def average_by_token(trainer: Any, manifest: Manifest) -> None:
         hooks.wrap(trainer, name, getattr(evaluation, name))
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class _SourceRows:
     """Rows of one source. Without a source, they only keep this rank in step with the others, and don't count."""
 

@@ -2,9 +2,9 @@
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
+from varprep.base.frozen import frozen
 from varprep.errors import UsageError
 from varprep.integrations.torch.token_loss import unwrap_model
 from varprep.integrations.trainer import (
@@ -26,7 +26,7 @@ HANDOFFS: "weakref.WeakKeyDictionary[Any, Handoff]" = weakref.WeakKeyDictionary(
 """That of each trainer which was built from `trainer_inputs`."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Handoff:
     reader: Reader
     manifest: RowsManifest

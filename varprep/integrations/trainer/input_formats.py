@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from varprep.base import words
+from varprep.base.frozen import frozen
 from varprep.encode.images.processor import cause_of
 from varprep.errors import UsageError, VarprepError
 from varprep.integrations.images import model_test
@@ -26,7 +26,7 @@ _MASKED_LAYERS = frozenset({"full_attention", "sliding_attention", "chunked_atte
 """The `layer_types` in which tokens meet only through attention under the model's mask."""
 
 
-@dataclass(frozen=True)
+@frozen
 class TrainerFormat:
     """A collator. The default gives stacked rows with their `position_ids`, which most models understand."""
 

@@ -1,7 +1,6 @@
 """What a kind of example decides: how it is cut, which of its tokens are trained, and how it may lie in rows."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from varprep.base import hashes
 from varprep.base.arrays import Bools, Ints, run_sums, span_indexes, starts_of
+from varprep.base.frozen import frozen
 from varprep.base.large import stretches
 from varprep.model.ledger import NO_TRAINED_TOKEN, Ledger
 from varprep.model.pieces import Pieces, Span
@@ -16,7 +16,7 @@ from varprep.model.row_schema import ATTENTION_MASK, INPUT_IDS, LABELS, POSITION
 from varprep.model.tokens import GATHER_TOKENS, TokenArrays, Tokens, scaled_down
 
 
-@dataclass(frozen=True)
+@frozen
 class Cut:
     """A request to make some pieces fit a width."""
 

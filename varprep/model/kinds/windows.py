@@ -10,13 +10,13 @@ whole turn before it, and after the turn that has the user's latest request.
 """
 
 import itertools
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from varprep.base.arrays import Bools, Ints, ends_of, run_sums, starts_of
+from varprep.base.frozen import frozen
 from varprep.model.kinds.example_kind import Cut, Divided, ExampleKind, gather_batches
 from varprep.model.ledger import NO_WHOLE_TURN, Count, Ledger, ledger_of_dropped
 from varprep.model.pieces import Pieces
@@ -43,7 +43,7 @@ def is_chat(pieces: Pieces) -> Bools:
     return run_sums(is_markup & (segments.starts < segments.repeated(pieces.prompt)), segments.counts) > 0
 
 
-@dataclass(frozen=True)
+@frozen
 class Turns:
     """The answers of some chats, and the turns that they begin. Places count the tokens of all chats, end to end."""
 

@@ -1,18 +1,18 @@
 """The packing problem as a histogram of lengths, and its answer as patterns. Neither grows with the examples."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Ints, total
+from varprep.base.frozen import frozen
 
 _BLOCK = 1 << 18
 
 
-@dataclass(frozen=True)
+@frozen
 class Histogram:
     """`counts[i]` pieces of `lengths[i]` tokens, for rows of at most `width` tokens and `most` pieces.
 

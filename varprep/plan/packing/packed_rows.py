@@ -1,15 +1,14 @@
 """What a packer returns, and the order of its rows."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Ints
+from varprep.base.frozen import frozen
 from varprep.plan.rows import Rows
 
 
-@dataclass(frozen=True)
+@frozen
 class Packing:
     rows: Rows
     bound: int

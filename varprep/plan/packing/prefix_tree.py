@@ -6,13 +6,13 @@ piece shares with the one before it. A row holds its pieces in that order too, a
 
 import dataclasses
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Ints, total
+from varprep.base.frozen import frozen
 from varprep.plan.mixing import queue_entries
 
 _CHANCE_TOKENS = 12
@@ -22,7 +22,7 @@ _LEAST_SAVING, _CLEAR_SAVING = 0.02, 0.125
 _GROUP_ROWS = 4
 
 
-@dataclass(frozen=True)
+@frozen
 class Forks:
     """Some subtrees that are too large for a row, and their branches. Each is a range of a `SortedPieces`."""
 
@@ -35,7 +35,7 @@ class Forks:
     """The branches that are too large for a row are the subtrees of the next level."""
 
 
-@dataclass(frozen=True)
+@frozen
 class SortedPieces:
     """Pieces in the tree's order."""
 
@@ -98,7 +98,7 @@ def _merge(*parts: Ints) -> Ints:
     return values
 
 
-@dataclass(frozen=True)
+@frozen
 class PrefixTree:
     """It counts only the sharing that is worth planning for. A row may find more."""
 

@@ -1,10 +1,10 @@
 """Gilmore and Gomory's linear program, in which a pattern may be used a fractional number of times."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
+from varprep.base.frozen import frozen
 from varprep.plan.packing.histogram import Histogram, Pattern, row_count
 from varprep.plan.packing.pricing import Column, dearest_rows, pricing_cost
 from varprep.plan.packing.search_budget import SearchBudget
@@ -16,7 +16,7 @@ _SOLVER_OPTIONS = {"output_flag": False, "presolve": "off", "solver": "simplex",
 """Strategy 4 is the primal simplex, whose last answer stays feasible when columns are added."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Relaxation:
     uses: list[tuple[float, Column]]
     """How often each pattern is used, the most used first. Together they have a place for every piece, or more."""

@@ -5,11 +5,11 @@ first two, and so on. Sorting all offers by their tokens brings together those t
 """
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
 from varprep.base.arrays import Bools, Ints, ends_of, ramps, total
+from varprep.base.frozen import frozen
 from varprep.plan.key_sort import random_order, stable_order
 from varprep.plan.rows import Rows
 
@@ -23,7 +23,7 @@ _OFFERS_PER_ROW = 3
 _MATCHING_PASSES = 3
 
 
-@dataclass(frozen=True)
+@frozen
 class _Offers:
     """Each offer is the first `pieces` pieces of `row`, which hold `tokens`."""
 
@@ -32,7 +32,7 @@ class _Offers:
     tokens: Ints
 
 
-@dataclass(frozen=True)
+@frozen
 class Repacker:
     """Repacks rows within `width` and `max_per_row`, and leaves each a piece longer than 1."""
 

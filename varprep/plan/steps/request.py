@@ -1,9 +1,9 @@
 """The options of a run, as the planner takes them."""
 
-from dataclasses import dataclass
+from varprep.base.frozen import frozen
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class RunRequest:
     """Exactly one of `epochs`, `steps` and `tokens` gives the run's length."""
 

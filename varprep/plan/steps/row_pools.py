@@ -1,13 +1,13 @@
 """The endless sequence of epochs, of which a run is the beginning."""
 
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
 from itertools import count, pairwise
 
 import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Ints, ends_of, take_spans
+from varprep.base.frozen import frozen
 from varprep.base.seeds import generator
 from varprep.plan.rows import Rows
 from varprep.plan.steps.repacking import Repacker
@@ -19,7 +19,7 @@ _POOL_ROWS = 256
 """Rows that trade pieces, at least. Two companions meet again about once in that many tries."""
 
 
-@dataclass(frozen=True)
+@frozen
 class RowPool:
     """Rows that trade pieces among themselves. In a shuffled run they are drawn at random from the whole epoch."""
 

@@ -6,13 +6,13 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Ints, ends_of, total
+from varprep.base.frozen import frozen
 from varprep.base.seeds import generator
 from varprep.base.words import counted, decimal
 from varprep.errors import VarprepError
@@ -29,7 +29,7 @@ _ENTRY_BYTES, _ROW_BYTES = 32, 48
 """What planning, describing and writing a run keep in scratch files, for each stored piece and each row."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Schedule:
     rows: Rows
     """The whole run in training order."""
@@ -177,7 +177,7 @@ def _ending_with(run: Rows, last: Rows, tokens: Ints, request: RunRequest) -> Ro
     return Rows(order, large.concatenate([run.ends[:kept], large.compute(lambda ends: ends + before, last.ends)]))
 
 
-@dataclass(frozen=True)
+@frozen
 class _EpochEnds:
     """Where the epochs end, in rows."""
 

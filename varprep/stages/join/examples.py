@@ -10,6 +10,7 @@ import numpy as np
 
 from varprep.base import digests, words
 from varprep.base.arrays import Ints
+from varprep.base.frozen import frozen
 from varprep.errors import UsageError, VarprepError
 from varprep.model.contents import SKIPPED_FILE, Contents, Split
 from varprep.model.grown_files import with_example_digests
@@ -28,7 +29,7 @@ _NAMING_FILES = ("tokenizer", "revision", "chat_template", "validation_input", "
 """The only options in which the parts of one `tokenize` may differ. What those files held is compared instead."""
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen
 class _PlacedDataset:
     """A dataset, and for each of its input files the number in the whole and the lines that came before."""
 

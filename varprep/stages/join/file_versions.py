@@ -4,11 +4,11 @@ import collections
 import dataclasses
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from varprep.base.arrays import Bools, Ints, span_indexes
+from varprep.base.frozen import frozen
 from varprep.errors import VarprepError
 from varprep.model.contents import SKIPPED_FILE, Contents
 from varprep.model.grown_files import examples_digests, with_example_digests
@@ -19,7 +19,7 @@ from varprep.model.pieces import Pieces
 _REMEDY = "Tokenize only the new files, or use the later dataset alone."
 
 
-@dataclass(frozen=True)
+@frozen
 class FileVersion:
     dataset: int
     file: int

@@ -5,12 +5,12 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from varprep.base import digests, words
 from varprep.base.arrays import total
+from varprep.base.frozen import frozen
 from varprep.errors import UsageError, VarprepError
 from varprep.model.contents import Contents, RowSplit, RunContents, Split
 from varprep.model.grouping import is_among
@@ -43,7 +43,7 @@ _MUST_AGREE = ("target", "loss_weights", "source_ids", "share_prefixes")
 _MOST_LINES = 6
 
 
-@dataclass(frozen=True)
+@frozen
 class _ChosenSteps:
     """Some steps of one phase of a given run."""
 

@@ -9,7 +9,7 @@ import fcntl
 import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ import pyarrow as pa
 
 from varprep.base import arrow, digests, files, hashes
 from varprep.base.arrays import IGNORE, Bools, Ints, run_sums, starts_of
+from varprep.base.frozen import frozen
 from varprep.encode.encoder import Encoded, Encoder
 from varprep.encode.images.loading import ImageLoader
 from varprep.encode.tokenizer.accelerator import AcceleratorDiffered
@@ -51,7 +52,7 @@ class Member(NamedTuple):
     records: int
 
 
-@dataclass(frozen=True)
+@frozen
 class TokenizedBlock:
     """A tokenized block. Its lines count from the block's start."""
 
@@ -102,7 +103,7 @@ class TokenizedBlock:
             self.images.delete()
 
 
-@dataclass(frozen=True)
+@frozen
 class MemoryGate:
     """Lets a block that is too large for one worker's share of memory, because one record is, run alone."""
 
@@ -123,7 +124,7 @@ class MemoryGate:
             os.close(descriptor)
 
 
-@dataclass(frozen=True)
+@frozen
 class BlockEncoder:
     encoder: Encoder
     folder: str

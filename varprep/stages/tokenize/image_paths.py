@@ -4,10 +4,10 @@ import bisect
 import json
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from varprep.base import files
+from varprep.base.frozen import frozen
 from varprep.encode.images.loading import file_stamp
 from varprep.model import checked
 from varprep.model.manifest import StoredFile
@@ -17,7 +17,7 @@ from varprep.read import InputSource
 STAMPS_SUFFIX = ".stamps"
 
 
-@dataclass(frozen=True)
+@frozen
 class ImageRoots:
     """The folder for each input file. Neighbours that have the same one are listed once."""
 

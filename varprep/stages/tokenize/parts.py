@@ -6,13 +6,13 @@ that can be read only from its start counts as one block. The first part also ta
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
+from varprep.base.frozen import frozen
 from varprep.errors import UsageError
 from varprep.read import Block, InputSource
 
 
-@dataclass(frozen=True)
+@frozen
 class FileShare:
     """One part's blocks of one file."""
 

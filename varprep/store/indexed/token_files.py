@@ -7,7 +7,6 @@ mixed with the checksum of the whole file, which the manifest holds, so the bloc
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ import xxhash
 
 from varprep.base import arrow, digests, files, machine
 from varprep.base.arrays import Ints, merge_ranges, span_indexes, starts_of, take_spans
+from varprep.base.frozen import frozen
 from varprep.errors import VarprepError
 from varprep.model.channels import Channel
 from varprep.model.checked import CheckedWriter
@@ -52,7 +52,7 @@ def _block_checksums(blocks: Iterable[Any], whole: str) -> Ints:
     return hashes.astype(_CHECKSUM) ^ np.uint32(int(whole[:8], 16))
 
 
-@dataclass(frozen=True)
+@frozen
 class _ChannelPlace:
     """Where one channel's values lie in the file."""
 
@@ -88,7 +88,7 @@ def _columns(file: TokenFile) -> Iterator[_ChannelPlace]:
         offset, block = offset + room, block + -(-size // BLOCK)
 
 
-@dataclass(frozen=True)
+@frozen
 class StoredTokens:
     """A token file as a buffer of `Tokens`."""
 

@@ -6,9 +6,9 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 from varprep.base import files, large
+from varprep.base.frozen import frozen
 from varprep.errors import UsageError, VarprepError
 from varprep.options.job import STANDARD_STREAM, JobOptions
 from varprep.runtime import WorkerLostError
@@ -18,7 +18,7 @@ from varprep.store.publish.destination import Destination, FolderDestination
 _WORTH_KEEPING = 30  # seconds of work, after which even bad data leaves it for the next try
 
 
-@dataclass(frozen=True)
+@frozen
 class Output:
     options: JobOptions
     destination: Destination | None

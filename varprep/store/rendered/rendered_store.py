@@ -3,13 +3,13 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 
 from varprep.base import digests, files
+from varprep.base.frozen import frozen
 from varprep.errors import VarprepError
 from varprep.model.channels import TRAINED
 from varprep.model.contents import PlacedPieces, Split
@@ -91,7 +91,7 @@ def _read_as_pieces(location: str, manifest: Manifest, shard: Shard) -> Iterator
         raise damage_error(files.join(location, shard.data.path), "does not match its provenance") from error
 
 
-@dataclass(frozen=True)
+@frozen
 class _RenderedShardLoader:
     location: str
     manifest: Manifest

@@ -2,20 +2,20 @@
 
 import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Bools, Ints, ends_of, total
+from varprep.base.frozen import frozen
 from varprep.model.history import spans_of
 from varprep.plan.mixing import Amounts, QueueSums
 from varprep.transforms.planner.pool import PiecePool
 from varprep.transforms.planner.queues import QueueEntries
 
 
-@dataclass(frozen=True)
+@frozen
 class Choice:
     amounts: Amounts
     """What each source was to give."""

@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Ints
+from varprep.base.frozen import frozen
 from varprep.model.grouping import by_hash
 from varprep.plan.coverage import Spans, distinct_spans
 from varprep.plan.mixing import Quotas
@@ -16,7 +16,7 @@ from varprep.transforms.planner.pool import PiecePool
 from varprep.transforms.planner.queues import SourceQueue
 
 
-@dataclass(frozen=True)
+@frozen
 class OverlapPlan:
     queues: dict[int, SourceQueue]
     """For each source that overlaps another."""

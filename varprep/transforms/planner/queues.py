@@ -3,12 +3,12 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from varprep.base import hashes, large
 from varprep.base.arrays import Ints, starts_of, total
+from varprep.base.frozen import frozen
 from varprep.base.seeds import generator
 from varprep.model.history import Recount, with_parts
 from varprep.model.pieces import Pieces
@@ -18,7 +18,7 @@ _SPARE = 2
 """Entries beyond its amount that a queue has, so that rounding up never runs out."""
 
 
-@dataclass(frozen=True)
+@frozen
 class QueueEntries:
     """Pieces of a pool, or stretches of them, by their index in the pool."""
 
@@ -68,7 +68,7 @@ def _constant_column(value: int, count: int) -> Ints:
     return np.broadcast_to(np.int32(value), count)
 
 
-@dataclass(frozen=True)
+@frozen
 class SourceQueue:
     """The endless queue of a source, which is the pool's pieces from `first` on, of these `sizes`."""
 
@@ -180,7 +180,7 @@ def entries_of(due: "DuePieces", lengths: Ints, sizes: Ints) -> QueueEntries:
     return QueueEntries(due.parent, _constant_column(0, count), start, stop, size)
 
 
-@dataclass(frozen=True)
+@frozen
 class DuePieces:
     """The pieces that are due in one pass, in the order of their table: whole ones, and parts of others."""
 

@@ -3,12 +3,12 @@
 import contextlib
 import itertools
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from varprep.base import digests, files
 from varprep.base.arrays import Ints
+from varprep.base.frozen import frozen
 from varprep.model import checked
 from varprep.model.manifest import StoredFile
 from varprep.plan.rows import Rows
@@ -47,7 +47,7 @@ def _bundles(pools: Iterator[RowPool]) -> Iterator[list[RowPool]]:
         yield bundle
 
 
-@dataclass(frozen=True)
+@frozen
 class _Repacking:
     folder: str
 

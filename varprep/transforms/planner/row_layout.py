@@ -1,12 +1,12 @@
 """Puts what was chosen from the queues in order and in rows, so that each source's passes follow one another."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from varprep.base import large
 from varprep.base.arrays import Ints, total
+from varprep.base.frozen import frozen
 from varprep.base.seeds import generator
 from varprep.model import row_costs
 from varprep.model.manifest import RowShape
@@ -24,7 +24,7 @@ _SAME_STRETCHES = 0.02
 """A choice that is shorter than an earlier one by no more than this share keeps its stretches."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Drawn:
     pieces: Pieces
     """In the order in which they were drawn, or in that of their rows. Each one's `copy` is its pass."""
