@@ -54,6 +54,17 @@ def test_dpo_scores_only_the_assistants_tokens(model_folder, tmp_path, way):
     assert trainer.train().training_loss == pytest.approx(expected, abs=tiny.TOLERANCE)
 
 
+def test_the_summary_gives_the_fill_that_the_trainer_sees(model_folder, shell):
+    varprep.tokenize(samples.long_answers(12), tokenizer=samples.tiny_tokenizer(), output="pairs")
+    padded = shell("varprep pad pairs --seq-len 128 --target trl -o rows").stderr
+    planned = shell("varprep repeat-epochs rows --epochs 2 --batch-size 3 --world-size 2 -o run").stderr
+    trainer = handing.build("DPO", "run", tiny.load(model_folder), {"ref_model": families.build("llama")})
+    seen = torch.cat([batch["attention_mask"].flatten() for batch in trainer.get_train_dataloader()]).double().mean()
+    at_full_width = varprep.stats("rows")["fill"]
+    assert at_full_width < seen < 1
+    assert f"(at least {at_full_width:.1%} full" in padded and f"({seen:.1%} full" in planned
+
+
 def test_kto_scores_only_the_assistants_tokens_of_both_completions(model_folder, tmp_path):
     records = samples.long_completions(4)
     rows = varprep.pad(tokenized(records, tmp_path), seq_len=64, target="trl")

@@ -3,20 +3,32 @@
 import collections
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from varprep.base import large, words
 from varprep.base.arrays import total
 from varprep.model import row_costs
 from varprep.model.contents import Contents, Split
 from varprep.model.ledger import ON_REQUEST, Ledger
 from varprep.model.manifest import VALIDATION, Manifest, Source, SplitFacts
+from varprep.targets import row_schema
 
 MANY_PASSES = 4
 _MOST_SOURCES, _MOST_GROUPS = 6, 4
 
 
 def fullness(split: Split, facts: SplitFacts, manifest: Manifest) -> str:
+    """The fill that the trainer sees. Where it pads for itself, a micro-batch is only as wide as it has to be."""
     cells = total(split.cells) * manifest.row_sides
-    return f"{words.percent(cells - facts.padding, cells)} full"
+    filled = cells - facts.padding
+    if not facts.padding or row_schema(manifest).pads:
+        return f"{words.percent(filled, cells)} full"
+    if not manifest.run or manifest.example_kind.method != "DPO":
+        return f"at least {words.percent(filled, cells)} full"
+    longest, size = split.row_sums(split.pieces.longest_sequence), manifest.run.batch_size
+    widths = large.total(lambda *rows: np.max(rows, axis=0), *(longest[place::size] for place in range(size)))
+    cells = widths * size * manifest.row_sides
+    return f"{words.percent(filled, cells)} full, with each micro-batch padded to its longest side"
 
 
 def sharing_lines(split: Split, manifest: Manifest) -> list[str]:
