@@ -136,21 +136,17 @@ def _from_folder(folder: str, files: Mapping[str, bytes], arguments: Mapping[str
     try:
         import PIL  # noqa: F401
         import transformers
-
-        auto = transformers.AutoProcessor
-    except (ImportError, RuntimeError) as error:
+    except ImportError as error:
         raise needs_extra(f"Pillow and transformers ({cause_of(error)})") from None
-    try:
-        return auto.from_pretrained(folder, trust_remote_code=False, **arguments)
-    except ImportError:
-        # Its part for videos needs torchvision, and images don't.
-        places = (finding.PROCESSOR, finding.IMAGE_PROCESSOR, finding.SETTINGS)
-        names = (finding.read_settings(files, file, "the model").get("processor_class") for file in places)
-        if (name := next(filter(None, names), None)) is None:
-            raise
+    places = (finding.PROCESSOR, finding.IMAGE_PROCESSOR, finding.SETTINGS)
+    names = (finding.read_settings(files, file, "the model").get("processor_class") for file in places)
+    named = getattr(transformers, next(filter(None, names), ""), None)
+    # Its part for videos needs torchvision, and images don't.
+    if named and "video_processor" in named.get_attributes() and not transformers.utils.is_torchvision_available():
         for_images = {"get_attributes": classmethod(lambda cls: list(_PARTS))}
-        without_video: Any = type(name, (getattr(transformers, name),), for_images)
-        return without_video.from_pretrained(folder, **arguments)
+        without_video: Any = type(named.__name__, (named,), for_images)
+        return without_video.from_pretrained(folder, trust_remote_code=False, **arguments)
+    return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False, **arguments)
 
 
 def cause_of(error: BaseException) -> str:
