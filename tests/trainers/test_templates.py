@@ -400,6 +400,14 @@ def test_a_template_names_the_tokens_at_which_generating_stops(name, tokens):
     assert load(SOURCES[name]).stop_tokens == tokens
 
 
+def test_results_inside_a_turn_need_tokens_around_them_and_the_error_says_so():
+    files = {"chat_template.jinja": SOURCES["gemma4"].encode()}
+    with pytest.raises(VarprepError, match="--add-tokens the marks that it writes before and after a tool's result"):
+        load_template(files, tokens=TOKENS, added_tokens={"<turn|>"}, arguments={}, name="template")
+    added = {"<turn|>", "<|tool_response>", "<tool_response|>"}
+    load_template(files, tokens=TOKENS, added_tokens=added, arguments={}, name="template")
+
+
 ROLE_OF = {"U": Role.USER, "S": Role.SYSTEM, "T": Role.RESULT}
 
 

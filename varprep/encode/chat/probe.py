@@ -20,6 +20,7 @@ from varprep.errors import RecordError
 _Render = Callable[[list[Message], MessageForm], Trace]
 _REASONED = ("user reasoned", "user reasoned+call", "user reasoned+said+call")
 _ONE_LOOP = "Write each turn inside one loop over `messages`"
+_RESULT_TOKENS = "Give --add-tokens the marks that it writes before and after a tool's result"
 
 
 def learn_markup(program: Program, variables: dict[str, Any], added_tokens: Collection[str], tools: bool) -> TurnMarkup:
@@ -156,4 +157,5 @@ def _verify(messages: list[Message], text: str, spans: list[Span]) -> None:
         for word in words_of(message):
             owners = [owner for owner, start, end in spans for _ in range(text.count(word, start, end))]
             if owners != ([index] * text.count(word) if message["role"] == "assistant" else []):
-                raise Unsure(f"mixes the text of a {message['role']} message with another turn's", _ONE_LOOP)
+                remedy = _RESULT_TOKENS if message["role"] == "tool" else _ONE_LOOP
+                raise Unsure(f"mixes the text of a {message['role']} message with another turn's", remedy)
