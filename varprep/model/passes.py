@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from varprep.base import large
 from varprep.base.arrays import Ints
@@ -19,29 +20,32 @@ from varprep.plan.key_sort import stable_order
 
 SEEN = ("never", "once", "twice", "more")
 _NEGLIGIBLE = 0.001
+_TIMES_BITS = 40
 
 
 @frozen
 class PassHistogram:
-    tokens: Ints
-    """`tokens[n]` of the source are seen `n` times."""
+    times: Ints
+    """Rising, and from 0."""
+    tokens: NDArray[np.float64]
+    """So many tokens of the source are seen each of those numbers of times."""
 
     @property
     def mean(self) -> float:
         """How many times the source's average token is seen."""
-        return float(self.tokens @ np.arange(len(self.tokens)) / self.tokens.sum())
+        return float(self.tokens @ self.times / self.tokens.sum())
 
     @property
     def shares(self) -> dict[str, float]:
         """The share of its tokens for each of `SEEN`."""
-        shares = np.pad(self.tokens / self.tokens.sum(), (0, len(SEEN)))
-        return dict(zip(SEEN, [*shares[:3].tolist(), float(shares[3:].sum())], strict=True))
+        shares = np.bincount(np.minimum(self.times, len(SEEN) - 1), self.tokens / self.tokens.sum(), len(SEEN))
+        return dict(zip(SEEN, shares.tolist(), strict=True))
 
     @property
     def is_uneven(self) -> bool:
         """Whether some tokens were trained again while a notable share of the others waited."""
         waiting = np.searchsorted(np.cumsum(self.tokens), _NEGLIGIBLE * self.tokens.sum(), "right")
-        return bool(np.flatnonzero(self.tokens)[-1] > waiting + 1)
+        return bool(self.times[self.tokens > 0][-1] > self.times[waiting] + 1)
 
 
 def passes_from(manifest: Manifest, plan: Callable[[], Contents]) -> list[PassHistogram]:
@@ -57,26 +61,32 @@ def passes_from(manifest: Manifest, plan: Callable[[], Contents]) -> list[PassHi
 
 def _even_passes(source: Source, ledger: Ledger) -> PassHistogram:
     part, whole = math.modf(source.epochs)
-    shares = np.zeros(int(whole) + 2)
+    times = np.unique([0, int(whole), int(whole) + 1])
+    shares = np.zeros(len(times))
     shares[-2:] = 1 - part, part
     if ledger.unused.tokens and source.epochs:  # it may have been drawn from a saved blend, which lacks some
         drawn_from = ledger.stored.tokens / source.epochs / (ledger.kept - ledger.copied + ledger.unused).tokens
         shares *= min(drawn_from, 1)
         shares[0] += max(1 - round(drawn_from, 9), 0)
-    return PassHistogram(shares)
+    return PassHistogram(times, shares)
 
 
 def passes_of(contents: Contents, *, with_skipped: bool = False) -> list[PassHistogram]:
     """For each source, counted from the pieces. `with_skipped` counts the steps that a `join` left out too."""
     manifest, train = contents.manifest, contents.train
-    seen = np.zeros((len(manifest.sources), 1))
+    # A key is a source and a number of times. Only those that occur are kept: a token may be seen very often.
+    firsts = np.arange(len(manifest.sources) + 1, dtype=np.int64) << _TIMES_BITS
+    keys, seen = firsts[:-1], np.zeros(len(manifest.sources))
     for source, times, tokens in _stretches(contents, with_skipped):
-        seen = np.pad(seen, ((0, 0), (0, max(int(times.max(initial=0)) + 1 - seen.shape[1], 0))))
-        np.add.at(seen, (source, times), tokens)
-    for number, ledger in enumerate(train.ledger.by_source(len(seen))):
-        size = (ledger.kept - ledger.context - ledger.copied + ledger.unused).tokens
-        seen[number, 0] = max(size - seen[number, 1:].sum(), seen[number, 0], 0 if seen[number].any() else 1)
-    return list(map(PassHistogram, seen))
+        keys, places = np.unique(np.append(keys, firsts[source] + times), return_inverse=True)
+        seen = np.asarray(np.bincount(places, np.append(seen, tokens)), np.float64)
+    histograms, edges = [], np.searchsorted(keys, firsts)
+    for number, ledger in enumerate(train.ledger.by_source(len(manifest.sources))):
+        own = slice(edges[number], edges[number + 1])
+        size, held = (ledger.kept - ledger.context - ledger.copied + ledger.unused).tokens, seen[own]
+        held[0] = max(size - held[1:].sum(), held[0], 0 if held.any() else 1)
+        histograms.append(PassHistogram(keys[own] - firsts[number], held))
+    return histograms
 
 
 def _stretches(contents: Contents, with_skipped: bool) -> Iterator[tuple[Ints, Ints, Ints]]:
