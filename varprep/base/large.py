@@ -173,6 +173,10 @@ def zeros(count: int, dtype: DTypeLike = np.int64) -> Array:
     return np.frombuffer(map_file(file), dtype)
 
 
+def empty(count: int, dtype: DTypeLike = np.int64) -> Array:
+    return np.empty(count, dtype) if fits(count * np.dtype(dtype).itemsize) else zeros(count, dtype)
+
+
 def arange(count: int, start: int = 0) -> Array:
     return concatenate(np.arange(start + chunk.start, start + chunk.stop) for chunk in chunks(count))
 

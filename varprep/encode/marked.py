@@ -113,14 +113,14 @@ def mark_plain(drafts: Drafts, tokenizer: Tokenizer, encode: Encode, literal: bo
 def mark_chats(drafts: Drafts, tokenizer: Tokenizer, encode: Encode, shield: Shield | None, tally: Tally) -> Marked:
     """Chats as their template wrote them. It writes the special tokens, so the post-processor adds none."""
     ruler = ruler_for(tokenizer.engine, False)
-    order = np.argsort([side.is_shielded for side in drafts.sides], kind="stable").tolist()
-    split = sum(not side.is_shielded for side in drafts.sides)
+    is_shielded = [side.is_shielded for side in drafts.sides]
+    if not (shield and any(is_shielded)):
+        return _without_bad(_mark(drafts.sides, drafts.owners, ruler, encode, tally), tally)
+    order, split = np.argsort(is_shielded, kind="stable").tolist(), is_shielded.count(False)
     sides, owners = [drafts.sides[place] for place in order], [drafts.owners[place] for place in order]
     marked = _mark(sides[:split], owners[:split], ruler, encode, tally)
-    if shield and split < len(sides):
-        shielded = _mark_shielded(sides[split:], owners[split:], tokenizer, shield, tally)
-        marked = marked.followed_by(shielded).take(np.argsort(order))
-    return _without_bad(marked, tally)
+    shielded = _mark_shielded(sides[split:], owners[split:], tokenizer, shield, tally)
+    return _without_bad(marked.followed_by(shielded).take(np.argsort(order)), tally)
 
 
 def _mark(sides: Sequence[Draft], owners: Sequence[int], ruler: Ruler, encode: Encode, tally: Tally) -> Marked:

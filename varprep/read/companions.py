@@ -10,6 +10,7 @@ from varprep.errors import VarprepError
 MEGATRON_INDEX, DATATROVE_INDEX, OLMO_INDEX = ".idx", ".ds.index", ".csv.gz"
 MDS_INDEX = "index.json"
 _TOKEN_SUFFIXES = (".bin", ".npy", ".ds")
+_MDS_SHARD = re.compile(r"\.mds(\.\w+)?$")
 
 # Each rule is a pattern of a file's name, and what takes its place in the name of the file beside it.
 _Rules = Sequence[tuple[str, str]]
@@ -49,7 +50,7 @@ def _beside(path: str, rules: _Rules, is_there: Callable[[str], bool]) -> str | 
 
 def index_of(path: str, is_there: Callable[[str], bool] = exists) -> str | None:
     """The file that says where the documents of a file of tokens lie."""
-    return _beside(path, _INDEXES, is_there)
+    return _beside(path, _INDEXES, is_there) if has_token_suffix(path) else None
 
 
 def mask_of(path: str, is_there: Callable[[str], bool] = exists) -> str | None:
@@ -69,7 +70,7 @@ def mds_index_of(path: str) -> str:
 
 
 def companions_of(path: str, is_there: Callable[[str], bool] = exists) -> list[str]:
-    if re.search(r"\.mds(\.\w+)?$", path):
+    if _MDS_SHARD.search(path):
         return list(filter(is_there, [mds_index_of(path)]))
     if not has_token_suffix(path):
         return []

@@ -76,7 +76,7 @@ _FORM = (
 )
 _NUMBER = r"(_?\d+|_[a-j])?"
 _SAMPLING = re.compile(r"temperature|seed|(top|min)_[pk]|num_.*|.*_penalty")
-_ABOUT_THE_RECORD = re.compile(
+_ABOUT_THE_RECORD = (
     r"(original|orig|seed|reference|ref|gold|expected|ground|judge|grader|critic|annotator|reviewer|generation)_.*"
     r"|(.*_)?(info|attributes|stats|tags?|keywords?|categor(y|ies)|licen[cs]es?|authors?|titles?|notes?|comments?"
     r"|description|feedback|critique|review|remarks?|source|topics?|domain|subject|url|uri|citation|copyright|type)"
@@ -110,18 +110,14 @@ _PARTS = {
     ColumnKind.CONTEXT: _PASSAGES + r"|(input|instruction|prompt|question|hint|attachment)s?"
     r"|query|problem|history|schema|background|table|docs|^code|(source|starter|buggy)_code|(task|prompt)_prefix",
 }
-_PATTERNS = [
-    *((holds, re.compile(pattern)) for holds, pattern in _NAMES.items()),
-    *((holds, re.compile(rf"(.*_)?({pattern}){_FORM}{_NUMBER}")) for holds, pattern in _PARTS.items()),
-]
-
-
-_PASSAGE_NAME = re.compile(rf"(.*_)?({_PASSAGES}){_FORM}{_NUMBER}")
+# `re` compiles these when a column first needs them. At import, that would take 15 ms of every start.
+_PATTERNS = _NAMES | {holds: rf"(.*_)?({pattern}){_FORM}{_NUMBER}" for holds, pattern in _PARTS.items()}
+_PASSAGE_NAME = rf"(.*_)?({_PASSAGES}){_FORM}{_NUMBER}"
 
 
 @functools.lru_cache(maxsize=4096)
 def names_passage(column: str) -> bool:
-    return bool(_PASSAGE_NAME.fullmatch(snake_case(column))) and suggested_by(column) is ColumnKind.CONTEXT
+    return bool(re.fullmatch(_PASSAGE_NAME, snake_case(column))) and suggested_by(column) is ColumnKind.CONTEXT
 
 
 def is_setting(key: str, value: Any) -> bool:
@@ -152,7 +148,7 @@ def suggested_by(column: str) -> ColumnKind:
         return ColumnKind.MEDIA
     if name in LABELS:
         return ColumnKind.VERDICT
-    if names_setting(name) or _ABOUT_THE_RECORD.fullmatch(name):
+    if names_setting(name) or re.fullmatch(_ABOUT_THE_RECORD, name):
         return ColumnKind.METADATA
-    found = next((holds for holds, pattern in _PATTERNS if pattern.fullmatch(name)), None)
+    found = next((holds for holds, pattern in _PATTERNS.items() if re.fullmatch(pattern, name)), None)
     return found or (ColumnKind.METADATA if names_bookkeeping(name) else ColumnKind.UNKNOWN)

@@ -68,6 +68,8 @@ class ChatReader:
             raise _mixed_shapes_error("text", "messages")
         others = self._other_columns(record, reader) if len(record) > 1 else None
         prompt = self._prompt(record, reader)
+        if schema.is_only_a_chat and not (others or reader.system or self.system):  # the usual record
+            return [] if prompt in _NO_MESSAGES else [Chat(prompt, reader.tools or None, reader.variables or None)]
         sources = schema.answers
         answers = [_turns(record, source, "assistant", schema, reader) for source in sources] if sources else []
         if others:

@@ -54,6 +54,11 @@ class RecordSchema:
     def kind(self) -> str:
         return "supervised" if self.shape in SUPERVISED_SHAPES else self.shape
 
+    @functools.cached_property
+    def is_only_a_chat(self) -> bool:
+        """Whether one column holds the whole chat, with its answers, and nothing judges them."""
+        return self.kind == "supervised" and not self.answers
+
     @property
     def is_log(self) -> bool:
         """Whether the records are requests with their responses. The two are one chat, whatever their columns."""

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import tokenizers
 
-from varprep.base.arrays import Ints, starts_of, total
+from varprep.base.arrays import Ints, total
+from varprep.base.large import stretches
 from varprep.encode.tokenizer import compiling
 
 VERSION: str = tokenizers.__version__
@@ -19,6 +20,8 @@ IS_FAST = compiling.IS_FAST
 
 _OLD_BATCH = 1 << 18
 """Characters for each call on the 0.x line, which holds over 100 bytes for each."""
+_COPIED = 1 << 15
+"""The ids that are taken from the 1.x line at once. So many stay in the processor's cache."""
 _SHORT_TEXT = 400
 _JOINED = 256
 _RARE_TEXT = "\U00013000 \U0001f9ff \U0002a6d6"
@@ -122,14 +125,15 @@ class Engine:
     def _encode_new(self, texts: Sequence[str], literal: bool = False) -> FlatIds:
         encodings = self._core.encode_batch(texts, add_special_tokens=False, encode_special_tokens=literal)
         lengths = np.fromiter(map(len, encodings), np.int64, len(encodings))
-        ids = np.empty(total(lengths), np.int32)
-        end = len(ids)
-        for start in reversed(starts_of(lengths).tolist()):
-            # An encoding keeps the int64 copy that it hands out. Dropped at once, its memory serves the next one.
-            encoding = encodings.pop()
-            if end > start:
-                ids[start:end] = np.from_dlpack(encoding.ids_dlpack)
-            end = start
+        ids, end = np.empty(total(lengths), np.int32), 0
+        for first, stop in stretches(lengths, _COPIED):
+            # An encoding keeps the int64 copy that it hands out. Dropped at once, its memory serves the next ones.
+            parts = [np.from_dlpack(encoding.ids_dlpack) for encoding in filter(len, encodings[first:stop])]
+            encodings[first:stop] = [None] * (stop - first)
+            if parts:
+                start, end = end, end + total(lengths[first:stop])
+                np.concatenate(parts, out=ids[start:end], casting="unsafe")
+            del parts
         return FlatIds(ids, lengths)
 
     def _encode_joined(self, texts: Sequence[str], separator: int) -> FlatIds:

@@ -67,13 +67,13 @@ class Ruler:
                 for place, rest in self._anchored(text, own, tokens.ids[start:end], edges[start : end + 1]):
                     unmeasured[len(places)] = rest
                     places.append(place)
-        found = np.array(places, dtype)
+        found = np.fromiter(places, dtype, len(places))
         if unmeasured:
             rests = {rest: number for number, rest in enumerate(dict.fromkeys(unmeasured.values()))}
             measured = encode(list(rests))
             widths = run_sums(self._widths.take(measured.ids), measured.lengths)
             found[list(unmeasured)] += widths[list(map(rests.__getitem__, unmeasured.values()))]
-        owners = np.repeat(np.arange(len(texts)), list(map(len, cuts)))
+        owners = np.repeat(np.arange(len(texts)), np.fromiter(map(len, cuts), np.int64, len(cuts)))
         found += edges[starts[owners]]
         found[0::2] = np.searchsorted(edges, found[0::2], "right") - 1
         found[1::2] = np.searchsorted(edges, found[1::2], "left")

@@ -166,7 +166,7 @@ def _one_batch(split: Split, start: int, stop: int, unit: int, *, of_rows: bool)
     """One batch that has all the tokens, and in place of their pieces just the first one."""
     count, entries, done = total(split.cells[start:stop]), split.entries(start, stop), 0
     shapes = {channel: shape_of(channel, count) for channel in split.tokens.channels}
-    tokens = TokenArrays({c.name: large.zeros(math.prod(s), c.dtype).reshape(s) for c, s in shapes.items()})
+    tokens = TokenArrays({c.name: large.empty(math.prod(s), c.dtype).reshape(s) for c, s in shapes.items()})
     for chunk in large.chunks(entries.stop - entries.start):
         some = split.entry_pieces(slice(entries.start + chunk.start, entries.start + chunk.stop))
         size = total(some.length)
