@@ -34,7 +34,7 @@ def text(bench):
         "pipeline": pipeline("GPT-2, text"),
         "indexed run": indexed_run(bench, TEXT),
     }
-    bench.time(commands, 3)
+    bench.time(commands, 5)
     bench.time_ratio("speed", "100 MB: datasets + TRL ÷ pipeline", "datasets + TRL", "pipeline", least=4)
     bench.time_ratio("speed", "100 MB: datasets + TRL ÷ indexed run", "datasets + TRL", "indexed run", least=5)
 

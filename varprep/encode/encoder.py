@@ -11,17 +11,13 @@ import numpy as np
 from varprep.base import digests
 from varprep.base.arrays import Ints
 from varprep.base.frozen import frozen
-from varprep.encode import masks, summary_lines
+from varprep.encode import summary_lines
 from varprep.encode.chat import Template, has_template
 from varprep.encode.chat.shield import shield_for, turn_markers
-from varprep.encode.drafts import draft_records
 from varprep.encode.encoded import Encoded, Tally
-from varprep.encode.images.chat_images import ChatImages
 from varprep.encode.images.image_rules import ImageRules, expects_images, with_processor_template
-from varprep.encode.images.image_tokens import with_image_tokens
 from varprep.encode.images.loading import ImageLoader
 from varprep.encode.images.processor import has_processor
-from varprep.encode.marked import mark_chats, mark_plain
 from varprep.encode.plain_text import Encode, encode_texts
 from varprep.encode.records import counted_warnings
 from varprep.encode.records.field_values import Record, fold, keys_in
@@ -174,6 +170,12 @@ class Encoder:
         tally: Tally,
         loader: ImageLoader,
     ) -> Encoded:
+        from varprep.encode import masks  # plain text needs none of these
+        from varprep.encode.drafts import draft_records
+        from varprep.encode.images.chat_images import ChatImages
+        from varprep.encode.images.image_tokens import with_image_tokens
+        from varprep.encode.marked import mark_chats, mark_plain
+
         shields = self.template and self.options.special_tokens != "parse"
         shield = shield_for(self.tokenizer.files[TOKENIZER], self.turn_markers) if shields else None
         images = ChatImages(self.images, loader, ignored_names(self.options.ignore)) if self.images else None

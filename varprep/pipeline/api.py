@@ -49,6 +49,7 @@ def _tokenize(inputs: PathLike | Iterable[Any], options: stages.TokenizeOptions)
 def _apply_all(datasets: DatasetLike | Sequence[DatasetLike], options: stages.StageOptions) -> Dataset:
     from varprep.pipeline import driver
 
+    driver.module_of(options)  # imported now, while the stage before it in a pipe is still starting
     given = _as_list(datasets)
     return transform(
         given,

@@ -20,7 +20,7 @@ from varprep.transforms.recording import record_stage
 _log = logging.getLogger("varprep")
 
 
-def _module(options: StageOptions) -> ModuleType:
+def module_of(options: StageOptions) -> ModuleType:
     return importlib.import_module(f"varprep.stages.{options.NAME.replace('-', '_')}")
 
 
@@ -34,7 +34,7 @@ def check(manifest: Manifest, options: StageOptions) -> None:
         is_second = options.NAME in ("pack", "pad")
         remedy = f"Give it what `{made_by}` was given." if is_second else f"Put it before `{made_by}`."
         raise UsageError(f"`{options.NAME}` takes examples, and these are rows. {remedy}")
-    if stage_check := getattr(_module(options), "check", None):
+    if stage_check := getattr(module_of(options), "check", None):
         stage_check(manifest, options)
 
 
@@ -65,7 +65,7 @@ def apply(datasets: Sequence[Contents], options: StageOptions, resources: Resour
         check(contents.manifest, options)
     given = [contents if _keeps_draw(contents.manifest, options) else _undo_draw(contents) for contents in datasets]
     with resources.stage(options.NAME):
-        result = _module(options).apply(given if options.TAKES_SEVERAL else given[0], options, resources)
+        result = module_of(options).apply(given if options.TAKES_SEVERAL else given[0], options, resources)
     earlier = sum(len(contents.messages) for contents in datasets)
     own = sorted(result.messages[earlier:], key=lambda message: message[0])  # the result first, then the warnings
     result = result.replace(messages=(*result.messages[:earlier], *own))

@@ -81,11 +81,14 @@ def _has_ended(child: Any) -> bool:
     return bool(connection.wait([child.sentinel], timeout=0))
 
 
-def _kill(child: Any) -> None:
-    child.kill()
-    child.join()
-    if child.is_alive():  # see `_has_ended`; the pool would try without end to tell it to stop
-        child._popen.returncode = -signal.SIGKILL
+def _kill(children: list[Any]) -> None:
+    """`kill_workers` of Python 3.14."""
+    for child in children:
+        child.kill()
+    for child in children:
+        child.join()
+        if child.is_alive():  # see `_has_ended`; the pool would try without end to tell it to stop
+            child._popen.returncode = -signal.SIGKILL
 
 
 def _can_fork() -> bool:
@@ -118,8 +121,7 @@ def _forked_pool(function: Callable[[Any], Any], workers: int, memory: int) -> I
             "with fewer --workers if memory is short."
         ) from error
     finally:
-        for child in list(pool._processes.values()):  # `kill_workers` of Python 3.14
-            _kill(child)
+        _kill(list(pool._processes.values()))
         pool.shutdown()
 
 
