@@ -61,6 +61,22 @@ def test_an_export_that_is_read_back_differs_only_in_options(tokenized, tmp_path
     assert [entry["option"] for entry in result["options"]] == ["vocabulary"] and not result["same_examples"]
 
 
+def test_ignoring_options_ignores_where_rows_end_but_not_the_order(tokenized, tmp_path):
+    examples = tokenized(texts(30))
+    padded, packed = varprep.pad(examples, seq_len=256), varprep.pack(examples, seq_len=512)
+    result = varprep.diff(padded, varprep.pad(examples, seq_len=512))
+    assert (result["same"], result["same_examples"], result["splits"]["train"]["first_different_row"]) == (
+        False,
+        True,
+        0,
+    )
+    assert varprep.diff(examples, padded, ignore_options=True)["same"]
+    assert not varprep.diff(examples, packed, ignore_options=True)["same"]
+    varprep.export(packed, to="megatron-bridge", output=tmp_path / "bridge")
+    back = varprep.tokenize(tmp_path / "bridge", tokenizer=tmp_path / "bridge/.tokenizer")
+    assert varprep.diff(packed, back, ignore_options=True)["same"]
+
+
 def test_the_command_exits_with_1_if_anything_differs(shell, tmp_path):
     write_jsonl(tmp_path / "a.jsonl", texts(30))
     varprep.tokenize(tmp_path / "a.jsonl", tokenizer=tiny_tokenizer(), output=tmp_path / "a")

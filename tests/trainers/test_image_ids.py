@@ -158,3 +158,9 @@ def test_the_processors_own_template_is_used_once_any_file_has_images(folders, t
     with pytest.raises(VarprepError, match=r"row 1001: this record has an image.*--with-images"):
         varprep.tokenize(late, tokenizer=folder)
     assert len(varprep.tokenize(late, tokenizer=folder, with_images=True, quiet=True)) == 1001
+
+
+def test_white_space_before_a_number_is_split_as_the_processor_splits_it_and_not_as_the_file_says(tmp_path):
+    records = [chat(awkward_images(tmp_path)[4], "count:\n\n1.  2 red")]
+    dataset = varprep.tokenize(records, tokenizer=vision_families.SMOLVLM, output=tmp_path / "out", quiet=True)
+    assert_as_the_processor(dataset, records, vision_families.load_processor(vision_families.SMOLVLM))

@@ -153,6 +153,20 @@ def test_a_tokenizer_of_the_users_own_is_saved_with_the_rows_template(model_fold
         check_trainer(trainer, run)
 
 
+def test_a_tokenizer_that_splits_text_otherwise_is_not_saved_with_the_model(smollm):
+    text, own = "Do this:\n\n1. Mix <new>", transformers.AutoTokenizer.from_pretrained(smollm)
+    rows = varprep.pad(varprep.tokenize([CHAT] * 2, tokenizer=smollm), seq_len=64)
+    run = varprep.repeat_epochs(rows, steps=1, batch_size=2, output="run").path
+    trained = transformers.PreTrainedTokenizerFast.from_pretrained(smollm)
+    for tokenizer in (own, trained):
+        tokenizer.add_tokens(["<new>"])
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(own), **sizes))
+    handing.build("Trainer", run, model, {"processing_class": own}).save_model("final")
+    saved = transformers.AutoTokenizer.from_pretrained("final")
+    assert saved(text).input_ids == trained(text).input_ids != own(text).input_ids
+
+
 def with_adapter(model, **settings):
     """Its adapter changes the logits before any training."""
     return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **settings))

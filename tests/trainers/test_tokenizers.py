@@ -79,6 +79,16 @@ def test_llamas_class_gives_the_ids_of_autotokenizer(tmp_path, settings, model_t
         assert ours.encode_one(text) == theirs.encode(text, add_special_tokens=False)
 
 
+def test_autotokenizer_gives_the_stored_ids_though_its_class_would_drop_the_step_for_digits(tmp_path, smollm):
+    text = "Do this:\n\n1. Mix  2 eggs"
+    ids = PreTrainedTokenizerFast.from_pretrained(smollm)(text).input_ids
+    assert AutoTokenizer.from_pretrained(smollm)(text).input_ids != ids
+    varprep.tokenize([{"text": text}], tokenizer=smollm, output=tmp_path / "out")
+    loaded = AutoTokenizer.from_pretrained(tmp_path / "out/.tokenizer")
+    assert table(tmp_path / "out")["input_ids"].to_pylist() == [[*ids, loaded.eos_token_id]]
+    assert loaded(text).input_ids == ids
+
+
 def test_the_model_types_that_disregard_llamas_class_are_those_of_transformers():
     assert {TOKENIZER_MAPPING_NAMES[name] for name in LOADED_AS_SAVED} <= {"TokenizersBackend", "MistralCommonBackend"}
 

@@ -21,7 +21,7 @@ _CHANGES = {
 }
 
 
-def _lines(result: dict[str, Any]) -> Iterator[str]:
+def _lines(result: dict[str, Any], unit: str) -> Iterator[str]:
     for entry in result["options"]:
         yield f"{entry['option']}: {' -> '.join(json.dumps(entry[side], ensure_ascii=False) for side in 'ab')}"
     for name, split in result["splits"].items():
@@ -33,7 +33,7 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
             if count > len(listed):
                 yield f"  and {count - len(listed):,} more"
         if split["first_different_row"] is not None:
-            yield f"{name}: the first row that differs is {split['first_different_row']}"
+            yield f"{name}: the first {unit} that differs is {split['first_different_row']}"
     if result["same"]:
         yield "no difference"
     elif result["same_examples"]:
@@ -44,7 +44,8 @@ def _diff(a: str, b: str, as_json: bool, **given: Any) -> None:
     from varprep.inspection.terminal import emit
 
     result = varprep.diff(a, b, **given)
-    emit((json.dumps(result, indent=2) if as_json else "\n".join(map(words.printable, _lines(result)))) + "\n")
+    unit = "example" if given.get("ignore_options") else "row"
+    emit((json.dumps(result, indent=2) if as_json else "\n".join(map(words.printable, _lines(result, unit)))) + "\n")
     sys.stdout.flush()
     raise click.exceptions.Exit(0 if result["same"] else 1)
 

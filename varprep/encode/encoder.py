@@ -17,7 +17,6 @@ from varprep.encode.chat.shield import shield_for, turn_markers
 from varprep.encode.encoded import Encoded, Tally
 from varprep.encode.images.image_rules import ImageRules, expects_images, with_processor_template
 from varprep.encode.images.loading import ImageLoader
-from varprep.encode.images.processor import has_processor
 from varprep.encode.plain_text import Encode, encode_texts
 from varprep.encode.records import counted_warnings
 from varprep.encode.records.field_values import Record, fold, keys_in
@@ -35,7 +34,7 @@ from varprep.encode.remedy_check import RemedyCheck, representatives
 from varprep.encode.tokenized import encode_tokenized
 from varprep.encode.tokenizer import engine
 from varprep.encode.tokenizer.accelerator import Accelerator, AcceleratorDiffered, load_accelerator
-from varprep.encode.tokenizer.finding import PROCESSOR_TEMPLATE, TOKENIZER
+from varprep.encode.tokenizer.finding import PROCESSOR_TEMPLATE, TOKENIZER, has_processor
 from varprep.encode.tokenizer.loading import Tokenizer, chosen_template
 from varprep.encode.tokenizer.offsets import ruler_for
 from varprep.errors import RecordError

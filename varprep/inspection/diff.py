@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,16 +43,22 @@ def diff(dataset: DatasetLike, other: DatasetLike, **options: Any) -> dict[str, 
         manifests = [each.manifest for each in both]
         # Rows that weigh by example keep a weight only to its last bit.
         roughly = any(each.rows and each.rows.loss_weights == "example" for each in manifests)
-        splits = {}
+        splits, reordered = {}, []
         for name in {**both[0].splits, **both[1].splits}:
             tables = [_table(each, name, Scanner(resources, f"{n} {name}"), roughly) for n, each in enumerate(both)]
             splits[name] = _compare_examples(tables[0], tables[1], manifests, chosen.limit)
-            splits[name]["first_different_row"] = _first_different_row(*(each.splits.get(name) for each in both))
+            pair = [each.splits.get(name) for each in both]
+            reordered.append(place := _first_difference(_stored_digests, *pair))
+            splits[name]["first_different_row"] = (
+                place if chosen.ignore_options else _first_difference(_row_digests, *pair)
+            )
     differing = list(_different_options(*(_settings(manifest, chosen) for manifest in manifests)))
-    changed = [s["first_different_row"] is not None or any(s[c]["examples"] for c in CHANGES) for s in splits.values()]
-    same_examples = not any(changed) and manifests[0].tokenizer.digest == manifests[1].tokenizer.digest
+    is_changed = any(split[change]["examples"] for split in splits.values() for change in CHANGES)
+    same_vocabulary = manifests[0].tokenizer.digest == manifests[1].tokenizer.digest
+    same_examples = same_vocabulary and not is_changed and all(place is None for place in reordered)
+    same_rows = all(split["first_different_row"] is None for split in splits.values())
     return {
-        "same": same_examples and not differing,
+        "same": same_examples and same_rows and not differing,
         "same_examples": same_examples,
         "options": differing,
         "splits": splits,
@@ -164,17 +170,28 @@ def _list_origins(table: _Table, chosen: Ints, manifest: Manifest, limit: int) -
     return {"examples": len(chosen), "first": [{"file": manifest.inputs[f].name, "line": line} for f, line in places]}
 
 
-def _first_different_row(one: Split | None, other: Split | None) -> int | None:
-    """The first row, or example, that holds other pieces or has another width. Masks don't count."""
+def _first_difference(digests_of: Callable[[Split], Ints], one: Split | None, other: Split | None) -> int | None:
     if one is None or other is None:
         return 0
-    count = min(len(one), len(other))
-    differs = large.compute(np.not_equal, _row_digests(one)[:count], _row_digests(other)[:count])
-    return int(differs.argmax()) if differs.any() else None if len(one) == len(other) else count
+    ours, theirs = digests_of(one), digests_of(other)
+    count = min(len(ours), len(theirs))
+    differs = large.compute(np.not_equal, ours[:count], theirs[:count])
+    return int(differs.argmax()) if differs.any() else None if len(ours) == len(theirs) else count
+
+
+def _piece_digests(split: Split) -> Ints:
+    """Masks don't count."""
+    return large.compute(lambda some: of_columns(some.hash, some.cut_hashes()), split.pieces)
+
+
+def _stored_digests(split: Split) -> Ints:
+    """Of the pieces one after another, wherever the rows end."""
+    return split.stored(_piece_digests(split))
 
 
 def _row_digests(split: Split) -> Ints:
-    digests = large.compute(lambda some: of_columns(some.hash, some.cut_hashes()), split.pieces)
+    """Of each row's pieces and width."""
+    digests = _piece_digests(split)
     if not isinstance(split, RowSplit):
         return digests
     sums = large.concatenate(

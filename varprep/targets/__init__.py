@@ -70,7 +70,7 @@ def trainer_settings(manifest: Manifest) -> list[str]:
     if not isinstance(manifest, RowsManifest) or advice.is_for_another_architecture(manifest):
         return []
     if len(advice.step_sizes(manifest)) > 1:
-        return advice.own_loop(manifest)
+        return advice.own_loop(manifest, "FOLDER")
     rows = manifest.rows
     is_special = (
         manifest.images
@@ -95,6 +95,7 @@ def short_settings(manifest: Manifest, folder: str) -> list[str]:
     settings = trainer_settings(manifest)
     if not isinstance(manifest, RowsManifest):
         return settings
-    if settings and advice.takes_one_call(manifest) and len(advice.step_sizes(manifest)) <= 1:
-        return advice.one_call(manifest, json.dumps(folder, ensure_ascii=False))
-    return settings
+    quoted = json.dumps(folder, ensure_ascii=False)
+    if settings and len(advice.step_sizes(manifest)) > 1:
+        return advice.own_loop(manifest, quoted)
+    return advice.one_call(manifest, quoted) if settings and advice.takes_one_call(manifest) else settings

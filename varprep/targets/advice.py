@@ -58,9 +58,9 @@ def phase_shapes(manifest: Manifest) -> list[str]:
     ]
 
 
-def own_loop(manifest: RowsManifest) -> list[str]:
+def own_loop(manifest: RowsManifest, folder: str) -> list[str]:
     """For a run whose step size changes, which no trainer's settings can say."""
-    given = ["FOLDER"]
+    given = [folder]
     if manifest.has_trees:
         given.append("model=model")
     if manifest.rows.loss_weights:

@@ -265,7 +265,8 @@ def _too_long(pieces: Pieces, limit: Limit, manifest: Manifest) -> VarprepError:
     pieces = pieces.filter(_is_long(pieces, limit, manifest))
     source, room = manifest.inputs[pieces.file[0]], row_costs.required_width(pieces, manifest)
     others = f", as do {len(pieces) - 1:,} more (the longest has {room.max():,})" if len(pieces) > 1 else ""
-    rule = manifest.example_kind.default_overflow(has_images=bool(manifest.images))
+    kind = manifest.example_kind
+    rule = kind.dividing_rule or kind.default_overflow(has_images=bool(manifest.images))  # dividing loses least
     return VarprepError(
         f"{source.name} {source.unit} {pieces.line[0]}: {room[0]:,} tokens exceed {limit.flag}{others}. "
         f"Raise it, or pass --overflow {rule}."

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from varprep.base.frozen import frozen
 from varprep.encode.chat import Template
-from varprep.encode.images.processor import LoadedProcessor, has_processor, load_for_counting
+from varprep.encode.images.processor import LoadedProcessor, load_for_counting
 from varprep.encode.images.replacements import Replacements
 from varprep.encode.records.chats import IMAGE_PART, IMAGES, PARTS, Message
 from varprep.encode.records.field_values import Record, keys_in
@@ -67,7 +67,7 @@ class ImageRules:
         options: EncodeOptions,
         has_map: bool,
     ) -> "ImageRules | None":
-        if not has_processor(tokenizer.files):
+        if not finding.has_processor(tokenizer.files):
             if options.processor_arg or options.with_images:
                 flag = "--with-images" if options.with_images else "--processor-arg"
                 raise UsageError(f"{flag} is for a model that takes images, and {tokenizer.name} has no processor.")

@@ -50,11 +50,6 @@ class LoadedProcessor:
         return str(self.processor.image_token)
 
 
-def has_processor(files: Mapping[str, bytes]) -> bool:
-    """Whether a tokenizer's files have the settings of an image processor."""
-    return any(b"image_processor" in files.get(file, b"") for file in (finding.PROCESSOR, finding.IMAGE_PROCESSOR))
-
-
 def load_processor(
     files: Mapping[str, bytes], arguments: Mapping[str, Any], backend: str | None = None
 ) -> LoadedProcessor:

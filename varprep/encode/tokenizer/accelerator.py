@@ -17,7 +17,7 @@ from varprep.errors import VarprepError
 _CHECKED_SHARE = 1 / 256
 _CHECKED_AT_LEAST = 4096
 _LONGEST_CHECKED = 8192
-_PROBES = (
+AWKWARD_TEXTS = (
     "It's 12,345.6  km,\tisn't it?\r\n\r\n  DON'T   \n",
     " e\u0301 é ﬁ Å İß 你好，世界 مرحبا हिन्दी 👩‍👩‍👧 \u00a0\u2028\u0085\x00\x04\x1c\ufeff ½²",
     "a  1\n\n23 's4's ½ ٣x 𝟗",
@@ -105,7 +105,7 @@ def load_accelerator(definition: bytes) -> Accelerator | None:
         core = fastokens.Tokenizer.from_json_str(orjson.dumps(adapted.definition if adapted else bare).decode())
         accelerator = Accelerator(engine, core, f"fastokens {_version()}", adapted)
         some = [token.content for token in engine.added.values()]
-        probes = [*_PROBES, *(f"a{token}b {token} c\n{token}{token}" for token in some[:8] + some[8:][-8:])]
+        probes = [*AWKWARD_TEXTS, *(f"a{token}b {token} c\n{token}{token}" for token in some[:8] + some[8:][-8:])]
         if all(accelerator.encode_one(probe) == engine.encode_one(probe) for probe in probes):
             return accelerator
     return None

@@ -125,6 +125,11 @@ def with_template(files: Files, templates: Files, name: str) -> Files:
     return {**others, **templates}
 
 
+def has_processor(files: Mapping[str, bytes]) -> bool:
+    """Whether a tokenizer's files have the settings of an image processor."""
+    return any(b"image_processor" in files.get(file, b"") for file in (PROCESSOR, IMAGE_PROCESSOR))
+
+
 def with_settings(files: Files, settings: Mapping[str, Any], file: str = SETTINGS) -> Files:
     return {**files, file: json.dumps(settings, indent=2).encode()}
 

@@ -1,5 +1,6 @@
 """A dataset's tokenizer as a trained model needs it: with its chat template, and its stop tokens."""
 
+import contextlib
 import copy
 import logging
 import tempfile
@@ -10,6 +11,7 @@ from typing import Any
 import transformers
 
 from varprep.base.frozen import frozen
+from varprep.encode.tokenizer.accelerator import AWKWARD_TEXTS
 from varprep.encode.tokenizer.loading import Tokenizer
 from varprep.errors import VarprepError
 from varprep.integrations.images import saved_processor
@@ -58,6 +60,13 @@ class DatasetTokenizer:
         if given is None or given is self.tokenizer:
             return self.tokenizer
         self._check_ids(given, "Leave processing_class out, and the dataset's own is saved.")
+        if self._splits_otherwise(given):
+            _LOG.warning(
+                "processing_class gives some texts other ids than the rows' tokenizer, which is saved instead."
+            )
+            own = copy.deepcopy(self.tokenizer)
+            own.add_tokens([token for _, token in sorted(given.added_tokens_decoder.items())])
+            return own
         if self.stored_template is None or getattr(given, "chat_template", None) == self.tokenizer.chat_template:
             return given
         _LOG.warning("processing_class has another chat template than the rows', so it is saved with theirs.")
@@ -80,6 +89,14 @@ class DatasetTokenizer:
         fitting = (self.stored_template, self.tokenizer.chat_template)
         if self.stored_template is not None and getattr(given, "chat_template", fitting[0]) not in fitting:
             raise VarprepError(f"the trainer would save a tokenizer without the rows' chat template. {remedy}")
+
+    def _splits_otherwise(self, given: Any) -> bool:
+        """`AutoTokenizer` builds some tokenizers anew, and not as their file says. A processor is left as it is."""
+        with contextlib.suppress(Exception):  # a tokenizer with no unknown token rejects some texts
+            return isinstance(given, transformers.PreTrainedTokenizerBase) and any(
+                given.tokenize(text) != self.tokenizer.tokenize(text) for text in AWKWARD_TEXTS
+            )
+        return False
 
     def _check_ids(self, given: Any, remedy: str) -> None:
         inner = getattr(given, "tokenizer", given)

@@ -74,8 +74,9 @@ class Collector:
         tally.examples += len(pieces)
         tally.address += alone.tokens.end
         self.counts.update(part.counts)
-        self.blocks += 1
-        self.reused += part.reused
+        if any(member.span for member in part.members):  # a long record leaves the blocks after its first empty
+            self.blocks += 1
+            self.reused += part.reused
         return alone
 
     def _placing(self, first_file: int, members: Sequence[Member]) -> Callable[[Ints], tuple[Ints | int, Ints]]:
