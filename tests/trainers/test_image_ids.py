@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import transformers
 from PIL import Image
 
 import varprep
@@ -163,4 +164,4 @@ def test_the_processors_own_template_is_used_once_any_file_has_images(folders, t
 def test_white_space_before_a_number_is_split_as_the_processor_splits_it_and_not_as_the_file_says(tmp_path):
     records = [chat(awkward_images(tmp_path)[4], "count:\n\n1.  2 red")]
     dataset = varprep.tokenize(records, tokenizer=vision_families.SMOLVLM, output=tmp_path / "out", quiet=True)
-    assert_as_the_processor(dataset, records, vision_families.load_processor(vision_families.SMOLVLM))
+    assert_as_the_processor(dataset, records, transformers.AutoProcessor.from_pretrained(vision_families.SMOLVLM))
